@@ -1,0 +1,35 @@
+"""`secure-dbfed evaluate`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from secure_dbfed.cli import options
+from secure_dbfed.cli.output import require_new, show, warn, write_new
+
+
+def evaluate(
+    run: options.RunPath,
+    data: Annotated[Path, typer.Option(help="Rows with the target and the sensitive columns.")],
+    out: Annotated[Path | None, typer.Option(help="A folder to write report.json to.")] = None,
+    client: options.Client = None,
+    encoding: options.Encoding = None,
+    decimal: options.Decimal = None,
+    sheet: options.Sheet = None,
+    device: options.Device = None,
+    as_json: options.Json = False,
+) -> None:
+    """Measure a run's accuracy and fairness on other labelled data."""
+    if out:
+        require_new(out / "report.json")
+    from secure_dbfed.reporting.terminal import show_report
+    from secure_dbfed.runs.run import load
+    from secure_dbfed.storage import to_json
+
+    loaded = load(run, device=device or "auto")
+    report = loaded.evaluate(data, client=client, encoding=encoding, decimal=decimal, sheet=sheet)
+    if out:
+        write_new(out / "report.json", to_json(report))
+    show(report, as_json, show_report)
+    warn(report["warnings"])

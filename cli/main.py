@@ -1,0 +1,43 @@
+"""The entry point. Nothing here or in a command's file imports torch before the command runs."""
+
+import io
+import sys
+
+import typer
+
+from secure_dbfed.cli import evaluate, predict, report, schema, train
+from secure_dbfed.cli.output import handling_failures
+
+app = typer.Typer(
+    help="Train one classifier across sites, and show that it is fair and private. "
+    "Start with: secure-dbfed train --dp-epsilon 8",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,  # they would print local variables, which hold data
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (train.train, predict.predict, evaluate.evaluate, report.report, schema.schema):
+    app.command()(handling_failures(command))
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"secure-dbfed {version('secure-dbfed')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: bool = typer.Option(
+        False, "--version", callback=_show_version, is_eager=True, help="Show the version."
+    ),
+) -> None:
+    pass
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a legacy code page has no ε
+        sys.stdout.reconfigure(errors="backslashreplace")
+    app(prog_name="secure-dbfed")

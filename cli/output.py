@@ -1,0 +1,80 @@
+"""Results go to standard output. Warnings and errors go to standard error."""
+
+import logging
+import sys
+from collections.abc import Callable, Iterable
+from functools import wraps
+from pathlib import Path
+from typing import Any, ParamSpec
+
+import typer
+
+from secure_dbfed.errors import InputError, SecureDbfedError
+
+P = ParamSpec("P")
+
+
+def tell(message: str, style: str = "") -> None:
+    from rich.console import Console
+
+    from secure_dbfed.reporting.terminal import plain
+
+    Console(file=sys.stderr, soft_wrap=True).print(plain(message, style))
+
+
+def warn(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        tell(f"Warning: {warning}", "yellow")
+
+
+def show(result: Any, as_json: bool, render: Callable[[Any, Any], None]) -> None:
+    from rich.console import Console
+
+    from secure_dbfed.storage import to_json
+
+    if as_json:
+        sys.stdout.write(to_json(result))
+    else:
+        render(Console(), result)
+
+
+def write_new(path: Path, content: str) -> None:
+    from secure_dbfed.runs.folder import make_folder
+    from secure_dbfed.storage import write_atomically
+
+    require_new(path)
+    make_folder(path.parent)
+    write_atomically(path, content)
+
+
+def require_new(path: Path) -> None:
+    if path.exists():
+        raise InputError(f"{path} already exists, and is never overwritten. Choose another --out.")
+
+
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        warn([record.getMessage()])
+
+
+def handling_failures(command: Callable[P, None]) -> Callable[P, None]:
+    @wraps(command)
+    def run(*args: P.args, **kwargs: P.kwargs) -> None:
+        log, handler = logging.getLogger("secure_dbfed"), _Warnings()
+        log.addHandler(handler)
+        log.propagate = False  # Opacus gives the root logger a handler of its own
+        try:
+            command(*args, **kwargs)
+        except BrokenPipeError:
+            raise
+        except (SecureDbfedError, OSError) as error:
+            tell(f"Error: {error}", "red")
+            raise typer.Exit(2 if isinstance(error, InputError) else 1) from None
+        except KeyboardInterrupt as interruption:
+            tell(" ".join(["Interrupted.", *getattr(interruption, "__notes__", [])]))
+            raise typer.Exit(130) from None
+        finally:
+            log.removeHandler(handler)
+            log.propagate = True
+
+    return run

@@ -1,0 +1,113 @@
+"""`secure-dbfed train`."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from secure_dbfed.cli import options
+from secure_dbfed.cli.options import described
+from secure_dbfed.cli.output import show, tell, warn
+from secure_dbfed.errors import InputError
+
+_BY_SIZE = "Default: chosen from the data's size."
+
+
+def train(
+    dataset: Annotated[
+        Literal["adult"] | None,
+        described("Data", "A named set. Default: adult, which is embedded."),
+    ] = None,
+    data: Annotated[
+        list[Path] | None,
+        described("Data", "Your table: CSV, TSV, .gz, Parquet or xlsx. Repeat for one per client."),
+    ] = None,
+    test: Annotated[Path | None, described("Data", "Test rows. Default: hold out 20%.")] = None,
+    schema: Annotated[
+        Path | None, described("Data", "Column types, bounds and categories.")
+    ] = None,
+    target: options.Target = None,
+    sensitive: options.Sensitive = None,
+    drop: options.Drop = None,
+    bins: options.Bins = None,
+    positive_label: options.PositiveLabel = None,
+    dp_epsilon: Annotated[
+        float | None,
+        described("Privacy", "Each client's budget for the whole run; lower is more private."),
+    ] = None,
+    dp_delta: Annotated[
+        float | None, described("Privacy", "Default: 1e-5, or a tenth of 1/rows if smaller.")
+    ] = None,
+    dp_clip_norm: Annotated[
+        float | None, described("Privacy", "The bound on one row's gradient.")
+    ] = None,
+    dp_engine: Annotated[
+        Literal["auto", "opacus"] | None,
+        described("Privacy", "opacus forces Opacus' own per-row gradients."),
+    ] = None,
+    method: Annotated[
+        Literal["dbfed", "fedavg", "fairfed", "local"] | None,
+        described("Federation", "Default: dbfed."),
+    ] = None,
+    clients: Annotated[int | None, described("Federation", "Default: 5.")] = None,
+    partition: Annotated[
+        str | None, described("Federation", "iid (default), dirichlet:ALPHA or column:NAME.")
+    ] = None,
+    slice_rule: Annotated[
+        Literal["mean-probability", "summed-logits"] | None,
+        described("Federation", "How DBFed combines its slices.", metavar="RULE"),
+    ] = None,
+    fairfed_beta: Annotated[
+        float | None, described("Federation", "How fast FairFed's weights move. Default: 1.")
+    ] = None,
+    reweigh: Annotated[
+        bool | None, described("Federation", "FairFed's reweighing of rows. Default: on.")
+    ] = None,
+    model: Annotated[str | None, described("Training", "mlp or linear.")] = None,
+    rounds: Annotated[int | None, described("Training", _BY_SIZE)] = None,
+    local_epochs: Annotated[int | None, described("Training", _BY_SIZE)] = None,
+    batch_size: Annotated[int | None, described("Training", _BY_SIZE)] = None,
+    lr: Annotated[float | None, described("Training", f"The learning rate. {_BY_SIZE}")] = None,
+    lr_schedule: Annotated[
+        Literal["linear", "constant"] | None, described("Training", "Default: linear, to zero.")
+    ] = None,
+    optimizer: Annotated[
+        Literal["adam", "sgd"] | None, described("Training", "Default: adam.")
+    ] = None,
+    weight_decay: Annotated[float | None, described("Training", _BY_SIZE)] = None,
+    seed: Annotated[
+        int | None, described("Training", "Fixes the split and the start, never DP noise.")
+    ] = None,
+    columns: options.Columns = None,
+    missing: options.Missing = None,
+    encoding: options.Encoding = None,
+    decimal: options.Decimal = None,
+    sheet: options.Sheet = None,
+    device: options.Device = None,
+    config: Annotated[Path | None, typer.Option(help="A TOML file; options override it.")] = None,
+    resume: Annotated[
+        Path | None, typer.Option(metavar="RUN", help="Finish an interrupted run.")
+    ] = None,
+    out: Annotated[Path | None, typer.Option(help="The run folder. Default: under runs/.")] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Simulate a federation on one machine, and report fairness and privacy together."""
+    given = {n: v for n, v in locals().items() if n not in {"config", "resume", "out", "as_json"}}
+    from secure_dbfed.reporting.terminal import show_report
+    from secure_dbfed.runs.config import TrainConfig, settings_of
+
+    settings = settings_of(config) | options.stated(given)
+    if resume is None:
+        TrainConfig(**settings)  # refuse a bad option before torch takes seconds to load
+    elif out is not None and out.resolve() != resume.resolve():
+        raise InputError("A resumed run stays in its folder. Leave out --out.")
+
+    from secure_dbfed.runs import training
+
+    if resume is None:
+        run = training.train(settings, out=out, progress=True)
+    else:
+        run = training.resume(resume, settings, progress=True)
+    show(run.report, as_json, show_report)
+    warn(run.report["warnings"])
+    tell(f"Saved in {run.path}")

@@ -1,0 +1,3 @@
+from secure_dbfed.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""How sites' arrays are sealed, summed and opened."""

@@ -1,0 +1,22 @@
+"""What crosses a site's boundary, and the two halves of summing it."""
+
+from collections.abc import Iterable, Mapping
+from typing import Protocol
+
+import numpy as np
+
+Payload = Mapping[str, np.ndarray]
+
+
+class Sealer(Protocol):
+    """The sites' half. `topic` names one sum: an exchange in a round."""
+
+    def seal(self, values: Payload, *, topic: str, client: int) -> Payload: ...
+
+    def open(self, total: Payload, *, topic: str) -> Payload: ...
+
+
+class Adder(Protocol):
+    """The coordinator's half. It takes the payloads one at a time, and keeps only the sum."""
+
+    def add(self, payloads: Iterable[Payload]) -> Payload: ...

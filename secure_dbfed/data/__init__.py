@@ -1,0 +1,1 @@
+"""Reading users' data and preparing it as model inputs."""

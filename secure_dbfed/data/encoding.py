@@ -1,0 +1,152 @@
+"""Tables to model inputs. A row's inputs depend on that row and the schema, and nothing else.
+
+A category is one-hot, with one more slot for an unlisted value and one for a missing one.
+A number has a slot for missing, its scaled value, and triangular bumps on evenly spaced knots.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from secure_dbfed.data.examples import Inputs, TensorInputs, digest, fits
+from secure_dbfed.data.numbers import read_numbers
+from secure_dbfed.data.schema import MOST_INPUTS, Column, Schema
+from secure_dbfed.data.spelling import value_key
+from secure_dbfed.data.table import Table
+from secure_dbfed.errors import InputError, listing
+
+_MOST_DENSE_CELLS = 30_000_000
+
+
+@dataclass(frozen=True)
+class TableInputs:
+    """Each row's non-zero inputs and their slots. A batch is spread out when it is taken."""
+
+    slots: Tensor  # int16
+    values: Tensor
+    width: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.width,)
+
+    def __len__(self) -> int:
+        return len(self.slots)
+
+    def take(self, rows: Tensor) -> Tensor:
+        rows = rows.to(self.slots.device, non_blocking=True)
+        batch = self.values.new_zeros(len(rows), self.width)
+        slots = self.slots.index_select(0, rows).long()
+        return batch.scatter_(1, slots, self.values.index_select(0, rows))
+
+    def select(self, rows: np.ndarray) -> "TableInputs":
+        return replace(self, slots=self.slots[rows], values=self.values[rows])
+
+    def to(self, device: torch.device) -> "TableInputs":
+        if not fits(device, self.slots.nbytes + self.values.nbytes):
+            return self
+        return replace(self, slots=self.slots.to(device), values=self.values.to(device))
+
+    def fingerprint(self) -> str:
+        return digest(self.slots, self.values)
+
+
+def width_of(column: Column) -> int:
+    return 2 + (len(column.categories or ()) if column.type == "category" else column.knots or 0)
+
+
+def with_knots(schema: Schema, knots: int) -> Schema:
+    """Give each number column its knots, within what the table's width allows."""
+    numbers = [c for c in schema.inputs if c.type == "number" and c.knots is None]
+    knots = max(2, min(knots, 2000 // max(1, len(numbers))))
+
+    def knots_of(column: Column) -> int:
+        assert column.min is not None and column.max is not None
+        # Small whole numbers are often codes: a knot on each makes them one-hot.
+        span = round(column.max - column.min)
+        return max(2, min(knots, span + 1)) if column.integer else knots
+
+    schema = schema.replacing(*(c.model_copy(update={"knots": knots_of(c)}) for c in numbers))
+    if not schema.inputs:
+        raise InputError("No column is left to learn from. Drop fewer, or add some.")
+    if (width := sum(map(width_of, schema.inputs))) > MOST_INPUTS:
+        widest = sorted(schema.inputs, key=width_of, reverse=True)[:3]
+        raise InputError(
+            f"The columns make {width:,} inputs, and the limit is {MOST_INPUTS:,}. "
+            f"Use --drop on wide ones, such as {listing(c.name for c in widest)}."
+        )
+    return schema
+
+
+def encode_inputs(tables: Sequence[Table], schema: Schema, notes: list[str]) -> Inputs:
+    """The tables' rows, one after another. Cells that the schema did not foresee go to `notes`."""
+    columns = schema.inputs
+    for table in tables:
+        if lacking := [column.name for column in columns if column.name not in table]:
+            raise InputError(
+                f"{table.name} lacks the column(s) {listing(lacking)}, which the model needs. "
+                f"It has {listing(table.header.values())}. Add or rename them."
+            )
+    entries = sum(3 if column.type == "number" else 1 for column in columns)
+    slots = np.empty((sum(map(len, tables)), entries), np.int16)
+    values = np.empty(slots.shape, np.float32)
+    entry = width = 0
+    for column in columns:
+        encode = _number if column.type == "number" else _category
+        parts = [encode(table, column, schema.missing_keys(column), notes) for table in tables]
+        own_slots, own_values = (np.concatenate(halves) for halves in zip(*parts, strict=True))
+        place = slice(entry, entry + own_slots.shape[1])
+        slots[:, place], values[:, place] = own_slots + width, own_values
+        entry, width = place.stop, width + width_of(column)
+    inputs = TableInputs(torch.from_numpy(slots), torch.from_numpy(values), width)
+    if len(inputs) * width <= _MOST_DENSE_CELLS:
+        return TensorInputs(inputs.take(torch.arange(len(inputs))))
+    return inputs
+
+
+def to_unit(column: Column, values: np.ndarray) -> np.ndarray:
+    """From the column's bounds to 0 and 1."""
+    assert column.min is not None and column.max is not None
+    above, span = np.clip(values, column.min, column.max) - column.min, column.max - column.min
+    return np.asarray(np.log1p(above) / np.log1p(span) if column.scale == "log" else above / span)
+
+
+def _number(
+    table: Table, column: Column, missing: set[str], notes: list[str]
+) -> tuple[np.ndarray, np.ndarray]:
+    assert column.knots is not None and column.min is not None and column.max is not None
+    numbers = read_numbers(table, column.name, missing)
+    absent = np.isnan(numbers)
+    outside = (numbers < column.min) | (numbers > column.max)
+    if outside.mean() > 0.1:  # a few are normal; many suggest another unit
+        notes.append(
+            f"{table.name}, column {column.name!r}: {outside.sum():,} of {len(table):,} values lie "
+            f"outside {column.min:g} to {column.max:g} and count as the nearest bound."
+        )
+    unit = to_unit(column, np.where(absent, column.min, numbers))
+    position = unit * (column.knots - 1)
+    lower = np.minimum(position.astype(np.int64), column.knots - 2)
+    upper_share = position - lower
+    slots = np.stack([np.where(absent, 0, 1), 2 + lower, 3 + lower], 1)
+    values = np.stack([2 * unit - 1, 1 - upper_share, upper_share], 1)
+    values[absent] = 1, 0, 0
+    return slots, values
+
+
+def _category(
+    table: Table, column: Column, missing: set[str], notes: list[str]
+) -> tuple[np.ndarray, np.ndarray]:
+    cells = table[column.name]
+    slot_of = dict.fromkeys(missing, 0)
+    slot_of |= {value_key(name): 2 + i for i, name in enumerate(column.categories or ())}
+    slots = np.array([slot_of.get(key, 1) for key in cells.value_keys()])
+    unlisted = int(cells.counts[slots == 1].sum())
+    if unlisted > (0.1 * len(table) if column.pooled else 0):
+        notes.append(
+            f"{table.first(column.name, slots == 1)} is not among the schema's categories. "
+            f"{unlisted:,} such cell(s) count as one other category."
+        )
+    return slots[cells.codes, None], np.ones((len(table), 1))

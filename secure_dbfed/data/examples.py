@@ -1,0 +1,113 @@
+"""Rows as a network sees them."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from secure_dbfed.data.schema import Schema
+
+
+class Inputs(Protocol):
+    """Model inputs, which may be stored more compactly than a batch presents them."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of one row."""
+
+    def __len__(self) -> int: ...
+
+    def take(self, rows: Tensor) -> Tensor: ...
+
+    def select(self, rows: np.ndarray) -> "Inputs": ...
+
+    def to(self, device: torch.device) -> "Inputs":
+        """Resident on the device if there is room, and otherwise where it was."""
+
+    def fingerprint(self) -> str: ...
+
+
+def fits(device: torch.device, size: int) -> bool:
+    """Whether `size` bytes leave most of a GPU's free memory for training."""
+    return device.type != "cuda" or size < torch.cuda.mem_get_info(device)[0] // 4
+
+
+def digest(*tensors: Tensor) -> str:
+    hasher = hashlib.sha256()
+    for tensor in tensors:
+        hasher.update(tensor.cpu().contiguous().numpy().data)
+    return hasher.hexdigest()
+
+
+@dataclass(frozen=True)
+class TensorInputs:
+    values: Tensor
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.values.shape[1:])
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def take(self, rows: Tensor) -> Tensor:
+        return self.values.index_select(0, rows.to(self.values.device, non_blocking=True))
+
+    def select(self, rows: np.ndarray) -> "TensorInputs":
+        return TensorInputs(self.take(torch.from_numpy(rows)))
+
+    def to(self, device: torch.device) -> "TensorInputs":
+        return TensorInputs(self.values.to(device)) if fits(device, self.values.nbytes) else self
+
+    def fingerprint(self) -> str:
+        return digest(self.values)
+
+
+@dataclass(frozen=True)
+class Examples:
+    inputs: Inputs
+    labels: np.ndarray
+    groups: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def select(self, rows: np.ndarray) -> "Examples":
+        return Examples(self.inputs.select(rows), self.labels[rows], self.groups[rows])
+
+    def fingerprint(self) -> str:
+        codes = digest(torch.from_numpy(self.labels), torch.from_numpy(self.groups))
+        return hashlib.sha256((self.inputs.fingerprint() + codes).encode()).hexdigest()
+
+
+@dataclass
+class Notices:
+    """What the user should know about their data."""
+
+    warnings: list[str] = field(default_factory=list)  # fit for a report that is shared
+    private: list[str] = field(default_factory=list)  # these quote or count cells
+    not_covered: list[str] = field(default_factory=list)  # read from the rows, outside ε
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """A federation's rows: each client's training rows, and the test rows."""
+
+    name: str
+    clients: dict[str, Examples]
+    test: Examples
+    classes: Sequence[str]
+    groups: Sequence[str]
+    positive: int
+    schema: Schema | None
+    notices: Notices
+    rows_left_out: int = 0
+
+    def fingerprint(self) -> str:
+        parts = [(name, rows.fingerprint()) for name, rows in self.clients.items()]
+        facts = parts, self.test.fingerprint(), list(self.classes), list(self.groups)
+        return hashlib.sha256(ascii(facts).encode()).hexdigest()

@@ -1,0 +1,59 @@
+"""Dealing rows to simulated clients, and holding out test rows."""
+
+import numpy as np
+
+from secure_dbfed.errors import InputError
+
+TEST_SHARE = 0.2
+MOST_CLIENTS = 1000
+
+
+def hold_out(
+    owners: np.ndarray, generator: np.random.Generator, units: np.ndarray | None = None
+) -> np.ndarray:
+    """Mark a fifth of each owner's rows as test rows. Rows of one unit stay on one side."""
+    units = np.arange(len(owners)) if units is None else units
+    _, first, unit_of_row = np.unique(units, return_index=True, return_inverse=True)
+    held = np.zeros(len(first), bool)
+    for owner in np.unique(owners):
+        own = np.flatnonzero(owners[first] == owner)
+        held[generator.permutation(own)[: round(TEST_SHARE * len(own))]] = True
+    if not held.any():
+        raise InputError("There are too few rows to hold any out. Add rows, or give --test.")
+    return held[unit_of_row]
+
+
+def deal(
+    strata: np.ndarray, clients: int, alpha: float | None, generator: np.random.Generator
+) -> dict[str, np.ndarray]:
+    """Each client's row numbers: equal and random, or with Dirichlet shares of every stratum."""
+    if clients > len(strata):
+        raise InputError(
+            f"There are more clients ({clients:,}) than training rows ({len(strata):,}). "
+            "Lower --clients."
+        )
+    require_few_clients(clients)
+    owners = np.empty(len(strata), np.int64)
+    if alpha is None:
+        owners[generator.permutation(len(strata))] = np.arange(len(strata)) % clients
+    else:
+        for stratum in np.unique(strata):
+            rows = np.flatnonzero(strata == stratum)
+            shares = generator.dirichlet(np.full(clients, alpha))
+            owners[rows] = generator.choice(clients, len(rows), p=shares)
+    dealt = {f"client-{client}": np.flatnonzero(owners == client) for client in range(clients)}
+    for name, rows in dealt.items():
+        if not len(rows):
+            raise InputError(
+                f"The partition leaves {name} empty, with no rows. Raise the Dirichlet alpha, "
+                "lower --clients, or try another --seed."
+            )
+    return dealt
+
+
+def require_few_clients(clients: int) -> None:
+    if clients > MOST_CLIENTS:
+        raise InputError(
+            f"{clients:,} clients are more than the limit of {MOST_CLIENTS:,}. "
+            "Lower --clients, or partition by a column with fewer values."
+        )

@@ -1,0 +1,126 @@
+"""What each column means. Declared public, it is all that input preparation may use."""
+
+from collections import Counter
+from itertools import pairwise
+from pathlib import Path
+from typing import Literal, Self
+
+import tomli_w
+from pydantic import ConfigDict, Field, model_validator
+
+from secure_dbfed.data.spelling import name_key, value_key
+from secure_dbfed.errors import InputError, listing, suggestion
+from secure_dbfed.storage import Document, read_document
+
+MOST_COLUMNS = 5000
+MOST_CATEGORIES = 1000
+MOST_CLASSES = 100
+MOST_GROUPS = 100
+MOST_INPUTS = 20_000
+
+POOLED = "(other)"
+MISSING_MARKERS = ("?", "NA", "n/a", "#N/A", "NaN", "null")
+
+_HEADER = """\
+# A secure-dbfed schema. While `public` is false, it counts as read from private rows and lies
+# outside ε. Set it to true once every bound and category below is known without those rows.
+
+"""
+
+
+class Column(Document):
+    """A column with only a name is drafted from the data."""
+
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    name: str = Field(min_length=1)
+    type: Literal["number", "category", "ignore"] | None = None
+    min: float | None = None
+    max: float | None = None
+    scale: Literal["linear", "log"] = "linear"
+    integer: bool = False
+    knots: int | None = Field(None, ge=2, le=256)
+    cuts: tuple[float, ...] = ()  # make a number a target or a group; a cut ends its bin
+    categories: tuple[str, ...] | None = None
+    pooled: bool = False  # values that are not listed count as "(other)"
+    missing: tuple[str, ...] = ()  # beside the schema's markers
+    reason: str | None = None  # why it is ignored
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        fault = None
+        categories = self.categories or ()
+        if self.min is not None and self.max is not None and self.min >= self.max:
+            fault = "its min must be below its max"
+        elif any(low >= high for low, high in pairwise(self.cuts)):
+            fault = "its cuts must rise"
+        elif len(categories) > MOST_CATEGORIES:
+            fault = f"it has more than the limit of {MOST_CATEGORIES:,} categories"
+        elif twice := [key for key, n in Counter(map(value_key, categories)).items() if n > 1]:
+            fault = f"it lists {listing(twice)} twice (letter case does not count)"
+        if fault:
+            raise ValueError(f"column {self.name!r}: {fault}.")
+        return self
+
+    @property
+    def complete(self) -> bool:
+        if self.type == "number":
+            return self.min is not None and self.max is not None
+        return self.type == "ignore" or (self.type == "category" and self.categories is not None)
+
+
+class Schema(Document):
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    format_version: int = 1
+    public: bool = False
+    target: str | None = None
+    sensitive: tuple[str, ...] = ()
+    positive_label: str | None = None
+    missing: tuple[str, ...] = MISSING_MARKERS  # an empty cell is always missing
+    columns: tuple[Column, ...] = Field(min_length=1, max_length=MOST_COLUMNS)
+
+    @model_validator(mode="after")
+    def _names_differ(self) -> Self:
+        names = Counter(name_key(column.name) for column in self.columns)
+        if twice := [name for name, count in names.items() if count > 1]:
+            raise ValueError(f"it lists the column {listing(twice)} twice.")
+        return self
+
+    @classmethod
+    def read(cls, path: Path) -> "Schema":
+        return read_document(path, cls, "Correct it, or draft one with `secure-dbfed schema`.")
+
+    def to_toml(self) -> str:
+        head = self.model_dump(exclude_none=True, exclude={"columns"})
+        columns = (tomli_w.dumps(c.model_dump(exclude_defaults=True)) for c in self.columns)
+        return _HEADER + "\n[[columns]]\n".join([tomli_w.dumps(head), *columns])
+
+    @property
+    def names(self) -> list[str]:
+        return [column.name for column in self.columns]
+
+    @property
+    def roles(self) -> list[str]:
+        return [name for name in (self.target, *self.sensitive) if name is not None]
+
+    @property
+    def inputs(self) -> list[Column]:
+        roles = set(map(name_key, self.roles))
+        return [c for c in self.columns if c.type != "ignore" and name_key(c.name) not in roles]
+
+    def column(self, name: str) -> Column:
+        for column in self.columns:
+            if name_key(column.name) == name_key(name):
+                return column
+        raise InputError(f"There is no column {name!r}. {suggestion(name, self.names)}")
+
+    def replacing(self, *changed: Column) -> "Schema":
+        by_name = {column.name: column for column in changed}
+        columns = tuple(by_name.get(column.name, column) for column in self.columns)
+        return self.model_copy(update={"columns": columns})
+
+    def missing_keys(self, column: Column) -> set[str]:
+        """A listed category is never missing: `NA` may be North America."""
+        markers = set(map(value_key, (*self.missing, *column.missing)))
+        return markers - set(map(value_key, column.categories or ())) | {""}

@@ -1,0 +1,30 @@
+"""When two spellings are the same column or the same value."""
+
+import re
+import unicodedata
+
+_NUMBER = re.compile(r"([+-]?\d{1,30})(?:[.,](\d*?)0*)?")
+
+
+def name_key(name: str) -> str:
+    """`Marital Status`, `marital_status` and `marital-status` are one column."""
+    return re.sub(r"[\s_-]+", " ", _folded(name)).strip() or name
+
+
+def value_key(value: str) -> str:
+    """`Male` is `male`, `>50K.` is `>50K`, and `1.0` and `1,0` are `1`."""
+    text = " ".join(_folded(value).split())
+    text = text.removesuffix(".") or text
+    if number := _NUMBER.fullmatch(text):
+        return f"{int(number[1])}" if not number[2] else f"{number[1]}.{number[2]}"
+    return text
+
+
+def sort_key(value: str) -> list[tuple[int, float, str]]:
+    """Numbers by size, also inside text: `3-9` comes before `10-19`."""
+    parts = re.split(r"((?:^-)?\d+(?:\.\d+)?)", value_key(value))
+    return [(0, float(p), "") if i % 2 else (1, 0.0, p) for i, p in enumerate(parts) if p]
+
+
+def _folded(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).casefold()

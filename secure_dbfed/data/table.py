@@ -1,0 +1,111 @@
+"""A table as text, whatever file it came from, so that every format means the same."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from secure_dbfed.data.schema import MOST_COLUMNS
+from secure_dbfed.data.spelling import name_key, value_key
+from secure_dbfed.errors import InputError, listing, suggestion
+
+
+@dataclass(frozen=True)
+class Cells:
+    """A column as its distinct texts and a code for each row. Work is done once for each text."""
+
+    texts: pa.Array
+    codes: np.ndarray
+    typed: bool = False  # the file stored numbers, so the decimal mark is known to be a point
+
+    @classmethod
+    def of(cls, texts: pa.Array | pa.ChunkedArray, *, typed: bool = False) -> "Cells":
+        trimmed = pc.utf8_trim_whitespace(pc.fill_null(texts, ""))
+        distinct = pc.unique(trimmed)
+        return cls(distinct, np.asarray(pc.index_in(trimmed, distinct)), typed)
+
+    @classmethod
+    def from_list(cls, texts: Sequence[str]) -> "Cells":
+        return cls.of(pa.array(texts, pa.string()))
+
+    @property
+    def counts(self) -> np.ndarray:
+        return np.bincount(self.codes, minlength=len(self.texts))
+
+    def value_keys(self) -> list[str]:
+        return [value_key(text) for text in self.texts.to_pylist()]
+
+    def select(self, rows: np.ndarray) -> "Cells":
+        used, codes = np.unique(self.codes[rows], return_inverse=True)
+        return Cells(self.texts.take(used), codes.astype(np.int32), self.typed)
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    header: dict[str, str]  # a column's key, and its name as written
+    columns: dict[str, Cells]  # by key
+    lines: np.ndarray  # where each row is in its file
+    separator: str | None = None
+    decimal: str | None = None  # as the user stated it
+    notes: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of(
+        cls,
+        name: str,
+        names: Sequence[str],
+        columns: Sequence[Cells],
+        lines: np.ndarray,
+        separator: str | None = None,
+    ) -> "Table":
+        named = [
+            (title.strip() or f"column {place}", cells)
+            for place, (title, cells) in enumerate(zip(names, columns, strict=True), 1)
+            if title.strip() or cells.texts.to_pylist() != [""]  # a trailing separator
+        ]
+        keys = Counter(name_key(title) for title, _ in named)
+        if repeated := [title for title, _ in named if keys[name_key(title)] > 1]:
+            raise InputError(
+                f"{name} has a repeated column name: {listing(repeated)}. Rename one of them. "
+                "If the file has no header, name its columns with --columns or --schema."
+            )
+        if not len(lines):
+            raise InputError(f"{name} is empty: it has no rows of data.")
+        header = {name_key(title): title for title, _ in named}
+        return cls(name, header, {name_key(t): cells for t, cells in named}, lines, separator)
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    def __contains__(self, column: str) -> bool:
+        return name_key(column) in self.columns
+
+    def __getitem__(self, column: str) -> Cells:
+        if column not in self:
+            hint = suggestion(column, self.header.values())
+            raise InputError(f"{self.name} has no column {column!r}. {hint}")
+        return self.columns[name_key(column)]
+
+    def select(self, rows: np.ndarray) -> "Table":
+        columns = {key: cells.select(rows) for key, cells in self.columns.items()}
+        return Table(
+            self.name, self.header, columns, self.lines[rows], self.separator, self.decimal
+        )
+
+    def first(self, column: str, marked: np.ndarray) -> str:
+        """Name the first cell whose distinct text is marked, for a message."""
+        cells = self[column]
+        row = int(np.argmax(marked[cells.codes]))
+        text = cells.texts[cells.codes[row]].as_py()
+        return f"{self.name}, row {self.lines[row]}, column {column!r}: {text[:60]!r}"
+
+
+def require_few_columns(name: str, columns: int) -> None:
+    if columns > MOST_COLUMNS:
+        raise InputError(
+            f"{name} has {columns:,} columns, and the limit is {MOST_COLUMNS:,}. Remove some."
+        )

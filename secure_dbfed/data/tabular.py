@@ -1,0 +1,111 @@
+"""A federation's rows from tables: one to partition, or one for each site."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from secure_dbfed.data import roles
+from secure_dbfed.data.encoding import with_knots
+from secure_dbfed.data.examples import Dataset, Examples, Notices
+from secure_dbfed.data.partitions import deal, hold_out, require_few_clients
+from secure_dbfed.data.preparation import ColumnChoices, labelled_examples, settle_schema
+from secure_dbfed.data.schema import Schema
+from secure_dbfed.data.spelling import sort_key
+from secure_dbfed.data.table import Table
+from secure_dbfed.errors import InputError, listing
+
+
+@dataclass(frozen=True)
+class Split:
+    clients: int
+    alpha: float | None  # of a Dirichlet partition
+    seed: int
+
+    def apply(
+        self,
+        examples: Examples,
+        test: Examples | None,
+        owners: tuple[Sequence[str], np.ndarray] | None = None,
+        units: np.ndarray | None = None,
+    ) -> tuple[dict[str, Examples], Examples]:
+        """Each client's rows and the test rows. `owners` are given names, and each row's."""
+        generator = np.random.default_rng(self.seed)
+        names, owner = owners or ((), np.zeros(len(examples), np.int64))
+        training = np.arange(len(examples))
+        if test is None:
+            held = hold_out(owner, generator, units)
+            training, test = np.flatnonzero(~held), examples.select(np.flatnonzero(held))
+        if owners:
+            dealt = {name: np.flatnonzero(owner[training] == i) for i, name in enumerate(names)}
+            if empty := [name for name, rows in dealt.items() if not len(rows)]:
+                raise InputError(f"No training rows are left for {listing(empty)}. Remove them.")
+        else:
+            # Clients then differ in their mix of groups as well as of classes.
+            strata = examples.groups * (examples.labels.max() + 1) + examples.labels
+            dealt = deal(strata[training], self.clients, self.alpha, generator)
+        return {name: examples.select(training[rows]) for name, rows in dealt.items()}, test
+
+
+def default_knots(rows: int) -> int:
+    """Finer curves need more rows."""
+    return int(np.clip(np.sqrt(rows) / 6, 3, 32))
+
+
+def tabular_dataset(
+    name: str,
+    sites: Mapping[str, Table],
+    test: Table | None,
+    given: Schema | None,
+    choices: ColumnChoices,
+    split: Split,
+) -> Dataset:
+    tables, notices = list(sites.values()), Notices()
+    for option in ("target", "sensitive"):
+        if not getattr(choices, option) and not getattr(given, option, None):
+            raise InputError(
+                f"Name the {option} column with --{option}. "
+                f"The columns are {listing(tables[0].header.values(), 30)}."
+            )
+    schema = settle_schema(tables, given, choices, notices)
+    classes, groups = roles.class_names(schema), roles.group_names(schema)
+    positive = roles.positive_class(classes, schema.positive_label)
+    schema = with_knots(schema, default_knots(sum(map(len, tables))))
+    schema = schema.model_copy(update={"positive_label": classes[positive]})
+
+    examples, kept = labelled_examples(tables, schema, notices)
+    for codes, what in ((examples.labels, "value of the target"), (examples.groups, "group")):
+        if codes.min() == codes.max():
+            raise InputError(f"The rows hold only one {what}. Check the column and its --bins.")
+    left_out = sum(map(len, tables)) - len(kept)
+    test_examples = None
+    if test is not None:
+        notices.private.extend(test.notes)
+        test_examples, _ = labelled_examples([test], schema, notices)
+        left_out += len(test) - len(test_examples)
+
+    owners = None
+    if len(tables) > 1:
+        require_few_clients(len(tables))
+        owners = list(sites), np.repeat(np.arange(len(tables)), list(map(len, tables)))[kept]
+    elif choices.partition:
+        owners = _owners_by_column(tables[0].select(kept), schema, choices.partition)
+        notices.not_covered.append("the clients' names, which came from the data")
+    clients, test_examples = split.apply(examples, test_examples, owners)
+    return Dataset(
+        name, clients, test_examples, classes, groups, positive, schema, notices, left_out
+    )
+
+
+def _owners_by_column(table: Table, schema: Schema, column: str) -> tuple[list[str], np.ndarray]:
+    cells = table[column]
+    keys = cells.value_keys()
+    require_few_clients(len(set(keys)))
+    absent = np.isin(keys, list(schema.missing_keys(schema.column(column))))
+    if absent.any():
+        raise InputError(
+            f"{table.first(column, absent)} names no client. Fill it in, or remove the row."
+        )
+    written = dict(zip(keys[::-1], cells.texts.to_pylist()[::-1], strict=True))
+    place = {key: i for i, key in enumerate(sorted(written, key=sort_key))}
+    return [written[key] for key in place], np.array([place[key] for key in keys])[cells.codes]

@@ -1,0 +1,81 @@
+"""A federation's rows from the user's own tensors, which need no preparation."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from secure_dbfed.data.examples import Dataset, Examples, Notices, TensorInputs
+from secure_dbfed.data.roles import positive_class
+from secure_dbfed.data.schema import MOST_CLASSES, MOST_GROUPS
+from secure_dbfed.data.tabular import Split
+from secure_dbfed.errors import InputError
+
+
+def is_triple(data: Any) -> bool:
+    """Whether `data` is (inputs, labels, groups)."""
+    return isinstance(data, tuple | list) and len(data) == 3 and is_array(data[0])
+
+
+def is_array(data: Any) -> bool:
+    return isinstance(data, torch.Tensor | np.ndarray)
+
+
+def tensor_inputs(name: str, inputs: Any) -> TensorInputs:
+    values = torch.as_tensor(inputs).detach().cpu().float()
+    if values.ndim < 2 or not len(values):
+        raise InputError(f"The inputs of {name} need rows and columns, not {tuple(values.shape)}.")
+    if not (finite := values.isfinite().flatten(1).all(1)).all():
+        raise InputError(
+            f"Row {int(finite.int().argmin())} of {name} holds NaN or infinity. Replace it, or "
+            "pass a data frame, whose missing values are encoded."
+        )
+    return TensorInputs(values)
+
+
+def tensor_examples(name: str, triple: Any) -> Examples:
+    if not is_triple(triple):
+        raise InputError(f"{name} must be three tensors: (inputs, labels, groups).")
+    inputs, codes = tensor_inputs(name, triple[0]), []
+    for what, given, most in (
+        ("labels", triple[1], MOST_CLASSES),
+        ("groups", triple[2], MOST_GROUPS),
+    ):
+        values = np.asarray(given.detach().cpu() if isinstance(given, torch.Tensor) else given)
+        if values.shape != (len(inputs),) or not np.isin(values, np.arange(most)).all():
+            raise InputError(
+                f"The {what} of {name} must be one whole number from 0 to {most - 1} for each of "
+                f"its {len(inputs):,} rows."
+            )
+        codes.append(values.astype(np.int64))
+    return Examples(inputs, *codes)
+
+
+def tensor_dataset(
+    sites: Mapping[str, Any], test: Any, positive_label: str | None, split: Split
+) -> Dataset:
+    parts = [tensor_examples(name, triple) for name, triple in sites.items()]
+    held = None if test is None else tensor_examples("the test data", test)
+    everything = [*parts, held] if held else parts
+    if len(shapes := {part.inputs.shape for part in everything}) > 1:
+        raise InputError(f"All inputs need rows of one shape, not {sorted(shapes)}.")
+    classes = [str(i) for i in range(1 + max(part.labels.max() for part in everything))]
+    groups = [str(i) for i in range(1 + max(part.groups.max() for part in everything))]
+    if len(classes) < 2:
+        raise InputError("The labels have only one value, so there is nothing to learn.")
+    pooled = Examples(
+        TensorInputs(torch.cat([part.inputs.take(torch.arange(len(part))) for part in parts])),
+        np.concatenate([part.labels for part in parts]),
+        np.concatenate([part.groups for part in parts]),
+    )
+    owners = list(sites), np.repeat(np.arange(len(parts)), list(map(len, parts)))
+    clients, held = split.apply(pooled, held, owners if len(parts) > 1 else None)
+    notices = Notices(
+        not_covered=[
+            "the numbers of classes and groups, which came from the data",
+            "whatever was done to the tensors beforehand, such as scaling by their mean",
+        ]
+    )
+    positive = positive_class(classes, positive_label)
+    return Dataset("tensors", clients, held, classes, groups, positive, None, notices)

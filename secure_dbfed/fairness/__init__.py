@@ -1,0 +1,1 @@
+"""Confusion counts and everything that derives from them."""

@@ -1,0 +1,149 @@
+"""One model's accuracy and fairness on labelled rows, as it is reported."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from secure_dbfed.errors import listing
+from secure_dbfed.fairness import metrics
+from secure_dbfed.fairness.bootstrap import percentile_interval, proportion_interval, resample
+from secure_dbfed.fairness.confusion import Margins
+
+FEWEST_RELIABLE_ROWS = 30
+COLLAPSED_SHARE = 0.98
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """The names behind class and group numbers."""
+
+    classes: Sequence[str]
+    groups: Sequence[str]
+    positive: int
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.groups), len(self.classes)
+
+
+def number(value: Any) -> float | None:
+    return float(value) if np.isfinite(value) else None
+
+
+def assess(counts: np.ndarray, names: Vocabulary) -> dict[str, Any]:
+    margins, resampled = Margins.of(counts), resample(counts)
+    values = metrics.fairness(margins, names.positive)
+    intervals = {
+        name: percentile_interval(draws) if np.isfinite(values[name]) else None
+        for name, draws in metrics.fairness(resampled, names.positive).items()
+    }
+    intervals["accuracy"] = percentile_interval(metrics.accuracy(resampled))
+    truth = metrics.fairness(margins.with_perfect_predictions(), names.positive)
+    return {
+        "accuracy": number(metrics.accuracy(margins)),
+        "majority_class_accuracy": number(margins.actual.sum(0).max() / margins.rows.sum()),
+        "fairness": {name: number(value) for name, value in values.items()},
+        "intervals": {name: list(ends) if ends else None for name, ends in intervals.items()},
+        "true_labels": {name: number(value) for name, value in truth.items()},
+        "groups": _groups(margins, names),
+        "warnings": [*_collapse(margins, names), *_thin_cells(margins, names)],
+    }
+
+
+def average(assessments: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """The mean and the sample deviation over several models that saw the same rows."""
+
+    def combine(items: Sequence[Any], statistic: Any) -> Any:
+        if isinstance(items[0], dict):
+            return {key: combine([item[key] for item in items], statistic) for key in items[0]}
+        if any(item is None for item in items):
+            return None
+        return statistic(items) if isinstance(items[0], float) else items[0]
+
+    def mean(items: Sequence[float]) -> float:
+        return float(np.mean(items))
+
+    def deviation(items: Sequence[float]) -> float | None:
+        return float(np.std(items, ddof=1)) if len(items) > 1 else None
+
+    headline = [{"accuracy": one["accuracy"], **one["fairness"]} for one in assessments]
+    return combine(assessments, mean) | {  # type: ignore[no-any-return]
+        "intervals": None,
+        "spread": combine(headline, deviation),
+        "groups": [
+            combine(versions, mean) | {"accuracy_interval": None}
+            for versions in zip(*(one["groups"] for one in assessments), strict=True)
+        ],
+    }
+
+
+def _groups(margins: Margins, names: Vocabulary) -> list[dict[str, Any]]:
+    rates = {
+        "base_rate": margins.base_rates,
+        "selection_rate": margins.selection_rates,
+        "true_positive_rate": margins.true_positive_rates,
+        "false_positive_rate": margins.false_positive_rates,
+    }
+    low, high = proportion_interval(margins.correct.sum(-1), margins.rows)
+
+    def rates_of(group: int, label: int) -> dict[str, float | None]:
+        return {name: number(values[group, label]) for name, values in rates.items()}
+
+    return [
+        {
+            "name": name,
+            "rows": int(margins.rows[group]),
+            "accuracy": number(margins.group_accuracy[group]),
+            "accuracy_interval": [float(low[group]), float(high[group])],
+            **rates_of(group, names.positive),
+            "by_class": {label: rates_of(group, i) for i, label in enumerate(names.classes)},
+        }
+        for group, name in enumerate(names.groups)
+    ]
+
+
+def _collapse(margins: Margins, names: Vocabulary) -> list[str]:
+    shares = margins.predicted.sum(0) / margins.rows.sum()
+    actual = margins.actual.sum(0) / margins.rows.sum()
+    top = int(shares.argmax())
+    # A rare class is rightly predicted rarely, so the others must also be under-predicted.
+    if shares[top] >= COLLAPSED_SHARE and 1 - shares[top] <= (1 - actual[top]) / 2:
+        return [
+            f"The model has collapsed: it predicts {names.classes[top]!r} for {shares[top]:.1%} "
+            "of the rows. Its small gaps do not show fairness. The majority class alone has "
+            f"accuracy {actual.max():.3f}."
+        ]
+    if metrics.accuracy(margins) <= actual.max():
+        return [
+            "The model is no more accurate than always predicting the majority class "
+            f"({actual.max():.3f})."
+        ]
+    return []
+
+
+def _thin_cells(margins: Margins, names: Vocabulary) -> list[str]:
+    rows = dict(zip(names.groups, margins.rows.tolist(), strict=True))
+    cells = {
+        f"{group} / {label}": count
+        for group, counts in zip(names.groups, margins.actual.tolist(), strict=True)
+        for label, count in zip(names.classes, counts, strict=True)
+        if rows[group]
+    }
+    few = f"fewer than {FEWEST_RELIABLE_ROWS} evaluated rows"
+    findings = {
+        "Groups with no evaluated rows are left out of every metric": [
+            group for group, count in rows.items() if not count
+        ],
+        f"Tiny groups, with {few}, make the gaps unreliable": [
+            group for group, count in rows.items() if 0 < count < FEWEST_RELIABLE_ROWS
+        ],
+        "Empty cells (group / class) are left out of the gaps, which may hide a larger one": [
+            cell for cell, count in cells.items() if not count
+        ],
+        f"Cells (group / class) with {few} make opportunity and odds gaps unreliable": [
+            cell for cell, count in cells.items() if 0 < count < FEWEST_RELIABLE_ROWS
+        ],
+    }
+    return [f"{finding}: {listing(found)}." for finding, found in findings.items() if found]

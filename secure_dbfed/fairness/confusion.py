@@ -1,0 +1,63 @@
+"""Counts by group, true class and predicted class. They add up across sites."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+
+def count_cells(shape: tuple[int, ...], *codes: np.ndarray) -> np.ndarray:
+    """A histogram in which each row falls in exactly one cell."""
+    cells = np.ravel_multi_index(codes, shape)
+    return np.bincount(cells, minlength=int(np.prod(shape))).reshape(shape)
+
+
+def count_confusion(
+    groups: np.ndarray, labels: np.ndarray, predictions: np.ndarray, shape: tuple[int, int]
+) -> np.ndarray:
+    """counts[group, true, predicted], for `shape` = (groups, classes)."""
+    return count_cells((*shape, shape[1]), groups, labels, predictions)
+
+
+def ratio(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
+    """NaN where there is nothing to divide by: an empty cell has no rate, not a rate of 0."""
+    return np.where(whole > 0, part / np.where(whole > 0, whole, 1), np.nan)
+
+
+@dataclass(frozen=True)
+class Margins:
+    """All that the metrics need of a confusion table. Each array is [..., group, class]."""
+
+    actual: np.ndarray
+    predicted: np.ndarray
+    correct: np.ndarray
+
+    @classmethod
+    def of(cls, counts: np.ndarray) -> "Margins":
+        return cls(counts.sum(-1), counts.sum(-2), counts.diagonal(axis1=-2, axis2=-1))
+
+    def with_perfect_predictions(self) -> "Margins":
+        return Margins(self.actual, self.actual, self.actual)
+
+    @property
+    def rows(self) -> np.ndarray:
+        return np.asarray(self.actual.sum(-1))
+
+    @property
+    def group_accuracy(self) -> np.ndarray:
+        return ratio(self.correct.sum(-1), self.rows)
+
+    @property
+    def base_rates(self) -> np.ndarray:
+        return ratio(self.actual, self.rows[..., None])
+
+    @property
+    def selection_rates(self) -> np.ndarray:
+        return ratio(self.predicted, self.rows[..., None])
+
+    @property
+    def true_positive_rates(self) -> np.ndarray:
+        return ratio(self.correct, self.actual)
+
+    @property
+    def false_positive_rates(self) -> np.ndarray:
+        return ratio(self.predicted - self.correct, self.rows[..., None] - self.actual)

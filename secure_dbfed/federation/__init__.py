@@ -1,0 +1,1 @@
+"""Sites that compute, and a coordinator that only adds."""

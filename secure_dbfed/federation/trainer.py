@@ -1,0 +1,177 @@
+"""One client's round of local training, with or without DP-SGD."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from secure_dbfed.data.examples import Examples, Inputs
+from secure_dbfed.errors import InputError
+from secure_dbfed.models.devices import threads_for
+from secure_dbfed.models.inference import outputs_of
+from secure_dbfed.models.objective import Objective
+from secure_dbfed.models.weights import Weights, get_weights, set_weights
+from secure_dbfed.privacy.clipping import Clipper, trainable
+from secure_dbfed.privacy.guard import PrivacyGuard
+from secure_dbfed.privacy.plan import steps_per_epoch
+
+# Sound training stays orders of magnitude below both.
+_LARGEST_LOSS = 1e3
+_LARGEST_CHANGE = 1e3
+
+
+@dataclass(frozen=True)
+class Schedule:
+    rounds: int
+    local_epochs: int
+    batch_size: int
+    lr: float
+    lr_schedule: Literal["linear", "constant"] = "linear"
+    optimizer: Literal["adam", "sgd"] = "adam"
+    weight_decay: float = 0.0
+    seed: int = 0
+
+    def steps(self, rows: int) -> int:
+        return self.local_epochs * steps_per_epoch(rows, self.batch_size)
+
+    def rate(self, round_: int, share_done: float) -> float:
+        if self.lr_schedule == "constant":
+            return self.lr
+        return self.lr * (1 - (round_ - 1 + share_done) / self.rounds)
+
+
+class _Batches:
+    """A client's rows on the way to the device, and their losses."""
+
+    def __init__(
+        self,
+        examples: Examples,
+        objective: Objective,
+        cell_weights: np.ndarray | None,
+        device: torch.device,
+    ) -> None:
+        self._inputs, self._objective, self._device = examples.inputs, objective, device
+        self._labels = torch.from_numpy(examples.labels).to(device)
+        self._groups = torch.from_numpy(examples.groups).to(device)
+        self._weights = None
+        if cell_weights is not None:
+            weights = cell_weights[examples.groups, examples.labels]
+            self._weights = torch.from_numpy(weights).float().to(device)
+
+    def inputs(self, rows: Tensor) -> Tensor:
+        return self._inputs.take(rows).to(self._device, non_blocking=True)
+
+    def losses(self, rows: Tensor, logits: Tensor) -> Tensor:
+        rows = rows.to(self._device, non_blocking=True)
+        losses = self._objective.losses(logits, self._labels[rows], self._groups[rows])
+        return losses if self._weights is None else losses * self._weights[rows]
+
+
+class Trainer:
+    """Holds the one working network. Simulated clients take turns on it."""
+
+    def __init__(
+        self,
+        network: nn.Module,
+        objective: Objective,
+        schedule: Schedule,
+        clipper: Clipper | None = None,
+    ) -> None:
+        self.network, self.objective, self.schedule = network, objective, schedule
+        self.clipper = clipper
+        self._parameters = trainable(network)
+        self._sizes = [parameter.numel() for parameter in self._parameters]
+        self.device = self._parameters[0].device
+
+    def train(
+        self,
+        start: Weights,
+        examples: Examples,
+        *,
+        round_: int,
+        client: int,
+        guard: PrivacyGuard | None = None,
+        cell_weights: np.ndarray | None = None,
+    ) -> Weights:
+        """The change in the weights. `cell_weights[group, label]` scale losses before clipping."""
+        set_weights(self.network, start)
+        self.network.train()
+        batches = _Batches(examples, self.objective, cell_weights, self.device)
+        if guard is None:
+            gradients = self._plain_gradients(batches, len(examples), round_, client)
+        else:
+            gradients = self._private_gradients(batches, len(examples), round_, guard)
+        optimizer, steps = self._fresh_optimizer(), self.schedule.steps(len(examples))
+        gpus = [self.device] if self.device.type == "cuda" else []
+        with torch.random.fork_rng(gpus), threads_for(self.network):
+            for step, _ in enumerate(gradients):
+                optimizer.param_groups[0]["lr"] = self.schedule.rate(round_, step / steps)
+                optimizer.step()
+                optimizer.zero_grad()
+        change = get_weights(self.network)
+        for name, values in change.items():
+            values -= start[name]
+        # Under DP this looks at noised weights only, so stopping here reveals nothing more.
+        learnt = (change[name] for name, _ in self.network.named_parameters() if name in change)
+        if not all(np.abs(values).max(initial=0) < _LARGEST_CHANGE for values in learnt):
+            raise self._diverged(round_)
+        return change
+
+    def outputs(self, weights: Weights, inputs: Inputs) -> Tensor:
+        set_weights(self.network, weights)
+        return outputs_of(self.network, inputs)
+
+    def clipped_sum(self, batches: _Batches, sample: np.ndarray, clip_norm: float) -> Tensor:
+        assert self.clipper is not None
+        if not len(sample):
+            return torch.zeros(sum(self._sizes), device=self.device)
+        rows = torch.from_numpy(sample)
+        sums = self.clipper.clipped_sum(
+            batches.inputs(rows), lambda logits: batches.losses(rows, logits), clip_norm
+        )
+        return torch.cat([part.flatten() for part in sums])
+
+    def _fresh_optimizer(self) -> torch.optim.Optimizer:
+        kind = torch.optim.Adam if self.schedule.optimizer == "adam" else torch.optim.SGD
+        decay = self.schedule.weight_decay
+        return kind(self._parameters, lr=self.schedule.lr, weight_decay=decay, fused=True)
+
+    def _plain_gradients(
+        self, batches: _Batches, count: int, round_: int, client: int
+    ) -> Iterator[None]:
+        # Seeded by round and client, so that a resumed run repeats an unbroken one exactly.
+        generator = np.random.default_rng([self.schedule.seed, round_, client])
+        torch.manual_seed(int(generator.integers(2**32)))
+        steps = steps_per_epoch(count, self.schedule.batch_size)
+        self.network.zero_grad()
+        for _ in range(self.schedule.local_epochs):
+            total = torch.zeros((), device=self.device)
+            # Batches of even size: a last one of a single row would break BatchNorm.
+            order = torch.from_numpy(generator.permutation(count))
+            for rows in order.tensor_split(steps):
+                loss = batches.losses(rows, self.network(batches.inputs(rows))).mean()
+                loss.backward()
+                total += loss.detach()
+                yield
+            if not math.isfinite(mean := total.item() / steps) or mean > _LARGEST_LOSS:
+                raise self._diverged(round_)
+
+    def _private_gradients(
+        self, batches: _Batches, count: int, round_: int, guard: PrivacyGuard
+    ) -> Iterator[None]:
+        for gradient in guard.gradients(
+            round_, count, lambda sample, clip_norm: self.clipped_sum(batches, sample, clip_norm)
+        ):
+            for parameter, part in zip(self._parameters, gradient.split(self._sizes), strict=True):
+                parameter.grad = part.view(parameter.shape)
+            yield
+
+    def _diverged(self, round_: int) -> InputError:
+        return InputError(
+            f"The loss diverged in round {round_}. Start a new run with an --lr well below "
+            f"{self.schedule.lr:g}. What was saved so far is kept, and any budget stays spent."
+        )

@@ -1,0 +1,1 @@
+"""The training methods, one paper to a file."""

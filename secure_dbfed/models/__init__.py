@@ -1,0 +1,1 @@
+"""Networks, their objectives, and prediction."""

@@ -1,0 +1,57 @@
+"""A trained model, with all that is needed to build it again and to predict."""
+
+import numpy as np
+from torch import Tensor, nn
+
+from secure_dbfed.data.examples import Inputs
+from secure_dbfed.errors import InputError
+from secure_dbfed.fairness.assessment import Vocabulary
+from secure_dbfed.models.custom import CustomModel, adopt
+from secure_dbfed.models.inference import outputs_of
+from secure_dbfed.models.networks import build_network
+from secure_dbfed.models.objective import Objective, SliceRule
+from secure_dbfed.storage import Document
+
+CUSTOM = "custom"
+
+
+class ModelSpec(Document):
+    format_version: int = 1
+    network: str
+    input_shape: tuple[int, ...]
+    classes: tuple[str, ...]
+    groups: tuple[str, ...]
+    positive: int
+    slices: int
+    slice_rule: SliceRule
+    active_slices: tuple[int, ...] | None = None
+    clients: tuple[str, ...] = ()  # only where each has a model of its own
+
+    @property
+    def objective(self) -> Objective:
+        return Objective(len(self.classes), self.slices, self.slice_rule, self.active_slices)
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.classes, self.groups, self.positive)
+
+    def build(self, model: CustomModel | None = None) -> nn.Module:
+        if (model is None) == (self.network == CUSTOM):
+            raise InputError(
+                "This run used its own nn.Module, and code is never stored. Pass the same model= "
+                "in Python, as in secure_dbfed.load(run, model=...)."
+                if model is None
+                else f"This run used the built-in {self.network!r} network. Leave out model=."
+            )
+        if model is not None:
+            return adopt(model, self.input_shape, self.objective)
+        return build_network(self.network, self.input_shape, self.objective.outputs)
+
+    def decide(self, logits: Tensor) -> np.ndarray:
+        return self.objective.scores(logits).argmax(1).numpy()
+
+
+def predict_classes(spec: ModelSpec, network: nn.Module, inputs: Inputs) -> np.ndarray:
+    if inputs.shape != spec.input_shape:
+        raise InputError(f"The model takes rows of shape {spec.input_shape}, not {inputs.shape}.")
+    return spec.decide(outputs_of(network, inputs))

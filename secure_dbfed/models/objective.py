@@ -1,0 +1,40 @@
+"""From a network's outputs to each row's loss, and to class scores."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+SliceRule = Literal["mean-probability", "summed-logits"]
+
+
+@dataclass(frozen=True)
+class Objective:
+    """Cross-entropy. With several slices it is DBFed's: output y + d·N is class y in group d."""
+
+    classes: int
+    slices: int = 1
+    rule: SliceRule = "mean-probability"
+    active: tuple[int, ...] | None = None  # the slices that prediction combines; None for all
+
+    @property
+    def outputs(self) -> int:
+        return self.classes * self.slices
+
+    def losses(self, logits: Tensor, labels: Tensor, groups: Tensor) -> Tensor:
+        """One loss for each row, from the softmax within the row's own slice."""
+        if self.slices > 1:
+            own = groups[:, None] * self.classes + torch.arange(self.classes, device=logits.device)
+            logits = logits.gather(1, own)
+        return functional.cross_entropy(logits, labels, reduction="none")
+
+    def scores(self, logits: Tensor) -> Tensor:
+        """Class probabilities [B, N]. They cannot depend on the group, which is not passed."""
+        sliced = logits.unflatten(1, (self.slices, self.classes))
+        if self.active is not None:
+            sliced = sliced[:, list(self.active)]
+        if self.rule == "summed-logits":
+            return sliced.mean(1).softmax(-1)  # the sum's ranking, on one slice's scale
+        return sliced.softmax(-1).mean(1)

@@ -1,0 +1,25 @@
+"""The part of a network that training changes, as arrays."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+Weights = dict[str, np.ndarray]
+
+
+def _changing(network: nn.Module) -> dict[str, Tensor]:
+    """Trainable parameters, and running statistics. Batch counters stay where they are."""
+    stored = network.state_dict().keys()
+    tensors: dict[str, Tensor] = {n: p for n, p in network.named_parameters() if p.requires_grad}
+    buffers = network.named_buffers()
+    return tensors | {n: b for n, b in buffers if n in stored and b.is_floating_point()}
+
+
+def get_weights(network: nn.Module) -> Weights:
+    return {name: t.detach().cpu().numpy().copy() for name, t in _changing(network).items()}
+
+
+def set_weights(network: nn.Module, weights: Weights) -> None:
+    with torch.no_grad():
+        for name, tensor in _changing(network).items():
+            tensor.copy_(torch.from_numpy(weights[name]))

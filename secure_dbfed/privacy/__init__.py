@@ -1,0 +1,1 @@
+"""Differential privacy: the plan, its ledger, clipping and noise."""

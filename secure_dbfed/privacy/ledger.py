@@ -1,0 +1,124 @@
+"""A client's durable record of what it has released. It only ever grows."""
+
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock
+
+from secure_dbfed.errors import BudgetError, InputError
+from secure_dbfed.privacy.plan import PrivacyPlan
+from secure_dbfed.privacy.release import DP_SGD, Release
+from secure_dbfed.storage import Document, read_document, write_atomically
+
+_REMEDY = (
+    "Without its ledger nobody can tell what budget was spent. Restore the newest copy, "
+    "or start a new run and count this one as having spent all of its ε."
+)
+
+
+class Charge(Document):
+    what: str
+    round: int
+    count: int
+    answer: tuple[int, ...] | None = None  # a histogram as it was sent, noise included
+
+
+class _Book(Document):
+    format_version: int = 1
+    client: str
+    plan: PrivacyPlan
+    charges: tuple[Charge, ...] = ()
+    checksum: str = ""  # catches damage that still parses; it is no defence against the owner
+
+    def digest(self) -> str:
+        facts = (
+            self.client,
+            (self.plan.epsilon, self.plan.delta, self.plan.rows, self.plan.clip_norm),
+            self.plan.steps_per_round,
+            [(r.what, r.noise_multiplier, r.sample_rate, r.count) for r in self.plan.releases],
+            [(c.what, c.round, c.count, c.answer) for c in self.charges],
+        )
+        return hashlib.sha256(ascii(facts).encode()).hexdigest()
+
+    def used(self, what: str) -> int:
+        return sum(charge.count for charge in self.charges if charge.what == what)
+
+    def find(self, what: str, round_: int) -> Charge | None:
+        return next((c for c in self.charges if (c.what, c.round) == (what, round_)), None)
+
+
+class Ledger:
+    """Each kind of release has its own allowance, so training cannot eat a later release's."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._lock = FileLock(path.with_suffix(".lock"))
+        book = self._read()
+        self.client, self.plan = book.client, book.plan
+
+    @classmethod
+    def create(cls, path: Path, client: str, plan: PrivacyPlan) -> "Ledger":
+        path.parent.mkdir(exist_ok=True)
+        with FileLock(path.with_suffix(".lock")):
+            if path.exists():
+                raise InputError(f"{path} exists, and a ledger is never replaced. Use a new --out.")
+            _write(path, _Book(client=client, plan=plan))
+        return cls(path)
+
+    def charge_training(self, round_: int) -> None:
+        """Pay for a round before its first step. A round can be paid for once."""
+        with self._lock:
+            book = self._read()
+            if book.find(DP_SGD, round_):
+                raise BudgetError(
+                    f"{self.client} has already spent the budget of round {round_}. "
+                    "A round is never repeated: continue with --resume."
+                )
+            charge = Charge(what=DP_SGD, round=round_, count=self.plan.steps_per_round)
+            self._append(book, charge)
+
+    def charge_histogram(
+        self, what: str, round_: int, noised: Callable[[], np.ndarray]
+    ) -> np.ndarray:
+        """Pay for a histogram and return it, flat. Asking again gets the same answer, free."""
+        with self._lock:
+            book = self._read()
+            charge = book.find(what, round_)
+            if charge is None:
+                answer = tuple(noised().ravel().tolist())
+                charge = Charge(what=what, round=round_, count=1, answer=answer)
+                self._append(book, charge)
+        return np.array(charge.answer)
+
+    def charges(self) -> tuple[Charge, ...]:
+        return self._read().charges
+
+    def trained_rounds(self) -> list[int]:
+        return [charge.round for charge in self.charges() if charge.what == DP_SGD]
+
+    def spent(self) -> list[Release]:
+        book = self._read()
+        used = [r.model_copy(update={"count": book.used(r.what)}) for r in self.plan.releases]
+        return [release for release in used if release.count]
+
+    def _append(self, book: _Book, charge: Charge) -> None:
+        if book.used(charge.what) + charge.count > self.plan.release(charge.what).count:
+            raise BudgetError(
+                f"{self.client} has used up its privacy budget of ε={self.plan.epsilon:g} for "
+                f"{charge.what}, so nothing was sent. More training needs a new run, whose ε "
+                "adds to this one's."
+            )
+        _write(self._path, book.model_copy(update={"charges": (*book.charges, charge)}))
+
+    def _read(self) -> _Book:
+        book = read_document(self._path, _Book, _REMEDY)
+        if book.checksum != book.digest():
+            raise InputError(f"The ledger {self._path} was changed or damaged. {_REMEDY}")
+        return book
+
+
+def _write(path: Path, book: _Book) -> None:
+    signed = book.model_copy(update={"checksum": book.digest()})
+    write_atomically(path, signed.model_dump_json(exclude_none=True) + "\n")

@@ -1,0 +1,100 @@
+"""One frozen plan binds a client's sampling, clipping, noise and side releases to one ε."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pydantic import Field
+
+from secure_dbfed.errors import BudgetError
+from secure_dbfed.privacy.release import DP_SGD, Release
+from secure_dbfed.storage import Document
+
+
+@dataclass(frozen=True)
+class SideRelease:
+    """A histogram that is sent `count` times, and the share of the budget that it may take.
+
+    Shares are of 1/σ², which is what adds up over Gaussian releases.
+    """
+
+    what: str
+    count: int
+    share: float
+
+
+class PrivacyPlan(Document):
+    epsilon: float = Field(gt=0)
+    delta: float = Field(gt=0, lt=1)
+    rows: int = Field(gt=0)
+    clip_norm: float = Field(gt=0)
+    steps_per_round: int = Field(gt=0)
+    releases: tuple[Release, ...]
+
+    def release(self, what: str) -> Release:
+        for release in self.releases:
+            if release.what == what:
+                return release
+        raise BudgetError(f"The privacy plan has no budget for {what!r}, so nothing was sent.")
+
+
+def default_delta(rows: int) -> float:
+    return min(1e-5, 0.1 / rows)
+
+
+def steps_per_epoch(rows: int, batch_size: int) -> int:
+    return math.ceil(rows / batch_size)
+
+
+def make_plans(
+    client_rows: Sequence[int],
+    *,
+    epsilon: float,
+    delta: float,
+    clip_norm: float,
+    batch_size: int,
+    local_epochs: int,
+    rounds: int,
+    side_releases: Sequence[SideRelease] = (),
+) -> list[PrivacyPlan]:
+    """Calibrate once for each client, over all rounds and all side releases together."""
+    # Opacus takes seconds to import, and reading a stored plan needs none of it.
+    from secure_dbfed.privacy.accounting import calibrate, single_release_noise
+
+    whole = single_release_noise(epsilon, delta)
+    sides = tuple(
+        Release(
+            what=side.what,
+            noise_multiplier=float(f"{whole * math.sqrt(side.count / side.share):.4g}"),
+            sample_rate=1.0,
+            count=side.count,
+        )
+        for side in side_releases
+    )
+    plans: dict[int, PrivacyPlan] = {}
+    correction = 1.05
+    for rows in sorted(set(client_rows)):
+        # Three digits let clients of almost one size share the accountant's cached answers.
+        sample_rate = float(f"{min(1.0, batch_size / rows):.3g}")
+        steps = local_epochs * steps_per_epoch(rows, batch_size)
+
+        def releases_at(
+            noise: float, rate: float = sample_rate, count: int = steps * rounds
+        ) -> tuple[Release, ...]:
+            return Release(
+                what=DP_SGD, noise_multiplier=noise, sample_rate=rate, count=count
+            ), *sides
+
+        # The central-limit estimate, corrected by how far off it was for the last client.
+        estimate = math.log1p(1 / ((whole * sample_rate) ** 2 * steps * rounds)) ** -0.5
+        noise = calibrate(releases_at, epsilon, delta, start=estimate * correction)
+        correction = noise / estimate
+        plans[rows] = PrivacyPlan(
+            epsilon=epsilon,
+            delta=delta,
+            rows=rows,
+            clip_norm=clip_norm,
+            steps_per_round=steps,
+            releases=releases_at(noise),
+        )
+    return [plans[rows] for rows in client_rows]

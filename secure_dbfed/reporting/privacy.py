@@ -1,0 +1,63 @@
+"""The privacy part of a report, worked out from what the ledgers say was spent."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from secure_dbfed.privacy.ledger import Ledger
+
+ALWAYS_NOT_COVERED = (
+    "row counts: each client's number of training rows, and how many were left out",
+    "test rows: their metrics are exact, and predictions.csv holds their labels",
+    "the split into test rows and clients: the promise starts from each client's training rows",
+    "other runs on the same rows, including those that chose the settings: their ε adds up",
+    "a person with several rows, who is protected only row by row",
+)
+
+
+def privacy_section(
+    ledgers: Sequence[Ledger], not_covered: Sequence[str], engine: str | None
+) -> dict[str, Any] | None:
+    if not ledgers:
+        return None
+    from secure_dbfed.privacy.accounting import epsilon_of
+
+    plan = ledgers[0].plan
+    spent = [ledger.spent() for ledger in ledgers]
+    # A part of the plan costs no more than the whole, whatever the accountant's grid makes of it.
+    whole = [epsilon_of(one.plan.releases, plan.delta, budget=plan.epsilon) for one in ledgers]
+    epsilons = [
+        min(bound, epsilon_of(releases, plan.delta, budget=plan.epsilon))
+        for releases, bound in zip(spent, whole, strict=True)
+    ]
+    return {
+        "epsilon": max(epsilons),
+        "delta": plan.delta,
+        "requested_epsilon": plan.epsilon,
+        "unit": "one record, added or removed",
+        "accountant": "Opacus PRV",
+        "engine": engine,
+        "clip_norm": plan.clip_norm,
+        "not_covered": [*not_covered, *ALWAYS_NOT_COVERED],
+        "clients": [
+            {"name": one.client, "epsilon": epsilon, "releases": [r.model_dump() for r in releases]}
+            for one, epsilon, releases in zip(ledgers, epsilons, spent, strict=True)
+        ],
+    }
+
+
+def privacy_warnings(ledgers: Sequence[Ledger], forfeited: Sequence[int]) -> list[str]:
+    if not ledgers:
+        return []
+    warnings = []
+    delta, rows = ledgers[0].plan.delta, max(ledger.plan.rows for ledger in ledgers)
+    if delta > 1 / rows:
+        warnings.append(
+            f"δ={delta:g} is above 1/rows for a client with {rows:,} rows, which would even allow "
+            f"publishing a few records. Use a --dp-delta of {0.1 / rows:.1g} or less."
+        )
+    if forfeited:
+        warnings.append(
+            f"Round(s) {', '.join(map(str, forfeited))} were interrupted. Their training is lost, "
+            "and their budget stays spent."
+        )
+    return warnings

@@ -1,0 +1,98 @@
+"""Reports for the terminal. Users' text is printed as text, never as markup or escapes."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from secure_dbfed.reporting import wording
+from secure_dbfed.reporting.wording import METRICS, Report, figure
+
+_CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def plain(text: str, style: str = "") -> Text:
+    return Text(_CONTROL.sub(lambda match: ascii(match[0])[1:-1], text), style)
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]], left: int = 1) -> Table:
+    """The first `left` columns are words, and the others figures."""
+    grid = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+    for place, title in enumerate(header):
+        grid.add_column(plain(title), justify="left" if place < left else "right", overflow="fold")
+    for row in rows:
+        grid.add_row(*map(plain, row))
+    return grid
+
+
+def heading(console: Console, title: str) -> None:
+    console.print()
+    console.print(plain(title, "bold"))
+
+
+def show_bullets(console: Console, lines: Sequence[str], style: str = "") -> None:
+    grid = Table.grid(padding=(0, 1))
+    grid.add_column()
+    grid.add_column(overflow="fold")
+    for line in lines:
+        grid.add_row(" -", plain(line, style))
+    console.print(grid)
+
+
+def show_report(console: Console, report: Report) -> None:
+    console.print(plain(wording.setting(report), "bold"))
+    heading(console, "Accuracy and fairness" + (", mean of clients" if "spread" in report else ""))
+    rows = [
+        [
+            metric.title,
+            figure(wording.metric_value(report, name), metric.digits),
+            wording.uncertainty(report, name),
+            figure(report["true_labels"].get(name, 1.0), metric.digits),
+            metric.best,
+        ]
+        for name, metric in METRICS.items()
+    ]
+    uncertainty = wording.uncertainty_title(report)
+    console.print(table(["", "Model", uncertainty, "True labels", "Better, best"], rows))
+    majority = (
+        f"Always predicting the majority class scores {report['majority_class_accuracy']:.3f}."
+    )
+    console.print(plain(f"{majority} {wording.gap_meaning(report)}", "dim"))
+
+    heading(console, f"By group, with rates for {report['positive_label']!r}")
+    rates = ["accuracy", "base_rate", "selection_rate", "true_positive_rate", "false_positive_rate"]
+    rows = [[g["name"], f"{g['rows']:,}", *(figure(g[r]) for r in rates)] for g in report["groups"]]
+    header = ["Group", "Rows", "Accuracy", "Actual", "Predicted", "True pos.", "False pos."]
+    console.print(table(header, rows))
+
+    heading(console, "Privacy")
+    console.print(plain(wording.privacy_meaning(report["privacy"])))
+    if report["privacy"]:
+        console.print("ε does not cover:")
+        show_bullets(console, report["privacy"]["not_covered"])
+
+
+def show_comparison(console: Console, reports: Mapping[str, Report]) -> None:
+    def epsilon(report: Report) -> str:
+        return wording.epsilon_text(report["privacy"]["epsilon"]) if report["privacy"] else "none"
+
+    runs = list(reports.values())
+    rows = [
+        ["Method", *(wording.METHODS[run["method"]] for run in runs)],
+        ["Data", *(run["data"]["name"] for run in runs)],
+        ["ε (lower is more private)", *map(epsilon, runs)],
+        ["δ", *(f"{run['privacy']['delta']:.2g}" if run["privacy"] else "none" for run in runs)],
+    ]
+    for name, metric in METRICS.items():
+        values = (figure(wording.metric_value(run, name), metric.digits) for run in runs)
+        rows.append([metric.title, *values])
+    console.print(table(["", *reports], rows))
+    note = (
+        "Higher accuracy is better; for the other metrics, lower. Runs on the same rows add up "
+        "their ε, and one without ε leaves no guarantee. Show a run alone for its intervals and "
+        "for what ε does not cover."
+    )
+    console.print(plain(note, "dim"))

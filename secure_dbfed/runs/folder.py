@@ -1,0 +1,125 @@
+"""The run folder: where each file lies, and whether the folder can be used."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import datetime
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from secure_dbfed.errors import InputError
+from secure_dbfed.storage import Document, read_document, read_mapping, require_known_version
+
+DAMAGED = "The run folder is damaged. Restore it from a copy, or train again with a new --out."
+
+GUIDE = """\
+This folder holds one run of secure-dbfed.
+
+May be shared, once you accept what report.json lists under privacy.not_covered.
+Without --dp-epsilon nothing here is protected.
+  model.safetensors       the model
+  report.json             accuracy, fairness and privacy
+  schema.toml             the columns; a drafted one came from the data
+  config.toml             the settings, with the paths of the data
+
+Keep at the site:
+  predictions.csv         the test rows' labels and groups
+  run.json                a hash of the data, and warnings that quote cells
+  checkpoint.safetensors  each client's own state
+  ledger/                 the privacy budget spent; never edit, delete or roll it back
+"""
+
+
+class Manifest(Document):
+    """run.json: what --resume must find unchanged. It is written last when a run is set up."""
+
+    format_version: int = 1
+    settings: dict[str, Any]
+    data_fingerprint: str
+    data_in_python: bool
+    model: dict[str, Any]
+    warnings: list[str]
+    private_warnings: list[str]
+    not_covered: list[str]
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.manifest = path / "run.json"
+        self.config = path / "config.toml"
+        self.schema = path / "schema.toml"
+        self.checkpoint = path / "checkpoint.safetensors"
+        self.model = path / "model.safetensors"
+        self.predictions = path / "predictions.csv"
+        self.report = path / "report.json"  # written last: a run with one is finished
+
+    def ledger(self, client: int) -> Path:
+        return self.path / "ledger" / f"client-{client}.json"
+
+    def require_unused(self) -> None:
+        if self.manifest.exists():
+            raise InputError(
+                f"{self.path} already exists and holds a run, which is never overwritten. "
+                f"Choose another --out, or continue it with --resume {self.path}"
+            )
+        require_empty(self.path)
+
+    def require_existing(self) -> None:
+        if not self.path.is_dir():
+            raise InputError(f"There is no run folder at {self.path}. Check the path.")
+        if not any(file.exists() for file in (self.manifest, self.report, self.config)):
+            raise InputError(f"{self.path} is not a run folder. Give the folder that train wrote.")
+
+    def read_manifest(self) -> Manifest:
+        self.require_existing()
+        return read_document(self.manifest, Manifest, DAMAGED)
+
+    def read_report(self) -> dict[str, Any]:
+        self.require_existing()
+        if not self.report.exists() and self.manifest.exists():
+            raise InputError(
+                f"The run in {self.path} has no report.json: it has not finished. "
+                f"Continue it with: secure-dbfed train --resume {self.path}"
+            )
+        report = read_mapping(self.report, DAMAGED)
+        require_known_version(report, 1, str(self.report))
+        if not {"format_version", "method", "accuracy", "fairness", "privacy"} <= report.keys():
+            raise InputError(f"{self.report} is incomplete. {DAMAGED}")
+        return report
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The operating system frees the lock when its holder dies."""
+        make_folder(self.path)
+        lock = FileLock(self.path / ".lock", timeout=0)
+        try:
+            lock.acquire()
+        except Timeout:
+            raise InputError(f"Another process is training in {self.path}. Let it end.") from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+
+def require_empty(path: Path) -> None:
+    if path.exists() and (not path.is_dir() or any(f.name != ".lock" for f in path.iterdir())):
+        raise InputError(f"{path} already exists and is not an empty folder. Choose another --out.")
+
+
+def make_folder(path: Path) -> None:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(
+            f"Cannot create {path}: {error.strerror}. Choose another --out."
+        ) from error
+
+
+def fresh_path(label: str) -> Path:
+    name = f"{datetime.now():%Y%m%d-%H%M%S}-{label}"
+    paths = (Path("runs", f"{name}-{n}" if n > 1 else name) for n in count(1))
+    return next(path for path in paths if not path.exists())

@@ -1,0 +1,135 @@
+"""What a finished run leaves: its model, its predictions and its report."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from secure_dbfed.data.examples import Dataset
+from secure_dbfed.errors import listing
+from secure_dbfed.fairness.assessment import assess, average
+from secure_dbfed.fairness.confusion import count_confusion
+from secure_dbfed.federation.site import Site
+from secure_dbfed.methods.local import own_weights
+from secure_dbfed.models.classifier import ModelSpec
+from secure_dbfed.models.weights import set_weights
+from secure_dbfed.reporting.privacy import privacy_section, privacy_warnings
+from secure_dbfed.runs.arrays import Arrays, prefixed, write_arrays
+from secure_dbfed.runs.config import TrainConfig
+from secure_dbfed.runs.folder import RunFolder
+from secure_dbfed.storage import to_csv, to_json, write_atomically
+
+_REPORTED_SETTINGS = {
+    "model",
+    "partition",
+    "rounds",
+    "local_epochs",
+    "batch_size",
+    "lr",
+    "lr_schedule",
+    "optimizer",
+    "weight_decay",
+    "seed",
+}
+
+
+def write_results(
+    folder: RunFolder,
+    config: TrainConfig,
+    dataset: Dataset,
+    sites: Sequence[Site],
+    forfeited: Sequence[int],
+) -> None:
+    consensus, trainer, test = sites[0].consensus, sites[0].trainer, dataset.test
+    spec = consensus.spec
+    if spec.clients:
+        model, predictions, assessment = _local_results(dataset, sites)
+    else:
+        set_weights(trainer.network, consensus.weights)
+        model = _state(sites[0])
+        predictions = {"prediction": np.concatenate([s.memory["test_predictions"] for s in sites])}
+        assessment = assess(consensus.sums["test_counts"], spec.vocabulary)
+
+    ledgers = [site.guard.ledger for site in sites if site.guard]
+    engine = trainer.clipper.name if trainer.clipper else None
+    warnings = [
+        *dataset.notices.warnings,
+        *privacy_warnings(ledgers, forfeited),
+        *_slice_warnings(spec),
+        *assessment.pop("warnings"),
+    ]
+    report = {
+        "format_version": 1,
+        "method": config.method,
+        **describe_task(spec),
+        **assessment,
+        "privacy": privacy_section(ledgers, dataset.notices.not_covered, engine),
+        "encryption": None,
+        "data": {
+            "name": dataset.name,
+            "target": dataset.schema.target if dataset.schema else None,
+            "sensitive": list(dataset.schema.sensitive) if dataset.schema else [],
+            "training_rows": sum(len(site.examples) for site in sites),
+            "test_rows": len(test),
+            "rows_left_out": dataset.rows_left_out,
+            "clients": [{"name": site.name, "rows": len(site.examples)} for site in sites],
+        },
+        "training": config.model_dump(include=_REPORTED_SETTINGS)
+        | {"device": trainer.device.type, "forfeited_rounds": list(forfeited)},
+        "warnings": warnings,
+    }
+    classes, groups = np.array(spec.classes), np.array(spec.groups)
+    columns = [
+        classes[test.labels],
+        groups[test.groups],
+        *(classes[p] for p in predictions.values()),
+    ]
+    rows = zip(*(column.tolist() for column in columns), strict=True)
+    write_arrays(folder.model, model, spec)
+    write_atomically(folder.predictions, to_csv(["label", "group", *predictions], rows))
+    write_atomically(folder.report, to_json(report))
+
+
+def describe_task(spec: ModelSpec) -> dict[str, Any]:
+    return {"classes": list(spec.classes), "positive_label": spec.classes[spec.positive]}
+
+
+def _state(site: Site) -> Arrays:
+    state = site.trainer.network.state_dict()
+    return {name: tensor.cpu().numpy().copy() for name, tensor in state.items()}
+
+
+def _local_results(
+    dataset: Dataset, sites: Sequence[Site]
+) -> tuple[Arrays, dict[str, np.ndarray], dict[str, Any]]:
+    """Every client's own model is judged on all the test rows."""
+    spec, test = sites[0].consensus.spec, dataset.test
+    models: Arrays = {}
+    predictions, assessments, warnings = {}, [], {}
+    for site in sites:
+        predicted = spec.decide(site.trainer.outputs(own_weights(site), test.inputs))
+        models |= prefixed(f"client-{site.index}", _state(site))
+        predictions[f"prediction:{site.name}"] = predicted
+        counts = count_confusion(test.groups, test.labels, predicted, spec.vocabulary.shape)
+        assessments.append(assess(counts, spec.vocabulary))
+        warnings[site.name] = assessments[-1].pop("warnings")
+    everywhere = [w for w in warnings[sites[0].name] if all(w in own for own in warnings.values())]
+    summary = average(assessments) | {
+        "clients": [
+            {"name": site.name} | {key: own[key] for key in ("accuracy", "fairness", "intervals")}
+            for site, own in zip(sites, assessments, strict=True)
+        ],
+        "warnings": everywhere
+        + [f"{name}: {w}" for name, own in warnings.items() for w in own if w not in everywhere],
+    }
+    return models, {"prediction": next(iter(predictions.values()))} | predictions, summary
+
+
+def _slice_warnings(spec: ModelSpec) -> list[str]:
+    if spec.active_slices is None:
+        return []
+    absent = [name for i, name in enumerate(spec.groups) if i not in spec.active_slices]
+    return [
+        f"The groups {listing(absent)} have no training rows, or too few to tell from the noise. "
+        "DBFed leaves their slices out of its average, so it does not debias for them."
+    ]

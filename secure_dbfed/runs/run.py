@@ -1,0 +1,168 @@
+"""A finished run: its report, and its model applied to new data."""
+
+import logging
+import re
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from secure_dbfed.data.encoding import encode_inputs
+from secure_dbfed.data.examples import Notices
+from secure_dbfed.data.preparation import labelled_examples
+from secure_dbfed.data.reading import ReadOptions, read_table
+from secure_dbfed.data.roles import group_names, with_groups_of
+from secure_dbfed.data.schema import Schema
+from secure_dbfed.data.table import Table
+from secure_dbfed.data.tensors import is_array, tensor_examples, tensor_inputs
+from secure_dbfed.errors import InputError, listing, suggestion
+from secure_dbfed.fairness.assessment import Vocabulary, assess
+from secure_dbfed.fairness.confusion import count_confusion
+from secure_dbfed.models.classifier import ModelSpec, predict_classes
+from secure_dbfed.models.custom import CustomModel
+from secure_dbfed.models.devices import choose_device
+from secure_dbfed.runs.arrays import Arrays, read_arrays, under
+from secure_dbfed.runs.folder import DAMAGED, RunFolder
+from secure_dbfed.runs.results import describe_task
+
+_log = logging.getLogger(__name__)
+
+
+def load(path: str | Path, *, model: CustomModel | None = None, device: str = "auto") -> "Run":
+    """Open a finished run. One that used its own `nn.Module` needs it again to predict."""
+    return Run(Path(path), model, device)
+
+
+class Run:
+    """Get one from `train`, `resume` or `load`. `report` is the content of report.json."""
+
+    def __init__(self, path: Path, model: CustomModel | None, device: str) -> None:
+        self.path = path
+        self._folder, self._model, self._device = RunFolder(path), model, device
+        self.report: dict[str, Any] = self._folder.read_report()
+
+    def predict(
+        self,
+        data: Any,
+        *,
+        client: str | int | None = None,
+        encoding: str | None = None,
+        decimal: str | None = None,
+        sheet: str | None = None,
+    ) -> np.ndarray:
+        """One label for each row of a file, a data frame or a tensor, in order.
+
+        Labels are text, unless all classes are whole numbers, or are True and False.
+        """
+        spec, network = self._stored[1], self._network(client)
+        if is_array(data):
+            inputs = tensor_inputs("the data", data)
+            return _typed(spec.classes)[predict_classes(spec, network, inputs)]
+        table = self._read(data, encoding, decimal, sheet)
+        encoded = encode_inputs([table], self._schema, table.notes)
+        for note in table.notes:
+            _log.warning("%s", note)
+        return _typed(spec.classes)[predict_classes(spec, network, encoded)]
+
+    def evaluate(
+        self,
+        data: Any,
+        *,
+        client: str | int | None = None,
+        encoding: str | None = None,
+        decimal: str | None = None,
+        sheet: str | None = None,
+    ) -> dict[str, Any]:
+        """The report's metrics on a labelled file, data frame or (inputs, labels, groups)."""
+        spec, network = self._stored[1], self._network(client)
+        notices, groups = Notices(), list(spec.groups)
+        if isinstance(data, tuple | list):
+            examples = tensor_examples("the data", data)
+            if examples.labels.max() >= len(spec.classes):
+                raise InputError(f"The labels must be below {len(spec.classes)}, as in training.")
+            groups += map(str, range(len(groups), examples.groups.max() + 1))
+            name, rows = "tensors", len(examples)
+        else:
+            table = self._read(data, encoding, decimal, sheet)
+            schema = with_groups_of(table, self._schema)
+            examples, _ = labelled_examples([table], schema, notices)
+            groups, name, rows = group_names(schema), Path(table.name).name, len(table)
+            for note in (*table.notes, *notices.private):
+                _log.warning("%s", note)
+        if unseen := [group for group in groups if group not in spec.groups]:
+            notices.warnings.append(f"The groups {listing(unseen)} were not seen in training.")
+        names = Vocabulary(spec.classes, groups, spec.positive)
+        predictions = predict_classes(spec, network, examples.inputs)
+        assessment = assess(
+            count_confusion(examples.groups, examples.labels, predictions, names.shape), names
+        )
+        evaluated = {
+            "name": name,
+            "test_rows": len(examples),
+            "rows_left_out": rows - len(examples),
+        }
+        return {
+            "format_version": 1,
+            "method": self.report["method"],
+            **describe_task(spec),
+            **assessment,
+            "privacy": self.report["privacy"],
+            "encryption": self.report["encryption"],
+            "data": self.report["data"] | evaluated,
+            "warnings": notices.warnings + assessment["warnings"],
+        }
+
+    @cached_property
+    def _stored(self) -> tuple[Arrays, ModelSpec]:
+        return read_arrays(self._folder.model, ModelSpec)
+
+    @cached_property
+    def _schema(self) -> Schema:
+        if self.report["data"]["target"] is None:
+            raise InputError("This run was trained on tensors, so it takes tensors, in Python.")
+        return Schema.read(self._folder.schema)
+
+    def _read(
+        self, data: Any, encoding: str | None, decimal: str | None, sheet: str | None
+    ) -> Table:
+        return read_table(data, ReadOptions(encoding, decimal, sheet, self._schema.names))
+
+    def _network(self, client: str | int | None) -> nn.Module:
+        arrays, spec = self._stored
+        if spec.clients:
+            arrays = under(f"client-{_client_number(spec, client)}", arrays)
+        elif client is not None:
+            raise InputError("This run has one model for all clients. Leave out --client.")
+        with torch.random.fork_rng([]):
+            network = spec.build(self._model)
+        try:
+            network.load_state_dict({name: torch.from_numpy(v) for name, v in arrays.items()})
+        except RuntimeError as error:
+            remedy = DAMAGED if self._model is None else "Pass the model that it was trained with."
+            raise InputError(f"{self._folder.model} does not fit the network. {remedy}") from error
+        return network.to(choose_device(self._device))
+
+
+def _client_number(spec: ModelSpec, client: str | int | None) -> int:
+    if client is None and len(spec.clients) > 1:
+        raise InputError(
+            f"A local run has a model for each client. Pick one with --client: "
+            f"{listing(spec.clients)}."
+        )
+    name = str(client or 0)
+    if name in spec.clients:
+        return spec.clients.index(name)
+    if name.isdecimal() and int(name) < len(spec.clients):
+        return int(name)
+    raise InputError(f"There is no client {name!r}. {suggestion(name, spec.clients)}")
+
+
+def _typed(classes: tuple[str, ...]) -> np.ndarray:
+    if all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", name) for name in classes):
+        return np.array([int(name) for name in classes])
+    if set(classes) == {"False", "True"}:
+        return np.array([name == "True" for name in classes])
+    return np.array(classes)

@@ -1,0 +1,109 @@
+"""From a config, and any data given in Python, to a federation's rows."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from secure_dbfed.data import adult
+from secure_dbfed.data.examples import Dataset
+from secure_dbfed.data.preparation import ColumnChoices
+from secure_dbfed.data.reading import ReadOptions, read_table
+from secure_dbfed.data.schema import Schema
+from secure_dbfed.data.tabular import Split, tabular_dataset
+from secure_dbfed.data.tensors import is_triple, tensor_dataset
+from secure_dbfed.errors import InputError
+from secure_dbfed.models.custom import CustomModel
+from secure_dbfed.runs.config import TrainConfig
+from secure_dbfed.runs.defaults import DEFAULT_CLIENTS
+
+
+@dataclass(frozen=True)
+class Supplied:
+    """What a Python caller passes beside the config, and a run folder cannot hold."""
+
+    data: Any = None
+    test: Any = None
+    model: CustomModel | None = None
+
+
+def load_dataset(config: TrainConfig, supplied: Supplied, schema: Schema | None = None) -> Dataset:
+    """`schema` is a run's own, which then replaces the config's."""
+    if schema is None and config.schema_file:
+        schema = Schema.read(config.schema_file)
+    if supplied.data is not None and (config.data or config.dataset):
+        raise InputError("The data is given twice. Leave it out of the config, or omit data=.")
+    test = config.test if supplied.test is None else supplied.test
+    if supplied.data is None and not config.data:
+        name, sites, test = "adult", {"adult": adult.TRAIN}, adult.TEST if test is None else test
+        schema = schema or Schema.read(adult.SCHEMA)
+    elif config.dataset:
+        raise InputError(f"--dataset {config.dataset} is embedded. Leave out it or --data.")
+    else:
+        sites = name_sites(config.data if supplied.data is None else supplied.data)
+        name = ", ".join(path.name for path in config.data) or "given in Python"
+
+    if len(sites) > 1 and config.partition != "iid":
+        raise InputError("Each --data file is already a client. Leave out --partition.")
+    split = Split(config.clients or DEFAULT_CLIENTS, config.alpha, config.seed)
+    if all(map(is_triple, sites.values())):
+        if config.partition_column:
+            raise InputError("Tensors have no columns. Pass one triple for each client instead.")
+        dataset = tensor_dataset(sites, test, config.positive_label, split)
+    else:
+        options = read_options(config, schema)
+        tables = {site: read_table(source, options, site) for site, source in sites.items()}
+        test_table = None if test is None else read_table(test, options, "the test data")
+        dataset = tabular_dataset(name, tables, test_table, schema, column_choices(config), split)
+    if config.clients not in (None, len(dataset.clients)):
+        raise InputError(
+            f"--clients is {config.clients}, but the data itself names {len(dataset.clients)} "
+            "clients. Leave out --clients."
+        )
+    return dataset
+
+
+def read_options(config: TrainConfig, schema: Schema | None) -> ReadOptions:
+    names = config.columns or (schema.names if schema else ())
+    return ReadOptions(config.encoding, config.decimal, config.sheet, names)
+
+
+def column_choices(config: TrainConfig) -> ColumnChoices:
+    return ColumnChoices(
+        target=config.target,
+        sensitive=config.sensitive,
+        drop=config.drop,
+        bins=config.bins,
+        missing=config.missing,
+        positive_label=config.positive_label,
+        partition=config.partition_column,
+    )
+
+
+def name_sites(data: Any) -> dict[str, Any]:
+    """One source, a list of them or a mapping by name, as a mapping by name."""
+    if isinstance(data, Mapping):
+        sites = {str(name): source for name, source in data.items()}
+    elif not isinstance(data, list | tuple) or is_triple(data):
+        sites = {"the data": data}
+    elif data and all(isinstance(source, str | Path) for source in data):
+        sites = dict(zip(_file_names([Path(path) for path in data]), data, strict=True))
+    else:
+        sites = {f"client-{i}": source for i, source in enumerate(data)}
+    if not sites:
+        raise InputError("The data is empty. Pass at least one data frame.")
+    return sites
+
+
+def _file_names(paths: Sequence[Path]) -> list[str]:
+    if len({path.resolve() for path in paths}) < len(paths):
+        raise InputError(
+            "One file is given twice, so its rows would be in two clients and lose twice the ε. "
+            "Give each --data file once."
+        )
+    stems = [Path(path.name.removesuffix(".gz")).stem for path in paths]
+    if len(set(stems)) == len(stems):
+        return stems
+    common = os.path.commonpath([path.absolute() for path in paths])
+    return [path.absolute().relative_to(common).as_posix() for path in paths]

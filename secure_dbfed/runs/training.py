@@ -1,0 +1,194 @@
+"""Train a simulated federation into a run folder, from the start or from a checkpoint."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from secure_dbfed.aggregation.plain import PlainAdder, PlainSealer
+from secure_dbfed.data.examples import Dataset, Notices
+from secure_dbfed.data.schema import Schema
+from secure_dbfed.errors import InputError, listing
+from secure_dbfed.federation.coordinator import Coordinator, InProcess
+from secure_dbfed.federation.site import Site
+from secure_dbfed.models.classifier import CUSTOM, ModelSpec
+from secure_dbfed.models.custom import CustomModel
+from secure_dbfed.models.devices import choose_device
+from secure_dbfed.privacy.ledger import Ledger
+from secure_dbfed.progress import showing_progress, track
+from secure_dbfed.runs import assembly
+from secure_dbfed.runs.checkpoint import NOT_STARTED, restore_checkpoint, save_checkpoint
+from secure_dbfed.runs.config import ConfigLike, TrainConfig, option, settings_of
+from secure_dbfed.runs.defaults import resolve
+from secure_dbfed.runs.folder import DAMAGED, GUIDE, Manifest, RunFolder, fresh_path
+from secure_dbfed.runs.results import write_results
+from secure_dbfed.runs.run import Run, load
+from secure_dbfed.runs.sources import Supplied, load_dataset
+from secure_dbfed.storage import parse_document, to_json, write_atomically
+
+_log = logging.getLogger(__name__)
+
+
+def train(
+    config: ConfigLike = None,
+    *,
+    out: str | Path | None = None,
+    data: Any = None,
+    test: Any = None,
+    model: CustomModel | None = None,
+    progress: bool = False,
+) -> Run:
+    """Train, evaluate, and write a run folder at `out` (by default, a new one under `runs/`).
+
+    `config` is a TrainConfig, a mapping of its fields, or the path of a TOML file. `data` is a
+    data frame or an (inputs, labels, groups) triple to deal out, or a list or a dict of them
+    with one for each client. `test` is one more. `model` is an `nn.Module`, which is copied, or
+    a function (inputs, outputs) that builds one.
+    """
+    settings = settings_of(config) | ({} if model is None else {"model": CUSTOM})
+    stated = TrainConfig(**settings)
+    choose_device(stated.device)
+    if out is not None:
+        RunFolder(Path(out)).require_unused()
+    supplied = Supplied(data, test, model)
+    with showing_progress(progress):
+        dataset = load_dataset(stated, supplied)
+        for warning in dataset.notices.private:
+            _log.warning("%s", warning)
+        folder = RunFolder(fresh_path(stated.method) if out is None else Path(out))
+        _start(folder, stated, dataset, supplied)
+    return load(folder.path, model=model)
+
+
+def resume(
+    path: str | Path,
+    config: ConfigLike = None,
+    *,
+    data: Any = None,
+    test: Any = None,
+    model: CustomModel | None = None,
+    progress: bool = False,
+) -> Run:
+    """Finish an interrupted run. Pass the `data`, `test` and `model` that it began with.
+
+    `config` may choose another device. Any other change is refused.
+    """
+    folder = RunFolder(Path(path))
+    manifest = folder.read_manifest()
+    settled = TrainConfig(**manifest.settings)
+    _require_same(settled, TrainConfig(**settings_of(folder.config)), f"{folder.config} changes")
+    wanted = settled.changed(**settings_of(config))
+    _require_same(settled, wanted, "A resumed run keeps its plan, but this changes")
+    with folder.locked(), showing_progress(progress):
+        if folder.report.exists():
+            _log.warning("The run in %s had already finished. Nothing more was spent.", path)
+        else:
+            _continue(folder, wanted, manifest, Supplied(data, test, model))
+    return load(folder.path, model=model)
+
+
+def _start(folder: RunFolder, stated: TrainConfig, dataset: Dataset, supplied: Supplied) -> None:
+    client_rows = [len(rows) for rows in dataset.clients.values()]
+    config = resolve(stated, client_rows)
+    spec = assembly.spec_of(config, dataset)
+    trainer = assembly.trainer_of(config, spec, supplied.model)
+    plans = assembly.plans_of(config, client_rows)
+    manifest = Manifest(
+        settings=config.settings(),
+        data_fingerprint=dataset.fingerprint(),
+        data_in_python=supplied.data is not None or supplied.test is not None,
+        model=spec.model_dump(mode="json"),
+        warnings=dataset.notices.warnings,
+        private_warnings=dataset.notices.private,
+        not_covered=dataset.notices.not_covered,
+    )
+    # Nothing is written until every check above has passed.
+    with folder.locked():
+        folder.require_unused()
+        ledgers = [
+            Ledger.create(folder.ledger(index), name, plan)
+            for index, (name, plan) in enumerate(zip(dataset.clients, plans, strict=False))
+        ]
+        method = assembly.method_of(config)
+        sites = assembly.sites_of(dataset, spec, method, trainer, PlainSealer(), ledgers)
+        save_checkpoint(folder.checkpoint, sites, NOT_STARTED)
+        write_atomically(folder.path / "README.txt", GUIDE)
+        write_atomically(folder.config, config.to_toml())
+        if dataset.schema:
+            write_atomically(folder.schema, dataset.schema.to_toml())
+        write_atomically(folder.manifest, to_json(manifest.model_dump()))
+        _run(folder, config, dataset, sites, NOT_STARTED, [])
+
+
+def reload_dataset(
+    folder: RunFolder, config: TrainConfig, manifest: Manifest, supplied: Supplied
+) -> Dataset:
+    """The rows that a run began with, or a refusal."""
+    if manifest.data_in_python and supplied.data is None and supplied.test is None:
+        raise InputError("This run's data was given in Python. Pass the same data= there again.")
+    schema = Schema.read(folder.schema) if folder.schema.exists() else None
+    dataset = load_dataset(config, supplied, schema)
+    if dataset.fingerprint() != manifest.data_fingerprint:
+        raise InputError(
+            f"The data or the schema has changed since the run in {folder.path} began. "
+            "Restore it, or start a new run."
+        )
+    notices = Notices(manifest.warnings, manifest.private_warnings, manifest.not_covered)
+    return replace(dataset, notices=notices)
+
+
+def _continue(
+    folder: RunFolder, config: TrainConfig, manifest: Manifest, supplied: Supplied
+) -> None:
+    dataset = reload_dataset(folder, config, manifest, supplied)
+    private = config.dp_epsilon is not None
+    ledgers = [Ledger(folder.ledger(i)) for i in range(len(dataset.clients)) if private]
+    for ledger, name in zip(ledgers, dataset.clients, strict=False):
+        plan = ledger.plan
+        if (ledger.client, plan.epsilon, plan.delta) != (name, config.dp_epsilon, config.dp_delta):
+            raise InputError(f"The ledger of {name} belongs to another plan. {DAMAGED}")
+    spec = parse_document(manifest.model, ModelSpec, str(folder.manifest), DAMAGED)
+    trainer = assembly.trainer_of(config, spec, supplied.model)
+    method = assembly.method_of(config)
+    sites = assembly.sites_of(dataset, spec, method, trainer, PlainSealer(), ledgers)
+    checkpoint = restore_checkpoint(folder.checkpoint, sites)
+    # A round that any client paid for may have been seen, so it is never run again.
+    paid = {round_ for ledger in ledgers for round_ in ledger.trained_rounds()}
+    lost = [round_ for round_ in paid if round_ > checkpoint.round]
+    _run(folder, config, dataset, sites, checkpoint.round, sorted({*checkpoint.forfeited, *lost}))
+
+
+def _run(
+    folder: RunFolder,
+    config: TrainConfig,
+    dataset: Dataset,
+    sites: Sequence[Site],
+    finished: int,
+    forfeited: Sequence[int],
+) -> None:
+    method, rounds = assembly.method_of(config), assembly.schedule_of(config).rounds
+    coordinator = Coordinator(InProcess(sites), PlainAdder())
+    remaining = [r for r in range(max(finished, 0) + 1, rounds + 1) if r not in forfeited]
+    try:
+        if finished == NOT_STARTED:
+            for exchange in method.opening:
+                coordinator.exchange(exchange.name, 0)
+            save_checkpoint(folder.checkpoint, sites, 0, forfeited)
+        for round_ in track(remaining, "Training rounds", done=rounds - len(remaining)):
+            for exchange in method.each_round:
+                coordinator.exchange(exchange.name, round_)
+            save_checkpoint(folder.checkpoint, sites, round_, forfeited)
+        for exchange in method.closing:
+            coordinator.exchange(exchange.name, rounds + 1)
+        write_results(folder, config, dataset, sites, forfeited)
+    except KeyboardInterrupt as interruption:
+        interruption.add_note(f"Continue with: secure-dbfed train --resume {folder.path}")
+        raise
+
+
+def _require_same(settled: TrainConfig, other: TrainConfig, what: str) -> None:
+    before, after = settled.settings(), other.settings()
+    changed = [n for n in sorted(before.keys() | after.keys()) if before.get(n) != after.get(n)]
+    if names := [option(name) for name in changed if name != "device"]:
+        raise InputError(f"{what} {listing(names)}. Undo that, or start a new run.")

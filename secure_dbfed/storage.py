@@ -1,0 +1,112 @@
+"""Versioned documents on disk, written so that a crash never leaves half a file."""
+
+import json
+import os
+import re
+import tempfile
+import tomllib
+from collections.abc import Iterable, Mapping, Sequence
+from csv import writer as csv_writer
+from io import StringIO
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from secure_dbfed.errors import InputError, suggestion
+
+_NUMBER_OR_SIGN = re.compile(r"[+-](\d+([.,]\d*)?([eE][+-]?\d+)?)?")
+
+
+class Document(BaseModel):
+    """A stored structure. An unknown field is a mistake, not something to skip."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+D = TypeVar("D", bound=BaseModel)
+
+
+def write_atomically(path: Path, content: bytes | str) -> None:
+    """Replace `path` durably. The file is readable by its owner alone."""
+    handle, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.", suffix=".tmp")
+    try:
+        with os.fdopen(handle, "wb") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
+            file.flush()
+            os.fsync(file.fileno())
+        Path(draft).replace(path)
+    finally:
+        Path(draft).unlink(missing_ok=True)
+    if os.name == "posix":  # the rename itself must survive a power cut
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+def to_json(value: Any) -> str:
+    return json.dumps(value, indent=2, allow_nan=False) + "\n"
+
+
+def to_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """CSV in which no text can run as a spreadsheet formula."""
+    text = StringIO()
+    lines = csv_writer(text, lineterminator="\n")
+    lines.writerow(map(_inert, header))
+    lines.writerows(map(_inert, row) for row in rows)
+    return text.getvalue()
+
+
+def _inert(cell: object) -> object:
+    if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")):
+        return cell if _NUMBER_OR_SIGN.fullmatch(cell) else "'" + cell
+    return cell
+
+
+def read_mapping(path: Path, remedy: str) -> dict[str, Any]:
+    """Read a JSON file, or a TOML file by any other name."""
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        content = json.loads(text) if path.suffix == ".json" else tomllib.loads(text)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. {remedy}") from error
+    except ValueError as error:
+        raise InputError(f"Cannot read {path}: {error}. {remedy}") from error
+    if not isinstance(content, dict):
+        raise InputError(f"{path} is damaged. {remedy}")
+    return content
+
+
+def read_document(path: Path, kind: type[D], remedy: str) -> D:
+    return parse_document(read_mapping(path, remedy), kind, str(path), remedy)
+
+
+def parse_document(content: Mapping[str, Any], kind: type[D], source: str, remedy: str) -> D:
+    require_known_version(content, kind.model_fields["format_version"].default, source)
+    try:
+        return kind.model_validate(content)
+    except ValidationError as error:
+        raise InputError(f"{source} is not valid: {explain(error, kind)} {remedy}") from error
+
+
+def require_known_version(content: Mapping[str, Any], newest: int, source: str) -> None:
+    version = content.get("format_version", newest)
+    if isinstance(version, int) and version > newest:
+        raise InputError(
+            f"{source} has format version {version}, and this release reads up to {newest}. "
+            "Upgrade secure-dbfed."
+        )
+
+
+def explain(error: ValidationError, kind: type[BaseModel]) -> str:
+    """The first fault that pydantic found, as a sentence."""
+    fault = error.errors()[0]
+    where = " ".join(f"#{part + 1}" if isinstance(part, int) else part for part in fault["loc"])
+    if fault["type"] == "extra_forbidden":
+        hint = f" {suggestion(where, kind.model_fields)}" if len(fault["loc"]) == 1 else ""
+        return f"{where!r} is not a known setting.{hint}"
+    if fault["type"] == "value_error":
+        return str(fault["ctx"]["error"])
+    return f"{where}: {fault['msg'][0].lower()}{fault['msg'][1:]}."
