@@ -2,6 +2,7 @@
 
 import io
 import sys
+from collections.abc import Callable
 
 import typer
 
@@ -16,7 +17,14 @@ app = typer.Typer(
     pretty_exceptions_enable=False,  # they would print local variables, which hold data
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (train.train, predict.predict, evaluate.evaluate, report.report, schema.schema):
+_COMMANDS: list[Callable[..., None]] = [
+    train.train,
+    predict.predict,
+    evaluate.evaluate,
+    report.report,
+    schema.schema,
+]
+for command in _COMMANDS:
     app.command()(handling_failures(command))
 
 

@@ -72,7 +72,7 @@ def read_numbers(table: Table, column: str, missing: set[str]) -> np.ndarray:
         own = {mark for mark, seen in ((".", only_point), (",", only_comma)) if seen.any()}
         if _decimal_mark(table, column, ambiguous, own) == ",":
             values = np.where(ambiguous, comma, values)
-    return np.where(absent, np.nan, values)[cells.codes]
+    return np.asarray(np.where(absent, np.nan, values)[cells.codes])
 
 
 def _decimal_mark(table: Table, column: str, ambiguous: np.ndarray, own: set[str]) -> str:

@@ -39,7 +39,7 @@ class Column(Document):
     max: float | None = None
     scale: Literal["linear", "log"] = "linear"
     integer: bool = False
-    knots: int | None = Field(None, ge=2, le=256)
+    knots: int | None = Field(default=None, ge=2, le=256)
     cuts: tuple[float, ...] = ()  # make a number a target or a group; a cut ends its bin
     categories: tuple[str, ...] | None = None
     pooled: bool = False  # values that are not listed count as "(other)"

@@ -32,7 +32,7 @@ class Objective:
 
     def scores(self, logits: Tensor) -> Tensor:
         """Class probabilities [B, N]. They cannot depend on the group, which is not passed."""
-        sliced = logits.unflatten(1, (self.slices, self.classes))
+        sliced: Tensor = logits.unflatten(1, (self.slices, self.classes))
         if self.active is not None:
             sliced = sliced[:, list(self.active)]
         if self.rule == "summed-logits":

@@ -60,12 +60,12 @@ class Run:
         spec, network = self._stored[1], self._network(client)
         if is_array(data):
             inputs = tensor_inputs("the data", data)
-            return _typed(spec.classes)[predict_classes(spec, network, inputs)]
+            return _typed(spec.classes).take(predict_classes(spec, network, inputs))
         table = self._read(data, encoding, decimal, sheet)
         encoded = encode_inputs([table], self._schema, table.notes)
         for note in table.notes:
             _log.warning("%s", note)
-        return _typed(spec.classes)[predict_classes(spec, network, encoded)]
+        return _typed(spec.classes).take(predict_classes(spec, network, encoded))
 
     def evaluate(
         self,

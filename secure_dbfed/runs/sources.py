@@ -55,6 +55,8 @@ def load_dataset(config: TrainConfig, supplied: Supplied, schema: Schema | None 
         options = read_options(config, schema)
         tables = {site: read_table(source, options, site) for site, source in sites.items()}
         test_table = None if test is None else read_table(test, options, "the test data")
+        if test is adult.TEST and test_table:
+            test_table.notes.clear()  # its first line is a comment, which is no news to anyone
         dataset = tabular_dataset(name, tables, test_table, schema, column_choices(config), split)
     if config.clients not in (None, len(dataset.clients)):
         raise InputError(
