@@ -1,16 +1,49 @@
 """The built-in networks, by name."""
 
 import math
+from collections import OrderedDict
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from secure_dbfed.models import vision
 
 HIDDEN_UNITS = 64
+IMAGE_NETWORKS = ("cnn", *vision.RESNET_BLOCKS)
 
 
-def build_network(name: str, input_shape: tuple[int, ...], outputs: int) -> nn.Module:
+def build_network(
+    name: str, input_shape: tuple[int, ...], outputs: int, norm: vision.Norm = "group"
+) -> nn.Module:
+    if name == "cnn":
+        return _with_head(vision.cnn_backbone(), nn.Linear(vision.CNN_FEATURES, outputs))
+    if name in vision.RESNET_BLOCKS:
+        head = nn.Linear(vision.RESNET_FEATURES, outputs)
+        return _with_head(vision.resnet_backbone(name, norm), head)
     inputs = math.prod(input_shape)
     if name == "linear":
         return nn.Sequential(nn.Flatten(), nn.Linear(inputs, outputs))
     return nn.Sequential(
         nn.Flatten(), nn.Linear(inputs, HIDDEN_UNITS), nn.ReLU(), nn.Linear(HIDDEN_UNITS, outputs)
     )
+
+
+class _UnitVariance(nn.Module):
+    """Each row by its own mean and deviation. The features' across rows would be a release."""
+
+    def forward(self, features: Tensor) -> Tensor:
+        return functional.layer_norm(features, features.shape[1:])
+
+
+def feature_head(outputs: int) -> nn.Module:
+    """What is trained on a frozen backbone's features."""
+    linear = nn.Linear(vision.RESNET_FEATURES, outputs)
+    with torch.no_grad():  # the problem is convex, and DBFed's slices then start alike
+        linear.weight.zero_()
+        linear.bias.zero_()
+    return nn.Sequential(_UnitVariance(), linear)
+
+
+def _with_head(backbone: nn.Module, head: nn.Module) -> nn.Module:
+    return nn.Sequential(OrderedDict(backbone=backbone, head=head))
