@@ -9,7 +9,7 @@ from secure_dbfed.errors import SecureDbfedError
 
 
 class PlainSealer:
-    def seal(self, values: Payload, *, topic: str, client: int) -> Payload:
+    def seal(self, values: Payload, *, topic: str, client: int, share: float = 1.0) -> Payload:
         return values
 
     def open(self, total: Payload, *, topic: str) -> Payload:

@@ -1,0 +1,147 @@
+"""Aggregation under encryption: the coordinator adds what it cannot read.
+
+A payload is the public layout and numbered ciphertexts, each as bytes that end in a CRC.
+"""
+
+import json
+import math
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from secure_dbfed.aggregation.base import Payload
+from secure_dbfed.aggregation.bfv import Cipher, Ciphertext, Evaluator
+from secure_dbfed.aggregation.fixed_point import Packed, require_encodable
+from secure_dbfed.aggregation.integrity import (
+    SHARE_TOLERANCE,
+    IntegrityError,
+    Stamp,
+    with_crc,
+    without_crc,
+)
+from secure_dbfed.aggregation.keys import Key
+from secure_dbfed.aggregation.layout import Layout, Packing
+from secure_dbfed.aggregation.parameters import MOST_CLIENTS
+from secure_dbfed.aggregation.scratch import scratch_file
+from secure_dbfed.errors import InputError, SecureDbfedError
+
+LAYOUT = "layout"
+
+
+class EncryptedSealer:
+    """The sites' half. Every site must give the same arguments.
+
+    Float arrays named in `bounds` are updates, already multiplied by the client's share.
+    `session` tells this run's sums from those of other runs under the same key.
+    """
+
+    def __init__(
+        self,
+        key: Key,
+        *,
+        clients: int,
+        bounds: Mapping[str, float],
+        fewest_sites: int,
+        session: str,
+    ) -> None:
+        if not 2 <= clients <= MOST_CLIENTS:
+            raise InputError(
+                f"Encryption takes 2 to {MOST_CLIENTS} clients, not {clients}. "
+                "Change the number of clients, or leave out --encrypt."
+            )
+        if not 2 <= fewest_sites <= clients:
+            raise InputError(
+                f"--fewest-sites is {fewest_sites}. Choose from 2 to the {clients} clients."
+            )
+        for name, bound in bounds.items():
+            if not 1e-300 < bound < math.inf:  # the scale is its inverse, and must be finite
+                raise InputError(f"The bound of {name!r} is {bound}. It must be finite and over 0.")
+        self._cipher = Cipher(key.secret)
+        self._clients, self._fewest_sites, self._session = clients, fewest_sites, session
+        self._bounds = {name: float(bound) for name, bound in bounds.items()}
+
+    def seal(self, values: Payload, *, topic: str, client: int, share: float = 1.0) -> Payload:
+        share = float(share)
+        if not 0 <= client < self._clients:
+            raise SecureDbfedError(f"There is no client {client} among {self._clients}.")
+        if not 0 <= share <= 1 + SHARE_TOLERANCE:
+            raise SecureDbfedError(f"The share of client {client} is not between 0 and 1.")
+        layout = Layout.of(values)
+        packing = Packing(layout, self._bounds)
+        for name, encoding in packing.encodings.items():
+            require_encodable(name, values[name], encoding, share)
+        stamp = self._stamp(topic, layout)
+        sealed = {LAYOUT: with_crc(layout.model_dump_json().encode())}
+        with scratch_file() as scratch:
+            for chunk, data in enumerate(packing.split(values)):
+                words = stamp.apply(data, chunk, client, share)
+                sealed[_chunk_name(chunk)] = self._cipher.encrypt(words, scratch)
+        return sealed
+
+    def open(self, total: Payload, *, topic: str) -> Payload:
+        """The sum, once every chunk of it has passed every check."""
+        description, blobs = _parts(total)
+        layout = Layout.parse(description)
+        packing = Packing(layout, self._bounds)
+        if len(blobs) != packing.chunks:  # before the layout decides how much memory is taken
+            raise IntegrityError(
+                f"the sum has {len(blobs)} ciphertexts instead of {packing.chunks}, "
+                "so it was cut or padded, or made with other bounds"
+            )
+        stamp = self._stamp(topic, layout)
+        weighted = any(isinstance(encoding, Packed) for encoding in packing.encodings.values())
+        with scratch_file() as scratch:
+            decrypted = (self._cipher.decrypt(blob, scratch) for blob in blobs)
+            return packing.join(
+                stamp.verify(words, chunk, fewest=self._fewest_sites, weighted=weighted)
+                for chunk, words in enumerate(decrypted)
+            )
+
+    def _stamp(self, topic: str, layout: Layout) -> Stamp:
+        bounds = [self._bounds.get(entry.name) for entry in layout.arrays]
+        context = json.dumps([self._session, topic, layout.model_dump(), bounds])
+        return Stamp(context.encode(), self._clients)
+
+
+class EncryptedAdder:
+    """The coordinator's half. It is built from public constants, and never meets a key."""
+
+    def __init__(self) -> None:
+        self._evaluator = Evaluator()
+
+    def add(self, payloads: Iterable[Payload]) -> Payload:
+        layout = b""
+        sums: list[Ciphertext | None] = []
+        senders = 0
+        with scratch_file() as scratch:
+            for payload in payloads:
+                description, blobs = _parts(payload)
+                senders += 1
+                if senders == 1:
+                    layout, sums = description, [None] * len(blobs)
+                if senders > MOST_CLIENTS:
+                    raise IntegrityError(f"more than {MOST_CLIENTS} uploads arrived for one sum")
+                if description != layout or len(blobs) != len(sums):
+                    raise IntegrityError(
+                        "the uploads do not match, so one was cut or padded, "
+                        "or the sites do not share a schema and a model"
+                    )
+                for chunk, blob in enumerate(blobs):
+                    sums[chunk] = self._evaluator.add(sums[chunk], blob, scratch)
+                del payload, blobs  # free this upload before the next one is made
+            if not senders:
+                raise IntegrityError("no upload arrived, so every client is missing")
+            saved = {_chunk_name(n): self._evaluator.save(s, scratch) for n, s in enumerate(sums)}
+        return {LAYOUT: with_crc(layout), **saved}
+
+
+def _chunk_name(chunk: int) -> str:
+    return f"chunk.{chunk}"
+
+
+def _parts(payload: Payload) -> tuple[bytes, list[np.ndarray]]:
+    """The layout, and the ciphertexts in order."""
+    names = [_chunk_name(chunk) for chunk in range(len(payload) - 1)]
+    if not names or payload.keys() != {LAYOUT, *names}:
+        raise IntegrityError("a message lacks one of its parts, or was not encrypted")
+    return without_crc(payload[LAYOUT], "the layout"), [payload[name] for name in names]
