@@ -1,0 +1,1 @@
+"""Images: decoding, the cache, the named sets and tables with a path column."""

@@ -1,0 +1,228 @@
+"""A federation's rows from images: a named set, or the user's tables with a path column."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from secure_dbfed.data import roles
+from secure_dbfed.data.examples import Dataset, Examples, Notices
+from secure_dbfed.data.images.celeba import read_celeba
+from secure_dbfed.data.images.digits import read_digits
+from secure_dbfed.data.images.fairface import read_fairface
+from secure_dbfed.data.images.files import find_image_column, folder_table, image_paths
+from secure_dbfed.data.images.inputs import ImageInputs
+from secure_dbfed.data.images.named import PATH_COLUMN, NamedSet, Request
+from secure_dbfed.data.images.rows import (
+    ImageTable,
+    LabelledImages,
+    first_few,
+    read_images,
+    read_labelled,
+)
+from secure_dbfed.data.images.store import UNREAD
+from secure_dbfed.data.images.utkface import read_utkface
+from secure_dbfed.data.partitions import require_few_clients
+from secure_dbfed.data.preparation import ColumnChoices, settle_schema
+from secure_dbfed.data.reading import ReadOptions
+from secure_dbfed.data.schema import Column, Schema
+from secure_dbfed.data.spelling import name_key
+from secure_dbfed.data.table import Table
+from secure_dbfed.data.tabular import Split, _owners_by_column
+from secure_dbfed.errors import InputError, listing, suggestion
+
+__all__ = [
+    "NAMED_SETS",
+    "PATH_COLUMN",
+    "find_image_column",
+    "folder_table",
+    "image_dataset",
+    "images_to_predict",
+    "labelled_images",
+    "named_dataset",
+]
+
+NAMED_SETS: Mapping[str, Callable[[Request], NamedSet]] = {
+    "celeba": read_celeba,
+    "digits": read_digits,
+    "fairface": read_fairface,
+    "utkface": read_utkface,
+}
+
+
+def named_dataset(
+    name: str,
+    root: Path | None,
+    choices: ColumnChoices,
+    split: Split,
+    *,
+    size: int,
+    all_races: bool = False,
+    options: ReadOptions | None = None,
+) -> Dataset:
+    """`options` say how to read a set's label files, where those are tables."""
+    if name not in NAMED_SETS:
+        raise InputError(f"There is no image set {name!r}. {suggestion(name, NAMED_SETS)}")
+    binned = frozenset(map(name_key, choices.bins))
+    found = NAMED_SETS[name](Request(root, all_races, binned, options or ReadOptions()))
+    for column in map(found.schema.column, choices.bins):
+        if column.type == "category":
+            raise InputError(
+                f"--bins cuts numbers, but {name} gives {column.name!r} only as "
+                f"{listing(column.categories or (), 10)}. Leave --bins out."
+            )
+    schema = _settle([found.training], found.schema, choices, found.notices)
+    dataset = _federate(
+        name, {name: found.training}, found.test, schema, choices, split, size, found.notices
+    )
+    return replace(dataset, rows_left_out=dataset.rows_left_out + found.left_out)
+
+
+def image_dataset(
+    name: str,
+    sites: Mapping[str, Table],
+    test: Table | None,
+    given: Schema | None,
+    choices: ColumnChoices,
+    split: Split,
+    *,
+    column: str,
+    size: int,
+) -> Dataset:
+    parts = {site: _with_files(table, column) for site, table in sites.items()}
+    held = None if test is None else _with_files(test, column)
+    notices = Notices()
+    schema = _settle(list(parts.values()), given, choices, notices)
+    mentioned = set(map(name_key, [column, *schema.roles, *choices.drop, choices.partition or ""]))
+    if unused := [c for c in schema.columns if c.reason == _NO_INPUT]:
+        if names := [c.name for c in unused if name_key(c.name) not in mentioned]:
+            notices.warnings.append(f"The model sees only the images, and not {listing(names)}.")
+    return _federate(name, parts, held, schema, choices, split, size, notices)
+
+
+def labelled_images(
+    table: Table, schema: Schema, notices: Notices, *, column: str, size: int
+) -> Examples:
+    """The rows that have an image, a class and a group."""
+    images = read_labelled([_with_files(table, column)], schema, size, notices)
+    return images.examples(np.flatnonzero(images.usable))
+
+
+def images_to_predict(
+    table: Table, *, column: str, size: int
+) -> tuple[ImageInputs, np.ndarray, list[str]]:
+    """The readable images, a mask of their rows, and notes on the others."""
+    notices = Notices()
+    store, (positions,) = read_images([_with_files(table, column)], size, notices)
+    readable = positions != UNREAD
+    return ImageInputs(store, positions[readable]), readable, notices.warnings + notices.private
+
+
+_NO_INPUT = "the model sees only the image"
+
+
+def _with_files(table: Table, column: str) -> ImageTable:
+    return ImageTable(table, column, image_paths(table, column))
+
+
+def _settle(
+    parts: list[ImageTable], given: Schema | None, choices: ColumnChoices, notices: Notices
+) -> Schema:
+    """A schema in which every column is a role or is ignored."""
+    tables, path_column = [part.table for part in parts], parts[0].column
+    for option in ("target", "sensitive"):
+        if not getattr(choices, option) and not getattr(given, option, None):
+            raise InputError(
+                f"Name the {option} column with --{option}. "
+                f"The columns are {listing(tables[0].header.values(), 30)}."
+            )
+    if given is None:
+        written = {key: name for table in reversed(tables) for key, name in table.header.items()}
+        given = Schema(columns=tuple(Column(name=name) for name in written.values()))
+    elif name_key(path_column) not in map(name_key, given.names):
+        given = given.model_copy(update={"columns": (*given.columns, Column(name=path_column))})
+    chosen = [choices.target or given.target or "", *(choices.sensitive or given.sensitive)]
+    if name_key(path_column) in map(name_key, chosen):
+        raise InputError(
+            f"{path_column!r} names the images, so it cannot be the target or sensitive. "
+            "Choose another column."
+        )
+    kept = {given.column(name).name for name in chosen}
+    others = [c.name for c in given.columns if c.name not in kept and c.type != "ignore"]
+    given = given.replacing(*(Column(name=n, type="ignore", reason=_NO_INPUT) for n in others))
+    return settle_schema(tables, given, choices, notices)
+
+
+def _federate(
+    name: str,
+    sites: Mapping[str, ImageTable],
+    test: ImageTable | None,
+    schema: Schema,
+    choices: ColumnChoices,
+    split: Split,
+    size: int,
+    notices: Notices,
+) -> Dataset:
+    classes, groups = roles.class_names(schema), roles.group_names(schema)
+    positive = roles.positive_class(classes, schema.positive_label)
+    schema = schema.model_copy(update={"positive_label": classes[positive]})
+    require_few_clients(len(sites))
+    parts = list(sites.values())
+    if test is not None:
+        notices.private.extend(test.table.notes)
+        parts.append(test)
+
+    images = read_labelled(parts, schema, size, notices)
+    kept = np.flatnonzero(images.usable & (images.tables < len(sites)))
+    held = np.flatnonzero(images.usable & (images.tables == len(sites)))
+    kept = _without_test_images(images, parts, kept, held, notices)
+    examples, units = images.examples(kept), images.units(kept)
+    for codes, what in ((examples.labels, "value of the target"), (examples.groups, "group")):
+        if codes.min() == codes.max():
+            raise InputError(f"The rows hold only one {what}. Check the column and its --bins.")
+    if repeats := len(units) - len(np.unique(units)):
+        notices.private.append(
+            f"{repeats:,} rows repeat another row's image. Copies stay on one side of the split, "
+            "and each counts as a record of its own: ε protects one row, not all copies together."
+        )
+
+    owners = None
+    if len(sites) > 1:
+        owners = list(sites), images.tables[kept]
+    elif choices.partition:
+        owners = _owners_by_column(parts[0].table.select(kept), schema, choices.partition)
+        notices.not_covered.append("the clients' names, which came from the data")
+    given_test = None if test is None else images.examples(held)
+    clients, test_examples = split.apply(examples, given_test, owners, units)
+    left_out = len(images.usable) - len(kept) - len(held)
+    return Dataset(
+        name, clients, test_examples, classes, groups, positive, schema, notices, left_out
+    )
+
+
+def _without_test_images(
+    images: LabelledImages,
+    parts: list[ImageTable],
+    training: np.ndarray,
+    test: np.ndarray,
+    notices: Notices,
+) -> np.ndarray:
+    """The training rows give way, so that a published test set stays whole."""
+    leaked = np.isin(images.units(training), images.units(test))
+    if leaked.all():
+        raise InputError(
+            "Every training image is also a test image. Give other rows as --test, or leave it out."
+        )
+    if leaked.any():
+        notices.warnings.append(
+            f"{leaked.sum():,} training images are identical to a test image, and are left out."
+        )
+        rows = training[leaked]
+        starts = np.searchsorted(images.tables, images.tables[rows])
+        named = [
+            f"{parts[table].describe(row)} of {parts[table].table.name}"
+            for table, row in zip(images.tables[rows], rows - starts, strict=True)
+        ]
+        notices.private.append(f"Also among the test images: {first_few(named)}.")
+    return np.asarray(training[~leaked])
