@@ -25,7 +25,9 @@ _COMMANDS: list[Callable[..., None]] = [
     schema.schema,
 ]
 for command in _COMMANDS:
-    app.command()(handling_failures(command))
+    app.command(cls=train.TrainCommand if command is train.train else None)(
+        handling_failures(command)
+    )
 
 
 def _show_version(wanted: bool) -> None:

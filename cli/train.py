@@ -1,9 +1,11 @@
 """`secure-dbfed train`."""
 
+from itertools import pairwise
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
+from typer.core import TyperCommand
 
 from secure_dbfed.cli import options
 from secure_dbfed.cli.options import described
@@ -11,12 +13,28 @@ from secure_dbfed.cli.output import show, tell, warn
 from secure_dbfed.errors import InputError
 
 _BY_SIZE = "Default: chosen from the data's size."
+_USUAL_WEIGHTS = "imagenet"
+
+
+class TrainCommand(TyperCommand):
+    """Lets --pretrained stand alone or take a value, which typer cannot declare."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        completed = [
+            f"{word}={_USUAL_WEIGHTS}" if word == "--pretrained" and after.startswith("-") else word
+            for word, after in pairwise([*args, "-"])
+        ]
+        return super().parse_args(ctx, completed)
 
 
 def train(
     dataset: Annotated[
-        Literal["adult"] | None,
-        described("Data", "A named set. Default: adult, which is embedded."),
+        Literal["adult", "digits", "celeba", "fairface", "utkface"] | None,
+        described(
+            "Data",
+            "A named set. Default: adult. The face sets take their folder from --data.",
+            metavar="adult|digits|celeba|fairface|utkface",
+        ),
     ] = None,
     data: Annotated[
         list[Path] | None,
@@ -26,6 +44,10 @@ def train(
     schema: Annotated[
         Path | None, described("Data", "Column types, bounds and categories.")
     ] = None,
+    image_column: Annotated[
+        str | None, described("Data", "The column of image paths. Default: found by file endings.")
+    ] = None,
+    all_races: Annotated[bool | None, described("Data", "Keep UTKFace's fifth race label.")] = None,
     target: options.Target = None,
     sensitive: options.Sensitive = None,
     drop: options.Drop = None,
@@ -45,6 +67,15 @@ def train(
         Literal["auto", "opacus"] | None,
         described("Privacy", "opacus forces Opacus' own per-row gradients."),
     ] = None,
+    encrypt: Annotated[
+        bool | None, described("Privacy", "The coordinator adds updates that it cannot read.")
+    ] = None,
+    key: Annotated[
+        Path | None, described("Privacy", "A key from keygen. Default: one made in memory.")
+    ] = None,
+    fewest_sites: Annotated[
+        int | None, described("Privacy", "Refuse an encrypted sum of fewer sites. Default: 3.")
+    ] = None,
     method: Annotated[
         Literal["dbfed", "fedavg", "fairfed", "local"] | None,
         described("Federation", "Default: dbfed."),
@@ -63,7 +94,30 @@ def train(
     reweigh: Annotated[
         bool | None, described("Federation", "FairFed's reweighing of rows. Default: on.")
     ] = None,
-    model: Annotated[str | None, described("Training", "mlp or linear.")] = None,
+    model: Annotated[
+        str | None,
+        described("Network", "mlp or linear; for images also cnn, resnet18 or resnet34."),
+    ] = None,
+    pretrained: Annotated[
+        str | None,
+        described(
+            "Network",
+            "Start a ResNet from ImageNet weights, or from a hub name or .safetensors file.",
+            metavar="[SOURCE]",
+        ),
+    ] = None,
+    freeze_backbone: Annotated[
+        bool | None, described("Network", "Train only the head, on cached features.")
+    ] = None,
+    image_size: Annotated[
+        int | None, described("Network", "In pixels. Default: 96 for a ResNet, else 32.")
+    ] = None,
+    preset: Annotated[
+        Literal["paper"] | None, described("Training", "The DBFed paper's settings.")
+    ] = None,
+    micro_batch_size: Annotated[
+        int | None, described("Training", "Rows clipped at once under DP; lower it to save memory.")
+    ] = None,
     rounds: Annotated[int | None, described("Training", _BY_SIZE)] = None,
     local_epochs: Annotated[int | None, described("Training", _BY_SIZE)] = None,
     batch_size: Annotated[int | None, described("Training", _BY_SIZE)] = None,
@@ -97,6 +151,8 @@ def train(
     from secure_dbfed.runs.config import TrainConfig, settings_of
 
     settings = settings_of(config) | options.stated(given)
+    if pretrained == _USUAL_WEIGHTS:
+        settings["pretrained"] = True
     if resume is None:
         TrainConfig(**settings)  # refuse a bad option before torch takes seconds to load
     elif out is not None and out.resolve() != resume.resolve():

@@ -3,25 +3,34 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from secure_dbfed.data.examples import Examples, Inputs
-from secure_dbfed.errors import InputError
-from secure_dbfed.models.devices import threads_for
+from secure_dbfed.errors import InputError, SecureDbfedError
+from secure_dbfed.models.devices import (
+    explaining_memory,
+    is_convolutional,
+    mixed_precision,
+    staged,
+    threads_for,
+)
 from secure_dbfed.models.inference import outputs_of
 from secure_dbfed.models.objective import Objective
 from secure_dbfed.models.weights import Weights, get_weights, set_weights
-from secure_dbfed.privacy.clipping import Clipper, trainable
+from secure_dbfed.privacy.clipping import Clipper, OpacusClipper, trainable
 from secure_dbfed.privacy.guard import PrivacyGuard
 from secure_dbfed.privacy.plan import steps_per_epoch
 
 # Sound training stays orders of magnitude below both.
 _LARGEST_LOSS = 1e3
 _LARGEST_CHANGE = 1e3
+_MOST_ROW_GRADIENT_VALUES = 2**28
 
 
 @dataclass(frozen=True)
@@ -63,7 +72,7 @@ class _Batches:
             self._weights = torch.from_numpy(weights).float().to(device)
 
     def inputs(self, rows: Tensor) -> Tensor:
-        return self._inputs.take(rows).to(self._device, non_blocking=True)
+        return staged(self._inputs.take(rows), self._device).to(self._device, non_blocking=True)
 
     def losses(self, rows: Tensor, logits: Tensor) -> Tensor:
         rows = rows.to(self._device, non_blocking=True)
@@ -80,12 +89,14 @@ class Trainer:
         objective: Objective,
         schedule: Schedule,
         clipper: Clipper | None = None,
+        micro_batch_size: int | None = None,
     ) -> None:
         self.network, self.objective, self.schedule = network, objective, schedule
         self.clipper = clipper
         self._parameters = trainable(network)
         self._sizes = [parameter.numel() for parameter in self._parameters]
         self.device = self._parameters[0].device
+        self._micro_batch_size = micro_batch_size or self._rows_that_fit()
 
     def train(
         self,
@@ -101,13 +112,20 @@ class Trainer:
         set_weights(self.network, start)
         self.network.train()
         batches = _Batches(examples, self.objective, cell_weights, self.device)
+        if (guard is None) != (self.clipper is None):
+            raise SecureDbfedError("A private run needs its ledger, so nothing was trained.")
         if guard is None:
             gradients = self._plain_gradients(batches, len(examples), round_, client)
         else:
             gradients = self._private_gradients(batches, len(examples), round_, guard)
         optimizer, steps = self._fresh_optimizer(), self.schedule.steps(len(examples))
         gpus = [self.device] if self.device.type == "cuda" else []
-        with torch.random.fork_rng(gpus), threads_for(self.network):
+        remedy = (
+            f"Resume with a --micro-batch-size below {self._micro_batch_size}."
+            if guard
+            else "Lower --batch-size or --image-size."
+        )
+        with torch.random.fork_rng(gpus), threads_for(self.network), explaining_memory(remedy):
             for step, _ in enumerate(gradients):
                 optimizer.param_groups[0]["lr"] = self.schedule.rate(round_, step / steps)
                 optimizer.step()
@@ -126,14 +144,26 @@ class Trainer:
         return outputs_of(self.network, inputs)
 
     def clipped_sum(self, batches: _Batches, sample: np.ndarray, clip_norm: float) -> Tensor:
+        """Rows are clipped one by one, so micro-batches add up to the whole batch's sum."""
         assert self.clipper is not None
-        if not len(sample):
-            return torch.zeros(sum(self._sizes), device=self.device)
-        rows = torch.from_numpy(sample)
-        sums = self.clipper.clipped_sum(
-            batches.inputs(rows), lambda logits: batches.losses(rows, logits), clip_norm
-        )
-        return torch.cat([part.flatten() for part in sums])
+        total = torch.zeros(sum(self._sizes), device=self.device)
+        for start in range(0, len(sample), self._micro_batch_size):
+            rows = staged(
+                torch.from_numpy(sample[start : start + self._micro_batch_size]), self.device
+            )
+            losses = partial(batches.losses, rows)
+            sums = self.clipper.clipped_sum(batches.inputs(rows), losses, clip_norm)
+            for running, part in zip(total.split(self._sizes), sums, strict=True):
+                running += part.flatten()
+        return total
+
+    def _rows_that_fit(self) -> int:
+        rows = 8192
+        if is_convolutional(self.network):
+            rows = 128 if self.device.type == "cuda" else 32
+        if isinstance(self.clipper, OpacusClipper):  # it holds a whole gradient for every row
+            rows = min(rows, max(1, _MOST_ROW_GRADIENT_VALUES // sum(self._sizes)))
+        return rows
 
     def _fresh_optimizer(self) -> torch.optim.Optimizer:
         kind = torch.optim.Adam if self.schedule.optimizer == "adam" else torch.optim.SGD
@@ -147,13 +177,20 @@ class Trainer:
         generator = np.random.default_rng([self.schedule.seed, round_, client])
         torch.manual_seed(int(generator.integers(2**32)))
         steps = steps_per_epoch(count, self.schedule.batch_size)
+        if count // steps < 2 and any(isinstance(m, _BatchNorm) for m in self.network.modules()):
+            raise InputError(
+                "BatchNorm needs two rows in every batch. Raise --batch-size, or lower --clients."
+            )
+        precision = mixed_precision(self.network, self.device)
         self.network.zero_grad()
         for _ in range(self.schedule.local_epochs):
             total = torch.zeros((), device=self.device)
             # Batches of even size: a last one of a single row would break BatchNorm.
-            order = torch.from_numpy(generator.permutation(count))
+            order = staged(torch.from_numpy(generator.permutation(count)), self.device)
             for rows in order.tensor_split(steps):
-                loss = batches.losses(rows, self.network(batches.inputs(rows))).mean()
+                with precision:
+                    logits = self.network(batches.inputs(rows))
+                loss = batches.losses(rows, logits.float()).mean()
                 loss.backward()
                 total += loss.detach()
                 yield

@@ -8,11 +8,17 @@ from secure_dbfed.errors import InputError
 from secure_dbfed.fairness.assessment import Vocabulary
 from secure_dbfed.models.custom import CustomModel, adopt
 from secure_dbfed.models.inference import outputs_of
-from secure_dbfed.models.networks import build_network
+from secure_dbfed.models.networks import build_network, feature_head
 from secure_dbfed.models.objective import Objective, SliceRule
+from secure_dbfed.models.vision import RESNET_FEATURES, Norm
 from secure_dbfed.storage import Document
 
 CUSTOM = "custom"
+
+
+class ImageSpec(Document):
+    column: str
+    size: int
 
 
 class ModelSpec(Document):
@@ -26,6 +32,10 @@ class ModelSpec(Document):
     slice_rule: SliceRule
     active_slices: tuple[int, ...] | None = None
     clients: tuple[str, ...] = ()  # only where each has a model of its own
+    images: ImageSpec | None = None
+    norm: Norm = "group"
+    frozen_backbone: bool = False  # the trained network is then only the head, on features
+    pretrained_digest: str | None = None
 
     @property
     def objective(self) -> Objective:
@@ -45,7 +55,14 @@ class ModelSpec(Document):
             )
         if model is not None:
             return adopt(model, self.input_shape, self.objective)
-        return build_network(self.network, self.input_shape, self.objective.outputs)
+        if self.frozen_backbone:
+            return feature_head(self.objective.outputs)
+        return build_network(self.network, self.input_shape, self.objective.outputs, self.norm)
+
+    @property
+    def trained_shape(self) -> tuple[int, ...]:
+        """Of a row as the trained network takes it."""
+        return (RESNET_FEATURES,) if self.frozen_backbone else self.input_shape
 
     def decide(self, logits: Tensor) -> np.ndarray:
         return self.objective.scores(logits).argmax(1).numpy()
@@ -54,4 +71,4 @@ class ModelSpec(Document):
 def predict_classes(spec: ModelSpec, network: nn.Module, inputs: Inputs) -> np.ndarray:
     if inputs.shape != spec.input_shape:
         raise InputError(f"The model takes rows of shape {spec.input_shape}, not {inputs.shape}.")
-    return spec.decide(outputs_of(network, inputs))
+    return spec.decide(outputs_of(network, inputs, "Predicting" if spec.images else None))

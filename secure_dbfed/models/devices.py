@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from secure_dbfed.errors import InputError
+from secure_dbfed.errors import InputError, SecureDbfedError
 
 
 def choose_device(name: str) -> torch.device:
@@ -15,12 +15,35 @@ def choose_device(name: str) -> torch.device:
     return torch.device("cuda" if name != "cpu" and torch.cuda.is_available() else "cpu")
 
 
+def is_convolutional(network: nn.Module) -> bool:
+    return any(isinstance(layer, nn.Conv2d) for layer in network.modules())
+
+
+def staged(tensor: Tensor, device: torch.device) -> Tensor:
+    """In page-locked memory if it is bound for a GPU, so that its copy never stalls the host."""
+    return tensor.pin_memory() if device.type == "cuda" and tensor.is_cpu else tensor
+
+
+def mixed_precision(network: nn.Module, device: torch.device) -> torch.autocast:
+    """bfloat16 for convolutions on a GPU that has it. Its range needs no loss scaling."""
+    native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.autocast(device.type, torch.bfloat16, enabled=native and is_convolutional(network))
+
+
+@contextmanager
+def explaining_memory(remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise SecureDbfedError(f"The GPU ran out of memory. {remedy}") from error
+
+
 @contextmanager
 def threads_for(network: nn.Module) -> Iterator[None]:
     """A small dense network is fastest on one thread, by far so when the cores are shared."""
     before = torch.get_num_threads()
     small = sum(parameter.numel() for parameter in network.parameters()) < 200_000
-    if small and not any(isinstance(layer, nn.Conv2d) for layer in network.modules()):
+    if small and not is_convolutional(network):
         torch.set_num_threads(1)
     try:
         yield

@@ -6,14 +6,17 @@ import torch
 from torch import Tensor, nn
 
 from secure_dbfed.data.examples import Inputs
-from secure_dbfed.models.devices import threads_for
+from secure_dbfed.models.devices import explaining_memory, threads_for
+from secure_dbfed.progress import track
 
 
-def outputs_of(network: nn.Module, inputs: Inputs) -> Tensor:
-    """On the CPU, whatever device the network is on."""
+def outputs_of(network: nn.Module, inputs: Inputs, description: str | None = None) -> Tensor:
+    """On the CPU, whatever device the network is on. A `description` shows a progress bar."""
     device = next(network.parameters()).device
     rows_at_once = max(8, min(4096, 2_000_000 // math.prod(inputs.shape)))
     network.eval()
-    with torch.no_grad(), threads_for(network):
-        batches = torch.arange(len(inputs)).split(rows_at_once)
-        return torch.cat([network(inputs.take(rows).to(device)) for rows in batches]).cpu()
+    batches = torch.arange(len(inputs)).split(rows_at_once)
+    remedy = "Use --device cpu, or a smaller --image-size."
+    with torch.no_grad(), threads_for(network), explaining_memory(remedy):
+        tracked = track(batches, description) if description else batches
+        return torch.cat([network(inputs.take(rows).to(device)) for rows in tracked]).cpu()

@@ -1,6 +1,9 @@
 """Check that a network can be trained privately, and choose how its rows are clipped."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +19,12 @@ _log = logging.getLogger(__name__)
 def choose_clipper(network: nn.Module, probe: Tensor, *, force_opacus: bool = False) -> Clipper:
     """`probe` is a few made-up rows: a check on real ones would be a release."""
     _require_no_batch_statistics(network)
-    _require_independent_rows(network, probe)
+    with _shaken(network):
+        _require_independent_rows(network, probe)
+        return _fastest_clipper(network, probe, force_opacus)
+
+
+def _fastest_clipper(network: nn.Module, probe: Tensor, force_opacus: bool) -> Clipper:
     if not force_opacus:
         try:
             return _verified(BookkeepingClipper(network), network, probe)
@@ -34,6 +42,13 @@ def choose_clipper(network: nn.Module, probe: Tensor, *, force_opacus: bool = Fa
 
 def _require_no_batch_statistics(network: nn.Module) -> None:
     for name, layer in network.named_modules():
+        if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and (
+            layer.max_norm is not None or layer.scale_grad_by_freq
+        ):
+            raise InputError(
+                f"The embedding {name!r} changes with the rows of each batch, which ε would not "
+                "cover. Remove its max_norm and scale_grad_by_freq."
+            )
         if not isinstance(layer, _NormBase):
             continue
         collects = layer.training and layer.track_running_stats
@@ -52,22 +67,48 @@ def _logits(network: nn.Module, inputs: Tensor) -> Tensor:
 
 def _require_independent_rows(network: nn.Module, probe: Tensor) -> None:
     """Clipping bounds a row's influence only if the row touches no other row and no state."""
-    before = {name: value.clone() for name, value in network.state_dict().items()}
-    with torch.no_grad(), torch.random.fork_rng():
-        expected = _logits(network, probe)
-        for row in range(len(probe)):
-            alone = _logits(network, probe[row].expand_as(probe))[row]
-            if not torch.allclose(alone, expected[row], rtol=1e-4, atol=1e-5):
-                raise InputError(
-                    "This network's output for one row depends on the other rows of the batch, "
-                    "which breaks the privacy guarantee. Remove operations over the batch axis."
-                )
-    for name, value in network.state_dict().items():
-        if not torch.equal(value, before[name]):
+
+    def state() -> dict[str, Tensor]:
+        return dict(chain(network.named_parameters(), network.named_buffers()))
+
+    before = {name: value.detach().clone() for name, value in state().items()}
+    with torch.no_grad():
+        # Copies of one row keep its place in the batch, and so its dropout masks.
+        together = _logits(network, probe)
+        pairs = [
+            (_logits(network, row.expand_as(probe))[i], together[i]) for i, row in enumerate(probe)
+        ]
+        together = _logits(network.eval(), probe)
+        pairs += [(_logits(network, row[None])[0], together[i]) for i, row in enumerate(probe)]
+        network.train()
+    tolerance = 1e-2 if probe.is_cuda else 1e-3  # a GPU's convolutions round more coarsely
+    if any((alone - among).norm() > tolerance * among.norm() + 1e-6 for alone, among in pairs):
+        raise InputError(
+            "This network's output for one row depends on the other rows of the batch, "
+            "which breaks the privacy guarantee. Remove operations over the batch axis."
+        )
+    for name, value in state().items():
+        if name not in before or not torch.equal(value, before[name]):
             raise InputError(
                 f"This network writes to {name!r} as it runs, which ε would not cover. "
                 "Remove that update, or train without --dp-epsilon."
             )
+
+
+@contextmanager
+def _shaken(network: nn.Module) -> Iterator[None]:
+    """Move the weights off their start, where a layer of zeros would hide what lies below it."""
+    start = [parameter.detach().clone() for parameter in trainable(network)]
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        for parameter in trainable(network):
+            fan_in = parameter[0].numel() if parameter.ndim else 1
+            parameter.detach().add_(torch.randn_like(parameter), alpha=0.1 * fan_in**-0.5)
+        try:
+            yield
+        finally:
+            for parameter, values in zip(trainable(network), start, strict=True):
+                parameter.detach().copy_(values)
 
 
 def _verified(clipper: Clipper, network: nn.Module, probe: Tensor) -> Clipper:
@@ -76,11 +117,10 @@ def _verified(clipper: Clipper, network: nn.Module, probe: Tensor) -> Clipper:
     def losses(logits: Tensor) -> Tensor:
         return logits.logsumexp(1) - logits[:, 0]
 
-    with torch.random.fork_rng():
-        loss = losses(_logits(network, probe)).sum()
-        expected = torch.autograd.grad(loss, trainable(network), materialize_grads=True)
-        torch.manual_seed(0)
-        found = clipper.clipped_sum(probe.clone(), losses, 1e12)
+    loss = losses(_logits(network, probe)).sum()
+    expected = torch.autograd.grad(loss, trainable(network), materialize_grads=True)
+    torch.manual_seed(0)
+    found = clipper.clipped_sum(probe.clone(), losses, 1e12)
     for mine, true in zip(found, expected, strict=True):
         # Loose enough for a GPU's TF32 convolutions; a missed use of a weight is far larger.
         if (mine - true).norm() > 0.02 * true.norm() + 1e-4:

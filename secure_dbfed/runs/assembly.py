@@ -3,26 +3,21 @@
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 
 from secure_dbfed.aggregation.base import Sealer
-from secure_dbfed.data.examples import Dataset, Examples
+from secure_dbfed.data.examples import Dataset
 from secure_dbfed.federation.site import Consensus, Site
-from secure_dbfed.federation.trainer import Schedule, Trainer
 from secure_dbfed.methods.dbfed import dbfed
 from secure_dbfed.methods.fairfed import fairfed
 from secure_dbfed.methods.fedavg import fedavg
 from secure_dbfed.methods.local import local
 from secure_dbfed.methods.method import Method
-from secure_dbfed.models.classifier import ModelSpec
-from secure_dbfed.models.custom import CustomModel
-from secure_dbfed.models.devices import choose_device
+from secure_dbfed.models.classifier import ImageSpec, ModelSpec
 from secure_dbfed.models.weights import get_weights
-from secure_dbfed.privacy.engine import choose_clipper
-from secure_dbfed.privacy.guard import PrivacyGuard
-from secure_dbfed.privacy.ledger import Ledger
 from secure_dbfed.privacy.plan import PrivacyPlan, make_plans
+from secure_dbfed.privacy.release import DP_SGD
 from secure_dbfed.runs.config import TrainConfig
+from secure_dbfed.runs.learner import Learner, schedule_of
 
 
 def method_of(config: TrainConfig) -> Method:
@@ -32,22 +27,23 @@ def method_of(config: TrainConfig) -> Method:
     return {"dbfed": dbfed, "fedavg": fedavg, "local": local}[config.method]()
 
 
-def schedule_of(config: TrainConfig) -> Schedule:
-    return Schedule(**{name: getattr(config, name) for name in Schedule.__dataclass_fields__})
-
-
 def spec_of(config: TrainConfig, dataset: Dataset) -> ModelSpec:
     assert config.model is not None
-    method = method_of(config)
+    method, shape = method_of(config), dataset.test.inputs.shape
+    images = ImageSpec(column=config.image_column, size=shape[-1]) if config.image_column else None
     return ModelSpec(
         network=config.model,
-        input_shape=dataset.test.inputs.shape,
+        input_shape=shape,
         classes=tuple(dataset.classes),
         groups=tuple(dataset.groups),
         positive=dataset.positive,
         slices=len(dataset.groups) if method.slice_per_group else 1,
         slice_rule=config.slice_rule,
         clients=tuple(dataset.clients) if method.model_per_client else (),
+        images=images,
+        # BatchNorm in training mode mixes rows, which no clipping can bound.
+        norm="batch" if config.dp_epsilon is None else "locked" if config.pretrained else "group",
+        frozen_backbone=config.freeze_backbone,
     )
 
 
@@ -68,16 +64,17 @@ def plans_of(config: TrainConfig, client_rows: Sequence[int]) -> list[PrivacyPla
     )
 
 
-def trainer_of(config: TrainConfig, spec: ModelSpec, model: CustomModel | None) -> Trainer:
-    device = choose_device(config.device)
-    with torch.random.fork_rng([]):
-        torch.default_generator.manual_seed(config.seed)
-        network = spec.build(model).to(device)
-        probe = torch.randn(4, *spec.input_shape).to(device)
-    clipper = None
-    if config.dp_epsilon is not None:
-        clipper = choose_clipper(network.train(), probe, force_opacus=config.dp_engine == "opacus")
-    return Trainer(network, spec.objective, schedule_of(config), clipper)
+def follows(plan: PrivacyPlan, config: TrainConfig, rows: int) -> bool:
+    """Whether a stored plan is one that `plans_of` could have made."""
+    schedule = schedule_of(config)
+    counts = {side.what: side.count for side in method_of(config).side_releases}
+    counts[DP_SGD] = schedule.steps(rows) * schedule.rounds
+    return (
+        (plan.epsilon, plan.delta) == (config.dp_epsilon, config.dp_delta)
+        and (plan.rows, plan.steps_per_round) == (rows, schedule.steps(rows))
+        and plan.clip_norm == config.dp_clip_norm
+        and {release.what: release.count for release in plan.releases} == counts
+    )
 
 
 def held_test_rows(dataset: Dataset) -> list[np.ndarray]:
@@ -87,25 +84,23 @@ def held_test_rows(dataset: Dataset) -> list[np.ndarray]:
 
 def sites_of(
     dataset: Dataset,
-    spec: ModelSpec,
     method: Method,
-    trainer: Trainer,
+    learner: Learner,
     sealer: Sealer,
-    ledgers: Sequence[Ledger],
 ) -> list[Site]:
-    consensus = Consensus(spec, get_weights(trainer.network))
+    consensus = Consensus(learner.spec, get_weights(learner.trainer.network))
+    test = learner.prepare(dataset.test)
     clients = zip(dataset.clients.items(), held_test_rows(dataset), strict=True)
     return [
         Site(
             name=name,
             index=index,
-            examples=Examples(rows.inputs.to(trainer.device), rows.labels, rows.groups),
-            test=dataset.test.select(test_rows),
-            trainer=trainer,
+            examples=learner.prepare(rows),
+            test=test.select(test_rows),
+            trainer=learner.trainer,
             consensus=consensus,
             sealer=sealer,
             exchanges=method.exchanges,
-            guard=PrivacyGuard(ledgers[index]) if ledgers else None,
         )
         for index, ((name, rows), test_rows) in enumerate(clients)
     ]

@@ -25,6 +25,10 @@ def _several(value: Any) -> Any:
     return (value,) if isinstance(value, str | Path | int | float) else value
 
 
+def _path_as_text(value: Any) -> Any:
+    return str(_absolute(value)) if isinstance(value, Path) else value
+
+
 def _absolute(path: Path) -> Path:
     return path.expanduser().absolute()
 
@@ -41,7 +45,7 @@ class TrainConfig(Document):
 
     format_version: int = 1
 
-    dataset: Literal["adult"] | None = None
+    dataset: Literal["adult", "digits", "celeba", "fairface", "utkface"] | None = None
     data: Annotated[tuple[FilePath, ...], BeforeValidator(_several)] = ()
     test: FilePath | None = None
     schema_file: FilePath | None = Field(None, alias="schema")
@@ -55,9 +59,15 @@ class TrainConfig(Document):
     encoding: str | None = None
     decimal: Literal[".", ","] | None = None
     sheet: str | None = None
+    image_column: str | None = None
+    image_size: int | None = Field(None, ge=8, le=512)
+    all_races: bool = False
 
     method: Literal["dbfed", "fedavg", "fairfed", "local"] = "dbfed"
-    model: Literal["mlp", "linear", "custom"] | None = None
+    model: Literal["mlp", "linear", "cnn", "resnet18", "resnet34", "custom"] | None = None
+    pretrained: Annotated[bool | str, BeforeValidator(_path_as_text)] = False
+    freeze_backbone: bool = False
+    preset: Literal["paper"] | None = None
     slice_rule: Literal["mean-probability", "summed-logits"] = "mean-probability"
     fairfed_beta: float = Field(1.0, ge=0, le=100)
     reweigh: bool = True
@@ -68,7 +78,7 @@ class TrainConfig(Document):
     local_epochs: int | None = Field(None, ge=1, le=1000)
     batch_size: int | None = Field(None, ge=1)
     lr: float | None = Field(None, gt=0)
-    lr_schedule: Literal["linear", "constant"] = "linear"
+    lr_schedule: Literal["linear", "constant"] | None = None
     optimizer: Literal["adam", "sgd"] = "adam"
     weight_decay: float | None = Field(None, ge=0)
 
@@ -76,6 +86,11 @@ class TrainConfig(Document):
     dp_delta: float | None = Field(None, gt=0, lt=1)
     dp_clip_norm: float | None = Field(None, ge=1e-3, le=1e6)
     dp_engine: Literal["auto", "opacus"] = "auto"
+    micro_batch_size: int | None = Field(None, ge=1)
+
+    encrypt: bool = False
+    key: FilePath | None = None
+    fewest_sites: int | None = Field(None, ge=2)
 
     device: Literal["auto", "cpu", "cuda"] = "auto"
     seed: int = Field(0, ge=0, lt=2**63)
@@ -101,6 +116,16 @@ class TrainConfig(Document):
                 f"--partition {self.partition} is not understood. Use iid, column:NAME, or "
                 "dirichlet:ALPHA with a positive ALPHA such as 0.5."
             )
+        if self.freeze_backbone and not self.pretrained:
+            raise ValueError("--freeze-backbone would keep random weights. Add --pretrained.")
+        if self.pretrained and self.model not in {None, "resnet18", "resnet34"}:
+            raise ValueError("--pretrained needs --model resnet18 or resnet34.")
+        if self.all_races and self.dataset != "utkface":
+            raise ValueError("--all-races belongs to --dataset utkface. Leave it out.")
+        if not self.encrypt and (self.key or self.fewest_sites):
+            raise ValueError("--key and --fewest-sites need --encrypt. Add it.")
+        if self.encrypt and self.method == "local":
+            raise ValueError("--method local sends nothing to encrypt. Leave out --encrypt.")
         for name, cuts in self.bins.items():
             if list(cuts) != sorted(set(cuts)):
                 raise ValueError(f"--bins for {name!r} must rise, as in {name}=30,50.")
@@ -142,11 +167,18 @@ def settings_of(config: ConfigLike) -> dict[str, Any]:
     stated = read_mapping(path, "A config is a TOML file like a run's config.toml.")
     require_known_version(stated, TrainConfig.model_fields["format_version"].default, str(path))
     settings = {name.replace("-", "_"): value for name, value in stated.items()}
-    for name in settings.keys() & {"data", "test", "schema"}:  # they are relative to the file
+    for name in settings.keys() & {
+        "data",
+        "test",
+        "schema",
+        "key",
+    }:  # they are relative to the file
         paths = _several(settings[name])
         if isinstance(paths, list | tuple):
             beside = [path.parent / Path(str(one)).expanduser() for one in paths]
             settings[name] = beside if name == "data" or len(beside) != 1 else beside[0]
+    if isinstance(weights := settings.get("pretrained"), str) and (path.parent / weights).is_file():
+        settings["pretrained"] = path.parent / weights
     return settings
 
 

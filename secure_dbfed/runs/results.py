@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from secure_dbfed.data.examples import Dataset
+from secure_dbfed.data.examples import Dataset, Examples
 from secure_dbfed.errors import listing
 from secure_dbfed.fairness.assessment import assess, average
 from secure_dbfed.fairness.confusion import count_confusion
@@ -17,10 +17,14 @@ from secure_dbfed.reporting.privacy import privacy_section, privacy_warnings
 from secure_dbfed.runs.arrays import Arrays, prefixed, write_arrays
 from secure_dbfed.runs.config import TrainConfig
 from secure_dbfed.runs.folder import RunFolder
+from secure_dbfed.runs.learner import Learner
 from secure_dbfed.storage import to_csv, to_json, write_atomically
 
 _REPORTED_SETTINGS = {
     "model",
+    "pretrained",
+    "freeze_backbone",
+    "image_size",
     "partition",
     "rounds",
     "local_epochs",
@@ -37,16 +41,17 @@ def write_results(
     folder: RunFolder,
     config: TrainConfig,
     dataset: Dataset,
+    learner: Learner,
     sites: Sequence[Site],
     forfeited: Sequence[int],
 ) -> None:
     consensus, trainer, test = sites[0].consensus, sites[0].trainer, dataset.test
     spec = consensus.spec
     if spec.clients:
-        model, predictions, assessment = _local_results(dataset, sites)
+        model, predictions, assessment = _local_results(learner.prepare(test), learner, sites)
     else:
         set_weights(trainer.network, consensus.weights)
-        model = _state(sites[0])
+        model = learner.trained_state()
         predictions = {"prediction": np.concatenate([s.memory["test_predictions"] for s in sites])}
         assessment = assess(consensus.sums["test_counts"], spec.vocabulary)
 
@@ -85,7 +90,7 @@ def write_results(
         *(classes[p] for p in predictions.values()),
     ]
     rows = zip(*(column.tolist() for column in columns), strict=True)
-    write_arrays(folder.model, model, spec)
+    write_arrays(folder.model, model | learner.frozen_state(), spec)
     write_atomically(folder.predictions, to_csv(["label", "group", *predictions], rows))
     write_atomically(folder.report, to_json(report))
 
@@ -94,21 +99,16 @@ def describe_task(spec: ModelSpec) -> dict[str, Any]:
     return {"classes": list(spec.classes), "positive_label": spec.classes[spec.positive]}
 
 
-def _state(site: Site) -> Arrays:
-    state = site.trainer.network.state_dict()
-    return {name: tensor.cpu().numpy().copy() for name, tensor in state.items()}
-
-
 def _local_results(
-    dataset: Dataset, sites: Sequence[Site]
+    test: Examples, learner: Learner, sites: Sequence[Site]
 ) -> tuple[Arrays, dict[str, np.ndarray], dict[str, Any]]:
     """Every client's own model is judged on all the test rows."""
-    spec, test = sites[0].consensus.spec, dataset.test
+    spec = learner.spec
     models: Arrays = {}
     predictions, assessments, warnings = {}, [], {}
     for site in sites:
         predicted = spec.decide(site.trainer.outputs(own_weights(site), test.inputs))
-        models |= prefixed(f"client-{site.index}", _state(site))
+        models |= prefixed(f"client-{site.index}", learner.trained_state())
         predictions[f"prediction:{site.name}"] = predicted
         counts = count_confusion(test.groups, test.labels, predicted, spec.vocabulary.shape)
         assessments.append(assess(counts, spec.vocabulary))

@@ -8,10 +8,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import nn
 
 from secure_dbfed.data.encoding import encode_inputs
-from secure_dbfed.data.examples import Notices
+from secure_dbfed.data.examples import Inputs, Notices
+from secure_dbfed.data.images.dataset import folder_table, images_to_predict, labelled_images
 from secure_dbfed.data.preparation import labelled_examples
 from secure_dbfed.data.reading import ReadOptions, read_table
 from secure_dbfed.data.roles import group_names, with_groups_of
@@ -24,8 +26,10 @@ from secure_dbfed.fairness.confusion import count_confusion
 from secure_dbfed.models.classifier import ModelSpec, predict_classes
 from secure_dbfed.models.custom import CustomModel
 from secure_dbfed.models.devices import choose_device
+from secure_dbfed.models.vision import resnet_backbone
 from secure_dbfed.runs.arrays import Arrays, read_arrays, under
 from secure_dbfed.runs.folder import DAMAGED, RunFolder
+from secure_dbfed.runs.learner import FROZEN
 from secure_dbfed.runs.results import describe_task
 
 _log = logging.getLogger(__name__)
@@ -55,17 +59,29 @@ class Run:
     ) -> np.ndarray:
         """One label for each row of a file, a data frame or a tensor, in order.
 
-        Labels are text, unless all classes are whole numbers, or are True and False.
+        Labels are text, unless all classes are whole numbers, or are True and False. A run on
+        images also takes a folder of them, and gives None for an image that cannot be read.
         """
         spec, network = self._stored[1], self._network(client)
         if is_array(data):
             inputs = tensor_inputs("the data", data)
             return _typed(spec.classes).take(predict_classes(spec, network, inputs))
         table = self._read(data, encoding, decimal, sheet)
-        encoded = encode_inputs([table], self._schema, table.notes)
-        for note in table.notes:
+        readable, notes = np.ones(len(table), bool), list(table.notes)
+        if spec.images:
+            encoded: Inputs
+            encoded, readable, skipped = images_to_predict(table, **spec.images.model_dump())
+            notes += skipped
+        else:
+            encoded = encode_inputs([table], self._schema, notes)
+        for note in notes:
             _log.warning("%s", note)
-        return _typed(spec.classes).take(predict_classes(spec, network, encoded))
+        labels = _typed(spec.classes).take(predict_classes(spec, network, encoded))
+        if readable.all():
+            return labels
+        in_order = np.full(len(table), None, object)
+        in_order[readable] = labels.tolist()
+        return in_order
 
     def evaluate(
         self,
@@ -88,7 +104,10 @@ class Run:
         else:
             table = self._read(data, encoding, decimal, sheet)
             schema = with_groups_of(table, self._schema)
-            examples, _ = labelled_examples([table], schema, notices)
+            if spec.images:
+                examples = labelled_images(table, schema, notices, **spec.images.model_dump())
+            else:
+                examples, _ = labelled_examples([table], schema, notices)
             groups, name, rows = group_names(schema), Path(table.name).name, len(table)
             for note in (*table.notes, *notices.private):
                 _log.warning("%s", note)
@@ -128,22 +147,38 @@ class Run:
     def _read(
         self, data: Any, encoding: str | None, decimal: str | None, sheet: str | None
     ) -> Table:
+        images = self._stored[1].images
+        if images and isinstance(data, str | Path) and names_images(Path(data)):
+            return folder_table(Path(data), images.column)
         return read_table(data, ReadOptions(encoding, decimal, sheet, self._schema.names))
 
     def _network(self, client: str | int | None) -> nn.Module:
-        arrays, spec = self._stored
+        stored, spec = self._stored
+        arrays = {name: values for name, values in stored.items() if "/" not in name}
         if spec.clients:
-            arrays = under(f"client-{_client_number(spec, client)}", arrays)
+            arrays = under(f"client-{_client_number(spec, client)}", stored)
         elif client is not None:
             raise InputError("This run has one model for all clients. Leave out --client.")
         with torch.random.fork_rng([]):
             network = spec.build(self._model)
+            backbone = resnet_backbone(spec.network, "locked") if spec.frozen_backbone else None
         try:
-            network.load_state_dict({name: torch.from_numpy(v) for name, v in arrays.items()})
+            _fill(network, arrays)
+            if backbone:
+                network = nn.Sequential(_fill(backbone, under(FROZEN, stored)), network)
         except RuntimeError as error:
             remedy = DAMAGED if self._model is None else "Pass the model that it was trained with."
             raise InputError(f"{self._folder.model} does not fit the network. {remedy}") from error
         return network.to(choose_device(self._device))
+
+
+def names_images(path: Path) -> bool:
+    return path.is_dir() or path.suffix.lower() in Image.registered_extensions()
+
+
+def _fill(network: nn.Module, arrays: Arrays) -> nn.Module:
+    network.load_state_dict({name: torch.from_numpy(values) for name, values in arrays.items()})
+    return network
 
 
 def _client_number(spec: ModelSpec, client: str | int | None) -> int:

@@ -8,15 +8,22 @@ from typing import Any
 
 from secure_dbfed.data import adult
 from secure_dbfed.data.examples import Dataset
+from secure_dbfed.data.images.dataset import (
+    PATH_COLUMN,
+    find_image_column,
+    image_dataset,
+    named_dataset,
+)
 from secure_dbfed.data.preparation import ColumnChoices
 from secure_dbfed.data.reading import ReadOptions, read_table
 from secure_dbfed.data.schema import Schema
+from secure_dbfed.data.spelling import name_key
 from secure_dbfed.data.tabular import Split, tabular_dataset
 from secure_dbfed.data.tensors import is_triple, tensor_dataset
 from secure_dbfed.errors import InputError
 from secure_dbfed.models.custom import CustomModel
 from secure_dbfed.runs.config import TrainConfig
-from secure_dbfed.runs.defaults import DEFAULT_CLIENTS
+from secure_dbfed.runs.defaults import DEFAULT_CLIENTS, image_size
 
 
 @dataclass(frozen=True)
@@ -28,42 +35,81 @@ class Supplied:
     model: CustomModel | None = None
 
 
-def load_dataset(config: TrainConfig, supplied: Supplied, schema: Schema | None = None) -> Dataset:
-    """`schema` is a run's own, which then replaces the config's."""
+def load_dataset(
+    config: TrainConfig, supplied: Supplied, schema: Schema | None = None
+) -> tuple[TrainConfig, Dataset]:
+    """The rows, and the config with what they settle. A run's own `schema` replaces the config's."""
     if schema is None and config.schema_file:
         schema = Schema.read(config.schema_file)
     if supplied.data is not None and (config.data or config.dataset):
         raise InputError("The data is given twice. Leave it out of the config, or omit data=.")
     test = config.test if supplied.test is None else supplied.test
-    if supplied.data is None and not config.data:
-        name, sites, test = "adult", {"adult": adult.TRAIN}, adult.TEST if test is None else test
-        schema = schema or Schema.read(adult.SCHEMA)
-    elif config.dataset:
-        raise InputError(f"--dataset {config.dataset} is embedded. Leave out it or --data.")
-    else:
-        sites = name_sites(config.data if supplied.data is None else supplied.data)
-        name = ", ".join(path.name for path in config.data) or "given in Python"
-
-    if len(sites) > 1 and config.partition != "iid":
-        raise InputError("Each --data file is already a client. Leave out --partition.")
     split = Split(config.clients or DEFAULT_CLIENTS, config.alpha, config.seed)
-    if all(map(is_triple, sites.values())):
-        if config.partition_column:
-            raise InputError("Tensors have no columns. Pass one triple for each client instead.")
-        dataset = tensor_dataset(sites, test, config.positive_label, split)
+    if config.dataset in (None, "adult"):
+        dataset, column = _from_sources(config, supplied.data, test, schema, split)
+    elif (
+        len(config.data) > 1
+        or test is not None
+        or config.schema_file
+        or config.image_column not in (None, PATH_COLUMN)
+    ):
+        raise InputError(
+            f"--dataset {config.dataset} has its own columns and test rows. Give one --data folder, "
+            "and leave out --test, --schema and --image-column."
+        )
     else:
-        options = read_options(config, schema)
-        tables = {site: read_table(source, options, site) for site, source in sites.items()}
-        test_table = None if test is None else read_table(test, options, "the test data")
-        if test is adult.TEST and test_table:
-            test_table.notes.clear()  # its first line is a comment, which is no news to anyone
-        dataset = tabular_dataset(name, tables, test_table, schema, column_choices(config), split)
+        root, choices = config.data[0] if config.data else None, column_choices(config)
+        column, dataset = (
+            PATH_COLUMN,
+            named_dataset(
+                config.dataset,
+                root,
+                choices,
+                split,
+                size=image_size(config),
+                all_races=config.all_races,
+            ),
+        )
     if config.clients not in (None, len(dataset.clients)):
         raise InputError(
             f"--clients is {config.clients}, but the data itself names {len(dataset.clients)} "
             "clients. Leave out --clients."
         )
-    return dataset
+    if column is None:
+        return config, dataset
+    return config.changed(image_column=column, image_size=dataset.test.inputs.shape[-1]), dataset
+
+
+def _from_sources(
+    config: TrainConfig, data: Any, test: Any, schema: Schema | None, split: Split
+) -> tuple[Dataset, str | None]:
+    """The rows, and the column of image paths if there is one."""
+    if data is None and not config.data:
+        name, sites, test = "adult", {"adult": adult.TRAIN}, adult.TEST if test is None else test
+        schema = schema or Schema.read(adult.SCHEMA)
+    elif config.dataset:
+        raise InputError(f"--dataset {config.dataset} is embedded. Leave out it or --data.")
+    else:
+        sites = name_sites(config.data if data is None else data)
+        name = ", ".join(path.name for path in config.data) or "given in Python"
+
+    if len(sites) > 1 and config.partition != "iid":
+        raise InputError("Each --data file is already a client. Leave out --partition.")
+    if all(map(is_triple, sites.values())):
+        if config.partition_column:
+            raise InputError("Tensors have no columns. Pass one triple for each client instead.")
+        return tensor_dataset(sites, test, config.positive_label, split), None
+
+    options = read_options(config, schema)
+    tables = {site: read_table(source, options, site) for site, source in sites.items()}
+    test_table = None if test is None else read_table(test, options, "the test data")
+    if test is adult.TEST and test_table:
+        test_table.notes.clear()  # its first line is a comment, which is no news to anyone
+    arguments = name, tables, test_table, schema, column_choices(config), split
+    column = config.image_column or find_image_column(next(iter(tables.values())))
+    if column is None or name_key(column) in map(name_key, config.drop):
+        return tabular_dataset(*arguments), None
+    return image_dataset(*arguments, column=column, size=image_size(config)), column
 
 
 def read_options(config: TrainConfig, schema: Schema | None) -> ReadOptions:

@@ -15,6 +15,7 @@ from secure_dbfed.federation.site import Site
 from secure_dbfed.models.classifier import CUSTOM, ModelSpec
 from secure_dbfed.models.custom import CustomModel
 from secure_dbfed.models.devices import choose_device
+from secure_dbfed.privacy.guard import PrivacyGuard
 from secure_dbfed.privacy.ledger import Ledger
 from secure_dbfed.progress import showing_progress, track
 from secure_dbfed.runs import assembly
@@ -22,12 +23,16 @@ from secure_dbfed.runs.checkpoint import NOT_STARTED, restore_checkpoint, save_c
 from secure_dbfed.runs.config import ConfigLike, TrainConfig, option, settings_of
 from secure_dbfed.runs.defaults import resolve
 from secure_dbfed.runs.folder import DAMAGED, GUIDE, Manifest, RunFolder, fresh_path
+from secure_dbfed.runs.learner import Learner, learner_of
 from secure_dbfed.runs.results import write_results
 from secure_dbfed.runs.run import Run, load
 from secure_dbfed.runs.sources import Supplied, load_dataset
 from secure_dbfed.storage import parse_document, to_json, write_atomically
 
 _log = logging.getLogger(__name__)
+
+# They affect neither the model nor the privacy plan.
+_MAY_CHANGE = {"device", "micro_batch_size", "key"}
 
 
 def train(
@@ -53,7 +58,7 @@ def train(
         RunFolder(Path(out)).require_unused()
     supplied = Supplied(data, test, model)
     with showing_progress(progress):
-        dataset = load_dataset(stated, supplied)
+        stated, dataset = load_dataset(stated, supplied)
         for warning in dataset.notices.private:
             _log.warning("%s", warning)
         folder = RunFolder(fresh_path(stated.method) if out is None else Path(out))
@@ -72,7 +77,7 @@ def resume(
 ) -> Run:
     """Finish an interrupted run. Pass the `data`, `test` and `model` that it began with.
 
-    `config` may choose another device. Any other change is refused.
+    `config` may choose another device, micro-batch size or key. Any other change is refused.
     """
     folder = RunFolder(Path(path))
     manifest = folder.read_manifest()
@@ -90,35 +95,32 @@ def resume(
 
 def _start(folder: RunFolder, stated: TrainConfig, dataset: Dataset, supplied: Supplied) -> None:
     client_rows = [len(rows) for rows in dataset.clients.values()]
-    config = resolve(stated, client_rows)
-    spec = assembly.spec_of(config, dataset)
-    trainer = assembly.trainer_of(config, spec, supplied.model)
+    config = resolve(stated, client_rows, images=len(dataset.test.inputs.shape) == 3)
+    learner = learner_of(config, assembly.spec_of(config, dataset), supplied.model)
     plans = assembly.plans_of(config, client_rows)
     manifest = Manifest(
         settings=config.settings(),
         data_fingerprint=dataset.fingerprint(),
         data_in_python=supplied.data is not None or supplied.test is not None,
-        model=spec.model_dump(mode="json"),
+        model=learner.spec.model_dump(mode="json"),
         warnings=dataset.notices.warnings,
         private_warnings=dataset.notices.private,
         not_covered=dataset.notices.not_covered,
     )
-    # Nothing is written until every check above has passed.
+    method = assembly.method_of(config)
+    sites = assembly.sites_of(dataset, method, learner, PlainSealer())
+    # Nothing is written until every check and every slow preparation above has passed.
     with folder.locked():
         folder.require_unused()
-        ledgers = [
-            Ledger.create(folder.ledger(index), name, plan)
-            for index, (name, plan) in enumerate(zip(dataset.clients, plans, strict=False))
-        ]
-        method = assembly.method_of(config)
-        sites = assembly.sites_of(dataset, spec, method, trainer, PlainSealer(), ledgers)
+        for site, plan in zip(sites, plans, strict=False):
+            site.guard = PrivacyGuard(Ledger.create(folder.ledger(site.index), site.name, plan))
         save_checkpoint(folder.checkpoint, sites, NOT_STARTED)
         write_atomically(folder.path / "README.txt", GUIDE)
         write_atomically(folder.config, config.to_toml())
         if dataset.schema:
             write_atomically(folder.schema, dataset.schema.to_toml())
         write_atomically(folder.manifest, to_json(manifest.model_dump()))
-        _run(folder, config, dataset, sites, NOT_STARTED, [])
+        _run(folder, config, dataset, learner, sites, NOT_STARTED, [])
 
 
 def reload_dataset(
@@ -128,7 +130,7 @@ def reload_dataset(
     if manifest.data_in_python and supplied.data is None and supplied.test is None:
         raise InputError("This run's data was given in Python. Pass the same data= there again.")
     schema = Schema.read(folder.schema) if folder.schema.exists() else None
-    dataset = load_dataset(config, supplied, schema)
+    _, dataset = load_dataset(config, supplied, schema)
     if dataset.fingerprint() != manifest.data_fingerprint:
         raise InputError(
             f"The data or the schema has changed since the run in {folder.path} began. "
@@ -144,30 +146,40 @@ def _continue(
     dataset = reload_dataset(folder, config, manifest, supplied)
     private = config.dp_epsilon is not None
     ledgers = [Ledger(folder.ledger(i)) for i in range(len(dataset.clients)) if private]
-    for ledger, name in zip(ledgers, dataset.clients, strict=False):
-        plan = ledger.plan
-        if (ledger.client, plan.epsilon, plan.delta) != (name, config.dp_epsilon, config.dp_delta):
-            raise InputError(f"The ledger of {name} belongs to another plan. {DAMAGED}")
     spec = parse_document(manifest.model, ModelSpec, str(folder.manifest), DAMAGED)
-    trainer = assembly.trainer_of(config, spec, supplied.model)
-    method = assembly.method_of(config)
-    sites = assembly.sites_of(dataset, spec, method, trainer, PlainSealer(), ledgers)
+    learner = learner_of(config, spec, supplied.model)
+    sites = assembly.sites_of(dataset, assembly.method_of(config), learner, PlainSealer())
+    for site, ledger in zip(sites, ledgers, strict=False):
+        if ledger.client != site.name or not assembly.follows(
+            ledger.plan, config, len(site.examples)
+        ):
+            raise InputError(f"The ledger of {site.name} belongs to another plan. {DAMAGED}")
+        site.guard = PrivacyGuard(ledger)
     checkpoint = restore_checkpoint(folder.checkpoint, sites)
     # A round that any client paid for may have been seen, so it is never run again.
     paid = {round_ for ledger in ledgers for round_ in ledger.trained_rounds()}
     lost = [round_ for round_ in paid if round_ > checkpoint.round]
-    _run(folder, config, dataset, sites, checkpoint.round, sorted({*checkpoint.forfeited, *lost}))
+    _run(
+        folder,
+        config,
+        dataset,
+        learner,
+        sites,
+        checkpoint.round,
+        sorted({*checkpoint.forfeited, *lost}),
+    )
 
 
 def _run(
     folder: RunFolder,
     config: TrainConfig,
     dataset: Dataset,
+    learner: Learner,
     sites: Sequence[Site],
     finished: int,
     forfeited: Sequence[int],
 ) -> None:
-    method, rounds = assembly.method_of(config), assembly.schedule_of(config).rounds
+    method, rounds = assembly.method_of(config), learner.trainer.schedule.rounds
     coordinator = Coordinator(InProcess(sites), PlainAdder())
     remaining = [r for r in range(max(finished, 0) + 1, rounds + 1) if r not in forfeited]
     try:
@@ -181,7 +193,7 @@ def _run(
             save_checkpoint(folder.checkpoint, sites, round_, forfeited)
         for exchange in method.closing:
             coordinator.exchange(exchange.name, rounds + 1)
-        write_results(folder, config, dataset, sites, forfeited)
+        write_results(folder, config, dataset, learner, sites, forfeited)
     except KeyboardInterrupt as interruption:
         interruption.add_note(f"Continue with: secure-dbfed train --resume {folder.path}")
         raise
@@ -190,5 +202,5 @@ def _run(
 def _require_same(settled: TrainConfig, other: TrainConfig, what: str) -> None:
     before, after = settled.settings(), other.settings()
     changed = [n for n in sorted(before.keys() | after.keys()) if before.get(n) != after.get(n)]
-    if names := [option(name) for name in changed if name != "device"]:
+    if names := [option(name) for name in changed if name not in _MAY_CHANGE]:
         raise InputError(f"{what} {listing(names)}. Undo that, or start a new run.")
