@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import typer
 
-from secure_dbfed.cli import evaluate, predict, report, schema, train
+from secure_dbfed.cli import evaluate, keygen, predict, report, schema, train
 from secure_dbfed.cli.output import handling_failures
 
 app = typer.Typer(
@@ -23,6 +23,7 @@ _COMMANDS: list[Callable[..., None]] = [
     evaluate.evaluate,
     report.report,
     schema.schema,
+    keygen.keygen,
 ]
 for command in _COMMANDS:
     app.command(cls=train.TrainCommand if command is train.train else None)(

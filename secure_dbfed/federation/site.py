@@ -48,6 +48,7 @@ class Exchange:
     name: str
     contribute: Callable[["Site", int], Payload]
     absorb: Callable[[Consensus, Payload], None] = keep_sums
+    share: Callable[["Site"], float] = lambda site: 1.0  # the weight that is in a contribution
 
 
 @dataclass
@@ -67,7 +68,8 @@ class Site:
         exchange = self.exchanges[step.exchange]
         if step.phase == "send":
             values = exchange.contribute(self, step.round)
-            return self.sealer.seal(values, topic=step.topic, client=self.index)
+            share = exchange.share(self)
+            return self.sealer.seal(values, topic=step.topic, client=self.index, share=share)
         if self.consensus.last_topic != step.topic:
             exchange.absorb(self.consensus, self.sealer.open(payload, topic=step.topic))
             self.consensus.last_topic = step.topic

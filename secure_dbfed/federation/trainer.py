@@ -30,6 +30,8 @@ from secure_dbfed.privacy.plan import steps_per_epoch
 # Sound training stays orders of magnitude below both.
 _LARGEST_LOSS = 1e3
 _LARGEST_CHANGE = 1e3
+
+_ADAM_BETAS = (0.9, 0.999)
 _MOST_ROW_GRADIENT_VALUES = 2**28
 
 
@@ -46,6 +48,18 @@ class Schedule:
 
     def steps(self, rows: int) -> int:
         return self.local_epochs * steps_per_epoch(rows, self.batch_size)
+
+    def largest_change(self, rows: int) -> float | None:
+        """How far a round can move any one weight, whatever the data. SGD has no such bound.
+
+        By Cauchy–Schwarz, Adam's mean gradient over the root of its mean square is bounded at
+        every step. Rounding to the nearest float can at most double a step.
+        """
+        if self.optimizer != "adam":
+            return None
+        (first, second), step = _ADAM_BETAS, np.arange(1, self.steps(rows) + 1)
+        spread = np.cumsum((first**2 / second) ** (step - 1)) * (1 - second**step) / (1 - second)
+        return 2 * self.lr * float(np.sum((1 - first) / (1 - first**step) * np.sqrt(spread)))
 
     def rate(self, round_: int, share_done: float) -> float:
         if self.lr_schedule == "constant":
@@ -166,7 +180,8 @@ class Trainer:
         return rows
 
     def _fresh_optimizer(self) -> torch.optim.Optimizer:
-        kind = torch.optim.Adam if self.schedule.optimizer == "adam" else torch.optim.SGD
+        adam = partial(torch.optim.Adam, betas=_ADAM_BETAS)
+        kind = adam if self.schedule.optimizer == "adam" else torch.optim.SGD
         decay = self.schedule.weight_decay
         return kind(self._parameters, lr=self.schedule.lr, weight_decay=decay, fused=True)
 

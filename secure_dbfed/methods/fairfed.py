@@ -19,7 +19,8 @@ CONFUSION = "confusion-counts"
 CELLS = "reweighing-counts"
 
 
-def fairfed(*, rounds: int, beta: float = 1.0, reweigh: bool = True) -> Method:
+def fairfed(*, rounds: int, beta: float = 1.0, reweigh: bool = True, fewest: int = 1) -> Method:
+    """`fewest` is how many clients must have some weight in a round."""
     releases = [SideRelease(CONFUSION, count=rounds, share=0.1)]
     if reweigh:
         releases.append(SideRelease(CELLS, count=1, share=0.02))
@@ -29,7 +30,12 @@ def fairfed(*, rounds: int, beta: float = 1.0, reweigh: bool = True) -> Method:
             Exchange(CONFUSION, _count_confusion),
             Exchange("gap-distance", _send_distance),
             Exchange("client-weight", partial(_send_weight, beta=beta)),
-            Exchange("update", partial(_send_update, reweigh=reweigh), apply_update),
+            Exchange(
+                "update",
+                partial(_send_update, reweigh=reweigh, fewest=fewest),
+                apply_update,
+                partial(_share, fewest=fewest),
+            ),
         ),
         closing=(EVALUATION,),
         side_releases=tuple(releases),
@@ -82,15 +88,24 @@ def _send_weight(site: Site, round_: int, *, beta: float) -> Payload:
     before = site.memory.get("weight", np.array([row_share(site)]))
     excess = site.memory["distance"] - sums["distance"] / sums["clients"]
     site.memory["weight"] = np.maximum(0.0, before - beta * excess)
-    return {"weight": site.memory["weight"]}
+    return {
+        "weight": site.memory["weight"],
+        "weighted": (site.memory["weight"] > 0).astype(np.int64),
+    }
 
 
-def _send_update(site: Site, round_: int, *, reweigh: bool) -> Payload:
+def _share(site: Site, *, fewest: int) -> float:
+    sums = site.consensus.sums
+    if sums["weighted"][0] < fewest:  # such a sum would show those few clients' updates
+        return row_share(site)
+    return float(site.memory["weight"][0] / sums["weight"][0])
+
+
+def _send_update(site: Site, round_: int, *, reweigh: bool, fewest: int) -> Payload:
     cell_weights = None
     if reweigh:  # always as round 0, so the ledger repeats its first answer
         shape = site.consensus.spec.vocabulary.shape
         exact = count_cells(shape, site.examples.groups, site.examples.labels)
         counts, variance = site.release(CELLS, 0, exact)
         cell_weights = reweighing(counts, np.sqrt(variance))
-    share = float(site.memory["weight"][0] / site.consensus.sums["weight"][0])
-    return weighted_update(site, round_, share, cell_weights)
+    return weighted_update(site, round_, _share(site, fewest=fewest), cell_weights)

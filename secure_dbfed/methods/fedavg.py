@@ -8,6 +8,10 @@ from secure_dbfed.methods.evaluation import EVALUATION
 from secure_dbfed.methods.method import Method
 
 
+def update_name(weight: str) -> str:
+    return f"update/{weight}"
+
+
 def row_share(site: Site) -> float:
     return len(site.examples) / int(site.consensus.sums["rows"][0])
 
@@ -19,12 +23,12 @@ def weighted_update(
     change = site.train(site.consensus.weights, round_, cell_weights)
     for values in change.values():
         values *= share
-    return change
+    return {update_name(name): values for name, values in change.items()}
 
 
 def apply_update(consensus: Consensus, total: Payload) -> None:
     for name, values in consensus.weights.items():
-        values += total[name]
+        values += total[update_name(name)]
 
 
 def _count_rows(site: Site, round_: int) -> Payload:
@@ -32,7 +36,9 @@ def _count_rows(site: Site, round_: int) -> Payload:
 
 
 ROWS = Exchange("rows", _count_rows)
-UPDATE = Exchange("update", lambda site, r: weighted_update(site, r, row_share(site)), apply_update)
+UPDATE = Exchange(
+    "update", lambda site, r: weighted_update(site, r, row_share(site)), apply_update, row_share
+)
 
 
 def fedavg() -> Method:

@@ -1,29 +1,29 @@
-"""Put the independent choices together: method, network, privacy and aggregation."""
+"""What a config means: its method, its model and its privacy plans."""
 
 from collections.abc import Sequence
 
-import numpy as np
-
-from secure_dbfed.aggregation.base import Sealer
 from secure_dbfed.data.examples import Dataset
-from secure_dbfed.federation.site import Consensus, Site
 from secure_dbfed.methods.dbfed import dbfed
 from secure_dbfed.methods.fairfed import fairfed
 from secure_dbfed.methods.fedavg import fedavg
 from secure_dbfed.methods.local import local
 from secure_dbfed.methods.method import Method
 from secure_dbfed.models.classifier import ImageSpec, ModelSpec
-from secure_dbfed.models.weights import get_weights
 from secure_dbfed.privacy.plan import PrivacyPlan, make_plans
 from secure_dbfed.privacy.release import DP_SGD
 from secure_dbfed.runs.config import TrainConfig
-from secure_dbfed.runs.learner import Learner, schedule_of
+from secure_dbfed.runs.learner import schedule_of
 
 
 def method_of(config: TrainConfig) -> Method:
     if config.method == "fairfed":
         rounds = schedule_of(config).rounds
-        return fairfed(rounds=rounds, beta=config.fairfed_beta, reweigh=config.reweigh)
+        return fairfed(
+            rounds=rounds,
+            beta=config.fairfed_beta,
+            reweigh=config.reweigh,
+            fewest=config.fewest_sites or 1,
+        )
     return {"dbfed": dbfed, "fedavg": fedavg, "local": local}[config.method]()
 
 
@@ -75,32 +75,3 @@ def follows(plan: PrivacyPlan, config: TrainConfig, rows: int) -> bool:
         and plan.clip_norm == config.dp_clip_norm
         and {release.what: release.count for release in plan.releases} == counts
     )
-
-
-def held_test_rows(dataset: Dataset) -> list[np.ndarray]:
-    """The test rows that each simulated site holds."""
-    return np.array_split(np.arange(len(dataset.test)), len(dataset.clients))
-
-
-def sites_of(
-    dataset: Dataset,
-    method: Method,
-    learner: Learner,
-    sealer: Sealer,
-) -> list[Site]:
-    consensus = Consensus(learner.spec, get_weights(learner.trainer.network))
-    test = learner.prepare(dataset.test)
-    clients = zip(dataset.clients.items(), held_test_rows(dataset), strict=True)
-    return [
-        Site(
-            name=name,
-            index=index,
-            examples=learner.prepare(rows),
-            test=test.select(test_rows),
-            trainer=learner.trainer,
-            consensus=consensus,
-            sealer=sealer,
-            exchanges=method.exchanges,
-        )
-        for index, ((name, rows), test_rows) in enumerate(clients)
-    ]

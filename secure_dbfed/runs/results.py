@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from secure_dbfed.data.examples import Dataset, Examples
+from secure_dbfed.data.examples import Examples
 from secure_dbfed.errors import listing
 from secure_dbfed.fairness.assessment import assess, average
 from secure_dbfed.fairness.confusion import count_confusion
@@ -15,9 +15,10 @@ from secure_dbfed.models.classifier import ModelSpec
 from secure_dbfed.models.weights import set_weights
 from secure_dbfed.reporting.privacy import privacy_section, privacy_warnings
 from secure_dbfed.runs.arrays import Arrays, prefixed, write_arrays
-from secure_dbfed.runs.config import TrainConfig
+from secure_dbfed.runs.encryption import encryption_section, encryption_warnings
 from secure_dbfed.runs.folder import RunFolder
 from secure_dbfed.runs.learner import Learner
+from secure_dbfed.runs.simulation import Simulation
 from secure_dbfed.storage import to_csv, to_json, write_atomically
 
 _REPORTED_SETTINGS = {
@@ -37,29 +38,23 @@ _REPORTED_SETTINGS = {
 }
 
 
-def write_results(
-    folder: RunFolder,
-    config: TrainConfig,
-    dataset: Dataset,
-    learner: Learner,
-    sites: Sequence[Site],
-    forfeited: Sequence[int],
-) -> None:
-    consensus, trainer, test = sites[0].consensus, sites[0].trainer, dataset.test
-    spec = consensus.spec
+def write_results(folder: RunFolder, simulation: Simulation, forfeited: Sequence[int]) -> None:
+    config, dataset, sites = simulation.config, simulation.dataset, simulation.sites
+    consensus, learner, test = simulation.consensus, simulation.learner, simulation.test
+    spec, trainer, ledgers = consensus.spec, learner.trainer, simulation.ledgers
     if spec.clients:
-        model, predictions, assessment = _local_results(learner.prepare(test), learner, sites)
+        model, predictions, assessment = _local_results(test, learner, sites)
     else:
         set_weights(trainer.network, consensus.weights)
         model = learner.trained_state()
         predictions = {"prediction": np.concatenate([s.memory["test_predictions"] for s in sites])}
         assessment = assess(consensus.sums["test_counts"], spec.vocabulary)
 
-    ledgers = [site.guard.ledger for site in sites if site.guard]
     engine = trainer.clipper.name if trainer.clipper else None
     warnings = [
         *dataset.notices.warnings,
         *privacy_warnings(ledgers, forfeited),
+        *encryption_warnings(config),
         *_slice_warnings(spec),
         *assessment.pop("warnings"),
     ]
@@ -69,7 +64,7 @@ def write_results(
         **describe_task(spec),
         **assessment,
         "privacy": privacy_section(ledgers, dataset.notices.not_covered, engine),
-        "encryption": None,
+        "encryption": encryption_section(config, simulation.meter),
         "data": {
             "name": dataset.name,
             "target": dataset.schema.target if dataset.schema else None,

@@ -148,7 +148,7 @@ class Run:
         self, data: Any, encoding: str | None, decimal: str | None, sheet: str | None
     ) -> Table:
         images = self._stored[1].images
-        if images and isinstance(data, str | Path) and names_images(Path(data)):
+        if images and isinstance(data, str | Path) and _names_images(Path(data)):
             return folder_table(Path(data), images.column)
         return read_table(data, ReadOptions(encoding, decimal, sheet, self._schema.names))
 
@@ -172,7 +172,7 @@ class Run:
         return network.to(choose_device(self._device))
 
 
-def names_images(path: Path) -> bool:
+def _names_images(path: Path) -> bool:
     return path.is_dir() or path.suffix.lower() in Image.registered_extensions()
 
 

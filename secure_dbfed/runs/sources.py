@@ -38,7 +38,7 @@ class Supplied:
 def load_dataset(
     config: TrainConfig, supplied: Supplied, schema: Schema | None = None
 ) -> tuple[TrainConfig, Dataset]:
-    """The rows, and the config with what they settle. A run's own `schema` replaces the config's."""
+    """The rows, and the config with what they settle. `schema` replaces the config's."""
     if schema is None and config.schema_file:
         schema = Schema.read(config.schema_file)
     if supplied.data is not None and (config.data or config.dataset):
@@ -54,8 +54,8 @@ def load_dataset(
         or config.image_column not in (None, PATH_COLUMN)
     ):
         raise InputError(
-            f"--dataset {config.dataset} has its own columns and test rows. Give one --data folder, "
-            "and leave out --test, --schema and --image-column."
+            f"--dataset {config.dataset} has its own columns and test rows. Give one --data "
+            "folder, and leave out --test, --schema and --image-column."
         )
     else:
         root, choices = config.data[0] if config.data else None, column_choices(config)

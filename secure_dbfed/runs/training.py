@@ -6,16 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from secure_dbfed.aggregation.plain import PlainAdder, PlainSealer
 from secure_dbfed.data.examples import Dataset, Notices
 from secure_dbfed.data.schema import Schema
 from secure_dbfed.errors import InputError, listing
-from secure_dbfed.federation.coordinator import Coordinator, InProcess
-from secure_dbfed.federation.site import Site
 from secure_dbfed.models.classifier import CUSTOM, ModelSpec
 from secure_dbfed.models.custom import CustomModel
 from secure_dbfed.models.devices import choose_device
-from secure_dbfed.privacy.guard import PrivacyGuard
 from secure_dbfed.privacy.ledger import Ledger
 from secure_dbfed.progress import showing_progress, track
 from secure_dbfed.runs import assembly
@@ -23,9 +19,9 @@ from secure_dbfed.runs.checkpoint import NOT_STARTED, restore_checkpoint, save_c
 from secure_dbfed.runs.config import ConfigLike, TrainConfig, option, settings_of
 from secure_dbfed.runs.defaults import resolve
 from secure_dbfed.runs.folder import DAMAGED, GUIDE, Manifest, RunFolder, fresh_path
-from secure_dbfed.runs.learner import Learner, learner_of
 from secure_dbfed.runs.results import write_results
 from secure_dbfed.runs.run import Run, load
+from secure_dbfed.runs.simulation import Simulation
 from secure_dbfed.runs.sources import Supplied, load_dataset
 from secure_dbfed.storage import parse_document, to_json, write_atomically
 
@@ -96,31 +92,29 @@ def resume(
 def _start(folder: RunFolder, stated: TrainConfig, dataset: Dataset, supplied: Supplied) -> None:
     client_rows = [len(rows) for rows in dataset.clients.values()]
     config = resolve(stated, client_rows, images=len(dataset.test.inputs.shape) == 3)
-    learner = learner_of(config, assembly.spec_of(config, dataset), supplied.model)
+    simulation = Simulation(config, dataset, assembly.spec_of(config, dataset), supplied.model)
     plans = assembly.plans_of(config, client_rows)
     manifest = Manifest(
         settings=config.settings(),
         data_fingerprint=dataset.fingerprint(),
         data_in_python=supplied.data is not None or supplied.test is not None,
-        model=learner.spec.model_dump(mode="json"),
+        model=simulation.consensus.spec.model_dump(mode="json"),
         warnings=dataset.notices.warnings,
         private_warnings=dataset.notices.private,
         not_covered=dataset.notices.not_covered,
     )
-    method = assembly.method_of(config)
-    sites = assembly.sites_of(dataset, method, learner, PlainSealer())
     # Nothing is written until every check and every slow preparation above has passed.
     with folder.locked():
         folder.require_unused()
-        for site, plan in zip(sites, plans, strict=False):
-            site.guard = PrivacyGuard(Ledger.create(folder.ledger(site.index), site.name, plan))
-        save_checkpoint(folder.checkpoint, sites, NOT_STARTED)
+        named_plans = enumerate(zip(dataset.clients, plans, strict=False))
+        simulation.guard_with([Ledger.create(folder.ledger(i), *named) for i, named in named_plans])
+        save_checkpoint(folder.checkpoint, simulation.sites, NOT_STARTED)
         write_atomically(folder.path / "README.txt", GUIDE)
         write_atomically(folder.config, config.to_toml())
         if dataset.schema:
             write_atomically(folder.schema, dataset.schema.to_toml())
         write_atomically(folder.manifest, to_json(manifest.model_dump()))
-        _run(folder, config, dataset, learner, sites, NOT_STARTED, [])
+        _run(folder, simulation, NOT_STARTED, [])
 
 
 def reload_dataset(
@@ -147,15 +141,12 @@ def _continue(
     private = config.dp_epsilon is not None
     ledgers = [Ledger(folder.ledger(i)) for i in range(len(dataset.clients)) if private]
     spec = parse_document(manifest.model, ModelSpec, str(folder.manifest), DAMAGED)
-    learner = learner_of(config, spec, supplied.model)
-    sites = assembly.sites_of(dataset, assembly.method_of(config), learner, PlainSealer())
-    for site, ledger in zip(sites, ledgers, strict=False):
-        if ledger.client != site.name or not assembly.follows(
-            ledger.plan, config, len(site.examples)
-        ):
-            raise InputError(f"The ledger of {site.name} belongs to another plan. {DAMAGED}")
-        site.guard = PrivacyGuard(ledger)
-    checkpoint = restore_checkpoint(folder.checkpoint, sites)
+    for ledger, (name, rows) in zip(ledgers, dataset.clients.items(), strict=False):
+        if ledger.client != name or not assembly.follows(ledger.plan, config, len(rows)):
+            raise InputError(f"The ledger of {name} belongs to another plan. {DAMAGED}")
+    simulation = Simulation(config, dataset, spec, supplied.model)
+    simulation.guard_with(ledgers)
+    checkpoint = restore_checkpoint(folder.checkpoint, simulation.sites)
     # A round that any client paid for may have been seen, so it is never run again.
     paid = {round_ for ledger in ledgers for round_ in ledger.trained_rounds()}
     lost = [round_ for round_ in paid if round_ > checkpoint.round]
@@ -171,29 +162,21 @@ def _continue(
 
 
 def _run(
-    folder: RunFolder,
-    config: TrainConfig,
-    dataset: Dataset,
-    learner: Learner,
-    sites: Sequence[Site],
-    finished: int,
-    forfeited: Sequence[int],
+    folder: RunFolder, simulation: Simulation, finished: int, forfeited: Sequence[int]
 ) -> None:
-    method, rounds = assembly.method_of(config), learner.trainer.schedule.rounds
-    coordinator = Coordinator(InProcess(sites), PlainAdder())
+    method, sites = simulation.method, simulation.sites
+    rounds = simulation.learner.trainer.schedule.rounds
     remaining = [r for r in range(max(finished, 0) + 1, rounds + 1) if r not in forfeited]
+    simulation.keep_meter_in_checkpoints()
     try:
         if finished == NOT_STARTED:
-            for exchange in method.opening:
-                coordinator.exchange(exchange.name, 0)
+            simulation.perform(method.opening, 0)
             save_checkpoint(folder.checkpoint, sites, 0, forfeited)
         for round_ in track(remaining, "Training rounds", done=rounds - len(remaining)):
-            for exchange in method.each_round:
-                coordinator.exchange(exchange.name, round_)
+            simulation.perform(method.each_round, round_)
             save_checkpoint(folder.checkpoint, sites, round_, forfeited)
-        for exchange in method.closing:
-            coordinator.exchange(exchange.name, rounds + 1)
-        write_results(folder, config, dataset, learner, sites, forfeited)
+        simulation.perform(method.closing, rounds + 1)
+        write_results(folder, simulation, forfeited)
     except KeyboardInterrupt as interruption:
         interruption.add_note(f"Continue with: secure-dbfed train --resume {folder.path}")
         raise
