@@ -17,13 +17,22 @@ History = tuple[tuple[float, float, int], ...]
 # Calibration stops once ε is this share of the request, and never above the request.
 LEAST_SHARE_SPENT = 0.985
 
+# The accountant works in float64, and each release that it composes blurs δ by about 1e-16.
+# Left alone, that understates ε once δ is as small, so ten times the blur is set aside.
+_ROUNDING_PER_RELEASE = 1e-15
+
+# Orders near 1 matter where ε or δ is large.
+_RDP_ORDERS = [1.05, 1.1, 1.2, 1.35, 1.5, 2, 3, 4, 6, 8, 16, 32, 64]
+
 
 def epsilon_of(releases: Iterable[Release], delta: float, *, budget: float = 1.0) -> float:
-    """An upper bound on the ε of all `releases` together.
+    """An upper bound on the ε of all `releases` together, at a precision that suits `budget`."""
+    return _prv_epsilon(_history(releases), delta, accountant_error(budget))
 
-    The accountant adds its own error to the bound, so a small `budget` asks for a finer grid.
-    """
-    return _prv_epsilon(_history(releases), delta, min(0.01, budget / 20))
+
+def accountant_error(budget: float) -> float:
+    """The accountant adds its own error to the bound, so a small budget asks for a finer grid."""
+    return min(0.01, budget / 20)
 
 
 def calibrate(
@@ -35,15 +44,17 @@ def calibrate(
     aim = epsilon * (1 + LEAST_SHARE_SPENT) / 2
     for _ in range(60):
         noise = float(f"{noise:.5g}")
+        if noise in (too_little, too_much):  # no level is left between the two
+            break
         # PRV's grid grows with ε, so a wild guess is judged by the cheap and looser RDP.
         spent = _rdp_epsilon(_history(releases_at(noise)), delta)
-        if spent < 2 * epsilon + 1:
+        if spent < 3 * epsilon + 20:
             spent = epsilon_of(releases_at(noise), delta, budget=epsilon)
         if LEAST_SHARE_SPENT * epsilon <= spent <= epsilon:
             return noise
         too_little, too_much = (noise, too_much) if spent > epsilon else (too_little, noise)
         spent = max(spent, epsilon / 100)
-        if last is not None and last[0] != noise:  # ε is close to a power of the noise
+        if last is not None:  # ε is close to a power of the noise
             slope = min(-0.3, math.log(spent / last[1]) / math.log(noise / last[0]))
         last = noise, spent
         noise *= min(4.0, max(0.5, (aim / spent) ** (1 / slope)))
@@ -51,7 +62,7 @@ def calibrate(
             noise = math.sqrt(too_little * too_much)
     raise InputError(
         f"No noise level could be found for ε={epsilon:g} and δ={delta:g}. "
-        "Raise --dp-epsilon, or lower --dp-delta if it is large."
+        "Use a --dp-delta near 1e-5, or else a slightly different --dp-epsilon."
     )
 
 
@@ -76,18 +87,24 @@ def _rdp_epsilon(history: History, delta: float) -> float:
     accountant = RDPAccountant()
     accountant.history = list(history)
     with warnings.catch_warnings(action="ignore"):  # about its choice of orders
-        return float(accountant.get_epsilon(delta, alphas=[1.5, 2, 3, 4, 6, 8, 16, 32, 64]))
+        return float(accountant.get_epsilon(delta, alphas=_RDP_ORDERS))
 
 
 @lru_cache(maxsize=4096)
 def _prv_epsilon(history: History, delta: float, error: float) -> float:
     if not history:  # Opacus raises on an empty history
         return 0.0
+    blur = _ROUNDING_PER_RELEASE * sum(count for _, _, count in history)
+    if delta < 2 * blur:
+        raise InputError(
+            f"δ={delta:g} is too small for the privacy accountant, whose rounding would understate "
+            f"ε. Use a --dp-delta of at least {10.0 ** math.ceil(math.log10(2 * blur)):g}."
+        )
     accountant = PRVAccountant()
     accountant.history = list(history)
     try:
         with warnings.catch_warnings(action="ignore"):  # log(0) at a sample rate of 1
-            epsilon = float(accountant.get_epsilon(delta, eps_error=error))
+            epsilon = float(accountant.get_epsilon(delta - blur, eps_error=error))
         if not math.isfinite(epsilon):
             raise ValueError("the result is not finite")
     except (ValueError, RuntimeError) as fault:

@@ -14,6 +14,8 @@ from secure_dbfed.privacy.release import DP_SGD
 # From row numbers and a clip norm to the flat sum of those rows' clipped gradients.
 ClippedSum = Callable[[np.ndarray, float], Tensor]
 
+_NOISE_AT_ONCE = 2**20  # keeps the float64 copy of a large model small
+
 
 class PrivacyGuard:
     """Samples and noises by the ledger's plan, and charges the ledger first."""
@@ -51,9 +53,14 @@ class PrivacyGuard:
         for _ in range(self.plan.steps_per_round):
             sample = poisson_sample(self._generator, rows, step.sample_rate)
             total = clipped_sum(sample, self.plan.clip_norm)
-            noise = torch.from_numpy(self._generator.standard_normal(len(total), np.float32))
-            total.add_(
-                noise.to(total.device, non_blocking=True),
-                alpha=step.noise_multiplier * self.plan.clip_norm,
-            )
+            self._add_noise(total, step.noise_multiplier * self.plan.clip_norm)
             yield total.div_(step.sample_rate * rows)  # the expected size; the real one is secret
+
+    def _add_noise(self, total: Tensor, deviation: float) -> None:
+        """Add in float64, then round.
+
+        Float32 noise ends near 8 deviations, and its gaps would show in the low bits of the sum.
+        """
+        for part in total.split(_NOISE_AT_ONCE):
+            noise = torch.from_numpy(self._generator.standard_normal(len(part))).to(part.device)
+            part.copy_(noise.mul_(deviation).add_(part))

@@ -55,8 +55,8 @@ class Ledger:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._lock = FileLock(path.with_suffix(".lock"))
-        book = self._read()
-        self.client, self.plan = book.client, book.plan
+        self._last = _read(path)
+        self.client, self.plan = self._last.client, self._last.plan
 
     @classmethod
     def create(cls, path: Path, client: str, plan: PrivacyPlan) -> "Ledger":
@@ -110,13 +110,24 @@ class Ledger:
                 f"{charge.what}, so nothing was sent. More training needs a new run, whose ε "
                 "adds to this one's."
             )
-        _write(self._path, book.model_copy(update={"charges": (*book.charges, charge)}))
+        grown = book.model_copy(update={"charges": (*book.charges, charge)})
+        _write(self._path, grown)
+        self._last = grown
 
     def _read(self) -> _Book:
-        book = read_document(self._path, _Book, _REMEDY)
-        if book.checksum != book.digest():
-            raise InputError(f"The ledger {self._path} was changed or damaged. {_REMEDY}")
+        """Another process may have added to the file since, but none may have taken from it."""
+        book, seen = _read(self._path), self._last.charges
+        if (book.client, book.plan, book.charges[: len(seen)]) != (self.client, self.plan, seen):
+            raise InputError(f"The ledger {self._path} was replaced while in use. {_REMEDY}")
+        self._last = book
         return book
+
+
+def _read(path: Path) -> _Book:
+    book = read_document(path, _Book, _REMEDY)
+    if book.checksum != book.digest():
+        raise InputError(f"The ledger {path} was changed or damaged. {_REMEDY}")
+    return book
 
 
 def _write(path: Path, book: _Book) -> None:

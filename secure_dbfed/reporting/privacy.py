@@ -11,6 +11,7 @@ ALWAYS_NOT_COVERED = (
     "the split into test rows and clients: the promise starts from each client's training rows",
     "other runs on the same rows, including those that chose the settings: their ε adds up",
     "a person with several rows, who is protected only row by row",
+    "how long a client takes to answer, and whether its data is refused as malformed",
 )
 
 
@@ -19,7 +20,7 @@ def privacy_section(
 ) -> dict[str, Any] | None:
     if not ledgers:
         return None
-    from secure_dbfed.privacy.accounting import epsilon_of
+    from secure_dbfed.privacy.accounting import accountant_error, epsilon_of
 
     plan = ledgers[0].plan
     spent = [ledger.spent() for ledger in ledgers]
@@ -35,6 +36,7 @@ def privacy_section(
         "requested_epsilon": plan.epsilon,
         "unit": "one record, added or removed",
         "accountant": "Opacus PRV",
+        "accountant_error": accountant_error(plan.epsilon),
         "engine": engine,
         "clip_norm": plan.clip_norm,
         "not_covered": [*not_covered, *ALWAYS_NOT_COVERED],
