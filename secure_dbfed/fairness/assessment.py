@@ -8,7 +8,12 @@ import numpy as np
 
 from secure_dbfed.errors import listing
 from secure_dbfed.fairness import metrics
-from secure_dbfed.fairness.bootstrap import percentile_interval, proportion_interval, resample
+from secure_dbfed.fairness.bootstrap import (
+    fairness_intervals,
+    percentile_interval,
+    proportion_interval,
+    resample,
+)
 from secure_dbfed.fairness.confusion import Margins
 
 FEWEST_RELIABLE_ROWS = 30
@@ -35,10 +40,7 @@ def number(value: Any) -> float | None:
 def assess(counts: np.ndarray, names: Vocabulary) -> dict[str, Any]:
     margins, resampled = Margins.of(counts), resample(counts)
     values = metrics.fairness(margins, names.positive)
-    intervals = {
-        name: percentile_interval(draws) if np.isfinite(values[name]) else None
-        for name, draws in metrics.fairness(resampled, names.positive).items()
-    }
+    intervals = fairness_intervals(margins, resampled, names.positive)
     intervals["accuracy"] = percentile_interval(metrics.accuracy(resampled))
     truth = metrics.fairness(margins.with_perfect_predictions(), names.positive)
     return {
@@ -48,7 +50,11 @@ def assess(counts: np.ndarray, names: Vocabulary) -> dict[str, Any]:
         "intervals": {name: list(ends) if ends else None for name, ends in intervals.items()},
         "true_labels": {name: number(value) for name, value in truth.items()},
         "groups": _groups(margins, names),
-        "warnings": [*_collapse(margins, names), *_thin_cells(margins, names)],
+        "warnings": [
+            *_collapse(margins, names),
+            *_undefined(margins, names),
+            *_thin_cells(margins, names),
+        ],
     }
 
 
@@ -119,6 +125,19 @@ def _collapse(margins: Margins, names: Vocabulary) -> list[str]:
         return [
             "The model is no more accurate than always predicting the majority class "
             f"({actual.max():.3f})."
+        ]
+    return []
+
+
+def _undefined(margins: Margins, names: Vocabulary) -> list[str]:
+    """Say why a metric is missing, where its absence could be read as good news."""
+    if (margins.rows > 0).sum() < 2:
+        return ["Only one group has evaluated rows, so fairness cannot be measured."]
+    flawless = np.flatnonzero(margins.group_accuracy == 1)
+    if len(flawless) and metrics.accuracy(margins) < 1:
+        return [
+            "The skewed error ratio is infinite, and so is not shown: some groups have errors, "
+            f"and these have none: {listing(names.groups[group] for group in flawless)}."
         ]
     return []
 

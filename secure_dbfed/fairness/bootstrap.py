@@ -3,7 +3,8 @@
 import numpy as np
 from scipy.stats import beta
 
-from secure_dbfed.fairness.confusion import Margins
+from secure_dbfed.fairness import metrics
+from secure_dbfed.fairness.confusion import Margins, ratio
 
 RESAMPLES = 1000
 CONFIDENCE = 0.95
@@ -34,6 +35,47 @@ def percentile_interval(resampled: np.ndarray) -> tuple[float, float] | None:
         return None
     low, high = np.quantile(defined, [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2])
     return float(low), float(high)
+
+
+def fairness_intervals(
+    observed: Margins, resampled: Margins, positive: int
+) -> dict[str, tuple[float, float] | None]:
+    """Intervals that can reach "no difference between the groups".
+
+    Noise only ever inflates these metrics. That makes the upper percentile cautious, but the
+    lower one would call every fair model unfair. So the lower end is the observed value less
+    what noise alone produces, which the triangle inequality makes a bound.
+    """
+    values, noise = metrics.fairness(observed, positive), _noise(observed, resampled, positive)
+    intervals: dict[str, tuple[float, float] | None] = dict.fromkeys(values)
+    for name, draws in metrics.fairness(resampled, positive).items():
+        value, ends = float(values[name]), percentile_interval(draws)
+        if ends is None or not np.isfinite(value):
+            continue
+        chance = float(np.nanquantile(noise[name], CONFIDENCE))
+        if name == "skewed_error_ratio":
+            low = max(1.0, value / chance)
+        elif name.endswith("_variance"):
+            low = max(0.0, value**0.5 - chance**0.5) ** 2
+        else:
+            low = max(0.0, value - chance)
+        intervals[name] = min(low, value), max(ends[1], value)
+    return intervals
+
+
+def _noise(observed: Margins, resampled: Margins, positive: int) -> dict[str, np.ndarray]:
+    """Each metric, taken of how the resamples differ from what was observed."""
+    selection, true_positive, false_positive = (
+        drawn - seen for drawn, seen in zip(resampled.rates, observed.rates, strict=True)
+    )
+    errors = ratio(1 - resampled.group_accuracy, 1 - observed.group_accuracy)
+    shares = np.abs(resampled.group_shares - observed.group_shares)
+    with metrics.allowing_empty_cells():
+        return {
+            "skewed_error_ratio": metrics.largest_over_smallest(errors),
+            "bias_amplification": np.nanmean(shares.max(-2), -1),
+            **metrics.disparities(selection, true_positive, false_positive, positive),
+        }
 
 
 def proportion_interval(

@@ -61,3 +61,12 @@ class Margins:
     @property
     def false_positive_rates(self) -> np.ndarray:
         return ratio(self.predicted - self.correct, self.rows[..., None] - self.actual)
+
+    @property
+    def rates(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        return self.selection_rates, self.true_positive_rates, self.false_positive_rates
+
+    @property
+    def group_shares(self) -> np.ndarray:
+        """Each group's share of the rows predicted as a class."""
+        return ratio(self.predicted, self.predicted.sum(-2, keepdims=True))

@@ -4,6 +4,7 @@ Every function also works on a stack of tables, and gives NaN where a metric is 
 """
 
 import warnings
+from contextlib import AbstractContextManager
 
 import numpy as np
 
@@ -16,33 +17,48 @@ def accuracy(margins: Margins) -> np.ndarray:
 
 def fairness(margins: Margins, positive: int) -> dict[str, np.ndarray]:
     """With two classes the gaps are those of `positive`; with more, of the worst class."""
-    judged = [positive] if margins.actual.shape[-1] == 2 else slice(None)
-    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # all-NaN slices
-
-        def worst_gap(rates: np.ndarray) -> np.ndarray:
-            gaps = np.nanmax(rates, -2) - np.nanmin(rates, -2)
-            return np.asarray(np.nanmax(_if_compared(gaps, rates)[..., judged], -1))
-
-        def mean_variance(rates: np.ndarray) -> np.ndarray:
-            return np.asarray(np.nanmean(np.nanvar(rates, -2, ddof=1), -1))
-
-        errors = 1 - margins.group_accuracy
-        groups = (margins.rows > 0).sum(-1)
-        top_share = ratio(margins.predicted.max(-2), margins.predicted.sum(-2))
-        opportunity_gap = worst_gap(margins.true_positive_rates)
+    groups = (margins.rows > 0).sum(-1)
+    with allowing_empty_cells():
         values = {
             # The paper prints min/max, but its tables hold max/min.
-            "skewed_error_ratio": ratio(np.nanmax(errors, -1), np.nanmin(errors, -1)),
-            "equal_opportunity_variance": mean_variance(margins.true_positive_rates),
-            "bias_amplification": np.nanmean(top_share, -1) - 1 / groups,
-            "demographic_parity_variance": mean_variance(margins.selection_rates),
-            "demographic_parity_gap": worst_gap(margins.selection_rates),
-            "equal_opportunity_gap": opportunity_gap,
-            "equalized_odds_gap": np.maximum(
-                opportunity_gap, worst_gap(margins.false_positive_rates)
-            ),
+            "skewed_error_ratio": largest_over_smallest(1 - margins.group_accuracy),
+            "bias_amplification": np.nanmean(margins.group_shares.max(-2), -1) - 1 / groups,
+            **disparities(*margins.rates, positive),
         }
     return {name: np.where(groups > 1, value, np.nan) for name, value in values.items()}
+
+
+def disparities(
+    selection: np.ndarray, true_positive: np.ndarray, false_positive: np.ndarray, positive: int
+) -> dict[str, np.ndarray]:
+    """The metrics that say how far rates[..., group, class] differ between groups."""
+    judged = [positive] if selection.shape[-1] == 2 else slice(None)
+
+    def worst_gap(rates: np.ndarray) -> np.ndarray:
+        gaps = np.nanmax(rates, -2) - np.nanmin(rates, -2)
+        return np.asarray(np.nanmax(_if_compared(gaps, rates)[..., judged], -1))
+
+    def mean_variance(rates: np.ndarray) -> np.ndarray:
+        return np.asarray(np.nanmean(np.nanvar(rates, -2, ddof=1), -1))
+
+    with allowing_empty_cells():
+        opportunity_gap = worst_gap(true_positive)
+        return {
+            "equal_opportunity_variance": mean_variance(true_positive),
+            "demographic_parity_variance": mean_variance(selection),
+            "demographic_parity_gap": worst_gap(selection),
+            "equal_opportunity_gap": opportunity_gap,
+            "equalized_odds_gap": np.maximum(opportunity_gap, worst_gap(false_positive)),
+        }
+
+
+def largest_over_smallest(by_group: np.ndarray) -> np.ndarray:
+    return ratio(np.nanmax(by_group, -1), np.nanmin(by_group, -1))
+
+
+def allowing_empty_cells() -> AbstractContextManager[object]:
+    """NumPy warns of a slice that is all NaN, which here only means an undefined metric."""
+    return warnings.catch_warnings(action="ignore", category=RuntimeWarning)
 
 
 def _if_compared(gaps: np.ndarray, rates: np.ndarray) -> np.ndarray:
