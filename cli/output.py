@@ -44,7 +44,10 @@ def write_new(path: Path, content: str) -> None:
 
     require_new(path)
     make_folder(path.parent)
-    write_atomically(path, content)
+    try:
+        write_atomically(path, content)
+    except OSError as error:  # its own text would name the temporary file
+        raise InputError(f"Cannot write {path}: {error.strerror}. Choose another --out.") from error
 
 
 def require_new(path: Path) -> None:
@@ -55,6 +58,12 @@ def require_new(path: Path) -> None:
 class _Warnings(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         warn([record.getMessage()])
+
+
+def _out_of_memory() -> tuple[type[Exception], ...]:
+    """PyTorch's own error can only have been raised if PyTorch is loaded."""
+    torch = sys.modules.get("torch")
+    return (MemoryError, torch.OutOfMemoryError) if torch else (MemoryError,)
 
 
 def handling_failures(command: Callable[P, None]) -> Callable[P, None]:
@@ -70,6 +79,9 @@ def handling_failures(command: Callable[P, None]) -> Callable[P, None]:
         except (SecureDbfedError, OSError) as error:
             tell(f"Error: {error}", "red")
             raise typer.Exit(2 if isinstance(error, InputError) else 1) from None
+        except _out_of_memory():
+            tell("Error: Out of memory. Use a smaller batch, model or data set.", "red")
+            raise typer.Exit(1) from None
         except KeyboardInterrupt as interruption:
             tell(" ".join(["Interrupted.", *getattr(interruption, "__notes__", [])]))
             raise typer.Exit(130) from None

@@ -16,24 +16,34 @@ def report(
     as_json: options.Json = False,
 ) -> None:
     """Show a run again, or several side by side."""
+    from rich.console import Console
+
     from secure_dbfed.reporting.terminal import show_comparison, show_report
     from secure_dbfed.runs.folder import DAMAGED, RunFolder
     from secure_dbfed.storage import to_json
 
-    distinct = len({path.name for path in runs}) == len(runs)
-    reports = {path.name if distinct else str(path): RunFolder(path).read_report() for path in runs}
-    first = next(iter(reports.values()))
+    short = [path.resolve().name for path in runs]
+    names = short if len(set(short)) == len(runs) else [str(path) for path in runs]
+    if len(set(names)) < len(runs):
+        raise InputError("A run is given twice. Name each folder once.")
+    reports = {name: RunFolder(path).read_report() for name, path in zip(names, runs, strict=True)}
+    first = reports[names[0]]
     result = first if len(runs) == 1 else {"format_version": 1, "runs": list(reports.values())}
-    try:
-        if out:
-            write_new(out / "report.json", to_json(result))
+
+    def render(console: Console, _: object) -> None:
         if len(runs) == 1:
-            show(result, as_json, show_report)
-            warn(first["warnings"])
+            show_report(console, first)
         else:
-            show(result, as_json, lambda console, _: show_comparison(console, reports))
-            warn(f"{name}: {text}" for name, one in reports.items() for text in one["warnings"])
-    except InputError:
-        raise
-    except (KeyError, TypeError, ValueError) as error:
-        raise InputError(f"A report.json lacks or garbles {error}. {DAMAGED}") from error
+            show_comparison(console, reports)
+
+    try:  # a trial, so that nothing of a damaged report is printed or written
+        render(Console(quiet=True), result)
+        text = to_json(result)
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
+        where = " or ".join(str(RunFolder(path).report) for path in runs)
+        raise InputError(f"{where} lacks or garbles a field ({error}). {DAMAGED}") from error
+    if out:
+        write_new(out / "report.json", text)
+    show(result, as_json, render)
+    for name, one in reports.items():
+        warn(warning if len(runs) == 1 else f"{name}: {warning}" for warning in one["warnings"])

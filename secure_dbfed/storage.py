@@ -7,8 +7,8 @@ import tempfile
 import tomllib
 from collections.abc import Iterable, Mapping, Sequence
 from csv import writer as csv_writer
-from io import StringIO
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -52,11 +52,12 @@ def to_json(value: Any) -> str:
 
 def to_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     """CSV in which no text can run as a spreadsheet formula."""
-    text = StringIO()
-    lines = csv_writer(text, lineterminator="\n")
-    lines.writerow(map(_inert, header))
-    lines.writerows(map(_inert, row) for row in rows)
-    return text.getvalue()
+    lines: list[str] = []
+    # Before Python 3.13, csv may leave a carriage return unquoted unless lines end in one.
+    writer = csv_writer(SimpleNamespace(write=lines.append), lineterminator="\r\n")
+    writer.writerow(map(_inert, header))
+    writer.writerows(map(_inert, row) for row in rows)
+    return "".join(line.removesuffix("\r\n") + "\n" for line in lines)
 
 
 def _inert(cell: object) -> object:
@@ -72,7 +73,7 @@ def read_mapping(path: Path, remedy: str) -> dict[str, Any]:
         content = json.loads(text) if path.suffix == ".json" else tomllib.loads(text)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. {remedy}") from error
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise InputError(f"Cannot read {path}: {error}. {remedy}") from error
     if not isinstance(content, dict):
         raise InputError(f"{path} is damaged. {remedy}")
@@ -93,7 +94,9 @@ def parse_document(content: Mapping[str, Any], kind: type[D], source: str, remed
 
 def require_known_version(content: Mapping[str, Any], newest: int, source: str) -> None:
     version = content.get("format_version", newest)
-    if isinstance(version, int) and version > newest:
+    if not isinstance(version, int) or version < 1:
+        raise InputError(f"{source} has the format version {version!r}. Expected {newest}.")
+    if version > newest:
         raise InputError(
             f"{source} has format version {version}, and this release reads up to {newest}. "
             "Upgrade secure-dbfed."

@@ -15,23 +15,47 @@ CustomModel = nn.Module | Callable[[int, int], nn.Module]
 
 def adopt(model: CustomModel, input_shape: tuple[int, ...], objective: Objective) -> nn.Module:
     """A copy of `model` with `objective.outputs` outputs. The user's own is left as it is."""
-    if isinstance(model, nn.Module):
-        network = copy.deepcopy(model).cpu()
-    else:
-        network = model(input_shape[0], objective.outputs)
+    network = _instance(model, input_shape[0], objective.outputs).cpu()
     outputs = _count_outputs(network, input_shape)
     if outputs == objective.classes != objective.outputs:
         _widen_last_layer(network, objective)
         outputs = _count_outputs(network, input_shape)
     if outputs != objective.outputs:
         raise InputError(
-            f"The model gives {outputs} outputs, and this run needs {objective.outputs}. End it "
-            f"with nn.Linear(..., {objective.classes}), one logit for each class, or pass a "
-            "function (inputs, outputs) that builds it."
+            f"The model gives {outputs} output(s), which does not fit {objective.classes} classes. "
+            f"End it with nn.Linear(..., {objective.classes}), or pass a function "
+            f"(inputs, outputs) that builds it, here with {objective.outputs} outputs."
+        )
+    if _ends_in_probabilities(network):
+        raise InputError(
+            "The model ends in a softmax or a sigmoid, and training needs raw logits. "
+            "Remove that last layer."
         )
     if not any(parameter.requires_grad for parameter in network.parameters()):
-        raise InputError("The model has no parameter that requires a gradient.")
+        raise InputError("The model has no parameter that requires a gradient. Unfreeze one.")
     return network
+
+
+def _instance(model: CustomModel, inputs: int, outputs: int) -> nn.Module:
+    if isinstance(model, nn.Module):
+        return copy.deepcopy(model)
+    wanted = "model= takes an nn.Module, or a function (inputs, outputs) that returns one"
+    if not callable(model):
+        raise InputError(f"{wanted}, not {model!r}. Name a built-in network in the config.")
+    try:
+        network = model(inputs, outputs)
+    except TypeError as error:
+        raise InputError(f"{wanted}. Calling it failed: {error}.") from error
+    if not isinstance(network, nn.Module):
+        raise InputError(f"{wanted}. This one returned {type(network).__name__}.")
+    return network
+
+
+def _ends_in_probabilities(network: nn.Module) -> bool:
+    """Only a Sequential shows its order. A log-softmax is harmless: it shifts all logits alike."""
+    while isinstance(network, nn.Sequential) and len(network):
+        network = network[-1]
+    return isinstance(network, nn.Softmax | nn.Sigmoid)
 
 
 def _count_outputs(network: nn.Module, input_shape: tuple[int, ...]) -> int:
@@ -52,7 +76,11 @@ def _widen_last_layer(network: nn.Module, objective: Objective) -> None:
     """Give every group a copy of the last layer as its slice."""
     linear = [layer for layer in network.modules() if isinstance(layer, nn.Linear)]
     if linear and (last := linear[-1]).out_features == objective.classes:
-        last.weight = nn.Parameter(last.weight.detach().repeat(objective.slices, 1))
+        last.weight = _repeated(last.weight, objective.slices)
         if last.bias is not None:
-            last.bias = nn.Parameter(last.bias.detach().repeat(objective.slices))
+            last.bias = _repeated(last.bias, objective.slices)
         last.out_features = objective.outputs
+
+
+def _repeated(parameter: Tensor, times: int) -> nn.Parameter:
+    return nn.Parameter(torch.cat([parameter.detach()] * times), parameter.requires_grad)

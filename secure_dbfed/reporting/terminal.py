@@ -74,17 +74,28 @@ def show_report(console: Console, report: Report) -> None:
         console.print("ε does not cover:")
         show_bullets(console, report["privacy"]["not_covered"])
 
+    if encryption := report["encryption"]:
+        heading(console, "Encryption")
+        console.print(plain(encryption["threat_model"]))
+        facts = wording.encryption_facts(encryption)
+        show_bullets(console, [f"{title}: {fact}" for title, fact in facts.items()])
+
 
 def show_comparison(console: Console, reports: Mapping[str, Report]) -> None:
     def epsilon(report: Report) -> str:
         return wording.epsilon_text(report["privacy"]["epsilon"]) if report["privacy"] else "none"
 
+    def delta(report: Report) -> str:
+        return wording.delta_text(report["privacy"]["delta"]) if report["privacy"] else "none"
+
     runs = list(reports.values())
     rows = [
         ["Method", *(wording.METHODS[run["method"]] for run in runs)],
         ["Data", *(run["data"]["name"] for run in runs)],
+        ["Test rows", *(f"{run['data']['test_rows']:,}" for run in runs)],
+        ["Positive label", *(run["positive_label"] for run in runs)],
         ["ε (lower is more private)", *map(epsilon, runs)],
-        ["δ", *(f"{run['privacy']['delta']:.2g}" if run["privacy"] else "none" for run in runs)],
+        ["δ", *map(delta, runs)],
     ]
     for name, metric in METRICS.items():
         values = (figure(wording.metric_value(run, name), metric.digits) for run in runs)
@@ -96,3 +107,15 @@ def show_comparison(console: Console, reports: Mapping[str, Report]) -> None:
         "for what ε does not cover."
     )
     console.print(plain(note, "dim"))
+    if any(run["encryption"] for run in runs):
+        _compare_encryption(console, reports)
+
+
+def _compare_encryption(console: Console, reports: Mapping[str, Report]) -> None:
+    sections = [report["encryption"] for report in reports.values()]
+    facts = [wording.encryption_facts(section) if section else {} for section in sections]
+    rows = [[title, *(own.get(title, "none") for own in facts)] for title in max(facts, key=len)]
+    heading(console, "Encryption")
+    console.print(table(["", *reports], rows))
+    for sentence in dict.fromkeys(section["threat_model"] for section in sections if section):
+        console.print(plain(sentence, "dim"))

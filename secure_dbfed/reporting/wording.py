@@ -1,6 +1,7 @@
 """The words and number formats that every kind of report shares."""
 
 import math
+from decimal import ROUND_CEILING, Context
 from typing import Any, NamedTuple
 
 Report = dict[str, Any]
@@ -44,7 +45,7 @@ def uncertainty(report: Report, name: str) -> str:
 
 
 def uncertainty_title(report: Report) -> str:
-    return "Spread of clients" if report.get("spread") else "95% interval"
+    return "Clients' spread" if report.get("spread") else "95% interval"
 
 
 def epsilon_text(epsilon: float) -> str:
@@ -53,11 +54,26 @@ def epsilon_text(epsilon: float) -> str:
     return f"{math.ceil(round(epsilon * 10**digits, 9)) / 10**digits:.{digits}f}"
 
 
+def delta_text(delta: float) -> str:
+    """Two digits, rounded up like ε."""
+    return f"{float(Context(2, ROUND_CEILING).create_decimal(repr(delta))):g}"
+
+
+def size_text(size: float) -> str:
+    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if size >= scale:
+            return f"{size / scale:,.1f} {unit}"
+    return f"{size:.0f} bytes"
+
+
 def setting(report: Report) -> str:
     data = report["data"]
     task = f": {data['target']} by {' and '.join(data['sensitive'])}" if data["target"] else ""
+    whose = f" (the model of {report['client']})" if report.get("client") else ""
+    clients = len(data["clients"])
     return (
-        f"{METHODS[report['method']]} on {data['name']}{task}. {len(data['clients'])} client(s), "
+        f"{METHODS[report['method']]}{whose} on {data['name']}{task}. "
+        f"{clients:,} client{'' if clients == 1 else 's'}, "
         f"{data['training_rows']:,} training rows, {data['test_rows']:,} test rows."
     )
 
@@ -68,9 +84,9 @@ def gap_meaning(report: Report) -> str:
     else:
         subject = "a class (the worst class is shown)"
     return (
-        f"A gap is the highest group's rate minus the lowest's. Parity compares how often {subject} "
-        "is predicted, opportunity how often it is found where true, and odds also how often it "
-        "is predicted wrongly. 'True labels' is what a perfect predictor would score."
+        f"A gap is the highest group's rate minus the lowest's. Parity compares how often "
+        f"{subject} is predicted, opportunity how often it is found where true, and odds also how "
+        "often it is predicted wrongly. 'True labels' is what a perfect predictor would score."
     )
 
 
@@ -81,6 +97,7 @@ def privacy_meaning(privacy: Report | None) -> str:
             "Add --dp-epsilon 8 to bound that."
         )
     epsilon, delta = privacy["epsilon"], privacy["delta"]
+    factor = f"{math.exp(epsilon):,.1f}" if 1 <= epsilon < 14 else f"{math.exp(epsilon):.3g}"
     caught = min(1.0, math.exp(epsilon) * 0.01 + delta, 1 - math.exp(-epsilon) * (0.99 - delta))
     example = (
         f"A test for one record that wrongly accuses 1% of outsiders catches at most "
@@ -89,7 +106,23 @@ def privacy_meaning(privacy: Report | None) -> str:
         else "At this size that is a loose worst-case bound; near ε = 1 it is a strong one."
     )
     return (
-        f"ε = {epsilon_text(epsilon)}, δ = {delta:.2g} for each client over the whole run (lower is "
-        "more private). Adding or removing one training record changes the chance of anything "
-        f"that a client sends by a factor of at most e^ε ≈ {math.exp(epsilon):,.5g}, plus δ. {example}"
+        f"ε = {epsilon_text(epsilon)}, δ = {delta_text(delta)} for each client over the whole run "
+        "(lower is more private). Adding or removing one training record changes the chance of "
+        f"anything that a client sends by a factor of at most e^ε ≈ {factor}, plus δ. {example}"
     )
+
+
+def encryption_facts(encryption: Report) -> dict[str, str]:
+    """Short facts by title. The threat model is a sentence, and is shown apart."""
+
+    def traffic(direction: str) -> str:
+        per_parameter = figure(encryption[f"{direction}_bytes_per_parameter"], 1)
+        return f"{size_text(encryption[f'{direction}_bytes'])}, {per_parameter} bytes per parameter"
+
+    return {
+        "Scheme": f"{encryption['scheme']}, {encryption['security_bits']}-bit security",
+        "Upload": traffic("upload"),
+        "Download": traffic("download"),
+        "Time": f"{encryption['seconds']:,.1f} s",
+        "Fewest sites in a sum": str(encryption["fewest_sites"]),
+    }

@@ -28,11 +28,16 @@ def read_arrays(path: Path, kind: type[D]) -> tuple[Arrays, D]:
         with safe_open(path, "np") as file:
             checksum, text = (file.metadata() or {})["secure_dbfed"].split(" ", 1)
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        if checksum != _checksum(arrays, text):
-            raise ValueError("its checksum does not match")
-    except (OSError, SafetensorError, KeyError, ValueError) as error:
+        content = dict(json.loads(text))
+    except FileNotFoundError as error:
+        raise InputError(f"{path} is missing. {DAMAGED}") from error
+    except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:
         raise InputError(f"Cannot read {path}: {error}. {DAMAGED}") from error
-    return arrays, parse_document(json.loads(text), kind, str(path), DAMAGED)
+    # The version comes first: a later format may have another checksum.
+    description = parse_document(content, kind, str(path), DAMAGED)
+    if checksum != _checksum(arrays, text):
+        raise InputError(f"Cannot read {path}: its checksum does not match. {DAMAGED}")
+    return arrays, description
 
 
 def prefixed(prefix: str, arrays: Mapping[str, np.ndarray]) -> Arrays:
@@ -47,6 +52,6 @@ def under(prefix: str, arrays: Mapping[str, np.ndarray]) -> Arrays:
 def _checksum(arrays: Mapping[str, np.ndarray], text: str) -> str:
     hasher = hashlib.sha256(text.encode())
     for name in sorted(arrays):
-        hasher.update(name.encode())
+        hasher.update(f"{name} {arrays[name].dtype} {arrays[name].shape}".encode())
         hasher.update(arrays[name].reshape(-1).data)
     return hasher.hexdigest()

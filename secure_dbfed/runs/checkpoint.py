@@ -7,6 +7,7 @@ from secure_dbfed.errors import InputError
 from secure_dbfed.federation.site import Site
 from secure_dbfed.models.classifier import ModelSpec
 from secure_dbfed.runs.arrays import prefixed, read_arrays, under, write_arrays
+from secure_dbfed.runs.folder import DAMAGED
 from secure_dbfed.storage import Document
 
 NOT_STARTED = -1
@@ -35,6 +36,8 @@ def save_checkpoint(
 
 def restore_checkpoint(path: Path, sites: Sequence[Site]) -> Checkpoint:
     arrays, checkpoint = read_arrays(path, Checkpoint)
+    if len(checkpoint.charges) != len(sites):
+        raise InputError(f"{path} belongs to a run with other clients. {DAMAGED}")
     for site, now, then in zip(sites, _charges(sites), checkpoint.charges, strict=True):
         if now < then:
             raise InputError(

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from datetime import datetime
 from itertools import count
 from pathlib import Path
+from types import UnionType
 from typing import Any
 
 from filelock import FileLock, Timeout
@@ -30,6 +31,18 @@ Keep at the site:
   checkpoint.safetensors  each client's own state
   ledger/                 the privacy budget spent; never edit, delete or roll it back
 """
+
+_REPORT_FIELDS: dict[str, type | UnionType] = {
+    "format_version": int,
+    "method": str,
+    "accuracy": float | int,
+    "fairness": dict,
+    "groups": list,
+    "privacy": dict | None,
+    "encryption": dict | None,
+    "data": dict,
+    "warnings": list,
+}
 
 
 class Manifest(Document):
@@ -61,9 +74,10 @@ class RunFolder:
 
     def require_unused(self) -> None:
         if self.manifest.exists():
+            resume = "." if self.report.exists() else f", or continue it with --resume {self.path}"
             raise InputError(
                 f"{self.path} already exists and holds a run, which is never overwritten. "
-                f"Choose another --out, or continue it with --resume {self.path}"
+                f"Choose another --out{resume}"
             )
         require_empty(self.path)
 
@@ -86,8 +100,9 @@ class RunFolder:
             )
         report = read_mapping(self.report, DAMAGED)
         require_known_version(report, 1, str(self.report))
-        if not {"format_version", "method", "accuracy", "fairness", "privacy"} <= report.keys():
-            raise InputError(f"{self.report} is incomplete. {DAMAGED}")
+        for field, kind in _REPORT_FIELDS.items():
+            if field not in report or not isinstance(report[field], kind):
+                raise InputError(f"{self.report} lacks or garbles {field!r}. {DAMAGED}")
         return report
 
     @contextmanager
