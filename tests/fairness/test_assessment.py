@@ -1,0 +1,83 @@
+import json
+
+import numpy as np
+import pytest
+
+from secure_dbfed.fairness.assessment import Vocabulary, assess, average
+
+SOUND = [[40, 10], [10, 40]]
+
+
+def assessed(*groups):
+    return assess(np.array(groups), Vocabulary(["no", "yes"], list("ABC")[: len(groups)], 1))
+
+
+def warnings_of(*groups):
+    return " ".join(assessed(*groups)["warnings"])
+
+
+def test_groups_and_true_labels():
+    result = assessed(SOUND, [[140, 20], [30, 10]])
+    expected = {
+        "name": "B",
+        "rows": 200,
+        "accuracy": 0.75,
+        "base_rate": 0.2,
+        "selection_rate": 0.15,
+        "true_positive_rate": 0.25,
+        "false_positive_rate": 0.125,
+    }
+    assert {key: result["groups"][1][key] for key in expected} == pytest.approx(expected)
+    assert result["majority_class_accuracy"] == pytest.approx(210 / 300)
+    assert result["true_labels"]["demographic_parity_gap"] == pytest.approx(0.5 - 0.2)
+    assert result["true_labels"]["equalized_odds_gap"] == 0
+    assert result["warnings"] == []
+
+
+def test_a_collapsed_model_looks_fair_and_is_called_out():
+    result = assessed([[70, 0], [30, 0]], [[60, 0], [40, 0]])
+    assert result["fairness"]["demographic_parity_gap"] == 0
+    (warning,) = result["warnings"]
+    assert "collapsed" in warning and "'no'" in warning and "0.650" in warning
+
+
+def test_a_good_model_of_a_rare_class_is_not_called_collapsed():
+    rare = [[4940, 10], [10, 40]]
+    assert warnings_of(rare, rare) == ""
+
+
+def test_a_model_no_better_than_the_majority_class_is_called_out():
+    guessing = [[30, 30], [20, 20]]
+    assert "no more accurate" in warnings_of(guessing, guessing)
+
+
+@pytest.mark.parametrize(
+    ("third", "finding", "named"),
+    [
+        ([[3, 1], [1, 1]], "Tiny groups", "'C'"),
+        ([[0, 0], [0, 0]], "no evaluated rows", "'C'"),
+        ([[45, 5], [0, 0]], "Empty cells", "'C / yes'"),
+        ([[45, 5], [2, 3]], "opportunity and odds gaps unreliable", "'C / yes'"),
+        ([[50, 0], [0, 50]], "ratio is infinite", "'C'"),
+    ],
+)
+def test_a_weak_spot_is_named(third, finding, named):
+    result = assessed(SOUND, SOUND, third)
+    (warning,) = [text for text in result["warnings"] if finding in text]
+    assert warning.endswith(f": {named}.")
+    assert json.loads(json.dumps(result, allow_nan=False)) == result
+
+
+def test_one_group_gives_nulls_and_says_why():
+    result = assessed(SOUND)
+    assert set(result["fairness"].values()) == {None}
+    assert "fairness cannot be measured" in result["warnings"][0]
+
+
+def test_models_are_averaged_and_opposite_biases_do_not_cancel():
+    poor = [[40, 10], [30, 20]]
+    mean = average([assessed(SOUND, poor), assessed(poor, SOUND), assessed(SOUND, SOUND)])
+    assert mean["accuracy"] == pytest.approx((0.7 + 0.7 + 0.8) / 3)
+    assert mean["fairness"]["equal_opportunity_gap"] == pytest.approx((0.4 + 0.4 + 0) / 3)
+    assert mean["spread"]["accuracy"] == pytest.approx(np.std([0.7, 0.7, 0.8], ddof=1))
+    assert mean["intervals"] is None
