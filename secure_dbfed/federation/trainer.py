@@ -133,7 +133,7 @@ class Trainer:
         else:
             gradients = self._private_gradients(batches, len(examples), round_, guard)
         optimizer, steps = self._fresh_optimizer(), self.schedule.steps(len(examples))
-        gpus = [self.device] if self.device.type == "cuda" else []
+        gpus = range(torch.cuda.device_count())  # seeding torch seeds them all
         remedy = (
             f"Resume with a --micro-batch-size below {self._micro_batch_size}."
             if guard

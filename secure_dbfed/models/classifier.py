@@ -1,9 +1,13 @@
 """A trained model, with all that is needed to build it again and to predict."""
 
+import hashlib
+import json
+
 import numpy as np
 from torch import Tensor, nn
 
 from secure_dbfed.data.examples import Inputs
+from secure_dbfed.data.schema import Schema
 from secure_dbfed.errors import InputError
 from secure_dbfed.fairness.assessment import Vocabulary
 from secure_dbfed.models.custom import CustomModel, adopt
@@ -32,6 +36,7 @@ class ModelSpec(Document):
     slice_rule: SliceRule
     active_slices: tuple[int, ...] | None = None
     clients: tuple[str, ...] = ()  # only where each has a model of its own
+    encoding_digest: str | None = None  # of the schema that turns a table into inputs
     images: ImageSpec | None = None
     norm: Norm = "group"
     frozen_backbone: bool = False  # the trained network is then only the head, on features
@@ -66,6 +71,13 @@ class ModelSpec(Document):
 
     def decide(self, logits: Tensor) -> np.ndarray:
         return self.objective.scores(logits).argmax(1).numpy()
+
+
+def encoding_digest(schema: Schema) -> str:
+    """Of all that gives the model's inputs and outputs their meaning."""
+    columns = [*schema.inputs, *map(schema.column, schema.roles)]
+    facts = [(c.name, c.min, c.max, c.scale, c.knots, c.cuts, c.categories) for c in columns]
+    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
 
 
 def predict_classes(spec: ModelSpec, network: nn.Module, inputs: Inputs) -> np.ndarray:

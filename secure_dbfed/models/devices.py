@@ -10,6 +10,8 @@ from secure_dbfed.errors import InputError, SecureDbfedError
 
 
 def choose_device(name: str) -> torch.device:
+    if name not in {"auto", "cpu", "cuda"}:
+        raise InputError(f"The device {name!r} is not known. Use auto, cpu or cuda.")
     if name == "cuda" and not torch.cuda.is_available():
         raise InputError("--device cuda needs a GPU, and PyTorch sees none. Use --device cpu.")
     return torch.device("cuda" if name != "cpu" and torch.cuda.is_available() else "cpu")

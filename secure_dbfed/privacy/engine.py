@@ -15,6 +15,11 @@ from secure_dbfed.privacy.clipping import Clipper, OpacusClipper, trainable
 
 _log = logging.getLogger(__name__)
 
+_MIXES_ROWS = (
+    "This network's output for one row depends on the other rows of the batch, "
+    "which breaks the privacy guarantee. Remove operations over the batch axis."
+)
+
 
 def choose_clipper(network: nn.Module, probe: Tensor, *, force_opacus: bool = False) -> Clipper:
     """`probe` is a few made-up rows: a check on real ones would be a release."""
@@ -79,14 +84,14 @@ def _require_independent_rows(network: nn.Module, probe: Tensor) -> None:
             (_logits(network, row.expand_as(probe))[i], together[i]) for i, row in enumerate(probe)
         ]
         together = _logits(network.eval(), probe)
-        pairs += [(_logits(network, row[None])[0], together[i]) for i, row in enumerate(probe)]
+        try:
+            pairs += [(_logits(network, row[None])[0], together[i]) for i, row in enumerate(probe)]
+        except (ValueError, RuntimeError, IndexError) as error:
+            raise InputError(f"{_MIXES_ROWS} It fails on a single row: {error}") from error
         network.train()
     tolerance = 1e-2 if probe.is_cuda else 1e-3  # a GPU's convolutions round more coarsely
     if any((alone - among).norm() > tolerance * among.norm() + 1e-6 for alone, among in pairs):
-        raise InputError(
-            "This network's output for one row depends on the other rows of the batch, "
-            "which breaks the privacy guarantee. Remove operations over the batch axis."
-        )
+        raise InputError(_MIXES_ROWS)
     for name, value in state().items():
         if name not in before or not torch.equal(value, before[name]):
             raise InputError(

@@ -8,7 +8,7 @@ from secure_dbfed.methods.fairfed import fairfed
 from secure_dbfed.methods.fedavg import fedavg
 from secure_dbfed.methods.local import local
 from secure_dbfed.methods.method import Method
-from secure_dbfed.models.classifier import ImageSpec, ModelSpec
+from secure_dbfed.models.classifier import ImageSpec, ModelSpec, encoding_digest
 from secure_dbfed.privacy.plan import PrivacyPlan, make_plans
 from secure_dbfed.privacy.release import DP_SGD
 from secure_dbfed.runs.config import TrainConfig
@@ -40,6 +40,7 @@ def spec_of(config: TrainConfig, dataset: Dataset) -> ModelSpec:
         slices=len(dataset.groups) if method.slice_per_group else 1,
         slice_rule=config.slice_rule,
         clients=tuple(dataset.clients) if method.model_per_client else (),
+        encoding_digest=encoding_digest(dataset.schema) if dataset.schema else None,
         images=images,
         # BatchNorm in training mode mixes rows, which no clipping can bound.
         norm="batch" if config.dp_epsilon is None else "locked" if config.pretrained else "group",

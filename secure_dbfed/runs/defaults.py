@@ -55,7 +55,7 @@ def resolve(config: TrainConfig, client_rows: Sequence[int], *, images: bool) ->
     if config.preset == "paper":
         settings |= PAPER
     if config.dp_epsilon is not None:
-        settings |= {"dp_delta": default_delta(max(client_rows)), "dp_clip_norm": 1.0}
+        settings = {"dp_delta": default_delta(max(client_rows)), "dp_clip_norm": 1.0} | settings
     if config.encrypt:
         settings["fewest_sites"] = max(2, min(FEWEST_SITES, len(client_rows)))
     settings |= config.settings()
@@ -72,11 +72,15 @@ def _batch_size(client_rows: Sequence[int], steps: int, least: int, most: int) -
 
 
 def _for_tables(config: TrainConfig, client_rows: Sequence[int]) -> dict[str, Any]:
-    return {
-        "rounds": 30,
-        "batch_size": _batch_size(client_rows, 12, 32, 4096),
-        "lr": 0.02,
-        "weight_decay": 0.0,
+    settings = {"rounds": 30, "batch_size": _batch_size(client_rows, 12, 32, 4096)}
+    if config.dp_epsilon is not None:
+        # Noise shortens Adam's steps and does the regularising.
+        return settings | {"lr": 0.02, "weight_decay": 0.0, "dp_clip_norm": 4.0}
+    total = sum(client_rows)  # few rows are quickly learnt by heart
+    lr = np.clip(np.sqrt(total) / 14_000, 0.004, 0.015)
+    return settings | {
+        "lr": float(f"{lr:.2g}"),
+        "weight_decay": float(f"{min(0.01, 5 / total):.2g}"),
     }
 
 

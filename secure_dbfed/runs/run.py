@@ -23,7 +23,7 @@ from secure_dbfed.data.tensors import is_array, tensor_examples, tensor_inputs
 from secure_dbfed.errors import InputError, listing, suggestion
 from secure_dbfed.fairness.assessment import Vocabulary, assess
 from secure_dbfed.fairness.confusion import count_confusion
-from secure_dbfed.models.classifier import ModelSpec, predict_classes
+from secure_dbfed.models.classifier import ModelSpec, encoding_digest, predict_classes
 from secure_dbfed.models.custom import CustomModel
 from secure_dbfed.models.devices import choose_device
 from secure_dbfed.models.vision import resnet_backbone
@@ -31,6 +31,7 @@ from secure_dbfed.runs.arrays import Arrays, read_arrays, under
 from secure_dbfed.runs.folder import DAMAGED, RunFolder
 from secure_dbfed.runs.learner import FROZEN
 from secure_dbfed.runs.results import describe_task
+from secure_dbfed.storage import read_document
 
 _log = logging.getLogger(__name__)
 
@@ -47,6 +48,9 @@ class Run:
         self.path = path
         self._folder, self._model, self._device = RunFolder(path), model, device
         self.report: dict[str, Any] = self._folder.read_report()
+
+    def __repr__(self) -> str:
+        return f"<Run {self.report['method']} in {self.path}>"
 
     def predict(
         self,
@@ -126,6 +130,7 @@ class Run:
         return {
             "format_version": 1,
             "method": self.report["method"],
+            **({"client": spec.clients[_client_number(spec, client)]} if spec.clients else {}),
             **describe_task(spec),
             **assessment,
             "privacy": self.report["privacy"],
@@ -142,7 +147,10 @@ class Run:
     def _schema(self) -> Schema:
         if self.report["data"]["target"] is None:
             raise InputError("This run was trained on tensors, so it takes tensors, in Python.")
-        return Schema.read(self._folder.schema)
+        schema = read_document(self._folder.schema, Schema, DAMAGED)
+        if encoding_digest(schema) != self._stored[1].encoding_digest:
+            raise InputError(f"{self._folder.schema} was changed after training. {DAMAGED}")
+        return schema
 
     def _read(
         self, data: Any, encoding: str | None, decimal: str | None, sheet: str | None

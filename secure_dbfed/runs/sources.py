@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from torch.utils.data import TensorDataset
+
 from secure_dbfed.data import adult
 from secure_dbfed.data.examples import Dataset
 from secure_dbfed.data.images.dataset import (
@@ -17,9 +19,8 @@ from secure_dbfed.data.images.dataset import (
 from secure_dbfed.data.preparation import ColumnChoices
 from secure_dbfed.data.reading import ReadOptions, read_table
 from secure_dbfed.data.schema import Schema
-from secure_dbfed.data.spelling import name_key
 from secure_dbfed.data.tabular import Split, tabular_dataset
-from secure_dbfed.data.tensors import is_triple, tensor_dataset
+from secure_dbfed.data.tensors import is_array, is_triple, tensor_dataset
 from secure_dbfed.errors import InputError
 from secure_dbfed.models.custom import CustomModel
 from secure_dbfed.runs.config import TrainConfig
@@ -68,6 +69,7 @@ def load_dataset(
                 split,
                 size=image_size(config),
                 all_races=config.all_races,
+                options=read_options(config, None),
             ),
         )
     if config.clients not in (None, len(dataset.clients)):
@@ -100,14 +102,16 @@ def _from_sources(
             raise InputError("Tensors have no columns. Pass one triple for each client instead.")
         return tensor_dataset(sites, test, config.positive_label, split), None
 
+    if any(is_array(source) or isinstance(source, TensorDataset) for source in sites.values()):
+        raise InputError("Pass tensors as one tuple of three: data=(inputs, labels, groups).")
     options = read_options(config, schema)
     tables = {site: read_table(source, options, site) for site, source in sites.items()}
     test_table = None if test is None else read_table(test, options, "the test data")
     if test is adult.TEST and test_table:
         test_table.notes.clear()  # its first line is a comment, which is no news to anyone
     arguments = name, tables, test_table, schema, column_choices(config), split
-    column = config.image_column or find_image_column(next(iter(tables.values())))
-    if column is None or name_key(column) in map(name_key, config.drop):
+    column = config.image_column or find_image_column(next(iter(tables.values())), config.drop)
+    if column is None:
         return tabular_dataset(*arguments), None
     return image_dataset(*arguments, column=column, size=image_size(config)), column
 

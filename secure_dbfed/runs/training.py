@@ -23,7 +23,7 @@ from secure_dbfed.runs.results import write_results
 from secure_dbfed.runs.run import Run, load
 from secure_dbfed.runs.simulation import Simulation
 from secure_dbfed.runs.sources import Supplied, load_dataset
-from secure_dbfed.storage import parse_document, to_json, write_atomically
+from secure_dbfed.storage import parse_document, read_document, to_json, write_atomically
 
 _log = logging.getLogger(__name__)
 
@@ -50,6 +50,8 @@ def train(
     settings = settings_of(config) | ({} if model is None else {"model": CUSTOM})
     stated = TrainConfig(**settings)
     choose_device(stated.device)
+    if stated.model == CUSTOM and model is None:
+        raise InputError("--model custom needs the network itself: pass model= in Python.")
     if out is not None:
         RunFolder(Path(out)).require_unused()
     supplied = Supplied(data, test, model)
@@ -59,7 +61,7 @@ def train(
             _log.warning("%s", warning)
         folder = RunFolder(fresh_path(stated.method) if out is None else Path(out))
         _start(folder, stated, dataset, supplied)
-    return load(folder.path, model=model)
+    return load(folder.path, model=model, device=stated.device)
 
 
 def resume(
@@ -86,7 +88,7 @@ def resume(
             _log.warning("The run in %s had already finished. Nothing more was spent.", path)
         else:
             _continue(folder, wanted, manifest, Supplied(data, test, model))
-    return load(folder.path, model=model)
+    return load(folder.path, model=model, device=wanted.device)
 
 
 def _start(folder: RunFolder, stated: TrainConfig, dataset: Dataset, supplied: Supplied) -> None:
@@ -123,7 +125,7 @@ def reload_dataset(
     """The rows that a run began with, or a refusal."""
     if manifest.data_in_python and supplied.data is None and supplied.test is None:
         raise InputError("This run's data was given in Python. Pass the same data= there again.")
-    schema = Schema.read(folder.schema) if folder.schema.exists() else None
+    schema = read_document(folder.schema, Schema, DAMAGED) if folder.schema.exists() else None
     _, dataset = load_dataset(config, supplied, schema)
     if dataset.fingerprint() != manifest.data_fingerprint:
         raise InputError(
@@ -152,10 +154,7 @@ def _continue(
     lost = [round_ for round_ in paid if round_ > checkpoint.round]
     _run(
         folder,
-        config,
-        dataset,
-        learner,
-        sites,
+        simulation,
         checkpoint.round,
         sorted({*checkpoint.forfeited, *lost}),
     )
