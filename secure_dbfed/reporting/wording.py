@@ -121,8 +121,8 @@ def encryption_facts(encryption: Report) -> dict[str, str]:
 
     return {
         "Scheme": f"{encryption['scheme']}, {encryption['security_bits']}-bit security",
-        "Upload": traffic("upload"),
-        "Download": traffic("download"),
+        "A client's upload": traffic("upload"),
+        "A client's download": traffic("download"),
         "Time": f"{encryption['seconds']:,.1f} s",
         "Fewest sites in a sum": str(encryption["fewest_sites"]),
     }
