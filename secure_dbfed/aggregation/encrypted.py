@@ -83,7 +83,7 @@ class EncryptedSealer:
         description, blobs = _parts(total)
         layout = Layout.parse(description)
         packing = Packing(layout, self._bounds)
-        if len(blobs) != packing.chunks:  # before the layout decides how much memory is taken
+        if len(blobs) != packing.chunks:
             raise IntegrityError(
                 f"the sum has {len(blobs)} ciphertexts instead of {packing.chunks}, "
                 "so it was cut or padded, or made with other bounds"
@@ -126,8 +126,7 @@ class EncryptedAdder:
                         "the uploads do not match, so one was cut or padded, "
                         "or the sites do not share a schema and a model"
                     )
-                for chunk, blob in enumerate(blobs):
-                    sums[chunk] = self._evaluator.add(sums[chunk], blob, scratch)
+                sums = [self._evaluator.add(sums[n], blob, scratch) for n, blob in enumerate(blobs)]
                 del payload, blobs  # free this upload before the next one is made
             if not senders:
                 raise IntegrityError("no upload arrived, so every client is missing")

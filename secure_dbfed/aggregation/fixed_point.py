@@ -42,8 +42,9 @@ class Packed:
 
     def encode(self, values: np.ndarray) -> np.ndarray:
         scaled = np.multiply(values, _LEVELS / self.bound, dtype=np.float64)
-        levels = np.rint(scaled, out=scaled).astype(np.int64)
-        low, high = np.split(levels, [self.words(values.size)])
+        levels: np.ndarray = np.rint(scaled, out=scaled).astype(np.int64)
+        half = self.words(values.size)
+        low, high = levels[:half], levels[half:]
         low[: high.size] += high << _LANE_BITS
         return low
 
@@ -101,19 +102,15 @@ class WideInteger:
         return np.asarray((high << _LIMB_BITS) + low)
 
 
-_WIDE: dict[str, Encoding] = {
+WIDE: dict[str, Encoding] = {
     "int64": WideInteger(),
     "float32": WideFloat(limbs=2, fraction_bits=40),
     "float64": WideFloat(limbs=3, fraction_bits=64),
 }
 
 
-def choose_encoding(name: str, dtype: str, bound: float | None) -> Encoding:
-    if dtype not in _WIDE:
-        raise SecureDbfedError(
-            f"{name!r} has type {dtype}, which cannot be encrypted. Use {', '.join(_WIDE)}."
-        )
-    return _WIDE[dtype] if bound is None or dtype == "int64" else Packed(bound)
+def choose_encoding(dtype: str, bound: float | None) -> Encoding:
+    return WIDE[dtype] if bound is None or dtype == "int64" else Packed(bound)
 
 
 def require_encodable(name: str, values: np.ndarray, encoding: Encoding, share: float) -> None:

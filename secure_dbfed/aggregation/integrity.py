@@ -98,7 +98,7 @@ class Stamp:
         if weighted and abs(shares / _WHOLE_SHARE - 1) > SHARE_TOLERANCE:
             raise IntegrityError(f"the sites' shares add up to {shares / _WHOLE_SHARE:.6g}, not 1")
         spare = 64 - WORD_BITS
-        return (words[:DATA_WORDS] << spare).view(np.int64) >> spare
+        return np.asarray((words[:DATA_WORDS] << spare).view(np.int64) >> spare)
 
     def _require_everyone(self, senders: int, roster: int) -> None:
         if senders != self._clients:

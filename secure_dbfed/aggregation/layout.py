@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
 from typing import Annotated, Literal
 
 import numpy as np
 from pydantic import Field, ValidationError
 
 from secure_dbfed.aggregation.base import Payload
-from secure_dbfed.aggregation.fixed_point import Encoding, choose_encoding
+from secure_dbfed.aggregation.fixed_point import WIDE, Encoding, choose_encoding
 from secure_dbfed.aggregation.integrity import DATA_WORDS, IntegrityError
+from secure_dbfed.errors import SecureDbfedError
 from secure_dbfed.storage import Document
 
 _BLOCK = 1 << 15  # values that are converted at once: few enough to stay in the cache
@@ -17,8 +19,17 @@ _BLOCK = 1 << 15  # values that are converted at once: few enough to stay in the
 
 class Entry(Document):
     name: str
-    dtype: str
+    dtype: Literal["int64", "float32", "float64"]
     shape: tuple[Annotated[int, Field(ge=0, lt=1 << 40)], ...] = Field(max_length=32)
+
+    @classmethod
+    def of(cls, name: str, array: np.ndarray) -> "Entry":
+        if array.dtype.name not in WIDE:
+            raise SecureDbfedError(
+                f"{name!r} has type {array.dtype}, which cannot be encrypted. "
+                f"Use one of {', '.join(WIDE)}."
+            )
+        return cls.model_validate({"name": name, "dtype": array.dtype.name, "shape": array.shape})
 
 
 class Layout(Document):
@@ -27,12 +38,7 @@ class Layout(Document):
 
     @classmethod
     def of(cls, values: Payload) -> "Layout":
-        return cls(
-            arrays=tuple(
-                Entry(name=name, dtype=values[name].dtype.name, shape=values[name].shape)
-                for name in sorted(values)
-            )
-        )
+        return cls(arrays=tuple(Entry.of(name, values[name]) for name in sorted(values)))
 
     @classmethod
     def parse(cls, content: bytes) -> "Layout":
@@ -50,7 +56,7 @@ class Packing:
     def __init__(self, layout: Layout, bounds: Mapping[str, float]) -> None:
         self._entries = layout.arrays
         self.encodings: dict[str, Encoding] = {
-            entry.name: choose_encoding(entry.name, entry.dtype, bounds.get(entry.name))
+            entry.name: choose_encoding(entry.dtype, bounds.get(entry.name))
             for entry in layout.arrays
         }
         words = sum(self.encodings[e.name].words(math.prod(e.shape)) for e in layout.arrays)
@@ -64,13 +70,13 @@ class Packing:
         )
         return (stream.take(DATA_WORDS) for _ in range(self.chunks))
 
-    def join(self, chunks: Iterable[np.ndarray]) -> Payload:
-        stream = _Words(chunks)
+    def join(self, chunks: Iterator[np.ndarray]) -> Payload:
+        # Taken at once: its checks vouch for the layout, even that of a sum without values.
+        stream = _Words(chain([next(chunks)], chunks))
         arrays = {entry.name: np.empty(entry.shape, entry.dtype) for entry in self._entries}
         for name, encoding in self.encodings.items():
             for block in _blocks(arrays[name]):
                 block[:] = encoding.decode(stream.take(encoding.words(block.size)))[: block.size]
-        stream.take(DATA_WORDS)  # a sum without values is verified too
         return arrays
 
 

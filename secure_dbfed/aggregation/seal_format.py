@@ -7,6 +7,7 @@ a length, a header or a compressed stream that someone else chose.
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -45,7 +46,7 @@ class Frame:
         fields = struct.pack("<4Q?QQQdQ", *parameters_id, False, 2, DEGREE, 1, 1.0, 1)
         return cls(version, fields, DEGREE if seeded else 2 * DEGREE, seeded)
 
-    @property
+    @cached_property
     def compact_bytes(self) -> int:
         return self.coefficients * CIPHER_BITS // 8 + self._seed_bytes
 
@@ -76,7 +77,7 @@ class Frame:
         """Coefficients have 60 bits, so every sixteenth rides in the top bits of the others."""
         coefficients, seed = self.unwrap(saved)
         rows = coefficients.reshape(_GROUP, -1)
-        packed = rows[:-1] | (rows[-1] >> _SHIFTS) << CIPHER_BITS
+        packed: np.ndarray = rows[:-1] | (rows[-1] >> _SHIFTS) << CIPHER_BITS
         return packed.astype("<u8", copy=False).tobytes() + seed
 
     def expand(self, compact: bytes) -> bytes:
@@ -87,20 +88,20 @@ class Frame:
         np.bitwise_or.reduce(packed >> CIPHER_BITS << _SHIFTS, out=rows[-1])
         return self.wrap(rows, compact[seed_at:])
 
-    @property
+    @cached_property
     def _seed_bytes(self) -> int:
         return _SEED_BYTES if self.seeded else 0
 
-    @property
+    @cached_property
     def _opening(self) -> bytes:
         count = struct.pack("<Q", self.coefficients)
         return self.fields + self._header(len(count) + 8 * self.coefficients) + count
 
-    @property
+    @cached_property
     def _before_seed(self) -> bytes:
         return self._header(len(_BLAKE2XB) + _SEED_BYTES) + _BLAKE2XB if self.seeded else b""
 
-    @property
+    @cached_property
     def _body_bytes(self) -> int:
         framing = len(self._opening) + len(self._before_seed)
         return framing + 8 * self.coefficients + self._seed_bytes

@@ -1,0 +1,33 @@
+"""Sites that share a key, for tests of encrypted sums."""
+
+from functools import cache
+
+import numpy as np
+
+from secure_dbfed.aggregation.encrypted import EncryptedAdder, EncryptedSealer
+from secure_dbfed.aggregation.keys import Key
+
+TOPIC = "update@1"
+
+shared_key = cache(Key.generate)
+
+
+def sealer(clients=3, *, key=None, bounds=None, fewest_sites=2, session="one"):
+    return EncryptedSealer(
+        key or shared_key(),
+        clients=clients,
+        bounds={"update": 1.0} if bounds is None else bounds,
+        fewest_sites=fewest_sites,
+        session=session,
+    )
+
+
+def summed(contributions, shares=None, **settings):
+    """What the sites read after each has sent its arrays."""
+    site = sealer(len(contributions), **settings)
+    shares = np.ones(len(contributions)) if shares is None else shares
+    uploads = (
+        site.seal(values, topic=TOPIC, client=client, share=share)
+        for client, (values, share) in enumerate(zip(contributions, shares, strict=True))
+    )
+    return site.open(EncryptedAdder().add(uploads), topic=TOPIC)
