@@ -49,6 +49,7 @@ NAMED_SETS: Mapping[str, Callable[[Request], NamedSet]] = {
     "fairface": read_fairface,
     "utkface": read_utkface,
 }
+_NO_INPUT = "the model sees only the image"
 
 
 def named_dataset(
@@ -95,9 +96,9 @@ def image_dataset(
     notices = Notices()
     schema = _settle(list(parts.values()), given, choices, notices)
     mentioned = set(map(name_key, [column, *schema.roles, *choices.drop, choices.partition or ""]))
-    if unused := [c for c in schema.columns if c.reason == _NO_INPUT]:
-        if names := [c.name for c in unused if name_key(c.name) not in mentioned]:
-            notices.warnings.append(f"The model sees only the images, and not {listing(names)}.")
+    unused = [c.name for c in schema.columns if c.reason == _NO_INPUT]
+    if unused := [name for name in unused if name_key(name) not in mentioned]:
+        notices.warnings.append(f"The model sees only the images, and not {listing(unused)}.")
     return _federate(name, parts, held, schema, choices, split, size, notices)
 
 
@@ -117,9 +118,6 @@ def images_to_predict(
     store, (positions,) = read_images([_with_files(table, column)], size, notices)
     readable = positions != UNREAD
     return ImageInputs(store, positions[readable]), readable, notices.warnings + notices.private
-
-
-_NO_INPUT = "the model sees only the image"
 
 
 def _with_files(table: Table, column: str) -> ImageTable:

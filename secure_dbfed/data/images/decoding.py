@@ -27,14 +27,14 @@ def decode(file: IO[bytes], size: int, name: str) -> np.ndarray:
         with Image.open(file, formats=_FORMATS) as image:
             if image.width * image.height > MOST_PIXELS:
                 raise Image.DecompressionBombError
-            image.draft(None, (2 * size, 2 * size))  # a large JPEG decodes faster at a fraction
+            # No `draft`, though it is faster: a JPEG and its PNG copy must stay identical.
             ImageOps.exif_transpose(image, in_place=True)
-            square = _rgb(image).resize((size, size), Image.Resampling.BICUBIC)
+            square = _rgb(image).resize((size, size), Image.Resampling.BICUBIC, reducing_gap=3)
     except Image.DecompressionBombError as error:
         raise InputError(
             f"{name} has more than the limit of {MOST_PIXELS:,} pixels. Shrink it, or leave it out."
         ) from error
-    except Image.UnidentifiedImageError as error:
+    except PIL.UnidentifiedImageError as error:
         raise UnreadableImageError("not an image of a known format") from error
     except (UnreadableImageError, MemoryError):
         raise
