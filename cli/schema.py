@@ -32,6 +32,7 @@ def schema(
     if out:
         out = out / "schema.toml" if out.is_dir() or not out.suffix else out
         require_new(out)
+    from secure_dbfed.data import roles
     from secure_dbfed.data.examples import Notices
     from secure_dbfed.data.preparation import settle_schema
     from secure_dbfed.data.reading import read_table
@@ -43,6 +44,11 @@ def schema(
     config, notices = TrainConfig(**options.stated(given)), Notices()
     tables = [read_table(path, read_options(config, None)) for path in data]
     draft = settle_schema(tables, None, column_choices(config), notices)
+    # What train would refuse is refused here, before the draft goes round the sites.
+    if draft.target:
+        roles.positive_class(roles.class_names(draft), draft.positive_label)
+    if draft.sensitive:
+        roles.group_names(draft)
     if out:
         write_new(out, draft.to_toml())
     if as_json:

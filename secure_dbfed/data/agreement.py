@@ -2,12 +2,18 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import combinations
 
-from secure_dbfed.data.schema import Column, Schema
+import numpy as np
+
+from secure_dbfed.data.examples import Notices
+from secure_dbfed.data.numbers import read_numbers
+from secure_dbfed.data.schema import FEWEST_ROWS, Column, Schema
 from secure_dbfed.data.table import Table
 from secure_dbfed.errors import InputError, listing
 
 _COMMON_SHARE = 0.1
+_UNIT_FACTOR = 8  # just under the step from millimetres to centimetres
 
 
 def require_columns(tables: Sequence[Table], names: Sequence[str]) -> None:
@@ -20,32 +26,62 @@ def require_columns(tables: Sequence[Table], names: Sequence[str]) -> None:
             )
 
 
-def spelling_conflict(tables: Sequence[Table], schema: Schema, column: Column) -> str | None:
-    """Describe a site that has a common value of its own and lacks one common everywhere else."""
-    if len(tables) < 2:
-        return None
+def compare_categories(
+    tables: Sequence[Table], schema: Schema, column: Column, notices: Notices
+) -> None:
+    """Tell of two files that each use a value which the other never does."""
     missing = schema.missing_keys(column)
-    counts: list[Counter[str]] = []
-    for cells in (table[column.name] for table in tables):
-        counts.append(Counter())
-        for key, count in zip(cells.value_keys(), cells.counts.tolist(), strict=True):
-            if key not in missing:
-                counts[-1][key] += count
-    if all(len(site) <= 1 for site in counts):  # each site serves one group
-        return None
+    counts = [table[column.name].key_counts(missing) for table in tables]
+    is_role = column.name in schema.roles
+    doubt = None
+    for (first, ours), (second, others) in combinations(zip(tables, counts, strict=True), 2):
+        own, theirs = _exclusive(ours, others), _exclusive(others, ours)
+        if not (own and theirs) or len(ours) == len(others) == 1:  # each may serve one group
+            continue
+        conflict = (
+            f"The files disagree on how to spell {column.name!r}: {first.name} has "
+            f"{listing(sorted(own))} where {second.name} has {listing(sorted(theirs))}."
+        )
+        plain = _is_common(own, ours) and _is_common(theirs, others)
+        if is_role and (plain or len(ours) == len(others) == 2):
+            raise InputError(
+                f"{conflict} Spell them alike or, if these really are different values, "
+                "list them all as the column's categories in a schema."
+            )
+        doubt = doubt or conflict
+    if doubt:
+        notices.private.append(f"{doubt} They count as different categories.")
 
-    def common(site: Counter[str]) -> set[str]:
-        return {key for key, count in site.items() if count >= _COMMON_SHARE * site.total()}
 
-    for place, (table, site) in enumerate(zip(tables, counts, strict=True)):
-        for other_table, other in zip(tables[:place], counts, strict=False):
-            own, theirs = common(site) - other.keys(), common(other) - site.keys()
-            # A rare class may be under a tenth, but two sites with two values each must match.
-            if not (own and theirs) and len(site) == len(other) == 2:
-                own, theirs = site.keys() - other.keys(), other.keys() - site.keys()
-            if own and theirs:
-                return (
-                    f"The sites disagree on how to spell {column.name!r}: {table.name} has "
-                    f"{listing(sorted(own))} where {other_table.name} has {listing(sorted(theirs))}."
-                )
-    return None
+def compare_numbers(
+    tables: Sequence[Table], schema: Schema, column: Column, notices: Notices
+) -> None:
+    """Tell of files whose numbers differ by as much as another unit would make them."""
+    middles = []
+    for table in tables:
+        sizes = np.abs(read_numbers(table, column.name, schema.missing_keys(column)))
+        sizes = sizes[sizes > 0]
+        if len(sizes) >= max(FEWEST_ROWS, len(table) / 2):
+            middles.append((float(np.median(sizes)), table.name))
+    if middles and max(middles)[0] > _UNIT_FACTOR * min(middles)[0]:
+        (small, first), (large, second) = min(middles), max(middles)
+        notices.private.append(
+            f"The files may disagree on the unit of {column.name!r}: it is about {small:.3g} in "
+            f"{first} and {large:.3g} in {second}."
+        )
+
+
+def _exclusive(ours: Counter[str], others: Counter[str]) -> set[str]:
+    """Our values that the other file lacks, though at our rate it would have several."""
+    if len(ours) == len(others) == 2:  # a rare class too must match where there are only two
+        return ours.keys() - others.keys()
+    rows, other_rows = ours.total(), others.total()
+    return {
+        key
+        for key in ours.keys() - others.keys()
+        if ours[key] >= FEWEST_ROWS and ours[key] * other_rows >= FEWEST_ROWS * rows
+    }
+
+
+def _is_common(keys: set[str], counts: Counter[str]) -> bool:
+    return max(counts[key] for key in keys) >= _COMMON_SHARE * counts.total()

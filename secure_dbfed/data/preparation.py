@@ -2,18 +2,19 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import numpy as np
 
 from secure_dbfed.data import roles
-from secure_dbfed.data.agreement import require_columns, spelling_conflict
+from secure_dbfed.data.agreement import compare_categories, compare_numbers, require_columns
 from secure_dbfed.data.drafting import complete
 from secure_dbfed.data.encoding import encode_inputs
 from secure_dbfed.data.examples import Examples, Notices
 from secure_dbfed.data.numbers import number_like
 from secure_dbfed.data.schema import Column, Schema
 from secure_dbfed.data.spelling import name_key
-from secure_dbfed.data.table import Cells, Table
+from secure_dbfed.data.table import Cells, Table, require_few_columns
 from secure_dbfed.errors import InputError, listing
 
 
@@ -31,34 +32,41 @@ class ColumnChoices:
 
 
 def settle_schema(
-    tables: Sequence[Table], given: Schema | None, choices: ColumnChoices, notices: Notices
+    tables: Sequence[Table],
+    given: Schema | None,
+    choices: ColumnChoices,
+    notices: Notices,
+    test: Table | None = None,
 ) -> Schema:
-    """Apply the choices, check the sites against each other, and draft what is left open."""
-    notices.private.extend(note for table in tables for note in table.notes)
+    """Apply the choices, check the files against each other, and draft what is left open.
+
+    Nothing is drafted from the `test` rows.
+    """
+    files = [*tables, *([] if test is None else [test])]
+    notices.private.extend(note for table in files for note in table.notes)
     written = {key: name for table in reversed(tables) for key, name in table.header.items()}
     if given is None:
         keys = dict.fromkeys(key for table in tables for key in table.header)
+        require_few_columns("The data", len(keys))
         given = Schema(columns=tuple(Column(name=written[key]) for key in keys))
-        _require_header(tables[0], choices)
-    elif extra := [written[key] for key in written.keys() - set(map(name_key, given.names))]:
-        notices.warnings.append(
-            f"Columns not in the schema are left out: {listing(sorted(extra))}."
-        )
+        _require_header(tables[0], choices, notices)
+    else:
+        given = _with_named_columns(given, written, choices, notices)
+        _compare_order(tables, given, notices)
     schema = _apply(given, choices)
     used = [column for column in schema.columns if column.type != "ignore"]
     require_columns(tables, [column.name for column in used])
 
     finished = complete(schema, tables, notices)
-    for column in used:
-        if column.complete or finished.column(column.name).type != "category":
-            continue
-        if conflict := spelling_conflict(tables, schema, column):
-            if column.name in schema.roles:
-                raise InputError(
-                    f"{conflict} Spell them alike or, if these really are different values, "
-                    "list them all as the column's categories in a schema."
-                )
-            notices.private.append(f"{conflict} They count as different categories.")
+    pairs = [
+        (a, b) for a, b in zip(schema.columns, finished.columns, strict=True) if b.type != "ignore"
+    ]
+    require_columns(files, [column.name for column, _ in pairs])
+    for stated, column in pairs if len(files) > 1 else ():
+        if column.type == "number":
+            compare_numbers(files, finished, column, notices)
+        elif not stated.complete:
+            compare_categories(files, finished, column, notices)
     if not finished.public:
         notices.not_covered.append(
             "the schema: bounds, categories, classes and groups came from the data"
@@ -77,22 +85,68 @@ def labelled_examples(
         if lacking.all():
             raise InputError(f"No row of {table.name} has all of {listing(schema.roles)}.")
         if lacking.any():
-            notices.warnings.append(
-                f"{lacking.sum():,} of {len(table):,} rows of {table.name} have no target or no "
-                "group, and are left out."
+            # With a public schema, no warning that is shared depends on what the cells hold.
+            (notices.private if schema.public else notices.warnings).append(
+                f"{lacking.sum():,} of {len(table):,} rows of {table.base_name} have no target or "
+                "no group, and are left out."
             )
+        notices.private.extend(roles.common_but_pooled(table, schema))
     kept = np.flatnonzero((labels != roles.ABSENT) & (groups != roles.ABSENT))
     examples = Examples(encode_inputs(tables, schema, notices.private), labels, groups)
     return examples if len(kept) == len(examples) else examples.select(kept), kept
 
 
-def _require_header(table: Table, choices: ColumnChoices) -> None:
-    names = Cells.from_list(list(table.header.values()))
-    if number_like(names).any() and choices.target and choices.target not in table:
-        raise InputError(
-            f"{table.name} has no column {choices.target!r}, and its first row "
-            f"({listing(table.header.values(), 4)}) looks like data. If it has no header, name "
-            "its columns with --columns or --schema."
+def _require_header(table: Table, choices: ColumnChoices, notices: Notices) -> None:
+    """A first row of data would be lost, and its values written out as the columns' names."""
+    names = list(table.header.values())
+    if table.headerless or (choices.target and choices.target in table):
+        return
+    # Numbered columns, as in 0, 1, 2 or 2019, 2020, are names all the same.
+    numbers = [n for n, like in zip(names, _number_like(names), strict=True) if like]
+    numbered = len(numbers) > 1 and all(
+        a.isdecimal() and b == str(int(a) + 1) for a, b in pairwise(numbers)
+    )
+    if not numbers or numbered:
+        return
+    doubt = (
+        f"its first row ({listing(names, 4)}) looks like data. If it has no header, name its "
+        "columns with --columns or --schema."
+    )
+    if choices.target:
+        raise InputError(f"{table.name} has no column {choices.target!r}, and {doubt}")
+    notices.private.append(f"{table.name}: {doubt}")
+
+
+def _number_like(texts: Sequence[str]) -> np.ndarray:
+    cells = Cells.from_list(texts)
+    return np.asarray(number_like(cells)[cells.codes])
+
+
+def _with_named_columns(
+    schema: Schema, written: Mapping[str, str], choices: ColumnChoices, notices: Notices
+) -> Schema:
+    """An option may name a column that only the files have. Other such columns are left out."""
+    listed = set(map(name_key, schema.names))
+    extra = {key: name for key, name in written.items() if key not in listed}
+    named = (choices.target, *choices.sensitive, *choices.drop, choices.partition)
+    added = [Column(name=extra.pop(name_key(n))) for n in named if n and name_key(n) in extra]
+    if extra:
+        # Private, because a column without a name exists only where some cell fills it.
+        notices.private.append(
+            f"Columns not in the schema are left out: {listing(extra.values())}."
+        )
+    return schema.model_copy(update={"columns": (*schema.columns, *added)})
+
+
+def _compare_order(tables: Sequence[Table], schema: Schema, notices: Notices) -> None:
+    listed = list(map(name_key, schema.names))
+    if any(
+        t.headerless and sorted(t.header) == sorted(listed) and list(t.header) != listed
+        for t in tables
+    ):
+        notices.private.append(
+            "--columns and the schema list the columns in different orders. predict and evaluate "
+            "read a file without a header in the schema's order."
         )
 
 
@@ -111,6 +165,10 @@ def _apply(schema: Schema, choices: ColumnChoices) -> Schema:
     if choices.partition and named(choices.partition) not in {target, *sensitive}:
         dropped[named(choices.partition)] = "names the client"
     changed = [Column(name=name, type="ignore", reason=why) for name, why in dropped.items()]
+    for column in map(schema.column, filter(None, (target, *sensitive))):
+        if column.type == "number" and not column.cuts and not schema.public:
+            # A draft's bounds say nothing of which values occur: -1 and 1 are two classes.
+            changed.append(Column(name=column.name, missing=column.missing))
     rebinned = False
     for name, cuts in choices.bins.items():
         column = schema.column(name)

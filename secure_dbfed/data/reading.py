@@ -1,26 +1,22 @@
 """Files and data frames to tables: CSV and its kin, Parquet and xlsx."""
 
-import csv
-import gzip
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import ParseError
 from zipfile import BadZipFile
 
-import clevercsv
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from secure_dbfed.data.layout import Row, table_from_rows
+from secure_dbfed.data.delimited import read_delimited
 from secure_dbfed.data.table import Cells, Table, require_few_columns
-from secure_dbfed.errors import InputError, listing
-
-_SEPARATORS = ["\t", ";", ",", "|"]
+from secure_dbfed.data.workbook import read_workbook
+from secure_dbfed.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -50,8 +46,8 @@ def _read_file(path: Path, options: ReadOptions) -> Table:
         if kind in {".parquet", ".pq"}:
             return _read_parquet(path)
         if kind in {".xlsx", ".xlsm"}:
-            return _read_workbook(path, options)
-        return _read_text(path, options)
+            return read_workbook(path, options.sheet, options.columns)
+        return read_delimited(path, options.encoding, options.columns)
     except UnicodeError as error:
         raise InputError(
             f"{path} is not {options.encoding or 'UTF-8'} text. Name its encoding, such as "
@@ -60,66 +56,6 @@ def _read_file(path: Path, options: ReadOptions) -> Table:
     except (OSError, EOFError, zlib.error, BadZipFile, ParseError, pa.ArrowException) as error:
         cause = getattr(error, "strerror", None) or error
         raise InputError(f"Cannot read {path}: {cause}. Check the path and the file.") from error
-
-
-def _read_text(path: Path, options: ReadOptions) -> Table:
-    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
-    try:
-        file = opener(path, "rt", encoding=options.encoding or "utf-8-sig", newline="")
-    except LookupError as error:
-        raise InputError(f"--encoding {options.encoding} is not known. Try cp1252.") from error
-    with file:
-        head = list(islice(file, 60))
-        sample = "".join(line[:2000].rstrip("\r\n") + "\n" for line in head if line.strip())
-        if "\0" in sample:
-            raise UnicodeError
-        dialect = sample and clevercsv.Sniffer().detect(sample, _SEPARATORS, method="consistency")
-        # Equally good separators leave no verdict, and then the table's shape is checked as CSV.
-        separator = (dialect and dialect.delimiter) or ","
-        rows = _text_rows(path, chain(head, file), separator)
-        return table_from_rows(str(path), rows, options.columns, separator)
-
-
-def _text_rows(path: Path, lines: Iterator[str], separator: str) -> Iterator[Row]:
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
-    line = 1
-    try:
-        for cells in reader:
-            yield line, cells
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise InputError(
-            f"{path}, row {line}: {error}. Close the quotation marks there, with nothing between "
-            "the last one and the separator."
-        ) from error
-
-
-def _read_workbook(path: Path, options: ReadOptions) -> Table:
-    import openpyxl  # slow to import, and few runs need it
-
-    try:
-        book = openpyxl.load_workbook(path, read_only=True, data_only=True)
-    except KeyError as error:
-        raise BadZipFile("it is not a workbook") from error
-    try:
-        for sheet in book.worksheets:
-            sheet.reset_dimensions()  # some programs state a wrong size
-        filled = [s for s in book.worksheets if any(any(row) for row in s.values)]
-        chosen = [s for s in filled if s.title == options.sheet] if options.sheet else filled
-        if not options.sheet and len(chosen) > 1:
-            chosen = [sheet for sheet in chosen if sheet.sheet_state == "visible"]
-        if not filled:
-            raise InputError(f"{path} is empty: it has no rows of data.")
-        if len(chosen) != 1:
-            titles = listing(sheet.title for sheet in filled)
-            raise InputError(f"{path} has the sheets {titles}. Choose one with --sheet.")
-        rows = (
-            (line, ["" if cell is None else str(cell) for cell in cells])
-            for line, cells in enumerate(chosen[0].values, 1)
-        )
-        return table_from_rows(str(path), rows, options.columns, None)
-    finally:
-        book.close()
 
 
 def _read_parquet(path: Path) -> Table:
@@ -136,14 +72,21 @@ def _from_frame(label: str, frame: Any) -> Table:
     require_few_columns(label, frame.shape[1])
     columns = []
     for _, series in frame.items():
-        if series.dtype == object:  # it may mix text and numbers
+        if series.dtype.kind not in "iuf":  # it may mix text, numbers and any other object
             series = series.astype("string")
+        elif not isinstance(series.dtype, np.dtype):  # nullable or sparse
+            series = series.astype(object)
         columns.append(_cells(pa.array(series, from_pandas=True)))
     return Table.of(label, list(map(str, frame.columns)), columns, np.arange(len(frame)) + 1)
 
 
 def _cells(values: Any) -> Cells:
+    if pa.types.is_dictionary(values.type):
+        values = values.cast(values.type.value_type)
     kind = values.type
+    if pa.types.is_floating(kind):
+        values = values.cast(pa.float32()) if pa.types.is_float16(kind) else values
+        values = pc.if_else(pc.is_nan(values), None, values)  # whatever the schema's markers are
     if pa.types.is_boolean(kind) or pa.types.is_nested(kind) or pa.types.is_binary(kind):
         values = pa.array([None if v is None else str(v) for v in values.to_pylist()], pa.string())
     typed = pa.types.is_floating(kind) or pa.types.is_decimal(kind)

@@ -1,13 +1,14 @@
 """The target and the sensitive columns, as class and group numbers."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from itertools import pairwise, product
 
 import numpy as np
 
 from secure_dbfed.data.numbers import read_numbers
-from secure_dbfed.data.schema import MOST_CLASSES, MOST_GROUPS, POOLED, Column, Schema
+from secure_dbfed.data.schema import FEWEST_ROWS, MOST_CLASSES, MOST_GROUPS, POOLED, Column, Schema
 from secure_dbfed.data.spelling import sort_key, value_key
 from secure_dbfed.data.table import Table
 from secure_dbfed.errors import InputError, listing, suggestion
@@ -37,7 +38,8 @@ def levels(column: Column) -> list[str]:
 def continuous(name: str) -> InputError:
     return InputError(
         f"The column {name!r} is a continuous number, but a target or a group needs a few distinct "
-        f"values. Cut it into bins, as in --bins '{name}=30,50', or list its categories in a schema."
+        f"values. Cut it into bins, as in --bins '{name}=30,50', or list its categories in a "
+        "schema."
     )
 
 
@@ -96,15 +98,46 @@ def read_roles(table: Table, schema: Schema) -> tuple[np.ndarray, np.ndarray]:
 
 
 def with_groups_of(table: Table, schema: Schema) -> Schema:
-    """Add groups that training never saw: a model must be judged on them too."""
+    """Add groups that training never saw: a model must be judged on them too.
+
+    Rare ones are pooled, so that no one's value is written into the report.
+    """
     for column in map(schema.column, schema.sensitive):
-        if column.type == "category" and not column.pooled and not column.cuts:
-            cells, listed = table[column.name], column.categories or ()
-            known = schema.missing_keys(column) | set(map(value_key, listed))
-            found = dict(zip(cells.value_keys(), cells.texts.to_pylist(), strict=True))
-            new = sorted((text for key, text in found.items() if key not in known), key=sort_key)
-            schema = schema.replacing(column.model_copy(update={"categories": (*listed, *new)}))
+        if column.type == "category" and not column.cuts:
+            unlisted, cells = _unlisted(table, schema, column), table[column.name]
+            written = dict(zip(cells.value_keys(), cells.texts.to_pylist(), strict=True))
+            # A public schema pools on purpose. A draft pooled only what was rare in training.
+            named = not (column.pooled and schema.public)
+            new = [written[key] for key, n in unlisted.items() if named and n >= FEWEST_ROWS]
+            new = [text for text in new if value_key(text) != POOLED]
+            found = {
+                "categories": (*(column.categories or ()), *sorted(new, key=sort_key)),
+                "pooled": column.pooled or len(new) < len(unlisted),
+            }
+            schema = schema.replacing(column.model_copy(update=found))
     return schema
+
+
+def common_but_pooled(table: Table, schema: Schema) -> list[str]:
+    """Notes on pooled classes and groups that are so common that they may be misspelt."""
+    notes = []
+    for column in map(schema.column, schema.roles):
+        if column.pooled and not column.cuts:
+            least = max(FEWEST_ROWS, len(table) / 10)
+            common = {key for key, n in _unlisted(table, schema, column).items() if n >= least}
+            marked = np.array([key in common for key in table[column.name].value_keys()])
+            if marked.any():
+                notes.append(
+                    f"{table.first(column.name, marked)} is common, but is none of "
+                    f"{listing(column.categories or ())}, and counts as {POOLED!r}. "
+                    "Check its spelling."
+                )
+    return notes
+
+
+def _unlisted(table: Table, schema: Schema, column: Column) -> Counter[str]:
+    listed = set(map(value_key, column.categories or ()))
+    return table[column.name].key_counts(schema.missing_keys(column) | listed)
 
 
 def _codes(table: Table, schema: Schema, name: str) -> np.ndarray:

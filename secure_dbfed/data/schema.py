@@ -3,10 +3,10 @@
 from collections import Counter
 from itertools import pairwise
 from pathlib import Path
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 import tomli_w
-from pydantic import ConfigDict, Field, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
 from secure_dbfed.data.spelling import name_key, value_key
 from secure_dbfed.errors import InputError, listing, suggestion
@@ -18,6 +18,9 @@ MOST_CLASSES = 100
 MOST_GROUPS = 100
 MOST_INPUTS = 20_000
 
+# A value is written into a drafted schema only if this many rows share it, or lie beyond it.
+FEWEST_ROWS = 5
+
 POOLED = "(other)"
 MISSING_MARKERS = ("?", "NA", "n/a", "#N/A", "NaN", "null")
 
@@ -26,6 +29,15 @@ _HEADER = """\
 # outside ε. Set it to true once every bound and category below is known without those rows.
 
 """
+
+
+def _texts(given: object) -> object:
+    """One value may stand without brackets, and true or false without quotes."""
+    values = given if isinstance(given, list | tuple) else [given]
+    return [str(value) if isinstance(value, bool) else value for value in values]
+
+
+Texts = Annotated[tuple[str, ...], BeforeValidator(_texts)]
 
 
 class Column(Document):
@@ -41,9 +53,9 @@ class Column(Document):
     integer: bool = False
     knots: int | None = Field(default=None, ge=2, le=256)
     cuts: tuple[float, ...] = ()  # make a number a target or a group; a cut ends its bin
-    categories: tuple[str, ...] | None = None
+    categories: Texts | None = None
     pooled: bool = False  # values that are not listed count as "(other)"
-    missing: tuple[str, ...] = ()  # beside the schema's markers
+    missing: Texts = ()  # beside the schema's markers
     reason: str | None = None  # why it is ignored
 
     @model_validator(mode="after")
@@ -54,6 +66,12 @@ class Column(Document):
             fault = "its min must be below its max"
         elif any(low >= high for low, high in pairwise(self.cuts)):
             fault = "its cuts must rise"
+        elif self.type == "number" and categories and not self.cuts:
+            fault = 'a number has no categories; give it type = "category"'
+        elif "" in map(value_key, categories):
+            fault = "an empty cell is always missing, so it cannot be a category"
+        elif self.pooled and POOLED in map(value_key, categories):
+            fault = f"it is pooled, which already adds the category {POOLED!r}"
         elif len(categories) > MOST_CATEGORIES:
             fault = f"it has more than the limit of {MOST_CATEGORIES:,} categories"
         elif twice := [key for key, n in Counter(map(value_key, categories)).items() if n > 1]:
@@ -75,9 +93,9 @@ class Schema(Document):
     format_version: int = 1
     public: bool = False
     target: str | None = None
-    sensitive: tuple[str, ...] = ()
+    sensitive: Texts = ()
     positive_label: str | None = None
-    missing: tuple[str, ...] = MISSING_MARKERS  # an empty cell is always missing
+    missing: Texts = MISSING_MARKERS  # an empty cell is always missing
     columns: tuple[Column, ...] = Field(min_length=1, max_length=MOST_COLUMNS)
 
     @model_validator(mode="after")
@@ -110,8 +128,9 @@ class Schema(Document):
         return [c for c in self.columns if c.type != "ignore" and name_key(c.name) not in roles]
 
     def column(self, name: str) -> Column:
+        key = name_key(name)
         for column in self.columns:
-            if name_key(column.name) == name_key(name):
+            if name_key(column.name) == key:
                 return column
         raise InputError(f"There is no column {name!r}. {suggestion(name, self.names)}")
 

@@ -2,17 +2,20 @@
 
 import re
 import unicodedata
+from functools import lru_cache
 
-_NUMBER = re.compile(r"([+-]?\d{1,30})(?:[.,](\d*?)0*)?")
+_NUMBER = re.compile(r"(?![+-]?[1-9]\d{0,2},\d{3}$)([+-]?\d{1,30})(?:[.,](\d*?)0*)?")
+_INVISIBLE = re.compile("[\u00ad\u200b\u200e\u200f\u2060\ufeff]")
 
 
+@lru_cache(maxsize=2**15)
 def name_key(name: str) -> str:
     """`Marital Status`, `marital_status` and `marital-status` are one column."""
     return re.sub(r"[\s_-]+", " ", _folded(name)).strip() or name
 
 
 def value_key(value: str) -> str:
-    """`Male` is `male`, `>50K.` is `>50K`, and `1.0` and `1,0` are `1`."""
+    """`Male` is `male`, `>50K.` is `>50K`, and `1.0` and `1,0` are `1`, but `1,000` is not."""
     text = " ".join(_folded(value).split())
     text = text.removesuffix(".") or text
     if number := _NUMBER.fullmatch(text):
@@ -27,4 +30,6 @@ def sort_key(value: str) -> list[tuple[int, float, str]]:
 
 
 def _folded(text: str) -> str:
-    return unicodedata.normalize("NFKC", text).casefold()
+    if text.isascii():
+        return text.lower()
+    return unicodedata.normalize("NFKC", _INVISIBLE.sub("", text)).casefold()

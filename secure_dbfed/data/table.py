@@ -2,12 +2,15 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import PurePath
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from secure_dbfed.data.notation import readings
 from secure_dbfed.data.schema import MOST_COLUMNS
 from secure_dbfed.data.spelling import name_key, value_key
 from secure_dbfed.errors import InputError, listing, suggestion
@@ -35,8 +38,21 @@ class Cells:
     def counts(self) -> np.ndarray:
         return np.bincount(self.codes, minlength=len(self.texts))
 
+    @cached_property
+    def readings(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each text's value with a decimal point and with a decimal comma, or NaN."""
+        return readings(self.texts)
+
     def value_keys(self) -> list[str]:
         return [value_key(text) for text in self.texts.to_pylist()]
+
+    def key_counts(self, missing: set[str]) -> Counter[str]:
+        """How many rows hold each value, however it is spelled."""
+        counts: Counter[str] = Counter()
+        for key, count in zip(self.value_keys(), self.counts.tolist(), strict=True):
+            if key not in missing:
+                counts[key] += count
+        return counts
 
     def select(self, rows: np.ndarray) -> "Cells":
         used, codes = np.unique(self.codes[rows], return_inverse=True)
@@ -51,7 +67,8 @@ class Table:
     lines: np.ndarray  # where each row is in its file
     separator: str | None = None
     decimal: str | None = None  # as the user stated it
-    notes: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # private: they quote or count cells
+    headerless: bool = False
 
     @classmethod
     def of(
@@ -68,7 +85,7 @@ class Table:
             if title.strip() or cells.texts.to_pylist() != [""]  # a trailing separator
         ]
         keys = Counter(name_key(title) for title, _ in named)
-        if repeated := [title for title, _ in named if keys[name_key(title)] > 1]:
+        if repeated := dict.fromkeys(title for title, _ in named if keys[name_key(title)] > 1):
             raise InputError(
                 f"{name} has a repeated column name: {listing(repeated)}. Rename one of them. "
                 "If the file has no header, name its columns with --columns or --schema."
@@ -77,6 +94,24 @@ class Table:
             raise InputError(f"{name} is empty: it has no rows of data.")
         header = {name_key(title): title for title, _ in named}
         return cls(name, header, {name_key(t): cells for t, cells in named}, lines, separator)
+
+    @property
+    def base_name(self) -> str:
+        """For text that is shared: a folder's name may say too much."""
+        return PurePath(self.name).name
+
+    @cached_property
+    def decimal_marks(self) -> set[str]:
+        """The marks that some cell plainly uses for decimals, as in 1,5 or 0.125."""
+        texts = pa.chunked_array(
+            [c.texts for c in self.columns.values() if not c.typed], pa.string()
+        )
+        plain = r"^[+-]?(\d*[{0}](\d\d?|\d{{4,}})|(0|\d{{4,}})[{0}]\d+)$"
+        # A sheet's stored numbers come with a point, whatever its author types.
+        marks = ".," if self.separator else ","
+        return {
+            m for m in marks if pc.any(pc.match_substring_regex(texts, plain.format(m))).as_py()
+        }
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -92,9 +127,7 @@ class Table:
 
     def select(self, rows: np.ndarray) -> "Table":
         columns = {key: cells.select(rows) for key, cells in self.columns.items()}
-        return Table(
-            self.name, self.header, columns, self.lines[rows], self.separator, self.decimal
-        )
+        return replace(self, columns=columns, lines=self.lines[rows], notes=[])
 
     def first(self, column: str, marked: np.ndarray) -> str:
         """Name the first cell whose distinct text is marked, for a message."""

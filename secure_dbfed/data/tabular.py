@@ -10,7 +10,7 @@ from secure_dbfed.data.encoding import with_knots
 from secure_dbfed.data.examples import Dataset, Examples, Notices
 from secure_dbfed.data.partitions import deal, hold_out, require_few_clients
 from secure_dbfed.data.preparation import ColumnChoices, labelled_examples, settle_schema
-from secure_dbfed.data.schema import Schema
+from secure_dbfed.data.schema import FEWEST_ROWS, Schema
 from secure_dbfed.data.spelling import sort_key
 from secure_dbfed.data.table import Table
 from secure_dbfed.errors import InputError, listing
@@ -67,7 +67,8 @@ def tabular_dataset(
                 f"Name the {option} column with --{option}. "
                 f"The columns are {listing(tables[0].header.values(), 30)}."
             )
-    schema = settle_schema(tables, given, choices, notices)
+    require_few_clients(len(tables))
+    schema = settle_schema(tables, given, choices, notices, test)
     classes, groups = roles.class_names(schema), roles.group_names(schema)
     positive = roles.positive_class(classes, schema.positive_label)
     schema = with_knots(schema, default_knots(sum(map(len, tables))))
@@ -80,13 +81,11 @@ def tabular_dataset(
     left_out = sum(map(len, tables)) - len(kept)
     test_examples = None
     if test is not None:
-        notices.private.extend(test.notes)
         test_examples, _ = labelled_examples([test], schema, notices)
         left_out += len(test) - len(test_examples)
 
     owners = None
     if len(tables) > 1:
-        require_few_clients(len(tables))
         owners = list(sites), np.repeat(np.arange(len(tables)), list(map(len, tables)))[kept]
     elif choices.partition:
         owners = _owners_by_column(tables[0].select(kept), schema, choices.partition)
@@ -105,6 +104,12 @@ def _owners_by_column(table: Table, schema: Schema, column: str) -> tuple[list[s
     if absent.any():
         raise InputError(
             f"{table.first(column, absent)} names no client. Fill it in, or remove the row."
+        )
+    counts = cells.key_counts(set())
+    if (rare := np.array([counts[key] < FEWEST_ROWS for key in keys])).any():
+        raise InputError(  # its name would single those people out in the report
+            f"{table.first(column, rare)} names a client with fewer than {FEWEST_ROWS} rows. "
+            "Correct its spelling, merge it with another, or remove its rows."
         )
     written = dict(zip(keys[::-1], cells.texts.to_pylist()[::-1], strict=True))
     place = {key: i for i, key in enumerate(sorted(written, key=sort_key))}

@@ -23,7 +23,14 @@ def is_array(data: Any) -> bool:
 
 
 def tensor_inputs(name: str, inputs: Any) -> TensorInputs:
-    values = torch.as_tensor(inputs).detach().cpu().float()
+    try:
+        # torch cannot share an array that is read-only or runs backwards.
+        given = np.array(inputs, np.float32) if isinstance(inputs, np.ndarray) else inputs
+        values = torch.as_tensor(given).detach().cpu().float()
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            f"The inputs of {name} are not all numbers. Pass a data frame, whose text is encoded."
+        ) from error
     if values.ndim < 2 or not len(values):
         raise InputError(f"The inputs of {name} need rows and columns, not {tuple(values.shape)}.")
     if not (finite := values.isfinite().flatten(1).all(1)).all():
@@ -62,7 +69,7 @@ def tensor_dataset(
         raise InputError(f"All inputs need rows of one shape, not {sorted(shapes)}.")
     classes = [str(i) for i in range(1 + max(part.labels.max() for part in everything))]
     groups = [str(i) for i in range(1 + max(part.groups.max() for part in everything))]
-    if len(classes) < 2:
+    if len(np.unique(np.concatenate([part.labels for part in parts]))) < 2:
         raise InputError("The labels have only one value, so there is nothing to learn.")
     pooled = Examples(
         TensorInputs(torch.cat([part.inputs.take(torch.arange(len(part))) for part in parts])),
