@@ -50,8 +50,8 @@ class Packed:
 
     def decode(self, words: np.ndarray) -> np.ndarray:
         high = (words + (1 << _LANE_BITS - 1)) >> _LANE_BITS
-        levels: np.ndarray = np.concatenate([words - (high << _LANE_BITS), high])
-        return levels * (self.bound / _LEVELS)
+        levels = np.concatenate([words - (high << _LANE_BITS), high])
+        return np.asarray(levels * (self.bound / _LEVELS))
 
 
 @dataclass(frozen=True)
