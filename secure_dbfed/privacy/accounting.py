@@ -47,8 +47,9 @@ def calibrate(
         if noise in (too_little, too_much):  # no level is left between the two
             break
         # PRV's grid grows with ε, so a wild guess is judged by the cheap and looser RDP.
+        # A guess near a level that proved ample is not wild, however loose RDP is there.
         spent = _rdp_epsilon(_history(releases_at(noise)), delta)
-        if spent < 3 * epsilon + 20:
+        if spent < 3 * epsilon + 20 or noise > 0.8 * too_much:
             spent = epsilon_of(releases_at(noise), delta, budget=epsilon)
         if LEAST_SHARE_SPENT * epsilon <= spent <= epsilon:
             return noise

@@ -1,0 +1,123 @@
+import csv
+import math
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from secure_dbfed.errors import InputError
+from secure_dbfed.methods.fairfed import fairfed
+from secure_dbfed.privacy.accounting import calibrate, epsilon_of, single_release_noise
+from secure_dbfed.privacy.plan import default_delta, make_plans
+from secure_dbfed.privacy.release import DP_SGD, Release
+from tests.privacy.kit import gaussian_epsilon
+
+
+def release(noise, count, rate=1.0):
+    return Release(what="test", noise_multiplier=noise, sample_rate=rate, count=count)
+
+
+def plans(client_rows, epsilon, delta, batch_size=32, rounds=2, sides=True):
+    return make_plans(
+        client_rows,
+        epsilon=epsilon,
+        delta=delta,
+        clip_norm=1.0,
+        batch_size=batch_size,
+        local_epochs=1,
+        rounds=rounds,
+        side_releases=fairfed(rounds=rounds).side_releases if sides else (),
+    )
+
+
+def test_epsilon_matches_another_accountant_on_every_reference_row(real_data):
+    with (real_data.parent / "reference" / "epsilon.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    assert rows
+    for row in rows:
+        steps = release(row["noise_multiplier"], row["steps"], row["sample_rate"])
+        excess = epsilon_of([steps], float(row["delta"])) - float(row["eps_pld"])
+        assert -0.001 <= excess <= 0.02, row["setting"]
+
+
+@settings(max_examples=12)
+@given(st.floats(0.5, 20), st.integers(1, 60), st.floats(3, 10))
+def test_epsilon_lies_just_above_the_exact_gaussian_value(overall_noise, count, digits):
+    noise, delta = overall_noise * math.sqrt(count), 10**-digits
+    excess = epsilon_of([release(noise, count)], delta) - gaussian_epsilon(noise, count, delta)
+    assert 0 <= excess <= 0.02
+
+
+def test_releases_of_different_noise_compose():
+    exact = gaussian_epsilon((4 / 3**2 + 20 / 9**2 + 1 / 2**2) ** -0.5, 1, 1e-5)
+    assert 0 <= epsilon_of([release(3, 4), release(9, 20), release(2, 1)], 1e-5) - exact <= 0.02
+
+
+def test_no_release_costs_nothing():
+    assert epsilon_of([], 1e-5) == epsilon_of([release(1, 0)], 1e-5) == 0
+
+
+def test_a_delta_within_rounding_error_is_refused_and_the_remedy_is_sound():
+    with pytest.raises(InputError, match="--dp-delta of at least 1e-11"):
+        epsilon_of([release(30, 1000)], 1e-13)  # Opacus alone answers 0.05 too low
+    assert epsilon_of([release(30, 1000)], 1e-11) >= gaussian_epsilon(30, 1000, 1e-11)
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("rows", "batch_size", "epsilon", "delta", "sides"),
+    [
+        (1, 32, 0.01, 1e-5, True),
+        (1, 32, 100, 1e-5, True),
+        (300, 32, 0.01, 0.1, False),
+        (300, 32, 1, 1e-12, True),
+        slow(300, 32, 1, 0.5, True),
+        (200_000, 4096, 1, 5e-7, True),
+        slow(300, 32, 100, 1e-5, True),
+        slow(300, 32, 100, 0.5, False),
+        slow(200_000, 4096, 0.01, 5e-7, True),
+        slow(200_000, 4096, 100, 5e-7, True),
+    ],
+)
+def test_a_plan_spends_nearly_all_of_the_request_and_never_more(
+    rows, batch_size, epsilon, delta, sides
+):
+    (plan,) = plans([rows], epsilon, delta, batch_size, sides=sides)
+    assert 0.95 * epsilon <= epsilon_of(plan.releases, delta, budget=epsilon) <= epsilon
+    assert plan.release(DP_SGD).count == 2 * plan.steps_per_round
+
+
+def test_a_request_that_no_noise_level_meets_is_refused():
+    def jumping(noise):  # from far above the request to far below it
+        return [release(2 if noise < 5 else 50, 1)]
+
+    with pytest.raises(InputError, match="No noise level"):
+        calibrate(jumping, 1, 1e-5, start=3)
+
+
+def test_a_full_batch_plan_keeps_to_the_request_by_the_exact_formula():
+    (plan,) = plans([20], 3, 1e-5, rounds=10)
+    assert {one.sample_rate for one in plan.releases} == {1}
+    noise = sum(one.count / one.noise_multiplier**2 for one in plan.releases) ** -0.5
+    assert 0.95 * 3 <= gaussian_epsilon(noise, 1, 1e-5) <= 3
+
+
+def test_each_client_gets_a_plan_for_its_own_size():
+    large, small, twin = plans([300, 40, 300], 1, 1e-5, sides=False)
+    assert (large.rows, small.rows, twin) == (300, 40, large)
+    for plan in (large, small):
+        assert plan.release(DP_SGD).sample_rate == pytest.approx(32 / plan.rows, rel=0.005)
+        assert 0.95 <= epsilon_of(plan.releases, 1e-5) <= 1
+
+
+@pytest.mark.parametrize("epsilon", [0.01, 1, 100])
+def test_the_noise_of_a_single_release_is_exact(epsilon):
+    assert gaussian_epsilon(single_release_noise(epsilon, 1e-6), 1, 1e-6) == pytest.approx(epsilon)
+
+
+@pytest.mark.parametrize(("rows", "delta"), [(1, 1e-5), (10_000, 1e-5), (200_000, 5e-7)])
+def test_the_default_delta_stays_well_below_one_in_the_rows(rows, delta):
+    assert default_delta(rows) == pytest.approx(delta)

@@ -1,0 +1,87 @@
+"""Clipping bounds a row only in a network whose rows never meet. Others must be refused."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+from secure_dbfed import InputError, train
+from tests.privacy.kit import PLAIN, PRIVATE, two_clients
+
+
+class Apply(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, rows):
+        return self.function(rows)
+
+
+class CentredWhenPredicting(nn.Module):
+    """FairFed counts predictions, so this would let one row move many counts."""
+
+    def forward(self, rows):
+        return rows if self.training else rows - rows.mean(0)
+
+
+class Remembering(nn.Module):
+    def __init__(self, persistent):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(8), persistent=persistent)
+
+    def forward(self, rows):
+        if self.training:
+            self.mean.lerp_(rows.detach().mean(0), 0.1)
+        return rows
+
+
+def around(layer):
+    return nn.Sequential(nn.Linear(6, 8), layer, nn.Linear(8, 2))
+
+
+def behind_a_zero_head(layer):
+    """Its first outputs are all equal, whatever the layer does."""
+    network = around(layer)
+    nn.init.zeros_(network[-1].weight)
+    return network
+
+
+UNSAFE = {
+    "batch-norm": around(nn.BatchNorm1d(8)),
+    "frozen-batch-norm": around(nn.BatchNorm1d(8).requires_grad_(False).eval()),
+    "batch-norm-without-weights": around(nn.BatchNorm1d(8, affine=False)),
+    "batch-norm-without-buffers": around(nn.BatchNorm1d(8, track_running_stats=False)),
+    "functional-batch-norm": around(
+        Apply(lambda x: functional.batch_norm(x, None, None, training=True))
+    ),
+    "batch-mean": around(Apply(lambda x: x - x.mean(0).detach())),
+    "batch-maximum": around(Apply(lambda x: x / x.abs().max())),
+    "attention-over-rows": around(Apply(lambda x: (x @ x.T).softmax(1) @ x)),
+    "neighbouring-row": around(Apply(lambda x: x + x.roll(1, 0))),
+    "batch-size": around(Apply(lambda x: x / len(x))),
+    "batch-mean-behind-a-zero-head": behind_a_zero_head(Apply(lambda x: x - x.mean(0))),
+    "batch-mean-when-predicting": around(CentredWhenPredicting()),
+    "running-mean": around(Remembering(persistent=True)),
+    "unsaved-running-mean": around(Remembering(persistent=False)),
+}
+
+
+@pytest.mark.parametrize("engine", ["auto", "opacus"])
+@pytest.mark.parametrize("name", UNSAFE)
+def test_a_network_that_mixes_rows_is_refused_before_anything_is_spent(tmp_path, name, engine):
+    config, out = PRIVATE | {"dp_engine": engine}, tmp_path / "run"
+    with pytest.raises(InputError, match=r"batch|ε would not cover"):
+        train(config, out=out, model=UNSAFE[name], **two_clients())
+    assert not out.exists()
+
+
+@pytest.mark.parametrize("layer", [nn.LayerNorm(8), nn.GroupNorm(2, 8), nn.Dropout(0.3)], ids=repr)
+def test_a_layer_that_keeps_rows_apart_trains_privately(tmp_path, layer):
+    run = train(PRIVATE, out=tmp_path / "run", model=around(layer), **two_clients())
+    assert 0 < run.report["privacy"]["epsilon"] <= PRIVATE["dp_epsilon"]
+
+
+def test_batch_norm_is_allowed_where_no_privacy_is_claimed(tmp_path):
+    run = train(PLAIN, out=tmp_path / "run", model=UNSAFE["batch-norm"], **two_clients())
+    assert run.report["privacy"] is None

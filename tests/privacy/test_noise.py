@@ -1,0 +1,132 @@
+"""The noise and the samples are measured, and compared with what the accountant was told."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+from torch import nn
+
+from secure_dbfed.data.tensors import tensor_examples
+from secure_dbfed.federation.trainer import Schedule, Trainer
+from secure_dbfed.models.objective import Objective
+from secure_dbfed.models.weights import get_weights
+from secure_dbfed.privacy.engine import choose_clipper
+from secure_dbfed.privacy.noise import poisson_sample, secure_generator
+from tests.privacy.kit import COUNTS, guard_of
+from tests.samples import triple
+
+
+def assert_gaussian(values, deviation):
+    standard = np.asarray(values, float).ravel() / deviation
+    assert standard.std() == pytest.approx(1, abs=4 / np.sqrt(2 * len(standard)))
+    assert stats.kstest(standard, "norm").pvalue > 1e-4
+
+
+def test_gradient_noise_is_the_multiplier_times_the_clip_norm(tmp_path, device):
+    guard = guard_of(tmp_path / "ledger.json", rows=100, rate=0.1, noise=1.5, clip_norm=0.7)
+    true, asked = torch.linspace(-3, 3, 50_000, device=device), set()
+
+    def clipped_sum(sample, clip_norm):
+        asked.add(clip_norm)
+        return true.clone()
+
+    # The divisor is the expected batch, 10, whatever was drawn.
+    noises = [(10 * mean - true).cpu() for mean in guard.gradients(1, 100, clipped_sum)]
+    assert (len(noises), asked) == (4, {0.7})
+    for noise in noises:
+        assert_gaussian(noise, 1.5 * 0.7)
+    assert np.abs(np.corrcoef(np.stack(noises)) - np.eye(4)).max() < 0.02
+
+
+def test_a_large_model_is_noised_to_its_last_weight(tmp_path):
+    guard = guard_of(tmp_path / "ledger.json", rate=0.01, noise=2, clip_norm=1, steps=1)
+    (noise,) = guard.gradients(1, 100, lambda *_: torch.zeros(2_500_000))
+    assert noise.dtype == torch.float32 and noise.count_nonzero() == len(noise)
+    assert_gaussian(noise[::100], 2)
+    assert_gaussian(noise[-20_000:], 2)
+
+
+def test_low_bits_do_not_show_what_the_noise_was_added_to(tmp_path):
+    """Summed in float32, every result near 0 would be a multiple of the spacing near 1."""
+    guard = guard_of(tmp_path / "ledger.json", rate=0.01, noise=1, clip_norm=1, steps=1)
+    (noised,) = guard.gradients(1, 100, lambda *_: torch.ones(200_000))
+    small = noised[noised.abs() < 0.01].double() * 2**24
+    assert (small == small.round()).double().mean() < 0.1
+
+
+@pytest.mark.parametrize("opacus", [False, True], ids=["book-keeping", "opacus"])
+@pytest.mark.parametrize("rate", [1.0, 1e-9], ids=["full-batch", "empty-batch"])
+def test_an_update_is_noised_in_the_slice_of_an_absent_group(tmp_path, device, opacus, rate):
+    inputs, labels, groups = triple(rows=10, features=5000)
+    examples = tensor_examples("clinic", (inputs, labels, groups * 0))
+    network = nn.Linear(5000, 4).to(device)
+    clipper = choose_clipper(network, inputs[:4].to(device), force_opacus=opacus)
+    # At this learning rate the change in the weights is a tenth of the noisy sum.
+    schedule = Schedule(1, 1, 10, lr=rate, lr_schedule="constant", optimizer="sgd")
+    guard = guard_of(tmp_path / "ledger.json", rows=10, rate=rate, noise=2, clip_norm=0.5, steps=1)
+    change = Trainer(network, Objective(2, slices=2), schedule, clipper).train(
+        get_weights(network), examples, round_=1, client=0, guard=guard
+    )
+    assert_gaussian(10 * change["weight"][2:], 2 * 0.5)
+    assert_gaussian(10 * change["weight"][:2], 2 * 0.5)
+    assert np.all(change["bias"] != 0)
+
+
+def test_histogram_noise_has_the_stated_deviation_in_empty_cells_too(tmp_path):
+    guard = guard_of(tmp_path / "ledger.json")
+    counts = np.stack([np.zeros(20_000, int), np.full(20_000, 500)])
+    noise = guard.histogram(COUNTS, 1, counts) - counts
+    assert noise.dtype == np.int64
+    assert noise.std(1) == pytest.approx([12, 12], rel=0.02)
+    assert noise.mean(1) == pytest.approx([0, 0], abs=0.3)
+
+
+@pytest.mark.parametrize("rate", [0.2, 0.5, 0.9])
+def test_every_subset_of_rows_has_its_poisson_probability(rate):
+    generator, draws = np.random.default_rng(0), 8000
+    subsets = [(1 << poisson_sample(generator, 3, rate)).sum() for _ in range(draws)]
+    sizes = np.array([subset.bit_count() for subset in range(8)])
+    expected = draws * rate**sizes * (1 - rate) ** (3 - sizes)
+    assert stats.chisquare(np.bincount(subsets, minlength=8), expected).pvalue > 1e-3
+
+
+@pytest.mark.parametrize("rows", [300, 20_000])  # NumPy draws large subsets another way
+def test_the_guard_samples_afresh_at_the_rate_that_is_accounted(tmp_path, rows):
+    guard, samples = guard_of(tmp_path / "ledger.json", rows=rows, rate=0.1, steps=600), []
+    list(guard.gradients(1, rows, lambda sample, _: samples.append(sample) or torch.zeros(1)))
+    assert all(len(np.unique(sample)) == len(sample) for sample in samples)
+    sizes = np.array([len(sample) for sample in samples])
+    assert sizes.mean() == pytest.approx(0.1 * rows, rel=0.03)
+    assert sizes.var() == pytest.approx(0.1 * 0.9 * rows, rel=0.2)
+    # Shuffled epochs would take every row equally often.
+    times_taken = np.bincount(np.concatenate(samples), minlength=rows)
+    assert times_taken.var() == pytest.approx(600 * 0.1 * 0.9, rel=0.3)
+
+
+def test_no_seed_fixes_the_samples_the_noise_or_the_dropout_masks(tmp_path):
+    def draws(name):
+        random.seed(0)
+        np.random.seed(0)  # noqa: NPY002
+        torch.manual_seed(0)
+        guard, seen = guard_of(tmp_path / name, seed=None, rows=1000, steps=1), []
+
+        def clipped_sum(sample, clip_norm):
+            seen.extend([sample, torch.rand(50)])
+            return torch.zeros(50)
+
+        (noise,) = guard.gradients(1, 1000, clipped_sum)
+        return *seen, noise, guard.histogram(COUNTS, 1, np.zeros(50, int))
+
+    for first, second in zip(draws("first.json"), draws("second.json"), strict=True):
+        assert not np.array_equal(first, second)
+
+
+def test_the_generator_is_a_cipher_keyed_by_the_operating_system(monkeypatch):
+    asked = []
+    monkeypatch.setattr("secrets.randbits", lambda bits: asked.append(bits) or 2**127 + 5)
+    first, second = secure_generator(), secure_generator()
+    assert asked == [128, 128]
+    assert type(first.bit_generator).__name__ == "AESCounter"
+    assert first.bytes(32) == second.bytes(32)

@@ -1,0 +1,115 @@
+"""What a report claims, against what a whole run really did."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+from opacus.accountants import PRVAccountant
+from safetensors.numpy import load_file
+
+from secure_dbfed import train
+from secure_dbfed.privacy import guard
+from secure_dbfed.privacy.release import DP_SGD
+from secure_dbfed.reporting.privacy import privacy_warnings
+from secure_dbfed.reporting.wording import epsilon_text
+from tests.privacy.kit import PLAIN, PRIVATE, guard_of, two_clients
+from tests.samples import COLUMNS, patients, triple
+
+SIDE_RELEASES = {
+    "dbfed": {"group-counts": 1},
+    "fedavg": {},
+    "fairfed": {"confusion-counts": 3, "reweighing-counts": 1},
+    "local": {},
+}
+
+
+def recomputed(privacy, client):
+    accountant = PRVAccountant()
+    accountant.history = [
+        (one["noise_multiplier"], one["sample_rate"], one["count"]) for one in client["releases"]
+    ]
+    return accountant.get_epsilon(privacy["delta"], eps_error=privacy["accountant_error"])
+
+
+@pytest.mark.filterwarnings("ignore:divide by zero", "ignore:Optimal order")
+@pytest.mark.parametrize("method", SIDE_RELEASES)
+def test_the_report_lists_every_release_and_epsilon_follows_from_them(
+    tmp_path, monkeypatch, method
+):
+    draws, sample = Counter(), guard.poisson_sample
+
+    def counted(generator, rows, rate):
+        draws[rows, rate] += 1
+        return sample(generator, rows, rate)
+
+    monkeypatch.setattr(guard, "poisson_sample", counted)
+    sizes = {"large": 60, "single": 1}
+    data = {name: triple(rows, seed=rows) for name, rows in sizes.items()}
+    run = train(PRIVATE | {"method": method}, out=tmp_path / "run", data=data, test=triple(40))
+
+    privacy = run.report["privacy"]
+    assert privacy["epsilon"] == max(client["epsilon"] for client in privacy["clients"])
+    assert [client["name"] for client in privacy["clients"]] == list(sizes)
+    for client in privacy["clients"]:
+        assert 0.95 * 2 <= client["epsilon"] <= 2
+        assert client["epsilon"] == pytest.approx(recomputed(privacy, client), abs=1e-6)
+        releases = {one["what"]: one for one in client["releases"]}
+        steps = releases.pop(DP_SGD)
+        assert draws.pop((sizes[client["name"]], steps["sample_rate"])) == steps["count"]
+        assert {what: one["count"] for what, one in releases.items()} == SIDE_RELEASES[method]
+    assert not draws
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", SIDE_RELEASES)
+@pytest.mark.parametrize("epsilon", [0.01, 100])
+def test_every_method_keeps_to_an_extreme_request(tmp_path, method, epsilon):
+    config = PRIVATE | {"method": method, "dp_epsilon": epsilon}
+    privacy = train(config, out=tmp_path / "run", **two_clients()).report["privacy"]
+    assert 0.95 * epsilon <= privacy["epsilon"] <= epsilon
+
+
+@pytest.mark.parametrize("method", SIDE_RELEASES)
+def test_one_seed_repeats_a_plain_run_and_never_a_private_one(tmp_path, method):
+    def equal_tensors(config, name):
+        paths = tmp_path / f"{name}-first", tmp_path / f"{name}-second"
+        for path in paths:
+            train(config | {"method": method, "seed": 7}, out=path, **two_clients())
+        first, second = (load_file(path / "model.safetensors") for path in paths)
+        return {np.array_equal(first[name], second[name]) for name in first}
+
+    assert equal_tensors(PLAIN, "plain") == {True}
+    assert equal_tensors(PRIVATE, "private") == {False}
+
+
+def test_a_drafted_schema_is_not_covered_until_it_is_declared_public(tmp_path):
+    def not_covered(name, **settings):
+        config = PRIVATE | COLUMNS | {"clients": 2} | settings
+        run = train(config, out=tmp_path / name, data=patients(120), test=patients(40, seed=1))
+        return " ".join(run.report["privacy"]["not_covered"])
+
+    schema, public = tmp_path / "drafted" / "schema.toml", tmp_path / "public.toml"
+    assert "the schema" in not_covered("drafted")
+    assert "the schema" in not_covered("passed-back", schema=schema)
+    text = schema.read_text(encoding="utf-8")
+    public.write_text(text.replace("public = false", "public = true"), encoding="utf-8")
+    declared = not_covered("declared", schema=public)
+    assert "the schema" not in declared
+    for always in ("row counts", "test rows", "other runs", "several rows"):
+        assert always in declared
+
+
+def test_a_delta_above_one_in_the_rows_is_warned_of(tmp_path):
+    run = train(PRIVATE | {"dp_delta": 0.05}, out=tmp_path / "run", **two_clients())
+    assert any("above 1/rows" in warning for warning in run.report["warnings"])
+
+
+def test_the_largest_client_decides_the_delta_warning(tmp_path):
+    small, large = (guard_of(tmp_path / f"{n}.json", rows=n).ledger for n in (99_000, 101_000))
+    assert privacy_warnings([small], []) == []
+    assert "101,000 rows" in privacy_warnings([small, large], [])[0]
+
+
+@pytest.mark.parametrize(("epsilon", "text"), [(7.9301, "7.94"), (8, "8.00"), (0.00991, "0.0100")])
+def test_a_printed_epsilon_is_rounded_up(epsilon, text):
+    assert epsilon_text(epsilon) == text
