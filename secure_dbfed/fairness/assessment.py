@@ -133,8 +133,8 @@ def _undefined(margins: Margins, names: Vocabulary) -> list[str]:
     """Say why a metric is missing, where its absence could be read as good news."""
     if (margins.rows > 0).sum() < 2:
         return ["Only one group has evaluated rows, so fairness cannot be measured."]
-    flawless = np.flatnonzero(margins.group_accuracy == 1)
-    if len(flawless) and metrics.accuracy(margins) < 1:
+    flawless = np.flatnonzero(margins.group_accuracy == 1).tolist()
+    if flawless and metrics.accuracy(margins) < 1:
         return [
             "The skewed error ratio is infinite, and so is not shown: some groups have errors, "
             f"and these have none: {listing(names.groups[group] for group in flawless)}."

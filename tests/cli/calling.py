@@ -9,7 +9,8 @@ from tests.samples import patients
 
 
 def call(*arguments):
-    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    terminal = {"COLUMNS": "80", "FORCE_COLOR": None}  # whatever window the tests run in
+    return CliRunner(env=terminal).invoke(app, list(map(str, arguments)), catch_exceptions=False)
 
 
 def succeeds(*arguments):

@@ -57,6 +57,8 @@ def test_a_local_run_needs_a_client_by_name_or_number():
     assert "--client" in refusal(*predict)
     first, second, named = (document(*predict, "--client", c) for c in (0, 1, "client-1"))
     assert first != second == named
+    shown = succeeds("evaluate", "local", "--data", "rows.csv", "--client", 1).stdout
+    assert "the model of client-1" in shown
 
 
 def test_evaluate_scores_the_rows_that_it_is_given(tmp_path):

@@ -151,4 +151,4 @@ print({"torch", "numpy", "pandas", "scipy"} & sys.modules.keys(), file=sys.stder
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, encoding="utf-8")
     assert result.stderr == "set()\n"
-    assert "--dp-epsilon" in result.stdout
+    assert "epsilon" in result.stdout

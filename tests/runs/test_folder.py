@@ -1,7 +1,9 @@
 import json
 import os
+import re
 import shutil
 import stat
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -12,6 +14,7 @@ import secure_dbfed
 from secure_dbfed import InputError
 from secure_dbfed.models.classifier import ModelSpec
 from secure_dbfed.runs.arrays import read_arrays, write_arrays
+from secure_dbfed.runs.config import settings_of
 from secure_dbfed.runs.folder import fresh_path
 from tests.runs.small_runs import contents, on_file
 from tests.samples import patients
@@ -68,7 +71,8 @@ def test_predictions_are_the_test_rows_in_order_and_give_the_reports_figures(run
 
 def test_a_runs_own_config_repeats_it_and_another_seed_does_not(run, tmp_path):
     again = secure_dbfed.train(run.path / "config.toml", out=tmp_path / "again")
-    other = secure_dbfed.train(on_file(tmp_path, seed=1), out=tmp_path / "other")
+    reseeded = settings_of(run.path / "config.toml") | {"seed": 1}
+    other = secure_dbfed.train(reseeded, out=tmp_path / "other")
     for name in ("config.toml", "model.safetensors", "predictions.csv", "report.json"):
         assert contents(again.path)[name] == contents(run.path)[name], name
     assert contents(other.path)["model.safetensors"] != contents(run.path)["model.safetensors"]
@@ -142,6 +146,26 @@ def test_a_newer_model_is_refused(copy):
     write_arrays(copy / "model.safetensors", arrays, spec.model_copy(update={"format_version": 17}))
     with pytest.raises(InputError, match=r"version 17.*Upgrade"):
         secure_dbfed.load(copy).predict(patients(5))
+
+
+def test_an_edited_schema_is_refused(copy):
+    schema = copy / "schema.toml"
+    schema.write_text(schema.read_text().replace('"east"', '"south"'))
+    with pytest.raises(InputError, match="changed after training"):
+        secure_dbfed.load(copy).predict(patients(5))
+
+
+def test_the_manual_names_every_field_of_the_report(run):
+    manual = (Path(__file__).parents[2] / "docs/run-folder.md").read_text(encoding="utf-8")
+    report = run.report
+    fields = [
+        *report,
+        *report["fairness"],
+        *report["groups"][0],
+        *report["data"],
+        *report["training"],
+    ]
+    assert [name for name in fields if not re.search(rf"`{name}(\[\])?`", manual)] == []
 
 
 def test_the_files_that_may_be_shared_are_enough_to_predict(run, copy):
