@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow lint
+.PHONY: demo test test-slow lint gpu
 
 demo: .venv/installed
 	$(BIN)/secure-dbfed train --dp-epsilon 8
@@ -17,6 +17,12 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Everything that needs a GPU. UTKFACE is the folder of that data set.
+gpu: .venv/installed-dev
+	$(BIN)/pytest -m cuda
+	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/paper_table.py --utkface "$(UTKFACE)"
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

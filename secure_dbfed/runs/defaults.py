@@ -58,12 +58,16 @@ def resolve(config: TrainConfig, client_rows: Sequence[int], *, images: bool) ->
         settings = {"dp_delta": default_delta(max(client_rows)), "dp_clip_norm": 1.0} | settings
     if config.encrypt:
         settings["fewest_sites"] = max(2, min(FEWEST_SITES, len(client_rows)))
-    settings |= config.settings()
+    return with_weights_named(TrainConfig(**settings | config.settings()))
+
+
+def with_weights_named(config: TrainConfig) -> TrainConfig:
+    """Turn `pretrained` into a hub name or an absolute path."""
     if config.pretrained is True:
-        settings["pretrained"] = HUB_NAMES[network]
-    elif config.pretrained and not is_hub_name(config.pretrained):
-        settings["pretrained"] = Path(config.pretrained)  # stored as an absolute path
-    return TrainConfig(**settings)
+        return config.changed(pretrained=HUB_NAMES[network_name(config, images=True)])
+    if config.pretrained and not is_hub_name(config.pretrained):
+        return config.changed(pretrained=Path(config.pretrained))
+    return config
 
 
 def _batch_size(client_rows: Sequence[int], steps: int, least: int, most: int) -> int:

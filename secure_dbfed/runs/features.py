@@ -25,7 +25,7 @@ class _Cached(Document):
 
 class FeatureExtractor:
     def __init__(self, backbone: nn.Module, weights_digest: str) -> None:
-        self.backbone = backbone.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.backbone = backbone.to(memory_format=torch.channels_last)
         self._digest = weights_digest
         self._by_store: dict[str, TensorInputs] = {}
 

@@ -73,7 +73,7 @@ def learner_of(config: TrainConfig, spec: ModelSpec, model: CustomModel | None) 
     if config.dp_epsilon is not None:
         clipper = choose_clipper(network.train(), probe, force_opacus=config.dp_engine == "opacus")
     elif spec.network in IMAGE_NETWORKS:
-        network = network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        network = network.to(memory_format=torch.channels_last)
     trainer = Trainer(
         network, spec.objective, schedule_of(config), clipper, config.micro_batch_size
     )

@@ -17,7 +17,7 @@ from secure_dbfed.progress import showing_progress, track
 from secure_dbfed.runs import assembly
 from secure_dbfed.runs.checkpoint import NOT_STARTED, restore_checkpoint, save_checkpoint
 from secure_dbfed.runs.config import ConfigLike, TrainConfig, option, settings_of
-from secure_dbfed.runs.defaults import resolve
+from secure_dbfed.runs.defaults import resolve, with_weights_named
 from secure_dbfed.runs.folder import DAMAGED, GUIDE, Manifest, RunFolder, fresh_path
 from secure_dbfed.runs.results import write_results
 from secure_dbfed.runs.run import Run, load
@@ -81,7 +81,7 @@ def resume(
     manifest = folder.read_manifest()
     settled = TrainConfig(**manifest.settings)
     _require_same(settled, TrainConfig(**settings_of(folder.config)), f"{folder.config} changes")
-    wanted = settled.changed(**settings_of(config))
+    wanted = with_weights_named(settled.changed(**settings_of(config)))
     _require_same(settled, wanted, "A resumed run keeps its plan, but this changes")
     with folder.locked(), showing_progress(progress):
         if folder.report.exists():
