@@ -28,7 +28,8 @@ def decode(file: IO[bytes], size: int, name: str) -> np.ndarray:
             if image.width * image.height > MOST_PIXELS:
                 raise Image.DecompressionBombError
             # No `draft`, though it is faster: a JPEG and its PNG copy must stay identical.
-            ImageOps.exif_transpose(image, in_place=True)
+            image.load()
+            _turn_upright(image)
             square = _rgb(image).resize((size, size), Image.Resampling.BICUBIC, reducing_gap=3)
     except Image.DecompressionBombError as error:
         raise InputError(
@@ -41,6 +42,12 @@ def decode(file: IO[bytes], size: int, name: str) -> np.ndarray:
     except Exception as error:  # Pillow's parsers raise nearly every built-in error on bad bytes
         raise UnreadableImageError("damaged") from error
     return np.ascontiguousarray(np.asarray(square).transpose(2, 0, 1))
+
+
+def _turn_upright(image: Image.Image) -> None:
+    image.getexif()  # Pillow keeps what it parsed
+    image.info.pop("exif", None)  # or it would write the tags out again, and fail on a faulty one
+    ImageOps.exif_transpose(image, in_place=True)
 
 
 def _rgb(image: Image.Image) -> Image.Image:

@@ -35,12 +35,12 @@ RACES = (
 )
 
 _CATEGORIES = {"age": AGE_BINS, "gender": ("Male", "Female"), "race": RACES}
-_IMAGE_FOLDERS = ("", "fairface-img-margin025-trainval", "fairface-img-margin125-trainval")
+_ARCHIVES = ("fairface-img-margin025-trainval", "fairface-img-margin125-trainval")
 _LAYOUT = Layout(
     "FairFace",
     "https://github.com/joojs/fairface (the images with padding 0.25, and both label files)",
     "fairface_label_train.csv, fairface_label_val.csv, train/ and val/",
-    ("fairface", "FairFace"),
+    ("fairface", "FairFace", *_ARCHIVES),
 )
 # Only two bins can pass for dates, so each such date has one origin.
 _DATES = {
@@ -58,7 +58,7 @@ def read_fairface(request: Request) -> NamedSet:
 def _read_part(request: Request, part: str, notices: Notices) -> ImageTable:
     name = f"fairface_label_{part}.csv"
     labels = _LAYOUT.find(request.root, name, [name])
-    places = [str(Path(folder, part)) for folder in _IMAGE_FOLDERS]
+    places = [str(Path(folder, part)) for folder in ("", *_ARCHIVES)]
     images = _LAYOUT.find(request.root, f"the folder {part}/", places, Path.is_dir)
     table = read_table(labels, request.options)
     if lacking := [column for column in (PATH_COLUMN, *_CATEGORIES) if column not in table]:

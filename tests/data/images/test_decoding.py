@@ -96,6 +96,16 @@ def test_rotated_images_come_upright(orientation, kind):
     assert np.abs(corners(decoded(content)) - COLOURS).max() <= 16
 
 
+def test_a_faulty_tag_beside_the_orientation_does_not_lose_the_image():
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation], exif[ExifTags.Base.Make] = 6, "Maker"
+    # The maker's name, a text, is relabelled as the resolution's unit, a number.
+    faulty = exif.tobytes().replace(b"\x01\x0f\x00\x02", b"\x01\x28\x00\x02")
+    assert faulty != exif.tobytes()
+    content = encoded(Image.fromarray(STORED[6]), "JPEG", exif=faulty)
+    assert np.abs(corners(decoded(content)) - COLOURS).max() <= 16
+
+
 def test_a_large_jpeg_and_its_lossless_copy_are_identical():
     noise = np.random.default_rng(0).integers(0, 256, (300, 400, 3), np.uint8)
     jpeg = encoded(Image.fromarray(noise), "JPEG")
