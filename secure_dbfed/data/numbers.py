@@ -25,10 +25,8 @@ def read_numbers(table: Table, column: str, missing: set[str]) -> np.ndarray:
 
     codes = [float(key) for key in missing if _is_float(key)]  # such as -99
     absent = np.isin(values, codes) & ~ambiguous
-    doubtful = np.flatnonzero(np.isnan(values))
-    absent[doubtful] = [
-        value_key(text) in missing for text in cells.texts.take(doubtful).to_pylist()
-    ]
+    if len(doubtful := np.flatnonzero(np.isnan(values))):
+        absent[doubtful] = [value_key(t) in missing for t in cells.texts.take(doubtful).to_pylist()]
     if (unreadable := np.isnan(values) & ~absent).any():
         raise InputError(
             f"{table.first(column, unreadable)} is not a number "

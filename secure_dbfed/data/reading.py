@@ -63,9 +63,13 @@ def _read_parquet(path: Path) -> Table:
         stored = pq.ParquetFile(file)
         require_few_columns(str(path), len(stored.schema_arrow))
         table = stored.read()
-    kept = [i for i, name in enumerate(table.column_names) if not name.startswith("__index_level")]
-    names = [table.column_names[i] for i in kept]
-    return Table.of(str(path), names, [_cells(table[i]) for i in kept], np.arange(len(table)) + 1)
+    kept = [
+        (name, column)
+        for name, column in zip(table.column_names, table.columns, strict=True)
+        if not name.startswith("__index_level")
+    ]
+    names, columns = [name for name, _ in kept], [_cells(column) for _, column in kept]
+    return Table.of(str(path), names, columns, np.arange(len(table)) + 1)
 
 
 def _from_frame(label: str, frame: Any) -> Table:

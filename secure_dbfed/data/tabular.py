@@ -88,7 +88,7 @@ def tabular_dataset(
     if len(tables) > 1:
         owners = list(sites), np.repeat(np.arange(len(tables)), list(map(len, tables)))[kept]
     elif choices.partition:
-        owners = _owners_by_column(tables[0].select(kept), schema, choices.partition)
+        owners = owners_by_column(tables[0].select(kept), schema, choices.partition)
         notices.not_covered.append("the clients' names, which came from the data")
     clients, test_examples = split.apply(examples, test_examples, owners)
     return Dataset(
@@ -96,7 +96,8 @@ def tabular_dataset(
     )
 
 
-def _owners_by_column(table: Table, schema: Schema, column: str) -> tuple[list[str], np.ndarray]:
+def owners_by_column(table: Table, schema: Schema, column: str) -> tuple[list[str], np.ndarray]:
+    """The clients that a column names, and the number of each row's client."""
     cells = table[column]
     keys = cells.value_keys()
     require_few_clients(len(set(keys)))
@@ -114,3 +115,6 @@ def _owners_by_column(table: Table, schema: Schema, column: str) -> tuple[list[s
     written = dict(zip(keys[::-1], cells.texts.to_pylist()[::-1], strict=True))
     place = {key: i for i, key in enumerate(sorted(written, key=sort_key))}
     return [written[key] for key in place], np.array([place[key] for key in keys])[cells.codes]
+
+
+_owners_by_column = owners_by_column
