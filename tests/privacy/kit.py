@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+import pytest
 from scipy.optimize import brentq
 from scipy.stats import norm
 
@@ -18,6 +19,10 @@ COUNTS = "counts"
 PLAIN = {"rounds": 3, "local_epochs": 1, "batch_size": 20, "lr": 0.02, "device": "cpu"}
 PRIVATE = PLAIN | {"dp_epsilon": 2.0, "dp_delta": 1e-5, "dp_clip_norm": 1.0}
 STEPS_PER_ROUND = 3
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def two_clients():

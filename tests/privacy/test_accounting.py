@@ -10,7 +10,7 @@ from secure_dbfed.methods.fairfed import fairfed
 from secure_dbfed.privacy.accounting import calibrate, epsilon_of, single_release_noise
 from secure_dbfed.privacy.plan import default_delta, make_plans
 from secure_dbfed.privacy.release import DP_SGD, Release
-from tests.privacy.kit import gaussian_epsilon
+from tests.privacy.kit import gaussian_epsilon, slow
 
 
 def release(noise, count, rate=1.0):
@@ -63,19 +63,15 @@ def test_a_delta_within_rounding_error_is_refused_and_the_remedy_is_sound():
     assert epsilon_of([release(30, 1000)], 1e-11) >= gaussian_epsilon(30, 1000, 1e-11)
 
 
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
-
-
 @pytest.mark.parametrize(
     ("rows", "batch_size", "epsilon", "delta", "sides"),
     [
         (1, 32, 0.01, 1e-5, True),
-        (1, 32, 100, 1e-5, True),
+        slow(1, 32, 100, 1e-5, True),
         (300, 32, 0.01, 0.1, False),
         (300, 32, 1, 1e-12, True),
         slow(300, 32, 1, 0.5, True),
-        (200_000, 4096, 1, 5e-7, True),
+        slow(200_000, 4096, 1, 5e-7, True),
         slow(300, 32, 100, 1e-5, True),
         slow(300, 32, 100, 0.5, False),
         slow(200_000, 4096, 0.01, 5e-7, True),

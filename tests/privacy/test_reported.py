@@ -12,7 +12,7 @@ from secure_dbfed.privacy import guard
 from secure_dbfed.privacy.release import DP_SGD
 from secure_dbfed.reporting.privacy import privacy_warnings
 from secure_dbfed.reporting.wording import epsilon_text
-from tests.privacy.kit import PLAIN, PRIVATE, guard_of, two_clients
+from tests.privacy.kit import PLAIN, PRIVATE, guard_of, slow, two_clients
 from tests.samples import COLUMNS, patients, triple
 
 SIDE_RELEASES = {
@@ -69,7 +69,7 @@ def test_every_method_keeps_to_an_extreme_request(tmp_path, method, epsilon):
     assert 0.95 * epsilon <= privacy["epsilon"] <= epsilon
 
 
-@pytest.mark.parametrize("method", SIDE_RELEASES)
+@pytest.mark.parametrize("method", ["dbfed", slow("fedavg"), slow("fairfed"), slow("local")])
 def test_one_seed_repeats_a_plain_run_and_never_a_private_one(tmp_path, method):
     def equal_tensors(config, name):
         paths = tmp_path / f"{name}-first", tmp_path / f"{name}-second"

@@ -10,7 +10,7 @@ from secure_dbfed import InputError, resume, train
 from secure_dbfed.federation.site import Site
 from secure_dbfed.privacy import guard, ledger
 from secure_dbfed.runs import training
-from tests.privacy.kit import PRIVATE, STEPS_PER_ROUND, ledgers_of, two_clients
+from tests.privacy.kit import PRIVATE, STEPS_PER_ROUND, ledgers_of, slow, two_clients
 
 
 def interrupt(patch, owner, name, call, after=False):
@@ -72,7 +72,7 @@ PHASES = {
 }
 
 
-@pytest.mark.parametrize("method", ["dbfed", "fairfed", "local"])
+@pytest.mark.parametrize("method", ["fairfed", slow("dbfed"), slow("local")])
 @pytest.mark.parametrize("phase", PHASES)
 def test_an_interruption_forfeits_exactly_the_round_that_was_paid_for(
     tmp_path, steps_taken, method, phase
@@ -178,22 +178,11 @@ def test_the_ledgers_of_a_run_with_other_noise_refuse(stopped, tmp_path):
     assert_refused(stopped, "another plan")
 
 
-@pytest.mark.parametrize(
-    "change",
-    [
-        {"dp_epsilon": 8},
-        {"dp_delta": 1e-3},
-        {"dp_clip_norm": 2},
-        {"rounds": 4},
-        {"local_epochs": 2},
-        {"batch_size": 60},
-        {"method": "fedavg"},
-        {"seed": 1},
-    ],
-    ids=lambda change: next(iter(change)),
-)
-def test_a_changed_plan_refuses(stopped, change):
-    assert_refused(stopped, "--" + next(iter(change)).replace("_", "-"), change)
+def test_a_changed_plan_refuses(stopped):
+    privacy = {"dp_epsilon": 8, "dp_delta": 1e-3, "dp_clip_norm": 2}
+    others = {"rounds": 4, "local_epochs": 2, "batch_size": 60, "method": "fedavg", "seed": 1}
+    for name, value in (privacy | others).items():
+        assert_refused(stopped, "--" + name.replace("_", "-"), {name: value})
 
 
 def test_privacy_cannot_be_edited_out_of_the_config(stopped):
@@ -214,11 +203,11 @@ def test_more_rounds_written_into_every_setting_are_still_not_granted(stopped):
     assert all(len(one.trained_rounds()) <= 3 for one in ledgers_of(stopped))
 
 
-@pytest.mark.parametrize("part", [0, 1, 2], ids=["input", "label", "group"])
-def test_one_changed_value_refuses(stopped, part):
-    data = two_clients()["data"]
-    data[1][part][17] = 1 - data[1][part][17]
-    assert_refused(stopped, "has changed", data=data)
+def test_one_changed_input_label_or_group_refuses(stopped):
+    for part in range(3):
+        data = two_clients()["data"]
+        data[1][part][17] = 1 - data[1][part][17]
+        assert_refused(stopped, "has changed", data=data)
 
 
 def test_one_row_less_refuses(stopped):

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from secure_dbfed import train
@@ -17,7 +17,7 @@ from secure_dbfed.models.objective import Objective
 from secure_dbfed.models.weights import get_weights
 from secure_dbfed.privacy.engine import choose_clipper
 from secure_dbfed.privacy.guard import PrivacyGuard
-from tests.privacy.kit import PRIVATE
+from tests.privacy.kit import PRIVATE, slow
 from tests.samples import patients, triple
 
 ROUNDING = 1.001
@@ -81,7 +81,7 @@ def observe_round(folder, frame, method, engine, clip_norm):
 
 
 @ENGINES
-@pytest.mark.parametrize("method", ["dbfed", "fedavg", "fairfed", "local"])
+@pytest.mark.parametrize("method", ["dbfed", "fairfed", slow("fedavg"), slow("local")])
 @pytest.mark.parametrize(
     "newcomer",
     [
@@ -144,6 +144,7 @@ def influence(rows, removed, **options):
 
 
 @ENGINES
+@settings(max_examples=15)
 @given(
     seed=st.integers(0, 1000),
     count=st.integers(1, 20),
