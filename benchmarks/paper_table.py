@@ -75,9 +75,8 @@ def show(name, results):
             f"{values.mean():.{digits}f} ± {values.std(ddof=1):.{digits}f} ({paper:.{digits}f})"
             for values, paper in zip(seeds.values(), PAPER[name][row], strict=True)
         ]
-        print(
-            f"| {title} | {' | '.join(cells)} | {verdict(metric, seeds['dbfed'], seeds['fedavg'])} |"
-        )
+        cells.append(verdict(metric, seeds["dbfed"], seeds["fedavg"]))
+        print(f"| {title} | {' | '.join(cells)} |")
 
 
 def main():

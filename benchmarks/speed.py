@@ -57,7 +57,7 @@ def reference_epoch(config, images, labels, *, private):
 
 
 def own_epoch(config, images, labels, folder, *, private):
-    """One client's round, with its ledger, its cryptographic noise and its copies of the weights."""
+    """One client's round, with its ledger, its secure noise and its copies of the weights."""
     config = resolve(config.changed(dp_epsilon=8 if private else None), [len(images)], images=True)
     spec = ModelSpec(
         network=config.model,
