@@ -47,7 +47,9 @@ def read_delimited(path: Path, encoding: str | None, columns: Sequence[str]) -> 
 
 
 def _separator(lines: Sequence[str]) -> str:
-    sample = "".join(line[:_SAMPLE_WIDTH] + "\n" for line in lines)
+    # Quoted text says nothing of the separator, and the sample may end in the middle of it.
+    bare = re.sub(r'(?:"[^"]*(?:"|$))+', "x", "\n".join(lines))
+    sample = "".join(line[:_SAMPLE_WIDTH] + "\n" for line in bare.splitlines())
     dialect = sample and clevercsv.Sniffer().detect(sample, _SEPARATORS, method="consistency")
     # Equally good separators leave no verdict, and then the table's shape is checked as CSV.
     return (dialect and dialect.delimiter) or ","

@@ -250,7 +250,7 @@ class _Draft:
 
 def _rounded_outward(low: float, high: float, integer: bool) -> tuple[float, float]:
     """Bounds with about two digits of the span, which single out nobody."""
-    step = 10.0 ** math.floor(math.log10(high - low or abs(high) or 1) - 0.5)
+    step = 10.0 ** math.floor(math.log10(max(high - low or abs(high) or 1, 1e-300)) - 0.5)
     step = max(step, 1.0) if integer else step
     low, high = math.floor(low / step) * step, math.ceil(high / step) * step
     low, high = float(f"{low:.15g}"), float(f"{max(high, low + step):.15g}")

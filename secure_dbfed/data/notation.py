@@ -6,6 +6,7 @@ import pyarrow.compute as pc
 
 # Most cells are like 12 or -0.5, which can be read one way only, and quickly.
 _PLAIN = r"^-?(\d{1,18}(\.(\d\d?|\d{4,20}))?|0\.\d{3})$"
+_LARGEST = 1e300  # the span between two such numbers is still finite
 _SPACING = "[ '’\u00a0\u202f]"  # noqa: RUF001  (marks between thousands)
 _DECORATION = r"^([+-]?)\s*[$€£¥]?\s*(.*?)[\s\x{a0}]*[$€£¥%]?$"
 
@@ -39,5 +40,5 @@ def _dressed_readings(texts: pa.Array) -> tuple[np.ndarray, np.ndarray]:
         plain = pc.replace_substring_regex(bare, f"[{thousands}]|{_SPACING}", "")
         plain = pc.if_else(valid, pc.replace_substring(plain, ",", "."), "nan")
         parsed = np.asarray(plain.cast(pa.float64())) / divisor
-        values.append(np.where(np.isfinite(parsed), parsed, np.nan))
+        values.append(np.where(np.abs(parsed) < _LARGEST, parsed, np.nan))
     return values[0], values[1]

@@ -18,6 +18,18 @@ from secure_dbfed.data.table import Cells, Table, require_few_columns
 from secure_dbfed.data.workbook import read_workbook
 from secure_dbfed.errors import InputError
 
+# openpyxl reports a damaged cell or setting as a ValueError or a TypeError.
+_DAMAGE = (
+    OSError,
+    EOFError,
+    zlib.error,
+    BadZipFile,
+    ParseError,
+    pa.ArrowException,
+    ValueError,
+    TypeError,
+)
+
 
 @dataclass(frozen=True)
 class ReadOptions:
@@ -53,7 +65,9 @@ def _read_file(path: Path, options: ReadOptions) -> Table:
             f"{path} is not {options.encoding or 'UTF-8'} text. Name its encoding, such as "
             "--encoding cp1252 or --encoding utf-16."
         ) from error
-    except (OSError, EOFError, zlib.error, BadZipFile, ParseError, pa.ArrowException) as error:
+    except InputError:
+        raise
+    except _DAMAGE as error:
         cause = getattr(error, "strerror", None) or error
         raise InputError(f"Cannot read {path}: {cause}. Check the path and the file.") from error
 
@@ -74,10 +88,12 @@ def _read_parquet(path: Path) -> Table:
 
 def _from_frame(label: str, frame: Any) -> Table:
     require_few_columns(label, frame.shape[1])
+    if not frame.shape[1]:
+        raise InputError(f"{label} is empty: it has no columns.")
     columns = []
     for _, series in frame.items():
         if series.dtype.kind not in "iuf":  # it may mix text, numbers and any other object
-            series = series.astype("string")
+            series = series.astype(object).map(str, na_action="ignore").astype("string")
         elif not isinstance(series.dtype, np.dtype):  # nullable or sparse
             series = series.astype(object)
         columns.append(_cells(pa.array(series, from_pandas=True)))

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -81,6 +82,12 @@ def tabular_dataset(
     left_out = sum(map(len, tables)) - len(kept)
     test_examples = None
     if test is not None:
+        file = Path(test.name).resolve()  # a data frame has a label instead
+        if file in {Path(table.name).resolve() for table in tables} and file.is_file():
+            notices.warnings.append(
+                f"{test.base_name} is both trained and tested on. Its metrics flatter the model, "
+                "and as exact figures on training rows they are not covered by any ε."
+            )
         test_examples, _ = labelled_examples([test], schema, notices)
         left_out += len(test) - len(test_examples)
 

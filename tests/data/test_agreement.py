@@ -70,3 +70,8 @@ def test_another_unit(both, schema):
 def test_each_site_may_serve_one_group():
     data = dataset(FIRST.assign(sex="Female"), SECOND.assign(sex="Male"))
     assert data.groups == ["Female", "Male"]
+
+
+def test_testing_on_a_training_file_is_reported(tmp_path):
+    FIRST.to_csv(path := tmp_path / "t.csv", index=False)
+    assert "both trained and tested" in dataset(path, test=path).notices.warnings[0]

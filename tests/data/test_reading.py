@@ -202,3 +202,10 @@ def test_a_stored_nan_is_missing_whatever_the_markers(tmp_path):
     pq.write_table(pa.table({"a": [1.234, float("nan")]}), tmp_path / "t.parquet")
     numbers = read_numbers(read(tmp_path / "t.parquet", decimal=","), "a", {""})
     np.testing.assert_array_equal(numbers, [1.234, np.nan])
+
+
+@pytest.mark.parametrize("separator", ";\t")
+def test_long_notes_do_not_hide_the_separator(tmp_path, separator):
+    notes = [f'{n} said, "fine"; then, left\n' * 7 + "well, " * 300 for n in range(len(FRAME))]
+    text = FRAME.assign(note=notes).iloc[:, [5, 0, 1, 2, 3, 4]].to_csv(index=False, sep=separator)
+    assert encoded(write(tmp_path / "t.csv", text)) == encoded(FRAME)
