@@ -17,7 +17,8 @@ def build_network(
     name: str, input_shape: tuple[int, ...], outputs: int, norm: vision.Norm = "group"
 ) -> nn.Module:
     if name == "cnn":
-        return _with_head(vision.cnn_backbone(), nn.Linear(vision.CNN_FEATURES, outputs))
+        backbone, features = vision.cnn_backbone(min(input_shape[1:]))
+        return _with_head(backbone, nn.Linear(features, outputs))
     if name in vision.RESNET_BLOCKS:
         head = nn.Linear(vision.RESNET_FEATURES, outputs)
         return _with_head(vision.resnet_backbone(name, norm), head)

@@ -17,8 +17,6 @@ Norm = Literal["batch", "group", "locked"]
 RESNET_BLOCKS = {"resnet18": (2, 2, 2, 2), "resnet34": (3, 4, 6, 3)}
 RESNET_FEATURES = 512
 _CNN_CHANNELS = (3, 16, 32, 64)
-_CNN_GRID = 4
-CNN_FEATURES = _CNN_CHANNELS[-1] * _CNN_GRID**2
 
 
 class LockedBatchNorm(nn.BatchNorm2d):
@@ -95,9 +93,13 @@ def resnet_backbone(name: str, norm: Norm) -> nn.Sequential:
     return nn.Sequential(layers)
 
 
-def cnn_backbone() -> nn.Sequential:
+def cnn_backbone(size: int) -> tuple[nn.Sequential, int]:
+    """For images of `size` pixels, with the number of features that it gives."""
+    grid = min(4, size // 8)
     layers: list[nn.Module] = [_Standardise()]
     for inputs, outputs in pairwise(_CNN_CHANNELS):
         layers += nn.Conv2d(inputs, outputs, 3, padding=1), _NORMS["group"](outputs)
         layers += nn.ReLU(), nn.AvgPool2d(2)
-    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(_CNN_GRID), nn.Flatten())
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(grid), nn.Flatten()), _CNN_CHANNELS[
+        -1
+    ] * grid**2

@@ -89,21 +89,26 @@ def _for_tables(config: TrainConfig, client_rows: Sequence[int]) -> dict[str, An
 
 
 def _for_features(config: TrainConfig, client_rows: Sequence[int]) -> dict[str, Any]:
-    return {
+    settings = {
         "rounds": 30,
         "batch_size": _batch_size(client_rows, 12, 32, 4096),
-        "lr": 0.003,
         "weight_decay": 0.0,
     }
+    if config.dp_epsilon is None:
+        return settings | {"lr": 0.003}
+    return settings | {"lr": 0.01, "dp_clip_norm": 15.0}  # a row's features have a length of 23
 
 
 def _for_convolutions(
     config: TrainConfig, client_rows: Sequence[int], network: str
 ) -> dict[str, Any]:
     private = config.dp_epsilon is not None
+    lr = 3e-4 if config.pretrained else 1e-3
+    if network == "cnn":
+        lr = 0.02 if private else 0.005
     return {
         "rounds": 20,
         "batch_size": _batch_size(client_rows, 12, 32, 1024 if private else 128),
-        "lr": 5e-3 if network == "cnn" else 3e-4 if config.pretrained else 1e-3,
+        "lr": lr,
         "weight_decay": 0.0,
     }

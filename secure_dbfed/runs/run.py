@@ -107,6 +107,11 @@ class Run:
             name, rows = "tensors", len(examples)
         else:
             table = self._read(data, encoding, decimal, sheet)
+            if lacking := [name for name in self._schema.roles if name not in table]:
+                raise InputError(
+                    f"{table.name} lacks the column(s) {listing(lacking)}. Evaluation needs the "
+                    "target and the groups; predict needs neither."
+                )
             schema = with_groups_of(table, self._schema)
             if spec.images:
                 examples = labelled_images(table, schema, notices, **spec.images.model_dump())

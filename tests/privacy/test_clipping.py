@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
+from secure_dbfed.errors import InputError
 from secure_dbfed.models.networks import build_network
 from secure_dbfed.privacy.bookkeeping import BookkeepingClipper
 from secure_dbfed.privacy.clipping import OpacusClipper, trainable
@@ -130,3 +131,52 @@ def test_checking_a_network_leaves_its_weights_as_they_were():
     before = flat(network.parameters()).clone()
     assert choose_clipper(network, torch.randn(4, 5)).name == "book-keeping"
     assert torch.equal(flat(network.parameters()), before)
+
+
+class Around(nn.Module):
+    """Two dense layers, with something done before and after the first."""
+
+    def __init__(self, before, after):
+        super().__init__()
+        self.before, self.after = before, after
+        self.first, self.head = nn.Linear(3, 5), nn.Linear(20, 2)
+
+    def forward(self, rows):
+        return self.head(self.after(self.first(self.before(rows)).tanh()).flatten(1))
+
+
+def made_up_rows():
+    torch.manual_seed(0)
+    return torch.randn(4, 4, 3)
+
+
+@pytest.mark.parametrize("force_opacus", [False, True])
+@pytest.mark.parametrize("move", [lambda x: x.flip(0), lambda x: x.transpose(0, 1)])
+def test_a_layer_that_sees_the_rows_out_of_place_is_refused(move, force_opacus):
+    """Its unclipped gradient is right, but one row's part is clipped by another's norm."""
+    probe = made_up_rows()
+    with pytest.raises(InputError, match="first axis"):
+        choose_clipper(Around(move, move), probe, force_opacus=force_opacus)
+
+
+def test_nan_on_the_made_up_rows_does_not_hide_that_rows_are_mixed():
+    probe = made_up_rows()
+    with pytest.raises(InputError, match="other rows"):
+        choose_clipper(Around(torch.log, lambda x: x - x.mean(0)), probe)
+    assert choose_clipper(Around(torch.log, torch.relu), probe).name == "book-keeping"
+
+
+def test_a_network_that_gives_only_nan_cannot_be_checked():
+    probe = made_up_rows()
+    with pytest.raises(InputError, match="cannot be checked"):
+        choose_clipper(Around(lambda x: (x - 100).log(), torch.relu), probe)
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf, 1e38])
+def test_one_bad_image_leaves_the_other_rows_alone(bad, device):
+    torch.manual_seed(0)
+    network = build_network("cnn", (3, 8, 8), 4).to(device)
+    clipper, inputs = BookkeepingClipper(network), torch.rand(4, 3, 8, 8).to(device)
+    others = flat(clipper.clipped_sum(inputs[1:], losses, 0.5))
+    inputs[0, 0, 0, 0] = bad
+    assert (flat(clipper.clipped_sum(inputs, losses, 0.5)) - others).norm() <= 0.501
