@@ -14,6 +14,7 @@ def evaluate(
     data: Annotated[Path, typer.Option(help="Rows with the target and the sensitive columns.")],
     out: Annotated[Path | None, typer.Option(help="A folder to write report.json to.")] = None,
     client: options.Client = None,
+    missing: options.Missing = None,
     encoding: options.Encoding = None,
     decimal: options.Decimal = None,
     sheet: options.Sheet = None,
@@ -28,7 +29,9 @@ def evaluate(
     from secure_dbfed.storage import to_json
 
     loaded = load(run, device=device or "auto")
-    report = loaded.evaluate(data, client=client, encoding=encoding, decimal=decimal, sheet=sheet)
+    report = loaded.evaluate(
+        data, client=client, encoding=encoding, decimal=decimal, sheet=sheet, missing=missing or ()
+    )
     if out:
         write_new(out / "report.json", to_json(report))
     show(report, as_json, show_report)

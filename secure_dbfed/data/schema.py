@@ -1,6 +1,7 @@
 """What each column means. Declared public, it is all that input preparation may use."""
 
 from collections import Counter
+from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -138,6 +139,10 @@ class Schema(Document):
         by_name = {column.name: column for column in changed}
         columns = tuple(by_name.get(column.name, column) for column in self.columns)
         return self.model_copy(update={"columns": columns})
+
+    def also_missing(self, markers: Sequence[str]) -> "Schema":
+        added = (markers,) if isinstance(markers, str) else markers
+        return self.model_copy(update={"missing": tuple(dict.fromkeys((*self.missing, *added)))})
 
     def missing_keys(self, column: Column) -> set[str]:
         """A listed category is never missing: `NA` may be North America."""

@@ -122,6 +122,3 @@ def owners_by_column(table: Table, schema: Schema, column: str) -> tuple[list[st
     written = dict(zip(keys[::-1], cells.texts.to_pylist()[::-1], strict=True))
     place = {key: i for i, key in enumerate(sorted(written, key=sort_key))}
     return [written[key] for key in place], np.array([place[key] for key in keys])[cells.codes]
-
-
-_owners_by_column = owners_by_column

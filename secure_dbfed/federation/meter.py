@@ -12,7 +12,10 @@ _TOTALS = ("seconds", "upload_bytes", "download_bytes", "update_up", "update_dow
 
 
 class Meter:
-    """Both halves of an aggregation, wrapped. Bytes are one client's; time is everyone's."""
+    """Both halves of an aggregation, wrapped. Bytes are one client's.
+
+    Time is every site's sealing, the adding, and the one opening that simulated sites share.
+    """
 
     def __init__(self, sealer: Sealer, adder: Adder) -> None:
         self._sealer, self._adder = sealer, adder

@@ -31,6 +31,8 @@ def adopt(model: CustomModel, input_shape: tuple[int, ...], objective: Objective
             "The model ends in a softmax or a sigmoid, and training needs raw logits. "
             "Remove that last layer."
         )
+    for parameter in network.parameters():  # the fused optimiser pairs values by their memory order
+        parameter.data = parameter.data.contiguous()
     if not any(parameter.requires_grad for parameter in network.parameters()):
         raise InputError("The model has no parameter that requires a gradient. Unfreeze one.")
     return network

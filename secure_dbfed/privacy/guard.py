@@ -62,5 +62,7 @@ class PrivacyGuard:
         Float32 noise ends near 8 deviations, and its gaps would show in the low bits of the sum.
         """
         for part in total.split(_NOISE_AT_ONCE):
-            noise = torch.from_numpy(self._generator.standard_normal(len(part))).to(part.device)
+            noise = torch.from_numpy(self._generator.standard_normal(len(part)))
+            if part.is_cuda:  # from page-locked memory, so that the host does not wait for the copy
+                noise = noise.pin_memory().to(part.device, non_blocking=True)
             part.copy_(noise.mul_(deviation).add_(part))

@@ -50,6 +50,6 @@ def encryption_warnings(config: TrainConfig) -> list[str]:
     if config.fewest_sites != 2:
         return []
     return [
-        "Encrypted sums of only two sites are accepted, and each of two sites can work out the "
-        "other's update from the sum. Only --dp-epsilon protects records from that."
+        "An encrypted sum may hold only two sites, and then each of them can work out the "
+        "other's update from it. Only --dp-epsilon protects records from that."
     ]

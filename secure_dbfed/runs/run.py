@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -60,6 +61,7 @@ class Run:
         encoding: str | None = None,
         decimal: str | None = None,
         sheet: str | None = None,
+        missing: Sequence[str] = (),
     ) -> np.ndarray:
         """One label for each row of a file, a data frame or a tensor, in order.
 
@@ -77,7 +79,7 @@ class Run:
             encoded, readable, skipped = images_to_predict(table, **spec.images.model_dump())
             notes += skipped
         else:
-            encoded = encode_inputs([table], self._schema, notes)
+            encoded = encode_inputs([table], self._schema.also_missing(missing), notes)
         for note in notes:
             _log.warning("%s", note)
         labels = _typed(spec.classes).take(predict_classes(spec, network, encoded))
@@ -95,6 +97,7 @@ class Run:
         encoding: str | None = None,
         decimal: str | None = None,
         sheet: str | None = None,
+        missing: Sequence[str] = (),
     ) -> dict[str, Any]:
         """The report's metrics on a labelled file, data frame or (inputs, labels, groups)."""
         spec, network = self._stored[1], self._network(client)
@@ -112,7 +115,7 @@ class Run:
                     f"{table.name} lacks the column(s) {listing(lacking)}. Evaluation needs the "
                     "target and the groups; predict needs neither."
                 )
-            schema = with_groups_of(table, self._schema)
+            schema = with_groups_of(table, self._schema.also_missing(missing))
             if spec.images:
                 examples = labelled_images(table, schema, notices, **spec.images.model_dump())
             else:

@@ -14,6 +14,7 @@ from secure_dbfed.models.custom import CustomModel
 from secure_dbfed.models.devices import choose_device
 from secure_dbfed.privacy.ledger import Ledger
 from secure_dbfed.progress import showing_progress, track
+from secure_dbfed.reporting.privacy import privacy_warnings
 from secure_dbfed.runs import assembly
 from secure_dbfed.runs.checkpoint import NOT_STARTED, restore_checkpoint, save_checkpoint
 from secure_dbfed.runs.config import ConfigLike, TrainConfig, option, settings_of
@@ -110,6 +111,8 @@ def _start(folder: RunFolder, stated: TrainConfig, dataset: Dataset, supplied: S
         folder.require_unused()
         named_plans = enumerate(zip(dataset.clients, plans, strict=False))
         simulation.guard_with([Ledger.create(folder.ledger(i), *named) for i, named in named_plans])
+        for warning in privacy_warnings(simulation.ledgers, ()):  # while Ctrl-C still helps
+            _log.warning("%s", warning)
         save_checkpoint(folder.checkpoint, simulation.sites, NOT_STARTED)
         write_atomically(folder.path / "README.txt", GUIDE)
         write_atomically(folder.config, config.to_toml())

@@ -54,6 +54,7 @@ def test_batchnorm_statistics_of_any_scale_go_through(tmp_path):
         for on in (False, True)
     ]
     plain, encrypted = (load_file(run.path / "model.safetensors") for run in runs)
+    assert runs[1].report["encryption"]["upload_bytes"]
     assert plain["0.running_var"].max() > 1e4
     assert np.allclose(plain["0.running_var"], encrypted["0.running_var"], rtol=1e-5)
 
@@ -66,7 +67,12 @@ def test_other_models_train_encrypted(tmp_path, model, epsilon):
     data = torch.rand(30, 3, 8, 8), torch.arange(30) % 2, torch.arange(30) // 15
     settings = {"model": model, "clients": 3, "rounds": 1, "encrypt": True, "dp_epsilon": epsilon}
     encryption = secure_dbfed.train(settings, out=tmp_path, data=data).report["encryption"]
-    assert encryption["upload_bytes_per_parameter"] < {"resnet18": 4.2}.get(model, np.inf)
+    # A small model pays for the unused part of its last ciphertext.
+    assert (
+        3.5
+        < encryption["upload_bytes_per_parameter"]
+        < {"linear": 50, "cnn": 6, "resnet18": 4.2}[model]
+    )
     assert encryption["security_bits"] >= 128
 
 
@@ -163,8 +169,9 @@ def test_fairfed_never_leaves_too_few_sites_in_a_sum(tmp_path, monkeypatch):
     assert all(np.count_nonzero(weights) == 4 for weights in shares.values())
 
 
-def test_two_sites_get_a_warning_and_a_key_file_is_used(tmp_path):
+def test_two_sites_get_a_warning_and_a_key_file_is_used(tmp_path, monkeypatch):
     Key.generate().write(tmp_path / "federation.key")
+    monkeypatch.delattr(Key, "generate")
     run = train(tmp_path / "run", encrypt=True, clients=2, key=tmp_path / "federation.key")
     assert any("two sites" in warning for warning in run.report["warnings"])
 

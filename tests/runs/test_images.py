@@ -222,3 +222,27 @@ def test_a_network_that_does_not_fit_is_refused(tmp_path, settings, cause):
     with pytest.raises(InputError, match=cause):
         secure_dbfed.train(settings, out=tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def test_predictions_for_a_folder_name_their_files(album, tmp_path):
+    run = train(album, tmp_path / "run")
+    words = ["predict", str(run.path), "--data", str(album.parent / "photos")]
+    CliRunner().invoke(app, [*words, "--out", str(tmp_path / "labels.csv")])
+    written = pd.read_csv(tmp_path / "labels.csv")
+    assert [name[-6:] for name in written["file"]] == [f"{i:02}.png" for i in range(30)]
+    assert written["prediction"].tolist() == run.predict(album).tolist()
+
+
+def test_a_channels_last_network_gets_each_gradient_on_its_own_weight(album, tmp_path, monkeypatch):
+    real, layouts = torch.optim.Adam.step, []
+
+    def step(optimizer):
+        layouts.extend(p.stride() == p.grad.stride() for p in optimizer.param_groups[0]["params"])
+        real(optimizer)
+
+    monkeypatch.setattr(torch.optim.Adam, "step", step)
+    layers = torch.nn.Conv2d(3, 4, 3), torch.nn.Flatten(), torch.nn.Linear(4 * 14 * 14, 2)
+    model = torch.nn.Sequential(*layers).to(memory_format=torch.channels_last)
+    secure_dbfed.train(BRIEF | {"data": album, "dp_epsilon": 8}, out=tmp_path, model=model)
+    assert layouts
+    assert all(layouts)

@@ -29,7 +29,7 @@ from secure_dbfed.data.reading import ReadOptions
 from secure_dbfed.data.schema import Column, Schema
 from secure_dbfed.data.spelling import name_key
 from secure_dbfed.data.table import Table
-from secure_dbfed.data.tabular import Split, _owners_by_column
+from secure_dbfed.data.tabular import Split, owners_by_column
 from secure_dbfed.errors import InputError, listing, suggestion
 
 __all__ = [
@@ -189,7 +189,7 @@ def _federate(
     if len(sites) > 1:
         owners = list(sites), images.tables[kept]
     elif choices.partition:
-        owners = _owners_by_column(parts[0].table.select(kept), schema, choices.partition)
+        owners = owners_by_column(parts[0].table.select(kept), schema, choices.partition)
         notices.not_covered.append("the clients' names, which came from the data")
     given_test = None if test is None else images.examples(held)
     clients, test_examples = split.apply(examples, given_test, owners, units)
