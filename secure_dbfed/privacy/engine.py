@@ -11,7 +11,7 @@ from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
 from secure_dbfed.errors import InputError
 from secure_dbfed.privacy.bookkeeping import BookkeepingClipper, UnsupportedNetworkError
-from secure_dbfed.privacy.clipping import Clipper, OpacusClipper, trainable
+from secure_dbfed.privacy.clipping import Clipper, OpacusClipper, RowLosses, trainable
 
 _log = logging.getLogger(__name__)
 
@@ -25,7 +25,9 @@ def choose_clipper(network: nn.Module, probe: Tensor, *, force_opacus: bool = Fa
     """`probe` is a few made-up rows: a check on real ones would be a release."""
     _require_no_batch_statistics(network)
     with _shaken(network):
-        _require_independent_rows(network, probe)
+        with _requiring_no_writes(network):
+            probe = _with_finite_outputs(network, probe)
+            _require_independent_rows(network, probe)
         return _fastest_clipper(network, probe, force_opacus)
 
 
@@ -37,7 +39,7 @@ def _fastest_clipper(network: nn.Module, probe: Tensor, force_opacus: bool) -> C
             _log.warning("Using Opacus' slower per-row gradients for this network: %s.", reason)
     try:
         return _verified(OpacusClipper(network), network, probe)
-    except (UnsupportedNetworkError, RuntimeError, ValueError, TypeError) as reason:
+    except (UnsupportedNetworkError, RuntimeError, ValueError, TypeError, AttributeError) as reason:
         raise InputError(
             f"Opacus cannot clip this network's gradients row by row: {reason}. Remove in-place "
             "operations, use each parameter only inside its own layer, and take recurrent and "
@@ -70,13 +72,20 @@ def _logits(network: nn.Module, inputs: Tensor) -> Tensor:
     return logits
 
 
+def _with_finite_outputs(network: nn.Module, probe: Tensor) -> Tensor:
+    """NaN would pass every comparison below. A logarithm or a root needs positive rows."""
+    for rows in probe, probe.sigmoid():
+        with torch.no_grad():
+            if _logits(network, rows).isfinite().all():
+                return rows
+    raise InputError(
+        "This network gives NaN or infinity for made-up rows between 0 and 1, so it cannot be "
+        "checked for privacy. Clamp what goes into its logarithms, roots and divisions."
+    )
+
+
 def _require_independent_rows(network: nn.Module, probe: Tensor) -> None:
-    """Clipping bounds a row's influence only if the row touches no other row and no state."""
-
-    def state() -> dict[str, Tensor]:
-        return dict(chain(network.named_parameters(), network.named_buffers()))
-
-    before = {name: value.detach().clone() for name, value in state().items()}
+    """Clipping bounds a row's influence only if the row touches no other row."""
     with torch.no_grad():
         # Copies of one row keep its place in the batch, and so its dropout masks.
         together = _logits(network, probe)
@@ -92,6 +101,17 @@ def _require_independent_rows(network: nn.Module, probe: Tensor) -> None:
     tolerance = 1e-2 if probe.is_cuda else 1e-3  # a GPU's convolutions round more coarsely
     if any((alone - among).norm() > tolerance * among.norm() + 1e-6 for alone, among in pairs):
         raise InputError(_MIXES_ROWS)
+
+
+@contextmanager
+def _requiring_no_writes(network: nn.Module) -> Iterator[None]:
+    """What a network notes down about its rows is neither clipped nor noised."""
+
+    def state() -> dict[str, Tensor]:
+        return dict(chain(network.named_parameters(), network.named_buffers()))
+
+    before = {name: value.detach().clone() for name, value in state().items()}
+    yield
     for name, value in state().items():
         if name not in before or not torch.equal(value, before[name]):
             raise InputError(
@@ -104,7 +124,7 @@ def _require_independent_rows(network: nn.Module, probe: Tensor) -> None:
 def _shaken(network: nn.Module) -> Iterator[None]:
     """Move the weights off their start, where a layer of zeros would hide what lies below it."""
     start = [parameter.detach().clone() for parameter in trainable(network)]
-    with torch.random.fork_rng():
+    with torch.random.fork_rng(range(torch.cuda.device_count())):  # named, or several GPUs warn
         torch.manual_seed(0)
         for parameter in trainable(network):
             fan_in = parameter[0].numel() if parameter.ndim else 1
@@ -117,17 +137,38 @@ def _shaken(network: nn.Module) -> Iterator[None]:
 
 
 def _verified(clipper: Clipper, network: nn.Module, probe: Tensor) -> Clipper:
-    """With clipping out of reach, the clipper must give autograd's own gradient."""
+    """The clipper must give autograd's own sum, with no row clipped and with every row clipped."""
 
     def losses(logits: Tensor) -> Tensor:
         return logits.logsumexp(1) - logits[:, 0]
 
-    loss = losses(_logits(network, probe)).sum()
-    expected = torch.autograd.grad(loss, trainable(network), materialize_grads=True)
-    torch.manual_seed(0)
-    found = clipper.clipped_sum(probe.clone(), losses, 1e12)
-    for mine, true in zip(found, expected, strict=True):
-        # Loose enough for a GPU's TF32 convolutions; a missed use of a weight is far larger.
-        if (mine - true).norm() > 0.02 * true.norm() + 1e-4:
-            raise UnsupportedNetworkError("a parameter is used outside its layer")
+    parameters = trainable(network)
+    whole = [torch.zeros_like(parameter) for parameter in parameters]
+    clipped = [torch.zeros_like(parameter) for parameter in parameters]
+    scales = torch.zeros(len(probe), device=probe.device)
+    for row, loss in enumerate(losses(_logits(network, probe))):
+        parts = torch.autograd.grad(loss, parameters, retain_graph=True, materialize_grads=True)
+        norm = torch.stack([part.norm() for part in parts]).norm().item()
+        inverse = 1 / norm if norm > 1e-6 else 0.0
+        # Norms of 2, 4, 8 and so on, so that a row clipped by another's factor shows.
+        scales[row] = 2 ** (row + 1) * inverse
+        for part, total, unit_total in zip(parts, whole, clipped, strict=True):
+            total.add_(part)
+            unit_total.add_(part, alpha=inverse)
+
+    def gives(expected: list[Tensor], row_losses: RowLosses, clip_norm: float) -> bool:
+        torch.manual_seed(0)
+        found = clipper.clipped_sum(probe.clone(), row_losses, clip_norm)
+        # Loose enough for a GPU's TF32 convolutions; a real fault is far larger.
+        return all(
+            (mine - true).norm() <= 0.02 * true.norm() + 1e-4
+            for mine, true in zip(found, expected, strict=True)
+        )
+
+    if not all(total.isfinite().all() for total in whole):
+        raise UnsupportedNetworkError("its gradient is NaN or infinite for made-up rows")
+    if not gives(whole, losses, 1e12):
+        raise UnsupportedNetworkError("a parameter is used outside its layer")
+    if not gives(clipped, lambda logits: losses(logits) * scales, 1.0):
+        raise UnsupportedNetworkError("a layer does not get the rows in order on its first axis")
     return clipper

@@ -180,3 +180,10 @@ def test_one_bad_image_leaves_the_other_rows_alone(bad, device):
     others = flat(clipper.clipped_sum(inputs[1:], losses, 0.5))
     inputs[0, 0, 0, 0] = bad
     assert (flat(clipper.clipped_sum(inputs, losses, 0.5)) - others).norm() <= 0.501
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm:FutureWarning")
+def test_a_layer_on_which_opacus_fails_gets_a_clear_error():
+    network = nn.Sequential(nn.utils.weight_norm(nn.Linear(3, 5)), nn.Linear(5, 2))
+    with pytest.raises(InputError, match="Opacus cannot clip"):
+        choose_clipper(network, made_up_rows()[0])
