@@ -49,3 +49,12 @@ def test_an_object_of_an_unexpected_form_is_refused():
     context = bfv.Context()
     with pytest.raises(SecureDbfedError, match="unknown way"):
         context.key.unwrap(context.plaintext.wrap(np.zeros(DEGREE, np.uint64)))
+
+
+def test_every_ciphertext_has_a_seed_of_its_own(scratch):
+    """Two ciphertexts with one seed would show the difference of their plaintexts."""
+    secret, zeros = bfv.new_secret(), np.zeros(DEGREE, np.uint64)
+    ciphers = [bfv.Cipher(secret) for _ in range(2)]
+    uploads = [cipher.encrypt(zeros, scratch) for cipher in ciphers for _ in range(10)]
+    seed_at = DEGREE * CIPHER_BITS // 8
+    assert len({upload[seed_at : seed_at + 64].tobytes() for upload in uploads}) == 20
