@@ -1,7 +1,7 @@
-"""Default settings on real tables, beside logistic regression on the pooled rows.
+"""Default settings on real data, beside logistic regression on the pooled rows.
 
 python benchmarks/accuracy.py adult
-python benchmarks/accuracy.py bank acs heart --data FOLDER
+python benchmarks/accuracy.py bank acs heart utkface --data FOLDER
 """
 
 import argparse
@@ -33,6 +33,7 @@ VARIANTS = {
     "bank": [{}],
     "acs": [{}, {"dp_epsilon": 8}],
     "heart": [{}, {"method": "local"}],
+    "utkface": [{"method": "fedavg"}, {}, {"dp_epsilon": 8}],
 }
 
 
@@ -80,7 +81,14 @@ def pooled_logistic_regression(train, test, settings):
 def measure(name, folder, seed):
     """Accuracy and parity gap, by variant."""
     settings, frames, results = {}, {}, {}
-    if name != "adult":
+    if name == "utkface":
+        settings = {
+            "dataset": name,
+            "data": folder / name,
+            "pretrained": True,
+            "freeze_backbone": True,
+        }
+    elif name != "adult":
         frame, settings = {"bank": bank, "acs": acs, "heart": heart}[name](folder)
         train, test = train_test_split(frame, test_size=0.2, random_state=seed)
         frames = {"data": train, "test": test}

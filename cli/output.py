@@ -12,6 +12,7 @@ import typer
 from secure_dbfed.errors import InputError, SecureDbfedError
 
 P = ParamSpec("P")
+_warned: set[str] = set()
 
 
 def tell(message: str, style: str = "") -> None:
@@ -23,8 +24,11 @@ def tell(message: str, style: str = "") -> None:
 
 
 def warn(warnings: Iterable[str]) -> None:
+    """A warning that was given before training is not repeated with the report."""
     for warning in warnings:
-        tell(f"Warning: {warning}", "yellow")
+        if warning not in _warned:
+            _warned.add(warning)
+            tell(f"Warning: {warning}", "yellow")
 
 
 def show(result: Any, as_json: bool, render: Callable[[Any, Any], None]) -> None:
@@ -70,6 +74,7 @@ def handling_failures(command: Callable[P, None]) -> Callable[P, None]:
     @wraps(command)
     def run(*args: P.args, **kwargs: P.kwargs) -> None:
         log, handler = logging.getLogger("secure_dbfed"), _Warnings()
+        _warned.clear()
         log.addHandler(handler)
         log.propagate = False  # Opacus gives the root logger a handler of its own
         try:
