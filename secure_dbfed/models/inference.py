@@ -19,4 +19,13 @@ def outputs_of(network: nn.Module, inputs: Inputs, description: str | None = Non
     remedy = "Use --device cpu, or a smaller --image-size."
     with torch.no_grad(), threads_for(network), explaining_memory(remedy):
         tracked = track(batches, description) if description else batches
-        return torch.cat([network(inputs.take(rows).to(device)) for rows in tracked]).cpu()
+        outputs = None
+        for rows in tracked:
+            batch = network(inputs.take(rows).to(device))
+            # One block: small results kept between large batches would fragment the heap.
+            if outputs is None:
+                outputs = batch.new_empty(len(inputs), batch.shape[1])
+            start = int(rows[0]) if len(rows) else 0
+            outputs[start : start + len(rows)] = batch
+    assert outputs is not None
+    return outputs.cpu()  # type: ignore[no-any-return]
