@@ -1,0 +1,80 @@
+"""The attacker's copy of the network, which gives gradients that can be differentiated."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from secure_dbfed.attacks.reconstruction.evidence import Evidence, by_parameter
+from secure_dbfed.attacks.reconstruction.observation import CannotAttackError, Observation
+
+
+class _TellingReLU(nn.Module):
+    """A ReLU in value and slope, whose second derivative is that of a smooth one.
+
+    Much of a gradient is decided by which units are on. A true ReLU gives the search no hint of
+    how to switch one.
+    """
+
+    def __init__(self, width: float) -> None:
+        super().__init__()
+        self.width = width
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        fixed = inputs.detach()
+        width = self.width * fixed.square().mean().sqrt() + 1e-12
+        gate = torch.sigmoid(fixed / width)
+        offset = inputs - fixed  # zero, but with a derivative
+        slope = torch.addcmul(fixed.sign().relu_(), offset, gate * (1 - gate) / (2 * width))
+        return torch.addcmul(fixed.relu(), offset, slope)
+
+
+class Replica:
+    def __init__(self, seen: Observation, evidence: Evidence, smoothing: float = 0.0) -> None:
+        self.objective = seen.objective
+        # Dropout's masks are secret, so their mean has to do. Batch statistics can be redone.
+        self.network = copy.deepcopy(seen.network).eval()
+        for layer in list(self.network.modules()):
+            if isinstance(layer, _BatchNorm):
+                layer.train()
+            for name, child in layer.named_children():
+                if smoothing and type(child) is nn.ReLU:
+                    setattr(layer, name, _TellingReLU(smoothing))
+        self.parameters = [self.network.get_parameter(name) for name in seen.trained]
+        weights = by_parameter(seen, evidence.weights).values()
+        for parameter, values in zip(self.parameters, weights, strict=True):
+            parameter.detach().copy_(values)
+        self.device = self.parameters[0].device
+
+    def log_probabilities(self, inputs: Tensor) -> Tensor:
+        """[rows, outputs], each slice with a softmax of its own."""
+        logits: Tensor = self.network(inputs)
+        if logits.shape != (len(inputs), self.objective.outputs):
+            raise CannotAttackError(
+                f"the model gives logits of shape {tuple(logits.shape[1:])} for a row, "
+                f"and the loss takes {self.objective.outputs}"
+            )
+        return logits.unflatten(1, (self.objective.slices, -1)).log_softmax(2).flatten(1)
+
+    def gradient(self, inputs: Tensor, cells: Tensor) -> Tensor:
+        """Flat, of the mean loss. `cells` holds each row's share in every (group, class)."""
+        loss = -(cells * self.log_probabilities(inputs)).sum() / len(inputs)
+        parts = torch.autograd.grad(
+            loss, self.parameters, create_graph=True, materialize_grads=True
+        )
+        return torch.cat([part.flatten() for part in parts])
+
+
+@contextmanager
+def explaining_failure() -> Iterator[None]:
+    """A user's network can fail in any way on made-up rows, or lack a second derivative."""
+    try:
+        yield
+    except (RuntimeError, ValueError, TypeError, IndexError) as error:
+        reason = str(error).partition("\n")[0]
+        raise CannotAttackError(
+            f"the model's gradient cannot be differentiated with respect to its inputs ({reason})"
+        ) from error

@@ -1,0 +1,74 @@
+"""What all gradient-matching attacks share: the guessed labels, and the descent."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from secure_dbfed.attacks.reconstruction.evidence import Evidence, read_evidence
+from secure_dbfed.attacks.reconstruction.labels import head_gradient, likely_cells
+from secure_dbfed.attacks.reconstruction.observation import Observation
+from secure_dbfed.attacks.reconstruction.replica import Replica
+from secure_dbfed.attacks.reconstruction.spaces import Space
+
+
+@dataclass(frozen=True)
+class Guess:
+    inputs: Tensor
+    cells: Tensor  # each row's output number: class + group * classes
+
+
+class Search:
+    """One attack on one update."""
+
+    def __init__(self, seen: Observation, space: Space, seed: int, smoothing: float) -> None:
+        self.seen = seen
+        self.evidence: Evidence = read_evidence(seen)
+        self.replica = Replica(seen, self.evidence, smoothing)
+        self.device = self.replica.device
+        self.rows = min(seen.rows, space.most_rows)
+        self._generator = torch.Generator().manual_seed(seed)
+        cells = likely_cells(seen, self.evidence, self.replica, space, self.rows)
+        self.cells = torch.from_numpy(cells).to(self.device)
+        pull, present = head_gradient(seen, self.evidence)
+        possible = torch.from_numpy(present).repeat_interleave(seen.objective.classes)
+        proven = torch.arange(self.rows) < int((pull < 0).sum())
+        self._open_cells = (possible & ~proven[:, None]).to(self.device) | self.one_hot(
+            self.cells
+        ).bool()
+
+    def noise(self, *shape: int) -> Tensor:
+        """Drawn on the CPU, so that a seed gives the same start on any device."""
+        return torch.randn(self.rows, *shape, generator=self._generator).to(self.device)
+
+    def one_hot(self, cells: Tensor) -> Tensor:
+        return functional.one_hot(cells, self.seen.objective.outputs).float()
+
+    def cell_logits(self) -> Tensor:
+        """Free to change for the rows whose class and group the head does not prove."""
+        return self.one_hot(self.cells).masked_fill(~self._open_cells, -1e4).requires_grad_()
+
+
+def descend(
+    loss: Callable[[float], Tensor],
+    variables: Sequence[Tensor],
+    *,
+    rate: float,
+    iterations: int,
+    project: Callable[[], object] = lambda: None,
+    betas=(0.9, 0.99),
+) -> None:
+    """Adam with a cosine decay. `loss` is told the share of the iterations that is done."""
+    optimizer = torch.optim.Adam(variables, betas=betas, eps=1e-12, fused=True)
+    for iteration in range(iterations):
+        done = iteration / iterations
+        optimizer.param_groups[0]["lr"] = rate * (1 + math.cos(math.pi * done)) / 2
+        gradients = torch.autograd.grad(loss(done), variables)
+        for variable, gradient in zip(variables, gradients, strict=True):
+            variable.grad = gradient.contiguous().nan_to_num(0, 0, 0)
+        optimizer.step()
+        with torch.no_grad():
+            project()

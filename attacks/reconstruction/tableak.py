@@ -1,0 +1,96 @@
+"""Table rows, after TabLeak (Vero, Balunović, Dimitrov and Vechev, 2023).
+
+Each cell is relaxed to a softmax over its slots. That fits numbers too: their knots sum to 1,
+and their scaled value is a weighted sum of the knots.
+"""
+
+import torch
+from scipy.optimize import linear_sum_assignment
+from torch import Tensor, nn
+
+from secure_dbfed.attacks.reconstruction.cells import read_cells, write_cells
+from secure_dbfed.attacks.reconstruction.distances import Distance, cosine_distance
+from secure_dbfed.attacks.reconstruction.evidence import by_parameter
+from secure_dbfed.attacks.reconstruction.observation import Observation
+from secure_dbfed.attacks.reconstruction.search import Guess, Search, descend
+from secure_dbfed.attacks.reconstruction.spaces import Rows
+
+K = dict(smooth=0.2, rate=0.3, tries=3, sharp=0.0, init=0.3, b1=0.9, b2=0.99, pool=0)
+
+
+class _Relaxation:
+    def __init__(self, space: Rows, unused: Tensor, device: torch.device) -> None:
+        (width,) = space.shape
+        column_of, value_slot = torch.zeros(width, dtype=torch.long), torch.arange(width)
+        knot_value, closed = torch.zeros(width), unused.clone()
+        for index, (column, slots) in enumerate(space.columns):
+            column_of[slots] = index
+            choices = torch.ones(slots.stop - slots.start, dtype=torch.bool)
+            if column.type == "number":
+                knots = slice(slots.start + 2, slots.stop)
+                choices[1], value_slot[knots] = False, slots.start + 1
+                knot_value[knots] = torch.linspace(-1, 1, knots.stop - knots.start)
+            used = choices & ~unused[slots]
+            closed[slots] = ~(used if used.any() else choices)
+        self._columns = len(space.columns)
+        self._column_of, self._value_slot = column_of.to(device), value_slot.to(device)
+        self._knot_value, self._open = knot_value.to(device), (~closed).float().to(device)
+
+    def inputs(self, logits: Tensor) -> Tensor:
+        weights = logits.clamp(-30, 30).exp() * self._open
+        totals = weights.new_zeros(len(logits), self._columns).index_add(
+            1, self._column_of, weights
+        )
+        shares = weights / totals.index_select(1, self._column_of)
+        return shares.index_add(1, self._value_slot, shares * self._knot_value)
+
+
+def recover_rows(seen: Observation, space: Rows, iterations: int, seed: int) -> Guess:
+    search = Search(seen, space, seed, K["smooth"])
+    distance = cosine_distance(seen, search.evidence, search.device)
+    relaxation = _Relaxation(space, _unused_slots(search, space), search.device)
+    tries = [
+        _try_once(search, space, relaxation, distance, max(1, iterations // K["tries"]))
+        for _ in range(K["tries"])
+    ]
+    tries.sort(key=lambda attempt: attempt[0])
+    best = tries[0][1]
+    inputs = _pooled([guess.inputs for _, guess in tries]) if K["pool"] else best.inputs
+    return Guess(write_cells(space, read_cells(space, inputs)), best.cells)
+
+
+def _try_once(
+    search: Search, space: Rows, relaxation: _Relaxation, distance: Distance, iterations: int
+) -> tuple[float, Guess]:
+    logits = (K["init"] * search.noise(*space.shape)).requires_grad_()
+    cell_logits = search.cell_logits()
+
+    def loss(done: float) -> Tensor:
+        return distance(search.replica.gradient(relaxation.inputs(logits), cell_logits.softmax(1)))
+
+    descend(
+        loss, [logits, cell_logits], rate=K["rate"], iterations=iterations, betas=(K["b1"], K["b2"])
+    )
+    return loss(1).item(), Guess(relaxation.inputs(logits).detach(), cell_logits.argmax(1))
+
+
+def _pooled(tries: list[Tensor]) -> Tensor:
+    """The median of the tries, with their rows put in the order of the first."""
+    aligned = []
+    for inputs in tries:
+        _, order = linear_sum_assignment(torch.cdist(tries[0], inputs, p=1).cpu().numpy())
+        aligned.append(inputs[order])
+    return torch.stack(aligned).quantile(0.5, dim=0)
+
+
+def _unused_slots(search: Search, space: Rows) -> Tensor:
+    """A first linear layer has no gradient at the inputs that are zero in every row."""
+    network, first = search.seen.network, None
+    # Only a Sequential shows that the layer reads the inputs themselves.
+    if isinstance(network, nn.Sequential):
+        first = next((layer for layer in network if not isinstance(layer, nn.Flatten)), None)
+    untouched = by_parameter(search.seen, search.evidence.untouched)
+    for name, parameter in search.seen.trained.items():
+        if isinstance(first, nn.Linear) and parameter is first.weight:
+            return untouched[name].all(0)
+    return torch.zeros(space.shape, dtype=torch.bool)
