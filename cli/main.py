@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import typer
 
-from secure_dbfed.cli import evaluate, keygen, predict, report, schema, train
+from secure_dbfed.cli import attack, evaluate, keygen, predict, report, schema, train
 from secure_dbfed.cli.output import handling_failures
 
 app = typer.Typer(
@@ -23,6 +23,7 @@ _COMMANDS: list[Callable[..., None]] = [
     evaluate.evaluate,
     report.report,
     schema.schema,
+    attack.attack,
     keygen.keygen,
 ]
 for command in _COMMANDS:

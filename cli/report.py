@@ -18,6 +18,7 @@ def report(
     """Show a run again, or several side by side."""
     from rich.console import Console
 
+    from secure_dbfed.reporting.audit import read_verdicts, show_verdicts
     from secure_dbfed.reporting.terminal import show_comparison, show_report
     from secure_dbfed.runs.folder import DAMAGED, RunFolder
     from secure_dbfed.storage import to_json
@@ -27,6 +28,10 @@ def report(
     if len(set(names)) < len(runs):
         raise InputError("A run is given twice. Name each folder once.")
     reports = {name: RunFolder(path).read_report() for name, path in zip(names, runs, strict=True)}
+    audits = {n: read_verdicts(RunFolder(path).audit) for n, path in zip(names, runs, strict=True)}
+    for name, verdicts in audits.items():
+        if verdicts:
+            reports[name]["audit"] = verdicts
     first = reports[names[0]]
     result = first if len(runs) == 1 else {"format_version": 1, "runs": list(reports.values())}
 
@@ -35,6 +40,7 @@ def report(
             show_report(console, first)
         else:
             show_comparison(console, reports)
+        show_verdicts(console, audits)
 
     try:  # a trial, so that nothing of a damaged report is printed or written
         render(Console(quiet=True), result)

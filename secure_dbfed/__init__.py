@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 from secure_dbfed.errors import BudgetError, InputError, SecureDbfedError
 
 if TYPE_CHECKING:
+    from secure_dbfed.attacks.audit import audit
+    from secure_dbfed.attacks.own_update import audit_update
     from secure_dbfed.runs.config import TrainConfig
     from secure_dbfed.runs.run import Run, load
     from secure_dbfed.runs.training import resume, train
@@ -19,6 +21,8 @@ __all__ = [
     "Run",
     "SecureDbfedError",
     "TrainConfig",
+    "audit",
+    "audit_update",
     "load",
     "resume",
     "train",
@@ -28,6 +32,8 @@ __all__ = [
 _HOMES = {
     "Run": "runs.run",
     "TrainConfig": "runs.config",
+    "audit": "attacks.audit",
+    "audit_update": "attacks.own_update",
     "load": "runs.run",
     "resume": "runs.training",
     "train": "runs.training",

@@ -6,8 +6,9 @@ from pathlib import Path
 from secure_dbfed.errors import InputError
 from secure_dbfed.federation.site import Site
 from secure_dbfed.models.classifier import ModelSpec
+from secure_dbfed.models.weights import Weights
 from secure_dbfed.runs.arrays import prefixed, read_arrays, under, write_arrays
-from secure_dbfed.runs.folder import DAMAGED
+from secure_dbfed.runs.folder import DAMAGED, RunFolder
 from secure_dbfed.storage import Document
 
 NOT_STARTED = -1
@@ -19,6 +20,27 @@ class Checkpoint(Document):
     forfeited: tuple[int, ...] = ()  # rounds that were paid for and lost
     spec: ModelSpec
     charges: tuple[int, ...]  # the length of each ledger, which can only have grown since
+
+
+class RoundStart(Document):
+    """Describes the global weights as a round began, from which the audit replays it."""
+
+    format_version: int = 1
+    round: int
+
+
+def keep_round_start(folder: RunFolder, weights: Weights, round_: int, last: int) -> None:
+    """Call it before the round, so that one which is interrupted and forfeited is kept too."""
+    if not folder.first_round.exists():
+        write_arrays(folder.first_round, weights, RoundStart(round=round_))
+    if round_ == last:
+        write_arrays(folder.last_round, weights, RoundStart(round=round_))
+
+
+def read_round_starts(folder: RunFolder) -> dict[int, Weights]:
+    """By round. A run of one round has one entry."""
+    kept = (read_arrays(path, RoundStart) for path in (folder.first_round, folder.last_round))
+    return {start.round: weights for weights, start in kept}
 
 
 def save_checkpoint(

@@ -29,6 +29,9 @@ Keep at the site:
   predictions.csv         the test rows' labels and groups
   run.json                a hash of the data, and warnings that quote cells
   checkpoint.safetensors  each client's own state
+  round-first.safetensors, round-last.safetensors
+                          the global weights as those rounds began, for `secure-dbfed attack`
+  audit.json, audit.html  what `secure-dbfed attack` found; the page holds real records
   ledger/                 the privacy budget spent; never edit, delete or roll it back
 """
 
@@ -65,6 +68,9 @@ class RunFolder:
         self.config = path / "config.toml"
         self.schema = path / "schema.toml"
         self.checkpoint = path / "checkpoint.safetensors"
+        self.first_round = path / "round-first.safetensors"
+        self.last_round = path / "round-last.safetensors"
+        self.audit = path / "audit.json"
         self.model = path / "model.safetensors"
         self.predictions = path / "predictions.csv"
         self.report = path / "report.json"  # written last: a run with one is finished

@@ -15,7 +15,12 @@ from secure_dbfed.models.devices import choose_device
 from secure_dbfed.privacy.ledger import Ledger
 from secure_dbfed.progress import showing_progress, track
 from secure_dbfed.runs import assembly
-from secure_dbfed.runs.checkpoint import NOT_STARTED, restore_checkpoint, save_checkpoint
+from secure_dbfed.runs.checkpoint import (
+    NOT_STARTED,
+    keep_round_start,
+    restore_checkpoint,
+    save_checkpoint,
+)
 from secure_dbfed.runs.config import ConfigLike, TrainConfig, option, settings_of
 from secure_dbfed.runs.defaults import resolve, with_weights_named
 from secure_dbfed.runs.folder import DAMAGED, GUIDE, Manifest, RunFolder, fresh_path
@@ -29,6 +34,12 @@ _log = logging.getLogger(__name__)
 
 # They affect neither the model nor the privacy plan.
 _MAY_CHANGE = {"device", "micro_batch_size", "key"}
+
+_HEAD_SHOWS_GROUPS = (
+    "DBFed without --dp-epsilon gives away the attribute that it protects: a site's update shows "
+    "which groups it holds and in what mix, and a small batch shows each row's group. Add "
+    "--dp-epsilon, and see what leaks with: secure-dbfed attack RUN"
+)
 
 
 def train(
@@ -96,6 +107,8 @@ def _start(folder: RunFolder, stated: TrainConfig, dataset: Dataset, supplied: S
     config = resolve(stated, client_rows, images=len(dataset.test.inputs.shape) == 3)
     simulation = Simulation(config, dataset, assembly.spec_of(config, dataset), supplied.model)
     plans = assembly.plans_of(config, client_rows)
+    if simulation.method.slice_per_group and config.dp_epsilon is None:
+        dataset.notices.warnings.append(_HEAD_SHOWS_GROUPS)
     manifest = Manifest(
         settings=config.settings(),
         data_fingerprint=dataset.fingerprint(),
@@ -172,6 +185,8 @@ def _run(
             simulation.perform(method.opening, 0)
             save_checkpoint(folder.checkpoint, sites, 0, forfeited)
         for round_ in track(remaining, "Training rounds", done=rounds - len(remaining)):
+            if not method.model_per_client:
+                keep_round_start(folder, simulation.consensus.weights, round_, rounds)
             simulation.perform(method.each_round, round_)
             save_checkpoint(folder.checkpoint, sites, round_, forfeited)
         simulation.perform(method.closing, rounds + 1)

@@ -1,0 +1,108 @@
+"""Trials of group inference: draw rows, replay them, and score the guesses against the truth."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from secure_dbfed.attacks.group_inference import Sketcher, infer_counts, single_labels
+from secure_dbfed.attacks.pooling import pooled
+from secure_dbfed.attacks.replay import Replay
+from secure_dbfed.attacks.target import Target
+from secure_dbfed.attacks.verdicts import Evidence, pairing_test
+from secure_dbfed.data.examples import Examples
+from secure_dbfed.models.devices import is_convolutional
+
+MEASURE = "overlap of group counts"
+_SPREAD_OF_MIXES = 0.8  # the deviation of the logarithm of a group's weight
+
+
+@dataclass(frozen=True)
+class _Sample:
+    """Replayed updates as sketches, alone and within a sum, and the groups behind them."""
+
+    alone: np.ndarray
+    summed: np.ndarray
+    counts: np.ndarray
+
+
+class GroupTrials:
+    """The same rows for every arm, so that defended, control and plain head compare fairly."""
+
+    def __init__(
+        self, target: Target, batch_size: int | None, generator: np.random.Generator
+    ) -> None:
+        """Without a `batch_size`, each trial is a whole client."""
+        self._target, self._generator, self._whole = target, generator, batch_size is None
+        self._sizes = [min(batch_size or len(rows), len(rows)) for rows in target.sites]
+        slow = is_convolutional(target.simulation.learner.trainer.network)
+        trials = (12 if slow else 28) if self._whole else (64 if slow else 128)
+        # The mix must vary from trial to trial, or a good guess could not be told from the prior.
+        varied = len(np.unique(target.rows.groups)) > 1
+        self._population = target.rows if varied else pooled(*target.sites)
+        self._public = target.simulation.test  # it stands for the attacker's own rows
+        self._trials = [self._draw(self._population) for _ in range(trials)]
+        self._shadows = [self._draw(self._public) for _ in range(trials)]
+
+    def run(self, replay: Replay, level: float, *, plain: bool = False) -> dict[bool, Evidence]:
+        """By whether the update is seen within a sum. A `plain` head has one slice for all rows."""
+        target, generator = self._target, self._generator
+        sketcher = Sketcher(replay.trainer.network, replay.trainer.objective, replay.start)
+        real = self._sample(replay, sketcher, plain, shadow=False)
+        shadows = self._sample(replay, sketcher, plain, shadow=True)
+        idle = sketcher(replay.idle_update(self._public.select(self._shadows[0])))
+
+        def infer(sketches: np.ndarray, known: np.ndarray) -> np.ndarray:
+            return infer_counts(
+                sketcher, sketches, shadows=known, shadow_counts=shadows.counts, idle=idle
+            )
+
+        results = {}
+        for summed in (False, True)[: 1 + bool(target.bystanders)]:
+            seen, known = (real.summed, shadows.summed) if summed else (real.alone, shadows.alone)
+            guesses = infer(seen, known)
+            overlaps = np.minimum(guesses[:, None], real.counts).sum(2) / real.counts.sum(1)
+            details = {"presence_accuracy": float(((guesses > 0) == (real.counts > 0)).mean())}
+            if self._sizes[target.client] == 1:
+                labels = single_labels(sketcher, seen)
+                truth = self._population.labels[np.concatenate(self._trials)]
+                if labels is not None:
+                    details["label_accuracy"] = float((labels == truth).mean())
+            if self._whole and not summed and not plain:
+                (guess,) = infer(sketcher(replay.update(target.client, target.rows))[None], known)
+                own = np.minimum(guess, self._count(target.rows.groups)).sum() / len(target.rows)
+                details["own_mix_overlap"] = float(own)
+            results[summed] = replace(pairing_test(overlaps, level, generator), details=details)
+        return results
+
+    def _draw(self, rows: Examples) -> np.ndarray:
+        weights = np.ones(len(self._target.spec.groups))
+        if self._whole:
+            weights = self._generator.lognormal(0, _SPREAD_OF_MIXES, len(weights))
+        chances = weights[rows.groups] / weights[rows.groups].sum()
+        return self._generator.choice(len(rows), self._sizes[self._target.client], p=chances)
+
+    def _count(self, groups: np.ndarray) -> np.ndarray:
+        return np.bincount(groups, minlength=len(self._target.spec.groups))
+
+    def _sample(self, replay: Replay, sketcher: Sketcher, plain: bool, *, shadow: bool) -> _Sample:
+        target, generator = self._target, self._generator
+
+        def sketch(client: int, rows: Examples) -> np.ndarray:
+            rows = replace(rows, groups=np.zeros_like(rows.groups)) if plain else rows
+            return sketcher(replay.update(client, rows))
+
+        source, draws = (
+            (self._public, self._shadows) if shadow else (self._population, self._trials)
+        )
+        alone = np.stack([sketch(target.client, source.select(draw)) for draw in draws])
+        summed = alone * self._sizes[target.client]
+        for client in target.bystanders:
+            rows, size = self._public if shadow else target.sites[client], self._sizes[client]
+            picks = (
+                generator.choice(len(rows), size, replace=size > len(rows))
+                for _ in range(2 if self._whole else 12)
+            )
+            bank = np.stack([sketch(client, rows.select(pick)) for pick in picks])
+            summed += size * bank[generator.integers(len(bank), size=len(draws))]
+        summed /= sum(self._sizes[client] for client in (target.client, *target.bystanders))
+        return _Sample(alone, summed, np.stack([self._count(source.groups[d]) for d in draws]))

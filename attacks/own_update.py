@@ -1,0 +1,113 @@
+"""The audit of one update to a user's own PyTorch model, trained by any code."""
+
+import copy
+import math
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from secure_dbfed.attacks.lineup import Trial, lineup_test
+from secure_dbfed.attacks.reconstruction import scoring
+from secure_dbfed.attacks.reconstruction.attack import reconstruct
+from secure_dbfed.attacks.reconstruction.observation import CannotAttackError, Observation
+from secure_dbfed.attacks.reconstruction_trials import tensor_space
+from secure_dbfed.attacks.verdicts import SIGNIFICANCE, judge, untested
+from secure_dbfed.data.examples import Examples
+from secure_dbfed.data.tensors import tensor_examples, tensor_inputs
+from secure_dbfed.errors import InputError
+from secure_dbfed.federation.trainer import Schedule, Trainer
+from secure_dbfed.models.inference import outputs_of
+from secure_dbfed.models.objective import Objective
+from secure_dbfed.models.weights import Weights, get_weights
+
+
+def audit_update(
+    model: nn.Module,
+    update: Mapping[str, Tensor | np.ndarray],
+    *,
+    inputs: Tensor | np.ndarray,
+    labels: Tensor | np.ndarray,
+    decoys: Tensor | np.ndarray,
+    lr: float | None = None,
+    steps: int = 1,
+    optimizer: Literal["sgd", "adam"] = "sgd",
+) -> dict[str, Any]:
+    """Try to reconstruct the rows behind an update, and return a finding as in audit.json.
+
+    `model` holds the weights from before the update, and gives logits for cross-entropy.
+    `update` maps its parameters' names to the gradient of the mean loss or, with `lr`, to their
+    change over `steps` steps. `inputs` and `labels` are the true rows: they serve the scoring and
+    the undefended control, and never reach the attack on `update`. `decoys` are a few hundred
+    other rows, which must be drawn as `inputs` were. The finding's `inputs` and `labels` are the
+    attacker's guesses.
+    """
+    if not isinstance(model, nn.Module) or not isinstance(update, Mapping):
+        raise InputError("Pass an nn.Module, and a mapping from its parameters' names to tensors.")
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise InputError("The model has no parameter that requires a gradient. Unfreeze one.")
+    rate = 1.0 if lr is None else lr
+    if not isinstance(steps, int) or steps < 1 or not 0 < rate < math.inf:
+        raise InputError("lr must be positive, and steps a whole number from 1 up.")
+    if lr is None and (steps, optimizer) != (1, "sgd"):
+        raise InputError("A gradient has no steps and no optimizer. For a weight change, pass lr.")
+    truth = tensor_inputs("the inputs", inputs).values
+    rows = tensor_examples("the inputs", (truth, labels, np.zeros(len(truth))))
+    strangers = tensor_inputs("the decoys", decoys).values
+    if strangers.shape[1:] != truth.shape[1:]:
+        raise InputError(f"The decoys need rows of the inputs' shape, {rows.inputs.shape}.")
+
+    network = copy.deepcopy(model)
+    objective, start = _objective_of(network, rows), get_weights(network)
+    sign = -1 if lr is None else 1
+    change = {
+        n: sign * torch.as_tensor(u).detach().cpu().float().numpy() for n, u in update.items()
+    }
+    if not all(np.isfinite(values).all() for values in change.values()):
+        raise InputError("The update holds NaN or infinity. Pass one from training that is sound.")
+    candidates = torch.cat([truth, strangers])
+    space, generator = tensor_space(tensor_inputs("the rows", candidates)), np.random.default_rng(0)
+    where = {"attack": "reconstruction", "view": "coordinator", "measure": scoring.measure(space)}
+    where["scenario"] = "single-batch" if steps == 1 else "as-trained"
+
+    def attack(change: Weights) -> Trial:
+        seen = Observation(
+            network=network,
+            objective=objective,
+            start=start,
+            change=change,
+            rows=len(rows),
+            rates=(rate,) * steps,
+            optimizer=optimizer,
+        )
+        return Trial(reconstruct(seen, space), np.arange(len(rows)))
+
+    if math.comb(len(candidates), len(rows)) < 2 / SIGNIFICANCE:
+        return where | untested("There are too few decoys to tell a leak from luck. Pass 500.")
+    schedule = Schedule(1, steps, len(rows), rate, "constant", optimizer)
+    try:
+        trial = attack(change)
+        control = attack(
+            Trainer(network, objective, schedule).train(start, rows, round_=1, client=0)
+        )
+    except CannotAttackError as error:
+        return where | untested(f"The attack could not run. {error}")
+    found, undefended = (
+        lineup_test(space, [one], candidates, SIGNIFICANCE, generator) for one in (trial, control)
+    )
+    guesses = {"inputs": trial.guess.inputs, "labels": trial.guess.labels}
+    return where | judge(found, undefended, SIGNIFICANCE) | guesses
+
+
+def _objective_of(network: nn.Module, rows: Examples) -> Objective:
+    try:
+        logits = outputs_of(network, rows.inputs)
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise InputError(
+            f"The model must turn float32 rows of shape {rows.inputs.shape} into logits: {error}"
+        ) from error
+    if logits.ndim != 2 or logits.shape[1] < max(2, rows.labels.max() + 1):
+        raise InputError("The model must return one logit for each class, as [rows, classes].")
+    return Objective(logits.shape[1])

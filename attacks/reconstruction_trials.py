@@ -1,0 +1,94 @@
+"""Trials of reconstruction: hide a random choice of candidates in an update, and attack it."""
+
+import math
+
+import numpy as np
+import torch
+
+from secure_dbfed.attacks.exhibits import Exhibit, exhibit_of
+from secure_dbfed.attacks.lineup import LINEUP, Trial, lineup_test
+from secure_dbfed.attacks.pooling import at_most, pooled
+from secure_dbfed.attacks.reconstruction.attack import Reconstruction, reconstruct
+from secure_dbfed.attacks.reconstruction.observation import Observation
+from secure_dbfed.attacks.reconstruction.spaces import Images, Rows, Space, Vectors
+from secure_dbfed.attacks.replay import Replay, mean_update
+from secure_dbfed.attacks.target import Target
+from secure_dbfed.attacks.verdicts import Evidence
+from secure_dbfed.data.examples import Inputs
+from secure_dbfed.progress import track
+
+_MOST_TRIALS = 4
+
+
+def space_of(target: Target) -> Space:
+    spec, schema = target.spec, target.simulation.dataset.schema
+    if spec.frozen_backbone:
+        return Vectors(spec.trained_shape)
+    if spec.images:
+        return Images(spec.input_shape)
+    return Rows(schema) if schema else tensor_space(target.rows.inputs)
+
+
+def tensor_space(inputs: Inputs) -> Space:
+    """Tensors count as images if they have one or three channels, and values from 0 to 1."""
+    shape, some = inputs.shape, inputs.take(torch.arange(min(len(inputs), LINEUP)))
+    pictures = len(shape) == 3 and shape[0] in (1, 3) and some.min() >= 0 and some.max() <= 1
+    return Images(shape) if pictures else Vectors(shape)
+
+
+class ReconstructionTrials:
+    """The same rows for every arm. Test rows fill the line-up where the client's do not."""
+
+    def __init__(
+        self, target: Target, batch_size: int | None, level: float, generator: np.random.Generator
+    ) -> None:
+        """Without a `batch_size`, each trial is the whole client."""
+        self._target, self._batch_size, self._level = target, batch_size, level
+        self._generator, self.space = generator, space_of(target)
+        own, test = at_most(len(target.rows), target.rows, generator), target.simulation.test
+        if batch_size is None:
+            # A rank test needs a random truth, so a lottery among some of the client's rows and
+            # as many test rows fills their places. The client's other rows stay.
+            size = inside = min(len(own), len(test), LINEUP // 2)
+            outside, self._rest = size, own.select(np.arange(size, len(own)))
+        else:
+            size, wanted = batch_size, max(LINEUP, 2 * batch_size)
+            inside = min(len(own), wanted)
+            outside, self._rest = wanted - inside, own.select(np.arange(0))
+        self._candidates = pooled(own.select(np.arange(inside)), at_most(outside, test, generator))
+        count = len(self._candidates)
+        self._inputs = self._candidates.inputs.take(torch.arange(count))
+        # One row among 500 cannot give a p-value below 1/500, but two such trials can.
+        trials = math.ceil(math.log(20 / level) / math.log(max(2, math.comb(count, size))))
+        self._choices = [
+            generator.choice(count, size, replace=False) for _ in range(min(trials, _MOST_TRIALS))
+        ]
+
+    def run(self, replay: Replay, *, summed: bool) -> tuple[Evidence, Exhibit]:
+        trials = [
+            Trial(self._attack(replay, chosen, summed), chosen)
+            for chosen in track(self._choices, "Reconstructing")
+        ]
+        evidence = lineup_test(self.space, trials, self._inputs, self._level, self._generator)
+        names = self._target.spec.vocabulary
+        return evidence, exhibit_of(self.space, trials, self._candidates, self._inputs, names)
+
+    def _attack(self, replay: Replay, chosen: np.ndarray, summed: bool) -> Reconstruction:
+        target, schedule = self._target, replay.trainer.schedule
+        own = pooled(self._candidates.select(chosen), self._rest)
+        others = {client: target.sites[client] for client in target.bystanders if summed}
+        if size := self._batch_size:
+            others = {c: at_most(size, rows, self._generator) for c, rows in others.items()}
+        senders = [(target.client, own), *others.items()]
+        sizes = [len(rows) for _, rows in senders]
+        seen = Observation(
+            network=replay.trainer.network,
+            objective=replay.trainer.objective,
+            start=replay.start,
+            change=mean_update((replay.update(*sender) for sender in senders), sizes),
+            rows=sum(sizes),
+            rates=replay.rates(len(own)),
+            optimizer=schedule.optimizer,
+            weight_decay=schedule.weight_decay,
+        )
+        return reconstruct(seen, self.space)

@@ -1,0 +1,98 @@
+"""A finished run, opened for an audit. Nothing here writes to its folder."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from secure_dbfed.attacks.replay import Replay
+from secure_dbfed.data.examples import Examples
+from secure_dbfed.errors import InputError, suggestion
+from secure_dbfed.models.classifier import ModelSpec
+from secure_dbfed.models.devices import choose_device
+from secure_dbfed.models.weights import Weights
+from secure_dbfed.privacy.ledger import Ledger
+from secure_dbfed.privacy.plan import PrivacyPlan
+from secure_dbfed.runs import assembly
+from secure_dbfed.runs.arrays import read_arrays, under
+from secure_dbfed.runs.checkpoint import read_round_starts
+from secure_dbfed.runs.config import TrainConfig
+from secure_dbfed.runs.folder import DAMAGED, RunFolder
+from secure_dbfed.runs.simulation import Simulation
+from secure_dbfed.runs.sources import Supplied
+from secure_dbfed.runs.training import reload_dataset
+from secure_dbfed.storage import parse_document
+
+
+@dataclass(frozen=True)
+class Target:
+    simulation: Simulation  # as the run began, and in clear
+    encrypted: bool
+    plans: list[PrivacyPlan]
+    epsilon: float | None  # what the report claims for the audited client
+    starts: dict[int, Weights]  # by round; a local run has none
+    final: Weights
+    client: int
+
+    @property
+    def name(self) -> str:
+        return self.simulation.sites[self.client].name
+
+    @property
+    def spec(self) -> ModelSpec:
+        return self.simulation.learner.spec
+
+    @property
+    def sites(self) -> list[Examples]:
+        return [site.examples for site in self.simulation.sites]
+
+    @property
+    def rows(self) -> Examples:
+        return self.sites[self.client]
+
+    @property
+    def bystanders(self) -> list[int]:
+        """Who else is in the sum, once the largest other client has taken its own part out."""
+        others = [index for index in range(len(self.sites)) if index != self.client]
+        return sorted(others, key=lambda index: len(self.sites[index]))[:-1]
+
+    def replay(self, round_: int) -> Replay:
+        method, trainer = self.simulation.method, self.simulation.learner.trainer
+        return Replay(method, self.spec, trainer, self.plans, self.starts[round_], round_)
+
+
+def open_target(path: Path, supplied: Supplied, client: str | None, device: str) -> Target:
+    folder = RunFolder(path)
+    report, manifest = folder.read_report(), folder.read_manifest()
+    choose_device(device)
+    config = TrainConfig(**manifest.settings)
+    try:
+        dataset = reload_dataset(folder, config, manifest, supplied)
+    except InputError as error:
+        raise InputError(f"The audit needs the rows that the run trained on. {error}") from error
+    names, sizes = list(dataset.clients), [len(rows) for rows in dataset.clients.values()]
+    if client is not None and client not in names:
+        raise InputError(f"There is no client {client!r}. {suggestion(client, names)}")
+    index = sizes.index(min(sizes)) if client is None else names.index(client)
+
+    private = config.dp_epsilon is not None
+    plans = [Ledger(folder.ledger(i)).plan for i in range(len(names)) if private]
+    for name, plan, rows in zip(names, plans, sizes, strict=False):
+        if not assembly.follows(plan, config, rows):
+            raise InputError(f"The ledger of {name} belongs to another plan. {DAMAGED}")
+    try:
+        epsilon = float(report["privacy"]["clients"][index]["epsilon"]) if private else None
+    except (LookupError, TypeError, ValueError) as error:
+        raise InputError(f"{folder.report} lacks or garbles 'privacy'. {DAMAGED}") from error
+
+    # Whoever holds the key reads the plain values to within rounding, so the replay needs none.
+    in_clear = {"encrypt": False, "key": None, "fewest_sites": None, "device": device}
+    spec = parse_document(manifest.model, ModelSpec, str(folder.manifest), DAMAGED)
+    simulation = Simulation(config.model_copy(update=in_clear), dataset, spec, supplied.model)
+    final = read_arrays(folder.model, ModelSpec)[0]
+    final = under(f"client-{index}", final) if spec.clients else final
+    starts = {} if spec.clients else read_round_starts(folder)
+    for weights in (final, *starts.values()):
+        for name, values in simulation.consensus.weights.items():
+            if name not in weights or weights[name].shape != values.shape:
+                remedy = DAMAGED if supplied.model is None else "Pass the model that it used."
+                raise InputError(f"The weights in {path} do not fit the network. {remedy}")
+    return Target(simulation, config.encrypt, plans, epsilon, starts, final, index)

@@ -1,0 +1,75 @@
+"""From scores to verdicts. No threshold is fixed: a score counts only against its decoys."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+SIGNIFICANCE = 0.01  # for a whole audit; each finding gets an equal part of it
+_FEWEST_DECOYS = 200  # for a steady null score
+
+CONTROL_FAILED = "The attack also fails without the defences, so its failure shows nothing."
+
+
+@dataclass(frozen=True)
+class Evidence:
+    score: float
+    null_score: float  # of the same attack, when the update came from other rows
+    p_value: float
+    details: dict[str, Any] = field(default_factory=dict)
+
+
+def rank_test(score: float, decoy_score: Callable[[], float], level: float) -> Evidence:
+    """How often a decoy does as well. It is exact if the truth was drawn as the decoys are.
+
+    It draws enough decoys to reach `level`, and stops once that is out of reach.
+    """
+    if not math.isfinite(score):
+        raise ArithmeticError("An attack's score is not a number.")
+    most = max(_FEWEST_DECOYS, math.ceil(3 / level))
+    total, drawn, as_good = 0.0, 0, 0
+    while drawn < most and (drawn < _FEWEST_DECOYS or 1 + as_good <= level * (1 + most)):
+        decoy = decoy_score()
+        total, drawn = total + decoy, drawn + 1
+        as_good += not decoy < score - 1e-9  # a tie counts against the attack
+    return Evidence(score, total / drawn, (1 + as_good) / (1 + drawn))
+
+
+def pairing_test(scores: np.ndarray, level: float, generator: np.random.Generator) -> Evidence:
+    """`scores[i, j]` rates the guess from update i against the rows behind update j.
+
+    Each trial's update is thus a decoy for all the others.
+    """
+    trials = np.arange(len(scores))
+    return rank_test(
+        float(scores.diagonal().mean()),
+        lambda: float(scores[generator.permutation(trials), trials].mean()),
+        level,
+    )
+
+
+def judge(found: Evidence, control: Evidence, level: float) -> dict[str, Any]:
+    """The fields of a finding. `control` is the same attack on the undefended update."""
+    verdict, reason = "inconclusive", CONTROL_FAILED
+    if found.p_value <= level:
+        verdict, reason = "leak", ""
+    elif control.p_value <= level:
+        verdict, reason = "no-leak-found", ""
+    return {
+        "score": found.score,
+        "null_score": found.null_score,
+        "control_score": control.score,
+        "verdict": verdict,
+        "reason": reason or None,
+        "p_value": found.p_value,
+        "control_p_value": control.p_value,
+        "control_null_score": control.null_score,
+        **found.details,
+    }
+
+
+def untested(reason: str) -> dict[str, Any]:
+    scores = dict.fromkeys(["score", "null_score", "control_score"])
+    return scores | {"verdict": "inconclusive", "reason": reason}

@@ -1,0 +1,48 @@
+"""`secure-dbfed attack`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from secure_dbfed.cli import options
+from secure_dbfed.cli.output import show, tell
+
+_QUICK_RUN = {"dp_epsilon": 8, "rounds": 10}
+
+
+def attack(
+    run: Annotated[
+        Path | None,
+        typer.Argument(
+            metavar="[RUN]",
+            help="A folder that train wrote. Default: a quick new run on Adult at ε = 8.",
+        ),
+    ] = None,
+    batch_size: Annotated[
+        int | None, typer.Option(help="Rows in the single batch. Default: 8, or one image.")
+    ] = None,
+    client: Annotated[
+        str | None, typer.Option(help="Whose updates to attack. Default: the smallest client's.")
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="A folder for audit.json and audit.html. Default: RUN.")
+    ] = None,
+    device: options.Device = None,
+    as_json: options.Json = False,
+) -> None:
+    """Audit what a run's updates and model leak, and what its defences stop."""
+    from secure_dbfed.attacks.audit import audit, check_request
+    from secure_dbfed.reporting.audit import show_audit
+    from secure_dbfed.runs.training import train
+
+    check_request(out, batch_size)
+    if run is None:
+        settings = _QUICK_RUN | {"device": device or "auto"}
+        run = train(settings, out=out / "run" if out else None, progress=True).path
+        tell(f"Trained a quick run on Adult in {run}.")
+    result = audit(
+        run, out=out, batch_size=batch_size, client=client, device=device or "auto", progress=True
+    )
+    show(result, as_json, show_audit)
+    tell(f"Wrote audit.json and audit.html in {out or run}. The page holds real records.")
