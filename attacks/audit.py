@@ -1,5 +1,6 @@
 """The audit of a finished run."""
 
+import os
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -53,6 +54,8 @@ def audit(
         target = open_target(path, Supplied(data, test, model), client, device)
         size = _batch_size(target, batch_size)
         make_folder(folder)
+        if not os.access(folder, os.W_OK):
+            raise InputError(f"Cannot write to {folder}. Choose another folder with --out.")
         rounds: list[int | None] = [*target.starts] or [None]
         cases = list(product(("group-inference", "reconstruction"), SCENARIOS, rounds))
         level = SIGNIFICANCE / (len(cases) * len(VIEWS) + 2)

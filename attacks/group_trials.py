@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from secure_dbfed.attacks.group_inference import Sketcher, infer_counts, single_labels
-from secure_dbfed.attacks.pooling import pooled
+from secure_dbfed.attacks.pooling import at_most, pooled
 from secure_dbfed.attacks.replay import Replay
 from secure_dbfed.attacks.target import Target
 from secure_dbfed.attacks.verdicts import Evidence, pairing_test
@@ -35,7 +35,7 @@ class GroupTrials:
         self._target, self._generator, self._whole = target, generator, batch_size is None
         self._sizes = [min(batch_size or len(rows), len(rows)) for rows in target.sites]
         slow = is_convolutional(target.simulation.learner.trainer.network)
-        trials = (12 if slow else 28) if self._whole else (64 if slow else 128)
+        trials = (12 if slow else 24) if self._whole else (64 if slow else 128)
         # The mix must vary from trial to trial, or a good guess could not be told from the prior.
         varied = len(np.unique(target.rows.groups)) > 1
         self._population = target.rows if varied else pooled(*target.sites)
@@ -95,14 +95,12 @@ class GroupTrials:
             (self._public, self._shadows) if shadow else (self._population, self._trials)
         )
         alone = np.stack([sketch(target.client, source.select(draw)) for draw in draws])
-        summed = alone * self._sizes[target.client]
+        summed, repeats = alone * self._sizes[target.client], 2 if self._whole else 12
         for client in target.bystanders:
-            rows, size = self._public if shadow else target.sites[client], self._sizes[client]
-            picks = (
-                generator.choice(len(rows), size, replace=size > len(rows))
-                for _ in range(2 if self._whole else 12)
-            )
-            bank = np.stack([sketch(client, rows.select(pick)) for pick in picks])
+            size, bank = self._sizes[client], alone  # the attacker has only its own shadows
+            if not shadow:
+                batches = (at_most(size, target.sites[client], generator) for _ in range(repeats))
+                bank = np.stack([sketch(client, rows) for rows in batches])
             summed += size * bank[generator.integers(len(bank), size=len(draws))]
         summed /= sum(self._sizes[client] for client in (target.client, *target.bystanders))
         return _Sample(alone, summed, np.stack([self._count(source.groups[d]) for d in draws]))

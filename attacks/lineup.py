@@ -43,6 +43,8 @@ def lineup_test(
         return score([generator.choice(len(candidates), size, replace=False) for size in sizes])
 
     evidence = rank_test(score([trial.chosen for trial in trials]), decoy_score, level)
+    if len(trials[0].guess.inputs) < len(trials[0].chosen):
+        return evidence  # each guess picks the best of many true rows, which would flatter its rank
     ranks = []
     for trial in trials:
         inside = torch.from_numpy(np.isin(np.arange(len(candidates)), trial.chosen))

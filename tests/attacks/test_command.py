@@ -1,0 +1,144 @@
+import json
+import re
+import shutil
+
+import pytest
+
+import secure_dbfed
+from secure_dbfed.attacks.reconstruction import attack
+from tests.attacks.audited import pick, small_run, verdicts
+from tests.cli.calling import call, document, refusal, succeeds, training, words
+from tests.runs.small_runs import QUICK, contents
+from tests.samples import patients, triple
+
+HOSTILE = "<script>[red]east"
+FIELDS = {"attack", "view", "scenario", "score", "null_score", "control_score", "verdict"}
+
+
+@pytest.fixture(scope="module")
+def audited(tmp_path_factory):
+    """A run without DP, its files before the audit, and the audit's output."""
+    folder = tmp_path_factory.mktemp("audited")
+    rows = patients().replace({"east": HOSTILE, "Female": HOSTILE})
+    succeeds(*training(folder, rows), "--rounds", 1, "--out", folder / "run")
+    before = contents(folder / "run")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(attack.DEFAULT_ITERATIONS, attack.Rows, 150)
+        return folder / "run", before, succeeds("attack", folder / "run", "--batch-size", 2)
+
+
+def test_the_findings_have_the_promised_shape(audited):
+    audit = json.loads((audited[0] / "audit.json").read_text())
+    assert audit["format_version"] == 1 and audit["batch_size"] == 2
+    assert all(finding.keys() >= FIELDS for finding in audit["findings"])
+    for name in ("group-inference", "reconstruction"):
+        assert {(f["view"], f["scenario"]) for f in pick(audit, attack=name)} == {
+            (view, scenario)
+            for view in ("coordinator", "participant", "colluding")
+            for scenario in ("as-trained", "single-batch")
+        }
+    assert verdicts(audit, scenario="single-batch") == {"leak"}
+    assert pick(audit, attack="canary")[0]["epsilon_lower_bound"] > 1
+    assert len(pick(audit, attack="membership")[0]["groups"]) == 2
+    assert audit["level_per_finding"] * len(audit["findings"]) == pytest.approx(0.01)
+
+
+def test_the_audit_adds_two_files_and_changes_none(audited):
+    run, before, _ = audited
+    after = contents(run)
+    assert after.keys() - before.keys() == {"audit.json", "audit.html"}
+    assert {name: after[name] for name in before} == before
+    assert all(name in after["README.txt"].decode() for name in after.keys() - {"README.txt"})
+
+
+def test_the_terminal_shows_verdicts_progress_and_no_proof(audited):
+    result = audited[2]
+    assert "single-batch 1 coordinator leak" in words(result.stdout)
+    assert "no proof of privacy" in words(result.stdout) and HOSTILE in result.stdout
+    assert "Auditing" in result.stderr and "real records" in result.stderr
+
+
+def test_the_page_is_escaped_self_contained_and_says_what_it_holds(audited):
+    page = (audited[0] / "audit.html").read_text(encoding="utf-8")
+    assert "holds real records" in page and ">dose<" in page
+    assert "<script" not in page and "&lt;script&gt;[red]east" in page
+    assert not re.search(r"(src|href)=\"(?!data:)|url\(|@import", page)
+
+
+def test_report_shows_the_verdicts_without_the_scores(audited, tmp_path):
+    run = audited[0]
+    assert "Reconstruction, single-batch leak leak leak" in words(succeeds("report", run).stdout)
+    shown = document("report", run)["audit"]
+    assert shown[0].keys() == {"attack", "view", "scenario", "round", "verdict"}
+
+    other = shutil.copytree(run, tmp_path / "other", ignore=shutil.ignore_patterns("audit.*"))
+    assert "audit" not in document("report", other)
+    assert "DP step leak not tested" in words(succeeds("report", run, other).stdout)
+    (other / "audit.json").write_text('{"format_version": 1, "findings": [{"verdict": "safe"}]}')
+    assert "attack` again" in refusal("report", other)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--batch-size", 100_000], "more than the 160 rows"),
+        (["--batch-size", 0], "from 1 up"),
+        (["--client", "client-9"], "There is no client"),
+    ],
+)
+def test_a_wrong_option_is_refused(audited, arguments, message):
+    assert message in refusal("attack", audited[0], *arguments)
+
+
+def test_out_is_never_overwritten(audited):
+    assert "never overwritten" in refusal("attack", audited[0], "--out", audited[0])
+
+
+def test_a_run_whose_data_changed_or_moved_is_refused(tmp_path):
+    run = small_run(tmp_path, rounds=1).path
+    patients(seed=1).to_csv(tmp_path / "patients.csv", index=False)
+    assert "has changed" in refusal("attack", run)
+    (tmp_path / "patients.csv").unlink()
+    assert re.search("needs the rows.*patients.csv", refusal("attack", run))
+    assert not (run / "audit.json").exists()
+
+
+@pytest.mark.parametrize("name", ["round-first.safetensors", "model.safetensors", "report.json"])
+def test_a_damaged_or_unfinished_run_is_refused(audited, tmp_path, name):
+    run = shutil.copytree(audited[0], tmp_path / "copy")
+    (run / name).unlink()
+    assert name in refusal("attack", run)
+
+
+def test_a_folder_that_is_no_run_is_refused(tmp_path):
+    assert "not a run folder" in refusal("attack", tmp_path)
+
+
+def test_a_run_on_data_from_python_says_so(tmp_path):
+    secure_dbfed.train(QUICK, data=triple(), out=tmp_path)
+    assert "Pass the same data=" in refusal("attack", tmp_path)
+
+
+def test_a_local_run_has_a_model_to_attack_and_no_updates(tmp_path):
+    run = small_run(tmp_path, method="local").path
+    audit = document("attack", run, "--out", tmp_path / "audit")
+    assert audit == json.loads((tmp_path / "audit" / "audit.json").read_text())
+    assert not (run / "audit.json").exists()
+    assert {f["reason"] for f in pick(audit, attack="reconstruction")} == {
+        "A local run sends no update."
+    }
+    assert pick(audit, attack="membership")[0]["members"] == 160
+
+
+@pytest.mark.slow
+def test_without_a_run_it_audits_a_quick_one_on_adult(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    result = call("attack", "--json")
+    audit = json.loads(result.stdout)
+    assert len(list(tmp_path.glob("runs/*/audit.html"))) == 1
+    (rows,) = pick(
+        audit, attack="reconstruction", scenario="single-batch", round=1, view="colluding"
+    )
+    assert rows["control_score"] >= 0.85 and rows["score"] < rows["null_score"] + 0.1
+    (canary,) = pick(audit, attack="canary")
+    assert canary["epsilon_lower_bound"] < audit["epsilon"] <= 8 < canary["control_score"]

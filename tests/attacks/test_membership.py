@@ -1,0 +1,23 @@
+import numpy as np
+import torch
+
+import secure_dbfed
+from secure_dbfed.attacks.membership import membership_finding
+from tests.attacks.audited import target_of
+
+
+def test_the_group_whose_labels_must_be_learnt_by_heart_bears_the_risk(tmp_path):
+    generator = torch.Generator().manual_seed(0)
+    inputs, groups = torch.randn(1000, 40, generator=generator), torch.arange(1000) % 2
+    labels = torch.randint(2, (1000,), generator=generator)
+    inputs[groups == 0] = labels[groups == 0, None].float()  # nothing tells these rows apart
+    data = inputs, labels, groups
+    settings = {"clients": 2, "rounds": 15, "local_epochs": 2, "batch_size": 100, "lr": 0.03}
+    settings |= {"weight_decay": 0, "device": "cpu"}
+    target = target_of(secure_dbfed.train(settings, data=data, out=tmp_path), data=data)
+
+    finding = membership_finding(target, 0.001, np.random.default_rng(0))
+    safe, exposed = finding["groups"]
+    assert (finding["verdict"], exposed["verdict"]) == ("leak", "leak")
+    assert exposed["score"] > 0.65 and abs(exposed["null_score"] - 0.5) < 0.05
+    assert safe["verdict"] == "inconclusive" and safe["true_positive_rate"] < 0.05
