@@ -114,7 +114,7 @@ def observe(setting, case, batch, scratch):
         )
         device = next(network.parameters()).device
         clipper = choose_clipper(network, torch.randn(4, *setting.space.shape, device=device))
-        guard = PrivacyGuard(Ledger.create(scratch / "ledger.jsonl", "victim", plan))
+        guard = PrivacyGuard(Ledger.create(scratch / "ledger.json", "victim", plan))
     schedule = Schedule(
         1, case.steps, case.rows, case.lr, "constant", case.optimizer, case.weight_decay
     )
@@ -131,7 +131,7 @@ def observe(setting, case, batch, scratch):
     )
 
 
-def measure(setting, case, pictures=None, iterations=None):
+def measure(setting, case, pictures=None):
     space, strangers = setting.space, inputs_of(setting.strangers)
     draws = np.random.default_rng(0)
     figures, ranks, shown = [], [], []
@@ -140,7 +140,7 @@ def measure(setting, case, pictures=None, iterations=None):
         with tempfile.TemporaryDirectory() as scratch:
             seen = observe(setting, case, batch, Path(scratch))
         truth, began = inputs_of(batch), time.process_time()
-        found = reconstruct(seen, space, method=case.method, iterations=iterations)
+        found = reconstruct(seen, space, method=case.method)
         seconds = time.process_time() - began
 
         table = scoring.similarity(space, found.inputs, truth)
@@ -156,11 +156,7 @@ def measure(setting, case, pictures=None, iterations=None):
         )
         figures.append((scoring.matched(table), np.mean(null), average, right.mean(), seconds))
         ranks += scoring.lineup_ranks(space, found.inputs, truth, strangers).tolist()
-        shown += (
-            [torch.cat(p, 1) for p in zip(truth[rows], found.inputs[guesses], strict=True)]
-            if pictures
-            else []
-        )
+        shown += zip(truth[rows], found.inputs[guesses], strict=True)
     score, null, average, right, seconds = np.mean(figures, 0)
     style = ".1f" if isinstance(space, Images) else ".1%"
     print(
@@ -170,7 +166,8 @@ def measure(setting, case, pictures=None, iterations=None):
         flush=True,
     )
     if pictures:
-        sheet = (torch.cat(shown, 2).permute(1, 2, 0) * 255).round().byte().numpy()
+        sheet = torch.cat([torch.cat(pair, 1) for pair in shown], 2)
+        sheet = (sheet.permute(1, 2, 0) * 255).round().byte().numpy()
         Image.fromarray(sheet).save(pictures / f"{case.name}.png")
 
 
@@ -189,11 +186,11 @@ CASES = {
     ],
     "faces": [
         Case("1 face, SGD", 1, "sgd", 0.01),
-        Case("4 faces, 10 SGD steps", 4, "sgd", 0.001, steps=10, trials=2),
+        Case("4 faces, 10 SGD steps", 4, "sgd", 0.005, steps=10, trials=2),
         Case("1 face, SGD, ε=8", 1, "sgd", 0.01, epsilon=8),
         Case("1 face, Adam", 1, "adam", 0.005),
-        Case("1 face, 3 Adam steps", 1, "adam", 0.005, steps=3),
-        Case("1 face, SGD, DLG", 1, "sgd", 0.01, method="dlg"),
+        Case("1 face, 3 Adam steps", 1, "adam", 0.005, steps=3, trials=2),
+        Case("1 face, SGD, DLG", 1, "sgd", 0.01, method="dlg", trials=2),
     ],
 }
 

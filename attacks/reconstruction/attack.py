@@ -17,7 +17,7 @@ from secure_dbfed.attacks.reconstruction.tableak import recover_rows
 from secure_dbfed.errors import InputError
 from secure_dbfed.models.devices import threads_for
 
-DEFAULT_ITERATIONS = {Images: 600, Rows: 600, Vectors: 300}
+DEFAULT_ITERATIONS = {Images: 1000, Rows: 600, Vectors: 300}
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ def reconstruct(
     seed: int = 0,
     method: Literal["cosine", "dlg"] = "cosine",
 ) -> Reconstruction:
-    """An iteration costs about three training steps on the guessed batch."""
+    """An iteration costs a few training steps on the guessed batch."""
     if iterations is None:
         iterations = DEFAULT_ITERATIONS[type(space)]
     if iterations < 1:
@@ -49,7 +49,7 @@ def reconstruct(
         if isinstance(space, Rows):
             if method == "dlg":
                 raise CannotAttackError("DLG cannot search over a table's categories")
-            name, guess = "TabLeak", recover_rows(seen, space, iterations, seed)
+            name, guess = "TabLeak-style recovery", recover_rows(seen, space, iterations, seed)
         elif method == "dlg":
             name, guess = "DLG", deep_leakage(seen, space, iterations, seed)
         else:

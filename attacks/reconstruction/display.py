@@ -41,9 +41,6 @@ def _text(column: Column, cell: float) -> str:
     span = column.max - column.min
     above = math.expm1(cell * math.log1p(span)) if column.scale == "log" else cell * span
     # Float32 inputs hold about six digits of the range. Adding zero turns -0 into 0.
-    digits = (
-        0
-        if column.integer
-        else 5 - math.ceil(math.log10(above + 1 if column.scale == "log" else span))
-    )
+    reach = above + 1 if column.scale == "log" else span
+    digits = 0 if column.integer else 5 - math.ceil(math.log10(reach))
     return np.format_float_positional(round(column.min + above, digits) + 0.0, trim="-")

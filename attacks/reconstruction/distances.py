@@ -9,7 +9,9 @@ from secure_dbfed.attacks.reconstruction.evidence import Evidence, by_parameter
 from secure_dbfed.attacks.reconstruction.observation import Observation
 
 Distance = Callable[[Tensor], Tensor]
-K = dict(balance=0.5, soft=0.3)
+
+_LAYER_BALANCE = 0.75  # at 1, every layer's gradient would be scaled to the same size
+_SIGN_SOFTNESS = 0.3  # of a layer's mean gradient size
 
 
 def nearest_allowed(evidence: Evidence, device: torch.device) -> Callable[[Tensor], Tensor]:
@@ -31,7 +33,7 @@ def cosine_distance(seen: Observation, evidence: Evidence, device: torch.device)
     overall = evidence.gradient.square().mean().sqrt()
     sizes = [(part.square().mean().sqrt() / overall).clamp(min=0.01) for part in parts]
     scales = [
-        size.pow(-K["balance"]).expand(p.numel()) for size, p in zip(sizes, parts, strict=True)
+        size.pow(-_LAYER_BALANCE).expand(p.numel()) for size, p in zip(sizes, parts, strict=True)
     ]
     scale = (torch.cat(scales) / overall).float().to(device)
     return lambda gradient: _one_less_cosine(gradient * scale, nearest(gradient) * scale)
@@ -44,7 +46,7 @@ def _soft_sign_distance(seen: Observation, evidence: Evidence, device: torch.dev
 
     def distance(gradient: Tensor) -> Tensor:
         parts = gradient.split(sizes)
-        soft = [torch.tanh(p / (K["soft"] * p.detach().abs().mean() + 1e-12)) for p in parts]
+        soft = [torch.tanh(p / (_SIGN_SOFTNESS * p.detach().abs().mean() + 1e-12)) for p in parts]
         return _one_less_cosine(torch.cat(soft), signs)
 
     return distance

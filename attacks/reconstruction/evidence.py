@@ -70,17 +70,17 @@ def _from_one_adam_step(
     """
     step = -change / seen.rates[0]
     blur = rounding / seen.rates[0] + 2 * _FLOAT32_STEP
-    # Adam cannot overshoot the rate, so what does shows how coarsely the message was rounded.
-    blur = blur + 2 * (step.abs() - 1 - blur).max().clamp(min=0)
+    # The longest step should be the rate itself. Its miss shows how the message was rounded.
+    overshoot, shortfall = (step.abs() - blur).max() - 1, 1 - (step.abs() + blur).max()
+    blur = blur + 2 * torch.maximum(overshoot, shortfall).clamp(0, 0.01)
 
     def gradient_of(step: Tensor) -> Tensor:
-        shortfall = (1 - step.abs()).clamp(min=1e-20)
-        return _ADAM_EPSILON * step / shortfall - seen.weight_decay * start
+        return _ADAM_EPSILON * step / (1 - step.abs()).clamp(min=1e-20) - seen.weight_decay * start
 
     lower, upper = gradient_of(step - blur), gradient_of(step + blur)
     untouched = (lower <= 0) & (upper >= 0)
-    estimate = gradient_of(step.clamp(blur - 1, 1 - blur)).masked_fill(untouched, 0)
-    return Evidence(start, estimate, untouched, bounds=(lower, upper))
+    estimate = gradient_of(step.clamp(blur - 1, 1 - blur)).clamp(lower, upper)
+    return Evidence(start, estimate.masked_fill(untouched, 0), untouched, bounds=(lower, upper))
 
 
 def _from_adam_steps(seen: Observation, start: Tensor, change: Tensor) -> Evidence:

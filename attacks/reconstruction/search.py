@@ -36,9 +36,8 @@ class Search:
         pull, present = head_gradient(seen, self.evidence)
         possible = torch.from_numpy(present).repeat_interleave(seen.objective.classes)
         proven = torch.arange(self.rows) < int((pull < 0).sum())
-        self._open_cells = (possible & ~proven[:, None]).to(self.device) | self.one_hot(
-            self.cells
-        ).bool()
+        unproven = (possible & ~proven[:, None]).to(self.device)
+        self._open_cells = unproven | self.one_hot(self.cells).bool()
 
     def noise(self, *shape: int) -> Tensor:
         """Drawn on the CPU, so that a seed gives the same start on any device."""
@@ -49,7 +48,11 @@ class Search:
 
     def cell_logits(self) -> Tensor:
         """Free to change for the rows whose class and group the head does not prove."""
-        return self.one_hot(self.cells).masked_fill(~self._open_cells, -1e4).requires_grad_()
+        # Adam hides the bias gradient's size, and with it how often a cell occurs.
+        lead = 1.0 if self.seen.optimizer == "sgd" else 0.0
+        return (
+            (lead * self.one_hot(self.cells)).masked_fill(~self._open_cells, -1e4).requires_grad_()
+        )
 
 
 def descend(
@@ -59,10 +62,9 @@ def descend(
     rate: float,
     iterations: int,
     project: Callable[[], object] = lambda: None,
-    betas=(0.9, 0.99),
 ) -> None:
     """Adam with a cosine decay. `loss` is told the share of the iterations that is done."""
-    optimizer = torch.optim.Adam(variables, betas=betas, eps=1e-12, fused=True)
+    optimizer = torch.optim.Adam(variables, betas=(0.9, 0.99), eps=1e-12, fused=True)
     for iteration in range(iterations):
         done = iteration / iterations
         optimizer.param_groups[0]["lr"] = rate * (1 + math.cos(math.pi * done)) / 2

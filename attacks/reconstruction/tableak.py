@@ -1,24 +1,27 @@
 """Table rows, after TabLeak (Vero, Balunović, Dimitrov and Vechev, 2023).
 
 Each cell is relaxed to a softmax over its slots. That fits numbers too: their knots sum to 1,
-and their scaled value is a weighted sum of the knots.
+and their scaled value is a weighted sum of the knots. One long search replaces the paper's
+ensemble, which recovers less for the same work on this encoding.
 """
 
 import torch
-from scipy.optimize import linear_sum_assignment
 from torch import Tensor, nn
 
 from secure_dbfed.attacks.reconstruction.cells import read_cells, write_cells
-from secure_dbfed.attacks.reconstruction.distances import Distance, cosine_distance
+from secure_dbfed.attacks.reconstruction.distances import cosine_distance
 from secure_dbfed.attacks.reconstruction.evidence import by_parameter
 from secure_dbfed.attacks.reconstruction.observation import Observation
 from secure_dbfed.attacks.reconstruction.search import Guess, Search, descend
 from secure_dbfed.attacks.reconstruction.spaces import Rows
 
-K = dict(smooth=0.2, rate=0.3, tries=3, sharp=0.0, init=0.3, b1=0.9, b2=0.99, pool=0)
+_RATE = 0.3
+_RELU_SMOOTHING = 0.2
 
 
 class _Relaxation:
+    """From free logits to inputs in which the open slots of each column sum to 1."""
+
     def __init__(self, space: Rows, unused: Tensor, device: torch.device) -> None:
         (width,) = space.shape
         column_of, value_slot = torch.zeros(width, dtype=torch.long), torch.arange(width)
@@ -46,41 +49,18 @@ class _Relaxation:
 
 
 def recover_rows(seen: Observation, space: Rows, iterations: int, seed: int) -> Guess:
-    search = Search(seen, space, seed, K["smooth"])
+    search = Search(seen, space, seed, _RELU_SMOOTHING)
     distance = cosine_distance(seen, search.evidence, search.device)
     relaxation = _Relaxation(space, _unused_slots(search, space), search.device)
-    tries = [
-        _try_once(search, space, relaxation, distance, max(1, iterations // K["tries"]))
-        for _ in range(K["tries"])
-    ]
-    tries.sort(key=lambda attempt: attempt[0])
-    best = tries[0][1]
-    inputs = _pooled([guess.inputs for _, guess in tries]) if K["pool"] else best.inputs
-    return Guess(write_cells(space, read_cells(space, inputs)), best.cells)
-
-
-def _try_once(
-    search: Search, space: Rows, relaxation: _Relaxation, distance: Distance, iterations: int
-) -> tuple[float, Guess]:
-    logits = (K["init"] * search.noise(*space.shape)).requires_grad_()
+    logits = (0.3 * search.noise(*space.shape)).requires_grad_()
     cell_logits = search.cell_logits()
 
     def loss(done: float) -> Tensor:
         return distance(search.replica.gradient(relaxation.inputs(logits), cell_logits.softmax(1)))
 
-    descend(
-        loss, [logits, cell_logits], rate=K["rate"], iterations=iterations, betas=(K["b1"], K["b2"])
-    )
-    return loss(1).item(), Guess(relaxation.inputs(logits).detach(), cell_logits.argmax(1))
-
-
-def _pooled(tries: list[Tensor]) -> Tensor:
-    """The median of the tries, with their rows put in the order of the first."""
-    aligned = []
-    for inputs in tries:
-        _, order = linear_sum_assignment(torch.cdist(tries[0], inputs, p=1).cpu().numpy())
-        aligned.append(inputs[order])
-    return torch.stack(aligned).quantile(0.5, dim=0)
+    descend(loss, [logits, cell_logits], rate=_RATE, iterations=iterations)
+    cells = read_cells(space, relaxation.inputs(logits.detach()))
+    return Guess(write_cells(space, cells), cell_logits.argmax(1))
 
 
 def _unused_slots(search: Search, space: Rows) -> Tensor:
