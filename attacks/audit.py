@@ -58,10 +58,11 @@ def audit(
             raise InputError(f"Cannot write to {folder}. Choose another folder with --out.")
         rounds: list[int | None] = [*target.starts] or [None]
         cases = list(product(("group-inference", "reconstruction"), SCENARIOS, rounds))
+        cases += product(["membership"], ["single-batch"], rounds)
         level = SIGNIFICANCE / (len(cases) * len(VIEWS) + 2)
         generator = np.random.default_rng(target.simulation.config.seed).spawn(1)[0]
         updates, findings = UpdateAudit(target, size, level, generator), []
-        for case in track([*cases, "membership", "canary"], "Auditing"):
+        for case in track(["membership", "canary", *cases], "Auditing"):
             if isinstance(case, tuple):
                 findings += updates.findings(*case)
             else:

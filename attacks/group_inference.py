@@ -20,7 +20,7 @@ class Sketcher:
     """Shrinks an update to its head and a sample of the rest. Sketches add up as updates do."""
 
     def __init__(self, network: nn.Module, objective: Objective, start: Weights) -> None:
-        self.objective = objective
+        self.objective, self._outputs = objective, objective.slices * objective.classes
         heads = [
             [name for name in (f"{path}.weight", f"{path}.bias") if name.lstrip(".") in start]
             for path, layer in network.named_modules()
@@ -35,14 +35,14 @@ class Sketcher:
         }
 
     def __call__(self, update: Weights) -> np.ndarray:
-        outputs = self.objective.outputs
+        outputs = self._outputs
         head = [update[name][:outputs].reshape(outputs, -1) for name in self._head]
         rest = [update[name].flat[places] for name, places in self._sampled.items()]
         return np.concatenate([np.hstack(head).ravel() if head else [], *rest])
 
     def heads(self, sketches: np.ndarray) -> np.ndarray:
         """[updates, outputs, weights], with the bias last. It is empty if no head was found."""
-        outputs = self.objective.outputs
+        outputs = self._outputs
         return sketches[:, : outputs * self._width].reshape(len(sketches), outputs, self._width)
 
 

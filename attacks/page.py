@@ -12,7 +12,7 @@ from secure_dbfed.reporting import wording
 
 
 def render_page(
-    audit: Mapping[str, Any], displays: Sequence[Display], report: Mapping[str, Any]
+    audit: Mapping[str, Any], displays: Sequence[Display], report: wording.Report
 ) -> str:
     source = files("secure_dbfed.attacks").joinpath("page.html.jinja").read_text(encoding="utf-8")
     environment = Environment(

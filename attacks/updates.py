@@ -1,4 +1,4 @@
-"""The findings about a round's messages: both attacks, from all three views."""
+"""The findings about a round's messages: each attack, from all three views."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from secure_dbfed.attacks import group_trials
+from secure_dbfed.attacks import group_trials, membership
 from secure_dbfed.attacks.exhibits import Exhibit
+from secure_dbfed.attacks.known_row import KnownRowTrials
 from secure_dbfed.attacks.reconstruction import scoring
 from secure_dbfed.attacks.reconstruction.observation import CannotAttackError
 from secure_dbfed.attacks.reconstruction_trials import ReconstructionTrials, space_of
@@ -45,14 +46,19 @@ class UpdateAudit:
     displays: list[Display] = field(default_factory=list)
 
     def findings(self, attack: str, scenario: str, round_: int | None) -> list[Finding]:
-        target, groups = self.target, attack == "group-inference"
+        target = self.target
+        attacks: dict[str, tuple[Callable[..., BySum], str]] = {
+            "group-inference": (self._infer_groups, group_trials.MEASURE),
+            "reconstruction": (self._reconstruct, scoring.measure(space_of(target))),
+            "membership": (self._find_known_row, membership.MEASURE),
+        }
+        run, measure = attacks[attack]
         size = self.batch_size if scenario == "single-batch" else None
         if round_ is None:
             results = {False: untested("A local run sends no update.")}
         else:
             replay = target.replay(round_)
             replay = replay.single_batch(size) if size else replay
-            run: Callable[..., BySum] = self._infer_groups if groups else self._reconstruct
             try:
                 results = run(replay, size)
             except (CannotAttackError, InputError, ArithmeticError) as error:
@@ -66,7 +72,6 @@ class UpdateAudit:
         if target.encrypted:
             control = {"control_score": results[False]["control_score"]}
             by_view["coordinator"] = untested(_CIPHERTEXT) | control
-        measure = group_trials.MEASURE if groups else scoring.measure(space_of(target))
         return [
             {"attack": attack, "view": view, "scenario": scenario, "round": round_}
             | {"measure": measure, **result}
@@ -83,6 +88,12 @@ class UpdateAudit:
             | {"plain_head_score": plain[summed].score}
             for summed in found
         }
+
+    def _find_known_row(self, replay: Replay, size: int) -> BySum:
+        trials = KnownRowTrials(self.target, replay, size, self.generator)
+        found = trials.run(replay, self.level)
+        control = trials.run(replay.undefended(), self.level) if replay.plans else found
+        return {summed: judge(found[summed], control[summed], self.level) for summed in found}
 
     def _reconstruct(self, replay: Replay, size: int | None) -> BySum:
         trials = ReconstructionTrials(self.target, size, self.level, self.generator)

@@ -29,7 +29,7 @@ from secure_dbfed.privacy import bookkeeping
 from secure_dbfed.privacy.guard import PrivacyGuard
 from secure_dbfed.runs.sources import Supplied
 
-LEVEL = 0.01 / 26  # of one finding in an audit of two rounds
+LEVEL = 0.01 / 32  # of one finding in an audit of two rounds
 GENERATOR = np.random.default_rng(0)
 
 

@@ -23,9 +23,11 @@ SCENARIOS: tuple[str, ...] = get_args(Scenario)
 TITLES = {
     "group-inference": "Sensitive-group inference",
     "reconstruction": "Reconstruction",
-    "membership": "Membership inference",
+    "known-row": "Membership in a single batch",
+    "membership": "Membership in the final model",
     "canary": "Canaries in the DP step",
 }
+_IN_BOTH_SCENARIOS = ("group-inference", "reconstruction")
 NO_PROOF = (
     "“No leak found” means that this attack failed here and worked without the defences. "
     "It is no proof of privacy: a stronger attack may succeed."
@@ -71,8 +73,14 @@ def score_text(score: float | None) -> str:
     return "n/a" if score is None else f"{score:.{1 if abs(score) >= 10 else 3}f}"
 
 
-def of_attack(findings: Iterable[Finding], attack: str) -> list[Finding]:
-    return [finding for finding in findings if finding["attack"] == attack]
+def section_of(finding: Finding) -> str:
+    """A key of TITLES."""
+    in_batch = (finding["attack"], finding["scenario"]) == ("membership", "single-batch")
+    return "known-row" if in_batch else str(finding["attack"])
+
+
+def in_section(findings: Iterable[Finding], section: str) -> list[Finding]:
+    return [finding for finding in findings if section_of(finding) == section]
 
 
 def summary(findings: Sequence[Finding]) -> str:
@@ -81,18 +89,18 @@ def summary(findings: Sequence[Finding]) -> str:
     gravest = next((verdict for verdict in get_args(Verdict) if counts[verdict]), None)
     if gravest is None:
         return "not tested"
-    share = f" ({counts[gravest]}/{len(findings)})" if len(counts) > 1 else ""
+    share = f" ({counts[gravest]} of {len(findings)})" if len(counts) > 1 else ""
     return verdict_text(gravest) + share
 
 
 def overview(findings: Sequence[Finding]) -> tuple[list[str], list[list[str]]]:
     """A header and rows: each attack and scenario by view, over the first and the last round."""
     rows = []
-    for attack, title in TITLES.items():
+    for section, title in TITLES.items():
         for scenario in SCENARIOS:
-            if own := [f for f in of_attack(findings, attack) if f["scenario"] == scenario]:
+            if own := [f for f in in_section(findings, section) if f["scenario"] == scenario]:
                 views = ([f for f in own if f["view"] == view] for view in VIEWS)
-                name = title if attack in ("membership", "canary") else f"{title}, {scenario}"
+                name = f"{title}, {scenario}" if section in _IN_BOTH_SCENARIOS else title
                 rows.append([name, *(summary(seen) if seen else "" for seen in views)])
     return ["", *(view.capitalize() for view in VIEWS)], rows
 
@@ -108,7 +116,7 @@ def details(findings: Sequence[Finding]) -> tuple[list[str], list[list[str]], in
         claimed = first["claimed_epsilon"]
         row = [verdict_text(first["verdict"]), epsilon_text(claimed) if claimed else "none"]
         return ["Verdict", "Claimed ε", "Bound at 95%", *figures[1:]], [row + scores(first)], 1
-    if first["attack"] == "membership":
+    if section_of(first) == "membership":
         rows = [
             [
                 group.get("name", "All rows"),
@@ -123,6 +131,8 @@ def details(findings: Sequence[Finding]) -> tuple[list[str], list[list[str]], in
     def beside(finding: Finding) -> str:
         if finding["attack"] == "group-inference":
             return score_text(finding.get("plain_head_score"))
+        if finding["attack"] == "membership":
+            return score_text(finding.get("true_positive_rate"))
         rank = finding.get("lineup_rank")
         return "n/a" if rank is None else f"{rank:.0f}/{finding['lineup_size']}"
 
@@ -137,7 +147,7 @@ def details(findings: Sequence[Finding]) -> tuple[list[str], list[list[str]], in
         ]
         for f in findings
     ]
-    last = "Plain" if first["attack"] == "group-inference" else "Rank"
+    last = {"group-inference": "Plain", "membership": "TPR"}.get(first["attack"], "Rank")
     return ["Scenario", "Round", "View", "Verdict", *figures, last], rows, 4
 
 
@@ -162,6 +172,7 @@ def legend(audit: Mapping[str, Any]) -> str:
     return (
         "Null: the same attack on updates from other rows. Control: the same rows without DP. "
         "Plain: with one head for all groups. Rank: the true row's median place in a line-up. "
+        "TPR: the members found when at most 1% of non-members are accused. "
         f"All {len(audit['findings'])} verdicts together are at the {audit['significance']:.0%} "
         "level."
     )
@@ -169,8 +180,8 @@ def legend(audit: Mapping[str, Any]) -> str:
 
 def show_audit(console: Console, audit: Mapping[str, Any]) -> None:
     console.print(plain(setting(audit), "bold"))
-    for attack, title in TITLES.items():
-        findings = of_attack(audit["findings"], attack)
+    for section, title in TITLES.items():
+        findings = in_section(audit["findings"], section)
         heading(console, f"{title}: {findings[0]['measure']}")
         console.print(table(*details(findings)))
         for reason in reasons(findings):
@@ -188,8 +199,8 @@ def show_verdicts(console: Console, audits: Mapping[str, Sequence[Finding]]) -> 
         console.print(table(*overview(*audits.values()), left=4))
     else:
         rows = [
-            [title, *(summary(of_attack(findings, attack)) for findings in audits.values())]
-            for attack, title in TITLES.items()
+            [title, *(summary(in_section(findings, section)) for findings in audits.values())]
+            for section, title in TITLES.items()
         ]
         console.print(table(["", *audits], rows))
     console.print(plain(f"Each cell gives its gravest verdict. {NO_PROOF}", "dim"))

@@ -39,7 +39,7 @@ def test_the_findings_have_the_promised_shape(audited):
         }
     assert verdicts(audit, scenario="single-batch") == {"leak"}
     assert pick(audit, attack="canary")[0]["epsilon_lower_bound"] > 1
-    assert len(pick(audit, attack="membership")[0]["groups"]) == 2
+    assert len(pick(audit, attack="membership", scenario="as-trained")[0]["groups"]) == 2
     assert audit["level_per_finding"] * len(audit["findings"]) == pytest.approx(0.01)
 
 
@@ -127,7 +127,7 @@ def test_a_local_run_has_a_model_to_attack_and_no_updates(tmp_path):
     assert {f["reason"] for f in pick(audit, attack="reconstruction")} == {
         "A local run sends no update."
     }
-    assert pick(audit, attack="membership")[0]["members"] == 160
+    assert pick(audit, attack="membership", scenario="as-trained")[0]["members"] == 160
 
 
 @pytest.mark.slow

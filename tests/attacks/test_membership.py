@@ -1,9 +1,13 @@
 import numpy as np
+import pytest
 import torch
+from scipy import stats
 
 import secure_dbfed
+from secure_dbfed.attacks.known_row import KnownRowTrials
 from secure_dbfed.attacks.membership import membership_finding
-from tests.attacks.audited import target_of
+from secure_dbfed.privacy.release import DP_SGD
+from tests.attacks.audited import small_run, target_of
 
 
 def test_the_group_whose_labels_must_be_learnt_by_heart_bears_the_risk(tmp_path):
@@ -21,3 +25,14 @@ def test_the_group_whose_labels_must_be_learnt_by_heart_bears_the_risk(tmp_path)
     assert (finding["verdict"], exposed["verdict"]) == ("leak", "leak")
     assert exposed["score"] > 0.65 and abs(exposed["null_score"] - 0.5) < 0.05
     assert safe["verdict"] == "inconclusive" and safe["true_positive_rate"] < 0.05
+
+
+def test_a_known_row_shows_through_the_noise_as_much_as_theory_allows(tmp_path):
+    target = target_of(small_run(tmp_path, dp_epsilon=8, dp_clip_norm=0.01))
+    replay = target.replay(1).single_batch(1)
+    trials = KnownRowTrials(target, replay, 1, np.random.default_rng(0))
+    found = trials.run(replay, 0.001)[False]
+    noise = target.plans[target.client].release(DP_SGD).noise_multiplier
+    assert found.score == pytest.approx(stats.norm.cdf(1 / noise / np.sqrt(2)), abs=0.12)
+    assert found.p_value <= 0.001 and found.null_score == pytest.approx(0.5, abs=0.02)
+    assert trials.run(replay.undefended(), 0.001)[False].score > found.score
