@@ -18,6 +18,7 @@ from secure_dbfed.data.examples import Inputs
 from secure_dbfed.progress import track
 
 _MOST_TRIALS = 4
+_FEWEST_CELLS = 24
 
 
 def space_of(target: Target) -> Space:
@@ -60,6 +61,8 @@ class ReconstructionTrials:
         self._inputs = self._candidates.inputs.take(torch.arange(count))
         # One row among 500 cannot give a p-value below 1/500, but two such trials can.
         trials = math.ceil(math.log(20 / level) / math.log(max(2, math.comb(count, size))))
+        if isinstance(self.space, Rows):  # strangers often agree on all of a few cells
+            trials = max(trials, math.ceil(_FEWEST_CELLS / (size * len(self.space.columns))))
         self._choices = [
             generator.choice(count, size, replace=False) for _ in range(min(trials, _MOST_TRIALS))
         ]
