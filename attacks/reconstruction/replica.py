@@ -57,7 +57,8 @@ class Replica:
                 f"the model gives logits of shape {tuple(logits.shape[1:])} for a row, "
                 f"and the loss takes {self.objective.outputs}"
             )
-        return logits.unflatten(1, (self.objective.slices, -1)).log_softmax(2).flatten(1)
+        sliced: Tensor = logits.unflatten(1, (self.objective.slices, -1))
+        return sliced.log_softmax(2).flatten(1)
 
     def gradient(self, inputs: Tensor, cells: Tensor) -> Tensor:
         """Flat, of the mean loss. `cells` holds each row's share in every (group, class)."""

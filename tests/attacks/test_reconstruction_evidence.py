@@ -35,7 +35,10 @@ def test_one_adam_step_brackets_the_true_gradient(seed, decay, lr):
     assert (lower - 1e-7 <= gradient).all() and (gradient <= upper + 1e-7).all()
     assert (lower <= evidence.gradient).all() and (evidence.gradient <= upper).all()
     assert evidence.untouched[gradient == 0].all()
-    assert evidence.untouched[gradient != 0].float().mean() < 0.05
+    # A full step in the direction of weight decay fits a zero gradient too. One against it cannot.
+    pull = decay * evidence.weights
+    against = (gradient * pull <= 0) & (gradient.abs() > pull.abs() + 1e-7)
+    assert against.any() and not evidence.untouched[against].any()
 
 
 @pytest.mark.parametrize("smoothing", [0, 0.2])
