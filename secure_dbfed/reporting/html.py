@@ -1,0 +1,41 @@
+"""report.html: one file, with no script and no network use, in which users' text stays text."""
+
+from functools import cache
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from secure_dbfed.reporting import verdict, wording
+from secure_dbfed.reporting.terminal import plain
+from secure_dbfed.reporting.wording import Report
+
+
+def run_page(report: Report, config: str, audit: Report | None = None) -> str:
+    """`config` is the text of config.toml, and `audit` the content of audit.json."""
+    verdicts = verdict.of_run(report, audit)
+    return render("run.html", report=report, config=config, audit=audit, verdicts=verdicts)
+
+
+def render(template: str, **values: Any) -> str:
+    return _environment().get_template(template).render(values)
+
+
+@cache
+def _environment() -> Environment:
+    environment = Environment(
+        loader=PackageLoader(__package__),
+        autoescape=True,
+        undefined=StrictUndefined,
+        finalize=lambda value: plain(value).plain if type(value) is str else value,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.globals |= {"wording": wording, "verdict": verdict}
+    environment.filters |= {
+        "figure": wording.figure,
+        "epsilon": wording.epsilon_text,
+        "delta": wording.delta_text,
+        "thousands": "{:,}".format,
+    }
+    return environment
