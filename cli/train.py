@@ -76,6 +76,29 @@ def train(
     fewest_sites: Annotated[
         int | None, described("Privacy", "Refuse an encrypted sum of fewer sites. Default: 3.")
     ] = None,
+    fair: Annotated[
+        Literal["demographic-parity", "equal-opportunity", "equalized-odds"] | None,
+        described(
+            "Fairness",
+            "Fit a rule for demographic-parity, equal-opportunity or equalized-odds.",
+            metavar="CRITERION",
+        ),
+    ] = None,
+    max_gap: Annotated[
+        float | None, described("Fairness", "The largest gap that you accept. Default: 0.02.")
+    ] = None,
+    known_group: Annotated[
+        bool | None,
+        described("Fairness", "The rule reads the true group, so predict needs its column."),
+    ] = None,
+    fair_also: Annotated[
+        list[str] | None,
+        described(
+            "Fairness",
+            "Count for a further target in the same ε, as a sweep does; repeats.",
+            metavar="CRITERION:GAP",
+        ),
+    ] = None,
     method: Annotated[
         Literal["dbfed", "fedavg", "fairfed", "local"] | None,
         described("Federation", "Default: dbfed."),

@@ -110,12 +110,22 @@ def _groups(margins: Margins, names: Vocabulary) -> list[dict[str, Any]]:
     ]
 
 
-def _collapse(margins: Margins, names: Vocabulary) -> list[str]:
-    shares = margins.predicted.sum(0) / margins.rows.sum()
-    actual = margins.actual.sum(0) / margins.rows.sum()
+def _class_shares(margins: Margins) -> tuple[np.ndarray, np.ndarray]:
+    return margins.predicted.sum(0) / margins.rows.sum(), margins.actual.sum(0) / margins.rows.sum()
+
+
+def collapsed_to(margins: Margins) -> int | None:
+    """The class that is predicted for nearly everyone, if there is one."""
+    shares, actual = _class_shares(margins)
     top = int(shares.argmax())
     # A rare class is rightly predicted rarely, so the others must also be under-predicted.
-    if shares[top] >= COLLAPSED_SHARE and 1 - shares[top] <= (1 - actual[top]) / 2:
+    crowded = shares[top] >= COLLAPSED_SHARE and 1 - shares[top] <= (1 - actual[top]) / 2
+    return top if crowded else None
+
+
+def _collapse(margins: Margins, names: Vocabulary) -> list[str]:
+    shares, actual = _class_shares(margins)
+    if (top := collapsed_to(margins)) is not None:
         return [
             f"The model has collapsed: it predicts {names.classes[top]!r} for {shares[top]:.1%} "
             "of the rows. Its small gaps do not show fairness. The majority class alone has "

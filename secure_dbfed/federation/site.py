@@ -35,6 +35,7 @@ class Consensus:
     weights: Weights
     sums: dict[str, np.ndarray] = field(default_factory=dict)
     last_topic: str = ""
+    fitting: dict[str, np.ndarray] = field(default_factory=dict)  # the sums behind a fairness rule
 
 
 def keep_sums(consensus: Consensus, total: Payload) -> None:
@@ -89,7 +90,7 @@ class Site:
         if not len(examples):
             return np.zeros(0, np.int64)
         logits = self.trainer.outputs(self.consensus.weights, examples.inputs)
-        return self.consensus.spec.decide(logits)
+        return self.consensus.spec.decide(logits, examples.groups)
 
     def release(self, what: str, round_: int, counts: np.ndarray) -> tuple[np.ndarray, float]:
         """Counts of training rows as they may be used, and the variance of each one's noise."""

@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from secure_dbfed.data.examples import Inputs
 from secure_dbfed.data.schema import Schema
-from secure_dbfed.errors import InputError
+from secure_dbfed.errors import InputError, listing
 from secure_dbfed.fairness.assessment import Vocabulary
+from secure_dbfed.fairness.rules import Rule, Scores
 from secure_dbfed.models.custom import CustomModel, adopt
 from secure_dbfed.models.inference import outputs_of
 from secure_dbfed.models.networks import build_network, feature_head
@@ -41,10 +42,15 @@ class ModelSpec(Document):
     norm: Norm = "group"
     frozen_backbone: bool = False  # the trained network is then only the head, on features
     pretrained_digest: str | None = None
+    group_outputs: int = 0
+    known_group: bool = False  # the rule reads each row's true group
+    rule: Rule | None = None
 
     @property
     def objective(self) -> Objective:
-        return Objective(len(self.classes), self.slices, self.slice_rule, self.active_slices)
+        return Objective(
+            len(self.classes), self.slices, self.slice_rule, self.active_slices, self.group_outputs
+        )
 
     @property
     def vocabulary(self) -> Vocabulary:
@@ -69,8 +75,29 @@ class ModelSpec(Document):
         """Of a row as the trained network takes it."""
         return (RESNET_FEATURES,) if self.frozen_backbone else self.input_shape
 
-    def decide(self, logits: Tensor) -> np.ndarray:
-        return self.objective.scores(logits).argmax(1).numpy()
+    @property
+    def needs_groups(self) -> bool:
+        return self.known_group and self.rule is not None
+
+    def scores(self, logits: Tensor, groups: np.ndarray | None) -> Scores:
+        """What a rule is given. `groups` reach it only in a run with --known-group."""
+        if self.known_group and (groups is None or groups.max(initial=0) >= len(self.groups)):
+            raise InputError(
+                "This run's rule reads the true group (--known-group), so every row needs one of "
+                f"{listing(self.groups)}. With tensors, pass (inputs, groups)."
+            )
+        # A row whose outputs overflow must still fall in exactly one cell of a histogram.
+        objective, logits = self.objective, logits.float().nan_to_num().double()
+        return Scores(
+            objective.scores(logits).numpy(),
+            objective.group_scores(logits).numpy(),
+            groups if self.known_group else None,
+        )
+
+    def decide(self, logits: Tensor, groups: np.ndarray | None = None) -> np.ndarray:
+        if self.rule is None:
+            return self.objective.scores(logits).argmax(1).numpy()
+        return self.rule.decide(self.scores(logits, groups))
 
 
 def encoding_digest(schema: Schema) -> str:
@@ -80,7 +107,13 @@ def encoding_digest(schema: Schema) -> str:
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
 
 
-def predict_classes(spec: ModelSpec, network: nn.Module, inputs: Inputs) -> np.ndarray:
+def logits_of(spec: ModelSpec, network: nn.Module, inputs: Inputs) -> Tensor:
     if inputs.shape != spec.input_shape:
         raise InputError(f"The model takes rows of shape {spec.input_shape}, not {inputs.shape}.")
-    return spec.decide(outputs_of(network, inputs, "Predicting" if spec.images else None))
+    return outputs_of(network, inputs, "Predicting" if spec.images else None)
+
+
+def predict_classes(
+    spec: ModelSpec, network: nn.Module, inputs: Inputs, groups: np.ndarray | None = None
+) -> np.ndarray:
+    return spec.decide(logits_of(spec, network, inputs), groups)

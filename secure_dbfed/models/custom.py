@@ -73,14 +73,16 @@ def _count_outputs(network: nn.Module, input_shape: tuple[int, ...]) -> int:
 
 
 def _widen_last_layer(network: nn.Module, objective: Objective) -> None:
-    """Give every group a copy of the last layer as its slice."""
+    """Give every group a copy of the last layer as its slice. A group head starts at zero."""
     linear = [layer for layer in network.modules() if isinstance(layer, nn.Linear)]
     if linear and (last := linear[-1]).out_features == objective.classes:
-        last.weight = _repeated(last.weight, objective.slices)
+        last.weight = _repeated(last.weight, objective)
         if last.bias is not None:
-            last.bias = _repeated(last.bias, objective.slices)
+            last.bias = _repeated(last.bias, objective)
         last.out_features = objective.outputs
 
 
-def _repeated(parameter: Tensor, times: int) -> nn.Parameter:
-    return nn.Parameter(torch.cat([parameter.detach()] * times), parameter.requires_grad)
+def _repeated(parameter: Tensor, objective: Objective) -> nn.Parameter:
+    head = parameter.new_zeros(objective.group_outputs, *parameter.shape[1:])
+    parts = [*[parameter.detach()] * objective.slices, head]
+    return nn.Parameter(torch.cat(parts), parameter.requires_grad)

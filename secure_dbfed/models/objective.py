@@ -9,6 +9,8 @@ from torch.nn import functional
 
 SliceRule = Literal["mean-probability", "summed-logits"]
 
+GROUP_LOSS_WEIGHT = 0.3
+
 
 @dataclass(frozen=True)
 class Objective:
@@ -18,21 +20,34 @@ class Objective:
     slices: int = 1
     rule: SliceRule = "mean-probability"
     active: tuple[int, ...] | None = None  # the slices that prediction combines; None for all
+    group_outputs: int = 0  # a head after the slices that estimates the group, for a fairness rule
+
+    @property
+    def task_outputs(self) -> int:
+        return self.classes * self.slices
 
     @property
     def outputs(self) -> int:
-        return self.classes * self.slices
+        return self.task_outputs + self.group_outputs
 
     def losses(self, logits: Tensor, labels: Tensor, groups: Tensor) -> Tensor:
         """One loss for each row, from the softmax within the row's own slice."""
+        task = logits[:, : self.task_outputs] if self.group_outputs else logits
         if self.slices > 1:
             own = groups[:, None] * self.classes + torch.arange(self.classes, device=logits.device)
-            logits = logits.gather(1, own)
-        return functional.cross_entropy(logits, labels, reduction="none")
+            task = task.gather(1, own)
+        losses = functional.cross_entropy(task, labels, reduction="none")
+        if not self.group_outputs:
+            return losses
+        head = logits[:, self.task_outputs :]
+        return losses + GROUP_LOSS_WEIGHT * functional.cross_entropy(head, groups, reduction="none")
+
+    def group_scores(self, logits: Tensor) -> Tensor:
+        return logits[:, self.task_outputs :].softmax(-1)
 
     def scores(self, logits: Tensor) -> Tensor:
         """Class probabilities [B, N]. They cannot depend on the group, which is not passed."""
-        sliced: Tensor = logits.unflatten(1, (self.slices, self.classes))
+        sliced: Tensor = logits[:, : self.task_outputs].unflatten(1, (self.slices, self.classes))
         if self.active is not None:
             sliced = sliced[:, list(self.active)]
         if self.rule == "summed-logits":

@@ -44,6 +44,8 @@ def show_bullets(console: Console, lines: Sequence[str], style: str = "") -> Non
 
 def show_report(console: Console, report: Report) -> None:
     console.print(plain(wording.setting(report), "bold"))
+    if target := report.get("fair_target"):
+        _show_target(console, target)
     heading(console, "Accuracy and fairness" + (", mean of clients" if "spread" in report else ""))
     rows = [
         [
@@ -81,6 +83,28 @@ def show_report(console: Console, report: Report) -> None:
         show_bullets(console, [f"{title}: {fact}" for title, fact in facts.items()])
 
 
+def _show_target(console: Console, target: Report) -> None:
+    heading(console, "Fairness target")
+    console.print(plain(wording.verdict(target)))
+    rows = [
+        [
+            metric.title,
+            *(figure(wording.metric_value(target[w], name)) for w in ("before", "after")),
+        ]
+        for name, metric in METRICS.items()
+        if name == "accuracy" or name.endswith("_gap")
+    ]
+    console.print(table(["", "Before the rule", "After"], rows))
+    show_bullets(console, wording.target_notes(target))
+
+
+def _target_in_brief(report: Report) -> str:
+    if not (target := report.get("fair_target")):
+        return "none"
+    one_class = ", one class" if target["one_class"] is not None else ""
+    return f"{target['criterion']} ≤ {target['max_gap']:g}: {target['verdict']}{one_class}"
+
+
 def show_comparison(console: Console, reports: Mapping[str, Report]) -> None:
     def epsilon(report: Report) -> str:
         return wording.epsilon_text(report["privacy"]["epsilon"]) if report["privacy"] else "none"
@@ -97,6 +121,8 @@ def show_comparison(console: Console, reports: Mapping[str, Report]) -> None:
         ["ε (lower is more private)", *map(epsilon, runs)],
         ["δ", *map(delta, runs)],
     ]
+    if any(run.get("fair_target") for run in runs):
+        rows.append(["Fairness target", *map(_target_in_brief, runs)])
     for name, metric in METRICS.items():
         values = (figure(wording.metric_value(run, name), metric.digits) for run in runs)
         rows.append([metric.title, *values])

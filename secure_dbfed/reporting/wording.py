@@ -4,9 +4,17 @@ import math
 from decimal import ROUND_CEILING, Context
 from typing import Any, NamedTuple
 
+from secure_dbfed.errors import listing
+
 Report = dict[str, Any]
 
 METHODS = {"dbfed": "DBFed", "fedavg": "FedAvg", "fairfed": "FairFed", "local": "Local"}
+
+CRITERIA = {
+    "demographic-parity": "Demographic parity",
+    "equal-opportunity": "Equal opportunity",
+    "equalized-odds": "Equalised odds",
+}
 
 
 class Metric(NamedTuple):
@@ -88,6 +96,45 @@ def gap_meaning(report: Report) -> str:
         f"{subject} is predicted, opportunity how often it is found where true, and odds also how "
         "often it is predicted wrongly. 'True labels' is what a perfect predictor would score."
     )
+
+
+def verdict(target: Report) -> str:
+    """The headline for a report's `fair_target`."""
+    goal = f"{CRITERIA[target['criterion']].lower()} gap of at most {target['max_gap']:g}"
+    low, high = target["interval"]
+    # Rounded outwards, so that the figures never seem to contradict the verdict.
+    ends = f"{math.floor(low * 1000) / 1000:.3f} to {math.ceil(high * 1000) / 1000:.3f}"
+    found = f"The test rows show {figure(target['gap'])}, with a 95% interval of {ends}"
+    outcome = target["verdict"].capitalize()
+    if target["one_class"] is not None:
+        link = " only by" if target["verdict"] == "met" else ", and the rule is"
+        outcome += f"{link} predicting one class, {target['one_class']!r}, for nearly everyone"
+    doubt = ""
+    if target["verdict"] == "inconclusive" and target["empty_cells"]:
+        doubt = f" Empty cells (group / class) rule out 'met': {listing(target['empty_cells'])}."
+    elif target["verdict"] == "inconclusive":
+        doubt = " That reaches both sides of the target, so it takes more test rows to tell."
+    return f"{outcome}: the target is a{'n' * (goal[0] == 'e')} {goal}. {found}.{doubt}"
+
+
+def target_notes(target: Report) -> list[str]:
+    """What the rule cost, and what it acts on."""
+    before, after, paid = target["before"], target["after"], target["accuracy_paid"]
+    notes = [
+        f"The rule {'cost' if paid >= 0 else 'gained'} {100 * abs(paid):.1f} points of accuracy: "
+        f"{figure(before['accuracy'])} without it, {figure(after['accuracy'])} with it."
+    ]
+    notes += [
+        f"The {METRICS[name].title.lower()} got worse: from {figure(before['fairness'][name])} "
+        f"to {figure(after['fairness'][name])}."
+        for name in target["worsened"]
+    ]
+    acts_on = (
+        "The rule reads each row's true group, so predict needs the sensitive columns."
+        if target["known_group"]
+        else "The rule needs no sensitive column, but it acts on the model's estimate of the group."
+    )
+    return [*notes, f"{acts_on} Check that this is lawful where you use it."]
 
 
 def privacy_meaning(privacy: Report | None) -> str:

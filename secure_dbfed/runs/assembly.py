@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 
 from secure_dbfed.data.examples import Dataset
+from secure_dbfed.errors import InputError
 from secure_dbfed.methods.dbfed import dbfed
+from secure_dbfed.methods.fair import with_targets
 from secure_dbfed.methods.fairfed import fairfed
 from secure_dbfed.methods.fedavg import fedavg
 from secure_dbfed.methods.local import local
@@ -16,6 +18,11 @@ from secure_dbfed.runs.learner import schedule_of
 
 
 def method_of(config: TrainConfig) -> Method:
+    method = _base_method(config)
+    return with_targets(method, config.targets) if config.fair else method
+
+
+def _base_method(config: TrainConfig) -> Method:
     if config.method == "fairfed":
         rounds = schedule_of(config).rounds
         return fairfed(
@@ -29,6 +36,8 @@ def method_of(config: TrainConfig) -> Method:
 
 def spec_of(config: TrainConfig, dataset: Dataset) -> ModelSpec:
     assert config.model is not None
+    if config.fair and len(dataset.groups) < 2:
+        raise InputError("--fair needs at least two groups to compare, and the data has one.")
     method, shape = method_of(config), dataset.test.inputs.shape
     images = ImageSpec(column=config.image_column, size=shape[-1]) if config.image_column else None
     return ModelSpec(
@@ -45,6 +54,8 @@ def spec_of(config: TrainConfig, dataset: Dataset) -> ModelSpec:
         # BatchNorm in training mode mixes rows, which no clipping can bound.
         norm="batch" if config.dp_epsilon is None else "locked" if config.pretrained else "group",
         frozen_backbone=config.freeze_backbone,
+        group_outputs=len(dataset.groups) if config.fair else 0,
+        known_group=config.known_group,
     )
 
 

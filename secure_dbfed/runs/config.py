@@ -16,6 +16,7 @@ from pydantic import (
 )
 
 from secure_dbfed.errors import InputError
+from secure_dbfed.fairness.criteria import DEFAULT_GAP, Criterion, Target
 from secure_dbfed.storage import Document, explain, read_mapping, require_known_version
 
 LEAST_EPSILON, MOST_EPSILON = 0.01, 100.0
@@ -74,6 +75,11 @@ class TrainConfig(Document):
     clients: int | None = Field(None, ge=1)
     partition: str = "iid"
 
+    fair: Criterion | None = None
+    max_gap: float | None = Field(None, ge=0, lt=1)
+    fair_also: Names = ()
+    known_group: bool = False
+
     rounds: int | None = Field(None, ge=1, le=10_000)
     local_epochs: int | None = Field(None, ge=1, le=1000)
     batch_size: int | None = Field(None, ge=1)
@@ -126,10 +132,27 @@ class TrainConfig(Document):
             raise ValueError("--key and --fewest-sites need --encrypt. Add it.")
         if self.encrypt and self.method == "local":
             raise ValueError("--method local sends nothing to encrypt. Leave out --encrypt.")
+        if not self.fair and (self.max_gap is not None or self.fair_also or self.known_group):
+            raise ValueError(
+                "--max-gap, --fair-also and --known-group need a criterion. Add one, such as "
+                "--fair demographic-parity."
+            )
+        if self.targets and self.method == "local":
+            raise ValueError("--fair needs sums over all clients. Choose another --method.")
         for name, cuts in self.bins.items():
             if list(cuts) != sorted(set(cuts)):
                 raise ValueError(f"--bins for {name!r} must rise, as in {name}=30,50.")
         return self
+
+    @property
+    def target_gap(self) -> float:
+        return DEFAULT_GAP if self.max_gap is None else self.max_gap
+
+    @property
+    def targets(self) -> list[Target]:
+        """The fairness target of the model, and then the others that the run prepares."""
+        first = [Target(self.fair, self.target_gap)] if self.fair else []
+        return list(dict.fromkeys([*first, *map(Target.parse, self.fair_also)]))
 
     @property
     def alpha(self) -> float | None:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
 from secure_dbfed.data.examples import Examples
 from secure_dbfed.errors import listing
@@ -13,12 +14,15 @@ from secure_dbfed.federation.site import Site
 from secure_dbfed.methods.local import own_weights
 from secure_dbfed.models.classifier import ModelSpec
 from secure_dbfed.models.weights import set_weights
+from secure_dbfed.reporting.html import run_page
 from secure_dbfed.reporting.privacy import privacy_section, privacy_warnings
 from secure_dbfed.runs.arrays import Arrays, prefixed, write_arrays
+from secure_dbfed.runs.config import TrainConfig
 from secure_dbfed.runs.encryption import encryption_section, encryption_warnings
 from secure_dbfed.runs.folder import RunFolder
 from secure_dbfed.runs.learner import Learner
 from secure_dbfed.runs.simulation import Simulation
+from secure_dbfed.runs.targets import Kept, Scored
 from secure_dbfed.storage import to_csv, to_json, write_atomically
 
 _REPORTED_SETTINGS = {
@@ -56,13 +60,23 @@ def write_results(folder: RunFolder, simulation: Simulation, forfeited: Sequence
         *privacy_warnings(ledgers, forfeited),
         *encryption_warnings(config),
         *_slice_warnings(spec),
-        *assessment.pop("warnings"),
     ]
+    fair_target = None
+    if spec.rule:
+        # Site by site, as in the evaluation, so that both see the very same outputs.
+        logits = [trainer.outputs(consensus.weights, s.test.inputs) for s in sites if len(s.test)]
+        scored = Scored(torch.cat(logits), test.labels, test.groups)
+        kept = Kept(consensus.fitting, scored, list(warnings))
+        kept.write(folder.path)
+        fair_target, about_rule = kept.section(spec)
+        warnings += about_rule
+    warnings += assessment.pop("warnings")
     report = {
         "format_version": 1,
         "method": config.method,
         **describe_task(spec),
         **assessment,
+        "fair_target": fair_target,
         "privacy": privacy_section(ledgers, dataset.notices.not_covered, engine),
         "encryption": encryption_section(config, simulation.meter),
         "data": {
@@ -78,15 +92,26 @@ def write_results(folder: RunFolder, simulation: Simulation, forfeited: Sequence
         | {"device": trainer.device.type, "forfeited_rounds": list(forfeited)},
         "warnings": warnings,
     }
-    classes, groups = np.array(spec.classes), np.array(spec.groups)
-    columns = [
-        classes[test.labels],
-        groups[test.groups],
-        *(classes[p] for p in predictions.values()),
-    ]
-    rows = zip(*(column.tolist() for column in columns), strict=True)
     write_arrays(folder.model, model | learner.frozen_state(), spec)
+    write_predictions(folder, spec, test.labels, test.groups, predictions)
+    write_report(folder, report, config)
+
+
+def write_predictions(
+    folder: RunFolder,
+    spec: ModelSpec,
+    labels: np.ndarray,
+    groups: np.ndarray,
+    predictions: dict[str, np.ndarray],
+) -> None:
+    classes, names = np.array(spec.classes), np.array(spec.groups)
+    columns = [classes[labels], names[groups], *(classes[p] for p in predictions.values())]
+    rows = zip(*(column.tolist() for column in columns), strict=True)
     write_atomically(folder.predictions, to_csv(["label", "group", *predictions], rows))
+
+
+def write_report(folder: RunFolder, report: dict[str, Any], config: TrainConfig) -> None:
+    write_atomically(folder.path / "report.html", run_page(report, config.to_toml()))
     write_atomically(folder.report, to_json(report))
 
 

@@ -16,14 +16,14 @@ from secure_dbfed.data.examples import Inputs, Notices
 from secure_dbfed.data.images.dataset import folder_table, images_to_predict, labelled_images
 from secure_dbfed.data.preparation import labelled_examples
 from secure_dbfed.data.reading import ReadOptions, read_table
-from secure_dbfed.data.roles import group_names, with_groups_of
+from secure_dbfed.data.roles import ABSENT, group_names, read_roles, with_groups_of
 from secure_dbfed.data.schema import Schema
 from secure_dbfed.data.table import Table
 from secure_dbfed.data.tensors import is_array, tensor_examples, tensor_inputs
 from secure_dbfed.errors import InputError, listing, suggestion
 from secure_dbfed.fairness.assessment import Vocabulary, assess
-from secure_dbfed.fairness.confusion import count_confusion
-from secure_dbfed.models.classifier import ModelSpec, encoding_digest, predict_classes
+from secure_dbfed.fairness.verdict import verdict_warnings
+from secure_dbfed.models.classifier import ModelSpec, encoding_digest, logits_of, predict_classes
 from secure_dbfed.models.custom import CustomModel
 from secure_dbfed.models.devices import choose_device
 from secure_dbfed.models.vision import resnet_backbone
@@ -31,6 +31,7 @@ from secure_dbfed.runs.arrays import Arrays, read_arrays, under
 from secure_dbfed.runs.folder import DAMAGED, RunFolder
 from secure_dbfed.runs.learner import FROZEN
 from secure_dbfed.runs.results import describe_task
+from secure_dbfed.runs.targets import Scored
 from secure_dbfed.storage import read_document
 
 _log = logging.getLogger(__name__)
@@ -65,8 +66,14 @@ class Run:
 
         Labels are text, unless all classes are whole numbers, or are True and False. A run on
         images also takes a folder of them, and gives None for an image that cannot be read.
+        A run with `known_group` also needs the sensitive columns, or (inputs, groups).
         """
         spec, network = self._stored[1], self._network(client)
+        if spec.needs_groups and isinstance(data, tuple) and len(data) == 2:
+            rows = tensor_examples("the data", (data[0], data[1], data[1]))
+            return _typed(spec.classes).take(
+                predict_classes(spec, network, rows.inputs, rows.groups)
+            )
         if is_array(data):
             inputs = tensor_inputs("the data", data)
             return _typed(spec.classes).take(predict_classes(spec, network, inputs))
@@ -80,7 +87,8 @@ class Run:
             encoded = encode_inputs([table], self._schema, notes)
         for note in notes:
             _log.warning("%s", note)
-        labels = _typed(spec.classes).take(predict_classes(spec, network, encoded))
+        groups = _known_groups(table, self._schema)[readable] if spec.needs_groups else None
+        labels = _typed(spec.classes).take(predict_classes(spec, network, encoded, groups))
         if readable.all():
             return labels
         in_order = np.full(len(table), None, object)
@@ -118,10 +126,11 @@ class Run:
         if unseen := [group for group in groups if group not in spec.groups]:
             notices.warnings.append(f"The groups {listing(unseen)} were not seen in training.")
         names = Vocabulary(spec.classes, groups, spec.positive)
-        predictions = predict_classes(spec, network, examples.inputs)
-        assessment = assess(
-            count_confusion(examples.groups, examples.labels, predictions, names.shape), names
-        )
+        scored = Scored(logits_of(spec, network, examples.inputs), examples.labels, examples.groups)
+        assessment, fair_target = assess(scored.counts(spec, names), names), None
+        if spec.rule:
+            fair_target = self.report["fair_target"] | scored.verdict(spec, names)
+            notices.warnings.extend(verdict_warnings(fair_target))
         evaluated = {
             "name": name,
             "test_rows": len(examples),
@@ -133,6 +142,7 @@ class Run:
             **({"client": spec.clients[_client_number(spec, client)]} if spec.clients else {}),
             **describe_task(spec),
             **assessment,
+            "fair_target": fair_target,
             "privacy": self.report["privacy"],
             "encryption": self.report["encryption"],
             "data": self.report["data"] | evaluated,
@@ -178,6 +188,20 @@ class Run:
             remedy = DAMAGED if self._model is None else "Pass the model that it was trained with."
             raise InputError(f"{self._folder.model} does not fit the network. {remedy}") from error
         return network.to(choose_device(self._device))
+
+
+def _known_groups(table: Table, schema: Schema) -> np.ndarray:
+    why = "This run's rule reads the true group (--known-group)"
+    if absent := [name for name in schema.sensitive if name not in table]:
+        raise InputError(f"{why}, and {table.name} lacks {listing(absent)}. Add it.")
+    # The target need not be there, so a sensitive column stands in for it.
+    groups = read_roles(table, schema.model_copy(update={"target": schema.sensitive[0]}))[1]
+    if (lacking := groups == ABSENT).any():
+        raise InputError(
+            f"{why}, and {lacking.sum():,} row(s) of {table.name} have none. Fill in "
+            f"{listing(schema.sensitive)}, or use a run without that option."
+        )
+    return groups
 
 
 def _names_images(path: Path) -> bool:

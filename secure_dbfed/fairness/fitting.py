@@ -1,0 +1,92 @@
+"""What the two ways of fitting a rule share. A fitter sees sums over all sites, never a row.
+
+It gets one histogram. Then, for each target, it proposes a rule `CHECKS` times, and learns from
+the counts of what that rule predicts.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import numpy as np
+
+from secure_dbfed.fairness.assessment import Vocabulary
+from secure_dbfed.fairness.confusion import Margins, count_cells
+from secure_dbfed.fairness.criteria import Target
+from secure_dbfed.fairness.rules import Rule, Scores
+
+CHECKS = 32
+_FEWEST_ROWS = 10
+_FEWEST_DEVIATIONS = 4
+
+
+@dataclass(frozen=True)
+class Fit:
+    rule: Rule
+    aimed_gap: float
+    rates: np.ndarray  # [rate, group, class] on the training rows, estimated; NaN if left out
+    errors: np.ndarray  # their standard errors, from sampling and from noise
+
+
+class Fitter(ABC):
+    """All that it knows is in `state`, so a finished run can store it and fit again."""
+
+    def __init__(self, names: Vocabulary, known_group: bool, state: dict[str, np.ndarray]) -> None:
+        self.names, self.known_group, self.state = names, known_group, state
+
+    @abstractmethod
+    def histogram(
+        self, scores: Scores, labels: np.ndarray, groups: np.ndarray, rows: int, deviation: float
+    ) -> np.ndarray:
+        """A site's counts. The bins may follow all sites' `rows` and noise, which are public."""
+
+    @abstractmethod
+    def propose(self, target: Target, check: int) -> Rule: ...
+
+    @abstractmethod
+    def learn(self, target: Target, check: int, counts: np.ndarray) -> None: ...
+
+    @abstractmethod
+    def can_fit(self, target: Target) -> bool: ...
+
+    @abstractmethod
+    def fit(self, target: Target) -> Fit: ...
+
+    def outcomes(
+        self, target: Target, predicted: np.ndarray, labels: np.ndarray, groups: np.ndarray
+    ) -> np.ndarray:
+        """A site's counts[group, predicted, whether rightly]."""
+        return count_cells((*self.names.shape, 2), groups, predicted, predicted == labels)
+
+    def start(self, histogram: np.ndarray, variance: float, check_variance: float) -> None:
+        self.state.update(histogram=histogram, variances=np.array([variance, check_variance]))
+
+    def bases(self, target: Target, actual: np.ndarray) -> np.ndarray:
+        """[rate, group, class]: the rows that each rate is a share of. NaN for too few."""
+        bases = parts_and_bases(Margins(actual, actual, actual))[1][target.rates]
+        enough = bases >= max(_FEWEST_ROWS, _FEWEST_DEVIATIONS * self.deviation)
+        bases = np.where(enough, bases, np.nan)
+        if len(self.names.classes) == 2:
+            return bases[..., [self.names.positive]]
+        return bases
+
+    @property
+    def deviation(self) -> float:
+        """Of the noise in a count of rows, once all of a target's checks are in."""
+        return float(np.sqrt(2 * self.state["variances"][1] / CHECKS))
+
+    def errors(self, bases: np.ndarray) -> np.ndarray:
+        return np.asarray(np.sqrt(0.25 / bases + (self.deviation / bases) ** 2))
+
+    def aim(self, target: Target, bases: np.ndarray) -> float:
+        """A rule that just meets the target on its training rows misses it half the time."""
+        error = np.nan_to_num(self.errors(bases)).max()
+        return float(max(target.max_gap - 3 * error, target.max_gap / 2))
+
+
+def parts_and_bases(margins: Margins) -> tuple[np.ndarray, np.ndarray]:
+    """The numerators and the denominators of `margins.rates`."""
+    rows = np.broadcast_to(margins.rows[..., None], margins.actual.shape)
+    return (
+        np.stack([margins.predicted, margins.correct, margins.predicted - margins.correct]),
+        np.stack([rows, margins.actual, rows - margins.actual]),
+    )

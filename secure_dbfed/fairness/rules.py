@@ -1,0 +1,76 @@
+"""Decision rules: from one row's scores to its class, with no randomness."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+import numpy as np
+from pydantic import Field
+
+from secure_dbfed.fairness.criteria import Criterion, Target
+from secure_dbfed.storage import Document
+
+
+@dataclass(frozen=True)
+class Scores:
+    """A network's probabilities. `known` is each row's true group, if the rule may read it."""
+
+    classes: np.ndarray
+    groups: np.ndarray
+    known: np.ndarray | None = None
+
+    def task(self, positive: int) -> np.ndarray:
+        """In (0, 1), at half the log-odds: DP-SGD crowds the probabilities at both ends."""
+        roots = np.sqrt(self.classes)
+        return np.asarray(np.clip(roots[:, positive] / roots.sum(1), 1e-9, 1 - 1e-9))
+
+    def bands(self, levels: int) -> np.ndarray:
+        """Each row's group, known or likeliest, crossed with the network's confidence in it."""
+        count = self.groups.shape[1]
+        group = self.groups.argmax(1) if self.known is None else self.known
+        least = 1 / count if self.known is None else 0.0
+        confidence = (self.groups[np.arange(len(group)), group] - least) / (1 - least)
+        return np.asarray(group * levels + (confidence * levels).astype(int).clip(0, levels - 1))
+
+    @property
+    def membership(self) -> np.ndarray:
+        return self.groups if self.known is None else np.eye(self.groups.shape[1])[self.known]
+
+
+class _Rule(Document):
+    criterion: Criterion
+    max_gap: float
+
+    @property
+    def target(self) -> Target:
+        return Target(self.criterion, self.max_gap)
+
+
+class ThresholdRule(_Rule):
+    """For two classes: one threshold on the task score in each band."""
+
+    kind: Literal["thresholds"] = "thresholds"
+    positive: int
+    thresholds: tuple[float, ...]
+
+    def decide(self, scores: Scores) -> np.ndarray:
+        bands = scores.bands(len(self.thresholds) // scores.groups.shape[1])
+        chosen = scores.task(self.positive) >= np.array(self.thresholds)[bands]
+        return np.where(chosen, self.positive, 1 - self.positive)
+
+
+class OffsetRule(_Rule):
+    """For more classes: offsets[rate, group, class] move each class's probability."""
+
+    kind: Literal["offsets"] = "offsets"
+    offsets: tuple[tuple[tuple[float, ...], ...], ...]
+
+    def decide(self, scores: Scores) -> np.ndarray:
+        # A row counts towards a class's true-positive rate as far as it is likely to be in it.
+        stakes = 1.0, scores.classes, 1 - scores.classes
+        moved, membership = scores.classes.copy(), scores.membership
+        for rate, offsets in zip(self.target.rates, self.offsets, strict=True):
+            moved += stakes[rate] * (membership @ np.array(offsets))
+        return np.asarray(moved.argmax(1))
+
+
+Rule = Annotated[ThresholdRule | OffsetRule, Field(discriminator="kind")]

@@ -1,0 +1,108 @@
+"""Whether evaluated rows show a target as met, and what its rule cost."""
+
+from typing import Any
+
+import numpy as np
+
+from secure_dbfed.errors import listing
+from secure_dbfed.fairness import metrics
+from secure_dbfed.fairness.assessment import Vocabulary, collapsed_to, number
+from secure_dbfed.fairness.bootstrap import CONFIDENCE, proportion_interval
+from secure_dbfed.fairness.confusion import Margins, ratio
+from secure_dbfed.fairness.criteria import CRITERIA, Target, metric_of
+from secure_dbfed.fairness.fitting import parts_and_bases
+
+
+def gap_interval(hits: np.ndarray, rows: np.ndarray) -> tuple[float, float]:
+    """Bounds on the largest difference between groups in hits / rows, both [..., group, class].
+
+    Every difference gets Newcombe's interval from exact Clopper–Pearson limits, and all of them
+    hold together, by Bonferroni. An empty cell could have any rate.
+    """
+    groups = rows.shape[-2]
+    if groups < 2:
+        return 0.0, 1.0
+    comparisons = rows.size * (groups - 1) // 2
+    low, high = proportion_interval(hits, rows, 1 - (1 - CONFIDENCE) / comparisons)
+    rates = np.nan_to_num(ratio(hits, rows), nan=0.5)
+    first, second = np.nonzero(~np.eye(groups, dtype=bool))
+    rates, up, down = (np.moveaxis(a, -2, 0) for a in (rates, high - rates, rates - low))
+    difference = rates[first] - rates[second]
+    least = difference - np.hypot(down[first], up[second])
+    most = difference + np.hypot(up[first], down[second])
+    if not rows.all():
+        return max(0.0, float(least.max())), 1.0
+    return max(0.0, float(least.max())), min(1.0, float(most.max()))
+
+
+def judge(
+    target: Target, before: np.ndarray, after: np.ndarray, names: Vocabulary
+) -> dict[str, Any]:
+    """`before` and `after` are the same rows' confusion counts without and with the rule."""
+    margins, metric = Margins.of(after), metric_of(target.criterion)
+    judged = [names.positive] if len(names.classes) == 2 else list(range(len(names.classes)))
+    hits, rows = (part[target.rates][..., judged] for part in parts_and_bases(margins))
+    low, high = gap_interval(hits, rows)
+    empty = [f"{names.groups[g]} / {names.classes[c]}" for g, c in np.argwhere(margins.actual == 0)]
+    met = high <= target.max_gap and not empty
+    old, new = _summary(Margins.of(before), names), _summary(margins, names)
+    others = [metric_of(criterion) for criterion in CRITERIA if criterion != target.criterion]
+    collapsed = collapsed_to(margins)
+    return {
+        "criterion": target.criterion,
+        "metric": metric,
+        "max_gap": target.max_gap,
+        "verdict": "met" if met else "missed" if low > target.max_gap else "inconclusive",
+        "gap": new["fairness"][metric],
+        "interval": [low, high],
+        "one_class": None if collapsed is None else names.classes[collapsed],
+        "empty_cells": empty,
+        "widest": widest(ratio(hits, rows), names),
+        "before": old,
+        "after": new,
+        "accuracy_paid": old["accuracy"] - new["accuracy"],
+        "worsened": [m for m in others if (new["fairness"][m] or 0) > (old["fairness"][m] or 0)],
+    }
+
+
+def widest(rates: np.ndarray, names: Vocabulary) -> dict[str, Any] | None:
+    """Where rates[rate, group, judged class] lie furthest apart."""
+    if not (compared := np.isfinite(rates).sum(1) > 1).any():
+        return None
+    with metrics.allowing_empty_cells():
+        gaps = np.where(compared, np.nanmax(rates, 1) - np.nanmin(rates, 1), -1)
+    rate, label = np.unravel_index(gaps.argmax(), gaps.shape)
+    own = rates[rate, :, label]
+    order = np.argsort(own)[: np.isfinite(own).sum()]
+    return {
+        "groups": [names.groups[order[-1]], names.groups[order[0]]],
+        "class": names.classes[names.positive if len(names.classes) == 2 else int(label)],
+        "gap": float(gaps.max()),
+    }
+
+
+def verdict_warnings(section: dict[str, Any]) -> list[str]:
+    warnings = []
+    if section["one_class"] is not None:
+        warnings.append(
+            f"With the fairness rule, one class is predicted for nearly everyone: "
+            f"{section['one_class']!r}. Raise --max-gap, or try another criterion."
+        )
+    if section["verdict"] == "missed":
+        warnings.append(
+            f"The fairness target was missed. The gap is {section['gap']:.3f}, between the groups "
+            f"{listing(section['widest']['groups'])}."
+        )
+    return warnings
+
+
+def _summary(margins: Margins, names: Vocabulary) -> dict[str, Any]:
+    values = metrics.fairness(margins, names.positive)
+    return {
+        "accuracy": number(metrics.accuracy(margins)),
+        "fairness": {name: number(value) for name, value in values.items()},
+        "groups": [
+            {"name": name, "accuracy": number(accuracy)}
+            for name, accuracy in zip(names.groups, margins.group_accuracy, strict=True)
+        ],
+    }
