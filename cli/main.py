@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import typer
 
-from secure_dbfed.cli import evaluate, keygen, predict, report, schema, train
+from secure_dbfed.cli import evaluate, keygen, predict, report, schema, sweep, train
 from secure_dbfed.cli.output import handling_failures
 
 app = typer.Typer(
@@ -22,11 +22,12 @@ _COMMANDS: list[Callable[..., None]] = [
     predict.predict,
     evaluate.evaluate,
     report.report,
+    sweep.sweep,
     schema.schema,
     keygen.keygen,
 ]
 for command in _COMMANDS:
-    app.command(cls=train.TrainCommand if command is train.train else None)(
+    app.command(cls=train.TrainCommand if command in (train.train, sweep.sweep) else None)(
         handling_failures(command)
     )
 

@@ -2,6 +2,7 @@
 
 from typing import Literal, NamedTuple
 
+from secure_dbfed.reporting import wording
 from secure_dbfed.reporting.wording import METRICS, Report, delta_text, epsilon_text, figure
 
 Tone = Literal["good", "caution", "bad", "neutral"]
@@ -54,7 +55,17 @@ def _accuracy(report: Report) -> Verdict:
     return Verdict("Accuracy", "neutral", f"{accuracy:.1%} of test rows are right", detail)
 
 
+def of_target(target: Report) -> Verdict:
+    tones: dict[str, Tone] = {"met": "good", "inconclusive": "caution", "missed": "bad"}
+    tone = tones[target["verdict"]] if target["one_class"] is None else "bad"
+    return Verdict(
+        "Fairness", tone, wording.verdict(target), " ".join(wording.target_notes(target))
+    )
+
+
 def _fairness(report: Report) -> Verdict:
+    if target := report.get("fair_target"):
+        return of_target(target)
     names = [name for name in METRICS if name.endswith("_gap")]
     gaps = "; ".join(f"{METRICS[n].title.lower()} {figure(report['fairness'][n])}" for n in names)
     detail = f"Measured on test rows: {gaps}. A gap of 0 means equal rates."

@@ -1,0 +1,38 @@
+"""The ε of several runs on the same rows, whose plans were all fixed before the first began."""
+
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import NamedTuple
+
+from secure_dbfed.errors import InputError
+from secure_dbfed.privacy.accounting import _history, _prv_epsilon, _rdp_epsilon, accountant_error
+from secure_dbfed.privacy.release import Release
+
+_LARGEST_FOR_PRV = 200  # e^ε leaves float64 soon after
+
+
+class Composition(NamedTuple):
+    epsilon: float
+    accountant: str
+    releases: list[Release]
+
+
+def compose(releases: Iterable[Release], delta: float) -> Composition:
+    """Both accountants give upper bounds, so the lower of the two is one."""
+    counts: Counter[tuple[str, float, float]] = Counter()
+    for release in releases:
+        counts[release.what, release.noise_multiplier, release.sample_rate] += release.count
+    merged = [
+        Release(what=what, noise_multiplier=noise, sample_rate=rate, count=count)
+        for (what, noise, rate), count in counts.items()
+    ]
+    history = _history(merged)
+    loose = _rdp_epsilon(history, delta) if history else 0.0
+    bounds = [(loose, "Opacus RDP")]
+    if loose <= _LARGEST_FOR_PRV:
+        # PRV's grid grows with ε over its error, which it adds to the bound.
+        error = max(accountant_error(loose / 2), loose / 1000)
+        with suppress(InputError):
+            bounds.append((_prv_epsilon(history, delta, error), "Opacus PRV"))
+    return Composition(*min(bounds), merged)

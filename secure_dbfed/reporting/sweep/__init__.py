@@ -1,0 +1,1 @@
+"""What the runs of a sweep show together, worked out from their reports alone."""

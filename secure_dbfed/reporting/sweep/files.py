@@ -1,0 +1,95 @@
+"""The tables, plots and page of a sweep, all made from its report."""
+
+from base64 import b64encode
+
+from secure_dbfed.reporting import verdict
+from secure_dbfed.reporting.html import render
+from secure_dbfed.reporting.sweep import plots, words
+from secure_dbfed.reporting.sweep.summary import GAPS, Setting, own_warnings
+from secure_dbfed.reporting.wording import METRICS, Report, metric_value
+from secure_dbfed.storage import to_csv
+
+PAGE, PLOTS = "report.html", "plots"
+_PARTS = ("mean", "deviation")
+
+
+def sweep_files(report: Report, config: str) -> dict[str, str | bytes]:
+    """Each file's content, by its path in the folder. `config` is the text of config.toml."""
+    files: dict[str, str | bytes] = {}
+    for name, rows_of in TABLES.items():
+        rows = rows_of(report)
+        files[name] = to_csv(list(rows[0]), (list(row.values()) for row in rows))
+    drawings = {}
+    for name, figure in plots.figures(report).items():
+        files[f"{PLOTS}/{name}.png"] = plots.image(figure, "png")
+        drawings[name] = b64encode(plots.image(figure, "svg")).decode()
+    verdicts = [*words.verdicts(report), verdict.of_encryption(_federated(report))]
+    files[PAGE] = render(
+        "sweep.html",
+        report=report,
+        config=config,
+        verdicts=verdicts,
+        drawings=drawings,
+        federated=_federated(report),
+        runs={run["name"]: run for run in report["runs"]},
+        words=words,
+        setting_of=Setting.of_row,
+        gaps=GAPS,
+        own_warnings=own_warnings(report["runs"]),
+    )
+    return files
+
+
+def _federated(report: Report) -> Report:
+    """A run that speaks for the encryption of all: local runs send nothing to encrypt."""
+    runs: list[Report] = report["runs"]
+    return next((run for run in runs if run["method"] != "local"), runs[0])
+
+
+def _runs(report: Report) -> list[Report]:
+    recommended = {choice["run"] for choice in report["recommendations"]}
+    on_front = {name for row in report["settings"] if row["pareto"] for name in row["runs"]}
+    return [
+        {
+            "name": run["name"],
+            **Setting.of_run(run)._asdict(),
+            "seed": run["training"]["seed"],
+            "epsilon_spent": run["privacy"] and run["privacy"]["epsilon"],
+            **{name: metric_value(run, name) for name in METRICS},
+            "verdict": (run.get("fair_target") or {}).get("verdict"),
+            **{
+                f"validation_{name}": run["validation"] and metric_value(run["validation"], name)
+                for name in ("accuracy", *GAPS)
+            },
+            "pareto": run["name"] in on_front,
+            "recommended": run["name"] in recommended,
+        }
+        for run in report["runs"]
+    ]
+
+
+def _settings(report: Report) -> list[Report]:
+    return [
+        Setting.of_row(row)._asdict()
+        | {"seeds": len(row["runs"])}
+        | _spreads(row, "accuracy", *GAPS)
+        | {"pareto": row["pareto"]}
+        for row in report["settings"]
+    ]
+
+
+def _groups(report: Report) -> list[Report]:
+    return [
+        Setting.of_row(row)._asdict()
+        | {"group": group["name"], "rows": group["rows"]}
+        | _spreads(group, "accuracy", "accuracy_lost_to_dp")
+        for row in report["settings"]
+        for group in row["groups"]
+    ]
+
+
+def _spreads(row: Report, *names: str) -> Report:
+    return {f"{name}_{part}": row[name][part] for name in names for part in _PARTS}
+
+
+TABLES = {"runs.csv": _runs, "summary.csv": _settings, "groups.csv": _groups}

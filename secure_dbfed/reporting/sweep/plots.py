@@ -1,0 +1,213 @@
+"""A sweep's figures. They use neither pyplot nor the user's own matplotlib settings."""
+
+import io
+import math
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from matplotlib import colormaps, style
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from secure_dbfed.fairness.criteria import metric_of
+from secure_dbfed.reporting.sweep.summary import Setting
+from secure_dbfed.reporting.terminal import plain
+from secure_dbfed.reporting.wording import METHODS, METRICS, Report
+
+MOST_GROUPS, MOST_COLUMNS = 20, 3
+
+_STYLE = {
+    "text.parse_math": False,  # a name with $ in it is not a formula
+    "svg.fonttype": "none",  # the browser has fonts for more scripts than matplotlib
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "axes.titlesize": 10,
+    "axes.formatter.useoffset": False,
+    "grid.color": "#e6e9ed",
+    "legend.frameon": False,
+    "errorbar.capsize": 3,
+    "figure.constrained_layout.use": True,
+}
+# Okabe and Ito's colours, which the colour-blind can tell apart.
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
+_NO_RULE = "#555555"
+_MARKERS = dict(zip(METHODS, "os^D", strict=True))
+_DASHES = dict(zip(METHODS, ("-", "--", "-.", ":"), strict=True))
+_BUDGET = "Privacy budget of one training (more private to the left)"
+
+Rows = Mapping[Setting, Report]
+
+
+@contextmanager
+def _styled() -> Iterator[None]:
+    with style.context(["default", _STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        yield
+
+
+def image(figure: Figure, kind: str) -> bytes:
+    content = io.BytesIO()
+    with _styled():
+        figure.savefig(content, format=kind, dpi=130)
+    return content.getvalue()
+
+
+def figures(report: Report) -> dict[str, Figure]:
+    rows = _rows(report)
+    with _styled():
+        drawn = {
+            "tradeoff": tradeoff(report),
+            "accuracy": _against_epsilon(rows, ["accuracy"]),
+            "gap": _against_epsilon(rows, list(map(metric_of, report["criteria"]))),
+        }
+        if any(_losses(row) for row in rows.values()):
+            drawn["accuracy-lost"] = _accuracy_lost(rows)
+    return drawn
+
+
+def tradeoff(report: Report, references: Mapping[str, tuple[float, float]] | None = None) -> Figure:
+    """Accuracy against the gap, at each ε. `references` are further (gap, accuracy) by name."""
+    rows, metric = _rows(report), metric_of(report["criteria"][0])
+    looks, budgets = _looks(rows), _budgets(rows)
+    ring = {"marker": "o", "markersize": 14, "markerfacecolor": "none", "color": "black", "ls": ""}
+    legend = {model: look | {"ls": ""} for model, look in looks.items()}
+    with _styled():
+        figure, panels = _panels(len(budgets), sharex=True)
+        for setting, row in rows.items():
+            axes = panels[budgets.index(setting.budget)]
+            (x,), (dx,) = _values([row[metric]])
+            (y,), (dy,) = _values([row["accuracy"]])
+            axes.errorbar(x, y, xerr=dx, yerr=dy, **legend[setting.model])
+            if row["pareto"]:
+                axes.plot(x, y, markeredgewidth=0.6, **ring)
+        legend["Pareto front"] = ring | {"markeredgewidth": 0.6}
+        for index, (name, point) in enumerate((references or {}).items()):
+            legend[name] = {"marker": "*xP+"[index % 4], "ms": 9, "color": "black", "ls": ""}
+            for axes in panels:
+                axes.plot(*point, **legend[name])
+        for axes, budget in zip(panels, budgets, strict=True):
+            axes.set_title(budget)
+            axes.margins(0.1)
+        figure.supylabel("Accuracy", size=10)
+        _finish(figure, f"{METRICS[metric].title} (lower is fairer)", legend)
+    return figure
+
+
+def _against_epsilon(rows: Rows, metrics: Sequence[str]) -> Figure:
+    looks, budgets = _looks(rows), _budgets(rows)
+    figure, panels = _panels(len(metrics))
+    for axes, metric in zip(panels, metrics, strict=True):
+        for place, (model, look) in enumerate(looks.items()):
+            series = {s.budget: row[metric] for s, row in rows.items() if s.model == model}
+            _draw(axes, budgets, series, place / len(looks), look)
+        axes.set_title(METRICS[metric].title)
+    if metrics != ["accuracy"]:
+        panels[0].set_ylim(bottom=0)
+    _finish(figure, _BUDGET, looks)
+    return figure
+
+
+def _accuracy_lost(rows: Rows) -> Figure:
+    losses = {setting: lost for setting, row in rows.items() if (lost := _losses(row))}
+    models, budgets = list(dict.fromkeys(s.model for s in losses)), _budgets(losses)
+    groups = list(next(iter(losses.values())))
+    worst = sorted(groups, key=lambda g: -max(lost[g]["mean"] for lost in losses.values()))
+    shown = [group for group in groups if group in worst[:MOST_GROUPS]]
+    colours = _palette(len(shown))
+    looks = {g: {"color": colours[i], "marker": "os^Dv"[i % 5]} for i, g in enumerate(shown)}
+    figure, panels = _panels(len(models))
+    for axes, model in zip(panels, models, strict=True):
+        axes.axhline(0, color="black", linewidth=0.6)
+        for place, (group, look) in enumerate(looks.items()):
+            series = {s.budget: lost[group] for s, lost in losses.items() if s.model == model}
+            _draw(axes, budgets, series, place / len(looks), look)
+        axes.set_title(model)
+    figure.supylabel("Accuracy lost to DP", size=10)
+    title = f"The {len(shown)} of {len(groups)} that lose most" if shown != groups else None
+    _finish(figure, _BUDGET, looks, title)
+    return figure
+
+
+def _rows(report: Report) -> Rows:
+    return {Setting.of_row(row): row for row in report["settings"]}
+
+
+def _budgets(rows: Rows) -> list[str]:
+    return list(dict.fromkeys(setting.budget for setting in rows))
+
+
+def _losses(row: Report) -> dict[str, Report]:
+    losses = {group["name"]: group["accuracy_lost_to_dp"] for group in row["groups"]}
+    return {name: lost for name, lost in losses.items() if lost["mean"] is not None}
+
+
+def _looks(rows: Rows) -> dict[str, dict[str, Any]]:
+    """A colour for each rule, and a shape for each method."""
+    rules = list(dict.fromkeys(setting.rule for setting in rows if setting.fair))
+    colours = dict(zip(rules, _palette(len(rules)), strict=True))
+    return {
+        setting.model: {
+            "color": colours.get(setting.rule, _NO_RULE),
+            "marker": _MARKERS[setting.method],
+            "markerfacecolor": "white" if setting.method == "fedavg" else None,
+            "ls": _DASHES[setting.method],
+        }
+        for setting in rows
+    }
+
+
+def _palette(count: int) -> list[Any]:
+    if count <= len(_COLOURS):
+        return list(_COLOURS[:count])
+    return [colormaps["tab10" if count <= 10 else "tab20"](index % 20) for index in range(count)]
+
+
+def _panels(count: int, *, sharex: bool = False) -> tuple[Figure, list[Axes]]:
+    columns = 2 if count == 4 else min(count, MOST_COLUMNS)
+    lines = math.ceil(count / columns)
+    figure = Figure(figsize=(10, 1.2 + 2.6 * lines))
+    grid = list(figure.subplots(lines, columns, sharex=sharex, sharey=True, squeeze=False).flat)
+    for unused in grid[count:]:
+        unused.remove()
+    for axes in grid[:count]:
+        axes.tick_params(labelbottom=True)
+    return figure, grid[:count]
+
+
+def _values(spreads: Sequence[Report]) -> tuple[list[float], list[float]]:
+    """Means and deviations. matplotlib leaves out what is NaN."""
+    means, deviations = (
+        [math.nan if spread[part] is None else spread[part] for spread in spreads]
+        for part in ("mean", "deviation")
+    )
+    return means, deviations
+
+
+def _draw(
+    axes: Axes, budgets: list[str], series: dict[str, Report], place: float, look: dict[str, Any]
+) -> None:
+    """`place`, from 0 to 1, shifts a series a little, so that error bars do not hide each other."""
+    positions = [budgets.index(budget) + 0.16 * (place - 0.4) for budget in series]
+    means, deviations = _values(list(series.values()))
+    axes.errorbar(positions, means, yerr=deviations, linewidth=1.2, markersize=5, **look)
+    axes.set_xticks(range(len(budgets)), budgets, rotation=45 if len(budgets) > 5 else 0)
+    axes.set_xlim(-0.4, len(budgets) - 0.6)
+
+
+def _finish(
+    figure: Figure,
+    x_title: str,
+    legend: Mapping[str, dict[str, Any]],
+    title: str | None = None,
+) -> None:
+    figure.supxlabel(x_title, size=10)
+    figure.set_figheight(max(figure.get_figheight(), 0.8 + 0.22 * len(legend)))
+    handles = [Line2D([], [], **look) for look in legend.values()]
+    names = [" ".join(plain(name).plain.split()) for name in legend]
+    labels = [name if len(name) <= 40 else f"{name[:19]}…{name[-20:]}" for name in names]
+    figure.legend(handles, labels, loc="outside right upper", title=title, fontsize=9)

@@ -1,0 +1,40 @@
+"""A sweep in the terminal."""
+
+from rich.console import Console
+
+from secure_dbfed.fairness.criteria import metric_of
+from secure_dbfed.reporting.sweep import words
+from secure_dbfed.reporting.sweep.summary import Setting
+from secure_dbfed.reporting.terminal import heading, plain, show_bullets, table
+from secure_dbfed.reporting.wording import METRICS, Report
+
+
+def show_sweep(console: Console, report: Report) -> None:
+    if not report["runs"]:
+        console.print("No run of this sweep has finished.")
+        return
+    console.print(plain(words.setting(report), "bold"))
+    console.print()
+    shown = ["accuracy", *map(metric_of, report["criteria"])]
+    rows = [
+        [
+            Setting.of_row(row).budget,
+            Setting.of_row(row).model,
+            *(words.mean_text(row[name]) for name in shown),
+            "★" if row["pareto"] else "",
+        ]
+        for row in report["settings"]
+    ]
+    console.print(table(["Budget", "Model", *(METRICS[n].title for n in shown), ""], rows, left=2))
+    console.print(plain(f"{words.spread_meaning(report)} {words.PARETO}", "dim"))
+
+    *choices, privacy = words.verdicts(report)
+    heading(console, "Recommendation")
+    show_bullets(console, [f"{one.topic}: {one.headline}. {one.detail}" for one in choices])
+    if report["recommendations"]:
+        console.print(plain(words.choice_meaning(report), "dim"))
+    heading(console, "Privacy")
+    console.print(plain(f"{privacy.headline}. {privacy.detail}"))
+    if report["privacy"]:
+        console.print("ε does not cover:")
+        show_bullets(console, report["privacy"]["not_covered"])

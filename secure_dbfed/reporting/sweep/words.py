@@ -1,0 +1,110 @@
+"""The sentences about a sweep that its page and the terminal share."""
+
+from collections import Counter
+
+from secure_dbfed.fairness.criteria import metric_of
+from secure_dbfed.reporting import wording
+from secure_dbfed.reporting.sweep.summary import Setting
+from secure_dbfed.reporting.verdict import Tone, Verdict, of_target
+from secure_dbfed.reporting.wording import METRICS, Report, delta_text, epsilon_text, figure
+
+PARETO = (
+    "★ marks the Pareto front: no other setting is as good in accuracy, gap and ε, and better in "
+    "one. It describes the test rows, and plays no part in a recommendation."
+)
+
+
+def setting(report: Report) -> str:
+    data = report["data"]
+    return (
+        f"{counted(len(report['runs']), 'run')} on {data['name']}: {data['target']} by "
+        f"{' and '.join(data['sensitive'])}. {counted(len(data['clients']), 'client')}, "
+        f"{data['training_rows']:,} training rows, {data['validation_rows']:,} validation rows, "
+        f"{data['test_rows']:,} test rows, {counted(len(report['seeds']), 'seed')}."
+    )
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def mean_text(spread: Report) -> str:
+    deviation = "" if spread["deviation"] is None else f" ± {figure(spread['deviation'])}"
+    return figure(spread["mean"]) + deviation
+
+
+def outcomes(row: Report) -> str:
+    """How the seeds of a setting fared against their target."""
+    counts = [f"{count} {verdict}" for verdict, count in Counter(row["verdicts"]).items()]
+    return ", ".join([*counts, *(["predicts one class"] if row["one_class"] else [])])
+
+
+def spread_meaning(report: Report) -> str:
+    if len(report["seeds"]) == 1:
+        return "With one seed there are no error bars: each run's own report has intervals."
+    return (
+        "Figures are means over seeds on test rows. ± and error bars are one standard deviation "
+        "between seeds, which share their test rows: each run's own report has intervals for those."
+    )
+
+
+def choice_meaning(report: Report) -> str:
+    goal = report["goal"]
+    gap = METRICS[metric_of(goal["criterion"])].title.lower()
+    wanted = (
+        "the most accurate run, however unfair, since no fairness target was set"
+        if goal["max_gap"] is None
+        else f"the most accurate run whose {gap} is within {goal['max_gap']:g}, or else nearest it"
+    )
+    return (
+        f"For each ε the sweep recommends {wanted}. It chooses on validation rows, whose exact "
+        "figures lie outside ε, as do those of the test rows."
+    )
+
+
+def verdicts(report: Report) -> list[Verdict]:
+    chosen = [_recommended(report, one) for one in report["recommendations"]]
+    return [*(chosen or [_nothing_recommended(report)]), privacy(report)]
+
+
+def privacy(report: Report) -> Verdict:
+    spent = report["privacy"]
+    if spent is None:
+        headline = "The sweep as a whole has no privacy guarantee"
+        return Verdict("Privacy", "bad", headline, report["no_guarantee"])
+    return Verdict(
+        "Privacy",
+        "neutral",
+        f"Composed ε = {epsilon_text(spent['epsilon'])}, δ = {delta_text(spent['delta'])}",
+        f"For each client, over {counted(spent['trainings'], 'training')}, any that failed "
+        "included. This figure holds for a model picked from the sweep, and not the model's own ε.",
+    )
+
+
+def _recommended(report: Report, choice: Report) -> Verdict:
+    run = next(run for run in report["runs"] if run["name"] == choice["run"])
+    chosen, metric = Setting.of_row(choice), metric_of(report["goal"]["criterion"])
+    detail = (
+        f"On test rows: accuracy {figure(run['accuracy'])}, {METRICS[metric].title.lower()} "
+        f"{figure(run['fairness'][metric])}. "
+    )
+    tone: Tone = "neutral"
+    if target := run.get("fair_target"):
+        tone = of_target(target).tone
+        detail += f"{wording.verdict(target)} "
+    if choice["within_goal"] is False:
+        tone = "bad" if tone == "bad" else "caution"
+        detail += (
+            f"The validation rows do not show it within the goal of {report['goal']['max_gap']:g}: "
+            f"its gap there is {figure(choice['validation_gap'])}. "
+        )
+    return Verdict(f"Best at {chosen.budget}", tone, chosen.model, f"{detail}In runs/{run['name']}")
+
+
+def _nothing_recommended(report: Report) -> Verdict:
+    reason = (
+        "On the validation rows, no shared model beats guessing and has a gap that can be measured."
+        if report["data"]["validation_rows"]
+        else "No rows were set aside for validation, and test rows must not choose a model."
+    )
+    return Verdict("Choice", "caution", "No run is recommended", reason)

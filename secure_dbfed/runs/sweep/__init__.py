@@ -1,0 +1,1 @@
+"""Many runs on one split, to compare methods, privacy budgets and fairness targets."""
