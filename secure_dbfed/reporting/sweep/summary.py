@@ -40,7 +40,7 @@ class Setting(NamedTuple):
 
     @property
     def rule(self) -> str:
-        return f"{_SHORT[self.fair]} ≤ {self.max_gap:g}" if self.fair else "no rule"
+        return f"{_SHORT[self.fair]} target {self.max_gap:g}" if self.fair else "no rule"
 
     @property
     def model(self) -> str:

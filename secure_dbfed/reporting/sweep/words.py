@@ -35,7 +35,9 @@ def mean_text(spread: Report) -> str:
 
 def outcomes(row: Report) -> str:
     """How the seeds of a setting fared against their target."""
-    counts = [f"{count} {verdict}" for verdict, count in Counter(row["verdicts"]).items()]
+    counts = [
+        f"{count}\N{NO-BREAK SPACE}{verdict}" for verdict, count in Counter(row["verdicts"]).items()
+    ]
     return ", ".join([*counts, *(["predicts one class"] if row["one_class"] else [])])
 
 
@@ -84,21 +86,21 @@ def privacy(report: Report) -> Verdict:
 def _recommended(report: Report, choice: Report) -> Verdict:
     run = next(run for run in report["runs"] if run["name"] == choice["run"])
     chosen, metric = Setting.of_row(choice), metric_of(report["goal"]["criterion"])
-    detail = (
-        f"On test rows: accuracy {figure(run['accuracy'])}, {METRICS[metric].title.lower()} "
-        f"{figure(run['fairness'][metric])}. "
-    )
+    detail = f"Accuracy on test rows: {figure(run['accuracy'])}. "
     tone: Tone = "neutral"
     if target := run.get("fair_target"):
         tone = of_target(target).tone
         detail += f"{wording.verdict(target)} "
+    if chosen.fair != report["goal"]["criterion"]:
+        detail += f"{METRICS[metric].title}: {figure(run['fairness'][metric])}. "
     if choice["within_goal"] is False:
         tone = "bad" if tone == "bad" else "caution"
         detail += (
             f"The validation rows do not show it within the goal of {report['goal']['max_gap']:g}: "
             f"its gap there is {figure(choice['validation_gap'])}. "
         )
-    return Verdict(f"Best at {chosen.budget}", tone, chosen.model, f"{detail}In runs/{run['name']}")
+    topic = f"Best at {chosen.budget}" if chosen.dp_epsilon else "Best without DP"
+    return Verdict(topic, tone, chosen.model, f"{detail}Folder: runs/{run['name']}")
 
 
 def _nothing_recommended(report: Report) -> Verdict:
