@@ -11,8 +11,8 @@ from secure_dbfed.fairness.criteria import SELECTION, Target
 from secure_dbfed.fairness.fitting import CHECKS, Fit, Fitter, parts_and_bases
 from secure_dbfed.fairness.rules import OffsetRule, Scores
 
-_FIRST_STEP, _LARGEST_STEP = 0.5, 4.0
-_GROW, _SHRINK = 1.25, 0.6
+_FIRST_STEP, _SMALLEST_STEP, _LARGEST_STEP = 1.0, 0.02, 4.0
+_GROW, _SHRINK = 1.3, 0.75
 _LARGEST_OFFSET = 10.0
 _AVERAGED = CHECKS // 2  # the last proposals, whose mean is the rule
 _TRUSTED_NOISE = 0.15  # a rate that one check measures worse than this moves its offset less
@@ -71,7 +71,7 @@ class OffsetFitter(Fitter):
             move = offsets[-1] - offsets[-2]
             onward = (weights * move * last_move).sum((0, 1), keepdims=True)
             step = step * np.select([onward > 0, onward < 0], [_GROW, _SHRINK], 1)
-            step, last_move = step.clip(_FIRST_STEP / 4, _LARGEST_STEP), move
+            step, last_move = step.clip(_SMALLEST_STEP, _LARGEST_STEP), move
         return offsets, measured
 
 

@@ -27,8 +27,9 @@ class Scores:
         """Each row's group, known or likeliest, crossed with the network's confidence in it."""
         count = self.groups.shape[1]
         group = self.groups.argmax(1) if self.known is None else self.known
-        least = 1 / count if self.known is None else 0.0
-        confidence = (self.groups[np.arange(len(group)), group] - least) / (1 - least)
+        most_doubt = 1 - 1 / count if self.known is None else 1.0
+        doubt = (1 - self.groups[np.arange(len(group)), group]).clip(0) / most_doubt
+        confidence = 1 - np.sqrt(doubt)  # finer near certainty, where thresholds differ most
         return np.asarray(group * levels + (confidence * levels).astype(int).clip(0, levels - 1))
 
     @property

@@ -7,7 +7,7 @@ checks only sharpen it.
 import numpy as np
 from scipy import sparse
 from scipy.ndimage import gaussian_filter1d
-from scipy.optimize import Bounds, LinearConstraint, milp
+from scipy.optimize import Bounds, LinearConstraint, isotonic_regression, milp
 
 from secure_dbfed.errors import SecureDbfedError
 from secure_dbfed.fairness.confusion import count_cells
@@ -16,8 +16,8 @@ from secure_dbfed.fairness.fitting import CHECKS, Fit, Fitter
 from secure_dbfed.fairness.rules import Scores, ThresholdRule
 
 # Levels of confidence for each group, and score bins, from coarse to fine.
-_GRIDS = ((1, 8), (2, 8), (2, 12), (3, 12), (3, 16), (4, 16), (4, 24), (6, 24))
-_MOST_BINS = 300
+_GRIDS = ((1, 8), (2, 8), (2, 12), (3, 12), (4, 16))
+_MOST_BINS = 200
 _CHECKS_OF_A_RULE = CHECKS // 4
 _MOST_NODES = 200  # a limit on time would make the rule depend on the machine
 
@@ -27,7 +27,7 @@ class ThresholdFitter(Fitter):
         self, scores: Scores, labels: np.ndarray, groups: np.ndarray, rows: int, deviation: float
     ) -> np.ndarray:
         count = len(self.names.groups)
-        most = min(_MOST_BINS, rows / (2 * count * max(deviation, 5))) / count
+        most = min(_MOST_BINS, rows / (2 * count * max(2 * deviation, 5))) / count
         levels, bins = [_GRIDS[0], *(grid for grid in _GRIDS if grid[0] * grid[1] <= most)][-1]
         places = (scores.task(self.names.positive) * bins).astype(int)
         shape = count * levels, bins, count, 2
@@ -64,11 +64,10 @@ class ThresholdFitter(Fitter):
         )
 
     def _denoised(self) -> tuple[np.ndarray, np.ndarray]:
-        """Each count drawn towards its neighbours, and its variance. Raw noise gets exploited."""
+        """Each count drawn towards a smooth guess, and its variance. Raw noise gets exploited."""
         noisy, variance = self.state["histogram"].astype(float), self.state["variances"][0]
-        smooth = gaussian_filter1d(noisy, 1.5, axis=1).clip(0)
-        smooth *= noisy.sum(1, keepdims=True) > np.sqrt(variance * noisy.shape[1])
-        spread = (smooth / 3) ** 2 + smooth + variance / 20 + 1e-3
+        smooth = _smooth_guess(noisy, variance, self.names.positive)
+        spread = (smooth / 5) ** 2 + smooth + variance / 20 + 1e-3
         trust = spread / (spread + variance)
         counts = smooth + trust * (noisy - smooth)
         # Even an exact count does not say where in its bin the rows lie.
@@ -98,6 +97,17 @@ class ThresholdFitter(Fitter):
             surprise = np.linalg.solve(weighted @ masks.T + noise, seen - masks @ own.ravel())
             own += (surprise @ weighted).reshape(bands, bins)
         return counts
+
+
+def _smooth_guess(noisy: np.ndarray, variance: float, positive: int) -> np.ndarray:
+    """Sizes change slowly with the score, and the share of positives rises with the score alone."""
+    sizes = gaussian_filter1d(noisy.sum(-1, keepdims=True), 1.0, axis=1).clip(0)
+    sizes *= noisy.sum((1, 3), keepdims=True) > 1.5 * np.sqrt(2 * variance * noisy.shape[1])
+    weights = sizes / (sizes + np.sqrt(variance) + 1e-9)
+    pooled = gaussian_filter1d((weights * noisy).sum((0, 2)), 0.7, axis=0).clip(0) + 1e-3
+    rate = isotonic_regression(pooled[:, positive] / pooled.sum(1), weights=pooled.sum(1)).x
+    by_label = np.where(np.arange(2) == positive, rate[:, None], 1 - rate[:, None])
+    return np.asarray(sizes * by_label[:, None])
 
 
 def _chosen(thresholds: np.ndarray, bins: int) -> np.ndarray:

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 SliceRule = Literal["mean-probability", "summed-logits"]
 
-GROUP_LOSS_WEIGHT = 0.3
+GROUP_LOSS_WEIGHT = 0.5
 
 
 @dataclass(frozen=True)
