@@ -70,7 +70,7 @@ class Run:
         """
         spec, network = self._stored[1], self._network(client)
         if spec.needs_groups and isinstance(data, tuple) and len(data) == 2:
-            rows = tensor_examples("the data", (data[0], data[1], data[1]))
+            rows = tensor_examples("the data", (data[0], np.zeros(len(data[0])), data[1]))
             return _typed(spec.classes).take(
                 predict_classes(spec, network, rows.inputs, rows.groups)
             )
@@ -124,6 +124,11 @@ class Run:
             for note in (*table.notes, *notices.private):
                 _log.warning("%s", note)
         if unseen := [group for group in groups if group not in spec.groups]:
+            if spec.needs_groups:
+                raise InputError(
+                    f"This run's rule reads the true group (--known-group), and has none for "
+                    f"{listing(unseen)}. Leave those rows out."
+                )
             notices.warnings.append(f"The groups {listing(unseen)} were not seen in training.")
         names = Vocabulary(spec.classes, groups, spec.positive)
         scored = Scored(logits_of(spec, network, examples.inputs), examples.labels, examples.groups)
