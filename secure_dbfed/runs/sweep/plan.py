@@ -68,9 +68,10 @@ class SweepPlan:
 
     def settings(self) -> dict[str, Any]:
         """With every default written out, so that a later release resumes the same sweep."""
-        shared: dict[str, Any] = {}
-        for training in self.trainings:
-            shared |= {n: v for n, v in training.config.settings().items() if n in self._shared}
+        configs = (training.config for training in self.trainings)
+        # Local trainings, and those without DP, leave out some of the shared settings.
+        fullest = max(configs, key=lambda one: (one.method != "local", bool(one.dp_epsilon)))
+        shared = {name: v for name, v in fullest.settings().items() if name in self._shared}
         gaps = list(dict.fromkeys(target.max_gap for target in self.targets))
         return {
             "format_version": 1,
