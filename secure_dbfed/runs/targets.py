@@ -82,7 +82,7 @@ class Kept:
 
 
 def _groups(marked: np.ndarray, names: Vocabulary) -> list[str]:
-    return [names.groups[group] for group in np.flatnonzero(marked.any((0, 2)))]
+    return [names.groups[group] for group in np.flatnonzero(marked.any((0, 2))).tolist()]
 
 
 def _fit_warnings(fit: Fit, names: Vocabulary, lacking: np.ndarray) -> list[str]:
@@ -104,10 +104,9 @@ def _fit_warnings(fit: Fit, names: Vocabulary, lacking: np.ndarray) -> list[str]
             f"No rule was found that meets the target on the training rows. The best leaves a gap "
             f"of about {apart['gap']:.3f} between the groups {listing(apart['groups'])}."
         )
-    if lacking.any():
+    if absent := [name for name, clients in zip(names.groups, lacking, strict=True) if clients]:
         warnings.append(
-            f"Some clients have no training rows of the groups "
-            f"{listing(names.groups[group] for group in np.flatnonzero(lacking))}, or too few to "
+            f"Some clients have no training rows of the groups {listing(absent)}, or too few to "
             "tell from the noise. The target is for all clients' rows together, not for each one's."
         )
     return warnings
