@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -61,6 +62,7 @@ class Run:
         encoding: str | None = None,
         decimal: str | None = None,
         sheet: str | None = None,
+        missing: Sequence[str] = (),
     ) -> np.ndarray:
         """One label for each row of a file, a data frame or a tensor, in order.
 
@@ -84,7 +86,7 @@ class Run:
             encoded, readable, skipped = images_to_predict(table, **spec.images.model_dump())
             notes += skipped
         else:
-            encoded = encode_inputs([table], self._schema, notes)
+            encoded = encode_inputs([table], self._schema.also_missing(missing), notes)
         for note in notes:
             _log.warning("%s", note)
         groups = _known_groups(table, self._schema)[readable] if spec.needs_groups else None
@@ -103,6 +105,7 @@ class Run:
         encoding: str | None = None,
         decimal: str | None = None,
         sheet: str | None = None,
+        missing: Sequence[str] = (),
     ) -> dict[str, Any]:
         """The report's metrics on a labelled file, data frame or (inputs, labels, groups)."""
         spec, network = self._stored[1], self._network(client)
@@ -115,7 +118,12 @@ class Run:
             name, rows = "tensors", len(examples)
         else:
             table = self._read(data, encoding, decimal, sheet)
-            schema = with_groups_of(table, self._schema)
+            if lacking := [name for name in self._schema.roles if name not in table]:
+                raise InputError(
+                    f"{table.name} lacks the column(s) {listing(lacking)}. Evaluation needs the "
+                    "target and the groups; predict needs neither."
+                )
+            schema = with_groups_of(table, self._schema.also_missing(missing))
             if spec.images:
                 examples = labelled_images(table, schema, notices, **spec.images.model_dump())
             else:
