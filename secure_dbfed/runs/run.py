@@ -89,7 +89,9 @@ class Run:
             encoded = encode_inputs([table], self._schema.also_missing(missing), notes)
         for note in notes:
             _log.warning("%s", note)
-        groups = _known_groups(table, self._schema)[readable] if spec.needs_groups else None
+        groups = None
+        if spec.needs_groups:
+            groups = _known_groups(table, self._schema.also_missing(missing))[readable]
         labels = _typed(spec.classes).take(predict_classes(spec, network, encoded, groups))
         if readable.all():
             return labels
