@@ -52,13 +52,23 @@ def test_a_groups_loss_is_paired_by_seed_within_its_method():
 
 def test_each_epsilon_gets_its_most_accurate_run_within_the_goal():
     runs = [
-        run("unfair", validation=(0.9, 0.2)),
-        run("fair", max_gap=0.02, validation=(0.85, 0.02)),
-        run("fairer", max_gap=0.01, validation=(0.8, 0.0)),
-        run("private", epsilon=1, validation=(0.7, 0.3)),
+        run("unfair", max_gap=0.02, validation=(0.9, 0.2)),
+        run("fair", method="fedavg", max_gap=0.02, validation=(0.85, 0.02)),
+        run("fairer", method="fairfed", max_gap=0.02, validation=(0.8, 0.0)),
+        run("nearest", epsilon=1, max_gap=0.02, validation=(0.7, 0.030)),
+        run("as near", method="fedavg", epsilon=1, max_gap=0.02, validation=(0.75, 0.032)),
+        run("far", method="fairfed", epsilon=1, max_gap=0.02, validation=(0.8, 0.1)),
     ]
-    assert chosen(runs) == [("private", False), ("fair", True)]
-    assert chosen(runs, None) == [("private", None), ("unfair", None)]
+    assert chosen(runs) == [("as near", False), ("fair", True)]
+    assert chosen(runs, None) == [("far", None), ("unfair", None)]
+
+
+def test_a_run_without_the_rule_is_not_called_fair_by_the_luck_of_few_rows():
+    lucky = run("lucky", validation=(0.9, 0.0))
+    assert chosen([lucky, run("fitted", max_gap=0.02, validation=(0.8, 0.03))]) == [
+        ("fitted", False)
+    ]
+    assert chosen([lucky]) == [("lucky", False)]
 
 
 def test_one_lucky_seed_does_not_choose_the_setting():
@@ -68,21 +78,22 @@ def test_one_lucky_seed_does_not_choose_the_setting():
         run("steady", method="fedavg", seed=0, validation=(0.80, 0.0)),
         run("steadier", method="fedavg", seed=1, validation=(0.81, 0.0)),
     ]
-    assert chosen(runs) == [("steadier", True)]
+    assert chosen(runs, None) == [("steadier", None)]
 
 
 def test_a_trivial_model_or_an_unseen_group_is_not_passed_as_fair():
-    constant = run("constant", max_gap=0.01, validation=(0.7, 0.0), trivial=True)
+    constant = run("constant", max_gap=0.02, validation=(0.7, 0.0), trivial=True)
     assert chosen([constant]) == []
     assert chosen([constant, run("useful", validation=(0.8, 0.1))]) == [("useful", False)]
-    assert chosen([run("blind", validation=(0.8, 0.0), absent=["a"])]) == [("blind", False)]
+    blind = run("blind", max_gap=0.02, validation=(0.8, 0.0), absent=["a"])
+    assert chosen([blind]) == [("blind", False)]
 
 
 @given(st.lists(st.tuples(st.floats(0, 1), st.floats(0, 1)), min_size=3, max_size=3))
 def test_test_rows_cannot_change_the_recommendation(figures):
-    validation = {0.01: (0.8, 0.01), 0.02: (0.82, 0.015), 0.1: (0.9, 0.1)}
+    validation = {"dbfed": (0.8, 0.01), "fedavg": (0.82, 0.015), "fairfed": (0.9, 0.1)}
     runs = [
-        run(str(gap), max_gap=gap, validation=own, test=test)
-        for (gap, own), test in zip(validation.items(), figures, strict=True)
+        run(method, method=method, max_gap=0.02, validation=own, test=test)
+        for (method, own), test in zip(validation.items(), figures, strict=True)
     ]
-    assert chosen(runs) == [("0.02", True)]
+    assert chosen(runs) == [("fedavg", True)]

@@ -33,16 +33,20 @@ def recommendations(runs: Sequence[Report], criterion: str, goal: float | None) 
             by_epsilon.setdefault(setting.dp_epsilon, []).append(candidate(own))
     chosen = []
     for candidates in by_epsilon.values():
-        seeds = _best(candidates, goal).runs
+        # A rule has seen all the training rows. A gap on the few validation rows may be luck.
+        fitted = [
+            one for one in candidates if Setting.of_run(one.runs[0]).target == (criterion, goal)
+        ]
+        seeds = _best(fitted or candidates, goal).runs
         accuracy, gap, (run,) = _best([candidate([run]) for run in seeds], goal)
-        whole = not run["validation"]["groups_without_rows"]
+        credible = bool(fitted) and not run["validation"]["groups_without_rows"]
         chosen.append(
             Setting.of_run(run)._asdict()
             | {
                 "run": run["name"],
                 "validation_accuracy": accuracy,
                 "validation_gap": gap,
-                "within_goal": None if goal is None else gap <= goal and whole,
+                "within_goal": None if goal is None else credible and gap <= goal,
             }
         )
     return chosen

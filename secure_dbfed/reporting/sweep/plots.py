@@ -38,6 +38,7 @@ _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 _NO_RULE = "#555555"
 _MARKERS = dict(zip(METHODS, "os^D", strict=True))
 _DASHES = dict(zip(METHODS, ("-", "--", "-.", ":"), strict=True))
+_RING: dict[str, Any] = {"marker": "o", "ms": 14, "mfc": "none", "mew": 0.6, "c": "k", "ls": ""}
 _BUDGET = "Privacy budget of one training (more private to the left)"
 
 Rows = Mapping[Setting, Report]
@@ -74,8 +75,7 @@ def tradeoff(report: Report, references: Mapping[str, tuple[float, float]] | Non
     """Accuracy against the gap, at each ε. `references` are further (gap, accuracy) by name."""
     rows, metric = _rows(report), metric_of(report["criteria"][0])
     looks, budgets = _looks(rows), _budgets(rows)
-    ring = {"marker": "o", "markersize": 14, "markerfacecolor": "none", "color": "black", "ls": ""}
-    legend = {model: look | {"ls": ""} for model, look in looks.items()}
+    legend: dict[str, dict[str, Any]] = {model: look | {"ls": ""} for model, look in looks.items()}
     with _styled():
         figure, panels = _panels(len(budgets), sharex=True)
         for setting, row in rows.items():
@@ -84,8 +84,8 @@ def tradeoff(report: Report, references: Mapping[str, tuple[float, float]] | Non
             (y,), (dy,) = _values([row["accuracy"]])
             axes.errorbar(x, y, xerr=dx, yerr=dy, **legend[setting.model])
             if row["pareto"]:
-                axes.plot(x, y, markeredgewidth=0.6, **ring)
-        legend["Pareto front"] = ring | {"markeredgewidth": 0.6}
+                axes.plot(x, y, **_RING)
+        legend["Pareto front"] = _RING
         for index, (name, point) in enumerate((references or {}).items()):
             legend[name] = {"marker": "*xP+"[index % 4], "ms": 9, "color": "black", "ls": ""}
             for axes in panels:

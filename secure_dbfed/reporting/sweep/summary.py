@@ -35,6 +35,10 @@ class Setting(NamedTuple):
         return cls(*(row[name] for name in cls._fields))
 
     @property
+    def target(self) -> tuple[str | None, float | None]:
+        return self.fair, self.max_gap
+
+    @property
     def budget(self) -> str:
         return "no DP" if self.dp_epsilon is None else f"ε = {self.dp_epsilon:g}"
 

@@ -35,9 +35,8 @@ def mean_text(spread: Report) -> str:
 
 def outcomes(row: Report) -> str:
     """How the seeds of a setting fared against their target."""
-    counts = [
-        f"{count}\N{NO-BREAK SPACE}{verdict}" for verdict, count in Counter(row["verdicts"]).items()
-    ]
+    tally: Counter[str] = Counter(row["verdicts"])
+    counts = [f"{count}\N{NO-BREAK SPACE}{verdict}" for verdict, count in tally.items()]
     return ", ".join([*counts, *(["predicts one class"] if row["one_class"] else [])])
 
 
@@ -56,7 +55,8 @@ def choice_meaning(report: Report) -> str:
     wanted = (
         "the most accurate run, however unfair, since no fairness target was set"
         if goal["max_gap"] is None
-        else f"the most accurate run whose {gap} is within {goal['max_gap']:g}, or else nearest it"
+        else f"a run fitted for the strictest target, {gap} {goal['max_gap']:g}: the most accurate "
+        "within that gap, or else nearest it"
     )
     return (
         f"For each ε the sweep recommends {wanted}. It chooses on validation rows, whose exact "
@@ -85,19 +85,22 @@ def privacy(report: Report) -> Verdict:
 
 def _recommended(report: Report, choice: Report) -> Verdict:
     run = next(run for run in report["runs"] if run["name"] == choice["run"])
-    chosen, metric = Setting.of_row(choice), metric_of(report["goal"]["criterion"])
+    criterion, goal = report["goal"]["criterion"], report["goal"]["max_gap"]
+    chosen, metric = Setting.of_row(choice), metric_of(criterion)
     detail = f"Accuracy on test rows: {figure(run['accuracy'])}. "
     tone: Tone = "neutral"
     if target := run.get("fair_target"):
         tone = of_target(target).tone
         detail += f"{wording.verdict(target)} "
-    if chosen.fair != report["goal"]["criterion"]:
+    if chosen.fair != criterion:
         detail += f"{METRICS[metric].title}: {figure(run['fairness'][metric])}. "
     if choice["within_goal"] is False:
         tone = "bad" if tone == "bad" else "caution"
         detail += (
-            f"The validation rows do not show it within the goal of {report['goal']['max_gap']:g}: "
+            f"The validation rows do not show it within the goal of {goal:g} for all groups: "
             f"its gap there is {figure(choice['validation_gap'])}. "
+            if chosen.target == (criterion, goal)
+            else f"It was not fitted for the goal of {goal:g}: no such run gave a useful model. "
         )
     topic = f"Best at {chosen.budget}" if chosen.dp_epsilon else "Best without DP"
     return Verdict(topic, tone, chosen.model, f"{detail}Folder: runs/{run['name']}")
