@@ -79,7 +79,7 @@ def privacy(report: Report) -> Verdict:
         "neutral",
         f"Composed ε = {epsilon_text(spent['epsilon'])}, δ = {delta_text(spent['delta'])}",
         f"For each client, over {counted(spent['trainings'], 'training')}, any that failed "
-        "included. This figure holds for a model picked from the sweep, and not the model's own ε.",
+        "included. Quote this, in place of its own ε, for a model picked from the sweep.",
     )
 
 
