@@ -30,7 +30,7 @@ MEASURE = "lower bound on ε"
 _CANARIES = 1000
 _OVERSIZE = 1000  # a canary's gradient, in clip norms
 _MOST_STEPS = 2000  # fewer rounds than the run's still give a true lower bound
-_DEVIATIONS = 2.0 ** np.arange(-5, 3)  # thresholds, fixed before any score is seen
+_DEVIATIONS = 2.0 ** np.arange(-5, 4)  # thresholds, fixed before any score is seen
 _LR = 1e-6
 _DELTA_WITHOUT_DP = 1e-5
 

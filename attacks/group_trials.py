@@ -101,6 +101,9 @@ class GroupTrials:
             if not shadow:
                 batches = (at_most(size, target.sites[client], generator) for _ in range(repeats))
                 bank = np.stack([sketch(client, rows) for rows in batches])
+            elif self._whole:  # those have random mixes, and a bystander has an ordinary one
+                picks = generator.integers(len(source), size=(repeats, size))
+                bank = np.stack([sketch(client, source.select(pick)) for pick in picks])
             summed += size * bank[generator.integers(len(bank), size=len(draws))]
         summed /= sum(self._sizes[client] for client in (target.client, *target.bystanders))
         return _Sample(alone, summed, np.stack([self._count(source.groups[d]) for d in draws]))

@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
@@ -23,6 +24,11 @@ from secure_dbfed.models.inference import outputs_of
 from secure_dbfed.models.objective import Objective
 from secure_dbfed.models.weights import Weights, get_weights
 
+_MISMATCH = (
+    "The attack works on this model's own update for these rows, but not on the one given. If a "
+    "defence explains that, pass defended=True. Otherwise check the weights, the loss and the rows."
+)
+
 
 def audit_update(
     model: nn.Module,
@@ -34,6 +40,7 @@ def audit_update(
     lr: float | None = None,
     steps: int = 1,
     optimizer: Literal["sgd", "adam"] = "sgd",
+    defended: bool = False,
 ) -> dict[str, Any]:
     """Try to reconstruct the rows behind an update, and return a finding as in audit.json.
 
@@ -42,7 +49,8 @@ def audit_update(
     change over `steps` steps. `inputs` and `labels` are the true rows: they serve the scoring and
     the undefended control, and never reach the attack on `update`. `decoys` are a few hundred
     other rows, which must be drawn as `inputs` were. The finding's `inputs` and `labels` are the
-    attacker's guesses.
+    attacker's guesses. Set `defended` if you clipped, noised or otherwise protected `update`:
+    only then can a failed attack count as "no-leak-found".
     """
     if not isinstance(model, nn.Module) or not isinstance(update, Mapping):
         raise InputError("Pass an nn.Module, and a mapping from its parameters' names to tensors.")
@@ -61,10 +69,7 @@ def audit_update(
 
     network = copy.deepcopy(model)
     objective, start = _objective_of(network, rows), get_weights(network)
-    sign = -1 if lr is None else 1
-    change = {
-        n: sign * torch.as_tensor(u).detach().cpu().float().numpy() for n, u in update.items()
-    }
+    change = {n: torch.as_tensor(u).detach().cpu().float().numpy() for n, u in update.items()}
     if not all(np.isfinite(values).all() for values in change.values()):
         raise InputError("The update holds NaN or infinity. Pass one from training that is sound.")
     candidates = torch.cat([truth, strangers])
@@ -84,21 +89,26 @@ def audit_update(
         )
         return Trial(reconstruct(seen, space), np.arange(len(rows)))
 
-    if math.comb(len(candidates), len(rows)) < 2 / SIGNIFICANCE:
+    if math.comb(len(candidates), len(rows)) <= 2 / SIGNIFICANCE:
         return where | untested("There are too few decoys to tell a leak from luck. Pass 500.")
     schedule = Schedule(1, steps, len(rows), rate, "constant", optimizer)
     try:
-        trial = attack(change)
+        # Code differs on the sign of an update, and an attacker would simply try both.
+        trials = [attack({n: sign * values for n, values in change.items()}) for sign in (1, -1)]
         control = attack(
             Trainer(network, objective, schedule).train(start, rows, round_=1, client=0)
         )
     except CannotAttackError as error:
         return where | untested(f"The attack could not run. {error}")
-    found, undefended = (
-        lineup_test(space, [one], candidates, SIGNIFICANCE, generator) for one in (trial, control)
+    *tries, undefended = (
+        lineup_test(space, [one], candidates, SIGNIFICANCE / 2, generator)
+        for one in (*trials, control)
     )
-    guesses = {"inputs": trial.guess.inputs, "labels": trial.guess.labels}
-    return where | judge(found, undefended, SIGNIFICANCE) | guesses
+    found, trial = min(zip(tries, trials, strict=True), key=lambda t: (t[0].p_value, -t[0].score))
+    finding = judge(replace(found, p_value=min(1.0, 2 * found.p_value)), undefended, SIGNIFICANCE)
+    if finding["verdict"] == "no-leak-found" and not defended:
+        finding |= {"verdict": "inconclusive", "reason": _MISMATCH}
+    return where | finding | {"inputs": trial.guess.inputs, "labels": trial.guess.labels}
 
 
 def _objective_of(network: nn.Module, rows: Examples) -> Objective:

@@ -40,6 +40,7 @@ LIMITS = (
     "The audit is passive. A coordinator or a client that tampers with the model is outside it.",
     "It attacks one client's updates, a round at a time. It does not attack the counts that "
     "DBFed and FairFed also send, which are exact without DP.",
+    "The canaries run on one linear layer, so they do not test how other layers are clipped.",
     "Its figures come from the training rows, and ε does not cover them.",
 )
 

@@ -13,7 +13,8 @@ TRUTH = {"inputs": ROWS[:2], "labels": torch.tensor([0, 2]), "decoys": ROWS[2:]}
 
 
 @pytest.fixture
-def model():
+def model(monkeypatch):
+    monkeypatch.setitem(attack.DEFAULT_ITERATIONS, attack.Vectors, 150)
     torch.manual_seed(0)
     return nn.Sequential(nn.Linear(12, 32), nn.Tanh(), nn.Linear(32, 3))
 
@@ -43,13 +44,18 @@ def test_a_change_over_several_steps_leaks(model):
     assert (finding["verdict"], finding["scenario"]) == ("leak", "as-trained")
 
 
-def test_the_guess_does_not_depend_on_the_truth(model):
-    update = gradient(model)
-    right = secure_dbfed.audit_update(model, update, **TRUTH)
-    others = {"inputs": ROWS[-2:], "labels": torch.tensor([1, 1]), "decoys": ROWS[:-2]}
-    wrong = secure_dbfed.audit_update(model, update, **others)
-    assert torch.equal(right["inputs"], wrong["inputs"])
-    assert wrong["verdict"] == "no-leak-found"
+def test_an_update_of_the_other_sign_leaks_too(model):
+    update = {name: -values for name, values in gradient(model).items()}
+    assert secure_dbfed.audit_update(model, update, **TRUTH)["verdict"] == "leak"
+
+
+def test_the_truth_does_not_help_and_only_a_defence_can_earn_no_leak_found(model):
+    others = {"inputs": ROWS[-2:], "labels": torch.tensor([1, 1]), "decoys": ROWS[2:-2]}
+    wrong = secure_dbfed.audit_update(model, gradient(model), **others)
+    assert wrong["verdict"] == "inconclusive" and "defended=True" in wrong["reason"]
+    noised = {name: g + 100 * torch.randn_like(g) for name, g in gradient(model).items()}
+    finding = secure_dbfed.audit_update(model, noised, **TRUTH, defended=True)
+    assert finding["verdict"] == "no-leak-found"
 
 
 @pytest.mark.slow
@@ -60,7 +66,7 @@ def test_at_most_five_of_a_hundred_updates_from_other_rows_are_called_a_leak(mod
         rows = torch.randn(300, 12)
         truth = TRUTH | {"inputs": rows[:2], "decoys": rows[2:]}
         update = gradient(model, torch.randn(2, 12))
-        verdicts.append(secure_dbfed.audit_update(model, update, **truth)["verdict"])
+        verdicts.append(secure_dbfed.audit_update(model, update, **truth, defended=True)["verdict"])
     assert verdicts.count("leak") <= 5 and verdicts.count("no-leak-found") >= 80
 
 
