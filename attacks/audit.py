@@ -19,7 +19,8 @@ from secure_dbfed.errors import InputError
 from secure_dbfed.models.custom import CustomModel
 from secure_dbfed.privacy.clipping import OpacusClipper
 from secure_dbfed.progress import showing_progress, track
-from secure_dbfed.reporting.audit import LIMITS, SCENARIOS, VIEWS
+from secure_dbfed.reporting.audit import LIMITS, SCENARIOS, VIEWS, read_verdicts
+from secure_dbfed.reporting.html import run_page
 from secure_dbfed.runs.folder import RunFolder, make_folder
 from secure_dbfed.runs.run import Run
 from secure_dbfed.runs.sources import Supplied
@@ -82,6 +83,12 @@ def audit(
     page = render_page(result, updates.displays, RunFolder(path).read_report())
     for name, content in zip(_FILES, (to_json(result), page), strict=True):
         write_atomically(folder / name, content)
+    if folder.resolve() == path.resolve():  # the page that is signed off must not hide a leak
+        own = RunFolder(path)
+        verdicts = {"findings": read_verdicts(own.audit)}
+        write_atomically(
+            own.page, run_page(own.read_report(), own.config.read_text("utf-8"), verdicts)
+        )
     return result
 
 

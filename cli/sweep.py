@@ -64,7 +64,7 @@ def sweep(
     if seeds and isinstance(settings.get("seed"), list):
         settings["seed"] = settings["seed"][:1]
     settings |= options.stated(swept | repeats | of_train)
-    if of_train["pretrained"] == train._USUAL_WEIGHTS:
+    if of_train["pretrained"] == train.USUAL_WEIGHTS:
         settings["pretrained"] = True
     if resume is None:
         SweepPlan(settings)  # refuse a bad option before torch takes seconds to load

@@ -13,7 +13,7 @@ from secure_dbfed.cli.output import show, tell, warn
 from secure_dbfed.errors import InputError
 
 _BY_SIZE = "Default: chosen from the data's size."
-_USUAL_WEIGHTS = "imagenet"
+USUAL_WEIGHTS = "imagenet"
 
 
 class TrainCommand(TyperCommand):
@@ -21,7 +21,7 @@ class TrainCommand(TyperCommand):
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         completed = [
-            f"{word}={_USUAL_WEIGHTS}" if word == "--pretrained" and after.startswith("-") else word
+            f"{word}={USUAL_WEIGHTS}" if word == "--pretrained" and after.startswith("-") else word
             for word, after in pairwise([*args, "-"])
         ]
         return super().parse_args(ctx, completed)
@@ -174,7 +174,7 @@ def train(
     from secure_dbfed.runs.config import TrainConfig, settings_of
 
     settings = settings_of(config) | options.stated(given)
-    if pretrained == _USUAL_WEIGHTS:
+    if pretrained == USUAL_WEIGHTS:
         settings["pretrained"] = True
     if resume is None:
         TrainConfig(**settings)  # refuse a bad option before torch takes seconds to load

@@ -27,7 +27,7 @@ _RDP_ORDERS = [1.05, 1.1, 1.2, 1.35, 1.5, 2, 3, 4, 6, 8, 16, 32, 64]
 
 def epsilon_of(releases: Iterable[Release], delta: float, *, budget: float = 1.0) -> float:
     """An upper bound on the ε of all `releases` together, at a precision that suits `budget`."""
-    return _prv_epsilon(_history(releases), delta, accountant_error(budget))
+    return prv_epsilon(history_of(releases), delta, accountant_error(budget))
 
 
 def accountant_error(budget: float) -> float:
@@ -48,7 +48,7 @@ def calibrate(
             break
         # PRV's grid grows with ε, so a wild guess is judged by the cheap and looser RDP.
         # A guess near a level that proved ample is not wild, however loose RDP is there.
-        spent = _rdp_epsilon(_history(releases_at(noise)), delta)
+        spent = rdp_epsilon(history_of(releases_at(noise)), delta)
         if spent < 3 * epsilon + 20 or noise > 0.8 * too_much:
             spent = epsilon_of(releases_at(noise), delta, budget=epsilon)
         if LEAST_SHARE_SPENT * epsilon <= spent <= epsilon:
@@ -80,11 +80,11 @@ def single_release_noise(epsilon: float, delta: float) -> float:
     return 1 / float(brentq(excess, 1e-9, 1e3))
 
 
-def _history(releases: Iterable[Release]) -> History:
+def history_of(releases: Iterable[Release]) -> History:
     return tuple((r.noise_multiplier, r.sample_rate, r.count) for r in releases if r.count)
 
 
-def _rdp_epsilon(history: History, delta: float) -> float:
+def rdp_epsilon(history: History, delta: float) -> float:
     accountant = RDPAccountant()
     accountant.history = list(history)
     with warnings.catch_warnings(action="ignore"):  # about its choice of orders
@@ -92,7 +92,7 @@ def _rdp_epsilon(history: History, delta: float) -> float:
 
 
 @lru_cache(maxsize=4096)
-def _prv_epsilon(history: History, delta: float, error: float) -> float:
+def prv_epsilon(history: History, delta: float, error: float) -> float:
     if not history:  # Opacus raises on an empty history
         return 0.0
     blur = _ROUNDING_PER_RELEASE * sum(count for _, _, count in history)

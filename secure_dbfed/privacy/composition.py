@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from secure_dbfed.errors import InputError
-from secure_dbfed.privacy.accounting import _history, _prv_epsilon, _rdp_epsilon, accountant_error
+from secure_dbfed.privacy.accounting import accountant_error, history_of, prv_epsilon, rdp_epsilon
 from secure_dbfed.privacy.release import Release
 
 _LARGEST_FOR_PRV = 200  # e^ε leaves float64 soon after
@@ -27,12 +27,12 @@ def compose(releases: Iterable[Release], delta: float) -> Composition:
         Release(what=what, noise_multiplier=noise, sample_rate=rate, count=count)
         for (what, noise, rate), count in counts.items()
     ]
-    history = _history(merged)
-    loose = _rdp_epsilon(history, delta) if history else 0.0
+    history = history_of(merged)
+    loose = rdp_epsilon(history, delta) if history else 0.0
     bounds = [(loose, "Opacus RDP")]
     if loose <= _LARGEST_FOR_PRV:
         # PRV's grid grows with ε over its error, which it adds to the bound.
         error = max(accountant_error(loose / 2), loose / 1000)
         with suppress(InputError):
-            bounds.append((_prv_epsilon(history, delta, error), "Opacus PRV"))
+            bounds.append((prv_epsilon(history, delta, error), "Opacus PRV"))
     return Composition(*min(bounds), merged)

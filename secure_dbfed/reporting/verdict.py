@@ -97,7 +97,7 @@ def of_encryption(report: Report) -> Verdict:
 
 def _audit(audit: Report | None) -> Verdict:
     if not audit or not audit["findings"]:
-        return Verdict("Audit", "neutral", "Not audited", "No attack was tried on this run.")
+        return Verdict("Audit", "neutral", "Not audited", "The run's folder holds no audit.")
     findings = audit["findings"]
     leaks = [finding for finding in findings if finding["verdict"] == "leak"]
     if leaks:

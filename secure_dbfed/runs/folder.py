@@ -22,6 +22,7 @@ May be shared, once you accept what report.json lists under privacy.not_covered.
 Without --dp-epsilon nothing here is protected.
   model.safetensors       the model
   report.json             accuracy, fairness and privacy
+  report.html             the same, for a person
   schema.toml             the columns; a drafted one came from the data
   config.toml             the settings, with the paths of the data
 
@@ -29,6 +30,7 @@ Keep at the site:
   predictions.csv         the test rows' labels and groups
   run.json                a hash of the data, and warnings that quote cells
   checkpoint.safetensors  each client's own state
+  targets.safetensors     with --fair, summed counts and the test rows' outputs and labels
   round-first.safetensors, round-last.safetensors
                           the global weights as those rounds began, for `secure-dbfed attack`
   audit.json, audit.html  what `secure-dbfed attack` found; the page holds real records
@@ -73,6 +75,7 @@ class RunFolder:
         self.audit = path / "audit.json"
         self.model = path / "model.safetensors"
         self.predictions = path / "predictions.csv"
+        self.page = path / "report.html"
         self.report = path / "report.json"  # written last: a run with one is finished
 
     def ledger(self, client: int) -> Path:

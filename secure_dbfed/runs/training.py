@@ -1,7 +1,7 @@
 """Train a simulated federation into a run folder, from the start or from a checkpoint."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -34,12 +34,12 @@ from secure_dbfed.storage import parse_document, read_document, to_json, write_a
 _log = logging.getLogger(__name__)
 
 # They affect neither the model nor the privacy plan.
-_MAY_CHANGE = {"device", "micro_batch_size", "key"}
+MAY_CHANGE = {"device", "micro_batch_size", "key"}
 
 _HEAD_SHOWS_GROUPS = (
-    "DBFed without --dp-epsilon gives away the attribute that it protects: a site's update shows "
-    "which groups it holds and in what mix, and a small batch shows each row's group. Add "
-    "--dp-epsilon, and see what leaks with: secure-dbfed attack RUN"
+    "Without --dp-epsilon, DBFed and --fair give away the attribute that they protect: a site's "
+    "update shows which groups it holds and in what mix, and a small batch shows each row's "
+    "group. Add --dp-epsilon, and see what leaks with: secure-dbfed attack RUN"
 )
 
 
@@ -72,7 +72,7 @@ def train(
         for warning in dataset.notices.private:
             _log.warning("%s", warning)
         folder = RunFolder(fresh_path(stated.method) if out is None else Path(out))
-        _start(folder, stated, dataset, supplied)
+        start(folder, stated, dataset, supplied)
     return load(folder.path, model=model, device=stated.device)
 
 
@@ -99,16 +99,24 @@ def resume(
         if folder.report.exists():
             _log.warning("The run in %s had already finished. Nothing more was spent.", path)
         else:
-            _continue(folder, wanted, manifest, Supplied(data, test, model))
+            dataset = reload_dataset(folder, wanted, manifest, Supplied(data, test, model))
+            continue_on(folder, wanted, manifest, dataset, model)
     return load(folder.path, model=model, device=wanted.device)
 
 
-def _start(folder: RunFolder, stated: TrainConfig, dataset: Dataset, supplied: Supplied) -> None:
+def start(
+    folder: RunFolder,
+    stated: TrainConfig,
+    dataset: Dataset,
+    supplied: Supplied,
+    before_spending: Callable[[], None] = lambda: None,
+) -> None:
+    """Set up a run on prepared rows, and train it."""
     client_rows = [len(rows) for rows in dataset.clients.values()]
     config = resolve(stated, client_rows, images=len(dataset.test.inputs.shape) == 3)
     simulation = Simulation(config, dataset, assembly.spec_of(config, dataset), supplied.model)
     plans = assembly.plans_of(config, client_rows)
-    if simulation.method.slice_per_group and config.dp_epsilon is None:
+    if (simulation.method.slice_per_group or config.fair) and config.dp_epsilon is None:
         dataset.notices.warnings.append(_HEAD_SHOWS_GROUPS)
     manifest = Manifest(
         settings=config.settings(),
@@ -132,6 +140,7 @@ def _start(folder: RunFolder, stated: TrainConfig, dataset: Dataset, supplied: S
         if dataset.schema:
             write_atomically(folder.schema, dataset.schema.to_toml())
         write_atomically(folder.manifest, to_json(manifest.model_dump()))
+        before_spending()
         _run(folder, simulation, NOT_STARTED, [])
 
 
@@ -139,6 +148,11 @@ def reload_dataset(
     folder: RunFolder, config: TrainConfig, manifest: Manifest, supplied: Supplied
 ) -> Dataset:
     """The rows that a run began with, or a refusal."""
+    if (folder.path.resolve().parent.parent / "sweep.json").exists():
+        raise InputError(
+            f"{folder.path} is part of a sweep, which has a split of its own. Resume the sweep "
+            "itself. To audit these settings, train a run with --config and this config.toml."
+        )
     if manifest.data_in_python and supplied.data is None and supplied.test is None:
         raise InputError("This run's data was given in Python. Pass the same data= there again.")
     schema = read_document(folder.schema, Schema, DAMAGED) if folder.schema.exists() else None
@@ -152,17 +166,21 @@ def reload_dataset(
     return replace(dataset, notices=notices)
 
 
-def _continue(
-    folder: RunFolder, config: TrainConfig, manifest: Manifest, supplied: Supplied
+def continue_on(
+    folder: RunFolder,
+    config: TrainConfig,
+    manifest: Manifest,
+    dataset: Dataset,
+    model: CustomModel | None,
 ) -> None:
-    dataset = reload_dataset(folder, config, manifest, supplied)
+    """Go on from the checkpoint, with the rows that the run began with."""
     private = config.dp_epsilon is not None
     ledgers = [Ledger(folder.ledger(i)) for i in range(len(dataset.clients)) if private]
     spec = parse_document(manifest.model, ModelSpec, str(folder.manifest), DAMAGED)
     for ledger, (name, rows) in zip(ledgers, dataset.clients.items(), strict=False):
         if ledger.client != name or not assembly.follows(ledger.plan, config, len(rows)):
             raise InputError(f"The ledger of {name} belongs to another plan. {DAMAGED}")
-    simulation = Simulation(config, dataset, spec, supplied.model)
+    simulation = Simulation(config, dataset, spec, model)
     simulation.guard_with(ledgers)
     checkpoint = restore_checkpoint(folder.checkpoint, simulation.sites)
     # A round that any client paid for may have been seen, so it is never run again.
@@ -202,5 +220,5 @@ def _run(
 def _require_same(settled: TrainConfig, other: TrainConfig, what: str) -> None:
     before, after = settled.settings(), other.settings()
     changed = [n for n in sorted(before.keys() | after.keys()) if before.get(n) != after.get(n)]
-    if names := [option(name) for name in changed if name not in _MAY_CHANGE]:
+    if names := [option(name) for name in changed if name not in MAY_CHANGE]:
         raise InputError(f"{what} {listing(names)}. Undo that, or start a new run.")

@@ -57,6 +57,7 @@ def _runs(report: Report) -> list[Report]:
             "epsilon_spent": run["privacy"] and run["privacy"]["epsilon"],
             **{name: metric_value(run, name) for name in METRICS},
             "verdict": (run.get("fair_target") or {}).get("verdict"),
+            "one_class": (run.get("fair_target") or {}).get("one_class"),
             **{
                 f"validation_{name}": run["validation"] and metric_value(run["validation"], name)
                 for name in ("accuracy", *GAPS)

@@ -20,7 +20,7 @@ from secure_dbfed.runs.sweep.folder import GUIDE, Manifest, SweepFolder
 from secure_dbfed.runs.sweep.plan import SweepPlan, Training
 from secure_dbfed.runs.sweep.results import origin_note, remove_results, write_results
 from secure_dbfed.runs.sweep.validation import Validator, set_aside
-from secure_dbfed.runs.training import _MAY_CHANGE
+from secure_dbfed.runs.training import MAY_CHANGE
 from secure_dbfed.storage import write_atomically
 
 _log = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ def resume(path: Path, settings: Mapping[str, Any], *, progress: bool = False) -
     folder = SweepFolder(path)
     manifest = folder.read_manifest()
     plan = SweepPlan(manifest.settings | dict(settings))
-    if changed := SweepPlan(manifest.settings).differences(plan) - _MAY_CHANGE:
+    if changed := SweepPlan(manifest.settings).differences(plan) - MAY_CHANGE:
         raise InputError(
             f"A resumed sweep keeps its plan, but this changes "
             f"{listing(map(option, sorted(changed)))}. Undo that, or start a new sweep."

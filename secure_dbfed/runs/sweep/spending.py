@@ -39,8 +39,9 @@ def composed_privacy(
             "what was spent. Restore them, and resume the sweep."
         )
     delta = min(ledger.plan.delta for own in ledgers.values() for ledger in own)
+    # Whole plans: a training may stop for a reason that depends on the rows, such as divergence.
     composed = {
-        name: compose([release for ledger in own for release in ledger.spent()], delta)
+        name: compose([release for ledger in own for release in ledger.plan.releases], delta)
         for name, own in ledgers.items()
     }
     return {

@@ -6,20 +6,15 @@ from dataclasses import replace
 from secure_dbfed.data.examples import Dataset
 from secure_dbfed.errors import InputError
 from secure_dbfed.fairness.criteria import Target
-from secure_dbfed.models.classifier import ModelSpec
 from secure_dbfed.privacy.ledger import Ledger
-from secure_dbfed.runs import assembly
-from secure_dbfed.runs.checkpoint import restore_checkpoint
 from secure_dbfed.runs.config import TrainConfig
 from secure_dbfed.runs.folder import DAMAGED, RunFolder, make_folder
 from secure_dbfed.runs.retarget import retarget
 from secure_dbfed.runs.run import load
-from secure_dbfed.runs.simulation import Simulation
 from secure_dbfed.runs.sources import Supplied
 from secure_dbfed.runs.sweep.folder import SweepFolder
 from secure_dbfed.runs.sweep.plan import Training
-from secure_dbfed.runs.training import _MAY_CHANGE, _run, _start
-from secure_dbfed.storage import parse_document
+from secure_dbfed.runs.training import MAY_CHANGE, continue_on, start
 
 
 def finish(sweep: SweepFolder, training: Training, dataset: Dataset) -> RunFolder:
@@ -36,16 +31,15 @@ def finish(sweep: SweepFolder, training: Training, dataset: Dataset) -> RunFolde
             "trained again. Restore it from a copy."
         )
     _clear(folder)  # what a crash during the set-up left
-    sweep.note_begun(training.name)
-    _start(folder, config, dataset, Supplied())
+    start(folder, config, dataset, Supplied(), lambda: sweep.note_begun(training.name))
     return folder
 
 
 def may_have_spent(sweep: SweepFolder, training: Training) -> bool:
-    """A run writes its manifest before a client sends anything, and its folder before that."""
+    """The sweep notes a training before any client sends, so deleting its files hides nothing."""
     folder = sweep.run(training.name)
-    if not folder.path.exists():
-        return sweep.has_begun(training.name)
+    if sweep.has_begun(training.name):
+        return True
     if any(file.exists() for file in (folder.manifest, folder.model, folder.report)):
         return True
     try:
@@ -77,22 +71,11 @@ def _continue(folder: RunFolder, wanted: TrainConfig, dataset: Dataset) -> None:
     manifest = folder.read_manifest()
     if manifest.data_fingerprint != dataset.fingerprint():
         raise InputError(f"{folder.path} holds a run on other rows. {DAMAGED}")
-    config = TrainConfig(**manifest.settings | wanted.model_dump(include=_MAY_CHANGE))
-    private = config.dp_epsilon is not None
-    ledgers = [Ledger(folder.ledger(i)) for i in range(len(dataset.clients)) if private]
-    for ledger, (name, rows) in zip(ledgers, dataset.clients.items(), strict=False):
-        if ledger.client != name or not assembly.follows(ledger.plan, config, len(rows)):
-            raise InputError(f"The ledger of {name} belongs to another plan. {DAMAGED}")
-    spec = parse_document(manifest.model, ModelSpec, str(folder.manifest), DAMAGED)
-    simulation = Simulation(config, dataset, spec, None)
-    simulation.guard_with(ledgers)
-    checkpoint = restore_checkpoint(folder.checkpoint, simulation.sites)
-    lost = {r for ledger in ledgers for r in ledger.trained_rounds() if r > checkpoint.round}
-    _run(folder, simulation, checkpoint.round, sorted({*checkpoint.forfeited, *lost}))
+    config = TrainConfig(**manifest.settings | wanted.model_dump(include=MAY_CHANGE))
+    continue_on(folder, config, manifest, dataset, None)
 
 
 def _clear(folder: RunFolder) -> None:
-    """The folder itself stays, since a missing one counts as a run that was deleted."""
     make_folder(folder.path)
     for path in folder.path.iterdir():
         if path.is_dir():
