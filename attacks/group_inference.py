@@ -27,6 +27,7 @@ class Sketcher:
             if isinstance(layer, nn.Linear) and layer.out_features >= objective.outputs
         ]
         self._head = [name.lstrip(".") for name in heads[-1]] if heads else []
+        self._all_outputs = objective.outputs  # with the group head that --fair adds
         self._width = sum(start[name][0].size for name in self._head)
         generator, each = np.random.default_rng(0), max(1, _MOST_SAMPLED // len(start))
         self._sampled = {
@@ -35,14 +36,14 @@ class Sketcher:
         }
 
     def __call__(self, update: Weights) -> np.ndarray:
-        outputs = self._outputs
+        outputs = self._all_outputs
         head = [update[name][:outputs].reshape(outputs, -1) for name in self._head]
         rest = [update[name].flat[places] for name, places in self._sampled.items()]
         return np.concatenate([np.hstack(head).ravel() if head else [], *rest])
 
-    def heads(self, sketches: np.ndarray) -> np.ndarray:
+    def heads(self, sketches: np.ndarray, *, whole: bool = False) -> np.ndarray:
         """[updates, outputs, weights], with the bias last. It is empty if no head was found."""
-        outputs = self._outputs
+        outputs = self._all_outputs if whole else self._outputs
         return sketches[:, : outputs * self._width].reshape(len(sketches), outputs, self._width)
 
 
@@ -85,7 +86,7 @@ def _regress(
 ) -> np.ndarray:
     """Ridge regression on the head's sizes or on the raw values, whichever suits the shadows."""
     both = np.concatenate([shadows, sketches]).astype(np.float64)
-    choices, heads = [both], sketcher.heads(both)
+    choices, heads = [both], sketcher.heads(both, whole=True)
     if heads.size:
         norms = np.linalg.norm(heads, axis=2)
         relative = norms / norms.sum(1, keepdims=True).clip(1e-30)

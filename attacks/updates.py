@@ -82,7 +82,8 @@ class UpdateAudit:
         trials = group_trials.GroupTrials(self.target, size, self.generator)
         found = trials.run(replay, self.level)
         control = trials.run(replay.undefended(), self.level) if replay.plans else found
-        plain = trials.run(replay, self.level, plain=True) if replay.spec.slices > 1 else found
+        knows_groups = replay.spec.slices > 1 or replay.spec.group_outputs
+        plain = trials.run(replay, self.level, plain=True) if knows_groups else found
         return {
             summed: judge(found[summed], control[summed], self.level)
             | {"plain_head_score": plain[summed].score}

@@ -12,7 +12,7 @@ from secure_dbfed.errors import InputError
 
 def report(
     runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Folders that train wrote.")],
-    out: Annotated[Path | None, typer.Option(help="A folder to write report.json to.")] = None,
+    out: Annotated[Path | None, typer.Option(help="A folder to write the report to.")] = None,
     as_json: options.Json = False,
 ) -> None:
     """Show a run again, or several side by side."""
@@ -23,6 +23,9 @@ def report(
     from secure_dbfed.runs.folder import DAMAGED, RunFolder
     from secure_dbfed.storage import to_json
 
+    if len(runs) == 1 and (runs[0] / "sweep.json").exists():
+        _report_sweep(runs[0], out, as_json)
+        return
     short = [path.resolve().name for path in runs]
     names = short if len(set(short)) == len(runs) else [str(path) for path in runs]
     if len(set(names)) < len(runs):
@@ -50,6 +53,24 @@ def report(
         raise InputError(f"{where} lacks or garbles a field ({error}). {DAMAGED}") from error
     if out:
         write_new(out / "report.json", text)
+        if len(runs) == 1:
+            from secure_dbfed.reporting.html import run_page
+
+            config = RunFolder(runs[0]).config.read_text("utf-8")
+            write_new(out / "report.html", run_page(first, config, {"findings": audits[names[0]]}))
     show(result, as_json, render)
     for name, one in reports.items():
         warn(warning if len(runs) == 1 else f"{name}: {warning}" for warning in one["warnings"])
+
+
+def _report_sweep(path: Path, out: Path | None, as_json: bool) -> None:
+    from secure_dbfed.reporting.sweep.terminal import show_sweep
+    from secure_dbfed.runs.sweep.folder import SweepFolder
+    from secure_dbfed.storage import to_json
+
+    result = SweepFolder(path).read_report()
+    if out:
+        write_new(out / "report.json", to_json(result))
+        write_new(out / "report.html", (path / "report.html").read_text("utf-8"))
+    show(result, as_json, show_sweep)
+    warn(result["warnings"])

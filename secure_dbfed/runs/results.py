@@ -111,7 +111,7 @@ def write_predictions(
 
 
 def write_report(folder: RunFolder, report: dict[str, Any], config: TrainConfig) -> None:
-    write_atomically(folder.path / "report.html", run_page(report, config.to_toml()))
+    write_atomically(folder.page, run_page(report, config.to_toml()))
     write_atomically(folder.report, to_json(report))
 
 
