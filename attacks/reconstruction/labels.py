@@ -57,9 +57,16 @@ def head_gradient(seen: Observation, evidence: Evidence) -> tuple[np.ndarray, np
     names = _head_names(seen)
     shape = seen.objective.slices, seen.objective.classes
     # Without a bias, the weights' mean has the same sign if the features are mostly positive.
-    pull = gradients[names[-1]].reshape(*shape, -1).mean(2).numpy()
-    idle = torch.stack([untouched[name].reshape(shape[0], -1).all(1) for name in names]).all(0)
+    task = seen.objective.task_outputs
+    pull = gradients[names[-1]][:task].reshape(*shape, -1).mean(2).numpy()
+    idle = torch.stack([untouched[n][:task].reshape(shape[0], -1).all(1) for n in names]).all(0)
     return pull, (~idle | idle.all()).numpy()
+
+
+def likeliest_group(seen: Observation, evidence: Evidence) -> int:
+    """By the group head that --fair adds."""
+    pull = by_parameter(seen, evidence.gradient)[_head_names(seen)[-1]]
+    return int(pull.reshape(len(pull), -1)[seen.objective.task_outputs :].mean(1).argmin())
 
 
 def _head_names(seen: Observation) -> list[str]:

@@ -10,6 +10,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from secure_dbfed.attacks.reconstruction.evidence import Evidence, by_parameter
 from secure_dbfed.attacks.reconstruction.observation import CannotAttackError, Observation
+from secure_dbfed.models.objective import GROUP_LOSS_WEIGHT
 
 
 class _TellingReLU(nn.Module):
@@ -50,19 +51,30 @@ class Replica:
         self.device = self.parameters[0].device
 
     def log_probabilities(self, inputs: Tensor) -> Tensor:
-        """[rows, outputs], each slice with a softmax of its own."""
+        """[rows, groups * classes], each slice with a softmax of its own."""
+        return self._within_slices(self._logits(inputs)).flatten(1)
+
+    def _logits(self, inputs: Tensor) -> Tensor:
         logits: Tensor = self.network(inputs)
         if logits.shape != (len(inputs), self.objective.outputs):
             raise CannotAttackError(
                 f"the model gives logits of shape {tuple(logits.shape[1:])} for a row, "
                 f"and the loss takes {self.objective.outputs}"
             )
-        sliced: Tensor = logits.unflatten(1, (self.objective.slices, -1))
-        return sliced.log_softmax(2).flatten(1)
+        return logits
+
+    def _within_slices(self, logits: Tensor) -> Tensor:
+        task = logits[:, : self.objective.task_outputs]
+        sliced: Tensor = task.unflatten(1, (self.objective.slices, -1))
+        return sliced.log_softmax(2)
 
     def gradient(self, inputs: Tensor, cells: Tensor) -> Tensor:
         """Flat, of the mean loss. `cells` holds each row's share in every (group, class)."""
-        loss = -(cells * self.log_probabilities(inputs)).sum() / len(inputs)
+        logits, shares = self._logits(inputs), cells.view(len(cells), -1, self.objective.classes)
+        loss = -(shares * self._within_slices(logits)).sum() / len(inputs)
+        if self.objective.group_outputs:  # the head that --fair adds
+            head = logits[:, self.objective.task_outputs :].log_softmax(1)
+            loss = loss - GROUP_LOSS_WEIGHT * (shares.sum(2) * head).sum() / len(inputs)
         parts = torch.autograd.grad(
             loss, self.parameters, create_graph=True, materialize_grads=True
         )

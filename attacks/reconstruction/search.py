@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from secure_dbfed.attacks.reconstruction.evidence import Evidence, read_evidence
-from secure_dbfed.attacks.reconstruction.labels import head_gradient, likely_cells
+from secure_dbfed.attacks.reconstruction.labels import head_gradient, likeliest_group, likely_cells
 from secure_dbfed.attacks.reconstruction.observation import Observation
 from secure_dbfed.attacks.reconstruction.replica import Replica
 from secure_dbfed.attacks.reconstruction.spaces import Space
@@ -37,14 +37,17 @@ class Search:
         possible = torch.from_numpy(present).repeat_interleave(seen.objective.classes)
         proven = torch.arange(self.rows) < int((pull < 0).sum())
         unproven = (possible & ~proven[:, None]).to(self.device)
-        self._open_cells = unproven | self.one_hot(self.cells).bool()
+        self._open_cells = unproven | functional.one_hot(self.cells, len(possible)).bool()
+        if seen.objective.group_outputs > seen.objective.slices:  # only the group head sees groups
+            self._open_cells = self._open_cells.repeat(1, seen.objective.group_outputs)
+            self.cells = self.cells + seen.objective.classes * likeliest_group(seen, self.evidence)
 
     def noise(self, *shape: int) -> Tensor:
         """Drawn on the CPU, so that a seed gives the same start on any device."""
         return torch.randn(self.rows, *shape, generator=self._generator).to(self.device)
 
     def one_hot(self, cells: Tensor) -> Tensor:
-        return functional.one_hot(cells, self.seen.objective.outputs).float()
+        return functional.one_hot(cells, self._open_cells.shape[1]).float()
 
     def cell_logits(self) -> Tensor:
         """Free to change for the rows whose class and group the head does not prove."""

@@ -66,3 +66,16 @@ def test_a_network_that_an_attack_cannot_handle_gets_no_clean_bill(tmp_path):
     assert (
         "BatchNorm" in pick(audit, attack="group-inference", scenario="single-batch")[0]["reason"]
     )
+
+
+@pytest.mark.parametrize("method", ["dbfed", "fedavg"])
+def test_a_run_with_a_fairness_target_leaks_and_its_page_says_so(tmp_path, method):
+    run = small_run(tmp_path, method=method, fair="demographic-parity", rounds=1)
+    assert any("give away the attribute" in warning for warning in run.report["warnings"])
+    audit = secure_dbfed.audit(run, batch_size=1)
+    (rows,) = pick(audit, **ROWS, view="coordinator")
+    (groups,) = pick(audit, attack="group-inference", scenario="single-batch", view="coordinator")
+    assert rows["verdict"] == groups["verdict"] == "leak"
+    assert rows["score"] > 0.9
+    assert groups["score"] > 0.95 > groups["plain_head_score"]
+    assert "attacks leak" in (run.path / "report.html").read_text("utf-8")

@@ -156,3 +156,14 @@ def test_other_data_is_refused_on_resume(private, tmp_path):
     assert result.exit_code == 2
     assert "has changed" in result.stderr
     assert read_json(tmp_path / "sweep/report.json") == report
+
+
+def test_an_emptied_folder_is_never_trained_again(private, tmp_path):
+    call(*private)
+    emptied = tmp_path / "sweep/runs" / FIRST
+    shutil.rmtree(emptied)
+    emptied.mkdir()
+    (tmp_path / "sweep/report.json").unlink()
+    call("sweep", "--resume", tmp_path / "sweep")
+    assert not any(emptied.iterdir())
+    assert read_json(tmp_path / "sweep/report.json")["privacy"] is None
