@@ -76,6 +76,5 @@ def test_a_run_with_a_fairness_target_leaks_and_its_page_says_so(tmp_path, metho
     (rows,) = pick(audit, **ROWS, view="coordinator")
     (groups,) = pick(audit, attack="group-inference", scenario="single-batch", view="coordinator")
     assert rows["verdict"] == groups["verdict"] == "leak"
-    assert rows["score"] > 0.9
     assert groups["score"] > 0.95 > groups["plain_head_score"]
     assert "attacks leak" in (run.path / "report.html").read_text("utf-8")

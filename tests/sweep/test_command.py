@@ -13,7 +13,7 @@ from secure_dbfed.reporting.sweep import plots
 from secure_dbfed.runs.config import TrainConfig
 from secure_dbfed.runs.sources import Supplied, load_dataset
 from secure_dbfed.runs.sweep.validation import NOT_COVERED, set_aside
-from tests.cli.calling import document, refusal, succeeds, words
+from tests.cli.calling import call, document, refusal, succeeds, words
 from tests.reporting.pages import HOSTILE, Page
 from tests.samples import COLUMNS, patients
 from tests.sweep.sweeps import command, ledgers, read_csv, read_json, repeated
