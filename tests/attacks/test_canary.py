@@ -41,6 +41,8 @@ def test_a_step_with_a_tenth_of_its_noise_is_caught(plan, monkeypatch):
 @pytest.mark.parametrize("engine", [bookkeeping, clipping])
 def test_a_step_without_clipping_is_caught_in_either_engine(plan, monkeypatch, engine):
     monkeypatch.setattr(engine, "clip_factors", lambda norms, _: torch.ones_like(norms))
+    # The check before training would stop this fault first, and the canaries must see it too.
+    monkeypatch.setattr("secure_dbfed.privacy.engine._verified", lambda clipper, *_: clipper)
     finding = canaries(plan, force_opacus=engine is clipping)
     assert finding["epsilon_lower_bound"] > 1 and finding["verdict"] == "leak"
 

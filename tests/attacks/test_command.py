@@ -43,11 +43,12 @@ def test_the_findings_have_the_promised_shape(audited):
     assert audit["level_per_finding"] * len(audit["findings"]) == pytest.approx(0.01)
 
 
-def test_the_audit_adds_two_files_and_changes_none(audited):
+def test_the_audit_adds_two_files_and_changes_only_the_page(audited):
     run, before, _ = audited
     after = contents(run)
     assert after.keys() - before.keys() == {"audit.json", "audit.html"}
-    assert {name: after[name] for name in before} == before
+    assert [name for name in before if after[name] != before[name]] == ["report.html"]
+    assert b"Leakage audit" in after["report.html"]
     assert all(name in after["README.txt"].decode() for name in after.keys() - {"README.txt"})
 
 
