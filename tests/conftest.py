@@ -1,9 +1,12 @@
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import settings
+
+from secure_dbfed.privacy import guard, noise
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
@@ -31,6 +34,16 @@ def device(request):
     return request.param
 
 
+def repeatable_noise(name):
+    """Generators that differ from each other, and are the same on every run of a test."""
+    source = np.random.default_rng(list(name.encode()))
+    return lambda: source.spawn(1)[0]
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
+    # The privacy tests keep the real generator. Elsewhere its luck would only make tests flaky.
+    real = item.path.parent.name == "privacy"
+    guard.secure_generator = noise.secure_generator if real else repeatable_noise(item.name)
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")

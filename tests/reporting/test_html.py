@@ -33,7 +33,7 @@ def test_the_page_opens_with_the_verdict_and_holds_the_reports_figures(run):
     order = ["Verdict", "Accuracy and fairness", "Privacy", "Encryption", "How to reproduce it"]
     assert page.headings == order
     expected = [
-        f"{report['accuracy']:.1%} of test rows",
+        f"{report['accuracy']:.1%}",
         f"ε = {epsilon_text(report['privacy']['epsilon'])}",
         f"{report['fair_target']['before']['accuracy']:.3f}",
         f"{report['fair_target']['verdict'].capitalize()}",

@@ -87,15 +87,15 @@ def test_a_failed_run_is_charged_and_reported_and_can_be_finished(private, tmp_p
     assert report["failures"] == [{"name": FIRST, "error": "RuntimeError"}]
     assert "Jane" not in str(report)
     assert [run["training"]["seed"] for run in report["runs"]] == [1, 1]
-    assert steps(report["privacy"]) == 1.5 * steps(report["runs"][0]["privacy"])
+    assert steps(report["privacy"]) == 2 * steps(report["runs"][0]["privacy"])  # its whole plan
 
     with pytest.MonkeyPatch.context() as patch:
         stopping(patch, KeyboardInterrupt(), seeds=[0], round_=2)
         assert call("sweep", "--resume", tmp_path / "sweep").exit_code == 130
-    assert not (tmp_path / "sweep/report.json").exists()  # its ε would be too low by now
+    assert not (tmp_path / "sweep/report.json").exists()  # it would be out of date
     finished = document("sweep", "--resume", tmp_path / "sweep")
     assert (len(finished["runs"]), finished["failures"]) == (4, [])
-    assert finished["privacy"]["epsilon"] > report["privacy"]["epsilon"]
+    assert finished["privacy"]["epsilon"] == report["privacy"]["epsilon"]
 
 
 def test_when_every_run_fails_the_budget_is_still_recorded(private, tmp_path, monkeypatch):
