@@ -21,9 +21,10 @@ def report(
     from secure_dbfed.reporting.audit import read_verdicts, show_verdicts
     from secure_dbfed.reporting.terminal import show_comparison, show_report
     from secure_dbfed.runs.folder import DAMAGED, RunFolder
+    from secure_dbfed.runs.sweep.folder import SweepFolder
     from secure_dbfed.storage import to_json
 
-    if len(runs) == 1 and (runs[0] / "sweep.json").exists():
+    if len(runs) == 1 and SweepFolder(runs[0]).manifest.exists():
         _report_sweep(runs[0], out, as_json)
         return
     short = [path.resolve().name for path in runs]

@@ -31,6 +31,16 @@ class ColumnChoices:
     partition: str | None = None
 
 
+def require_roles(table: Table, given: Schema | None, choices: ColumnChoices) -> None:
+    """Training needs a target and groups. A draft of a schema does not."""
+    for option in ("target", "sensitive"):
+        if not getattr(choices, option) and not getattr(given, option, None):
+            raise InputError(
+                f"Name the {option} column with --{option}. "
+                f"The columns are {listing(table.header.values(), 30)}."
+            )
+
+
 def settle_schema(
     tables: Sequence[Table],
     given: Schema | None,
@@ -182,11 +192,11 @@ def _apply(schema: Schema, choices: ColumnChoices) -> Schema:
     same_classes = not rebinned and name_key(schema.target or target or "") == name_key(
         target or ""
     )
-    return schema.replacing(*changed).model_copy(
+    schema = schema.replacing(*changed).also_missing(choices.missing)
+    return schema.model_copy(
         update={
             "target": target,
             "sensitive": sensitive,
-            "missing": tuple(dict.fromkeys((*schema.missing, *choices.missing))),
             "positive_label": choices.positive_label
             or (schema.positive_label if same_classes else None),
         }

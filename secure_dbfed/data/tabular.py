@@ -10,7 +10,12 @@ from secure_dbfed.data import roles
 from secure_dbfed.data.encoding import with_knots
 from secure_dbfed.data.examples import Dataset, Examples, Notices
 from secure_dbfed.data.partitions import deal, hold_out, require_few_clients
-from secure_dbfed.data.preparation import ColumnChoices, labelled_examples, settle_schema
+from secure_dbfed.data.preparation import (
+    ColumnChoices,
+    labelled_examples,
+    require_roles,
+    settle_schema,
+)
 from secure_dbfed.data.schema import FEWEST_ROWS, Schema
 from secure_dbfed.data.spelling import sort_key
 from secure_dbfed.data.table import Table
@@ -62,12 +67,7 @@ def tabular_dataset(
     split: Split,
 ) -> Dataset:
     tables, notices = list(sites.values()), Notices()
-    for option in ("target", "sensitive"):
-        if not getattr(choices, option) and not getattr(given, option, None):
-            raise InputError(
-                f"Name the {option} column with --{option}. "
-                f"The columns are {listing(tables[0].header.values(), 30)}."
-            )
+    require_roles(tables[0], given, choices)
     require_few_clients(len(tables))
     schema = settle_schema(tables, given, choices, notices, test)
     classes, groups = roles.class_names(schema), roles.group_names(schema)

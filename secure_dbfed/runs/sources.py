@@ -59,18 +59,15 @@ def load_dataset(
             "folder, and leave out --test, --schema and --image-column."
         )
     else:
-        root, choices = config.data[0] if config.data else None, column_choices(config)
-        column, dataset = (
-            PATH_COLUMN,
-            named_dataset(
-                config.dataset,
-                root,
-                choices,
-                split,
-                size=image_size(config),
-                all_races=config.all_races,
-                options=read_options(config, None),
-            ),
+        column = PATH_COLUMN
+        dataset = named_dataset(
+            config.dataset,
+            config.data[0] if config.data else None,
+            column_choices(config),
+            split,
+            size=image_size(config),
+            all_races=config.all_races,
+            options=read_options(config, None),
         )
     if config.clients not in (None, len(dataset.clients)):
         raise InputError(

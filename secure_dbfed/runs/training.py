@@ -29,6 +29,7 @@ from secure_dbfed.runs.results import write_results
 from secure_dbfed.runs.run import Run, load
 from secure_dbfed.runs.simulation import Simulation
 from secure_dbfed.runs.sources import Supplied, load_dataset
+from secure_dbfed.runs.sweep.folder import SweepFolder
 from secure_dbfed.storage import parse_document, read_document, to_json, write_atomically
 
 _log = logging.getLogger(__name__)
@@ -148,7 +149,7 @@ def reload_dataset(
     folder: RunFolder, config: TrainConfig, manifest: Manifest, supplied: Supplied
 ) -> Dataset:
     """The rows that a run began with, or a refusal."""
-    if (folder.path.resolve().parent.parent / "sweep.json").exists():
+    if SweepFolder(folder.path.resolve().parent.parent).manifest.exists():
         raise InputError(
             f"{folder.path} is part of a sweep, which has a split of its own. Resume the sweep "
             "itself. To audit these settings, train a run with --config and this config.toml."

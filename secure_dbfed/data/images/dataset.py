@@ -24,7 +24,7 @@ from secure_dbfed.data.images.rows import (
 from secure_dbfed.data.images.store import UNREAD
 from secure_dbfed.data.images.utkface import read_utkface
 from secure_dbfed.data.partitions import require_few_clients
-from secure_dbfed.data.preparation import ColumnChoices, settle_schema
+from secure_dbfed.data.preparation import ColumnChoices, require_roles, settle_schema
 from secure_dbfed.data.reading import ReadOptions
 from secure_dbfed.data.schema import Column, Schema
 from secure_dbfed.data.spelling import name_key
@@ -129,12 +129,7 @@ def _settle(
 ) -> Schema:
     """A schema in which every column is a role or is ignored."""
     tables, path_column = [part.table for part in parts], parts[0].column
-    for option in ("target", "sensitive"):
-        if not getattr(choices, option) and not getattr(given, option, None):
-            raise InputError(
-                f"Name the {option} column with --{option}. "
-                f"The columns are {listing(tables[0].header.values(), 30)}."
-            )
+    require_roles(tables[0], given, choices)
     if given is None:
         written = {key: name for table in reversed(tables) for key, name in table.header.items()}
         given = Schema(columns=tuple(Column(name=name) for name in written.values()))
