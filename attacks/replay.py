@@ -9,7 +9,8 @@ from secure_dbfed.aggregation.base import Payload
 from secure_dbfed.aggregation.plain import PlainAdder, PlainSealer
 from secure_dbfed.data.examples import Examples
 from secure_dbfed.federation.coordinator import Coordinator, Federation, InProcess
-from secure_dbfed.federation.site import Consensus, Site, Step
+from secure_dbfed.federation.site import Consensus, Site
+from secure_dbfed.federation.step import Step
 from secure_dbfed.federation.trainer import Trainer
 from secure_dbfed.methods.fedavg import update_name
 from secure_dbfed.methods.method import Method

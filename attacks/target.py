@@ -9,17 +9,15 @@ from secure_dbfed.errors import InputError, suggestion
 from secure_dbfed.models.classifier import ModelSpec
 from secure_dbfed.models.devices import choose_device
 from secure_dbfed.models.weights import Weights
-from secure_dbfed.privacy.ledger import Ledger
 from secure_dbfed.privacy.plan import PrivacyPlan
-from secure_dbfed.runs import assembly
 from secure_dbfed.runs.arrays import read_arrays, under
 from secure_dbfed.runs.checkpoint import read_round_starts
 from secure_dbfed.runs.config import TrainConfig
 from secure_dbfed.runs.folder import DAMAGED, RunFolder
+from secure_dbfed.runs.setup import first_spec, open_ledgers
 from secure_dbfed.runs.simulation import Simulation
 from secure_dbfed.runs.sources import Supplied
 from secure_dbfed.runs.training import reload_dataset
-from secure_dbfed.storage import parse_document
 
 
 @dataclass(frozen=True)
@@ -74,18 +72,16 @@ def open_target(path: Path, supplied: Supplied, client: str | None, device: str)
     index = sizes.index(min(sizes)) if client is None else names.index(client)
 
     private = config.dp_epsilon is not None
-    plans = [Ledger(folder.ledger(i)).plan for i in range(len(names)) if private]
-    for name, plan, rows in zip(names, plans, sizes, strict=False):
-        if not assembly.follows(plan, config, rows):
-            raise InputError(f"The ledger of {name} belongs to another plan. {DAMAGED}")
+    plans = [ledger.plan for ledger in open_ledgers(folder, config, dataset)]
     try:
-        epsilon = float(report["privacy"]["clients"][index]["epsilon"]) if private else None
+        claims = {one["name"]: one for one in report["privacy"]["clients"]} if private else {}
+        epsilon = float(claims[names[index]]["epsilon"]) if private else None
     except (LookupError, TypeError, ValueError) as error:
         raise InputError(f"{folder.report} lacks or garbles 'privacy'. {DAMAGED}") from error
 
     # Whoever holds the key reads the plain values to within rounding, so the replay needs none.
     in_clear = {"encrypt": False, "key": None, "fewest_sites": None, "device": device}
-    spec = parse_document(manifest.model, ModelSpec, str(folder.manifest), DAMAGED)
+    spec = first_spec(folder, manifest)
     simulation = Simulation(config.model_copy(update=in_clear), dataset, spec, supplied.model)
     final = read_arrays(folder.model, ModelSpec)[0]
     final = under(f"client-{index}", final) if spec.clients else final

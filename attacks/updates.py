@@ -68,7 +68,7 @@ class UpdateAudit:
         by_view = dict.fromkeys(VIEWS, results[False])
         by_view["participant"] = results.get(True, results[False])
         if len(target.sites) == 1:
-            by_view["participant"] = untested("The run has no other participant.")
+            by_view["participant"] = untested("No other participant's rows are here to sum with.")
         if target.encrypted:
             control = {"control_score": results[False]["control_score"]}
             by_view["coordinator"] = untested(_CIPHERTEXT) | control

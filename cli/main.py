@@ -6,7 +6,19 @@ from collections.abc import Callable
 
 import typer
 
-from secure_dbfed.cli import attack, evaluate, keygen, predict, report, schema, sweep, train
+from secure_dbfed.cli import (
+    attack,
+    evaluate,
+    join,
+    keygen,
+    predict,
+    provision,
+    report,
+    schema,
+    serve,
+    sweep,
+    train,
+)
 from secure_dbfed.cli.output import handling_failures
 
 app = typer.Typer(
@@ -26,6 +38,9 @@ _COMMANDS: list[Callable[..., None]] = [
     schema.schema,
     attack.attack,
     keygen.keygen,
+    provision.provision,
+    serve.serve,
+    join.join,
 ]
 for command in _COMMANDS:
     app.command(cls=train.TrainCommand if command in (train.train, sweep.sweep) else None)(

@@ -11,7 +11,7 @@ from secure_dbfed.cli.options import described
 from secure_dbfed.cli.output import show, tell, warn
 from secure_dbfed.errors import InputError
 
-_ONLY_FOR_TRAIN = {"fair_also"}
+_ONLY_FOR_TRAIN = {"fair_also", "noise_test_counts"}
 
 
 def _repeating(text: str, metavar: str) -> Any:

@@ -7,12 +7,12 @@ from typing import Annotated, Any, Literal
 import typer
 from typer.core import TyperCommand
 
-from secure_dbfed.cli import options
+from secure_dbfed.cli import options, training_options
 from secure_dbfed.cli.options import described
 from secure_dbfed.cli.output import show, tell, warn
+from secure_dbfed.cli.training_options import BY_SIZE
 from secure_dbfed.errors import InputError
 
-_BY_SIZE = "Default: chosen from the data's size."
 USUAL_WEIGHTS = "imagenet"
 
 
@@ -53,13 +53,8 @@ def train(
     drop: options.Drop = None,
     bins: options.Bins = None,
     positive_label: options.PositiveLabel = None,
-    dp_epsilon: Annotated[
-        float | None,
-        described("Privacy", "Each client's budget for the whole run; lower is more private."),
-    ] = None,
-    dp_delta: Annotated[
-        float | None, described("Privacy", "Default: 1e-5, or a tenth of 1/rows if smaller.")
-    ] = None,
+    dp_epsilon: training_options.Epsilon = None,
+    dp_delta: training_options.Delta = None,
     dp_clip_norm: Annotated[
         float | None, described("Privacy", "The bound on one row's gradient.")
     ] = None,
@@ -67,26 +62,18 @@ def train(
         Literal["auto", "opacus"] | None,
         described("Privacy", "opacus forces Opacus' own per-row gradients."),
     ] = None,
-    encrypt: Annotated[
-        bool | None, described("Privacy", "The coordinator adds updates that it cannot read.")
+    noise_test_counts: Annotated[
+        bool | None, described("Privacy", "Cover the test rows' metrics by ε too, as serve does.")
     ] = None,
+    encrypt: training_options.Encrypt = None,
     key: Annotated[
         Path | None, described("Privacy", "A key from keygen. Default: one made in memory.")
     ] = None,
     fewest_sites: Annotated[
         int | None, described("Privacy", "Refuse an encrypted sum of fewer sites. Default: 3.")
     ] = None,
-    fair: Annotated[
-        Literal["demographic-parity", "equal-opportunity", "equalized-odds"] | None,
-        described(
-            "Fairness",
-            "Fit a rule for demographic-parity, equal-opportunity or equalized-odds.",
-            metavar="CRITERION",
-        ),
-    ] = None,
-    max_gap: Annotated[
-        float | None, described("Fairness", "The largest gap that you accept. Default: 0.02.")
-    ] = None,
+    fair: training_options.Fair = None,
+    max_gap: training_options.MaxGap = None,
     known_group: Annotated[
         bool | None,
         described("Fairness", "The rule reads the true group, so predict needs its column."),
@@ -141,20 +128,18 @@ def train(
     micro_batch_size: Annotated[
         int | None, described("Training", "Rows clipped at once under DP; lower it to save memory.")
     ] = None,
-    rounds: Annotated[int | None, described("Training", _BY_SIZE)] = None,
-    local_epochs: Annotated[int | None, described("Training", _BY_SIZE)] = None,
-    batch_size: Annotated[int | None, described("Training", _BY_SIZE)] = None,
-    lr: Annotated[float | None, described("Training", f"The learning rate. {_BY_SIZE}")] = None,
+    rounds: training_options.Rounds = None,
+    local_epochs: Annotated[int | None, described("Training", BY_SIZE)] = None,
+    batch_size: Annotated[int | None, described("Training", BY_SIZE)] = None,
+    lr: Annotated[float | None, described("Training", f"The learning rate. {BY_SIZE}")] = None,
     lr_schedule: Annotated[
         Literal["linear", "constant"] | None, described("Training", "Default: linear, to zero.")
     ] = None,
     optimizer: Annotated[
         Literal["adam", "sgd"] | None, described("Training", "Default: adam.")
     ] = None,
-    weight_decay: Annotated[float | None, described("Training", _BY_SIZE)] = None,
-    seed: Annotated[
-        int | None, described("Training", "Fixes the split and the start, never DP noise.")
-    ] = None,
+    weight_decay: Annotated[float | None, described("Training", BY_SIZE)] = None,
+    seed: training_options.Seed = None,
     columns: options.Columns = None,
     missing: options.Missing = None,
     encoding: options.Encoding = None,

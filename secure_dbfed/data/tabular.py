@@ -27,6 +27,13 @@ class Split:
     clients: int
     alpha: float | None  # of a Dirichlet partition
     seed: int
+    site: str | None = None  # all rows are this site's, and other sites hold the rest
+
+    def require_variety(self, labels: np.ndarray, groups: np.ndarray) -> None:
+        """One site of several may well hold a single class or group."""
+        for codes, what in ((labels, "value of the target"), (groups, "group")):
+            if self.site is None and codes.min() == codes.max():
+                raise InputError(f"The rows hold only one {what}. Check the column and its --bins.")
 
     def apply(
         self,
@@ -37,6 +44,8 @@ class Split:
     ) -> tuple[dict[str, Examples], Examples]:
         """Each client's rows and the test rows. `owners` are given names, and each row's."""
         generator = np.random.default_rng(self.seed)
+        if self.site:
+            owners = [self.site], np.zeros(len(examples), np.int64)
         names, owner = owners or ((), np.zeros(len(examples), np.int64))
         training = np.arange(len(examples))
         if test is None:
@@ -76,9 +85,7 @@ def tabular_dataset(
     schema = schema.model_copy(update={"positive_label": classes[positive]})
 
     examples, kept = labelled_examples(tables, schema, notices)
-    for codes, what in ((examples.labels, "value of the target"), (examples.groups, "group")):
-        if codes.min() == codes.max():
-            raise InputError(f"The rows hold only one {what}. Check the column and its --bins.")
+    split.require_variety(examples.labels, examples.groups)
     left_out = sum(map(len, tables)) - len(kept)
     test_examples = None
     if test is not None:

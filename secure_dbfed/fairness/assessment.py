@@ -11,10 +11,9 @@ from secure_dbfed.fairness import metrics
 from secure_dbfed.fairness.bootstrap import (
     fairness_intervals,
     percentile_interval,
-    proportion_interval,
-    resample,
 )
 from secure_dbfed.fairness.confusion import Margins
+from secure_dbfed.fairness.noised import margins_of, rate_interval, resample_with_noise
 
 FEWEST_RELIABLE_ROWS = 30
 COLLAPSED_SHARE = 0.98
@@ -37,8 +36,9 @@ def number(value: Any) -> float | None:
     return float(value) if np.isfinite(value) else None
 
 
-def assess(counts: np.ndarray, names: Vocabulary) -> dict[str, Any]:
-    margins, resampled = Margins.of(counts), resample(counts)
+def assess(counts: np.ndarray, names: Vocabulary, deviation: float = 0.0) -> dict[str, Any]:
+    """`deviation` is that of the noise in each cell of the counts."""
+    margins, resampled = margins_of(counts), resample_with_noise(counts, deviation)
     values = metrics.fairness(margins, names.positive)
     intervals = fairness_intervals(margins, resampled, names.positive)
     intervals["accuracy"] = percentile_interval(metrics.accuracy(resampled))
@@ -49,11 +49,12 @@ def assess(counts: np.ndarray, names: Vocabulary) -> dict[str, Any]:
         "fairness": {name: number(value) for name, value in values.items()},
         "intervals": {name: list(ends) if ends else None for name, ends in intervals.items()},
         "true_labels": {name: number(value) for name, value in truth.items()},
-        "groups": _groups(margins, names),
+        "groups": _groups(margins, names, deviation),
         "warnings": [
             *_collapse(margins, names),
             *_undefined(margins, names),
             *_thin_cells(margins, names),
+            *_swamped(margins, names, deviation),
         ],
     }
 
@@ -85,14 +86,14 @@ def average(assessments: Sequence[dict[str, Any]]) -> dict[str, Any]:
     }
 
 
-def _groups(margins: Margins, names: Vocabulary) -> list[dict[str, Any]]:
+def _groups(margins: Margins, names: Vocabulary, deviation: float) -> list[dict[str, Any]]:
     rates = {
         "base_rate": margins.base_rates,
         "selection_rate": margins.selection_rates,
         "true_positive_rate": margins.true_positive_rates,
         "false_positive_rate": margins.false_positive_rates,
     }
-    low, high = proportion_interval(margins.correct.sum(-1), margins.rows)
+    low, high = rate_interval(margins.correct.sum(-1), margins.rows, deviation, len(names.classes))
 
     def rates_of(group: int, label: int) -> dict[str, float | None]:
         return {name: number(values[group, label]) for name, values in rates.items()}
@@ -150,6 +151,18 @@ def _undefined(margins: Margins, names: Vocabulary) -> list[str]:
             f"and these have none: {listing(names.groups[group] for group in flawless)}."
         ]
     return []
+
+
+def _swamped(margins: Margins, names: Vocabulary, deviation: float) -> list[str]:
+    # A group's row count has `classes` deviations of noise. Ten of those leave rates a tenth off.
+    small = np.flatnonzero(margins.rows < 10 * deviation * len(names.classes)).tolist()
+    if not small:
+        return []
+    return [
+        f"The noise in the test counts is large beside the groups "
+        f"{listing(names.groups[group] for group in small)}, so their rates and the gaps say "
+        "little. Read the intervals, or use `secure-dbfed evaluate` on rows that you hold."
+    ]
 
 
 def _thin_cells(margins: Margins, names: Vocabulary) -> list[str]:

@@ -7,13 +7,16 @@ import numpy as np
 from secure_dbfed.errors import listing
 from secure_dbfed.fairness import metrics
 from secure_dbfed.fairness.assessment import Vocabulary, collapsed_to, number
-from secure_dbfed.fairness.bootstrap import CONFIDENCE, proportion_interval
+from secure_dbfed.fairness.bootstrap import CONFIDENCE
 from secure_dbfed.fairness.confusion import Margins, ratio
 from secure_dbfed.fairness.criteria import CRITERIA, Target, metric_of
 from secure_dbfed.fairness.fitting import parts_and_bases
+from secure_dbfed.fairness.noised import margins_of, may_be_empty, rate_interval
 
 
-def gap_interval(hits: np.ndarray, rows: np.ndarray) -> tuple[float, float]:
+def gap_interval(
+    hits: np.ndarray, rows: np.ndarray, deviation: float = 0.0, classes: int = 2
+) -> tuple[float, float]:
     """Bounds on the largest difference between groups in hits / rows, both [..., group, class].
 
     Every difference gets Newcombe's interval from exact Clopper–Pearson limits, and all of them
@@ -23,7 +26,7 @@ def gap_interval(hits: np.ndarray, rows: np.ndarray) -> tuple[float, float]:
     if groups < 2:
         return 0.0, 1.0
     comparisons = rows.size * (groups - 1) // 2
-    low, high = proportion_interval(hits, rows, 1 - (1 - CONFIDENCE) / comparisons)
+    low, high = rate_interval(hits, rows, deviation, classes, 1 - (1 - CONFIDENCE) / comparisons)
     rates = np.nan_to_num(ratio(hits, rows), nan=0.5)
     first, second = np.nonzero(~np.eye(groups, dtype=bool))
     rates, up, down = (np.moveaxis(a, -2, 0) for a in (rates, high - rates, rates - low))
@@ -36,16 +39,20 @@ def gap_interval(hits: np.ndarray, rows: np.ndarray) -> tuple[float, float]:
 
 
 def judge(
-    target: Target, before: np.ndarray, after: np.ndarray, names: Vocabulary
+    target: Target, before: np.ndarray, after: np.ndarray, names: Vocabulary, deviation: float = 0.0
 ) -> dict[str, Any]:
-    """`before` and `after` are the same rows' confusion counts without and with the rule."""
-    margins, metric = Margins.of(after), metric_of(target.criterion)
+    """`before` and `after` are the same rows' confusion counts without and with the rule.
+
+    `deviation` is that of the noise in each of their cells.
+    """
+    margins, metric = margins_of(after), metric_of(target.criterion)
     judged = [names.positive] if len(names.classes) == 2 else list(range(len(names.classes)))
     hits, rows = (part[target.rates][..., judged] for part in parts_and_bases(margins))
-    low, high = gap_interval(hits, rows)
-    empty = [f"{names.groups[g]} / {names.classes[c]}" for g, c in np.argwhere(margins.actual == 0)]
+    low, high = gap_interval(hits, rows, deviation, len(names.classes))
+    cells = np.argwhere(may_be_empty(margins, deviation))
+    empty = [f"{names.groups[group]} / {names.classes[label]}" for group, label in cells]
     met = high <= target.max_gap and not empty
-    old, new = _summary(Margins.of(before), names), _summary(margins, names)
+    old, new = _summary(margins_of(before), names), _summary(margins, names)
     others = [metric_of(criterion) for criterion in CRITERIA if criterion != target.criterion]
     collapsed = collapsed_to(margins)
     return {

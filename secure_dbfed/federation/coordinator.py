@@ -3,10 +3,13 @@
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from secure_dbfed.aggregation.base import Adder, Payload
-from secure_dbfed.federation.site import Site, Step
+from secure_dbfed.federation.step import Step
+
+if TYPE_CHECKING:  # a coordinator on its own machine never loads torch
+    from secure_dbfed.federation.site import Site
 
 
 class Federation(Protocol):
@@ -18,7 +21,7 @@ class Federation(Protocol):
 class InProcess:
     """Sites in this process. They reply in turn, so one update is in memory at a time."""
 
-    sites: Sequence[Site]
+    sites: Sequence["Site"]
 
     def ask(self, step: Step, payload: Payload) -> Iterator[Payload]:
         return (site.respond(step, payload) for site in self.sites)

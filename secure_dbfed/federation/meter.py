@@ -12,20 +12,20 @@ _TOTALS = ("seconds", "upload_bytes", "download_bytes", "update_up", "update_dow
 
 
 class Meter:
-    """Both halves of an aggregation, wrapped. Bytes are one client's.
+    """Both halves of an aggregation, wrapped. Bytes are the `metered` client's.
 
     Time is every site's sealing, the adding, and the one opening that simulated sites share.
     """
 
-    def __init__(self, sealer: Sealer, adder: Adder) -> None:
-        self._sealer, self._adder = sealer, adder
+    def __init__(self, sealer: Sealer, adder: Adder, metered: int = 0) -> None:
+        self._sealer, self._adder, self._metered = sealer, adder, metered
         # Arrays that change in place, so that a checkpoint can hold them.
         self.totals = {name: np.zeros(1) for name in _TOTALS}
 
     def seal(self, values: Payload, *, topic: str, client: int, share: float = 1.0) -> Payload:
         with self._timed():
             sealed = self._sealer.seal(values, topic=topic, client=client, share=share)
-        if client == 0:
+        if client == self._metered:
             self.totals["upload_bytes"] += _size(sealed)
             if topic.startswith("update@"):
                 self.totals["update_up"] += _size(sealed)

@@ -2,29 +2,16 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal
 
 import numpy as np
 
 from secure_dbfed.aggregation.base import Payload, Sealer
 from secure_dbfed.data.examples import Examples
+from secure_dbfed.federation.step import Step
 from secure_dbfed.federation.trainer import Trainer
 from secure_dbfed.models.classifier import ModelSpec
 from secure_dbfed.models.weights import Weights
 from secure_dbfed.privacy.guard import PrivacyGuard
-
-
-@dataclass(frozen=True)
-class Step:
-    """A request: to send one's part of a sum, or to receive the total."""
-
-    exchange: str
-    round: int
-    phase: Literal["send", "receive"]
-
-    @property
-    def topic(self) -> str:
-        return f"{self.exchange}@{self.round}"
 
 
 @dataclass

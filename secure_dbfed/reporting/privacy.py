@@ -5,9 +5,14 @@ from typing import Any
 
 from secure_dbfed.privacy.ledger import Ledger
 
+_EXACT_TEST = "test rows: their metrics are exact, and predictions.csv holds their labels"
+_NOISED_TEST = (
+    "test rows in predictions.csv and in `evaluate`, which are exact. The counts behind the "
+    "training run's own metrics were noised and charged"
+)
 ALWAYS_NOT_COVERED = (
     "row counts: each client's number of training rows, and how many were left out",
-    "test rows: their metrics are exact, and predictions.csv holds their labels",
+    _EXACT_TEST,
     "the split into test rows and clients: the promise starts from each client's training rows",
     "other runs on the same rows, including those that chose the settings: their ε adds up",
     "a person with several rows, who is protected only row by row",
@@ -16,22 +21,20 @@ ALWAYS_NOT_COVERED = (
 
 
 def privacy_section(
-    ledgers: Sequence[Ledger], not_covered: Sequence[str], engine: str | None
+    ledgers: Sequence[Ledger],
+    not_covered: Sequence[str],
+    engine: str | None,
+    test_noise: float = 0.0,
 ) -> dict[str, Any] | None:
+    """`test_noise` is the deviation of the noise in each cell of the summed test counts."""
     if not ledgers:
         return None
-    from secure_dbfed.privacy.accounting import accountant_error, epsilon_of
+    from secure_dbfed.privacy.accounting import accountant_error
 
-    plan = ledgers[0].plan
-    spent = [ledger.spent() for ledger in ledgers]
-    # A part of the plan costs no more than the whole, whatever the accountant's grid makes of it.
-    whole = [epsilon_of(one.plan.releases, plan.delta, budget=plan.epsilon) for one in ledgers]
-    epsilons = [
-        min(bound, epsilon_of(releases, plan.delta, budget=plan.epsilon))
-        for releases, bound in zip(spent, whole, strict=True)
-    ]
+    plan, clients = ledgers[0].plan, [client_entry(ledger) for ledger in ledgers]
+    always = [_NOISED_TEST if test_noise and n == _EXACT_TEST else n for n in ALWAYS_NOT_COVERED]
     return {
-        "epsilon": max(epsilons),
+        "epsilon": max(client["epsilon"] for client in clients),
         "delta": plan.delta,
         "requested_epsilon": plan.epsilon,
         "unit": "one record, added or removed",
@@ -39,12 +42,19 @@ def privacy_section(
         "accountant_error": accountant_error(plan.epsilon),
         "engine": engine,
         "clip_norm": plan.clip_norm,
-        "not_covered": [*not_covered, *ALWAYS_NOT_COVERED],
-        "clients": [
-            {"name": one.client, "epsilon": epsilon, "releases": [r.model_dump() for r in releases]}
-            for one, epsilon, releases in zip(ledgers, epsilons, spent, strict=True)
-        ],
+        "not_covered": [*not_covered, *always],
+        "test_count_noise": test_noise or None,
+        "clients": clients,
     }
+
+
+def client_entry(ledger: Ledger) -> dict[str, Any]:
+    from secure_dbfed.privacy.accounting import epsilon_of
+
+    plan, spent = ledger.plan, ledger.spent()
+    # A part of the plan costs no more than the whole, whatever the accountant's grid makes of it.
+    epsilon = min(epsilon_of(r, plan.delta, budget=plan.epsilon) for r in (plan.releases, spent))
+    return {"name": ledger.client, "epsilon": epsilon, "releases": [r.model_dump() for r in spent]}
 
 
 def privacy_warnings(ledgers: Sequence[Ledger], forfeited: Sequence[int]) -> list[str]:

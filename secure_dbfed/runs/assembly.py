@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from secure_dbfed.data.examples import Dataset
 from secure_dbfed.errors import InputError
 from secure_dbfed.methods.dbfed import dbfed
+from secure_dbfed.methods.evaluation import with_noised_evaluation
 from secure_dbfed.methods.fair import with_targets
 from secure_dbfed.methods.fairfed import fairfed
 from secure_dbfed.methods.fedavg import fedavg
@@ -19,7 +20,11 @@ from secure_dbfed.runs.learner import schedule_of
 
 def method_of(config: TrainConfig) -> Method:
     method = _base_method(config)
-    return with_targets(method, config.targets) if config.fair else method
+    if config.fair:
+        method = with_targets(method, config.targets)
+    if config.noise_test_counts:
+        method = with_noised_evaluation(method, with_rule=bool(config.fair))
+    return method
 
 
 def _base_method(config: TrainConfig) -> Method:

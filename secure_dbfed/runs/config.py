@@ -92,6 +92,7 @@ class TrainConfig(Document):
     dp_delta: float | None = Field(None, gt=0, lt=1)
     dp_clip_norm: float | None = Field(None, ge=1e-3, le=1e6)
     dp_engine: Literal["auto", "opacus"] = "auto"
+    noise_test_counts: bool | None = None
     micro_batch_size: int | None = Field(None, ge=1)
 
     encrypt: bool = False
@@ -112,6 +113,8 @@ class TrainConfig(Document):
         if self.dp_epsilon is None:
             if self.dp_delta is not None or self.dp_clip_norm is not None:
                 raise ValueError("--dp-delta and --dp-clip-norm need --dp-epsilon. Add it.")
+            if self.noise_test_counts:
+                raise ValueError("--noise-test-counts needs --dp-epsilon. Add it.")
         elif not LEAST_EPSILON <= self.dp_epsilon <= MOST_EPSILON:
             raise ValueError(
                 f"--dp-epsilon must be positive, from {LEAST_EPSILON} to {MOST_EPSILON:g}, not "
@@ -132,6 +135,8 @@ class TrainConfig(Document):
             raise ValueError("--key and --fewest-sites need --encrypt. Add it.")
         if self.encrypt and self.method == "local":
             raise ValueError("--method local sends nothing to encrypt. Leave out --encrypt.")
+        if self.noise_test_counts and self.method == "local":
+            raise ValueError("--method local sends no counts. Leave out --noise-test-counts.")
         if not self.fair and (self.max_gap is not None or self.fair_also or self.known_group):
             raise ValueError(
                 "--max-gap, --fair-also and --known-group need a criterion. Add one, such as "

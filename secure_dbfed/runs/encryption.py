@@ -12,7 +12,12 @@ from secure_dbfed.runs.config import TrainConfig
 
 
 def encrypted_aggregation(
-    config: TrainConfig, trainer: Trainer, client_rows: Sequence[int]
+    config: TrainConfig,
+    trainer: Trainer,
+    client_rows: Sequence[int],
+    *,
+    metered: int,
+    session: str | None,
 ) -> Meter | None:
     if not config.encrypt:
         return None
@@ -29,9 +34,9 @@ def encrypted_aggregation(
         clients=len(client_rows),
         bounds={} if bound is None else dict.fromkeys(map(update_name, names), bound),
         fewest_sites=config.fewest_sites,
-        session=secrets.token_hex(16),
+        session=session or secrets.token_hex(16),
     )
-    return Meter(sealer, EncryptedAdder())
+    return Meter(sealer, EncryptedAdder(), metered)
 
 
 def encryption_section(config: TrainConfig, meter: Meter | None) -> dict[str, Any] | None:

@@ -15,6 +15,8 @@ from secure_dbfed.storage import Document, read_document, read_mapping, require_
 
 DAMAGED = "The run folder is damaged. Restore it from a copy, or train again with a new --out."
 
+COORDINATOR_RECORD = "coordinator.json"
+
 GUIDE = """\
 This folder holds one run of secure-dbfed.
 
@@ -30,6 +32,8 @@ Keep at the site:
   predictions.csv         the test rows' labels and groups
   run.json                a hash of the data, and warnings that quote cells
   checkpoint.safetensors  each client's own state
+  federation.json, checkpoint-earlier.safetensors
+                          after `secure-dbfed join`: the sites, and the round before the last
   targets.safetensors     with --fair, summed counts and the test rows' outputs and labels
   round-first.safetensors, round-last.safetensors
                           the global weights as those rounds began, for `secure-dbfed attack`
@@ -73,6 +77,8 @@ class RunFolder:
         self.first_round = path / "round-first.safetensors"
         self.last_round = path / "round-last.safetensors"
         self.audit = path / "audit.json"
+        self.membership = path / "federation.json"
+        self.earlier_checkpoint = path / "checkpoint-earlier.safetensors"
         self.model = path / "model.safetensors"
         self.predictions = path / "predictions.csv"
         self.page = path / "report.html"
@@ -80,6 +86,12 @@ class RunFolder:
 
     def ledger(self, client: int) -> Path:
         return self.path / "ledger" / f"client-{client}.json"
+
+    @property
+    def how_to_continue(self) -> str:
+        if self.membership.exists():
+            return " the same `secure-dbfed join` command that began it."
+        return f": secure-dbfed train --resume {self.path}"
 
     def require_unused(self) -> None:
         if self.manifest.exists():
@@ -93,6 +105,11 @@ class RunFolder:
     def require_existing(self) -> None:
         if not self.path.is_dir():
             raise InputError(f"There is no run folder at {self.path}. Check the path.")
+        if (self.path / COORDINATOR_RECORD).exists():
+            raise InputError(
+                f"{self.path} is a coordinator's folder, which holds no model and no report. "
+                "Use the folder that join wrote at a site."
+            )
         if not any(file.exists() for file in (self.manifest, self.report, self.config)):
             raise InputError(f"{self.path} is not a run folder. Give the folder that train wrote.")
 
@@ -105,7 +122,7 @@ class RunFolder:
         if not self.report.exists() and self.manifest.exists():
             raise InputError(
                 f"The run in {self.path} has no report.json: it has not finished. "
-                f"Continue it with: secure-dbfed train --resume {self.path}"
+                f"Continue it with{self.how_to_continue}"
             )
         report = read_mapping(self.report, DAMAGED)
         require_known_version(report, 1, str(self.report))

@@ -1,6 +1,6 @@
 """What a finished run leaves: its model, its predictions and its report."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,18 +11,20 @@ from secure_dbfed.errors import listing
 from secure_dbfed.fairness.assessment import assess, average
 from secure_dbfed.fairness.confusion import count_confusion
 from secure_dbfed.federation.site import Site
+from secure_dbfed.methods.evaluation import summed_deviation
 from secure_dbfed.methods.local import own_weights
 from secure_dbfed.models.classifier import ModelSpec
 from secure_dbfed.models.weights import set_weights
 from secure_dbfed.reporting.html import run_page
 from secure_dbfed.reporting.privacy import privacy_section, privacy_warnings
+from secure_dbfed.reporting.wording import Report
 from secure_dbfed.runs.arrays import Arrays, prefixed, write_arrays
 from secure_dbfed.runs.config import TrainConfig
 from secure_dbfed.runs.encryption import encryption_section, encryption_warnings
 from secure_dbfed.runs.folder import RunFolder
 from secure_dbfed.runs.learner import Learner
-from secure_dbfed.runs.simulation import Simulation
-from secure_dbfed.runs.targets import Kept, Scored
+from secure_dbfed.runs.sites import LocalSites
+from secure_dbfed.runs.targets import Kept, Scored, verdict_of
 from secure_dbfed.storage import to_csv, to_json, write_atomically
 
 _REPORTED_SETTINGS = {
@@ -42,17 +44,26 @@ _REPORTED_SETTINGS = {
 }
 
 
-def write_results(folder: RunFolder, simulation: Simulation, forfeited: Sequence[int]) -> None:
-    config, dataset, sites = simulation.config, simulation.dataset, simulation.sites
-    consensus, learner, test = simulation.consensus, simulation.learner, simulation.test
-    spec, trainer, ledgers = consensus.spec, learner.trainer, simulation.ledgers
+def write_results(
+    folder: RunFolder,
+    local: LocalSites,
+    forfeited: Sequence[int],
+    amend: Callable[[Report], Report] = lambda report: report,
+) -> None:
+    """`amend` adds what only a site across machines has to say."""
+    config, dataset, sites = local.config, local.dataset, local.sites
+    consensus, learner, test = local.consensus, local.learner, local.test
+    spec, trainer, ledgers, sums = consensus.spec, learner.trainer, local.ledgers, consensus.sums
+    noise = summed_deviation(sites[0], len(local.everyone)) if config.noise_test_counts else 0.0
     if spec.clients:
         model, predictions, assessment = _local_results(test, learner, sites)
     else:
         set_weights(trainer.network, consensus.weights)
         model = learner.trained_state()
-        predictions = {"prediction": np.concatenate([s.memory["test_predictions"] for s in sites])}
-        assessment = assess(consensus.sums["test_counts"], spec.vocabulary)
+        logits = torch.from_numpy(np.concatenate([site.memory["test_logits"] for site in sites]))
+        scored = Scored(logits, test.labels, test.groups)
+        predictions = {"prediction": scored.predictions(spec)}
+        assessment = assess(sums["test_counts"], spec.vocabulary, noise)
 
     engine = trainer.clipper.name if trainer.clipper else None
     warnings = [
@@ -63,12 +74,12 @@ def write_results(folder: RunFolder, simulation: Simulation, forfeited: Sequence
     ]
     fair_target = None
     if spec.rule:
-        # Site by site, as in the evaluation, so that both see the very same outputs.
-        logits = [trainer.outputs(consensus.weights, s.test.inputs) for s in sites if len(s.test)]
-        scored = Scored(torch.cat(logits), test.labels, test.groups)
         kept = Kept(consensus.fitting, scored, list(warnings))
         kept.write(folder.path)
-        fair_target, about_rule = kept.section(spec)
+        counts = sums["test_counts_before_rule"], sums["test_counts"]
+        fair_target, about_rule = kept.section(
+            spec, verdict_of(spec, *counts, spec.vocabulary, noise)
+        )
         warnings += about_rule
     warnings += assessment.pop("warnings")
     report = {
@@ -77,16 +88,16 @@ def write_results(folder: RunFolder, simulation: Simulation, forfeited: Sequence
         **describe_task(spec),
         **assessment,
         "fair_target": fair_target,
-        "privacy": privacy_section(ledgers, dataset.notices.not_covered, engine),
-        "encryption": encryption_section(config, simulation.meter),
+        "privacy": privacy_section(ledgers, dataset.notices.not_covered, engine, noise),
+        "encryption": encryption_section(config, local.meter),
         "data": {
             "name": dataset.name,
             "target": dataset.schema.target if dataset.schema else None,
             "sensitive": list(dataset.schema.sensitive) if dataset.schema else [],
-            "training_rows": sum(len(site.examples) for site in sites),
-            "test_rows": len(test),
+            "training_rows": sum(local.everyone.values()),
+            "test_rows": sum(group["rows"] for group in assessment["groups"]),
             "rows_left_out": dataset.rows_left_out,
-            "clients": [{"name": site.name, "rows": len(site.examples)} for site in sites],
+            "clients": [{"name": name, "rows": rows} for name, rows in local.everyone.items()],
         },
         "training": config.model_dump(include=_REPORTED_SETTINGS)
         | {"device": trainer.device.type, "forfeited_rounds": list(forfeited)},
@@ -94,7 +105,7 @@ def write_results(folder: RunFolder, simulation: Simulation, forfeited: Sequence
     }
     write_arrays(folder.model, model | learner.frozen_state(), spec)
     write_predictions(folder, spec, test.labels, test.groups, predictions)
-    write_report(folder, report, config)
+    write_report(folder, amend(report), config)
 
 
 def write_predictions(

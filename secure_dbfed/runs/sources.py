@@ -37,15 +37,18 @@ class Supplied:
 
 
 def load_dataset(
-    config: TrainConfig, supplied: Supplied, schema: Schema | None = None
+    config: TrainConfig, supplied: Supplied, schema: Schema | None = None, site: str | None = None
 ) -> tuple[TrainConfig, Dataset]:
-    """The rows, and the config with what they settle. `schema` replaces the config's."""
+    """The rows, and the config with what they settle. `schema` replaces the config's.
+
+    With `site`, they are that one site's part of a federation across machines.
+    """
     if schema is None and config.schema_file:
         schema = Schema.read(config.schema_file)
     if supplied.data is not None and (config.data or config.dataset):
         raise InputError("The data is given twice. Leave it out of the config, or omit data=.")
     test = config.test if supplied.test is None else supplied.test
-    split = Split(config.clients or DEFAULT_CLIENTS, config.alpha, config.seed)
+    split = Split(config.clients or DEFAULT_CLIENTS, config.alpha, config.seed, site)
     if config.dataset in (None, "adult"):
         dataset, column = _from_sources(config, supplied.data, test, schema, split)
     elif (

@@ -40,10 +40,15 @@ class Scored:
         return count_confusion(self.groups, self.labels, self.predictions(spec), names.shape)
 
     def verdict(self, spec: ModelSpec, names: Vocabulary) -> dict[str, Any]:
-        assert spec.rule is not None
         before = self.counts(spec.model_copy(update={"rule": None}), names)
-        section = judge(spec.rule.target, before, self.counts(spec, names), names)
-        return section | {"known_group": spec.known_group}
+        return verdict_of(spec, before, self.counts(spec, names), names)
+
+
+def verdict_of(
+    spec: ModelSpec, before: np.ndarray, after: np.ndarray, names: Vocabulary, noise: float = 0.0
+) -> dict[str, Any]:
+    assert spec.rule is not None
+    return judge(spec.rule.target, before, after, names, noise) | {"known_group": spec.known_group}
 
 
 @dataclass(frozen=True)
@@ -66,12 +71,14 @@ class Kept:
         scored = Scored(torch.from_numpy(test["logits"]), test["labels"], test["groups"])
         return cls(under("sums", arrays), scored, description.warnings)
 
-    def section(self, spec: ModelSpec) -> tuple[dict[str, Any], list[str]]:
-        """`fair_target` in report.json, and its warnings."""
+    def section(
+        self, spec: ModelSpec, verdict: dict[str, Any] | None = None
+    ) -> tuple[dict[str, Any], list[str]]:
+        """`fair_target` in report.json, and its warnings. Without a `verdict`, `test` gives it."""
         assert spec.rule is not None
         names, fit = spec.vocabulary, fitter_of(spec, self.sums).fit(spec.rule.target)
         apart = widest(fit.rates, names)
-        section = self.test.verdict(spec, names)
+        section = verdict or self.test.verdict(spec, names)
         section["fit"] = {
             "aimed_gap": fit.aimed_gap,
             "training_gap": apart["gap"] if apart else None,

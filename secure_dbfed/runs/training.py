@@ -9,10 +9,9 @@ from typing import Any
 from secure_dbfed.data.examples import Dataset, Notices
 from secure_dbfed.data.schema import Schema
 from secure_dbfed.errors import InputError, listing
-from secure_dbfed.models.classifier import CUSTOM, ModelSpec
+from secure_dbfed.models.classifier import CUSTOM
 from secure_dbfed.models.custom import CustomModel
 from secure_dbfed.models.devices import choose_device
-from secure_dbfed.privacy.ledger import Ledger
 from secure_dbfed.progress import showing_progress, track
 from secure_dbfed.reporting.privacy import privacy_warnings
 from secure_dbfed.runs import assembly
@@ -24,24 +23,20 @@ from secure_dbfed.runs.checkpoint import (
 )
 from secure_dbfed.runs.config import ConfigLike, TrainConfig, option, settings_of
 from secure_dbfed.runs.defaults import resolve, with_weights_named
-from secure_dbfed.runs.folder import DAMAGED, GUIDE, Manifest, RunFolder, fresh_path
+from secure_dbfed.runs.folder import DAMAGED, Manifest, RunFolder, fresh_path
+from secure_dbfed.runs.membership import membership_of
 from secure_dbfed.runs.results import write_results
 from secure_dbfed.runs.run import Run, load
+from secure_dbfed.runs.setup import first_spec, open_ledgers, set_up
 from secure_dbfed.runs.simulation import Simulation
 from secure_dbfed.runs.sources import Supplied, load_dataset
 from secure_dbfed.runs.sweep.folder import SweepFolder
-from secure_dbfed.storage import parse_document, read_document, to_json, write_atomically
+from secure_dbfed.storage import read_document
 
 _log = logging.getLogger(__name__)
 
 # They affect neither the model nor the privacy plan.
 MAY_CHANGE = {"device", "micro_batch_size", "key"}
-
-_HEAD_SHOWS_GROUPS = (
-    "Without --dp-epsilon, DBFed and --fair give away the attribute that they protect: a site's "
-    "update shows which groups it holds and in what mix, and a small batch shows each row's "
-    "group. Add --dp-epsilon, and see what leaks with: secure-dbfed attack RUN"
-)
 
 
 def train(
@@ -92,6 +87,11 @@ def resume(
     """
     folder = RunFolder(Path(path))
     manifest = folder.read_manifest()
+    if folder.membership.exists():
+        raise InputError(
+            f"{path} is one site's part of a federation, which cannot go on alone. "
+            f"Continue it with{folder.how_to_continue}"
+        )
     settled = TrainConfig(**manifest.settings)
     _require_same(settled, TrainConfig(**settings_of(folder.config)), f"{folder.config} changes")
     wanted = with_weights_named(settled.changed(**settings_of(config)))
@@ -117,30 +117,13 @@ def start(
     config = resolve(stated, client_rows, images=len(dataset.test.inputs.shape) == 3)
     simulation = Simulation(config, dataset, assembly.spec_of(config, dataset), supplied.model)
     plans = assembly.plans_of(config, client_rows)
-    if (simulation.method.slice_per_group or config.fair) and config.dp_epsilon is None:
-        dataset.notices.warnings.append(_HEAD_SHOWS_GROUPS)
-    manifest = Manifest(
-        settings=config.settings(),
-        data_fingerprint=dataset.fingerprint(),
-        data_in_python=supplied.data is not None or supplied.test is not None,
-        model=simulation.consensus.spec.model_dump(mode="json"),
-        warnings=dataset.notices.warnings,
-        private_warnings=dataset.notices.private,
-        not_covered=dataset.notices.not_covered,
-    )
     # Nothing is written until every check and every slow preparation above has passed.
     with folder.locked():
         folder.require_unused()
-        named_plans = enumerate(zip(dataset.clients, plans, strict=False))
-        simulation.guard_with([Ledger.create(folder.ledger(i), *named) for i, named in named_plans])
+        in_python = supplied.data is not None or supplied.test is not None
+        set_up(folder, simulation, plans, data_in_python=in_python)
         for warning in privacy_warnings(simulation.ledgers, ()):  # while Ctrl-C still helps
             _log.warning("%s", warning)
-        save_checkpoint(folder.checkpoint, simulation.sites, NOT_STARTED)
-        write_atomically(folder.path / "README.txt", GUIDE)
-        write_atomically(folder.config, config.to_toml())
-        if dataset.schema:
-            write_atomically(folder.schema, dataset.schema.to_toml())
-        write_atomically(folder.manifest, to_json(manifest.model_dump()))
         before_spending()
         _run(folder, simulation, NOT_STARTED, [])
 
@@ -157,7 +140,8 @@ def reload_dataset(
     if manifest.data_in_python and supplied.data is None and supplied.test is None:
         raise InputError("This run's data was given in Python. Pass the same data= there again.")
     schema = read_document(folder.schema, Schema, DAMAGED) if folder.schema.exists() else None
-    _, dataset = load_dataset(config, supplied, schema)
+    member = membership_of(folder)
+    _, dataset = load_dataset(config, supplied, schema, site=member.site if member else None)
     if dataset.fingerprint() != manifest.data_fingerprint:
         raise InputError(
             f"The data or the schema has changed since the run in {folder.path} began. "
@@ -175,13 +159,8 @@ def continue_on(
     model: CustomModel | None,
 ) -> None:
     """Go on from the checkpoint, with the rows that the run began with."""
-    private = config.dp_epsilon is not None
-    ledgers = [Ledger(folder.ledger(i)) for i in range(len(dataset.clients)) if private]
-    spec = parse_document(manifest.model, ModelSpec, str(folder.manifest), DAMAGED)
-    for ledger, (name, rows) in zip(ledgers, dataset.clients.items(), strict=False):
-        if ledger.client != name or not assembly.follows(ledger.plan, config, len(rows)):
-            raise InputError(f"The ledger of {name} belongs to another plan. {DAMAGED}")
-    simulation = Simulation(config, dataset, spec, model)
+    ledgers = open_ledgers(folder, config, dataset)
+    simulation = Simulation(config, dataset, first_spec(folder, manifest), model)
     simulation.guard_with(ledgers)
     checkpoint = restore_checkpoint(folder.checkpoint, simulation.sites)
     # A round that any client paid for may have been seen, so it is never run again.
@@ -199,8 +178,7 @@ def _run(
     folder: RunFolder, simulation: Simulation, finished: int, forfeited: Sequence[int]
 ) -> None:
     method, sites = simulation.method, simulation.sites
-    rounds = simulation.learner.trainer.schedule.rounds
-    remaining = [r for r in range(max(finished, 0) + 1, rounds + 1) if r not in forfeited]
+    rounds, remaining = simulation.rounds, simulation.remaining_rounds(finished, forfeited)
     simulation.keep_meter_in_checkpoints()
     try:
         if finished == NOT_STARTED:

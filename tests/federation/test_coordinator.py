@@ -5,7 +5,8 @@ from torch import nn
 from secure_dbfed import SecureDbfedError
 from secure_dbfed.aggregation.plain import PlainAdder
 from secure_dbfed.federation.coordinator import Coordinator
-from secure_dbfed.federation.site import Site, Step
+from secure_dbfed.federation.site import Site
+from secure_dbfed.federation.step import Step
 from tests.methods.reference import federated, weights
 from tests.samples import triple
 

@@ -64,8 +64,8 @@ PHASES = {
     "just-after-a-charge": ((ledger.Ledger, "charge_training", 3, True), [2]),
     "between-steps": ((guard, "poisson_sample", 8), [2]),
     "between-clients": ((ledger.Ledger, "charge_training", 4), [2]),
-    "before-the-checkpoint": ((training, "save_checkpoint", 4), [2]),
-    "after-the-checkpoint": ((training, "save_checkpoint", 4, True), []),
+    "before-the-checkpoint": ((training, "save_checkpoint", 3), [2]),
+    "after-the-checkpoint": ((training, "save_checkpoint", 3, True), []),
     "first-round": ((guard, "poisson_sample", 2), [1]),
     "last-round": ((guard, "poisson_sample", 18), [3]),
     "before-the-report": ((training, "write_results", 1), []),
@@ -101,7 +101,7 @@ def test_a_histogram_sent_before_an_interruption_is_not_drawn_again(tmp_path, me
 
 
 def test_interrupting_every_round_never_buys_another(tmp_path, steps_taken):
-    path = stopped_run(tmp_path / "run", training, "save_checkpoint", 3)
+    path = stopped_run(tmp_path / "run", training, "save_checkpoint", 2)
     for _ in range(2):
         with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
             interrupt(patch, training, "save_checkpoint", 1)
@@ -115,7 +115,7 @@ def test_interrupting_every_round_never_buys_another(tmp_path, steps_taken):
 @pytest.fixture
 def stopped(tmp_path):
     """Stopped after round 2, with `early` beside it: a copy from after round 1."""
-    path = stopped_run(tmp_path / "run", training, "save_checkpoint", 3, True)
+    path = stopped_run(tmp_path / "run", training, "save_checkpoint", 2, True)
     shutil.copytree(path, tmp_path / "early")
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
         interrupt(patch, training, "save_checkpoint", 1, True)
@@ -173,7 +173,7 @@ def test_another_clients_ledger_refuses(stopped):
 
 
 def test_the_ledgers_of_a_run_with_other_noise_refuse(stopped, tmp_path):
-    other = stopped_run(tmp_path / "other", training, "save_checkpoint", 4, True, rounds=6)
+    other = stopped_run(tmp_path / "other", training, "save_checkpoint", 3, True, rounds=6)
     shutil.copytree(other / "ledger", stopped / "ledger", dirs_exist_ok=True)
     assert_refused(stopped, "another plan")
 

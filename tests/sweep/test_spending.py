@@ -5,7 +5,7 @@ import shutil
 import pytest
 from opacus.accountants import PRVAccountant
 
-from secure_dbfed.runs import training
+from secure_dbfed.runs import setup, training
 from secure_dbfed.runs.simulation import Simulation
 from secure_dbfed.runs.sweep import results
 from tests.cli.calling import call, document
@@ -130,7 +130,7 @@ def test_a_crash_in_the_set_up_spent_nothing_so_the_run_starts_again(private, tm
         raise KeyboardInterrupt
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(training, "save_checkpoint", crash)
+        patch.setattr(setup, "save_checkpoint", crash)
         assert call(*private).exit_code == 130
     assert ledgers(tmp_path / "sweep")
     report = document("sweep", "--resume", tmp_path / "sweep")

@@ -171,9 +171,7 @@ def _federate(
     held = np.flatnonzero(images.usable & (images.tables == len(sites)))
     kept = _without_test_images(images, parts, kept, held, notices)
     examples, units = images.examples(kept), images.units(kept)
-    for codes, what in ((examples.labels, "value of the target"), (examples.groups, "group")):
-        if codes.min() == codes.max():
-            raise InputError(f"The rows hold only one {what}. Check the column and its --bins.")
+    split.require_variety(examples.labels, examples.groups)
     if repeats := len(units) - len(np.unique(units)):
         notices.private.append(
             f"{repeats:,} rows repeat another row's image. Copies stay on one side of the split, "

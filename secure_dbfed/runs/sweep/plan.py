@@ -47,6 +47,8 @@ class SweepPlan:
         rest = {name: value for name, value in settings.items() if value is not None}
         if rest.pop("fair_also", None):
             raise InputError("A sweep takes no fair_also. Repeat --fair and --max-gap instead.")
+        if rest.get("noise_test_counts"):
+            raise InputError("A sweep compares exact test counts. Leave out noise_test_counts.")
         if not rest.keys() & {"method", "dp_epsilon", "fair", "max_gap"}:
             rest["max_gap"] = _TOUR_GAPS
         self.methods = _checked("method", rest.pop("method", _METHODS))

@@ -1,0 +1,70 @@
+"""`secure-dbfed join`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from secure_dbfed.cli import options
+from secure_dbfed.cli.deploying import KitPath, narrating, require_flare
+from secure_dbfed.cli.options import described
+from secure_dbfed.cli.output import show, tell, warn
+
+_NOT_SETTINGS = {"kit", "policy", "weights", "wait", "out", "as_json"}
+
+
+def join(
+    kit: KitPath,
+    data: Annotated[Path, typer.Option(help="This site's table.")],
+    schema: Annotated[Path, typer.Option(help="The schema that all parties agreed on.")],
+    policy: Annotated[Path, typer.Option(help="A TOML file of what this site accepts.")],
+    key: Annotated[Path | None, typer.Option(help="The sites' key, from keygen.")] = None,
+    test: Annotated[Path | None, typer.Option(help="Test rows. Default: hold out 20%.")] = None,
+    image_column: Annotated[
+        str | None, described("Reading", "The column of image paths. Default: by file endings.")
+    ] = None,
+    columns: options.Columns = None,
+    missing: options.Missing = None,
+    encoding: options.Encoding = None,
+    decimal: options.Decimal = None,
+    sheet: options.Sheet = None,
+    weights: Annotated[
+        Path | None, typer.Option(help="A local copy of the ImageNet weights, if a run uses them.")
+    ] = None,
+    micro_batch_size: Annotated[
+        int | None, typer.Option(help="Rows clipped at once under DP; lower it to save memory.")
+    ] = None,
+    device: options.Device = None,
+    wait: Annotated[
+        int, typer.Option(min=1, metavar="SECONDS", help="How long the coordinator may be away.")
+    ] = 600,
+    out: Annotated[Path | None, typer.Option(help="The run folder. Default: under runs/.")] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Take part in a federation as a site, on your own terms, to the end of one run."""
+    own = options.stated({n: v for n, v in locals().items() if n not in _NOT_SETTINGS})
+    require_flare()
+    from secure_dbfed.deploy import joining
+    from secure_dbfed.deploy.holdings import inspect
+    from secure_dbfed.deploy.kit import Kit
+    from secure_dbfed.deploy.policy import Policy
+    from secure_dbfed.reporting.terminal import show_report
+    from secure_dbfed.runs.folder import RunFolder
+
+    site, rules = Kit.read(kit, "site"), Policy.read(policy)
+    site.require_outside(data, test, schema, policy, key, rules.ledger, out or Path("runs"))
+    holdings = inspect(
+        site.card.name, own | ({"pretrained": weights} if weights else {}), rules, out
+    )
+    if not rules.needs_privacy:
+        warn([f"{policy} sets no ε, so this site accepts runs that can reveal its rows."])
+    if lifetime := rules.lifetime:
+        if not lifetime.path.exists():
+            warn([f"{lifetime.path} is new. If this site has spent budget before, restore it now."])
+        tell(f"{lifetime.share_used():.0%} of the lifetime ε of {lifetime.epsilon:g} is used.")
+    with narrating("The same join command continues the run.") as narrate:
+        folder = joining.join(site, holdings, wait, narrate)
+    report = RunFolder(folder).read_report()
+    show(report, as_json, show_report)
+    warn(report["warnings"])
+    tell(f"Saved in {folder}")

@@ -1,0 +1,83 @@
+"""`secure-dbfed serve`."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from secure_dbfed.cli import options, training_options
+from secure_dbfed.cli.deploying import KitPath, narrating, require_flare
+from secure_dbfed.cli.options import described
+from secure_dbfed.cli.output import show, tell
+from secure_dbfed.errors import InputError, SecureDbfedError
+
+_NOT_SETTINGS = {"kit", "config", "site", "wait", "step_timeout", "resume", "out", "as_json"}
+
+
+def serve(
+    kit: KitPath,
+    config: Annotated[
+        Path | None, typer.Option(help="A TOML file as for train; options override it.")
+    ] = None,
+    schema: Annotated[Path | None, typer.Option(help="The schema that every site has.")] = None,
+    site: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Who takes part. Default: all.")
+    ] = None,
+    dp_epsilon: training_options.Epsilon = None,
+    dp_delta: training_options.Delta = None,
+    noise_test_counts: Annotated[
+        bool | None, described("Privacy", "Cover the test rows' metrics by ε. Default: on.")
+    ] = None,
+    encrypt: training_options.Encrypt = None,
+    fair: training_options.Fair = None,
+    max_gap: training_options.MaxGap = None,
+    method: Annotated[
+        Literal["dbfed", "fedavg", "fairfed"] | None, described("Training", "Default: dbfed.")
+    ] = None,
+    rounds: training_options.Rounds = None,
+    seed: training_options.Seed = None,
+    wait: Annotated[
+        int, typer.Option(min=1, metavar="SECONDS", help="How long a site may be away.")
+    ] = 600,
+    step_timeout: Annotated[
+        int, typer.Option(min=1, metavar="SECONDS", help="How long a site may take for a round.")
+    ] = 3600,
+    resume: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Continue the run in this folder.")
+    ] = None,
+    out: Annotated[Path | None, typer.Option(help="A folder. Default: under runs/.")] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Coordinate a federation across machines, to the end of one run."""
+    given = options.stated({n: v for n, v in locals().items() if n not in _NOT_SETTINGS})
+    require_flare()
+    from secure_dbfed.deploy import serving
+    from secure_dbfed.deploy.kit import COORDINATOR, Kit
+    from secure_dbfed.deploy.record import Record, offer_of, record_for
+    from secure_dbfed.reporting.federation import show_outcome
+    from secure_dbfed.runs.config import settings_of
+
+    own = Kit.read(kit, COORDINATOR)
+    if resume is None:
+        offer = offer_of(settings_of(config) | given, own.card.sites, site or ())
+        folder = out or Path("runs", f"{offer.run}-{COORDINATOR}")
+        record = record_for(offer, folder)
+    elif given or config or site or (out and out.resolve() != resume.resolve()):
+        raise InputError("A resumed run keeps its plan and its folder. Give --resume and --kit.")
+    else:
+        folder, record = resume, Record.read(resume)
+
+    result = record.result
+    again = f"Continue with: secure-dbfed serve --kit {kit} --resume {folder}"
+    if result:
+        tell(f"The run in {folder} had already finished. Nothing more was spent.")
+    else:
+        try:
+            with narrating(again) as narrate:
+                result = serving.serve(own, record, folder, wait, step_timeout, narrate)
+        except InputError:
+            raise
+        except SecureDbfedError as error:
+            raise SecureDbfedError(f"{error} {again}") from error
+    show(result, as_json, show_outcome)
+    tell(f"Saved in {folder}")

@@ -1,0 +1,1 @@
+"""A federation across machines. Only `flare` knows the transport."""

@@ -1,0 +1,1 @@
+"""NVIDIA FLARE as the transport. Some of this is its private API, hence the exact pin."""

@@ -1,0 +1,80 @@
+"""The class that the job names at the coordinator: the conductor, with FLARE as its line."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from nvflare.apis.controller_spec import Task, TaskCompletionStatus
+from nvflare.apis.fl_constant import ReturnCode
+from nvflare.apis.impl.controller import Controller
+from nvflare.apis.shareable import Shareable
+
+from secure_dbfed.deploy.conductor import Brief, SilenceError, conduct
+from secure_dbfed.deploy.events import Event, EventFile
+from secure_dbfed.deploy.flare.job import POLL_SECONDS, TASK
+from secure_dbfed.deploy.flare.workspace import BRIEF, EVENTS
+from secure_dbfed.deploy.messages import Message
+from secure_dbfed.errors import SecureDbfedError, listing
+
+_BRIEF_SECONDS = 10
+
+
+class _JobLostError(SilenceError):
+    """The job ended under the run, which a new job can take up."""
+
+
+@dataclass(frozen=True)
+class _FlareLine:
+    controller: Any
+    brief: Brief
+    fl_ctx: Any
+    abort_signal: Any
+
+    def broadcast(self, request: Message, *, briefly: bool = False) -> dict[str, Message]:
+        sites = list(self.brief.offer.sites)
+        seconds = _BRIEF_SECONDS if briefly else self.brief.step_seconds
+        replies: dict[str, Message] = {}
+
+        def keep(client_task: Any, fl_ctx: Any) -> None:
+            result, client_task.result = client_task.result, None  # FLARE keeps old tasks a while
+            if result.get_return_code() == ReturnCode.OK:
+                replies[client_task.client.name] = Message(result["head"], result["body"])
+
+        task = Task(TASK, Shareable(request._asdict()), timeout=seconds, result_received_cb=keep)
+        self.controller.broadcast_and_wait(
+            task, self.fl_ctx, sites, len(sites), 0, self.abort_signal
+        )
+        task.data.clear()
+        if silent := [site for site in sites if site not in replies]:
+            if task.completion_status != TaskCompletionStatus.TIMEOUT:
+                raise _JobLostError(f"{listing(silent)} left the job")
+            raise SilenceError(
+                f"{listing(silent)} did not answer within {seconds} s. If a round takes longer "
+                "there, raise --step-timeout."
+            )
+        return {site: replies.pop(site) for site in sites}
+
+
+class RunController(Controller):  # type: ignore[misc]
+    def __init__(self) -> None:
+        super().__init__(task_check_period=POLL_SECONDS)
+
+    def start_controller(self, fl_ctx: Any) -> None:
+        pass
+
+    def stop_controller(self, fl_ctx: Any) -> None:
+        pass
+
+    def control_flow(self, abort_signal: Any, fl_ctx: Any) -> None:
+        def tell(event: Event) -> None:
+            EventFile(EVENTS).tell(event.model_copy(update={"job": fl_ctx.get_job_id()}))
+
+        brief = Brief.model_validate_json(BRIEF.read_bytes())
+        tell(Event(kind="started"))
+        try:
+            conduct(_FlareLine(self, brief, fl_ctx, abort_signal), brief.offer, tell)
+        except _JobLostError as error:
+            tell(Event(kind="broken", text=str(error)))
+        except Exception as error:
+            if not isinstance(error, SecureDbfedError):
+                self.logger.exception("The run failed")
+            tell(Event.of_failure(error))

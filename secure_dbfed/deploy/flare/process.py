@@ -1,0 +1,70 @@
+"""Starting and ending FLARE's processes. Run as a module, this is each one's entry point."""
+
+import os
+import runpy
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from secure_dbfed.deploy.kit import Kit
+
+_APPS = "nvflare.private.fed.app"
+SERVER, SITE = f"{_APPS}.server.server_train", f"{_APPS}.client.client_train"
+
+
+def command(module: str, *arguments: str) -> list[str]:
+    """-P keeps the workspace, in which FLARE unpacks jobs, off the import path."""
+    return [sys.executable, "-P", "-m", __name__, str(os.getpid()), module, *arguments]
+
+
+@contextmanager
+def running(kit: "Kit") -> Iterator[subprocess.Popen[bytes]]:
+    """The party's FLARE process, on the workspace that was prepared for it."""
+    options = ["--set", "secure_train=true", "org=federation", "config_folder=config"]
+    module, start = SERVER, "fed_server.json"
+    if kit.card.role == "site":
+        module, start, options = SITE, "fed_client.json", [*options, f"uid={kit.card.name}"]
+    kit.log.touch(mode=0o600)
+    with kit.log.open("ab") as log:
+        process = subprocess.Popen(
+            command(module, "-m", str(kit.work), "-s", start, *options),
+            cwd=kit.work,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            # FLARE then reports an exception's type alone. Few arenas keep big messages compact.
+            env={"MALLOC_ARENA_MAX": "2"} | os.environ | {"NVFLARE_SECURE_LOGGING": "true"},
+            start_new_session=True,
+        )
+    try:
+        yield process
+    finally:
+        process.kill()  # all that must last is written atomically, by a job that follows its parent
+        process.wait()
+
+
+def _end_with(parent: int) -> None:
+    """A command that is killed outright must leave no server or site behind."""
+    while os.getppid() == parent:
+        time.sleep(0.1)
+    os._exit(1)
+
+
+def _main() -> None:
+    parent, module, *arguments = sys.argv[1:]
+    threading.Thread(target=_end_with, args=(int(parent),), daemon=True).start()
+    if module.startswith(f"{_APPS}.client."):
+        from secure_dbfed.deploy.flare.hardening import harden
+
+        harden()
+    sys.argv[1:] = arguments
+    runpy.run_module(module, run_name="__main__", alter_sys=True)
+
+
+if __name__ == "__main__":
+    _main()

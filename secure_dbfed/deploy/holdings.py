@@ -1,0 +1,73 @@
+"""What a site brings to a federation. The coordinator has no say in any of it."""
+
+from pathlib import Path
+from typing import Any
+
+from secure_dbfed.data.reading import ReadOptions, read_table
+from secure_dbfed.data.schema import Schema
+from secure_dbfed.deploy.policy import Policy
+from secure_dbfed.deploy.terms import read_agreed_schema
+from secure_dbfed.errors import InputError, listing
+from secure_dbfed.runs.config import TrainConfig
+from secure_dbfed.runs.folder import RunFolder
+from secure_dbfed.storage import Document
+
+
+class Holdings(Document):
+    site: str
+    own: dict[str, Any]  # settings of a config: the data, how to read it, the key and the device
+    agreed_schema: Schema
+    policy: Policy
+    table_rows: int
+    out: Path  # the run folder, or with `named_by_run` the folder that holds it
+    named_by_run: bool
+
+    def folder(self, run: str) -> RunFolder:
+        return RunFolder(self.out / f"{run}-{self.site}" if self.named_by_run else self.out)
+
+    def config(self, shared: dict[str, Any]) -> TrainConfig:
+        """The coordinator's settings, on this site's data."""
+        own = dict(self.own)
+        if not shared.get("encrypt"):
+            own.pop("key", None)
+        if not shared.get("pretrained"):
+            own.pop("pretrained", None)
+        return TrainConfig(**shared | own)
+
+
+def inspect(site: str, own: dict[str, Any], policy: Policy, out: Path | None) -> Holdings:
+    """Find what can be found before the other sites are kept waiting."""
+    config = TrainConfig(**own, encrypt="key" in own)
+    assert config.schema_file is not None
+    schema = read_agreed_schema(config.schema_file)
+    if config.key:
+        from secure_dbfed.aggregation.keys import Key
+
+        Key.read(config.key)
+    elif policy.require_encryption:
+        raise InputError("The policy requires encryption, so give the sites' key with --key.")
+    if policy.ledger and not policy.ledger.parent.is_dir():
+        raise InputError(f"The folder of the ledger {policy.ledger} does not exist. Create it.")
+    options = ReadOptions(
+        config.encoding, config.decimal, config.sheet, config.columns or schema.names
+    )
+    tables = [read_table(path, options) for path in (*config.data, config.test) if path]
+    used = [column.name for column in schema.columns if column.type != "ignore"]
+    for table in tables:
+        if lacking := [name for name in used if name not in table]:
+            raise InputError(
+                f"{table.name} lacks {listing(lacking)}, which the schema has. "
+                f"It has {listing(table.header.values(), 20)}. Rename its columns."
+            )
+    if out is not None and not RunFolder(out).membership.exists():
+        RunFolder(out).require_unused()
+    stated = config.settings()
+    return Holdings(
+        site=site,
+        own={name: stated[name] for name in own},
+        agreed_schema=schema,
+        policy=policy,
+        table_rows=len(tables[0]),
+        out=(out or Path("runs")).absolute(),
+        named_by_run=out is None,
+    )

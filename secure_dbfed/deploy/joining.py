@@ -1,0 +1,96 @@
+"""Keep a site connected until its run ends, through restarts of the coordinator."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from secure_dbfed.deploy.events import Event
+from secure_dbfed.deploy.flare import process, workspace
+from secure_dbfed.deploy.holdings import Holdings
+from secure_dbfed.deploy.kit import Kit
+from secure_dbfed.errors import SecureDbfedError
+
+_LOOK_SECONDS, _PROBE_SECONDS = 0.1, 1.0
+_ADMISSION_SECONDS = 90
+_FAREWELL_SECONDS = 15
+_FRUITLESS_STARTS = 3
+
+
+def join(kit: Kit, holdings: Holdings, wait: int, tell: Callable[[Event], None]) -> Path:
+    """The finished run's folder. `wait` is how long the coordinator may be away."""
+    with kit.locked():
+        return _Attendance(kit, holdings, wait, tell).run()
+
+
+@dataclass
+class _Attendance:
+    kit: Kit
+    holdings: Holdings
+    wait: int
+    tell: Callable[[Event], None]
+    finished: Path | None = None
+    fruitless: int = 0
+
+    def run(self) -> Path:
+        while self._await_coordinator():
+            self.fruitless += 1
+            if self.fruitless > _FRUITLESS_STARTS:
+                raise SecureDbfedError(
+                    f"The coordinator at {self.kit.address} answers, but FLARE could not connect "
+                    f"{self.kit.card.name} to it. See {self.kit.log}."
+                )
+            ending = self._attend()
+            if ending and ending.kind == "failed":
+                raise ending.error()
+            if ending and not self.finished:
+                raise SecureDbfedError(f"The coordinator stopped the run. {ending.text}")
+            if ending:
+                break
+        assert self.finished is not None
+        return self.finished
+
+    def _await_coordinator(self) -> bool:
+        """False if it stays away, and this site needs it no more."""
+        deadline, told = time.monotonic() + self.wait, False
+        while cause := self.kit.why_unreachable():
+            where = f"the coordinator at {self.kit.address} ({cause})"
+            if time.monotonic() > deadline:
+                if self.finished:
+                    return False
+                raise SecureDbfedError(
+                    f"Could not reach {where} within {self.wait} s. Check that serve runs and that "
+                    "its port is open. The same join command continues an unfinished run."
+                )
+            if not told:
+                self.tell(Event(kind="note", text=f"Waiting up to {self.wait} s for {where}."))
+            told = True
+            time.sleep(0.5)
+        return True
+
+    def _attend(self) -> Event | None:
+        """The event that ends the run, or None if FLARE must be started again."""
+        workspace.prepare_site(self.kit, self.holdings)
+        events, ending = workspace.events_of(self.kit), None
+        with process.running(self.kit) as flare:
+            probed, misses = time.monotonic(), 0
+            deadline: float | None = probed + _ADMISSION_SECONDS
+            while True:
+                for event in events.news():
+                    if event.kind == "connected":
+                        deadline, self.fruitless = None, 0
+                        self.tell(Event(kind="note", text="Connected. Waiting for the run."))
+                    elif event.kind == "finished":
+                        self.finished = Path(event.text)
+                    elif event.kind in ("failed", "dismissed") and not ending:
+                        # The site's last answer is still on its way.
+                        ending, deadline = event, time.monotonic() + _FAREWELL_SECONDS
+                    elif event.kind == "ended" and ending:
+                        deadline = time.monotonic() + 3
+                    self.tell(event)
+                now = time.monotonic()
+                if flare.poll() is not None or (deadline and now > deadline) or misses > 1:
+                    return ending
+                if now - probed > _PROBE_SECONDS:
+                    probed, misses = now, misses + 1 if self.kit.why_unreachable() else 0
+                time.sleep(_LOOK_SECONDS)

@@ -1,0 +1,134 @@
+"""All that passes between the coordinator and a site: a JSON head, and arrays as safetensors.
+
+A run is Offer, Prepare, Begin, a Turn for each half of each sum, Account, Finish and Dismiss.
+"""
+
+import json
+from importlib.metadata import version
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
+
+import numpy as np
+from pydantic import Field
+from safetensors.numpy import load, save
+
+from secure_dbfed.aggregation.base import Payload
+from secure_dbfed.data.schema import Schema
+from secure_dbfed.privacy.release import Release
+from secure_dbfed.storage import Document
+
+# Sites must agree on every default and every method, so releases do not mix.
+VERSION = version("secure-dbfed")
+
+NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_-]{0,47}$"
+Name = Annotated[str, Field(pattern=NAME_PATTERN)]
+
+
+class Offer(Document):
+    run: Name
+    sites: tuple[Name, ...]
+    settings: dict[str, Any]
+    agreed_schema: Schema
+
+
+class Standing(Document):
+    """A site's answer to an offer that its policy allows."""
+
+    rows: int = Field(gt=0)  # for training
+    table_rows: int = Field(gt=0)
+    key_fingerprint: str | None
+    nonce: str
+
+
+class Prepare(Document):
+    standings: dict[Name, Standing]
+
+
+class Readiness(Document):
+    settings: dict[str, Any]  # with every default filled in
+    model: dict[str, Any]
+    first_weights: tuple[float, ...]  # the size of each, which the seed decides
+    checkpoints: tuple[int, ...]  # the rounds after which the site can go on
+    paid: tuple[int, ...]  # the rounds that its ledger has been charged for
+
+
+class Begin(Document):
+    after_round: int
+    forfeited: tuple[int, ...]
+
+
+class Programme(Document):
+    rounds: int
+    forfeited: tuple[int, ...]
+    sums: tuple[tuple[str, int], ...]  # exchange and round, in order
+
+
+class Turn(Document):
+    exchange: str
+    round: int
+    phase: Literal["send", "receive"]
+
+
+class Account(Document):
+    pass
+
+
+class Spending(Document):
+    """One entry of `privacy.clients` in a report. It follows from the plan, not from the rows."""
+
+    name: Name
+    epsilon: float | None = None
+    releases: tuple[Release, ...] = ()
+
+
+class Finish(Document):
+    spending: tuple[Spending, ...]
+
+
+class Outcome(Document):
+    """Empty under encryption. Otherwise it follows from sums that the coordinator has seen."""
+
+    metrics: dict[str, Any] | None
+
+
+class Dismiss(Document):
+    reason: str | None = None  # why the run stops early
+
+
+class Done(Document):
+    pass
+
+
+class Refusal(Document):
+    reason: str  # never quotes a cell, a path or an exception
+    by_choice: bool = False  # the site would not, as against could not
+
+
+_REQUESTS = Offer, Prepare, Begin, Turn, Account, Finish, Dismiss
+_REPLIES = Standing, Readiness, Programme, Spending, Outcome, Done, Refusal
+_KINDS: dict[str, type[Document]] = {kind.__name__: kind for kind in (*_REQUESTS, *_REPLIES)}
+R = TypeVar("R", bound=Document)
+
+
+class OtherVersionError(Exception):
+    """Its argument is the sender's version."""
+
+
+class Message(NamedTuple):
+    head: str
+    body: bytes = b""
+
+    @classmethod
+    def of(cls, content: Document, payload: Payload | None = None) -> "Message":
+        kind, fields = type(content).__name__, content.model_dump(mode="json")
+        head = json.dumps({"version": VERSION, "kind": kind, "content": fields})
+        dense = {name: np.asarray(values, order="C") for name, values in (payload or {}).items()}
+        return cls(head, save(dense) if dense else b"")
+
+    def content(self) -> Document:
+        head = json.loads(self.head)
+        if head["version"] != VERSION:
+            raise OtherVersionError(str(head["version"])[:40])
+        return _KINDS[head["kind"]].model_validate(head["content"])
+
+    def payload(self) -> Payload:
+        return load(self.body) if self.body else {}

@@ -1,0 +1,179 @@
+"""A site's side of the conversation. It checks every request, and tells no more than it must."""
+
+import hashlib
+import logging
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from secure_dbfed.aggregation.integrity import IntegrityError
+from secure_dbfed.aggregation.keys import Key
+from secure_dbfed.data.encoding import with_knots
+from secure_dbfed.data.examples import Dataset
+from secure_dbfed.data.tabular import default_knots
+from secure_dbfed.deploy import messages
+from secure_dbfed.deploy.events import Event
+from secure_dbfed.deploy.holdings import Holdings
+from secure_dbfed.deploy.messages import (
+    Account,
+    Begin,
+    Dismiss,
+    Done,
+    Finish,
+    Message,
+    Offer,
+    OtherVersionError,
+    Prepare,
+    Readiness,
+    Refusal,
+    Standing,
+    Turn,
+)
+from secure_dbfed.deploy.policy import RefusedError
+from secure_dbfed.deploy.site_run import SiteRun
+from secure_dbfed.deploy.terms import SHARED, schema_differences
+from secure_dbfed.errors import SecureDbfedError, listing
+from secure_dbfed.federation.step import Step
+from secure_dbfed.runs.config import TrainConfig
+from secure_dbfed.runs.defaults import resolve
+from secure_dbfed.runs.sites import Federated
+from secure_dbfed.runs.sources import Supplied, load_dataset
+
+_log = logging.getLogger(__name__)
+
+_KEPT_HERE = "The cause is shown at the site, and does not leave it."
+_WHILE = {
+    "Offer": f"It could not read its data, key or run folder. {_KEPT_HERE}",
+    "Turn": f"Its training failed, as it does when the learning rate is too high. {_KEPT_HERE}",
+}
+
+
+@dataclass(frozen=True)
+class _Accepted:
+    offer: Offer
+    config: TrainConfig
+    dataset: Dataset
+    standing: Standing
+
+
+class Participant:
+    """One attempt at one run. After a refusal it answers nothing more."""
+
+    def __init__(self, holdings: Holdings, tell: Callable[[Event], None]) -> None:
+        self._holdings, self._tell = holdings, tell
+        self._accepted: _Accepted | None = None
+        self._run: SiteRun | None = None
+        self._last: tuple[str, Message] | None = None
+        self._ended = False
+
+    def answer(self, request: Message) -> Message:
+        if self._last and self._last[0] == request.head:  # a request may be delivered twice
+            return self._last[1]
+        if self._ended:
+            return Message.of(Refusal(reason="It has left the run."))
+        kind = ""
+        try:
+            content = request.content()
+            kind = type(content).__name__
+            reply = self._handle(content, request)
+        except Exception as error:
+            reply = self._refuse(error, kind)
+        self._last = request.head, reply
+        return reply
+
+    def close(self) -> None:
+        self._ended = True
+        if self._run:
+            self._run.close()
+
+    def _handle(self, content: object, request: Message) -> Message:
+        accepted, run = self._accepted, self._run
+        match content:
+            case Offer() if not accepted:
+                return Message.of(self._consider(content))
+            case Prepare() if accepted and not run:
+                return Message.of(self._prepare(accepted, content, request.head))
+            case Begin() if run:
+                return Message.of(run.begin(content))
+            case Turn() if run:
+                return Message.of(Done(), run.take(Step(**content.model_dump()), request.payload()))
+            case Account() if run:
+                return Message.of(run.spending())
+            case Finish() if run:
+                return Message.of(run.finish(content))
+            case Dismiss():
+                self.close()
+                self._tell(Event(kind="dismissed", text=(content.reason or "")[:2000]))
+                return Message.of(Done())
+        raise RefusedError("The coordinator's request came out of order.")
+
+    def _consider(self, offer: Offer) -> Standing:
+        holdings = self._holdings
+        if unknown := offer.settings.keys() - SHARED:
+            raise RefusedError(f"A coordinator may not set {listing(sorted(unknown))}.")
+        if not isinstance(offer.settings.get("pretrained", False), bool):
+            raise RefusedError("A coordinator may not name a file or a hub for the weights.")
+        if holdings.site not in offer.sites or len(set(offer.sites)) < len(offer.sites):
+            raise RefusedError("The run's list of sites lacks this one, or has one twice.")
+        config = holdings.config(offer.settings)
+        holdings.policy.check(config, len(offer.sites))
+        if found := schema_differences(offer.agreed_schema, holdings.agreed_schema):
+            self._tell(Event(kind="warning", text=f"The schemas differ in {listing(found)}."))
+            raise RefusedError(
+                "The site's schema differs from the coordinator's. Give every party the same file."
+            )
+        if config.encrypt and not config.key:
+            raise RefusedError("The run is encrypted, and the site has no key. Join with --key.")
+        fingerprint = Key.read(config.key).fingerprint if config.key else None
+        config, dataset = load_dataset(config, Supplied(), holdings.agreed_schema, holdings.site)
+        for warning in dataset.notices.private:
+            self._tell(Event(kind="warning", text=warning))
+        standing = Standing(
+            rows=len(dataset.clients[holdings.site]),
+            table_rows=holdings.table_rows,
+            key_fingerprint=fingerprint,
+            nonce=secrets.token_hex(16),
+        )
+        self._accepted = _Accepted(offer, config, dataset, standing)
+        return standing
+
+    def _prepare(self, accepted: _Accepted, request: Prepare, head: str) -> Readiness:
+        holdings, standings, own = self._holdings, request.standings, accepted.standing
+        if tuple(standings) != accepted.offer.sites or standings[holdings.site] != own:
+            raise RefusedError("The coordinator changed the list of sites, or this site's answer.")
+        if others := [n for n, s in standings.items() if s.key_fingerprint != own.key_fingerprint]:
+            raise RefusedError(
+                f"The site's key ({own.key_fingerprint}) is not that of {listing(others)}. "
+                "One site makes the key, and passes it to all others."
+            )
+        rows = {name: standing.rows for name, standing in standings.items()}
+        images = accepted.config.image_column is not None
+        config = resolve(accepted.config, list(rows.values()), images=images)
+        holdings.policy.check(config, len(rows))
+        dataset = accepted.dataset
+        if not images:  # as fine a curve for each number as all the sites' rows together allow
+            total = sum(standing.table_rows for standing in standings.values())
+            schema = with_knots(holdings.agreed_schema, default_knots(total))
+            if dataset.schema is None or schema.inputs != dataset.schema.inputs:
+                _, dataset = load_dataset(config, Supplied(), schema, holdings.site)
+        # It holds this site's nonce, so no sum of an earlier attempt can pass for one of this.
+        session = hashlib.sha256((accepted.offer.model_dump_json() + head).encode()).hexdigest()
+        federated = Federated(rows, session)
+        self._run = SiteRun(holdings, accepted.offer.run, config, dataset, federated, self._tell)
+        return self._run.prepare()
+
+    def _refuse(self, error: Exception, kind: str) -> Message:
+        if isinstance(error, OtherVersionError):
+            error = RefusedError(
+                f"The coordinator runs secure-dbfed {error}, and this site {messages.VERSION}. "
+                "Install the same version everywhere."
+            )
+        if not isinstance(error, SecureDbfedError):
+            _log.exception("A request failed")  # into the site's own log
+        self.close()
+        self._tell(Event.of_failure(error))
+        if isinstance(error, RefusedError):
+            return Message.of(Refusal(reason=str(error), by_choice=True))
+        if isinstance(error, IntegrityError):
+            return Message.of(Refusal(reason=f"An encrypted sum failed its checks. {_KEPT_HERE}"))
+        return Message.of(Refusal(reason=_WHILE.get(kind, f"It could not go on. {_KEPT_HERE}")))

@@ -1,0 +1,104 @@
+"""A site's own rules for the runs that it takes part in."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, Self
+
+from pydantic import Field, StrictBool, model_validator
+
+from secure_dbfed.errors import InputError, listing
+from secure_dbfed.runs.config import TrainConfig
+from secure_dbfed.storage import Document, read_document
+
+if TYPE_CHECKING:
+    from secure_dbfed.privacy.lifetime import LifetimeLedger
+
+Network = Literal["mlp", "linear", "cnn", "resnet18", "resnet34"]
+
+
+class RefusedError(InputError):
+    """Its message may go to the coordinator: it rests on the job and the policy, not on rows."""
+
+
+class Policy(Document):
+    format_version: int = 1
+    max_epsilon: float | None = Field(None, gt=0, strict=True)  # of one run
+    lifetime_epsilon: float | None = Field(None, gt=0, strict=True)
+    max_delta: float = Field(1e-5, gt=0, lt=1)  # of one run, and the lifetime budget's δ
+    ledger: Path | None = None
+    allow_exact_test_counts: StrictBool = False
+    require_encryption: StrictBool = False
+    fewest_sites: int = Field(2, ge=2, strict=True)
+    models: tuple[Network, ...] = ("mlp", "linear", "cnn", "resnet18", "resnet34")
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if self.ledger and self.lifetime_epsilon is None:
+            raise ValueError("ledger is the record of a lifetime budget. Add lifetime_epsilon.")
+        if self.allow_exact_test_counts and self.lifetime_epsilon is not None:
+            raise ValueError(
+                "exact test counts would void lifetime_epsilon, since one run's test rows may be "
+                "another's training rows. Remove one of the two."
+            )
+        return self
+
+    @classmethod
+    def read(cls, path: Path) -> "Policy":
+        policy = read_document(path, cls, "A policy is a TOML file, as in: max_epsilon = 8")
+        if policy.lifetime_epsilon is None:
+            return policy
+        ledger = policy.ledger.expanduser() if policy.ledger else Path("lifetime-ledger.json")
+        if ledger.suffix != ".json":
+            raise InputError(f"The ledger in {path} must be a file that ends in .json.")
+        return policy.model_copy(update={"ledger": (path.resolve().parent / ledger)})
+
+    @property
+    def needs_privacy(self) -> bool:
+        return self.max_epsilon is not None or self.lifetime_epsilon is not None
+
+    @property
+    def lifetime(self) -> "LifetimeLedger | None":
+        if self.ledger is None or self.lifetime_epsilon is None:
+            return None
+        from secure_dbfed.privacy.lifetime import LifetimeLedger
+
+        return LifetimeLedger(self.ledger, self.lifetime_epsilon, self.max_delta)
+
+    def check(self, config: TrainConfig, sites: int) -> None:
+        """Call it again once the defaults are filled in."""
+        if config.method == "local":
+            raise RefusedError("The local method needs no federation. Choose another method.")
+        if config.model not in (None, *self.models):
+            raise RefusedError(
+                f"The site's policy allows the models {listing(self.models)}, not {config.model!r}."
+            )
+        if self.require_encryption and not config.encrypt:
+            raise RefusedError("The site's policy requires encryption. Add --encrypt.")
+        if sites < self.fewest_sites:
+            raise RefusedError(
+                f"The site's policy asks for at least {self.fewest_sites} sites, not {sites}."
+            )
+        if (config.fewest_sites or sites) < self.fewest_sites:
+            raise RefusedError(
+                f"The site's policy asks for {self.fewest_sites} sites in every encrypted sum. "
+                f"Set fewest_sites = {self.fewest_sites} in the config."
+            )
+        if self.needs_privacy:
+            self._check_privacy(config)
+
+    def _check_privacy(self, config: TrainConfig) -> None:
+        if config.dp_epsilon is None:
+            raise RefusedError("The site's policy requires differential privacy. Add --dp-epsilon.")
+        if self.max_epsilon is not None and config.dp_epsilon > self.max_epsilon:
+            raise RefusedError(
+                f"The site's policy allows ε={self.max_epsilon:g} for a run, "
+                f"not {config.dp_epsilon:g}. Lower --dp-epsilon."
+            )
+        if (config.dp_delta or 0) > self.max_delta:
+            raise RefusedError(
+                f"The site's policy allows δ={self.max_delta:g}, not {config.dp_delta:g}. "
+                "Lower --dp-delta."
+            )
+        if not config.noise_test_counts and not self.allow_exact_test_counts:
+            raise RefusedError(
+                "The site's policy requires noise on test counts. Leave out --no-noise-test-counts."
+            )

@@ -1,0 +1,84 @@
+"""The coordinator's folder: what it offers the sites, and how the run ended. It holds no model."""
+
+import logging
+import secrets
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from secure_dbfed.deploy import terms
+from secure_dbfed.deploy.messages import Offer
+from secure_dbfed.deploy.policy import Policy
+from secure_dbfed.errors import InputError, listing, suggestion
+from secure_dbfed.runs.config import TrainConfig, option
+from secure_dbfed.runs.folder import COORDINATOR_RECORD, make_folder, require_empty
+from secure_dbfed.storage import Document, read_document, to_json, write_atomically
+
+_log = logging.getLogger(__name__)
+
+
+class Record(Document):
+    format_version: int = 1
+    offer: Offer
+    result: dict[str, Any] | None = None
+
+    @classmethod
+    def read(cls, folder: Path) -> "Record":
+        return read_document(folder / COORDINATOR_RECORD, cls, "Give a folder that serve wrote.")
+
+    def write(self, folder: Path) -> None:
+        make_folder(folder)
+        write_atomically(folder / COORDINATOR_RECORD, to_json(self.model_dump(mode="json")))
+
+
+def offer_of(settings: Mapping[str, Any], sites: Sequence[str], invited: Sequence[str]) -> Offer:
+    """`sites` are all that have a kit, and `invited` picks among them."""
+    config = TrainConfig(**settings)
+    if config.key:
+        raise InputError(
+            "The key belongs to the sites, and a coordinator that has it can read every update. "
+            "Remove key from the config, and the file from this machine."
+        )
+    if isinstance(config.pretrained, str):
+        raise InputError(
+            "Sites take no weights that a coordinator names. Set pretrained = true. A site may "
+            "give its own copy with `join --weights`."
+        )
+    if config.schema_file is None:
+        raise InputError("Give --schema: the one file that describes every site's columns.")
+    for name in invited:
+        if name not in sites:
+            raise InputError(f"The kit knows no site {name!r}. {suggestion(name, sites)}")
+    chosen = tuple(name for name in sites if name in invited or not invited)
+    if len(chosen) < max(2, config.fewest_sites or 0):
+        raise InputError(f"{len(chosen)} site(s) are too few for this run. Invite more.")
+    schema = terms.read_agreed_schema(config.schema_file)
+    terms.require_choices_in_schema(config, schema)
+    if own := terms.sites_own(config):
+        _log.warning("Each site decides for itself, so these are not used: %s.", listing(own, 20))
+    if config.dp_epsilon is not None and config.noise_test_counts is None:
+        config = config.changed(noise_test_counts=True)
+    Policy().check(config, len(chosen))  # what no site would accept
+    run = f"{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
+    return Offer(
+        run=run, sites=chosen, settings=terms.shared_settings(config), agreed_schema=schema
+    )
+
+
+def record_for(offer: Offer, out: Path) -> Record:
+    """A new record, or the one that the same command began in `out`."""
+    if not (out / COORDINATOR_RECORD).exists():
+        require_empty(out)
+        return Record(offer=offer)
+    record = Record.read(out)
+    stored = record.offer
+    changed = [option(name) for name in terms.differences(stored.settings, offer.settings)]
+    changed += ["--site"] * (stored.sites != offer.sites)
+    changed += ["--schema"] * (stored.agreed_schema != offer.agreed_schema)
+    if changed:
+        raise InputError(
+            f"{out} holds a run with another {listing(changed)}, which is never overwritten. "
+            f"Choose another --out, or continue that run with --resume {out}"
+        )
+    return record

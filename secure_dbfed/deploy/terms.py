@@ -1,0 +1,91 @@
+"""What the parties must agree on: the settings that a coordinator may choose, and the schema."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from secure_dbfed.data.schema import Column, Schema
+from secure_dbfed.data.spelling import name_key, value_key
+from secure_dbfed.errors import InputError, listing
+from secure_dbfed.runs.config import TrainConfig
+
+# No path is among them, nor anything that decides which of a site's columns are read.
+SHARED = frozenset(
+    {
+        *("method", "slice_rule", "fairfed_beta", "reweigh", "seed", "preset"),
+        *("model", "pretrained", "freeze_backbone", "image_size"),
+        *("fair", "max_gap", "fair_also", "known_group"),
+        *("rounds", "local_epochs", "batch_size", "lr", "lr_schedule", "optimizer", "weight_decay"),
+        *("dp_epsilon", "dp_delta", "dp_clip_norm", "dp_engine", "noise_test_counts"),
+        *("encrypt", "fewest_sites"),
+    }
+)
+_COLUMN_CHOICES = {"target", "sensitive", "positive_label", "drop", "bins"}
+
+
+def shared_settings(config: TrainConfig) -> dict[str, Any]:
+    settings = {name: value for name, value in config.settings().items() if name in SHARED}
+    return settings | {"pretrained": bool(config.pretrained)}
+
+
+def sites_own(config: TrainConfig) -> list[str]:
+    """The settings of a config that a coordinator cannot pass on."""
+    usual, known = TrainConfig().settings(), SHARED | _COLUMN_CHOICES | {"schema"}
+    return [n for n, value in config.settings().items() if n not in known and value != usual.get(n)]
+
+
+def read_agreed_schema(path: Path) -> Schema:
+    """Each site would fill a gap from its own rows, and so build another model."""
+    schema = Schema.read(path)
+    remedy = "Draft one with `secure-dbfed schema --target ... --sensitive ...`, and review it."
+    if not schema.target or not schema.sensitive:
+        raise InputError(f"{path} must name the target and the sensitive column. {remedy}")
+    roles = [schema.column(name) for name in schema.roles]
+
+    def is_open(column: Column) -> bool:
+        if column in roles and column.type == "number" and not (column.cuts or schema.public):
+            return True  # its classes would be read from the rows
+        return not column.complete and not (column in roles and column.cuts)
+
+    if open_ := [column.name for column in schema.columns if is_open(column)]:
+        raise InputError(
+            f"{path} leaves the type, bounds or categories of {listing(open_)} open, and sites "
+            f"must agree on all of them. {remedy}"
+        )
+    return schema
+
+
+def require_choices_in_schema(config: TrainConfig, schema: Schema) -> None:
+    """A config may repeat what the schema says of the columns, as a run's own config does."""
+
+    def keys(*names: str | None) -> list[str]:
+        return [name_key(name) for name in names if name]
+
+    ignored = keys(*(column.name for column in schema.columns if column.type == "ignore"))
+    listed = keys(*schema.names)
+    same = {
+        "target": keys(config.target) in ([], keys(schema.target)),
+        "sensitive": keys(*config.sensitive) in ([], keys(*schema.sensitive)),
+        "positive_label": value_key(config.positive_label or "")
+        in ("", value_key(schema.positive_label or "")),
+        "drop": all(key in ignored or key not in listed for key in keys(*config.drop)),
+        "bins": all(schema.column(name).cuts == cuts for name, cuts in config.bins.items()),
+    }
+    if differing := [name for name, agrees in same.items() if not agrees]:
+        raise InputError(
+            f"The config and the schema differ in {listing(differing)}. Across machines the schema "
+            "decides about columns: change it, and give every site the new copy."
+        )
+
+
+def differences(one: Mapping[str, Any], other: Mapping[str, Any]) -> list[str]:
+    return [name for name in {**one, **other} if one.get(name) != other.get(name)]
+
+
+def schema_differences(one: Schema, other: Schema) -> list[str]:
+    def facts(schema: Schema) -> dict[str, Any]:
+        columns = {f"column {c.name}": c.model_dump(exclude={"reason"}) for c in schema.columns}
+        return schema.model_dump(exclude={"columns"}) | columns
+
+    found = differences(facts(one), facts(other))
+    return found or ([] if one.names == other.names else ["the order of the columns"])

@@ -1,0 +1,66 @@
+"""Margins and intervals from confusion counts with Gaussian noise in every cell.
+
+`deviation` is that of one cell's noise. With 0, each function gives the plain result.
+"""
+
+import numpy as np
+from scipy.stats import norm
+
+from secure_dbfed.fairness.bootstrap import CONFIDENCE, RESAMPLES, proportion_interval, resample
+from secure_dbfed.fairness.confusion import Margins, ratio
+
+
+def margins_of(counts: np.ndarray) -> Margins:
+    """Cells are added before they are clipped: clipping first would turn noise into rows."""
+    margins = _possible(Margins.of(counts))
+    # Where noise has swallowed every row, a flat table stands for knowing nothing.
+    return margins if margins.rows.any() else Margins.of(np.ones_like(counts))
+
+
+def resample_with_noise(counts: np.ndarray, deviation: float) -> Margins:
+    """Each resample differs from the counts by a draw of rows and by a draw of noise."""
+    if not deviation:
+        return resample(counts)
+    table = counts.clip(0) if (counts > 0).any() else np.ones_like(counts)
+    drawn, centre = resample(table), Margins.of(counts - table)
+    generator = np.random.default_rng(1)
+    noise = [Margins.of(generator.normal(0, deviation, counts.shape)) for _ in range(RESAMPLES)]
+
+    def moved(name: str) -> np.ndarray:
+        draws = np.stack([getattr(one, name).copy() for one in noise])
+        return np.asarray(getattr(drawn, name) + getattr(centre, name) + draws)
+
+    return _possible(Margins(moved("actual"), moved("predicted"), moved("correct")))
+
+
+def rate_interval(
+    hits: np.ndarray,
+    rows: np.ndarray,
+    deviation: float,
+    classes: int,
+    confidence: float = CONFIDENCE,
+) -> tuple[np.ndarray, np.ndarray]:
+    """The exact interval for hits / rows, widened by the noise in both."""
+    low, high = proportion_interval(hits, rows, confidence)
+    if not deviation:
+        return low, high
+    reach = deviation * norm.isf((1 - confidence) / 2)
+    rate = np.nan_to_num(ratio(hits, rows), nan=0.5)
+    # Of any rate, at most `classes` cells are hits, and the rest of a group's cells are misses.
+    spread = reach * np.sqrt(classes * ((1 - rate) ** 2 + (classes - 1) * rate**2))
+    noise = np.nan_to_num(ratio(spread, rows - reach * classes), nan=1.0)
+    down, up = np.hypot(rate - low, noise), np.hypot(high - rate, noise)
+    return (rate - down).clip(0, 1), (rate + up).clip(0, 1)
+
+
+def may_be_empty(margins: Margins, deviation: float) -> np.ndarray:
+    """The cells [group, class] whose rows cannot be told from noise."""
+    return np.asarray(margins.actual <= 2 * deviation * np.sqrt(margins.actual.shape[-1]))
+
+
+def _possible(margins: Margins) -> Margins:
+    """The nearest margins whose rates all lie between 0 and 1."""
+    actual = margins.actual.clip(0)
+    correct = margins.correct.clip(0, actual)
+    others = actual.sum(-1, keepdims=True) - actual
+    return Margins(actual, correct + (margins.predicted - margins.correct).clip(0, others), correct)

@@ -1,0 +1,40 @@
+"""How a run across machines ended, as far as its coordinator may know."""
+
+from rich.console import Console
+
+from secure_dbfed.reporting import wording
+from secure_dbfed.reporting.terminal import plain, table
+from secure_dbfed.reporting.wording import METRICS, Report, figure
+
+
+def show_outcome(console: Console, result: Report) -> None:
+    settings, metrics = result["settings"], result["metrics"]
+    title = f"{wording.METHODS[settings['method']]} across {len(result['sites'])} sites"
+    console.print(plain(f"{title}: run {result['run']} is finished.", "bold"))
+    rows = [
+        [site["name"], f"{site['rows']:,}", _epsilon(site["epsilon"])] for site in result["sites"]
+    ]
+    console.print(table(["Site", "Training rows", "ε spent"], rows))
+    if lost := result["forfeited_rounds"]:
+        console.print(
+            f"Interrupted, with their budget spent: round(s) {', '.join(map(str, lost))}."
+        )
+    console.print()
+    if metrics:
+        rows = [
+            [
+                metric.title,
+                figure(wording.metric_value(metrics, n)),
+                wording.uncertainty(metrics, n),
+            ]
+            for n, metric in METRICS.items()
+            if n == "accuracy" or n.endswith("_gap")
+        ]
+        console.print(table(["", "Model", "95% interval"], rows))
+    else:
+        console.print("The sums were encrypted, so the coordinator knows no metric.")
+    console.print("Each site has the model and the full report, with what ε does not cover.")
+
+
+def _epsilon(epsilon: float | None) -> str:
+    return "no privacy" if epsilon is None else wording.epsilon_text(epsilon)
