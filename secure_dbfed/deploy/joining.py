@@ -13,7 +13,7 @@ from secure_dbfed.errors import SecureDbfedError
 
 _LOOK_SECONDS, _PROBE_SECONDS = 0.1, 1.0
 _ADMISSION_SECONDS = 90
-_FAREWELL_SECONDS = 15
+_FAREWELL_SECONDS = 25
 _FRUITLESS_STARTS = 3
 
 
@@ -86,7 +86,7 @@ class _Attendance:
                         # The site's last answer is still on its way.
                         ending, deadline = event, time.monotonic() + _FAREWELL_SECONDS
                     elif event.kind == "ended" and ending:
-                        deadline = time.monotonic() + 3
+                        return ending
                     self.tell(event)
                 now = time.monotonic()
                 if flare.poll() is not None or (deadline and now > deadline) or misses > 1:

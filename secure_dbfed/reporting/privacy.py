@@ -24,15 +24,14 @@ def privacy_section(
     ledgers: Sequence[Ledger],
     not_covered: Sequence[str],
     engine: str | None,
-    test_noise: float = 0.0,
+    noised_tests: bool = False,
 ) -> dict[str, Any] | None:
-    """`test_noise` is the deviation of the noise in each cell of the summed test counts."""
     if not ledgers:
         return None
     from secure_dbfed.privacy.accounting import accountant_error
 
     plan, clients = ledgers[0].plan, [client_entry(ledger) for ledger in ledgers]
-    always = [_NOISED_TEST if test_noise and n == _EXACT_TEST else n for n in ALWAYS_NOT_COVERED]
+    always = [_NOISED_TEST if noised_tests and n == _EXACT_TEST else n for n in ALWAYS_NOT_COVERED]
     return {
         "epsilon": max(client["epsilon"] for client in clients),
         "delta": plan.delta,
@@ -43,7 +42,6 @@ def privacy_section(
         "engine": engine,
         "clip_norm": plan.clip_norm,
         "not_covered": [*not_covered, *always],
-        "test_count_noise": test_noise or None,
         "clients": clients,
     }
 

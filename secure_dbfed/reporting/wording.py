@@ -79,10 +79,17 @@ def setting(report: Report) -> str:
     task = f": {data['target']} by {' and '.join(data['sensitive'])}" if data["target"] else ""
     whose = f" (the model of {report['client']})" if report.get("client") else ""
     clients = len(data["clients"])
+    rows, seen_by, noised = f"{data['test_rows']:,} test rows", "", ""
+    if federation := report.get("federation"):
+        seen_by = f", as the site {federation['site']!r}"
+        rows += " at all sites together"
+    if noise := report.get("test_count_noise"):
+        rows = f"about {rows}"
+        noised = f" Each test count carries noise of ±{noise:.2g}, which the intervals include."
     return (
-        f"{METHODS[report['method']]}{whose} on {data['name']}{task}. "
+        f"{METHODS[report['method']]}{whose} on {data['name']}{seen_by}{task}. "
         f"{clients:,} client{'' if clients == 1 else 's'}, "
-        f"{data['training_rows']:,} training rows, {data['test_rows']:,} test rows."
+        f"{data['training_rows']:,} training rows, {rows}.{noised}"
     )
 
 
@@ -144,7 +151,8 @@ def privacy_meaning(privacy: Report | None) -> str:
             "Add --dp-epsilon 8 to bound that."
         )
     epsilon, delta = privacy["epsilon"], privacy["delta"]
-    factor = f"{math.exp(epsilon):,.1f}" if 1 <= epsilon < 14 else f"{math.exp(epsilon):.3g}"
+    rounded_up = float(Context(3, ROUND_CEILING).create_decimal(repr(math.exp(epsilon))))
+    factor = f"{rounded_up:,.0f}" if 100 <= rounded_up < 1e6 else f"{rounded_up:.3g}"
     caught = min(1.0, math.exp(epsilon) * 0.01 + delta, 1 - math.exp(-epsilon) * (0.99 - delta))
     example = (
         f"A test for one record that wrongly accuses 1% of outsiders catches at most "

@@ -87,8 +87,9 @@ def write_results(
         "method": config.method,
         **describe_task(spec),
         **assessment,
+        "test_count_noise": noise or None,
         "fair_target": fair_target,
-        "privacy": privacy_section(ledgers, dataset.notices.not_covered, engine, noise),
+        "privacy": privacy_section(ledgers, dataset.notices.not_covered, engine, noise > 0),
         "encryption": encryption_section(config, local.meter),
         "data": {
             "name": dataset.name,

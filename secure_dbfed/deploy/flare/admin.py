@@ -1,9 +1,10 @@
 """The coordinator's session with its own FLARE server."""
 
+import io
 import logging
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stdout, suppress
 from typing import Any
 
 from nvflare.fuel.flare_api import api_spec
@@ -59,7 +60,8 @@ def serving(kit: Kit) -> Iterator[Server]:
                 raise SecureDbfedError(f"FLARE's server did not start. See {kit.log}.")
             time.sleep(0.2)
         try:
-            session = new_secure_session(ADMIN, str(kit.work / "admin"), timeout=_START_SECONDS)
+            with redirect_stdout(io.StringIO()):  # it greets, and standard output is for results
+                session = new_secure_session(ADMIN, str(kit.work / "admin"), timeout=_START_SECONDS)
             try:
                 yield Server(kit, session)
             finally:

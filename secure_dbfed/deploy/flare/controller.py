@@ -10,7 +10,7 @@ from nvflare.apis.shareable import Shareable
 
 from secure_dbfed.deploy.conductor import Brief, SilenceError, conduct
 from secure_dbfed.deploy.events import Event, EventFile
-from secure_dbfed.deploy.flare.job import POLL_SECONDS, TASK
+from secure_dbfed.deploy.flare.job import NUDGE, PAUSE_SECONDS, TASK
 from secure_dbfed.deploy.flare.workspace import BRIEF, EVENTS
 from secure_dbfed.deploy.messages import Message
 from secure_dbfed.errors import SecureDbfedError, listing
@@ -40,9 +40,10 @@ class _FlareLine:
                 replies[client_task.client.name] = Message(result["head"], result["body"])
 
         task = Task(TASK, Shareable(request._asdict()), timeout=seconds, result_received_cb=keep)
-        self.controller.broadcast_and_wait(
-            task, self.fl_ctx, sites, len(sites), 0, self.abort_signal
-        )
+        self.controller.broadcast(task, self.fl_ctx, sites, len(sites), 0)
+        engine = self.fl_ctx.get_engine()
+        engine.send_aux_request(sites, NUDGE, Shareable(), 0, self.fl_ctx, optional=True)
+        self.controller.communicator.wait_for_task(task, self.abort_signal)
         task.data.clear()
         if silent := [site for site in sites if site not in replies]:
             if task.completion_status != TaskCompletionStatus.TIMEOUT:
@@ -55,11 +56,9 @@ class _FlareLine:
 
 
 class RunController(Controller):  # type: ignore[misc]
-    def __init__(self) -> None:
-        super().__init__(task_check_period=POLL_SECONDS)
-
     def start_controller(self, fl_ctx: Any) -> None:
-        pass
+        # The constructor's `task_check_period` is stored under a name that nothing reads.
+        self.communicator._task_check_period = PAUSE_SECONDS
 
     def stop_controller(self, fl_ctx: Any) -> None:
         pass

@@ -10,12 +10,15 @@ TASK = "message"
 CONTROLLER = "secure_dbfed.deploy.flare.controller.RunController"
 EXECUTOR = "secure_dbfed.deploy.flare.executor.RunExecutor"
 
-POLL_SECONDS = 0.03  # FLARE's own interval would add two seconds to every message
+# Sites pull their tasks. FLARE's two seconds between pulls would be added to every message, and
+# pulling without a pause keeps a core busy. So a site pulls when the coordinator nudges it.
+NUDGE = "secure-dbfed.nudge"
+PAUSE_SECONDS = 0.01
 
 FILES: dict[str, Any] = {
     "config/config_fed_server.json": {
         "format_version": 2,
-        "server": {"task_request_interval": POLL_SECONDS},
+        "server": {"task_request_interval": PAUSE_SECONDS},
         "workflows": [{"id": "run", "path": CONTROLLER}],
     },
     "config/config_fed_client.json": {

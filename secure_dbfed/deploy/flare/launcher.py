@@ -23,6 +23,8 @@ class Launcher(ProcessJobLauncher):  # type: ignore[misc]
         super().handle_event(event_type, fl_ctx)
         if event_type == EventType.SYSTEM_START:
             EventFile(EVENTS).tell(Event(kind="connected"))
+        elif event_type == EventType.JOB_COMPLETED:  # by now the server has been told
+            EventFile(EVENTS).tell(Event(kind="ended"))
 
     def launch_job(self, job_meta: dict[str, Any], fl_ctx: Any) -> Any:
         # An aborted job may still be in its round, and hold the run folder.

@@ -63,7 +63,10 @@ def _main() -> None:
 
         harden()
     sys.argv[1:] = arguments
-    runpy.run_module(module, run_name="__main__", alter_sys=True)
+    try:
+        runpy.run_module(module, run_name="__main__", alter_sys=True)
+    except SystemExit as ending:  # FLARE has closed everything, and unloading torch takes seconds
+        os._exit(ending.code if isinstance(ending.code, int) else int(ending.code is not None))
 
 
 if __name__ == "__main__":

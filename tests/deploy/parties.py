@@ -1,0 +1,117 @@
+"""Sites and a coordinator that talk in this process, with no transport between them."""
+
+from dataclasses import dataclass, field
+
+import tomli_w
+
+from secure_dbfed.aggregation.keys import Key
+from secure_dbfed.data.schema import Column, Schema
+from secure_dbfed.deploy.conductor import SilenceError, conduct
+from secure_dbfed.deploy.holdings import inspect
+from secure_dbfed.deploy.participant import Participant
+from secure_dbfed.deploy.policy import Policy
+from secure_dbfed.deploy.record import offer_of
+from tests.samples import patients
+
+SITES = ("north", "south", "west")
+QUICK = {"rounds": 3, "batch_size": 64, "lr": 0.03}
+PRIVATE = QUICK | {"dp_epsilon": 8}
+
+SCHEMA = Schema(
+    public=True,
+    target="outcome",
+    sensitive=("sex",),
+    columns=(
+        Column(name="age", type="number", min=20, max=90),
+        Column(name="dose", type="number", min=0, max=5),
+        Column(name="ward", type="category", categories=("east", "north", "west")),
+        Column(name="sex", type="category", categories=("Female", "Male")),
+        Column(name="outcome", type="category", categories=("no", "yes")),
+    ),
+)
+
+
+def write_sites(folder, rows=(300, 300, 300)):
+    """Each site's rows and test rows, the schema, the key and a policy that allows anything."""
+    folder.mkdir(exist_ok=True)
+    for seed, (site, count) in enumerate(zip(SITES, rows, strict=True)):
+        patients(count, seed).to_csv(folder / f"{site}.csv", index=False)
+        patients(100, seed + 10).to_csv(folder / f"{site}-test.csv", index=False)
+        set_policy(folder, site)
+    (folder / "schema.toml").write_text(SCHEMA.to_toml())
+    Key.generate().write(folder / "sites.key")
+    return folder
+
+
+def set_policy(folder, site, **rules):
+    (folder / f"{site}-policy.toml").write_text(tomli_w.dumps(rules))
+
+
+def holdings_of(folder, site, out="run", **changed):
+    own = {
+        "data": folder / f"{site}.csv",
+        "test": folder / f"{site}-test.csv",
+        "schema": folder / "schema.toml",
+        "key": folder / "sites.key",
+        "device": "cpu",
+    }
+    own = {name: value for name, value in (own | changed).items() if value is not None}
+    policy = Policy.read(folder / f"{site}-policy.toml")
+    return inspect(site, own, policy, folder / f"{out}-{site}")
+
+
+def offer_in(folder, settings, sites=SITES):
+    return offer_of(settings | {"schema": folder / "schema.toml"}, sites, ())
+
+
+@dataclass
+class Attempt:
+    """A line to new participants. `cut(site, request)` says where it breaks, before delivery."""
+
+    holdings: dict
+    cut: object = None
+    replies: list = field(default_factory=list)
+    told: dict = field(default_factory=dict)
+
+    def __post_init__(self):
+        self.told = {name: [] for name in (*self.holdings, "coordinator")}
+        self.participants = {
+            site: Participant(holdings, self.told[site].append)
+            for site, holdings in self.holdings.items()
+        }
+
+    def broadcast(self, request, *, briefly=False):
+        replies = {}
+        for site, participant in self.participants.items():
+            if self.cut and self.cut(site, request.content()):
+                raise SilenceError(f"{site} is gone")
+            replies[site] = participant.answer(request)
+        self.replies += replies.values()
+        return replies
+
+    def run(self, offer):
+        try:
+            conduct(self, offer, self.told["coordinator"].append)
+        finally:
+            for participant in self.participants.values():
+                participant.close()
+        return self.told["coordinator"][-1].result
+
+    def failure_at(self, site):
+        (text,) = [event.text for event in self.told[site] if event.kind == "failed"]
+        return text
+
+
+def attempt(folder, out="run", cut=None, **changed_at):
+    """`north={"key": path}` changes what that site brings."""
+    sites = {site: holdings_of(folder, site, out, **changed_at.get(site, {})) for site in SITES}
+    return Attempt(sites, cut)
+
+
+def simulated(folder, settings):
+    """The same settings for `train`, on the same rows."""
+    tests = [(folder / f"{site}-test.csv").read_text().splitlines() for site in SITES]
+    lines = [tests[0][0], *(line for own in tests for line in own[1:])]
+    (folder / "test.csv").write_text("\n".join(lines) + "\n")
+    files = {"data": [folder / f"{site}.csv" for site in SITES], "test": folder / "test.csv"}
+    return settings | files | {"schema": folder / "schema.toml", "device": "cpu"}

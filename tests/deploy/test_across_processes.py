@@ -1,0 +1,153 @@
+"""Whole runs over FLARE."""
+
+import base64
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+from safetensors.numpy import load_file
+
+import secure_dbfed
+from secure_dbfed.aggregation.keys import Key
+from secure_dbfed.data import adult
+from secure_dbfed.data.schema import Schema
+from secure_dbfed.privacy.ledger import Ledger
+from tests.cli.calling import refusal
+from tests.deploy.parties import SITES, set_policy, simulated
+
+pytestmark = pytest.mark.slow
+
+
+def all_finish(coordinator, *sites):
+    for party in (coordinator, *sites):
+        party.ends_with(0)
+    assert "Warning" not in coordinator.stderr  # FLARE too counts the job as completed
+
+
+def test_three_sites_give_the_simulations_model(sites, deployment):
+    (sites / "config.toml").write_text("rounds = 5\nseed = 3\n")
+    coordinator = deployment.serve("--config", "config.toml", "--json")
+    joined = [deployment.join(site, "--json") for site in SITES]
+    coordinator.says("Round 1 of 5")
+    listening = [
+        connection.laddr.ip
+        for party in (coordinator, *joined)
+        for process in party.family()
+        for connection in process.net_connections()
+        if connection.status == "LISTEN"
+    ]
+    all_finish(coordinator, *joined)
+    assert set(listening) == {"127.0.0.1"}
+
+    expected = secure_dbfed.train(simulated(sites, {"rounds": 5, "seed": 3}), out=sites / "whole")
+    assert json.loads(coordinator.stdout)["metrics"]["accuracy"] == expected.report["accuracy"]
+    for site, party in zip(SITES, joined, strict=True):
+        assert json.loads(party.stdout)["fairness"] == expected.report["fairness"]
+        found = load_file(sites / f"run-{site}/model.safetensors")
+        for name, values in load_file(expected.path / "model.safetensors").items():
+            np.testing.assert_allclose(found[name], values, atol=1e-5)
+    assert "coordinator's folder" in refusal("report", sites / "coordinator")
+    assert "already finished" in deployment.serve("--config", "config.toml").ends_with(0).stderr
+
+
+def deal_adult(folder):
+    schema = Schema.read(adult.SCHEMA)
+    (folder / "schema.toml").write_text(schema.to_toml())
+    for source, ending in ((adult.TRAIN, ""), (adult.TEST, "-test")):
+        rows = pd.read_csv(source, names=schema.names, comment="|", skipinitialspace=True)
+        rows[schema.target] = rows[schema.target].str.rstrip(".")
+        for start, site in enumerate(SITES):
+            rows.iloc[start::3].to_csv(folder / f"{site}{ending}.csv", index=False)
+
+
+def test_adult_with_privacy_encryption_and_a_target(sites, deployment):
+    deal_adult(sites)
+    for site in SITES:
+        rules = {"lifetime_epsilon": 10, "ledger": f"{site}.json", "fewest_sites": 3}
+        set_policy(sites, site, require_encryption=True, **rules)
+    options = ["--dp-epsilon", 8, "--fair", "demographic-parity"]
+    coordinator = deployment.serve(*options, "--encrypt")
+    all_finish(coordinator, *[deployment.join(site) for site in SITES])
+
+    run = secure_dbfed.load(sites / "run-south")
+    settings = {"dp_epsilon": 8, "encrypt": True, "fair": "demographic-parity"}
+    expected = secure_dbfed.train(simulated(sites, settings), out=sites / "whole").report
+    for report in (run.report, run.evaluate(sites / "test.csv")):
+        assert report["accuracy"] == pytest.approx(expected["accuracy"], abs=0.01)
+        assert report["fairness"]["demographic_parity_gap"] < 0.05
+    assert 7.85 < run.report["privacy"]["epsilon"] <= 8
+
+    # All that the coordinator stores is smaller than the model, and holds no piece of it.
+    homes = sites / "coordinator", deployment.kits["coordinator"]
+    files = [path.read_bytes() for home in homes for path in home.rglob("*") if path.is_file()]
+    files += [coordinator.stdout.encode(), coordinator.stderr.encode()]
+    largest = max(load_file(run.path / "model.safetensors").values(), key=np.size).ravel()
+    secret = Key.read(sites / "sites.key").secret
+    pieces = [secret[-32:], base64.b64encode(secret)[-64:], largest[:4].tobytes()]
+    assert len(files) > 10 and max(map(len, files)) < largest.nbytes
+    assert not any(piece in content for piece in pieces for content in files)
+
+    for more, cause in (["--encrypt"], "over its lifetime budget"), ([], "requires encryption"):
+        set_policy(
+            sites, "north", lifetime_epsilon=10, ledger="north.json", require_encryption=True
+        )
+        set_policy(sites, "south")
+        out = f"refused{len(more)}"
+        coordinator = deployment.serve(
+            *options, *more, "--site", "north", "--site", "south", out=out
+        )
+        north, south = (deployment.join(site, out=out) for site in ("north", "south"))
+        assert cause in coordinator.ends_with(2).stderr and "'north' refused" in coordinator.stderr
+        assert cause in north.ends_with(2).stderr
+        assert "The coordinator stopped the run" in south.ends_with(1).stderr
+        assert not list(sites.glob(f"{out}-*"))
+
+
+def test_a_run_outlives_a_killed_site_a_killed_coordinator_and_a_deadline(sites, deployment):
+    def charges(site):
+        return Ledger(sites / f"run-{site}/ledger/client-0.json").charges()
+
+    def in_a_round(site):
+        """Just after the site has paid for one."""
+        from tests.deploy.processes import until
+
+        paid = len(charges(site))
+        until(lambda: len(charges(site)) > paid, "a round to begin")
+        seen.append({one: charges(one) for one in SITES})
+
+    (sites / "config.toml").write_text("rounds = 16\nlocal_epochs = 20\ndp_epsilon = 8\n")
+    seen, options = [], ["--config", "config.toml", "--encrypt"]
+    coordinator = deployment.serve(*options)
+    joined = {site: deployment.join(site) for site in SITES}
+    coordinator.says("Round 2 of")
+
+    in_a_round("south")
+    joined["south"].kill()
+    joined["south"] = deployment.join("south")
+    coordinator.says("Taking the run up again")
+    coordinator.says("Round 6 of")
+
+    in_a_round("north")
+    coordinator.kill()
+    coordinator = deployment.serve(*options, "--wait", 20)
+    coordinator.says("Round 10 of")
+
+    in_a_round("west")
+    joined["west"].kill()
+    assert "'west' did not connect within 20 s" in coordinator.ends_with(1).stderr
+    coordinator = deployment.serve("--resume", "coordinator", "--json", out=None)
+    joined["west"] = deployment.join("west")
+    all_finish(coordinator, *joined.values())
+
+    forfeited = json.loads(coordinator.stdout)["forfeited_rounds"]
+    assert 1 <= len(forfeited) <= 3
+    for site in SITES:
+        assert all(charges(site)[: len(then[site])] == then[site] for then in seen)
+        trained = [charge.round for charge in charges(site) if charge.what == "dp-sgd"]
+        assert len(trained) == len(set(trained))
+        assert set(trained) | set(forfeited) == set(range(1, 17))
+        report = secure_dbfed.load(sites / f"run-{site}").report
+        assert report["training"]["forfeited_rounds"] == forfeited
+        assert report["privacy"]["epsilon"] <= 8
+    assert len({(sites / f"run-{site}/model.safetensors").read_bytes() for site in SITES}) == 1

@@ -1,0 +1,152 @@
+"""A federation trains what the simulation trains, and leaves ordinary run folders."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+from PIL import Image
+from safetensors.numpy import load_file
+
+import secure_dbfed
+from secure_dbfed.data.schema import Column
+from secure_dbfed.deploy.messages import Outcome
+from secure_dbfed.privacy.accounting import epsilon_of
+from secure_dbfed.privacy.release import Release
+from tests.cli.calling import refusal, succeeds, words
+from tests.deploy.parties import (
+    PRIVATE,
+    QUICK,
+    SCHEMA,
+    SITES,
+    attempt,
+    offer_in,
+    simulated,
+    write_sites,
+)
+from tests.samples import patients
+
+
+def weights_in(run):
+    return load_file(run / "model.safetensors")
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"rounds": 3},
+        QUICK | {"method": "fedavg", "seed": 7},
+        QUICK | {"method": "fairfed"},
+        QUICK | {"fair": "demographic-parity", "max_gap": 0.05},
+        QUICK | {"encrypt": True},
+    ],
+    ids=["defaults", "fedavg", "fairfed", "fair", "encrypted"],
+)
+def test_sites_end_with_the_simulations_model_and_metrics(tmp_path, settings):
+    folder = write_sites(tmp_path, rows=(200, 900, 400))
+    attempt(folder).run(offer_in(folder, settings))
+    expected = secure_dbfed.train(simulated(folder, settings), out=folder / "simulated")
+    for site in SITES:
+        run = secure_dbfed.load(folder / f"run-{site}")
+        for name, values in weights_in(expected.path).items():
+            np.testing.assert_allclose(weights_in(run.path)[name], values, atol=1e-6)
+        for field in ("accuracy", "fairness", "groups", "intervals", "fair_target", "training"):
+            assert run.report[field] == expected.report[field]
+        assert run.report["data"]["clients"] == expected.report["data"]["clients"]
+        own = pd.read_csv(run.path / "predictions.csv")
+        assert own["prediction"].tolist() == run.predict(folder / f"{site}-test.csv").tolist()
+
+
+@pytest.fixture(scope="module")
+def private(tmp_path_factory):
+    folder = write_sites(tmp_path_factory.mktemp("private"))
+    line = attempt(folder)
+    result = line.run(offer_in(folder, PRIVATE | {"encrypt": True, "fair": "demographic-parity"}))
+    return folder, line, result
+
+
+def test_the_report_states_every_sites_spending_with_the_test_counts_in_it(private):
+    folder, _, result = private
+    report = secure_dbfed.load(folder / "run-south").report
+    privacy = report["privacy"]
+    assert [client["name"] for client in privacy["clients"]] == list(SITES)
+    for client, told in zip(privacy["clients"], result["sites"], strict=True):
+        releases = {one["what"]: Release(**one) for one in client["releases"]}
+        assert releases["test-counts"].count == 2
+        assert client["epsilon"] == told["epsilon"] == epsilon_of(releases.values(), 1e-5, budget=8)
+    assert 7.85 < privacy["epsilon"] <= 8
+    noise = releases["test-counts"].noise_multiplier
+    assert report["test_count_noise"] == pytest.approx(noise * 3**0.5)
+
+
+def test_the_metrics_are_the_sum_of_the_noised_counts_that_the_ledgers_hold(private):
+    folder, _, _ = private
+    sent, exact = 0, 0
+    for site in SITES:
+        charges = json.loads((folder / f"run-{site}/ledger/client-0.json").read_text())["charges"]
+        (answer,) = [c["answer"] for c in charges if (c["what"], c["round"]) == ("test-counts", 0)]
+        sent += np.reshape(answer, (2, 2, 2))
+        rows = pd.read_csv(folder / f"run-{site}/predictions.csv")
+        exact += rows.groupby(["group", "label", "prediction"]).size()
+    report = secure_dbfed.load(folder / "run-west").report
+    assert [group["rows"] for group in report["groups"]] == sent.sum((1, 2)).tolist()
+    assert sent.ravel().tolist() != exact.tolist()
+
+
+def test_under_encryption_the_coordinator_is_sent_no_metric_and_no_number_in_clear(private):
+    _, line, result = private
+    assert result["metrics"] is None
+    assert Outcome(metrics=None) in [reply.content() for reply in line.replies]
+    arrays = [array for reply in line.replies for array in reply.payload().values()]
+    assert arrays and {array.dtype for array in arrays} == {np.dtype("uint8")}
+
+
+def test_a_sites_folder_serves_predict_evaluate_and_report(private, tmp_path):
+    run, rows = private[0] / "run-west", private[0] / "north-test.csv"
+    succeeds("predict", run, "--data", rows, "--out", tmp_path / "predicted.csv")
+    assert len(pd.read_csv(tmp_path / "predicted.csv")) == 100
+    assert "100 test rows" in words(succeeds("evaluate", run, "--data", rows).stdout)
+    shown = words(succeeds("report", run).stdout)
+    assert "3 clients, 900 training rows" in shown
+    assert "as the site 'west'" in shown and "noise" in shown
+
+
+@pytest.mark.slow
+def test_a_sites_folder_can_be_audited(private):
+    audit = secure_dbfed.audit(private[0] / "run-south")
+    assert (audit["client"], audit["encrypted"]) == ("south", True)
+    (canary,) = [finding for finding in audit["findings"] if finding["attack"] == "canary"]
+    assert canary["epsilon_lower_bound"] < audit["epsilon"] <= 8
+
+
+def test_a_site_cannot_be_resumed_alone(private):
+    assert "secure-dbfed join" in refusal("train", "--resume", private[0] / "run-west")
+
+
+def test_a_site_may_hold_one_group_and_hold_out_its_own_test_rows(sites):
+    rows = patients(300).query("sex == 'Female'").head(100)
+    rows.to_csv(sites / "west.csv", index=False)
+    result = attempt(sites, west={"test": None}).run(offer_in(sites, QUICK))
+    assert [site["rows"] for site in result["sites"]] == [300, 300, 80]
+    report = secure_dbfed.load(sites / "run-west").report
+    assert (report["data"]["test_rows"], report["federation"]["own_test_rows"]) == (220, 20)
+    assert result["metrics"]["accuracy"] == report["accuracy"] > 0.7
+
+
+def test_sites_train_on_images_whose_column_each_names_as_it_likes(sites):
+    generator = np.random.default_rng(0)
+    for site in SITES:
+        rows = patients(30, len(site))[["sex", "outcome"]]
+        rows[f"{site} photo"] = [f"{site}-{number}.png" for number in range(len(rows))]
+        for name, outcome in zip(rows[f"{site} photo"], rows["outcome"], strict=True):
+            colour = [150, 0, 0] if outcome == "yes" else [0, 0, 150]
+            pixels = generator.integers(0, 100, (8, 8, 3)) + colour
+            Image.fromarray(pixels.astype(np.uint8)).save(sites / name)
+        rows.to_csv(sites / f"{site}.csv", index=False)
+    roles = (*SCHEMA.columns[-2:], Column(name="note", type="ignore"))
+    (sites / "schema.toml").write_text(SCHEMA.model_copy(update={"columns": roles}).to_toml())
+    held_out = {site: {"test": None} for site in SITES}
+    settings = {"rounds": 8, "image_size": 8, "model": "linear", "lr": 0.03}
+    result = attempt(sites, **held_out).run(offer_in(sites, settings))
+    assert result["metrics"]["accuracy"] == 1
+    assert len(secure_dbfed.load(sites / "run-north").predict(sites / "north.csv")) == 30
