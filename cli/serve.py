@@ -9,7 +9,7 @@ from secure_dbfed.cli import options, training_options
 from secure_dbfed.cli.deploying import KitPath, narrating, require_flare
 from secure_dbfed.cli.options import described
 from secure_dbfed.cli.output import show, tell
-from secure_dbfed.errors import InputError, SecureDbfedError
+from secure_dbfed.errors import InputError, SecureDbfedError, command
 
 _NOT_SETTINGS = {"kit", "config", "site", "wait", "step_timeout", "resume", "out", "as_json"}
 
@@ -68,7 +68,7 @@ def serve(
         folder, record = resume, Record.read(resume)
 
     result = record.result
-    again = f"Continue with: secure-dbfed serve --kit {kit} --resume {folder}"
+    again = f"Continue with: {command('serve', '--kit', kit, '--resume', folder)}"
     if result:
         tell(f"The run in {folder} had already finished. Nothing more was spent.")
     else:

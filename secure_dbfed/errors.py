@@ -1,5 +1,6 @@
 """Failures that are shown as one message, which names the cause and the remedy."""
 
+import shlex
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -21,6 +22,11 @@ def listing(names: Iterable[object], most: int = 8) -> str:
     quoted = [repr(str(name)[:60]) for name in names]
     more = f" and {len(quoted) - most} more" if len(quoted) > most else ""
     return ", ".join(quoted[:most]) + more
+
+
+def command(*words: object) -> str:
+    """A call to offer in a message, safe to paste into a shell."""
+    return shlex.join(["secure-dbfed", *map(str, words)])
 
 
 def suggestion(name: str, choices: Iterable[str]) -> str:

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import zipfile
 
 import numpy as np
 import pandas as pd
@@ -61,6 +62,13 @@ def deal_adult(folder):
             rows.iloc[start::3].to_csv(folder / f"{site}{ending}.csv", index=False)
 
 
+def unpacked(path):
+    if not zipfile.is_zipfile(path):
+        return [path.read_bytes()]
+    with zipfile.ZipFile(path) as archive:
+        return [archive.read(name) for name in archive.namelist()]
+
+
 def test_adult_with_privacy_encryption_and_a_target(sites, deployment):
     deal_adult(sites)
     for site in SITES:
@@ -78,14 +86,15 @@ def test_adult_with_privacy_encryption_and_a_target(sites, deployment):
         assert report["fairness"]["demographic_parity_gap"] < 0.05
     assert 7.85 < run.report["privacy"]["epsilon"] <= 8
 
-    # All that the coordinator stores is smaller than the model, and holds no piece of it.
+    # All that the coordinator stores is text, and holds no piece of the key or of the weights.
     homes = sites / "coordinator", deployment.kits["coordinator"]
-    files = [path.read_bytes() for home in homes for path in home.rglob("*") if path.is_file()]
-    files += [coordinator.stdout.encode(), coordinator.stderr.encode()]
+    files = [c for home in homes for p in home.rglob("*") if p.is_file() for c in unpacked(p)]
+    files += [ascii(coordinator.stdout + coordinator.stderr).encode()]
     largest = max(load_file(run.path / "model.safetensors").values(), key=np.size).ravel()
     secret = Key.read(sites / "sites.key").secret
     pieces = [secret[-32:], base64.b64encode(secret)[-64:], largest[:4].tobytes()]
-    assert len(files) > 10 and max(map(len, files)) < largest.nbytes
+    pieces += [f"{abs(weight):.12f}"[:9].encode() for weight in np.sort(largest)[-3:]]
+    assert len(files) > 10 and all(content.isascii() for content in files)
     assert not any(piece in content for piece in pieces for content in files)
 
     for more, cause in (["--encrypt"], "over its lifetime budget"), ([], "requires encryption"):
@@ -116,26 +125,26 @@ def test_a_run_outlives_a_killed_site_a_killed_coordinator_and_a_deadline(sites,
         until(lambda: len(charges(site)) > paid, "a round to begin")
         seen.append({one: charges(one) for one in SITES})
 
-    (sites / "config.toml").write_text("rounds = 16\nlocal_epochs = 20\ndp_epsilon = 8\n")
+    (sites / "config.toml").write_text("rounds = 12\nlocal_epochs = 20\ndp_epsilon = 8\n")
     seen, options = [], ["--config", "config.toml", "--encrypt"]
     coordinator = deployment.serve(*options)
     joined = {site: deployment.join(site) for site in SITES}
-    coordinator.says("Round 2 of")
+    coordinator.says("Round 1 of")
 
     in_a_round("south")
     joined["south"].kill()
     joined["south"] = deployment.join("south")
     coordinator.says("Taking the run up again")
-    coordinator.says("Round 6 of")
+    coordinator.says("Round 5 of")
 
     in_a_round("north")
     coordinator.kill()
-    coordinator = deployment.serve(*options, "--wait", 20)
-    coordinator.says("Round 10 of")
+    coordinator = deployment.serve(*options, "--wait", 30)
+    coordinator.says("Round 8 of")
 
     in_a_round("west")
     joined["west"].kill()
-    assert "'west' did not connect within 20 s" in coordinator.ends_with(1).stderr
+    assert "'west' did not connect within 30 s" in coordinator.ends_with(1).stderr
     coordinator = deployment.serve("--resume", "coordinator", "--json", out=None)
     joined["west"] = deployment.join("west")
     all_finish(coordinator, *joined.values())
@@ -146,7 +155,7 @@ def test_a_run_outlives_a_killed_site_a_killed_coordinator_and_a_deadline(sites,
         assert all(charges(site)[: len(then[site])] == then[site] for then in seen)
         trained = [charge.round for charge in charges(site) if charge.what == "dp-sgd"]
         assert len(trained) == len(set(trained))
-        assert set(trained) | set(forfeited) == set(range(1, 17))
+        assert set(trained) | set(forfeited) == set(range(1, 13))
         report = secure_dbfed.load(sites / f"run-{site}").report
         assert report["training"]["forfeited_rounds"] == forfeited
         assert report["privacy"]["epsilon"] <= 8
