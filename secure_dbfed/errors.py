@@ -24,9 +24,13 @@ def listing(names: Iterable[object], most: int = 8) -> str:
     return ", ".join(quoted[:most]) + more
 
 
+def quoted(word: object) -> str:
+    """Safe to paste from a message into a shell."""
+    return shlex.quote(str(word))
+
+
 def command(*words: object) -> str:
-    """A call to offer in a message, safe to paste into a shell."""
-    return shlex.join(["secure-dbfed", *map(str, words)])
+    return " ".join(["secure-dbfed", *map(quoted, words)])
 
 
 def suggestion(name: str, choices: Iterable[str]) -> str:

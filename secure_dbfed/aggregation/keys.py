@@ -11,7 +11,7 @@ from pathlib import Path
 import tomli_w
 
 from secure_dbfed.aggregation.bfv import Cipher, new_secret
-from secure_dbfed.errors import InputError
+from secure_dbfed.errors import InputError, quoted
 from secure_dbfed.storage import require_known_version
 
 FORMAT_VERSION = 1
@@ -45,7 +45,9 @@ class Key:
         except (ValueError, KeyError, TypeError):  # not chained: these may quote the secret
             raise InputError(f"{path} is damaged, or is not a key file. {_REMEDY}") from None
         if os.name == "posix" and mode & 0o077:
-            log.warning("Other users have access to the key %s. Run: chmod 600 %s", path, path)
+            log.warning(
+                "Other users have access to the key %s. Run: chmod 600 %s", path, quoted(path)
+            )
         return key
 
     @classmethod

@@ -10,7 +10,7 @@ from typing import Any
 from secure_dbfed.deploy import terms
 from secure_dbfed.deploy.messages import Offer
 from secure_dbfed.deploy.policy import Policy
-from secure_dbfed.errors import InputError, listing, suggestion
+from secure_dbfed.errors import InputError, listing, quoted, suggestion
 from secure_dbfed.runs.config import TrainConfig, option
 from secure_dbfed.runs.folder import COORDINATOR_RECORD, make_folder, require_empty
 from secure_dbfed.storage import Document, read_document, to_json, write_atomically
@@ -79,6 +79,6 @@ def record_for(offer: Offer, out: Path) -> Record:
     if changed:
         raise InputError(
             f"{out} holds a run with another {listing(changed)}, which is never overwritten. "
-            f"Choose another --out, or continue that run with --resume {out}"
+            f"Choose another --out, or continue that run with --resume {quoted(out)}"
         )
     return record

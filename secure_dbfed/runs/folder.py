@@ -10,7 +10,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from secure_dbfed.errors import InputError
+from secure_dbfed.errors import InputError, command, quoted
 from secure_dbfed.storage import Document, read_document, read_mapping, require_known_version
 
 DAMAGED = "The run folder is damaged. Restore it from a copy, or train again with a new --out."
@@ -91,14 +91,14 @@ class RunFolder:
     def how_to_continue(self) -> str:
         if self.membership.exists():
             return " the same `secure-dbfed join` command that began it."
-        return f": secure-dbfed train --resume {self.path}"
+        return f": {command('train', '--resume', self.path)}"
 
     def require_unused(self) -> None:
         if self.manifest.exists():
-            resume = "." if self.report.exists() else f", or continue it with --resume {self.path}"
+            resume = f", or continue it with --resume {quoted(self.path)}"
             raise InputError(
                 f"{self.path} already exists and holds a run, which is never overwritten. "
-                f"Choose another --out{resume}"
+                f"Choose another --out{'.' if self.report.exists() else resume}"
             )
         require_empty(self.path)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from secure_dbfed.data.examples import Dataset, Notices
 from secure_dbfed.data.schema import Schema
-from secure_dbfed.errors import InputError, listing
+from secure_dbfed.errors import InputError, command, listing
 from secure_dbfed.models.classifier import CUSTOM
 from secure_dbfed.models.custom import CustomModel
 from secure_dbfed.models.devices import choose_device
@@ -192,7 +192,7 @@ def _run(
         simulation.perform(method.closing, rounds + 1)
         write_results(folder, simulation, forfeited)
     except KeyboardInterrupt as interruption:
-        interruption.add_note(f"Continue with: secure-dbfed train --resume {folder.path}")
+        interruption.add_note(f"Continue with: {command('train', '--resume', folder.path)}")
         raise
 
 

@@ -4,7 +4,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from secure_dbfed.errors import InputError
+from secure_dbfed.errors import InputError, command, quoted
 from secure_dbfed.runs.folder import RunFolder, require_empty
 from secure_dbfed.storage import (
     Document,
@@ -60,7 +60,7 @@ class SweepFolder:
         if self.manifest.exists():
             raise InputError(
                 f"{self.path} already holds a sweep, which is never overwritten. "
-                f"Choose another --out, or continue it with --resume {self.path}"
+                f"Choose another --out, or continue it with --resume {quoted(self.path)}"
             )
         require_empty(self.path)
 
@@ -84,7 +84,7 @@ class SweepFolder:
         if not self.report.exists():
             raise InputError(
                 f"The sweep in {self.path} has no report.json: it has not finished. "
-                f"Continue it with: secure-dbfed sweep --resume {self.path}"
+                f"Continue it with: {command('sweep', '--resume', self.path)}"
             )
         report = read_mapping(self.report, DAMAGED)
         require_known_version(report, 1, str(self.report))

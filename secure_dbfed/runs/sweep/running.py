@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from secure_dbfed.data.examples import Dataset, Examples
-from secure_dbfed.errors import InputError, SecureDbfedError, listing
+from secure_dbfed.errors import InputError, SecureDbfedError, command, listing
 from secure_dbfed.models.devices import choose_device
 from secure_dbfed.progress import showing_progress, track
 from secure_dbfed.reporting.wording import Report
@@ -107,7 +107,7 @@ def _complete(folder: SweepFolder, plan: SweepPlan, rows: _Rows) -> None:
         write_results(folder, plan, rows.dataset, validation_rows, outcome.runs, failures)
     except KeyboardInterrupt:
         interruption = KeyboardInterrupt()  # a run's own note would name the wrong command
-        interruption.add_note(f"Continue with: secure-dbfed sweep --resume {folder.path}")
+        interruption.add_note(f"Continue with: {command('sweep', '--resume', folder.path)}")
         raise interruption from None
     if not outcome.runs:
         first = next(iter(outcome.errors.values()))

@@ -1,0 +1,52 @@
+"""What earlier releases wrote still opens. The archives hold made-up rows, and never change."""
+
+import json
+import tarfile
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+import secure_dbfed
+from secure_dbfed.aggregation.keys import Key
+from secure_dbfed.privacy.ledger import Ledger
+from tests.cli.calling import succeeds, words
+
+
+@pytest.fixture
+def stored(tmp_path):
+    for path in Path(__file__).parent.glob("*.tar.xz"):
+        with tarfile.open(path) as archive:
+            for member in filter(tarfile.TarInfo.isfile, archive):
+                (tmp_path / member.name).parent.mkdir(parents=True, exist_ok=True)
+                (tmp_path / member.name).write_bytes(archive.extractfile(member).read())
+    return tmp_path
+
+
+def expected(stored, name):
+    return json.loads((stored / "expected.json").read_text())[name]
+
+
+@pytest.mark.parametrize(("name", "client"), [("finished", None), ("local", 1)])
+def test_a_finished_run_predicts_as_it_did_and_is_shown(stored, name, client):
+    run = secure_dbfed.load(stored / name)
+    assert run.predict(stored / "new.csv", client=client).tolist() == expected(stored, name)
+    assert run.evaluate(stored / "new.csv", client=client)["data"]["test_rows"] == 40
+    shown = succeeds("report", run.path, "--out", stored / "again").stdout
+    assert f"Accuracy {run.report['accuracy']:.3f}" in words(shown)
+
+
+def test_an_interrupted_run_goes_on_with_its_ledgers(stored):
+    ledger = Ledger(stored / "interrupted/ledger/client-0.json")
+    before = ledger.charges()
+    run = secure_dbfed.resume(stored / "interrupted", data=pd.read_csv(stored / "patients.csv"))
+    assert run.report["training"]["forfeited_rounds"] == [2]
+    assert ledger.charges()[: len(before)] == before and run.report["privacy"]["epsilon"] <= 8
+
+
+def test_a_config_a_schema_and_a_key_train_again(stored):
+    files = ["--config", stored / "finished/config.toml", "--key", stored / "throwaway.key"]
+    data = ["--data", stored / "patients.csv", "--schema", stored / "finished/schema.toml"]
+    succeeds("train", *files, *data, "--out", stored / "again")
+    assert secure_dbfed.load(stored / "again").report["encryption"]
+    assert Key.read(stored / "throwaway.key").fingerprint == expected(stored, "fingerprint")
