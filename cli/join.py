@@ -54,7 +54,7 @@ def join(
     site, rules = Kit.read(kit, "site"), Policy.read(policy)
     site.require_outside(data, test, schema, policy, key, rules.ledger, out or Path("runs"))
     holdings = inspect(
-        site.card.name, own | ({"pretrained": weights} if weights else {}), rules, out
+        site.card.name, own | ({"pretrained": weights} if weights else {}), rules, out, site.path
     )
     if not rules.needs_privacy:
         warn([f"{policy} sets no ε, so this site accepts runs that can reveal its rows."])

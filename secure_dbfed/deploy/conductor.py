@@ -170,10 +170,11 @@ def _require_agreement(ready: Mapping[str, Readiness]) -> None:
 
 def _last_common_round(ready: Mapping[str, Readiness]) -> int:
     common = set.intersection(*(set(one.checkpoints) for one in ready.values()))
-    if not common:
-        behind = min(ready, key=lambda name: max(ready[name].checkpoints, default=-2))
+    under_way = any(one.has_sent for one in ready.values())
+    if not common or (under_way and not all(one.has_folder for one in ready.values())):
+        behind = min(ready, key=lambda n: (ready[n].has_folder, sorted(ready[n].checkpoints)[-1:]))
         raise InputError(
-            f"The site {behind!r} has lost rounds that the others have finished. It must join "
+            f"The site {behind!r} has lost its part of the run. It must join "
             "with the --out that it began with. Without that folder, start a new run."
         )
     return max(common)

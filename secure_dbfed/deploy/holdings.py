@@ -21,6 +21,27 @@ class Holdings(Document):
     table_rows: int
     out: Path  # the run folder, or with `named_by_run` the folder that holds it
     named_by_run: bool
+    notes: Path  # a folder for what must outlast a job
+
+    @property
+    def pinned_run(self) -> Path:
+        """The name of the one run that this call of `join` has begun."""
+        return self.notes / ".run"
+
+    def retired(self, fingerprint: str) -> Path:
+        """Marks a key with which a sum failed its checks."""
+        return self.notes / f"retired-key-{fingerprint}"
+
+    def key_fingerprint(self) -> str:
+        from secure_dbfed.aggregation.keys import Key
+
+        fingerprint = Key.read(self.own["key"]).fingerprint
+        if self.retired(fingerprint).exists():
+            raise InputError(
+                f"A sum failed its checks under the key {self.own['key']}, which can tell a "
+                "coordinator about the key. Make a new one with `secure-dbfed keygen`."
+            )
+        return fingerprint
 
     def folder(self, run: str) -> RunFolder:
         return RunFolder(self.out / f"{run}-{self.site}" if self.named_by_run else self.out)
@@ -35,16 +56,14 @@ class Holdings(Document):
         return TrainConfig(**shared | own)
 
 
-def inspect(site: str, own: dict[str, Any], policy: Policy, out: Path | None) -> Holdings:
+def inspect(
+    site: str, own: dict[str, Any], policy: Policy, out: Path | None, notes: Path
+) -> Holdings:
     """Find what can be found before the other sites are kept waiting."""
     config = TrainConfig(**own, encrypt="key" in own)
     assert config.schema_file is not None
     schema = read_agreed_schema(config.schema_file)
-    if config.key:
-        from secure_dbfed.aggregation.keys import Key
-
-        Key.read(config.key)
-    elif policy.require_encryption:
+    if policy.require_encryption and not config.key:
         raise InputError("The policy requires encryption, so give the sites' key with --key.")
     if policy.ledger and not policy.ledger.parent.is_dir():
         raise InputError(f"The folder of the ledger {policy.ledger} does not exist. Create it.")
@@ -62,7 +81,7 @@ def inspect(site: str, own: dict[str, Any], policy: Policy, out: Path | None) ->
     if out is not None and not RunFolder(out).membership.exists():
         RunFolder(out).require_unused()
     stated = config.settings()
-    return Holdings(
+    holdings = Holdings(
         site=site,
         own={name: stated[name] for name in own},
         agreed_schema=schema,
@@ -70,4 +89,8 @@ def inspect(site: str, own: dict[str, Any], policy: Policy, out: Path | None) ->
         table_rows=len(tables[0]),
         out=(out or Path("runs")).absolute(),
         named_by_run=out is None,
+        notes=notes,
     )
+    if config.key:
+        holdings.key_fingerprint()
+    return holdings

@@ -10,6 +10,7 @@ from secure_dbfed.deploy.flare import process, workspace
 from secure_dbfed.deploy.holdings import Holdings
 from secure_dbfed.deploy.kit import Kit
 from secure_dbfed.errors import SecureDbfedError
+from secure_dbfed.runs.folder import RunFolder
 
 _LOOK_SECONDS, _PROBE_SECONDS = 0.1, 1.0
 _ADMISSION_SECONDS = 90
@@ -20,7 +21,11 @@ _FRUITLESS_STARTS = 3
 def join(kit: Kit, holdings: Holdings, wait: int, tell: Callable[[Event], None]) -> Path:
     """The finished run's folder. `wait` is how long the coordinator may be away."""
     with kit.locked():
-        return _Attendance(kit, holdings, wait, tell).run()
+        holdings.pinned_run.unlink(missing_ok=True)
+        if holdings.named_by_run or not RunFolder(holdings.out).report.exists():
+            return _Attendance(kit, holdings, wait, tell).run()
+        tell(Event(kind="note", text="The run is finished here. Others may still need this site."))
+        return _Attendance(kit, holdings, min(wait, _FAREWELL_SECONDS), tell, holdings.out).run()
 
 
 @dataclass
@@ -77,7 +82,7 @@ class _Attendance:
             deadline: float | None = probed + _ADMISSION_SECONDS
             while True:
                 for event in events.news():
-                    if event.kind == "connected":
+                    if event.kind == "connected" and not ending:
                         deadline, self.fruitless = None, 0
                         self.tell(Event(kind="note", text="Connected. Waiting for the run."))
                     elif event.kind == "finished":

@@ -26,6 +26,7 @@ COORDINATOR = "coordinator"
 CARD, AUTHORITY, CERTIFICATE, PRIVATE_KEY = "kit.toml", "ca.crt", "own.crt", "own.key"
 ADMIN_CERTIFICATE, ADMIN_KEY = "admin.crt", "admin.key"
 ADMIN = "serve@secure-dbfed.invalid"  # FLARE wants an address as the name of who submits jobs
+ORGANISATION = "federation"  # FLARE wants one in every certificate
 HOST_PATTERN = r"^[A-Za-z0-9]([A-Za-z0-9.-]{0,251}[A-Za-z0-9])?$"
 
 _REMEDY = "Give the folder that `secure-dbfed provision` made for this party."

@@ -48,6 +48,8 @@ class Readiness(Document):
     model: dict[str, Any]
     first_weights: tuple[float, ...]  # the size of each, which the seed decides
     checkpoints: tuple[int, ...]  # the rounds after which the site can go on
+    has_folder: bool
+    has_sent: bool  # anything in this run, which it can only have once every site had a folder
     paid: tuple[int, ...]  # the rounds that its ledger has been charged for
 
 

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from secure_dbfed.aggregation.integrity import IntegrityError
-from secure_dbfed.aggregation.keys import Key
 from secure_dbfed.data.encoding import with_knots
 from secure_dbfed.data.examples import Dataset
 from secure_dbfed.data.tabular import default_knots
@@ -38,6 +37,7 @@ from secure_dbfed.runs.config import TrainConfig
 from secure_dbfed.runs.defaults import resolve
 from secure_dbfed.runs.sites import Federated
 from secure_dbfed.runs.sources import Supplied, load_dataset
+from secure_dbfed.storage import write_atomically
 
 _log = logging.getLogger(__name__)
 
@@ -93,7 +93,8 @@ class Participant:
                 return Message.of(self._consider(content))
             case Prepare() if accepted and not run:
                 return Message.of(self._prepare(accepted, content, request.head))
-            case Begin() if run:
+            case Begin() if accepted and run:
+                write_atomically(self._holdings.pinned_run, accepted.offer.run)
                 return Message.of(run.begin(content))
             case Turn() if run:
                 return Message.of(Done(), run.take(Step(**content.model_dump()), request.payload()))
@@ -115,6 +116,12 @@ class Participant:
             raise RefusedError("A coordinator may not name a file or a hub for the weights.")
         if holdings.site not in offer.sites or len(set(offer.sites)) < len(offer.sites):
             raise RefusedError("The run's list of sites lacks this one, or has one twice.")
+        pin = holdings.pinned_run
+        if pin.exists() and (begun := pin.read_text()) != offer.run:
+            raise RefusedError(
+                f"The site has begun the run {begun}, and joins for one run only. Continue that "
+                "one with `serve --resume`, or have the site join again."
+            )
         config = holdings.config(offer.settings)
         holdings.policy.check(config, len(offer.sites))
         if found := schema_differences(offer.agreed_schema, holdings.agreed_schema):
@@ -124,7 +131,7 @@ class Participant:
             )
         if config.encrypt and not config.key:
             raise RefusedError("The run is encrypted, and the site has no key. Join with --key.")
-        fingerprint = Key.read(config.key).fingerprint if config.key else None
+        fingerprint = holdings.key_fingerprint() if config.key else None
         config, dataset = load_dataset(config, Supplied(), holdings.agreed_schema, holdings.site)
         for warning in dataset.notices.private:
             self._tell(Event(kind="warning", text=warning))
@@ -174,6 +181,8 @@ class Participant:
         self._tell(Event.of_failure(error))
         if isinstance(error, RefusedError):
             return Message.of(Refusal(reason=str(error), by_choice=True))
-        if isinstance(error, IntegrityError):
-            return Message.of(Refusal(reason=f"An encrypted sum failed its checks. {_KEPT_HERE}"))
+        if isinstance(error, IntegrityError) and self._accepted:
+            self._holdings.retired(self._accepted.standing.key_fingerprint or "").touch()
+            reason = "An encrypted sum failed its checks, so the sites need a new key to go on."
+            return Message.of(Refusal(reason=reason))
         return Message.of(Refusal(reason=_WHILE.get(kind, f"It could not go on. {_KEPT_HERE}")))

@@ -21,6 +21,7 @@ _log = logging.getLogger(__name__)
 class Record(Document):
     format_version: int = 1
     offer: Offer
+    begun: bool = False  # until then no site has a folder, and the offer may change
     result: dict[str, Any] | None = None
 
     @classmethod
@@ -76,6 +77,8 @@ def record_for(offer: Offer, out: Path) -> Record:
     changed = [option(name) for name in terms.differences(stored.settings, offer.settings)]
     changed += ["--site"] * (stored.sites != offer.sites)
     changed += ["--schema"] * (stored.agreed_schema != offer.agreed_schema)
+    if changed and not record.begun:
+        return Record(offer=offer)
     if changed:
         raise InputError(
             f"{out} holds a run with another {listing(changed)}, which is never overwritten. "

@@ -83,6 +83,8 @@ class _Supervisor:
                 if event.kind in ("finished", "failed", "broken"):
                     return event
                 started = True
+                if event.kind == "began":
+                    self._save(begun=True)
                 self.fruitless *= event.kind != "round"
                 self.tell(event)
             if doubt:  # only now, since the job may have written its last word meanwhile
@@ -102,9 +104,13 @@ class _Supervisor:
         ending = self.server.ending_of(job)
         return ending and f"FLARE ended the job as {ending}"
 
+    def _save(self, **changes: Any) -> None:
+        self.record = self.record.model_copy(update=changes)
+        self.record.write(self.out)
+
     def _close(self, job: str, ending: Event) -> dict[str, Any]:
         if ending.result:
-            self.record.model_copy(update={"result": ending.result}).write(self.out)
+            self._save(result=ending.result)
         # The sites are being told how the run ended, which needs the server.
         deadline = time.monotonic() + _CLOSING_SECONDS
         while not (status := self.server.ending_of(job)) and time.monotonic() < deadline:

@@ -35,7 +35,7 @@ from secure_dbfed.runs.config import TrainConfig
 from secure_dbfed.runs.folder import DAMAGED
 from secure_dbfed.runs.membership import Membership, membership_of
 from secure_dbfed.runs.results import write_results
-from secure_dbfed.runs.setup import first_spec, open_ledgers, set_up
+from secure_dbfed.runs.setup import first_spec, open_ledgers, require_same_data, set_up
 from secure_dbfed.runs.sites import Federated, LocalSites
 from secure_dbfed.storage import to_json, write_atomically
 
@@ -81,11 +81,14 @@ class SiteRun:
             self._plans = assembly.plans_of(local.config, [len(self._site.examples)])
         self._pay_lifetime(for_real=False)
         weights = local.consensus.weights.values()
+        checkpoints = tuple(self._checkpoints()) if self._resumed else (NOT_STARTED,)
         return Readiness(
             settings=shared_settings(local.config),
             model=local.consensus.spec.model_dump(mode="json", exclude={"images"}),
             first_weights=tuple(float(np.abs(w).sum(dtype=np.float64)) for w in weights),
-            checkpoints=tuple(self._checkpoints()) if self._resumed else (NOT_STARTED,),
+            checkpoints=checkpoints,
+            has_folder=self._resumed,
+            has_sent=self._has_charges() or max(checkpoints, default=NOT_STARTED) > NOT_STARTED,
             paid=tuple(self._paid()),
         )
 
@@ -105,9 +108,11 @@ class SiteRun:
         local.keep_meter_in_checkpoints()
         # A round that any site paid for may have been seen, so it is never run again.
         lost = sorted(r for r in {*request.forfeited, *self._paid()} if after < r <= local.rounds)
+        self._forfeited = sorted({*checkpoint.forfeited, *lost})
+        if folder.report.exists() and local.remaining_rounds(after, self._forfeited):
+            raise RefusedError("The site has finished this run, and trains no further in it.")
         for round_ in lost:
             keep_round_start(folder, local.consensus.weights, round_, local.rounds)
-        self._forfeited = sorted({*checkpoint.forfeited, *lost})
         sums = tuple(self._sums_after(after))
         self._steps = deque(step for one in sums for step in _halves(*one))
         self._tell(Event(kind="began", text=str(folder.path), round=after, rounds=local.rounds))
@@ -199,10 +204,10 @@ class SiteRun:
         if self._lifetime is None:
             return
         member = membership_of(self._folder)
-        entry = member and (member.lifetime_entry or f"{member.run} began without a ledger")
+        entry = member and (member.lifetime_entry or str(self._folder.path))
         if entry and self._lifetime.holds(entry):
             return
-        if member and member.lifetime_entry and any(one.charges() for one in self._local.ledgers):
+        if member and member.lifetime_entry and self._has_charges():
             raise InputError(
                 f"The lifetime ledger {self._lifetime.path} lacks the run in {self._folder.path}, "
                 "so it understates what was spent. Restore its newest copy."
@@ -246,11 +251,7 @@ class SiteRun:
             raise RefusedError(
                 f"A resumed run keeps its plan, but this changes {listing(changed)}."
             )
-        if dataset.fingerprint() != manifest.data_fingerprint:
-            raise InputError(
-                f"The data or the schema has changed since the run in {folder.path} began. "
-                "Restore it, or start a new run."
-            )
+        require_same_data(folder, manifest, dataset)
         dataset.notices.warnings[:] = manifest.warnings
 
 

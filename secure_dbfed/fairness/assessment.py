@@ -45,7 +45,7 @@ def assess(counts: np.ndarray, names: Vocabulary, deviation: float = 0.0) -> dic
     truth = metrics.fairness(margins.with_perfect_predictions(), names.positive)
     return {
         "accuracy": number(metrics.accuracy(margins)),
-        "majority_class_accuracy": number(margins.actual.sum(0).max() / margins.rows.sum()),
+        "majority_class_accuracy": number(_class_shares(margins)[1].max()),
         "fairness": {name: number(value) for name, value in values.items()},
         "intervals": {name: list(ends) if ends else None for name, ends in intervals.items()},
         "true_labels": {name: number(value) for name, value in truth.items()},
@@ -101,7 +101,7 @@ def _groups(margins: Margins, names: Vocabulary, deviation: float) -> list[dict[
     return [
         {
             "name": name,
-            "rows": int(margins.rows[group]),
+            "rows": max(0, int(margins.rows[group])),
             "accuracy": number(margins.group_accuracy[group]),
             "accuracy_interval": [float(low[group]), float(high[group])],
             **rates_of(group, names.positive),
@@ -112,7 +112,8 @@ def _groups(margins: Margins, names: Vocabulary, deviation: float) -> list[dict[
 
 
 def _class_shares(margins: Margins) -> tuple[np.ndarray, np.ndarray]:
-    return margins.predicted.sum(0) / margins.rows.sum(), margins.actual.sum(0) / margins.rows.sum()
+    rows = margins.rows.sum()
+    return margins.rate(margins.predicted.sum(0), rows), margins.rate(margins.actual.sum(0), rows)
 
 
 def collapsed_to(margins: Margins) -> int | None:
@@ -166,10 +167,10 @@ def _swamped(margins: Margins, names: Vocabulary, deviation: float) -> list[str]
 
 
 def _thin_cells(margins: Margins, names: Vocabulary) -> list[str]:
-    rows = dict(zip(names.groups, margins.rows.tolist(), strict=True))
+    rows = dict(zip(names.groups, margins.rows.clip(0).tolist(), strict=True))
     cells = {
         f"{group} / {label}": count
-        for group, counts in zip(names.groups, margins.actual.tolist(), strict=True)
+        for group, counts in zip(names.groups, margins.actual.clip(0).tolist(), strict=True)
         for label, count in zip(names.classes, counts, strict=True)
         if rows[group]
     }

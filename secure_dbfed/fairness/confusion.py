@@ -36,7 +36,10 @@ class Margins:
         return cls(counts.sum(-1), counts.sum(-2), counts.diagonal(axis1=-2, axis2=-1))
 
     def with_perfect_predictions(self) -> "Margins":
-        return Margins(self.actual, self.actual, self.actual)
+        return type(self)(self.actual, self.actual, self.actual)
+
+    def rate(self, part: np.ndarray, whole: np.ndarray) -> np.ndarray:
+        return ratio(part, whole)
 
     @property
     def rows(self) -> np.ndarray:
@@ -44,23 +47,23 @@ class Margins:
 
     @property
     def group_accuracy(self) -> np.ndarray:
-        return ratio(self.correct.sum(-1), self.rows)
+        return self.rate(self.correct.sum(-1), self.rows)
 
     @property
     def base_rates(self) -> np.ndarray:
-        return ratio(self.actual, self.rows[..., None])
+        return self.rate(self.actual, self.rows[..., None])
 
     @property
     def selection_rates(self) -> np.ndarray:
-        return ratio(self.predicted, self.rows[..., None])
+        return self.rate(self.predicted, self.rows[..., None])
 
     @property
     def true_positive_rates(self) -> np.ndarray:
-        return ratio(self.correct, self.actual)
+        return self.rate(self.correct, self.actual)
 
     @property
     def false_positive_rates(self) -> np.ndarray:
-        return ratio(self.predicted - self.correct, self.rows[..., None] - self.actual)
+        return self.rate(self.predicted - self.correct, self.rows[..., None] - self.actual)
 
     @property
     def rates(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -69,4 +72,4 @@ class Margins:
     @property
     def group_shares(self) -> np.ndarray:
         """Each group's share of the rows predicted as a class."""
-        return ratio(self.predicted, self.predicted.sum(-2, keepdims=True))
+        return self.rate(self.predicted, self.predicted.sum(-2, keepdims=True))

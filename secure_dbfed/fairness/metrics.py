@@ -12,7 +12,7 @@ from secure_dbfed.fairness.confusion import Margins, ratio
 
 
 def accuracy(margins: Margins) -> np.ndarray:
-    return ratio(margins.correct.sum((-2, -1)), margins.rows.sum(-1))
+    return margins.rate(margins.correct.sum((-2, -1)), margins.rows.sum(-1))
 
 
 def fairness(margins: Margins, positive: int) -> dict[str, np.ndarray]:

@@ -10,11 +10,16 @@ from secure_dbfed.fairness.bootstrap import CONFIDENCE, RESAMPLES, proportion_in
 from secure_dbfed.fairness.confusion import Margins, ratio
 
 
+class _NoisedMargins(Margins):
+    """Only a finished rate is clipped. Clipping counts would turn noise into rows and errors."""
+
+    def rate(self, part: np.ndarray, whole: np.ndarray) -> np.ndarray:
+        return np.asarray(ratio(part, whole).clip(0, 1))
+
+
 def margins_of(counts: np.ndarray) -> Margins:
-    """Cells are added before they are clipped: clipping first would turn noise into rows."""
-    margins = _possible(Margins.of(counts))
     # Where noise has swallowed every row, a flat table stands for knowing nothing.
-    return margins if margins.rows.any() else Margins.of(np.ones_like(counts))
+    return _NoisedMargins.of(counts if counts.sum() > 0 else np.ones_like(counts))
 
 
 def resample_with_noise(counts: np.ndarray, deviation: float) -> Margins:
@@ -30,7 +35,7 @@ def resample_with_noise(counts: np.ndarray, deviation: float) -> Margins:
         draws = np.stack([getattr(one, name).copy() for one in noise])
         return np.asarray(getattr(drawn, name) + getattr(centre, name) + draws)
 
-    return _possible(Margins(moved("actual"), moved("predicted"), moved("correct")))
+    return _NoisedMargins(moved("actual"), moved("predicted"), moved("correct"))
 
 
 def rate_interval(
@@ -41,6 +46,8 @@ def rate_interval(
     confidence: float = CONFIDENCE,
 ) -> tuple[np.ndarray, np.ndarray]:
     """The exact interval for hits / rows, widened by the noise in both."""
+    rows = rows.clip(0)
+    hits = hits.clip(0, rows)
     low, high = proportion_interval(hits, rows, confidence)
     if not deviation:
         return low, high
@@ -56,11 +63,3 @@ def rate_interval(
 def may_be_empty(margins: Margins, deviation: float) -> np.ndarray:
     """The cells [group, class] whose rows cannot be told from noise."""
     return np.asarray(margins.actual <= 2 * deviation * np.sqrt(margins.actual.shape[-1]))
-
-
-def _possible(margins: Margins) -> Margins:
-    """The nearest margins whose rates all lie between 0 and 1."""
-    actual = margins.actual.clip(0)
-    correct = margins.correct.clip(0, actual)
-    others = actual.sum(-1, keepdims=True) - actual
-    return Margins(actual, correct + (margins.predicted - margins.correct).clip(0, others), correct)

@@ -27,13 +27,13 @@ def gap_interval(
         return 0.0, 1.0
     comparisons = rows.size * (groups - 1) // 2
     low, high = rate_interval(hits, rows, deviation, classes, 1 - (1 - CONFIDENCE) / comparisons)
-    rates = np.nan_to_num(ratio(hits, rows), nan=0.5)
+    rates = np.nan_to_num(ratio(hits, rows), nan=0.5).clip(0, 1)
     first, second = np.nonzero(~np.eye(groups, dtype=bool))
     rates, up, down = (np.moveaxis(a, -2, 0) for a in (rates, high - rates, rates - low))
     difference = rates[first] - rates[second]
     least = difference - np.hypot(down[first], up[second])
     most = difference + np.hypot(up[first], down[second])
-    if not rows.all():
+    if not (rows > 0).all():
         return max(0.0, float(least.max())), 1.0
     return max(0.0, float(least.max())), min(1.0, float(most.max()))
 
@@ -64,7 +64,7 @@ def judge(
         "interval": [low, high],
         "one_class": None if collapsed is None else names.classes[collapsed],
         "empty_cells": empty,
-        "widest": widest(ratio(hits, rows), names),
+        "widest": widest(margins.rate(hits, rows), names),
         "before": old,
         "after": new,
         "accuracy_paid": old["accuracy"] - new["accuracy"],

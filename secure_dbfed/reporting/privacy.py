@@ -11,7 +11,7 @@ _NOISED_TEST = (
     "training run's own metrics were noised and charged"
 )
 ALWAYS_NOT_COVERED = (
-    "row counts: each client's number of training rows, and how many were left out",
+    "row counts: each client's number of training and test rows, and how many were left out",
     _EXACT_TEST,
     "the split into test rows and clients: the promise starts from each client's training rows",
     "other runs on the same rows, including those that chose the settings: their ε adds up",

@@ -25,6 +25,8 @@ def retarget(run: Run, out: Path, criterion: str | None, max_gap: float = DEFAUL
         raise InputError(
             f"The run in {run.path} has no counts to fit a rule to. Train with --fair."
         )
+    if run.report.get("test_count_noise"):
+        raise InputError("Another rule would be judged on exact test counts. Train again instead.")
     kept, manifest = Kept.read(run.path), source.read_manifest()
     config, rule = TrainConfig(**manifest.settings), None
     if criterion is None:

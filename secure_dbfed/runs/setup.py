@@ -57,5 +57,13 @@ def open_ledgers(folder: RunFolder, config: TrainConfig, dataset: Dataset) -> li
     return ledgers
 
 
+def require_same_data(folder: RunFolder, manifest: Manifest, dataset: Dataset) -> None:
+    if dataset.fingerprint() != manifest.data_fingerprint:
+        raise InputError(
+            f"The data or the schema has changed since the run in {folder.path} began. "
+            "Restore it, or start a new run."
+        )
+
+
 def first_spec(folder: RunFolder, manifest: Manifest) -> ModelSpec:
     return parse_document(manifest.model, ModelSpec, str(folder.manifest), DAMAGED)

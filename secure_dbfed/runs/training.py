@@ -27,7 +27,7 @@ from secure_dbfed.runs.folder import DAMAGED, Manifest, RunFolder, fresh_path
 from secure_dbfed.runs.membership import membership_of
 from secure_dbfed.runs.results import write_results
 from secure_dbfed.runs.run import Run, load
-from secure_dbfed.runs.setup import first_spec, open_ledgers, set_up
+from secure_dbfed.runs.setup import first_spec, open_ledgers, require_same_data, set_up
 from secure_dbfed.runs.simulation import Simulation
 from secure_dbfed.runs.sources import Supplied, load_dataset
 from secure_dbfed.runs.sweep.folder import SweepFolder
@@ -142,11 +142,7 @@ def reload_dataset(
     schema = read_document(folder.schema, Schema, DAMAGED) if folder.schema.exists() else None
     member = membership_of(folder)
     _, dataset = load_dataset(config, supplied, schema, site=member.site if member else None)
-    if dataset.fingerprint() != manifest.data_fingerprint:
-        raise InputError(
-            f"The data or the schema has changed since the run in {folder.path} began. "
-            "Restore it, or start a new run."
-        )
+    require_same_data(folder, manifest, dataset)
     notices = Notices(manifest.warnings, manifest.private_warnings, manifest.not_covered)
     return replace(dataset, notices=notices)
 

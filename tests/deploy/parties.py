@@ -57,7 +57,11 @@ def holdings_of(folder, site, out="run", **changed):
     }
     own = {name: value for name, value in (own | changed).items() if value is not None}
     policy = Policy.read(folder / f"{site}-policy.toml")
-    return inspect(site, own, policy, folder / f"{out}-{site}")
+    notes = folder / f"{site}-notes"
+    notes.mkdir(exist_ok=True)
+    holdings = inspect(site, own, policy, folder / f"{out}-{site}", notes)
+    holdings.pinned_run.unlink(missing_ok=True)  # as each call of join does
+    return holdings
 
 
 def offer_in(folder, settings, sites=SITES):

@@ -182,6 +182,9 @@ def test_a_simulations_own_config_can_be_served(sites, caplog):
 def test_the_same_command_continues_a_run_and_another_is_refused(sites):
     first = offer_in(sites, QUICK)
     Record(offer=first).write(sites / "coordinator")
+    after_a_refusal = offer_in(sites, QUICK | {"rounds": 4})
+    assert record_for(after_a_refusal, sites / "coordinator").offer == after_a_refusal
+    Record(offer=first, begun=True).write(sites / "coordinator")
     assert record_for(offer_in(sites, QUICK), sites / "coordinator").offer == first
     with pytest.raises(InputError, match="another '--rounds'"):
         record_for(offer_in(sites, QUICK | {"rounds": 4}), sites / "coordinator")

@@ -1,22 +1,30 @@
 """A real site, and a coordinator of the test's own that asks for more than a run."""
 
+import copy
 import io
 import json
 import shutil
 import socket
 import ssl
 import zipfile
+from argparse import Namespace
 from contextlib import closing, suppress
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 pytest.importorskip("nvflare")
 
+from nvflare.apis.shareable import Shareable
+from nvflare.fuel.utils import fobs
+from nvflare.fuel.utils.fobs.datum import Datum
+from nvflare.fuel.utils.fobs.decomposer import DATA_CONTENT
 from nvflare.private.defs import RequestHeader
+from nvflare.private.fed.utils.fed_utils import fobs_initialize
 
 from secure_dbfed.deploy.conductor import Brief
-from secure_dbfed.deploy.flare import admin, hardening, job, workspace
+from secure_dbfed.deploy.flare import admin, decoding, hardening, job, workspace
 from secure_dbfed.deploy.kit import Kit
 from secure_dbfed.deploy.provisioning import provision
 from secure_dbfed.storage import to_json
@@ -64,15 +72,61 @@ def test_the_validator_accepts_exactly_our_job(tmp_path):
     assert "other files" in hardening.OnlyOurJob().validate(str(app))[0]
 
 
-def test_every_kept_handler_exists_and_no_other_is_left(monkeypatch):
-    processors, commands = hardening.ClientRequestProcessors, hardening.AdminCommands
-    monkeypatch.setattr(processors, "request_processors", list(processors.request_processors))
-    monkeypatch.setattr(commands, "commands", list(commands.commands))
-    monkeypatch.setattr(hardening.fed_client_base, "NetAgent", hardening.fed_client_base.NetAgent)
-    hardening.harden()
-    left = {type(one).__name__ for one in processors.request_processors}
+@pytest.fixture
+def harden(monkeypatch, tmp_path):
+    """Everything that it replaces is put back afterwards."""
+    for owner, name in [
+        (hardening.ClientRequestProcessors, "request_processors"),
+        (hardening.AdminCommands, "commands"),
+        (hardening.fed_client_base, "NetAgent"),
+        (hardening.AuxRunner, "register_aux_message_handler"),
+        (decoding.fobs.Packer, "unpack"),
+        (decoding.DatumManager, "externalize"),
+        (decoding.lobs, "get_datum_dir"),
+        (decoding.lobs, "get_dot_handler"),
+    ]:
+        monkeypatch.setattr(owner, name, copy.copy(getattr(owner, name)))
+    monkeypatch.setenv("NVFLARE_DATUM_DIR", str(tmp_path / "attached"))
+    fobs_initialize()
+    return hardening.harden
+
+
+def test_every_kept_handler_exists_and_no_other_is_left(harden):
+    harden()
+    left = {type(one).__name__ for one in hardening.ClientRequestProcessors.request_processors}
     assert left == hardening.KEPT_HANDLERS | {"_CheckedDeploy", "_Refusing"}
-    assert {type(one).__name__ for one in commands.commands} == hardening.KEPT_JOB_COMMANDS
+    commands = {type(one).__name__ for one in hardening.AdminCommands.commands}
+    assert commands == hardening.KEPT_JOB_COMMANDS
+    runner = hardening.AuxRunner(engine=None)
+    for topic in ("fed.event", "__do_task__", *hardening.KEPT_TOPICS):
+        runner.register_aux_message_handler(topic, print)
+    assert set(runner.topic_table) == hardening.KEPT_TOPICS
+
+
+def test_a_message_cannot_make_a_site_send_a_file(harden, tmp_path):
+    (tmp_path / "rows.csv").write_text("a private row")
+    fields = vars(Datum.file_datum(str(tmp_path / "rows.csv"))) | {"datum_type": 3}
+    named = {"__fobs_type__": f"{Datum.__module__}.Datum", "__fobs_data__": {DATA_CONTENT: fields}}
+    request = fobs.dumps({"cookie": named})
+    echoed = fobs.loads(request)
+    assert b"a private row" in fobs.dumps(echoed)  # as FLARE comes
+    harden()
+    for step in (lambda: fobs.loads(request), lambda: fobs.dumps(echoed)):
+        with pytest.raises(ValueError, match="no run needs"):
+            step()
+
+
+def test_a_site_decodes_a_large_message_but_no_attachment_or_array(harden, tmp_path):
+    (tmp_path / "sent").write_text("anything")
+    attached = Datum.file_datum(str(tmp_path / "sent"))
+    unwanted = [fobs.dumps({"value": value}) for value in (attached, np.float64(1), Namespace())]
+    harden()
+    large = Shareable({"head": "{}", "body": bytes(12_000_000)})
+    assert fobs.loads(fobs.dumps(large)) == large
+    for message in unwanted:
+        with pytest.raises(ValueError, match="no run needs"):
+            fobs.loads(message)
+    assert not (tmp_path / "attached").exists()
 
 
 @pytest.fixture(scope="module")

@@ -95,9 +95,17 @@ def broken(sites):
 
 def test_a_site_that_lost_its_folder_is_named_and_pays_nothing(sites, broken):
     shutil.rmtree(sites / "run-west")
-    with pytest.raises(InputError, match="'west' has lost rounds"):
+    with pytest.raises(InputError, match="'west' has lost its part"):
         attempt(sites).run(broken)
     assert not (sites / "run-west").exists()
+
+
+def test_a_site_that_lost_its_folder_in_round_one_does_not_start_afresh(sites):
+    offer = offer_in(sites, PRIVATE)
+    break_off(sites, offer, before("south", "update", 1, "send"))
+    shutil.rmtree(sites / "run-north")
+    with pytest.raises(InputError, match="'north' has lost its part"):
+        attempt(sites).run(offer)
 
 
 @pytest.mark.parametrize(

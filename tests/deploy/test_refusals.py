@@ -11,7 +11,7 @@ from secure_dbfed.aggregation.keys import Key
 from secure_dbfed.deploy import conductor
 from secure_dbfed.deploy.messages import Begin, Message, Prepare, Refusal, Turn
 from secure_dbfed.federation.trainer import Trainer
-from tests.deploy.parties import PRIVATE, QUICK, SITES, attempt, offer_in, set_policy
+from tests.deploy.parties import PRIVATE, QUICK, SITES, Attempt, attempt, offer_in, set_policy
 
 ENCRYPTED = QUICK | {"encrypt": True}
 
@@ -156,3 +156,49 @@ def test_a_request_that_arrives_twice_gets_the_same_reply(sites):
     first = site.answer(request)
     assert first.body and site.answer(request) == first
     site.close()
+
+
+def test_one_call_of_join_takes_part_in_one_run(sites):
+    by_run = {"named_by_run": True}
+    holdings = {
+        site: own.model_copy(update=by_run) for site, own in attempt(sites).holdings.items()
+    }
+    Attempt(holdings).run(offer_in(sites, QUICK))
+    with pytest.raises(InputError, match="joins for one run only"):
+        Attempt(holdings).run(offer_in(sites, QUICK))
+    assert len(list((sites / "run-north").iterdir())) == 1
+
+
+def test_a_run_that_was_finished_early_trains_no_further(sites):
+    class Hurried(Attempt):
+        def broadcast(self, request, *, briefly=False):
+            if isinstance(request.content(), Begin):
+                request = Message.of(Begin(after_round=1, forfeited=(2, 3)))
+            return super().broadcast(request)
+
+    offer, second_round = offer_in(sites, PRIVATE), Turn(exchange="update", round=2, phase="send")
+    with pytest.raises(conductor.SilenceError):
+        attempt(sites, cut=lambda site, request: request == second_round).run(offer)
+    Hurried(attempt(sites).holdings).run(offer)
+    ledger = sites / "run-north/ledger/client-0.json"
+    reported = ledger.read_bytes()
+    with pytest.raises(InputError, match="trains no further"):
+        attempt(sites).run(offer)
+    assert ledger.read_bytes() == reported
+
+
+def test_a_key_under_which_a_sum_failed_is_not_used_again(sites):
+    class Replaying(Attempt):
+        def broadcast(self, request, *, briefly=False):
+            if request.body:  # one site's upload, in place of the sum
+                request = request._replace(body=self.replies[-1].body)
+            return super().broadcast(request)
+
+    offer = offer_in(sites, ENCRYPTED)
+    with pytest.raises(SecureDbfedError, match="the sites need a new key"):
+        Replaying(attempt(sites).holdings).run(offer)
+    with pytest.raises(InputError, match="Make a new one"):
+        attempt(sites)
+    (sites / "sites.key").unlink()
+    Key.generate().write(sites / "sites.key")
+    assert attempt(sites).run(offer)["forfeited_rounds"] == []

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from secure_dbfed.fairness import metrics
 from secure_dbfed.fairness.assessment import Vocabulary, assess
 from secure_dbfed.fairness.criteria import Target
 from secure_dbfed.fairness.noised import margins_of
@@ -41,6 +42,18 @@ def test_the_reports_intervals_cover_the_truth():
     for name, truth in (("accuracy", 0.8), ("demographic_parity_gap", 0.1)):
         ends = np.array([report["intervals"][name] for report in reports])
         assert np.mean((ends[:, 0] <= truth) & (truth <= ends[:, 1])) >= 0.88
+
+
+def test_nearly_empty_cells_do_not_bias_the_rates():
+    generator = np.random.default_rng(0)
+    nine = np.tile(1100 * np.eye(9, dtype=int), (2, 1, 1)) + 1
+    noise = np.rint(generator.normal(0, 10, (200, *nine.shape))).astype(int)
+    found = [metrics.accuracy(margins_of(nine + one)) for one in noise]
+    assert np.mean(found) == pytest.approx(metrics.accuracy(margins_of(nine)), abs=0.002)
+    one_sided = np.array([[[1125, 125], [0, 1250]], [[1250, 0], [125, 1125]]])
+    noise = np.rint(generator.normal(0, 50, (500, 2, 2, 2))).astype(int)
+    rates = np.mean([margins_of(one_sided + one).selection_rates[:, 1] for one in noise], 0)
+    assert rates == pytest.approx([0.55, 0.45], abs=0.003)
 
 
 def test_noise_in_many_empty_cells_is_not_counted_as_rows():

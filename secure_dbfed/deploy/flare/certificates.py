@@ -13,10 +13,8 @@ from nvflare.lighter.impl.workspace import WorkspaceBuilder
 from nvflare.lighter.provisioner import Provisioner
 
 from secure_dbfed.deploy import kit
-from secure_dbfed.deploy.kit import ADMIN, COORDINATOR
+from secure_dbfed.deploy.kit import ADMIN, COORDINATOR, ORGANISATION
 from secure_dbfed.errors import SecureDbfedError
-
-ORGANISATION = "federation"
 
 
 def issue(scratch: Path, host: str, sites: Sequence[str], days: int) -> dict[str, dict[str, bytes]]:

@@ -22,12 +22,13 @@ class _JobLostError(SilenceError):
     """The job ended under the run, which a new job can take up."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class _FlareLine:
     controller: Any
     brief: Brief
     fl_ctx: Any
     abort_signal: Any
+    sites_listen: bool = False  # for nudges, which they do once they have had a task
 
     def broadcast(self, request: Message, *, briefly: bool = False) -> dict[str, Message]:
         sites = list(self.brief.offer.sites)
@@ -41,8 +42,10 @@ class _FlareLine:
 
         task = Task(TASK, Shareable(request._asdict()), timeout=seconds, result_received_cb=keep)
         self.controller.broadcast(task, self.fl_ctx, sites, len(sites), 0)
-        engine = self.fl_ctx.get_engine()
-        engine.send_aux_request(sites, NUDGE, Shareable(), 0, self.fl_ctx, optional=True)
+        if self.sites_listen:
+            engine = self.fl_ctx.get_engine()
+            engine.send_aux_request(sites, NUDGE, Shareable(), 0, self.fl_ctx, optional=True)
+        self.sites_listen = True
         self.controller.communicator.wait_for_task(task, self.abort_signal)
         task.data.clear()
         if silent := [site for site in sites if site not in replies]:

@@ -22,13 +22,11 @@ class RunExecutor(Executor):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
         self._participant: Participant | None = None
-        self._one_at_a_time = threading.Lock()  # a server can also push tasks, in other threads
         self._nudged = threading.Event()
 
     def execute(self, task_name: str, shareable: Any, fl_ctx: Any, abort_signal: Any) -> Any:
-        with self._one_at_a_time:
-            self._participant = self._participant or _participant()
-            reply = self._participant.answer(Message(shareable["head"], shareable["body"]))
+        self._participant = self._participant or _participant()
+        reply = self._participant.answer(Message(shareable["head"], shareable["body"]))
         return Shareable(reply._asdict())
 
     def handle_event(self, event_type: str, fl_ctx: Any) -> None:

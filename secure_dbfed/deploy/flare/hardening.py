@@ -10,7 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from nvflare.apis.app_validation import AppValidator
+from nvflare.apis.fl_constant import ReservedTopic
 from nvflare.private.admin_defs import error_reply
+from nvflare.private.aux_runner import AuxRunner
 from nvflare.private.defs import RequestHeader
 from nvflare.private.fed.client import fed_client_base
 from nvflare.private.fed.client.admin import RequestProcessor
@@ -19,7 +21,8 @@ from nvflare.private.fed.client.client_req_processors import ClientRequestProces
 from nvflare.private.fed.client.training_cmds import DeployProcessor
 
 from secure_dbfed.deploy.events import Event, EventFile
-from secure_dbfed.deploy.flare.job import fault_in
+from secure_dbfed.deploy.flare.decoding import restrict_decoding
+from secure_dbfed.deploy.flare.job import NUDGE, fault_in
 from secure_dbfed.deploy.flare.workspace import EVENTS
 
 KEPT_HANDLERS = {
@@ -32,6 +35,8 @@ KEPT_HANDLERS = {
 }
 # Among the others is one that takes a logging configuration, which can call any function.
 KEPT_JOB_COMMANDS = {"AbortCommand", "ByeCommand", "CheckStatusCommand"}
+# The others push tasks, fire events in the site's components, and stream objects.
+KEPT_TOPICS = {ReservedTopic.END_RUN, NUDGE}
 
 _JOB_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _MOST_JOB_BYTES = 100_000
@@ -47,6 +52,14 @@ def harden() -> None:
         one for one in AdminCommands.commands if type(one).__name__ in KEPT_JOB_COMMANDS
     ]
     fed_client_base.NetAgent = _NoDiagnostics
+    register = AuxRunner.register_aux_message_handler
+
+    def register_if_kept(runner: Any, topic: str, message_handle_func: Any) -> None:
+        if topic in KEPT_TOPICS:
+            register(runner, topic, message_handle_func)
+
+    AuxRunner.register_aux_message_handler = register_if_kept
+    restrict_decoding()
 
 
 class OnlyOurJob(AppValidator):  # type: ignore[misc]

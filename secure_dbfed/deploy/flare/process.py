@@ -25,7 +25,9 @@ def command(module: str, *arguments: str) -> list[str]:
 @contextmanager
 def running(kit: "Kit") -> Iterator[subprocess.Popen[bytes]]:
     """The party's FLARE process, on the workspace that was prepared for it."""
-    options = ["--set", "secure_train=true", "org=federation", "config_folder=config"]
+    from secure_dbfed.deploy.kit import ORGANISATION  # FLARE's processes need none of that module
+
+    options = ["--set", "secure_train=true", f"org={ORGANISATION}", "config_folder=config"]
     module, start = SERVER, "fed_server.json"
     if kit.card.role == "site":
         module, start, options = SITE, "fed_client.json", [*options, f"uid={kit.card.name}"]
