@@ -1,129 +1,137 @@
-"""Images a second, with and without DP, beside a plain PyTorch loop and a stock Opacus loop.
+"""The cost of privacy and of federation, beside plain PyTorch and stock Opacus.
 
-python benchmarks/speed.py [--model resnet34] [--image-size 96] [--batch-size 128]
+python benchmarks/speed.py [--models mlp cnn resnet18] [--device cpu] [--threads 1 --clock cpu]
 """
 
 import argparse
+import logging
 import statistics
 import tempfile
 import time
 import warnings
-from itertools import count
+from dataclasses import replace
 from pathlib import Path
 
 import torch
-from opacus import PrivacyEngine
-from torch.nn import functional
-from torch.utils.data import DataLoader, TensorDataset
+from speed_loops import Workload, opacus_loop, own_federation, own_round, plain_loop
 
-from secure_dbfed.data.examples import Examples, TensorInputs
-from secure_dbfed.models.classifier import ModelSpec
 from secure_dbfed.models.devices import choose_device
-from secure_dbfed.models.networks import IMAGE_NETWORKS, build_network
-from secure_dbfed.models.weights import get_weights
-from secure_dbfed.privacy.guard import PrivacyGuard
-from secure_dbfed.privacy.ledger import Ledger
-from secure_dbfed.runs.assembly import plans_of
-from secure_dbfed.runs.config import TrainConfig
-from secure_dbfed.runs.defaults import resolve
-from secure_dbfed.runs.learner import learner_of
 
-CLASSES = 9
+WORKLOADS = {
+    "mlp": Workload("mlp", (100,), batch_size=256, steps=26),  # a fifth of Adult's rows
+    "cnn": Workload("cnn", (3, 32, 32), batch_size=64, steps=8),
+    "resnet18": Workload("resnet18", (3, 64, 64), batch_size=16, steps=3),
+    "resnet34": Workload("resnet34", (3, 64, 64), batch_size=16, steps=3),
+}
+# Short epochs need more passes for a steady median.
+REPEATS = {"mlp": 29, "cnn": 9, "resnet18": 3, "resnet34": 3}
+CLIENTS, FEDERATION_ROUNDS = 5, {"mlp": 30, "cnn": 10}
+CLOCKS = {"wall": time.perf_counter, "cpu": time.process_time}
+
+PLAIN, HOOKS, GHOST = "Plain PyTorch", "Opacus hooks", "Opacus ghost"
+OWN, PRIVATE = "secure-dbfed", "secure-dbfed with DP"
 
 
-def reference_epoch(config, images, labels, *, private):
-    """The loop of PyTorch's and Opacus' own tutorials, on the same network."""
-    device = choose_device(config.device)
-    norm = "group" if private else "batch"
-    network = build_network(config.model, images.shape[1:], CLASSES, norm).to(device)
-    optimizer = torch.optim.Adam(network.parameters(), lr=1e-4)
-    loader = DataLoader(TensorDataset(images, labels), config.batch_size, shuffle=True)
-    if private:
-        network, optimizer, loader = PrivacyEngine().make_private(
-            module=network,
-            optimizer=optimizer,
-            data_loader=loader,
-            noise_multiplier=1.0,
-            max_grad_norm=1.0,
+def median_seconds(loops, workload, repeats, options):
+    """Loops take turns, after a pass to warm up.
+
+    A small dense network can be faster on one thread, so each baseline gets its better time.
+    """
+    fewer = [1] if options.threads > 1 and not workload.images else []
+    times = {
+        (name, threads): []
+        for name in loops
+        for threads in [options.threads, *([] if name in (OWN, PRIVATE) else fewer)]
+    }
+    for _ in range(repeats + 1):
+        for (name, threads), seconds in times.items():
+            torch.set_num_threads(threads)
+            start = CLOCKS[options.clock]()
+            loops[name]()
+            if options.device.type == "cuda":
+                torch.cuda.synchronize()
+            seconds.append(CLOCKS[options.clock]() - start)
+    medians = {key: statistics.median(seconds[1:]) for key, seconds in times.items()}
+    return {name: min(m for key, m in medians.items() if key[0] == name) for name in loops}
+
+
+def step_row(workload, options):
+    device, repeats = options.device, options.repeats or REPEATS[workload.model]
+    with tempfile.TemporaryDirectory() as folder:
+        loops = {
+            PLAIN: plain_loop(workload, device),
+            OWN: own_round(workload, device, repeats + 1),
+            HOOKS: opacus_loop(workload, device, "hooks"),
+            GHOST: opacus_loop(workload, device, "ghost"),
+            PRIVATE: own_round(workload, device, repeats + 1, Path(folder) / "ledger.json"),
+        }
+        seconds = median_seconds(loops, workload, repeats, options)
+    private = seconds[PRIVATE]
+    ratios = seconds[HOOKS] / private, seconds[GHOST] / private
+    ratios += private / seconds[OWN], private / seconds[PLAIN]
+    steps = (f"{1000 * epoch / workload.steps:,.2f}" for epoch in seconds.values())
+    return [*steps, *(f"{ratio:.2f}" for ratio in ratios)]
+
+
+def federation_row(workload, options):
+    rounds = FEDERATION_ROUNDS[workload.model]
+    loops = {
+        PLAIN: plain_loop(workload, options.device, epochs=CLIENTS * rounds),
+        OWN: own_federation(workload, options.device, CLIENTS, rounds),
+    }
+    seconds = median_seconds(loops, workload, options.repeats or 3, options)
+    return [
+        f"{CLIENTS * rounds * workload.steps:,}",
+        *(f"{one:.2f}" for one in (*seconds.values(), seconds[OWN] / seconds[PLAIN])),
+    ]
+
+
+def show_table(title, columns, row_of, workloads, options):
+    print(f"\n{title}\n\n| Model | {' | '.join(columns)} |\n|{'---|' * (len(columns) + 1)}")
+    for one in workloads:
+        name = f"{one.model}, {'×'.join(map(str, one.shape))}, batch {one.batch_size}"
+        print(f"| {name} | {' | '.join(row_of(one, options))} |", flush=True)
+
+
+def chosen_workloads(options):
+    for model in options.models:
+        workload = WORKLOADS[model]
+        if options.image_size and workload.images:
+            workload = replace(workload, shape=(3, options.image_size, options.image_size))
+        yield replace(
+            workload,
+            batch_size=options.batch_size or workload.batch_size,
+            steps=options.steps or workload.steps,
         )
-
-    def epoch():
-        for batch, targets in loader:
-            optimizer.zero_grad()
-            functional.cross_entropy(network(batch.to(device)), targets.to(device)).backward()
-            optimizer.step()
-
-    return epoch
-
-
-def own_epoch(config, images, labels, folder, *, private):
-    """One client's round, with its ledger, its secure noise and its copies of the weights."""
-    config = resolve(config.changed(dp_epsilon=8 if private else None), [len(images)], images=True)
-    spec = ModelSpec(
-        network=config.model,
-        input_shape=images.shape[1:],
-        classes=tuple(map(str, range(CLASSES))),
-        groups=("all",),
-        positive=0,
-        slices=1,
-        slice_rule=config.slice_rule,
-        norm="group" if private else "batch",
-    )
-    learner = learner_of(config, spec, None)
-    examples = learner.prepare(Examples(TensorInputs(images), labels.numpy(), 0 * labels.numpy()))
-    guard = None
-    if private:
-        (plan,) = plans_of(config, [len(images)])
-        guard = PrivacyGuard(Ledger.create(folder / "ledger.json", "benchmark", plan))
-    start, rounds = get_weights(learner.trainer.network), count(1)
-    return lambda: learner.trainer.train(
-        start, examples, round_=next(rounds), client=0, guard=guard
-    )
-
-
-def seconds_of(epoch):
-    start = time.perf_counter()
-    epoch()
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
-    return time.perf_counter() - start
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", choices=IMAGE_NETWORKS, default="resnet34")
-    parser.add_argument("--image-size", type=int, default=96)
-    parser.add_argument("--batch-size", type=int, default=128)
-    parser.add_argument("--steps", type=int, default=20)
-    parser.add_argument("--repeats", type=int, default=3)
-    arguments = parser.parse_args()
+    parser.add_argument("--models", nargs="+", choices=WORKLOADS, default=list(WORKLOADS)[:3])
+    parser.add_argument("--only", choices=["steps", "federation"], help="one of the two tables")
+    parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
+    parser.add_argument("--clock", choices=CLOCKS, default="wall", help="cpu suits a busy machine")
+    parser.add_argument("--image-size", type=int)
+    parser.add_argument("--batch-size", type=int)
+    parser.add_argument("--steps", type=int, help="in one client's epoch")
+    parser.add_argument("--repeats", type=int)
+    options = parser.parse_args()
+    options.device = choose_device(options.device)
     warnings.simplefilter("ignore")
-    rows, size = arguments.steps * arguments.batch_size, arguments.image_size
-    images, labels = torch.rand(rows, 3, size, size), torch.randint(CLASSES, (rows,))
-    config = TrainConfig(
-        model=arguments.model,
-        method="fedavg",
-        batch_size=arguments.batch_size,
-        rounds=arguments.repeats + 1,
-        lr=1e-4,
-    )
-    with tempfile.TemporaryDirectory() as folder:
-        epochs = {
-            "Plain PyTorch": reference_epoch(config, images, labels, private=False),
-            "secure-dbfed": own_epoch(config, images, labels, Path(folder), private=False),
-            "Stock Opacus": reference_epoch(config, images, labels, private=True),
-            "secure-dbfed with DP": own_epoch(config, images, labels, Path(folder), private=True),
-        }
-        _warm_up, *passes = (
-            {name: seconds_of(epoch) for name, epoch in epochs.items()}
-            for _ in range(arguments.repeats + 1)
-        )
-    rates = {name: rows / statistics.median(one[name] for one in passes) for name in epochs}
-    hardware = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
-    print(f"{arguments.model}, {size} px, batch {arguments.batch_size}, on {hardware}\n")
-    print("| Loop | Images a second | Against plain PyTorch |\n|---|---|---|")
-    for name, rate in rates.items():
-        print(f"| {name} | {rate:.1f} | {rate / rates['Plain PyTorch']:.2f} |")
+    logging.disable(logging.WARNING)
+
+    hardware = torch.cuda.get_device_name() if options.device.type == "cuda" else "CPU"
+    print(f"{hardware}, {options.threads} thread(s), medians of {options.clock} time")
+    workloads = list(chosen_workloads(options))
+    if options.only != "federation":
+        ratios = ["Hooks / DP", "Ghost / DP", "DP / no DP", "DP / plain"]
+        columns = [PLAIN, OWN, HOOKS, GHOST, PRIVATE, *ratios]
+        show_table("Milliseconds a step, over an epoch", columns, step_row, workloads, options)
+    if options.only != "steps":
+        title = f"Seconds for a whole run of {CLIENTS} clients without DP, and for the same steps"
+        quick = [one for one in workloads if one.model in FEDERATION_ROUNDS]
+        show_table(title, ["Steps", PLAIN, OWN, "Ratio"], federation_row, quick, options)
 
 
 if __name__ == "__main__":

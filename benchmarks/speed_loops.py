@@ -1,0 +1,140 @@
+"""The training loops that speed.py times. Each builder returns a function that trains once.
+
+The baselines get what a careful user would give them: rows resident on the device, fused Adam,
+and for the plain loop the memory format and precision that this project uses.
+"""
+
+import tempfile
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+
+import torch
+from opacus import PrivacyEngine
+from torch import nn
+from torch.nn import functional
+from torch.utils.data import DataLoader, TensorDataset
+
+import secure_dbfed
+from secure_dbfed.data.examples import Examples, TensorInputs
+from secure_dbfed.models.classifier import ModelSpec
+from secure_dbfed.models.devices import mixed_precision
+from secure_dbfed.models.networks import IMAGE_NETWORKS, build_network
+from secure_dbfed.models.weights import get_weights
+from secure_dbfed.privacy.guard import PrivacyGuard
+from secure_dbfed.privacy.ledger import Ledger
+from secure_dbfed.runs.assembly import plans_of
+from secure_dbfed.runs.config import TrainConfig
+from secure_dbfed.runs.defaults import resolve
+from secure_dbfed.runs.learner import learner_of
+
+CLASSES = 4
+LR = 1e-4
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: str
+    shape: tuple[int, ...]
+    batch_size: int
+    steps: int  # in one client's epoch
+
+    @property
+    def images(self):
+        return self.model in IMAGE_NETWORKS
+
+    def rows(self):
+        size = self.steps * self.batch_size
+        return torch.rand(size, *self.shape), torch.randint(CLASSES, (size,))
+
+    def config(self, device, **settings):
+        fixed = {"method": "fedavg", "batch_size": self.batch_size, "lr": LR, "weight_decay": 0.0}
+        return TrainConfig(model=self.model, device=device.type, **fixed, **settings)
+
+
+def plain_loop(workload, device, epochs=1):
+    network = build_network(workload.model, workload.shape, CLASSES, "batch").to(device)
+    if workload.images:
+        network = network.to(memory_format=torch.channels_last)
+    optimizer = torch.optim.Adam(network.parameters(), lr=LR, fused=True)
+    inputs, labels = (tensor.to(device) for tensor in workload.rows())
+    precision = mixed_precision(network, device) if device.type == "cuda" else None
+    forward = precision(network.forward) if precision else network
+
+    def train():
+        for _ in range(epochs):
+            for rows in torch.randperm(len(inputs), device=device).split(workload.batch_size):
+                optimizer.zero_grad()
+                logits = forward(inputs.index_select(0, rows))
+                functional.cross_entropy(logits, labels[rows]).backward()
+                optimizer.step()
+
+    return train
+
+
+def opacus_loop(workload, device, mode):
+    """The loop of Opacus' tutorials, with its own loader and its default, non-secure noise."""
+    network = build_network(workload.model, workload.shape, CLASSES, "group").to(device)
+    criterion = nn.CrossEntropyLoss()
+    rows = TensorDataset(*(tensor.to(device) for tensor in workload.rows()))
+    network, optimizer, *wrapped, loader = PrivacyEngine().make_private(
+        module=network,
+        optimizer=torch.optim.Adam(network.parameters(), lr=LR, fused=True),
+        criterion=criterion,
+        data_loader=DataLoader(rows, workload.batch_size),
+        noise_multiplier=1.0,
+        max_grad_norm=1.0,
+        grad_sample_mode=mode,
+    )
+    (criterion,) = wrapped or [criterion]  # ghost clipping works through its own criterion
+
+    def train():
+        for inputs, labels in loader:
+            optimizer.zero_grad()
+            criterion(network(inputs), labels).backward()
+            optimizer.step()
+
+    return train
+
+
+def own_round(workload, device, rounds, ledger=None):
+    """One client's round, with its copies of the weights. A `ledger` path makes it private."""
+    inputs, labels = workload.rows()
+    config = workload.config(device, rounds=rounds, dp_epsilon=8 if ledger else None)
+    config = resolve(config, [len(inputs)], images=workload.images)
+    spec = ModelSpec(
+        network=workload.model,
+        input_shape=workload.shape,
+        classes=tuple(map(str, range(CLASSES))),
+        groups=("all",),
+        positive=0,
+        slices=1,
+        slice_rule=config.slice_rule,
+        norm="group" if ledger else "batch",
+    )
+    learner = learner_of(config, spec, None)
+    examples = learner.prepare(Examples(TensorInputs(inputs), labels.numpy(), 0 * labels.numpy()))
+    guard = None
+    if ledger:
+        (plan,) = plans_of(config, [len(inputs)])
+        guard = PrivacyGuard(Ledger.create(ledger, "benchmark", plan))
+    start, numbers = get_weights(learner.trainer.network), count(1)
+    return lambda: learner.trainer.train(
+        start, examples, round_=next(numbers), client=0, guard=guard
+    )
+
+
+def own_federation(workload, device, clients, rounds):
+    """All of `train`: checks, rounds, checkpoints, evaluation, intervals and the report."""
+
+    def with_groups(inputs, labels):
+        return inputs, labels, torch.randint(2, labels.shape)
+
+    data = [with_groups(*workload.rows()) for _ in range(clients)]
+    test, config = with_groups(*workload.rows()), workload.config(device, rounds=rounds)
+
+    def train():
+        with tempfile.TemporaryDirectory() as folder:
+            secure_dbfed.train(config, data=data, test=test, out=Path(folder) / "run")
+
+    return train
