@@ -59,7 +59,7 @@ def make_plans(
 ) -> list[PrivacyPlan]:
     """Calibrate once for each client, over all rounds and all side releases together."""
     # Opacus takes seconds to import, and reading a stored plan needs none of it.
-    from secure_dbfed.privacy.accounting import calibrate, single_release_noise
+    from secure_dbfed.privacy.accounting import calibrate, centred, epsilon_of, single_release_noise
 
     whole = single_release_noise(epsilon, delta)
     sides = tuple(
@@ -88,7 +88,8 @@ def make_plans(
         # The central-limit estimate, corrected by how far off it was for the last client.
         estimate = math.log1p(1 / ((whole * sample_rate) ** 2 * steps * rounds)) ** -0.5
         noise = calibrate(releases_at, epsilon, delta, start=estimate * correction)
-        correction = noise / estimate
+        spent = epsilon_of(releases_at(noise), delta, budget=epsilon)
+        correction = centred(noise, spent, epsilon) / estimate
         plans[rows] = PrivacyPlan(
             epsilon=epsilon,
             delta=delta,

@@ -4,10 +4,11 @@ import math
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from opacus.accountants import PRVAccountant
 
 from secure_dbfed.errors import InputError
 from secure_dbfed.methods.fairfed import fairfed
-from secure_dbfed.privacy.accounting import calibrate, epsilon_of, single_release_noise
+from secure_dbfed.privacy.accounting import calibrate, epsilon_of, history_of, single_release_noise
 from secure_dbfed.privacy.plan import default_delta, make_plans
 from secure_dbfed.privacy.release import DP_SGD, Release
 from tests.privacy.kit import gaussian_epsilon, slow
@@ -46,6 +47,21 @@ def test_epsilon_lies_just_above_the_exact_gaussian_value(overall_noise, count, 
     noise, delta = overall_noise * math.sqrt(count), 10**-digits
     excess = epsilon_of([release(noise, count)], delta) - gaussian_epsilon(noise, count, delta)
     assert 0 <= excess <= 0.02
+
+
+@pytest.mark.filterwarnings("ignore:divide by zero", "ignore:Optimal order")
+@settings(max_examples=8)
+@given(st.floats(0.6, 6), st.floats(0.002, 0.3), st.integers(1, 400), st.floats(3, 9))
+def test_the_quicker_grid_gives_the_epsilon_of_stock_opacus(noise, rate, count, digits):
+    releases, stock = [release(noise, count, rate), release(5, 2)], PRVAccountant()
+    stock.history = list(history_of(releases))
+    expected = stock.get_epsilon(10**-digits, eps_error=0.01)
+    assert epsilon_of(releases, 10**-digits) == pytest.approx(expected, abs=1e-3)
+
+
+def test_many_client_sizes_each_get_their_own_tight_plan():
+    for plan in plans([3, 31, 33, 64, 65, 150, 160, 900], 8, 1e-5, sides=False):
+        assert 0.985 * 8 <= epsilon_of(plan.releases, 1e-5, budget=8) <= 8
 
 
 def test_releases_of_different_noise_compose():
