@@ -1,8 +1,11 @@
 """Results go to standard output. Warnings and errors go to standard error."""
 
+import atexit
+import gc
 import logging
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import wraps
 from pathlib import Path
 from typing import Any, ParamSpec
@@ -70,6 +73,18 @@ def _out_of_memory() -> tuple[type[Exception], ...]:
     return (MemoryError, torch.OutOfMemoryError) if torch else (MemoryError,)
 
 
+@contextmanager
+def _with_few_full_collections() -> Iterator[None]:
+    """Each one walks all that PyTorch and SciPy define, while they load and again at exit."""
+    young, middle, old = gc.get_threshold()
+    gc.set_threshold(young, middle, 100 * old)
+    atexit.register(gc.freeze)
+    try:
+        yield
+    finally:
+        gc.set_threshold(young, middle, old)
+
+
 def handling_failures(command: Callable[P, None]) -> Callable[P, None]:
     @wraps(command)
     def run(*args: P.args, **kwargs: P.kwargs) -> None:
@@ -78,7 +93,8 @@ def handling_failures(command: Callable[P, None]) -> Callable[P, None]:
         log.addHandler(handler)
         log.propagate = False  # Opacus gives the root logger a handler of its own
         try:
-            command(*args, **kwargs)
+            with _with_few_full_collections():
+                command(*args, **kwargs)
         except BrokenPipeError:
             raise
         except (SecureDbfedError, OSError) as error:

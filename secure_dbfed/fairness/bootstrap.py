@@ -1,7 +1,7 @@
 """Intervals from resampling the evaluated rows, which their counts alone allow."""
 
 import numpy as np
-from scipy.stats import beta
+from scipy.special import betaincinv
 
 from secure_dbfed.fairness import metrics
 from secure_dbfed.fairness.confusion import Margins, ratio
@@ -83,6 +83,6 @@ def proportion_interval(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Clopper and Pearson's exact interval: a bootstrap calls six right out of six certain."""
     tail = (1 - confidence) / 2
-    low = np.where(hits > 0, beta.ppf(tail, hits, rows - hits + 1), 0.0)
-    high = np.where(hits < rows, beta.ppf(1 - tail, hits + 1, rows - hits), 1.0)
+    low = np.where(hits > 0, betaincinv(hits, rows - hits + 1, tail), 0.0)
+    high = np.where(hits < rows, betaincinv(hits + 1, rows - hits, 1 - tail), 1.0)
     return low, high
