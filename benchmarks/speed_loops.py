@@ -58,15 +58,16 @@ def plain_loop(workload, device, epochs=1):
         network = network.to(memory_format=torch.channels_last)
     optimizer = torch.optim.Adam(network.parameters(), lr=LR, fused=True)
     inputs, labels = (tensor.to(device) for tensor in workload.rows())
-    precision = mixed_precision(network, device) if device.type == "cuda" else None
-    forward = precision(network.forward) if precision else network
+    precision = mixed_precision(network, device)
 
     def train():
         for _ in range(epochs):
             for rows in torch.randperm(len(inputs), device=device).split(workload.batch_size):
                 optimizer.zero_grad()
-                logits = forward(inputs.index_select(0, rows))
-                functional.cross_entropy(logits, labels[rows]).backward()
+                with precision:
+                    logits = network(inputs.index_select(0, rows))
+                    loss = functional.cross_entropy(logits, labels.index_select(0, rows))
+                loss.backward()
                 optimizer.step()
 
     return train

@@ -1,7 +1,7 @@
 """One client's round of local training, with or without DP-SGD."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal
@@ -13,6 +13,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from secure_dbfed.data.examples import Examples, Inputs
 from secure_dbfed.errors import InputError, SecureDbfedError
+from secure_dbfed.federation.optimizer import ADAM_BETAS, Optimizer
 from secure_dbfed.models.devices import (
     explaining_memory,
     is_convolutional,
@@ -25,13 +26,13 @@ from secure_dbfed.models.objective import Objective
 from secure_dbfed.models.weights import Weights, get_weights, set_weights
 from secure_dbfed.privacy.clipping import Clipper, OpacusClipper, trainable
 from secure_dbfed.privacy.guard import PrivacyGuard
+from secure_dbfed.privacy.noise import own_randomness, seed_torch
 from secure_dbfed.privacy.plan import steps_per_epoch
 
 # Sound training stays orders of magnitude below both.
 _LARGEST_LOSS = 1e3
 _LARGEST_CHANGE = 1e3
 
-_ADAM_BETAS = (0.9, 0.999)
 _MOST_ROW_GRADIENT_VALUES = 2**28
 
 
@@ -57,7 +58,7 @@ class Schedule:
         """
         if self.optimizer != "adam":
             return None
-        (first, second), step = _ADAM_BETAS, np.arange(1, self.steps(rows) + 1)
+        (first, second), step = ADAM_BETAS, np.arange(1, self.steps(rows) + 1)
         spread = np.cumsum((first**2 / second) ** (step - 1)) * (1 - second**step) / (1 - second)
         return 2 * self.lr * float(np.sum((1 - first) / (1 - first**step) * np.sqrt(spread)))
 
@@ -90,8 +91,9 @@ class _Batches:
 
     def losses(self, rows: Tensor, logits: Tensor) -> Tensor:
         rows = rows.to(self._device, non_blocking=True)
-        losses = self._objective.losses(logits, self._labels[rows], self._groups[rows])
-        return losses if self._weights is None else losses * self._weights[rows]
+        labels, groups = self._labels.index_select(0, rows), self._groups.index_select(0, rows)
+        losses = self._objective.losses(logits, labels, groups)
+        return losses if self._weights is None else losses * self._weights.index_select(0, rows)
 
 
 class Trainer:
@@ -132,18 +134,16 @@ class Trainer:
             gradients = self._plain_gradients(batches, len(examples), round_, client)
         else:
             gradients = self._private_gradients(batches, len(examples), round_, guard)
-        optimizer, steps = self._fresh_optimizer(), self.schedule.steps(len(examples))
-        gpus = range(torch.cuda.device_count())  # seeding torch seeds them all
+        optimizer = Optimizer(self.schedule.optimizer, self._parameters, self.schedule.weight_decay)
+        steps = self.schedule.steps(len(examples))
         remedy = (
             f"Resume with a --micro-batch-size below {self._micro_batch_size}."
             if guard
             else "Lower --batch-size or --image-size."
         )
-        with torch.random.fork_rng(gpus), threads_for(self.network), explaining_memory(remedy):
-            for step, _ in enumerate(gradients):
-                optimizer.param_groups[0]["lr"] = self.schedule.rate(round_, step / steps)
-                optimizer.step()
-                optimizer.zero_grad()
+        with own_randomness(), threads_for(self.network), explaining_memory(remedy):
+            for step, gradient in enumerate(gradients):
+                optimizer.step(gradient, self.schedule.rate(round_, step / steps))
         change = get_weights(self.network)
         for name, values in change.items():
             values -= start[name]
@@ -160,16 +160,19 @@ class Trainer:
     def clipped_sum(self, batches: _Batches, sample: np.ndarray, clip_norm: float) -> Tensor:
         """Rows are clipped one by one, so micro-batches add up to the whole batch's sum."""
         assert self.clipper is not None
-        total = torch.zeros(sum(self._sizes), device=self.device)
+        total = None
         for start in range(0, len(sample), self._micro_batch_size):
             rows = staged(
                 torch.from_numpy(sample[start : start + self._micro_batch_size]), self.device
             )
             losses = partial(batches.losses, rows)
             sums = self.clipper.clipped_sum(batches.inputs(rows), losses, clip_norm)
-            for running, part in zip(total.split(self._sizes), sums, strict=True):
+            if total is None:
+                total = torch.cat([part.flatten() for part in sums])
+                continue
+            for running, part in zip(total.split_with_sizes(self._sizes), sums, strict=True):
                 running += part.flatten()
-        return total
+        return torch.zeros(sum(self._sizes), device=self.device) if total is None else total
 
     def _rows_that_fit(self) -> int:
         rows = 8192
@@ -179,18 +182,12 @@ class Trainer:
             rows = min(rows, max(1, _MOST_ROW_GRADIENT_VALUES // sum(self._sizes)))
         return rows
 
-    def _fresh_optimizer(self) -> torch.optim.Optimizer:
-        adam = partial(torch.optim.Adam, betas=_ADAM_BETAS)
-        kind = adam if self.schedule.optimizer == "adam" else torch.optim.SGD
-        decay = self.schedule.weight_decay
-        return kind(self._parameters, lr=self.schedule.lr, weight_decay=decay, fused=True)
-
     def _plain_gradients(
         self, batches: _Batches, count: int, round_: int, client: int
-    ) -> Iterator[None]:
+    ) -> Iterator[Sequence[Tensor | None]]:
         # Seeded by round and client, so that a resumed run repeats an unbroken one exactly.
         generator = np.random.default_rng([self.schedule.seed, round_, client])
-        torch.manual_seed(int(generator.integers(2**32)))
+        seed_torch(int(generator.integers(2**32)))
         steps = steps_per_epoch(count, self.schedule.batch_size)
         if count // steps < 2 and any(isinstance(m, _BatchNorm) for m in self.network.modules()):
             raise InputError(
@@ -199,7 +196,7 @@ class Trainer:
         precision = mixed_precision(self.network, self.device)
         self.network.zero_grad()
         for _ in range(self.schedule.local_epochs):
-            total = torch.zeros((), device=self.device)
+            losses = []
             # Batches of even size: a last one of a single row would break BatchNorm.
             order = staged(torch.from_numpy(generator.permutation(count)), self.device)
             for rows in order.tensor_split(steps):
@@ -207,20 +204,22 @@ class Trainer:
                     logits = self.network(batches.inputs(rows))
                 loss = batches.losses(rows, logits.float()).mean()
                 loss.backward()
-                total += loss.detach()
-                yield
-            if not math.isfinite(mean := total.item() / steps) or mean > _LARGEST_LOSS:
+                losses.append(loss.detach())
+                yield [parameter.grad for parameter in self._parameters]
+                for parameter in self._parameters:
+                    parameter.grad = None
+            mean = torch.stack(losses).mean().item()
+            if not math.isfinite(mean) or mean > _LARGEST_LOSS:
                 raise self._diverged(round_)
 
     def _private_gradients(
         self, batches: _Batches, count: int, round_: int, guard: PrivacyGuard
-    ) -> Iterator[None]:
+    ) -> Iterator[Sequence[Tensor | None]]:
         for gradient in guard.gradients(
             round_, count, lambda sample, clip_norm: self.clipped_sum(batches, sample, clip_norm)
         ):
-            for parameter, part in zip(self._parameters, gradient.split(self._sizes), strict=True):
-                parameter.grad = part.view(parameter.shape)
-            yield
+            parts = zip(gradient.split_with_sizes(self._sizes), self._parameters, strict=True)
+            yield [part.view_as(parameter) for part, parameter in parts]
 
     def _diverged(self, round_: int) -> InputError:
         return InputError(

@@ -1,7 +1,7 @@
 """Where a network runs."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from torch import Tensor, nn
@@ -26,10 +26,15 @@ def staged(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.pin_memory() if device.type == "cuda" and tensor.is_cpu else tensor
 
 
-def mixed_precision(network: nn.Module, device: torch.device) -> torch.autocast:
+def mixed_precision(network: nn.Module, device: torch.device) -> AbstractContextManager[object]:
     """bfloat16 for convolutions on a GPU that has it. Its range needs no loss scaling."""
     native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.autocast(device.type, torch.bfloat16, enabled=native and is_convolutional(network))
+    if native and is_convolutional(network):
+        return torch.autocast(device.type, torch.bfloat16)
+    # A caller's own autocast would keep casting the weights of the first step.
+    if torch.is_autocast_enabled(device.type):
+        return torch.autocast(device.type, enabled=False)
+    return nullcontext()
 
 
 @contextmanager

@@ -9,10 +9,10 @@ Weights = dict[str, np.ndarray]
 
 def _changing(network: nn.Module) -> dict[str, Tensor]:
     """Trainable parameters, and running statistics. Batch counters stay where they are."""
-    stored = network.state_dict().keys()
     tensors: dict[str, Tensor] = {n: p for n, p in network.named_parameters() if p.requires_grad}
-    buffers = network.named_buffers()
-    return tensors | {n: b for n, b in buffers if n in stored and b.is_floating_point()}
+    buffers = {n: b for n, b in network.named_buffers() if b.is_floating_point()}
+    stored = network.state_dict() if buffers else {}
+    return tensors | {n: b for n, b in buffers.items() if n in stored}
 
 
 def get_weights(network: nn.Module) -> Weights:

@@ -4,15 +4,21 @@ The pass yields each layer's output gradients. With the layer's inputs they give
 gradient norm, and then the clipped sum, mostly without forming any row's gradient.
 """
 
-from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from secure_dbfed.privacy.clipping import RowLosses, clip_factors, trainable
-from secure_dbfed.privacy.layer_rules import RULES
+from secure_dbfed.privacy.clipping import (
+    RowLosses,
+    cleaner,
+    clip_factors,
+    full_precision,
+    trainable,
+)
+from secure_dbfed.privacy.layer_rules import RULES, Term
 
 
 class UnsupportedNetworkError(Exception):
@@ -42,13 +48,25 @@ class BookkeepingClipper:
             raise UnsupportedNetworkError("two layers share a weight")
 
     def clipped_sum(self, inputs: Tensor, losses: RowLosses, clip_norm: float) -> list[Tensor]:
+        with full_precision(inputs.device):
+            terms = self._terms(inputs, losses)
+            squared_norms = reduce(torch.add, (term.squared_norms for term in terms.values()))
+            factors, clean = clip_factors(squared_norms, clip_norm), cleaner(squared_norms)
+            return [
+                terms[id(p)].weighted_sum(factors, clean).reshape_as(p) for p in self._parameters
+            ]
+
+    def _terms(self, inputs: Tensor, losses: RowLosses) -> dict[int, Term]:
+        """By the `id` of each parameter."""
         calls: dict[nn.Module, tuple[Tensor, int, GradientEdge]] = {}
 
         def record(layer: nn.Module, arguments: tuple[Any, ...], output: Tensor) -> None:
             if layer in calls:
                 raise UnsupportedNetworkError(f"a {type(layer).__name__} is called twice")
-            if len(arguments) != 1 or output.ndim < 2 or len(output) != len(inputs):
+            if len(arguments) != 1 or output.ndim < 2 or output.shape[0] != inputs.shape[0]:
                 raise UnsupportedNetworkError("a layer is not called on one batch of rows")
+            if output.dtype != layer.weight.dtype:
+                raise UnsupportedNetworkError("a layer runs in reduced precision")
             # The edge still means this output after a later in-place ReLU.
             calls[layer] = arguments[0].detach(), arguments[0]._version, get_gradient_edge(output)
 
@@ -63,12 +81,8 @@ class BookkeepingClipper:
         if any(seen._version != version for seen, version, _ in calls.values()):
             raise UnsupportedNetworkError("a layer's input is changed in place")
         gradients = torch.autograd.grad(loss, [edge for _, _, edge in calls.values()])
-
-        squared_norms = loss.new_zeros(len(inputs))
-        summers: dict[int, Callable[[Tensor], Tensor]] = {}
-        for (layer, (seen, _, _)), gradient in zip(calls.items(), gradients, strict=True):
-            for parameter, norms, summer in RULES[type(layer)].terms(layer, seen, gradient):
-                squared_norms += norms
-                summers[id(parameter)] = summer
-        factors = clip_factors(squared_norms, clip_norm)
-        return [summers[id(p)](factors).reshape(p.shape) for p in self._parameters]
+        return {
+            id(term.parameter): term
+            for (layer, (seen, _, _)), gradient in zip(calls.items(), gradients, strict=True)
+            for term in RULES[type(layer)].terms(layer, seen, gradient)
+        }

@@ -1,14 +1,20 @@
 """The sum of per-row gradients, each clipped to a norm: the quantity that DP-SGD noises."""
 
 import copy
+import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Protocol
 
 import torch
 from torch import Tensor, nn
 
 RowLosses = Callable[[Tensor], Tensor]  # logits [B, outputs] to one loss for each row, [B]
+Clean = Callable[[Tensor], Tensor]
+
+_ROUNDING = 1e-6  # of a norm in float32
+_PRODUCTS = {"cuda": torch.backends.cuda.matmul, "cpu": torch.backends.mkldnn.matmul}  # type: ignore[attr-defined]
 
 
 class Clipper(Protocol):
@@ -27,13 +33,44 @@ def clip_factors(squared_norms: Tensor, clip_norm: float) -> Tensor:
 
     To stop, or to pass the NaN on, would show everyone that the row was there.
     """
-    factors = (clip_norm / (squared_norms.sqrt() + 1e-6)).clamp(max=1.0)
-    return factors.nan_to_num(nan=0.0)
+    factors = squared_norms.rsqrt().mul_(clip_norm * (1 - _ROUNDING))
+    return factors.clamp_(max=1.0).nan_to_num_(nan=0.0)
 
 
-def finite(values: Tensor) -> Tensor:
-    """Zero in place of NaN and infinity, since a clip factor of zero does not cancel them."""
-    return values.nan_to_num(nan=0.0, posinf=0.0, neginf=0.0)
+def cleaner(squared_norms: Tensor) -> Clean:
+    """What puts zero in place of NaN and infinity, since a clip factor of zero cancels neither.
+
+    Finite norms come only from finite values, which need nothing. To ask would stall a GPU.
+    """
+    if squared_norms.is_cpu and math.isfinite(squared_norms.sum()):
+        return lambda values: values
+    return lambda values: values.nan_to_num(nan=0.0, posinf=0.0, neginf=0.0)
+
+
+def full_precision(device: torch.device) -> AbstractContextManager[None]:
+    """Undo TF32, bfloat16 products and autocast, whose rounding could carry a row over the norm."""
+    precision = _PRODUCTS[device.type].fp32_precision
+    if precision in ("none", "ieee") and not torch.is_autocast_enabled(device.type):
+        return nullcontext()
+    return _forcing_float32(device)
+
+
+@contextmanager
+def _forcing_float32(device: torch.device) -> Iterator[None]:
+    """PyTorch has an older switch and newer ones, and raises where they disagree."""
+    backends = _PRODUCTS.values()
+    newer = [backend.fp32_precision for backend in backends]
+    for backend in backends:
+        backend.fp32_precision = "ieee"  # with which the older switch can always be read
+    older = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")
+    try:
+        with torch.autocast(device.type, enabled=False):
+            yield
+    finally:
+        torch.set_float32_matmul_precision(older)
+        for backend, precision in zip(backends, newer, strict=True):
+            backend.fp32_precision = precision
 
 
 class OpacusClipper:
@@ -52,6 +89,10 @@ class OpacusClipper:
         self._parameters = trainable(network)
 
     def clipped_sum(self, inputs: Tensor, losses: RowLosses, clip_norm: float) -> list[Tensor]:
+        with full_precision(inputs.device):
+            return self._clipped_sum(inputs, losses, clip_norm)
+
+    def _clipped_sum(self, inputs: Tensor, losses: RowLosses, clip_norm: float) -> list[Tensor]:
         for twin, original in zip(self._twin.modules(), self._network.modules(), strict=True):
             twin.training = original.training
         self._hooked.zero_grad(set_to_none=True)

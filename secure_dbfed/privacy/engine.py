@@ -12,6 +12,8 @@ from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from secure_dbfed.errors import InputError
 from secure_dbfed.privacy.bookkeeping import BookkeepingClipper, UnsupportedNetworkError
 from secure_dbfed.privacy.clipping import Clipper, OpacusClipper, RowLosses, trainable
+from secure_dbfed.privacy.dense import DenseClipper, is_dense_stack
+from secure_dbfed.privacy.noise import own_randomness, seed_torch
 
 _log = logging.getLogger(__name__)
 
@@ -34,7 +36,8 @@ def choose_clipper(network: nn.Module, probe: Tensor, *, force_opacus: bool = Fa
 def _fastest_clipper(network: nn.Module, probe: Tensor, force_opacus: bool) -> Clipper:
     if not force_opacus:
         try:
-            return _verified(BookkeepingClipper(network), network, probe)
+            kind = DenseClipper if is_dense_stack(network, probe) else BookkeepingClipper
+            return _verified(kind(network), network, probe)
         except (UnsupportedNetworkError, RuntimeError) as reason:
             _log.warning("Using Opacus' slower per-row gradients for this network: %s.", reason)
     try:
@@ -67,7 +70,7 @@ def _require_no_batch_statistics(network: nn.Module) -> None:
 
 
 def _logits(network: nn.Module, inputs: Tensor) -> Tensor:
-    torch.manual_seed(0)  # the same dropout masks on every pass
+    seed_torch(0)  # the same dropout masks on every pass
     logits: Tensor = network(inputs.clone())
     return logits
 
@@ -124,8 +127,8 @@ def _requiring_no_writes(network: nn.Module) -> Iterator[None]:
 def _shaken(network: nn.Module) -> Iterator[None]:
     """Move the weights off their start, where a layer of zeros would hide what lies below it."""
     start = [parameter.detach().clone() for parameter in trainable(network)]
-    with torch.random.fork_rng(range(torch.cuda.device_count())):  # named, or several GPUs warn
-        torch.manual_seed(0)
+    with own_randomness():
+        seed_torch(0)
         for parameter in trainable(network):
             fan_in = parameter[0].numel() if parameter.ndim else 1
             parameter.detach().add_(torch.randn_like(parameter), alpha=0.1 * fan_in**-0.5)
@@ -157,7 +160,7 @@ def _verified(clipper: Clipper, network: nn.Module, probe: Tensor) -> Clipper:
             unit_total.add_(part, alpha=inverse)
 
     def gives(expected: list[Tensor], row_losses: RowLosses, clip_norm: float) -> bool:
-        torch.manual_seed(0)
+        seed_torch(0)
         found = clipper.clipped_sum(probe.clone(), row_losses, clip_norm)
         # Loose enough for a GPU's TF32 convolutions; a real fault is far larger.
         return all(

@@ -1,20 +1,18 @@
 """The only ways in which a private client's training rows may reach a message."""
 
+import math
 from collections.abc import Callable, Iterator
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from secure_dbfed.errors import BudgetError
 from secure_dbfed.privacy.ledger import Ledger
-from secure_dbfed.privacy.noise import poisson_sample, secure_generator
+from secure_dbfed.privacy.noise import add_gaussian, poisson_sample, secure_generator, seed_torch
 from secure_dbfed.privacy.release import DP_SGD
 
 # From row numbers and a clip norm to the flat sum of those rows' clipped gradients.
 ClippedSum = Callable[[np.ndarray, float], Tensor]
-
-_NOISE_AT_ONCE = 2**20  # keeps the float64 copy of a large model small
 
 
 class PrivacyGuard:
@@ -49,20 +47,18 @@ class PrivacyGuard:
         self.ledger.charge_training(round_)
         step = self.plan.release(DP_SGD)
         # Known dropout masks would let one row shift the masks, and gradients, of all others.
-        torch.manual_seed(int(self._generator.integers(2**63)))
-        for _ in range(self.plan.steps_per_round):
-            sample = poisson_sample(self._generator, rows, step.sample_rate)
+        seed_torch(int(self._generator.integers(2**63)))
+        for sample in self._samples(step.sample_rate):
             total = clipped_sum(sample, self.plan.clip_norm)
             self._add_noise(total, step.noise_multiplier * self.plan.clip_norm)
             yield total.div_(step.sample_rate * rows)  # the expected size; the real one is secret
 
-    def _add_noise(self, total: Tensor, deviation: float) -> None:
-        """Add in float64, then round.
+    def _samples(self, rate: float) -> Iterator[np.ndarray]:
+        """An epoch's worth at a time, which takes a third as long as drawing between the steps."""
+        steps, at_once = self.plan.steps_per_round, math.ceil(1 / rate)
+        for done in range(0, steps, at_once):
+            count = min(at_once, steps - done)
+            yield from [poisson_sample(self._generator, self.plan.rows, rate) for _ in range(count)]
 
-        Float32 noise ends near 8 deviations, and its gaps would show in the low bits of the sum.
-        """
-        for part in total.split(_NOISE_AT_ONCE):
-            noise = torch.from_numpy(self._generator.standard_normal(len(part)))
-            if part.is_cuda:  # from page-locked memory, so that the host does not wait for the copy
-                noise = noise.pin_memory().to(part.device, non_blocking=True)
-            part.copy_(noise.mul_(deviation).add_(part))
+    def _add_noise(self, total: Tensor, deviation: float) -> None:
+        add_gaussian(self._generator, total, deviation)

@@ -8,15 +8,16 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.grad import conv2d_weight
 
-from secure_dbfed.privacy.clipping import finite
+from secure_dbfed.privacy.clipping import Clean
 
 _ROUNDING = 1e-6
+_FEW_POSITIONS = 64  # up to here, products of patches beat a grouped convolution
 
 
 class Term(NamedTuple):
     parameter: Tensor
     squared_norms: Tensor  # [B]
-    weighted_sum: Callable[[Tensor], Tensor]  # from one factor for each row
+    weighted_sum: Callable[[Tensor, Clean], Tensor]  # from one factor for each row
 
 
 class Rule(NamedTuple):
@@ -28,13 +29,14 @@ def _trains(parameter: Tensor | None) -> bool:
     return parameter is not None and parameter.requires_grad
 
 
-def _squared_norms(rows: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(rows.flatten(1), dim=1).square()  # type: ignore[no-any-return]
+def row_squares(rows: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(rows, dim=1).square_()  # type: ignore[no-any-return]
 
 
 def _from_rows(parameter: Tensor, rows: Tensor) -> Term:
     """The term for per-row gradients that are small enough to hold."""
-    return Term(parameter, _squared_norms(rows), lambda factors: factors @ finite(rows).flatten(1))
+    rows = rows.flatten(1)
+    return Term(parameter, row_squares(rows), lambda factors, clean: factors @ clean(rows))
 
 
 def _gram_is_cheaper(positions: int, inputs: int, outputs: int) -> bool:
@@ -50,9 +52,9 @@ def _over_positions(weight: Tensor, inputs: Tensor, gradients: Tensor) -> Term:
     # These terms can cancel. The margin keeps rounding from understating a norm.
     norms = products.sum((1, 2)).clamp(min=0) + _ROUNDING * products.abs().sum((1, 2))
 
-    def weighted_sum(factors: Tensor) -> Tensor:
-        scaled = finite(gradients) * factors[:, None, None]
-        return scaled.flatten(0, 1).T @ finite(inputs).flatten(0, 1)
+    def weighted_sum(factors: Tensor, clean: Clean) -> Tensor:
+        scaled = clean(gradients) * factors[:, None, None]
+        return scaled.flatten(0, 1).T @ clean(inputs).flatten(0, 1)
 
     return Term(weight, norms, weighted_sum)
 
@@ -65,35 +67,49 @@ def _linear(layer: nn.Linear, inputs: Tensor, gradients: Tensor) -> Iterator[Ter
         if _trains(layer.bias):
             yield _from_rows(layer.bias, gradients.sum(1))
         return
-    norms, safe = _squared_norms(gradients), finite(gradients)
+    norms = row_squares(gradients)
     if _trains(layer.weight):  # a row's gradient is an outer product, so the norms multiply
         yield Term(
             layer.weight,
-            norms * _squared_norms(inputs),
-            lambda factors: (safe * factors[:, None]).T @ finite(inputs),
+            norms * row_squares(inputs),
+            lambda factors, clean: (clean(gradients).T * factors) @ clean(inputs),
         )
     if _trains(layer.bias):
-        yield Term(layer.bias, norms, lambda factors: factors @ safe)
+        yield Term(layer.bias, norms, lambda factors, clean: factors @ clean(gradients))
 
 
 def _patches(layer: nn.Conv2d, inputs: Tensor) -> Tensor:
-    """What the kernel sees at each position, as a view: [B, H, W, channels, kH, kW]."""
+    """What the kernel sees at each position: [B, positions, kH·kW·channels].
+
+    With the channels last, the copy moves long runs of memory.
+    """
     high, wide = map(int, layer.padding)
-    patches = functional.pad(inputs, (wide, wide, high, high))
+    patches = functional.pad(inputs.permute(0, 2, 3, 1), (0, 0, wide, wide, high, high))
+    patches = patches.contiguous()
     for axis, kernel, stride, dilation in zip(
-        (2, 3), layer.kernel_size, layer.stride, layer.dilation, strict=True
+        (1, 2), layer.kernel_size, layer.stride, layer.dilation, strict=True
     ):
         patches = patches.unfold(axis, dilation * (kernel - 1) + 1, stride)[..., ::dilation]
-    return patches.permute(0, 2, 3, 1, 4, 5)
+    return patches.permute(0, 1, 2, 4, 5, 3).flatten(3).flatten(1, 2)
+
+
+def _over_patches(layer: nn.Conv2d, inputs: Tensor, gradients: Tensor) -> Term:
+    term = _over_positions(layer.weight, _patches(layer, inputs), gradients.flatten(2).mT)
+
+    def weighted_sum(factors: Tensor, clean: Clean) -> Tensor:
+        channels_last = term.weighted_sum(factors, clean)
+        return channels_last.view(layer.out_channels, *layer.kernel_size, -1).permute(0, 3, 1, 2)
+
+    return term._replace(weighted_sum=weighted_sum)
 
 
 def _convolution(layer: nn.Conv2d, inputs: Tensor, gradients: Tensor) -> Iterator[Term]:
     rows, outputs, height, width = gradients.shape
     positions, per_output = height * width, layer.weight[0].numel()
     if _trains(layer.weight):
-        if layer.groups == 1 and _gram_is_cheaper(positions, per_output, outputs):
-            patches = _patches(layer, inputs).reshape(rows, positions, per_output)
-            yield _over_positions(layer.weight, patches, gradients.flatten(2).mT)
+        few = positions <= _FEW_POSITIONS or _gram_is_cheaper(positions, per_output, outputs)
+        if layer.groups == 1 and few:
+            yield _over_patches(layer, inputs, gradients)
         else:  # with each row as a group of its own, one call gives all the rows' gradients
             per_row = conv2d_weight(
                 inputs.reshape(1, -1, *inputs.shape[2:]),

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -55,7 +56,7 @@ class Ledger:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._lock = FileLock(path.with_suffix(".lock"))
-        self._last = _read(path)
+        self._last, self._stored = _read(path), b""  # the book, and its bytes once written here
         self.client, self.plan = self._last.client, self._last.plan
 
     @classmethod
@@ -111,15 +112,17 @@ class Ledger:
                 "adds to this one's."
             )
         grown = book.model_copy(update={"charges": (*book.charges, charge)})
-        _write(self._path, grown)
-        self._last = grown
+        self._last, self._stored = grown, _write(self._path, grown)
 
     def _read(self) -> _Book:
         """Another process may have added to the file since, but none may have taken from it."""
+        with suppress(OSError):  # which the full reading below explains
+            if self._stored and self._path.read_bytes() == self._stored:
+                return self._last
         book, seen = _read(self._path), self._last.charges
         if (book.client, book.plan, book.charges[: len(seen)]) != (self.client, self.plan, seen):
             raise InputError(f"The ledger {self._path} was replaced while in use. {_REMEDY}")
-        self._last = book
+        self._last, self._stored = book, b""
         return book
 
 
@@ -130,6 +133,8 @@ def _read(path: Path) -> _Book:
     return book
 
 
-def _write(path: Path, book: _Book) -> None:
+def _write(path: Path, book: _Book) -> bytes:
     signed = book.model_copy(update={"checksum": book.digest()})
-    write_atomically(path, signed.model_dump_json(exclude_none=True) + "\n")
+    content = signed.model_dump_json(exclude_none=True).encode() + b"\n"
+    write_atomically(path, content)
+    return content

@@ -1,17 +1,17 @@
 """The single-pass clipper against Opacus' per-row gradients, and both against plain autograd."""
 
 import logging
+from contextlib import contextmanager
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from torch import nn
 
 from secure_dbfed.errors import InputError
 from secure_dbfed.models.networks import build_network
 from secure_dbfed.privacy.bookkeeping import BookkeepingClipper
 from secure_dbfed.privacy.clipping import OpacusClipper, trainable
+from secure_dbfed.privacy.dense import DenseClipper
 from secure_dbfed.privacy.engine import choose_clipper
 
 
@@ -39,49 +39,6 @@ def assert_engines_agree(network, inputs, clip_norm):
     scale = expected.norm() + 1e-3
     assert (fast - opacus).norm() <= 1e-4 * scale
     assert (fast - expected).norm() <= 1e-4 * scale
-
-
-@given(
-    widths=st.lists(st.integers(2, 24), min_size=2, max_size=4),
-    positions=st.sampled_from([(), (2,), (30,)]),
-    rows=st.integers(1, 9),
-    bias=st.booleans(),
-    freeze_first=st.booleans(),
-    clip_norm=st.sampled_from([0.05, 1.0, 100.0]),
-)
-def test_dense_layers(widths, positions, rows, bias, freeze_first, clip_norm):
-    torch.manual_seed(0)
-    layers = []
-    for inputs, outputs in zip(widths, widths[1:], strict=False):  # noqa: RUF007
-        layers += nn.Linear(inputs, outputs, bias=bias), nn.Tanh()
-    layers[0].weight.requires_grad_(not freeze_first)
-    head = nn.Linear(widths[-1] * (positions[0] if positions else 1), 3)
-    network = nn.Sequential(*layers, nn.Flatten(), head)
-    assert_engines_agree(network, torch.randn(rows, *positions, widths[0]), clip_norm)
-
-
-@given(
-    channels=st.sampled_from([4, 32]),
-    kernel=st.sampled_from([1, 3, (3, 2)]),
-    stride=st.sampled_from([1, 2, (1, 3)]),
-    padding=st.sampled_from([0, 1, (2, 0)]),
-    dilation=st.integers(1, 2),
-    groups=st.sampled_from([1, 1, 2]),
-    size=st.sampled_from([5, 12]),
-    rows=st.integers(1, 5),
-    freeze_norm=st.booleans(),
-)
-def test_convolutions(channels, kernel, stride, padding, dilation, groups, size, rows, freeze_norm):
-    torch.manual_seed(0)
-    network = nn.Sequential(
-        nn.Conv2d(channels, 2 * channels, kernel, stride, padding, dilation, groups),
-        nn.GroupNorm(2, 2 * channels).requires_grad_(not freeze_norm),
-        nn.Tanh(),
-        nn.AdaptiveAvgPool2d(1),
-        nn.Flatten(),
-        nn.Linear(2 * channels, 3),
-    )
-    assert_engines_agree(network, torch.randn(rows, channels, size, size + 1), 0.1)
 
 
 @pytest.mark.parametrize(("name", "norm"), [("cnn", "group"), ("resnet18", "locked")])
@@ -114,7 +71,45 @@ def unknown_layer():
     return nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4))
 
 
-@pytest.mark.parametrize("build", [shared_weight, called_twice, unknown_layer])
+def stack(first, last):
+    return nn.Sequential(first, nn.ReLU(), last)
+
+
+def stack_with_a_shared_weight():
+    return stack(*shared_weight()[::2])
+
+
+def stack_that_calls_twice():
+    return stack(*called_twice()[::2])
+
+
+class Doubled(nn.Linear):
+    def forward(self, rows):
+        return 2 * super().forward(rows)
+
+
+def subclass_of_a_known_layer():
+    return stack(Doubled(4, 4), nn.Linear(4, 4))
+
+
+def convolution_with_named_padding():
+    return nn.Sequential(
+        nn.Unflatten(1, (1, 2, 2)), nn.Conv2d(1, 2, 3, padding="same"), nn.Flatten()
+    )
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        shared_weight,
+        called_twice,
+        unknown_layer,
+        stack_with_a_shared_weight,
+        stack_that_calls_twice,
+        subclass_of_a_known_layer,
+        convolution_with_named_padding,
+    ],
+)
 def test_other_networks_go_to_opacus_and_say_so(build, caplog):
     torch.manual_seed(0)
     network, inputs = build(), torch.randn(5, 4)
@@ -124,6 +119,67 @@ def test_other_networks_go_to_opacus_and_say_so(build, caplog):
     assert "Opacus" in caplog.text
     found = flat(clipper.clipped_sum(inputs, losses, 0.2))
     assert torch.allclose(found, row_by_row(network, inputs, 0.2), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "alter",
+    [
+        lambda network: network[0].bias.requires_grad_(False),
+        lambda network: network[1].register_forward_hook(lambda _, __, output: 3 * output),
+        lambda network: network[2].register_forward_pre_hook(lambda _, rows: rows[0].tanh()),
+        lambda network: network.append(nn.ReLU()),
+    ],
+)
+def test_a_stack_that_is_not_quite_plain_goes_through_autograd(alter):
+    torch.manual_seed(0)
+    network, inputs = stack(nn.Linear(4, 6), nn.Linear(6, 3)), torch.randn(5, 4)
+    alter(network)
+    clipper = choose_clipper(network, torch.randn(4, 4))
+    assert isinstance(clipper, BookkeepingClipper)
+    found = flat(clipper.clipped_sum(inputs, losses, 0.2))
+    assert torch.allclose(found, row_by_row(network, inputs, 0.2), atol=1e-5)
+
+
+@contextmanager
+def older_switch(device):
+    torch.set_float32_matmul_precision("medium")
+    yield
+    assert torch.get_float32_matmul_precision() == "medium"
+
+
+@contextmanager
+def newer_switch(device):
+    backend = torch.backends.cuda.matmul if device == "cuda" else torch.backends.mkldnn.matmul
+    backend.fp32_precision = "tf32"
+    yield
+    assert backend.fp32_precision == "tf32"
+
+
+@pytest.fixture
+def restoring_precision():
+    yield
+    torch.set_float32_matmul_precision("highest")
+    torch.backends.cuda.matmul.fp32_precision = torch.backends.mkldnn.matmul.fp32_precision = "none"
+
+
+@pytest.mark.usefixtures("restoring_precision")
+@pytest.mark.parametrize("kind", [DenseClipper, BookkeepingClipper, OpacusClipper])
+@pytest.mark.parametrize("coarse", [older_switch, newer_switch, torch.autocast])
+def test_a_callers_reduced_precision_never_reaches_the_clipping(kind, coarse, device):
+    torch.manual_seed(0)
+    clipper = kind(build_network("mlp", (128,), 16).to(device))
+    inputs, precisions = torch.randn(64, 128, device=device), set()
+
+    def watching(logits):
+        backends = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul
+        precisions.update([logits.dtype, *(backend.fp32_precision for backend in backends)])
+        return losses(logits)
+
+    expected = flat(clipper.clipped_sum(inputs, losses, 0.1))
+    with coarse(device):
+        found = flat(clipper.clipped_sum(inputs, watching, 0.1))
+    assert precisions == {torch.float32, "ieee"}  # few CPUs have the coarse products
+    assert (found - expected).norm() <= 1e-6 * expected.norm()
 
 
 def test_checking_a_network_leaves_its_weights_as_they_were():

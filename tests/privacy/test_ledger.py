@@ -106,6 +106,12 @@ def test_a_ledger_deleted_while_in_use_refuses(guard, path):
         next(guard.gradients(1, 100, untouched))
 
 
+def test_a_ledger_sees_what_another_process_added_after_its_own_charge(guard, path):
+    guard.ledger.charge_training(1)
+    Ledger(path).charge_training(2)
+    assert guard.ledger.trained_rounds() == [1, 2]
+
+
 def test_a_ledger_rewound_while_in_use_refuses(guard, path):
     unspent = path.read_bytes()
     guard.ledger.charge_training(1)

@@ -40,9 +40,13 @@ def test_gradient_noise_is_the_multiplier_times_the_clip_norm(tmp_path, device):
     assert np.abs(np.corrcoef(np.stack(noises)) - np.eye(4)).max() < 0.02
 
 
-def test_a_large_model_is_noised_to_its_last_weight(tmp_path):
+@pytest.mark.parametrize("threads", [1, 4])
+def test_a_large_model_is_noised_to_its_last_weight(tmp_path, monkeypatch, device, threads):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     guard = guard_of(tmp_path / "ledger.json", rate=0.01, noise=2, clip_norm=1, steps=1)
-    (noise,) = guard.gradients(1, 100, lambda *_: torch.zeros(2_500_000))
+    (noise,) = guard.gradients(1, 100, lambda *_: torch.zeros(2_500_000, device=device))
+    noise = noise.cpu()
+    assert np.abs(np.corrcoef(noise.view(4, -1)) - np.eye(4)).max() < 0.01  # no stream repeats
     assert noise.dtype == torch.float32 and noise.count_nonzero() == len(noise)
     assert_gaussian(noise[::100], 2)
     assert_gaussian(noise[-20_000:], 2)
