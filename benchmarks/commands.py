@@ -1,9 +1,10 @@
-"""Wall time and peak memory of whole commands, interleaved, as a user would wait for them.
+"""Time and peak memory of whole commands, interleaved, as a user would wait for them.
 
-python benchmarks/commands.py [--utkface ROOT]
+python benchmarks/commands.py [--utkface ROOT] [--clock cpu]
 """
 
 import argparse
+import gzip
 import json
 import os
 import statistics
@@ -12,56 +13,95 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
+from pathlib import Path
+from typing import NamedTuple
+
+from secure_dbfed.data import adult
+from secure_dbfed.data.schema import Schema
+
+TRAIN = ["train", "--json", "--device", "cpu"]
+REFUSED = 2
 
 
-def run(command):
-    """Seconds, peak megabytes, and what was printed."""
+class Measured(NamedTuple):
+    seconds: float
+    megabytes: float
+    printed: str
+
+
+def add_timing_options(parser, repeats):
+    parser.add_argument("--repeats", type=int, default=repeats)
+    parser.add_argument("--clock", choices=["wall", "cpu"], default="wall")
+
+
+def run(words, clock="wall", expected_status=0):
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as printed:
-        start = time.perf_counter()
-        child = subprocess.Popen(
-            [sys.executable, *command], cwd=folder, stdout=printed, stderr=subprocess.DEVNULL
-        )
+        command, start = [sys.executable, "-m", "secure_dbfed", *words], time.perf_counter()
+        child = subprocess.Popen(command, cwd=folder, stdout=printed, stderr=subprocess.DEVNULL)
         _, status, usage = os.wait4(child.pid, 0)
-        seconds = time.perf_counter() - start
-        if status:
-            sys.exit(f"Failed: {' '.join(command)}")
+        seconds = {"wall": time.perf_counter() - start, "cpu": usage.ru_utime + usage.ru_stime}
+        if os.waitstatus_to_exitcode(status) != expected_status:
+            sys.exit(f"Failed: secure-dbfed {' '.join(map(str, words))}")
         printed.seek(0)
-        return seconds, usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3), printed.read()
+        megabytes = usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
+        return Measured(seconds[clock], megabytes, printed.read())
+
+
+def interleaved(commands, options, refused=()):
+    """For each command: the median time, the highest peak, and what it first printed."""
+    results = defaultdict(list)
+    for _ in range(options.repeats):
+        for name, words in commands.items():
+            results[name].append(run(words, options.clock, REFUSED if name in refused else 0))
+    return {
+        name: Measured(
+            statistics.median(one.seconds for one in runs),
+            max(one.megabytes for one in runs),
+            runs[0].printed,
+        )
+        for name, runs in results.items()
+    }
+
+
+def short_commands(folder):
+    table, finished = folder / "adult.csv", folder / "run"
+    header = ",".join(Schema.read(adult.SCHEMA).names)
+    table.write_bytes(f"{header}\n".encode() + gzip.decompress(adult.TRAIN.read_bytes()))
+    run([*TRAIN, "--rounds", "1", "--out", finished])
+    return {
+        "predict": ["predict", finished, "--data", table, "--device", "cpu"],
+        "schema": ["schema", table],
+        "report": ["report", finished],
+        "keygen": ["keygen"],
+        "--help": ["--help"],
+    }
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=3)
+    add_timing_options(parser, repeats=3)
     parser.add_argument("--utkface", type=os.path.abspath, help="also time a run on its features")
-    arguments = parser.parse_args()
-    train = ["-m", "secure_dbfed", "train", "--json", "--device", "cpu"]
-    commands = {
-        "train": train,
-        "train --encrypt": [*train, "--encrypt"],
-        "train --dp-epsilon 8": [*train, "--dp-epsilon", "8"],
-        "--help": ["-m", "secure_dbfed", "--help"],
+    options = parser.parse_args()
+    private = ["--dp-epsilon", "8"]
+    trainings = {
+        "train": TRAIN,
+        "train --encrypt": [*TRAIN, "--encrypt"],
+        "train --dp-epsilon 8": [*TRAIN, *private],
     }
-    if arguments.utkface:
-        faces = [*train, "--dataset", "utkface", "--data", arguments.utkface, "--pretrained"]
-        run([*faces, "--freeze-backbone", "--rounds", "1"])  # fills the caches
-        commands["UTKFace, cached features, ε=8"] = [
-            *faces,
-            "--freeze-backbone",
-            "--dp-epsilon",
-            "8",
-        ]
-    results = defaultdict(list)
-    for _ in range(arguments.repeats):
-        for name, command in commands.items():
-            results[name].append(run(command))
+    if options.utkface:
+        faces = [*TRAIN, "--dataset", "utkface", "--data", options.utkface]
+        faces += ["--pretrained", "--freeze-backbone"]
+        run([*faces, "--rounds", "1"])  # fills the caches
+        trainings["UTKFace, cached features, ε=8"] = [*faces, *private]
+    refused = {"train --dp-epsilon 0, refused": [*TRAIN, "--dp-epsilon", "0"]}
+    with tempfile.TemporaryDirectory() as folder:
+        results = interleaved(trainings | short_commands(Path(folder)) | refused, options, refused)
 
-    plain = statistics.median(seconds for seconds, _, _ in results["train"])
     print("| Command | Seconds | Against `train` | Peak MB | Accuracy |\n|---|---|---|---|---|")
-    for name, runs in results.items():
-        times, peaks, outputs = zip(*runs, strict=True)
-        seconds = statistics.median(times)
-        accuracy = "" if name == "--help" else f"{json.loads(outputs[0])['accuracy']:.4f}"
-        print(f"| {name} | {seconds:.2f} | {seconds / plain:.2f} | {max(peaks):.0f} | {accuracy} |")
+    for name, (seconds, megabytes, printed) in results.items():
+        accuracy = f"{json.loads(printed)['accuracy']:.4f}" if name in trainings else ""
+        ratio = seconds / results["train"].seconds
+        print(f"| {name} | {seconds:.2f} | {ratio:.2f} | {megabytes:.0f} | {accuracy} |")
 
 
 if __name__ == "__main__":
