@@ -21,7 +21,9 @@ lint: .venv/installed-dev
 # Everything that needs a GPU. UTKFACE is the folder of that data set.
 gpu: .venv/installed-dev
 	$(BIN)/pytest -m cuda
-	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/speed.py --device cuda
+	$(BIN)/python benchmarks/speed.py --device cuda --only steps --models resnet34 \
+		--image-size 96 --batch-size 128 --steps 10
 	$(BIN)/python benchmarks/paper_table.py --utkface "$(UTKFACE)"
 
 $(BIN)/pip:

@@ -54,7 +54,7 @@ class PrivacyGuard:
             yield total.div_(step.sample_rate * rows)  # the expected size; the real one is secret
 
     def _samples(self, rate: float) -> Iterator[np.ndarray]:
-        """An epoch's worth at a time, which takes a third as long as drawing between the steps."""
+        """An epoch's worth at a time, which is quicker than drawing between the steps."""
         steps, at_once = self.plan.steps_per_round, math.ceil(1 / rate)
         for done in range(0, steps, at_once):
             count = min(at_once, steps - done)
