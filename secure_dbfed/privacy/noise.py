@@ -40,7 +40,7 @@ def add_gaussian(generator: np.random.Generator, total: Tensor, deviation: float
         _add_in_threads(generator, noise.numpy(), deviation)
         total.copy_(noise.to(total.device, non_blocking=True).add_(total))
     else:
-        _add_in_threads(generator, total.numpy(), deviation)
+        _add_in_threads(generator, total.detach().numpy(), deviation)
 
 
 def _add_in_threads(generator: np.random.Generator, values: np.ndarray, deviation: float) -> None:
