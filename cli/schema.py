@@ -37,8 +37,8 @@ def schema(
     from secure_dbfed.data.preparation import settle_schema
     from secure_dbfed.data.reading import read_table
     from secure_dbfed.reporting.terminal import plain
+    from secure_dbfed.runs.choices import column_choices, read_options
     from secure_dbfed.runs.config import TrainConfig
-    from secure_dbfed.runs.sources import column_choices, read_options
     from secure_dbfed.storage import to_json
 
     config, notices = TrainConfig(**options.stated(given)), Notices()

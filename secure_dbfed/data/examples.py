@@ -1,15 +1,19 @@
-"""Rows as a network sees them."""
+"""Rows as a network sees them. Torch is imported late, since `schema` needs only the notices."""
+
+from __future__ import annotations
 
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from secure_dbfed.data.schema import Schema
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
 
 
 class Inputs(Protocol):
@@ -23,9 +27,9 @@ class Inputs(Protocol):
 
     def take(self, rows: Tensor) -> Tensor: ...
 
-    def select(self, rows: np.ndarray) -> "Inputs": ...
+    def select(self, rows: np.ndarray) -> Inputs: ...
 
-    def to(self, device: torch.device) -> "Inputs":
+    def to(self, device: torch.device) -> Inputs:
         """Resident on the device if there is room, and otherwise where it was."""
 
     def fingerprint(self) -> str: ...
@@ -33,6 +37,8 @@ class Inputs(Protocol):
 
 def fits(device: torch.device, size: int) -> bool:
     """Whether `size` bytes leave most of a GPU's free memory for training."""
+    import torch
+
     return device.type != "cuda" or size < torch.cuda.mem_get_info(device)[0] // 4
 
 
@@ -57,10 +63,12 @@ class TensorInputs:
     def take(self, rows: Tensor) -> Tensor:
         return self.values.index_select(0, rows.to(self.values.device, non_blocking=True))
 
-    def select(self, rows: np.ndarray) -> "TensorInputs":
+    def select(self, rows: np.ndarray) -> TensorInputs:
+        import torch
+
         return TensorInputs(self.take(torch.from_numpy(rows)))
 
-    def to(self, device: torch.device) -> "TensorInputs":
+    def to(self, device: torch.device) -> TensorInputs:
         return TensorInputs(self.values.to(device)) if fits(device, self.values.nbytes) else self
 
     def fingerprint(self) -> str:
@@ -76,10 +84,12 @@ class Examples:
     def __len__(self) -> int:
         return len(self.labels)
 
-    def select(self, rows: np.ndarray) -> "Examples":
+    def select(self, rows: np.ndarray) -> Examples:
         return Examples(self.inputs.select(rows), self.labels[rows], self.groups[rows])
 
     def fingerprint(self) -> str:
+        import torch
+
         codes = digest(torch.from_numpy(self.labels), torch.from_numpy(self.groups))
         return hashlib.sha256((self.inputs.fingerprint() + codes).encode()).hexdigest()
 

@@ -9,7 +9,6 @@ import numpy as np
 from secure_dbfed.data import roles
 from secure_dbfed.data.agreement import compare_categories, compare_numbers, require_columns
 from secure_dbfed.data.drafting import complete
-from secure_dbfed.data.encoding import encode_inputs
 from secure_dbfed.data.examples import Examples, Notices
 from secure_dbfed.data.numbers import number_like
 from secure_dbfed.data.schema import Column, Schema
@@ -88,6 +87,8 @@ def labelled_examples(
     tables: Sequence[Table], schema: Schema, notices: Notices
 ) -> tuple[Examples, np.ndarray]:
     """The rows that have a class and a group, and which of all the rows those are."""
+    from secure_dbfed.data.encoding import encode_inputs  # a draft need not wait for torch
+
     coded = [roles.read_roles(table, schema) for table in tables]
     labels, groups = (np.concatenate(parts) for parts in zip(*coded, strict=True))
     for table, (own_labels, own_groups) in zip(tables, coded, strict=True):

@@ -4,7 +4,7 @@
 """
 
 import numpy as np
-from scipy.stats import norm
+from scipy.special import ndtri
 
 from secure_dbfed.fairness.bootstrap import CONFIDENCE, RESAMPLES, proportion_interval, resample
 from secure_dbfed.fairness.confusion import Margins, ratio
@@ -44,7 +44,7 @@ def rate_interval(
     low, high = proportion_interval(hits, rows, confidence)
     if not deviation:
         return low, high
-    reach = deviation * norm.isf((1 - confidence) / 2)
+    reach = deviation * -ndtri((1 - confidence) / 2)
     rate = np.nan_to_num(ratio(hits, rows), nan=0.5)
     # Of any rate, at most `classes` cells are hits, and the rest of a group's cells are misses.
     spread = reach * np.sqrt(classes * ((1 - rate) ** 2 + (classes - 1) * rate**2))

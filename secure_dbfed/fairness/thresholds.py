@@ -5,9 +5,6 @@ checks only sharpen it.
 """
 
 import numpy as np
-from scipy import sparse
-from scipy.ndimage import gaussian_filter1d
-from scipy.optimize import Bounds, LinearConstraint, isotonic_regression, milp
 
 from secure_dbfed.errors import SecureDbfedError
 from secure_dbfed.fairness.confusion import count_cells
@@ -101,6 +98,9 @@ class ThresholdFitter(Fitter):
 
 def _smooth_guess(noisy: np.ndarray, variance: float, positive: int) -> np.ndarray:
     """Sizes change slowly with the score, and the share of positives rises with the score alone."""
+    from scipy.ndimage import gaussian_filter1d  # slow to import, and only --fair needs them
+    from scipy.optimize import isotonic_regression
+
     sizes = gaussian_filter1d(noisy.sum(-1, keepdims=True), 1.0, axis=1).clip(0)
     sizes *= noisy.sum((1, 3), keepdims=True) > 1.5 * np.sqrt(2 * variance * noisy.shape[1])
     weights = sizes / (sizes + np.sqrt(variance) + 1e-9)
@@ -122,6 +122,9 @@ def best_thresholds(gains: np.ndarray, shares: np.ndarray, gap: float) -> np.nda
     group's rates. A bin can be entered only if the one above is full. Without those switches the
     optimum mixes distant thresholds, which takes a coin toss for each row.
     """
+    from scipy import sparse
+    from scipy.optimize import Bounds, LinearConstraint, milp
+
     (bands, bins), rates = gains.shape, len(shares)
     switches = bands * (bins - 1)
     lower, upper = (

@@ -16,13 +16,13 @@ from secure_dbfed.data.images.dataset import (
     image_dataset,
     named_dataset,
 )
-from secure_dbfed.data.preparation import ColumnChoices
-from secure_dbfed.data.reading import ReadOptions, read_table
+from secure_dbfed.data.reading import read_table
 from secure_dbfed.data.schema import Schema
 from secure_dbfed.data.tabular import Split, tabular_dataset
 from secure_dbfed.data.tensors import is_array, is_triple, tensor_dataset
 from secure_dbfed.errors import InputError
 from secure_dbfed.models.custom import CustomModel
+from secure_dbfed.runs.choices import column_choices, read_options
 from secure_dbfed.runs.config import TrainConfig
 from secure_dbfed.runs.defaults import DEFAULT_CLIENTS, image_size
 
@@ -114,23 +114,6 @@ def _from_sources(
     if column is None:
         return tabular_dataset(*arguments), None
     return image_dataset(*arguments, column=column, size=image_size(config)), column
-
-
-def read_options(config: TrainConfig, schema: Schema | None) -> ReadOptions:
-    names = config.columns or (schema.names if schema else ())
-    return ReadOptions(config.encoding, config.decimal, config.sheet, names)
-
-
-def column_choices(config: TrainConfig) -> ColumnChoices:
-    return ColumnChoices(
-        target=config.target,
-        sensitive=config.sensitive,
-        drop=config.drop,
-        bins=config.bins,
-        missing=config.missing,
-        positive_label=config.positive_label,
-        partition=config.partition_column,
-    )
 
 
 def name_sites(data: Any) -> dict[str, Any]:

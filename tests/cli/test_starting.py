@@ -1,0 +1,24 @@
+import subprocess
+import sys
+
+from tests.samples import patients
+
+SCRIPT = """
+import sys
+from secure_dbfed.cli.main import app
+for words in ["schema", "rows.csv", "--out", "schema.toml"], ["keygen"]:
+    assert not app(words, standalone_mode=False)
+print("torch" in sys.modules)
+app(["train", "--data", "rows.csv", "--schema", "schema.toml", "--rounds", "1", "--json",
+     "--target", "outcome", "--sensitive", "sex"], standalone_mode=False)
+print({"opacus", "scipy.stats", "scipy.optimize", "torch._dynamo"} & sys.modules.keys())
+"""
+
+
+def test_commands_import_no_slow_library_that_they_do_not_use(tmp_path):
+    patients(200).to_csv(tmp_path / "rows.csv", index=False)
+    command = [sys.executable, "-c", SCRIPT]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, encoding="utf-8")
+    lines = result.stdout.splitlines()
+    assert (lines[1], lines[-1]) == ("False", "set()"), result.stderr
+    assert (tmp_path / "runs").is_dir()
