@@ -25,7 +25,7 @@ WORKLOADS = {
 }
 # Short epochs need more passes for a steady median.
 REPEATS = {"mlp": 29, "cnn": 9, "resnet18": 3, "resnet34": 3}
-CLIENTS, FEDERATION_ROUNDS = 5, {"mlp": 30, "cnn": 10}
+CLIENTS, FEDERATION_ROUNDS, FEDERATION_REPEATS = 5, {"mlp": 30, "cnn": 6}, {"mlp": 5, "cnn": 3}
 CLOCKS = {"wall": time.perf_counter, "cpu": time.process_time}
 
 PLAIN, HOOKS, GHOST = "Plain PyTorch", "Opacus hooks", "Opacus ghost"
@@ -79,7 +79,8 @@ def federation_row(workload, options):
         PLAIN: plain_loop(workload, options.device, epochs=CLIENTS * rounds),
         OWN: own_federation(workload, options.device, CLIENTS, rounds),
     }
-    seconds = median_seconds(loops, workload, options.repeats or 3, options)
+    repeats = options.repeats or FEDERATION_REPEATS[workload.model]
+    seconds = median_seconds(loops, workload, repeats, options)
     return [
         f"{CLIENTS * rounds * workload.steps:,}",
         *(f"{one:.2f}" for one in (*seconds.values(), seconds[OWN] / seconds[PLAIN])),

@@ -130,11 +130,13 @@ class Trainer:
         batches = _Batches(examples, self.objective, cell_weights, self.device)
         if (guard is None) != (self.clipper is None):
             raise SecureDbfedError("A private run needs its ledger, so nothing was trained.")
+        weights: Sequence[Tensor] = self._parameters
         if guard is None:
             gradients = self._plain_gradients(batches, len(examples), round_, client)
         else:
             gradients = self._private_gradients(batches, len(examples), round_, guard)
-        optimizer = Optimizer(self.schedule.optimizer, self._parameters, self.schedule.weight_decay)
+            weights = [self._as_one_tensor()]
+        optimizer = Optimizer(self.schedule.optimizer, weights, self.schedule.weight_decay)
         steps = self.schedule.steps(len(examples))
         remedy = (
             f"Resume with a --micro-batch-size below {self._micro_batch_size}."
@@ -218,8 +220,13 @@ class Trainer:
         for gradient in guard.gradients(
             round_, count, lambda sample, clip_norm: self.clipped_sum(batches, sample, clip_norm)
         ):
-            parts = zip(gradient.split_with_sizes(self._sizes), self._parameters, strict=True)
-            yield [part.view_as(parameter) for part, parameter in parts]
+            yield [gradient]
+
+    def _as_one_tensor(self) -> Tensor:
+        """Make the weights views of one tensor, which a flat noisy gradient updates at once."""
+        flat = torch.cat([parameter.detach().flatten() for parameter in self._parameters])
+        nn.utils.vector_to_parameters(flat, self._parameters)
+        return flat
 
     def _diverged(self, round_: int) -> InputError:
         return InputError(

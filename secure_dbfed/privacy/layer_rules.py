@@ -11,7 +11,7 @@ from torch.nn.grad import conv2d_weight
 from secure_dbfed.privacy.clipping import Clean
 
 _ROUNDING = 1e-6
-_FEW_POSITIONS = 64  # up to here, products of patches beat a grouped convolution
+_FEW_POSITIONS = 256  # up to here, products of patches beat a grouped convolution
 
 
 class Term(NamedTuple):

@@ -14,6 +14,7 @@ from typer.testing import CliRunner
 import secure_dbfed
 from secure_dbfed import InputError, SecureDbfedError
 from secure_dbfed.cli.main import app
+from secure_dbfed.federation.optimizer import Optimizer
 from secure_dbfed.federation.trainer import Trainer
 from secure_dbfed.models import pretrained
 from secure_dbfed.models.vision import resnet_backbone
@@ -170,7 +171,7 @@ def test_running_out_of_memory_names_the_option(album, tmp_path, monkeypatch, ep
     def exhausted(*_):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(torch.optim.Adam, "step", exhausted)
+    monkeypatch.setattr(Optimizer, "step", exhausted)
     with pytest.raises(SecureDbfedError, match=option):
         train(album, tmp_path, dp_epsilon=epsilon)
 
@@ -234,15 +235,14 @@ def test_predictions_for_a_folder_name_their_files(album, tmp_path):
 
 
 def test_a_channels_last_network_gets_each_gradient_on_its_own_weight(album, tmp_path, monkeypatch):
-    real, layouts = torch.optim.Adam.step, []
-
-    def step(optimizer):
-        layouts.extend(p.stride() == p.grad.stride() for p in optimizer.param_groups[0]["params"])
-        real(optimizer)
-
-    monkeypatch.setattr(torch.optim.Adam, "step", step)
+    monkeypatch.setattr(
+        "secure_dbfed.privacy.guard.secure_generator", lambda: np.random.default_rng(0)
+    )
     layers = torch.nn.Conv2d(3, 4, 3), torch.nn.Flatten(), torch.nn.Linear(4 * 14 * 14, 2)
-    model = torch.nn.Sequential(*layers).to(memory_format=torch.channels_last)
-    secure_dbfed.train(BRIEF | {"data": album, "dp_epsilon": 8}, out=tmp_path, model=model)
-    assert layouts
-    assert all(layouts)
+    kernels = []
+    for layout in torch.contiguous_format, torch.channels_last:
+        model, out = torch.nn.Sequential(*layers).to(memory_format=layout), tmp_path / str(layout)
+        secure_dbfed.train(BRIEF | {"data": album, "dp_epsilon": 8}, out=out, model=model)
+        (kernel,) = (w for w in load_file(out / "model.safetensors").values() if w.ndim == 4)
+        kernels.append(kernel - layers[0].weight.detach().numpy())
+    assert np.linalg.norm(kernels[0] - kernels[1]) < 0.01 * np.linalg.norm(kernels[0])
