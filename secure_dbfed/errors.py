@@ -1,5 +1,6 @@
 """Failures that are shown as one message, which names the cause and the remedy."""
 
+import shlex
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -21,6 +22,15 @@ def listing(names: Iterable[object], most: int = 8) -> str:
     quoted = [repr(str(name)[:60]) for name in names]
     more = f" and {len(quoted) - most} more" if len(quoted) > most else ""
     return ", ".join(quoted[:most]) + more
+
+
+def quoted(word: object) -> str:
+    """Safe to paste from a message into a shell."""
+    return shlex.quote(str(word))
+
+
+def command(*words: object) -> str:
+    return " ".join(["secure-dbfed", *map(quoted, words)])
 
 
 def suggestion(name: str, choices: Iterable[str]) -> str:
