@@ -157,12 +157,15 @@ def train(
     given = {n: v for n, v in locals().items() if n not in {"config", "resume", "out", "as_json"}}
     from secure_dbfed.reporting.terminal import show_report
     from secure_dbfed.runs.config import TrainConfig, settings_of
+    from secure_dbfed.runs.folder import RunFolder
 
     settings = settings_of(config) | options.stated(given)
     if pretrained == USUAL_WEIGHTS:
         settings["pretrained"] = True
     if resume is None:
-        TrainConfig(**settings)  # refuse a bad option before torch takes seconds to load
+        TrainConfig(**settings)  # refuse a bad call before torch takes seconds to load
+        if out is not None:
+            RunFolder(out).require_unused()
     elif out is not None and out.resolve() != resume.resolve():
         raise InputError("A resumed run stays in its folder. Leave out --out.")
 
