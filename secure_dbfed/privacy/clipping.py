@@ -5,6 +5,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import lru_cache
 from typing import Protocol
 
 import torch
@@ -14,6 +15,7 @@ RowLosses = Callable[[Tensor], Tensor]  # logits [B, outputs] to one loss for ea
 Clean = Callable[[Tensor], Tensor]
 
 _ROUNDING = 1e-6  # of a norm in float32
+_LONGEST_RUN = 2048  # of squares that are added one by one
 _PRODUCTS = {"cuda": torch.backends.cuda.matmul, "cpu": torch.backends.mkldnn.matmul}  # type: ignore[attr-defined]
 
 
@@ -26,6 +28,27 @@ class Clipper(Protocol):
 
 def trainable(network: nn.Module) -> list[nn.Parameter]:
     return [parameter for parameter in network.parameters() if parameter.requires_grad]
+
+
+def row_squares(rows: Tensor, plus: float = 0.0) -> Tensor:
+    """Each row's squared norm, never understated by underflow or by a long sum.
+
+    A square too small for float32 still counts, since it may be multiplied by a huge one.
+    """
+    length = rows.shape[1]
+    if length > _LONGEST_RUN:  # `vector_norm` keeps a running total, which swallows small terms
+        whole = length - length % _LONGEST_RUN
+        runs = torch.linalg.vector_norm(rows[:, :whole].unflatten(1, (-1, _LONGEST_RUN)), dim=2)
+        rest = row_squares(rows[:, whole:], plus + whole * torch.finfo(rows.dtype).tiny)
+        return rest.add_(runs.square_().sum(1))
+    norms = torch.linalg.vector_norm(rows, dim=1)
+    return torch.addcmul(_least_sum(length, plus, rows.dtype, rows.device), norms, norms)
+
+
+@lru_cache(maxsize=1024)
+def _least_sum(length: int, plus: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """As a tensor, so that adding it takes no operation of its own."""
+    return torch.full((), plus + length * torch.finfo(dtype).tiny, dtype=dtype, device=device)
 
 
 def clip_factors(squared_norms: Tensor, clip_norm: float) -> Tensor:
@@ -101,8 +124,7 @@ class OpacusClipper:
             losses(self._hooked(inputs)).sum().backward()
         rows = [self._row_gradients(parameter, len(inputs)) for parameter in self._parameters]
         self._hooked.zero_grad(set_to_none=True)
-        norms = torch.stack([torch.linalg.vector_norm(row, dim=1) for row in rows])
-        factors = clip_factors(norms.square().sum(0), clip_norm)
+        factors = clip_factors(torch.stack([row_squares(row) for row in rows]).sum(0), clip_norm)
         return [
             (factors @ row.nan_to_num_(0.0, 0.0, 0.0)).view(parameter.shape)
             for row, parameter in zip(rows, self._parameters, strict=True)

@@ -7,8 +7,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from secure_dbfed.privacy.clipping import RowLosses, cleaner, clip_factors, full_precision
-from secure_dbfed.privacy.layer_rules import row_squares
+from secure_dbfed.privacy.clipping import (
+    RowLosses,
+    cleaner,
+    clip_factors,
+    full_precision,
+    row_squares,
+)
 
 
 class DenseClipper:
@@ -50,8 +55,7 @@ def _weighted_sums(seen: list[Tensor], gradients: list[Tensor], clip_norm: float
     """A row's gradient is an outer product, so the norms multiply. The bias sees an input of 1."""
     squared_norms = gradients[0].new_zeros(gradients[0].shape[0])
     for inputs, gradient in zip(seen, gradients, strict=True):
-        squares = row_squares(gradient)
-        squared_norms.add_(squares.addcmul_(squares, row_squares(inputs)))
+        squared_norms.addcmul_(row_squares(gradient), row_squares(inputs, plus=1.0))
     factors, clean = clip_factors(squared_norms, clip_norm).unsqueeze(1), cleaner(squared_norms)
     sums: list[Tensor] = []
     for inputs, gradient in zip(seen, gradients, strict=True):

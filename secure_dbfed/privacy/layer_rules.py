@@ -8,9 +8,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.grad import conv2d_weight
 
-from secure_dbfed.privacy.clipping import Clean
+from secure_dbfed.privacy.clipping import Clean, row_squares
 
 _ROUNDING = 1e-6
+_GRAM_VALUES_AT_ONCE = 2**17  # in float64, this many stay in a core's cache
 _FEW_POSITIONS = 256  # up to here, products of patches beat a grouped convolution
 
 
@@ -29,10 +30,6 @@ def _trains(parameter: Tensor | None) -> bool:
     return parameter is not None and parameter.requires_grad
 
 
-def row_squares(rows: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(rows, dim=1).square_()  # type: ignore[no-any-return]
-
-
 def _from_rows(parameter: Tensor, rows: Tensor) -> Term:
     """The term for per-row gradients that are small enough to hold."""
     rows = rows.flatten(1)
@@ -44,13 +41,21 @@ def _gram_is_cheaper(positions: int, inputs: int, outputs: int) -> bool:
     return positions * (inputs + outputs) < inputs * outputs
 
 
+def _gram(values: Tensor) -> Tensor:
+    """In float64. Positions can cancel, which leaves of a float32 norm only its rounding."""
+    at_once = max(1, _GRAM_VALUES_AT_ONCE // values[0].numel()) if values.is_cpu else len(values)
+    parts = (part.double() for part in values.split(at_once))
+    return torch.cat([part @ part.mT for part in parts])
+
+
 def _over_positions(weight: Tensor, inputs: Tensor, gradients: Tensor) -> Term:
     """A weight that is applied at many positions: inputs [B, T, in], gradients [B, T, out]."""
     if not _gram_is_cheaper(inputs.shape[1], inputs.shape[2], gradients.shape[2]):
         return _from_rows(weight, gradients.mT @ inputs)
-    products = (inputs @ inputs.mT) * (gradients @ gradients.mT)
-    # These terms can cancel. The margin keeps rounding from understating a norm.
-    norms = products.sum((1, 2)).clamp(min=0) + _ROUNDING * products.abs().sum((1, 2))
+    first, second, dtype = _gram(inputs), _gram(gradients), inputs.dtype
+    # The margin is for the weighted sum's rounding. It is not finite for a row too large to scale.
+    margin = (first.to(dtype) * second.to(dtype)).abs_().sum((1, 2))
+    norms = (first * second).sum((1, 2)).clamp_(min=0).to(dtype).add_(margin, alpha=_ROUNDING)
 
     def weighted_sum(factors: Tensor, clean: Clean) -> Tensor:
         scaled = clean(gradients) * factors[:, None, None]

@@ -6,12 +6,13 @@ from contextlib import contextmanager
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import parametrize
 
 from secure_dbfed.errors import InputError
 from secure_dbfed.models.networks import build_network
 from secure_dbfed.privacy.bookkeeping import BookkeepingClipper
 from secure_dbfed.privacy.clipping import OpacusClipper, trainable
-from secure_dbfed.privacy.dense import DenseClipper
+from secure_dbfed.privacy.dense import DenseClipper, is_dense_stack
 from secure_dbfed.privacy.engine import choose_clipper
 
 
@@ -138,6 +139,26 @@ def test_a_stack_that_is_not_quite_plain_goes_through_autograd(alter):
     assert isinstance(clipper, BookkeepingClipper)
     found = flat(clipper.clipped_sum(inputs, losses, 0.2))
     assert torch.allclose(found, row_by_row(network, inputs, 0.2), atol=1e-5)
+
+
+def parametrized(network):
+    parametrize.register_parametrization(network[0], "weight", nn.Tanh())
+
+
+def with_its_own_forward(network):
+    network[1].forward = torch.tanh
+
+
+def with_a_frozen_layer(network):
+    network[0].requires_grad_(False)
+
+
+@pytest.mark.parametrize("alter", [parametrized, with_its_own_forward, with_a_frozen_layer])
+def test_a_network_that_only_looks_like_a_plain_stack_is_not_taken_for_one(alter):
+    network, rows = stack(nn.Linear(4, 6), nn.Linear(6, 3)), torch.zeros(4, 4)
+    assert is_dense_stack(network, rows)
+    alter(network)
+    assert not is_dense_stack(network, rows)
 
 
 @contextmanager

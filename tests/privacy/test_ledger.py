@@ -112,6 +112,13 @@ def test_a_ledger_sees_what_another_process_added_after_its_own_charge(guard, pa
     assert guard.ledger.trained_rounds() == [1, 2]
 
 
+def test_a_ledger_notices_an_edit_of_the_same_size_after_its_own_charge(guard, path):
+    guard.ledger.charge_training(1)
+    path.write_bytes(path.read_bytes().replace(b'"round":1', b'"round":2'))
+    with pytest.raises(InputError, match="changed or damaged"):
+        guard.ledger.charges()
+
+
 def test_a_ledger_rewound_while_in_use_refuses(guard, path):
     unspent = path.read_bytes()
     guard.ledger.charge_training(1)
