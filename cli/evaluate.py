@@ -24,7 +24,7 @@ def evaluate(
     """Measure a run's accuracy and fairness on other labelled data."""
     if out:
         require_new(out / "report.json")
-    from secure_dbfed.reporting.terminal import show_report
+    from secure_dbfed.reporting.adapt.terminal import show_any_report
     from secure_dbfed.runs.run import load
     from secure_dbfed.storage import to_json
 
@@ -34,5 +34,5 @@ def evaluate(
     )
     if out:
         write_new(out / "report.json", to_json(report))
-    show(report, as_json, show_report)
+    show(report, as_json, show_any_report)
     warn(report["warnings"])

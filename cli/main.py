@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import typer
 
-from secure_dbfed.cli import attack, evaluate, keygen, predict, report, schema, sweep, train
+from secure_dbfed.cli import adapt, attack, evaluate, keygen, predict, report, schema, sweep, train
 from secure_dbfed.cli.output import handling_failures
 
 app = typer.Typer(
@@ -23,14 +23,15 @@ _COMMANDS: list[Callable[..., None]] = [
     evaluate.evaluate,
     report.report,
     sweep.sweep,
+    adapt.adapt,
     schema.schema,
     attack.attack,
     keygen.keygen,
 ]
 for command in _COMMANDS:
-    app.command(cls=train.TrainCommand if command in (train.train, sweep.sweep) else None)(
-        handling_failures(command)
-    )
+    app.command(
+        cls=train.TrainCommand if command in (train.train, sweep.sweep, adapt.adapt) else None
+    )(handling_failures(command))
 
 
 def _show_version(wanted: bool) -> None:

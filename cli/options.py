@@ -15,7 +15,7 @@ def described(panel: str, text: str, *names: str, metavar: str | None = None) ->
 
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document and nothing else.")]
-RunPath = Annotated[Path, typer.Argument(metavar="RUN", help="A folder that train wrote.")]
+RunPath = Annotated[Path, typer.Argument(metavar="RUN", help="A folder that train or adapt wrote.")]
 Client = Annotated[str | None, typer.Option(help="Whose model to use, in a local run.")]
 Device = Annotated[
     Literal["auto", "cpu", "cuda"] | None, typer.Option(help="Default: a GPU if there is one.")

@@ -1,8 +1,9 @@
 """`secure-dbfed predict`."""
 
+import math
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -15,6 +16,12 @@ def predict(
     data: Annotated[Path, typer.Option(help="Rows to label. They need no target or group.")],
     out: Annotated[Path | None, typer.Option(help="A new CSV file. Default: print it.")] = None,
     client: options.Client = None,
+    features: Annotated[
+        bool,
+        typer.Option(
+            "--features", help="Add the three feature parts of an adapt run, as --client has them."
+        ),
+    ] = False,
     missing: options.Missing = None,
     encoding: options.Encoding = None,
     decimal: options.Decimal = None,
@@ -29,15 +36,19 @@ def predict(
     from secure_dbfed.storage import to_csv, to_json
 
     loaded = load(run, device=device or "auto")
-    labels = loaded.predict(
-        data, client=client, encoding=encoding, decimal=decimal, sheet=sheet, missing=missing or ()
-    )
+    reading: dict[str, Any] = {"encoding": encoding, "decimal": decimal, "sheet": sheet}
+    reading["missing"] = missing or ()
+    parts = loaded.features(data, client=client, **reading) if features else {}
+    labels = loaded.predict(data, client=None if features else client, **reading)
+    exported = {name: _listed(rows) for name, rows in parts.items()}
     columns = {"prediction": labels.tolist()}
     if data.is_dir():  # of images, whose order the user cannot see
         from secure_dbfed.data.images.dataset import folder_table
 
         files = folder_table(data, "file")["file"]
         columns["file"] = files.texts.take(files.codes).to_pylist()
+    for name, rows in exported.items():
+        columns |= {f"{name}_{i}": list(own) for i, own in enumerate(zip(*rows, strict=True))}
     text = to_csv(list(columns), zip(*columns.values(), strict=True))
     if out:
         write_new(out, text)
@@ -47,9 +58,15 @@ def predict(
             to_json(
                 {"format_version": 1, "predictions": labels.tolist()}
                 | ({"files": columns["file"]} if "file" in columns else {})
+                | ({"features": exported} if features else {})
             )
         )
     elif not out:
         from secure_dbfed.reporting.terminal import plain
 
         sys.stdout.write(plain(text).plain)
+
+
+def _listed(rows: Any) -> list[list[float | None]]:
+    """An array's rows, with None for NaN, and without digits that float32 never had."""
+    return [[None if math.isnan(v) else round(v, 6) for v in row] for row in rows.tolist()]

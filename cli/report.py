@@ -1,7 +1,7 @@
 """`secure-dbfed report`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -11,15 +11,16 @@ from secure_dbfed.errors import InputError
 
 
 def report(
-    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Folders that train wrote.")],
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders.")],
     out: Annotated[Path | None, typer.Option(help="A folder to write the report to.")] = None,
     as_json: options.Json = False,
 ) -> None:
     """Show a run again, or several side by side."""
     from rich.console import Console
 
+    from secure_dbfed.reporting.adapt.terminal import show_any_report
     from secure_dbfed.reporting.audit import read_verdicts, show_verdicts
-    from secure_dbfed.reporting.terminal import show_comparison, show_report
+    from secure_dbfed.reporting.terminal import show_comparison
     from secure_dbfed.runs.folder import DAMAGED, RunFolder
     from secure_dbfed.runs.sweep.folder import SweepFolder
     from secure_dbfed.storage import to_json
@@ -41,7 +42,7 @@ def report(
 
     def render(console: Console, _: object) -> None:
         if len(runs) == 1:
-            show_report(console, first)
+            show_any_report(console, first)
         else:
             show_comparison(console, reports)
         show_verdicts(console, audits)
@@ -55,13 +56,23 @@ def report(
     if out:
         write_new(out / "report.json", text)
         if len(runs) == 1:
-            from secure_dbfed.reporting.html import run_page
-
-            config = RunFolder(runs[0]).config.read_text("utf-8")
-            write_new(out / "report.html", run_page(first, config, {"findings": audits[names[0]]}))
+            write_new(out / "report.html", _page(runs[0], first, audits[names[0]]))
     show(result, as_json, render)
     for name, one in reports.items():
         warn(warning if len(runs) == 1 else f"{name}: {warning}" for warning in one["warnings"])
+
+
+def _page(path: Path, report: dict[str, Any], verdicts: list[dict[str, Any]]) -> str:
+    from secure_dbfed.reporting.adapt.page import adapt_page
+    from secure_dbfed.reporting.adapt.words import is_adaptation
+    from secure_dbfed.reporting.html import run_page
+    from secure_dbfed.runs.folder import RunFolder
+
+    folder = RunFolder(path)
+    config = folder.config.read_text("utf-8")
+    if is_adaptation(report):
+        return adapt_page(report, config, folder.read_feature_plot())
+    return run_page(report, config, {"findings": verdicts})
 
 
 def _report_sweep(path: Path, out: Path | None, as_json: bool) -> None:

@@ -11,6 +11,7 @@ from secure_dbfed.errors import BudgetError, InputError, SecureDbfedError
 if TYPE_CHECKING:
     from secure_dbfed.attacks.audit import audit
     from secure_dbfed.attacks.own_update import audit_update
+    from secure_dbfed.runs.adapt.running import adapt
     from secure_dbfed.runs.config import TrainConfig
     from secure_dbfed.runs.run import Run, load
     from secure_dbfed.runs.training import resume, train
@@ -21,6 +22,7 @@ __all__ = [
     "Run",
     "SecureDbfedError",
     "TrainConfig",
+    "adapt",
     "audit",
     "audit_update",
     "load",
@@ -32,6 +34,7 @@ __all__ = [
 _HOMES = {
     "Run": "runs.run",
     "TrainConfig": "runs.config",
+    "adapt": "runs.adapt.running",
     "audit": "attacks.audit",
     "audit_update": "attacks.own_update",
     "load": "runs.run",

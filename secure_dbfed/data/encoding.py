@@ -2,10 +2,12 @@
 
 A category is one-hot, with one more slot for an unlisted value and one for a missing one.
 A number has a slot for missing, its scaled value, and triangular bumps on evenly spaced knots.
+Under a `Scaling`, as `adapt` uses for wide tables of counts or pixels, a number is one input.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -13,12 +15,14 @@ from torch import Tensor
 
 from secure_dbfed.data.examples import Inputs, TensorInputs, digest, fits
 from secure_dbfed.data.numbers import read_numbers
+from secure_dbfed.data.scalings import Scaling
 from secure_dbfed.data.schema import MOST_INPUTS, Column, Schema
 from secure_dbfed.data.spelling import value_key
 from secure_dbfed.data.table import Table
 from secure_dbfed.errors import InputError, listing
 
 _MOST_DENSE_CELLS = 30_000_000
+_LARGEST_RAW = 1e15  # a row's squares still add up within float32
 
 
 @dataclass(frozen=True)
@@ -54,7 +58,9 @@ class TableInputs:
         return digest(self.slots, self.values)
 
 
-def width_of(column: Column) -> int:
+def width_of(column: Column, scaling: Scaling | None = None) -> int:
+    if scaling and column.type == "number":
+        return 1
     return 2 + (len(column.categories or ()) if column.type == "category" else column.knots or 0)
 
 
@@ -70,18 +76,24 @@ def with_knots(schema: Schema, knots: int) -> Schema:
         return max(2, min(knots, span + 1)) if column.integer else knots
 
     schema = schema.replacing(*(c.model_copy(update={"knots": knots_of(c)}) for c in numbers))
+    require_few_inputs(schema)
+    return schema
+
+
+def require_few_inputs(schema: Schema, scaling: Scaling | None = None) -> None:
     if not schema.inputs:
         raise InputError("No column is left to learn from. Drop fewer, or add some.")
-    if (width := sum(map(width_of, schema.inputs))) > MOST_INPUTS:
+    if (width := sum(width_of(column, scaling) for column in schema.inputs)) > MOST_INPUTS:
         widest = sorted(schema.inputs, key=width_of, reverse=True)[:3]
         raise InputError(
             f"The columns make {width:,} inputs, and the limit is {MOST_INPUTS:,}. "
             f"Use --drop on wide ones, such as {listing(c.name for c in widest)}."
         )
-    return schema
 
 
-def encode_inputs(tables: Sequence[Table], schema: Schema, notes: list[str]) -> Inputs:
+def encode_inputs(
+    tables: Sequence[Table], schema: Schema, notes: list[str], scaling: Scaling | None = None
+) -> Inputs:
     """The tables' rows, one after another. Cells that the schema did not foresee go to `notes`."""
     columns = schema.inputs
     for table in tables:
@@ -90,17 +102,22 @@ def encode_inputs(tables: Sequence[Table], schema: Schema, notes: list[str]) -> 
                 f"{table.name} lacks the column(s) {listing(lacking)}, which the model needs. "
                 f"It has {listing(table.header.values())}. Add or rename them."
             )
-    entries = sum(3 if column.type == "number" else 1 for column in columns)
+    entries = sum(3 if column.type == "number" and not scaling else 1 for column in columns)
     slots = np.empty((sum(map(len, tables)), entries), np.int16)
     values = np.empty(slots.shape, np.float32)
     entry = width = 0
+    number = partial(_scaled_number, scaling=scaling) if scaling else _number
     for column in columns:
-        encode = _number if column.type == "number" else _category
+        encode = number if column.type == "number" else _category
         parts = [encode(table, column, schema.missing_keys(column), notes) for table in tables]
         own_slots, own_values = (np.concatenate(halves) for halves in zip(*parts, strict=True))
         place = slice(entry, entry + own_slots.shape[1])
         slots[:, place], values[:, place] = own_slots + width, own_values
-        entry, width = place.stop, width + width_of(column)
+        entry, width = place.stop, width + width_of(column, scaling)
+    if scaling in ("unit-length", "log-unit-length"):
+        numeric = np.array([column.type == "number" for column in columns])
+        lengths = np.linalg.norm(values[:, numeric], axis=1, keepdims=True)
+        values[:, numeric] /= np.where(lengths > 0, lengths, 1)
     inputs = TableInputs(torch.from_numpy(slots), torch.from_numpy(values), width)
     if len(inputs) * width <= _MOST_DENSE_CELLS:
         return TensorInputs(inputs.take(torch.arange(len(inputs))))
@@ -114,10 +131,11 @@ def to_unit(column: Column, values: np.ndarray) -> np.ndarray:
     return np.asarray(np.log1p(above) / np.log1p(span) if column.scale == "log" else above / span)
 
 
-def _number(
+def _unit_numbers(
     table: Table, column: Column, missing: set[str], notes: list[str]
 ) -> tuple[np.ndarray, np.ndarray]:
-    assert column.knots is not None and column.min is not None and column.max is not None
+    """Each cell from 0 to 1, and whether it is missing."""
+    assert column.min is not None and column.max is not None
     numbers = read_numbers(table, column.name, missing)
     absent = np.isnan(numbers)
     outside = (numbers < column.min) | (numbers > column.max)
@@ -126,7 +144,27 @@ def _number(
             f"{table.name}, column {column.name!r}: {outside.sum():,} of {len(table):,} values lie "
             f"outside {column.min:g} to {column.max:g} and count as the nearest bound."
         )
-    unit = to_unit(column, np.where(absent, column.min, numbers))
+    return to_unit(column, np.where(absent, column.min, numbers)), absent
+
+
+def _scaled_number(
+    table: Table, column: Column, missing: set[str], notes: list[str], *, scaling: Scaling
+) -> tuple[np.ndarray, np.ndarray]:
+    if scaling == "bounds":
+        unit, absent = _unit_numbers(table, column, missing, notes)
+        values = np.where(absent, -1, unit)
+    else:
+        values = np.nan_to_num(read_numbers(table, column.name, missing))
+        if scaling != "unit-length":
+            values = np.sign(values) * np.log1p(np.abs(values))
+    return np.zeros((len(table), 1), np.int64), values.clip(-_LARGEST_RAW, _LARGEST_RAW)[:, None]
+
+
+def _number(
+    table: Table, column: Column, missing: set[str], notes: list[str]
+) -> tuple[np.ndarray, np.ndarray]:
+    assert column.knots is not None
+    unit, absent = _unit_numbers(table, column, missing, notes)
     position = unit * (column.knots - 1)
     lower = np.minimum(position.astype(np.int64), column.knots - 2)
     upper_share = position - lower

@@ -12,6 +12,7 @@ from secure_dbfed.data.drafting import complete
 from secure_dbfed.data.encoding import encode_inputs
 from secure_dbfed.data.examples import Examples, Notices
 from secure_dbfed.data.numbers import number_like
+from secure_dbfed.data.scalings import Scaling
 from secure_dbfed.data.schema import Column, Schema
 from secure_dbfed.data.spelling import name_key
 from secure_dbfed.data.table import Cells, Table, require_few_columns
@@ -85,7 +86,7 @@ def settle_schema(
 
 
 def labelled_examples(
-    tables: Sequence[Table], schema: Schema, notices: Notices
+    tables: Sequence[Table], schema: Schema, notices: Notices, scaling: Scaling | None = None
 ) -> tuple[Examples, np.ndarray]:
     """The rows that have a class and a group, and which of all the rows those are."""
     coded = [roles.read_roles(table, schema) for table in tables]
@@ -102,7 +103,7 @@ def labelled_examples(
             )
         notices.private.extend(roles.common_but_pooled(table, schema))
     kept = np.flatnonzero((labels != roles.ABSENT) & (groups != roles.ABSENT))
-    examples = Examples(encode_inputs(tables, schema, notices.private), labels, groups)
+    examples = Examples(encode_inputs(tables, schema, notices.private, scaling), labels, groups)
     return examples if len(kept) == len(examples) else examples.select(kept), kept
 
 

@@ -14,6 +14,7 @@ from secure_dbfed.data.table import Table
 from secure_dbfed.errors import InputError, listing, suggestion
 
 ABSENT = -1
+EVERYONE = "(all)"  # the one group of a run without a sensitive column
 MOST_NUMERIC_LEVELS = 20
 
 
@@ -60,6 +61,8 @@ def class_names(schema: Schema) -> list[str]:
 
 
 def group_names(schema: Schema) -> list[str]:
+    if not schema.sensitive:
+        return [EVERYONE]
     attributes = [levels(schema.column(name)) for name in schema.sensitive]
     count = math.prod(map(len, attributes))
     if count < 2:
@@ -88,13 +91,22 @@ def positive_class(classes: Sequence[str], wanted: str | None) -> int:
 
 def read_roles(table: Table, schema: Schema) -> tuple[np.ndarray, np.ndarray]:
     """Each row's class and group, or ABSENT."""
+    groups = read_groups(table, schema)
+    return read_labels(table, schema), groups
+
+
+def read_labels(table: Table, schema: Schema) -> np.ndarray:
     assert schema.target is not None
+    return _codes(table, schema, schema.target)
+
+
+def read_groups(table: Table, schema: Schema) -> np.ndarray:
     groups = np.zeros(len(table), np.int64)
     for name in schema.sensitive:
         codes = _codes(table, schema, name)
         crossed = groups * len(levels(schema.column(name))) + codes
         groups = np.where((groups == ABSENT) | (codes == ABSENT), ABSENT, crossed)
-    return _codes(table, schema, schema.target), groups
+    return groups
 
 
 def with_groups_of(table: Table, schema: Schema) -> Schema:

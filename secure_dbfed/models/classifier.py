@@ -2,16 +2,20 @@
 
 import hashlib
 import json
+from typing import Any
 
 import numpy as np
+from pydantic import SerializerFunctionWrapHandler, model_serializer
 from torch import Tensor, nn
 
 from secure_dbfed.data.examples import Inputs
+from secure_dbfed.data.scalings import Scaling
 from secure_dbfed.data.schema import Schema
 from secure_dbfed.errors import InputError, listing
 from secure_dbfed.fairness.assessment import Vocabulary
 from secure_dbfed.fairness.rules import Rule, Scores
 from secure_dbfed.models.custom import CustomModel, adopt
+from secure_dbfed.models.disentangler import SharedNetwork
 from secure_dbfed.models.inference import outputs_of
 from secure_dbfed.models.networks import build_network, feature_head
 from secure_dbfed.models.objective import Objective, SliceRule
@@ -24,6 +28,11 @@ CUSTOM = "custom"
 class ImageSpec(Document):
     column: str
     size: int
+
+
+class AdaptationSpec(Document):
+    scaling: Scaling
+    domains: tuple[str, ...]  # each has a specific disentangler and a reconstructor
 
 
 class ModelSpec(Document):
@@ -45,6 +54,17 @@ class ModelSpec(Document):
     group_outputs: int = 0
     known_group: bool = False  # the rule reads each row's true group
     rule: Rule | None = None
+    adaptation: AdaptationSpec | None = None
+
+    @model_serializer(mode="wrap")
+    def _without_unused(self, serialise: SerializerFunctionWrapHandler) -> Any:
+        """Sites on an earlier release can then still read a model from `train`."""
+        fields = serialise(self)
+        return fields if self.adaptation else {n: v for n, v in fields.items() if n != "adaptation"}
+
+    @property
+    def scaling(self) -> Scaling | None:
+        return self.adaptation.scaling if self.adaptation else None
 
     @property
     def objective(self) -> Objective:
@@ -66,6 +86,8 @@ class ModelSpec(Document):
             )
         if model is not None:
             return adopt(model, self.input_shape, self.objective)
+        if self.adaptation:
+            return SharedNetwork(self.network, self.trained_shape, len(self.classes), self.norm)
         if self.frozen_backbone:
             return feature_head(self.objective.outputs)
         return build_network(self.network, self.input_shape, self.objective.outputs, self.norm)

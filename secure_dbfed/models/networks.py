@@ -30,7 +30,7 @@ def build_network(
     )
 
 
-class _UnitVariance(nn.Module):
+class UnitVariance(nn.Module):
     """Each row by its own mean and deviation. The features' across rows would be a release."""
 
     def forward(self, features: Tensor) -> Tensor:
@@ -43,7 +43,7 @@ def feature_head(outputs: int) -> nn.Module:
     with torch.no_grad():  # the problem is convex, and DBFed's slices then start alike
         linear.weight.zero_()
         linear.bias.zero_()
-    return nn.Sequential(_UnitVariance(), linear)
+    return nn.Sequential(UnitVariance(), linear)
 
 
 def _with_head(backbone: nn.Module, head: nn.Module) -> nn.Module:

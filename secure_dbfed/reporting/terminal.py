@@ -9,6 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from secure_dbfed.reporting import wording
+from secure_dbfed.reporting.adapt.words import ADAPT_METHODS
 from secure_dbfed.reporting.wording import METRICS, Report, figure
 
 _CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -46,6 +47,22 @@ def show_report(console: Console, report: Report) -> None:
     console.print(plain(wording.setting(report), "bold"))
     if target := report.get("fair_target"):
         _show_target(console, target)
+    show_fairness(console, report)
+
+    heading(console, "Privacy")
+    console.print(plain(wording.privacy_meaning(report["privacy"])))
+    if report["privacy"]:
+        console.print("ε does not cover:")
+        show_bullets(console, report["privacy"]["not_covered"])
+
+    if encryption := report["encryption"]:
+        heading(console, "Encryption")
+        console.print(plain(encryption["threat_model"]))
+        facts = wording.encryption_facts(encryption)
+        show_bullets(console, [f"{title}: {fact}" for title, fact in facts.items()])
+
+
+def show_fairness(console: Console, report: Report) -> None:
     heading(console, "Accuracy and fairness" + (", mean of clients" if "spread" in report else ""))
     rows = [
         [
@@ -69,18 +86,6 @@ def show_report(console: Console, report: Report) -> None:
     rows = [[g["name"], f"{g['rows']:,}", *(figure(g[r]) for r in rates)] for g in report["groups"]]
     header = ["Group", "Rows", "Accuracy", "Actual", "Predicted", "True pos.", "False pos."]
     console.print(table(header, rows))
-
-    heading(console, "Privacy")
-    console.print(plain(wording.privacy_meaning(report["privacy"])))
-    if report["privacy"]:
-        console.print("ε does not cover:")
-        show_bullets(console, report["privacy"]["not_covered"])
-
-    if encryption := report["encryption"]:
-        heading(console, "Encryption")
-        console.print(plain(encryption["threat_model"]))
-        facts = wording.encryption_facts(encryption)
-        show_bullets(console, [f"{title}: {fact}" for title, fact in facts.items()])
 
 
 def _show_target(console: Console, target: Report) -> None:
@@ -114,7 +119,7 @@ def show_comparison(console: Console, reports: Mapping[str, Report]) -> None:
 
     runs = list(reports.values())
     rows = [
-        ["Method", *(wording.METHODS[run["method"]] for run in runs)],
+        ["Method", *((wording.METHODS | ADAPT_METHODS)[run["method"]] for run in runs)],
         ["Data", *(run["data"]["name"] for run in runs)],
         ["Test rows", *(f"{run['data']['test_rows']:,}" for run in runs)],
         ["Positive label", *(run["positive_label"] for run in runs)],
@@ -124,8 +129,13 @@ def show_comparison(console: Console, reports: Mapping[str, Report]) -> None:
     if any(run.get("fair_target") for run in runs):
         rows.append(["Fairness target", *map(_target_in_brief, runs)])
     for name, metric in METRICS.items():
-        values = (figure(wording.metric_value(run, name), metric.digits) for run in runs)
+        # A run of adapt may have no groups.
+        found = (run | {"fairness": run["fairness"] or dict.fromkeys(METRICS)} for run in runs)
+        values = (figure(wording.metric_value(run, name), metric.digits) for run in found)
         rows.append([metric.title, *values])
+        if name == "accuracy" and any("source_only_accuracy" in run for run in runs):
+            plain_ones = (figure(run.get("source_only_accuracy")) for run in runs)
+            rows.append(["Source-only accuracy", *plain_ones])
     console.print(table(["", *reports], rows))
     note = (
         "Higher accuracy is better; for the other metrics, lower. Runs on the same rows add up "

@@ -11,7 +11,14 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from secure_dbfed.errors import InputError
-from secure_dbfed.storage import Document, read_document, read_mapping, require_known_version
+from secure_dbfed.storage import (
+    Document,
+    read_document,
+    read_mapping,
+    require_known_version,
+    to_json,
+    write_atomically,
+)
 
 DAMAGED = "The run folder is damaged. Restore it from a copy, or train again with a new --out."
 
@@ -48,6 +55,15 @@ _REPORT_FIELDS: dict[str, type | UnionType] = {
     "data": dict,
     "warnings": list,
 }
+# A target may have no labels, and adapt needs no sensitive column.
+_ADAPT_FIELDS = _REPORT_FIELDS | {"accuracy": float | int | None, "fairness": dict | None}
+
+
+class AdaptMark(Document):
+    """adapt.json, which the folders of `adapt` have in place of run.json."""
+
+    format_version: int = 1
+    diverged_in: int | None = None  # the round
 
 
 class Manifest(Document):
@@ -77,6 +93,10 @@ class RunFolder:
         self.predictions = path / "predictions.csv"
         self.page = path / "report.html"
         self.report = path / "report.json"  # written last: a run with one is finished
+        self.adaptation = path / "adapt.json"
+        self.source_only = path / "source-only"
+        self.local_networks = path / "local.safetensors"
+        self.feature_plot = path / "features.png"
 
     def ledger(self, client: int) -> Path:
         return self.path / "ledger" / f"client-{client}.json"
@@ -98,6 +118,12 @@ class RunFolder:
 
     def read_manifest(self) -> Manifest:
         self.require_existing()
+        if self.adaptation.exists():
+            raise InputError(
+                f"{self.path} was written by adapt, and only a run of train can be resumed or "
+                "attacked. Its report says how well inputs can be rebuilt from its features. To "
+                f"run it anew: secure-dbfed adapt --config {self.config}"
+            )
         return read_document(self.manifest, Manifest, DAMAGED)
 
     def read_report(self) -> dict[str, Any]:
@@ -107,12 +133,25 @@ class RunFolder:
                 f"The run in {self.path} has no report.json: it has not finished. "
                 f"Continue it with: secure-dbfed train --resume {self.path}"
             )
+        adapted = self.adaptation.exists()
+        if adapted and not self.report.exists():
+            diverged_in = read_document(self.adaptation, AdaptMark, DAMAGED).diverged_in
+            cause = f"diverged in round {diverged_in}" if diverged_in else "has not finished"
+            finished = RunFolder(self.source_only).report.exists()
+            kept = f" Its source-only model is in {self.source_only}." if finished else ""
+            raise InputError(f"The adaptation in {self.path} {cause}. Run adapt again.{kept}")
         report = read_mapping(self.report, DAMAGED)
         require_known_version(report, 1, str(self.report))
-        for field, kind in _REPORT_FIELDS.items():
+        for field, kind in (_ADAPT_FIELDS if adapted else _REPORT_FIELDS).items():
             if field not in report or not isinstance(report[field], kind):
                 raise InputError(f"{self.report} lacks or garbles {field!r}. {DAMAGED}")
         return report
+
+    def mark_adaptation(self, diverged_in: int | None = None) -> None:
+        write_atomically(self.adaptation, to_json(AdaptMark(diverged_in=diverged_in).model_dump()))
+
+    def read_feature_plot(self) -> bytes | None:
+        return self.feature_plot.read_bytes() if self.feature_plot.exists() else None
 
     @contextmanager
     def locked(self) -> Iterator[None]:

@@ -27,7 +27,10 @@ from secure_dbfed.fairness.verdict import verdict_warnings
 from secure_dbfed.models.classifier import ModelSpec, encoding_digest, logits_of, predict_classes
 from secure_dbfed.models.custom import CustomModel
 from secure_dbfed.models.devices import choose_device
+from secure_dbfed.models.disentangler import LocalNetwork, SharedNetwork, Splitter, parts_of
 from secure_dbfed.models.vision import resnet_backbone
+from secure_dbfed.runs.adapt.folder import read_local_network
+from secure_dbfed.runs.adapt.scoring import adapt_assessment
 from secure_dbfed.runs.arrays import Arrays, read_arrays, under
 from secure_dbfed.runs.folder import DAMAGED, RunFolder
 from secure_dbfed.runs.learner import FROZEN
@@ -44,7 +47,7 @@ def load(path: str | Path, *, model: CustomModel | None = None, device: str = "a
 
 
 class Run:
-    """Get one from `train`, `resume` or `load`. `report` is the content of report.json."""
+    """Get one from `train`, `adapt`, `resume` or `load`. `report` is the content of report.json."""
 
     def __init__(self, path: Path, model: CustomModel | None, device: str) -> None:
         self.path = path
@@ -80,15 +83,7 @@ class Run:
             inputs = tensor_inputs("the data", data)
             return _typed(spec.classes).take(predict_classes(spec, network, inputs))
         table = self._read(data, encoding, decimal, sheet)
-        readable, notes = np.ones(len(table), bool), list(table.notes)
-        if spec.images:
-            encoded: Inputs
-            encoded, readable, skipped = images_to_predict(table, **spec.images.model_dump())
-            notes += skipped
-        else:
-            encoded = encode_inputs([table], self._schema.also_missing(missing), notes)
-        for note in notes:
-            _log.warning("%s", note)
+        encoded, readable = self._encode(table, missing)
         groups = None
         if spec.needs_groups:
             groups = _known_groups(table, self._schema.also_missing(missing))[readable]
@@ -98,6 +93,41 @@ class Run:
         in_order = np.full(len(table), None, object)
         in_order[readable] = labels.tolist()
         return in_order
+
+    def features(
+        self,
+        data: Any,
+        *,
+        client: str | int | None = None,
+        encoding: str | None = None,
+        decimal: str | None = None,
+        sheet: str | None = None,
+        missing: Sequence[str] = (),
+    ) -> dict[str, np.ndarray]:
+        """The "invariant", "specific" and "random" part of each row, in a run of `adapt`.
+
+        The last two come from the networks of `client`, by default the only target. An image
+        that cannot be read gives NaN.
+        """
+        spec = self._stored[1]
+        if self.report["method"] != "adapt" or not spec.adaptation:
+            raise InputError(f"{self.path} has no feature parts. Give a folder that adapt wrote.")
+        names = spec.adaptation.domains
+        if client is None:
+            targets = [c["name"] for c in self.report["data"]["clients"] if c["role"] == "target"]
+            if len(targets) > 1:
+                raise InputError(
+                    f"Each client has its own specific part. Pick one with --client: "
+                    f"{listing(names)}."
+                )
+            client = targets[0]
+        network = self._network(None, read_local_network(self._folder, _place(names, client)))
+        encoded, readable = self._encode(self._read(data, encoding, decimal, sheet), missing)
+        found, parts = parts_of(network, encoded), {}
+        for name in ("invariant", "specific", "random"):
+            parts[name] = np.full((len(readable), found[name].shape[1]), np.nan, np.float32)
+            parts[name][readable] = found[name]
+        return parts
 
     def evaluate(
         self,
@@ -129,7 +159,7 @@ class Run:
             if spec.images:
                 examples = labelled_images(table, schema, notices, **spec.images.model_dump())
             else:
-                examples, _ = labelled_examples([table], schema, notices)
+                examples, _ = labelled_examples([table], schema, notices, spec.scaling)
             groups, name, rows = group_names(schema), Path(table.name).name, len(table)
             for note in (*table.notes, *notices.private):
                 _log.warning("%s", note)
@@ -142,7 +172,8 @@ class Run:
             notices.warnings.append(f"The groups {listing(unseen)} were not seen in training.")
         names = Vocabulary(spec.classes, groups, spec.positive)
         scored = Scored(logits_of(spec, network, examples.inputs), examples.labels, examples.groups)
-        assessment, fair_target = assess(scored.counts(spec, names), names), None
+        judge = adapt_assessment if spec.adaptation else assess
+        assessment, fair_target = judge(scored.counts(spec, names), names), None
         if spec.rule:
             fair_target = self.report["fair_target"] | scored.verdict(spec, names)
             notices.warnings.extend(verdict_warnings(fair_target))
@@ -150,6 +181,7 @@ class Run:
             "name": name,
             "test_rows": len(examples),
             "rows_left_out": rows - len(examples),
+            **({"evaluated": True} if spec.adaptation else {}),
         }
         return {
             "format_version": 1,
@@ -185,7 +217,24 @@ class Run:
             return folder_table(Path(data), images.column)
         return read_table(data, ReadOptions(encoding, decimal, sheet, self._schema.names))
 
-    def _network(self, client: str | int | None) -> nn.Module:
+    def _encode(self, table: Table, missing: Sequence[str]) -> tuple[Inputs, np.ndarray]:
+        """The inputs of the readable rows, and a mask of those rows."""
+        spec = self._stored[1]
+        readable, notes = np.ones(len(table), bool), list(table.notes)
+        if spec.images:
+            encoded: Inputs
+            encoded, readable, skipped = images_to_predict(table, **spec.images.model_dump())
+            notes += skipped
+        else:
+            encoded = encode_inputs(
+                [table], self._schema.also_missing(missing), notes, spec.scaling
+            )
+        for note in notes:
+            _log.warning("%s", note)
+        return encoded, readable
+
+    def _network(self, client: str | int | None, local: LocalNetwork | None = None) -> nn.Module:
+        """With a client's `local` network, it gives the feature parts in place of logits."""
         stored, spec = self._stored
         arrays = {name: values for name, values in stored.items() if "/" not in name}
         if spec.clients:
@@ -197,6 +246,8 @@ class Run:
             backbone = resnet_backbone(spec.network, "locked") if spec.frozen_backbone else None
         try:
             _fill(network, arrays)
+            if local and isinstance(network, SharedNetwork):
+                network = Splitter(network, local)
             if backbone:
                 network = nn.Sequential(_fill(backbone, under(FROZEN, stored)), network)
         except RuntimeError as error:
@@ -234,12 +285,16 @@ def _client_number(spec: ModelSpec, client: str | int | None) -> int:
             f"A local run has a model for each client. Pick one with --client: "
             f"{listing(spec.clients)}."
         )
-    name = str(client or 0)
-    if name in spec.clients:
-        return spec.clients.index(name)
-    if name.isdecimal() and int(name) < len(spec.clients):
+    return _place(spec.clients, client or 0)
+
+
+def _place(names: Sequence[str], client: str | int) -> int:
+    name = str(client)
+    if name in names:
+        return names.index(name)
+    if name.isdecimal() and int(name) < len(names):
         return int(name)
-    raise InputError(f"There is no client {name!r}. {suggestion(name, spec.clients)}")
+    raise InputError(f"There is no client {name!r}. {suggestion(name, names)}")
 
 
 def _typed(classes: tuple[str, ...]) -> np.ndarray:

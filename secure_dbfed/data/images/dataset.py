@@ -1,6 +1,6 @@
 """A federation's rows from images: a named set, or the user's tables with a path column."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -38,6 +38,7 @@ __all__ = [
     "find_image_column",
     "folder_table",
     "image_dataset",
+    "image_schema",
     "images_to_predict",
     "labelled_images",
     "named_dataset",
@@ -118,6 +119,14 @@ def images_to_predict(
     store, (positions,) = read_images([_with_files(table, column)], size, notices)
     readable = positions != UNREAD
     return ImageInputs(store, positions[readable]), readable, notices.warnings + notices.private
+
+
+def image_schema(tables: Sequence[Table], column: str, notices: Notices) -> list[Column]:
+    """The columns of tables without roles, of which the model sees only the image."""
+    written = {key: name for table in reversed(tables) for key, name in table.header.items()}
+    if unused := [name for key, name in written.items() if key != name_key(column)]:
+        notices.warnings.append(f"The model sees only the images, and not {listing(unused)}.")
+    return [Column(name=name, type="ignore", reason=_NO_INPUT) for name in written.values()]
 
 
 def _with_files(table: Table, column: str) -> ImageTable:

@@ -1,0 +1,1 @@
+"""Federated feature disentanglement: the sites' half, and the coordinator's."""

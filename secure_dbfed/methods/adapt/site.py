@@ -1,0 +1,165 @@
+"""A site's half. It sends feature rows, receives the critics, and learns against them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from secure_dbfed.aggregation.base import Payload
+from secure_dbfed.federation.site import Consensus, Exchange, Site
+from secure_dbfed.federation.trainer import Schedule
+from secure_dbfed.methods.fedavg import update_name
+from secure_dbfed.models.devices import staged
+from secure_dbfed.models.disentangler import Critics, LocalNetwork, SharedNetwork
+from secure_dbfed.models.weights import Weights, set_weights
+
+FEATURES, UPDATE = "features", "update"
+SENT = ("extracted", "invariant")
+BETAS = (0.5, 0.999)  # more momentum makes the two players circle each other
+
+_OWN_LR = 3e-3  # of the networks that stay at the site
+_WARM_UP = 0.3  # of the rounds: an untrained critic gives poor advice
+_MARGIN = 0.5  # outside the SVM's boundary, where -1 is infinitely far
+_LARGEST_LOSS = 1e3
+
+
+class Diverged(Exception):
+    """A loss or a feature left the range of sound training."""
+
+
+@dataclass(frozen=True)
+class LossWeights:
+    invariance: float
+    specificity: float
+    one_class: float
+    reconstruction: float
+
+
+@dataclass(frozen=True)
+class Disentangling:
+    """What a site needs beside the shared network. A source-only site has none."""
+
+    local: LocalNetwork
+    critics: Critics
+    weights: LossWeights
+
+
+class MeanOptimizer:
+    """FedAdam (Reddi et al., 2021): every site takes the same Adam step on the mean update.
+
+    Adam at each site would blow a target's faint adversarial gradient up to the task's size.
+    """
+
+    def __init__(self, weights: Weights, schedule: Schedule) -> None:
+        self._tensors = {name: torch.from_numpy(values) for name, values in weights.items()}
+        self._adam = torch.optim.Adam(self._tensors.values(), betas=BETAS, fused=True)
+        self._schedule, self._round = schedule, 0
+
+    def absorb(self, consensus: Consensus, total: Payload) -> None:
+        """The tensors share their memory with the consensus' weights."""
+        self._round += 1
+        for name, tensor in self._tensors.items():
+            tensor.grad = torch.from_numpy(-total[update_name(name)])
+        self._adam.param_groups[0]["lr"] = self._schedule.lr * _decay(self._schedule, self._round)
+        self._adam.step()
+
+
+class SiteLearner:
+    """`share` is the site's weight in the mean update. Only a source is `labelled`."""
+
+    def __init__(
+        self,
+        shared: SharedNetwork,
+        disentangling: Disentangling | None,
+        *,
+        share: float,
+        labelled: bool,
+    ) -> None:
+        self._shared, self._own = shared, disentangling
+        self._share, self._labelled = share, labelled
+        self._learnt = {name: p for name, p in shared.named_parameters() if p.requires_grad}
+        self._own_weights = list(disentangling.local.parameters()) if disentangling else []
+        if disentangling:
+            self._own_optimizer = torch.optim.Adam(self._own_weights, _OWN_LR, fused=True)
+
+    def exchanges(self, mean: MeanOptimizer) -> dict[str, Exchange]:
+        return {
+            FEATURES: Exchange(FEATURES, self._features),  # the critics come back, into the sums
+            UPDATE: Exchange(UPDATE, self._update, mean.absorb, lambda site: self._share),
+        }
+
+    def _features(self, site: Site, round_: int) -> Payload:
+        self._start(site)
+        with torch.no_grad():
+            extracted = self._shared.extract(_batch(site, round_, 0)[0])
+            parts = extracted, self._shared.invariant(extracted)
+        return {name: rows.cpu().numpy() for name, rows in zip(SENT, parts, strict=True)}
+
+    def _update(self, site: Site, round_: int) -> Payload:
+        """One step a round: in a second one, a site would outrun the frozen critic."""
+        self._start(site)
+        if self._own:
+            set_weights(self._own.critics, site.consensus.sums)
+            self._own_optimizer.zero_grad()
+        self._shared.zero_grad()
+        loss = self._loss(site, round_, *_batch(site, round_, 1))
+        loss.backward(inputs=[*self._learnt.values(), *self._own_weights])
+        if self._own:
+            decay = _decay(site.trainer.schedule, round_)
+            self._own_optimizer.param_groups[0]["lr"] = _OWN_LR * decay
+            self._own_optimizer.step()
+        # A target has no gradient for the classifier.
+        slopes = {
+            n: torch.zeros_like(p) if p.grad is None else p.grad for n, p in self._learnt.items()
+        }
+        return {
+            update_name(name): (slope * -self._share).contiguous().cpu().numpy()
+            for name, slope in slopes.items()
+        }
+
+    def _start(self, site: Site) -> None:
+        set_weights(self._shared, site.consensus.weights)
+        self._shared.train()
+
+    def _loss(self, site: Site, round_: int, inputs: Tensor, labels: Tensor) -> Tensor:
+        extracted = self._shared.extract(inputs)
+        invariant = self._shared.invariant(extracted)
+        terms: list[tuple[float, Tensor]] = []
+        if self._labelled:
+            terms.append((1, functional.cross_entropy(self._shared.classifier(invariant), labels)))
+        if self._own:
+            critics, weights = self._own.critics, self._own.weights
+            domain = torch.full_like(labels, site.index)
+            warmth = min(1, (round_ - 1) / (_WARM_UP * site.trainer.schedule.rounds))
+            # The specific part reads the extractor, but must not pull it towards one domain.
+            given = extracted.detach()
+            specific = self._own.local.specific(given)
+            # Reversed, not aimed at even odds: that can move a whole domain into one class.
+            confusion = -functional.cross_entropy(critics.domain(invariant), domain)
+            rebuilt = self._own.local.rebuild(invariant, specific)
+            terms += [
+                (weights.invariance * warmth, confusion),
+                (weights.specificity, functional.cross_entropy(critics.domain(specific), domain)),
+                (weights.one_class, (critics.familiarity(specific) + _MARGIN).relu().mean()),
+                (weights.reconstruction, functional.mse_loss(rebuilt, given)),
+            ]
+        losses = torch.stack([loss for _, loss in terms])
+        if not losses.detach().abs().max() < _LARGEST_LOSS:
+            raise Diverged
+        return losses @ losses.new_tensor([weight for weight, _ in terms])
+
+
+def _decay(schedule: Schedule, round_: int) -> float:
+    """1 for half of the rounds, and then down to 0, which lets the game settle."""
+    return min(1, 2 * (1 - (round_ - 1) / schedule.rounds))
+
+
+def _batch(site: Site, round_: int, step: int) -> tuple[Tensor, Tensor]:
+    schedule, device, count = site.trainer.schedule, site.trainer.device, len(site.examples)
+    generator = np.random.default_rng([schedule.seed, round_, site.index, step])
+    rows = generator.choice(count, min(count, schedule.batch_size), replace=False)
+    inputs = staged(site.examples.inputs.take(torch.from_numpy(rows)), device)
+    labels = torch.from_numpy(site.examples.labels[rows])
+    return inputs.to(device, non_blocking=True), labels.to(device)

@@ -1,0 +1,1 @@
+"""The report of `adapt`, for the terminal and as a page."""

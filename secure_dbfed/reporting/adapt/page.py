@@ -1,0 +1,19 @@
+"""The report.html of `adapt`."""
+
+from base64 import b64encode
+
+from secure_dbfed.reporting.adapt import words
+from secure_dbfed.reporting.html import render
+from secure_dbfed.reporting.wording import Report
+
+
+def adapt_page(report: Report, config: str, plot: bytes | None) -> str:
+    """`config` is the text of config.toml, and `plot` the content of features.png."""
+    return render(
+        "adapt.html",
+        report=report,
+        config=config,
+        words=words,
+        verdicts=words.verdicts(report),
+        plot=b64encode(plot).decode() if plot else None,
+    )

@@ -1,0 +1,43 @@
+"""The three feature parts in two dimensions."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from secure_dbfed.reporting.sweep.plots import _COLOURS, _styled, image
+from secure_dbfed.reporting.terminal import plain
+
+_TITLES = {
+    "invariant": "Invariant: the domains should overlap",
+    "specific": "Specific: the domains should part",
+    "random": "Random: what is left over",
+}
+_MOST_POINTS, _MOST_NAMES = 1500, 24
+
+
+def feature_plot(domains: Mapping[str, Mapping[str, np.ndarray]]) -> bytes:
+    """A PNG of each part's first two principal components. `domains` has the parts by name."""
+    each = _MOST_POINTS // len(domains)
+    looks = [
+        (_COLOURS[i % len(_COLOURS)], "o^sD"[i // len(_COLOURS) % 4]) for i in range(len(domains))
+    ]
+    with _styled():
+        figure = Figure(figsize=(10.5, 4))
+        for axes, (part, title) in zip(figure.subplots(1, 3), _TITLES.items(), strict=True):
+            rows = [parts[part][:each].astype(np.float64) for parts in domains.values()]
+            pooled = np.concatenate(rows)
+            centre = pooled.mean(0)
+            _, spreads, directions = np.linalg.svd(pooled - centre, full_matrices=False)
+            for own, (colour, marker) in zip(rows, looks, strict=True):
+                x, y = directions[:2] @ (own - centre).T
+                axes.scatter(x, y, s=11, c=colour, marker=marker, alpha=0.55, linewidths=0)
+            first, second = spreads[:2] ** 2 / max(np.sum(spreads**2), 1e-30)
+            axes.set_title(title)
+            axes.set_xlabel(f"First component, {first:.0%} of the variance")
+            axes.set_ylabel(f"Second, {second:.0%}")
+        keys = [Line2D([], [], color=colour, marker=marker, ls="") for colour, marker in looks]
+        names = [plain(name if len(name) < 40 else f"…{name[-38:]}").plain for name in domains]
+        figure.legend(keys[:_MOST_NAMES], names[:_MOST_NAMES], loc="outside lower center", ncols=4)
+    return image(figure, "png")

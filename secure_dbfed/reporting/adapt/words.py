@@ -1,0 +1,214 @@
+"""What a report of `adapt` says. The terminal and the page show the same sections."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from secure_dbfed.reporting.verdict import Tone, Verdict
+from secure_dbfed.reporting.wording import METRICS, Report, figure, size_text
+
+ADAPT_METHODS = {"adapt": "Adapted", "source-only": "Source-only"}
+PARTS = {
+    "extracted": "Extracted, before the split",
+    "invariant": "Invariant",
+    "specific": "Specific",
+    "random": "Random, the left-over",
+}
+NO_PROTECTION = "No ε and no encryption covers this run."
+
+
+class Section(NamedTuple):
+    title: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    notes: Sequence[str]
+
+
+def is_adaptation(report: Report) -> bool:
+    return report["method"] in ADAPT_METHODS
+
+
+def setting(report: Report) -> str:
+    data = report["data"]
+
+    def names(role: str) -> str:
+        return ", ".join(client["name"] for client in data["clients"] if client["role"] == role)
+
+    task = f"{ADAPT_METHODS[report['method']]} model for {data['target']}"
+    where = f" Evaluated on {data['name']}." if data.get("evaluated") else ""
+    return f"{task}. Source: {names('source')}. Target: {names('target')}.{where}"
+
+
+def accuracy_section(report: Report) -> Section:
+    title, data = "Accuracy", report["data"]
+    notes = [_unscored(report) if report["accuracy"] is None else _scored(report)]
+    if not (comparison := report.get("comparison")):
+        if report["accuracy"] is None:
+            return Section(title, (), (), notes)
+        row = [
+            f"{data['test_rows']:,}",
+            _within(report["accuracy"], report["intervals"]["accuracy"]),
+        ]
+        return Section(title, ["", "Rows", "Accuracy"], [["Scored", *row]], notes)
+    cases = [("Target", comparison["target"])]
+    if len(comparison["by_target"]) > 1:
+        cases += [(f"- {one['name']}", one) for one in comparison["by_target"]]
+    cases += [
+        ("Target, held out", comparison["target_held_out"]),
+        ("Source, held out", comparison["source_held_out"]),
+    ]
+    rows = [
+        [
+            name,
+            f"{one['rows']:,}",
+            _within(one["accuracy"], one["accuracy_interval"]),
+            _within(one["source_only_accuracy"], one["source_only_accuracy_interval"]),
+            _gain(one),
+        ]
+        for name, one in cases
+        if one["rows"]
+    ]
+    notes.append(
+        "Training never saw the held-out fifth of each domain. The source-only model has the same "
+        f"network, inputs and rounds, and agrees on {comparison['agreement']:.1%} of the target "
+        "rows. Brackets are 95% intervals over rows; another --seed varies the training too."
+    )
+    return Section(title, ["", "Rows", "Adapted", "Source-only", "Gain, points"], rows, notes)
+
+
+def fairness_section(report: Report) -> Section | None:
+    """The adapted model's gaps beside the source-only model's."""
+    if not report["fairness"] or "source_only" not in report:
+        return None
+    rows = [
+        [
+            metric.title,
+            *(
+                _within(one["fairness"][name], one["intervals"][name])
+                for one in (report, report["source_only"])
+            ),
+        ]
+        for name, metric in METRICS.items()
+        if name.endswith("_gap")
+    ]
+    note = "Adaptation sets no fairness target, and can widen a gap or narrow it."
+    return Section("Gaps on the target", ["", "Adapted", "Source-only"], rows, [note])
+
+
+def feature_section(report: Report) -> Section | None:
+    if "probes" not in report:
+        return None
+    probes, rebuilt = report["probes"], report["reconstruction"]
+    rows = [
+        [title, _within(probes[part]["accuracy"], probes[part]["interval"])]
+        for part, title in PARTS.items()
+    ]
+    notes = [
+        f"Fresh classifiers guessed the domain of {probes['specific']['rows']:,} held-out rows, "
+        f"as many from each, so chance is {probes['specific']['chance']:.3f}. Lower is better for "
+        "the invariant part, and higher for the specific one.",
+        f"The reconstructor explains {_share(rebuilt['variance_explained'])} of the extracted "
+        f"features' variance within a domain. Its mean squared error is "
+        f"{rebuilt['mean_squared_error']:.4f}.",
+    ]
+    return Section("Disentanglement", ["Features", "Domain told"], rows, notes)
+
+
+def privacy_sections(report: Report) -> list[Section]:
+    clients = report["data"]["clients"]
+    rows = [
+        [
+            f"{client['name']} ({client['role']})",
+            f"{client['rows']:,}",
+            *(
+                f"{client['sent'][count]:,} ({size_text(client['sent'][size])})"
+                for count, size in (("feature_rows", "feature_bytes"), ("updates", "update_bytes"))
+            ),
+        ]
+        for client in clients
+    ]
+    features = (
+        "A feature row is one record's extracted and invariant part, and a record is sent many "
+        "times. "
+    )
+    notes = [
+        f"{NO_PROTECTION} {features if report['method'] == 'adapt' else ''}An update is one "
+        "batch's gradient. No input row or label is sent as such, but the coordinator can infer "
+        "much of both from what is.",
+        "The clients also share their row counts and the schema. The simulation computed this "
+        "report from all clients' rows, outside the federation.",
+    ]
+    header = ["Client", "Training rows", "Feature rows", "Weight updates"]
+    sections = [Section("What left each client", header, rows, notes)]
+    if recovery := report.get("input_recovery"):
+        rows = [
+            [
+                one["name"],
+                f"{one['rows']:,}",
+                _share(one["variance_explained"]),
+                _share(one["identified"]),
+                _share(one["identified_by_chance"]),
+            ]
+            for one in recovery
+        ]
+        header = ["Client", "Held-out rows", "Variance rebuilt", "Singled out", "By chance"]
+        note = (
+            "A decoder, fitted on other rows of the client, rebuilt inputs from the feature rows. "
+            "Guessing the mean row rebuilds 0%. A record is singled out when its rebuilt row "
+            "points to it among the held-out rows. A stronger attacker may do better."
+        )
+        sections.append(Section("What the feature rows give away", header, rows, [note]))
+    return sections
+
+
+def verdicts(report: Report) -> list[Verdict]:
+    sent = "feature rows and updates" if report["method"] == "adapt" else "updates"
+    detail = f"The coordinator reads each client's {sent}, which can reveal its records."
+    return [_accuracy_verdict(report), Verdict("Privacy", "bad", NO_PROTECTION[:-1], detail)]
+
+
+def _accuracy_verdict(report: Report) -> Verdict:
+    if report["accuracy"] is None:
+        return Verdict("Accuracy", "caution", "Unknown on the target", _unscored(report))
+    headline = f"{report['accuracy']:.1%} of the target rows are right"
+    guessing = report["accuracy"] <= report["majority_class_accuracy"]
+    if "comparison" not in report:
+        return Verdict("Accuracy", "bad" if guessing else "neutral", headline, _scored(report))
+    target = report["comparison"]["target"]
+    low, high = target["gain_interval"]
+    tone: Tone = "bad" if high < 0 or guessing else "good" if low > 0 else "caution"
+    outcome = "helped" if low > 0 else "did harm" if high < 0 else "made no clear difference"
+    detail = (
+        f"The source-only model has {report['source_only_accuracy']:.1%}, so adaptation "
+        f"{outcome}: {_gain(target)} points."
+    )
+    return Verdict("Accuracy", tone, headline, detail)
+
+
+def _scored(report: Report) -> str:
+    majority = (
+        f"Always predicting the majority class scores {report['majority_class_accuracy']:.3f}."
+    )
+    if report["data"].get("evaluated"):
+        return majority
+    return f"Every labelled target row is scored. Those labels had no part in training. {majority}"
+
+
+def _unscored(report: Report) -> str:
+    lacking = "accuracy and fairness" if report["data"]["sensitive"] else "accuracy"
+    return (
+        f"The target has no labels to score, so the {lacking} there cannot be measured. "
+        "Label some of its rows, and run evaluate on them."
+    )
+
+
+def _within(value: float | None, ends: Sequence[float] | None) -> str:
+    return figure(value) + (f" ({ends[0]:.3f} to {ends[1]:.3f})" if ends else "")
+
+
+def _gain(comparison: Report) -> str:
+    low, high = comparison["gain_interval"]
+    return f"{100 * comparison['gain']:+.1f} ({100 * low:+.1f} to {100 * high:+.1f})"
+
+
+def _share(value: float | None) -> str:
+    return "n/a" if value is None else f"{value:.1%}"

@@ -1,0 +1,1 @@
+"""`adapt`: its settings, its federation, its measurements and its run folder."""

@@ -1,0 +1,100 @@
+"""The final score: the only place that reads a target's labels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from secure_dbfed.data.domains import Domain
+from secure_dbfed.data.roles import ABSENT, EVERYONE
+from secure_dbfed.fairness.assessment import Vocabulary, assess
+from secure_dbfed.fairness.bootstrap import RESAMPLES, percentile_interval, proportion_interval
+from secure_dbfed.fairness.confusion import count_confusion
+
+
+def proportion(hits: np.ndarray) -> tuple[float, list[float]]:
+    """The share of True, and its 95% interval."""
+    ends = proportion_interval(np.asarray(hits.sum()), np.asarray(len(hits)))
+    return float(hits.mean()), [float(end) for end in ends]
+
+
+def adapt_assessment(counts: np.ndarray, names: Vocabulary) -> dict[str, Any]:
+    """As in `train`, but with null for what lacks the labels or the groups."""
+    empty: dict[str, Any] = {
+        "accuracy": None,
+        "majority_class_accuracy": None,
+        "fairness": None,
+        "intervals": {"accuracy": None},
+        "true_labels": None,
+        "groups": [],
+        "warnings": [],
+    }
+    if not (rows := counts.sum()):
+        return empty
+    accuracy, interval = proportion(np.arange(rows) < np.trace(counts.sum(0)))
+    if list(names.groups) != [EVERYONE]:
+        found = assess(counts, names)
+        return found | {"intervals": found["intervals"] | {"accuracy": interval}}
+    majority = float(counts.sum((0, 2)).max() / rows)
+    if accuracy <= majority:
+        empty["warnings"].append(
+            f"The model is no more accurate than always predicting the majority class "
+            f"({majority:.3f})."
+        )
+    return empty | {
+        "accuracy": accuracy,
+        "majority_class_accuracy": majority,
+        "intervals": {"accuracy": interval},
+    }
+
+
+@dataclass(frozen=True)
+class Truth:
+    """Every row of some domains, one domain after another."""
+
+    labels: np.ndarray
+    groups: np.ndarray
+    held_out: np.ndarray
+    domains: np.ndarray  # each row's number among the domains
+    is_source: np.ndarray
+
+    @classmethod
+    def of(cls, domains: Sequence[Domain]) -> "Truth":
+        sizes = [len(one.rows) for one in domains]
+        known = [one.truth or (one.rows.labels, one.rows.groups) for one in domains]
+        labels, groups = (np.concatenate(codes) for codes in zip(*known, strict=True))
+        return cls(
+            labels,
+            groups,
+            np.concatenate([one.held_out for one in domains]),
+            np.repeat(np.arange(len(domains)), sizes),
+            np.repeat([one.is_source for one in domains], sizes),
+        )
+
+    @property
+    def scored(self) -> np.ndarray:
+        """Marks the targets' rows that have a label and a group."""
+        return np.asarray(~self.is_source & (self.labels != ABSENT) & (self.groups != ABSENT))
+
+    def assess(self, predicted: np.ndarray, names: Vocabulary) -> dict[str, Any]:
+        groups, labels, predictions = (
+            v[self.scored] for v in (self.groups, self.labels, predicted)
+        )
+        return adapt_assessment(count_confusion(groups, labels, predictions, names.shape), names)
+
+    def compare(self, rows: np.ndarray, adapted: np.ndarray, plain: np.ndarray) -> dict[str, Any]:
+        """Both models on the marked rows. The gain's interval resamples the rows in pairs."""
+        found: dict[str, Any] = {"rows": int(rows.sum())}
+        hits = {"accuracy": adapted, "source_only_accuracy": plain}
+        hits = {name: (own == self.labels)[rows] for name, own in hits.items()}
+        if not rows.any():
+            return found | {n + end: None for n in (*hits, "gain") for end in ("", "_interval")}
+        for name, own in hits.items():
+            found[name], found[f"{name}_interval"] = proportion(own)
+        change = hits["accuracy"].astype(int) - hits["source_only_accuracy"]
+        # Half a row of each outcome, so that two models that always agree are not sure to.
+        shares = np.bincount(change + 1, minlength=3) + 0.5
+        draws = np.random.default_rng(0).multinomial(len(change), shares / shares.sum(), RESAMPLES)
+        ends = percentile_interval((draws[:, 2] - draws[:, 0]) / len(change))
+        return found | {"gain": float(change.mean()), "gain_interval": list(ends or ())}
