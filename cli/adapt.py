@@ -58,10 +58,10 @@ def adapt(
         float | None, _loss("The invariant part confuses the domain classifier. Default: 0.6.")
     ] = None,
     specificity_weight: Annotated[
-        float | None, _loss("That classifier recognises the specific part. Default: 0.1.")
+        float | None, _loss("That classifier recognises the specific part. Default: 0.02.")
     ] = None,
     one_class_weight: Annotated[
-        float | None, _loss("The specific part lies outside the one-class SVM. Default: 0.1.")
+        float | None, _loss("The specific part lies outside the one-class SVM. Default: 0.02.")
     ] = None,
     reconstruction_weight: Annotated[
         float | None, _loss("The two parts rebuild the extracted features. Default: 0.1.")

@@ -152,7 +152,7 @@ def _scaled_number(
 ) -> tuple[np.ndarray, np.ndarray]:
     if scaling == "bounds":
         unit, absent = _unit_numbers(table, column, missing, notes)
-        values = np.where(absent, -1, unit)
+        values = np.where(absent, 0.5, unit)  # what is missing often depends on the domain
     else:
         values = np.nan_to_num(read_numbers(table, column.name, missing))
         if scaling != "unit-length":

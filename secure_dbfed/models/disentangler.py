@@ -23,6 +23,15 @@ _INPUT_DROPOUT, _HIDDEN_DROPOUT = 0.5, 0.2
 _WIDE = 500  # inputs; fewer have too little redundancy for the full dropout
 
 
+class _Dropout(nn.Dropout):
+    """On a CPU, a mask from uniform numbers is drawn several times faster than PyTorch's own."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return (
+            input * torch.rand_like(input).ge_(self.p).div_(1 - self.p) if self.training else input
+        )
+
+
 def _block(inputs: int, hidden: int, outputs: int) -> list[nn.Module]:
     return [nn.Linear(inputs, hidden), nn.ReLU(), nn.Linear(hidden, outputs)]
 
@@ -48,10 +57,10 @@ class SharedNetwork(nn.Module):
         else:
             self.backbone, width = nn.Flatten(), math.prod(row_shape)
         self.neck = nn.Sequential(
-            nn.Dropout(_INPUT_DROPOUT * min(1, width / _WIDE)),
+            _Dropout(_INPUT_DROPOUT * min(1, width / _WIDE)),
             nn.Linear(width, _HIDDEN_UNITS),
             nn.ReLU(),
-            nn.Dropout(_HIDDEN_DROPOUT),
+            _Dropout(_HIDDEN_DROPOUT),
             nn.Linear(_HIDDEN_UNITS, FEATURES),
             UnitVariance(),
         )

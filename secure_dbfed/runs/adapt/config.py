@@ -37,8 +37,8 @@ class Adaptation(Document):
     target_domain: Paths = ()
     scaling: Scaling = "bounds"
     invariance_weight: Weight = 0.6
-    specificity_weight: Weight = 0.1
-    one_class_weight: Weight = 0.1
+    specificity_weight: Weight = 0.02
+    one_class_weight: Weight = 0.02
     reconstruction_weight: Weight = 0.1
 
 

@@ -77,7 +77,7 @@ def input_recovery(
     kernel = Nystroem(gamma=0.25 / seen.shape[1], n_components=min(_LANDMARKS, len(seen) - 1))
     kernel.set_params(random_state=0).fit(scaler.transform(seen))
     seen, shown = (kernel.transform(scaler.transform(rows)) for rows in (seen, shown))
-    rebuilt = RidgeCV(np.logspace(-5, 1, 7)).fit(seen, known).predict(shown).reshape(secret.shape)
+    rebuilt = RidgeCV((1e-4, 1e-2, 0.3)).fit(seen, known).predict(shown).reshape(secret.shape)
     mean = known.mean(0)
     # Decoders shrink towards the mean, so a row is matched by its direction from there.
     nearest = pairwise_distances_argmin(rebuilt - mean, secret - mean, metric="cosine")

@@ -20,6 +20,7 @@ _REPORTED_SETTINGS = ("model", "pretrained", "freeze_backbone", "image_size", "s
 _SCHEDULE = ("rounds", "batch_size", "lr")
 _TRAFFIC = ("feature_rows", "feature_bytes", "updates", "update_bytes")
 _LARGEST_SOURCE_LOSS = 0.1  # of accuracy
+_LARGEST_MIX_CHANGE = 0.05
 _FALLBACK = "The folder source-only in the run holds that model, and predict takes it."
 
 
@@ -150,11 +151,20 @@ class Results:
                 f"{on_sources['source_only_accuracy']:.3f} for the source-only model. Lower "
                 f"--invariance-weight or --lr. {_FALLBACK}"
             )
-        for name, outcome in ("adapted", adapted), ("source-only", plain):
-            counts = np.bincount(outcome.predicted[~self._truth.is_source])
-            if (share := counts.max() / counts.sum()) >= COLLAPSED_SHARE:
-                doubts.append(
-                    f"The {name} model predicts {self._spec.classes[counts.argmax()]!r} for "
-                    f"{share:.1%} of the target rows."
-                )
+        after, before = self._class_mix(adapted), self._class_mix(plain)
+        if after.max() >= COLLAPSED_SHARE:
+            name = self._spec.classes[after.argmax()]
+            doubts.append(f"The model predicts {name!r} for {after.max():.1%} of the target rows.")
+        moved = int(np.abs(after - before).argmax())
+        if not ends and abs(after[moved] - before[moved]) > _LARGEST_MIX_CHANGE:
+            doubts.append(
+                f"Adaptation moved the share of target rows predicted as "
+                f"{self._spec.classes[moved]!r} from {before[moved]:.0%} to {after[moved]:.0%}. It "
+                "pulls towards the sources' mix of classes, which does harm if the target's really "
+                "differs. Label some target rows, and evaluate both models on them."
+            )
         return doubts
+
+    def _class_mix(self, outcome: Outcome) -> np.ndarray:
+        on_target = outcome.predicted[~self._truth.is_source]
+        return np.bincount(on_target, minlength=len(self._spec.classes)) / len(on_target)

@@ -1,0 +1,178 @@
+"""`adapt`, and the other commands on its run folder."""
+
+import io
+import json
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+from fairlearn.metrics import demographic_parity_difference
+
+import secure_dbfed
+from secure_dbfed.runs.adapt.simulation import AdaptSimulation
+from tests.adapt.shifted import adapting, clinic, elsewhere
+from tests.cli.calling import call, document, refusal, succeeds, training, words
+from tests.reporting.pages import HOSTILE, Page
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("labelled")
+    options = ["--sensitive", "sex", "--scaling", "log", "--rounds", 30]
+    assert document(*adapting(folder), *options) == secure_dbfed.load(folder / "run").report
+    return folder
+
+
+@pytest.fixture(scope="module")
+def unlabelled(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unlabelled")
+    printed = succeeds(*adapting(folder, target=elsewhere().drop(columns="outcome"))).stdout
+    assert "The target has no labels to score" in words(printed)
+    return folder
+
+
+def predictions(*arguments):
+    return pd.read_csv(io.StringIO(succeeds("predict", *arguments).stdout))
+
+
+def test_the_report_agrees_with_the_predictions(folder):
+    report, rows = document("report", folder / "run"), pd.read_csv(folder / "run/predictions.csv")
+    assert rows["label"].tolist() == elsewhere()["outcome"].tolist()
+    for name, column in (
+        ("accuracy", "prediction"),
+        ("source_only_accuracy", "prediction:source-only"),
+    ):
+        right = rows[column] == rows["label"]
+        assert report[name] == right.mean()
+        assert report["comparison"]["target_held_out"][name] == right[rows["held_out"] == 1].mean()
+    gap = demographic_parity_difference(
+        rows["label"] == "well", rows["prediction"] == "well", sensitive_features=rows["group"]
+    )
+    assert report["fairness"]["demographic_parity_gap"] == pytest.approx(gap)
+    assert report["privacy"] is report["encryption"] is None
+
+
+def test_predict_and_evaluate_apply_the_stored_scaling(folder, unlabelled):
+    stored = pd.read_csv(folder / "run/predictions.csv")
+    assert stored["prediction"].nunique() == 2
+    for run, column in ("run", "prediction"), ("run/source-only", "prediction:source-only"):
+        found = predictions(folder / run, "--data", unlabelled / "new.csv")
+        assert found["prediction"].tolist() == stored[column].tolist()
+        report = document("report", folder / run)
+        evaluated = document("evaluate", folder / run, "--data", folder / "new.csv")
+        assert all(evaluated[name] == report[name] for name in ("accuracy", "fairness", "groups"))
+
+
+def test_a_run_without_labels_is_reported_and_can_be_evaluated_later(folder, unlabelled):
+    report = document("report", unlabelled / "run")
+    assert [report[name] for name in ("accuracy", "source_only_accuracy", "fairness")] == [None] * 3
+    assert "Unknown on the target" in Page(unlabelled / "run/report.html").text
+    printed = succeeds("evaluate", unlabelled / "run", "--data", folder / "new.csv").stdout
+    right = pd.read_csv(unlabelled / "run/predictions.csv")["prediction"] == elsewhere()["outcome"]
+    assert f"Scored 120 {right.mean():.3f}" in words(printed)
+
+
+def test_the_three_parts_are_exported(folder):
+    table = predictions(folder / "run", "--data", folder / "new.csv", "--features")
+    exported = document("predict", folder / "run", "--data", folder / "new.csv", "--features")
+    parts = secure_dbfed.load(folder / "run").features(elsewhere(), client="new")
+    assert list(parts) == ["invariant", "specific", "random"]
+    for name, rows in parts.items():
+        np.testing.assert_allclose(table.filter(like=f"{name}_"), rows, atol=1e-6)
+        np.testing.assert_allclose(exported["features"][name], rows, atol=1e-6)
+    message = refusal(
+        "predict", folder / "run/source-only", "--data", folder / "new.csv", "--features"
+    )
+    assert "no feature parts" in message
+
+
+def test_the_terminal_and_the_page_say_it_all(folder, tmp_path):
+    printed = words(succeeds("report", folder / "run", "--out", tmp_path).stdout)
+    page = Page(tmp_path / "report.html")
+    assert page.source == Page(folder / "run/report.html").source
+    assert page.is_inert and "img" in page.tags
+    for text in (printed, page.text):
+        for phrase in (
+            "Source-only",
+            "Demographic parity gap",
+            "chance is 0.500",
+            "The reconstructor explains",
+            "What left each client",
+            "No ε and no encryption covers this run",
+            "Variance rebuilt",
+        ):
+            assert phrase in text
+
+
+def test_users_text_stays_text(tmp_path):
+    names = {"ill": HOSTILE[0], "well": HOSTILE[1]}
+    run = secure_dbfed.adapt(
+        {"target": "outcome", "sensitive": "sex", "rounds": 2},
+        source={HOSTILE[1]: clinic().replace(names)},
+        target_domain={HOSTILE[2]: elsewhere().replace(names)},
+        out=tmp_path,
+    )
+    page = Page(run.path / "report.html")
+    assert page.is_inert and page.tags.count("img") == 1 and HOSTILE[2] in page.text
+    assert not pd.read_csv(run.path / "predictions.csv")["label"].str.startswith("=").any()
+
+
+def test_runs_of_both_kinds_stand_side_by_side(folder, unlabelled, tmp_path):
+    succeeds(*training(tmp_path), "--out", tmp_path / "trained")
+    printed = words(
+        succeeds("report", tmp_path / "trained", folder / "run", unlabelled / "run").stdout
+    )
+    assert "Method DBFed Adapted Adapted" in printed and "Source-only accuracy n/a 0." in printed
+
+
+def test_a_runs_config_repeats_it(folder, tmp_path):
+    succeeds("adapt", "--config", folder / "run/config.toml", "--out", tmp_path)
+    for name in ("model.safetensors", "report.json"):
+        assert (tmp_path / name).read_bytes() == (folder / "run" / name).read_bytes()
+
+
+@pytest.mark.parametrize("command", [["attack"], ["train", "--resume"]])
+def test_commands_for_runs_of_train_say_so(folder, command):
+    assert "was written by adapt" in refusal(*command, folder / "run")
+
+
+@pytest.mark.parametrize("option", [["--dp-epsilon", 8], ["--dp-epsilon", 0], ["--encrypt"]])
+def test_protections_are_refused_with_the_reason(tmp_path, option):
+    message = refusal(*adapting(tmp_path), *option)
+    assert option[0] in message and "neither private nor summable" in message
+    assert not (tmp_path / "run").exists()
+
+
+def test_wrong_calls_are_refused_and_no_run_is_overwritten(folder, tmp_path):
+    old, new, rest = folder / "old.csv", folder / "new.csv", ["--target", "outcome", "--out"]
+    assert "--source" in refusal("adapt", "--target-domain", new, *rest, tmp_path)
+    assert "--target-domain" in refusal("adapt", "--source", old, *rest, tmp_path)
+    assert "twice" in refusal("adapt", "--source", old, "--target-domain", old, *rest, tmp_path)
+    both = ["adapt", "--source", old, "--target-domain", new, *rest]
+    assert "already exists" in refusal(*both, folder / "run")
+    assert "For a table" in refusal(*both, tmp_path, "--model", "cnn")
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_interruption_keeps_the_source_only_model(tmp_path, monkeypatch):
+    def interrupted(self, description, train=AdaptSimulation.train):
+        if description == "Adapting":
+            raise KeyboardInterrupt
+        return train(self, description)
+
+    monkeypatch.setattr(AdaptSimulation, "train", interrupted)
+    result = call(*adapting(tmp_path))
+    assert result.exit_code == 130 and "source-only model is kept" in result.stderr
+    assert "has not finished" in refusal("report", tmp_path / "run")
+    assert document("report", tmp_path / "run/source-only")["method"] == "source-only"
+
+
+def test_a_damaged_folder_is_named(folder, tmp_path):
+    run = shutil.copytree(folder / "run", tmp_path / "run")
+    (run / "local.safetensors").unlink()
+    assert "is missing" in refusal("predict", run, "--data", folder / "new.csv", "--features")
+    assert len(predictions(run, "--data", folder / "new.csv")) == 120
+    report = json.loads((run / "report.json").read_text("utf-8"))
+    (run / "report.json").write_text(json.dumps(report | {"probes": {}}))
+    assert "lacks or garbles" in refusal("report", run)
