@@ -34,7 +34,7 @@ def adapted(out, source=None, target=None, **settings):
     return secure_dbfed.adapt(BRIEF | settings, source=source, target_domain=target, out=out)
 
 
-def prepared(source, target, **settings):
+def prepared(source, target, /, **settings):
     return load_domains(adapt_config(BRIEF | settings), source, target)[1]
 
 

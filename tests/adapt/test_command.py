@@ -123,7 +123,8 @@ def test_runs_of_both_kinds_stand_side_by_side(folder, unlabelled, tmp_path):
     printed = words(
         succeeds("report", tmp_path / "trained", folder / "run", unlabelled / "run").stdout
     )
-    assert "Method DBFed Adapted Adapted" in printed and "Source-only accuracy n/a 0." in printed
+    assert "Method DBFed Adapted Adapted" in printed
+    assert "Source-only accuracy n/a 0." in printed
 
 
 def test_a_runs_config_repeats_it(folder, tmp_path):

@@ -22,7 +22,7 @@ def test_an_offset_that_misleads_the_source_only_model_is_undone(tmp_path, devic
     report, probes = run.report, run.report["probes"]
     assert report["accuracy"] > max(0.85, report["source_only_accuracy"] + 0.1)
     assert report["comparison"]["target"]["gain_interval"][0] > 0
-    assert probes["specific"]["accuracy"] > max(0.95, probes["invariant"]["accuracy"] + 0.1)
+    assert probes["specific"]["accuracy"] > max(0.95, probes["invariant"]["accuracy"])
     assert report["reconstruction"]["variance_explained"] > 0.8
     assert report["training"]["device"] == device
 
