@@ -110,11 +110,23 @@ def _inputs(
 ) -> tuple[Inputs, np.ndarray, np.ndarray]:
     """The inputs of the readable rows, their places, and which of them are copies of one image."""
     if how.image_column is None:
+        if empty := [column.name for column in schema.inputs if _is_empty(table, schema, column)]:
+            notices.warnings.append(
+                f"{table.base_name} has no value in {listing(empty)}, which other domains have. "
+                "Fill it in, or use --drop."
+            )
         places = np.arange(len(table))
         return encode_inputs([table], schema, notices.private, how.scaling), places, places
     images, readable, notes = images_to_predict(table, column=how.image_column, size=how.image_size)
-    notices.private.extend(notes)
+    if notes:  # the first counts the unreadable images, and the last names them
+        notices.warnings.append(notes[0].replace(table.name, table.base_name))
+        notices.private.append(notes[-1])
     return images, np.flatnonzero(readable), np.asarray(images.store.units[images.rows])
+
+
+def _is_empty(table: Table, schema: Schema, column: Column) -> bool:
+    cells, missing = table[column.name], schema.missing_keys(column)
+    return len(cells.texts) <= len(missing) and not cells.key_counts(missing)
 
 
 def _settle(
@@ -166,7 +178,9 @@ def _settle(
     order = [*(given.names if given else ()), *(n for t in tables for n in t.header.values())]
     keys = set(map(name_key, order)) - role_keys
     if how.image_column:
-        columns += image_schema([_part(t, keys) for t in tables], how.image_column, notices)
+        columns += image_schema(
+            [_part(t, keys) for t in tables], how.image_column, choices, notices
+        )
     elif keys and (given is None or keys & set(map(name_key, given.names))):
         columns += settled(tables, keys, ColumnChoices(drop=choices.drop)).columns
     place = {key: i for i, key in enumerate(dict.fromkeys(map(name_key, order)))}
@@ -187,7 +201,7 @@ def _require_column(tables: Sequence[Table], name: str, why: str) -> None:
 def _part(table: Table, keys: set[str]) -> Table:
     header = {key: name for key, name in table.header.items() if key in keys}
     columns = {key: table.columns[key] for key in header}
-    return replace(table, header=header, columns=columns, notes=[], headerless=True)
+    return replace(table, header=header, columns=columns, notes=[])
 
 
 def _stated(given: Schema | None, keys: set[str], own: ColumnChoices) -> Schema | None:

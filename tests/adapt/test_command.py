@@ -73,6 +73,15 @@ def test_a_run_without_labels_is_reported_and_can_be_evaluated_later(folder, unl
     assert f"Scored 120 {right.mean():.3f}" in words(printed)
 
 
+def test_parity_is_reported_without_labels(folder, tmp_path):
+    command = adapting(tmp_path, target=elsewhere().assign(outcome=None))
+    printed = succeeds(*command, "--sensitive", "sex", "--scaling", "log", "--rounds", 30).stdout
+    report, gap = document("report", tmp_path / "run"), "demographic_parity_gap"
+    assert report["fairness"] is None
+    assert report["parity"][gap] == document("report", folder / "run")["fairness"][gap]
+    assert f"Parity gap {report['parity'][gap]:.3f}" in words(printed)
+
+
 def test_the_three_parts_are_exported(folder):
     table = predictions(folder / "run", "--data", folder / "new.csv", "--features")
     exported = document("predict", folder / "run", "--data", folder / "new.csv", "--features")
@@ -124,7 +133,7 @@ def test_runs_of_both_kinds_stand_side_by_side(folder, unlabelled, tmp_path):
         succeeds("report", tmp_path / "trained", folder / "run", unlabelled / "run").stdout
     )
     assert "Method DBFed Adapted Adapted" in printed
-    assert "Source-only accuracy n/a 0." in printed
+    assert "Source-only n/a 0." in printed
 
 
 def test_a_runs_config_repeats_it(folder, tmp_path):

@@ -52,6 +52,11 @@ def test_columns_are_matched_by_name():
     assert all_that_training_sees(found) == all_that_training_sees(expected)
 
 
+def test_a_column_that_one_domain_leaves_empty_gets_a_warning():
+    (warning,) = prepared(clinic(), elsewhere().assign(b=None, ward="?")).notices.warnings
+    assert "target-0 has no value in 'b', 'ward'" in warning
+
+
 def test_a_source_row_without_a_label_is_left_out():
     source = clinic()
     source.loc[:4, "outcome"] = None

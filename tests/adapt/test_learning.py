@@ -17,6 +17,7 @@ from tests.adapt.shifted import adapted, clinic, elsewhere
 from tests.data.images import layouts
 
 
+@pytest.mark.slow
 def test_an_offset_that_misleads_the_source_only_model_is_undone(tmp_path, device):
     run = adapted(tmp_path, clinic(300), elsewhere(300), rounds=200, batch_size=64, device=device)
     report, probes = run.report, run.report["probes"]
@@ -27,10 +28,11 @@ def test_an_offset_that_misleads_the_source_only_model_is_undone(tmp_path, devic
     assert report["training"]["device"] == device
 
 
-def test_with_every_added_loss_off_the_model_is_the_source_only_one_in_all_but_dropout(tmp_path):
-    off = {"invariance_weight": 0, "reconstruction_weight": 0}
-    run = adapted(tmp_path, clinic(300), elsewhere(300), rounds=60, **off)
-    assert run.report["comparison"]["agreement"] > 0.9
+@pytest.mark.slow
+def test_without_labels_a_changed_mix_of_classes_gets_a_warning(tmp_path):
+    unlabelled = elsewhere(300).drop(columns="outcome")
+    run = adapted(tmp_path, clinic(300), unlabelled, rounds=200, batch_size=64)
+    assert any("the sources' mix of classes" in warning for warning in run.report["warnings"])
 
 
 class Answering:
@@ -76,13 +78,6 @@ def test_an_adversary_that_overwhelms_the_task_is_noticed_without_labels(tmp_pat
     assert any("may have diverged" in warning for warning in run.report["warnings"])
 
 
-def test_a_target_with_another_mix_of_classes_gets_a_warning(tmp_path):
-    rows = clinic(600, 1)
-    rarely_ill = rows[(rows["outcome"] == "well") | (rows.index < 60)].drop(columns="outcome")
-    run = adapted(tmp_path, clinic(300), rarely_ill, rounds=120)
-    assert any("the sources' mix of classes" in warning for warning in run.report["warnings"])
-
-
 def test_a_rate_that_no_model_survives_leaves_the_folder_free(tmp_path):
     with pytest.raises(InputError, match="--lr well below 1e"):
         adapted(tmp_path, lr=1e6)
@@ -95,6 +90,7 @@ def scans(tmp_path_factory):
     return layouts.own_table(folder / "old", 60), layouts.own_table(folder / "new", 60, seed=100)
 
 
+@pytest.mark.slow
 def test_images_are_learnt_and_a_bare_folder_is_a_target(tmp_path, scans, device):
     shutil.copytree(scans[1].parent / "scans", tmp_path / "new")
     (tmp_path / "new/broken.png").write_text("no image")

@@ -121,10 +121,13 @@ def images_to_predict(
     return ImageInputs(store, positions[readable]), readable, notices.warnings + notices.private
 
 
-def image_schema(tables: Sequence[Table], column: str, notices: Notices) -> list[Column]:
+def image_schema(
+    tables: Sequence[Table], column: str, choices: ColumnChoices, notices: Notices
+) -> list[Column]:
     """The columns of tables without roles, of which the model sees only the image."""
     written = {key: name for table in reversed(tables) for key, name in table.header.items()}
-    if unused := [name for key, name in written.items() if key != name_key(column)]:
+    mentioned = set(map(name_key, [column, *choices.drop]))
+    if unused := [name for key, name in written.items() if key not in mentioned]:
         notices.warnings.append(f"The model sees only the images, and not {listing(unused)}.")
     return [Column(name=name, type="ignore", reason=_NO_INPUT) for name in written.values()]
 

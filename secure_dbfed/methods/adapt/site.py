@@ -61,7 +61,8 @@ class MeanOptimizer:
         """The tensors share their memory with the consensus' weights."""
         self._round += 1
         for name, tensor in self._tensors.items():
-            tensor.grad = torch.from_numpy(-total[update_name(name)])
+            if update_name(name) in total:  # a pretrained backbone's statistics are never learnt
+                tensor.grad = torch.from_numpy(-total[update_name(name)])
         self._adam.param_groups[0]["lr"] = self._schedule.lr * _decay(self._schedule, self._round)
         self._adam.step()
 

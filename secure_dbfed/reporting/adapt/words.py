@@ -77,8 +77,10 @@ def accuracy_section(report: Report) -> Section:
 
 def fairness_section(report: Report) -> Section | None:
     """The adapted model's gaps beside the source-only model's."""
-    if not report["fairness"] or "source_only" not in report:
+    if "source_only" not in report or not report["parity"]:
         return None
+    if not report["fairness"]:
+        return _parity_section(report)
     rows = [
         [
             metric.title,
@@ -92,6 +94,24 @@ def fairness_section(report: Report) -> Section | None:
     ]
     note = "Adaptation sets no fairness target, and can widen a gap or narrow it."
     return Section("Gaps on the target", ["", "Adapted", "Source-only"], rows, [note])
+
+
+def _parity_section(report: Report) -> Section:
+    both = report["parity"], report["source_only"]["parity"]
+    rows = [
+        [
+            f"{own['name']} ({own['rows']:,} rows)",
+            *(figure(g["selection_rate"]) for g in (own, other)),
+        ]
+        for own, other in zip(*(one["groups"] for one in both), strict=True)
+    ]
+    gaps = (_within(one["demographic_parity_gap"], one["interval"]) for one in both)
+    note = (
+        f"How often each group is predicted as {report['positive_label']!r}. The gap is the "
+        "highest rate minus the lowest, for the worst class. The other metrics need labels."
+    )
+    header = ["Group", "Adapted", "Source-only"]
+    return Section("Parity on the target", header, [*rows, ["Parity gap", *gaps]], [note])
 
 
 def feature_section(report: Report) -> Section | None:
@@ -194,9 +214,8 @@ def _scored(report: Report) -> str:
 
 
 def _unscored(report: Report) -> str:
-    lacking = "accuracy and fairness" if report["data"]["sensitive"] else "accuracy"
     return (
-        f"The target has no labels to score, so the {lacking} there cannot be measured. "
+        "The target has no labels to score, so the accuracy there cannot be measured. "
         "Label some of its rows, and run evaluate on them."
     )
 

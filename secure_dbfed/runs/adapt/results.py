@@ -48,6 +48,7 @@ class Results:
                 sent[name].update(counts)
         report = self._report("adapt", adapted.predicted, sent)
         baseline = truth.assess(plain.predicted, self._spec.vocabulary)
+        baseline["parity"] = truth.parity(plain.predicted, self._spec.vocabulary)
         del baseline["warnings"]
 
         def compare(rows: np.ndarray) -> dict[str, Any]:
@@ -110,6 +111,7 @@ class Results:
             "method": method,
             **describe_task(self._spec),
             **found,
+            "parity": truth.parity(predicted, self._spec.vocabulary),
             "fair_target": None,
             "privacy": None,
             "encryption": None,
@@ -142,7 +144,10 @@ class Results:
         """All but the first need no target label."""
         doubts = []
         if (ends := comparison["target"]["gain_interval"]) and ends[1] < 0:
-            doubts.append(f"The source-only model is better on the target. {_FALLBACK}")
+            doubts.append(
+                f"The source-only model is better on the target. {_FALLBACK} If the domains differ "
+                "in their mix of classes, try a lower --invariance-weight, such as 0.1."
+            )
         on_sources = comparison["source_held_out"]
         if on_sources["gain"] < -_LARGEST_SOURCE_LOSS and on_sources["gain_interval"][1] < 0:
             doubts.append(
@@ -152,16 +157,20 @@ class Results:
                 f"--invariance-weight or --lr. {_FALLBACK}"
             )
         after, before = self._class_mix(adapted), self._class_mix(plain)
-        if after.max() >= COLLAPSED_SHARE:
-            name = self._spec.classes[after.argmax()]
-            doubts.append(f"The model predicts {name!r} for {after.max():.1%} of the target rows.")
+        doubts += [
+            f"The {model} model predicts {self._spec.classes[mix.argmax()]!r} for {mix.max():.1%} "
+            f"of the target rows{' (which makes any gap small)' * (len(self._spec.groups) > 1)}."
+            for model, mix in (("adapted", after), ("source-only", before))
+            if mix.max() >= COLLAPSED_SHARE
+        ]
         moved = int(np.abs(after - before).argmax())
         if not ends and abs(after[moved] - before[moved]) > _LARGEST_MIX_CHANGE:
             doubts.append(
                 f"Adaptation moved the share of target rows predicted as "
                 f"{self._spec.classes[moved]!r} from {before[moved]:.0%} to {after[moved]:.0%}. It "
                 "pulls towards the sources' mix of classes, which does harm if the target's really "
-                "differs. Label some target rows, and evaluate both models on them."
+                "differs. Label some target rows and evaluate both models on them, or lower "
+                "--invariance-weight."
             )
         return doubts
 

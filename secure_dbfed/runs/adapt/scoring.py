@@ -83,6 +83,22 @@ class Truth:
         )
         return adapt_assessment(count_confusion(groups, labels, predictions, names.shape), names)
 
+    def parity(self, predicted: np.ndarray, names: Vocabulary) -> dict[str, Any] | None:
+        """The one gap that needs no labels, on every target row that has a group."""
+        rows = ~self.is_source & (self.groups != ABSENT)
+        if list(names.groups) == [EVERYONE] or not rows.any():
+            return None
+        own = predicted[rows]
+        found = assess(count_confusion(self.groups[rows], own, own, names.shape), names)
+        return {
+            "demographic_parity_gap": found["fairness"]["demographic_parity_gap"],
+            "interval": found["intervals"]["demographic_parity_gap"],
+            "groups": [
+                {field: group[field] for field in ("name", "rows", "selection_rate")}
+                for group in found["groups"]
+            ],
+        }
+
     def compare(self, rows: np.ndarray, adapted: np.ndarray, plain: np.ndarray) -> dict[str, Any]:
         """Both models on the marked rows. The gain's interval resamples the rows in pairs."""
         found: dict[str, Any] = {"rows": int(rows.sum())}

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -81,10 +81,11 @@ class AdaptSimulation:
         for index, (domain, share) in enumerate(zip(domains, _shares(domains), strict=True)):
             own = Disentangling(self.local_networks[index], frozen, losses) if losses else None
             site_learner = SiteLearner(shared, own, share=share, labelled=domain.is_source)
+            training = domain.training
             site = Site(
                 name=domain.name,
                 index=index,
-                examples=domain.training,
+                examples=replace(training, inputs=training.inputs.to(device)),
                 test=domain.rows.select(np.flatnonzero(domain.held_out)),
                 trainer=self._trainer,
                 consensus=self.consensus,
