@@ -11,6 +11,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from secure_dbfed.errors import InputError
+from secure_dbfed.reporting.adapt.words import ADAPT_METHODS
 from secure_dbfed.storage import (
     Document,
     read_document,
@@ -133,8 +134,7 @@ class RunFolder:
                 f"The run in {self.path} has no report.json: it has not finished. "
                 f"Continue it with: secure-dbfed train --resume {self.path}"
             )
-        adapted = self.adaptation.exists()
-        if adapted and not self.report.exists():
+        if self.adaptation.exists() and not self.report.exists():
             diverged_in = read_document(self.adaptation, AdaptMark, DAMAGED).diverged_in
             cause = f"diverged in round {diverged_in}" if diverged_in else "has not finished"
             finished = RunFolder(self.source_only).report.exists()
@@ -142,6 +142,7 @@ class RunFolder:
             raise InputError(f"The adaptation in {self.path} {cause}. Run adapt again.{kept}")
         report = read_mapping(self.report, DAMAGED)
         require_known_version(report, 1, str(self.report))
+        adapted = str(report.get("method")) in ADAPT_METHODS
         for field, kind in (_ADAPT_FIELDS if adapted else _REPORT_FIELDS).items():
             if field not in report or not isinstance(report[field], kind):
                 raise InputError(f"{self.report} lacks or garbles {field!r}. {DAMAGED}")

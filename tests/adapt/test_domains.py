@@ -57,6 +57,15 @@ def test_a_column_that_one_domain_leaves_empty_gets_a_warning():
     assert "target-0 has no value in 'b', 'ward'" in warning
 
 
+def test_files_of_one_name_are_told_apart_by_their_folders(tmp_path):
+    paths = [tmp_path / site / "rows.csv" for site in ("north", "south")]
+    for path in paths:
+        path.parent.mkdir()
+        clinic().to_csv(path, index=False)
+    domains = prepared([clinic(), paths[0]], paths[1])
+    assert [d.name for d in domains.members] == ["source-0", "north/rows.csv", "south/rows.csv"]
+
+
 def test_a_source_row_without_a_label_is_left_out():
     source = clinic()
     source.loc[:4, "outcome"] = None
@@ -109,7 +118,7 @@ def test_scalings(scaling, expected):
         (clinic(), elsewhere(), {"sensitive": "outcome"}, "named twice"),
         (clinic(), elsewhere(), {"bins": {"a": [1]}}, "--bins cuts the target"),
         (clinic()[["outcome"]], elsewhere()[["outcome"]], {}, "No column is left"),
-        ({"x": clinic()}, {"x": elsewhere()}, {}, "names a source and a target"),
+        ({"x": clinic()}, {"x": elsewhere()}, {}, "names two clients"),
         (np.zeros((60, 3)), elsewhere(), {}, "a path or a pandas data frame"),
         (clinic(), elsewhere(), {"source": "a.csv"}, "given twice"),
         (clinic(), elsewhere(), {"scaling": "logs"}, "--scaling should be 'bounds'"),

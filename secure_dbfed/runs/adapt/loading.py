@@ -1,8 +1,10 @@
 """From the settings, and any data frames, to the domains' rows and the model's description."""
 
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from secure_dbfed.data import roles
 from secure_dbfed.data.domains import Domains, Preparation, prepare_domains
@@ -23,10 +25,8 @@ _NEEDED = {
 
 def load_domains(config: AdaptConfig, source: Any, target: Any) -> tuple[AdaptConfig, Domains]:
     """The rows, and the config with what they settle."""
-    sources, targets = _named(
-        _given("source", config.own.source, source),
-        _given("target", config.own.target_domain, target),
-    )
+    clients = _given("source", config.own.source, source)
+    sources, targets = _by_name(clients + _given("target", config.own.target_domain, target))
     shared = config.shared
     given = Schema.read(shared.schema_file) if shared.schema_file else None
     options = read_options(shared, given)
@@ -35,7 +35,7 @@ def load_domains(config: AdaptConfig, source: Any, target: Any) -> tuple[AdaptCo
     column = shared.image_column or find_image_column(first, shared.drop)
     target_tables = {
         name: folder_table(Path(one), column)
-        if column and isinstance(one, str | Path) and Path(one).is_dir()
+        if column and _is_path(one) and Path(one).is_dir()
         else read_table(one, options, name)
         for name, one in targets.items()
     }
@@ -75,38 +75,42 @@ def spec_of(config: AdaptConfig, domains: Domains) -> ModelSpec:
     )
 
 
-def _given(role: str, paths: tuple[Path, ...], data: Any) -> dict[str, Any]:
+class _Client(NamedTuple):
+    role: str
+    name: str
+    data: Any
+    named_by_file: bool
+
+
+def _given(role: str, paths: tuple[Path, ...], data: Any) -> list[_Client]:
     if paths and data is not None:
         raise InputError(f"The {role} is given twice. Leave it out of the config or of the call.")
     data = paths if data is None else data
-    if isinstance(data, dict):
-        named = {str(name): one for name, one in data.items()}
-    elif isinstance(data, list | tuple):
-        named = {f"{role}-{i}": one for i, one in enumerate(data)}
+    if isinstance(data, Mapping):
+        clients = [_Client(role, str(name), one, False) for name, one in data.items()]
     else:
-        named = {f"{role}-0": data}
-    if not named:
+        several = enumerate(data if isinstance(data, list | tuple) else [data])
+        clients = [_Client(role, f"{role}-{i}", one, _is_path(one)) for i, one in several]
+    if not clients:
         raise InputError(_NEEDED[role])
-    return named
+    return clients
 
 
-def _named(
-    sources: dict[str, Any], targets: dict[str, Any]
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    """A file names its client, unless the caller gave a name."""
-    if twice := sources.keys() & targets.keys():
-        raise InputError(f"{listing(twice)} names a source and a target. Rename one.")
-    everything = sources | targets
-    files = {n: Path(one) for n, one in everything.items() if isinstance(one, str | Path)}
-    if len({path.resolve() for path in files.values()}) < len(files):
+def _by_name(clients: list[_Client]) -> list[dict[str, Any]]:
+    """The sources' data, and the targets'. A file names its client, unless the caller did."""
+    files = [Path(client.data).resolve() for client in clients if _is_path(client.data)]
+    if len(set(files)) < len(files):
         raise InputError(
             "One file is given twice, and a domain cannot be told from itself. Give each "
             "--source and --target-domain once."
         )
-    numbered = [n for n in files if n.rstrip("0123456789") in ("source-", "target-")]
-    stems = name_sites([files[name] for name in numbered]) if numbered else {}
-    names = dict(zip(numbered, stems, strict=True)) if not stems.keys() & everything else {}
-    return (
-        {names.get(name, name): one for name, one in sources.items()},
-        {names.get(name, name): one for name, one in targets.items()},
-    )
+    unnamed = [client.data for client in clients if client.named_by_file]
+    stems = iter(name_sites(unnamed) if unnamed else ())
+    clients = [c._replace(name=next(stems)) if c.named_by_file else c for c in clients]
+    if twice := [name for name, n in Counter(c.name for c in clients).items() if n > 1]:
+        raise InputError(f"{listing(twice)} names two clients. Rename one.")
+    return [{c.name: c.data for c in clients if c.role == role} for role in _NEEDED]
+
+
+def _is_path(data: Any) -> bool:
+    return isinstance(data, str | Path)
