@@ -7,6 +7,7 @@ from collections.abc import Callable
 import typer
 
 from secure_dbfed.cli import (
+    adapt,
     attack,
     evaluate,
     join,
@@ -35,6 +36,7 @@ _COMMANDS: list[Callable[..., None]] = [
     evaluate.evaluate,
     report.report,
     sweep.sweep,
+    adapt.adapt,
     schema.schema,
     attack.attack,
     keygen.keygen,
@@ -43,9 +45,9 @@ _COMMANDS: list[Callable[..., None]] = [
     join.join,
 ]
 for command in _COMMANDS:
-    app.command(cls=train.TrainCommand if command in (train.train, sweep.sweep) else None)(
-        handling_failures(command)
-    )
+    app.command(
+        cls=train.TrainCommand if command in (train.train, sweep.sweep, adapt.adapt) else None
+    )(handling_failures(command))
 
 
 def _show_version(wanted: bool) -> None:

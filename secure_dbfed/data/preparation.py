@@ -11,6 +11,7 @@ from secure_dbfed.data.agreement import compare_categories, compare_numbers, req
 from secure_dbfed.data.drafting import complete
 from secure_dbfed.data.examples import Examples, Notices
 from secure_dbfed.data.numbers import number_like
+from secure_dbfed.data.scalings import Scaling
 from secure_dbfed.data.schema import Column, Schema
 from secure_dbfed.data.spelling import name_key
 from secure_dbfed.data.table import Cells, Table, require_few_columns
@@ -84,7 +85,7 @@ def settle_schema(
 
 
 def labelled_examples(
-    tables: Sequence[Table], schema: Schema, notices: Notices
+    tables: Sequence[Table], schema: Schema, notices: Notices, scaling: Scaling | None = None
 ) -> tuple[Examples, np.ndarray]:
     """The rows that have a class and a group, and which of all the rows those are."""
     from secure_dbfed.data.encoding import encode_inputs  # a draft need not wait for torch
@@ -103,7 +104,7 @@ def labelled_examples(
             )
         notices.private.extend(roles.common_but_pooled(table, schema))
     kept = np.flatnonzero((labels != roles.ABSENT) & (groups != roles.ABSENT))
-    examples = Examples(encode_inputs(tables, schema, notices.private), labels, groups)
+    examples = Examples(encode_inputs(tables, schema, notices.private, scaling), labels, groups)
     return examples if len(kept) == len(examples) else examples.select(kept), kept
 
 

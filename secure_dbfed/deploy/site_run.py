@@ -40,6 +40,7 @@ from secure_dbfed.runs.sites import Federated, LocalSites
 from secure_dbfed.storage import to_json, write_atomically
 
 _METRICS = ("accuracy", "fairness", "intervals")
+_CRAFTED_WEIGHTS = "rounding errors, if another party crafts the model's weights to magnify them"
 
 
 class SiteRun:
@@ -157,6 +158,7 @@ class SiteRun:
             (own,) = privacy["clients"]  # from this site's ledger, whatever the coordinator says
             others = (one.model_dump(mode="json") for one in request.spending)
             privacy["clients"] = [own if one["name"] == own["name"] else one for one in others]
+            privacy["not_covered"].append(_CRAFTED_WEIGHTS)
             privacy["epsilon"] = max(one["epsilon"] or 0 for one in privacy["clients"])
         lifetime = self._lifetime and {
             "epsilon": self._lifetime.epsilon,
