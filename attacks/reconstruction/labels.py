@@ -8,18 +8,11 @@ import numpy as np
 import torch
 from torch import nn
 
-from secure_dbfed.attacks.reconstruction.evidence import Evidence, by_parameter, read_evidence
+from secure_dbfed.attacks.reconstruction.evidence import Evidence, by_parameter
 from secure_dbfed.attacks.reconstruction.observation import CannotAttackError, Observation
 from secure_dbfed.attacks.reconstruction.replica import Replica, explaining_failure
 from secure_dbfed.attacks.reconstruction.spaces import Images, Space
 from secure_dbfed.models.objective import Objective
-
-
-def infer_cells(seen: Observation, space: Space) -> tuple[np.ndarray, np.ndarray | None]:
-    """A class and a group for each row, in no order. A plain head names no groups."""
-    evidence = read_evidence(seen)
-    cells = likely_cells(seen, evidence, Replica(seen, evidence), space, seen.rows)
-    return labels_and_groups(seen.objective, cells)
 
 
 def labels_and_groups(

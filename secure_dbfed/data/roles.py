@@ -1,6 +1,7 @@
 """The target and the sensitive columns, as class and group numbers."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Sequence
 from itertools import pairwise, product
@@ -164,8 +165,10 @@ def _codes(table: Table, schema: Schema, name: str) -> np.ndarray:
     unlisted = len(names) - 1 if column.pooled else len(names)
     codes = np.array([code_of.get(key, unlisted) for key in cells.value_keys()])
     if (codes == len(names)).any():
+        like_dates = [level for level in names if re.fullmatch(r"\d\d?[-/]\d\d?", level)]
+        hint = f" A spreadsheet may have saved {like_dates[0]!r} as a date." if like_dates else ""
         raise InputError(
-            f"{table.first(name, codes == len(names))} is none of {listing(names)}. "
+            f"{table.first(name, codes == len(names))} is none of {listing(names)}.{hint} "
             "Correct its spelling, or list it among the column's categories in the schema."
         )
     return np.asarray(codes[cells.codes])

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from secure_dbfed.attacks.reconstruction.evidence import read_evidence
-from secure_dbfed.attacks.reconstruction.labels import infer_cells
+from secure_dbfed.attacks.reconstruction.labels import labels_and_groups, likely_cells
 from secure_dbfed.attacks.reconstruction.replica import Replica
 from secure_dbfed.attacks.reconstruction.spaces import Vectors
 from secure_dbfed.models.objective import Objective
@@ -14,6 +14,12 @@ from tests.attacks.observed import OBJECTIVE, network_for, observe
 SPACE = Vectors((10,))
 WIDE = Objective(classes=9, slices=4)
 optimizers, decays = st.sampled_from(["adam", "sgd"]), st.sampled_from([0, 1e-4, 1e-2])
+
+
+def infer_cells(seen, space):
+    evidence = read_evidence(seen)
+    cells = likely_cells(seen, evidence, Replica(seen, evidence), space, seen.rows)
+    return labels_and_groups(seen.objective, cells)
 
 
 def rows_of(count, seed):

@@ -96,3 +96,10 @@ def test_a_wrong_call_is_explained_before_anything_is_written(tmp_path, settings
     with pytest.raises(InputError, match=message):
         secure_dbfed.train(settings, out=tmp_path / "run", data=data)
     assert not (tmp_path / "run").exists()
+
+
+def test_a_label_that_a_spreadsheet_turned_into_a_date_is_refused_with_that_cause(tmp_path):
+    rows = patients().replace({"outcome": {"no": "3-9", "yes": "10-19"}})
+    run = secure_dbfed.train(COLUMNS | {"rounds": 1}, data=rows, out=tmp_path / "run")
+    with pytest.raises(InputError, match=r"'09-Mar'.* is none of .* saved '3-9' as a date"):
+        run.evaluate(rows.replace({"3-9": "09-Mar"}))
