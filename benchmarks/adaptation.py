@@ -43,7 +43,7 @@ TASKS = {
     "books+electronics-kitchen": reviews("books", "electronics", "kitchen"),
     "usps-mnist": digits("usps", "mnist"),
 }
-LOSSES = ("invariance", "specificity", "one-class", "reconstruction")
+LOSSES = ("invariance", "specificity", "one-class", "reconstruction", "self-training")
 SUITES = ("defaults", "scaled", "ablation")
 
 

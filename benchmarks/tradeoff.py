@@ -23,6 +23,7 @@ from fairlearn.postprocessing import ThresholdOptimizer
 from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.linear_model import LogisticRegression
 
+from secure_dbfed.reporting.drawing import image
 from secure_dbfed.reporting.sweep import plots, words
 from secure_dbfed.reporting.sweep.summary import Setting
 from secure_dbfed.runs.config import TrainConfig
@@ -117,7 +118,7 @@ def main():
             print_table(name, report, references)
             print(f"\nThe sweep took {wall:.0f} s, and {processor:.0f} s of CPU time.", flush=True)
             if name == "adult" and arguments.plot:
-                arguments.plot.write_bytes(plots.image(plots.tradeoff(report, references), "png"))
+                arguments.plot.write_bytes(image(plots.tradeoff(report, references), "png"))
 
 
 if __name__ == "__main__":

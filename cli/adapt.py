@@ -66,6 +66,9 @@ def adapt(
     reconstruction_weight: Annotated[
         float | None, _loss("The two parts rebuild the extracted features. Default: 0.1.")
     ] = None,
+    self_training_weight: Annotated[
+        float | None, _loss("A target's confident guesses survive dropout. Default: 1.")
+    ] = None,
     dp_epsilon: Annotated[float | None, typer.Option(hidden=True)] = None,
     dp_delta: Annotated[float | None, typer.Option(hidden=True)] = None,
     encrypt: Annotated[bool | None, typer.Option(hidden=True)] = None,
@@ -79,7 +82,7 @@ def adapt(
     out: Annotated[Path | None, typer.Option(help="The run folder. Default: under runs/.")] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Serve a site without labels, by disentangling features across domains.
+    """Train for a site without labels, by disentangling features across domains.
 
     Feature rows leave the clients, so --dp-epsilon and --encrypt are refused.
     Export the feature parts with: predict RUN --data PATH --features

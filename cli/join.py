@@ -1,7 +1,7 @@
 """`secure-dbfed join`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -9,6 +9,10 @@ from secure_dbfed.cli import options
 from secure_dbfed.cli.deploying import KitPath, narrating, require_flare
 from secure_dbfed.cli.options import described
 from secure_dbfed.cli.output import show, tell, warn
+from secure_dbfed.errors import InputError
+
+if TYPE_CHECKING:
+    from secure_dbfed.deploy.policy import Policy
 
 _NOT_SETTINGS = {"kit", "policy", "weights", "wait", "out", "as_json"}
 
@@ -56,15 +60,27 @@ def join(
     holdings = inspect(
         site.card.name, own | ({"pretrained": weights} if weights else {}), rules, out, site.path
     )
-    if not rules.needs_privacy:
-        warn([f"{policy} sets no ε, so this site accepts runs that can reveal its rows."])
-    if lifetime := rules.lifetime:
-        if not lifetime.path.exists():
-            warn([f"{lifetime.path} is new. If this site has spent budget before, restore it now."])
-        tell(f"{lifetime.share_used():.0%} of the lifetime ε of {lifetime.epsilon:g} is used.")
+    _tell_terms(policy, rules, resuming=RunFolder(holdings.out).membership.exists())
     with narrating("The same join command continues the run.") as narrate:
         folder = joining.join(site, holdings, wait, narrate)
     report = RunFolder(folder).read_report()
     show(report, as_json, show_report)
     warn(report["warnings"])
     tell(f"Saved in {folder}")
+
+
+def _tell_terms(path: Path, policy: "Policy", *, resuming: bool) -> None:
+    from secure_dbfed.deploy.policy import USUAL_LEDGER
+    from secure_dbfed.reporting.wording import lifetime_text
+
+    if not policy.needs_privacy:
+        warn([f"{path} sets no ε, so this site accepts runs that can reveal its rows."])
+    if not (lifetime := policy.lifetime):
+        if (ledger := path.parent / USUAL_LEDGER).exists():
+            warn([f"{path} sets no lifetime_epsilon, so {ledger} will not count this run."])
+    elif not lifetime.path.exists():
+        warn([f"{lifetime.path} is new. If this site has spent budget before, restore it now."])
+    elif (standing := lifetime.standing())["counted_epsilon"] > lifetime.epsilon and not resuming:
+        raise InputError(f"{lifetime_text(standing)} That leaves nothing for another run.")
+    else:
+        tell(lifetime_text(standing))

@@ -25,8 +25,13 @@ def serve(
     ] = None,
     dp_epsilon: training_options.Epsilon = None,
     dp_delta: training_options.Delta = None,
-    noise_test_counts: Annotated[
-        bool | None, described("Privacy", "Cover the test rows' metrics by ε. Default: on.")
+    exact_test_counts: Annotated[
+        bool | None,
+        described(
+            "Privacy",
+            "Under DP, test counts are noised unless you ask for this.",
+            "--exact-test-counts",
+        ),
     ] = None,
     encrypt: training_options.Encrypt = None,
     fair: training_options.Fair = None,
@@ -50,6 +55,8 @@ def serve(
 ) -> None:
     """Coordinate a federation across machines, to the end of one run."""
     given = options.stated({n: v for n, v in locals().items() if n not in _NOT_SETTINGS})
+    if given.pop("exact_test_counts", False):
+        given["noise_test_counts"] = False
     require_flare()
     from secure_dbfed.deploy import serving
     from secure_dbfed.deploy.kit import COORDINATOR, Kit

@@ -14,6 +14,10 @@ from secure_dbfed.cli.training_options import BY_SIZE
 from secure_dbfed.errors import InputError
 
 USUAL_WEIGHTS = "imagenet"
+_SITES_CONFIG = (
+    "This config is one site's. train simulates a federation on that site's rows alone, and no "
+    "policy or lifetime ledger counts what it spends."
+)
 
 
 class TrainCommand(TyperCommand):
@@ -168,6 +172,9 @@ def train(
             RunFolder(out).require_unused()
     elif out is not None and out.resolve() != resume.resolve():
         raise InputError("A resumed run stays in its folder. Leave out --out.")
+
+    if config and RunFolder(config.parent).membership.exists():
+        warn([_SITES_CONFIG])
 
     from secure_dbfed.runs import training
 

@@ -1,16 +1,25 @@
 """What a site brings to a federation. The coordinator has no say in any of it."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
-from secure_dbfed.data.reading import ReadOptions, read_table
+from secure_dbfed.data.examples import Notices
+from secure_dbfed.data.numbers import read_numbers
+from secure_dbfed.data.preparation import settle_schema
+from secure_dbfed.data.reading import read_table
+from secure_dbfed.data.roles import read_roles
 from secure_dbfed.data.schema import Schema
+from secure_dbfed.data.table import Table
 from secure_dbfed.deploy.policy import Policy
 from secure_dbfed.deploy.terms import read_agreed_schema
 from secure_dbfed.errors import InputError, listing
+from secure_dbfed.runs.choices import column_choices, read_options
 from secure_dbfed.runs.config import TrainConfig
 from secure_dbfed.runs.folder import RunFolder
 from secure_dbfed.storage import Document
+
+_log = logging.getLogger(__name__)
 
 
 class Holdings(Document):
@@ -67,9 +76,7 @@ def inspect(
         raise InputError("The policy requires encryption, so give the sites' key with --key.")
     if policy.ledger and not policy.ledger.parent.is_dir():
         raise InputError(f"The folder of the ledger {policy.ledger} does not exist. Create it.")
-    options = ReadOptions(
-        config.encoding, config.decimal, config.sheet, config.columns or schema.names
-    )
+    options = read_options(config, schema)
     tables = [read_table(path, options) for path in (*config.data, config.test) if path]
     used = [column.name for column in schema.columns if column.type != "ignore"]
     for table in tables:
@@ -78,6 +85,7 @@ def inspect(
                 f"{table.name} lacks {listing(lacking)}, which the schema has. "
                 f"It has {listing(table.header.values(), 20)}. Rename its columns."
             )
+    _check_cells(tables, schema, config)
     if out is not None and not RunFolder(out).membership.exists():
         RunFolder(out).require_unused()
     stated = config.settings()
@@ -94,3 +102,14 @@ def inspect(
     if config.key:
         holdings.key_fingerprint()
     return holdings
+
+
+def _check_cells(tables: list[Table], agreed: Schema, config: TrainConfig) -> None:
+    notices = Notices()
+    schema = settle_schema(tables[:1], agreed, column_choices(config), notices, *tables[1:])
+    for table in tables:
+        read_roles(table, schema)
+        for column in (column for column in schema.inputs if column.type == "number"):
+            read_numbers(table, column.name, schema.missing_keys(column))
+    for note in notices.private:
+        _log.warning("%s", note)

@@ -36,6 +36,7 @@ class _Attendance:
     tell: Callable[[Event], None]
     finished: Path | None = None
     fruitless: int = 0
+    connected: bool = False  # at any time
 
     def run(self) -> Path:
         while self._await_coordinator():
@@ -63,6 +64,11 @@ class _Attendance:
             if time.monotonic() > deadline:
                 if self.finished:
                     return False
+                if self.connected and not self.holdings.pinned_run.exists():
+                    raise SecureDbfedError(
+                        "The coordinator left without beginning a run with this site, and was not "
+                        f"back within {self.wait} s. Ask whether the site is invited."
+                    )
                 raise SecureDbfedError(
                     f"Could not reach {where} within {self.wait} s. Check that serve runs and that "
                     "its port is open. The same join command continues an unfinished run."
@@ -83,7 +89,7 @@ class _Attendance:
             while True:
                 for event in events.news():
                     if event.kind == "connected" and not ending:
-                        deadline, self.fruitless = None, 0
+                        deadline, self.fruitless, self.connected = None, 0, True
                         self.tell(Event(kind="note", text="Connected. Waiting for the run."))
                     elif event.kind == "finished":
                         self.finished = Path(event.text)

@@ -30,7 +30,7 @@ from secure_dbfed.deploy.messages import (
 )
 from secure_dbfed.deploy.policy import RefusedError
 from secure_dbfed.deploy.site_run import SiteRun
-from secure_dbfed.deploy.terms import SHARED, schema_differences
+from secure_dbfed.deploy.terms import SHARED, describe, schema_differences
 from secure_dbfed.errors import SecureDbfedError, listing
 from secure_dbfed.federation.step import Step
 from secure_dbfed.runs.config import TrainConfig
@@ -123,6 +123,7 @@ class Participant:
                 "one with `serve --resume`, or have the site join again."
             )
         config = holdings.config(offer.settings)
+        self._tell(Event(kind="note", text=describe(offer)))
         holdings.policy.check(config, len(offer.sites))
         if found := schema_differences(offer.agreed_schema, holdings.agreed_schema):
             self._tell(Event(kind="warning", text=f"The schemas differ in {listing(found)}."))

@@ -12,6 +12,7 @@ from secure_dbfed.storage import Document, read_document
 if TYPE_CHECKING:
     from secure_dbfed.privacy.lifetime import LifetimeLedger
 
+USUAL_LEDGER = "lifetime-ledger.json"
 Network = Literal["mlp", "linear", "cnn", "resnet18", "resnet34"]
 
 
@@ -46,7 +47,7 @@ class Policy(Document):
         policy = read_document(path, cls, "A policy is a TOML file, as in: max_epsilon = 8")
         if policy.lifetime_epsilon is None:
             return policy
-        ledger = policy.ledger.expanduser() if policy.ledger else Path("lifetime-ledger.json")
+        ledger = policy.ledger.expanduser() if policy.ledger else Path(USUAL_LEDGER)
         if ledger.suffix != ".json":
             raise InputError(f"The ledger in {path} must be a file that ends in .json.")
         return policy.model_copy(update={"ledger": (path.resolve().parent / ledger)})
@@ -100,5 +101,5 @@ class Policy(Document):
             )
         if not config.noise_test_counts and not self.allow_exact_test_counts:
             raise RefusedError(
-                "The site's policy requires noise on test counts. Leave out --no-noise-test-counts."
+                "The site's policy requires noise on test counts. Leave out --exact-test-counts."
             )

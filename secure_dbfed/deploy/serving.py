@@ -13,6 +13,7 @@ from secure_dbfed.deploy.events import Event, EventFile
 from secure_dbfed.deploy.flare import admin, workspace
 from secure_dbfed.deploy.kit import Kit
 from secure_dbfed.deploy.record import Record
+from secure_dbfed.deploy.terms import describe
 from secure_dbfed.errors import InputError, SecureDbfedError, listing
 
 _LOOK_SECONDS, _ASK_SECONDS = 0.1, 1.5
@@ -31,7 +32,7 @@ def serve(
         record.write(out)
         workspace.prepare_coordinator(kit, Brief(offer=record.offer, step_seconds=step_timeout))
         with admin.serving(kit) as server:
-            tell(Event(kind="note", text=f"Listening at {kit.address}, run {record.offer.run}."))
+            tell(Event(kind="note", text=f"{describe(record.offer)} Listening at {kit.address}."))
             return _Supervisor(server, workspace.events_of(kit), record, out, wait, tell).run()
 
 
@@ -67,6 +68,8 @@ class _Supervisor:
         """Every site's jobs, or None while one is away."""
         present, now = self.server.jobs_by_site(), time.monotonic()
         away = [site for site in self.record.offer.sites if site not in present]
+        if extra := sorted(present.keys() - set(self.record.offer.sites)):
+            self.tell(Event(kind="warning", text=f"Connected, but not invited: {listing(extra)}."))
         if away and away != list(self.away_since):
             self.tell(Event(kind="note", text=f"Waiting up to {self.wait} s for {listing(away)}."))
         self.away_since = {site: self.away_since.get(site, now) for site in away}

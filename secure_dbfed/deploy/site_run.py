@@ -160,11 +160,7 @@ class SiteRun:
             privacy["clients"] = [own if one["name"] == own["name"] else one for one in others]
             privacy["not_covered"].append(_CRAFTED_WEIGHTS)
             privacy["epsilon"] = max(one["epsilon"] or 0 for one in privacy["clients"])
-        lifetime = self._lifetime and {
-            "epsilon": self._lifetime.epsilon,
-            "delta": self._lifetime.delta,
-            "share_used": self._lifetime.share_used(),
-        }
+        lifetime = self._lifetime.standing() if self._lifetime else None
         own_part = {"run": self._run, "site": self._site.name, "lifetime": lifetime}
         return report | {"federation": own_part | {"own_test_rows": len(self._site.test)}}
 

@@ -6,7 +6,9 @@ from typing import Any
 
 from secure_dbfed.data.schema import Column, Schema
 from secure_dbfed.data.spelling import name_key, value_key
+from secure_dbfed.deploy.messages import Offer
 from secure_dbfed.errors import InputError, listing
+from secure_dbfed.reporting.wording import METHODS
 from secure_dbfed.runs.config import TrainConfig
 
 # No path is among them, nor anything that decides which of a site's columns are read.
@@ -26,6 +28,17 @@ _COLUMN_CHOICES = {"target", "sensitive", "positive_label", "drop", "bins"}
 def shared_settings(config: TrainConfig) -> dict[str, Any]:
     settings = {name: value for name, value in config.settings().items() if name in SHARED}
     return settings | {"pretrained": bool(config.pretrained)}
+
+
+def describe(offer: Offer) -> str:
+    config = TrainConfig(**offer.settings)
+    terms = [
+        METHODS[config.method],
+        f"ε = {config.dp_epsilon:g}" if config.dp_epsilon else "no differential privacy",
+        "encrypted" if config.encrypt else "not encrypted",
+        *[f"{config.fair} within {config.target_gap:g}"] * bool(config.fair),
+    ]
+    return f"Run {offer.run} of {', '.join(offer.sites)}: {', '.join(terms)}."
 
 
 def sites_own(config: TrainConfig) -> list[str]:

@@ -46,6 +46,7 @@ def assess(counts: np.ndarray, names: Vocabulary, deviation: float = 0.0) -> dic
     return {
         "accuracy": number(metrics.accuracy(margins)),
         "majority_class_accuracy": number(_class_shares(margins)[1].max()),
+        "one_class": None if (top := collapsed_to(margins)) is None else names.classes[top],
         "fairness": {name: number(value) for name, value in values.items()},
         "intervals": {name: list(ends) if ends else None for name, ends in intervals.items()},
         "true_labels": {name: number(value) for name, value in truth.items()},
@@ -162,7 +163,7 @@ def _swamped(margins: Margins, names: Vocabulary, deviation: float) -> list[str]
     return [
         f"The noise in the test counts is large beside the groups "
         f"{listing(names.groups[group] for group in small)}, so their rates and the gaps say "
-        "little. Read the intervals, or use `secure-dbfed evaluate` on rows that you hold."
+        "little. Read the intervals, or use the evaluate command on rows that you hold."
     ]
 
 

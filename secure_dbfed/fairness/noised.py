@@ -60,6 +60,16 @@ def rate_interval(
     return (rate - down).clip(0, 1), (rate + up).clip(0, 1)
 
 
+def noise_in_change(margins: Margins, deviation: float, metric: str) -> float:
+    """How far noise alone may put the accuracy or a gap apart in two tables of the same rows."""
+    groups, classes = margins.actual.shape
+    spread = deviation * np.sqrt(2 * classes * (classes - 1)) * -ndtri((1 - CONFIDENCE) / 2)
+    if metric == "accuracy":
+        return float(spread * np.sqrt(groups) / margins.rows.sum())
+    bases = margins.rows if metric == "demographic_parity_gap" else margins.actual
+    return float(spread * np.sqrt(2) / max(bases.min(), 1))
+
+
 def may_be_empty(margins: Margins, deviation: float) -> np.ndarray:
     """The cells [group, class] whose rows cannot be told from noise."""
     return np.asarray(margins.actual <= 2 * deviation * np.sqrt(margins.actual.shape[-1]))

@@ -11,7 +11,7 @@ from secure_dbfed.fairness.bootstrap import CONFIDENCE
 from secure_dbfed.fairness.confusion import Margins, ratio
 from secure_dbfed.fairness.criteria import CRITERIA, Target, metric_of
 from secure_dbfed.fairness.fitting import parts_and_bases
-from secure_dbfed.fairness.noised import margins_of, may_be_empty, rate_interval
+from secure_dbfed.fairness.noised import margins_of, may_be_empty, noise_in_change, rate_interval
 
 
 def gap_interval(
@@ -55,6 +55,11 @@ def judge(
     old, new = _summary(margins_of(before), names), _summary(margins, names)
     others = [metric_of(criterion) for criterion in CRITERIA if criterion != target.criterion]
     collapsed = collapsed_to(margins)
+
+    def worsened(name: str) -> bool:
+        was, now = old["fairness"][name], new["fairness"][name]
+        return None not in (was, now) and now - was > noise_in_change(margins, deviation, name)
+
     return {
         "criterion": target.criterion,
         "metric": metric,
@@ -68,7 +73,10 @@ def judge(
         "before": old,
         "after": new,
         "accuracy_paid": old["accuracy"] - new["accuracy"],
-        "worsened": [m for m in others if (new["fairness"][m] or 0) > (old["fairness"][m] or 0)],
+        "accuracy_paid_noise": noise_in_change(margins, deviation, "accuracy")
+        if deviation
+        else None,
+        "worsened": [name for name in others if worsened(name)],
     }
 
 

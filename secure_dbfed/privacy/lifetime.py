@@ -48,10 +48,12 @@ class LifetimeLedger:
     def __init__(self, path: Path, epsilon: float, delta: float) -> None:
         self.path, self.epsilon, self.delta = path, epsilon, delta
 
-    def share_used(self) -> float:
+    def standing(self) -> dict[str, float]:
+        """`federation.lifetime` in a report."""
         book = self._read()
-        allowance = _allowance(book.order, self.epsilon, self.delta)
-        return book.spent / allowance if allowance > 0 else math.inf
+        counted = book.spent + _conversion(book.order, self.delta) if book.entries else 0.0
+        budget = {"epsilon": self.epsilon, "delta": self.delta}
+        return budget | {"runs": len(book.entries), "counted_epsilon": max(counted, 0.0)}
 
     def holds(self, key: str) -> bool:
         return any(entry.key == key for entry in self._read().entries)
@@ -76,9 +78,9 @@ class LifetimeLedger:
         if not book.spent + cost <= _allowance(book.order, self.epsilon, self.delta):
             total = book.spent + cost + _conversion(book.order, self.delta)
             raise BudgetError(
-                f"With this run the site's {len(book.entries) + 1} run(s) would count as "
+                f"With this run, the site's runs ({len(book.entries) + 1} in all) would count as "
                 f"ε={total:.3g}, over its lifetime budget of ε={self.epsilon:g}. That count is "
-                "more cautious than a single run's. Lower dp_epsilon."
+                "more cautious than a single run's. Lower --dp-epsilon."
             )
         return cost
 

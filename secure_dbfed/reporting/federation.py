@@ -33,7 +33,7 @@ def show_outcome(console: Console, result: Report) -> None:
         console.print(table(["", "Model", "95% interval"], rows))
     else:
         console.print("The sums were encrypted, so the coordinator knows no metric.")
-    console.print("Each site has the model and the full report, with what ε does not cover.")
+    console.print("Each site has the model and the full report.")
 
 
 def _epsilon(epsilon: float | None) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from secure_dbfed.reporting import verdict, wording
+from secure_dbfed.reporting.audit import overview
 from secure_dbfed.reporting.terminal import plain
 from secure_dbfed.reporting.wording import Report
 
@@ -31,7 +32,7 @@ def _environment() -> Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.globals |= {"wording": wording, "verdict": verdict}
+    environment.globals |= {"wording": wording, "verdict": verdict, "overview": overview}
     environment.filters |= {
         "figure": wording.figure,
         "epsilon": wording.epsilon_text,

@@ -7,14 +7,15 @@ from secure_dbfed.privacy.ledger import Ledger
 
 _EXACT_TEST = "test rows: their metrics are exact, and predictions.csv holds their labels"
 _NOISED_TEST = (
-    "test rows in predictions.csv and in `evaluate`, which are exact. The counts behind the "
-    "training run's own metrics were noised and charged"
+    "test rows in predictions.csv and in the evaluate command, which are exact. The counts "
+    "behind the training run's own metrics were noised and charged"
 )
 ALWAYS_NOT_COVERED = (
     "row counts: each client's number of training and test rows, and how many were left out",
     _EXACT_TEST,
     "the split into test rows and clients: the promise starts from each client's training rows",
     "other runs on the same rows, including those that chose the settings: their ε adds up",
+    "what many rows share, such as a client's mix of groups, which its updates can show",
     "a person with several rows, who is protected only row by row",
     "how long a client takes to answer, and whether its data is refused as malformed",
 )

@@ -54,6 +54,8 @@ def show_report(console: Console, report: Report) -> None:
     if report["privacy"]:
         console.print("ε does not cover:")
         show_bullets(console, report["privacy"]["not_covered"])
+    if lifetime := report.get("federation", {}).get("lifetime"):
+        console.print(plain(wording.lifetime_text(lifetime)))
 
     if encryption := report["encryption"]:
         heading(console, "Encryption")

@@ -7,24 +7,6 @@ from secure_dbfed.reporting.wording import METRICS, Report, delta_text, epsilon_
 
 Tone = Literal["good", "caution", "bad", "neutral"]
 
-ATTACKS = {
-    "group-inference": "Inferring a client's groups",
-    "reconstruction": "Reconstructing records",
-    "membership": "Telling whether a record was used",
-    "canary": "Detecting planted canaries",
-}
-VIEWS = {
-    "coordinator": "The coordinator",
-    "participant": "Another client",
-    "colluding": "Colluding parties",
-}
-SCENARIOS = {"as-trained": "As trained", "single-batch": "A single batch"}
-FINDINGS: dict[str, tuple[str, Tone]] = {
-    "leak": ("Leak", "bad"),
-    "no-leak-found": ("No leak found", "good"),
-    "inconclusive": ("Inconclusive", "caution"),
-}
-
 
 class Verdict(NamedTuple):
     topic: str
@@ -103,9 +85,9 @@ def _audit(audit: Report | None) -> Verdict:
     if leaks:
         as_trained = sum(leak["scenario"] == "as-trained" for leak in leaks)
         detail = f"{as_trained} of them on the updates as they were sent in training."
-        return Verdict("Audit", "bad", f"{len(leaks)} of {len(findings)} attacks leak", detail)
+        return Verdict("Audit", "bad", f"Leaks found: {len(leaks)}", detail)
     detail = "A failed attack is no proof of safety: a stronger one may succeed."
     if unsure := sum(finding["verdict"] != "no-leak-found" for finding in findings):
-        headline = f"{unsure} of {len(findings)} attacks are inconclusive"
+        headline = f"{unsure} of {len(findings)} attacks are inconclusive or could not be tried"
         return Verdict("Audit", "caution", headline, detail)
     return Verdict("Audit", "good", "No leak found", detail)

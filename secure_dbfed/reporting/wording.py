@@ -118,7 +118,10 @@ def verdict(target: Report) -> str:
         outcome += f"{link} predicting one class, {target['one_class']!r}, for nearly everyone"
     doubt = ""
     if target["verdict"] == "inconclusive" and target["empty_cells"]:
-        doubt = f" Empty cells (group / class) rule out 'met': {listing(target['empty_cells'])}."
+        cells = (
+            "Cells too small for the noise" if target.get("accuracy_paid_noise") else "Empty cells"
+        )
+        doubt = f" {cells} (group / class) rule out 'met': {listing(target['empty_cells'])}."
     elif target["verdict"] == "inconclusive":
         doubt = " That reaches both sides of the target, so it takes more test rows to tell."
     return f"{outcome}: the target is a{'n' * (goal[0] == 'e')} {goal}. {found}.{doubt}"
@@ -127,10 +130,18 @@ def verdict(target: Report) -> str:
 def target_notes(target: Report) -> list[str]:
     """What the rule cost, and what it acts on."""
     before, after, paid = target["before"], target["after"], target["accuracy_paid"]
+    change = (
+        f"The rule {'cost' if paid >= 0 else 'gained'} {100 * abs(paid):.1f} points of accuracy"
+    )
+    if noise := target.get("accuracy_paid_noise"):
+        change += f", give or take {100 * noise:.1f} for noise"
+        if abs(paid) <= noise:
+            change = "The noise in the counts hides what the rule did to the accuracy"
     notes = [
-        f"The rule {'cost' if paid >= 0 else 'gained'} {100 * abs(paid):.1f} points of accuracy: "
-        f"{figure(before['accuracy'])} without it, {figure(after['accuracy'])} with it."
+        f"{change}: {figure(before['accuracy'])} without it, {figure(after['accuracy'])} with it."
     ]
+    if noise:
+        notes.append("Each figure has noise of its own, so a gap may seem to change, or not to.")
     notes += [
         f"The {METRICS[name].title.lower()} got worse: from {figure(before['fairness'][name])} "
         f"to {figure(after['fairness'][name])}."
@@ -167,12 +178,21 @@ def privacy_meaning(privacy: Report | None) -> str:
     )
 
 
+def lifetime_text(lifetime: Report) -> str:
+    runs = f"{lifetime['runs']} run{'s count' if lifetime['runs'] != 1 else ' counts'}"
+    return (
+        f"This site's {runs} as ε = {epsilon_text(lifetime['counted_epsilon'])} towards its "
+        f"lifetime budget of {lifetime['epsilon']:g}, by a more cautious accountant than one run's."
+    )
+
+
 def encryption_facts(encryption: Report) -> dict[str, str]:
     """Short facts by title. The threat model is a sentence, and is shown apart."""
 
     def traffic(direction: str) -> str:
         per_parameter = figure(encryption[f"{direction}_bytes_per_parameter"], 1)
-        return f"{size_text(encryption[f'{direction}_bytes'])}, {per_parameter} bytes per parameter"
+        in_all = size_text(encryption[f"{direction}_bytes"])
+        return f"{in_all} in all; {per_parameter} bytes per parameter of an update"
 
     return {
         "Scheme": f"{encryption['scheme']}, {encryption['security_bits']}-bit security",

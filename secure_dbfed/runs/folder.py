@@ -156,7 +156,9 @@ class RunFolder:
             cause = f"diverged in round {diverged_in}" if diverged_in else "has not finished"
             finished = RunFolder(self.source_only).report.exists()
             kept = f" Its source-only model is in {self.source_only}." if finished else ""
-            raise InputError(f"The adaptation in {self.path} {cause}. Run adapt again.{kept}")
+            raise InputError(
+                f"The adaptation in {self.path} {cause}. Run adapt again, with a new --out.{kept}"
+            )
         report = read_mapping(self.report, DAMAGED)
         require_known_version(report, 1, str(self.report))
         adapted = str(report.get("method")) in ADAPT_METHODS

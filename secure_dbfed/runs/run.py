@@ -111,7 +111,9 @@ class Run:
         """
         spec = self._stored[1]
         if self.report["method"] != "adapt" or not spec.adaptation:
-            raise InputError(f"{self.path} has no feature parts. Give a folder that adapt wrote.")
+            raise InputError(
+                f"{self.path} has no feature parts. Only the adapted model of adapt has them."
+            )
         names = spec.adaptation.domains
         if client is None:
             targets = [c["name"] for c in self.report["data"]["clients"] if c["role"] == "target"]

@@ -17,7 +17,8 @@ from secure_dbfed.storage import parse_document, to_json, write_atomically
 _HEAD_SHOWS_GROUPS = (
     "Without --dp-epsilon, DBFed and --fair give away the attribute that they protect: a site's "
     "update shows which groups it holds and in what mix, and a small batch shows each row's "
-    "group. Add --dp-epsilon, and see what leaks with: secure-dbfed attack RUN"
+    "group. --dp-epsilon protects the rows, though not the mix. See what leaks with: "
+    "secure-dbfed attack RUN"
 )
 
 

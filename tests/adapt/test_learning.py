@@ -35,6 +35,16 @@ def test_without_labels_a_changed_mix_of_classes_gets_a_warning(tmp_path):
     assert any("the sources' mix of classes" in warning for warning in run.report["warnings"])
 
 
+def test_labels_that_show_another_mix_of_classes_get_a_warning(tmp_path):
+    def warned(name, target):
+        warnings = adapted(tmp_path / name, clinic(300), target).report["warnings"]
+        return any("assumes one mix of classes" in warning for warning in warnings)
+
+    rows = elsewhere(400)
+    assert warned("rare", rows[(rows["outcome"] == "well") | (rows.index % 4 == 0)])
+    assert not warned("alike", rows)
+
+
 class Answering:
     """Two sites whose rows lie around centres of their own."""
 

@@ -77,4 +77,4 @@ def test_a_run_with_a_fairness_target_leaks_and_its_page_says_so(tmp_path, metho
     (groups,) = pick(audit, attack="group-inference", scenario="single-batch", view="coordinator")
     assert rows["verdict"] == groups["verdict"] == "leak"
     assert groups["score"] > 0.95 > groups["plain_head_score"]
-    assert "attacks leak" in (run.path / "report.html").read_text("utf-8")
+    assert "Leaks found" in (run.path / "report.html").read_text("utf-8")

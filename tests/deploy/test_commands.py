@@ -15,6 +15,8 @@ from secure_dbfed.cli import deploying
 from secure_dbfed.deploy import kit
 from secure_dbfed.deploy.record import Record, offer_of, record_for
 from secure_dbfed.errors import InputError
+from secure_dbfed.privacy.lifetime import LifetimeLedger
+from secure_dbfed.privacy.release import Release
 from tests.cli.calling import call, document, refusal
 from tests.deploy.parties import QUICK, SCHEMA, SITES, offer_in, set_policy, write_sites
 from tests.deploy.processes import Deployment
@@ -142,10 +144,24 @@ def test_a_policy_that_could_be_misread_is_refused(sites, joining, policy, cause
     assert cause in refusal(*joining)
 
 
+def test_join_says_what_the_lifetime_ledger_holds_or_will_miss(sites, joining):
+    run = [Release(what="dp-sgd", noise_multiplier=1, sample_rate=0.05, count=400)]
+    LifetimeLedger(sites / "lifetime-ledger.json", 20, 1e-5).charge("first", "run", run)
+    assert "will not count this run" in call(*joining).stderr
+    set_policy(sites, "north", lifetime_epsilon=20)
+    assert "1 run counts as ε = " in call(*joining).stderr
+    set_policy(sites, "north", lifetime_epsilon=3)
+    assert "leaves nothing for another run" in refusal(*joining)
+
+
 def test_join_checks_its_files_before_it_connects(sites, kits, joining):
     assert "inside the kit" in refusal(*joining, "--out", kits["north"] / "run")
     assert "not a key file" in refusal(*joining, "--key", sites / "north.csv")
     assert "not an empty folder" in refusal(*joining, "--out", sites)
+    patients().replace({"Female": "F"}).to_csv(sites / "north.csv", index=False)
+    assert "is none of 'Female', 'Male'" in refusal(*joining)
+    patients().assign(dose="2 mg").to_csv(sites / "north.csv", index=False)
+    assert "'2 mg'" in refusal(*joining)
     patients().drop(columns="dose").to_csv(sites / "north.csv", index=False)
     assert "lacks 'dose'" in refusal(*joining)
 

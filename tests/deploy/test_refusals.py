@@ -69,10 +69,10 @@ def test_the_lifetime_budget_holds_across_runs_and_a_reused_name(sites):
     offer = offer_in(sites, PRIVATE)
     attempt(sites).run(offer)
     report = json.loads((sites / "run-north/report.json").read_text())
-    assert 0.5 < report["federation"]["lifetime"]["share_used"] < 1
+    assert report["privacy"]["epsilon"] < report["federation"]["lifetime"]["counted_epsilon"] < 12
     for site in SITES:
         shutil.rmtree(sites / f"run-{site}")
-    assert "2 run(s) would count" in refused(sites, offer)
+    assert "runs (2 in all) would count" in refused(sites, offer)
 
 
 def test_another_schema_is_refused_and_only_the_site_sees_how(sites):
@@ -81,7 +81,9 @@ def test_another_schema_is_refused_and_only_the_site_sees_how(sites):
     line = attempt(sites, west={"schema": other})
     with pytest.raises(InputError, match="'west' refused: The site's schema differs"):
         line.run(offer_in(sites, QUICK))
-    assert "'column age'" in line.told["west"][0].text
+    offered, difference, *_ = line.told["west"]
+    assert "of north, south, west: DBFed, no differential privacy, not encrypted." in offered.text
+    assert "'column age'" in difference.text
     assert "'west' refused" in line.told["north"][-1].text
 
 
@@ -107,8 +109,8 @@ def test_another_version_is_named_on_both_sides(sites):
 def test_a_cell_that_the_site_cannot_read_stays_there(sites):
     rows = pd.read_csv(sites / "south.csv").astype(str)
     rows.loc[17, "outcome"] = "SECRET-17"
-    rows.to_csv(sites / "south.csv", index=False)
     line = attempt(sites)
+    rows.to_csv(sites / "south.csv", index=False)  # after join has checked the file
     with pytest.raises(SecureDbfedError, match="'south' stopped: It could not read its data"):
         line.run(offer_in(sites, QUICK))
     assert "SECRET-17" in line.failure_at("south")

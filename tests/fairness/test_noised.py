@@ -10,6 +10,7 @@ from secure_dbfed.fairness.assessment import Vocabulary, assess
 from secure_dbfed.fairness.criteria import Target
 from secure_dbfed.fairness.noised import margins_of
 from secure_dbfed.fairness.verdict import judge
+from secure_dbfed.reporting.wording import target_notes
 from secure_dbfed.storage import to_json
 
 NAMES = Vocabulary(["no", "yes"], ["women", "men"], 1)
@@ -71,3 +72,16 @@ def test_any_noised_table_gives_a_report_with_possible_rates_and_a_warning(cells
     assert all(rate is None or 0 <= rate <= 1 for rate in [report["accuracy"], *rates])
     assert "The noise in the test counts is large" in report["warnings"][-1]
     assert judge(Target("demographic-parity", 0.5), table, table, NAMES, 15)["verdict"] != "met"
+
+
+def test_noise_is_not_reported_as_the_rules_effect():
+    generator, exact = np.random.default_rng(0), (SHARES * 400).astype(int)
+    pairs = exact + np.rint(generator.normal(0, 12, (200, 2, 2, 2, 2))).astype(int)
+    sections = [judge(Target("demographic-parity", 0.05), *pair, NAMES, 12) for pair in pairs]
+    notes = [target_notes(section | {"known_group": False})[0] for section in sections]
+    assert np.mean([bool(section["worsened"]) for section in sections]) <= 0.05
+    assert np.mean(["hides what the rule did" in note for note in notes]) >= 0.95
+    real = judge(Target("demographic-parity", 0.05), exact * 99, exact[..., ::-1] * 99, NAMES, 12)
+    assert (
+        "cost 60.0 points of accuracy, give or take" in target_notes(real | {"known_group": 0})[0]
+    )

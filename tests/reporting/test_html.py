@@ -61,7 +61,7 @@ def test_a_character_that_reverses_text_is_spelt_out(run):
 @pytest.mark.parametrize(
     ("outcomes", "headline"),
     [
-        (["no-leak-found", "leak", "inconclusive"], "1 of 3 attacks leak"),
+        (["no-leak-found", "leak", "inconclusive"], "Leaks found: 1"),
         (["no-leak-found", "inconclusive"], "1 of 2 attacks are inconclusive"),
         (["no-leak-found"], "No leak found"),
         ([], "Not audited"),

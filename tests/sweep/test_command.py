@@ -9,6 +9,7 @@ import torch
 from PIL import Image
 
 import secure_dbfed
+from secure_dbfed.reporting.drawing import image
 from secure_dbfed.reporting.sweep import plots
 from secure_dbfed.runs.config import TrainConfig
 from secure_dbfed.runs.sources import Supplied, load_dataset
@@ -108,7 +109,7 @@ def test_names_stay_text_in_the_page_the_plots_and_the_tables(swept):
     assert page.is_inert
     assert (page.headings[0], page.tags.count("img")) == ("Verdict", 4)
     assert all(name in page.text for name in HOSTILE)
-    drawing = ElementTree.fromstring(plots.image(plots.figures(report)["accuracy-lost"], "svg"))
+    drawing = ElementTree.fromstring(image(plots.figures(report)["accuracy-lost"], "svg"))
     assert set(HOSTILE) <= set(drawing.itertext())
     names = {row["group"] for row in read_csv(folder / "groups.csv")}
     assert names == {HOSTILE[0], "'" + HOSTILE[1], HOSTILE[2]}

@@ -27,6 +27,7 @@ def test_privacy_counts_on_the_front_and_one_class_is_never_on_it():
         run("private", epsilon=1, test=(0.8, 0.1)),
         run("beaten", epsilon=8, test=(0.79, 0.1)),
         run("constant", epsilon=1, max_gap=0.01, test=(0.7, 0.0), one_class="no"),
+        run("collapsed", epsilon=0.5, test=(0.7, 0.0)) | {"one_class": "no"},
         run("unmeasured", method="fedavg", test=(0.95, None)),
     ]
     front = [row["runs"] for row in summarise(runs, [PARITY]) if row["pareto"]]

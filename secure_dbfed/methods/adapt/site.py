@@ -21,6 +21,8 @@ BETAS = (0.5, 0.999)  # more momentum makes the two players circle each other
 
 _OWN_LR = 3e-3  # of the networks that stay at the site
 _WARM_UP = 0.3  # of the rounds: an untrained critic gives poor advice
+_SELF_TRAINING_FROM = 0.25  # of the rounds: before the domains are aligned, guesses are poor
+_CONFIDENT = 0.95
 _MARGIN = 0.5  # outside the SVM's boundary, where -1 is infinitely far
 _LARGEST_LOSS = 1e3
 
@@ -35,6 +37,7 @@ class LossWeights:
     specificity: float
     one_class: float
     reconstruction: float
+    self_training: float
 
 
 @dataclass(frozen=True)
@@ -111,7 +114,7 @@ class SiteLearner:
             decay = _decay(site.trainer.schedule, round_)
             self._own_optimizer.param_groups[0]["lr"] = _OWN_LR * decay
             self._own_optimizer.step()
-        # A target has no gradient for the classifier.
+        # Until it trains on its own guesses, a target has no gradient for the classifier.
         slopes = {
             n: torch.zeros_like(p) if p.grad is None else p.grad for n, p in self._learnt.items()
         }
@@ -128,12 +131,17 @@ class SiteLearner:
         extracted = self._shared.extract(inputs)
         invariant = self._shared.invariant(extracted)
         terms: list[tuple[float, Tensor]] = []
+        done = (round_ - 1) / site.trainer.schedule.rounds
         if self._labelled:
             terms.append((1, functional.cross_entropy(self._shared.classifier(invariant), labels)))
+        elif self._own and self._own.weights.self_training and done > _SELF_TRAINING_FROM:
+            warmth = min(1, (done - _SELF_TRAINING_FROM) / _WARM_UP)
+            loss = self._self_training_loss(inputs, invariant)
+            terms.append((self._own.weights.self_training * warmth, loss))
         if self._own:
             critics, weights = self._own.critics, self._own.weights
             domain = torch.full_like(labels, site.index)
-            warmth = min(1, (round_ - 1) / (_WARM_UP * site.trainer.schedule.rounds))
+            warmth = min(1, done / _WARM_UP)
             # The specific part reads the extractor, but must not pull it towards one domain.
             given = extracted.detach()
             specific = self._own.local.specific(given)
@@ -150,6 +158,18 @@ class SiteLearner:
         if not losses.detach().abs().max() < _LARGEST_LOSS:
             raise Diverged
         return losses @ losses.new_tensor([weight for weight, _ in terms])
+
+    def _self_training_loss(self, inputs: Tensor, invariant: Tensor) -> Tensor:
+        """A confident guess must survive dropout, as in FixMatch (Sohn et al., 2020).
+
+        That teaches the classifier the inputs that matter only in the target domain.
+        """
+        with torch.no_grad():
+            confidence, guesses = self._shared.eval()(inputs).softmax(1).max(1)
+        self._shared.train()
+        logits = self._shared.classifier(invariant)
+        losses = functional.cross_entropy(logits, guesses, reduction="none")
+        return (losses * (confidence > _CONFIDENT)).mean()
 
 
 def _decay(schedule: Schedule, round_: int) -> float:

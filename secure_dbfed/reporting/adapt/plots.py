@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from secure_dbfed.reporting.sweep.plots import _COLOURS, _styled, image
+from secure_dbfed.reporting.drawing import COLOURS, image, styled
 from secure_dbfed.reporting.terminal import plain
 
 _TITLES = {
@@ -21,9 +21,9 @@ def feature_plot(domains: Mapping[str, Mapping[str, np.ndarray]]) -> bytes:
     """A PNG of each part's first two principal components. `domains` has the parts by name."""
     each = _MOST_POINTS // len(domains)
     looks = [
-        (_COLOURS[i % len(_COLOURS)], "o^sD"[i // len(_COLOURS) % 4]) for i in range(len(domains))
+        (COLOURS[i % len(COLOURS)], "o^sD"[i // len(COLOURS) % 4]) for i in range(len(domains))
     ]
-    with _styled():
+    with styled():
         figure = Figure(figsize=(10.5, 4))
         for axes, (part, title) in zip(figure.subplots(1, 3), _TITLES.items(), strict=True):
             rows = [parts[part][:each].astype(np.float64) for parts in domains.values()]

@@ -125,12 +125,13 @@ def feature_section(report: Report) -> Section | None:
     notes = [
         f"Fresh classifiers guessed the domain of {probes['specific']['rows']:,} held-out rows, "
         f"as many from each, so chance is {probes['specific']['chance']:.3f}. Lower is better for "
-        "the invariant part, and higher for the specific one.",
+        "the invariant part, and higher for the specific one. The specific and random parts come "
+        "from each client's own networks, which can mark a domain even where the data are alike.",
         f"The reconstructor explains {_share(rebuilt['variance_explained'])} of the extracted "
         f"features' variance within a domain. Its mean squared error is "
         f"{rebuilt['mean_squared_error']:.4f}.",
     ]
-    return Section("Disentanglement", ["Features", "Domain told"], rows, notes)
+    return Section("Disentanglement", ["Features", "Domain guessed right"], rows, notes)
 
 
 def privacy_sections(report: Report) -> list[Section]:
@@ -183,6 +184,10 @@ def privacy_sections(report: Report) -> list[Section]:
 def verdicts(report: Report) -> list[Verdict]:
     sent = "feature rows and updates" if report["method"] == "adapt" else "updates"
     detail = f"The coordinator reads each client's {sent}, which can reveal its records."
+    if shares := [one["identified"] or 0 for one in report.get("input_recovery", ())]:
+        detail += (
+            f" From one client's feature rows, a decoder singled out {max(shares):.0%} of them."
+        )
     return [_accuracy_verdict(report), Verdict("Privacy", "bad", NO_PROTECTION[:-1], detail)]
 
 

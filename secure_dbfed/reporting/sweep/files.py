@@ -3,6 +3,7 @@
 from base64 import b64encode
 
 from secure_dbfed.reporting import verdict
+from secure_dbfed.reporting.drawing import image
 from secure_dbfed.reporting.html import render
 from secure_dbfed.reporting.sweep import plots, words
 from secure_dbfed.reporting.sweep.summary import GAPS, Setting, own_warnings
@@ -21,8 +22,8 @@ def sweep_files(report: Report, config: str) -> dict[str, str | bytes]:
         files[name] = to_csv(list(rows[0]), (list(row.values()) for row in rows))
     drawings = {}
     for name, figure in plots.figures(report).items():
-        files[f"{PLOTS}/{name}.png"] = plots.image(figure, "png")
-        drawings[name] = b64encode(plots.image(figure, "svg")).decode()
+        files[f"{PLOTS}/{name}.png"] = image(figure, "png")
+        drawings[name] = b64encode(image(figure, "svg")).decode()
     verdicts = [*words.verdicts(report), verdict.of_encryption(_federated(report))]
     files[PAGE] = render(
         "sweep.html",

@@ -1,40 +1,22 @@
-"""A sweep's figures. They use neither pyplot nor the user's own matplotlib settings."""
+"""A sweep's figures."""
 
-import io
 import math
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from matplotlib import colormaps, style
+from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from secure_dbfed.fairness.criteria import metric_of
+from secure_dbfed.reporting.drawing import COLOURS, styled
 from secure_dbfed.reporting.sweep.summary import Setting
 from secure_dbfed.reporting.terminal import plain
 from secure_dbfed.reporting.wording import METHODS, METRICS, Report
 
 MOST_GROUPS, MOST_COLUMNS = 20, 3
 
-_STYLE = {
-    "text.parse_math": False,  # a name with $ in it is not a formula
-    "svg.fonttype": "none",  # the browser has fonts for more scripts than matplotlib
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.grid": True,
-    "axes.axisbelow": True,
-    "axes.titlesize": 10,
-    "axes.formatter.useoffset": False,
-    "grid.color": "#e6e9ed",
-    "legend.frameon": False,
-    "errorbar.capsize": 3,
-    "figure.constrained_layout.use": True,
-}
-# Okabe and Ito's colours, which the colour-blind can tell apart.
-_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 _NO_RULE = "#555555"
 _MARKERS = dict(zip(METHODS, "os^D", strict=True))
 _DASHES = dict(zip(METHODS, ("-", "--", "-.", ":"), strict=True))
@@ -44,23 +26,9 @@ _BUDGET = "Privacy budget of one training (more private to the left)"
 Rows = Mapping[Setting, Report]
 
 
-@contextmanager
-def _styled() -> Iterator[None]:
-    with style.context(["default", _STYLE]), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
-        yield
-
-
-def image(figure: Figure, kind: str) -> bytes:
-    content = io.BytesIO()
-    with _styled():
-        figure.savefig(content, format=kind, dpi=130)
-    return content.getvalue()
-
-
 def figures(report: Report) -> dict[str, Figure]:
     rows = _rows(report)
-    with _styled():
+    with styled():
         drawn = {
             "tradeoff": tradeoff(report),
             "accuracy": _against_epsilon(rows, ["accuracy"]),
@@ -76,7 +44,7 @@ def tradeoff(report: Report, references: Mapping[str, tuple[float, float]] | Non
     rows, metric = _rows(report), metric_of(report["criteria"][0])
     looks, budgets = _looks(rows), _budgets(rows)
     legend: dict[str, dict[str, Any]] = {model: look | {"ls": ""} for model, look in looks.items()}
-    with _styled():
+    with styled():
         figure, panels = _panels(len(budgets), sharex=True)
         for setting, row in rows.items():
             axes = panels[budgets.index(setting.budget)]
@@ -162,8 +130,8 @@ def _looks(rows: Rows) -> dict[str, dict[str, Any]]:
 
 
 def _palette(count: int) -> list[Any]:
-    if count <= len(_COLOURS):
-        return list(_COLOURS[:count])
+    if count <= len(COLOURS):
+        return list(COLOURS[:count])
     return [colormaps["tab10" if count <= 10 else "tab20"](index % 20) for index in range(count)]
 
 

@@ -72,7 +72,7 @@ def summarise(runs: Sequence[Report], criteria: Sequence[str]) -> list[Report]:
         | {
             "verdicts": [run["fair_target"]["verdict"] for run in own if setting.fair],
             "one_class": any(
-                run["fair_target"]["one_class"] is not None for run in own if setting.fair
+                (run["fair_target"] or run).get("one_class") is not None for run in own
             ),
             "groups": _groups(own, grouped.get(setting._replace(dp_epsilon=None), [])),
         }

@@ -21,7 +21,7 @@ def show_sweep(console: Console, report: Report) -> None:
             Setting.of_row(row).budget,
             Setting.of_row(row).model,
             *(words.mean_text(row[name]) for name in shown),
-            "★" if row["pareto"] else "",
+            "★" if row["pareto"] else "one class" if row["one_class"] else "",
         ]
         for row in report["settings"]
     ]

@@ -66,7 +66,12 @@ def choice_meaning(report: Report) -> str:
 
 def verdicts(report: Report) -> list[Verdict]:
     chosen = [_recommended(report, one) for one in report["recommendations"]]
-    return [*(chosen or [_nothing_recommended(report)]), privacy(report)]
+    if not chosen:
+        return [_nothing_recommended(report, "Choice"), privacy(report)]
+    served = {Setting.of_row(one).budget for one in report["recommendations"]}
+    budgets = dict.fromkeys(Setting.of_row(row).budget for row in report["settings"])
+    unserved = [_nothing_recommended(report, f"At {one}") for one in budgets if one not in served]
+    return [*chosen, *unserved, privacy(report)]
 
 
 def privacy(report: Report) -> Verdict:
@@ -106,10 +111,10 @@ def _recommended(report: Report, choice: Report) -> Verdict:
     return Verdict(topic, tone, chosen.model, f"{detail}Folder: runs/{run['name']}")
 
 
-def _nothing_recommended(report: Report) -> Verdict:
+def _nothing_recommended(report: Report, topic: str) -> Verdict:
     reason = (
         "On the validation rows, no shared model beats guessing and has a gap that can be measured."
         if report["data"]["validation_rows"]
         else "No rows were set aside for validation, and test rows must not choose a model."
     )
-    return Verdict("Choice", "caution", "No run is recommended", reason)
+    return Verdict(topic, "caution", "No run is recommended", reason)

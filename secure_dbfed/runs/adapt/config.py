@@ -40,6 +40,7 @@ class Adaptation(Document):
     specificity_weight: Weight = 0.02
     one_class_weight: Weight = 0.02
     reconstruction_weight: Weight = 0.1
+    self_training_weight: Weight = 1.0
 
 
 @dataclass(frozen=True)

@@ -141,7 +141,6 @@ class Results:
         return [f"{rows - scored:,} of {rows:,} target rows have {lacking}, and are not scored."]
 
     def _doubts(self, comparison: dict[str, Any], adapted: Outcome, plain: Outcome) -> list[str]:
-        """All but the first need no target label."""
         doubts = []
         if (ends := comparison["target"]["gain_interval"]) and ends[1] < 0:
             doubts.append(
@@ -163,6 +162,8 @@ class Results:
             for model, mix in (("adapted", after), ("source-only", before))
             if mix.max() >= COLLAPSED_SHARE
         ]
+        if ends:
+            doubts += self._mix_doubts()
         moved = int(np.abs(after - before).argmax())
         if not ends and abs(after[moved] - before[moved]) > _LARGEST_MIX_CHANGE:
             doubts.append(
@@ -173,6 +174,22 @@ class Results:
                 "--invariance-weight."
             )
         return doubts
+
+    def _mix_doubts(self) -> list[str]:
+        """For a target with labels, which show whether the method's one assumption holds."""
+        truth, classes = self._truth, self._spec.classes
+        sources, target = (
+            np.bincount(truth.labels[rows], minlength=len(classes)) / rows.sum()
+            for rows in (truth.is_source, truth.scored)
+        )
+        apart = int(np.abs(sources - target).argmax())
+        chance = 1 / np.sqrt(truth.scored.sum())  # two standard errors of a share, at most
+        if abs(sources[apart] - target[apart]) <= _LARGEST_MIX_CHANGE + chance:
+            return []
+        return [
+            f"{classes[apart]!r} is {sources[apart]:.0%} of the sources and {target[apart]:.0%} of "
+            "the target. Adaptation assumes one mix of classes, and pulls towards the sources'."
+        ]
 
     def _class_mix(self, outcome: Outcome) -> np.ndarray:
         on_target = outcome.predicted[~self._truth.is_source]

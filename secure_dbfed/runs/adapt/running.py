@@ -81,6 +81,7 @@ class _Adaptation:
             own.specificity_weight,
             own.one_class_weight,
             own.reconstruction_weight,
+            own.self_training_weight,
         )
         simulation = AdaptSimulation(self._learner, self._start, self._members, losses)
         kept = f"The source-only model is kept in {folder.source_only}, and predict takes it."
