@@ -56,7 +56,7 @@ def cases(suite, tasks):
 
 def measure(data, task, options, seed, validation):
     with tempfile.TemporaryDirectory() as folder:
-        command = ["-m", "secure_dbfed", "adapt", "--json", "--device", "cpu", "--out", folder]
+        command = ["adapt", "--json", "--device", "cpu", "--out", folder]
         command += [word for name in task.sources for word in ("--source", str(data / name))]
         command += ["--target-domain", str(data / task.target), "--target", task.label]
         before = os.times()

@@ -169,7 +169,7 @@ class SiteLearner:
         self._shared.train()
         logits = self._shared.classifier(invariant)
         losses = functional.cross_entropy(logits, guesses, reduction="none")
-        return (losses * (confidence > _CONFIDENT)).mean()
+        return torch.mean(losses * (confidence > _CONFIDENT))
 
 
 def _decay(schedule: Schedule, round_: int) -> float:
