@@ -2,7 +2,7 @@
 
 python benchmarks/adaptation.py DATA [defaults] [scaled] [ablation] [--validation]
 
-DATA holds digits_shift/ and amazon_reviews/, as docs/development.md describes. The first three
+DATA holds the sets that docs/development.md describes. The first three
 of every ten target rows, and the seeds from 100, are for choosing defaults: --validation scores
 those. Otherwise the other seven are scored, with the seeds from 0.
 """
@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from accuracy import HEART_COLUMNS
 from commands import run
 
 
@@ -24,6 +25,7 @@ class Task(NamedTuple):
     target: str
     label: str
     scaling: str  # the one that suits its kind of data
+    reading: tuple[str, ...] = ()
 
 
 def digits(source, target):
@@ -42,6 +44,14 @@ TASKS = {
     "books-kitchen": reviews("books", "kitchen"),
     "books+electronics-kitchen": reviews("books", "electronics", "kitchen"),
     "usps-mnist": digits("usps", "mnist"),
+    # 46% and 74% of these patients are ill, against the method's assumption of one mix.
+    "cleveland-va": Task(
+        ("heart_disease/processed.cleveland.data",),
+        "heart_disease/processed.va.data",
+        "num",
+        "bounds",
+        ("--columns", HEART_COLUMNS.replace(" ", ","), "--bins", "num=0"),
+    ),
 }
 LOSSES = ("invariance", "specificity", "one-class", "reconstruction", "self-training")
 SUITES = ("defaults", "scaled", "ablation")
@@ -51,14 +61,22 @@ def cases(suite, tasks):
     """Pairs of a task and its options."""
     if suite == "ablation":
         return [(tasks[0], [f"--{loss}-weight", "0"]) for loss in LOSSES]
-    return [(t, ["--scaling", TASKS[t].scaling] if suite == "scaled" else []) for t in tasks]
+    if suite == "scaled":
+        return [(t, ["--scaling", TASKS[t].scaling]) for t in tasks if TASKS[t].scaling != "bounds"]
+    return [(task, []) for task in tasks]
 
 
 def measure(data, task, options, seed, validation):
     with tempfile.TemporaryDirectory() as folder:
         command = ["adapt", "--json", "--device", "cpu", "--out", folder]
         command += [word for name in task.sources for word in ("--source", str(data / name))]
-        command += ["--target-domain", str(data / task.target), "--target", task.label]
+        command += [
+            "--target-domain",
+            str(data / task.target),
+            "--target",
+            task.label,
+            *task.reading,
+        ]
         before = os.times()
         seconds, megabytes, printed = run([*command, "--seed", str(seed), *options])
         cpu = sum(os.times()[2:4]) - sum(before[2:4])

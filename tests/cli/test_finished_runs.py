@@ -110,7 +110,8 @@ def test_several_runs_stand_side_by_side():
 def test_encryption_is_shown(tmp_path, runs):
     edit_report(tmp_path / "dbfed", encryption=ENCRYPTION)
     section = words(succeeds("report", *runs).stdout).partition("Encryption")[2]
-    for fact in ("BFV, 128-bit", "2.5 MB, 4.1 bytes", "900 bytes, 5.0", "1.5 s", "reads nothing."):
+    traffic = "2.5 MB in all; 4.1", "900 bytes in all; 5.0"
+    for fact in ("BFV, 128-bit", *traffic, "1.5 s", "reads nothing."):
         assert fact in section
 
 
