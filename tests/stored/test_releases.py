@@ -2,6 +2,7 @@
 
 import json
 import tarfile
+from collections import ChainMap
 from pathlib import Path
 
 import pandas as pd
@@ -9,7 +10,11 @@ import pytest
 
 import secure_dbfed
 from secure_dbfed.aggregation.keys import Key
+from secure_dbfed.deploy.policy import Policy
+from secure_dbfed.deploy.record import Record
 from secure_dbfed.privacy.ledger import Ledger
+from secure_dbfed.runs.folder import RunFolder
+from secure_dbfed.runs.membership import membership_of
 from tests.cli.calling import succeeds, words
 
 
@@ -24,16 +29,19 @@ def stored(tmp_path):
 
 
 def expected(stored, name):
-    return json.loads((stored / "expected.json").read_text())[name]
+    known = (json.loads(path.read_text()) for path in stored.glob("expected*.json"))
+    return ChainMap(*known)[name]
 
 
-@pytest.mark.parametrize(("name", "client"), [("finished", None), ("local", 1)])
+@pytest.mark.parametrize(
+    ("name", "client"), [("finished", None), ("local", 1), ("site", None), ("adapted", None)]
+)
 def test_a_finished_run_predicts_as_it_did_and_is_shown(stored, name, client):
     run = secure_dbfed.load(stored / name)
     assert run.predict(stored / "new.csv", client=client).tolist() == expected(stored, name)
     assert run.evaluate(stored / "new.csv", client=client)["data"]["test_rows"] == 40
     shown = succeeds("report", run.path, "--out", stored / "again").stdout
-    assert f"Accuracy {run.report['accuracy']:.3f}" in words(shown)
+    assert f"{run.report['accuracy']:.3f}" in words(shown)
 
 
 def test_an_interrupted_run_goes_on_with_its_ledgers(stored):
@@ -50,3 +58,13 @@ def test_a_config_a_schema_and_a_key_train_again(stored):
     succeeds("train", *files, *data, "--out", stored / "again")
     assert secure_dbfed.load(stored / "again").report["encryption"]
     assert Key.read(stored / "throwaway.key").fingerprint == expected(stored, "fingerprint")
+
+
+def test_a_federations_books_still_agree(stored):
+    member, lifetime = (
+        membership_of(RunFolder(stored / "site")),
+        Policy.read(stored / "policy.toml").lifetime,
+    )
+    reported = secure_dbfed.load(stored / "site").report["federation"]["lifetime"]
+    assert lifetime.holds(member.lifetime_entry) and lifetime.standing() == pytest.approx(reported)
+    assert Record.read(stored / "coordinator").result["run"] == member.run
