@@ -25,7 +25,7 @@ WORKLOADS = {
 }
 # Short epochs need more passes for a steady median.
 REPEATS = {"mlp": 29, "cnn": 9, "resnet18": 3, "resnet34": 3}
-CLIENTS, FEDERATION_ROUNDS, FEDERATION_REPEATS = 5, {"mlp": 30, "cnn": 6}, {"mlp": 5, "cnn": 3}
+CLIENTS, FEDERATION_ROUNDS, FEDERATION_REPEATS = 5, {"mlp": 30, "cnn": 6}, {"mlp": 9, "cnn": 3}
 CLOCKS = {"wall": time.perf_counter, "cpu": time.process_time}
 
 PLAIN, HOOKS, GHOST = "Plain PyTorch", "Opacus hooks", "Opacus ghost"

@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import suppress
 
 import psutil
 
@@ -59,11 +60,19 @@ class Party:
     def family(self):
         return psutil.Process(self.process.pid).children(recursive=True)
 
+    def freeze(self):
+        """As a machine that drops off the network would: its connections stay open, and silent."""
+        for process in self.family():
+            process.suspend()
+
     def kill(self):
         """As a crash would. FLARE's processes must follow by themselves."""
         if self.process.poll() is not None:
             return
         family = self.family()
+        for process in family:
+            with suppress(psutil.NoSuchProcess):
+                process.resume()
         self.process.kill()
         self.process.wait()
         until(lambda: not any(map(_is_alive, family)), "FLARE's processes to end")

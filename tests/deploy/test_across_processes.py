@@ -125,7 +125,7 @@ def test_a_run_outlives_a_killed_site_a_killed_coordinator_and_a_deadline(sites,
         until(lambda: len(charges(site)) > paid, "a round to begin")
         seen.append({one: charges(one) for one in SITES})
 
-    (sites / "config.toml").write_text("rounds = 12\nlocal_epochs = 20\ndp_epsilon = 8\n")
+    (sites / "config.toml").write_text("rounds = 14\nlocal_epochs = 20\ndp_epsilon = 8\n")
     seen, options = [], ["--config", "config.toml", "--encrypt"]
     coordinator = deployment.serve(*options)
     joined = {site: deployment.join(site) for site in SITES}
@@ -143,8 +143,9 @@ def test_a_run_outlives_a_killed_site_a_killed_coordinator_and_a_deadline(sites,
     coordinator.says("Round 8 of")
 
     in_a_round("west")
+    joined["west"].freeze()
+    assert "Error: 'west' did not connect within 30 s" in coordinator.ends_with(1).stderr
     joined["west"].kill()
-    assert "'west' did not connect within 30 s" in coordinator.ends_with(1).stderr
     coordinator = deployment.serve("--resume", "coordinator", "--json", out=None)
     joined["west"] = deployment.join("west")
     all_finish(coordinator, *joined.values())
@@ -155,7 +156,7 @@ def test_a_run_outlives_a_killed_site_a_killed_coordinator_and_a_deadline(sites,
         assert all(charges(site)[: len(then[site])] == then[site] for then in seen)
         trained = [charge.round for charge in charges(site) if charge.what == "dp-sgd"]
         assert len(trained) == len(set(trained))
-        assert set(trained) | set(forfeited) == set(range(1, 13))
+        assert set(trained) | set(forfeited) == set(range(1, 15))
         report = secure_dbfed.load(sites / f"run-{site}").report
         assert report["training"]["forfeited_rounds"] == forfeited
         assert report["privacy"]["epsilon"] <= 8
