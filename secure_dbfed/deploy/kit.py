@@ -6,8 +6,7 @@ A kit comes from the coordinator, so it holds no FLARE configuration, which coul
 import ipaddress
 import socket
 import ssl
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -15,11 +14,11 @@ from typing import Literal
 
 from cryptography import x509
 from cryptography.exceptions import InvalidSignature
-from filelock import FileLock, Timeout
 from pydantic import Field
 
 from secure_dbfed.deploy.messages import Name
 from secure_dbfed.errors import InputError
+from secure_dbfed.runs.folder import locked_folder
 from secure_dbfed.storage import Document, read_document
 
 COORDINATOR = "coordinator"
@@ -89,17 +88,8 @@ class Kit:
                     f"{path} lies inside the kit, where FLARE writes and deletes. Move it out."
                 )
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        lock = FileLock(self.path / ".lock", timeout=0)
-        try:
-            lock.acquire()
-        except Timeout:
-            raise InputError(f"Another process is using the kit {self.path}. End it.") from None
-        try:
-            yield
-        finally:
-            lock.release()
+    def locked(self) -> AbstractContextManager[None]:
+        return locked_folder(self.path, f"Another process is using the kit {self.path}. End it.")
 
     def why_unreachable(self) -> str | None:
         """None if this federation's coordinator answers. FLARE would retry in silence."""

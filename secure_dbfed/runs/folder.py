@@ -1,7 +1,7 @@
 """The run folder: where each file lies, and whether the folder can be used."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from datetime import datetime
 from itertools import count
 from pathlib import Path
@@ -173,19 +173,23 @@ class RunFolder:
     def read_feature_plot(self) -> bytes | None:
         return self.feature_plot.read_bytes() if self.feature_plot.exists() else None
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """The operating system frees the lock when its holder dies."""
-        make_folder(self.path)
-        lock = FileLock(self.path / ".lock", timeout=0)
-        try:
-            lock.acquire()
-        except Timeout:
-            raise InputError(f"Another process is training in {self.path}. Let it end.") from None
-        try:
-            yield
-        finally:
-            lock.release()
+    def locked(self) -> AbstractContextManager[None]:
+        return locked_folder(self.path, f"Another process is training in {self.path}. Let it end.")
+
+
+@contextmanager
+def locked_folder(path: Path, when_busy: str) -> Iterator[None]:
+    """The operating system frees the lock when its holder dies."""
+    make_folder(path)
+    lock = FileLock(path / ".lock", timeout=0)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise InputError(when_busy) from None
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def require_empty(path: Path) -> None:
