@@ -1,9 +1,7 @@
 """What earlier releases wrote still opens. The archives hold made-up rows, and never change."""
 
 import json
-import tarfile
 from collections import ChainMap
-from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -16,16 +14,6 @@ from secure_dbfed.privacy.ledger import Ledger
 from secure_dbfed.runs.folder import RunFolder
 from secure_dbfed.runs.membership import membership_of
 from tests.cli.calling import succeeds, words
-
-
-@pytest.fixture
-def stored(tmp_path):
-    for path in Path(__file__).parent.glob("*.tar.xz"):
-        with tarfile.open(path) as archive:
-            for member in filter(tarfile.TarInfo.isfile, archive):
-                (tmp_path / member.name).parent.mkdir(parents=True, exist_ok=True)
-                (tmp_path / member.name).write_bytes(archive.extractfile(member).read())
-    return tmp_path
 
 
 def expected(stored, name):
