@@ -12,7 +12,7 @@ from secure_dbfed.attacks import canary, membership
 from secure_dbfed.attacks.page import render_page
 from secure_dbfed.attacks.reconstruction.spaces import Images
 from secure_dbfed.attacks.reconstruction_trials import space_of
-from secure_dbfed.attacks.target import Target, open_target
+from secure_dbfed.attacks.target import AuditedRun, open_target
 from secure_dbfed.attacks.updates import Finding, UpdateAudit
 from secure_dbfed.attacks.verdicts import SIGNIFICANCE, untested
 from secure_dbfed.errors import InputError
@@ -21,10 +21,10 @@ from secure_dbfed.privacy.clipping import OpacusClipper
 from secure_dbfed.progress import showing_progress, track
 from secure_dbfed.reporting.audit import LIMITS, SCENARIOS, VIEWS, read_verdicts
 from secure_dbfed.reporting.html import run_page
-from secure_dbfed.runs.folder import RunFolder, make_folder
-from secure_dbfed.runs.run import Run
-from secure_dbfed.runs.sources import Supplied
 from secure_dbfed.storage import to_json, write_atomically
+from secure_dbfed.store.folder import RunFolder, make_folder
+from secure_dbfed.workflows.run import Run
+from secure_dbfed.workflows.sources import Supplied
 
 _IMAGES_IN_A_BATCH, _ROWS_IN_A_BATCH = 1, 8
 _FILES = ("audit.json", "audit.html")
@@ -103,7 +103,7 @@ def check_request(out: Path | None, batch_size: int | None) -> None:
             )
 
 
-def _batch_size(target: Target, asked: int | None) -> int:
+def _batch_size(target: AuditedRun, asked: int | None) -> int:
     rows = len(target.rows)
     if asked is None:
         images = isinstance(space_of(target), Images)
@@ -117,12 +117,12 @@ def _batch_size(target: Target, asked: int | None) -> int:
     return asked
 
 
-def _fewest(target: Target) -> int:
+def _fewest(target: AuditedRun) -> int:
     network = target.simulation.learner.trainer.network
     return 1 + any(isinstance(layer, _BatchNorm) for layer in network.modules())
 
 
-def _membership(target: Target, level: float, generator: np.random.Generator) -> Finding:
+def _membership(target: AuditedRun, level: float, generator: np.random.Generator) -> Finding:
     try:
         result = membership.membership_finding(target, level, generator)
     except InputError as error:
@@ -130,7 +130,7 @@ def _membership(target: Target, level: float, generator: np.random.Generator) ->
     return _whole_run("membership", "participant", membership.MEASURE) | result
 
 
-def _canary(target: Target, level: float, generator: np.random.Generator) -> Finding:
+def _canary(target: AuditedRun, level: float, generator: np.random.Generator) -> Finding:
     clipper = target.simulation.learner.trainer.clipper
     result = canary.canary_finding(
         target.plans[target.client] if target.plans else None,

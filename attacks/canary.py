@@ -18,13 +18,13 @@ from torch import Tensor, nn
 from secure_dbfed.attacks.replay import ThrowawayLedger
 from secure_dbfed.data.encoding import TableInputs
 from secure_dbfed.data.examples import Examples
-from secure_dbfed.federation.trainer import Schedule, Trainer
 from secure_dbfed.models.objective import Objective
 from secure_dbfed.privacy.engine import choose_clipper
 from secure_dbfed.privacy.guard import PrivacyGuard
 from secure_dbfed.privacy.plan import PrivacyPlan
 from secure_dbfed.privacy.release import DP_SGD
 from secure_dbfed.progress import track
+from secure_dbfed.protocol.trainer import Schedule, Trainer
 
 MEASURE = "lower bound on ε"
 _CANARIES = 1000

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from secure_dbfed.attacks.group_inference import Sketcher, infer_counts, single_labels
-from secure_dbfed.attacks.pooling import at_most, pooled
 from secure_dbfed.attacks.replay import Replay
-from secure_dbfed.attacks.target import Target
+from secure_dbfed.attacks.target import AuditedRun
 from secure_dbfed.attacks.verdicts import Evidence, pairing_test
 from secure_dbfed.data.examples import Examples
+from secure_dbfed.data.pooling import at_most, pooled
 from secure_dbfed.models.devices import is_convolutional
 
 MEASURE = "overlap of group counts"
@@ -29,7 +29,7 @@ class GroupTrials:
     """The same rows for every arm, so that defended, control and plain head compare fairly."""
 
     def __init__(
-        self, target: Target, batch_size: int | None, generator: np.random.Generator
+        self, target: AuditedRun, batch_size: int | None, generator: np.random.Generator
     ) -> None:
         """Without a `batch_size`, each trial is a whole client."""
         self._target, self._generator, self._whole = target, generator, batch_size is None

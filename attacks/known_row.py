@@ -9,11 +9,11 @@ import numpy as np
 from scipy import stats
 
 from secure_dbfed.attacks.membership import FALSE_POSITIVE_RATE
-from secure_dbfed.attacks.pooling import at_most
 from secure_dbfed.attacks.replay import Replay
-from secure_dbfed.attacks.target import Target
+from secure_dbfed.attacks.target import AuditedRun
 from secure_dbfed.attacks.verdicts import Evidence, pairing_test
 from secure_dbfed.data.examples import Examples
+from secure_dbfed.data.pooling import at_most
 
 _MOST_TRIALS, _FEWEST_TRIALS = 128, 16
 _MOST_VALUES = 2**27  # of the suspects' gradients, which are all held at once
@@ -24,7 +24,7 @@ class KnownRowTrials:
     """Each trial's suspect is in its own batch, so the other trials' updates are its decoys."""
 
     def __init__(
-        self, target: Target, replay: Replay, batch_size: int, generator: np.random.Generator
+        self, target: AuditedRun, replay: Replay, batch_size: int, generator: np.random.Generator
     ) -> None:
         self._target, self._size, self._generator = target, batch_size, generator
         network = replay.trainer.network

@@ -1,5 +1,6 @@
 """Membership inference on the final model: a row with a low loss was probably trained on."""
 
+from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
@@ -7,17 +8,17 @@ import numpy as np
 import torch
 from scipy import stats
 
-from secure_dbfed.aggregation.plain import PlainAdder
-from secure_dbfed.attacks.pooling import at_most, pooled
-from secure_dbfed.attacks.target import Target
+from secure_dbfed.attacks.target import AuditedRun
 from secure_dbfed.attacks.verdicts import Evidence, judge, untested
 from secure_dbfed.data.examples import Examples
-from secure_dbfed.federation.coordinator import Coordinator, InProcess
-from secure_dbfed.federation.site import Consensus
-from secure_dbfed.federation.trainer import Trainer
+from secure_dbfed.data.pooling import at_most, pooled
 from secure_dbfed.methods.local import own_weights
 from secure_dbfed.models.weights import Weights
-from secure_dbfed.progress import track
+from secure_dbfed.protocol.driver import drive
+from secure_dbfed.protocol.method import State
+from secure_dbfed.protocol.session import Session
+from secure_dbfed.protocol.site import Site
+from secure_dbfed.protocol.trainer import Trainer
 
 MEASURE = "AUC"
 FALSE_POSITIVE_RATE = 0.01
@@ -68,7 +69,7 @@ def score_membership(
 
 
 def membership_finding(
-    target: Target, level: float, generator: np.random.Generator
+    target: AuditedRun, level: float, generator: np.random.Generator
 ) -> dict[str, Any]:
     """It is a leak if the rows as a whole stand out, or those of any one group."""
     simulation, names = target.simulation, target.spec.groups
@@ -102,20 +103,17 @@ def membership_finding(
     return judge(overall, undefended, level) | {"groups": groups}
 
 
-def _train_undefended(target: Target) -> Weights:
+def _train_undefended(target: AuditedRun) -> Weights:
     """The whole run again from the same start, without clipping or noise."""
-    simulation, method = target.simulation, target.simulation.method
-    defended = simulation.learner.trainer
+    session, defended = target.simulation.session, target.simulation.learner.trainer
     trainer = Trainer(defended.network, defended.objective, defended.schedule)
-    start = {name: values.copy() for name, values in simulation.consensus.weights.items()}
-    consensus = Consensus(target.spec, start)
     sites = [
-        replace(site, trainer=trainer, consensus=consensus, memory={})
-        for site in simulation.sites
-        if not method.model_per_client or site.index == target.client
+        Site(site.name, replace(site.mechanism, trainer=trainer))
+        for site in session.sites
+        if not target.spec.clients or site.name == target.name
     ]
-    coordinator = Coordinator(InProcess(sites), PlainAdder())
-    for round_ in track(range(trainer.schedule.rounds + 1), "Training the control"):
-        for exchange in method.each_round if round_ else method.opening:
-            coordinator.exchange(exchange.name, round_)
-    return own_weights(sites[0])
+    site_rows = {site.name: len(site.mechanism.rows) for site in sites}
+    state = State(target.spec, deepcopy(session.state.weights), site_rows)
+    control = Session(session.method, state, sites, only_rounds=range(1, session.rounds + 1))
+    drive(control, control.adder, title="Training the control")
+    return own_weights(state.weights, sites[0].memory)

@@ -19,10 +19,10 @@ from secure_dbfed.attacks.verdicts import SIGNIFICANCE, judge, untested
 from secure_dbfed.data.examples import Examples
 from secure_dbfed.data.tensors import tensor_examples, tensor_inputs
 from secure_dbfed.errors import InputError
-from secure_dbfed.federation.trainer import Schedule, Trainer
 from secure_dbfed.models.inference import outputs_of
 from secure_dbfed.models.objective import Objective
 from secure_dbfed.models.weights import Weights, get_weights
+from secure_dbfed.protocol.trainer import Schedule, Trainer
 
 _MISMATCH = (
     "The attack works on this model's own update for these rows, but not on the one given. If a "

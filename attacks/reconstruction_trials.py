@@ -7,21 +7,21 @@ import torch
 
 from secure_dbfed.attacks.exhibits import Exhibit, exhibit_of
 from secure_dbfed.attacks.lineup import LINEUP, Trial, lineup_test
-from secure_dbfed.attacks.pooling import at_most, pooled
 from secure_dbfed.attacks.reconstruction.attack import Reconstruction, reconstruct
 from secure_dbfed.attacks.reconstruction.observation import Observation
 from secure_dbfed.attacks.reconstruction.spaces import Images, Rows, Space, Vectors
 from secure_dbfed.attacks.replay import Replay, mean_update
-from secure_dbfed.attacks.target import Target
+from secure_dbfed.attacks.target import AuditedRun
 from secure_dbfed.attacks.verdicts import Evidence
 from secure_dbfed.data.examples import Inputs
+from secure_dbfed.data.pooling import at_most, pooled
 from secure_dbfed.progress import track
 
 _MOST_TRIALS = 4
 _FEWEST_CELLS = 24
 
 
-def space_of(target: Target) -> Space:
+def space_of(target: AuditedRun) -> Space:
     spec, schema = target.spec, target.simulation.dataset.schema
     if spec.frozen_backbone:
         return Vectors(spec.trained_shape)
@@ -41,7 +41,11 @@ class ReconstructionTrials:
     """The same rows for every arm. Test rows fill the line-up where the client's do not."""
 
     def __init__(
-        self, target: Target, batch_size: int | None, level: float, generator: np.random.Generator
+        self,
+        target: AuditedRun,
+        batch_size: int | None,
+        level: float,
+        generator: np.random.Generator,
     ) -> None:
         """Without a `batch_size`, each trial is the whole client."""
         self._target, self._batch_size, self._level = target, batch_size, level

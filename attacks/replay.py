@@ -1,29 +1,32 @@
 """A client's round again, through the real site code, at a site that nothing can reach."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from secure_dbfed.aggregation.base import Payload
-from secure_dbfed.aggregation.plain import PlainAdder, PlainSealer
+from secure_dbfed.aggregation.plain import PlainAdder
 from secure_dbfed.data.examples import Examples
-from secure_dbfed.federation.coordinator import Coordinator, Federation, InProcess
-from secure_dbfed.federation.site import Consensus, Site
-from secure_dbfed.federation.step import Step
-from secure_dbfed.federation.trainer import Trainer
-from secure_dbfed.methods.fedavg import update_name
-from secure_dbfed.methods.method import Method
+from secure_dbfed.errors import InputError
 from secure_dbfed.models.classifier import ModelSpec
 from secure_dbfed.models.weights import Weights
 from secure_dbfed.privacy.guard import PrivacyGuard
 from secure_dbfed.privacy.ledger import Ledger
 from secure_dbfed.privacy.plan import PrivacyPlan
 from secure_dbfed.privacy.release import DP_SGD
+from secure_dbfed.protocol.driver import drive
+from secure_dbfed.protocol.mechanism import Mechanism
+from secure_dbfed.protocol.messages import Turn
+from secure_dbfed.protocol.method import Method, State
+from secure_dbfed.protocol.session import Session
+from secure_dbfed.protocol.site import Site, update_name
+from secure_dbfed.protocol.trainer import Trainer
 
 
 class ThrowawayLedger(Ledger):
-    """A plan with no book. It is sound only because no replayed message leaves the process."""
+    """A ledger that records nothing. That is sound only because no replay leaves the process."""
 
     def __init__(self, plan: PrivacyPlan) -> None:
         self.client, self.plan = "the replayed client", plan
@@ -37,17 +40,15 @@ class ThrowawayLedger(Ledger):
         return noised().ravel()
 
 
-@dataclass(frozen=True)
-class _Wiretap:
-    """A federation that keeps a copy of the update that crosses it."""
+@dataclass
+class _Wiretap(Session):
+    """A transport that keeps a copy of every reply that crosses it."""
 
-    federation: Federation
-    updates: list[Payload] = field(default_factory=list)
+    replies: list[Payload] = field(default_factory=list)
 
-    def ask(self, step: Step, payload: Payload) -> Iterator[Payload]:
-        for reply in self.federation.ask(step, payload):
-            if (step.exchange, step.phase) == ("update", "send"):
-                self.updates.append(reply)
+    def ask(self, turn: Turn, payload: Payload) -> Iterator[Payload]:
+        for reply in super().ask(turn, payload):
+            self.replies.append(reply)
             yield reply
 
 
@@ -65,24 +66,15 @@ class Replay:
 
     def update(self, client: int, rows: Examples) -> Weights:
         """The change that `client` sends when it holds `rows`, without its share of the sum."""
-        site = Site(
-            name="replay",
-            index=client,
-            examples=rows,
-            test=rows,
-            trainer=self.trainer,
-            consensus=Consensus(self.spec, {n: w.copy() for n, w in self.start.items()}),
-            sealer=PlainSealer(),
-            exchanges=self.method.exchanges,
-            guard=self._guard(client, len(rows)),
-        )
-        tap = _Wiretap(InProcess([site]))
-        coordinator = Coordinator(tap, PlainAdder())
-        for round_, exchanges in (0, self.method.opening), (self.round, self.method.each_round):
-            for exchange in exchanges:
-                coordinator.exchange(exchange.name, round_)
-        (message,) = tap.updates
-        return {name: message[update_name(name)] for name in self.start}
+        declared, guard = self.method.side_releases, self._guard(client, len(rows))
+        site = Site("replay", Mechanism(client, rows, rows, self.trainer, declared, guard))
+        state = State(self.spec, deepcopy(self.start), {site.name: len(rows)})
+        tap = _Wiretap(self.method, state, [site], only_rounds=[self.round])
+        drive(tap, tap.adder)
+        for reply in tap.replies:
+            if all(update_name(name) in reply for name in self.start):
+                return {name: reply[update_name(name)] for name in self.start}
+        raise InputError("The method sends no update of the weights that a replay could read.")
 
     def idle_update(self, rows: Examples) -> Weights:
         """What weight decay alone does in as many steps. Anyone can work it out."""

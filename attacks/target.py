@@ -4,25 +4,25 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from secure_dbfed.attacks.replay import Replay
+from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.data.examples import Examples
 from secure_dbfed.errors import InputError, suggestion
 from secure_dbfed.models.classifier import ModelSpec
 from secure_dbfed.models.devices import choose_device
 from secure_dbfed.models.weights import Weights
 from secure_dbfed.privacy.plan import PrivacyPlan
-from secure_dbfed.runs.arrays import read_arrays, under
-from secure_dbfed.runs.checkpoint import read_round_starts
-from secure_dbfed.runs.config import TrainConfig
-from secure_dbfed.runs.folder import DAMAGED, RunFolder
-from secure_dbfed.runs.setup import first_spec, open_ledgers
-from secure_dbfed.runs.simulation import Simulation
-from secure_dbfed.runs.sources import Supplied
-from secure_dbfed.runs.training import reload_dataset
+from secure_dbfed.store.arrays import read_arrays, under
+from secure_dbfed.store.checkpoint import read_round_starts
+from secure_dbfed.store.folder import DAMAGED, RunFolder
+from secure_dbfed.workflows.setup import first_spec, open_ledgers
+from secure_dbfed.workflows.sites import LocalSites
+from secure_dbfed.workflows.sources import Supplied
+from secure_dbfed.workflows.training import reload_dataset
 
 
 @dataclass(frozen=True)
-class Target:
-    simulation: Simulation  # as the run began, and in clear
+class AuditedRun:
+    simulation: LocalSites  # as the run began, and in clear
     encrypted: bool
     plans: list[PrivacyPlan]
     epsilon: float | None  # what the report claims for the audited client
@@ -32,7 +32,7 @@ class Target:
 
     @property
     def name(self) -> str:
-        return self.simulation.sites[self.client].name
+        return self.simulation.session.sites[self.client].name
 
     @property
     def spec(self) -> ModelSpec:
@@ -40,7 +40,7 @@ class Target:
 
     @property
     def sites(self) -> list[Examples]:
-        return [site.examples for site in self.simulation.sites]
+        return [site.mechanism.rows for site in self.simulation.session.sites]
 
     @property
     def rows(self) -> Examples:
@@ -53,11 +53,11 @@ class Target:
         return sorted(others, key=lambda index: len(self.sites[index]))[:-1]
 
     def replay(self, round_: int) -> Replay:
-        method, trainer = self.simulation.method, self.simulation.learner.trainer
+        method, trainer = self.simulation.session.method, self.simulation.learner.trainer
         return Replay(method, self.spec, trainer, self.plans, self.starts[round_], round_)
 
 
-def open_target(path: Path, supplied: Supplied, client: str | None, device: str) -> Target:
+def open_target(path: Path, supplied: Supplied, client: str | None, device: str) -> AuditedRun:
     folder = RunFolder(path)
     report, manifest = folder.read_report(), folder.read_manifest()
     choose_device(device)
@@ -82,13 +82,13 @@ def open_target(path: Path, supplied: Supplied, client: str | None, device: str)
     # Whoever holds the key reads the plain values to within rounding, so the replay needs none.
     in_clear = {"encrypt": False, "key": None, "fewest_sites": None, "device": device}
     spec = first_spec(folder, manifest)
-    simulation = Simulation(config.model_copy(update=in_clear), dataset, spec, supplied.model)
+    simulation = LocalSites(config.model_copy(update=in_clear), dataset, spec, supplied.model)
     final = read_arrays(folder.model, ModelSpec)[0]
     final = under(f"client-{index}", final) if spec.clients else final
     starts = {} if spec.clients else read_round_starts(folder)
     for weights in (final, *starts.values()):
-        for name, values in simulation.consensus.weights.items():
+        for name, values in simulation.session.state.weights.items():
             if name not in weights or weights[name].shape != values.shape:
                 remedy = DAMAGED if supplied.model is None else "Pass the model that it used."
                 raise InputError(f"The weights in {path} do not fit the network. {remedy}")
-    return Target(simulation, config.encrypt, plans, epsilon, starts, final, index)
+    return AuditedRun(simulation, config.encrypt, plans, epsilon, starts, final, index)

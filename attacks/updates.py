@@ -13,7 +13,7 @@ from secure_dbfed.attacks.reconstruction import scoring
 from secure_dbfed.attacks.reconstruction.observation import CannotAttackError
 from secure_dbfed.attacks.reconstruction_trials import ReconstructionTrials, space_of
 from secure_dbfed.attacks.replay import Replay
-from secure_dbfed.attacks.target import Target
+from secure_dbfed.attacks.target import AuditedRun
 from secure_dbfed.attacks.verdicts import judge, untested
 from secure_dbfed.errors import InputError
 from secure_dbfed.reporting.audit import VIEWS
@@ -39,7 +39,7 @@ class Display:
 
 @dataclass
 class UpdateAudit:
-    target: Target
+    target: AuditedRun
     batch_size: int
     level: float
     generator: np.random.Generator

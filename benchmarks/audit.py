@@ -21,13 +21,13 @@ import torch
 import secure_dbfed
 from secure_dbfed.attacks.canary import canary_finding
 from secure_dbfed.attacks.group_trials import GroupTrials
-from secure_dbfed.attacks.pooling import at_most
 from secure_dbfed.attacks.reconstruction_trials import ReconstructionTrials
 from secure_dbfed.attacks.replay import Replay
 from secure_dbfed.attacks.target import open_target
+from secure_dbfed.data.pooling import at_most
 from secure_dbfed.privacy import bookkeeping
 from secure_dbfed.privacy.guard import PrivacyGuard
-from secure_dbfed.runs.sources import Supplied
+from secure_dbfed.workflows.sources import Supplied
 
 LEVEL = 0.01 / 32  # of one finding in an audit of two rounds
 GENERATOR = np.random.default_rng(0)

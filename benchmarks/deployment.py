@@ -114,22 +114,16 @@ def simulate(folder, settings):
     import torch
 
     import secure_dbfed
-    from secure_dbfed.runs.simulation import Simulation
-
-    ends, perform = [], Simulation.perform
-
-    def timed(simulation, exchanges, round_):
-        perform(simulation, exchanges, round_)
-        ends.append(time.perf_counter())
 
     torch.set_num_threads(1)
     files = {"data": [folder / f"{site}.csv" for site in SITES], "schema": folder / "schema.toml"}
-    Simulation.perform = timed
-    try:
-        secure_dbfed.train(settings | files | {"device": "cpu"}, out=folder / "simulated")
-    finally:
-        Simulation.perform = perform
-    return (ends[-2] - ends[1]) / (len(ends) - 3)  # without the opening, round 1 and the closing
+    ends = []
+    secure_dbfed.train(
+        settings | files | {"device": "cpu"},
+        out=folder / "simulated",
+        on_round=lambda _: ends.append(time.perf_counter()),
+    )
+    return (ends[-1] - ends[0]) / (len(ends) - 1)
 
 
 def overhead():

@@ -18,10 +18,10 @@ from secure_dbfed.attacks.reconstruction import scoring
 from secure_dbfed.attacks.reconstruction.attack import reconstruct
 from secure_dbfed.attacks.reconstruction.observation import Observation
 from secure_dbfed.attacks.reconstruction.spaces import Images, Rows, Space
+from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.data.examples import Examples, TensorInputs
 from secure_dbfed.data.images.decoding import decode
 from secure_dbfed.data.images.named import AGE_BINS, AGE_CUTS
-from secure_dbfed.federation.trainer import Schedule, Trainer
 from secure_dbfed.models.networks import build_network
 from secure_dbfed.models.objective import Objective
 from secure_dbfed.models.weights import Weights, get_weights
@@ -29,8 +29,8 @@ from secure_dbfed.privacy.engine import choose_clipper
 from secure_dbfed.privacy.guard import PrivacyGuard
 from secure_dbfed.privacy.ledger import Ledger
 from secure_dbfed.privacy.plan import make_plans
-from secure_dbfed.runs.config import TrainConfig
-from secure_dbfed.runs.sources import Supplied, load_dataset
+from secure_dbfed.protocol.trainer import Schedule, Trainer
+from secure_dbfed.workflows.sources import Supplied, load_dataset
 
 STRANGERS = 499
 

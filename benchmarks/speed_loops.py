@@ -16,6 +16,8 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
 
 import secure_dbfed
+from secure_dbfed.config.defaults import resolve
+from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.data.examples import Examples, TensorInputs
 from secure_dbfed.models.classifier import ModelSpec
 from secure_dbfed.models.devices import mixed_precision
@@ -23,10 +25,8 @@ from secure_dbfed.models.networks import IMAGE_NETWORKS, build_network
 from secure_dbfed.models.weights import get_weights
 from secure_dbfed.privacy.guard import PrivacyGuard
 from secure_dbfed.privacy.ledger import Ledger
-from secure_dbfed.runs.assembly import plans_of
-from secure_dbfed.runs.config import TrainConfig
-from secure_dbfed.runs.defaults import resolve
-from secure_dbfed.runs.learner import learner_of
+from secure_dbfed.workflows.assembly import plans_of
+from secure_dbfed.workflows.learner import learner_of
 
 CLASSES = 4
 LR = 1e-4

@@ -23,12 +23,12 @@ from fairlearn.postprocessing import ThresholdOptimizer
 from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.linear_model import LogisticRegression
 
+from secure_dbfed import sweep
+from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.reporting.drawing import image
 from secure_dbfed.reporting.sweep import plots, words
 from secure_dbfed.reporting.sweep.summary import Setting
-from secure_dbfed.runs.config import TrainConfig
-from secure_dbfed.runs.sources import Supplied, load_dataset
-from secure_dbfed.runs.sweep.running import sweep
+from secure_dbfed.workflows.sources import Supplied, load_dataset
 
 SHORT_SWEEP = {"method": "dbfed", "dp_epsilon": [8, "none"], "fair": "demographic-parity"}
 GRIDS = {
@@ -112,9 +112,9 @@ def main():
         for name in arguments.sets:
             settings = data_settings(name, arguments.data, out)
             began = time.perf_counter(), time.process_time()
-            folder = sweep(settings | GRIDS[name] | {"seeds": arguments.seeds}, out=out / name)
+            done = sweep(settings | GRIDS[name] | {"seeds": arguments.seeds}, out=out / name)
             wall, processor = time.perf_counter() - began[0], time.process_time() - began[1]
-            report, references = folder.read_report(), fairlearn_references(settings)
+            report, references = done.report, fairlearn_references(settings)
             print_table(name, report, references)
             print(f"\nThe sweep took {wall:.0f} s, and {processor:.0f} s of CPU time.", flush=True)
             if name == "adult" and arguments.plot:

@@ -8,7 +8,7 @@ import typer
 from secure_dbfed.cli import options
 from secure_dbfed.cli.options import described
 from secure_dbfed.cli.output import show, tell, warn
-from secure_dbfed.cli.train import USUAL_WEIGHTS
+from secure_dbfed.config.groups import ColumnSettings, ReadingSettings, names_in
 from secure_dbfed.data.scalings import Scaling
 
 
@@ -16,6 +16,7 @@ def _loss(text: str) -> Any:
     return described("Losses; 0 turns one off", text, metavar="WEIGHT")
 
 
+@options.with_settings(["image_column", "device", *names_in(ColumnSettings, ReadingSettings)])
 def adapt(
     source: Annotated[
         list[Path] | None, described("Data", "A labelled table. Repeat for one per client.")
@@ -34,12 +35,6 @@ def adapt(
             metavar="KIND",
         ),
     ] = None,
-    image_column: Annotated[str | None, described("Data", "The column of image paths.")] = None,
-    target: options.Target = None,
-    sensitive: options.Sensitive = None,
-    drop: options.Drop = None,
-    bins: options.Bins = None,
-    positive_label: options.PositiveLabel = None,
     model: Annotated[
         str | None, described("Extractor", "mlp; for images also cnn, resnet18 or resnet34.")
     ] = None,
@@ -72,31 +67,24 @@ def adapt(
     dp_epsilon: Annotated[float | None, typer.Option(hidden=True)] = None,
     dp_delta: Annotated[float | None, typer.Option(hidden=True)] = None,
     encrypt: Annotated[bool | None, typer.Option(hidden=True)] = None,
-    columns: options.Columns = None,
-    missing: options.Missing = None,
-    encoding: options.Encoding = None,
-    decimal: options.Decimal = None,
-    sheet: options.Sheet = None,
-    device: options.Device = None,
-    config: Annotated[Path | None, typer.Option(help="A TOML file; options override it.")] = None,
+    config: options.Config = None,
     out: Annotated[Path | None, typer.Option(help="The run folder. Default: under runs/.")] = None,
     as_json: options.Json = False,
+    **shared: Any,
 ) -> None:
     """Train for a site without labels, by disentangling features across domains.
 
     Feature rows leave the clients, so --dp-epsilon and --encrypt are refused.
     Export the feature parts with: predict RUN --data PATH --features
     """
-    given = {name: v for name, v in locals().items() if name not in {"config", "out", "as_json"}}
+    given = {n: v for n, v in locals().items() if n not in {"config", "out", "as_json", "shared"}}
     from secure_dbfed.reporting.adapt.terminal import show_adaptation
-    from secure_dbfed.runs.adapt.config import adapt_config, adapt_settings
+    from secure_dbfed.workflows.adapt.config import adapt_config, adapt_settings
 
-    settings = adapt_settings(config) | options.stated(given)
-    if pretrained == USUAL_WEIGHTS:
-        settings["pretrained"] = True
+    settings = adapt_settings(config) | options.stated(given | shared)
     adapt_config(settings)  # refuse a bad option before torch takes seconds to load
 
-    from secure_dbfed.runs.adapt import running
+    from secure_dbfed.workflows.adapt import running
 
     run = running.adapt(settings, out=out, progress=True)
     show(run.report, as_json, show_adaptation)

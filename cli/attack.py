@@ -34,7 +34,7 @@ def attack(
     """Audit what a run's updates and model leak, and what its defences stop."""
     from secure_dbfed.attacks.audit import audit, check_request
     from secure_dbfed.reporting.audit import show_audit
-    from secure_dbfed.runs.training import train
+    from secure_dbfed.workflows.training import train
 
     check_request(out, batch_size)
     if run is None:

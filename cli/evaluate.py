@@ -1,7 +1,7 @@
 """`secure-dbfed evaluate`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -9,29 +9,25 @@ from secure_dbfed.cli import options
 from secure_dbfed.cli.output import require_new, show, warn, write_new
 
 
+@options.with_settings(options.READING)
 def evaluate(
     run: options.RunPath,
     data: Annotated[Path, typer.Option(help="Rows with the target and the sensitive columns.")],
     out: Annotated[Path | None, typer.Option(help="A folder to write report.json to.")] = None,
     client: options.Client = None,
-    missing: options.Missing = None,
-    encoding: options.Encoding = None,
-    decimal: options.Decimal = None,
-    sheet: options.Sheet = None,
     device: options.Device = None,
     as_json: options.Json = False,
+    **given: Any,
 ) -> None:
     """Measure a run's accuracy and fairness on other labelled data."""
     if out:
         require_new(out / "report.json")
     from secure_dbfed.reporting.adapt.terminal import show_any_report
-    from secure_dbfed.runs.run import load
     from secure_dbfed.storage import to_json
+    from secure_dbfed.workflows.loading import load
 
     loaded = load(run, device=device or "auto")
-    report = loaded.evaluate(
-        data, client=client, encoding=encoding, decimal=decimal, sheet=sheet, missing=missing or ()
-    )
+    report = loaded.evaluate(data, client=client, **options.stated(given))
     if out:
         write_new(out / "report.json", to_json(report))
     show(report, as_json, show_any_report)

@@ -1,68 +1,57 @@
 """`secure-dbfed join`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from secure_dbfed.cli import options
 from secure_dbfed.cli.deploying import KitPath, narrating, require_flare
-from secure_dbfed.cli.options import described
 from secure_dbfed.cli.output import show, tell, warn
+from secure_dbfed.config.groups import MachineSettings, ReadingSettings, names_in
 from secure_dbfed.errors import InputError
 
 if TYPE_CHECKING:
     from secure_dbfed.deploy.policy import Policy
 
-_NOT_SETTINGS = {"kit", "policy", "weights", "wait", "out", "as_json"}
 
-
+@options.with_settings(["test", "image_column", *names_in(ReadingSettings, MachineSettings)])
 def join(
     kit: KitPath,
     data: Annotated[Path, typer.Option(help="This site's table.")],
     schema: Annotated[Path, typer.Option(help="The schema that all parties agreed on.")],
     policy: Annotated[Path, typer.Option(help="A TOML file of what this site accepts.")],
     key: Annotated[Path | None, typer.Option(help="The sites' key, from keygen.")] = None,
-    test: Annotated[Path | None, typer.Option(help="Test rows. Default: hold out 20%.")] = None,
-    image_column: Annotated[
-        str | None, described("Reading", "The column of image paths. Default: by file endings.")
-    ] = None,
-    columns: options.Columns = None,
-    missing: options.Missing = None,
-    encoding: options.Encoding = None,
-    decimal: options.Decimal = None,
-    sheet: options.Sheet = None,
     weights: Annotated[
         Path | None, typer.Option(help="A local copy of the ImageNet weights, if a run uses them.")
     ] = None,
-    micro_batch_size: Annotated[
-        int | None, typer.Option(help="Rows clipped at once under DP; lower it to save memory.")
-    ] = None,
-    device: options.Device = None,
     wait: Annotated[
         int, typer.Option(min=1, metavar="SECONDS", help="How long the coordinator may be away.")
     ] = 600,
     out: Annotated[Path | None, typer.Option(help="The run folder. Default: under runs/.")] = None,
     as_json: options.Json = False,
+    **settings: Any,
 ) -> None:
     """Take part in a federation as a site, on your own terms, to the end of one run."""
-    own = options.stated({n: v for n, v in locals().items() if n not in _NOT_SETTINGS})
+    own = options.stated(settings | {"data": data, "schema": schema, "key": key})
     require_flare()
     from secure_dbfed.deploy import joining
-    from secure_dbfed.deploy.holdings import inspect
     from secure_dbfed.deploy.kit import Kit
     from secure_dbfed.deploy.policy import Policy
+    from secure_dbfed.deploy.site_settings import inspect
     from secure_dbfed.reporting.terminal import show_report
-    from secure_dbfed.runs.folder import RunFolder
+    from secure_dbfed.store.folder import RunFolder
 
     site, rules = Kit.read(kit, "site"), Policy.read(policy)
-    site.require_outside(data, test, schema, policy, key, rules.ledger, out or Path("runs"))
-    holdings = inspect(
+    site.require_outside(
+        data, own.get("test"), schema, policy, key, rules.ledger, out or Path("runs")
+    )
+    site_settings = inspect(
         site.card.name, own | ({"pretrained": weights} if weights else {}), rules, out, site.path
     )
-    _tell_terms(policy, rules, resuming=RunFolder(holdings.out).membership.exists())
+    _tell_terms(policy, rules, resuming=RunFolder(site_settings.out).membership.exists())
     with narrating("The same join command continues the run.") as narrate:
-        folder = joining.join(site, holdings, wait, narrate)
+        folder = joining.join(site, site_settings, wait, narrate)
     report = RunFolder(folder).read_report()
     show(report, as_json, show_report)
     warn(report["warnings"])
@@ -80,7 +69,7 @@ def _tell_terms(path: Path, policy: "Policy", *, resuming: bool) -> None:
             warn([f"{path} sets no lifetime_epsilon, so {ledger} will not count this run."])
     elif not lifetime.path.exists():
         warn([f"{lifetime.path} is new. If this site has spent budget before, restore it now."])
-    elif (standing := lifetime.standing())["counted_epsilon"] > lifetime.epsilon and not resuming:
-        raise InputError(f"{lifetime_text(standing)} That leaves nothing for another run.")
+    elif (balance := lifetime.balance())["counted_epsilon"] > lifetime.epsilon and not resuming:
+        raise InputError(f"{lifetime_text(balance)} That leaves nothing for another run.")
     else:
-        tell(lifetime_text(standing))
+        tell(lifetime_text(balance))

@@ -20,6 +20,7 @@ from secure_dbfed.cli import (
     sweep,
     train,
 )
+from secure_dbfed.cli.options import PretrainedCommand
 from secure_dbfed.cli.output import handling_failures
 
 app = typer.Typer(
@@ -45,9 +46,7 @@ _COMMANDS: list[Callable[..., None]] = [
     join.join,
 ]
 for command in _COMMANDS:
-    app.command(
-        cls=train.TrainCommand if command in (train.train, sweep.sweep, adapt.adapt) else None
-    )(handling_failures(command))
+    app.command(cls=PretrainedCommand)(handling_failures(command))
 
 
 def _show_version(wanted: bool) -> None:

@@ -1,56 +1,80 @@
 """Options that several commands share. None means that an option was not given."""
 
+from collections.abc import Callable, Iterable
+from inspect import Parameter, signature
+from itertools import pairwise
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from types import UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 import typer
+from typer.core import TyperCommand
 
+from secure_dbfed.config.groups import GROUPS
 from secure_dbfed.errors import InputError
 
+Command = Callable[..., None]
 
-def described(panel: str, text: str, *names: str, metavar: str | None = None) -> Any:
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON document and nothing else.")]
+RunPath = Annotated[Path, typer.Argument(metavar="RUN", help="A folder that train or adapt wrote.")]
+Client = Annotated[str | None, typer.Option(help="Whose model to use, in a local run.")]
+Config = Annotated[Path | None, typer.Option(help="A TOML file; options override it.")]
+Device = Annotated[
+    Literal["auto", "cpu", "cuda"] | None, typer.Option(help="Default: a GPU if there is one.")
+]
+
+READING = ("missing", "encoding", "decimal", "sheet")
+
+_USUAL_WEIGHTS = "imagenet"
+# Settings that are typed in another form than a config holds them. `stated` converts them.
+_TYPED_AS: dict[str, Any] = {"bins": list[str], "columns": str, "model": str, "pretrained": str}
+
+
+class PretrainedCommand(TyperCommand):
+    """Lets --pretrained stand alone or take a value, which typer cannot declare."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        completed = [
+            f"{word}={_USUAL_WEIGHTS}" if word == "--pretrained" and after.startswith("-") else word
+            for word, after in pairwise([*args, "-"])
+        ]
+        return super().parse_args(ctx, completed)
+
+
+def described(panel: str, text: str | None, *names: str, metavar: str | None = None) -> Any:
     return typer.Option(
         *names, help=text, rich_help_panel=panel, show_default=False, metavar=metavar
     )
 
 
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON document and nothing else.")]
-RunPath = Annotated[Path, typer.Argument(metavar="RUN", help="A folder that train or adapt wrote.")]
-Client = Annotated[str | None, typer.Option(help="Whose model to use, in a local run.")]
-Device = Annotated[
-    Literal["auto", "cpu", "cuda"] | None, typer.Option(help="Default: a GPU if there is one.")
-]
+def with_settings(names: Iterable[str]) -> Callable[[Command], Command]:
+    """Give a command these settings as options. It receives them in its `**settings`."""
+    wanted = set(names)
 
-Target = Annotated[str | None, described("Columns", "The column to predict.", metavar="COLUMN")]
-Sensitive = Annotated[
-    list[str] | None,
-    described(
-        "Columns", "The groups to compare; repeat to cross. Never an input.", metavar="COLUMN"
-    ),
-]
-Drop = Annotated[list[str] | None, described("Columns", "Leave out; repeats.", metavar="COLUMN")]
-Bins = Annotated[
-    list[str] | None,
-    described(
-        "Columns",
-        "Cut a numeric target or group: age=30,50 gives <=30, >30 to 50 and >50.",
-        metavar="COLUMN=CUTS",
-    ),
-]
-PositiveLabel = Annotated[
-    str | None, described("Columns", "The favourable class. Default: the last in sorted order.")
-]
-Columns = Annotated[
-    str | None, described("Reading", "Names for a file without a header.", metavar="A,B,C")
-]
-Missing = Annotated[
-    list[str] | None, described("Reading", "Text that means unknown, beside ? and NA; repeats.")
-]
-Encoding = Annotated[str | None, described("Reading", "Of a text file. Default: UTF-8.")]
-Decimal = Annotated[
-    Literal[".", ","] | None, described("Reading", "The decimal mark, where a file is ambiguous.")
-]
-Sheet = Annotated[str | None, described("Reading", "Which sheet of a workbook.")]
+    def extend(command: Command) -> Command:
+        own = signature(command)
+        parameters = [p for p in own.parameters.values() if p.kind is not Parameter.VAR_KEYWORD]
+        for group in GROUPS:
+            for name, field in group.model_fields.items():
+                if (name := field.alias or name) in wanted and name not in own.parameters:
+                    kind = _TYPED_AS.get(name) or _as_typed(field.annotation)
+                    option = described(group.heading, field.description, metavar=field.title)
+                    annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
+                    parameters.append(
+                        Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+                    )
+        command.__signature__ = own.replace(parameters=parameters)  # type: ignore[attr-defined]
+        return command
+
+    return extend
+
+
+def _as_typed(annotation: Any) -> Any:
+    """Without None and validators, and with a tuple as an option that repeats."""
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin in (Union, UnionType, Annotated):
+        return _as_typed(arguments[0])
+    return list[_as_typed(arguments[0])] if origin is tuple else annotation  # type: ignore[misc]
 
 
 def stated(options: dict[str, Any]) -> dict[str, Any]:
@@ -60,6 +84,8 @@ def stated(options: dict[str, Any]) -> dict[str, Any]:
         settings["columns"] = [name.strip() for name in settings["columns"].split(",")]
     if "bins" in settings:
         settings["bins"] = dict(map(_cuts, settings["bins"]))
+    if settings.get("pretrained") == _USUAL_WEIGHTS:
+        settings["pretrained"] = True
     return settings
 
 

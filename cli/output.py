@@ -46,8 +46,8 @@ def show(result: Any, as_json: bool, render: Callable[[Any, Any], None]) -> None
 
 
 def write_new(path: Path, content: str) -> None:
-    from secure_dbfed.runs.folder import make_folder
     from secure_dbfed.storage import write_atomically
+    from secure_dbfed.store.folder import make_folder
 
     require_new(path)
     make_folder(path.parent)

@@ -11,6 +11,7 @@ from secure_dbfed.cli import options
 from secure_dbfed.cli.output import require_new, tell, write_new
 
 
+@options.with_settings(options.READING)
 def predict(
     run: options.RunPath,
     data: Annotated[Path, typer.Option(help="Rows to label. They need no target or group.")],
@@ -22,22 +23,18 @@ def predict(
             "--features", help="Add the three feature parts of an adapt run, as --client has them."
         ),
     ] = False,
-    missing: options.Missing = None,
-    encoding: options.Encoding = None,
-    decimal: options.Decimal = None,
-    sheet: options.Sheet = None,
     device: options.Device = None,
     as_json: options.Json = False,
+    **given: Any,
 ) -> None:
     """Write one prediction for each row, in order."""
     if out:
         require_new(out)
-    from secure_dbfed.runs.run import load
     from secure_dbfed.storage import to_csv, to_json
+    from secure_dbfed.workflows.loading import load
 
     loaded = load(run, device=device or "auto")
-    reading: dict[str, Any] = {"encoding": encoding, "decimal": decimal, "sheet": sheet}
-    reading["missing"] = missing or ()
+    reading = options.stated(given)
     parts = loaded.features(data, client=client, **reading) if features else {}
     labels = loaded.predict(data, client=None if features else client, **reading)
     exported = {name: _listed(rows) for name, rows in parts.items()}

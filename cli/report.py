@@ -21,9 +21,9 @@ def report(
     from secure_dbfed.reporting.adapt.terminal import show_any_report
     from secure_dbfed.reporting.audit import read_verdicts, show_verdicts
     from secure_dbfed.reporting.terminal import show_comparison
-    from secure_dbfed.runs.folder import DAMAGED, RunFolder
-    from secure_dbfed.runs.sweep.folder import SweepFolder
     from secure_dbfed.storage import to_json
+    from secure_dbfed.store.folder import DAMAGED, RunFolder
+    from secure_dbfed.store.sweep import SweepFolder
 
     if len(runs) == 1 and SweepFolder(runs[0]).manifest.exists():
         _report_sweep(runs[0], out, as_json)
@@ -66,7 +66,7 @@ def _page(path: Path, report: dict[str, Any], verdicts: list[dict[str, Any]]) ->
     from secure_dbfed.reporting.adapt.page import adapt_page
     from secure_dbfed.reporting.adapt.words import is_adaptation
     from secure_dbfed.reporting.html import run_page
-    from secure_dbfed.runs.folder import RunFolder
+    from secure_dbfed.store.folder import RunFolder
 
     folder = RunFolder(path)
     config = folder.config.read_text("utf-8")
@@ -77,8 +77,8 @@ def _page(path: Path, report: dict[str, Any], verdicts: list[dict[str, Any]]) ->
 
 def _report_sweep(path: Path, out: Path | None, as_json: bool) -> None:
     from secure_dbfed.reporting.sweep.terminal import show_sweep
-    from secure_dbfed.runs.sweep.folder import SweepFolder
     from secure_dbfed.storage import to_json
+    from secure_dbfed.store.sweep import SweepFolder
 
     result = SweepFolder(path).read_report()
     if out:

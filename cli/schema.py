@@ -2,43 +2,35 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from secure_dbfed.cli import options
 from secure_dbfed.cli.output import require_new, tell, warn, write_new
+from secure_dbfed.config.groups import ColumnSettings, ReadingSettings, names_in
 
 
+@options.with_settings(names_in(ColumnSettings, ReadingSettings))
 def schema(
     data: Annotated[list[Path], typer.Argument(metavar="PATH...", help="One table, or several.")],
     out: Annotated[
         Path | None, typer.Option(help="A new .toml file, or a folder for one. Default: print it.")
     ] = None,
-    target: options.Target = None,
-    sensitive: options.Sensitive = None,
-    drop: options.Drop = None,
-    bins: options.Bins = None,
-    positive_label: options.PositiveLabel = None,
-    columns: options.Columns = None,
-    missing: options.Missing = None,
-    encoding: options.Encoding = None,
-    decimal: options.Decimal = None,
-    sheet: options.Sheet = None,
     as_json: options.Json = False,
+    **given: Any,
 ) -> None:
     """Draft a schema to review, and to share among sites."""
-    given = {name: value for name, value in locals().items() if name not in {"out", "as_json"}}
     if out:
         out = out / "schema.toml" if out.is_dir() or not out.suffix else out
         require_new(out)
+    from secure_dbfed.config.reading import column_choices, read_options
+    from secure_dbfed.config.settings import TrainConfig
     from secure_dbfed.data import roles
     from secure_dbfed.data.examples import Notices
     from secure_dbfed.data.preparation import settle_schema
     from secure_dbfed.data.reading import read_table
     from secure_dbfed.reporting.terminal import plain
-    from secure_dbfed.runs.choices import column_choices, read_options
-    from secure_dbfed.runs.config import TrainConfig
     from secure_dbfed.storage import to_json
 
     config, notices = TrainConfig(**options.stated(given)), Notices()

@@ -1,19 +1,19 @@
 """`secure-dbfed serve`."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any
 
 import typer
 
-from secure_dbfed.cli import options, training_options
+from secure_dbfed.cli import options
 from secure_dbfed.cli.deploying import KitPath, narrating, require_flare
 from secure_dbfed.cli.options import described
 from secure_dbfed.cli.output import show, tell
+from secure_dbfed.config.groups import SHARED_GROUPS, names_in
 from secure_dbfed.errors import InputError, SecureDbfedError, command
 
-_NOT_SETTINGS = {"kit", "config", "site", "wait", "step_timeout", "resume", "out", "as_json"}
 
-
+@options.with_settings(set(names_in(*SHARED_GROUPS)) - {"noise_test_counts"})
 def serve(
     kit: KitPath,
     config: Annotated[
@@ -23,8 +23,6 @@ def serve(
     site: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="Who takes part. Default: all.")
     ] = None,
-    dp_epsilon: training_options.Epsilon = None,
-    dp_delta: training_options.Delta = None,
     exact_test_counts: Annotated[
         bool | None,
         described(
@@ -33,14 +31,6 @@ def serve(
             "--exact-test-counts",
         ),
     ] = None,
-    encrypt: training_options.Encrypt = None,
-    fair: training_options.Fair = None,
-    max_gap: training_options.MaxGap = None,
-    method: Annotated[
-        Literal["dbfed", "fedavg", "fairfed"] | None, described("Training", "Default: dbfed.")
-    ] = None,
-    rounds: training_options.Rounds = None,
-    seed: training_options.Seed = None,
     wait: Annotated[
         int, typer.Option(min=1, metavar="SECONDS", help="How long a site may be away.")
     ] = 600,
@@ -52,17 +42,18 @@ def serve(
     ] = None,
     out: Annotated[Path | None, typer.Option(help="A folder. Default: under runs/.")] = None,
     as_json: options.Json = False,
+    **settings: Any,
 ) -> None:
     """Coordinate a federation across machines, to the end of one run."""
-    given = options.stated({n: v for n, v in locals().items() if n not in _NOT_SETTINGS})
-    if given.pop("exact_test_counts", False):
+    given = options.stated(settings | {"schema": schema})
+    if exact_test_counts:
         given["noise_test_counts"] = False
     require_flare()
+    from secure_dbfed.config.settings import settings_of
     from secure_dbfed.deploy import serving
     from secure_dbfed.deploy.kit import COORDINATOR, Kit
     from secure_dbfed.deploy.record import Record, offer_of, record_for
     from secure_dbfed.reporting.federation import show_outcome
-    from secure_dbfed.runs.config import settings_of
 
     own = Kit.read(kit, COORDINATOR)
     if resume is None:

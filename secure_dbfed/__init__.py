@@ -11,39 +11,66 @@ from secure_dbfed.errors import BudgetError, InputError, SecureDbfedError
 if TYPE_CHECKING:
     from secure_dbfed.attacks.audit import audit
     from secure_dbfed.attacks.own_update import audit_update
-    from secure_dbfed.runs.adapt.running import adapt
-    from secure_dbfed.runs.config import TrainConfig
-    from secure_dbfed.runs.run import Run, load
-    from secure_dbfed.runs.training import resume, train
+    from secure_dbfed.config.settings import TrainConfig
+    from secure_dbfed.privacy.plan import SideRelease
+    from secure_dbfed.protocol.method import Exchange, Method, SiteView, State
+    from secure_dbfed.protocol.queries import Answer, ClippedSum, Histogram, Total, Train
+    from secure_dbfed.registry import register_method
+    from secure_dbfed.workflows.adapt.running import adapt
+    from secure_dbfed.workflows.callbacks import RoundResult
+    from secure_dbfed.workflows.loading import load
+    from secure_dbfed.workflows.run import Run
+    from secure_dbfed.workflows.sweep.running import Sweep, sweep
+    from secure_dbfed.workflows.training import resume, train
 
 __all__ = [
+    "Answer",
     "BudgetError",
+    "ClippedSum",
+    "Exchange",
+    "Histogram",
     "InputError",
+    "Method",
+    "RoundResult",
     "Run",
     "SecureDbfedError",
+    "SideRelease",
+    "SiteView",
+    "State",
+    "Sweep",
+    "Total",
+    "Train",
     "TrainConfig",
     "adapt",
     "audit",
     "audit_update",
     "load",
+    "register_method",
     "resume",
+    "sweep",
     "train",
 ]
 
 # Imported on first use: torch takes seconds to load, and `--help` needs none of it.
 _HOMES = {
-    "Run": "runs.run",
-    "TrainConfig": "runs.config",
-    "adapt": "runs.adapt.running",
-    "audit": "attacks.audit",
-    "audit_update": "attacks.own_update",
-    "load": "runs.run",
-    "resume": "runs.training",
-    "train": "runs.training",
+    "attacks.audit": ["audit"],
+    "attacks.own_update": ["audit_update"],
+    "config.settings": ["TrainConfig"],
+    "privacy.plan": ["SideRelease"],
+    "protocol.method": ["Exchange", "Method", "SiteView", "State"],
+    "protocol.queries": ["Answer", "ClippedSum", "Histogram", "Total", "Train"],
+    "registry": ["register_method"],
+    "workflows.adapt.running": ["adapt"],
+    "workflows.callbacks": ["RoundResult"],
+    "workflows.loading": ["load"],
+    "workflows.run": ["Run"],
+    "workflows.sweep.running": ["Sweep", "sweep"],
+    "workflows.training": ["resume", "train"],
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"{__name__}.{home}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -6,7 +7,9 @@ import pytest
 import torch
 from hypothesis import settings
 
+from secure_dbfed import registry
 from secure_dbfed.privacy import guard, noise
+from tests.methods import plugin
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
@@ -47,3 +50,29 @@ def pytest_runtest_setup(item):
     guard.secure_generator = noise.secure_generator if real else repeatable_noise(item.name)
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session")
+def plugin_folder(tmp_path_factory):
+    return plugin.install(tmp_path_factory.mktemp("plugin"))
+
+
+@pytest.fixture
+def installed_plugin(plugin_folder, monkeypatch):
+    """Gives this process, and any that it starts, the method `balanced`."""
+    monkeypatch.syspath_prepend(plugin_folder)
+    monkeypatch.setenv("PYTHONPATH", str(plugin_folder), prepend=os.pathsep)
+    yield "balanced"
+    sys.modules.pop("balanced", None)
+
+
+@pytest.fixture
+def register(monkeypatch):
+    """Registers a method for one test, and gives the settings that choose it."""
+    monkeypatch.setattr(registry, "_registered", {})
+
+    def register(method):
+        registry.register_method("mine", method)
+        return {"method": "mine"}
+
+    return register

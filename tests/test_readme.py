@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
+from secure_dbfed.config.settings import TrainConfig, settings_of
 from secure_dbfed.data.schema import Schema
 from secure_dbfed.deploy.policy import Policy
 from secure_dbfed.deploy.record import offer_of
-from secure_dbfed.runs.config import TrainConfig, settings_of
 from tests.cli.calling import succeeds, words
 from tests.samples import patients
 

@@ -20,7 +20,7 @@ from secure_dbfed.aggregation.integrity import (
     without_crc,
 )
 from secure_dbfed.aggregation.keys import Key
-from secure_dbfed.aggregation.layout import Layout, Packing
+from secure_dbfed.aggregation.layout import ArrayLayout, Packing
 from secure_dbfed.aggregation.parameters import MOST_CLIENTS
 from secure_dbfed.aggregation.scratch import scratch_file
 from secure_dbfed.errors import InputError, SecureDbfedError
@@ -66,7 +66,7 @@ class EncryptedSealer:
             raise SecureDbfedError(f"There is no client {client} among {self._clients}.")
         if not 0 <= share <= 1 + SHARE_TOLERANCE:
             raise SecureDbfedError(f"The share of client {client} is not between 0 and 1.")
-        layout = Layout.of(values)
+        layout = ArrayLayout.of(values)
         packing = Packing(layout, self._bounds)
         for name, encoding in packing.encodings.items():
             require_encodable(name, values[name], encoding, share)
@@ -81,7 +81,7 @@ class EncryptedSealer:
     def open(self, total: Payload, *, topic: str) -> Payload:
         """The sum, once every chunk of it has passed every check."""
         description, blobs = _parts(total)
-        layout = Layout.parse(description)
+        layout = ArrayLayout.parse(description)
         packing = Packing(layout, self._bounds)
         if len(blobs) != packing.chunks:
             raise IntegrityError(
@@ -97,7 +97,7 @@ class EncryptedSealer:
                 for chunk, words in enumerate(decrypted)
             )
 
-    def _stamp(self, topic: str, layout: Layout) -> Stamp:
+    def _stamp(self, topic: str, layout: ArrayLayout) -> Stamp:
         bounds = [self._bounds.get(entry.name) for entry in layout.arrays]
         context = json.dumps([self._session, topic, layout.model_dump(), bounds])
         return Stamp(context.encode(), self._clients)

@@ -32,16 +32,16 @@ class Entry(Document):
         return cls.model_validate({"name": name, "dtype": array.dtype.name, "shape": array.shape})
 
 
-class Layout(Document):
+class ArrayLayout(Document):
     format_version: Literal[1] = 1
     arrays: tuple[Entry, ...]
 
     @classmethod
-    def of(cls, values: Payload) -> "Layout":
+    def of(cls, values: Payload) -> "ArrayLayout":
         return cls(arrays=tuple(Entry.of(name, values[name]) for name in sorted(values)))
 
     @classmethod
-    def parse(cls, content: bytes) -> "Layout":
+    def parse(cls, content: bytes) -> "ArrayLayout":
         try:
             return cls.model_validate_json(content)
         except ValidationError:
@@ -53,7 +53,7 @@ class Layout(Document):
 class Packing:
     """Turns the arrays of one layout into chunks of words, and back."""
 
-    def __init__(self, layout: Layout, bounds: Mapping[str, float]) -> None:
+    def __init__(self, layout: ArrayLayout, bounds: Mapping[str, float]) -> None:
         self._entries = layout.arrays
         self.encodings: dict[str, Encoding] = {
             entry.name: choose_encoding(entry.dtype, bounds.get(entry.name))

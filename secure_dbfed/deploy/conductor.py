@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass
-from itertools import groupby
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
@@ -13,37 +12,34 @@ from secure_dbfed.aggregation.plain import PlainAdder
 from secure_dbfed.deploy import messages
 from secure_dbfed.deploy.events import Event
 from secure_dbfed.deploy.messages import (
+    Acceptance,
     Account,
-    Begin,
     Dismiss,
     Done,
+    FinalMetrics,
     Finish,
     Message,
     Offer,
     OtherVersionError,
-    Outcome,
     Prepare,
-    Programme,
     R,
     Readiness,
     Refusal,
     Spending,
-    Standing,
-    Turn,
 )
 from secure_dbfed.deploy.terms import differences
 from secure_dbfed.errors import InputError, SecureDbfedError, listing
-from secure_dbfed.federation.coordinator import Coordinator
-from secure_dbfed.federation.step import Step
+from secure_dbfed.protocol.driver import drive
+from secure_dbfed.protocol.messages import Begin, Progress, RemainingSums, Turn
 from secure_dbfed.storage import Document
 
 
-class Brief(Document):
+class JobSettings(Document):
     offer: Offer
     step_seconds: int  # how long a site may take to answer
 
 
-class Line(Protocol):
+class Channel(Protocol):
     def broadcast(self, request: Message, *, briefly: bool = False) -> dict[str, Message]:
         """Every site's reply, in the federation's order, or else SilenceError."""
 
@@ -52,65 +48,67 @@ class SilenceError(SecureDbfedError):
     """Some sites did not answer. The run can be resumed."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Remote:
-    """The sites at the other end of a line, as a Federation."""
+    """The sites at the other end of a channel, as the driver's transport."""
 
-    line: Line
+    channel: Channel
+    tell: Callable[[Event], None]
+    ready: dict[str, Readiness] = field(default_factory=dict)
+    rounds: int = 0
 
-    def ask(self, step: Step, payload: Payload) -> Iterator[Payload]:
-        replies = self.line.broadcast(Message.of(Turn(**asdict(step)), payload))
+    def progress(self) -> Mapping[str, Progress]:
+        return {name: site.progress for name, site in self.ready.items()}
+
+    def begin(self, request: Begin) -> RemainingSums:
+        remaining, *others = self.request(request, RemainingSums).values()
+        if any(other != remaining for other in others):
+            raise InputError("The sites' run folders tell different histories. Start a new run.")
+        self.rounds = remaining.rounds
+        self.tell(Event(kind="began", round=request.after_round, rounds=self.rounds))
+        return remaining
+
+    def ask(self, turn: Turn, payload: Payload) -> Iterator[Payload]:
+        replies = self.channel.broadcast(Message.of(turn, payload))
         _read(replies, Done)
         return (replies.pop(name).payload() for name in list(replies))
 
     def request(self, content: Document, kind: type[R]) -> dict[str, R]:
-        return _read(self.line.broadcast(Message.of(content)), kind)
+        return _read(self.channel.broadcast(Message.of(content)), kind)
+
+    def round_ended(self, round_: int) -> None:
+        self.tell(Event(kind="round", round=round_, rounds=self.rounds))
 
 
-def conduct(line: Line, offer: Offer, tell: Callable[[Event], None]) -> None:
+def conduct(channel: Channel, offer: Offer, tell: Callable[[Event], None]) -> None:
     """Take the sites from wherever they all are to the end of the run."""
     try:
-        result = _train(_Remote(line), offer, tell)
+        result = _train(_Remote(channel, tell), offer)
     except SilenceError:
         raise
     except SecureDbfedError as error:
-        _dismiss(line, str(error))
+        _dismiss(channel, str(error))
         raise
     tell(Event(kind="finished", result=result))
-    _dismiss(line, None)
+    _dismiss(channel, None)
 
 
-def _train(sites: _Remote, offer: Offer, tell: Callable[[Event], None]) -> dict[str, Any]:
-    standings = sites.request(offer, Standing)
-    ready = sites.request(Prepare(standings=standings), Readiness)
-    _require_agreement(ready)
-    after = _last_common_round(ready)
-    lost = sorted({r for one in ready.values() for r in one.paid if r > after})
-    programme, *others = sites.request(
-        Begin(after_round=after, forfeited=tuple(lost)), Programme
-    ).values()
-    if any(other != programme for other in others):
-        raise InputError("The sites' run folders tell different histories. Start a new run.")
-
-    tell(Event(kind="began", round=after, rounds=programme.rounds))
-    coordinator = Coordinator(sites, _adder(offer))
-    for round_, sums in groupby(programme.sums, key=lambda one: one[1]):
-        for exchange, _ in sums:
-            coordinator.exchange(exchange, round_)
-        if round_ <= programme.rounds:
-            tell(Event(kind="round", round=round_, rounds=programme.rounds))
-
+def _train(sites: _Remote, offer: Offer) -> dict[str, Any]:
+    acceptances = sites.request(offer, Acceptance)
+    sites.ready = sites.request(Prepare(acceptances=acceptances), Readiness)
+    _require_agreement(sites.ready)
+    done = drive(sites, _adder(offer), on_round=sites.round_ended)
     spending = sites.request(Account(), Spending)
-    outcome, *_ = sites.request(Finish(spending=tuple(spending.values())), Outcome).values()
+    outcome, *_ = sites.request(Finish(spending=tuple(spending.values())), FinalMetrics).values()
     return {
         "format_version": 1,
         "run": offer.run,
-        "settings": ready[offer.sites[0]].settings,
+        "settings": sites.ready[offer.sites[0]].settings,
         "sites": [
-            spending[name].model_dump(mode="json") | {"rows": standing.rows}
-            for name, standing in standings.items()
+            spending[name].model_dump(mode="json") | {"rows": acceptance.rows}
+            for name, acceptance in acceptances.items()
         ],
-        "forfeited_rounds": list(programme.forfeited),
+        "forfeited_rounds": list(done.forfeited),
         "metrics": outcome.metrics,
     }
 
@@ -123,9 +121,9 @@ def _adder(offer: Offer) -> Adder:
     return EncryptedAdder()
 
 
-def _dismiss(line: Line, reason: str | None) -> None:
+def _dismiss(channel: Channel, reason: str | None) -> None:
     with suppress(SilenceError):  # a site that has refused may be gone already
-        line.broadcast(Message.of(Dismiss(reason=reason)), briefly=True)
+        channel.broadcast(Message.of(Dismiss(reason=reason)), briefly=True)
 
 
 def _read(replies: Mapping[str, Message], kind: type[R]) -> dict[str, R]:
@@ -166,15 +164,3 @@ def _require_agreement(ready: Mapping[str, Readiness]) -> None:
                 f"The sites {first!r} and {name!r} would train different models. "
                 f"They differ in {listing(differing)}."
             )
-
-
-def _last_common_round(ready: Mapping[str, Readiness]) -> int:
-    common = set.intersection(*(set(one.checkpoints) for one in ready.values()))
-    under_way = any(one.has_sent for one in ready.values())
-    if not common or (under_way and not all(one.has_folder for one in ready.values())):
-        behind = min(ready, key=lambda n: (ready[n].has_folder, sorted(ready[n].checkpoints)[-1:]))
-        raise InputError(
-            f"The site {behind!r} has lost its part of the run. It must join "
-            "with the --out that it began with. Without that folder, start a new run."
-        )
-    return max(common)

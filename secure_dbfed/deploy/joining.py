@@ -7,10 +7,10 @@ from pathlib import Path
 
 from secure_dbfed.deploy.events import Event
 from secure_dbfed.deploy.flare import process, workspace
-from secure_dbfed.deploy.holdings import Holdings
 from secure_dbfed.deploy.kit import Kit
+from secure_dbfed.deploy.site_settings import SiteSettings
 from secure_dbfed.errors import SecureDbfedError
-from secure_dbfed.runs.folder import RunFolder
+from secure_dbfed.store.folder import RunFolder
 
 _LOOK_SECONDS, _PROBE_SECONDS = 0.1, 1.0
 _ADMISSION_SECONDS = 90
@@ -18,20 +18,22 @@ _FAREWELL_SECONDS = 25
 _FRUITLESS_STARTS = 3
 
 
-def join(kit: Kit, holdings: Holdings, wait: int, tell: Callable[[Event], None]) -> Path:
+def join(kit: Kit, site_settings: SiteSettings, wait: int, tell: Callable[[Event], None]) -> Path:
     """The finished run's folder. `wait` is how long the coordinator may be away."""
     with kit.locked():
-        holdings.pinned_run.unlink(missing_ok=True)
-        if holdings.named_by_run or not RunFolder(holdings.out).report.exists():
-            return _Attendance(kit, holdings, wait, tell).run()
+        site_settings.pinned_run.unlink(missing_ok=True)
+        if site_settings.named_by_run or not RunFolder(site_settings.out).report.exists():
+            return _Attendance(kit, site_settings, wait, tell).run()
         tell(Event(kind="note", text="The run is finished here. Others may still need this site."))
-        return _Attendance(kit, holdings, min(wait, _FAREWELL_SECONDS), tell, holdings.out).run()
+        return _Attendance(
+            kit, site_settings, min(wait, _FAREWELL_SECONDS), tell, site_settings.out
+        ).run()
 
 
 @dataclass
 class _Attendance:
     kit: Kit
-    holdings: Holdings
+    site_settings: SiteSettings
     wait: int
     tell: Callable[[Event], None]
     finished: Path | None = None
@@ -64,7 +66,7 @@ class _Attendance:
             if time.monotonic() > deadline:
                 if self.finished:
                     return False
-                if self.connected and not self.holdings.pinned_run.exists():
+                if self.connected and not self.site_settings.pinned_run.exists():
                     raise SecureDbfedError(
                         "The coordinator left without beginning a run with this site, and was not "
                         f"back within {self.wait} s. Ask whether the site is invited."
@@ -81,7 +83,7 @@ class _Attendance:
 
     def _attend(self) -> Event | None:
         """The event that ends the run, or None if FLARE must be started again."""
-        workspace.prepare_site(self.kit, self.holdings)
+        workspace.prepare_site(self.kit, self.site_settings)
         events, ending = workspace.events_of(self.kit), None
         with process.running(self.kit) as flare:
             probed, misses = time.monotonic(), 0

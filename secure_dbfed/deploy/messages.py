@@ -5,7 +5,7 @@ A run is Offer, Prepare, Begin, a Turn for each half of each sum, Account, Finis
 
 import json
 from importlib.metadata import version
-from typing import Annotated, Any, Literal, NamedTuple, TypeVar
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 import numpy as np
 from pydantic import Field
@@ -14,6 +14,7 @@ from safetensors.numpy import load, save
 from secure_dbfed.aggregation.base import Payload
 from secure_dbfed.data.schema import Schema
 from secure_dbfed.privacy.release import Release
+from secure_dbfed.protocol.messages import Begin, Progress, RemainingSums, Turn
 from secure_dbfed.storage import Document
 
 # Sites must agree on every default and every method, so releases do not mix.
@@ -30,7 +31,7 @@ class Offer(Document):
     agreed_schema: Schema
 
 
-class Standing(Document):
+class Acceptance(Document):
     """A site's answer to an offer that its policy allows."""
 
     rows: int = Field(gt=0)  # for training
@@ -40,34 +41,14 @@ class Standing(Document):
 
 
 class Prepare(Document):
-    standings: dict[Name, Standing]
+    acceptances: dict[Name, Acceptance]
 
 
 class Readiness(Document):
     settings: dict[str, Any]  # with every default filled in
     model: dict[str, Any]
     first_weights: tuple[float, ...]  # the size of each, which the seed decides
-    checkpoints: tuple[int, ...]  # the rounds after which the site can go on
-    has_folder: bool
-    has_sent: bool  # anything in this run, which it can only have once every site had a folder
-    paid: tuple[int, ...]  # the rounds that its ledger has been charged for
-
-
-class Begin(Document):
-    after_round: int
-    forfeited: tuple[int, ...]
-
-
-class Programme(Document):
-    rounds: int
-    forfeited: tuple[int, ...]
-    sums: tuple[tuple[str, int], ...]  # exchange and round, in order
-
-
-class Turn(Document):
-    exchange: str
-    round: int
-    phase: Literal["send", "receive"]
+    progress: Progress
 
 
 class Account(Document):
@@ -86,7 +67,7 @@ class Finish(Document):
     spending: tuple[Spending, ...]
 
 
-class Outcome(Document):
+class FinalMetrics(Document):
     """Empty under encryption. Otherwise it follows from sums that the coordinator has seen."""
 
     metrics: dict[str, Any] | None
@@ -106,7 +87,7 @@ class Refusal(Document):
 
 
 _REQUESTS = Offer, Prepare, Begin, Turn, Account, Finish, Dismiss
-_REPLIES = Standing, Readiness, Programme, Spending, Outcome, Done, Refusal
+_REPLIES = Acceptance, Readiness, RemainingSums, Spending, FinalMetrics, Done, Refusal
 _KINDS: dict[str, type[Document]] = {kind.__name__: kind for kind in (*_REQUESTS, *_REPLIES)}
 R = TypeVar("R", bound=Document)
 

@@ -7,15 +7,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from secure_dbfed.aggregation.integrity import IntegrityError
+from secure_dbfed.config.defaults import resolve
+from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.data.encoding import with_knots
 from secure_dbfed.data.examples import Dataset
 from secure_dbfed.data.tabular import default_knots
 from secure_dbfed.deploy import messages
 from secure_dbfed.deploy.events import Event
-from secure_dbfed.deploy.holdings import Holdings
 from secure_dbfed.deploy.messages import (
+    Acceptance,
     Account,
-    Begin,
     Dismiss,
     Done,
     Finish,
@@ -25,19 +26,15 @@ from secure_dbfed.deploy.messages import (
     Prepare,
     Readiness,
     Refusal,
-    Standing,
-    Turn,
 )
-from secure_dbfed.deploy.policy import RefusedError
 from secure_dbfed.deploy.site_run import SiteRun
+from secure_dbfed.deploy.site_settings import SiteSettings
 from secure_dbfed.deploy.terms import SHARED, describe, schema_differences
 from secure_dbfed.errors import SecureDbfedError, listing
-from secure_dbfed.federation.step import Step
-from secure_dbfed.runs.config import TrainConfig
-from secure_dbfed.runs.defaults import resolve
-from secure_dbfed.runs.sites import Federated
-from secure_dbfed.runs.sources import Supplied, load_dataset
+from secure_dbfed.protocol.messages import Begin, RefusedError, Turn
 from secure_dbfed.storage import write_atomically
+from secure_dbfed.workflows.sites import Federated
+from secure_dbfed.workflows.sources import Supplied, load_dataset
 
 _log = logging.getLogger(__name__)
 
@@ -53,14 +50,14 @@ class _Accepted:
     offer: Offer
     config: TrainConfig
     dataset: Dataset
-    standing: Standing
+    acceptance: Acceptance
 
 
 class Participant:
     """One attempt at one run. After a refusal it answers nothing more."""
 
-    def __init__(self, holdings: Holdings, tell: Callable[[Event], None]) -> None:
-        self._holdings, self._tell = holdings, tell
+    def __init__(self, site_settings: SiteSettings, tell: Callable[[Event], None]) -> None:
+        self._site_settings, self._tell = site_settings, tell
         self._accepted: _Accepted | None = None
         self._run: SiteRun | None = None
         self._last: tuple[str, Message] | None = None
@@ -94,10 +91,10 @@ class Participant:
             case Prepare() if accepted and not run:
                 return Message.of(self._prepare(accepted, content, request.head))
             case Begin() if accepted and run:
-                write_atomically(self._holdings.pinned_run, accepted.offer.run)
+                write_atomically(self._site_settings.pinned_run, accepted.offer.run)
                 return Message.of(run.begin(content))
             case Turn() if run:
-                return Message.of(Done(), run.take(Step(**content.model_dump()), request.payload()))
+                return Message.of(Done(), run.take(content, request.payload()))
             case Account() if run:
                 return Message.of(run.spending())
             case Finish() if run:
@@ -108,66 +105,78 @@ class Participant:
                 return Message.of(Done())
         raise RefusedError("The coordinator's request came out of order.")
 
-    def _consider(self, offer: Offer) -> Standing:
-        holdings = self._holdings
+    def _consider(self, offer: Offer) -> Acceptance:
+        site_settings = self._site_settings
         if unknown := offer.settings.keys() - SHARED:
             raise RefusedError(f"A coordinator may not set {listing(sorted(unknown))}.")
         if not isinstance(offer.settings.get("pretrained", False), bool):
             raise RefusedError("A coordinator may not name a file or a hub for the weights.")
-        if holdings.site not in offer.sites or len(set(offer.sites)) < len(offer.sites):
+        if site_settings.site not in offer.sites or len(set(offer.sites)) < len(offer.sites):
             raise RefusedError("The run's list of sites lacks this one, or has one twice.")
-        pin = holdings.pinned_run
+        pin = site_settings.pinned_run
         if pin.exists() and (begun := pin.read_text()) != offer.run:
             raise RefusedError(
                 f"The site has begun the run {begun}, and joins for one run only. Continue that "
                 "one with `serve --resume`, or have the site join again."
             )
-        config = holdings.config(offer.settings)
+        # Before a config is made, so that the site's installed methods are not probed.
+        site_settings.policy.check_method(offer.settings.get("method", "dbfed"))
+        config = site_settings.config(offer.settings)
         self._tell(Event(kind="note", text=describe(offer)))
-        holdings.policy.check(config, len(offer.sites))
-        if found := schema_differences(offer.agreed_schema, holdings.agreed_schema):
+        site_settings.policy.check(config, len(offer.sites))
+        if found := schema_differences(offer.agreed_schema, site_settings.agreed_schema):
             self._tell(Event(kind="warning", text=f"The schemas differ in {listing(found)}."))
             raise RefusedError(
                 "The site's schema differs from the coordinator's. Give every party the same file."
             )
         if config.encrypt and not config.key:
             raise RefusedError("The run is encrypted, and the site has no key. Join with --key.")
-        fingerprint = holdings.key_fingerprint() if config.key else None
-        config, dataset = load_dataset(config, Supplied(), holdings.agreed_schema, holdings.site)
+        fingerprint = site_settings.key_fingerprint() if config.key else None
+        config, dataset = load_dataset(
+            config, Supplied(), site_settings.agreed_schema, site_settings.site
+        )
         for warning in dataset.notices.private:
             self._tell(Event(kind="warning", text=warning))
-        standing = Standing(
-            rows=len(dataset.clients[holdings.site]),
-            table_rows=holdings.table_rows,
+        acceptance = Acceptance(
+            rows=len(dataset.clients[site_settings.site]),
+            table_rows=site_settings.table_rows,
             key_fingerprint=fingerprint,
             nonce=secrets.token_hex(16),
         )
-        self._accepted = _Accepted(offer, config, dataset, standing)
-        return standing
+        self._accepted = _Accepted(offer, config, dataset, acceptance)
+        return acceptance
 
     def _prepare(self, accepted: _Accepted, request: Prepare, head: str) -> Readiness:
-        holdings, standings, own = self._holdings, request.standings, accepted.standing
-        if tuple(standings) != accepted.offer.sites or standings[holdings.site] != own:
+        site_settings, acceptances, own = (
+            self._site_settings,
+            request.acceptances,
+            accepted.acceptance,
+        )
+        if tuple(acceptances) != accepted.offer.sites or acceptances[site_settings.site] != own:
             raise RefusedError("The coordinator changed the list of sites, or this site's answer.")
-        if others := [n for n, s in standings.items() if s.key_fingerprint != own.key_fingerprint]:
+        if others := [
+            n for n, s in acceptances.items() if s.key_fingerprint != own.key_fingerprint
+        ]:
             raise RefusedError(
                 f"The site's key ({own.key_fingerprint}) is not that of {listing(others)}. "
                 "One site makes the key, and passes it to all others."
             )
-        rows = {name: standing.rows for name, standing in standings.items()}
+        rows = {name: acceptance.rows for name, acceptance in acceptances.items()}
         images = accepted.config.image_column is not None
         config = resolve(accepted.config, list(rows.values()), images=images)
-        holdings.policy.check(config, len(rows))
+        site_settings.policy.check(config, len(rows))
         dataset = accepted.dataset
         if not images:  # as fine a curve for each number as all the sites' rows together allow
-            total = sum(standing.table_rows for standing in standings.values())
-            schema = with_knots(holdings.agreed_schema, default_knots(total))
+            total = sum(acceptance.table_rows for acceptance in acceptances.values())
+            schema = with_knots(site_settings.agreed_schema, default_knots(total))
             if dataset.schema is None or schema.inputs != dataset.schema.inputs:
-                _, dataset = load_dataset(config, Supplied(), schema, holdings.site)
+                _, dataset = load_dataset(config, Supplied(), schema, site_settings.site)
         # It holds this site's nonce, so no sum of an earlier attempt can pass for one of this.
-        session = hashlib.sha256((accepted.offer.model_dump_json() + head).encode()).hexdigest()
-        federated = Federated(rows, session)
-        self._run = SiteRun(holdings, accepted.offer.run, config, dataset, federated, self._tell)
+        attempt = hashlib.sha256((accepted.offer.model_dump_json() + head).encode()).hexdigest()
+        federated = Federated(rows, attempt)
+        self._run = SiteRun(
+            site_settings, accepted.offer.run, config, dataset, federated, self._tell
+        )
         return self._run.prepare()
 
     def _refuse(self, error: Exception, kind: str) -> Message:
@@ -183,7 +192,7 @@ class Participant:
         if isinstance(error, RefusedError):
             return Message.of(Refusal(reason=str(error), by_choice=True))
         if isinstance(error, IntegrityError) and self._accepted:
-            self._holdings.retired(self._accepted.standing.key_fingerprint or "").touch()
+            self._site_settings.retired(self._accepted.acceptance.key_fingerprint or "").touch()
             reason = "An encrypted sum failed its checks, so the sites need a new key to go on."
             return Message.of(Refusal(reason=reason))
         return Message.of(Refusal(reason=_WHILE.get(kind, f"It could not go on. {_KEPT_HERE}")))

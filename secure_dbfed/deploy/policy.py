@@ -5,8 +5,10 @@ from typing import TYPE_CHECKING, Literal, Self
 
 from pydantic import Field, StrictBool, model_validator
 
+from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.errors import InputError, listing
-from secure_dbfed.runs.config import TrainConfig
+from secure_dbfed.protocol.messages import RefusedError
+from secure_dbfed.registry import BUILT_IN, require_known
 from secure_dbfed.storage import Document, read_document
 
 if TYPE_CHECKING:
@@ -14,10 +16,6 @@ if TYPE_CHECKING:
 
 USUAL_LEDGER = "lifetime-ledger.json"
 Network = Literal["mlp", "linear", "cnn", "resnet18", "resnet34"]
-
-
-class RefusedError(InputError):
-    """Its message may go to the coordinator: it rests on the job and the policy, not on rows."""
 
 
 class Policy(Document):
@@ -30,6 +28,8 @@ class Policy(Document):
     require_encryption: StrictBool = False
     fewest_sites: int = Field(2, ge=2, strict=True)
     models: tuple[Network, ...] = ("mlp", "linear", "cnn", "resnet18", "resnet34")
+    # A plug-in is code that runs beside the rows, so installing it is not enough.
+    methods: tuple[str, ...] = ("dbfed", "fedavg", "fairfed", "fedprox")
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -64,10 +64,22 @@ class Policy(Document):
 
         return LifetimeLedger(self.ledger, self.lifetime_epsilon, self.max_delta)
 
+    def check_method(self, name: object) -> None:
+        if name not in self.methods:
+            if isinstance(name, str) and name in BUILT_IN:
+                require_federated(TrainConfig(method=name))
+            raise RefusedError(
+                f"The site's policy allows the methods {listing(self.methods)}, not "
+                f"{listing([name])}. The site must install a method, and name it under methods."
+            )
+        try:
+            require_known(str(name))
+        except InputError:
+            raise RefusedError(f"The site has not installed the method {name!r}.") from None
+
     def check(self, config: TrainConfig, sites: int) -> None:
         """Call it again once the defaults are filled in."""
-        if config.method == "local":
-            raise RefusedError("The local method needs no federation. Choose another method.")
+        require_federated(config)
         if config.model not in (None, *self.models):
             raise RefusedError(
                 f"The site's policy allows the models {listing(self.models)}, not {config.model!r}."
@@ -103,3 +115,10 @@ class Policy(Document):
             raise RefusedError(
                 "The site's policy requires noise on test counts. Leave out --exact-test-counts."
             )
+
+
+def require_federated(config: TrainConfig) -> None:
+    if not config.is_federated:
+        raise RefusedError(
+            f"The {config.method} method needs no federation. Choose another method."
+        )

@@ -14,8 +14,8 @@ from secure_dbfed.deploy.flare.certificates import issue
 from secure_dbfed.deploy.kit import COORDINATOR, Card
 from secure_dbfed.deploy.messages import NAME_PATTERN
 from secure_dbfed.errors import InputError, listing
-from secure_dbfed.runs.folder import make_folder, require_empty
 from secure_dbfed.storage import write_atomically
+from secure_dbfed.store.folder import make_folder, require_empty
 
 MOST_DAYS = 360  # FLARE signs no party's certificate for longer
 

@@ -7,13 +7,13 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from secure_dbfed.config.settings import TrainConfig, option
 from secure_dbfed.deploy import terms
 from secure_dbfed.deploy.messages import Offer
 from secure_dbfed.deploy.policy import Policy
 from secure_dbfed.errors import InputError, listing, quoted, suggestion
-from secure_dbfed.runs.config import TrainConfig, option
-from secure_dbfed.runs.folder import COORDINATOR_RECORD, make_folder, require_empty
 from secure_dbfed.storage import Document, read_document, to_json, write_atomically
+from secure_dbfed.store.folder import COORDINATOR_RECORD, make_folder, require_empty
 
 _log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from secure_dbfed.deploy.conductor import Brief
+from secure_dbfed.deploy.conductor import JobSettings
 from secure_dbfed.deploy.events import Event, EventFile
 from secure_dbfed.deploy.flare import admin, workspace
 from secure_dbfed.deploy.kit import Kit
@@ -30,7 +30,9 @@ def serve(
     with kit.locked():
         _require_free_port(kit)
         record.write(out)
-        workspace.prepare_coordinator(kit, Brief(offer=record.offer, step_seconds=step_timeout))
+        workspace.prepare_coordinator(
+            kit, JobSettings(offer=record.offer, step_seconds=step_timeout)
+        )
         with admin.serving(kit) as server:
             tell(Event(kind="note", text=f"{describe(record.offer)} Listening at {kit.address}."))
             return _Supervisor(server, workspace.events_of(kit), record, out, wait, tell).run()

@@ -1,43 +1,33 @@
-"""One site's run folder, its budget and its place in the order of sums."""
+"""One site's run folder and lifetime budget, around the session that takes part in the sums."""
 
 import secrets
 import shutil
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
-from pathlib import Path
+from functools import partial
 
 import numpy as np
 
 from secure_dbfed.aggregation.base import Payload
+from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.data.examples import Dataset
 from secure_dbfed.deploy.events import Event
-from secure_dbfed.deploy.holdings import Holdings
-from secure_dbfed.deploy.messages import Begin, Finish, Outcome, Programme, Readiness, Spending
-from secure_dbfed.deploy.policy import RefusedError
+from secure_dbfed.deploy.messages import FinalMetrics, Finish, Readiness, Spending
+from secure_dbfed.deploy.site_settings import SiteSettings
 from secure_dbfed.deploy.terms import differences, shared_settings
 from secure_dbfed.errors import BudgetError, InputError, listing
-from secure_dbfed.federation.step import Step
 from secure_dbfed.privacy.ledger import Ledger
 from secure_dbfed.privacy.plan import PrivacyPlan
-from secure_dbfed.reporting.privacy import client_entry
-from secure_dbfed.reporting.wording import Report
-from secure_dbfed.runs import assembly
-from secure_dbfed.runs.arrays import read_arrays
-from secure_dbfed.runs.checkpoint import (
-    NOT_STARTED,
-    Checkpoint,
-    keep_round_start,
-    restore_checkpoint,
-    save_checkpoint,
-)
-from secure_dbfed.runs.config import TrainConfig
-from secure_dbfed.runs.folder import DAMAGED
-from secure_dbfed.runs.membership import Membership, membership_of
-from secure_dbfed.runs.results import write_results
-from secure_dbfed.runs.setup import first_spec, open_ledgers, require_same_data, set_up
-from secure_dbfed.runs.sites import Federated, LocalSites
+from secure_dbfed.protocol.messages import Begin, RefusedError, RemainingSums, Turn
 from secure_dbfed.storage import to_json, write_atomically
+from secure_dbfed.store.folder import DAMAGED
+from secure_dbfed.store.membership import Membership, membership_of
+from secure_dbfed.store.report import AdaptReport, ClientPrivacy
+from secure_dbfed.workflows import assembly
+from secure_dbfed.workflows.privacy_report import client_entry
+from secure_dbfed.workflows.results import write_results
+from secure_dbfed.workflows.setup import first_spec, open_ledgers, require_same_data, set_up
+from secure_dbfed.workflows.sites import Federated, LocalSites
 
 _METRICS = ("accuracy", "fairness", "intervals")
 _CRAFTED_WEIGHTS = "rounding errors, if another party crafts the model's weights to magnify them"
@@ -46,141 +36,95 @@ _CRAFTED_WEIGHTS = "rounding errors, if another party crafts the model's weights
 class SiteRun:
     def __init__(
         self,
-        holdings: Holdings,
+        site_settings: SiteSettings,
         run: str,
         config: TrainConfig,
         dataset: Dataset,
         federated: Federated,
         tell: Callable[[Event], None],
     ) -> None:
-        self._holdings, self._run, self._tell = holdings, run, tell
-        self._folder, self._lifetime = holdings.folder(run), holdings.policy.lifetime
+        self._site_settings, self._run, self._tell = site_settings, run, tell
+        self._folder, self._lifetime = site_settings.folder(run), site_settings.policy.lifetime
         self._resumed = self._folder.manifest.exists()
         spec = assembly.spec_of(config, dataset)
         if self._resumed:
             self._require_same_run(config, dataset, federated)
             spec = first_spec(self._folder, self._folder.read_manifest())
         self._local = LocalSites(config, dataset, spec, None, federated)
-        self._site = self._local.sites[0]
+        self._session, self._name = self._local.session, site_settings.site
         self._lock = ExitStack()
         self._plans: list[PrivacyPlan] = []
-        self._forfeited: list[int] = []
-        self._steps: deque[Step] | None = None
 
     def close(self) -> None:
         self._lock.close()
 
     def prepare(self) -> Readiness:
         """Nothing is written or charged yet: another site may still refuse."""
-        local, folder = self._local, self._folder
+        local, folder, state = self._local, self._folder, self._session.state
         if self._resumed:
             self._lock.enter_context(folder.locked())
-            local.guard_with(open_ledgers(folder, local.config, local.dataset))
-            self._plans = [ledger.plan for ledger in local.ledgers]
+            local.attach(folder, open_ledgers(folder, local.config, local.dataset))
+            self._plans = [ledger.plan for ledger in self._session.ledgers]
         else:
             self._require_no_other_run()
-            self._plans = assembly.plans_of(local.config, [len(self._site.examples)])
+            self._plans = assembly.plans_of(local.config, [state.site_rows[self._name]])
         self._pay_lifetime(for_real=False)
-        weights = local.consensus.weights.values()
-        checkpoints = tuple(self._checkpoints()) if self._resumed else (NOT_STARTED,)
         return Readiness(
             settings=shared_settings(local.config),
-            model=local.consensus.spec.model_dump(mode="json", exclude={"images"}),
-            first_weights=tuple(float(np.abs(w).sum(dtype=np.float64)) for w in weights),
-            checkpoints=checkpoints,
-            has_folder=self._resumed,
-            has_sent=self._has_charges() or max(checkpoints, default=NOT_STARTED) > NOT_STARTED,
-            paid=tuple(self._paid()),
+            model=state.spec.model_dump(mode="json", exclude={"images"}),
+            first_weights=[np.abs(w).sum(dtype=np.float64) for w in state.weights.values()],
+            progress=self._session.progress()[self._name],
         )
 
-    def begin(self, request: Begin) -> Programme:
-        local, folder, after = self._local, self._folder, request.after_round
-        if self._steps is not None:
-            raise RefusedError("The coordinator began the run twice.")
-        if not self._resumed:
+    def begin(self, request: Begin) -> RemainingSums:
+        if self._session.checkpoints is None:
             self._create()
         self._pay_lifetime(for_real=True)
-        checkpoints = self._checkpoints()
-        if after not in checkpoints:
-            raise RefusedError(f"The site has no checkpoint after round {after}.")
-        if checkpoints[after] != folder.checkpoint:  # another site did not finish the later one
-            checkpoints[after].replace(folder.checkpoint)
-        checkpoint = restore_checkpoint(folder.checkpoint, local.sites)
-        local.keep_meter_in_checkpoints()
-        # A round that any site paid for may have been seen, so it is never run again.
-        lost = sorted(r for r in {*request.forfeited, *self._paid()} if after < r <= local.rounds)
-        self._forfeited = sorted({*checkpoint.forfeited, *lost})
-        if folder.report.exists() and local.remaining_rounds(after, self._forfeited):
-            raise RefusedError("The site has finished this run, and trains no further in it.")
-        for round_ in lost:
-            keep_round_start(folder, local.consensus.weights, round_, local.rounds)
-        sums = tuple(self._sums_after(after))
-        self._steps = deque(step for one in sums for step in _halves(*one))
-        self._tell(Event(kind="began", text=str(folder.path), round=after, rounds=local.rounds))
-        return Programme(rounds=local.rounds, forfeited=tuple(self._forfeited), sums=sums)
+        remaining, path = self._session.begin(request), str(self._folder.path)
+        self._tell(
+            Event(kind="began", text=path, round=request.after_round, rounds=remaining.rounds)
+        )
+        return remaining
 
-    def take(self, step: Step, payload: Payload) -> Payload:
-        local, folder, steps = self._local, self._folder, self._steps
-        if not steps or steps.popleft() != step:
-            raise RefusedError("The coordinator asked for a step out of order.")
-        training = 1 <= step.round <= local.rounds
-        if training and step == _halves(local.method.each_round[0].name, step.round)[0]:
-            keep_round_start(folder, local.consensus.weights, step.round, local.rounds)
-        reply = self._site.respond(step, payload)
-        if steps and steps[0].round != step.round:
-            # The round before is kept, in case another site fails before it has saved this one.
-            folder.checkpoint.replace(folder.earlier_checkpoint)
-            save_checkpoint(folder.checkpoint, local.sites, step.round, self._forfeited)
-            self._tell(Event(kind="round", round=step.round, rounds=local.rounds))
+    def take(self, turn: Turn, payload: Payload) -> Payload:
+        (reply,) = self._session.ask(turn, payload)
+        if self._session.is_between_rounds and turn.round <= self._session.rounds:
+            self._tell(Event(kind="round", round=turn.round, rounds=self._session.rounds))
         return reply
 
     def spending(self) -> Spending:
-        ledgers = self._local.ledgers
-        return Spending(**client_entry(ledgers[0]) if ledgers else {"name": self._site.name})
+        ledgers = self._session.ledgers
+        return Spending(**client_entry(ledgers[0]).content() if ledgers else {"name": self._name})
 
-    def finish(self, request: Finish) -> Outcome:
-        if self._steps is None or self._steps:
+    def finish(self, request: Finish) -> FinalMetrics:
+        if self._session.test_counts is None:
             raise RefusedError("The coordinator ended the run before its last sum.")
-        if [one.name for one in request.spending] != list(self._local.everyone):
+        if [one.name for one in request.spending] != list(self._session.state.site_rows):
             raise RefusedError("The coordinator changed the list of sites.")
         if not self._folder.report.exists():
-            write_results(
-                self._folder, self._local, self._forfeited, lambda r: self._amend(r, request)
-            )
+            write_results(self._folder, self._local, amend=partial(self._amend, request))
         self._tell(Event(kind="finished", text=str(self._folder.path)))
         if self._local.config.encrypt:
-            return Outcome(metrics=None)
+            return FinalMetrics(metrics=None)
         report = self._folder.read_report()
-        return Outcome(metrics={name: report[name] for name in _METRICS})
+        return FinalMetrics(metrics={name: report[name] for name in _METRICS})
 
-    def _amend(self, report: Report, request: Finish) -> Report:
-        if privacy := report["privacy"]:
-            (own,) = privacy["clients"]  # from this site's ledger, whatever the coordinator says
-            others = (one.model_dump(mode="json") for one in request.spending)
-            privacy["clients"] = [own if one["name"] == own["name"] else one for one in others]
-            privacy["not_covered"].append(_CRAFTED_WEIGHTS)
-            privacy["epsilon"] = max(one["epsilon"] or 0 for one in privacy["clients"])
-        lifetime = self._lifetime.standing() if self._lifetime else None
-        own_part = {"run": self._run, "site": self._site.name, "lifetime": lifetime}
-        return report | {"federation": own_part | {"own_test_rows": len(self._site.test)}}
-
-    def _sums_after(self, finished: int) -> Iterator[tuple[str, int]]:
-        local, method = self._local, self._local.method
-        if finished == NOT_STARTED:
-            yield from ((exchange.name, 0) for exchange in method.opening)
-        for round_ in local.remaining_rounds(finished, self._forfeited):
-            yield from ((exchange.name, round_) for exchange in method.each_round)
-        yield from ((exchange.name, local.rounds + 1) for exchange in method.closing)
-
-    def _paid(self) -> list[int]:
-        return [round_ for ledger in self._local.ledgers for round_ in ledger.trained_rounds()]
-
-    def _checkpoints(self) -> dict[int, Path]:
-        folder = self._folder
-        paths = [folder.earlier_checkpoint, folder.checkpoint]
-        if folder.report.exists():  # a finished run may help others to finish, but not change
-            paths = paths[1:]
-        return {read_arrays(path, Checkpoint)[1].round: path for path in paths if path.exists()}
+    def _amend(self, request: Finish, report: AdaptReport) -> AdaptReport:
+        if privacy := report.privacy:
+            (own,) = privacy.clients  # from this site's ledger, whatever the coordinator says
+            others = (ClientPrivacy(**dict(one)) for one in request.spending)
+            clients = [own if one.name == own.name else one for one in others]
+            epsilon = max(one.epsilon or 0 for one in clients)
+            not_covered = [*privacy.not_covered, _CRAFTED_WEIGHTS]
+            changed = {"epsilon": epsilon, "clients": clients, "not_covered": not_covered}
+            privacy = privacy.model_copy(update=changed)
+        federation = {
+            "run": self._run,
+            "site": self._name,
+            "lifetime": self._lifetime.balance() if self._lifetime else None,
+            "own_test_rows": len(self._local.test),
+        }
+        return report.model_copy(update={"privacy": privacy, "federation": federation})
 
     def _create(self) -> None:
         folder = self._folder
@@ -190,8 +134,8 @@ class SiteRun:
         shutil.rmtree(folder.ledger(0).parent, ignore_errors=True)
         membership = Membership(
             run=self._run,
-            site=self._site.name,
-            rows=self._local.everyone,
+            site=self._name,
+            rows=self._session.state.site_rows,
             lifetime_entry=secrets.token_hex(8) if self._lifetime else None,
         )
         write_atomically(folder.membership, to_json(membership.model_dump()))
@@ -233,7 +177,7 @@ class SiteRun:
     ) -> None:
         folder, manifest = self._folder, self._folder.read_manifest()
         member = membership_of(folder)
-        if member is None or (member.run, member.site) != (self._run, self._holdings.site):
+        if member is None or (member.run, member.site) != (self._run, self._site_settings.site):
             raise RefusedError(
                 "The site's --out holds another run, which is never overwritten. Join with a new "
                 "--out, or serve that other run again."
@@ -251,7 +195,3 @@ class SiteRun:
             )
         require_same_data(folder, manifest, dataset)
         dataset.notices.warnings[:] = manifest.warnings
-
-
-def _halves(exchange: str, round_: int) -> tuple[Step, Step]:
-    return Step(exchange, round_, "send"), Step(exchange, round_, "receive")

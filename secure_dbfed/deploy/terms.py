@@ -4,25 +4,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from secure_dbfed.config.groups import SHARED_GROUPS, ColumnSettings, names_in
+from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.data.schema import Column, Schema
 from secure_dbfed.data.spelling import name_key, value_key
 from secure_dbfed.deploy.messages import Offer
 from secure_dbfed.errors import InputError, listing
-from secure_dbfed.reporting.wording import METHODS
-from secure_dbfed.runs.config import TrainConfig
+from secure_dbfed.registry import title_of
 
-# No path is among them, nor anything that decides which of a site's columns are read.
-SHARED = frozenset(
-    {
-        *("method", "slice_rule", "fairfed_beta", "reweigh", "seed", "preset"),
-        *("model", "pretrained", "freeze_backbone", "image_size"),
-        *("fair", "max_gap", "fair_also", "known_group"),
-        *("rounds", "local_epochs", "batch_size", "lr", "lr_schedule", "optimizer", "weight_decay"),
-        *("dp_epsilon", "dp_delta", "dp_clip_norm", "dp_engine", "noise_test_counts"),
-        *("encrypt", "fewest_sites"),
-    }
-)
-_COLUMN_CHOICES = {"target", "sensitive", "positive_label", "drop", "bins"}
+SHARED = frozenset(names_in(*SHARED_GROUPS))
+_COLUMN_CHOICES = set(names_in(ColumnSettings))
 
 
 def shared_settings(config: TrainConfig) -> dict[str, Any]:
@@ -33,7 +24,7 @@ def shared_settings(config: TrainConfig) -> dict[str, Any]:
 def describe(offer: Offer) -> str:
     config = TrainConfig(**offer.settings)
     terms = [
-        METHODS[config.method],
+        title_of(config.method),
         f"ε = {config.dp_epsilon:g}" if config.dp_epsilon else "no differential privacy",
         "encrypted" if config.encrypt else "not encrypted",
         *[f"{config.fair} within {config.target_gap:g}"] * bool(config.fair),

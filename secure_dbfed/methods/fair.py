@@ -1,135 +1,127 @@
-"""A fairness target on top of a method: sums that end in a decision rule.
+"""A fairness target on top of any method: closing sums that end in a decision rule.
 
-Each count of training rows passes `site.release`, and one row moves one cell by 1. Bins and trial
-rules come from public sizes, the final model and earlier sums only. So a resumed run asks the same
-questions, and the ledgers repeat their answers.
+Bins and trial rules come from public sizes, the final model and earlier sums only. So a resumed
+run asks the same questions, and the ledgers repeat their answers.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from secure_dbfed.aggregation.base import Payload
 from secure_dbfed.fairness.criteria import Target
 from secure_dbfed.fairness.fitting import CHECKS, Fitter
 from secure_dbfed.fairness.offsets import OffsetFitter
 from secure_dbfed.fairness.rules import Rule, Scores
 from secure_dbfed.fairness.thresholds import ThresholdFitter
-from secure_dbfed.federation.site import Consensus, Exchange, Site
-from secure_dbfed.methods.method import Method
 from secure_dbfed.models.classifier import ModelSpec
 from secure_dbfed.privacy.plan import SideRelease
+from secure_dbfed.protocol.method import Exchange, Method, SiteView, State
+from secure_dbfed.protocol.queries import Answer, Histogram, Total
 
 HISTOGRAM = "fair-histogram"
 CHECK = "fair-checks"
 LACKING = "clients lacking"
 
 
-def with_targets(method: Method, targets: Sequence[Target]) -> Method:
-    """The model gets the rule of the first target. The others are prepared for `retarget`."""
-    steps = [(target, check) for target in targets for check in range(CHECKS)]
-    checks = (
-        Exchange(
-            f"{CHECK}-{number}",
-            partial(_count_outcomes, number=number, target=target),
-            partial(_learn, step=(target, check), following=steps[number + 1 : number + 2]),
-        )
-        for number, (target, check) in enumerate(steps)
-    )
-    return replace(
-        method,
-        closing=(
-            Exchange(HISTOGRAM, _count_scores, partial(_start, target=targets[0])),
-            *checks,
-            Exchange("fair-groups", _name_lacking, partial(_finish, target=targets[0])),
-            *method.closing,
-        ),
-        side_releases=(
-            *method.side_releases,
-            SideRelease(HISTOGRAM, count=1, share=0.04),
-            SideRelease(CHECK, count=len(steps), share=0.08),
-        ),
-    )
-
-
-def fitter_of(spec: ModelSpec, state: dict[str, np.ndarray]) -> Fitter:
+def fitter_of(spec: ModelSpec, sums: dict[str, np.ndarray]) -> Fitter:
     kind = ThresholdFitter if len(spec.classes) == 2 else OffsetFitter
-    return kind(spec.vocabulary, spec.known_group, state)
+    return kind(spec.vocabulary, spec.known_group, sums)
 
 
-def _fitter(consensus: Consensus) -> Fitter:
-    return fitter_of(consensus.spec, consensus.fitting)
+class WithTargets(Method):
+    """The model gets the rule of the first target. The others are prepared for `retarget`."""
+
+    def __init__(self, base: Method, targets: Sequence[Target]) -> None:
+        super().__init__(base.config)
+        self._base, self._first = base, targets[0]
+        self._checks = [(target, check) for target in targets for check in range(CHECKS)]
+        self.slice_per_group = base.slice_per_group
+        self.side_releases = (
+            *base.side_releases,
+            SideRelease(HISTOGRAM, count=1, share=0.04),
+            SideRelease(CHECK, count=len(self._checks), share=0.08),
+        )
+
+    def init(self, state: State) -> None:
+        self._base.init(state)
+
+    def opening(self) -> Sequence[Exchange]:
+        return self._base.opening()
+
+    def exchanges(self, round_: int) -> Sequence[Exchange]:
+        return self._base.exchanges(round_)
+
+    def closing(self) -> Sequence[Exchange]:
+        checks = (
+            Exchange(f"{CHECK}-{n}", partial(self._count_outcomes, n), partial(self._learn, n))
+            for n in range(len(self._checks))
+        )
+        return (
+            *self._base.closing(),
+            Exchange(HISTOGRAM, _count_scores, self._start),
+            *checks,
+            Exchange("fair-groups", _name_lacking, self._finish),
+        )
+
+    def _start(self, state: State, total: Total) -> None:
+        fitter = _fitter(state)
+        # Rounded, so that the last bits of an encrypted sum do not reach the rule.
+        variances = np.round([total.variance or 0, state.fitting.pop(CHECK)[0]], 6)
+        fitter.start(total.values, *variances)
+        _adopt(state, fitter.propose(self._first, 0))
+
+    def _count_outcomes(self, number: int, site: SiteView) -> Answer:
+        axes = _TMP_outcome_axes(_fitter(site.state), self._checks[number][0])
+        answer = site.ask(Histogram(CHECK, axes, index=number))
+        by_group = answer.values.reshape(len(answer.values), -1)
+        site.memory["fair.sizes"][0] += by_group.sum(1)
+        site.memory["fair.sizes"][1] += (answer.variance or 0) * by_group.shape[1]
+        return answer
+
+    def _learn(self, number: int, state: State, total: Total) -> None:
+        fitter = _fitter(state)
+        fitter.learn(*self._checks[number], np.atleast_3d(total.values))
+        if number + 1 < len(self._checks):
+            _adopt(state, fitter.propose(*self._checks[number + 1]))
+
+    def _finish(self, state: State, total: Total) -> None:
+        state.fitting[LACKING] = total.values
+        _adopt(state, _fitter(state).fit(self._first).rule)
 
 
-def _adopt(consensus: Consensus, rule: Rule) -> None:
-    consensus.spec = consensus.spec.model_copy(update={"rule": rule})
+def _fitter(state: State) -> Fitter:
+    return fitter_of(state.spec, state.fitting)
 
 
-def _deviation(site: Site, what: str) -> float:
-    return site.guard.deviation(what) if site.guard else 0.0
+def _adopt(state: State, rule: Rule) -> None:
+    state.spec = state.spec.model_copy(update={"rule": rule})
 
 
-def _scores(site: Site) -> Scores:
-    known = site.examples.groups if site.consensus.spec.known_group else None
-    return Scores(site.memory["fair.classes"], site.memory["fair.groups"], known)
+def _count_scores(site: SiteView) -> Answer:
+    state = site.state
+    site.memory["fair.sizes"] = np.zeros((2, len(state.spec.groups)))
+    state.fitting[CHECK] = np.array([site.planned_variance(CHECK)])
+    deviation = float(np.sqrt(site.planned_variance(HISTOGRAM)))
+    axes = _TMP_histogram_axes(_fitter(state), sum(state.site_rows.values()), deviation)
+    return site.ask(Histogram(HISTOGRAM, axes))
 
 
-def _count_scores(site: Site, round_: int) -> Payload:
-    consensus, rows = site.consensus, site.examples
-    scores = consensus.spec.scores(
-        site.trainer.outputs(consensus.weights, rows.inputs), rows.groups
-    )
-    site.memory["fair.classes"], site.memory["fair.groups"] = scores.classes, scores.groups
-    site.memory["fair.sizes"] = np.zeros((2, len(consensus.spec.groups)))
-    # Sites share one ε and δ, and so this deviation: all of them choose the same bins.
-    summed = _deviation(site, HISTOGRAM) * float(np.sqrt(consensus.sums["clients"][0]))
-    everyone = int(consensus.sums["rows"][0])
-    exact = _fitter(consensus).histogram(scores, rows.labels, rows.groups, everyone, summed)
-    counts, variance = site.release(HISTOGRAM, round_, exact)
-    return {"counts": counts, "variances": np.array([variance, _deviation(site, CHECK) ** 2])}
-
-
-def _start(consensus: Consensus, total: Payload, *, target: Target) -> None:
-    consensus.fitting = {}
-    fitter = _fitter(consensus)
-    # Rounded, so that the last bits of an encrypted sum do not reach the rule.
-    fitter.start(total["counts"], *total["variances"].round(6))
-    _adopt(consensus, fitter.propose(target, 0))
-
-
-def _count_outcomes(site: Site, round_: int, *, number: int, target: Target) -> Payload:
-    rows, rule = site.examples, site.consensus.spec.rule
-    assert rule is not None
-    predicted = rule.decide(_scores(site))
-    exact = _fitter(site.consensus).outcomes(target, predicted, rows.labels, rows.groups)
-    counts, variance = site.release(CHECK, number, exact)
-    site.memory["fair.sizes"][0] += counts.sum((1, 2))
-    site.memory["fair.sizes"][1] += variance * counts[0].size
-    return {"counts": counts}
-
-
-def _learn(
-    consensus: Consensus,
-    total: Payload,
-    *,
-    step: tuple[Target, int],
-    following: Sequence[tuple[Target, int]],
-) -> None:
-    fitter = _fitter(consensus)
-    fitter.learn(*step, total["counts"])
-    if following:
-        _adopt(consensus, fitter.propose(*following[0]))
-
-
-def _name_lacking(site: Site, round_: int) -> Payload:
+def _name_lacking(site: SiteView) -> np.ndarray:
     """From the counts that the site has already released, so this costs nothing more."""
-    del site.memory["fair.classes"], site.memory["fair.groups"]
     sizes, variances = site.memory.pop("fair.sizes")
-    return {"lacking": (sizes <= 2 * np.sqrt(variances)).astype(np.int64)}
+    return np.asarray(sizes <= 2 * np.sqrt(variances), np.int64)
 
 
-def _finish(consensus: Consensus, total: Payload, *, target: Target) -> None:
-    consensus.fitting[LACKING] = total["lacking"]
-    _adopt(consensus, _fitter(consensus).fit(target).rule)
+def _TMP_histogram_axes(f, rows, deviation):  # type: ignore
+    g, c = f.names.shape
+    e = np.zeros(0, np.int64)
+    shape = f.histogram(Scores(np.zeros((0, c)), np.zeros((0, g))), e, e, rows, deviation).shape
+    if len(shape) == 2:
+        return ["group", "label"]
+    return [("band", shape[0] // g), ("score", shape[1]), "group", "label"]
+
+
+def _TMP_outcome_axes(f, target):  # type: ignore
+    e = np.zeros(0, np.int64)
+    return ["group", "prediction", "correct"][: 1 + f.outcomes(target, e, e, e).shape[-1]]

@@ -3,43 +3,54 @@
 Under DP every weight and every branch below comes from charged, noisy counts.
 """
 
-from functools import partial
+from collections.abc import Sequence
 
 import numpy as np
 
 from secure_dbfed.aggregation.base import Payload
-from secure_dbfed.fairness.confusion import Margins, count_cells, count_confusion
-from secure_dbfed.federation.site import Exchange, Site
-from secure_dbfed.methods.evaluation import EVALUATION
-from secure_dbfed.methods.fedavg import ROWS, apply_update, row_share, weighted_update
-from secure_dbfed.methods.method import Method
+from secure_dbfed.config.settings import TrainConfig
+from secure_dbfed.fairness.confusion import Margins
 from secure_dbfed.privacy.plan import SideRelease
+from secure_dbfed.protocol.method import Exchange, Method, SiteView
+from secure_dbfed.protocol.queries import Answer, Histogram, Train
 
 CONFUSION = "confusion-counts"
 CELLS = "reweighing-counts"
 
 
-def fairfed(*, rounds: int, beta: float = 1.0, reweigh: bool = True, fewest: int = 1) -> Method:
-    """`fewest` is how many clients must have some weight in a round."""
-    releases = [SideRelease(CONFUSION, count=rounds, share=0.1)]
-    if reweigh:
-        releases.append(SideRelease(CELLS, count=1, share=0.02))
-    return Method(
-        opening=(ROWS,),
-        each_round=(
+class FairFed(Method):
+    def __init__(self, config: TrainConfig) -> None:
+        super().__init__(config)
+        assert config.rounds is not None
+        self.side_releases = (
+            SideRelease(CONFUSION, count=config.rounds, share=0.1),
+            *[SideRelease(CELLS, count=1, share=0.02)] * config.reweigh,
+        )
+
+    def exchanges(self, round_: int) -> Sequence[Exchange]:
+        return (
             Exchange(CONFUSION, _count_confusion),
             Exchange("gap-distance", _send_distance),
-            Exchange("client-weight", partial(_send_weight, beta=beta)),
-            Exchange(
-                "update",
-                partial(_send_update, reweigh=reweigh, fewest=fewest),
-                apply_update,
-                partial(_share, fewest=fewest),
-            ),
-        ),
-        closing=(EVALUATION,),
-        side_releases=tuple(releases),
-    )
+            Exchange("client-weight", self._send_weight),
+            *super().exchanges(round_),
+        )
+
+    def train(self, site: SiteView) -> Answer:
+        sums, share, cell_weights = site.state.sums, site.share, None
+        # A sum in which fewer clients have any weight would show those few clients' updates.
+        if sums["weighted"][0] >= (self.config.fewest_sites or 1):
+            share = float(site.memory["weight"][0] / sums["weight"][0])
+        if self.config.reweigh:  # always with one index, so the ledger repeats its first answer
+            cells = site.ask(Histogram(CELLS, ["group", "label"], index=0))
+            cell_weights = reweighing(cells.values, np.sqrt(cells.variance or 0))
+        return site.ask(Train(share=share, cell_weights=cell_weights))
+
+    def _send_weight(self, site: SiteView) -> Payload:
+        before = site.memory.get("weight", np.array([site.share]))
+        mean = site.state.sums["gap-distance"] / len(site.state.site_rows)
+        excess = site.memory["distance"] - mean
+        weight = site.memory["weight"] = np.maximum(0.0, before - self.config.fairfed_beta * excess)
+        return {"weight": weight, "weighted": (weight > 0).astype(np.int64)}
 
 
 def reweighing(counts: np.ndarray, deviation: float) -> np.ndarray:
@@ -68,44 +79,14 @@ def gap_distance(own: np.ndarray, pooled: np.ndarray, deviation: float, positive
     return float(abs(accuracies[0] - accuracies[1]))
 
 
-def _count_confusion(site: Site, round_: int) -> Payload:
-    rows, shape = site.examples, site.consensus.spec.vocabulary.shape
-    exact = count_confusion(rows.groups, rows.labels, site.predict(rows), shape)
-    counts, variance = site.release(CONFUSION, round_, exact)
-    site.memory.update(confusion=counts, deviation=np.sqrt([variance]))
-    return {"confusion": counts}
+def _count_confusion(site: SiteView) -> Answer:
+    answer = site.ask(Histogram(CONFUSION, ["group", "label", "prediction"]))
+    site.memory.update(confusion=answer.values, deviation=np.sqrt([answer.variance or 0]))
+    return answer
 
 
-def _send_distance(site: Site, round_: int) -> Payload:
-    own, pooled = site.memory["confusion"], site.consensus.sums["confusion"]
-    distance = gap_distance(own, pooled, site.memory["deviation"][0], site.consensus.spec.positive)
+def _send_distance(site: SiteView) -> np.ndarray:
+    own, pooled = site.memory["confusion"], site.state.sums[CONFUSION]
+    distance = gap_distance(own, pooled, site.memory["deviation"][0], site.state.spec.positive)
     site.memory["distance"] = np.array([distance])
-    return {"distance": site.memory["distance"]}
-
-
-def _send_weight(site: Site, round_: int, *, beta: float) -> Payload:
-    sums = site.consensus.sums
-    before = site.memory.get("weight", np.array([row_share(site)]))
-    excess = site.memory["distance"] - sums["distance"] / sums["clients"]
-    site.memory["weight"] = np.maximum(0.0, before - beta * excess)
-    return {
-        "weight": site.memory["weight"],
-        "weighted": (site.memory["weight"] > 0).astype(np.int64),
-    }
-
-
-def _share(site: Site, *, fewest: int) -> float:
-    sums = site.consensus.sums
-    if sums["weighted"][0] < fewest:  # such a sum would show those few clients' updates
-        return row_share(site)
-    return float(site.memory["weight"][0] / sums["weight"][0])
-
-
-def _send_update(site: Site, round_: int, *, reweigh: bool, fewest: int) -> Payload:
-    cell_weights = None
-    if reweigh:  # always as round 0, so the ledger repeats its first answer
-        shape = site.consensus.spec.vocabulary.shape
-        exact = count_cells(shape, site.examples.groups, site.examples.labels)
-        counts, variance = site.release(CELLS, 0, exact)
-        cell_weights = reweighing(counts, np.sqrt(variance))
-    return weighted_update(site, round_, _share(site, fewest=fewest), cell_weights)
+    return site.memory["distance"]

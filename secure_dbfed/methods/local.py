@@ -1,22 +1,22 @@
 """The baseline without a federation: each client trains alone, and sends nothing."""
 
+from collections.abc import Sequence
+
 from secure_dbfed.aggregation.base import Payload
-from secure_dbfed.federation.site import Exchange, Site
-from secure_dbfed.methods.method import Method
 from secure_dbfed.models.weights import Weights
+from secure_dbfed.protocol.method import Exchange, Method, SiteView
+from secure_dbfed.protocol.queries import Train
 
 
-def own_weights(site: Site) -> Weights:
-    start = site.consensus.weights
-    return {name: site.memory.get(f"own.{name}", values) for name, values in start.items()}
+def own_weights(start: Weights, memory: Payload) -> Weights:
+    return {name: memory.get(f"own.{name}", values) for name, values in start.items()}
 
 
-def _train_alone(site: Site, round_: int) -> Payload:
-    weights = own_weights(site)
-    for name, change in site.train(weights, round_).items():
-        site.memory[f"own.{name}"] = weights[name] + change
-    return {}
+class Local(Method):
+    def exchanges(self, round_: int) -> Sequence[Exchange]:
+        return (Exchange("update", self.train),)
 
-
-def local() -> Method:
-    return Method((), (Exchange("update", _train_alone),), (), model_per_client=True)
+    def train(self, site: SiteView) -> None:
+        weights = own_weights(site.state.weights, site.memory)
+        for name, change in site.ask(Train(start=weights, share=1.0)).values.items():
+            site.memory[f"own.{name}"] = weights[name] + change

@@ -2,21 +2,20 @@
 
 import hashlib
 import json
+import re
 from typing import Any
 
 import numpy as np
 from pydantic import SerializerFunctionWrapHandler, model_serializer
-from torch import Tensor, nn
+from torch import nn
 
-from secure_dbfed.data.examples import Inputs
 from secure_dbfed.data.scalings import Scaling
 from secure_dbfed.data.schema import Schema
-from secure_dbfed.errors import InputError, listing
+from secure_dbfed.errors import InputError
 from secure_dbfed.fairness.assessment import Vocabulary
-from secure_dbfed.fairness.rules import Rule, Scores
+from secure_dbfed.fairness.rules import Rule
 from secure_dbfed.models.custom import CustomModel, adopt
 from secure_dbfed.models.disentangler import SharedNetwork
-from secure_dbfed.models.inference import outputs_of
 from secure_dbfed.models.networks import build_network, feature_head
 from secure_dbfed.models.objective import Objective, SliceRule
 from secure_dbfed.models.vision import RESNET_FEATURES, Norm
@@ -73,6 +72,15 @@ class ModelSpec(Document):
         )
 
     @property
+    def labels(self) -> np.ndarray:
+        """The classes as a user gets them: text, unless all are whole numbers or truth values."""
+        if all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", name) for name in self.classes):
+            return np.array([int(name) for name in self.classes])
+        if set(self.classes) == {"False", "True"}:
+            return np.array([name == "True" for name in self.classes])
+        return np.array(self.classes)
+
+    @property
     def vocabulary(self) -> Vocabulary:
         return Vocabulary(self.classes, self.groups, self.positive)
 
@@ -101,41 +109,9 @@ class ModelSpec(Document):
     def needs_groups(self) -> bool:
         return self.known_group and self.rule is not None
 
-    def scores(self, logits: Tensor, groups: np.ndarray | None) -> Scores:
-        """What a rule is given. `groups` reach it only in a run with --known-group."""
-        if self.known_group and (groups is None or groups.max(initial=0) >= len(self.groups)):
-            raise InputError(
-                "This run's rule reads the true group (--known-group), so every row needs one of "
-                f"{listing(self.groups)}. With tensors, pass (inputs, groups)."
-            )
-        # A row whose outputs overflow must still fall in exactly one cell of a histogram.
-        objective, logits = self.objective, logits.float().nan_to_num().double()
-        return Scores(
-            objective.scores(logits).numpy(),
-            objective.group_scores(logits).numpy(),
-            groups if self.known_group else None,
-        )
-
-    def decide(self, logits: Tensor, groups: np.ndarray | None = None) -> np.ndarray:
-        if self.rule is None:
-            return self.objective.scores(logits).argmax(1).numpy()
-        return self.rule.decide(self.scores(logits, groups))
-
 
 def encoding_digest(schema: Schema) -> str:
     """Of all that gives the model's inputs and outputs their meaning."""
     columns = [*schema.inputs, *map(schema.column, schema.roles)]
     facts = [(c.name, c.min, c.max, c.scale, c.knots, c.cuts, c.categories) for c in columns]
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
-
-
-def logits_of(spec: ModelSpec, network: nn.Module, inputs: Inputs) -> Tensor:
-    if inputs.shape != spec.input_shape:
-        raise InputError(f"The model takes rows of shape {spec.input_shape}, not {inputs.shape}.")
-    return outputs_of(network, inputs, "Predicting" if spec.images else None)
-
-
-def predict_classes(
-    spec: ModelSpec, network: nn.Module, inputs: Inputs, groups: np.ndarray | None = None
-) -> np.ndarray:
-    return spec.decide(logits_of(spec, network, inputs), groups)

@@ -1,5 +1,6 @@
 """From a network's outputs to each row's loss, and to class scores."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -21,6 +22,7 @@ class Objective:
     rule: SliceRule = "mean-probability"
     active: tuple[int, ...] | None = None  # the slices that prediction combines; None for all
     group_outputs: int = 0  # a head after the slices that estimates the group, for a fairness rule
+    loss: Callable[[Tensor, Tensor], Tensor] | None = None  # a method's own, on one-hot labels
 
     @property
     def task_outputs(self) -> int:
@@ -36,7 +38,11 @@ class Objective:
         if self.slices > 1:
             own = groups[:, None] * self.classes + torch.arange(self.classes, device=logits.device)
             task = task.gather(1, own)
-        losses = functional.cross_entropy(task, labels, reduction="none")
+        if self.loss:
+            one_hot = functional.one_hot(labels, self.classes).to(task)
+            losses = self.loss(task, one_hot).reshape(len(task))
+        else:
+            losses = functional.cross_entropy(task, labels, reduction="none")
         if not self.group_outputs:
             return losses
         head = logits[:, self.task_outputs :]

@@ -12,7 +12,9 @@ from secure_dbfed.privacy.noise import add_gaussian, poisson_sample, secure_gene
 from secure_dbfed.privacy.release import DP_SGD
 
 # From row numbers and a clip norm to the flat sum of those rows' clipped gradients.
-ClippedSum = Callable[[np.ndarray, float], Tensor]
+ClippedGradients = Callable[[np.ndarray, float], Tensor]
+
+_STEPS_IN_A_NORM = 2**16
 
 
 class PrivacyGuard:
@@ -34,10 +36,25 @@ class PrivacyGuard:
 
         return self.ledger.charge_histogram(what, round_, noised).reshape(counts.shape)
 
+    def clipped_sum(self, what: str, round_: int, total: np.ndarray, norm: float) -> np.ndarray:
+        """Noise a sum that one row moves by at most `norm`."""
+        deviation = self.deviation(what)
+
+        def noised() -> np.ndarray:
+            # Rounded after the noise is added, which hides its low bits and costs no privacy.
+            noisy = total / norm + self._generator.normal(0.0, deviation, total.shape)
+            return np.asarray(np.rint(noisy * _STEPS_IN_A_NORM), np.int64)
+
+        steps = self.ledger.charge_histogram(what, round_, noised).reshape(total.shape)
+        return np.asarray(steps * (norm / _STEPS_IN_A_NORM))
+
     def deviation(self, what: str) -> float:
+        """Of a side release. Training's noise counts on sampling, and is too little for one."""
+        if what == DP_SGD:
+            raise BudgetError(f"The budget of {what!r} is for training alone, so nothing was sent.")
         return self.plan.release(what).noise_multiplier
 
-    def gradients(self, round_: int, rows: int, clipped_sum: ClippedSum) -> Iterator[Tensor]:
+    def gradients(self, round_: int, rows: int, clipped_sum: ClippedGradients) -> Iterator[Tensor]:
         """One round of noisy mean gradients. Empty samples and unused weights are noised too."""
         if rows != self.plan.rows:
             raise BudgetError(

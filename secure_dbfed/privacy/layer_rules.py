@@ -21,7 +21,7 @@ class Term(NamedTuple):
     weighted_sum: Callable[[Tensor, Clean], Tensor]  # from one factor for each row
 
 
-class Rule(NamedTuple):
+class LayerRule(NamedTuple):
     terms: Callable[[Any, Tensor, Tensor], Iterator[Term]]  # layer, inputs, output gradients
     handles: Callable[[Any], bool] = lambda layer: True
 
@@ -145,8 +145,8 @@ def _has_zero_padding(layer: nn.Conv2d) -> bool:
     return layer.padding_mode == "zeros" and not isinstance(layer.padding, str)
 
 
-RULES: dict[type[nn.Module], Rule] = {
-    nn.Linear: Rule(_linear),
-    nn.Conv2d: Rule(_convolution, _has_zero_padding),
-    nn.GroupNorm: Rule(_group_norm),
+RULES: dict[type[nn.Module], LayerRule] = {
+    nn.Linear: LayerRule(_linear),
+    nn.Conv2d: LayerRule(_convolution, _has_zero_padding),
+    nn.GroupNorm: LayerRule(_group_norm),
 }

@@ -48,7 +48,7 @@ class LifetimeLedger:
     def __init__(self, path: Path, epsilon: float, delta: float) -> None:
         self.path, self.epsilon, self.delta = path, epsilon, delta
 
-    def standing(self) -> dict[str, float]:
+    def balance(self) -> dict[str, float]:
         """`federation.lifetime` in a report."""
         book = self._read()
         counted = book.spent + _conversion(book.order, self.delta) if book.entries else 0.0

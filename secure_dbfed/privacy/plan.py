@@ -13,9 +13,9 @@ from secure_dbfed.storage import Document
 
 @dataclass(frozen=True)
 class SideRelease:
-    """A histogram that is sent `count` times, and the share of the budget that it may take.
+    """A query that a run answers `count` times, and the share of the budget that all those take.
 
-    Shares are of 1/σ², which is what adds up over Gaussian releases.
+    Shares are of 1/σ², which is what adds up over Gaussian releases. Training gets the rest.
     """
 
     what: str

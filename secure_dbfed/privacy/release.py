@@ -5,6 +5,7 @@ from pydantic import Field
 from secure_dbfed.storage import Document
 
 DP_SGD = "dp-sgd"
+TEST_COUNTS = "test-counts"
 
 
 class Release(Document):

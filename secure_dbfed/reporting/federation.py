@@ -2,6 +2,7 @@
 
 from rich.console import Console
 
+from secure_dbfed.registry import title_of
 from secure_dbfed.reporting import wording
 from secure_dbfed.reporting.terminal import plain, table
 from secure_dbfed.reporting.wording import METRICS, Report, figure
@@ -9,7 +10,7 @@ from secure_dbfed.reporting.wording import METRICS, Report, figure
 
 def show_outcome(console: Console, result: Report) -> None:
     settings, metrics = result["settings"], result["metrics"]
-    title = f"{wording.METHODS[settings['method']]} across {len(result['sites'])} sites"
+    title = f"{title_of(settings['method'])} across {len(result['sites'])} sites"
     console.print(plain(f"{title}: run {result['run']} is finished.", "bold"))
     rows = [
         [site["name"], f"{site['rows']:,}", _epsilon(site["epsilon"])] for site in result["sites"]

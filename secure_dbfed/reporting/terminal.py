@@ -8,8 +8,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from secure_dbfed.registry import title_of
 from secure_dbfed.reporting import wording
-from secure_dbfed.reporting.adapt.words import ADAPT_METHODS
 from secure_dbfed.reporting.wording import METRICS, Report, figure
 
 _CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -48,6 +48,10 @@ def show_report(console: Console, report: Report) -> None:
     if target := report.get("fair_target"):
         _show_target(console, target)
     show_fairness(console, report)
+
+    if own := report.get("metrics"):
+        heading(console, "Your metrics")
+        console.print(table(["", "On test rows"], [[n, figure(v)] for n, v in own.items()]))
 
     heading(console, "Privacy")
     console.print(plain(wording.privacy_meaning(report["privacy"])))
@@ -121,7 +125,7 @@ def show_comparison(console: Console, reports: Mapping[str, Report]) -> None:
 
     runs = list(reports.values())
     rows = [
-        ["Method", *((wording.METHODS | ADAPT_METHODS)[run["method"]] for run in runs)],
+        ["Method", *(title_of(run["method"]) for run in runs)],
         ["Data", *(run["data"]["name"] for run in runs)],
         ["Test rows", *(f"{run['data']['test_rows']:,}" for run in runs)],
         ["Positive label", *(run["positive_label"] for run in runs)],

@@ -71,6 +71,8 @@ def of_encryption(report: Report) -> Verdict:
     if report["encryption"]:
         detail = "The coordinator adds the clients' updates without being able to read them."
         return Verdict("Encryption", "good", "Updates are encrypted", detail)
+    if report["method"] == "pooled":
+        return Verdict("Encryption", "bad", "Rows are pooled", "One site holds everyone's rows.")
     if report["method"] == "local":
         return Verdict("Encryption", "neutral", "Not needed", "No client sends a model update.")
     detail = "The coordinator can read each client's update."

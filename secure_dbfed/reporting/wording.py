@@ -5,10 +5,9 @@ from decimal import ROUND_CEILING, Context
 from typing import Any, NamedTuple
 
 from secure_dbfed.errors import listing
+from secure_dbfed.registry import title_of
 
 Report = dict[str, Any]
-
-METHODS = {"dbfed": "DBFed", "fedavg": "FedAvg", "fairfed": "FairFed", "local": "Local"}
 
 CRITERIA = {
     "demographic-parity": "Demographic parity",
@@ -87,7 +86,7 @@ def setting(report: Report) -> str:
         rows = f"about {rows}"
         noised = f" Each test count carries noise of ±{noise:.2g}, which the intervals include."
     return (
-        f"{METHODS[report['method']]}{whose} on {data['name']}{seen_by}{task}. "
+        f"{title_of(report['method'])}{whose} on {data['name']}{seen_by}{task}. "
         f"{clients:,} client{'' if clients == 1 else 's'}, "
         f"{data['training_rows']:,} training rows, {rows}.{noised}"
     )

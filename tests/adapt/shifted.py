@@ -4,8 +4,8 @@ import numpy as np
 import pandas as pd
 
 import secure_dbfed
-from secure_dbfed.runs.adapt.config import adapt_config
-from secure_dbfed.runs.adapt.loading import load_domains
+from secure_dbfed.workflows.adapt.config import adapt_config
+from secure_dbfed.workflows.adapt.loading import load_domains
 
 BRIEF = {"target": "outcome", "rounds": 8, "batch_size": 32, "device": "cpu"}
 

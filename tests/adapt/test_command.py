@@ -10,7 +10,7 @@ import pytest
 from fairlearn.metrics import demographic_parity_difference
 
 import secure_dbfed
-from secure_dbfed.runs.adapt.simulation import AdaptSimulation
+from secure_dbfed.workflows.adapt.simulation import AdaptSimulation
 from tests.adapt.shifted import adapting, clinic, elsewhere
 from tests.cli.calling import call, document, refusal, succeeds, training, words
 from tests.reporting.pages import HOSTILE, Page

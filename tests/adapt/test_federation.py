@@ -4,10 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from secure_dbfed.federation.coordinator import InProcess
 from secure_dbfed.models.disentangler import FEATURES, Critics
 from secure_dbfed.models.weights import get_weights
-from secure_dbfed.runs.adapt import simulation
+from secure_dbfed.workflows.adapt import simulation
 from tests.adapt.shifted import BRIEF, adapted, clinic, elsewhere
 
 
@@ -16,7 +15,7 @@ def watched(tmp_path_factory):
     """A run of two sources and two targets, with every (site, step, request, reply)."""
     messages = []
 
-    class Watched(InProcess):
+    class Watched(simulation.Traffic):
         def ask(self, step, payload):
             for site, reply in zip(self.sites, super().ask(step, payload), strict=True):
                 messages.append((site, step, payload, reply))
@@ -25,7 +24,7 @@ def watched(tmp_path_factory):
     sources = {"north": clinic(), "south": clinic(60, 2)}
     targets = {"east": elsewhere(), "west": elsewhere(90, 3).drop(columns="outcome")}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(simulation, "InProcess", Watched)
+        patch.setattr(simulation, "Traffic", Watched)
         return adapted(tmp_path_factory.mktemp("run"), sources, targets), messages
 
 
@@ -42,7 +41,7 @@ def test_only_feature_rows_and_weight_updates_leave_a_client(watched):
                 np.testing.assert_allclose(rows.mean(1), 0, atol=1e-4)
                 np.testing.assert_allclose(rows.std(1), 1, atol=0.02)
         else:
-            assert shapes == {f"update/{n}": w.shape for n, w in site.consensus.weights.items()}
+            assert shapes == {f"update/{n}": w.shape for n, w in site._mean.weights.items()}
             assert not [name for name in reply if "specific" in name or "reconstructor" in name]
     assert {exchange for exchange, _ in kinds} == {"features", "update"}
 

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from secure_dbfed.data.examples import TensorInputs
-from secure_dbfed.runs.adapt import probes
-from secure_dbfed.runs.adapt.scoring import Truth
+from secure_dbfed.workflows.adapt import probes
+from secure_dbfed.workflows.adapt.scoring import Truth
 
 
 def noise(rows, seed, width=8):

@@ -8,10 +8,10 @@ from secure_dbfed.attacks.reconstruction.observation import Observation
 from secure_dbfed.attacks.reconstruction.spaces import Rows
 from secure_dbfed.data.encoding import encode_inputs, with_knots
 from secure_dbfed.data.examples import Examples, TensorInputs
-from secure_dbfed.federation.trainer import Schedule, Trainer
 from secure_dbfed.models.networks import build_network
 from secure_dbfed.models.objective import Objective
 from secure_dbfed.models.weights import get_weights
+from secure_dbfed.protocol.trainer import Schedule, Trainer
 from tests.data.tables import PUBLIC, read
 
 PATIENTS = Rows(with_knots(PUBLIC, 16))

@@ -5,8 +5,8 @@ from torch import nn
 import secure_dbfed
 from secure_dbfed.attacks.reconstruction import attack
 from tests.attacks.audited import pick, small_run, verdicts
-from tests.runs.small_runs import QUICK, contents
 from tests.samples import triple
+from tests.workflows.small_runs import QUICK, contents
 
 pytestmark = pytest.mark.slow
 ROWS = {"attack": "reconstruction", "scenario": "single-batch"}

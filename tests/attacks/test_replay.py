@@ -4,10 +4,10 @@ import pytest
 import secure_dbfed
 from secure_dbfed.attacks.replay import mean_update
 from secure_dbfed.privacy.release import DP_SGD
-from secure_dbfed.runs.checkpoint import read_round_starts
-from secure_dbfed.runs.folder import RunFolder
+from secure_dbfed.store.checkpoint import read_round_starts
+from secure_dbfed.store.folder import RunFolder
 from tests.attacks.audited import small_run, target_of
-from tests.runs.small_runs import contents, on_file, train_until
+from tests.workflows.small_runs import contents, on_file, train_until
 
 
 def flat(weights):
@@ -30,7 +30,7 @@ def test_replaying_the_last_round_gives_the_runs_own_model(tmp_path, settings):
 def test_the_first_round_starts_from_the_untrained_weights(tmp_path):
     target = target_of(small_run(tmp_path, rounds=1))
     assert list(target.starts) == [1]
-    assert (flat(target.starts[1]) == flat(target.simulation.consensus.weights)).all()
+    assert (flat(target.starts[1]) == flat(target.simulation.session.state.weights)).all()
 
 
 def test_a_private_replay_has_the_runs_noise_and_spends_nothing(tmp_path):

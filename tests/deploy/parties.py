@@ -7,10 +7,10 @@ import tomli_w
 from secure_dbfed.aggregation.keys import Key
 from secure_dbfed.data.schema import Column, Schema
 from secure_dbfed.deploy.conductor import SilenceError, conduct
-from secure_dbfed.deploy.holdings import inspect
 from secure_dbfed.deploy.participant import Participant
 from secure_dbfed.deploy.policy import Policy
 from secure_dbfed.deploy.record import offer_of
+from secure_dbfed.deploy.site_settings import inspect
 from tests.samples import patients
 
 SITES = ("north", "south", "west")
@@ -47,7 +47,7 @@ def set_policy(folder, site, **rules):
     (folder / f"{site}-policy.toml").write_text(tomli_w.dumps(rules))
 
 
-def holdings_of(folder, site, out="run", **changed):
+def settings_at(folder, site, out="run", **changed):
     own = {
         "data": folder / f"{site}.csv",
         "test": folder / f"{site}-test.csv",
@@ -59,9 +59,9 @@ def holdings_of(folder, site, out="run", **changed):
     policy = Policy.read(folder / f"{site}-policy.toml")
     notes = folder / f"{site}-notes"
     notes.mkdir(exist_ok=True)
-    holdings = inspect(site, own, policy, folder / f"{out}-{site}", notes)
-    holdings.pinned_run.unlink(missing_ok=True)  # as each call of join does
-    return holdings
+    site_settings = inspect(site, own, policy, folder / f"{out}-{site}", notes)
+    site_settings.pinned_run.unlink(missing_ok=True)  # as each call of join does
+    return site_settings
 
 
 def offer_in(folder, settings, sites=SITES):
@@ -72,16 +72,16 @@ def offer_in(folder, settings, sites=SITES):
 class Attempt:
     """A line to new participants. `cut(site, request)` says where it breaks, before delivery."""
 
-    holdings: dict
+    site_settings: dict
     cut: object = None
     replies: list = field(default_factory=list)
     told: dict = field(default_factory=dict)
 
     def __post_init__(self):
-        self.told = {name: [] for name in (*self.holdings, "coordinator")}
+        self.told = {name: [] for name in (*self.site_settings, "coordinator")}
         self.participants = {
-            site: Participant(holdings, self.told[site].append)
-            for site, holdings in self.holdings.items()
+            site: Participant(site_settings, self.told[site].append)
+            for site, site_settings in self.site_settings.items()
         }
 
     def broadcast(self, request, *, briefly=False):
@@ -108,7 +108,7 @@ class Attempt:
 
 def attempt(folder, out="run", cut=None, **changed_at):
     """`north={"key": path}` changes what that site brings."""
-    sites = {site: holdings_of(folder, site, out, **changed_at.get(site, {})) for site in SITES}
+    sites = {site: settings_at(folder, site, out, **changed_at.get(site, {})) for site in SITES}
     return Attempt(sites, cut)
 
 

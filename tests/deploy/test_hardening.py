@@ -23,7 +23,7 @@ from nvflare.fuel.utils.fobs.decomposer import DATA_CONTENT
 from nvflare.private.defs import RequestHeader
 from nvflare.private.fed.utils.fed_utils import fobs_initialize
 
-from secure_dbfed.deploy.conductor import Brief
+from secure_dbfed.deploy.conductor import JobSettings
 from secure_dbfed.deploy.flare import admin, decoding, hardening, job, workspace
 from secure_dbfed.deploy.kit import Kit
 from secure_dbfed.deploy.provisioning import provision
@@ -134,7 +134,9 @@ def connected(tmp_path_factory):
     folder = write_sites(tmp_path_factory.mktemp("hardened"))
     with closing(Deployment(folder)) as deployment:
         kit = Kit.read(deployment.kits["coordinator"], "coordinator")
-        workspace.prepare_coordinator(kit, Brief(offer=offer_in(folder, QUICK), step_seconds=60))
+        workspace.prepare_coordinator(
+            kit, JobSettings(offer=offer_in(folder, QUICK), step_seconds=60)
+        )
         site = deployment.join("north")
         with admin.serving(kit) as server:
             until(lambda: "north" in server.jobs_by_site(), "the site")
@@ -167,13 +169,22 @@ def test_a_site_refuses_any_other_job(connected, tmp_path, changed, cause):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "command",
-    ["cat north brief.json", "ls north", "sys_info client", "report_env north", "restart client"],
+    [
+        "cat north job_settings.json",
+        "ls north",
+        "sys_info client",
+        "report_env north",
+        "restart client",
+    ],
 )
 def test_a_site_refuses_shell_and_diagnostic_commands(connected, command):
     deployment, server, site = connected
     reply = json.dumps(server.session.api.do_command(command), default=str)
     assert "refused" in reply or "not authorized" in reply.lower()
-    assert "brief.json" not in reply.replace(command, "") and str(deployment.folder) not in reply
+    assert (
+        "job_settings.json" not in reply.replace(command, "")
+        and str(deployment.folder) not in reply
+    )
     assert site.process.poll() is None and "north" in server.jobs_by_site()
 
 

@@ -9,8 +9,9 @@ import pytest
 from secure_dbfed import InputError, SecureDbfedError
 from secure_dbfed.aggregation.keys import Key
 from secure_dbfed.deploy import conductor
-from secure_dbfed.deploy.messages import Begin, Message, Prepare, Refusal, Turn
-from secure_dbfed.federation.trainer import Trainer
+from secure_dbfed.deploy.messages import Message, Prepare, Refusal
+from secure_dbfed.protocol.messages import Begin, Turn
+from secure_dbfed.protocol.trainer import Trainer
 from tests.deploy.parties import PRIVATE, QUICK, SITES, Attempt, attempt, offer_in, set_policy
 
 ENCRYPTED = QUICK | {"encrypt": True}
@@ -57,6 +58,8 @@ def test_a_job_against_the_policy_is_refused_by_name(sites, rules, settings, cau
         ({"pretrained": "someone/weights"}, "may not name a file or a hub"),
         ({"model": "custom"}, "allows the models"),
         ({"method": "local"}, "needs no federation"),
+        ({"method": "pooled"}, "needs no federation"),
+        ({"method": "os:system"}, "allows the methods"),
     ],
 )
 def test_a_coordinator_chooses_no_path_column_or_code(sites, smuggled, cause):
@@ -132,7 +135,7 @@ def test_a_crash_in_training_sends_no_word_of_its_own(sites, monkeypatch):
 def begun(folder, settings):
     line = attempt(folder)
     answers = line.broadcast(Message.of(offer_in(folder, settings)))
-    line.broadcast(Message.of(Prepare(standings={s: a.content() for s, a in answers.items()})))
+    line.broadcast(Message.of(Prepare(acceptances={s: a.content() for s, a in answers.items()})))
     line.broadcast(Message.of(Begin(after_round=-1, forfeited=())))
     return line.participants["north"]
 
@@ -141,20 +144,20 @@ def begun(folder, settings):
     "request_",
     [
         Turn(exchange="evaluation", round=4, phase="send"),
-        Turn(exchange="rows", round=0, phase="receive"),
+        Turn(exchange="group-counts", round=0, phase="receive"),
         Begin(after_round=-1, forfeited=(1,)),
     ],
 )
 def test_a_site_keeps_to_the_order_and_then_answers_nothing(sites, request_):
     site = begun(sites, QUICK)
-    for one in (request_, Turn(exchange="rows", round=0, phase="send")):
+    for one in (request_, Turn(exchange="group-counts", round=0, phase="send")):
         reply = site.answer(Message.of(one))
         assert isinstance(reply.content(), Refusal) and not reply.body
 
 
 def test_a_request_that_arrives_twice_gets_the_same_reply(sites):
     site = begun(sites, ENCRYPTED)
-    request = Message.of(Turn(exchange="rows", round=0, phase="send"))
+    request = Message.of(Turn(exchange="group-counts", round=0, phase="send"))
     first = site.answer(request)
     assert first.body and site.answer(request) == first
     site.close()
@@ -162,12 +165,12 @@ def test_a_request_that_arrives_twice_gets_the_same_reply(sites):
 
 def test_one_call_of_join_takes_part_in_one_run(sites):
     by_run = {"named_by_run": True}
-    holdings = {
-        site: own.model_copy(update=by_run) for site, own in attempt(sites).holdings.items()
+    site_settings = {
+        site: own.model_copy(update=by_run) for site, own in attempt(sites).site_settings.items()
     }
-    Attempt(holdings).run(offer_in(sites, QUICK))
+    Attempt(site_settings).run(offer_in(sites, QUICK))
     with pytest.raises(InputError, match="joins for one run only"):
-        Attempt(holdings).run(offer_in(sites, QUICK))
+        Attempt(site_settings).run(offer_in(sites, QUICK))
     assert len(list((sites / "run-north").iterdir())) == 1
 
 
@@ -181,7 +184,7 @@ def test_a_run_that_was_finished_early_trains_no_further(sites):
     offer, second_round = offer_in(sites, PRIVATE), Turn(exchange="update", round=2, phase="send")
     with pytest.raises(conductor.SilenceError):
         attempt(sites, cut=lambda site, request: request == second_round).run(offer)
-    Hurried(attempt(sites).holdings).run(offer)
+    Hurried(attempt(sites).site_settings).run(offer)
     ledger = sites / "run-north/ledger/client-0.json"
     reported = ledger.read_bytes()
     with pytest.raises(InputError, match="trains no further"):
@@ -198,7 +201,7 @@ def test_a_key_under_which_a_sum_failed_is_not_used_again(sites):
 
     offer = offer_in(sites, ENCRYPTED)
     with pytest.raises(SecureDbfedError, match="the sites need a new key"):
-        Replaying(attempt(sites).holdings).run(offer)
+        Replaying(attempt(sites).site_settings).run(offer)
     with pytest.raises(InputError, match="Make a new one"):
         attempt(sites)
     (sites / "sites.key").unlink()

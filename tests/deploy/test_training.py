@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 
 import secure_dbfed
 from secure_dbfed.data.schema import Column
-from secure_dbfed.deploy.messages import Outcome
+from secure_dbfed.deploy.messages import FinalMetrics
 from secure_dbfed.privacy.accounting import epsilon_of
 from secure_dbfed.privacy.release import Release
 from tests.cli.calling import refusal, succeeds, words
@@ -96,7 +96,7 @@ def test_the_metrics_are_the_sum_of_the_noised_counts_that_the_ledgers_hold(priv
 def test_under_encryption_the_coordinator_is_sent_no_metric_and_no_number_in_clear(private):
     _, line, result = private
     assert result["metrics"] is None
-    assert Outcome(metrics=None) in [reply.content() for reply in line.replies]
+    assert FinalMetrics(metrics=None) in [reply.content() for reply in line.replies]
     arrays = [array for reply in line.replies for array in reply.payload().values()]
     assert arrays and {array.dtype for array in arrays} == {np.dtype("uint8")}
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from secure_dbfed import InputError
-from secure_dbfed.runs.arrays import under
+from secure_dbfed.store.arrays import under
 from tests.methods.reference import assert_close, central, federated, network, weights
 from tests.samples import triple
 

@@ -6,8 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from opacus.accountants import PRVAccountant
 
+from secure_dbfed import TrainConfig
 from secure_dbfed.errors import InputError
-from secure_dbfed.methods.fairfed import fairfed
+from secure_dbfed.methods.fairfed import FairFed
 from secure_dbfed.privacy.accounting import calibrate, epsilon_of, history_of, single_release_noise
 from secure_dbfed.privacy.plan import default_delta, make_plans
 from secure_dbfed.privacy.release import DP_SGD, Release
@@ -27,7 +28,7 @@ def plans(client_rows, epsilon, delta, batch_size=32, rounds=2, sides=True):
         batch_size=batch_size,
         local_epochs=1,
         rounds=rounds,
-        side_releases=fairfed(rounds=rounds).side_releases if sides else (),
+        side_releases=FairFed(TrainConfig(rounds=rounds)).side_releases if sides else (),
     )
 
 

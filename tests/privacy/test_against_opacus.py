@@ -14,13 +14,13 @@ from torch import nn
 from torch.nn import functional
 
 from secure_dbfed.data.examples import Examples, TensorInputs
-from secure_dbfed.federation.trainer import Schedule, Trainer, _Batches
 from secure_dbfed.models.networks import build_network, feature_head
 from secure_dbfed.models.objective import Objective
 from secure_dbfed.privacy.bookkeeping import BookkeepingClipper
 from secure_dbfed.privacy.clipping import trainable
 from secure_dbfed.privacy.dense import DenseClipper
 from secure_dbfed.privacy.engine import choose_clipper
+from secure_dbfed.protocol.trainer import Schedule, Trainer, _Batches
 
 pytestmark = pytest.mark.filterwarnings("ignore:Full backward hook")
 

@@ -52,14 +52,14 @@ def test_what_it_admits_is_within_the_budget_by_the_tight_accountant_and_not_far
 def test_a_key_is_charged_once_and_a_refusal_charges_nothing(tmp_path):
     ledger = LifetimeLedger(tmp_path / "ledger.json", 4, 1e-5)
     ledger.require_room(RUN)
-    assert (ledger.standing()["counted_epsilon"], ledger.path.exists()) == (0, False)
+    assert (ledger.balance()["counted_epsilon"], ledger.path.exists()) == (0, False)
     ledger.charge("first", "run", RUN)
     stored = ledger.path.read_bytes()
     ledger.charge("first", "run", RUN)
     with pytest.raises(BudgetError, match="lifetime budget of ε=4"):
         ledger.charge("second", "run", RUN)
     assert ledger.path.read_bytes() == stored
-    assert epsilon_of(RUN, 1e-5) < ledger.standing()["counted_epsilon"] <= 4
+    assert epsilon_of(RUN, 1e-5) < ledger.balance()["counted_epsilon"] <= 4
 
 
 def test_a_changed_budget_keeps_the_order_and_what_was_spent(tmp_path):

@@ -9,11 +9,11 @@ from scipy import stats
 from torch import nn
 
 from secure_dbfed.data.tensors import tensor_examples
-from secure_dbfed.federation.trainer import Schedule, Trainer
 from secure_dbfed.models.objective import Objective
 from secure_dbfed.models.weights import get_weights
 from secure_dbfed.privacy.engine import choose_clipper
 from secure_dbfed.privacy.noise import poisson_sample, secure_generator
+from secure_dbfed.protocol.trainer import Schedule, Trainer
 from tests.privacy.kit import COUNTS, guard_of
 from tests.samples import triple
 

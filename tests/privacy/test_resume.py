@@ -7,9 +7,9 @@ from collections import Counter
 import pytest
 
 from secure_dbfed import InputError, resume, train
-from secure_dbfed.federation.site import Site
 from secure_dbfed.privacy import guard, ledger
-from secure_dbfed.runs import training
+from secure_dbfed.protocol.session import Session
+from secure_dbfed.workflows import training
 from tests.privacy.kit import PRIVATE, STEPS_PER_ROUND, ledgers_of, slow, two_clients
 
 
@@ -18,6 +18,9 @@ def interrupt(patch, owner, name, call, after=False):
     original, calls = getattr(owner, name), []
 
     def interrupting(*args, **kwargs):
+        # Only the checkpoints of rounds count, since not every method has opening sums.
+        if name == "save" and args[1] < 1:
+            return original(*args, **kwargs)
         calls.append(name)
         if len(calls) == call and not after:
             raise KeyboardInterrupt
@@ -59,13 +62,13 @@ def assert_within_budget(report, steps_taken):
 
 # Two clients take three steps each in every round.
 PHASES = {
-    "before-any-exchange": ((Site, "respond", 1), []),
+    "before-any-exchange": ((Session, "ask", 1), []),
     "before-a-charge": ((ledger.Ledger, "charge_training", 3), []),
     "just-after-a-charge": ((ledger.Ledger, "charge_training", 3, True), [2]),
     "between-steps": ((guard, "poisson_sample", 8), [2]),
     "between-clients": ((ledger.Ledger, "charge_training", 4), [2]),
-    "before-the-checkpoint": ((training, "save_checkpoint", 3), [2]),
-    "after-the-checkpoint": ((training, "save_checkpoint", 3, True), []),
+    "before-the-checkpoint": ((Session, "save", 2), [2]),
+    "after-the-checkpoint": ((Session, "save", 2, True), []),
     "first-round": ((guard, "poisson_sample", 2), [1]),
     "last-round": ((guard, "poisson_sample", 18), [3]),
     "before-the-report": ((training, "write_results", 1), []),
@@ -101,10 +104,10 @@ def test_a_histogram_sent_before_an_interruption_is_not_drawn_again(tmp_path, me
 
 
 def test_interrupting_every_round_never_buys_another(tmp_path, steps_taken):
-    path = stopped_run(tmp_path / "run", training, "save_checkpoint", 2)
+    path = stopped_run(tmp_path / "run", Session, "save", 1)
     for _ in range(2):
         with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            interrupt(patch, training, "save_checkpoint", 1)
+            interrupt(patch, Session, "save", 1)
             resume(path, **two_clients())
     report = resume(path, **two_clients()).report
     assert report["training"]["forfeited_rounds"] == [1, 2, 3]
@@ -115,10 +118,10 @@ def test_interrupting_every_round_never_buys_another(tmp_path, steps_taken):
 @pytest.fixture
 def stopped(tmp_path):
     """Stopped after round 2, with `early` beside it: a copy from after round 1."""
-    path = stopped_run(tmp_path / "run", training, "save_checkpoint", 2, True)
+    path = stopped_run(tmp_path / "run", Session, "save", 1, True)
     shutil.copytree(path, tmp_path / "early")
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        interrupt(patch, training, "save_checkpoint", 1, True)
+        interrupt(patch, Session, "save", 1, True)
         resume(path, **two_clients())
     return path
 
@@ -173,7 +176,7 @@ def test_another_clients_ledger_refuses(stopped):
 
 
 def test_the_ledgers_of_a_run_with_other_noise_refuse(stopped, tmp_path):
-    other = stopped_run(tmp_path / "other", training, "save_checkpoint", 3, True, rounds=6)
+    other = stopped_run(tmp_path / "other", Session, "save", 2, True, rounds=6)
     shutil.copytree(other / "ledger", stopped / "ledger", dirs_exist_ok=True)
     assert_refused(stopped, "another plan")
 

@@ -10,13 +10,13 @@ from hypothesis import strategies as st
 from secure_dbfed import train
 from secure_dbfed.data.examples import Examples, TensorInputs
 from secure_dbfed.data.schema import Column, Schema
-from secure_dbfed.federation.site import Site
-from secure_dbfed.federation.trainer import Schedule, Trainer
 from secure_dbfed.models.networks import build_network
 from secure_dbfed.models.objective import Objective
 from secure_dbfed.models.weights import get_weights
 from secure_dbfed.privacy.engine import choose_clipper
 from secure_dbfed.privacy.guard import PrivacyGuard
+from secure_dbfed.protocol.session import Session
+from secure_dbfed.protocol.trainer import Schedule, Trainer
 from tests.privacy.kit import PRIVATE, slow
 from tests.samples import patients, triple
 
@@ -65,15 +65,15 @@ def observe_round(folder, frame, method, engine, clip_norm):
     (folder / "schema.toml").write_text(SCHEMA.to_toml(), encoding="utf-8")
     config = PRIVATE | {"method": method, "dp_engine": engine, "schema": folder / "schema.toml"}
     config |= {"clients": 1, "rounds": 1, "batch_size": 128}
-    observer, messages, respond = Observer(clip_norm), {}, Site.respond
+    observer, messages, ask = Observer(clip_norm), {}, Session.ask
 
-    def tapped(site, step, payload):
-        reply = respond(site, step, payload)
-        messages.update({(step.topic, name): values.tolist() for name, values in reply.items()})
-        return reply
+    def tapped(session, turn, payload):
+        for reply in ask(session, turn, payload):
+            messages.update({(turn.topic, name): values.tolist() for name, values in reply.items()})
+            yield reply
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Site, "respond", tapped)
+        patch.setattr(Session, "ask", tapped)
         for name in ("gradients", "histogram", "deviation"):
             patch.setattr(PrivacyGuard, name, getattr(observer, name))
         train(config, out=folder / "run", data=frame, test=patients(10, seed=9))
@@ -101,9 +101,7 @@ def test_one_more_table_row_changes_only_what_is_noised(tmp_path, method, engine
     assert len(with_.histograms) == {"dbfed": 1, "fairfed": 2}.get(method, 0)
     for before, after in zip(without.histograms, with_.histograms, strict=True):
         assert np.abs(after - before).sum() == 1
-    assert sent_with.keys() == sent_without.keys()
-    differing = {key for key, values in sent_with.items() if values != sent_without[key]}
-    assert differing <= {("rows@0", "rows")}  # the row count is public
+    assert sent_with == sent_without and (sent_with or method == "local")
 
 
 @pytest.mark.parametrize("method", ["dbfed", "fairfed"])

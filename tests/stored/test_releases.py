@@ -11,8 +11,8 @@ from secure_dbfed.aggregation.keys import Key
 from secure_dbfed.deploy.policy import Policy
 from secure_dbfed.deploy.record import Record
 from secure_dbfed.privacy.ledger import Ledger
-from secure_dbfed.runs.folder import RunFolder
-from secure_dbfed.runs.membership import membership_of
+from secure_dbfed.store.folder import RunFolder
+from secure_dbfed.store.membership import membership_of
 from tests.cli.calling import succeeds, words
 
 
@@ -54,5 +54,5 @@ def test_a_federations_books_still_agree(stored):
         Policy.read(stored / "policy.toml").lifetime,
     )
     reported = secure_dbfed.load(stored / "site").report["federation"]["lifetime"]
-    assert lifetime.holds(member.lifetime_entry) and lifetime.standing() == pytest.approx(reported)
+    assert lifetime.holds(member.lifetime_entry) and lifetime.balance() == pytest.approx(reported)
     assert Record.read(stored / "coordinator").result["run"] == member.run

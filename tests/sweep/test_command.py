@@ -9,11 +9,11 @@ import torch
 from PIL import Image
 
 import secure_dbfed
+from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.reporting.drawing import image
 from secure_dbfed.reporting.sweep import plots
-from secure_dbfed.runs.config import TrainConfig
-from secure_dbfed.runs.sources import Supplied, load_dataset
-from secure_dbfed.runs.sweep.validation import NOT_COVERED, set_aside
+from secure_dbfed.workflows.sources import Supplied, load_dataset
+from secure_dbfed.workflows.sweep.validation import NOT_COVERED, set_aside
 from tests.cli.calling import call, document, refusal, succeeds, words
 from tests.reporting.pages import HOSTILE, Page
 from tests.samples import COLUMNS, patients

@@ -3,7 +3,7 @@ import tomllib
 import pytest
 
 from secure_dbfed import InputError
-from secure_dbfed.runs.sweep.plan import SweepPlan
+from secure_dbfed.workflows.sweep.plan import SweepPlan
 
 
 def run_names(plan):

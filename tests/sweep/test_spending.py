@@ -5,9 +5,9 @@ import shutil
 import pytest
 from opacus.accountants import PRVAccountant
 
-from secure_dbfed.runs import setup, training
-from secure_dbfed.runs.simulation import Simulation
-from secure_dbfed.runs.sweep import results
+from secure_dbfed.protocol.session import Session
+from secure_dbfed.workflows import training
+from secure_dbfed.workflows.sweep import results
 from tests.cli.calling import call, document
 from tests.reporting.pages import Page
 from tests.samples import patients
@@ -30,14 +30,14 @@ def private(tmp_path):
 
 def stopping(patch, failure, *, seeds, round_=1):
     """Raise after the clients have paid for a round and answered, and before it is saved."""
-    perform = Simulation.perform
+    save = Session.save
 
-    def perform_and_stop(simulation, exchanges, number):
-        perform(simulation, exchanges, number)
-        if simulation.config.seed in seeds and number == round_:
+    def stop_or_save(session, number):
+        if session.method.config.seed in seeds and number == round_:
             raise failure
+        save(session, number)
 
-    patch.setattr(Simulation, "perform", perform_and_stop)
+    patch.setattr(Session, "save", stop_or_save)
 
 
 def steps(privacy):
@@ -130,7 +130,7 @@ def test_a_crash_in_the_set_up_spent_nothing_so_the_run_starts_again(private, tm
         raise KeyboardInterrupt
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(setup, "save_checkpoint", crash)
+        patch.setattr(Session, "save", crash)
         assert call(*private).exit_code == 130
     assert ledgers(tmp_path / "sweep")
     report = document("sweep", "--resume", tmp_path / "sweep")

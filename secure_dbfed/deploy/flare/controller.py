@@ -1,4 +1,4 @@
-"""The class that the job names at the coordinator: the conductor, with FLARE as its line."""
+"""The class that the job names at the coordinator: the conductor, with FLARE as its channel."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,10 +8,10 @@ from nvflare.apis.fl_constant import ReturnCode
 from nvflare.apis.impl.controller import Controller
 from nvflare.apis.shareable import Shareable
 
-from secure_dbfed.deploy.conductor import Brief, SilenceError, conduct
+from secure_dbfed.deploy.conductor import JobSettings, SilenceError, conduct
 from secure_dbfed.deploy.events import Event, EventFile
 from secure_dbfed.deploy.flare.job import NUDGE, PAUSE_SECONDS, TASK
-from secure_dbfed.deploy.flare.workspace import BRIEF, EVENTS
+from secure_dbfed.deploy.flare.workspace import EVENTS, JOB_SETTINGS
 from secure_dbfed.deploy.messages import Message
 from secure_dbfed.errors import SecureDbfedError, listing
 
@@ -23,16 +23,16 @@ class _JobLostError(SilenceError):
 
 
 @dataclass
-class _FlareLine:
+class _FlareChannel:
     controller: Any
-    brief: Brief
+    job_settings: JobSettings
     fl_ctx: Any
     abort_signal: Any
     sites_listen: bool = False  # for nudges, which they do once they have had a task
 
     def broadcast(self, request: Message, *, briefly: bool = False) -> dict[str, Message]:
-        sites = list(self.brief.offer.sites)
-        seconds = _BRIEF_SECONDS if briefly else self.brief.step_seconds
+        sites = list(self.job_settings.offer.sites)
+        seconds = _BRIEF_SECONDS if briefly else self.job_settings.step_seconds
         replies: dict[str, Message] = {}
 
         def keep(client_task: Any, fl_ctx: Any) -> None:
@@ -70,10 +70,12 @@ class RunController(Controller):  # type: ignore[misc]
         def tell(event: Event) -> None:
             EventFile(EVENTS).tell(event.model_copy(update={"job": fl_ctx.get_job_id()}))
 
-        brief = Brief.model_validate_json(BRIEF.read_bytes())
+        job_settings = JobSettings.model_validate_json(JOB_SETTINGS.read_bytes())
         tell(Event(kind="started"))
         try:
-            conduct(_FlareLine(self, brief, fl_ctx, abort_signal), brief.offer, tell)
+            conduct(
+                _FlareChannel(self, job_settings, fl_ctx, abort_signal), job_settings.offer, tell
+            )
         except _JobLostError as error:
             tell(Event(kind="broken", text=str(error)))
         except Exception as error:

@@ -9,7 +9,7 @@ from nvflare.apis.shareable import Shareable
 
 from secure_dbfed.deploy.events import EventFile
 from secure_dbfed.deploy.flare.job import NUDGE
-from secure_dbfed.deploy.flare.workspace import BRIEF, EVENTS
+from secure_dbfed.deploy.flare.workspace import EVENTS, JOB_SETTINGS
 from secure_dbfed.deploy.messages import Message
 
 if TYPE_CHECKING:
@@ -43,7 +43,9 @@ class RunExecutor(Executor):  # type: ignore[misc]
 
 def _participant() -> "Participant":
     """Made at the first task: torch takes longer to load than FLARE gives a job to start."""
-    from secure_dbfed.deploy.holdings import Holdings
     from secure_dbfed.deploy.participant import Participant
+    from secure_dbfed.deploy.site_settings import SiteSettings
 
-    return Participant(Holdings.model_validate_json(BRIEF.read_bytes()), EventFile(EVENTS).tell)
+    return Participant(
+        SiteSettings.model_validate_json(JOB_SETTINGS.read_bytes()), EventFile(EVENTS).tell
+    )

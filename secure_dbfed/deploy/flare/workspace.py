@@ -13,7 +13,7 @@ from secure_dbfed.deploy.kit import ADMIN, COORDINATOR, Kit
 from secure_dbfed.storage import Document, to_json
 
 # FLARE's processes run in the workspace. A job's id cannot name either of these.
-BRIEF = Path("brief.json")
+JOB_SETTINGS = Path("job_settings.json")
 EVENTS = Path("events.jsonl")
 
 _PROJECT = "secure-dbfed"
@@ -36,7 +36,7 @@ def events_of(kit: Kit) -> EventFile:
     return EventFile(kit.work / EVENTS)
 
 
-def prepare_site(kit: Kit, brief: Document) -> None:
+def prepare_site(kit: Kit, job_settings: Document) -> None:
     server = {"name": _PROJECT, "service": _service(kit.address), "identity": COORDINATOR}
     own = {"ssl_private_key": "client.key", "ssl_cert": "client.crt", **_TLS}
     resources = {
@@ -55,10 +55,10 @@ def prepare_site(kit: Kit, brief: Document) -> None:
         ],
     }
     start = {"servers": [server], "client": own | {"fqsn": kit.card.name, "is_leaf": True}}
-    _prepare(kit, "client", brief, start, resources)
+    _prepare(kit, "client", job_settings, start, resources)
 
 
-def prepare_coordinator(kit: Kit, brief: Document) -> None:
+def prepare_coordinator(kit: Kit, job_settings: Document) -> None:
     """FLARE listens on loopback alone if that is the host, and otherwise on every interface."""
     server = {
         "name": _PROJECT,
@@ -93,7 +93,7 @@ def prepare_coordinator(kit: Kit, brief: Document) -> None:
             },
         ],
     }
-    _prepare(kit, "server", brief, {"servers": [server]}, resources)
+    _prepare(kit, "server", job_settings, {"servers": [server]}, resources)
     _prepare_admin(kit)
 
 
@@ -125,7 +125,7 @@ def _service(address: str) -> dict[str, str]:
 
 
 def _prepare(
-    kit: Kit, role: str, brief: Document, start: dict[str, Any], resources: dict[str, Any]
+    kit: Kit, role: str, job_settings: Document, start: dict[str, Any], resources: dict[str, Any]
 ) -> None:
     if kit.work.exists():
         shutil.rmtree(kit.work)
@@ -137,7 +137,7 @@ def _prepare(
         "local/resources.json": version | {"class_list_enforcement_mode": "enforce"} | resources,
         "local/authorization.json": {"format_version": "1.0", "permissions": permissions},
         "local/log_config.json": _LOGGING,
-        str(BRIEF): brief.model_dump(mode="json"),
+        str(JOB_SETTINGS): job_settings.model_dump(mode="json"),
     }
     _write(kit.work, documents)
     _copy_identity(kit, kit.work, role, names.CERTIFICATE, names.PRIVATE_KEY)

@@ -9,11 +9,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from secure_dbfed.aggregation.base import Payload
-from secure_dbfed.federation.coordinator import Federation
-from secure_dbfed.federation.step import Step
 from secure_dbfed.methods.adapt.site import BETAS, FEATURES, SENT, Diverged
 from secure_dbfed.models.disentangler import Critics
 from secure_dbfed.models.weights import get_weights
+from secure_dbfed.protocol.driver import Sites
+from secure_dbfed.protocol.messages import Turn
 
 _STEPS, _LR = 3, 2e-3
 _OUTLIER_SHARE = 0.1
@@ -22,14 +22,14 @@ _MOST_SVM_ROWS = 1024
 
 
 class CriticTrainer:
-    def __init__(self, federation: Federation, critics: Critics, seed: int) -> None:
-        self._federation, self._critics = federation, critics
+    def __init__(self, sites: Sites, critics: Critics, seed: int) -> None:
+        self._sites, self._critics = sites, critics
         self._generator = np.random.default_rng(seed)
         self._optimizer = torch.optim.Adam(critics.domain.parameters(), _LR, BETAS, fused=True)
 
     def exchange(self, round_: int) -> None:
         """Feature rows cannot be summed, so each site's reply is read by itself."""
-        replies = self._federation.ask(Step(FEATURES, round_, "send"), {})
+        replies = self._sites.ask(Turn(exchange=FEATURES, round=round_, phase="send"), {})
         rows = [np.concatenate([reply[part] for part in SENT]) for reply in replies]
         features = torch.from_numpy(np.concatenate(rows))
         if not features.isfinite().all():
@@ -39,7 +39,10 @@ class CriticTrainer:
         if (round_ - 1) % _ROUNDS_PER_SVM == 0:
             self._fit_one_class(features)
         weights: Payload = get_weights(self._critics)
-        deque(self._federation.ask(Step(FEATURES, round_, "receive"), weights), maxlen=0)
+        deque(
+            self._sites.ask(Turn(exchange=FEATURES, round=round_, phase="receive"), weights),
+            maxlen=0,
+        )
 
     def _train_domain_classifier(self, features: Tensor, domains: Tensor) -> None:
         balance = 1 / domains.bincount()

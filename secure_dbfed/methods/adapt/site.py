@@ -8,12 +8,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from secure_dbfed.aggregation.base import Payload
-from secure_dbfed.federation.site import Consensus, Exchange, Site
-from secure_dbfed.federation.trainer import Schedule
-from secure_dbfed.methods.fedavg import update_name
+from secure_dbfed.data.examples import Examples
 from secure_dbfed.models.devices import staged
 from secure_dbfed.models.disentangler import Critics, LocalNetwork, SharedNetwork
 from secure_dbfed.models.weights import Weights, set_weights
+from secure_dbfed.protocol.messages import Turn
+from secure_dbfed.protocol.site import update_name
+from secure_dbfed.protocol.trainer import Schedule, Trainer
 
 FEATURES, UPDATE = "features", "update"
 SENT = ("extracted", "invariant")
@@ -56,13 +57,16 @@ class MeanOptimizer:
     """
 
     def __init__(self, weights: Weights, schedule: Schedule) -> None:
+        self.weights = weights
         self._tensors = {name: torch.from_numpy(values) for name, values in weights.items()}
         self._adam = torch.optim.Adam(self._tensors.values(), betas=BETAS, fused=True)
         self._schedule, self._round = schedule, 0
 
-    def absorb(self, consensus: Consensus, total: Payload) -> None:
-        """The tensors share their memory with the consensus' weights."""
-        self._round += 1
+    def absorb(self, round_: int, total: Payload) -> None:
+        """Simulated sites share one optimiser, whose tensors share their memory with `weights`."""
+        if self._round == round_:
+            return
+        self._round = round_
         for name, tensor in self._tensors.items():
             if update_name(name) in total:  # a pretrained backbone's statistics are never learnt
                 tensor.grad = torch.from_numpy(-total[update_name(name)])
@@ -70,48 +74,67 @@ class MeanOptimizer:
         self._adam.step()
 
 
-class SiteLearner:
-    """`share` is the site's weight in the mean update. Only a source is `labelled`."""
+class AdaptSite:
+    """`share` is the site's weight in the mean update. Only a source is `labelled`.
+
+    It reads its own rows, because feature rows are no sum that a mechanism could answer with.
+    """
 
     def __init__(
         self,
-        shared: SharedNetwork,
+        trainer: Trainer,
+        mean: MeanOptimizer,
         disentangling: Disentangling | None,
-        *,
+        index: int,
+        rows: Examples,
         share: float,
         labelled: bool,
     ) -> None:
-        self._shared, self._own = shared, disentangling
+        shared = trainer.network
+        assert isinstance(shared, SharedNetwork)
+        self._shared, self._mean, self._own = shared, mean, disentangling
+        self._schedule, self._device = trainer.schedule, trainer.device
+        self._index, self._rows = index, rows
         self._share, self._labelled = share, labelled
         self._learnt = {name: p for name, p in shared.named_parameters() if p.requires_grad}
         self._own_weights = list(disentangling.local.parameters()) if disentangling else []
         if disentangling:
             self._own_optimizer = torch.optim.Adam(self._own_weights, _OWN_LR, fused=True)
 
-    def exchanges(self, mean: MeanOptimizer) -> dict[str, Exchange]:
-        return {
-            FEATURES: Exchange(FEATURES, self._features),  # the critics come back, into the sums
-            UPDATE: Exchange(UPDATE, self._update, mean.absorb, lambda site: self._share),
-        }
+    def respond(self, turn: Turn, payload: Payload) -> Payload:
+        if turn.phase == "send":
+            return (self._features if turn.exchange == FEATURES else self._update)(turn.round)
+        if turn.exchange == UPDATE:
+            self._mean.absorb(turn.round, payload)
+        elif self._own:
+            set_weights(self._own.critics, dict(payload))
+        return {}
 
-    def _features(self, site: Site, round_: int) -> Payload:
-        self._start(site)
+    def _batch(self, round_: int, step: int) -> tuple[Tensor, Tensor]:
+        schedule, device, count = self._schedule, self._device, len(self._rows)
+        generator = np.random.default_rng([schedule.seed, round_, self._index, step])
+        rows = generator.choice(count, min(count, schedule.batch_size), replace=False)
+        inputs = staged(self._rows.inputs.take(torch.from_numpy(rows)), device)
+        labels = torch.from_numpy(self._rows.labels[rows])
+        return inputs.to(device, non_blocking=True), labels.to(device)
+
+    def _features(self, round_: int) -> Payload:
+        self._start()
         with torch.no_grad():
-            extracted = self._shared.extract(_batch(site, round_, 0)[0])
+            extracted = self._shared.extract(self._batch(round_, 0)[0])
             parts = extracted, self._shared.invariant(extracted)
         return {name: rows.cpu().numpy() for name, rows in zip(SENT, parts, strict=True)}
 
-    def _update(self, site: Site, round_: int) -> Payload:
+    def _update(self, round_: int) -> Payload:
         """One step a round: in a second one, a site would outrun the frozen critic."""
-        self._start(site)
+        self._start()
         if self._own:
-            set_weights(self._own.critics, site.consensus.sums)
             self._own_optimizer.zero_grad()
         self._shared.zero_grad()
-        loss = self._loss(site, round_, *_batch(site, round_, 1))
+        loss = self._loss(round_, *self._batch(round_, 1))
         loss.backward(inputs=[*self._learnt.values(), *self._own_weights])
         if self._own:
-            decay = _decay(site.trainer.schedule, round_)
+            decay = _decay(self._schedule, round_)
             self._own_optimizer.param_groups[0]["lr"] = _OWN_LR * decay
             self._own_optimizer.step()
         # Until it trains on its own guesses, a target has no gradient for the classifier.
@@ -123,15 +146,15 @@ class SiteLearner:
             for name, slope in slopes.items()
         }
 
-    def _start(self, site: Site) -> None:
-        set_weights(self._shared, site.consensus.weights)
+    def _start(self) -> None:
+        set_weights(self._shared, self._mean.weights)
         self._shared.train()
 
-    def _loss(self, site: Site, round_: int, inputs: Tensor, labels: Tensor) -> Tensor:
+    def _loss(self, round_: int, inputs: Tensor, labels: Tensor) -> Tensor:
         extracted = self._shared.extract(inputs)
         invariant = self._shared.invariant(extracted)
         terms: list[tuple[float, Tensor]] = []
-        done = (round_ - 1) / site.trainer.schedule.rounds
+        done = (round_ - 1) / self._schedule.rounds
         if self._labelled:
             terms.append((1, functional.cross_entropy(self._shared.classifier(invariant), labels)))
         elif self._own and self._own.weights.self_training and done > _SELF_TRAINING_FROM:
@@ -140,7 +163,7 @@ class SiteLearner:
             terms.append((self._own.weights.self_training * warmth, loss))
         if self._own:
             critics, weights = self._own.critics, self._own.weights
-            domain = torch.full_like(labels, site.index)
+            domain = torch.full_like(labels, self._index)
             warmth = min(1, done / _WARM_UP)
             # The specific part reads the extractor, but must not pull it towards one domain.
             given = extracted.detach()
@@ -175,12 +198,3 @@ class SiteLearner:
 def _decay(schedule: Schedule, round_: int) -> float:
     """1 for half of the rounds, and then down to 0, which lets the game settle."""
     return min(1, 2 * (1 - (round_ - 1) / schedule.rounds))
-
-
-def _batch(site: Site, round_: int, step: int) -> tuple[Tensor, Tensor]:
-    schedule, device, count = site.trainer.schedule, site.trainer.device, len(site.examples)
-    generator = np.random.default_rng([schedule.seed, round_, site.index, step])
-    rows = generator.choice(count, min(count, schedule.batch_size), replace=False)
-    inputs = staged(site.examples.inputs.take(torch.from_numpy(rows)), device)
-    labels = torch.from_numpy(site.examples.labels[rows])
-    return inputs.to(device, non_blocking=True), labels.to(device)

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from secure_dbfed.registry import ADAPT_TITLES
 from secure_dbfed.reporting.verdict import Tone, Verdict
 from secure_dbfed.reporting.wording import METRICS, Report, figure, size_text
 
-ADAPT_METHODS = {"adapt": "Adapted", "source-only": "Source-only"}
 PARTS = {
     "extracted": "Extracted, before the split",
     "invariant": "Invariant",
@@ -24,7 +24,7 @@ class Section(NamedTuple):
 
 
 def is_adaptation(report: Report) -> bool:
-    return report["method"] in ADAPT_METHODS
+    return report["method"] in ADAPT_TITLES
 
 
 def setting(report: Report) -> str:
@@ -33,7 +33,7 @@ def setting(report: Report) -> str:
     def names(role: str) -> str:
         return ", ".join(client["name"] for client in data["clients"] if client["role"] == role)
 
-    task = f"{ADAPT_METHODS[report['method']]} model for {data['target']}"
+    task = f"{ADAPT_TITLES[report['method']]} model for {data['target']}"
     where = f" Evaluated on {data['name']}." if data.get("evaluated") else ""
     return f"{task}. Source: {names('source')}. Target: {names('target')}.{where}"
 

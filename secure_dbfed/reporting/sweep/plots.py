@@ -10,16 +10,17 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from secure_dbfed.fairness.criteria import metric_of
+from secure_dbfed.registry import BUILT_IN
 from secure_dbfed.reporting.drawing import COLOURS, styled
 from secure_dbfed.reporting.sweep.summary import Setting
 from secure_dbfed.reporting.terminal import plain
-from secure_dbfed.reporting.wording import METHODS, METRICS, Report
+from secure_dbfed.reporting.wording import METRICS, Report
 
 MOST_GROUPS, MOST_COLUMNS = 20, 3
 
 _NO_RULE = "#555555"
-_MARKERS = dict(zip(METHODS, "os^D", strict=True))
-_DASHES = dict(zip(METHODS, ("-", "--", "-.", ":"), strict=True))
+_MARKERS = "os^Dv<>ph"
+_DASHES = ("-", "--", "-.", ":")
 _RING: dict[str, Any] = {"marker": "o", "ms": 14, "mfc": "none", "mew": 0.6, "c": "k", "ls": ""}
 _BUDGET = "Privacy budget of one training (more private to the left)"
 
@@ -118,12 +119,13 @@ def _looks(rows: Rows) -> dict[str, dict[str, Any]]:
     """A colour for each rule, and a shape for each method."""
     rules = list(dict.fromkeys(setting.rule for setting in rows if setting.fair))
     colours = dict(zip(rules, _palette(len(rules)), strict=True))
+    methods = list(dict.fromkeys([*BUILT_IN, *(setting.method for setting in rows)]))
     return {
         setting.model: {
             "color": colours.get(setting.rule, _NO_RULE),
-            "marker": _MARKERS[setting.method],
+            "marker": _MARKERS[methods.index(setting.method) % len(_MARKERS)],
             "markerfacecolor": "white" if setting.method == "fedavg" else None,
-            "ls": _DASHES[setting.method],
+            "ls": _DASHES[methods.index(setting.method) % len(_DASHES)],
         }
         for setting in rows
     }

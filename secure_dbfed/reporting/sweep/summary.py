@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from secure_dbfed.errors import listing
 from secure_dbfed.fairness.criteria import CRITERIA, metric_of
-from secure_dbfed.reporting.wording import METHODS, Report, metric_value
+from secure_dbfed.registry import title_of
+from secure_dbfed.reporting.wording import Report, metric_value
 
 GAPS = [metric_of(criterion) for criterion in CRITERIA]
 _SHORT = {
@@ -48,7 +49,7 @@ class Setting(NamedTuple):
 
     @property
     def model(self) -> str:
-        return f"{METHODS[self.method]}, {self.rule}"
+        return f"{title_of(self.method)}, {self.rule}"
 
 
 def exposure(epsilon: float | None) -> float:

@@ -1,0 +1,201 @@
+"""Every setting, stated once. The command's options and a site's terms are derived from these."""
+
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field
+
+from secure_dbfed.fairness.criteria import Criterion
+from secure_dbfed.registry import BUILT_IN
+from secure_dbfed.storage import Document
+
+_BY_SIZE = "Default: chosen from the data's size."
+
+
+def several(value: Any) -> Any:
+    return (value,) if isinstance(value, str | Path | int | float) else value
+
+
+def _path_as_text(value: Any) -> Any:
+    return str(_absolute(value)) if isinstance(value, Path) else value
+
+
+def _absolute(path: Path) -> Path:
+    return path.expanduser().absolute()
+
+
+FilePath = Annotated[Path, AfterValidator(_absolute)]
+Names = Annotated[tuple[str, ...], BeforeValidator(several)]
+Cuts = Annotated[tuple[float, ...], BeforeValidator(several), Field(min_length=1)]
+
+
+def _setting(default: Any, text: str, metavar: str | None = None, **limits: Any) -> Any:
+    """`text` and `metavar` are what --help shows."""
+    return Field(default, description=text, title=metavar, **limits)
+
+
+class Group(Document):
+    model_config = ConfigDict(coerce_numbers_to_str=True, defer_build=True)
+
+    heading: ClassVar[str]
+
+
+class DataSettings(Group):
+    heading = "Data"
+
+    dataset: Literal["adult", "digits", "celeba", "fairface", "utkface"] | None = _setting(
+        None,
+        "A named set. Default: adult. The face sets take their folder from --data.",
+        "adult|digits|celeba|fairface|utkface",
+    )
+    data: Annotated[tuple[FilePath, ...], BeforeValidator(several)] = _setting(
+        (), "Your table: CSV, TSV, .gz, Parquet or xlsx. Repeat for one per client."
+    )
+    test: FilePath | None = _setting(None, "Test rows. Default: hold out 20%.")
+    schema_file: FilePath | None = _setting(
+        None, "Column types, bounds and categories.", alias="schema"
+    )
+    image_column: str | None = _setting(
+        None, "The column of image paths. Default: found by file endings."
+    )
+    all_races: bool = _setting(False, "Keep UTKFace's fifth race label.")
+    clients: int | None = _setting(None, "Simulated clients to deal the rows to. Default: 5.", ge=1)
+    partition: str = _setting("iid", "iid (default), dirichlet:ALPHA or column:NAME.")
+
+
+class ColumnSettings(Group):
+    heading = "Columns"
+
+    target: str | None = _setting(None, "The column to predict.", "COLUMN")
+    sensitive: Names = _setting(
+        (), "The groups to compare; repeat to cross. Never an input.", "COLUMN"
+    )
+    drop: Names = _setting((), "Leave out; repeats.", "COLUMN")
+    bins: dict[str, Cuts] = _setting(
+        {}, "Cut a numeric target or group: age=30,50 gives <=30, >30 to 50 and >50.", "COLUMN=CUTS"
+    )
+    positive_label: str | None = _setting(
+        None, "The favourable class. Default: the last in sorted order."
+    )
+
+
+class ReadingSettings(Group):
+    heading = "Reading"
+
+    columns: Names = _setting((), "Names for a file without a header.", "A,B,C")
+    missing: Names = _setting((), "Text that means unknown, beside ? and NA; repeats.")
+    encoding: str | None = _setting(None, "Of a text file. Default: UTF-8.")
+    decimal: Literal[".", ","] | None = _setting(
+        None, "The decimal mark, where a file is ambiguous."
+    )
+    sheet: str | None = _setting(None, "Which sheet of a workbook.")
+
+
+class PrivacySettings(Group):
+    heading = "Privacy"
+
+    dp_epsilon: float | None = _setting(
+        None, "Each client's budget for the whole run; lower is more private."
+    )
+    dp_delta: float | None = _setting(
+        None, "Default: 1e-5, or a tenth of 1/rows if smaller.", gt=0, lt=1
+    )
+    dp_clip_norm: float | None = _setting(None, "The bound on one row's gradient.", ge=1e-3, le=1e6)
+    dp_engine: Literal["auto", "opacus"] = _setting(
+        "auto", "opacus forces Opacus' own per-row gradients."
+    )
+    noise_test_counts: bool | None = _setting(
+        None, "Cover the test rows' metrics by ε too, as serve does."
+    )
+    encrypt: bool = _setting(False, "The coordinator adds updates that it cannot read.")
+    fewest_sites: int | None = _setting(
+        None, "Refuse an encrypted sum of fewer sites. Default: 3.", ge=2
+    )
+
+
+class FairnessSettings(Group):
+    heading = "Fairness"
+
+    fair: Criterion | None = _setting(
+        None, "Fit a rule for demographic-parity, equal-opportunity or equalized-odds.", "CRITERION"
+    )
+    max_gap: float | None = _setting(
+        None, "The largest gap that you accept. Default: 0.02.", ge=0, lt=1
+    )
+    known_group: bool = _setting(
+        False, "The rule reads the true group, so predict needs its column."
+    )
+    fair_also: Names = _setting(
+        (), "Count for a further target in the same ε, as a sweep does; repeats.", "CRITERION:GAP"
+    )
+
+
+class MethodSettings(Group):
+    heading = "Method"
+
+    method: str = _setting(
+        "dbfed", f"{', '.join(BUILT_IN)} or one that you installed. Default: dbfed.", "NAME"
+    )
+    slice_rule: Literal["mean-probability", "summed-logits"] = _setting(
+        "mean-probability", "How DBFed combines its slices.", "RULE"
+    )
+    fairfed_beta: float = _setting(
+        1.0, "How fast FairFed's weights move. Default: 1.", ge=0, le=100
+    )
+    reweigh: bool = _setting(True, "FairFed's reweighing of rows. Default: on.")
+    fedprox_mu: float | None = _setting(
+        None, "How hard FedProx holds a client to the shared model. Default: 0.01.", ge=0, le=1e6
+    )
+
+
+class NetworkSettings(Group):
+    heading = "Network"
+
+    model: Literal["mlp", "linear", "cnn", "resnet18", "resnet34", "custom"] | None = _setting(
+        None, "mlp or linear; for images also cnn, resnet18 or resnet34."
+    )
+    pretrained: Annotated[bool | str, BeforeValidator(_path_as_text)] = _setting(
+        False,
+        "Start a ResNet from ImageNet weights, or from a hub name or .safetensors file.",
+        "[SOURCE]",
+    )
+    freeze_backbone: bool = _setting(False, "Train only the head, on cached features.")
+    image_size: int | None = _setting(
+        None, "In pixels. Default: 96 for a ResNet, else 32.", ge=8, le=512
+    )
+
+
+class TrainingSettings(Group):
+    heading = "Training"
+
+    preset: Literal["paper"] | None = _setting(None, "The DBFed paper's settings.")
+    rounds: int | None = _setting(None, _BY_SIZE, ge=1, le=10_000)
+    local_epochs: int | None = _setting(None, _BY_SIZE, ge=1, le=1000)
+    batch_size: int | None = _setting(None, _BY_SIZE, ge=1)
+    lr: float | None = _setting(None, f"The learning rate. {_BY_SIZE}", gt=0)
+    lr_schedule: Literal["linear", "constant"] | None = _setting(None, "Default: linear, to zero.")
+    optimizer: Literal["adam", "sgd"] = _setting("adam", "Default: adam.")
+    weight_decay: float | None = _setting(None, _BY_SIZE, ge=0)
+    seed: int = _setting(0, "Fixes the split and the start, never DP noise.", ge=0, lt=2**63)
+
+
+class MachineSettings(Group):
+    """They affect neither the model nor the privacy plan, so a resumed run may change them."""
+
+    heading = "This machine"
+
+    device: Literal["auto", "cpu", "cuda"] = _setting("auto", "Default: a GPU if there is one.")
+    micro_batch_size: int | None = _setting(
+        None, "Rows clipped at once under DP; lower it to save memory.", ge=1
+    )
+    key: FilePath | None = _setting(None, "A key from keygen. Default: one made in memory.")
+
+
+def names_in(*groups: type[Group]) -> tuple[str, ...]:
+    return tuple(f.alias or name for group in groups for name, f in group.model_fields.items())
+
+
+# What a coordinator chooses for all sites. No path is among them, nor any choice of columns.
+SHARED_GROUPS = PrivacySettings, FairnessSettings, MethodSettings, NetworkSettings, TrainingSettings
+GROUPS = DataSettings, ColumnSettings, *SHARED_GROUPS, ReadingSettings, MachineSettings
+MAY_CHANGE = set(names_in(MachineSettings))

@@ -1,0 +1,23 @@
+"""What a config says about reading a table. Drafting a schema needs this, and no torch."""
+
+from secure_dbfed.config.settings import TrainConfig
+from secure_dbfed.data.preparation import ColumnChoices
+from secure_dbfed.data.reading import ReadOptions
+from secure_dbfed.data.schema import Schema
+
+
+def read_options(config: TrainConfig, schema: Schema | None) -> ReadOptions:
+    names = config.columns or (schema.names if schema else ())
+    return ReadOptions(config.encoding, config.decimal, config.sheet, names)
+
+
+def column_choices(config: TrainConfig) -> ColumnChoices:
+    return ColumnChoices(
+        target=config.target,
+        sensitive=config.sensitive,
+        drop=config.drop,
+        bins=config.bins,
+        missing=config.missing,
+        positive_label=config.positive_label,
+        partition=config.partition_column,
+    )

@@ -1,0 +1,169 @@
+"""The settings of a run. Each field is the `train` option of the same name."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import tomli_w
+from pydantic import ValidationError, model_validator
+
+from secure_dbfed import registry
+from secure_dbfed.config import groups
+from secure_dbfed.errors import InputError
+from secure_dbfed.fairness.criteria import DEFAULT_GAP, Target
+from secure_dbfed.storage import Document, explain, read_mapping, require_known_version
+
+LEAST_EPSILON, MOST_EPSILON = 0.01, 100.0
+
+
+class _Versioned(Document):
+    format_version: int = 1
+
+
+class TrainConfig(  # pydantic takes the fields from the last of these first
+    groups.MachineSettings,
+    groups.PrivacySettings,
+    groups.TrainingSettings,
+    groups.FairnessSettings,
+    groups.NetworkSettings,
+    groups.MethodSettings,
+    groups.ReadingSettings,
+    groups.ColumnSettings,
+    groups.DataSettings,
+    _Versioned,
+):
+    """Settings left at None are chosen from the size of the data. A bad one raises InputError."""
+
+    def __init__(self, /, **settings: Any) -> None:
+        try:
+            super().__init__(**settings)
+        except ValidationError as error:
+            raise InputError(_as_option(error)) from None
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        registry.require_known(self.method)
+        if self.dp_epsilon is None:
+            if self.dp_delta is not None or self.dp_clip_norm is not None:
+                raise ValueError("--dp-delta and --dp-clip-norm need --dp-epsilon. Add it.")
+            if self.noise_test_counts:
+                raise ValueError("--noise-test-counts needs --dp-epsilon. Add it.")
+        elif not LEAST_EPSILON <= self.dp_epsilon <= MOST_EPSILON:
+            raise ValueError(
+                f"--dp-epsilon must be positive, from {LEAST_EPSILON} to {MOST_EPSILON:g}, not "
+                f"{self.dp_epsilon:g}. Try 8 or 1, or leave it out to train without privacy."
+            )
+        if self.partition != "iid" and not self.partition_column and self.alpha is None:
+            raise ValueError(
+                f"--partition {self.partition} is not understood. Use iid, column:NAME, or "
+                "dirichlet:ALPHA with a positive ALPHA such as 0.5."
+            )
+        if self.freeze_backbone and not self.pretrained:
+            raise ValueError("--freeze-backbone would keep random weights. Add --pretrained.")
+        if self.pretrained and self.model not in {None, "resnet18", "resnet34"}:
+            raise ValueError("--pretrained needs --model resnet18 or resnet34.")
+        if self.all_races and self.dataset != "utkface":
+            raise ValueError("--all-races belongs to --dataset utkface. Leave it out.")
+        if not self.encrypt and (self.key or self.fewest_sites):
+            raise ValueError("--key and --fewest-sites need --encrypt. Add it.")
+        if self.encrypt and not self.is_federated:
+            raise ValueError(
+                f"--method {self.method} sends nothing to encrypt. Leave out --encrypt."
+            )
+        if self.noise_test_counts and self.trains_alone:
+            raise ValueError("--method local sends no counts. Leave out --noise-test-counts.")
+        if not self.fair and (self.max_gap is not None or self.fair_also or self.known_group):
+            raise ValueError(
+                "--max-gap, --fair-also and --known-group need a criterion. Add one, such as "
+                "--fair demographic-parity."
+            )
+        if self.targets and self.trains_alone:
+            raise ValueError("--fair needs sums over all clients. Choose another --method.")
+        for name, cuts in self.bins.items():
+            if list(cuts) != sorted(set(cuts)):
+                raise ValueError(f"--bins for {name!r} must rise, as in {name}=30,50.")
+        return self
+
+    @property
+    def trains_alone(self) -> bool:
+        """Each client has a model of its own, and sends nothing."""
+        return self.method == "local"
+
+    @property
+    def pools_rows(self) -> bool:
+        return self.method == "pooled"
+
+    @property
+    def is_federated(self) -> bool:
+        return not (self.trains_alone or self.pools_rows)
+
+    @property
+    def target_gap(self) -> float:
+        return DEFAULT_GAP if self.max_gap is None else self.max_gap
+
+    @property
+    def targets(self) -> list[Target]:
+        """The fairness target of the model, and then the others that the run prepares."""
+        first = [Target(self.fair, self.target_gap)] if self.fair else []
+        return list(dict.fromkeys([*first, *map(Target.parse, self.fair_also)]))
+
+    @property
+    def alpha(self) -> float | None:
+        kind, _, text = self.partition.partition(":")
+        try:
+            return float(text) if kind == "dirichlet" and 0 < float(text) < math.inf else None
+        except ValueError:
+            return None
+
+    @property
+    def partition_column(self) -> str | None:
+        kind, _, name = self.partition.partition(":")
+        return name if kind == "column" and name else None
+
+    def settings(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", by_alias=True, exclude_none=True)
+
+    def changed(self, **settings: Any) -> "TrainConfig":
+        return TrainConfig(**self.settings() | settings)
+
+    def to_toml(self) -> str:
+        return tomli_w.dumps({k: v for k, v in self.settings().items() if v not in ([], {})})
+
+
+ConfigLike = TrainConfig | Mapping[str, Any] | str | Path | None
+
+
+def settings_of(config: ConfigLike) -> dict[str, Any]:
+    """The settings that were stated, from a config, a mapping or a TOML file."""
+    if isinstance(config, TrainConfig):
+        return config.model_dump(by_alias=True, exclude_unset=True)
+    if not isinstance(config, str | Path):
+        return dict(config or {})
+    path = Path(config)
+    stated = read_mapping(path, "A config is a TOML file like a run's config.toml.")
+    require_known_version(stated, TrainConfig.model_fields["format_version"].default, str(path))
+    settings = {name.replace("-", "_"): value for name, value in stated.items()}
+    # Paths are relative to the file.
+    for name in settings.keys() & {"data", "test", "schema", "key"}:
+        paths = groups.several(settings[name])
+        if isinstance(paths, list | tuple):
+            beside = [path.parent / Path(str(one)).expanduser() for one in paths]
+            settings[name] = beside if name == "data" or len(beside) != 1 else beside[0]
+    if isinstance(weights := settings.get("pretrained"), str) and (path.parent / weights).is_file():
+        settings["pretrained"] = path.parent / weights
+    return settings
+
+
+def option(field: str) -> str:
+    return "--" + field.replace("_", "-")
+
+
+def _as_option(error: ValidationError) -> str:
+    fault = error.errors()[0]
+    if fault["type"] in {"extra_forbidden", "value_error"}:
+        return explain(error, TrainConfig)
+    name = str(fault["loc"][0])
+    hint = {"dp_epsilon": " Try 8 or 1.", "dp_delta": " It lies between 0 and 1: try 1e-5."}
+    demand = fault["msg"].removeprefix("Input ")
+    return f"{option(name)} {demand}, not {fault['input']!r}.{hint.get(name, '')}"

@@ -1,0 +1,115 @@
+"""What a site brings to a federation. The coordinator has no say in any of it."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from secure_dbfed.config.reading import column_choices, read_options
+from secure_dbfed.config.settings import TrainConfig
+from secure_dbfed.data.examples import Notices
+from secure_dbfed.data.numbers import read_numbers
+from secure_dbfed.data.preparation import settle_schema
+from secure_dbfed.data.reading import read_table
+from secure_dbfed.data.roles import read_roles
+from secure_dbfed.data.schema import Schema
+from secure_dbfed.data.table import Table
+from secure_dbfed.deploy.policy import Policy
+from secure_dbfed.deploy.terms import read_agreed_schema
+from secure_dbfed.errors import InputError, listing
+from secure_dbfed.storage import Document
+from secure_dbfed.store.folder import RunFolder
+
+_log = logging.getLogger(__name__)
+
+
+class SiteSettings(Document):
+    site: str
+    own: dict[str, Any]  # settings of a config: the data, how to read it, the key and the device
+    agreed_schema: Schema
+    policy: Policy
+    table_rows: int
+    out: Path  # the run folder, or with `named_by_run` the folder that holds it
+    named_by_run: bool
+    notes: Path  # a folder for what must outlast a job
+
+    @property
+    def pinned_run(self) -> Path:
+        """The name of the one run that this call of `join` has begun."""
+        return self.notes / ".run"
+
+    def retired(self, fingerprint: str) -> Path:
+        """Marks a key with which a sum failed its checks."""
+        return self.notes / f"retired-key-{fingerprint}"
+
+    def key_fingerprint(self) -> str:
+        from secure_dbfed.aggregation.keys import Key
+
+        fingerprint = Key.read(self.own["key"]).fingerprint
+        if self.retired(fingerprint).exists():
+            raise InputError(
+                f"A sum failed its checks under the key {self.own['key']}, which can tell a "
+                "coordinator about the key. Make a new one with `secure-dbfed keygen`."
+            )
+        return fingerprint
+
+    def folder(self, run: str) -> RunFolder:
+        return RunFolder(self.out / f"{run}-{self.site}" if self.named_by_run else self.out)
+
+    def config(self, shared: dict[str, Any]) -> TrainConfig:
+        """The coordinator's settings, on this site's data."""
+        own = dict(self.own)
+        if not shared.get("encrypt"):
+            own.pop("key", None)
+        if not shared.get("pretrained"):
+            own.pop("pretrained", None)
+        return TrainConfig(**shared | own)
+
+
+def inspect(
+    site: str, own: dict[str, Any], policy: Policy, out: Path | None, notes: Path
+) -> SiteSettings:
+    """Find what can be found before the other sites are kept waiting."""
+    config = TrainConfig(**own, encrypt="key" in own)
+    assert config.schema_file is not None
+    schema = read_agreed_schema(config.schema_file)
+    if policy.require_encryption and not config.key:
+        raise InputError("The policy requires encryption, so give the sites' key with --key.")
+    if policy.ledger and not policy.ledger.parent.is_dir():
+        raise InputError(f"The folder of the ledger {policy.ledger} does not exist. Create it.")
+    options = read_options(config, schema)
+    tables = [read_table(path, options) for path in (*config.data, config.test) if path]
+    used = [column.name for column in schema.columns if column.type != "ignore"]
+    for table in tables:
+        if lacking := [name for name in used if name not in table]:
+            raise InputError(
+                f"{table.name} lacks {listing(lacking)}, which the schema has. "
+                f"It has {listing(table.header.values(), 20)}. Rename its columns."
+            )
+    _check_cells(tables, schema, config)
+    if out is not None and not RunFolder(out).membership.exists():
+        RunFolder(out).require_unused()
+    stated = config.settings()
+    site_settings = SiteSettings(
+        site=site,
+        own={name: stated[name] for name in own},
+        agreed_schema=schema,
+        policy=policy,
+        table_rows=len(tables[0]),
+        out=(out or Path("runs")).absolute(),
+        named_by_run=out is None,
+        notes=notes,
+    )
+    if config.key:
+        site_settings.key_fingerprint()
+    return site_settings
+
+
+def _check_cells(tables: list[Table], agreed: Schema, config: TrainConfig) -> None:
+    notices = Notices()
+    schema = settle_schema(tables[:1], agreed, column_choices(config), notices, *tables[1:])
+    for table in tables:
+        read_roles(table, schema)
+        for column in (column for column in schema.inputs if column.type == "number"):
+            read_numbers(table, column.name, schema.missing_keys(column))
+    for note in notices.private:
+        _log.warning("%s", note)

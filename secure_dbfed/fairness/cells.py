@@ -1,0 +1,51 @@
+"""Histograms whose axes are named. Each row falls in one cell, which depends on that row alone."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Literal
+
+import numpy as np
+
+from secure_dbfed.errors import InputError
+from secure_dbfed.fairness.assessment import Vocabulary
+from secure_dbfed.fairness.confusion import count_cells
+from secure_dbfed.fairness.rules import Scores
+
+# ("score", n) cuts the task score into n bins, and ("band", n) each group into n confidence levels.
+Axis = Literal["group", "label", "prediction", "correct"] | tuple[Literal["score", "band"], int]
+
+
+def count_by(
+    axes: Sequence[Axis],
+    names: Vocabulary,
+    labels: np.ndarray,
+    groups: np.ndarray,
+    scores: Callable[[], Scores],
+    decide: Callable[[Scores], np.ndarray],
+) -> np.ndarray:
+    """`scores` is called only if an axis needs the model."""
+    scores, (group_count, classes) = cache(scores), names.shape
+    predicted = cache(lambda: decide(scores()))
+
+    def size_and_codes(axis: Axis) -> tuple[int, np.ndarray]:
+        match axis:
+            case "group":
+                return group_count, groups
+            case "label":
+                return classes, labels
+            case "prediction":
+                return classes, predicted()
+            case "correct":
+                return 2, predicted() == labels
+            case ("score", int(bins)):
+                return bins, (scores().task(names.positive) * int(bins)).astype(int)
+            case ("band", int(levels)):
+                return group_count * levels, scores().bands(int(levels))
+        raise InputError(
+            f"A histogram has no axis {axis!r}. Use 'group', 'label', 'prediction' or 'correct'."
+        )
+
+    if isinstance(axes, str) or not axes:
+        raise InputError("A histogram needs a list of axes, as in by=['group', 'label'].")
+    shape, codes = zip(*map(size_and_codes, axes), strict=True)
+    return count_cells(shape, *codes)

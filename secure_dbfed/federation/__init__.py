@@ -1,1 +1,0 @@
-"""Sites that compute, and a coordinator that only adds."""

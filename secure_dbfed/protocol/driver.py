@@ -1,0 +1,73 @@
+"""The coordinator's side of every run. It only adds, and knows no method, model or key."""
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Mapping
+from typing import Protocol
+
+from secure_dbfed.aggregation.base import Adder, Payload
+from secure_dbfed.errors import InputError
+from secure_dbfed.progress import track
+from secure_dbfed.protocol.messages import Begin, Progress, RemainingSums, Turn
+
+
+class Sites(Protocol):
+    def ask(self, turn: Turn, payload: Payload) -> Iterator[Payload]:
+        """Every site's reply, one at a time."""
+
+
+class Transport(Sites, Protocol):
+    """The way to the sites: a `Session` in this process, a network, or the audit's tap."""
+
+    def progress(self) -> Mapping[str, Progress]: ...
+
+    def begin(self, request: Begin) -> RemainingSums: ...
+
+
+def drive(
+    transport: Transport,
+    adder: Adder,
+    *,
+    title: str | None = None,
+    on_round: Callable[[int], None] = lambda round_: None,
+) -> RemainingSums:
+    """Take the sites from the last round that all have saved to the end of the run.
+
+    A `title` shows a progress bar.
+    """
+    progress = transport.progress()
+    after = _last_common_round(progress)
+    # A round that any site paid for may have been seen, so it is never run again.
+    lost = sorted({round_ for site in progress.values() for round_ in site.paid if round_ > after})
+    remaining = transport.begin(Begin(after_round=after, forfeited=tuple(lost)))
+    exchanges = defaultdict(list)
+    for exchange, round_ in remaining.sums:
+        exchanges[round_].append(exchange)
+
+    def perform(round_: int) -> None:
+        for exchange in exchanges[round_]:
+            add_up(transport, adder, exchange, round_)
+
+    rounds = [round_ for round_ in exchanges if 1 <= round_ <= remaining.rounds]
+    perform(0)
+    for round_ in track(rounds, title, done=remaining.rounds - len(rounds)) if title else rounds:
+        perform(round_)
+        on_round(round_)
+    perform(remaining.rounds + 1)
+    return remaining
+
+
+def add_up(sites: Sites, adder: Adder, exchange: str, round_: int) -> None:
+    total = adder.add(sites.ask(Turn(exchange=exchange, round=round_, phase="send"), {}))
+    deque(sites.ask(Turn(exchange=exchange, round=round_, phase="receive"), total), maxlen=0)
+
+
+def _last_common_round(sites: Mapping[str, Progress]) -> int:
+    common = set.intersection(*(set(site.checkpoints) for site in sites.values()))
+    under_way = any(site.has_sent for site in sites.values())
+    if not common or (under_way and not all(site.has_folder for site in sites.values())):
+        behind = min(sites, key=lambda n: (sites[n].has_folder, sorted(sites[n].checkpoints)[-1:]))
+        raise InputError(
+            f"The site {behind!r} has lost its part of the run. It must join "
+            "with the --out that it began with. Without that folder, start a new run."
+        )
+    return max(common)

@@ -1,0 +1,143 @@
+"""The one holder of a site's rows. Under DP, every answer is noised and charged on its way out."""
+
+import math
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from secure_dbfed.data.examples import Examples
+from secure_dbfed.errors import InputError, listing
+from secure_dbfed.fairness.cells import count_by
+from secure_dbfed.models.inference import batches_of
+from secure_dbfed.models.predictor import confusion_tables, predictor_of
+from secure_dbfed.privacy.guard import PrivacyGuard
+from secure_dbfed.privacy.per_row import per_row
+from secure_dbfed.privacy.plan import SideRelease
+from secure_dbfed.privacy.release import TEST_COUNTS
+from secure_dbfed.protocol.method import State
+from secure_dbfed.protocol.queries import Answer, ClippedSum, Histogram, Query, Train
+from secure_dbfed.protocol.trainer import Trainer
+
+
+@dataclass
+class Mechanism:
+    """No method is given this object, or anything from it but an `Answer`."""
+
+    index: int  # the site's place in the federation
+    rows: Examples
+    test: Examples
+    trainer: Trainer
+    side_releases: Sequence[SideRelease]  # those that the method has declared
+    guard: PrivacyGuard | None = None
+    _logits: dict[bool, tuple[int, Tensor]] = field(default_factory=dict, init=False)
+
+    def answer(self, query: Query, state: State, round_: int, share: float) -> Answer:
+        """`share` is the site's share of all rows."""
+        if isinstance(query, Train):
+            return self._train(query, state, round_, share if query.share is None else query.share)
+        if not isinstance(query, Histogram | ClippedSum):
+            raise InputError(f"A site answers Train, Histogram and ClippedSum, not {query!r}.")
+        declared = [release.what for release in self.side_releases]
+        if query.name not in declared:  # also without DP, so that the mistake shows early
+            raise InputError(
+                f"The method asks for {query.name!r}, and its side_releases are "
+                f"{listing(declared) or 'empty'}. Declare it there, so that it has a budget."
+            )
+        index = round_ if query.index is None else query.index
+        if isinstance(query, Histogram):
+            return self._released(query.name, index, self._count(query, state))
+        total = self._clipped_sum(query, state)
+        if self.guard is None:
+            return Answer(total, 0.0)
+        noised = self.guard.clipped_sum(query.name, index, total, query.norm)
+        return Answer(noised, self.variance(query.name) * query.norm**2)
+
+    def test_counts(self, state: State, *, noised: bool) -> Answer:
+        """This is no query: exact counts of test rows are for the report alone."""
+        test, logits = self.test, self.test_logits(state)
+        tables = confusion_tables(state.spec, logits, test.labels, test.groups)
+        if not noised:
+            return Answer(tables, 0.0)
+        each = [self._released(TEST_COUNTS, *table).values for table in enumerate(tables)]
+        return Answer(np.stack(each), self.variance(TEST_COUNTS))
+
+    def test_logits(self, state: State) -> Tensor:
+        return self._outputs(state, test=True)
+
+    def variance(self, name: str) -> float:
+        """Of the noise that this site adds to each cell of a histogram."""
+        return self.guard.deviation(name) ** 2 if self.guard else 0.0
+
+    def _train(self, query: Train, state: State, round_: int, share: float) -> Answer:
+        if not 1 <= round_ <= self.trainer.schedule.rounds:
+            raise InputError("A method can train only in a round, not before or after them.")
+        objective = self.trainer.objective
+        if query.loss:
+            made_up = torch.zeros(2, objective.classes, device=self.trainer.device)
+            objective = replace(objective, loss=per_row(query.loss, *made_up))
+        change = self.trainer.train(
+            state.weights if query.start is None else query.start,
+            self.rows,
+            round_=round_,
+            client=self.index,
+            guard=self.guard,
+            # A plain copy, since indexing an object of the method's would show it the labels.
+            cell_weights=None
+            if query.cell_weights is None
+            else np.array(query.cell_weights, float),
+            objective=objective,
+            penalty=query.penalty,
+        )
+        for values in change.values():
+            values *= float(share)
+        return Answer(change, None, float(share))
+
+    def _count(self, query: Histogram, state: State) -> np.ndarray:
+        rows, predictor = self.rows, predictor_of(state.spec)
+        return count_by(
+            query.by,
+            state.spec.vocabulary,
+            rows.labels,
+            rows.groups,
+            lambda: predictor.scores(self._outputs(state), rows.groups),
+            predictor.decide,
+        )
+
+    def _clipped_sum(self, query: ClippedSum, state: State) -> np.ndarray:
+        if not 0 < (norm := float(query.norm)) < math.inf:
+            raise InputError(f"The norm of {query.name!r} must be positive, not {norm}.")
+        rows, (groups, classes) = self.rows, state.spec.vocabulary.shape
+        columns = (
+            functional.one_hot(torch.from_numpy(rows.labels), classes).float(),
+            functional.one_hot(torch.from_numpy(rows.groups), groups).float(),
+            torch.from_numpy(predictor_of(state.spec).predict_proba(self._outputs(state))).float(),
+        )
+        shapes = rows.inputs.shape, (classes,), (groups,), (classes,)
+        function, sums = per_row(query.function, *map(torch.zeros, shapes)), []
+        for batch in batches_of(rows.inputs):
+            found = function(rows.inputs.take(batch).cpu(), *(one[batch] for one in columns))
+            flat = found.detach().float().nan_to_num(0, 0, 0).double().reshape(len(batch), -1)
+            factors = norm / flat.norm(dim=1).clamp(min=norm)
+            sums.append((factors @ flat).reshape(found.shape[1:]))
+        return np.asarray(torch.stack(sums).sum(0).numpy())
+
+    def _released(self, name: str, index: int, counts: np.ndarray) -> Answer:
+        if self.guard:
+            counts = self.guard.histogram(name, index, counts)
+        return Answer(counts, self.variance(name))
+
+    def _outputs(self, state: State, *, test: bool = False) -> Tensor:
+        """Kept until the weights change, since a fairness rule asks dozens of questions."""
+        rows, version = self.test if test else self.rows, 0
+        if not len(rows):
+            return torch.zeros(0, state.spec.objective.outputs)
+        for values in state.weights.values():
+            version = zlib.crc32(np.ascontiguousarray(values).data, version)
+        if test not in self._logits or self._logits[test][0] != version:
+            self._logits[test] = version, self.trainer.outputs(state.weights, rows.inputs)
+        return self._logits[test][1]

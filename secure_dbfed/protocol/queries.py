@@ -1,0 +1,86 @@
+"""What a method may ask of a site's rows, and what it gets back.
+
+A query is a description. Functions in it are given weights, or are traced on a made-up row, so no
+code of a method ever sees a real one.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from secure_dbfed.fairness.cells import Axis
+from secure_dbfed.models.weights import Weights
+
+Penalty = Callable[[Mapping[str, Tensor], Mapping[str, Tensor]], Tensor]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Train:
+    """One round of training. The answer is the change in the weights, times `share`.
+
+    `start` defaults to the shared weights, and `share` to the site's share of all rows. The shares
+    of a round must add up to 1. `loss(logits, label)` replaces one row's cross-entropy, and takes
+    the label as a one-hot vector. `cell_weights[group, label]` scale each row's loss before it is
+    clipped. `penalty(weights, start)` is added to every step's loss, and costs no privacy.
+    """
+
+    start: Weights | None = None
+    share: float | None = None
+    loss: Callable[[Tensor, Tensor], Tensor] | None = None
+    cell_weights: np.ndarray | None = None
+    penalty: Penalty | None = None
+
+
+@dataclass(frozen=True)
+class Histogram:
+    """Counts of training rows, with one axis for each entry of `by`.
+
+    The axes are "group", "label", "prediction" (the shared model's) and "correct". `name` is one
+    of the method's `side_releases`. `index` numbers its releases, by default with the round:
+    under DP, asking again with the same name and index repeats the first answer at no cost.
+    """
+
+    name: str
+    by: Sequence[Axis]
+    _: KW_ONLY
+    index: int | None = None
+
+
+@dataclass(frozen=True)
+class ClippedSum:
+    """The sum over training rows of `function(inputs, label, group, probabilities)`.
+
+    The function gets one row, with its label and group as one-hot vectors and the shared model's
+    class probabilities. Each row's result is cut to the length `norm`. `name` and `index` are as
+    for a `Histogram`.
+    """
+
+    name: str
+    function: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+    norm: float
+    _: KW_ONLY
+    index: int | None = None
+
+
+Query = Train | Histogram | ClippedSum
+
+
+@dataclass(frozen=True)
+class Answer:
+    """One site's answer. Under DP it has been noised and charged, so it may be sent or kept."""
+
+    values: Any  # an array, or for `Train` one array for each weight
+    variance: float | None  # of the noise in each value; None for `Train`
+    share: float | None = None  # for `Train`
+
+
+@dataclass(frozen=True)
+class Total:
+    """The sum of what the sites sent, in the same form."""
+
+    values: Any
+    variance: float | None  # of the noise in each value; None unless the answers stated theirs
+    contributors: tuple[str, ...]  # the names of the sites in the sum

@@ -1,0 +1,256 @@
+"""One client's round of local training, with or without DP-SGD."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from secure_dbfed.data.examples import Examples, Inputs
+from secure_dbfed.errors import InputError, SecureDbfedError
+from secure_dbfed.models.devices import (
+    explaining_memory,
+    is_convolutional,
+    mixed_precision,
+    staged,
+    threads_for,
+)
+from secure_dbfed.models.inference import outputs_of
+from secure_dbfed.models.objective import Objective
+from secure_dbfed.models.weights import Weights, get_weights, set_weights
+from secure_dbfed.privacy.clipping import Clipper, OpacusClipper, trainable
+from secure_dbfed.privacy.guard import PrivacyGuard
+from secure_dbfed.privacy.noise import own_randomness, seed_torch
+from secure_dbfed.privacy.plan import steps_per_epoch
+from secure_dbfed.protocol.optimizer import ADAM_BETAS, Optimizer
+from secure_dbfed.protocol.queries import Penalty
+
+# Sound training stays orders of magnitude below both.
+_LARGEST_LOSS = 1e3
+_LARGEST_CHANGE = 1e3
+
+_MOST_ROW_GRADIENT_VALUES = 2**28
+
+
+@dataclass(frozen=True)
+class Schedule:
+    rounds: int
+    local_epochs: int
+    batch_size: int
+    lr: float
+    lr_schedule: Literal["linear", "constant"] = "linear"
+    optimizer: Literal["adam", "sgd"] = "adam"
+    weight_decay: float = 0.0
+    seed: int = 0
+
+    def steps(self, rows: int) -> int:
+        return self.local_epochs * steps_per_epoch(rows, self.batch_size)
+
+    def largest_change(self, rows: int) -> float | None:
+        """How far a round can move any one weight, whatever the data. SGD has no such bound.
+
+        By Cauchy–Schwarz, Adam's mean gradient over the root of its mean square is bounded at
+        every step. Rounding to the nearest float can at most double a step.
+        """
+        if self.optimizer != "adam":
+            return None
+        (first, second), step = ADAM_BETAS, np.arange(1, self.steps(rows) + 1)
+        spread = np.cumsum((first**2 / second) ** (step - 1)) * (1 - second**step) / (1 - second)
+        return 2 * self.lr * float(np.sum((1 - first) / (1 - first**step) * np.sqrt(spread)))
+
+    def rate(self, round_: int, share_done: float) -> float:
+        if self.lr_schedule == "constant":
+            return self.lr
+        return self.lr * (1 - (round_ - 1 + share_done) / self.rounds)
+
+
+class _Batches:
+    """A client's rows on the way to the device, and their losses."""
+
+    def __init__(
+        self,
+        examples: Examples,
+        objective: Objective,
+        cell_weights: np.ndarray | None,
+        device: torch.device,
+    ) -> None:
+        self._inputs, self._objective, self._device = examples.inputs, objective, device
+        self._labels = torch.from_numpy(examples.labels).to(device)
+        self._groups = torch.from_numpy(examples.groups).to(device)
+        self._weights = None
+        if cell_weights is not None:
+            weights = cell_weights[examples.groups, examples.labels]
+            self._weights = torch.from_numpy(weights).float().to(device)
+
+    def inputs(self, rows: Tensor) -> Tensor:
+        return staged(self._inputs.take(rows), self._device).to(self._device, non_blocking=True)
+
+    def losses(self, rows: Tensor, logits: Tensor) -> Tensor:
+        rows = rows.to(self._device, non_blocking=True)
+        labels, groups = self._labels.index_select(0, rows), self._groups.index_select(0, rows)
+        losses = self._objective.losses(logits, labels, groups)
+        return losses if self._weights is None else losses * self._weights.index_select(0, rows)
+
+
+class Trainer:
+    """Holds the one working network. Simulated clients take turns on it."""
+
+    def __init__(
+        self,
+        network: nn.Module,
+        objective: Objective,
+        schedule: Schedule,
+        clipper: Clipper | None = None,
+        micro_batch_size: int | None = None,
+    ) -> None:
+        self.network, self.objective, self.schedule = network, objective, schedule
+        self.clipper = clipper
+        self._parameters = trainable(network)
+        self._sizes = [parameter.numel() for parameter in self._parameters]
+        self.device = self._parameters[0].device
+        self._micro_batch_size = micro_batch_size or self._rows_that_fit()
+
+    def train(
+        self,
+        start: Weights,
+        examples: Examples,
+        *,
+        round_: int,
+        client: int,
+        guard: PrivacyGuard | None = None,
+        cell_weights: np.ndarray | None = None,
+        objective: Objective | None = None,
+        penalty: Penalty | None = None,
+    ) -> Weights:
+        """The change in the weights. `queries.Train` describes the options."""
+        set_weights(self.network, start)
+        self.network.train()
+        batches = _Batches(examples, objective or self.objective, cell_weights, self.device)
+        if (guard is None) != (self.clipper is None):
+            raise SecureDbfedError("A private run needs its ledger, so nothing was trained.")
+        weights: Sequence[Tensor] = self._parameters
+        if guard is None:
+            gradients = self._plain_gradients(batches, len(examples), round_, client)
+        else:
+            gradients = self._private_gradients(batches, len(examples), round_, guard)
+            weights = [self._as_one_tensor()]
+        if penalty:
+            gradients = self._penalised(gradients, penalty, flat=guard is not None)
+        optimizer = Optimizer(self.schedule.optimizer, weights, self.schedule.weight_decay)
+        steps = self.schedule.steps(len(examples))
+        remedy = (
+            f"Resume with a --micro-batch-size below {self._micro_batch_size}."
+            if guard
+            else "Lower --batch-size or --image-size."
+        )
+        with own_randomness(), threads_for(self.network), explaining_memory(remedy):
+            for step, gradient in enumerate(gradients):
+                optimizer.step(gradient, self.schedule.rate(round_, step / steps))
+        change = get_weights(self.network)
+        for name, values in change.items():
+            values -= start[name]
+        # Under DP this looks at noised weights only, so stopping here reveals nothing more.
+        learnt = (change[name] for name, _ in self.network.named_parameters() if name in change)
+        if not all(np.abs(values).max(initial=0) < _LARGEST_CHANGE for values in learnt):
+            raise self._diverged(round_)
+        return change
+
+    def outputs(self, weights: Weights, inputs: Inputs) -> Tensor:
+        set_weights(self.network, weights)
+        return outputs_of(self.network, inputs)
+
+    def clipped_sum(self, batches: _Batches, sample: np.ndarray, clip_norm: float) -> Tensor:
+        """Rows are clipped one by one, so micro-batches add up to the whole batch's sum."""
+        assert self.clipper is not None
+        total = None
+        for start in range(0, len(sample), self._micro_batch_size):
+            rows = staged(
+                torch.from_numpy(sample[start : start + self._micro_batch_size]), self.device
+            )
+            losses = partial(batches.losses, rows)
+            sums = self.clipper.clipped_sum(batches.inputs(rows), losses, clip_norm)
+            if total is None:
+                total = torch.cat([part.flatten() for part in sums])
+                continue
+            for running, part in zip(total.split_with_sizes(self._sizes), sums, strict=True):
+                running += part.flatten()
+        return torch.zeros(sum(self._sizes), device=self.device) if total is None else total
+
+    def _rows_that_fit(self) -> int:
+        rows = 8192
+        if is_convolutional(self.network):
+            rows = 128 if self.device.type == "cuda" else 32
+        if isinstance(self.clipper, OpacusClipper):  # it holds a whole gradient for every row
+            rows = min(rows, max(1, _MOST_ROW_GRADIENT_VALUES // sum(self._sizes)))
+        return rows
+
+    def _plain_gradients(
+        self, batches: _Batches, count: int, round_: int, client: int
+    ) -> Iterator[Sequence[Tensor | None]]:
+        # Seeded by round and client, so that a resumed run repeats an unbroken one exactly.
+        generator = np.random.default_rng([self.schedule.seed, round_, client])
+        seed_torch(int(generator.integers(2**32)))
+        steps = steps_per_epoch(count, self.schedule.batch_size)
+        if count // steps < 2 and any(isinstance(m, _BatchNorm) for m in self.network.modules()):
+            raise InputError(
+                "BatchNorm needs two rows in every batch. Raise --batch-size, or lower --clients."
+            )
+        precision = mixed_precision(self.network, self.device)
+        self.network.zero_grad()
+        for _ in range(self.schedule.local_epochs):
+            losses = []
+            # Batches of even size: a last one of a single row would break BatchNorm.
+            order = staged(torch.from_numpy(generator.permutation(count)), self.device)
+            for rows in order.tensor_split(steps):
+                with precision:
+                    logits = self.network(batches.inputs(rows))
+                loss = batches.losses(rows, logits.float()).mean()
+                loss.backward()
+                losses.append(loss.detach())
+                yield [parameter.grad for parameter in self._parameters]
+                for parameter in self._parameters:
+                    parameter.grad = None
+            mean = torch.stack(losses).mean().item()
+            if not math.isfinite(mean) or mean > _LARGEST_LOSS:
+                raise self._diverged(round_)
+
+    def _private_gradients(
+        self, batches: _Batches, count: int, round_: int, guard: PrivacyGuard
+    ) -> Iterator[Sequence[Tensor | None]]:
+        for gradient in guard.gradients(
+            round_, count, lambda sample, clip_norm: self.clipped_sum(batches, sample, clip_norm)
+        ):
+            yield [gradient]
+
+    def _penalised(
+        self, gradients: Iterator[Sequence[Tensor | None]], penalty: Penalty, *, flat: bool
+    ) -> Iterator[Sequence[Tensor | None]]:
+        """Added after the noise. The penalty gets copies, through which no row can be reached."""
+
+        def copies() -> dict[str, Tensor]:
+            named = self.network.named_parameters()
+            return {name: p.detach().clone() for name, p in named if p.requires_grad}
+
+        start = copies()
+        for gradient in gradients:
+            now = {name: values.requires_grad_() for name, values in copies().items()}
+            pull = torch.autograd.grad(penalty(now, start), [*now.values()], materialize_grads=True)
+            pull = (torch.cat([part.flatten() for part in pull]),) if flat else pull
+            yield [p if g is None else g + p for g, p in zip(gradient, pull, strict=True)]
+
+    def _as_one_tensor(self) -> Tensor:
+        """Make the weights views of one tensor, which a flat noisy gradient updates at once."""
+        flat = torch.cat([parameter.detach().flatten() for parameter in self._parameters])
+        nn.utils.vector_to_parameters(flat, self._parameters)
+        return flat
+
+    def _diverged(self, round_: int) -> InputError:
+        return InputError(
+            f"The loss diverged in round {round_}. Start a new run with an --lr well below "
+            f"{self.schedule.lr:g}. What was saved so far is kept, and any budget stays spent."
+        )

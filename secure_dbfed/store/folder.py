@@ -1,0 +1,201 @@
+"""The run folder: where each file lies, and whether the folder can be used."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from datetime import datetime
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from pydantic import ValidationError
+
+from secure_dbfed.errors import InputError, command, quoted
+from secure_dbfed.registry import ADAPT_TITLES
+from secure_dbfed.storage import (
+    Document,
+    read_document,
+    read_mapping,
+    require_known_version,
+    to_json,
+    write_atomically,
+)
+from secure_dbfed.store.report import AdaptReport, RunReport
+
+DAMAGED = "The run folder is damaged. Restore it from a copy, or train again with a new --out."
+
+COORDINATOR_RECORD = "coordinator.json"
+
+GUIDE = """\
+This folder holds one run of secure-dbfed.
+
+May be shared, once you accept what report.json lists under privacy.not_covered.
+Without --dp-epsilon nothing here is protected.
+  model.safetensors       the model
+  report.json             accuracy, fairness and privacy
+  report.html             the same, for a person
+  schema.toml             the columns; a drafted one came from the data
+  config.toml             the settings, with the paths of the data
+
+Keep at the site:
+  predictions.csv         the test rows' labels and groups
+  run.json                a hash of the data, and warnings that quote cells
+  checkpoint.safetensors  each client's own state
+  federation.json, checkpoint-earlier.safetensors
+                          after `secure-dbfed join`: the sites, and the round before the last
+  targets.safetensors     with --fair, summed counts and the test rows' outputs and labels
+  round-first.safetensors, round-last.safetensors
+                          the global weights as those rounds began, for `secure-dbfed attack`
+  audit.json, audit.html  what `secure-dbfed attack` found; the page holds real records
+  ledger/                 the privacy budget spent; never edit, delete or roll it back
+"""
+
+
+class AdaptMark(Document):
+    """adapt.json, which the folders of `adapt` have in place of run.json."""
+
+    format_version: int = 1
+    diverged_in: int | None = None  # the round
+
+
+class Manifest(Document):
+    """run.json: what --resume must find unchanged. It is written last when a run is set up."""
+
+    format_version: int = 1
+    settings: dict[str, Any]
+    data_fingerprint: str
+    data_in_python: bool
+    model: dict[str, Any]
+    warnings: list[str]
+    private_warnings: list[str]
+    not_covered: list[str]
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.manifest = path / "run.json"
+        self.config = path / "config.toml"
+        self.schema = path / "schema.toml"
+        self.checkpoint = path / "checkpoint.safetensors"
+        self.first_round = path / "round-first.safetensors"
+        self.last_round = path / "round-last.safetensors"
+        self.audit = path / "audit.json"
+        self.membership = path / "federation.json"
+        self.earlier_checkpoint = path / "checkpoint-earlier.safetensors"
+        self.model = path / "model.safetensors"
+        self.predictions = path / "predictions.csv"
+        self.page = path / "report.html"
+        self.report = path / "report.json"  # written last: a run with one is finished
+        self.adaptation = path / "adapt.json"
+        self.source_only = path / "source-only"
+        self.local_networks = path / "local.safetensors"
+        self.feature_plot = path / "features.png"
+
+    def ledger(self, client: int) -> Path:
+        return self.path / "ledger" / f"client-{client}.json"
+
+    @property
+    def how_to_continue(self) -> str:
+        if self.membership.exists():
+            return " the same `secure-dbfed join` command that began it."
+        return f": {command('train', '--resume', self.path)}"
+
+    def require_unused(self) -> None:
+        if self.manifest.exists():
+            resume = f", or continue it with --resume {quoted(self.path)}"
+            raise InputError(
+                f"{self.path} already exists and holds a run, which is never overwritten. "
+                f"Choose another --out{'.' if self.report.exists() else resume}"
+            )
+        require_empty(self.path)
+
+    def require_existing(self) -> None:
+        if not self.path.is_dir():
+            raise InputError(f"There is no run folder at {self.path}. Check the path.")
+        if (self.path / COORDINATOR_RECORD).exists():
+            raise InputError(
+                f"{self.path} is a coordinator's folder, which holds no model and no report. "
+                "Use the folder that join wrote at a site."
+            )
+        if not any(file.exists() for file in (self.manifest, self.report, self.config)):
+            raise InputError(f"{self.path} is not a run folder. Give the folder that train wrote.")
+
+    def read_manifest(self) -> Manifest:
+        self.require_existing()
+        if self.adaptation.exists():
+            raise InputError(
+                f"{self.path} was written by adapt, and only a run of train can be resumed or "
+                "attacked. Its report says how well inputs can be rebuilt from its features. To "
+                f"run it anew: secure-dbfed adapt --config {self.config}"
+            )
+        return read_document(self.manifest, Manifest, DAMAGED)
+
+    def read_report(self) -> dict[str, Any]:
+        self.require_existing()
+        if not self.report.exists() and self.manifest.exists():
+            raise InputError(
+                f"The run in {self.path} has no report.json: it has not finished. "
+                f"Continue it with{self.how_to_continue}"
+            )
+        if self.adaptation.exists() and not self.report.exists():
+            diverged_in = read_document(self.adaptation, AdaptMark, DAMAGED).diverged_in
+            cause = f"diverged in round {diverged_in}" if diverged_in else "has not finished"
+            finished = RunFolder(self.source_only).report.exists()
+            kept = f" Its source-only model is in {self.source_only}." if finished else ""
+            raise InputError(
+                f"The adaptation in {self.path} {cause}. Run adapt again, with a new --out.{kept}"
+            )
+        report = read_mapping(self.report, DAMAGED)
+        require_known_version(report, 1, str(self.report))
+        kind = AdaptReport if str(report.get("method")) in ADAPT_TITLES else RunReport
+        try:
+            kind.model_validate(report)
+        except ValidationError as error:
+            field = error.errors()[0]["loc"][0]
+            raise InputError(f"{self.report} lacks or garbles {field!r}. {DAMAGED}") from error
+        return report
+
+    def mark_adaptation(self, diverged_in: int | None = None) -> None:
+        write_atomically(self.adaptation, to_json(AdaptMark(diverged_in=diverged_in).model_dump()))
+
+    def read_feature_plot(self) -> bytes | None:
+        return self.feature_plot.read_bytes() if self.feature_plot.exists() else None
+
+    def locked(self) -> AbstractContextManager[None]:
+        return locked_folder(self.path, f"Another process is training in {self.path}. Let it end.")
+
+
+@contextmanager
+def locked_folder(path: Path, when_busy: str) -> Iterator[None]:
+    """The operating system frees the lock when its holder dies."""
+    make_folder(path)
+    lock = FileLock(path / ".lock", timeout=0)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise InputError(when_busy) from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def require_empty(path: Path) -> None:
+    if path.exists() and (not path.is_dir() or any(f.name != ".lock" for f in path.iterdir())):
+        raise InputError(f"{path} already exists and is not an empty folder. Choose another --out.")
+
+
+def make_folder(path: Path) -> None:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(
+            f"Cannot create {path}: {error.strerror}. Choose another --out."
+        ) from error
+
+
+def fresh_path(label: str) -> Path:
+    name = f"{datetime.now():%Y%m%d-%H%M%S}-{label}"
+    paths = (Path("runs", f"{name}-{n}" if n > 1 else name) for n in count(1))
+    return next(path for path in paths if not path.exists())

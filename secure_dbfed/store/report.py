@@ -1,0 +1,88 @@
+"""The fields of a run's report.json. docs/run-folder.md says what each means."""
+
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+
+from secure_dbfed.privacy.release import Release
+
+Section = dict[str, Any]
+
+
+class _Part(BaseModel):
+    # A report is read by later releases and by other programs, so unknown fields are kept.
+    model_config = ConfigDict(extra="allow", frozen=True, defer_build=True)
+
+    def content(self) -> Section:
+        """As it is stored, and as Python callers get it."""
+        return self.model_dump(mode="json", exclude_unset=True)
+
+
+class ClientPrivacy(_Part):
+    name: str
+    epsilon: float | None
+    releases: tuple[Release, ...]
+
+
+class PrivacyReport(_Part):
+    epsilon: float
+    delta: float
+    requested_epsilon: float
+    unit: str
+    accountant: str
+    accountant_error: float
+    engine: str | None
+    clip_norm: float
+    not_covered: list[str]
+    clients: list[ClientPrivacy]
+
+
+class EncryptionReport(_Part):
+    scheme: str
+    security_bits: int
+    upload_bytes: int
+    download_bytes: int
+    upload_bytes_per_parameter: float | None
+    download_bytes_per_parameter: float | None
+    seconds: float
+    fewest_sites: int
+    threat_model: str
+
+
+class DataReport(_Part):
+    name: str
+    target: str | None
+    sensitive: list[str]
+    training_rows: int
+    test_rows: int
+    rows_left_out: int
+    clients: list[Section]
+
+
+class Provenance(_Part):
+    """How a model was made. It holds for any rows that the model is judged on, and any rule."""
+
+    method: str
+    privacy: PrivacyReport | None
+    encryption: EncryptionReport | None
+    data: DataReport
+
+
+class AdaptReport(Provenance):
+    """A target may have no labels, and adapt needs no sensitive column."""
+
+    format_version: int
+    classes: list[str]
+    positive_label: str
+    accuracy: float | None
+    fairness: dict[str, float | None] | None
+    groups: list[Section]
+    warnings: list[str]
+
+
+class RunReport(AdaptReport):
+    accuracy: float
+    fairness: dict[str, float | None]
+    fair_target: Section | None = None
+    training: Section | None = None  # `evaluate` has none
+    metrics: dict[str, float | None] | None = None  # the user's own

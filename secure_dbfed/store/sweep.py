@@ -1,0 +1,91 @@
+"""The sweep folder: where each file lies, and which trainings have begun."""
+
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+from secure_dbfed.errors import InputError, command, quoted
+from secure_dbfed.storage import (
+    Document,
+    read_document,
+    read_mapping,
+    require_known_version,
+    to_json,
+    write_atomically,
+)
+from secure_dbfed.store.folder import RunFolder, require_empty
+
+DAMAGED = "The sweep folder is damaged. Restore it from a copy, or sweep again with a new --out."
+
+GUIDE = """\
+This folder holds one sweep of secure-dbfed. Open report.html.
+
+May be shared, once you accept what report.json lists under privacy.not_covered.
+If privacy is null there, nothing here is protected.
+  report.html, report.json  every run, the recommendations and the composed privacy
+  runs.csv, summary.csv     a row for each run, and for each setting
+  groups.csv, plots/        accuracy by group, and the figures
+  config.toml               the settings, with the paths of the data
+
+Keep at the site:
+  sweep.json                a hash of the data, and the trainings that have begun
+  runs/                     a folder for each run, with its own README.txt; their ledgers
+                            record the privacy budget spent, so never edit or delete them
+"""
+
+
+class Manifest(Document):
+    """sweep.json. `begun` tells a run folder that was deleted from one that was never made."""
+
+    format_version: int = 1
+    settings: dict[str, Any]
+    data_fingerprint: str
+    begun: tuple[str, ...] = ()
+
+
+class SweepFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.manifest = path / "sweep.json"
+        self.config = path / "config.toml"
+        self.report = path / "report.json"  # written last
+
+    def run(self, name: str) -> RunFolder:
+        return RunFolder(self.path / "runs" / name)
+
+    def locked(self) -> AbstractContextManager[None]:
+        return RunFolder(self.path).locked()
+
+    def require_unused(self) -> None:
+        if self.manifest.exists():
+            raise InputError(
+                f"{self.path} already holds a sweep, which is never overwritten. "
+                f"Choose another --out, or continue it with --resume {quoted(self.path)}"
+            )
+        require_empty(self.path)
+
+    def read_manifest(self) -> Manifest:
+        if not self.manifest.exists():
+            raise InputError(f"There is no sweep in {self.path}. Give the folder that sweep wrote.")
+        return read_document(self.manifest, Manifest, DAMAGED)
+
+    def write_manifest(self, manifest: Manifest) -> None:
+        write_atomically(self.manifest, to_json(manifest.model_dump()))
+
+    def has_begun(self, name: str) -> bool:
+        return name in self.read_manifest().begun
+
+    def note_begun(self, name: str) -> None:
+        manifest = self.read_manifest()
+        if name not in manifest.begun:
+            self.write_manifest(manifest.model_copy(update={"begun": (*manifest.begun, name)}))
+
+    def read_report(self) -> dict[str, Any]:
+        if not self.report.exists():
+            raise InputError(
+                f"The sweep in {self.path} has no report.json: it has not finished. "
+                f"Continue it with: {command('sweep', '--resume', self.path)}"
+            )
+        report = read_mapping(self.report, DAMAGED)
+        require_known_version(report, 1, str(self.report))
+        return report

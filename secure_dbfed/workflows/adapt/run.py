@@ -1,0 +1,49 @@
+"""A finished run of `adapt`."""
+
+from typing import Any
+
+import numpy as np
+
+from secure_dbfed.errors import InputError, listing
+from secure_dbfed.fairness.assessment import Vocabulary
+from secure_dbfed.models.devices import choose_device
+from secure_dbfed.models.disentangler import SharedNetwork, Splitter, parts_of
+from secure_dbfed.store.model import place_of
+from secure_dbfed.store.report import Section
+from secure_dbfed.workflows.adapt.folder import read_local_network
+from secure_dbfed.workflows.adapt.scoring import adapt_assessment
+from secure_dbfed.workflows.new_rows import Reading
+from secure_dbfed.workflows.run import Run
+
+
+class AdaptRun(Run):
+    def features(
+        self, data: Any, *, client: str | int | None = None, **reading: Any
+    ) -> dict[str, np.ndarray]:
+        """The last two parts come from the networks of `client`, by default the only target.
+
+        An image that cannot be read gives NaN.
+        """
+        adaptation = self._stored.spec.adaptation
+        if self.report["method"] != "adapt" or not adaptation:
+            return super().features(data)
+        targets = [c["name"] for c in self.report["data"]["clients"] if c["role"] == "target"]
+        if client is None and len(targets) > 1:
+            raise InputError(
+                f"Each client has its own specific part. Pick one with --client: "
+                f"{listing(adaptation.domains)}."
+            )
+        place = place_of(adaptation.domains, targets[0] if client is None else client)
+        network = self._network(None)
+        shared = network[-1]
+        assert isinstance(shared, SharedNetwork)
+        network[-1] = Splitter(shared, read_local_network(self._folder, place))
+        rows = self._reader.unlabelled(data, Reading(**reading))
+        found = parts_of(network.to(choose_device(self._device)), rows.inputs)
+        return {n: rows.in_order(found[n], np.nan) for n in ("invariant", "specific", "random")}
+
+    def _describe(self, name: str, rows: int, left_out: int) -> Section:
+        return super()._describe(name, rows, left_out) | {"evaluated": True}
+
+    def _findings(self, counts: np.ndarray, names: Vocabulary) -> Section:
+        return adapt_assessment(counts[0], names)

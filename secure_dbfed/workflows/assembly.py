@@ -1,0 +1,107 @@
+"""What a config means: its method, its model and its privacy plans."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from secure_dbfed.config.settings import TrainConfig
+from secure_dbfed.data.examples import Dataset
+from secure_dbfed.data.pooling import pooled
+from secure_dbfed.errors import InputError, listing
+from secure_dbfed.methods.fair import WithTargets
+from secure_dbfed.models.classifier import ImageSpec, ModelSpec, encoding_digest
+from secure_dbfed.privacy.plan import PrivacyPlan, SideRelease, make_plans
+from secure_dbfed.privacy.release import DP_SGD, TEST_COUNTS
+from secure_dbfed.protocol.method import Method
+from secure_dbfed.registry import load_method
+from secure_dbfed.workflows.learner import schedule_of
+
+_MOST_SIDE_SHARE = 0.9
+
+
+def method_of(config: TrainConfig) -> Method:
+    method = load_method(config.method)(config)
+    if not isinstance(method, Method):
+        raise InputError(f"The method {config.method!r} must be a secure_dbfed.Method.")
+    method = WithTargets(method, config.targets) if config.fair else method
+    sides = method.side_releases
+    names = [DP_SGD, TEST_COUNTS, *(side.what for side in sides)]
+    if (
+        len(set(names)) < len(names)
+        or not all(side.count >= 1 and side.share > 0 for side in sides)
+        or sum(side.share for side in sides) > _MOST_SIDE_SHARE
+    ):
+        raise InputError(
+            f"The side releases of {config.method!r} need distinct names other than "
+            f"{listing(names[:2])}, counts from 1 up, and positive shares that add up to at most "
+            f"{_MOST_SIDE_SHARE}. They are {listing(sides)}."
+        )
+    return method
+
+
+def side_releases_of(config: TrainConfig) -> list[SideRelease]:
+    """Noised test counts are charged beside the method's releases, so ε covers test rows too."""
+    tables = 1 + bool(config.fair)
+    tests = [SideRelease(TEST_COUNTS, tables, share=0.03 * tables)] * bool(config.noise_test_counts)
+    return [*method_of(config).side_releases, *tests]
+
+
+def as_trained(config: TrainConfig, dataset: Dataset) -> Dataset:
+    """The clients that the method trains: `pooled` has one, with everyone's rows."""
+    if not config.pools_rows:
+        return dataset
+    return replace(dataset, clients={"pooled": pooled(*dataset.clients.values())})
+
+
+def spec_of(config: TrainConfig, dataset: Dataset) -> ModelSpec:
+    assert config.model is not None
+    if config.fair and len(dataset.groups) < 2:
+        raise InputError("--fair needs at least two groups to compare, and the data has one.")
+    method, shape = method_of(config), dataset.test.inputs.shape
+    images = ImageSpec(column=config.image_column, size=shape[-1]) if config.image_column else None
+    return ModelSpec(
+        network=config.model,
+        input_shape=shape,
+        classes=tuple(dataset.classes),
+        groups=tuple(dataset.groups),
+        positive=dataset.positive,
+        slices=len(dataset.groups) if method.slice_per_group else 1,
+        slice_rule=config.slice_rule,
+        clients=tuple(dataset.clients) if config.trains_alone else (),
+        encoding_digest=encoding_digest(dataset.schema) if dataset.schema else None,
+        images=images,
+        # BatchNorm in training mode mixes rows, which no clipping can bound.
+        norm="batch" if config.dp_epsilon is None else "locked" if config.pretrained else "group",
+        frozen_backbone=config.freeze_backbone,
+        group_outputs=len(dataset.groups) if config.fair else 0,
+        known_group=config.known_group,
+    )
+
+
+def plans_of(config: TrainConfig, client_rows: Sequence[int]) -> list[PrivacyPlan]:
+    if config.dp_epsilon is None:
+        return []
+    assert config.dp_delta is not None and config.dp_clip_norm is not None
+    schedule = schedule_of(config)
+    return make_plans(
+        client_rows,
+        epsilon=config.dp_epsilon,
+        delta=config.dp_delta,
+        clip_norm=config.dp_clip_norm,
+        batch_size=schedule.batch_size,
+        local_epochs=schedule.local_epochs,
+        rounds=schedule.rounds,
+        side_releases=side_releases_of(config),
+    )
+
+
+def follows(plan: PrivacyPlan, config: TrainConfig, rows: int) -> bool:
+    """Whether a stored plan is one that `plans_of` could have made."""
+    schedule = schedule_of(config)
+    counts = {side.what: side.count for side in side_releases_of(config)}
+    counts[DP_SGD] = schedule.steps(rows) * schedule.rounds
+    return (
+        (plan.epsilon, plan.delta) == (config.dp_epsilon, config.dp_delta)
+        and (plan.rows, plan.steps_per_round) == (rows, schedule.steps(rows))
+        and plan.clip_norm == config.dp_clip_norm
+        and {release.what: release.count for release in plan.releases} == counts
+    )

@@ -1,0 +1,83 @@
+"""The network of a run, ready to train: built, initialised, placed and checked for privacy."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import nn
+
+from secure_dbfed.config.settings import TrainConfig
+from secure_dbfed.data.examples import Examples
+from secure_dbfed.errors import InputError
+from secure_dbfed.models.classifier import ModelSpec
+from secure_dbfed.models.custom import CustomModel
+from secure_dbfed.models.devices import choose_device
+from secure_dbfed.models.networks import IMAGE_NETWORKS
+from secure_dbfed.models.pretrained import load_backbone
+from secure_dbfed.models.vision import resnet_backbone
+from secure_dbfed.privacy.engine import choose_clipper
+from secure_dbfed.protocol.trainer import Schedule, Trainer
+from secure_dbfed.store.arrays import Arrays, prefixed
+from secure_dbfed.store.model import FROZEN
+from secure_dbfed.workflows.features import FeatureExtractor
+
+
+@dataclass(frozen=True)
+class Learner:
+    spec: ModelSpec
+    trainer: Trainer
+    extractor: FeatureExtractor | None = None
+
+    def prepare(self, examples: Examples) -> Examples:
+        """Rows as the trained network takes them, on its device where they fit."""
+        inputs = self.extractor(examples.inputs) if self.extractor else examples.inputs
+        return replace(examples, inputs=inputs.to(self.trainer.device))
+
+    def trained_state(self) -> Arrays:
+        return _state(self.trainer.network)
+
+    def frozen_state(self) -> Arrays:
+        return prefixed(FROZEN, _state(self.extractor.backbone)) if self.extractor else {}
+
+
+def schedule_of(config: TrainConfig) -> Schedule:
+    return Schedule(**{name: getattr(config, name) for name in Schedule.__dataclass_fields__})
+
+
+def learner_of(config: TrainConfig, spec: ModelSpec, model: CustomModel | None) -> Learner:
+    device, shape = choose_device(config.device), spec.input_shape
+    if spec.network in IMAGE_NETWORKS and (len(shape) != 3 or shape[0] != 3 or min(shape[1:]) < 8):
+        raise InputError(
+            f"--model {spec.network} takes colour images of at least 8 pixels, and these rows have "
+            f"the shape {shape}. For a table, use --model mlp or linear."
+        )
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(config.seed)
+        network = spec.build(model)
+        probe = torch.randn(4, *spec.trained_shape).to(device)
+        frozen = resnet_backbone(spec.network, "locked") if spec.frozen_backbone else None
+
+    extractor = None
+    if isinstance(config.pretrained, str):
+        backbone = frozen or network.get_submodule("backbone")
+        digest = load_backbone(backbone, spec.network, config.pretrained)
+        if spec.pretrained_digest not in (None, digest):
+            raise InputError(
+                f"The weights in {config.pretrained} have changed since the run began. "
+                "Restore them, or start a new run."
+            )
+        spec = spec.model_copy(update={"pretrained_digest": digest})
+        extractor = FeatureExtractor(frozen.to(device), digest) if frozen else None
+
+    network, clipper = network.to(device), None
+    if config.dp_epsilon is not None:
+        clipper = choose_clipper(network.train(), probe, force_opacus=config.dp_engine == "opacus")
+    elif spec.network in IMAGE_NETWORKS:
+        network = network.to(memory_format=torch.channels_last)
+    trainer = Trainer(
+        network, spec.objective, schedule_of(config), clipper, config.micro_batch_size
+    )
+    return Learner(spec, trainer, extractor)
+
+
+def _state(network: nn.Module) -> Arrays:
+    return {name: tensor.cpu().numpy().copy() for name, tensor in network.state_dict().items()}

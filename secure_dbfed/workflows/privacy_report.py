@@ -1,0 +1,74 @@
+"""The privacy part of a report, worked out from what the ledgers say was spent."""
+
+from collections.abc import Sequence
+
+from secure_dbfed.privacy.ledger import Ledger
+from secure_dbfed.store.report import ClientPrivacy, PrivacyReport
+
+_EXACT_TEST = "test rows: their metrics are exact, and predictions.csv holds their labels"
+_NOISED_TEST = (
+    "test rows in predictions.csv and in the evaluate command, which are exact. The counts "
+    "behind the training run's own metrics were noised and charged"
+)
+ALWAYS_NOT_COVERED = (
+    "row counts: each client's number of training and test rows, and how many were left out",
+    _EXACT_TEST,
+    "the split into test rows and clients: the promise starts from each client's training rows",
+    "other runs on the same rows, including those that chose the settings: their ε adds up",
+    "what many rows share, such as a client's mix of groups, which its updates can show",
+    "a person with several rows, who is protected only row by row",
+    "how long a client takes to answer, and whether its data is refused as malformed",
+)
+
+
+def privacy_section(
+    ledgers: Sequence[Ledger],
+    not_covered: Sequence[str],
+    engine: str | None,
+    noised_tests: bool = False,
+) -> PrivacyReport | None:
+    if not ledgers:
+        return None
+    from secure_dbfed.privacy.accounting import accountant_error
+
+    plan, clients = ledgers[0].plan, [client_entry(ledger) for ledger in ledgers]
+    always = [_NOISED_TEST if noised_tests and n == _EXACT_TEST else n for n in ALWAYS_NOT_COVERED]
+    return PrivacyReport(
+        epsilon=max(client.epsilon or 0 for client in clients),
+        delta=plan.delta,
+        requested_epsilon=plan.epsilon,
+        unit="one record, added or removed",
+        accountant="Opacus PRV",
+        accountant_error=accountant_error(plan.epsilon),
+        engine=engine,
+        clip_norm=plan.clip_norm,
+        not_covered=[*not_covered, *always],
+        clients=clients,
+    )
+
+
+def client_entry(ledger: Ledger) -> ClientPrivacy:
+    from secure_dbfed.privacy.accounting import epsilon_of
+
+    plan, spent = ledger.plan, ledger.spent()
+    # A part of the plan costs no more than the whole, whatever the accountant's grid makes of it.
+    epsilon = min(epsilon_of(r, plan.delta, budget=plan.epsilon) for r in (plan.releases, spent))
+    return ClientPrivacy(name=ledger.client, epsilon=epsilon, releases=tuple(spent))
+
+
+def privacy_warnings(ledgers: Sequence[Ledger], forfeited: Sequence[int]) -> list[str]:
+    if not ledgers:
+        return []
+    warnings = []
+    delta, rows = ledgers[0].plan.delta, max(ledger.plan.rows for ledger in ledgers)
+    if delta > 1 / rows:
+        warnings.append(
+            f"δ={delta:g} is above 1/rows for a client with {rows:,} rows, which would even allow "
+            f"publishing a few records. Use a --dp-delta of {0.1 / rows:.1g} or less."
+        )
+    if forfeited:
+        warnings.append(
+            f"Round(s) {', '.join(map(str, forfeited))} were interrupted. Their training is lost, "
+            "and their budget stays spent."
+        )
+    return warnings

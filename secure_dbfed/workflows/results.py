@@ -1,0 +1,133 @@
+"""What a finished run leaves: its model, its predictions and its report."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from secure_dbfed.config.groups import NetworkSettings, TrainingSettings, names_in
+from secure_dbfed.config.settings import TrainConfig
+from secure_dbfed.errors import listing
+from secure_dbfed.fairness.assessment import assess, average
+from secure_dbfed.models.classifier import ModelSpec
+from secure_dbfed.reporting.html import run_page
+from secure_dbfed.storage import to_csv, to_json, write_atomically
+from secure_dbfed.store.arrays import write_arrays
+from secure_dbfed.store.fit import Scored, StoredFit
+from secure_dbfed.store.folder import RunFolder
+from secure_dbfed.store.report import AdaptReport, DataReport, Provenance, Section
+from secure_dbfed.workflows.callbacks import Models, OwnMetrics
+from secure_dbfed.workflows.encryption import encryption_section, encryption_warnings
+from secure_dbfed.workflows.privacy_report import privacy_section, privacy_warnings
+from secure_dbfed.workflows.report import describe_fit, findings_of, report_of
+from secure_dbfed.workflows.sites import LocalSites
+
+_REPORTED_SETTINGS = {"partition", *names_in(NetworkSettings, TrainingSettings)}
+_POOLED = (
+    "All rows were pooled at one site, as a reference for what a federation could reach. Whoever "
+    "holds that site sees every row."
+)
+_OWN_METRICS = "your own metrics in this report, which are exact figures of the test rows"
+
+
+def write_results(
+    folder: RunFolder,
+    local: LocalSites,
+    metrics: OwnMetrics | None = None,
+    amend: Callable[[AdaptReport], AdaptReport] = lambda report: report,
+) -> None:
+    """`amend` adds what only a site across machines has to say."""
+    config, session, models = local.config, local.session, local.scored()
+    spec, counts, test = session.state.spec, session.test_counts, models[0][1]
+    warnings = [
+        *local.dataset.notices.warnings,
+        *[_POOLED] * config.pools_rows,
+        *privacy_warnings(session.ledgers, session.forfeited),
+        *encryption_warnings(config),
+        *_slice_warnings(spec),
+    ]
+    predictions, noise = {"prediction": test.predictions(spec)}, 0.0
+    if counts is None:
+        own = zip(spec.clients, models, strict=True)
+        predictions |= {f"prediction:{name}": rows.predictions(spec) for name, (_, rows) in own}
+        findings = _findings_of_clients(spec, models)
+    else:
+        noise, fit = float(np.sqrt(counts.variance or 0)), describe_fit(spec, session.state.fitting)
+        findings = findings_of(spec, counts.values, fit, noise=noise)
+    if spec.rule:
+        StoredFit(session.state.fitting, test, list(warnings)).write(folder.path)
+    further = metrics.section(models, warnings) if metrics else {}
+    further["test_count_noise"] = noise or None
+    further["training"] = config.model_dump(include=_REPORTED_SETTINGS) | {
+        "device": local.learner.trainer.device.type,
+        "forfeited_rounds": list(session.forfeited),
+    }
+    made = _provenance(local, findings, [_OWN_METRICS] * bool(metrics))
+    write_arrays(folder.model, local.model_arrays(), spec)
+    write_predictions(folder, spec, test, predictions)
+    write_report(folder, amend(report_of(made, spec, findings, warnings, **further)), config)
+
+
+def write_predictions(
+    folder: RunFolder, spec: ModelSpec, test: Scored, predictions: dict[str, np.ndarray]
+) -> None:
+    classes, names = np.array(spec.classes), np.array(spec.groups)
+    columns = [classes[test.labels], names[test.groups], *map(classes.take, predictions.values())]
+    rows = zip(*(column.tolist() for column in columns), strict=True)
+    write_atomically(folder.predictions, to_csv(["label", "group", *predictions], rows))
+
+
+def write_report(folder: RunFolder, report: AdaptReport, config: TrainConfig) -> None:
+    content = report.content()
+    write_atomically(folder.page, run_page(content, config.to_toml()))
+    write_atomically(folder.report, to_json(content))
+
+
+def _provenance(local: LocalSites, findings: Section, also_not_covered: list[str]) -> Provenance:
+    config, dataset, session = local.config, local.dataset, local.session
+    clipper, site_rows = local.learner.trainer.clipper, session.state.site_rows
+    return Provenance(
+        method=config.method,
+        privacy=privacy_section(
+            session.ledgers,
+            [*dataset.notices.not_covered, *also_not_covered],
+            clipper.name if clipper else None,
+            bool(config.noise_test_counts),
+        ),
+        encryption=encryption_section(config, session.meter),
+        data=DataReport(
+            name=dataset.name,
+            target=dataset.schema.target if dataset.schema else None,
+            sensitive=list(dataset.schema.sensitive) if dataset.schema else [],
+            training_rows=sum(site_rows.values()),
+            test_rows=sum(group["rows"] for group in findings["groups"]),
+            rows_left_out=dataset.rows_left_out,
+            clients=[{"name": name, "rows": rows} for name, rows in site_rows.items()],
+        ),
+    )
+
+
+def _findings_of_clients(spec: ModelSpec, models: Models) -> Section:
+    """The mean over the clients' own models."""
+    found = [assess(rows.counts(spec)[0], spec.vocabulary) for _, rows in models]
+    warnings = {name: own.pop("warnings") for name, own in zip(spec.clients, found, strict=True)}
+    everywhere = [
+        w for w in warnings[spec.clients[0]] if all(w in own for own in warnings.values())
+    ]
+    return average(found) | {
+        "clients": [
+            {"name": name} | {key: own[key] for key in ("accuracy", "fairness", "intervals")}
+            for name, own in zip(spec.clients, found, strict=True)
+        ],
+        "warnings": everywhere
+        + [f"{name}: {w}" for name, own in warnings.items() for w in own if w not in everywhere],
+    }
+
+
+def _slice_warnings(spec: ModelSpec) -> list[str]:
+    if spec.active_slices is None:
+        return []
+    absent = [name for i, name in enumerate(spec.groups) if i not in spec.active_slices]
+    return [
+        f"The groups {listing(absent)} have no training rows, or too few to tell from the noise. "
+        "DBFed leaves their slices out of its average, so it does not debias for them."
+    ]

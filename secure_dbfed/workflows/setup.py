@@ -1,0 +1,70 @@
+"""The files that a run has before its first round: writing them, and opening them again."""
+
+from collections.abc import Sequence
+
+from secure_dbfed.config.settings import TrainConfig
+from secure_dbfed.data.examples import Dataset
+from secure_dbfed.errors import InputError
+from secure_dbfed.models.classifier import ModelSpec
+from secure_dbfed.privacy.ledger import Ledger
+from secure_dbfed.privacy.plan import PrivacyPlan
+from secure_dbfed.protocol.messages import NOT_STARTED
+from secure_dbfed.storage import parse_document, to_json, write_atomically
+from secure_dbfed.store.folder import DAMAGED, GUIDE, Manifest, RunFolder
+from secure_dbfed.workflows import assembly
+from secure_dbfed.workflows.sites import LocalSites
+
+_HEAD_SHOWS_GROUPS = (
+    "Without --dp-epsilon, DBFed and --fair give away the attribute that they protect: a site's "
+    "update shows which groups it holds and in what mix, and a small batch shows each row's "
+    "group. --dp-epsilon protects the rows, though not the mix. See what leaks with: "
+    "secure-dbfed attack RUN"
+)
+
+
+def set_up(
+    folder: RunFolder, local: LocalSites, plans: Sequence[PrivacyPlan], *, data_in_python: bool
+) -> None:
+    """The caller holds the folder's lock."""
+    config, dataset = local.config, local.dataset
+    if (local.session.method.slice_per_group or config.fair) and config.dp_epsilon is None:
+        dataset.notices.warnings.append(_HEAD_SHOWS_GROUPS)
+    manifest = Manifest(
+        settings=config.settings(),
+        data_fingerprint=dataset.fingerprint(),
+        data_in_python=data_in_python,
+        model=local.session.state.spec.model_dump(mode="json"),
+        warnings=dataset.notices.warnings,
+        private_warnings=dataset.notices.private,
+        not_covered=dataset.notices.not_covered,
+    )
+    named_plans = enumerate(zip(dataset.clients, plans, strict=False))
+    local.attach(folder, [Ledger.create(folder.ledger(i), *named) for i, named in named_plans])
+    local.session.save(NOT_STARTED)
+    write_atomically(folder.path / "README.txt", GUIDE)
+    write_atomically(folder.config, config.to_toml())
+    if dataset.schema:
+        write_atomically(folder.schema, dataset.schema.to_toml())
+    write_atomically(folder.manifest, to_json(manifest.model_dump()))
+
+
+def open_ledgers(folder: RunFolder, config: TrainConfig, dataset: Dataset) -> list[Ledger]:
+    if config.dp_epsilon is None:
+        return []
+    ledgers = [Ledger(folder.ledger(i)) for i in range(len(dataset.clients))]
+    for ledger, (name, rows) in zip(ledgers, dataset.clients.items(), strict=True):
+        if ledger.client != name or not assembly.follows(ledger.plan, config, len(rows)):
+            raise InputError(f"The ledger of {name} belongs to another plan. {DAMAGED}")
+    return ledgers
+
+
+def require_same_data(folder: RunFolder, manifest: Manifest, dataset: Dataset) -> None:
+    if dataset.fingerprint() != manifest.data_fingerprint:
+        raise InputError(
+            f"The data or the schema has changed since the run in {folder.path} began. "
+            "Restore it, or start a new run."
+        )
+
+
+def first_spec(folder: RunFolder, manifest: Manifest) -> ModelSpec:
+    return parse_document(manifest.model, ModelSpec, str(folder.manifest), DAMAGED)

@@ -1,0 +1,103 @@
+"""From a config and rows to the session of the sites that live in this process."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from secure_dbfed.config.settings import TrainConfig
+from secure_dbfed.data.examples import Dataset
+from secure_dbfed.methods.local import own_weights
+from secure_dbfed.models.classifier import ModelSpec
+from secure_dbfed.models.custom import CustomModel
+from secure_dbfed.models.weights import Weights, get_weights, set_weights
+from secure_dbfed.privacy.guard import PrivacyGuard
+from secure_dbfed.privacy.ledger import Ledger
+from secure_dbfed.protocol.mechanism import Mechanism
+from secure_dbfed.protocol.method import State
+from secure_dbfed.protocol.session import Session
+from secure_dbfed.protocol.site import Site
+from secure_dbfed.store.arrays import Arrays, prefixed
+from secure_dbfed.store.checkpoint import Checkpoints
+from secure_dbfed.store.fit import Scored
+from secure_dbfed.store.folder import RunFolder
+from secure_dbfed.workflows.assembly import method_of
+from secure_dbfed.workflows.callbacks import Models
+from secure_dbfed.workflows.encryption import encrypted_aggregation
+from secure_dbfed.workflows.learner import learner_of
+
+
+@dataclass(frozen=True)
+class Federated:
+    """The whole federation, as a site on its own machine knows it."""
+
+    rows: dict[str, int]  # each site's training rows, in the federation's order
+    attempt: str  # tells this attempt's encrypted sums from all others
+
+
+class LocalSites:
+    """All the sites of a simulation, or one of a `federated` run."""
+
+    def __init__(
+        self,
+        config: TrainConfig,
+        dataset: Dataset,
+        spec: ModelSpec,
+        model: CustomModel | None,
+        federated: Federated | None = None,
+    ) -> None:
+        self.config, self.dataset, self._federated = config, dataset, federated
+        self.learner = learner = learner_of(config, spec, model)
+        self.test, method, trainer = (
+            learner.prepare(dataset.test),
+            method_of(config),
+            learner.trainer,
+        )
+        own = {name: len(rows) for name, rows in dataset.clients.items()}
+        site_rows = federated.rows if federated else own
+        test_rows = np.array_split(np.arange(len(self.test)), len(own))
+        sites = []
+        for (name, rows), held in zip(dataset.clients.items(), test_rows, strict=True):
+            index, test = list(site_rows).index(name), self.test.select(held)
+            mechanism = Mechanism(index, learner.prepare(rows), test, trainer, method.side_releases)
+            sites.append(Site(name, mechanism))
+        meter = encrypted_aggregation(
+            config,
+            trainer,
+            list(site_rows.values()),
+            metered=sites[0].mechanism.index,
+            attempt=federated.attempt if federated else None,
+        )
+        state = State(learner.spec, get_weights(trainer.network), site_rows)
+        self.session = Session(method, state, sites, meter)
+
+    def attach(self, folder: RunFolder, ledgers: Sequence[Ledger]) -> None:
+        """From here on the sites save to the folder, and under DP they can pay for an answer."""
+        self.session.checkpoints = Checkpoints(folder, keep_earlier=self._federated is not None)
+        for site, ledger in zip(self.session.sites, ledgers, strict=False):
+            site.mechanism.guard = PrivacyGuard(ledger)
+
+    def scored(self) -> Models:
+        """The test rows under the shared model, or all of them under each client's own."""
+        state, test = self.session.state, self.test
+        if state.spec.clients:
+            each = [self.learner.trainer.outputs(own, test.inputs) for own in self._own_weights()]
+        else:
+            each = [torch.cat([site.mechanism.test_logits(state) for site in self.session.sites])]
+        return [(state.spec, Scored(logits, test.labels, test.groups)) for logits in each]
+
+    def model_arrays(self) -> Arrays:
+        def trained(weights: Weights) -> Arrays:
+            set_weights(self.learner.trainer.network, weights)
+            return self.learner.trained_state()
+
+        arrays = self.learner.frozen_state()
+        if not self.session.state.spec.clients:
+            return arrays | trained(self.session.state.weights)
+        for index, weights in enumerate(self._own_weights()):
+            arrays |= prefixed(f"client-{index}", trained(weights))
+        return arrays
+
+    def _own_weights(self) -> list[Weights]:
+        return [own_weights(self.session.state.weights, site.memory) for site in self.session.sites]

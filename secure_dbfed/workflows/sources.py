@@ -1,0 +1,146 @@
+"""From a config, and any data given in Python, to a federation's rows."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch.utils.data import TensorDataset
+
+from secure_dbfed.config.defaults import DEFAULT_CLIENTS, image_size
+from secure_dbfed.config.reading import column_choices, read_options
+from secure_dbfed.config.settings import TrainConfig
+from secure_dbfed.data import adult
+from secure_dbfed.data.examples import Dataset
+from secure_dbfed.data.images.dataset import (
+    PATH_COLUMN,
+    find_image_column,
+    image_dataset,
+    named_dataset,
+)
+from secure_dbfed.data.reading import read_table
+from secure_dbfed.data.schema import Schema
+from secure_dbfed.data.tabular import Split, tabular_dataset
+from secure_dbfed.data.tensors import is_array, is_triple, tensor_dataset
+from secure_dbfed.errors import InputError
+from secure_dbfed.models.custom import CustomModel
+from secure_dbfed.workflows.callbacks import Callbacks
+
+
+@dataclass(frozen=True)
+class Supplied:
+    """What a Python caller passes beside the config, and a run folder cannot hold."""
+
+    data: Any = None
+    test: Any = None
+    model: CustomModel | None = None
+    callbacks: Callbacks = field(default_factory=Callbacks)
+
+
+def load_dataset(
+    config: TrainConfig, supplied: Supplied, schema: Schema | None = None, site: str | None = None
+) -> tuple[TrainConfig, Dataset]:
+    """The rows, and the config with what they settle. `schema` replaces the config's.
+
+    With `site`, they are that one site's part of a federation across machines.
+    """
+    if schema is None and config.schema_file:
+        schema = Schema.read(config.schema_file)
+    if supplied.data is not None and (config.data or config.dataset):
+        raise InputError("The data is given twice. Leave it out of the config, or omit data=.")
+    test = config.test if supplied.test is None else supplied.test
+    split = Split(config.clients or DEFAULT_CLIENTS, config.alpha, config.seed, site)
+    if config.dataset in (None, "adult"):
+        dataset, column = _from_sources(config, supplied.data, test, schema, split)
+    elif (
+        len(config.data) > 1
+        or test is not None
+        or config.schema_file
+        or config.image_column not in (None, PATH_COLUMN)
+    ):
+        raise InputError(
+            f"--dataset {config.dataset} has its own columns and test rows. Give one --data "
+            "folder, and leave out --test, --schema and --image-column."
+        )
+    else:
+        column = PATH_COLUMN
+        dataset = named_dataset(
+            config.dataset,
+            config.data[0] if config.data else None,
+            column_choices(config),
+            split,
+            size=image_size(config),
+            all_races=config.all_races,
+            options=read_options(config, None),
+        )
+    if config.clients not in (None, len(dataset.clients)):
+        raise InputError(
+            f"--clients is {config.clients}, but the data itself names {len(dataset.clients)} "
+            "clients. Leave out --clients."
+        )
+    if column is None:
+        return config, dataset
+    return config.changed(image_column=column, image_size=dataset.test.inputs.shape[-1]), dataset
+
+
+def _from_sources(
+    config: TrainConfig, data: Any, test: Any, schema: Schema | None, split: Split
+) -> tuple[Dataset, str | None]:
+    """The rows, and the column of image paths if there is one."""
+    if data is None and not config.data:
+        name, sites, test = "adult", {"adult": adult.TRAIN}, adult.TEST if test is None else test
+        schema = schema or Schema.read(adult.SCHEMA)
+    elif config.dataset:
+        raise InputError(f"--dataset {config.dataset} is embedded. Leave out it or --data.")
+    else:
+        sites = name_sites(config.data if data is None else data)
+        name = ", ".join(path.name for path in config.data) or "given in Python"
+
+    if len(sites) > 1 and config.partition != "iid":
+        raise InputError("Each --data file is already a client. Leave out --partition.")
+    if all(map(is_triple, sites.values())):
+        if config.partition_column:
+            raise InputError("Tensors have no columns. Pass one triple for each client instead.")
+        return tensor_dataset(sites, test, config.positive_label, split), None
+
+    if any(is_array(source) or isinstance(source, TensorDataset) for source in sites.values()):
+        raise InputError("Pass tensors as one tuple of three: data=(inputs, labels, groups).")
+    options = read_options(config, schema)
+    tables = {site: read_table(source, options, site) for site, source in sites.items()}
+    test_table = None if test is None else read_table(test, options, "the test data")
+    if test is adult.TEST and test_table:
+        test_table.notes.clear()  # its first line is a comment, which is no news to anyone
+    arguments = name, tables, test_table, schema, column_choices(config), split
+    column = config.image_column or find_image_column(next(iter(tables.values())), config.drop)
+    if column is None:
+        return tabular_dataset(*arguments), None
+    return image_dataset(*arguments, column=column, size=image_size(config)), column
+
+
+def name_sites(data: Any) -> dict[str, Any]:
+    """One source, a list of them or a mapping by name, as a mapping by name."""
+    if isinstance(data, Mapping):
+        sites = {str(name): source for name, source in data.items()}
+    elif not isinstance(data, list | tuple) or is_triple(data):
+        sites = {"the data": data}
+    elif data and all(isinstance(source, str | Path) for source in data):
+        sites = dict(zip(_file_names([Path(path) for path in data]), data, strict=True))
+    else:
+        sites = {f"client-{i}": source for i, source in enumerate(data)}
+    if not sites:
+        raise InputError("The data is empty. Pass at least one data frame.")
+    return sites
+
+
+def _file_names(paths: Sequence[Path]) -> list[str]:
+    if len({path.resolve() for path in paths}) < len(paths):
+        raise InputError(
+            "One file is given twice, so its rows would be in two clients and lose twice the ε. "
+            "Give each --data file once."
+        )
+    stems = [Path(path.name.removesuffix(".gz")).stem for path in paths]
+    if len(set(stems)) == len(stems):
+        return stems
+    common = os.path.commonpath([path.absolute() for path in paths])
+    return [path.absolute().relative_to(common).as_posix() for path in paths]

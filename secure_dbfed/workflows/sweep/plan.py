@@ -1,0 +1,162 @@
+"""What a sweep will train: the settings of `train`, five of which may take several values."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+import tomli_w
+
+from secure_dbfed.config.settings import TrainConfig, option
+from secure_dbfed.errors import InputError
+from secure_dbfed.fairness.criteria import Target
+
+NONE = "none"
+MOST_TRAININGS = 1000
+
+_METHODS = ("dbfed", "fedavg")
+_EPSILONS = (1, 8, NONE)
+_SEEDS = 3
+_CRITERION = "demographic-parity"
+_TOUR_GAPS = (0.01, 0.05)  # for a sweep that names nothing to compare
+_VALIDATION = 0.1
+
+
+@dataclass(frozen=True)
+class Training:
+    """One network. Its first target is trained for, and the others are derived from that run."""
+
+    config: TrainConfig
+    targets: tuple[Target | None, ...]
+
+    @property
+    def name(self) -> str:
+        return self.run_name(self.targets[0])
+
+    def run_name(self, target: Target | None) -> str:
+        config = self.config
+        epsilon = NONE if config.dp_epsilon is None else _exact(config.dp_epsilon)
+        rule = f"-{target.criterion}-{_exact(target.max_gap)}" if target else ""
+        return f"{config.method}-eps-{epsilon}-seed-{config.seed}{rule}"
+
+
+class SweepPlan:
+    """Every training's settings are checked here, before any budget is spent."""
+
+    def __init__(self, settings: Mapping[str, Any]) -> None:
+        rest = {name: value for name, value in settings.items() if value is not None}
+        if rest.pop("fair_also", None):
+            raise InputError("A sweep takes no fair_also. Repeat --fair and --max-gap instead.")
+        if rest.get("noise_test_counts"):
+            raise InputError("A sweep compares exact test counts. Leave out noise_test_counts.")
+        if not rest.keys() & {"method", "dp_epsilon", "fair", "max_gap"}:
+            rest["max_gap"] = _TOUR_GAPS
+        self.methods = _checked("method", rest.pop("method", _METHODS))
+        self.epsilons = _checked("dp_epsilon", rest.pop("dp_epsilon", _EPSILONS))
+        self.seeds = _seeds(rest.pop("seed", None), rest.pop("seeds", None))
+        self.targets = _targets(rest.pop("fair", None), rest.pop("max_gap", None))
+        self.validation = _validation_share(rest.pop("validation", _VALIDATION))
+        if len(self.methods) * len(self.epsilons) * len(self.seeds) > MOST_TRAININGS:
+            raise InputError(f"That is over {MOST_TRAININGS:,} trainings. Sweep fewer values.")
+        self._shared = rest
+        # Seeds vary slowest, so that an interrupted sweep has covered every setting once.
+        grid = product(self.seeds, self.methods, self.epsilons)
+        self.trainings = [self._training(*point) for point in grid]
+
+    @property
+    def data_config(self) -> TrainConfig:
+        """Its seed, the first, splits and deals the rows for every training."""
+        return self.trainings[0].config
+
+    def settings(self) -> dict[str, Any]:
+        """With every default written out, so that a later release resumes the same sweep."""
+        configs = (training.config for training in self.trainings)
+        shared: dict[str, Any] = {}
+        # Some trainings leave out some of the shared settings, so the fullest has the last word.
+        for config in sorted(configs, key=_fullness):
+            shared |= {name: v for name, v in config.settings().items() if name in self._shared}
+        gaps = list(dict.fromkeys(target.max_gap for target in self.targets))
+        return {
+            "format_version": 1,
+            **{name: value for name, value in shared.items() if value not in ([], {})},
+            "method": list(self.methods),
+            "dp_epsilon": [NONE if epsilon is None else epsilon for epsilon in self.epsilons],
+            "fair": self.criteria if self.targets else [NONE],
+            **({"max_gap": gaps} if gaps else {}),
+            "seed": list(self.seeds),
+            "validation": self.validation,
+        }
+
+    def differences(self, other: "SweepPlan") -> set[str]:
+        """The settings that differ. One that is stated at its default is no difference."""
+        mine, theirs = (TrainConfig().settings() | plan.settings() for plan in (self, other))
+        return {name for name in mine.keys() | theirs.keys() if mine.get(name) != theirs.get(name)}
+
+    def to_toml(self) -> str:
+        return tomli_w.dumps(self.settings())
+
+    @property
+    def criteria(self) -> list[str]:
+        """Those by which runs are compared, also where no rule is fitted."""
+        return list(dict.fromkeys(target.criterion for target in self.targets)) or [_CRITERION]
+
+    def _training(self, seed: int, method: str, epsilon: float | None) -> Training:
+        settings = self._shared | {"seed": seed, "method": method, "dp_epsilon": epsilon}
+        # A setting that suits no training stays in, and is refused as `train` would refuse it.
+        if epsilon is None and len(self.epsilons) > 1:
+            settings |= {"dp_delta": None, "dp_clip_norm": None}
+        kind = TrainConfig(method=method)
+        if not kind.is_federated and len(self.methods) > 1:
+            settings |= {"encrypt": False, "key": None, "fewest_sites": None}
+            if kind.trains_alone:
+                return Training(TrainConfig(**settings | {"known_group": False}), (None,))
+        if self.targets:
+            first, *others = self.targets
+            also = list(map(str, others))
+            settings |= {"fair": first.criterion, "max_gap": first.max_gap, "fair_also": also}
+        return Training(TrainConfig(**settings), (*self.targets, None))
+
+
+def _fullness(config: TrainConfig) -> tuple[bool, bool]:
+    return config.is_federated, not config.trains_alone
+
+
+def _checked(name: str, values: Any, **beside: Any) -> tuple[Any, ...]:
+    """Each distinct value, as a TrainConfig reads it."""
+    values = values if isinstance(values, list | tuple) else [values]
+    if not values:
+        raise InputError(f"{option(name)} is an empty list. Give it a value, or leave it out.")
+    stated = (None if str(value).lower() == NONE else value for value in values)
+    configs = (TrainConfig(**{name: value}, **beside) for value in stated)
+    return tuple(dict.fromkeys(getattr(config, name) for config in configs))
+
+
+def _seeds(named: Any, count: Any) -> tuple[int, ...]:
+    seeds = _checked("seed", 0 if named is None else named)
+    if count is None:
+        return tuple(range(_SEEDS)) if named is None else seeds
+    if type(count) is not int or not 1 <= count <= MOST_TRAININGS:
+        raise InputError(f"--seeds is a count from 1 to {MOST_TRAININGS}, not {count!r}. Try 3.")
+    counted = tuple(range(seeds[0], seeds[0] + count))
+    if len(seeds) > 1 and seeds != counted:
+        raise InputError("--seeds counts from one --seed. Give one, or leave out --seeds.")
+    return counted
+
+
+def _targets(criteria: Any, gaps: Any) -> tuple[Target, ...]:
+    if criteria is None:
+        criteria = NONE if gaps is None else _CRITERION
+    criteria = [criterion for criterion in _checked("fair", criteria) if criterion]
+    gaps = _checked("max_gap", gaps, fair=criteria[0] if criteria else None)
+    stated = (TrainConfig(fair=fair, max_gap=gap) for fair, gap in product(criteria, gaps))
+    return tuple(dict.fromkeys(config.targets[0] for config in stated))
+
+
+def _validation_share(share: Any) -> float:
+    if type(share) not in (int, float) or not 0 <= share <= 0.5:
+        raise InputError(f"--validation is a share from 0 to 0.5, not {share!r}. Try 0.1.")
+    return float(share)
+
+
+def _exact(number: float) -> str:
+    return repr(number).removesuffix(".0")

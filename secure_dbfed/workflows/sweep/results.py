@@ -1,0 +1,63 @@
+"""What a sweep leaves: its report, tables, plots and page."""
+
+import shutil
+from collections.abc import Sequence
+
+from secure_dbfed.data.examples import Dataset
+from secure_dbfed.reporting.sweep import summary
+from secure_dbfed.reporting.sweep.choice import recommendations
+from secure_dbfed.reporting.sweep.files import PAGE, PLOTS, TABLES, sweep_files
+from secure_dbfed.reporting.wording import Report
+from secure_dbfed.storage import to_json, write_atomically
+from secure_dbfed.store.folder import make_folder
+from secure_dbfed.store.sweep import SweepFolder
+from secure_dbfed.workflows.sweep.plan import SweepPlan
+from secure_dbfed.workflows.sweep.spending import composed_privacy
+
+
+def origin_note(plan: SweepPlan) -> str:
+    """For each run's own report, which may be read apart from the sweep's."""
+    return (
+        "This run is part of a sweep, whose other runs on the same rows add to any ε stated here. "
+        f"Its rows were split with seed {plan.seeds[0]}, and {100 * plan.validation:g}% of the "
+        "training rows were set aside for validation. To reproduce it, repeat the sweep."
+    )
+
+
+def write_results(
+    folder: SweepFolder,
+    plan: SweepPlan,
+    dataset: Dataset,
+    validation_rows: int,
+    runs: Sequence[Report],
+    failures: Sequence[Report],
+) -> None:
+    privacy, no_guarantee = composed_privacy(folder, plan.trainings, dataset)
+    settings = summary.summarise(runs, plan.criteria)
+    criterion = plan.criteria[0]
+    goal = min((target.max_gap for target in plan.targets), default=None)
+    report = {
+        "format_version": 1,
+        "kind": "sweep",
+        "data": runs[0]["data"] | {"validation_rows": validation_rows} if runs else None,
+        "seeds": list(plan.seeds),
+        "criteria": plan.criteria,
+        "privacy": privacy,
+        "no_guarantee": no_guarantee,
+        "goal": {"criterion": criterion, "max_gap": goal},
+        "recommendations": recommendations(runs, criterion, goal),
+        "settings": settings,
+        "failures": list(failures),
+        "warnings": summary.shared_warnings(runs, failures, besides=origin_note(plan)),
+        "runs": list(runs),
+    }
+    for name, content in (sweep_files(report, plan.to_toml()) if runs else {}).items():
+        make_folder((folder.path / name).parent)
+        write_atomically(folder.path / name, content)
+    write_atomically(folder.report, to_json(report))
+
+
+def remove_results(folder: SweepFolder) -> None:
+    for name in (folder.report.name, PAGE, *TABLES):
+        (folder.path / name).unlink(missing_ok=True)
+    shutil.rmtree(folder.path / PLOTS, ignore_errors=True)

@@ -1,0 +1,187 @@
+"""Run a sweep into a folder, from the start or from where it stopped."""
+
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from secure_dbfed.config.groups import MAY_CHANGE
+from secure_dbfed.config.settings import ConfigLike, option, settings_of
+from secure_dbfed.data.examples import Dataset, Examples
+from secure_dbfed.errors import InputError, SecureDbfedError, command, listing
+from secure_dbfed.models.classifier import CUSTOM
+from secure_dbfed.models.custom import CustomModel
+from secure_dbfed.models.devices import choose_device
+from secure_dbfed.progress import showing_progress, track
+from secure_dbfed.reporting.wording import Report
+from secure_dbfed.storage import write_atomically
+from secure_dbfed.store.folder import fresh_path
+from secure_dbfed.store.sweep import GUIDE, Manifest, SweepFolder
+from secure_dbfed.workflows.callbacks import Callbacks, Metrics, OwnMetrics, RoundResult
+from secure_dbfed.workflows.loading import load
+from secure_dbfed.workflows.run import Run
+from secure_dbfed.workflows.sources import Supplied, load_dataset
+from secure_dbfed.workflows.sweep import trainings
+from secure_dbfed.workflows.sweep.plan import SweepPlan, Training
+from secure_dbfed.workflows.sweep.results import origin_note, remove_results, write_results
+from secure_dbfed.workflows.sweep.validation import Validator, set_aside
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """A finished sweep. `report` is the content of its report.json, with an entry for each run."""
+
+    path: Path
+    report: dict[str, Any] = field(repr=False)
+    _model: CustomModel | None = field(default=None, repr=False)
+
+    @property
+    def runs(self) -> dict[str, Run]:
+        """By name, in the order of `report["runs"]`."""
+        folder, names = SweepFolder(self.path), (run["name"] for run in self.report["runs"])
+        return {name: load(folder.run(name).path, model=self._model) for name in names}
+
+
+def sweep(
+    config: ConfigLike = None,
+    *,
+    out: str | Path | None = None,
+    resume: str | Path | None = None,
+    data: Any = None,
+    test: Any = None,
+    model: CustomModel | None = None,
+    progress: bool = False,
+    on_round: Callable[[RoundResult], object] | None = None,
+    metrics: Metrics | None = None,
+) -> Sweep:
+    """Compare methods, privacy budgets and fairness targets on one split of the data.
+
+    The arguments are those of `train`. In `config`, the settings `method`, `dp_epsilon`, `fair`,
+    `max_gap` and `seed` may be lists, and an ε of None in a list means no privacy. `resume` names
+    a sweep whose unfinished and failed runs are to be finished, with the same data and model.
+    """
+    settings = settings_of(config) | ({} if model is None else {"model": CUSTOM})
+    supplied = Supplied(data, test, model, Callbacks(on_round, OwnMetrics(metrics)))
+    if resume and out and Path(out).resolve() != Path(resume).resolve():
+        raise InputError("A resumed sweep stays in its folder. Leave out --out.")
+    folder = SweepFolder(Path(resume or out or fresh_path("sweep")))
+    with showing_progress(progress):
+        (_resume if resume else _start)(folder, settings, supplied)
+    return Sweep(folder.path, folder.read_report(), model)
+
+
+def _start(folder: SweepFolder, settings: Mapping[str, Any], supplied: Supplied) -> None:
+    plan = SweepPlan(settings)
+    folder.require_unused()
+    rows = _Rows.of(plan, supplied)
+    for warning in rows.dataset.notices.private:
+        _log.warning("%s", warning)
+    with folder.locked():
+        folder.require_unused()
+        fingerprint = rows.dataset.fingerprint()
+        folder.write_manifest(Manifest(settings=plan.settings(), data_fingerprint=fingerprint))
+        _complete(folder, plan, rows)
+
+
+def _resume(folder: SweepFolder, settings: Mapping[str, Any], supplied: Supplied) -> None:
+    manifest = folder.read_manifest()
+    plan = SweepPlan(manifest.settings | dict(settings))
+    if changed := SweepPlan(manifest.settings).differences(plan) - MAY_CHANGE:
+        raise InputError(
+            f"A resumed sweep keeps its plan, but this changes "
+            f"{listing(map(option, sorted(changed)))}. Undo that, or start a new sweep."
+        )
+    with folder.locked():
+        rows = _Rows.of(plan, supplied)
+        if rows.dataset.fingerprint() != manifest.data_fingerprint:
+            raise InputError(
+                f"The data or the schema has changed since the sweep in {folder.path} began. "
+                "Restore it, or start a new sweep. Data that was given in Python must be again."
+            )
+        _complete(folder, plan, rows)
+
+
+@dataclass(frozen=True)
+class _Rows:
+    dataset: Dataset
+    validation: Sequence[Examples]
+    settled: dict[str, Any]  # the settings that the rows decide
+    supplied: Supplied
+
+    @classmethod
+    def of(cls, plan: SweepPlan, supplied: Supplied) -> "_Rows":
+        choose_device(plan.data_config.device)
+        config, dataset = load_dataset(plan.data_config, supplied)
+        dataset, validation = set_aside(dataset, plan.validation, config.seed)
+        settled = config.model_dump(include={"image_column", "image_size"})
+        return cls(
+            trainings.with_origin_noted(dataset, origin_note(plan)), validation, settled, supplied
+        )
+
+
+@dataclass
+class _Outcome:
+    runs: list[Report] = field(default_factory=list)
+    errors: dict[str, Exception] = field(default_factory=dict)
+
+    @contextmanager
+    def surviving(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.errors[name] = error.with_traceback(None)  # its frames hold a network
+            _log.warning("The run %s failed, and the sweep goes on: %s", name, _message(error))
+
+
+def _complete(folder: SweepFolder, plan: SweepPlan, rows: _Rows) -> None:
+    outcome = _Outcome()
+    try:
+        remove_results(folder)  # they would understate the budget once more is spent
+        write_atomically(folder.path / "README.txt", GUIDE)
+        write_atomically(folder.config, plan.to_toml())
+        for training in track(plan.trainings, "Trainings"):
+            with outcome.surviving(training.name):
+                _gather(folder, training, rows, outcome)
+        failures = [{"name": n, "error": _shareable(e)} for n, e in outcome.errors.items()]
+        validation_rows = sum(map(len, rows.validation))
+        write_results(folder, plan, rows.dataset, validation_rows, outcome.runs, failures)
+    except KeyboardInterrupt:
+        interruption = KeyboardInterrupt()  # a run's own note would name the wrong command
+        interruption.add_note(f"Continue with: {command('sweep', '--resume', folder.path)}")
+        raise interruption from None
+    if not outcome.runs:
+        first = next(iter(outcome.errors.values()))
+        kind = InputError if isinstance(first, InputError) else SecureDbfedError
+        raise kind(f"Every run of the sweep in {folder.path} failed. {_message(first)}") from first
+
+
+def _gather(folder: SweepFolder, training: Training, rows: _Rows, outcome: _Outcome) -> None:
+    training = replace(training, config=training.config.changed(**rows.settled))
+    config, trained = (
+        training.config,
+        trainings.finish(folder, training, rows.dataset, rows.supplied),
+    )
+    validator = None
+    if rows.validation and not config.trains_alone:  # that leaves no one model to recommend
+        validator = Validator(trained, rows.validation, config.device, rows.supplied.model)
+    for target in training.targets:
+        name = training.run_name(target)
+        with outcome.surviving(name):
+            run = trained
+            if name != training.name:
+                run = trainings.derive(folder, training, target, rows.supplied.callbacks.metrics)
+            validation = validator.assess(run) if validator else None
+            outcome.runs.append({"name": name} | run.read_report() | {"validation": validation})
+
+
+def _message(error: Exception) -> str:
+    return str(error) if isinstance(error, SecureDbfedError) else f"{type(error).__name__}: {error}"
+
+
+def _shareable(error: Exception) -> str:
+    """Another library's message might quote a row."""
+    return str(error) if isinstance(error, SecureDbfedError) else type(error).__name__

@@ -1,0 +1,60 @@
+"""What all the trainings of a sweep have spent together, finished or not, by their ledgers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from secure_dbfed.data.examples import Dataset
+from secure_dbfed.errors import InputError, listing
+from secure_dbfed.privacy.composition import compose
+from secure_dbfed.privacy.ledger import Ledger
+from secure_dbfed.store.sweep import SweepFolder
+from secure_dbfed.workflows.privacy_report import ALWAYS_NOT_COVERED
+from secure_dbfed.workflows.sweep.plan import Training
+from secure_dbfed.workflows.sweep.trainings import may_have_spent
+
+
+def composed_privacy(
+    sweep: SweepFolder, trainings: Sequence[Training], dataset: Dataset
+) -> tuple[dict[str, Any] | None, str | None]:
+    """The report's privacy section, or else None and the reason why there is no guarantee."""
+    begun = [training for training in trainings if may_have_spent(sweep, training)]
+    if not begun:
+        return None, "No training began."
+    if exposed := sum(training.config.dp_epsilon is None for training in begun):
+        return None, (
+            f"{exposed} of its {len(begun)} trainings had no differential privacy, and what they "
+            "sent or saved can reveal training rows. A run's own ε speaks for that run alone."
+        )
+    ledgers: dict[str, list[Ledger]] = {name: [] for name in dataset.clients}
+    unreadable = []
+    for training in begun:
+        try:
+            for index, own in enumerate(ledgers.values()):
+                # The one ledger of a pooled training covers every client's rows.
+                place = 0 if training.config.pools_rows else index
+                own.append(Ledger(sweep.run(training.name).ledger(place)))
+        except InputError:
+            unreadable.append(training.name)
+    if unreadable:
+        return None, (
+            f"The ledgers of {listing(unreadable)} are missing or damaged, so nobody can tell "
+            "what was spent. Restore them, and resume the sweep."
+        )
+    delta = min(ledger.plan.delta for own in ledgers.values() for ledger in own)
+    # Whole plans: a training may stop for a reason that depends on the rows, such as divergence.
+    composed = {
+        name: compose([release for ledger in own for release in ledger.plan.releases], delta)
+        for name, own in ledgers.items()
+    }
+    return {
+        "epsilon": max(one.epsilon for one in composed.values()),
+        "delta": delta,
+        "unit": "one record, added or removed",
+        "accountant": " and ".join(sorted({one.accountant for one in composed.values()})),
+        "trainings": len(begun),
+        "not_covered": [*dataset.notices.not_covered, *ALWAYS_NOT_COVERED],
+        "clients": [
+            {"name": name, "epsilon": epsilon, "releases": [r.model_dump() for r in releases]}
+            for name, (epsilon, _, releases) in composed.items()
+        ],
+    }, None

@@ -1,0 +1,91 @@
+"""One training of a sweep, taken as far as it goes. Budget that was spent is never spent again."""
+
+import shutil
+from dataclasses import replace
+
+from secure_dbfed.config.groups import MAY_CHANGE
+from secure_dbfed.config.settings import TrainConfig
+from secure_dbfed.data.examples import Dataset
+from secure_dbfed.errors import InputError
+from secure_dbfed.fairness.criteria import Target
+from secure_dbfed.privacy.ledger import Ledger
+from secure_dbfed.store.folder import DAMAGED, RunFolder, make_folder
+from secure_dbfed.store.sweep import SweepFolder
+from secure_dbfed.workflows.assembly import as_trained
+from secure_dbfed.workflows.callbacks import OwnMetrics
+from secure_dbfed.workflows.loading import load
+from secure_dbfed.workflows.retarget import retarget
+from secure_dbfed.workflows.sources import Supplied
+from secure_dbfed.workflows.sweep.plan import Training
+from secure_dbfed.workflows.training import continue_on, start
+
+
+def finish(
+    sweep: SweepFolder, training: Training, dataset: Dataset, supplied: Supplied
+) -> RunFolder:
+    folder, config = sweep.run(training.name), training.config
+    if folder.report.exists():
+        return folder
+    if folder.manifest.exists():
+        with folder.locked():
+            _continue(folder, config, as_trained(config, dataset), supplied)
+        return folder
+    if may_have_spent(sweep, training):
+        raise InputError(
+            f"{folder.path} has lost its files, and may have spent privacy budget, so it is not "
+            "trained again. Restore it from a copy."
+        )
+    _clear(folder)  # what a crash during the set-up left
+    start(folder, config, dataset, supplied, lambda: sweep.note_begun(training.name))
+    return folder
+
+
+def may_have_spent(sweep: SweepFolder, training: Training) -> bool:
+    """The sweep notes a training before any client sends, so deleting its files hides nothing."""
+    folder = sweep.run(training.name)
+    if sweep.has_begun(training.name):
+        return True
+    if any(file.exists() for file in (folder.manifest, folder.model, folder.report)):
+        return True
+    try:
+        return any(Ledger(path).charges() for path in folder.ledger(0).parent.glob("*.json"))
+    except InputError:
+        return True
+
+
+def derive(
+    sweep: SweepFolder, training: Training, target: Target | None, metrics: OwnMetrics
+) -> RunFolder:
+    """The run of another rule on a finished training. It reads no row, and so spends nothing."""
+    folder = sweep.run(training.run_name(target))
+    if not (folder.report.exists() and folder.manifest.exists()):
+        _clear(folder)
+        trained = load(sweep.run(training.name).path, device=training.config.device)
+        if target is None:
+            retarget(trained, folder.path, None, metrics=metrics)
+        else:
+            retarget(trained, folder.path, target.criterion, target.max_gap, metrics)
+    return folder
+
+
+def with_origin_noted(dataset: Dataset, note: str) -> Dataset:
+    notices = replace(dataset.notices, warnings=[*dataset.notices.warnings, note])
+    return replace(dataset, notices=notices)
+
+
+def _continue(folder: RunFolder, wanted: TrainConfig, dataset: Dataset, supplied: Supplied) -> None:
+    """As `train --resume` does, but on rows that the run's own settings would not load."""
+    manifest = folder.read_manifest()
+    if manifest.data_fingerprint != dataset.fingerprint():
+        raise InputError(f"{folder.path} holds a run on other rows. {DAMAGED}")
+    config = TrainConfig(**manifest.settings | wanted.model_dump(include=MAY_CHANGE))
+    continue_on(folder, config, manifest, dataset, supplied)
+
+
+def _clear(folder: RunFolder) -> None:
+    make_folder(folder.path)
+    for path in folder.path.iterdir():
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink()

@@ -1,0 +1,185 @@
+"""Train a simulated federation into a run folder, from the start or from a checkpoint."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from secure_dbfed.config.defaults import resolve, with_weights_named
+from secure_dbfed.config.groups import MAY_CHANGE
+from secure_dbfed.config.settings import ConfigLike, TrainConfig, option, settings_of
+from secure_dbfed.data.examples import Dataset, Notices
+from secure_dbfed.data.schema import Schema
+from secure_dbfed.errors import InputError, command, listing
+from secure_dbfed.models.classifier import CUSTOM
+from secure_dbfed.models.custom import CustomModel
+from secure_dbfed.models.devices import choose_device
+from secure_dbfed.progress import showing_progress
+from secure_dbfed.protocol.driver import drive
+from secure_dbfed.storage import read_document
+from secure_dbfed.store.folder import DAMAGED, Manifest, RunFolder, fresh_path
+from secure_dbfed.store.membership import membership_of
+from secure_dbfed.store.sweep import SweepFolder
+from secure_dbfed.workflows import assembly
+from secure_dbfed.workflows.callbacks import Callbacks, Metrics, OwnMetrics, RoundResult
+from secure_dbfed.workflows.loading import load
+from secure_dbfed.workflows.privacy_report import privacy_warnings
+from secure_dbfed.workflows.results import write_results
+from secure_dbfed.workflows.run import Run
+from secure_dbfed.workflows.setup import first_spec, open_ledgers, require_same_data, set_up
+from secure_dbfed.workflows.sites import LocalSites
+from secure_dbfed.workflows.sources import Supplied, load_dataset
+
+_log = logging.getLogger(__name__)
+
+
+def train(
+    config: ConfigLike = None,
+    *,
+    out: str | Path | None = None,
+    data: Any = None,
+    test: Any = None,
+    model: CustomModel | None = None,
+    progress: bool = False,
+    on_round: Callable[[RoundResult], object] | None = None,
+    metrics: Metrics | None = None,
+) -> Run:
+    """Train, evaluate, and write a run folder at `out` (by default, a new one under `runs/`).
+
+    `config` is a TrainConfig, a mapping of its fields, or the path of a TOML file. `data` is a
+    data frame or an (inputs, labels, groups) triple to deal out, or a list or a dict of them
+    with one for each client. `test` is one more. `model` is an `nn.Module`, which is copied, or
+    a function (inputs, outputs) that builds one.
+
+    `on_round` is called after each round. `metrics` maps names to functions of the test rows'
+    (labels, predictions), whose values appear in the report.
+    """
+    settings = settings_of(config) | ({} if model is None else {"model": CUSTOM})
+    stated = TrainConfig(**settings)
+    choose_device(stated.device)
+    if stated.model == CUSTOM and model is None:
+        raise InputError("--model custom needs the network itself: pass model= in Python.")
+    if out is not None:
+        RunFolder(Path(out)).require_unused()
+    supplied = Supplied(data, test, model, Callbacks(on_round, OwnMetrics(metrics)))
+    with showing_progress(progress):
+        stated, dataset = load_dataset(stated, supplied)
+        for warning in dataset.notices.private:
+            _log.warning("%s", warning)
+        folder = RunFolder(fresh_path(stated.method) if out is None else Path(out))
+        start(folder, stated, dataset, supplied)
+    return load(folder.path, model=model, device=stated.device)
+
+
+def resume(
+    path: str | Path,
+    config: ConfigLike = None,
+    *,
+    data: Any = None,
+    test: Any = None,
+    model: CustomModel | None = None,
+    progress: bool = False,
+    on_round: Callable[[RoundResult], object] | None = None,
+    metrics: Metrics | None = None,
+) -> Run:
+    """Finish an interrupted run. Pass the `data`, `test` and `model` that it began with.
+
+    `config` may choose another device, micro-batch size or key. Any other change is refused.
+    """
+    folder = RunFolder(Path(path))
+    manifest = folder.read_manifest()
+    if folder.membership.exists():
+        raise InputError(
+            f"{path} is one site's part of a federation, which cannot go on alone. "
+            f"Continue it with{folder.how_to_continue}"
+        )
+    settled = TrainConfig(**manifest.settings)
+    _require_same(settled, TrainConfig(**settings_of(folder.config)), f"{folder.config} changes")
+    wanted = with_weights_named(settled.changed(**settings_of(config)))
+    _require_same(settled, wanted, "A resumed run keeps its plan, but this changes")
+    supplied = Supplied(data, test, model, Callbacks(on_round, OwnMetrics(metrics)))
+    with folder.locked(), showing_progress(progress):
+        if folder.report.exists():
+            _log.warning("The run in %s had already finished. Nothing more was spent.", path)
+        else:
+            dataset = reload_dataset(folder, wanted, manifest, supplied)
+            continue_on(folder, wanted, manifest, dataset, supplied)
+    return load(folder.path, model=model, device=wanted.device)
+
+
+def start(
+    folder: RunFolder,
+    stated: TrainConfig,
+    dataset: Dataset,
+    supplied: Supplied,
+    before_spending: Callable[[], None] = lambda: None,
+) -> None:
+    """Set up a run on prepared rows, and train it."""
+    dataset = assembly.as_trained(stated, dataset)
+    client_rows = [len(rows) for rows in dataset.clients.values()]
+    config = resolve(stated, client_rows, images=len(dataset.test.inputs.shape) == 3)
+    simulation = LocalSites(config, dataset, assembly.spec_of(config, dataset), supplied.model)
+    plans = assembly.plans_of(config, client_rows)
+    # Nothing is written until every check and every slow preparation above has passed.
+    with folder.locked():
+        folder.require_unused()
+        in_python = supplied.data is not None or supplied.test is not None
+        set_up(folder, simulation, plans, data_in_python=in_python)
+        for warning in privacy_warnings(simulation.session.ledgers, ()):  # while Ctrl-C still helps
+            _log.warning("%s", warning)
+        before_spending()
+        _run(folder, simulation, supplied.callbacks)
+
+
+def reload_dataset(
+    folder: RunFolder, config: TrainConfig, manifest: Manifest, supplied: Supplied
+) -> Dataset:
+    """The rows that a run began with, or a refusal."""
+    if SweepFolder(folder.path.resolve().parent.parent).manifest.exists():
+        raise InputError(
+            f"{folder.path} is part of a sweep, which has a split of its own. Resume the sweep "
+            "itself. To audit these settings, train a run with --config and this config.toml."
+        )
+    if manifest.data_in_python and supplied.data is None and supplied.test is None:
+        raise InputError("This run's data was given in Python. Pass the same data= there again.")
+    schema = read_document(folder.schema, Schema, DAMAGED) if folder.schema.exists() else None
+    member = membership_of(folder)
+    _, dataset = load_dataset(config, supplied, schema, site=member.site if member else None)
+    dataset = assembly.as_trained(config, dataset)
+    require_same_data(folder, manifest, dataset)
+    notices = Notices(manifest.warnings, manifest.private_warnings, manifest.not_covered)
+    return replace(dataset, notices=notices)
+
+
+def continue_on(
+    folder: RunFolder,
+    config: TrainConfig,
+    manifest: Manifest,
+    dataset: Dataset,
+    supplied: Supplied,
+) -> None:
+    """Go on from the checkpoint, with the rows that the run began with."""
+    ledgers = open_ledgers(folder, config, dataset)
+    simulation = LocalSites(config, dataset, first_spec(folder, manifest), supplied.model)
+    simulation.attach(folder, ledgers)
+    _run(folder, simulation, supplied.callbacks)
+
+
+def _run(folder: RunFolder, simulation: LocalSites, callbacks: Callbacks) -> None:
+    session = simulation.session
+    on_round = partial(callbacks.after_round, session, simulation.scored)
+    try:
+        drive(session, session.adder, title="Training rounds", on_round=on_round)
+        write_results(folder, simulation, callbacks.metrics)
+    except KeyboardInterrupt as interruption:
+        interruption.add_note(f"Continue with: {command('train', '--resume', folder.path)}")
+        raise
+
+
+def _require_same(settled: TrainConfig, other: TrainConfig, what: str) -> None:
+    before, after = settled.settings(), other.settings()
+    changed = [n for n in sorted(before.keys() | after.keys()) if before.get(n) != after.get(n)]
+    if names := [option(name) for name in changed if name not in MAY_CHANGE]:
+        raise InputError(f"{what} {listing(names)}. Undo that, or start a new run.")

@@ -1,0 +1,23 @@
+import pytest
+import torch
+
+from secure_dbfed.protocol.optimizer import Optimizer
+
+
+@pytest.mark.parametrize("kind", ["adam", "sgd"])
+def test_steps_equal_those_of_pytorchs_classes(kind, device):
+    """Also where a gradient is missing, or lies in memory in another order than its weight."""
+    torch.manual_seed(0)
+    kernel = torch.randn(4, 3, 2, 2, device=device).to(memory_format=torch.channels_last)
+    ours = [kernel.requires_grad_(), torch.randn(5, device=device, requires_grad=True)]
+    theirs = [weight.detach().contiguous().clone().requires_grad_() for weight in ours]
+    reference = {"adam": torch.optim.Adam, "sgd": torch.optim.SGD}[kind](theirs, weight_decay=0.1)
+    optimizer = Optimizer(kind, ours, weight_decay=0.1)
+    for step, lr in enumerate([0.1, 0.05, 0.02, 0.01]):
+        theirs[0].grad = torch.randn_like(theirs[0])
+        theirs[1].grad = None if step == 1 else torch.randn_like(theirs[1])
+        optimizer.step([weight.grad for weight in theirs], lr)
+        reference.param_groups[0]["lr"] = lr
+        reference.step()
+    for mine, true in zip(ours, theirs, strict=True):
+        assert torch.allclose(mine, true, atol=1e-6)
