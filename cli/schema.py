@@ -32,9 +32,8 @@ def schema(
     if out:
         out = out / "schema.toml" if out.is_dir() or not out.suffix else out
         require_new(out)
-    from secure_dbfed.data import roles
     from secure_dbfed.data.examples import Notices
-    from secure_dbfed.data.preparation import settle_schema
+    from secure_dbfed.data.preparation import draft_schema
     from secure_dbfed.data.reading import read_table
     from secure_dbfed.reporting.terminal import plain
     from secure_dbfed.runs.choices import column_choices, read_options
@@ -43,12 +42,7 @@ def schema(
 
     config, notices = TrainConfig(**options.stated(given)), Notices()
     tables = [read_table(path, read_options(config, None)) for path in data]
-    draft = settle_schema(tables, None, column_choices(config), notices)
-    # What train would refuse is refused here, before the draft goes round the sites.
-    if draft.target:
-        roles.positive_class(roles.class_names(draft), draft.positive_label)
-    if draft.sensitive:
-        roles.group_names(draft)
+    draft = draft_schema(tables, column_choices(config), notices)
     if out:
         write_new(out, draft.to_toml())
     if as_json:

@@ -16,13 +16,15 @@ _COMMON_SHARE = 0.1
 _UNIT_FACTOR = 8  # just under the step from millimetres to centimetres
 
 
-def require_columns(tables: Sequence[Table], names: Sequence[str]) -> None:
+def require_columns(tables: Sequence[Table], names: Sequence[str], roles: Sequence[str]) -> None:
     for table in tables:
         if lacking := [name for name in names if name not in table]:
             holder = next((other.name for other in tables if lacking[0] in other), "the schema")
+            droppable = [name for name in lacking if name not in roles]
+            other_way = f", or leave out {listing(droppable)} with --drop" if droppable else ""
             raise InputError(
                 f"The columns disagree: {table.name} lacks {listing(lacking)}, which {holder} has. "
-                f"It has {listing(table.header.values(), 20)}. Rename them, or use --drop."
+                f"It has {listing(table.header.values(), 20)}. Add or rename them{other_way}."
             )
 
 

@@ -1,4 +1,4 @@
-"""What a column looks like when no schema says: an identifier, dates, or numbers with a unit."""
+"""What a column looks like when no schema says: an identifier, dates, codes or amounts."""
 
 import re
 from collections import Counter
@@ -7,6 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from secure_dbfed.data.roles import MOST_NUMERIC_LEVELS
+from secure_dbfed.data.schema import FEWEST_ROWS
 
 _IDENTIFIER = re.compile(
     r"(?i:(^|[\W_])(id|uid|uuid|guid|mrn|ssn|iban|phone)\W*$|^id[\W_])|[a-z](Id|ID)$"
@@ -19,6 +20,8 @@ _DATE = re.compile(
     r"\d{4}-\d\d?-\d\d?|\d{1,4}[/.-](\d\d?|[a-z]{3,9})[/.-]\d{2,4}\b|\d\d?:\d\d"
     r"|(\d\d?\.? [a-z]{3,9}\.?|[a-z]{3,9}\.? \d\d?,) \d{4}\b"
 )
+# Such as V57, E11.9, 0DTJ4ZZ and 3008F. Other letters after a number are likelier a unit.
+_CODE = re.compile(r"[a-z]{1,3}-?\d[a-z\d.-]*|(?=.{5})\d+[a-z]+\d[a-z\d]*|\d{4}[ftu]")
 _NUMBER_WITH_UNIT = re.compile(r"[+-]?\d+([.,]\d+)? ?[^\d\s]{1,8}")
 
 
@@ -39,6 +42,21 @@ def counts_rows(values: np.ndarray) -> bool:
 
 def are_dates(counts: Counter[str]) -> bool:
     return _mostly(_DATE.match, counts)
+
+
+def are_codes(words: Counter[str]) -> bool:
+    """Whether the text among numbers is codes. A few cells of one text may be a typing error."""
+    codes = [key for key in words if _CODE.fullmatch(key)]
+    if sum(words[key] for key in codes) >= FEWEST_ROWS:
+        return len(codes) > 1 or _mostly(_CODE.fullmatch, words)
+    # l and O are often typed for 1 and 0.
+    return sum(not re.fullmatch(r"[lo\d.]+", key) for key in codes) > 1
+
+
+def have_common_codes(counts: Counter[str]) -> bool:
+    """Diagnoses have a long tail but also a few very common values, which identifiers lack."""
+    commonest = sum(count for _, count in counts.most_common(10) if count >= FEWEST_ROWS)
+    return commonest >= counts.total() / 5 and are_codes(counts)
 
 
 def have_units(counts: Counter[str]) -> bool:

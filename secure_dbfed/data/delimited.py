@@ -20,17 +20,10 @@ _SAMPLE_LINES, _SAMPLE_WIDTH = 60, 1000
 
 def read_delimited(path: Path, encoding: str | None, columns: Sequence[str]) -> Table:
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
-    try:
-        file = opener(path, "rt", encoding=encoding or "utf-8", newline="")
-    except LookupError as error:
-        raise InputError(f"--encoding {encoding} is not known. Try cp1252.") from error
-    with file:
+    with opener(path, "rt", encoding=encoding or "utf-8", newline="") as file:
         head = [line.removeprefix("\ufeff") for line in islice(file, _SAMPLE_LINES)]
         if any("\0" in line for line in head):
-            raise InputError(
-                f"{path} holds NUL bytes, so it is damaged or is not {encoding or 'UTF-8'} text. "
-                "Save it again, or name its encoding, such as --encoding utf-16."
-            )
+            raise UnicodeError("it holds NUL bytes")
         sample = [line.rstrip("\r\n") for line in head if line.strip()]
         separator = _separator(sample)
         rows = _rows(path, chain(head, file), separator)
@@ -47,6 +40,8 @@ def read_delimited(path: Path, encoding: str | None, columns: Sequence[str]) -> 
 
 
 def _separator(lines: Sequence[str]) -> str:
+    if lines and re.fullmatch(r'"[^"]*"( "[^"]*")+', lines[0]):
+        return " "  # the default of R's write.table
     # Quoted text says nothing of the separator, and the sample may end in the middle of it.
     bare = re.sub(r'(?:"[^"]*(?:"|$))+', "x", "\n".join(lines))
     sample = "".join(line[:_SAMPLE_WIDTH] + "\n" for line in bare.splitlines())
@@ -71,6 +66,11 @@ def _rows(path: Path, lines: Iterator[str], separator: str) -> Iterator[Row]:
             yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:
+        if "field limit" in str(error):
+            raise InputError(
+                f"{path}, row {line}: a cell is too long, over {csv.field_size_limit():,} "
+                "characters. Shorten it or, if a quotation mark is left open there, close it."
+            ) from error
         raise InputError(
             f"{path}, row {line}: {error}. Close the quotation marks there, with nothing between "
             "the last one and the separator."

@@ -9,6 +9,7 @@ import numpy as np
 
 from secure_dbfed.data import appearance
 from secure_dbfed.data.examples import Notices
+from secure_dbfed.data.faults import Faults
 from secure_dbfed.data.numbers import number_like, read_numbers
 from secure_dbfed.data.roles import MOST_NUMERIC_LEVELS, continuous
 from secure_dbfed.data.schema import (
@@ -21,10 +22,16 @@ from secure_dbfed.data.schema import (
 )
 from secure_dbfed.data.spelling import sort_key, value_key
 from secure_dbfed.data.table import Table
+from secure_dbfed.data.trimming import commonest, most_categories
 from secure_dbfed.errors import InputError, listing
 
+_AS_CODES = (
+    ' If the column holds codes, give it type = "category" in a schema: `secure-dbfed schema` '
+    "drafts one for --schema."
+)
 
-def complete(schema: Schema, tables: Sequence[Table], notices: Notices) -> Schema:
+
+def complete(schema: Schema, tables: Sequence[Table], notices: Notices, faults: Faults) -> Schema:
     """Fill in every column that lacks its type, bounds or categories."""
     roles = {schema.column(name).name for name in schema.roles}
     binned = [c for c in schema.columns if c.cuts and c.name in roles]
@@ -36,14 +43,30 @@ def complete(schema: Schema, tables: Sequence[Table], notices: Notices) -> Schem
                 "bounds or categories, which would be read from private rows. Complete them."
             )
         return schema
-    drafts = [_Draft(c, schema, tables, notices, c.name in roles) for c in (*binned, *open_)]
+    drafts = [_Draft(c, schema, tables, notices, faults) for c in (*binned, *open_)]
     drafted = [draft.finish() for draft in drafts]
+    inputs = [draft for draft in drafts if draft.common and not draft.is_role]
+    schema = schema.replacing(*drafted)
+    most = most_categories(schema, {draft.column.name for draft in inputs})
+    if wide := [draft for draft in inputs if len(draft.common) > most]:
+        schema = schema.replacing(*(draft.keeping(most) for draft in wide))
+        notices.private.append(
+            f"To stay within the limits, only the {most:,} commonest values of "
+            f"{listing(draft.column.name for draft in wide)} are kept. The rest share one category."
+        )
     _tell_markers(drafts, notices)
+    pairs = zip(drafts, drafted, strict=True)
+    if constant := [c.name for draft, c in pairs if c.type != "ignore" and draft.is_constant()]:
+        notices.private.append(
+            f"Constant columns teach the model nothing: {listing(constant, 30)}. Check the export, "
+            "or leave them out with --drop."
+        )
     if ignored := [f"{c.name!r} ({c.reason})" for c in drafted if c.type == "ignore"]:
         notices.warnings.append(
-            f"Columns left out: {', '.join(ignored)}. To use one, give it a type in a schema."
+            f"Columns left out: {', '.join(ignored)}. To use one, give it a type in a schema, and "
+            "a number also its min and max."
         )
-    return schema.replacing(*drafted)
+    return schema
 
 
 def _tell_markers(drafts: Sequence["_Draft"], notices: Notices) -> None:
@@ -54,8 +77,9 @@ def _tell_markers(drafts: Sequence["_Draft"], notices: Notices) -> None:
     for first, *others in by_marker.values():
         also = f", as do those of {listing(d.column.name for d in others)}" if others else ""
         notices.private.append(
-            f"{first.first_word()} is not a number. Its {first.words.total():,} cells count as "
-            f"missing{also}. --missing says so without this warning."
+            f"{first.first_word()} is {'too large' if first.large_cells else 'not a number'}. Its "
+            f"{first.words.total():,} cells count as missing{also}. --missing says so without this "
+            "warning."
         )
 
 
@@ -66,24 +90,49 @@ class _Draft:
         schema: Schema,
         tables: Sequence[Table],
         notices: Notices,
-        is_role: bool,
+        faults: Faults,
     ) -> None:
-        self.column, self.tables, self.notices, self.is_role = column, tables, notices, is_role
+        self.column, self.notices, self.faults = column, notices, faults
+        self.tables = [table for table in tables if column.name in table]
+        self.is_role = any(schema.column(name).name == column.name for name in schema.roles)
         self.is_target = column.name == schema.target
         self.missing = schema.missing_keys(column)
         self.marker: str | None = None
-        self.number_cells = self.number_texts = 0
+        self.number_cells = self.number_texts = self.large_cells = 0
+        self.counts: Counter[str] = Counter()  # of a category's values, by key
+        self.common: set[str] = set()  # the keys with enough rows to be written down
         self.words: Counter[str] = Counter()  # cells that are neither numbers nor missing, by key
-        for cells in (table[column.name] for table in tables):
+        for cells in (table[column.name] for table in self.tables):
             numeric, counts = number_like(cells), cells.counts
             self.number_cells += int(counts[numeric].sum())
             self.number_texts = max(self.number_texts, int(numeric.sum()))
-            texts = cells.texts.filter(~numeric).to_pylist()
-            for text, count in zip(texts, counts[~numeric].tolist(), strict=True):
+            texts, large = cells.texts.filter(~numeric).to_pylist(), cells.too_large[~numeric]
+            for text, count, is_large in zip(texts, counts[~numeric].tolist(), large, strict=True):
                 if (key := value_key(text)) not in self.missing:
                     self.words[key] += count
+                    self.large_cells += count if is_large else 0
 
     def finish(self) -> Column:
+        """A column with a tolerated fault stays as open as it was."""
+        with self.faults.checking():
+            return self._decide()
+        self.marker = None
+        return self.column
+
+    def is_constant(self) -> bool:
+        """Whether an input has the same value in every row of every file."""
+        columns = [table[self.column.name] for table in self.tables]
+        if self.is_role or any(len(cells.texts) > MOST_NUMERIC_LEVELS for cells in columns):
+            return False
+        return len({key for cells in columns for key in cells.value_keys()}) == 1
+
+    def keeping(self, most: int) -> Column:
+        """As a category with its `most` commonest values."""
+        kept = commonest(self.common, self.counts, most)
+        categories = sorted(self._spellings(kept), key=sort_key)
+        return self._with(type="category", categories=categories, pooled=kept != set(self.counts))
+
+    def _decide(self) -> Column:
         column = self.column
         if self.is_role and column.cuts:
             # "200000+" is a value, and leaving its rows out would bias the classes.
@@ -102,6 +151,12 @@ class _Draft:
         distinct, rows = max((len(t[column.name].texts), len(t)) for t in self.tables)
         if appearance.named_as_identifier(column.name, distinct, rows):
             return self._ignored("looks like an identifier")
+        if self._has_codes():
+            self.notices.private.append(
+                f"{self.first_word()} looks like a code, so the column's numbers are read as codes "
+                'too. If they are amounts, give it type = "number" in a schema.'
+            )
+            return self._category()
         if self._mostly_numbers():
             return self._number()
         if self.number_cells >= FEWEST_ROWS or appearance.have_units(self.words):
@@ -121,8 +176,18 @@ class _Draft:
                 return table.first(self.column.name, marked)
         raise AssertionError("no cell holds one of the keys")
 
+    def _has_codes(self) -> bool:
+        """Whether numbers stand among codes, and are not amounts with a marker such as M99."""
+        if len(self.words) == 1 and self.number_texts > MOST_NUMERIC_LEVELS:
+            return False
+        if len(self.words) < FEWEST_ROWS and self.number_cells < 2 * self.number_texts:
+            return False
+        return bool(self.number_cells) and appearance.are_codes(self.words)
+
     def _mostly_numbers(self) -> bool:
         """Numbers with some stray cells, as against categories of which some are numbers."""
+        if self.large_cells > self.words.total() / 2:
+            return True
         if not self.words or not self.number_cells:
             return not self.words
         if self.number_texts <= MOST_NUMERIC_LEVELS and len(self.words) > 1:
@@ -133,16 +198,16 @@ class _Draft:
 
     def _role(self) -> Column:
         name = self.column.name
-        if self._mostly_numbers():
+        if self._mostly_numbers() and not self._has_codes():
             if self.number_texts > MOST_NUMERIC_LEVELS:
                 if not self._numbers_classes():
                     raise continuous(name)
                 self.notices.private.append(
                     f"Each number in {name!r} is a class. If it is an amount, cut it with --bins."
                 )
-            if self.words and self.words.total() < FEWEST_ROWS:
+            if self.large_cells or 0 < self.words.total() < FEWEST_ROWS:
                 for table in self.tables:
-                    read_numbers(table, name, self.missing)  # refuses the first stray cell
+                    read_numbers(table, name, self.missing, _AS_CODES)  # refuses a stray cell
         return self._category()
 
     def _numbers_classes(self) -> bool:
@@ -161,12 +226,12 @@ class _Draft:
         return self.column.missing
 
     def _number(self) -> Column:
-        name, markers = self.column.name, self._markers()
+        markers = self._markers()
         missing = self.missing | set(map(value_key, markers))
-        values = np.concatenate([read_numbers(table, name, missing) for table in self.tables])
+        values = self._numbers(missing)
         values = np.sort(values[np.isfinite(values)])
         if len(values) < 2 * FEWEST_ROWS:  # any bound would be somebody's value
-            return self._ignored("nearly empty")
+            return self._ignored("numbers too large" if self.large_cells else "nearly empty")
         integer = bool((values == np.rint(values)).all())
         if self.column.type is None and integer and appearance.counts_rows(values):
             return self._ignored("looks like an identifier")
@@ -182,6 +247,15 @@ class _Draft:
         }
         stated = self.column.model_dump(include=set(found), exclude_unset=True, exclude_none=True)
         return self._with(**found | stated, type="number", missing=markers)
+
+    def _numbers(self, missing: set[str]) -> np.ndarray:
+        def read(missing: set[str]) -> np.ndarray:
+            name = self.column.name
+            return np.concatenate([read_numbers(t, name, missing, _AS_CODES) for t in self.tables])
+
+        with self.faults.checking():
+            return read(missing)
+        return read(missing | set(self.words))  # the other cells still give a draft its bounds
 
     def _counts(self) -> Counter[str]:
         counts: Counter[str] = Counter()
@@ -200,12 +274,12 @@ class _Draft:
         if not self.is_role and not declared:
             if appearance.are_dates(counts):
                 return self._ignored("dates or times")
-            if mostly_rare:
+            if mostly_rare and not appearance.have_common_codes(counts):
                 return self._ignored("looks like an identifier or free text")
-        if len(common) > MOST_CATEGORIES:
+        if self.is_role and len(common) > MOST_CATEGORIES:
             raise InputError(
                 f"The column {name!r} has {len(counts):,} different values, and the limit is "
-                f"{MOST_CATEGORIES:,} categories. Merge values, or do without it (--drop)."
+                f"{MOST_CATEGORIES:,} categories. Merge values, or choose another column."
             )
         if self.is_role and (mostly_rare or (self.is_target and rare_cells and len(common) < 2)):
             raise InputError(
@@ -219,8 +293,8 @@ class _Draft:
                 f"{FEWEST_ROWS} rows ({rare_cells:,} cell(s) here) are pooled as {POOLED!r}. "
                 "Check them for typing errors."
             )
-        categories = sorted(self._spellings(common), key=sort_key)
-        return self._with(type="category", categories=categories, pooled=rare_cells > 0)
+        self.counts, self.common = counts, common
+        return self.keeping(MOST_CATEGORIES)
 
     def _spellings(self, keys: set[str]) -> list[str]:
         """The commonest spelling of each value, but 1 rather than 1.0."""

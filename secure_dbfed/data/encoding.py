@@ -17,7 +17,7 @@ from secure_dbfed.data.examples import Inputs, TensorInputs, digest, fits
 from secure_dbfed.data.numbers import read_numbers
 from secure_dbfed.data.scalings import Scaling
 from secure_dbfed.data.schema import MOST_INPUTS, Column, Schema
-from secure_dbfed.data.spelling import value_key
+from secure_dbfed.data.spelling import bytes_aliases, value_key
 from secure_dbfed.data.table import Table
 from secure_dbfed.errors import InputError, listing
 
@@ -179,6 +179,7 @@ def _category(
 ) -> tuple[np.ndarray, np.ndarray]:
     cells = table[column.name]
     slot_of = dict.fromkeys(missing, 0)
+    slot_of |= {key: 2 + i for key, i in bytes_aliases(column.categories or ()).items()}
     slot_of |= {value_key(name): 2 + i for i, name in enumerate(column.categories or ())}
     slots = np.array([slot_of.get(key, 1) for key in cells.value_keys()])
     unlisted = int(cells.counts[slots == 1].sum())

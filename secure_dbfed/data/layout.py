@@ -3,9 +3,11 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, islice
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from secure_dbfed.data.numbers import number_like
 from secure_dbfed.data.spelling import name_key
@@ -41,15 +43,59 @@ def table_from_rows(
     needed = _extent(header) if separator else 0
     width = needed or max(len(header), widest)
 
+    grid, lines, repeats = _gather(chain(head[start:], rows), header, 1 + _CELLS_AT_ONCE // width)
+    lengths = np.asarray(pc.list_value_length(grid))
     notes = []
     if title_rows:
         notes.append(f"{name}: the text above row {head[title_rows][0]} was read as a title.")
-    data = _without_repeats(name, chain(head[start:], rows), header, notes)
-    if separator:
-        data = _noting_longer_rows(name, data, notes)
-    columns, lines = _columns(name, data, needed, width)
+    if repeats:  # exports that were pasted together
+        notes.append(
+            f"{name}: {len(repeats):,} row(s) repeat the header, first row {repeats[0]}, and are "
+            "left out."
+        )
+    longer = place is not None and len(header) == needed and (lengths == width + 1).all()
+    if first := int(longer and _has_row_names(grid, width)):
+        notes.append(
+            f"{name}: each row has one cell more than the header, so its first is left out as a "
+            "row name, as R writes them. If the header lacks a name instead, add it."
+        )
+    if (misfits := (lengths < needed) | _cut(grid, first + width).filled).any():
+        raise InputError(
+            f"{name}, row {lines[misfits][0]} has {lengths[misfits][0]} cell(s) where "
+            f"the header has {width}. Complete or delete that row, and put values that hold the "
+            "separator in quotes. If every row has a cell too many, add a name to the header."
+        )
+    if separator and len(np.unique(lengths)) > 1:
+        # A separator inside a value looks like a trailing one, if the row's last cell is empty.
+        notes.append(
+            f"{name}, row {lines[lengths.argmax()]} has more separators than row "
+            f"{lines[lengths.argmin()]}. Check that none lies inside a value."
+        )
+    columns = [_cut(grid, n, n + 1) for n in range(first, first + width)]
     table = Table.of(name, [*header, *[""] * width][:width], columns, lines, separator)
     return replace(table, notes=notes, headerless=place is None)
+
+
+def _gather(rows: Iterator[Row], header: list[str], step: int) -> tuple[Any, np.ndarray, list[int]]:
+    """The rows as Arrow lists, their numbers, and the numbers of those that repeat the header."""
+    kind, chunks, lines, repeats = pa.list_(pa.string()), [], [], []
+    while batch := list(islice(rows, step)):
+        repeats += [line for line, cells in batch if cells == header]
+        lines += [line for line, cells in batch if cells != header]
+        chunks.append(pa.array([cells for _, cells in batch if cells != header], kind))
+    return pa.chunked_array(chunks, kind), np.array(lines), repeats
+
+
+def _cut(grid: pa.ChunkedArray, start: int, stop: int | None = None) -> Cells:
+    """Each row's cells from `start` to `stop` as one text, which is empty if it has none."""
+    return Cells.of(pc.binary_join(pc.list_slice(grid, start, stop), ""))
+
+
+def _has_row_names(grid: pa.ChunkedArray, width: int) -> bool:
+    # With no last cell filled, rows end in a separator, and with only one they are refused.
+    # So one more row never turns one reading into the other.
+    names, last = _cut(grid, 0, 1), _cut(grid, width)
+    return len(names.texts) == len(grid) and bool(last.filled.sum() >= min(2, len(grid)))
 
 
 def _unknown_header(head: list[Row]) -> int:
@@ -93,52 +139,10 @@ def _first_data_row(name: str, head: list[Row], known: Sequence[str], separator:
     if not _extent(cells) <= len(known) <= count:
         raise InputError(
             f"{name} has no header with the expected names, and its {count} columns cannot "
-            f"be the {len(known)} expected ones ({listing(known, 4)}). Add a header row."
+            f"be the {len(known)} expected ones ({listing(known, 4)}). Add a header row, or "
+            "correct the names in it."
         )
     return start
-
-
-def _without_repeats(
-    name: str, rows: Iterator[Row], header: list[str], notes: list[str]
-) -> Iterator[Row]:
-    """Exports that were pasted together repeat their header."""
-    repeats = []
-    for row in rows:
-        if row[1] == header:
-            repeats.append(row[0])
-        else:
-            yield row
-    if repeats:
-        notes.append(
-            f"{name}: {len(repeats):,} row(s) repeat the header, first row {repeats[0]}, and are "
-            "left out."
-        )
-
-
-def _noting_longer_rows(name: str, rows: Iterator[Row], notes: list[str]) -> Iterator[Row]:
-    """A separator inside a value looks like a trailing one, if the row's last cell is empty."""
-    first_with: dict[int, int] = {}
-    for row in rows:
-        first_with.setdefault(len(row[1]), row[0])
-        yield row
-    if len(first_with) > 1:
-        notes.append(
-            f"{name}, row {first_with[max(first_with)]} has more separators than row "
-            f"{first_with[min(first_with)]}. Check that none lies inside a value."
-        )
-
-
-def _columns(
-    name: str, rows: Iterator[Row], needed: int, width: int
-) -> tuple[list[Cells], np.ndarray]:
-    chunks: list[list[pa.Array]] = [[] for _ in range(width)]
-    lines: list[int] = []
-    while batch := list(islice(rows, 1 + _CELLS_AT_ONCE // width)):
-        lines += (line for line, _ in batch)
-        fitted = (c if len(c) == width else _fit(name, n, c, needed, width) for n, c in batch)
-        for chunk, column in zip(chunks, zip(*fitted, strict=True), strict=True):
-            chunk.append(pa.array(column, pa.string()))
-    return [Cells.of(pa.chunked_array(chunk, pa.string())) for chunk in chunks], np.array(lines)
 
 
 def _filled(cells: Sequence[str]) -> int:
@@ -152,12 +156,3 @@ def _numbers(cells: Sequence[str]) -> bool:
 def _extent(cells: Sequence[str]) -> int:
     """The number of cells, without empty ones at the end."""
     return next((n for n in range(len(cells), 0, -1) if cells[n - 1].strip()), 0)
-
-
-def _fit(name: str, line: int, cells: list[str], needed: int, width: int) -> list[str]:
-    if len(cells) < needed or _extent(cells) > width:
-        raise InputError(
-            f"{name}, row {line} has {len(cells)} cell(s) where the header has {width}. "
-            "Complete or delete that row, and put values that hold the separator in quotes."
-        )
-    return [*cells, *[""] * width][:width]

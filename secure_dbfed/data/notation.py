@@ -6,7 +6,7 @@ import pyarrow.compute as pc
 
 # Most cells are like 12 or -0.5, which can be read one way only, and quickly.
 _PLAIN = r"^-?(\d{1,18}(\.(\d\d?|\d{4,20}))?|0\.\d{3})$"
-_LARGEST = 1e300  # the span between two such numbers is still finite
+LARGEST = 1e300  # the span between two such numbers is still finite
 _SPACING = "[ '’\u00a0\u202f]"  # noqa: RUF001  (marks between thousands)
 _DECORATION = r"^([+-]?)\s*[$€£¥]?\s*(.*?)[\s\x{a0}]*[$€£¥%]?$"
 
@@ -17,7 +17,7 @@ def _pattern(decimal: str, thousands: str) -> str:
 
 
 def readings(texts: pa.Array) -> tuple[np.ndarray, np.ndarray]:
-    """Each text's value with a decimal point and with a decimal comma, or NaN."""
+    """Each text's value with a decimal point and with a decimal comma: NaN if it has none."""
     plain = pc.match_substring_regex(texts, _PLAIN)
     point = np.asarray(pc.if_else(plain, texts, "nan").cast(pa.float64())).copy()
     comma = np.where(np.asarray(pc.match_substring(texts, ".")), np.nan, point)
@@ -40,5 +40,5 @@ def _dressed_readings(texts: pa.Array) -> tuple[np.ndarray, np.ndarray]:
         plain = pc.replace_substring_regex(bare, f"[{thousands}]|{_SPACING}", "")
         plain = pc.if_else(valid, pc.replace_substring(plain, ",", "."), "nan")
         parsed = np.asarray(plain.cast(pa.float64())) / divisor
-        values.append(np.where(np.abs(parsed) < _LARGEST, parsed, np.nan))
+        values.append(np.where(np.abs(parsed) >= LARGEST, np.inf, parsed))
     return values[0], values[1]

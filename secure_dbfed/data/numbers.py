@@ -1,8 +1,11 @@
 """Cells as numbers, with either decimal mark."""
 
+import re
+
 import numpy as np
 import pyarrow.compute as pc
 
+from secure_dbfed.data.notation import LARGEST
 from secure_dbfed.data.spelling import value_key
 from secure_dbfed.data.table import Cells, Table
 from secure_dbfed.errors import InputError
@@ -14,8 +17,8 @@ def number_like(cells: Cells) -> np.ndarray:
     return np.asarray(np.isfinite(point) | np.isfinite(comma))
 
 
-def read_numbers(table: Table, column: str, missing: set[str]) -> np.ndarray:
-    """One float for each row, NaN where it is missing. Any other text is refused."""
+def read_numbers(table: Table, column: str, missing: set[str], advice: str = "") -> np.ndarray:
+    """One float for each row, NaN where it is missing. Other text is refused with `advice`."""
     cells = table[column]
     point, comma = cells.readings
     by_point, by_comma = np.isfinite(point), np.isfinite(comma)
@@ -23,15 +26,18 @@ def read_numbers(table: Table, column: str, missing: set[str]) -> np.ndarray:
     ambiguous = by_point & by_comma & (point != comma)
     values = np.where(only_comma, comma, point)
 
-    codes = [float(key) for key in missing if _is_float(key)]  # such as -99
+    codes = [float(key) for key in missing if re.fullmatch(r"-?(\d+\.?\d*|\.\d+)", key)]  # as -99
     absent = np.isin(values, codes) & ~ambiguous
-    if len(doubtful := np.flatnonzero(np.isnan(values))):
+    if len(doubtful := np.flatnonzero(~np.isfinite(values))):
         absent[doubtful] = [value_key(t) in missing for t in cells.texts.take(doubtful).to_pylist()]
-    if (unreadable := np.isnan(values) & ~absent).any():
+    if (unreadable := ~np.isfinite(values) & ~absent).any():
+        large, fault = unreadable & cells.too_large, "is not a number"
+        if large.any():
+            unreadable, fault, advice = large, f"is too large: the limit is {LARGEST:g}", ""
         raise InputError(
-            f"{table.first(column, unreadable)} is not a number "
-            f"({cells.counts[unreadable].sum():,} such cell(s)). Correct it. If it means that the "
-            "value is unknown, empty the cell, or name it with --missing when you train."
+            f"{table.first(column, unreadable)} {fault} ({cells.counts[unreadable].sum():,} such "
+            "cell(s)). Correct it. If it means that the value is unknown, empty the cell, or name "
+            f"it with --missing.{advice}"
         )
     if only_point.any() and only_comma.any():
         raise InputError(
@@ -80,7 +86,3 @@ def _decimal_mark(table: Table, column: str, ambiguous: np.ndarray, own: set[str
             "thousands. State the file's decimal mark with --decimal . or --decimal ,"
         )
     return marks.pop()
-
-
-def _is_float(text: str) -> bool:
-    return text.removeprefix("-").replace(".", "", 1).isdecimal()

@@ -10,7 +10,8 @@ from secure_dbfed.data import roles
 from secure_dbfed.data.agreement import compare_categories, compare_numbers, require_columns
 from secure_dbfed.data.drafting import complete
 from secure_dbfed.data.examples import Examples, Notices
-from secure_dbfed.data.numbers import number_like
+from secure_dbfed.data.faults import Faults
+from secure_dbfed.data.numbers import number_like, read_numbers
 from secure_dbfed.data.scalings import Scaling
 from secure_dbfed.data.schema import Column, Schema
 from secure_dbfed.data.spelling import name_key
@@ -41,17 +42,46 @@ def require_roles(table: Table, given: Schema | None, choices: ColumnChoices) ->
             )
 
 
+def draft_schema(tables: Sequence[Table], choices: ColumnChoices, notices: Notices) -> Schema:
+    """A schema to edit. What training would refuse in the rows is a private warning here."""
+    faults = Faults(tolerated=True)
+    draft = settle_schema(tables, None, choices, notices, faults=faults)
+
+    def settled(names: Sequence[str]) -> bool:
+        return bool(names) and all(c.complete or c.cuts for c in map(draft.column, names))
+
+    classes = None
+    if draft.target and settled([draft.target]):
+        with faults.checking():
+            classes = roles.class_names(draft)
+    if classes:
+        roles.positive_class(classes, draft.positive_label)
+    if settled(draft.sensitive):
+        with faults.checking():
+            roles.group_names(draft)
+    for table in tables:
+        for column in draft.columns:
+            if column.cuts and column.name in table:
+                with faults.checking():
+                    read_numbers(table, column.name, draft.missing_keys(column))
+    notices.private.extend(f"Training would stop here. {fault}" for fault in faults.found)
+    return draft
+
+
 def settle_schema(
     tables: Sequence[Table],
     given: Schema | None,
     choices: ColumnChoices,
     notices: Notices,
     test: Table | None = None,
+    *,
+    faults: Faults | None = None,
 ) -> Schema:
     """Apply the choices, check the files against each other, and draft what is left open.
 
     Nothing is drafted from the `test` rows.
     """
+    faults = faults or Faults()
     files = [*tables, *([] if test is None else [test])]
     notices.private.extend(note for table in files for note in table.notes)
     written = {key: name for table in reversed(tables) for key, name in table.header.items()}
@@ -65,18 +95,22 @@ def settle_schema(
         _compare_order(tables, given, notices)
     schema = _apply(given, choices)
     used = [column for column in schema.columns if column.type != "ignore"]
-    require_columns(tables, [column.name for column in used])
+    with faults.checking():
+        require_columns(tables, [column.name for column in used], schema.roles)
 
-    finished = complete(schema, tables, notices)
+    finished = complete(schema, tables, notices, faults)
     pairs = [
         (a, b) for a, b in zip(schema.columns, finished.columns, strict=True) if b.type != "ignore"
     ]
-    require_columns(files, [column.name for column, _ in pairs])
+    if test is not None:
+        require_columns(files, [column.name for column, _ in pairs], schema.roles)
     for stated, column in pairs if len(files) > 1 else ():
-        if column.type == "number":
-            compare_numbers(files, finished, column, notices)
-        elif not stated.complete:
-            compare_categories(files, finished, column, notices)
+        holders = [table for table in files if column.name in table]
+        with faults.checking():
+            if column.type == "number":
+                compare_numbers(holders, finished, column, notices)
+            elif not stated.complete:
+                compare_categories(holders, finished, column, notices)
     if not finished.public:
         notices.not_covered.append(
             "the schema: bounds, categories, classes and groups came from the data"
@@ -95,7 +129,10 @@ def labelled_examples(
     for table, (own_labels, own_groups) in zip(tables, coded, strict=True):
         lacking = (own_labels == roles.ABSENT) | (own_groups == roles.ABSENT)
         if lacking.all():
-            raise InputError(f"No row of {table.name} has all of {listing(schema.roles)}.")
+            raise InputError(
+                f"No row of {table.name} has all of {listing(schema.roles)}. Fill them in, or "
+                "leave that file out."
+            )
         if lacking.any():
             # With a public schema, no warning that is shared depends on what the cells hold.
             (notices.private if schema.public else notices.warnings).append(

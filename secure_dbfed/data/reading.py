@@ -1,5 +1,6 @@
-"""Files and data frames to tables: CSV and its kin, Parquet and xlsx."""
+"""Choose the reader for a file or a data frame, and explain why a file cannot be read."""
 
+import codecs
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,15 +9,18 @@ from typing import Any
 from xml.etree.ElementTree import ParseError
 from zipfile import BadZipFile
 
-import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
+from secure_dbfed.data.columnar import read_frame, read_parquet
 from secure_dbfed.data.delimited import read_delimited
-from secure_dbfed.data.table import Cells, Table, require_few_columns
+from secure_dbfed.data.statistical import READERS, read_statistical
+from secure_dbfed.data.table import Table
 from secure_dbfed.data.workbook import read_workbook
 from secure_dbfed.errors import InputError
+
+_PARQUET, _WORKBOOKS = {".parquet", ".pq"}, {".xlsx", ".xlsm"}
+_ARCHIVES = {".zip", ".7z", ".rar", ".tar", ".tgz", ".bz2", ".xz", ".zst"}
+_UNREAD = {".xls", ".xlsb", ".ods", ".numbers", ".json", ".rds", ".rda", ".rdata", ".feather"}
 
 # openpyxl reports a damaged cell or setting as a ValueError or a TypeError.
 _DAMAGE = (
@@ -41,30 +45,44 @@ class ReadOptions:
 
 def read_table(source: Any, options: ReadOptions, label: str = "the data frame") -> Table:
     """Read a path or a pandas data frame."""
+    if options.encoding:
+        options = replace(options, encoding=_codec(options.encoding))
     if isinstance(source, str | Path):
         table = _read_file(Path(source), options)
     elif hasattr(source, "iloc") and hasattr(source, "columns"):
-        table = _from_frame(label, source)
+        table = read_frame(label, source, options.encoding)
     else:
         raise InputError(f"Expected a path or a pandas data frame, not {type(source).__name__}.")
     return replace(table, decimal=options.decimal)
 
 
+def _codec(encoding: str) -> str:
+    try:
+        "".encode(encoding)  # codecs.lookup alone would accept base64
+    except (LookupError, ValueError) as error:
+        raise InputError(f"--encoding {encoding} is not known. Try cp1252.") from error
+    return codecs.lookup(encoding).name
+
+
 def _read_file(path: Path, options: ReadOptions) -> Table:
     kind = path.suffix.lower()
-    if kind in {".xls", ".ods", ".numbers", ".zip", ".json"}:
+    inner = Path(path.stem).suffix.lower() if kind == ".gz" else None
+    if kind in _ARCHIVES or inner in {*_PARQUET, *_WORKBOOKS, *READERS, *_ARCHIVES}:
+        raise InputError(f"{path} is packed. Unpack it, and give the table that it holds.")
+    if kind == ".sas7bcat":
+        raise InputError(f"{path} holds only value labels. Give the .sas7bdat file beside it.")
+    if kind in _UNREAD:
         raise InputError(f"{path}: {kind} files are not read. Save it as CSV, xlsx or Parquet.")
     try:
-        if kind in {".parquet", ".pq"}:
-            return _read_parquet(path)
-        if kind in {".xlsx", ".xlsm"}:
+        if kind in _PARQUET:
+            return read_parquet(path, options.encoding)
+        if kind in _WORKBOOKS:
             return read_workbook(path, options.sheet, options.columns)
+        if kind in READERS:
+            return read_statistical(path, options.encoding)
         return read_delimited(path, options.encoding, options.columns)
     except UnicodeError as error:
-        raise InputError(
-            f"{path} is not {options.encoding or 'UTF-8'} text. Name its encoding, such as "
-            "--encoding cp1252 or --encoding utf-16."
-        ) from error
+        raise InputError(_wrong_encoding(path, options.encoding)) from error
     except InputError:
         raise
     except _DAMAGE as error:
@@ -72,42 +90,15 @@ def _read_file(path: Path, options: ReadOptions) -> Table:
         raise InputError(f"Cannot read {path}: {cause}. Check the path and the file.") from error
 
 
-def _read_parquet(path: Path) -> Table:
-    with path.open("rb") as file:
-        stored = pq.ParquetFile(file)
-        require_few_columns(str(path), len(stored.schema_arrow))
-        table = stored.read()
-    kept = [
-        (name, column)
-        for name, column in zip(table.column_names, table.columns, strict=True)
-        if not name.startswith("__index_level")
-    ]
-    names, columns = [name for name, _ in kept], [_cells(column) for _, column in kept]
-    return Table.of(str(path), names, columns, np.arange(len(table)) + 1)
-
-
-def _from_frame(label: str, frame: Any) -> Table:
-    require_few_columns(label, frame.shape[1])
-    if not frame.shape[1]:
-        raise InputError(f"{label} is empty: it has no columns.")
-    columns = []
-    for _, series in frame.items():
-        if series.dtype.kind not in "iuf":  # it may mix text, numbers and any other object
-            series = series.astype(object).map(str, na_action="ignore").astype("string")
-        elif not isinstance(series.dtype, np.dtype):  # nullable or sparse
-            series = series.astype(object)
-        columns.append(_cells(pa.array(series, from_pandas=True)))
-    return Table.of(label, list(map(str, frame.columns)), columns, np.arange(len(frame)) + 1)
-
-
-def _cells(values: Any) -> Cells:
-    if pa.types.is_dictionary(values.type):
-        values = values.cast(values.type.value_type)
-    kind = values.type
-    if pa.types.is_floating(kind):
-        values = values.cast(pa.float32()) if pa.types.is_float16(kind) else values
-        values = pc.if_else(pc.is_nan(values), None, values)  # whatever the schema's markers are
-    if pa.types.is_boolean(kind) or pa.types.is_nested(kind) or pa.types.is_binary(kind):
-        values = pa.array([None if v is None else str(v) for v in values.to_pylist()], pa.string())
-    typed = pa.types.is_floating(kind) or pa.types.is_decimal(kind)
-    return Cells.of(values.cast(pa.string()), typed=typed)
+def _wrong_encoding(path: Path, encoding: str | None) -> str:
+    if path.suffix.lower() in READERS:
+        return (
+            f"The text in {path} is not in the encoding that {'you' if encoding else 'it'} "
+            "named. Name the one that it was written in with --encoding, or save it as UTF-8."
+        )
+    others = [name for name in ("cp1252", "utf-16", "utf-16-le") if name != encoding]
+    return (
+        f"{path} is not {encoding or 'UTF-8'} text. Name its encoding, such as --encoding "
+        f"{' or '.join(others)}. If it is no text file, give it its format's ending, such as "
+        ".xlsx or .dta, or save it as CSV."
+    )

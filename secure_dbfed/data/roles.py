@@ -10,9 +10,9 @@ import numpy as np
 
 from secure_dbfed.data.numbers import read_numbers
 from secure_dbfed.data.schema import FEWEST_ROWS, MOST_CLASSES, MOST_GROUPS, POOLED, Column, Schema
-from secure_dbfed.data.spelling import sort_key, value_key
+from secure_dbfed.data.spelling import bytes_aliases, sort_key, value_key
 from secure_dbfed.data.table import Table
-from secure_dbfed.errors import InputError, listing, suggestion
+from secure_dbfed.errors import InputError, listing, quoted, suggestion
 
 ABSENT = -1
 EVERYONE = "(all)"  # the one group of a run without a sensitive column
@@ -40,8 +40,8 @@ def levels(column: Column) -> list[str]:
 def continuous(name: str) -> InputError:
     return InputError(
         f"The column {name!r} is a continuous number, but a target or a group needs a few distinct "
-        f"values. Cut it into bins, as in --bins '{name}=30,50', or list its categories in a "
-        "schema."
+        f"values. Cut it into bins, as in --bins {quoted(f'{name}=30,50')}, or list its "
+        "categories in a schema."
     )
 
 
@@ -149,7 +149,7 @@ def common_but_pooled(table: Table, schema: Schema) -> list[str]:
 
 
 def _unlisted(table: Table, schema: Schema, column: Column) -> Counter[str]:
-    listed = set(map(value_key, column.categories or ()))
+    listed = {*map(value_key, column.categories or ()), *bytes_aliases(column.categories or ())}
     return table[column.name].key_counts(schema.missing_keys(column) | listed)
 
 
@@ -161,7 +161,7 @@ def _codes(table: Table, schema: Schema, name: str) -> np.ndarray:
         return np.where(np.isnan(numbers), ABSENT, np.searchsorted(column.cuts, numbers))
     names, cells = levels(column), table[name]
     code_of = {value_key(level): code for code, level in enumerate(names)}
-    code_of |= dict.fromkeys(missing, ABSENT)
+    code_of = bytes_aliases(names) | code_of | dict.fromkeys(missing, ABSENT)
     unlisted = len(names) - 1 if column.pooled else len(names)
     codes = np.array([code_of.get(key, unlisted) for key in cells.value_keys()])
     if (codes == len(names)).any():
@@ -169,6 +169,7 @@ def _codes(table: Table, schema: Schema, name: str) -> np.ndarray:
         hint = f" A spreadsheet may have saved {like_dates[0]!r} as a date." if like_dates else ""
         raise InputError(
             f"{table.first(name, codes == len(names))} is none of {listing(names)}.{hint} "
-            "Correct its spelling, or list it among the column's categories in the schema."
+            "Correct its spelling, leave its rows out by naming it with --missing, or train with "
+            "a schema that lists it among the column's categories."
         )
     return np.asarray(codes[cells.codes])

@@ -1,7 +1,10 @@
 """When two spellings are the same column or the same value."""
 
+import ast
 import re
 import unicodedata
+from collections.abc import Iterable
+from contextlib import suppress
 from functools import lru_cache
 
 _NUMBER = re.compile(r"(?![+-]?[1-9]\d{0,2},\d{3}$)([+-]?\d{1,30})(?:[.,](\d*?)0*)?")
@@ -21,6 +24,20 @@ def value_key(value: str) -> str:
     if number := _NUMBER.fullmatch(text):
         return f"{int(number[1])}" if not number[2] else f"{number[1]}.{number[2]}"
     return text
+
+
+def bytes_aliases(categories: Iterable[str]) -> dict[str, int]:
+    """The place of each category like `b'yes'`, by the key of its text.
+
+    Release 0.2.0 wrote bytes cells into schemas that way, and its runs must still match them.
+    """
+    places = {}
+    for place, name in enumerate(categories):
+        if name.startswith(("b'", 'b"')):
+            with suppress(SyntaxError, ValueError):
+                if isinstance(raw := ast.literal_eval(name), bytes):
+                    places[value_key(raw.decode(errors="backslashreplace"))] = place
+    return places
 
 
 def sort_key(value: str) -> list[tuple[int, float, str]]:

@@ -38,10 +38,23 @@ class Cells:
     def counts(self) -> np.ndarray:
         return np.bincount(self.codes, minlength=len(self.texts))
 
+    @property
+    def filled(self) -> np.ndarray:
+        """For each row, whether it holds any text."""
+        return np.asarray(np.asarray(pc.not_equal(self.texts, ""))[self.codes])
+
     @cached_property
     def readings(self) -> tuple[np.ndarray, np.ndarray]:
-        """Each text's value with a decimal point and with a decimal comma, or NaN."""
+        """Each text's value with a decimal point and with a decimal comma: NaN if it has none.
+
+        A number that is too large is infinite.
+        """
         return readings(self.texts)
+
+    @property
+    def too_large(self) -> np.ndarray:
+        point, comma = self.readings
+        return np.asarray(np.isinf(point) | np.isinf(comma)) & ~np.isfinite(np.fmin(point, comma))
 
     def value_keys(self) -> list[str]:
         return [value_key(text) for text in self.texts.to_pylist()]

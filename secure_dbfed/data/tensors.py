@@ -25,7 +25,8 @@ def is_array(data: Any) -> bool:
 def tensor_inputs(name: str, inputs: Any) -> TensorInputs:
     try:
         # torch cannot share an array that is read-only or runs backwards.
-        given = np.array(inputs, np.float32) if isinstance(inputs, np.ndarray) else inputs
+        with np.errstate(over="ignore"):  # refused below
+            given = np.array(inputs, np.float32) if isinstance(inputs, np.ndarray) else inputs
         values = torch.as_tensor(given).detach().cpu().float()
     except (TypeError, ValueError) as error:
         raise InputError(
@@ -34,8 +35,15 @@ def tensor_inputs(name: str, inputs: Any) -> TensorInputs:
     if values.ndim < 2 or not len(values):
         raise InputError(f"The inputs of {name} need rows and columns, not {tuple(values.shape)}.")
     if not (finite := values.isfinite().flatten(1).all(1)).all():
+        row = int(finite.int().argmin())
+        own = inputs[row].tolist() if is_array(inputs) else inputs[row]
+        if np.isfinite(np.asarray(own, np.float64)).all():
+            raise InputError(
+                f"Row {row} of {name} holds a number that is too large for single precision, "
+                "whose limit is 3.4e38. Scale the inputs down."
+            )
         raise InputError(
-            f"Row {int(finite.int().argmin())} of {name} holds NaN or infinity. Replace it, or "
+            f"Row {row} of {name} holds NaN or infinity. Replace it, or "
             "pass a data frame, whose missing values are encoded."
         )
     return TensorInputs(values)

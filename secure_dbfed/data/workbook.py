@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import closing
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,7 @@ def read_workbook(path: Path, sheet: str | None, columns: Sequence[str]) -> Tabl
         book = openpyxl.load_workbook(path, read_only=True, data_only=True)
     except KeyError as error:
         raise BadZipFile("it is not a workbook") from error
-    try:
+    with closing(book):
         for each in book.worksheets:
             each.reset_dimensions()  # some programs state a wrong size
         filled = [each for each in book.worksheets if _has_rows(each, rows=1, cells=1)]
@@ -32,22 +33,22 @@ def read_workbook(path: Path, sheet: str | None, columns: Sequence[str]) -> Tabl
         if len(filled) > 1 and not sheet:
             table.notes.append(f"{path}: only the sheet {chosen.title!r} was read. See --sheet.")
         return table
-    finally:
-        book.close()
 
 
 def _choose(path: Path, sheets: list[Any], wanted: str | None) -> Any:
     if not sheets:
         raise InputError(f"{path} is empty: it has no rows of data.")
     if wanted:
-        chosen = [sheet for sheet in sheets if name_key(sheet.title) == name_key(wanted)]
+        alike = [sheet for sheet in sheets if name_key(sheet.title) == name_key(wanted)]
+        chosen = [sheet for sheet in alike if sheet.title == wanted] or alike
     elif len(sheets) == 1:
         chosen = sheets
     else:  # a sheet of notes is no table
         chosen = [s for s in sheets if s.sheet_state == "visible" and _has_rows(s, rows=2, cells=2)]
     if len(chosen) != 1:
         titles = listing(sheet.title for sheet in sheets)
-        raise InputError(f"{path} has the sheets {titles}. Choose one with --sheet.")
+        advice = "Choose one with --sheet, which must then be its name in every workbook."
+        raise InputError(f"{path} has the sheets {titles}. {advice}")
     return chosen[0]
 
 

@@ -97,6 +97,7 @@ def test_a_draft_declared_public_serves_several_sites(tmp_path):
 
 
 FRAME = patients(100)
+IN_THE_CELLS = {"only one value", "1 have the 5 rows", "continuous", "only one group"}
 
 
 @pytest.mark.parametrize("command", ["train", "schema"])
@@ -118,9 +119,10 @@ FRAME = patients(100)
 )
 def test_bad_input_exits_with_its_cause(tmp_path, command, frame, options, cause):
     data = [*["--data"] * (command == "train"), save(tmp_path / "t.csv", frame)]
-    result = call(command, *data, *ROLES, *options, "--out", tmp_path / "out", code=2)
-    assert cause in result.stderr
-    assert not (tmp_path / "out").exists()
+    drafts = command == "schema" and cause in IN_THE_CELLS
+    out = ["--out", tmp_path / "out"]
+    assert cause in call(command, *data, *ROLES, *options, *out, code=0 if drafts else 2).stderr
+    assert (tmp_path / "out").exists() == drafts
 
 
 def test_a_rare_value_never_names_a_client(tmp_path):

@@ -134,16 +134,24 @@ def _coded(count):
 @pytest.mark.parametrize(
     ("cells", "choices", "limit"),
     [
-        ({"ward": np.repeat([f"c{n}" for n in range(1001)], 5)}, {}, "1,000 categories"),
+        ({"outcome": np.repeat([f"c{n}" for n in range(1001)], 5)}, {}, "1,000 categories"),
         ({"outcome": _coded(101)}, {}, "101 classes, and the limit is 100"),
         ({"ward": _coded(51)}, {"sensitive": ["sex", "ward"]}, "102 groups, and the limit is 100"),
-        ({f"w{n}": _coded(835) for n in range(24)}, {}, "inputs, and the limit is 20,000"),
         ({"ward": range(5005)}, {"partition": "ward"}, "limit of 1,000"),
     ],
 )
 def test_limits(cells, choices, limit):
     with pytest.raises(InputError, match=limit):
         dataset(patients(5005).assign(**cells), **choices)
+
+
+def test_a_schema_past_the_limit_on_inputs_is_refused_and_not_trimmed():
+    wide = [Column(name=f"w{n}", categories=list(range(1000))) for n in range(20)]
+    schema = Schema(columns=[*wide, Column(name="sex"), Column(name="outcome")])
+    frame = patients(ROWS).assign(**{column.name: 1 for column in wide})
+    with pytest.raises(InputError, match=r"20,000\. Use --drop on wide ones, such as 'w0'"):
+        dataset(frame, schema=schema)
+    assert dataset(frame, schema=schema, drop=["w0"]).test.inputs.shape == (19 * 1002,)
 
 
 def test_a_frame_past_the_column_limit_is_refused():

@@ -3,6 +3,7 @@
 import csv
 import gzip
 import io
+from contextlib import suppress
 
 import numpy as np
 import openpyxl
@@ -24,8 +25,18 @@ CLEAN = FRAME.to_csv(index=False)
 HEADER, BODY = CLEAN.split("\n", 1)
 QUOTED = FRAME.to_csv(index=False, quoting=csv.QUOTE_ALL)
 GERMAN = FRAME.to_csv(index=False, sep=";", decimal=",")
+R_CSV = FRAME.set_axis(range(1, 161, 2)).to_csv(index_label=False, na_rep="NA")
+R_QUOTED = FRAME.rename(index="case {}".format).to_csv(
+    index_label=False, quoting=csv.QUOTE_NONNUMERIC
+)
 
 SAVED = {
+    "R's row names": R_CSV,
+    "R's row names with tabs": R_CSV.replace(",", "\t"),
+    "R's row names under a title": "Ward report\n\n" + R_CSV,
+    "R's row names as text": R_QUOTED,
+    "R's write.table": R_QUOTED.replace(",", " "),
+    "R's write.csv": "," + R_CSV,
     "semicolons and decimal commas": GERMAN,
     "quoted decimal commas": FRAME.to_csv(index=False, decimal=","),
     "tabs": CLEAN.replace(",", "\t"),
@@ -122,6 +133,49 @@ def test_a_byte_order_mark_is_dropped_when_utf8_is_named(tmp_path):
 def test_a_damaged_file_is_refused_with_its_cause(tmp_path, name, text, cause):
     with pytest.raises(InputError, match=cause):
         read(write(tmp_path / name, text))
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["a,b\n1,2,3\n1,4,5\n", "a,b\n1,2,3\n2,4,5\n3,6\n", "a,b\n1,2,3\n2,4,\n"],
+    ids=["names repeat", "a row without one", "one last cell"],
+)
+def test_a_cell_too_many_is_no_row_name_unless_all_rows_agree(tmp_path, text):
+    with pytest.raises(InputError, match="row 2 has 3 cell"):
+        read(write(tmp_path / "t.csv", text))
+
+
+@settings(max_examples=100, derandomize=True)
+@given(st.lists(st.sampled_from([",5", ",5,", ",5,6", ",,6"]), min_size=2, max_size=4))
+def test_one_more_row_never_decides_between_row_names_and_data(tmp_path_factory, ends):
+    path, firsts = tmp_path_factory.mktemp("names") / "t.csv", set()
+    for rows in (ends[:-1], ends):
+        write(path, "a,b\n" + "".join(f"{n}{end}\n" for n, end in enumerate(rows)))
+        with suppress(InputError):
+            firsts.add(texts(read(path, columns=["a", "b"]), "a")[0])
+    assert len(firsts) <= 1
+
+
+def test_bytes_are_read_as_their_text(tmp_path):
+    raw = FRAME.assign(**{n: FRAME[n].map(str.encode) for n in ("ward", "sex", "outcome")})
+    raw.assign(hash=[bytes([255, n]) for n in range(80)]).to_parquet(tmp_path / "t.parquet")
+    for source in (raw.rename(columns=str.encode), tmp_path / "t.parquet"):
+        assert encoded(source, PUBLIC) == encoded(FRAME, PUBLIC)
+        assert draft(source)[0].column("outcome").categories == ("no", "yes")
+    towns = pd.DataFrame({"a": ["Zürich".encode("cp1252"), None]})
+    assert texts(read(towns, encoding="cp1252"), "a") == ["Zürich", ""]
+    assert texts(read(towns), "a") == ["Z\\xfcrich", ""]
+
+
+def test_a_stored_schema_that_spells_bytes_as_python_does_still_matches_them():
+    raw = FRAME.assign(**{n: FRAME[n].map(str.encode) for n in ("ward", "sex", "outcome")})
+    stored = PUBLIC.replacing(
+        *(
+            column.model_copy(update={"categories": [str(c.encode()) for c in column.categories]})
+            for column in PUBLIC.columns[2:]
+        )
+    )
+    assert encoded(raw, stored) == encoded(FRAME, PUBLIC)
 
 
 def test_a_row_that_may_have_shifted_is_named(tmp_path):

@@ -1,0 +1,64 @@
+"""Sources whose columns have types: data frames and Parquet files."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from secure_dbfed.data.table import Cells, Table, require_few_columns
+from secure_dbfed.errors import InputError
+
+_BYTES = (pa.types.is_binary, pa.types.is_large_binary, pa.types.is_fixed_size_binary)
+
+
+def read_parquet(path: Path, encoding: str | None) -> Table:
+    with path.open("rb") as file:
+        stored = pq.ParquetFile(file)
+        require_few_columns(str(path), len(stored.schema_arrow))
+        table = stored.read()
+    kept = [
+        (name, cells_of(column, encoding))
+        for name, column in zip(table.column_names, table.columns, strict=True)
+        if not name.startswith("__index_level")
+    ]
+    names, columns = [name for name, _ in kept], [cells for _, cells in kept]
+    return Table.of(str(path), names, columns, np.arange(len(table)) + 1)
+
+
+def read_frame(label: str, frame: Any, encoding: str | None) -> Table:
+    require_few_columns(label, frame.shape[1])
+    if not frame.shape[1]:
+        raise InputError(f"{label} is empty: it has no columns.")
+    text, columns = partial(_text, encoding=encoding), []
+    for _, series in frame.items():
+        if series.dtype.kind not in "iuf":  # it may mix text, numbers and any other object
+            series = series.astype(object).map(text, na_action="ignore").astype("string")
+        elif not isinstance(series.dtype, np.dtype):  # nullable or sparse
+            series = series.astype(object)
+        columns.append(cells_of(pa.array(series, from_pandas=True)))
+    return Table.of(label, list(map(text, frame.columns)), columns, np.arange(len(frame)) + 1)
+
+
+def cells_of(values: pa.Array | pa.ChunkedArray, encoding: str | None = None) -> Cells:
+    if pa.types.is_dictionary(values.type):
+        values = values.cast(values.type.value_type)
+    kind = values.type
+    if pa.types.is_floating(kind):
+        values = values.cast(pa.float32()) if pa.types.is_float16(kind) else values
+        values = pc.if_else(pc.is_nan(values), None, values)  # whatever the schema's markers are
+    if any(is_kind(kind) for is_kind in (pa.types.is_boolean, pa.types.is_nested, *_BYTES)):
+        texts = [None if value is None else _text(value, encoding) for value in values.to_pylist()]
+        values = pa.array(texts, pa.string())
+    typed = pa.types.is_floating(kind) or pa.types.is_decimal(kind)
+    return Cells.of(values.cast(pa.string()), typed=typed)
+
+
+def _text(value: object, encoding: str | None) -> str:
+    if isinstance(value, bytes | bytearray):
+        # Bytes that are no text, such as a hash, must not stop the other columns from being read.
+        return value.decode(encoding or "utf-8", "backslashreplace")
+    return str(value)

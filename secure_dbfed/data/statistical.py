@@ -1,0 +1,145 @@
+"""Stata, SPSS and SAS files, read by pyreadstat. A value with a label counts as that label."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from datetime import date, time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from secure_dbfed.data.columnar import cells_of
+from secure_dbfed.data.table import Cells, Table, require_few_columns
+from secure_dbfed.errors import InputError, listing
+
+READERS = {
+    ".dta": "read_dta",
+    ".sav": "read_sav",
+    ".zsav": "read_sav",
+    ".por": "read_por",
+    ".sas7bdat": "read_sas7bdat",
+    ".xpt": "read_xport",
+    ".xport": "read_xport",
+}
+
+Labels = Mapping[Any, str]  # by stored value
+
+_TRANSPORT_RECORD = 80
+# SAS's own formats only say how to print a value. Any other is taken to be a set of labels.
+_SAS_OWN = re.compile(
+    r"\$?(BEST|CHAR|COMMAX?|DOLLARX?|PERCENT|[DEFZ]|DATE(TIME)?|TIME|TOD|HHMM|YEAR|MONYY"
+    r"|(DDMMYY|MMDDYY|YYMMDD)[A-Z]?|[BE]8601[A-Z]+|IS8601[A-Z]+)?"
+)
+
+
+def read_statistical(path: Path, encoding: str | None) -> Table:
+    reader = READERS[path.suffix.lower()]
+    if _is_cut_short(path, reader):
+        raise _unreadable(path, "it is cut short")
+    require_few_columns(
+        str(path), _read(reader, path, encoding, metadataonly=True)[1].number_columns
+    )
+    data, described = _read(reader, path, encoding)
+
+    notes: list[str] = []
+    labels = described.variable_value_labels
+    if reader in ("read_sas7bdat", "read_xport"):
+        labels = _sas_labels(path, described.original_variable_types, encoding, notes)
+    elif lacking := [name for name in described.variable_to_label if name not in labels]:
+        notes.append(
+            f"{path} lacks the value labels that it names for {listing(lacking)}, so their codes "
+            "are read as they are. Check that the file is whole."
+        )
+    columns, partly = [], []
+    for name, values in data.items():
+        own = {value: text for value, text in labels.get(name, {}).items() if text.strip()}
+        columns.append(
+            _labelled(_cells(values, described.readstat_variable_types[name]), values, own)
+        )
+        if own and (found := set(values) - {None, ""}) & own.keys() and found - own.keys():
+            partly.append(name)
+    if partly:
+        notes.append(
+            f"{path}: only some values of {listing(partly)} have a label, and are read as its "
+            "text. If a label means unknown, name it with --missing. If it stands on a true "
+            "amount, remove it from the file."
+        )
+    rows = max(map(len, data.values()), default=0)
+    return replace(Table.of(str(path), list(data), columns, np.arange(rows) + 1), notes=notes)
+
+
+def _is_cut_short(path: Path, reader: str) -> bool:
+    """pyreadstat notices neither lost rows in a transport file nor lost labels in a Stata file."""
+    if reader == "read_xport":
+        return bool(path.stat().st_size % _TRANSPORT_RECORD)
+    with path.open("rb") as file:
+        if file.read(11) != b"<stata_dta>":
+            return False
+        file.seek(max(0, path.stat().st_size - 64))
+        return b"</stata_dta>" not in file.read()
+
+
+def _read(reader: str, path: Path, encoding: str | None, **options: bool) -> Any:
+    import pyreadstat  # slow to import, and few runs need it
+
+    # A portable SPSS file carries its own table of characters.
+    named = {} if reader == "read_por" else {"encoding": encoding}
+    try:
+        with path.open("rb") as file:
+            return getattr(pyreadstat, reader)(file, output_format="dict", **named, **options)
+    except MemoryError as error:
+        raise _unreadable(path, "the rows that it announces do not fit in memory") from error
+    except OverflowError as error:
+        raise InputError(
+            f"{path} has a date beyond the calendar. Correct it, or show its column as numbers."
+        ) from error
+    except (pyreadstat.ReadstatError, pyreadstat.PyreadstatError, LookupError) as error:
+        if "encoding" in str(error) or "character set" in str(error):
+            raise UnicodeError(str(error)) from error
+        raise _unreadable(path, str(error)) from error
+
+
+def _unreadable(path: Path, cause: str) -> InputError:
+    return InputError(
+        f"{path} is damaged, or is no {path.suffix} file ({cause}). Copy or save it again, give "
+        "it its format's ending, or export it as CSV."
+    )
+
+
+def _sas_labels(
+    path: Path, formats: Mapping[str, str | None], encoding: str | None, notes: list[str]
+) -> dict[str, Labels]:
+    """SAS keeps labels in a catalog, and a column only names its format."""
+    names = {column: _format_name(written or "") for column, written in formats.items()}
+    beside = (path.with_suffix(".sas7bcat"), path.with_name("formats.sas7bcat"))
+    catalog = next(filter(Path.is_file, beside), None)
+    stored = _read("read_sas7bcat", catalog, encoding)[1].value_labels if catalog else {}
+    known = {_format_name(name): labels for name, labels in stored.items()}
+    if lacking := [c for c, n in names.items() if n not in known and not _SAS_OWN.fullmatch(n)]:
+        notes.append(
+            f"{path}: no value labels were found for the formats of {listing(lacking)}, so their "
+            f"codes are read as they are. Put the catalog beside the file, as {beside[0].name}."
+        )
+    return {column: known[name] for column, name in names.items() if name in known}
+
+
+def _format_name(written: str) -> str:
+    """A width may follow the name, which itself never ends in a digit."""
+    return written.upper().rstrip("0123456789.")
+
+
+def _cells(values: list[Any], stored_as: str) -> Cells:
+    if isinstance(next((value for value in values if value is not None), None), date | time):
+        return Cells.from_list(["" if value is None else str(value) for value in values])
+    # Single precision is kept, so that 0.1 is not read as 0.10000000149.
+    return cells_of(pa.array(values, pa.float32() if stored_as == "float" else None))
+
+
+def _labelled(cells: Cells, values: list[Any], labels: Labels) -> Cells:
+    if not labels:
+        return cells
+    plain = cells.texts.take(cells.codes).to_pylist()
+    texts = [labels.get(value, text) for value, text in zip(values, plain, strict=True)]
+    return replace(Cells.from_list(texts), typed=cells.typed)
