@@ -1,8 +1,11 @@
 """Failures that are shown as one message, which names the cause and the remedy."""
 
 import shlex
+import sys
 from collections.abc import Iterable
 from difflib import get_close_matches
+
+import mslex
 
 
 class SecureDbfedError(Exception):
@@ -25,8 +28,9 @@ def listing(names: Iterable[object], most: int = 8) -> str:
 
 
 def quoted(word: object) -> str:
-    """Safe to paste from a message into a shell."""
-    return shlex.quote(str(word))
+    """Safe to paste from a message into a shell: a POSIX one, or the Windows command prompt."""
+    quote = mslex.quote if sys.platform == "win32" else shlex.quote
+    return quote(str(word))
 
 
 def command(*words: object) -> str:

@@ -47,7 +47,26 @@ def _download(name: str) -> Path:
             cached if isinstance(cached, str) else hf_hub_download(name, "model.safetensors")
         )
     except Exception as error:  # the hub's client raises its own and its HTTP library's kinds
+        cause, remedy = _diagnosis(name, error)
         raise InputError(
-            f"Cannot fetch {name!r} from huggingface.co ({type(error).__name__}). Check the name, "
-            "or download its model.safetensors elsewhere and pass that file to --pretrained."
+            f"Cannot fetch {name!r} from huggingface.co: {cause}. {remedy}, or download its "
+            "model.safetensors elsewhere and pass that file to --pretrained."
         ) from error
+
+
+def _diagnosis(name: str, error: Exception) -> tuple[str, str]:
+    """Why a download failed, and what to do. Only a name that the user typed can be wrong."""
+    from huggingface_hub import constants, errors
+
+    if constants.HF_HUB_OFFLINE and isinstance(error, errors.LocalEntryNotFoundError):
+        return "it is not in the cache, and HF_HUB_OFFLINE is set", "Unset that variable"
+    if isinstance(error, errors.LocalEntryNotFoundError | ConnectionError | TimeoutError):
+        return "the hub cannot be reached from this machine", "Check the connection and any proxy"
+    if isinstance(error, errors.GatedRepoError):
+        return "its owner restricts access", "Ask for access on the hub and set HF_TOKEN"
+    if isinstance(error, OSError) and error.errno:
+        return f"{error.strerror} in {constants.HF_HUB_CACHE}", "Set HF_HOME to another folder"
+    unknown = errors.RepositoryNotFoundError | errors.EntryNotFoundError | errors.HFValidationError
+    if isinstance(error, unknown) and name not in HUB_NAMES.values():
+        return "it has no such model with a model.safetensors", "Check the name"
+    return f"the download failed ({type(error).__name__})", "Try again later"

@@ -1,12 +1,18 @@
 """The look of every figure. None uses pyplot or the user's own matplotlib settings."""
 
 import io
+import logging
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
-from matplotlib import style
+from matplotlib import font_manager, get_cachedir, style
 from matplotlib.figure import Figure
+from matplotlib.text import Text
+
+from secure_dbfed.errors import listing
+
+_log = logging.getLogger(__name__)
 
 _STYLE = {
     "text.parse_math": False,  # a name with $ in it is not a formula
@@ -36,5 +42,44 @@ def styled() -> Iterator[None]:
 def image(figure: Figure, kind: str) -> bytes:
     content = io.BytesIO()
     with styled():
+        if kind != "svg":
+            _find_fonts(figure)
         figure.savefig(content, format=kind, dpi=130)
     return content.getvalue()
+
+
+def _find_fonts(figure: Figure) -> None:
+    """Draw other scripts with an installed font that has them, and warn where none does."""
+    default, boxed = font_manager.findfont(font_manager.FontProperties()), []
+    for text in figure.findobj(Text):
+        lacking = _lacking(default, set(filter(str.isprintable, text.get_text())))
+        for font in _upright_fonts() if lacking else ():
+            if (rest := _lacking(font.fname, lacking)) != lacking:
+                text.set_fontfamily([*text.get_fontfamily(), font.name])
+                if not (lacking := rest):
+                    break
+        if lacking:
+            boxed.append(text.get_text())
+    if boxed:
+        _log.warning(
+            "No installed font can draw %s, so a PNG plot shows boxes there. Install one, such as "
+            "Noto Sans for that script, and delete the font list in %s.",
+            listing(dict.fromkeys(boxed)),
+            get_cachedir(),
+        )
+
+
+def _upright_fonts() -> list[font_manager.FontEntry]:
+    # Last Resort has a box for every character.
+    fonts = (f for f in font_manager.fontManager.ttflist if not f.name.startswith("Last Resort"))
+    return sorted(
+        (f for f in fonts if f.style == "normal" and f.weight in (400, "normal")),
+        key=lambda f: f.name,
+    )
+
+
+def _lacking(path: str, characters: set[str]) -> set[str]:
+    with suppress(OSError, RuntimeError):  # a font may be gone since matplotlib listed it
+        font = font_manager.get_font(path)
+        return {character for character in characters if not font.get_char_index(ord(character))}
+    return characters
