@@ -53,7 +53,7 @@ def table_from_rows(
             f"{name}: {len(repeats):,} row(s) repeat the header, first row {repeats[0]}, and are "
             "left out."
         )
-    longer = place is not None and len(header) == needed and (lengths == width + 1).all()
+    longer = bool(separator) and place is not None and (lengths == len(header) + 1).all()
     if first := int(longer and _has_row_names(grid, width)):
         notes.append(
             f"{name}: each row has one cell more than the header, so its first is left out as a "

@@ -54,7 +54,7 @@ class Cells:
     @property
     def too_large(self) -> np.ndarray:
         point, comma = self.readings
-        return np.asarray(np.isinf(point) | np.isinf(comma)) & ~np.isfinite(np.fmin(point, comma))
+        return np.asarray(np.isinf(np.fmin(point, comma)))
 
     def value_keys(self) -> list[str]:
         return [value_key(text) for text in self.texts.to_pylist()]

@@ -15,7 +15,8 @@ import tomli_w
 from secure_dbfed.data.schema import Schema
 from secure_dbfed.data.tensors import tensor_inputs
 from secure_dbfed.errors import InputError
-from tests.cli.calling import document, refusal, succeeds, words
+from tests.cli.calling import call, document, refusal, succeeds, words
+from tests.data.images.layouts import own_table
 from tests.data.tables import write
 from tests.samples import patients
 
@@ -242,3 +243,17 @@ def test_a_tensor_that_is_too_large_is_not_called_infinite():
     with pytest.raises(InputError, match=r"Row 1 .* too large.*Scale"):
         tensor_inputs("x", values)
     assert len(tensor_inputs("x", values / 1e9)) == 2
+
+
+def test_the_advice_on_a_table_of_images_works(tmp_path):
+    table = own_table(tmp_path)
+    frame = pd.read_csv(table)
+    frame.assign(mask=frame.photo).to_csv(table, index=False)
+    (tmp_path / "scans/4.png").write_bytes(b"P5 10000 10000 255\n")
+    command = training([table], "--target", "finding", "--image-size", 8, "--clients", 2)
+    assert "Choose one with --image-column" in refusal(*command)
+    command += ["--image-column", "photo"]
+    assert "or leave it out" in call(*command).stderr
+    (tmp_path / "scans/4.png").unlink()
+    assert "Give other rows as --test, or leave it out" in call(*command, "--test", table).stderr
+    succeeds(*command)

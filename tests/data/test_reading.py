@@ -33,6 +33,7 @@ R_QUOTED = FRAME.rename(index="case {}".format).to_csv(
 SAVED = {
     "R's row names": R_CSV,
     "R's row names with tabs": R_CSV.replace(",", "\t"),
+    "R's row names and a trailing separator": R_CSV.replace("\n", ",\n"),
     "R's row names under a title": "Ward report\n\n" + R_CSV,
     "R's row names as text": R_QUOTED,
     "R's write.table": R_QUOTED.replace(",", " "),
@@ -137,8 +138,13 @@ def test_a_damaged_file_is_refused_with_its_cause(tmp_path, name, text, cause):
 
 @pytest.mark.parametrize(
     "text",
-    ["a,b\n1,2,3\n1,4,5\n", "a,b\n1,2,3\n2,4,5\n3,6\n", "a,b\n1,2,3\n2,4,\n"],
-    ids=["names repeat", "a row without one", "one last cell"],
+    [
+        "a,b\n1,2,3\n1,4,5\n",
+        "a,b\n1,2,3\n2,4,5\n3,6\n",
+        "a,b\n1,2,3\n2,4,\n",
+        "a,b,\n1,2,3\n2,4,5\n",
+    ],
+    ids=["names repeat", "a row without one", "one last cell", "an unnamed last column"],
 )
 def test_a_cell_too_many_is_no_row_name_unless_all_rows_agree(tmp_path, text):
     with pytest.raises(InputError, match="row 2 has 3 cell"):
