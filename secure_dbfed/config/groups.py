@@ -49,7 +49,7 @@ class DataSettings(Group):
         "adult|digits|celeba|fairface|utkface",
     )
     data: Annotated[tuple[FilePath, ...], BeforeValidator(several)] = _setting(
-        (), "Your table: CSV, TSV, .gz, Parquet or xlsx. Repeat for one per client."
+        (), "CSV, TSV, .gz, Parquet, xlsx, Stata, SPSS or SAS. Repeat for one per client."
     )
     test: FilePath | None = _setting(None, "Test rows. Default: hold out 20%.")
     schema_file: FilePath | None = _setting(
@@ -84,7 +84,7 @@ class ReadingSettings(Group):
 
     columns: Names = _setting((), "Names for a file without a header.", "A,B,C")
     missing: Names = _setting((), "Text that means unknown, beside ? and NA; repeats.")
-    encoding: str | None = _setting(None, "Of a text file. Default: UTF-8.")
+    encoding: str | None = _setting(None, "Of the text in a file. Default: UTF-8.")
     decimal: Literal[".", ","] | None = _setting(
         None, "The decimal mark, where a file is ambiguous."
     )
