@@ -24,7 +24,8 @@ from secure_dbfed.privacy.guard import PrivacyGuard
 from secure_dbfed.privacy.plan import PrivacyPlan
 from secure_dbfed.privacy.release import DP_SGD
 from secure_dbfed.progress import track
-from secure_dbfed.protocol.trainer import Schedule, Trainer
+from secure_dbfed.protocol.schedule import Schedule
+from secure_dbfed.protocol.trainer import Trainer
 
 MEASURE = "lower bound on ε"
 _CANARIES = 1000

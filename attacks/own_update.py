@@ -22,7 +22,8 @@ from secure_dbfed.errors import InputError
 from secure_dbfed.models.inference import outputs_of
 from secure_dbfed.models.objective import Objective
 from secure_dbfed.models.weights import Weights, get_weights
-from secure_dbfed.protocol.trainer import Schedule, Trainer
+from secure_dbfed.protocol.schedule import Schedule
+from secure_dbfed.protocol.trainer import Trainer
 
 _MISMATCH = (
     "The attack works on this model's own update for these rows, but not on the one given. If a "

@@ -95,7 +95,7 @@ class ReconstructionTrials:
             change=mean_update((replay.update(*sender) for sender in senders), sizes),
             rows=sum(sizes),
             rates=replay.rates(len(own)),
-            optimizer=schedule.optimizer,
-            weight_decay=schedule.weight_decay,
+            optimizer="sgd" if schedule.is_summed else schedule.optimizer,
+            weight_decay=0.0 if schedule.is_summed else schedule.weight_decay,
         )
         return reconstruct(seen, self.space)

@@ -31,7 +31,7 @@ class ThrowawayLedger(Ledger):
     def __init__(self, plan: PrivacyPlan) -> None:
         self.client, self.plan = "the replayed client", plan
 
-    def charge_training(self, round_: int) -> None:
+    def charge_training(self, *rounds: int) -> None:
         pass
 
     def charge_histogram(
@@ -85,6 +85,8 @@ class Replay:
 
     def rates(self, rows: int) -> tuple[float, ...]:
         schedule = self.trainer.schedule
+        if schedule.is_summed:  # what is sent is the change of one plain step at a rate of 1
+            return (1.0,)
         steps = schedule.steps(rows)
         return tuple(schedule.rate(self.round, step / steps) for step in range(steps))
 
@@ -98,6 +100,8 @@ class Replay:
         schedule = replace(
             self.trainer.schedule,
             local_epochs=1,
+            local_steps=None,
+            common_rate=None,
             batch_size=size,
             # A long step keeps small gradients from being rounded away. Noise must not diverge.
             lr=1 / max([1.0, *noise]),

@@ -29,7 +29,8 @@ from secure_dbfed.privacy.engine import choose_clipper
 from secure_dbfed.privacy.guard import PrivacyGuard
 from secure_dbfed.privacy.ledger import Ledger
 from secure_dbfed.privacy.plan import make_plans
-from secure_dbfed.protocol.trainer import Schedule, Trainer
+from secure_dbfed.protocol.schedule import Schedule
+from secure_dbfed.protocol.trainer import Trainer
 from secure_dbfed.workflows.sources import Supplied, load_dataset
 
 STRANGERS = 499
@@ -108,8 +109,8 @@ def observe(setting, case, batch, scratch):
             epsilon=case.epsilon,
             delta=1e-5,
             clip_norm=1.0,
-            batch_size=case.rows,
-            local_epochs=case.steps,
+            sample_rate=lambda rows: 1.0,
+            steps=lambda rows: case.steps,
             rounds=1,
         )
         device = next(network.parameters()).device

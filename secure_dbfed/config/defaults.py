@@ -54,6 +54,8 @@ def resolve(config: TrainConfig, client_rows: Sequence[int], *, images: bool) ->
         settings |= _for_tables(config, client_rows)
     if config.preset == "paper":
         settings |= PAPER
+    if config.local_steps:
+        del settings["local_epochs"]
     if config.dp_epsilon is not None:
         settings = {"dp_delta": default_delta(max(client_rows)), "dp_clip_norm": 1.0} | settings
     if config.encrypt:

@@ -170,7 +170,16 @@ class TrainingSettings(Group):
 
     preset: Literal["paper"] | None = _setting(None, "The DBFed paper's settings.")
     rounds: int | None = _setting(None, _BY_SIZE, ge=1, le=10_000)
-    local_epochs: int | None = _setting(None, _BY_SIZE, ge=1, le=1000)
+    local_epochs: int | None = _setting(
+        None, "Epochs that each client trains alone in a round, as in the paper.", ge=1, le=1000
+    )
+    local_steps: int | None = _setting(
+        None,
+        "Steps a round, in place of --local-epochs. With 1, clients sum their gradients and all "
+        "take the same step.",
+        ge=1,
+        le=100_000,
+    )
     batch_size: int | None = _setting(None, _BY_SIZE, ge=1)
     lr: float | None = _setting(None, f"The learning rate. {_BY_SIZE}", gt=0)
     lr_schedule: Literal["linear", "constant"] | None = _setting(None, "Default: linear, to zero.")

@@ -59,6 +59,13 @@ class TrainConfig(  # pydantic takes the fields from the last of these first
                 f"--partition {self.partition} is not understood. Use iid, column:NAME, or "
                 "dirichlet:ALPHA with a positive ALPHA such as 0.5."
             )
+        if self.local_steps and self.local_epochs:
+            raise ValueError("--local-steps takes the place of --local-epochs. Give only one.")
+        if self.local_steps == 1 and self.trains_alone:
+            raise ValueError(
+                "--local-steps 1 sums the clients' gradients, and --method local sends nothing. "
+                "Use --local-epochs, or more steps."
+            )
         if self.freeze_backbone and not self.pretrained:
             raise ValueError("--freeze-backbone would keep random weights. Add --pretrained.")
         if self.pretrained and self.model not in {None, "resnet18", "resnet34"}:

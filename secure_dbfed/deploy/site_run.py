@@ -67,7 +67,7 @@ class SiteRun:
             self._plans = [ledger.plan for ledger in self._session.ledgers]
         else:
             self._require_no_other_run()
-            self._plans = assembly.plans_of(local.config, [state.site_rows[self._name]])
+            self._plans = assembly.plans_of(local.config, state.site_rows, [self._name])
         self._pay_lifetime(for_real=False)
         return Readiness(
             settings=shared_settings(local.config),
@@ -88,7 +88,7 @@ class SiteRun:
 
     def take(self, turn: Turn, payload: Payload) -> Payload:
         (reply,) = self._session.ask(turn, payload)
-        if self._session.is_between_rounds and turn.round <= self._session.rounds:
+        if self._session.is_between_blocks and turn.round <= self._session.rounds:
             self._tell(Event(kind="round", round=turn.round, rounds=self._session.rounds))
         return reply
 

@@ -1,7 +1,7 @@
 """The only ways in which a private client's training rows may reach a message."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from torch import Tensor
@@ -24,6 +24,12 @@ class PrivacyGuard:
         self.ledger = ledger
         self.plan = ledger.plan
         self._generator = generator or secure_generator()  # only tests pass one
+        self._prepaid: set[int] = set()  # never saved, so a crash forfeits these rounds
+
+    def prepay(self, rounds: Sequence[int]) -> None:
+        """Charge for several rounds at once. Each can then be trained once, by this guard."""
+        self.ledger.charge_training(*rounds)
+        self._prepaid.update(rounds)
 
     def histogram(self, what: str, round_: int, counts: np.ndarray) -> np.ndarray:
         """Noise counts of which one row changes one cell by 1."""
@@ -61,7 +67,9 @@ class PrivacyGuard:
                 f"The privacy plan of {self.ledger.client} is for {self.plan.rows} rows, "
                 f"not {rows}. Changed data needs a new run."
             )
-        self.ledger.charge_training(round_)
+        if round_ not in self._prepaid:
+            self.prepay([round_])
+        self._prepaid.remove(round_)
         step = self.plan.release(DP_SGD)
         # Known dropout masks would let one row shift the masks, and gradients, of all others.
         seed_torch(int(self._generator.integers(2**63)))

@@ -68,17 +68,18 @@ class Ledger:
             _write(path, _Book(client=client, plan=plan))
         return cls(path)
 
-    def charge_training(self, round_: int) -> None:
-        """Pay for a round before its first step. A round can be paid for once."""
+    def charge_training(self, *rounds: int) -> None:
+        """Pay for rounds before their first step. A round can be paid for once."""
         with self._lock:
             book = self._read()
-            if book.find(DP_SGD, round_):
-                raise BudgetError(
-                    f"{self.client} has already spent the budget of round {round_}. "
-                    "A round is never repeated: continue with --resume."
-                )
-            charge = Charge(what=DP_SGD, round=round_, count=self.plan.steps_per_round)
-            self._append(book, charge)
+            for place, round_ in enumerate(rounds):
+                if book.find(DP_SGD, round_) or round_ in rounds[:place]:
+                    raise BudgetError(
+                        f"{self.client} has already spent the budget of round {round_}. "
+                        "A round is never repeated: continue with --resume."
+                    )
+            count = self.plan.steps_per_round
+            self._append(book, *(Charge(what=DP_SGD, round=r, count=count) for r in rounds))
 
     def charge_histogram(
         self, what: str, round_: int, noised: Callable[[], np.ndarray]
@@ -104,14 +105,14 @@ class Ledger:
         used = [r.model_copy(update={"count": book.used(r.what)}) for r in self.plan.releases]
         return [release for release in used if release.count]
 
-    def _append(self, book: _Book, charge: Charge) -> None:
-        if book.used(charge.what) + charge.count > self.plan.release(charge.what).count:
+    def _append(self, book: _Book, *charges: Charge) -> None:
+        grown, what = book.model_copy(update={"charges": book.charges + charges}), charges[0].what
+        if grown.used(what) > self.plan.release(what).count:
             raise BudgetError(
                 f"{self.client} has used up its privacy budget of ε={self.plan.epsilon:g} for "
-                f"{charge.what}, so nothing was sent. More training needs a new run, whose ε "
+                f"{what}, so nothing was sent. More training needs a new run, whose ε "
                 "adds to this one's."
             )
-        grown = book.model_copy(update={"charges": (*book.charges, charge)})
         self._last, self._stored = grown, _write(self._path, grown)
 
     def _read(self) -> _Book:

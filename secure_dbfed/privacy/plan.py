@@ -1,7 +1,7 @@
 """One frozen plan binds a client's sampling, clipping, noise and side releases to one ε."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from pydantic import Field
@@ -52,12 +52,15 @@ def make_plans(
     epsilon: float,
     delta: float,
     clip_norm: float,
-    batch_size: int,
-    local_epochs: int,
+    sample_rate: Callable[[int], float],
+    steps: Callable[[int], int],
     rounds: int,
     side_releases: Sequence[SideRelease] = (),
 ) -> list[PrivacyPlan]:
-    """Calibrate once for each client, over all rounds and all side releases together."""
+    """Calibrate once for each client, over all rounds and all side releases together.
+
+    `sample_rate` and the `steps` of a round follow from a client's number of rows.
+    """
     # Opacus takes seconds to import, and reading a stored plan needs none of it.
     from secure_dbfed.privacy.accounting import calibrate, centred, epsilon_of, single_release_noise
 
@@ -72,30 +75,27 @@ def make_plans(
         for side in side_releases
     )
     plans: dict[int, PrivacyPlan] = {}
+    calibrated: dict[tuple[float, int], tuple[Release, ...]] = {}
     correction = 1.05
     for rows in sorted(set(client_rows)):
-        # Three digits let clients of almost one size share the accountant's cached answers.
-        sample_rate = float(f"{min(1.0, batch_size / rows):.3g}")
-        steps = local_epochs * steps_per_epoch(rows, batch_size)
+        rate, count = sample_rate(rows), steps(rows) * rounds
 
-        def releases_at(
-            noise: float, rate: float = sample_rate, count: int = steps * rounds
-        ) -> tuple[Release, ...]:
-            return Release(
-                what=DP_SGD, noise_multiplier=noise, sample_rate=rate, count=count
-            ), *sides
+        def releases_at(noise: float, q: float = rate, n: int = count) -> tuple[Release, ...]:
+            return Release(what=DP_SGD, noise_multiplier=noise, sample_rate=q, count=n), *sides
 
-        # The central-limit estimate, corrected by how far off it was for the last client.
-        estimate = math.log1p(1 / ((whole * sample_rate) ** 2 * steps * rounds)) ** -0.5
-        noise = calibrate(releases_at, epsilon, delta, start=estimate * correction)
-        spent = epsilon_of(releases_at(noise), delta, budget=epsilon)
-        correction = centred(noise, spent, epsilon) / estimate
+        if (rate, count) not in calibrated:
+            # The central-limit estimate, corrected by how far off it was for the last client.
+            estimate = math.log1p(1 / ((whole * rate) ** 2 * count)) ** -0.5
+            noise = calibrate(releases_at, epsilon, delta, start=estimate * correction)
+            spent = epsilon_of(releases_at(noise), delta, budget=epsilon)
+            correction = centred(noise, spent, epsilon) / estimate
+            calibrated[rate, count] = releases_at(noise)
         plans[rows] = PrivacyPlan(
             epsilon=epsilon,
             delta=delta,
             rows=rows,
             clip_norm=clip_norm,
-            steps_per_round=steps,
-            releases=releases_at(noise),
+            steps_per_round=steps(rows),
+            releases=calibrated[rate, count],
         )
     return [plans[rows] for rows in client_rows]

@@ -1,18 +1,20 @@
-"""Adam and SGD for one round, through PyTorch's fused kernels.
+"""Adam and SGD: for a site's own steps, and for the step that all sites take together.
 
-`torch.optim`'s classes load its compiler, which takes over a second, and their wrappers
-take a tenth of a small network's step.
+A site's own steps go straight to PyTorch's fused kernels. `torch.optim`'s classes load its
+compiler, which takes over a second, and their wrappers take a tenth of a small network's step.
 """
 
 from collections.abc import Sequence
 from typing import Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.optim.adam import adam
 from torch.optim.sgd import sgd
 
-ADAM_BETAS = (0.9, 0.999)
+from secure_dbfed.models.weights import Weights
+from secure_dbfed.protocol.schedule import ADAM_BETAS, ADAM_EPSILON, Schedule
 
 
 class Optimizer:
@@ -63,10 +65,35 @@ class Optimizer:
             weight_decay=self._weight_decay,
             beta1=ADAM_BETAS[0],
             beta2=ADAM_BETAS[1],
-            eps=1e-8,
+            eps=ADAM_EPSILON,
             amsgrad=False,
             maximize=False,
         )
+
+
+def shared_step(
+    schedule: Schedule, descent: Weights, weights: Weights, moments: Weights, round_: int
+) -> Weights:
+    """The change for a summed negative gradient. Adam's `moments` last from round to round.
+
+    These few operations round alike on every processor, so all sites keep the very same model.
+    """
+    rate, (first, second) = schedule.rate(round_, 0), ADAM_BETAS
+    slopes = {n: values - schedule.weight_decay * weights[n] for n, values in descent.items()}
+    if schedule.optimizer == "sgd":
+        return {name: rate * slope for name, slope in slopes.items()}
+    # How much of a full average the moments hold. A forfeited round adds nothing to it.
+    filled = moments.setdefault("adam.filled", np.zeros(2))
+    filled += (1 - np.array(ADAM_BETAS)) * (1 - filled)
+    change = {}
+    for name, slope in slopes.items():
+        mean = moments.setdefault(f"adam.mean.{name}", np.zeros_like(slope))
+        square = moments.setdefault(f"adam.square.{name}", np.zeros_like(slope))
+        mean += (1 - first) * (slope - mean)
+        square += (1 - second) * (slope * slope - square)
+        root = np.sqrt(square / float(filled[1])) + ADAM_EPSILON
+        change[name] = rate / float(filled[0]) * mean / root
+    return change
 
 
 def _laid_out_like(weight: Tensor, gradient: Tensor) -> Tensor:

@@ -21,6 +21,9 @@ Penalty = Callable[[Mapping[str, Tensor], Mapping[str, Tensor]], Tensor]
 class Train:
     """One round of training. The answer is the change in the weights, times `share`.
 
+    With one summed step a round, it is the negative gradient instead. The sites turn the total of
+    those into a change in the weights before the method absorbs it.
+
     `start` defaults to the shared weights, and `share` to the site's share of all rows. The shares
     of a round must add up to 1. `loss(logits, label)` replaces one row's cross-entropy, and takes
     the label as a one-hot vector. `cell_weights[group, label]` scale each row's loss before it is

@@ -2,7 +2,8 @@
 
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import groupby
 
 import numpy as np
 
@@ -21,7 +22,8 @@ from secure_dbfed.protocol.messages import (
 from secure_dbfed.protocol.meter import Meter
 from secure_dbfed.protocol.method import Contribution, Exchange, Method, SiteView, State
 from secure_dbfed.protocol.queries import Total
-from secure_dbfed.protocol.site import Site, packed, unpacked
+from secure_dbfed.protocol.site import Site, is_update, packed, unpacked
+from secure_dbfed.protocol.trainer import Trainer
 from secure_dbfed.store.arrays import prefixed, under
 from secure_dbfed.store.checkpoint import Checkpoint, Checkpoints
 from secure_dbfed.store.folder import DAMAGED
@@ -46,6 +48,7 @@ class Session:
     forfeited: tuple[int, ...] = field(default=(), init=False)
     test_counts: Total | None = field(default=None, init=False)  # once the run is complete
     _turns: deque[tuple[Turn, Exchange]] | None = field(default=None, init=False)
+    _blocks: dict[int, list[int]] = field(default_factory=dict, init=False)  # by their first round
     _round: int = field(default=NOT_STARTED, init=False)
 
     def __post_init__(self) -> None:
@@ -53,7 +56,7 @@ class Session:
 
     @property
     def rounds(self) -> int:
-        return self.sites[0].mechanism.trainer.schedule.rounds
+        return self._trainer.schedule.rounds
 
     @property
     def ledgers(self) -> list[Ledger]:
@@ -82,6 +85,9 @@ class Session:
         rounds = [r for r in range(max(after, 0) + 1, self.rounds + 1) if r not in self.forfeited]
         if rounds and self.checkpoints and self.checkpoints.folder.report.exists():
             raise RefusedError("The site has finished this run, and trains no further in it.")
+        size = self._trainer.schedule.rounds_per_checkpoint if self.checkpoints else 1
+        blocks = (list(block) for _, block in groupby(rounds, lambda r: (r - 1) // size))
+        self._blocks = {block[0]: block for block in blocks}
         rounds = [*rounds, self.rounds + 1] if self.only_rounds is None else [*self.only_rounds]
         sums = [(one, r) for r in [0] * (after < 0) + rounds for one in self._exchanges(r)]
         self._turns = deque(
@@ -98,17 +104,18 @@ class Session:
         exchange = self._turns.popleft()[1]
         if turn.phase == "send":
             if self._round != turn.round:
-                self._round = turn.round
-                self._keep_round_start(turn.round)
+                self._begin_round(turn.round)
             return (self._send(site, exchange, turn) for site in self.sites)
         self._receive(exchange, turn, payload)
-        if self.checkpoints and self._turns and self.is_between_rounds:
+        if self.checkpoints and self._turns and self.is_between_blocks:
             self.save(turn.round)
         return iter([{}] * len(self.sites))
 
     @property
-    def is_between_rounds(self) -> bool:
-        return not self._turns or self._turns[0][0].round != self._round
+    def is_between_blocks(self) -> bool:
+        """A block is the rounds from one checkpoint to the next."""
+        following = self._turns[0][0].round if self._turns else self.rounds + 1
+        return following != self._round and (following in self._blocks or following > self.rounds)
 
     def save(self, round_: int) -> None:
         """Budget lives in the ledgers, and noise is never saved."""
@@ -124,6 +131,10 @@ class Session:
             round=round_, forfeited=self.forfeited, spec=state.spec, charges=self._charges()
         )
         self.checkpoints.save(arrays, described)
+
+    @property
+    def _trainer(self) -> Trainer:
+        return self.sites[0].mechanism.trainer
 
     @property
     def _sealer(self) -> Sealer:
@@ -142,18 +153,31 @@ class Session:
             raise InputError(f"The sums of a round need distinct names, not {listing(names)}.")
         return exchanges
 
+    def _begin_round(self, round_: int) -> None:
+        self._round = round_
+        self._keep_round_start(round_)
+        if len(block := self._blocks.get(round_, ())) > 1:
+            for guard in filter(None, (site.mechanism.guard for site in self.sites)):
+                guard.prepay(block)
+
     def _send(self, site: Site, exchange: Exchange, turn: Turn) -> Payload:
         values, share = packed(exchange.contribute(site.view(self.state, turn.round)))
         return self._sealer.seal(values, topic=turn.topic, client=site.mechanism.index, share=share)
 
     def _receive(self, exchange: Exchange, turn: Turn, payload: Payload) -> None:
-        total = unpacked(self._sealer.open(payload, topic=turn.topic), tuple(self.state.site_rows))
+        state, opened = self.state, self._sealer.open(payload, topic=turn.topic)
+        total = unpacked(opened, tuple(state.site_rows))
+        if self._trainer.schedule.is_summed and is_update(opened):
+            change = self._trainer.step_together(
+                total.values, state.weights, state.sums, turn.round
+            )
+            total = replace(total, values=change)
         if exchange.absorb:
-            exchange.absorb(self.state, total)
+            exchange.absorb(state, total)
         elif isinstance(total.values, np.ndarray):
-            self.state.sums[exchange.name] = total.values
+            state.sums[exchange.name] = total.values
         else:
-            self.state.sums.update(total.values)
+            state.sums.update(total.values)
 
     def _count_tests(self, view: SiteView) -> Contribution:
         site = next(site for site in self.sites if site.name == view.name)

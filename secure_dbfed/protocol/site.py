@@ -36,6 +36,10 @@ def update_name(weight: str) -> str:
     return _UPDATE + weight
 
 
+def is_update(payload: Payload) -> bool:
+    return any(name.startswith(_UPDATE) for name in payload)
+
+
 def packed(contribution: Contribution) -> tuple[Payload, float]:
     """Named arrays that add up across sites, and the share that an update was multiplied by."""
     answer = contribution if isinstance(contribution, Answer) else Answer(contribution, None)

@@ -1,10 +1,8 @@
 """One client's round of local training, with or without DP-SGD."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from typing import Literal
 
 import numpy as np
 import torch
@@ -27,46 +25,15 @@ from secure_dbfed.privacy.clipping import Clipper, OpacusClipper, trainable
 from secure_dbfed.privacy.guard import PrivacyGuard
 from secure_dbfed.privacy.noise import own_randomness, seed_torch
 from secure_dbfed.privacy.plan import steps_per_epoch
-from secure_dbfed.protocol.optimizer import ADAM_BETAS, Optimizer
+from secure_dbfed.protocol.optimizer import Optimizer, shared_step
 from secure_dbfed.protocol.queries import Penalty
+from secure_dbfed.protocol.schedule import Schedule
 
 # Sound training stays orders of magnitude below both.
 _LARGEST_LOSS = 1e3
 _LARGEST_CHANGE = 1e3
 
 _MOST_ROW_GRADIENT_VALUES = 2**28
-
-
-@dataclass(frozen=True)
-class Schedule:
-    rounds: int
-    local_epochs: int
-    batch_size: int
-    lr: float
-    lr_schedule: Literal["linear", "constant"] = "linear"
-    optimizer: Literal["adam", "sgd"] = "adam"
-    weight_decay: float = 0.0
-    seed: int = 0
-
-    def steps(self, rows: int) -> int:
-        return self.local_epochs * steps_per_epoch(rows, self.batch_size)
-
-    def largest_change(self, rows: int) -> float | None:
-        """How far a round can move any one weight, whatever the data. SGD has no such bound.
-
-        By Cauchy–Schwarz, Adam's mean gradient over the root of its mean square is bounded at
-        every step. Rounding to the nearest float can at most double a step.
-        """
-        if self.optimizer != "adam":
-            return None
-        (first, second), step = ADAM_BETAS, np.arange(1, self.steps(rows) + 1)
-        spread = np.cumsum((first**2 / second) ** (step - 1)) * (1 - second**step) / (1 - second)
-        return 2 * self.lr * float(np.sum((1 - first) / (1 - first**step) * np.sqrt(spread)))
-
-    def rate(self, round_: int, share_done: float) -> float:
-        if self.lr_schedule == "constant":
-            return self.lr
-        return self.lr * (1 - (round_ - 1 + share_done) / self.rounds)
 
 
 class _Batches:
@@ -111,7 +78,9 @@ class Trainer:
         self.network, self.objective, self.schedule = network, objective, schedule
         self.clipper = clipper
         self._parameters = trainable(network)
+        self._names = [name for name, p in network.named_parameters() if p.requires_grad]
         self._sizes = [parameter.numel() for parameter in self._parameters]
+        self._has_batch_norm = any(isinstance(layer, _BatchNorm) for layer in network.modules())
         self.device = self._parameters[0].device
         self._micro_batch_size = micro_batch_size or self._rows_that_fit()
 
@@ -127,38 +96,50 @@ class Trainer:
         objective: Objective | None = None,
         penalty: Penalty | None = None,
     ) -> Weights:
-        """The change in the weights. `queries.Train` describes the options."""
+        """The change in the weights. `queries.Train` describes the options.
+
+        In a summed step it is the negative gradient, on which all sites then step together.
+        """
         set_weights(self.network, start)
         self.network.train()
         batches = _Batches(examples, objective or self.objective, cell_weights, self.device)
         if (guard is None) != (self.clipper is None):
             raise SecureDbfedError("A private run needs its ledger, so nothing was trained.")
-        weights: Sequence[Tensor] = self._parameters
         if guard is None:
             gradients = self._plain_gradients(batches, len(examples), round_, client)
         else:
             gradients = self._private_gradients(batches, len(examples), round_, guard)
-            weights = [self._as_one_tensor()]
         if penalty:
             gradients = self._penalised(gradients, penalty, flat=guard is not None)
-        optimizer = Optimizer(self.schedule.optimizer, weights, self.schedule.weight_decay)
-        steps = self.schedule.steps(len(examples))
         remedy = (
             f"Resume with a --micro-batch-size below {self._micro_batch_size}."
             if guard
             else "Lower --batch-size or --image-size."
         )
         with own_randomness(), threads_for(self.network), explaining_memory(remedy):
-            for step, gradient in enumerate(gradients):
-                optimizer.step(gradient, self.schedule.rate(round_, step / steps))
+            if self.schedule.is_summed:
+                # The whole iterator is run, since it checks the loss after the step.
+                (gradient,) = map(self._flat, gradients)
+                return self._descent(gradient, start, round_)
+            weights = [self._as_one_tensor()] if guard else self._parameters
+            optimizer = Optimizer(self.schedule.optimizer, weights, self.schedule.weight_decay)
+            steps = self.schedule.steps(len(examples))
+            for step, each in enumerate(gradients):
+                optimizer.step(each, self.schedule.rate(round_, step / steps))
         change = get_weights(self.network)
         for name, values in change.items():
             values -= start[name]
-        # Under DP this looks at noised weights only, so stopping here reveals nothing more.
-        learnt = (change[name] for name, _ in self.network.named_parameters() if name in change)
-        if not all(np.abs(values).max(initial=0) < _LARGEST_CHANGE for values in learnt):
-            raise self._diverged(round_)
+        self._require_small([change[name] for name in self._names], round_)
         return change
+
+    def step_together(
+        self, descent: Weights, weights: Weights, moments: Weights, round_: int
+    ) -> Weights:
+        """The change in the weights for the total of a summed step. `moments` are updated."""
+        learnt = {name: descent[name] for name in self._names}
+        change = shared_step(self.schedule, learnt, weights, moments, round_)
+        self._require_small(change.values(), round_)
+        return descent | change  # running statistics come as changes already
 
     def outputs(self, weights: Weights, inputs: Inputs) -> Tensor:
         set_weights(self.network, weights)
@@ -195,18 +176,16 @@ class Trainer:
         # Seeded by round and client, so that a resumed run repeats an unbroken one exactly.
         generator = np.random.default_rng([self.schedule.seed, round_, client])
         seed_torch(int(generator.integers(2**32)))
-        steps = steps_per_epoch(count, self.schedule.batch_size)
-        if count // steps < 2 and any(isinstance(m, _BatchNorm) for m in self.network.modules()):
-            raise InputError(
-                "BatchNorm needs two rows in every batch. Raise --batch-size, or lower --clients."
-            )
         precision = mixed_precision(self.network, self.device)
         self.network.zero_grad()
-        for _ in range(self.schedule.local_epochs):
+        for epoch in self._epochs(count, generator):
             losses = []
-            # Batches of even size: a last one of a single row would break BatchNorm.
-            order = staged(torch.from_numpy(generator.permutation(count)), self.device)
-            for rows in order.tensor_split(steps):
+            for rows in epoch:
+                if len(rows) < 2 and self._has_batch_norm:
+                    raise InputError(
+                        "BatchNorm needs two rows in every batch. Raise --batch-size, or lower "
+                        "--clients."
+                    )
                 with precision:
                     logits = self.network(batches.inputs(rows))
                 loss = batches.losses(rows, logits.float()).mean()
@@ -218,6 +197,20 @@ class Trainer:
             mean = torch.stack(losses).mean().item()
             if not math.isfinite(mean) or mean > _LARGEST_LOSS:
                 raise self._diverged(round_)
+
+    def _epochs(self, count: int, generator: np.random.Generator) -> Iterator[Sequence[Tensor]]:
+        """The row numbers of each batch, without DP. Local steps count as one epoch."""
+        schedule = self.schedule
+        if schedule.local_steps:
+            size = round(schedule.sample_rate(count) * count)
+            size = min(count, max(size, 1 + self._has_batch_norm))
+            drawn = [generator.choice(count, size, False) for _ in range(schedule.local_steps)]
+            yield staged(torch.from_numpy(np.stack(drawn)), self.device).unbind()
+            return
+        for _ in range(schedule.local_epochs or 1):
+            # Batches of even size: a last one of a single row would break BatchNorm.
+            order = staged(torch.from_numpy(generator.permutation(count)), self.device)
+            yield order.tensor_split(steps_per_epoch(count, schedule.batch_size))
 
     def _private_gradients(
         self, batches: _Batches, count: int, round_: int, guard: PrivacyGuard
@@ -242,6 +235,30 @@ class Trainer:
             pull = torch.autograd.grad(penalty(now, start), [*now.values()], materialize_grads=True)
             pull = (torch.cat([part.flatten() for part in pull]),) if flat else pull
             yield [p if g is None else g + p for g, p in zip(gradient, pull, strict=True)]
+
+    def _flat(self, gradient: Sequence[Tensor | None]) -> Tensor:
+        if len(gradient) == 1 and gradient[0] is not None:
+            return gradient[0].flatten()
+        pairs = zip(gradient, self._parameters, strict=True)
+        return torch.cat([(torch.zeros_like(p) if g is None else g).flatten() for g, p in pairs])
+
+    def _descent(self, gradient: Tensor, start: Weights, round_: int) -> Weights:
+        values = gradient.neg().cpu().numpy()
+        if not np.isfinite(values).all():
+            raise self._diverged(round_)
+        if bound := self.schedule.largest_gradient:  # after the noise, so it costs no privacy
+            values.clip(-bound, bound, out=values)
+        parts = zip(self._names, np.split(values, np.cumsum(self._sizes[:-1])), strict=True)
+        descent = {name: part.reshape(start[name].shape) for name, part in parts}
+        if len(descent) == len(start):
+            return descent
+        now = get_weights(self.network)
+        return {name: descent.get(name, now[name] - start[name]) for name in start}
+
+    def _require_small(self, changes: Iterable[np.ndarray], round_: int) -> None:
+        """Under DP this looks at noised weights only, so stopping here reveals nothing more."""
+        if not all(np.abs(values).max(initial=0) < _LARGEST_CHANGE for values in changes):
+            raise self._diverged(round_)
 
     def _as_one_tensor(self) -> Tensor:
         """Make the weights views of one tensor, which a flat noisy gradient updates at once."""

@@ -1,6 +1,6 @@
 """What a config means: its method, its model and its privacy plans."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from secure_dbfed.config.settings import TrainConfig
@@ -77,18 +77,21 @@ def spec_of(config: TrainConfig, dataset: Dataset) -> ModelSpec:
     )
 
 
-def plans_of(config: TrainConfig, client_rows: Sequence[int]) -> list[PrivacyPlan]:
+def plans_of(
+    config: TrainConfig, site_rows: Mapping[str, int], names: Iterable[str]
+) -> list[PrivacyPlan]:
+    """One for each of the sites in `names`."""
     if config.dp_epsilon is None:
         return []
     assert config.dp_delta is not None and config.dp_clip_norm is not None
-    schedule = schedule_of(config)
+    schedule = schedule_of(config, site_rows.values())
     return make_plans(
-        client_rows,
+        [site_rows[name] for name in names],
         epsilon=config.dp_epsilon,
         delta=config.dp_delta,
         clip_norm=config.dp_clip_norm,
-        batch_size=schedule.batch_size,
-        local_epochs=schedule.local_epochs,
+        sample_rate=schedule.sample_rate,
+        steps=schedule.steps,
         rounds=schedule.rounds,
         side_releases=side_releases_of(config),
     )

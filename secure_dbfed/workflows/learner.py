@@ -1,5 +1,7 @@
 """The network of a run, ready to train: built, initialised, placed and checked for privacy."""
 
+import math
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 import torch
@@ -15,7 +17,8 @@ from secure_dbfed.models.networks import IMAGE_NETWORKS
 from secure_dbfed.models.pretrained import load_backbone
 from secure_dbfed.models.vision import resnet_backbone
 from secure_dbfed.privacy.engine import choose_clipper
-from secure_dbfed.protocol.trainer import Schedule, Trainer
+from secure_dbfed.protocol.schedule import Schedule
+from secure_dbfed.protocol.trainer import Trainer
 from secure_dbfed.store.arrays import Arrays, prefixed
 from secure_dbfed.store.model import FROZEN
 from secure_dbfed.workflows.features import FeatureExtractor
@@ -39,11 +42,27 @@ class Learner:
         return prefixed(FROZEN, _state(self.extractor.backbone)) if self.extractor else {}
 
 
-def schedule_of(config: TrainConfig) -> Schedule:
-    return Schedule(**{name: getattr(config, name) for name in Schedule.__dataclass_fields__})
+def schedule_of(config: TrainConfig, site_rows: Collection[int] = ()) -> Schedule:
+    """`site_rows` are the training rows of each site in the whole federation."""
+    schedule = Schedule(**config.model_dump(include=set(Schedule.__dataclass_fields__)))
+    if not (schedule.is_summed and site_rows):
+        return schedule
+    rate = min(1.0, schedule.batch_size * len(site_rows) / sum(site_rows))
+    schedule = replace(schedule, common_rate=rate)
+    if config.dp_epsilon is None:
+        return schedule
+    from secure_dbfed.privacy.accounting import single_release_noise
+
+    assert config.dp_delta is not None and config.dp_clip_norm is not None
+    # A generous estimate of the noise in the smallest site's gradient. No ε rests on it.
+    whole = single_release_noise(config.dp_epsilon, config.dp_delta)
+    noise = (whole * math.sqrt(schedule.rounds) + 1 / rate) / min(site_rows)
+    return replace(schedule, largest_gradient=config.dp_clip_norm * (2 + 8 * noise))
 
 
-def learner_of(config: TrainConfig, spec: ModelSpec, model: CustomModel | None) -> Learner:
+def learner_of(
+    config: TrainConfig, spec: ModelSpec, model: CustomModel | None, site_rows: Collection[int] = ()
+) -> Learner:
     device, shape = choose_device(config.device), spec.input_shape
     if spec.network in IMAGE_NETWORKS and (len(shape) != 3 or shape[0] != 3 or min(shape[1:]) < 8):
         raise InputError(
@@ -74,7 +93,7 @@ def learner_of(config: TrainConfig, spec: ModelSpec, model: CustomModel | None) 
     elif spec.network in IMAGE_NETWORKS:
         network = network.to(memory_format=torch.channels_last)
     trainer = Trainer(
-        network, spec.objective, schedule_of(config), clipper, config.micro_batch_size
+        network, spec.objective, schedule_of(config, site_rows), clipper, config.micro_batch_size
     )
     return Learner(spec, trainer, extractor)
 

@@ -58,6 +58,7 @@ def write_results(
     further = metrics.section(models, warnings) if metrics else {}
     further["test_count_noise"] = noise or None
     further["training"] = config.model_dump(include=_REPORTED_SETTINGS) | {
+        "schedule": "summed-step" if config.local_steps == 1 else "local-training",
         "device": local.learner.trainer.device.type,
         "forfeited_rounds": list(session.forfeited),
     }

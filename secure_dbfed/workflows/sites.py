@@ -48,14 +48,14 @@ class LocalSites:
         federated: Federated | None = None,
     ) -> None:
         self.config, self.dataset, self._federated = config, dataset, federated
-        self.learner = learner = learner_of(config, spec, model)
+        own = {name: len(rows) for name, rows in dataset.clients.items()}
+        site_rows = federated.rows if federated else own
+        self.learner = learner = learner_of(config, spec, model, site_rows.values())
         self.test, method, trainer = (
             learner.prepare(dataset.test),
             method_of(config),
             learner.trainer,
         )
-        own = {name: len(rows) for name, rows in dataset.clients.items()}
-        site_rows = federated.rows if federated else own
         test_rows = np.array_split(np.arange(len(self.test)), len(own))
         sites = []
         for (name, rows), held in zip(dataset.clients.items(), test_rows, strict=True):

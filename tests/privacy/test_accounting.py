@@ -12,6 +12,7 @@ from secure_dbfed.methods.fairfed import FairFed
 from secure_dbfed.privacy.accounting import calibrate, epsilon_of, history_of, single_release_noise
 from secure_dbfed.privacy.plan import default_delta, make_plans
 from secure_dbfed.privacy.release import DP_SGD, Release
+from secure_dbfed.protocol.schedule import Schedule
 from tests.privacy.kit import gaussian_epsilon, slow
 
 
@@ -25,8 +26,8 @@ def plans(client_rows, epsilon, delta, batch_size=32, rounds=2, sides=True):
         epsilon=epsilon,
         delta=delta,
         clip_norm=1.0,
-        batch_size=batch_size,
-        local_epochs=1,
+        sample_rate=Schedule(rounds, 1, batch_size, 1.0).sample_rate,
+        steps=Schedule(rounds, 1, batch_size, 1.0).steps,
         rounds=rounds,
         side_releases=FairFed(TrainConfig(rounds=rounds)).side_releases if sides else (),
     )

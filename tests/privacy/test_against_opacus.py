@@ -20,7 +20,8 @@ from secure_dbfed.privacy.bookkeeping import BookkeepingClipper
 from secure_dbfed.privacy.clipping import trainable
 from secure_dbfed.privacy.dense import DenseClipper
 from secure_dbfed.privacy.engine import choose_clipper
-from secure_dbfed.protocol.trainer import Schedule, Trainer, _Batches
+from secure_dbfed.protocol.schedule import Schedule
+from secure_dbfed.protocol.trainer import Trainer, _Batches
 
 pytestmark = pytest.mark.filterwarnings("ignore:Full backward hook")
 

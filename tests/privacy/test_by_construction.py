@@ -22,7 +22,8 @@ from secure_dbfed.models.classifier import ModelSpec
 from secure_dbfed.models.weights import get_weights
 from secure_dbfed.protocol.mechanism import Mechanism
 from secure_dbfed.protocol.method import State
-from secure_dbfed.protocol.trainer import Schedule, Trainer
+from secure_dbfed.protocol.schedule import Schedule
+from secure_dbfed.protocol.trainer import Trainer
 from tests.privacy.kit import PRIVATE, guard_of, ledgers_of, two_clients
 from tests.samples import triple
 

@@ -13,7 +13,8 @@ from secure_dbfed.models.objective import Objective
 from secure_dbfed.models.weights import get_weights
 from secure_dbfed.privacy.engine import choose_clipper
 from secure_dbfed.privacy.noise import poisson_sample, secure_generator
-from secure_dbfed.protocol.trainer import Schedule, Trainer
+from secure_dbfed.protocol.schedule import Schedule
+from secure_dbfed.protocol.trainer import Trainer
 from tests.privacy.kit import COUNTS, guard_of
 from tests.samples import triple
 

@@ -15,8 +15,9 @@ from secure_dbfed.models.objective import Objective
 from secure_dbfed.models.weights import get_weights
 from secure_dbfed.privacy.engine import choose_clipper
 from secure_dbfed.privacy.guard import PrivacyGuard
+from secure_dbfed.protocol.schedule import Schedule
 from secure_dbfed.protocol.session import Session
-from secure_dbfed.protocol.trainer import Schedule, Trainer
+from secure_dbfed.protocol.trainer import Trainer
 from tests.privacy.kit import PRIVATE, slow
 from tests.samples import patients, triple
 

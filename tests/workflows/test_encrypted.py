@@ -15,8 +15,8 @@ from secure_dbfed import InputError, SecureDbfedError
 from secure_dbfed.aggregation.bfv import Cipher
 from secure_dbfed.aggregation.encrypted import EncryptedAdder, EncryptedSealer
 from secure_dbfed.aggregation.keys import Key
+from secure_dbfed.protocol.schedule import Schedule
 from secure_dbfed.protocol.session import Session
-from secure_dbfed.protocol.trainer import Schedule
 from tests.samples import COLUMNS, patients, triple
 
 JOB_SETTINGS = COLUMNS | {"clients": 4, "rounds": 3, "lr": 0.01, "batch_size": 32}

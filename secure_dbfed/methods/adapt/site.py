@@ -13,8 +13,9 @@ from secure_dbfed.models.devices import staged
 from secure_dbfed.models.disentangler import Critics, LocalNetwork, SharedNetwork
 from secure_dbfed.models.weights import Weights, set_weights
 from secure_dbfed.protocol.messages import Turn
+from secure_dbfed.protocol.schedule import Schedule
 from secure_dbfed.protocol.site import update_name
-from secure_dbfed.protocol.trainer import Schedule, Trainer
+from secure_dbfed.protocol.trainer import Trainer
 
 FEATURES, UPDATE = "features", "update"
 SENT = ("extracted", "invariant")

@@ -109,7 +109,10 @@ class SweepPlan:
         if not kind.is_federated and len(self.methods) > 1:
             settings |= {"encrypt": False, "key": None, "fewest_sites": None}
             if kind.trains_alone:
-                return Training(TrainConfig(**settings | {"known_group": False}), (None,))
+                settings["known_group"] = False
+                if settings.get("local_steps") == 1:
+                    del settings["local_steps"]
+                return Training(TrainConfig(**settings), (None,))
         if self.targets:
             first, *others = self.targets
             also = list(map(str, others))
