@@ -117,7 +117,7 @@ def own_round(workload, device, rounds, ledger=None):
     examples = learner.prepare(Examples(TensorInputs(inputs), labels.numpy(), 0 * labels.numpy()))
     guard = None
     if ledger:
-        (plan,) = plans_of(config, {"benchmark": len(inputs)}, ["benchmark"])
+        (plan,) = plans_of(config, {"benchmark": len(inputs)}, ["benchmark"], CLASSES)
         guard = PrivacyGuard(Ledger.create(ledger, "benchmark", plan))
     start, numbers = get_weights(learner.trainer.network), count(1)
     return lambda: learner.trainer.train(

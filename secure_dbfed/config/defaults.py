@@ -58,6 +58,7 @@ def resolve(config: TrainConfig, client_rows: Sequence[int], *, images: bool) ->
         del settings["local_epochs"]
     if config.dp_epsilon is not None:
         settings = {"dp_delta": default_delta(max(client_rows)), "dp_clip_norm": 1.0} | settings
+    settings["calibrate"] = not config.trains_alone
     if config.encrypt:
         settings["fewest_sites"] = max(2, min(FEWEST_SITES, len(client_rows)))
     return with_weights_named(TrainConfig(**settings | config.settings()))

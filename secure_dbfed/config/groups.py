@@ -122,11 +122,31 @@ class FairnessSettings(Group):
     max_gap: float | None = _setting(
         None, "The largest gap that you accept. Default: 0.02.", ge=0, lt=1
     )
+    min_group_size: int | None = _setting(
+        None,
+        "Smaller groups are reported, but steer neither DBFed's average nor a fairness rule.",
+        "ROWS",
+        ge=0,
+    )
     known_group: bool = _setting(
         False, "The rule reads the true group, so predict needs its column."
     )
     fair_also: Names = _setting(
         (), "Count for a further target in the same ε, as a sweep does; repeats.", "CRITERION:GAP"
+    )
+
+
+class DecisionSettings(Group):
+    heading = "Scores and cut-off"
+
+    calibrate: bool | None = _setting(
+        None, "Calibrate the probabilities, inside the same ε. Default: on."
+    )
+    select_share: float | None = _setting(
+        None, "Give the positive label to this share of the rows.", "SHARE", gt=0, lt=1
+    )
+    min_recall: float | None = _setting(
+        None, "Put the cut-off where this share of the positive rows is found.", "SHARE", gt=0, lt=1
     )
 
 
@@ -205,6 +225,13 @@ def names_in(*groups: type[Group]) -> tuple[str, ...]:
 
 
 # What a coordinator chooses for all sites. No path is among them, nor any choice of columns.
-SHARED_GROUPS = PrivacySettings, FairnessSettings, MethodSettings, NetworkSettings, TrainingSettings
+SHARED_GROUPS = (
+    PrivacySettings,
+    FairnessSettings,
+    DecisionSettings,
+    MethodSettings,
+    NetworkSettings,
+    TrainingSettings,
+)
 GROUPS = DataSettings, ColumnSettings, *SHARED_GROUPS, ReadingSettings, MachineSettings
 MAY_CHANGE = set(names_in(MachineSettings))

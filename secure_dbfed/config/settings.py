@@ -25,6 +25,7 @@ class TrainConfig(  # pydantic takes the fields from the last of these first
     groups.MachineSettings,
     groups.PrivacySettings,
     groups.TrainingSettings,
+    groups.DecisionSettings,
     groups.FairnessSettings,
     groups.NetworkSettings,
     groups.MethodSettings,
@@ -87,6 +88,14 @@ class TrainConfig(  # pydantic takes the fields from the last of these first
             )
         if self.targets and self.trains_alone:
             raise ValueError("--fair needs sums over all clients. Choose another --method.")
+        if self.select_share and self.min_recall:
+            raise ValueError("--select-share and --min-recall both place the cut-off. Give one.")
+        if (self.select_share or self.min_recall or self.calibrate) and self.trains_alone:
+            raise ValueError(
+                "Calibration and a cut-off need sums over all clients. Choose another --method."
+            )
+        if (self.select_share or self.min_recall) and self.calibrate is False:
+            raise ValueError("A cut-off comes from the calibration. Leave out --no-calibrate.")
         for name, cuts in self.bins.items():
             if list(cuts) != sorted(set(cuts)):
                 raise ValueError(f"--bins for {name!r} must rise, as in {name}=30,50.")

@@ -67,7 +67,9 @@ class SiteRun:
             self._plans = [ledger.plan for ledger in self._session.ledgers]
         else:
             self._require_no_other_run()
-            self._plans = assembly.plans_of(local.config, state.site_rows, [self._name])
+            self._plans = assembly.plans_of(
+                local.config, state.site_rows, [self._name], len(state.spec.classes)
+            )
         self._pay_lifetime(for_real=False)
         return Readiness(
             settings=shared_settings(local.config),

@@ -8,11 +8,17 @@ import numpy as np
 
 from secure_dbfed.errors import InputError
 from secure_dbfed.fairness.assessment import Vocabulary
+from secure_dbfed.fairness.calibration import log_odds_of
 from secure_dbfed.fairness.confusion import count_cells
 from secure_dbfed.fairness.rules import Scores
 
+# ("label", c) says whether the label is c, and ("log-odds", c, edges) bins that class's score.
 # ("score", n) cuts the task score into n bins, and ("band", n) each group into n confidence levels.
-Axis = Literal["group", "label", "prediction", "correct"] | tuple[Literal["score", "band"], int]
+Axis = (
+    Literal["group", "label", "prediction", "correct"]
+    | tuple[Literal["label", "score", "band"], int]
+    | tuple[Literal["log-odds"], int, np.ndarray]
+)
 
 
 def count_by(
@@ -37,6 +43,11 @@ def count_by(
                 return classes, predicted()
             case "correct":
                 return 2, predicted() == labels
+            case ("label", int(label)):
+                return 2, labels == int(label)
+            case ("log-odds", int(label), given):
+                edges = np.sort(np.array(given, float))
+                return len(edges) + 1, np.digitize(log_odds_of(scores().classes, int(label)), edges)
             case ("score", int(bins)):
                 return bins, (scores().task(names.positive) * int(bins)).astype(int)
             case ("band", int(levels)):

@@ -14,6 +14,7 @@ from secure_dbfed.fairness.fitting import CHECKS, Fitter
 from secure_dbfed.fairness.offsets import OffsetFitter
 from secure_dbfed.fairness.rules import Rule, Scores
 from secure_dbfed.fairness.thresholds import ThresholdFitter
+from secure_dbfed.methods.wrapping import Wrapper
 from secure_dbfed.models.classifier import ModelSpec
 from secure_dbfed.privacy.plan import SideRelease
 from secure_dbfed.protocol.method import Exchange, Method, SiteView, State
@@ -29,36 +30,21 @@ def fitter_of(spec: ModelSpec, sums: dict[str, np.ndarray]) -> Fitter:
     return kind(spec.vocabulary, spec.known_group, sums)
 
 
-class WithTargets(Method):
+class WithTargets(Wrapper):
     """The model gets the rule of the first target. The others are prepared for `retarget`."""
 
     def __init__(self, base: Method, targets: Sequence[Target]) -> None:
-        super().__init__(base.config)
-        self._base, self._first = base, targets[0]
+        self._first = targets[0]
         self._checks = [(target, check) for target in targets for check in range(CHECKS)]
-        self.slice_per_group = base.slice_per_group
-        self.side_releases = (
-            *base.side_releases,
-            SideRelease(HISTOGRAM, count=1, share=0.04),
-            SideRelease(CHECK, count=len(self._checks), share=0.08),
-        )
+        checks = SideRelease(CHECK, count=len(self._checks), share=0.08)
+        super().__init__(base, [SideRelease(HISTOGRAM, count=1, share=0.04), checks])
 
-    def init(self, state: State) -> None:
-        self._base.init(state)
-
-    def opening(self) -> Sequence[Exchange]:
-        return self._base.opening()
-
-    def exchanges(self, round_: int) -> Sequence[Exchange]:
-        return self._base.exchanges(round_)
-
-    def closing(self) -> Sequence[Exchange]:
+    def own_closing(self) -> Sequence[Exchange]:
         checks = (
             Exchange(f"{CHECK}-{n}", partial(self._count_outcomes, n), partial(self._learn, n))
             for n in range(len(self._checks))
         )
         return (
-            *self._base.closing(),
             Exchange(HISTOGRAM, _count_scores, self._start),
             *checks,
             Exchange("fair-groups", _name_lacking, self._finish),

@@ -3,16 +3,15 @@
 import hashlib
 import json
 import re
-from typing import Any
 
 import numpy as np
-from pydantic import SerializerFunctionWrapHandler, model_serializer
 from torch import nn
 
 from secure_dbfed.data.scalings import Scaling
 from secure_dbfed.data.schema import Schema
 from secure_dbfed.errors import InputError
 from secure_dbfed.fairness.assessment import Vocabulary
+from secure_dbfed.fairness.calibration import Calibration, CutOff
 from secure_dbfed.fairness.rules import Rule
 from secure_dbfed.models.custom import CustomModel, adopt
 from secure_dbfed.models.disentangler import SharedNetwork
@@ -35,7 +34,7 @@ class AdaptationSpec(Document):
 
 
 class ModelSpec(Document):
-    format_version: int = 1
+    format_version: int = 2  # version 1 has no calibration and no cut-off
     network: str
     input_shape: tuple[int, ...]
     classes: tuple[str, ...]
@@ -52,14 +51,10 @@ class ModelSpec(Document):
     pretrained_digest: str | None = None
     group_outputs: int = 0
     known_group: bool = False  # the rule reads each row's true group
-    rule: Rule | None = None
+    calibration: Calibration | None = None
+    cut_off: CutOff | None = None
+    rule: Rule | None = None  # it takes the place of the cut-off
     adaptation: AdaptationSpec | None = None
-
-    @model_serializer(mode="wrap")
-    def _without_unused(self, serialise: SerializerFunctionWrapHandler) -> Any:
-        """Sites on an earlier release can then still read a model from `train`."""
-        fields = serialise(self)
-        return fields if self.adaptation else {n: v for n, v in fields.items() if n != "adaptation"}
 
     @property
     def scaling(self) -> Scaling | None:

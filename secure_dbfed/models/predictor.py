@@ -1,4 +1,4 @@
-"""From rows to probabilities and classes. A fairness rule wraps the predictor that it corrects."""
+"""From rows to probabilities and classes. Calibration, cut-offs and rules wrap a predictor."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from secure_dbfed.data.examples import Inputs
 from secure_dbfed.errors import InputError, listing
+from secure_dbfed.fairness.calibration import Calibration, CutOff, log_odds_of
 from secure_dbfed.fairness.confusion import count_confusion
 from secure_dbfed.fairness.rules import Rule, Scores
 from secure_dbfed.models.classifier import ModelSpec
@@ -18,19 +19,20 @@ from secure_dbfed.models.inference import outputs_of
 
 
 class Predictor(ABC):
-    """`groups` are the rows' true groups. Only a rule fitted with --known-group reads them."""
-
-    spec: ModelSpec
+    """`scores` are the network's own. Probabilities and decisions both follow from them."""
 
     @abstractmethod
-    def scores(self, inputs: Any, groups: np.ndarray | None = None) -> Scores: ...
+    def scores(self, inputs: Any, groups: np.ndarray | None = None) -> Scores:
+        """`groups` are the true ones. Only a rule fitted with --known-group reads them."""
 
     @abstractmethod
-    def decide(self, scores: Scores) -> np.ndarray: ...
+    def probabilities(self, scores: Scores) -> np.ndarray: ...
+
+    def decide(self, scores: Scores) -> np.ndarray:
+        return np.asarray(self.probabilities(scores).argmax(1))
 
     def predict_proba(self, inputs: Any) -> np.ndarray:
-        """[rows, classes]. A rule moves decisions, and leaves these as they are."""
-        return self.scores(inputs).classes
+        return self.probabilities(self.scores(inputs))
 
     def predict(self, inputs: Any, groups: np.ndarray | None = None) -> np.ndarray:
         return self.decide(self.scores(inputs, groups))
@@ -38,8 +40,6 @@ class Predictor(ABC):
 
 @dataclass(frozen=True)
 class NetworkPredictor(Predictor):
-    """It predicts the likeliest class."""
-
     spec: ModelSpec
     logits: Callable[[Any], Tensor]
 
@@ -52,22 +52,53 @@ class NetworkPredictor(Predictor):
             groups if self.spec.known_group else None,
         )
 
-    def decide(self, scores: Scores) -> np.ndarray:
-        return np.asarray(scores.classes.argmax(1))
+    def probabilities(self, scores: Scores) -> np.ndarray:
+        return scores.classes
 
 
 @dataclass(frozen=True)
-class RulePredictor(Predictor):
-    spec: ModelSpec
+class _Wrapper(Predictor):
     base: Predictor
-    rule: Rule
 
     def scores(self, inputs: Any, groups: np.ndarray | None = None) -> Scores:
         return self.base.scores(inputs, groups)
 
+    def probabilities(self, scores: Scores) -> np.ndarray:
+        return self.base.probabilities(scores)
+
+
+@dataclass(frozen=True)
+class CalibratedPredictor(_Wrapper):
+    calibration: Calibration
+
+    def probabilities(self, scores: Scores) -> np.ndarray:
+        return self.calibration.apply(self.base.probabilities(scores))
+
+
+@dataclass(frozen=True)
+class CutOffPredictor(_Wrapper):
+    """A row below the cut-off gets the likeliest of the other classes."""
+
+    cut_off: CutOff
+    positive: int
+
     def decide(self, scores: Scores) -> np.ndarray:
-        known, names = scores.known, self.spec.groups
-        if self.spec.known_group and (known is None or known.max(initial=0) >= len(names)):
+        probabilities = self.probabilities(scores).copy()
+        selected = log_odds_of(scores.classes, self.positive) >= self.cut_off.log_odds
+        probabilities[:, self.positive] = np.where(selected, np.inf, -np.inf)
+        return np.asarray(probabilities.argmax(1))
+
+
+@dataclass(frozen=True)
+class RulePredictor(_Wrapper):
+    """A rule moves decisions, and leaves the probabilities as they are."""
+
+    rule: Rule
+    known_groups: tuple[str, ...] | None  # if it reads the true group
+
+    def decide(self, scores: Scores) -> np.ndarray:
+        known, names = scores.known, self.known_groups
+        if names and (known is None or known.max(initial=0) >= len(names)):
             raise InputError(
                 "This run's rule reads the true group (--known-group), so every row needs one of "
                 f"{listing(names)}. With tensors, pass (inputs, groups)."
@@ -78,8 +109,12 @@ class RulePredictor(Predictor):
 def predictor_of(spec: ModelSpec, network: nn.Module | None = None) -> Predictor:
     """Without a `network`, it takes that network's logits in place of rows."""
     logits = (lambda given: given) if network is None else partial(logits_of, spec, network)
-    predictor = NetworkPredictor(spec, logits)
-    return RulePredictor(spec, predictor, spec.rule) if spec.rule else predictor
+    predictor: Predictor = NetworkPredictor(spec, logits)
+    if spec.calibration:
+        predictor = CalibratedPredictor(predictor, spec.calibration)
+    if spec.rule:
+        return RulePredictor(predictor, spec.rule, spec.groups if spec.known_group else None)
+    return CutOffPredictor(predictor, spec.cut_off, spec.positive) if spec.cut_off else predictor
 
 
 def confusion_tables(

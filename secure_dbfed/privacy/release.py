@@ -5,7 +5,7 @@ from pydantic import Field
 from secure_dbfed.storage import Document
 
 DP_SGD = "dp-sgd"
-TEST_COUNTS = "test-counts"
+TEST_COUNTS, TEST_SCORES = "test-counts", "test-scores"
 
 
 class Release(Document):

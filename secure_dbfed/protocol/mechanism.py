@@ -13,12 +13,13 @@ from torch.nn import functional
 from secure_dbfed.data.examples import Examples
 from secure_dbfed.errors import InputError, listing
 from secure_dbfed.fairness.cells import count_by
+from secure_dbfed.fairness.scoring import Bins
 from secure_dbfed.models.inference import batches_of
 from secure_dbfed.models.predictor import confusion_tables, predictor_of
 from secure_dbfed.privacy.guard import PrivacyGuard
 from secure_dbfed.privacy.per_row import per_row
 from secure_dbfed.privacy.plan import SideRelease
-from secure_dbfed.privacy.release import TEST_COUNTS
+from secure_dbfed.privacy.release import TEST_COUNTS, TEST_SCORES
 from secure_dbfed.protocol.method import State
 from secure_dbfed.protocol.queries import Answer, ClippedSum, Histogram, Query, Train
 from secure_dbfed.protocol.trainer import Trainer
@@ -34,6 +35,7 @@ class Mechanism:
     trainer: Trainer
     side_releases: Sequence[SideRelease]  # those that the method has declared
     guard: PrivacyGuard | None = None
+    is_simulated: bool = True  # then all test rows are at hand, and exact scores need no sum
     _logits: dict[bool, tuple[int, Tensor]] = field(default_factory=dict, init=False)
 
     def answer(self, query: Query, state: State, round_: int, share: float) -> Answer:
@@ -58,13 +60,31 @@ class Mechanism:
         return Answer(noised, self.variance(query.name) * query.norm**2)
 
     def test_counts(self, state: State, *, noised: bool) -> Answer:
-        """This is no query: exact counts of test rows are for the report alone."""
-        test, logits = self.test, self.test_logits(state)
-        tables = confusion_tables(state.spec, logits, test.labels, test.groups)
+        """Confusion tables, and counts by score where the test rows lie at several machines.
+
+        This is no query: exact counts of test rows are for the report alone.
+        """
+        spec, test, logits = state.spec, self.test, self.test_logits(state)
+        tables = confusion_tables(spec, logits, test.labels, test.groups)
+        if noised:
+            tables = np.stack([self._released(TEST_COUNTS, *t).values for t in enumerate(tables)])
+        sent = {"confusion": tables}
+        if bins := self.score_bins(state, noised=noised):
+            scores = predictor_of(spec).predict_proba(logits)[:, spec.positive]
+            counts = bins.count(scores, test.labels == spec.positive, test.groups, len(spec.groups))
+            sent["scores"] = self._released(TEST_SCORES, 0, counts).values if noised else counts
+        return Answer(sent, self.variance(TEST_COUNTS) if noised else 0.0)
+
+    def score_bins(self, state: State, *, noised: bool) -> Bins | None:
+        """From public sizes and earlier sums only. A run without calibration has no budget here."""
         if not noised:
-            return Answer(tables, 0.0)
-        each = [self._released(TEST_COUNTS, *table).values for table in enumerate(tables)]
-        return Answer(np.stack(each), self.variance(TEST_COUNTS))
+            return None if self.is_simulated else Bins.fine()
+        if state.spec.calibration is None:
+            return None
+        # The number of test rows is not known in advance, so a usual split stands in for it.
+        rows = sum(state.site_rows.values()) / 4 / len(state.spec.groups)
+        deviation = math.sqrt(self.variance(TEST_SCORES) * len(state.site_rows))
+        return Bins.coarse(state.spec.calibration.quantiles, rows, deviation)
 
     def test_logits(self, state: State) -> Tensor:
         return self._outputs(state, test=True)

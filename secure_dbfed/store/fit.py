@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from secure_dbfed.fairness.scoring import ScoreCounts
 from secure_dbfed.models.classifier import ModelSpec
 from secure_dbfed.models.predictor import confusion_tables, predictor_of
 from secure_dbfed.storage import Document
@@ -29,6 +30,13 @@ class Scored:
 
     def predictions(self, spec: ModelSpec) -> np.ndarray:
         return predictor_of(spec).predict(self.logits, self.groups)
+
+    def probabilities(self, spec: ModelSpec) -> np.ndarray:
+        return predictor_of(spec).predict_proba(self.logits)
+
+    def by_score(self, spec: ModelSpec, group_count: int = 0) -> ScoreCounts:
+        scores, outcomes = self.probabilities(spec)[:, spec.positive], self.labels == spec.positive
+        return ScoreCounts.exact(scores, outcomes, self.groups, group_count or len(spec.groups))
 
     def counts(self, spec: ModelSpec, group_count: int = 0) -> np.ndarray:
         return confusion_tables(spec, self.logits, self.labels, self.groups, group_count)

@@ -7,10 +7,11 @@ from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.data.examples import Dataset
 from secure_dbfed.data.pooling import pooled
 from secure_dbfed.errors import InputError, listing
+from secure_dbfed.methods.calibration import WithCalibration
 from secure_dbfed.methods.fair import WithTargets
 from secure_dbfed.models.classifier import ImageSpec, ModelSpec, encoding_digest
 from secure_dbfed.privacy.plan import PrivacyPlan, SideRelease, make_plans
-from secure_dbfed.privacy.release import DP_SGD, TEST_COUNTS
+from secure_dbfed.privacy.release import DP_SGD, TEST_COUNTS, TEST_SCORES
 from secure_dbfed.protocol.method import Method
 from secure_dbfed.registry import load_method
 from secure_dbfed.workflows.learner import schedule_of
@@ -18,13 +19,14 @@ from secure_dbfed.workflows.learner import schedule_of
 _MOST_SIDE_SHARE = 0.9
 
 
-def method_of(config: TrainConfig) -> Method:
+def method_of(config: TrainConfig, classes: int) -> Method:
     method = load_method(config.method)(config)
     if not isinstance(method, Method):
         raise InputError(f"The method {config.method!r} must be a secure_dbfed.Method.")
+    method = WithCalibration(method, classes) if config.calibrate else method
     method = WithTargets(method, config.targets) if config.fair else method
     sides = method.side_releases
-    names = [DP_SGD, TEST_COUNTS, *(side.what for side in sides)]
+    names = [DP_SGD, TEST_COUNTS, TEST_SCORES, *(side.what for side in sides)]
     if (
         len(set(names)) < len(names)
         or not all(side.count >= 1 and side.share > 0 for side in sides)
@@ -32,17 +34,20 @@ def method_of(config: TrainConfig) -> Method:
     ):
         raise InputError(
             f"The side releases of {config.method!r} need distinct names other than "
-            f"{listing(names[:2])}, counts from 1 up, and positive shares that add up to at most "
+            f"{listing(names[:3])}, counts from 1 up, and positive shares that add up to at most "
             f"{_MOST_SIDE_SHARE}. They are {listing(sides)}."
         )
     return method
 
 
-def side_releases_of(config: TrainConfig) -> list[SideRelease]:
+def side_releases_of(config: TrainConfig, classes: int) -> list[SideRelease]:
     """Noised test counts are charged beside the method's releases, so ε covers test rows too."""
-    tables = 1 + bool(config.fair)
-    tests = [SideRelease(TEST_COUNTS, tables, share=0.03 * tables)] * bool(config.noise_test_counts)
-    return [*method_of(config).side_releases, *tests]
+    releases, tables = list(method_of(config, classes).side_releases), 1 + bool(config.fair)
+    if config.noise_test_counts:
+        releases.append(SideRelease(TEST_COUNTS, tables, share=0.03 * tables))
+    if config.noise_test_counts and config.calibrate:
+        releases.append(SideRelease(TEST_SCORES, 1, share=0.03))
+    return releases
 
 
 def as_trained(config: TrainConfig, dataset: Dataset) -> Dataset:
@@ -56,7 +61,7 @@ def spec_of(config: TrainConfig, dataset: Dataset) -> ModelSpec:
     assert config.model is not None
     if config.fair and len(dataset.groups) < 2:
         raise InputError("--fair needs at least two groups to compare, and the data has one.")
-    method, shape = method_of(config), dataset.test.inputs.shape
+    method, shape = method_of(config, len(dataset.classes)), dataset.test.inputs.shape
     images = ImageSpec(column=config.image_column, size=shape[-1]) if config.image_column else None
     return ModelSpec(
         network=config.model,
@@ -78,7 +83,7 @@ def spec_of(config: TrainConfig, dataset: Dataset) -> ModelSpec:
 
 
 def plans_of(
-    config: TrainConfig, site_rows: Mapping[str, int], names: Iterable[str]
+    config: TrainConfig, site_rows: Mapping[str, int], names: Iterable[str], classes: int
 ) -> list[PrivacyPlan]:
     """One for each of the sites in `names`."""
     if config.dp_epsilon is None:
@@ -93,14 +98,14 @@ def plans_of(
         sample_rate=schedule.sample_rate,
         steps=schedule.steps,
         rounds=schedule.rounds,
-        side_releases=side_releases_of(config),
+        side_releases=side_releases_of(config, classes),
     )
 
 
-def follows(plan: PrivacyPlan, config: TrainConfig, rows: int) -> bool:
+def follows(plan: PrivacyPlan, config: TrainConfig, rows: int, classes: int) -> bool:
     """Whether a stored plan is one that `plans_of` could have made."""
     schedule = schedule_of(config)
-    counts = {side.what: side.count for side in side_releases_of(config)}
+    counts = {side.what: side.count for side in side_releases_of(config, classes)}
     counts[DP_SGD] = schedule.steps(rows) * schedule.rounds
     return (
         (plan.epsilon, plan.delta) == (config.dp_epsilon, config.dp_delta)

@@ -53,7 +53,9 @@ def open_ledgers(folder: RunFolder, config: TrainConfig, dataset: Dataset) -> li
         return []
     ledgers = [Ledger(folder.ledger(i)) for i in range(len(dataset.clients))]
     for ledger, (name, rows) in zip(ledgers, dataset.clients.items(), strict=True):
-        if ledger.client != name or not assembly.follows(ledger.plan, config, len(rows)):
+        if ledger.client != name or not assembly.follows(
+            ledger.plan, config, len(rows), len(dataset.classes)
+        ):
             raise InputError(f"The ledger of {name} belongs to another plan. {DAMAGED}")
     return ledgers
 

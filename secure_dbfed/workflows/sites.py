@@ -8,12 +8,14 @@ import torch
 
 from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.data.examples import Dataset
+from secure_dbfed.fairness.scoring import ScoreCounts
 from secure_dbfed.methods.local import own_weights
 from secure_dbfed.models.classifier import ModelSpec
 from secure_dbfed.models.custom import CustomModel
 from secure_dbfed.models.weights import Weights, get_weights, set_weights
 from secure_dbfed.privacy.guard import PrivacyGuard
 from secure_dbfed.privacy.ledger import Ledger
+from secure_dbfed.privacy.release import TEST_SCORES
 from secure_dbfed.protocol.mechanism import Mechanism
 from secure_dbfed.protocol.method import State
 from secure_dbfed.protocol.session import Session
@@ -53,7 +55,7 @@ class LocalSites:
         self.learner = learner = learner_of(config, spec, model, site_rows.values())
         self.test, method, trainer = (
             learner.prepare(dataset.test),
-            method_of(config),
+            method_of(config, len(spec.classes)),
             learner.trainer,
         )
         test_rows = np.array_split(np.arange(len(self.test)), len(own))
@@ -61,6 +63,7 @@ class LocalSites:
         for (name, rows), held in zip(dataset.clients.items(), test_rows, strict=True):
             index, test = list(site_rows).index(name), self.test.select(held)
             mechanism = Mechanism(index, learner.prepare(rows), test, trainer, method.side_releases)
+            mechanism.is_simulated = federated is None
             sites.append(Site(name, mechanism))
         meter = encrypted_aggregation(
             config,
@@ -86,6 +89,16 @@ class LocalSites:
         else:
             each = [torch.cat([site.mechanism.test_logits(state) for site in self.session.sites])]
         return [(state.spec, Scored(logits, test.labels, test.groups)) for logits in each]
+
+    def score_counts(self) -> ScoreCounts | None:
+        """Of all sites' test rows, once the run is complete."""
+        session, noised = self.session, bool(self.config.noise_test_counts)
+        mechanism, state = session.sites[0].mechanism, session.state
+        assert session.test_counts is not None
+        if bins := mechanism.score_bins(state, noised=noised):
+            variance = mechanism.variance(TEST_SCORES) * len(state.site_rows) if noised else 0.0
+            return ScoreCounts(bins.scores, session.test_counts.values["scores"], variance**0.5)
+        return None if noised else self.scored()[0][1].by_score(state.spec)
 
     def model_arrays(self) -> Arrays:
         def trained(weights: Weights) -> Arrays:

@@ -121,7 +121,9 @@ def start(
     client_rows = [len(rows) for rows in dataset.clients.values()]
     config = resolve(stated, client_rows, images=len(dataset.test.inputs.shape) == 3)
     simulation = LocalSites(config, dataset, assembly.spec_of(config, dataset), supplied.model)
-    plans = assembly.plans_of(config, simulation.session.state.site_rows, dataset.clients)
+    plans = assembly.plans_of(
+        config, simulation.session.state.site_rows, dataset.clients, len(dataset.classes)
+    )
     # Nothing is written until every check and every slow preparation above has passed.
     with folder.locked():
         folder.require_unused()

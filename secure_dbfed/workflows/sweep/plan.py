@@ -109,7 +109,8 @@ class SweepPlan:
         if not kind.is_federated and len(self.methods) > 1:
             settings |= {"encrypt": False, "key": None, "fewest_sites": None}
             if kind.trains_alone:
-                settings["known_group"] = False
+                settings |= {"known_group": False, "calibrate": None}
+                settings |= {"select_share": None, "min_recall": None}
                 if settings.get("local_steps") == 1:
                     del settings["local_steps"]
                 return Training(TrainConfig(**settings), (None,))

@@ -1,0 +1,168 @@
+"""From a network's probabilities to calibrated ones, and to a cut-off, out of summed counts.
+
+Each class is calibrated against the rest, on the scale of log-odds. A first histogram shows where
+the rows' scores lie. The second counts labels in a few bins of equal size, as many as its noise
+allows. The curve that is fitted to them stays near the network's own answer where they say little.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from secure_dbfed.storage import Document
+
+LARGEST_LOG_ODDS = 40.0
+
+_POINTS = 400  # evenly spaced quantiles of the scores, which stand for the rows
+_MOST_BINS, _FEWEST_BINS = 24, 3
+_MOST_SEGMENTS = 6
+_LEAST_SLOPE = 0.05  # so that the order of the rows, and with it the AUC, never changes
+# How far a curve is expected to be from the network's own answer: in level, in slope, and in the
+# change of slope from one segment to the next.
+_SHIFT, _TILT, _BEND = 1.5, 0.5, 0.2
+
+
+class Curve(Document):
+    """One class's calibrated log-odds, as a rising piecewise linear function of the network's."""
+
+    label: int
+    knots: tuple[float, ...]
+    values: tuple[float, ...]
+
+    def probabilities(self, log_odds: np.ndarray) -> np.ndarray:
+        return _sigmoid(np.interp(log_odds, self.knots, self.values))
+
+
+class Calibration(Document):
+    curves: tuple[Curve, ...]  # one for each class; with two classes, or very many, the positive's
+    quantiles: tuple[float, ...]  # of the positive label's calibrated score on the training rows
+
+    def apply(self, probabilities: np.ndarray) -> np.ndarray:
+        each = [c.probabilities(log_odds_of(probabilities, c.label)) for c in self.curves]
+        if len(each) > 1:
+            return np.asarray(np.stack(each, 1) / np.sum(each, 0)[:, None])
+        label, others = self.curves[0].label, probabilities + 1e-300
+        others[:, label] = 0
+        calibrated = others / others.sum(1, keepdims=True) * (1 - each[0])[:, None]
+        calibrated[:, label] = each[0]
+        return np.asarray(calibrated)
+
+
+class CutOff(Document):
+    """Rows from this score up get the positive label."""
+
+    log_odds: float  # the network's own
+    score: float  # the same, calibrated
+    share: float  # of the training rows that it selects, as estimated
+    recall: float
+
+
+def log_odds_of(probabilities: np.ndarray, label: int) -> np.ndarray:
+    others = np.delete(probabilities, label, 1).sum(1)
+    log_odds = np.log(probabilities[:, label] + 1e-300) - np.log(others + 1e-300)
+    return np.asarray(log_odds.clip(-LARGEST_LOG_ODDS, LARGEST_LOG_ODDS))
+
+
+def first_edges(rows: int, deviation: float) -> np.ndarray:
+    """Between the bins of the first histogram. They widen outwards, where DP-SGD puts scores."""
+    return _grid(int(np.clip(rows / max(4 * deviation, 1), 16, 96)))[1:-1]
+
+
+def typical_scores(counts: np.ndarray, deviation: float) -> np.ndarray:
+    """Evenly spaced quantiles of the log-odds."""
+    around = np.convolve(counts, np.ones(3), "same")
+    real = (counts > 3 * deviation) | ((around > 3 * np.sqrt(3) * deviation) & (counts > 0))
+    if not real.any():  # all is lost in the noise, and the fit will then change little
+        return np.linspace(-4, 4, _POINTS).round(6)
+    # The least trace in every bin makes the distribution function strictly rising.
+    shares = np.cumsum([0, *np.where(real, counts, 1e-9)])
+    wanted = (np.arange(_POINTS) + 0.5) / _POINTS * shares[-1]
+    return np.asarray(np.interp(wanted, shares, _grid(len(counts))).round(6))
+
+
+def second_edges(typical: np.ndarray, rows: int, deviation: float) -> np.ndarray:
+    bins = int(np.clip(rows / max(40 * deviation, 50), _FEWEST_BINS, _MOST_BINS))
+    return np.asarray(np.quantile(typical, np.arange(1, bins) / bins).round(6))
+
+
+@dataclass(frozen=True)
+class Population:
+    """The training rows as the counts show them: typical scores, each standing for some rows."""
+
+    log_odds: np.ndarray
+    rows: np.ndarray
+    curve: Curve
+
+    def quantiles(self, count: int) -> tuple[float, ...]:
+        below = (np.cumsum(self.rows) - self.rows / 2) / self.rows.sum()
+        log_odds = np.interp(np.arange(1, count) / count, below, self.log_odds)
+        return tuple(float(f"{p:.6g}") for p in self.curve.probabilities(log_odds))
+
+    def cut_off(self, *, share: float | None, recall: float | None) -> CutOff:
+        """Where `share` of the rows is selected, or else where `recall` is reached."""
+        scores, rows = self.log_odds[::-1], self.rows[::-1]
+        positives = rows * self.curve.probabilities(scores)
+        shares, recalls = ((np.cumsum(one) - one / 2) / one.sum() for one in (rows, positives))
+        if share is None:
+            share = float(np.interp(recall or 0, [0, *recalls, 1], [0, *shares, 1]))
+        log_odds = float(np.interp(share, shares, scores))
+        return CutOff(
+            log_odds=round(log_odds, 6),
+            score=float(f"{self.curve.probabilities(np.array(log_odds)):.6g}"),
+            share=round(share, 6),
+            recall=round(float(np.interp(share, [0, *shares, 1], [0, *recalls, 1])), 6),
+        )
+
+
+def fit_curve(
+    label: int, typical: np.ndarray, edges: np.ndarray, counts: np.ndarray, variance: float
+) -> Population:
+    """`counts[bin, whether of this label]` have noise of that `variance` in each cell."""
+    from scipy.optimize import least_squares  # slow to import
+
+    places, sizes = np.digitize(typical, edges), counts.sum(1)
+    members = np.eye(len(counts))[places].T
+    members /= members.sum(1, keepdims=True).clip(1)
+    segments = min(_MOST_SEGMENTS, len(counts) // 3) or 1
+    inner = np.quantile(typical, np.arange(1, segments) / segments)
+    knots = np.array([-LARGEST_LOG_ODDS, *inner, LARGEST_LOG_ODDS])
+    middle = float(np.median(typical))
+
+    def values(parameters: np.ndarray) -> np.ndarray:
+        rising = np.cumsum([0, *parameters[1:] * np.diff(knots)])
+        return np.asarray(rising - np.interp(middle, knots, rising) + middle + parameters[0])
+
+    def rates(parameters: np.ndarray) -> np.ndarray:
+        return np.asarray(members @ _sigmoid(np.interp(typical, knots, values(parameters))))
+
+    def misfit(parameters: np.ndarray, expected: np.ndarray) -> np.ndarray:
+        sampling = sizes.clip(0) * expected * (1 - expected)
+        spread = np.sqrt(sampling + variance * (expected**2 + (1 - expected) ** 2) + 1)
+        surprise = (counts[:, 1] - sizes * rates(parameters)) / spread * members.any(1)
+        slopes = parameters[1:]
+        doubt = parameters[0] / _SHIFT, (slopes.mean() - 1) / _TILT, *np.diff(slopes) / _BEND
+        return np.concatenate([surprise, doubt])
+
+    # A model without noise may have learnt its rows by heart, and must not grow surer on them.
+    steepest = 3.0 if variance else 1.0
+    bounds = [-np.inf, *[_LEAST_SLOPE] * segments], [np.inf, *[steepest] * segments]
+    overall = float(np.clip(counts[:, 1].sum() / max(sizes.sum(), 1), 0.01, 0.99))
+    # Starting from the overall rate, since a score far out on the sigmoid has no slope to follow.
+    found = np.array([np.log(overall / (1 - overall)) - middle, *[0.5] * segments])
+    expected = np.full(len(counts), overall)
+    for _ in range(3):  # each pass weighs the bins by the rates of the last
+        found = least_squares(misfit, found, bounds=bounds, args=(expected,)).x
+        expected = rates(found)
+    curve = Curve(
+        label=label, knots=knots.round(6).tolist(), values=values(found).round(5).tolist()
+    )
+    return Population(typical, sizes.clip(1) @ members, curve)
+
+
+def _grid(bins: int) -> np.ndarray:
+    reach = np.arcsinh(LARGEST_LOG_ODDS / 2)
+    return np.asarray((2 * np.sinh(np.linspace(-reach, reach, bins + 1))).round(6))
+
+
+def _sigmoid(log_odds: np.ndarray) -> np.ndarray:
+    return np.asarray(np.exp(-np.logaddexp(0, -log_odds)))

@@ -1,0 +1,157 @@
+"""How well scores rank the rows and match their outcomes, for the positive label against the rest.
+
+Everything comes from counts by group, score and outcome. With a bin for each distinct score the
+figures are exact. With fixed bins the counts add up across sites, and may carry noise.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from secure_dbfed.fairness.assessment import number
+from secure_dbfed.fairness.bootstrap import percentile_interval
+from secure_dbfed.fairness.confusion import count_cells, ratio
+
+SMALLEST_SHOWN = 10  # people in a cell of anything that may be shared
+
+_RESAMPLES = 400
+_BINS_FOR_INTERVALS = 100
+_MOST_STEPS = 20  # of a curve
+_TENTHS = np.arange(1, 10) / 10
+
+
+@dataclass(frozen=True)
+class Bins:
+    edges: np.ndarray  # between the bins
+    scores: np.ndarray  # what a row in each is taken to have scored
+
+    @classmethod
+    def fine(cls) -> "Bins":
+        """Even in log-odds, which keeps rare outcomes apart, and with an edge at each tenth."""
+        edges = np.union1d(1 / (1 + np.exp(-np.linspace(-10, 10, 1000))), _TENTHS)
+        return cls(edges, np.convolve([0, *edges, 1], [0.5, 0.5], "valid"))
+
+    @classmethod
+    def coarse(cls, quantiles: Sequence[float], rows: float, deviation: float) -> "Bins":
+        """Bins of equal size, as many as leave the counts of a group's `rows` above their noise."""
+        count = int(np.clip(rows / (10 * deviation), 3, 16))
+        known = np.array([0, *quantiles, 1])
+        places = np.linspace(0, len(known) - 1, 8 * count + 1)
+        points = np.interp(places, np.arange(len(known)), known)
+        return cls(points[8:-1:8], ((points[1:] + points[:-1]) / 2).reshape(count, 8).mean(1))
+
+    def count(
+        self, scores: np.ndarray, outcomes: np.ndarray, groups: np.ndarray, group_count: int
+    ) -> np.ndarray:
+        shape = group_count, len(self.scores), 2
+        return count_cells(shape, groups, np.digitize(scores, self.edges), outcomes)
+
+
+@dataclass(frozen=True)
+class ScoreCounts:
+    scores: np.ndarray  # rising
+    counts: np.ndarray  # [group, score, whether positive]
+    deviation: float = 0.0  # of the noise in each cell
+
+    @classmethod
+    def exact(
+        cls, scores: np.ndarray, outcomes: np.ndarray, groups: np.ndarray, group_count: int
+    ) -> "ScoreCounts":
+        distinct, places = np.unique(scores, return_inverse=True)
+        return cls(distinct, count_cells((group_count, len(distinct), 2), groups, places, outcomes))
+
+    def overall(self) -> dict[str, Any]:
+        noise = self.deviation * np.sqrt(len(self.counts))
+        return _section(self.scores, self.counts.sum(0), noise)
+
+    def by_group(self) -> list[dict[str, Any]]:
+        return [_section(self.scores, counts, self.deviation) for counts in self.counts]
+
+
+def score_metrics(scores: np.ndarray, counts: np.ndarray) -> dict[str, np.ndarray]:
+    """Of `counts[..., score, whether positive]`. Ties count as scikit-learn counts them."""
+    others, positives, rows = counts[..., 0], counts[..., 1], counts.sum(-1)
+    all_others, all_positives, all_rows = others.sum(-1), positives.sum(-1), rows.sum(-1)
+    beaten = others.cumsum(-1) - others / 2
+    found, selected = (one[..., ::-1].cumsum(-1)[..., ::-1] for one in (positives, rows))
+    precision = np.nan_to_num(ratio(found, selected)).clip(0, 1)
+    by_tenth = (positives - rows * scores) @ np.eye(10)[np.digitize(scores, _TENTHS)]
+    pairs = all_positives.clip(0) * all_others.clip(0)
+    metrics = {
+        "auc": ratio((positives * beaten).sum(-1), pairs),
+        "average_precision": ratio((positives * precision).sum(-1), all_positives),
+        "brier": ratio(positives @ (1 - scores) ** 2 + others @ scores**2, all_rows),
+        "calibration_error": ratio(np.abs(by_tenth).sum(-1), all_rows),
+        "mean_score": ratio(rows @ scores, all_rows),
+    }
+    return {name: values.clip(0, 1) for name, values in metrics.items()}
+
+
+def _section(scores: np.ndarray, counts: np.ndarray, deviation: float) -> dict[str, Any]:
+    if not deviation:
+        scores, counts = scores[counts.any(1)], counts[counts.any(1)]
+    values = {name: number(value) for name, value in score_metrics(scores, counts).items()}
+    return values | {
+        "intervals": _intervals(values, scores, counts, deviation),
+        "curve": _curve(scores, counts, max(SMALLEST_SHOWN, 2 * deviation)),
+    }
+
+
+def _intervals(
+    values: dict[str, float | None], scores: np.ndarray, counts: np.ndarray, deviation: float
+) -> dict[str, list[float] | None]:
+    """From resampled rows and fresh noise. Bins are merged first, so that this stays quick."""
+    if not (counts > 0).any():
+        return dict.fromkeys(values)
+    if len(scores) > _BINS_FOR_INTERVALS:
+        # Each outcome gets half of the bins, so that a rare one keeps its order.
+        passed = (counts.cumsum(0) / counts.sum(0).clip(1)).mean(1)
+        bins = (passed * _BINS_FOR_INTERVALS).astype(int) + np.digitize(scores, _TENTHS)
+        scores, counts = _merged(scores, counts, np.unique(bins, return_index=True)[1])
+    generator, table = np.random.default_rng(0), counts.clip(0)
+    rows = generator.multinomial(table.sum(), table.ravel() / table.sum(), _RESAMPLES)
+    draws = rows.reshape(-1, *counts.shape) + (counts - table)
+    drawn = score_metrics(scores, draws + generator.normal(0, deviation, draws.shape))
+    centre, intervals = score_metrics(scores, counts), {}
+    for name, value in values.items():
+        ends = percentile_interval(drawn[name] - centre[name]) if value is not None else None
+        if value is None or ends is None:
+            intervals[name] = None
+            continue
+        # Chance only inflates a calibration error, so the truth may be as far below it.
+        low = -max(-ends[0], ends[1]) if name == "calibration_error" else ends[0]
+        intervals[name] = np.clip([value + min(low, 0), value + max(ends[1], 0)], 0, 1).tolist()
+    return intervals
+
+
+def _curve(scores: np.ndarray, counts: np.ndarray, least: float) -> list[dict[str, Any]]:
+    """Steps from the lowest scores up, each with at least `least` rows of either outcome.
+
+    ROC, precision-recall and calibration curves all follow from these.
+    """
+    reached, total = counts.cumsum(0), counts.sum(0)
+    shares = (reached / total.clip(1)).mean(1)
+    starts, before, share = [0], np.zeros(2), 0.0
+    while True:
+        ends = ((reached - before >= least) & (total - reached >= least)).all(1)
+        ends &= (shares - share >= 1 / _MOST_STEPS) & (np.arange(len(ends)) >= starts[-1])
+        if not ends.any():
+            break
+        end = int(ends.argmax())
+        starts, before, share = [*starts, end + 1], reached[end], shares[end]
+    if len(starts) == 1:
+        return []
+    return [
+        {"score": float(f"{score:.3g}"), "positives": int(step[1]), "others": int(step[0])}
+        for score, step in zip(*_merged(scores, counts, np.array(starts)), strict=True)
+    ]
+
+
+def _merged(
+    scores: np.ndarray, counts: np.ndarray, starts: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    rows = counts.sum(1).clip(1e-9)
+    means = np.add.reduceat(rows * scores, starts) / np.add.reduceat(rows, starts)
+    return means, np.add.reduceat(counts, starts)

@@ -1,0 +1,29 @@
+"""A method with further closing sums, which work on the model that it has trained."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from secure_dbfed.privacy.plan import SideRelease
+from secure_dbfed.protocol.method import Exchange, Method, State
+
+
+class Wrapper(Method, ABC):
+    def __init__(self, base: Method, side_releases: Sequence[SideRelease]) -> None:
+        super().__init__(base.config)
+        self._base, self.slice_per_group = base, base.slice_per_group
+        self.side_releases = (*base.side_releases, *side_releases)
+
+    @abstractmethod
+    def own_closing(self) -> Sequence[Exchange]: ...
+
+    def init(self, state: State) -> None:
+        self._base.init(state)
+
+    def opening(self) -> Sequence[Exchange]:
+        return self._base.opening()
+
+    def exchanges(self, round_: int) -> Sequence[Exchange]:
+        return self._base.exchanges(round_)
+
+    def closing(self) -> Sequence[Exchange]:
+        return (*self._base.closing(), *self.own_closing())
