@@ -1,6 +1,6 @@
 """One model's accuracy and fairness on labelled rows, as it is reported."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,7 @@ from secure_dbfed.fairness.noised import margins_of, rate_interval, resample_wit
 
 FEWEST_RELIABLE_ROWS = 30
 COLLAPSED_SHARE = 0.98
+_CROWDED_SHARE = 0.9  # enough for a collapse, if the class is true of half of the rows at most
 
 
 @dataclass(frozen=True)
@@ -36,28 +37,51 @@ def number(value: Any) -> float | None:
     return float(value) if np.isfinite(value) else None
 
 
-def assess(counts: np.ndarray, names: Vocabulary, deviation: float = 0.0) -> dict[str, Any]:
-    """`deviation` is that of the noise in each cell of the counts."""
+def assess(
+    counts: np.ndarray,
+    names: Vocabulary,
+    deviation: float = 0.0,
+    *,
+    small_groups: Collection[str] = (),
+    collapse_cause: str | None = None,
+) -> dict[str, Any]:
+    """`deviation` is that of the noise in each cell of the counts.
+
+    Only `fairness_among_large_groups` leaves out the `small_groups`. If the model has collapsed,
+    `one_class` is set and the first warning says so. It ends with the sentence `collapse_cause`.
+    """
     margins, resampled = margins_of(counts), resample_with_noise(counts, deviation)
     values = metrics.fairness(margins, names.positive)
     intervals = fairness_intervals(margins, resampled, names.positive)
     intervals["accuracy"] = percentile_interval(metrics.accuracy(resampled))
     truth = metrics.fairness(margins.with_perfect_predictions(), names.positive)
+    large = np.array([name not in small_groups for name in names.groups])
+    among_large = dict.fromkeys(values, np.array(np.nan))
+    if large.sum() > 1 and counts[large].sum() > 0:
+        among_large = metrics.fairness(margins_of(counts[large]), names.positive)
     return {
         "accuracy": number(metrics.accuracy(margins)),
         "majority_class_accuracy": number(_class_shares(margins)[1].max()),
         "one_class": None if (top := collapsed_to(margins)) is None else names.classes[top],
         "fairness": {name: number(value) for name, value in values.items()},
+        "fairness_among_large_groups": {name: number(value) for name, value in among_large.items()},
+        "small_groups": [name for name in names.groups if name in small_groups],
         "intervals": {name: list(ends) if ends else None for name, ends in intervals.items()},
         "true_labels": {name: number(value) for name, value in truth.items()},
         "groups": _groups(margins, names, deviation),
         "warnings": [
-            *_collapse(margins, names),
+            *_collapse(margins, names, collapse_cause),
             *_undefined(margins, names),
             *_thin_cells(margins, names),
             *_swamped(margins, names, deviation),
         ],
     }
+
+
+def collapse_first(assessment: dict[str, Any], others: Sequence[str]) -> list[str]:
+    """A report's warnings: a collapse, then the `others`, then the rest of the assessment's."""
+    own, first = assessment["warnings"], int(assessment.get("one_class") is not None)
+    return [*own[:first], *others, *own[first:]]
 
 
 def average(assessments: Sequence[dict[str, Any]]) -> dict[str, Any]:
@@ -123,16 +147,17 @@ def collapsed_to(margins: Margins) -> int | None:
     top = int(shares.argmax())
     # A rare class is rightly predicted rarely, so the others must also be under-predicted.
     crowded = shares[top] >= COLLAPSED_SHARE and 1 - shares[top] <= (1 - actual[top]) / 2
-    return top if crowded else None
+    overrun = shares[top] >= _CROWDED_SHARE and actual[top] <= 0.5
+    return top if crowded or overrun else None
 
 
-def _collapse(margins: Margins, names: Vocabulary) -> list[str]:
+def _collapse(margins: Margins, names: Vocabulary, cause: str | None) -> list[str]:
     shares, actual = _class_shares(margins)
     if (top := collapsed_to(margins)) is not None:
         return [
             f"The model has collapsed: it predicts {names.classes[top]!r} for {shares[top]:.1%} "
             "of the rows. Its small gaps do not show fairness. The majority class alone has "
-            f"accuracy {actual.max():.3f}."
+            f"accuracy {actual.max():.3f}.{f' {cause}' if cause else ''}"
         ]
     if metrics.accuracy(margins) <= actual.max():
         return [

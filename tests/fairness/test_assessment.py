@@ -3,13 +3,14 @@ import json
 import numpy as np
 import pytest
 
-from secure_dbfed.fairness.assessment import Vocabulary, assess, average
+from secure_dbfed.fairness.assessment import Vocabulary, assess, average, collapse_first
 
 SOUND = [[40, 10], [10, 40]]
 
 
-def assessed(*groups):
-    return assess(np.array(groups), Vocabulary(["no", "yes"], list("ABC")[: len(groups)], 1))
+def assessed(*groups, **options):
+    names = Vocabulary(["no", "yes"], list("ABC")[: len(groups)], 1)
+    return assess(np.array(groups), names, **options)
 
 
 def warnings_of(*groups):
@@ -81,3 +82,34 @@ def test_models_are_averaged_and_opposite_biases_do_not_cancel():
     assert mean["fairness"]["equal_opportunity_gap"] == pytest.approx((0.4 + 0.4 + 0) / 3)
     assert mean["spread"]["accuracy"] == pytest.approx(np.std([0.7, 0.7, 0.8], ddof=1))
     assert mean["intervals"] is None
+
+
+def test_the_minority_class_for_nearly_everyone_is_a_collapse_and_comes_first():
+    flooded = [[5, 71], [0, 24]]
+    result = assessed(flooded, flooded, [[0, 3], [0, 1]], collapse_cause="The sites differ.")
+    first, *rest = collapse_first(result, ["Another matter."])
+    assert result["one_class"] == "yes" and rest == ["Another matter.", *result["warnings"][1:]]
+    assert first.startswith("The model has collapsed: it predicts 'yes' for 95.1%")
+    assert first.endswith("0.760. The sites differ.") and len(rest) > 1
+
+
+def test_a_sound_model_gets_no_cause_and_keeps_the_order_of_warnings():
+    common = [[50, 50], [10, 890]]  # 94% are rightly given the common class
+    result = assessed(common, common, [[2, 1], [0, 9]], collapse_cause="The sites differ.")
+    assert result["one_class"] is None and "differ" not in " ".join(result["warnings"])
+    assert collapse_first(result, ["Another matter."])[0] == "Another matter."
+
+
+def test_only_the_figures_for_large_groups_leave_out_the_small_ones():
+    groups = SOUND, [[45, 5], [15, 35]], [[0, 1], [0, 3]]
+    result = assessed(*groups, small_groups=["C"])
+    assert result["fairness"] == assessed(*groups)["fairness_among_large_groups"]
+    assert result["fairness_among_large_groups"] == assessed(*groups[:2])["fairness"]
+    assert result["fairness"]["demographic_parity_gap"] == pytest.approx(0.6)
+    assert result["small_groups"] == ["C"]
+
+
+@pytest.mark.parametrize("small", ["A", "AB"])
+def test_fewer_than_two_large_groups_give_nulls(small):
+    result = assessed(SOUND, SOUND, small_groups=list(small))
+    assert set(result["fairness_among_large_groups"].values()) == {None}
