@@ -12,6 +12,7 @@ import numpy as np
 from secure_dbfed.fairness.assessment import Vocabulary
 from secure_dbfed.fairness.confusion import Margins, count_cells
 from secure_dbfed.fairness.criteria import Target
+from secure_dbfed.fairness.groups import default_min_group_size, small_groups
 from secure_dbfed.fairness.rules import Rule, Scores
 
 CHECKS = 32
@@ -25,6 +26,8 @@ class Fit:
     aimed_gap: float
     rates: np.ndarray  # [rate, group, class] on the training rows, estimated; NaN if left out
     errors: np.ndarray  # their standard errors, from sampling and from noise
+    shares: np.ndarray  # [class]: how much of the training rows the rule gives it, estimated
+    own_shares: np.ndarray  # the same for the model without a rule
 
 
 class Fitter(ABC):
@@ -51,19 +54,65 @@ class Fitter(ABC):
     @abstractmethod
     def fit(self, target: Target) -> Fit: ...
 
+    @abstractmethod
+    def group_sizes(self) -> np.ndarray:
+        """Each group's training rows, as the released counts show them."""
+
     def outcomes(
         self, target: Target, predicted: np.ndarray, labels: np.ndarray, groups: np.ndarray
     ) -> np.ndarray:
         """A site's counts[group, predicted, whether rightly]."""
         return count_cells((*self.names.shape, 2), groups, predicted, predicted == labels)
 
-    def start(self, histogram: np.ndarray, variance: float, check_variance: float) -> None:
-        self.state.update(histogram=histogram, variances=np.array([variance, check_variance]))
+    def start(
+        self,
+        histogram: np.ndarray,
+        variance: float,
+        check_variance: float,
+        *,
+        rows: int,
+        min_group_size: int | None = None,
+        select_share: float | None = None,
+    ) -> None:
+        """`rows` is the public count of all sites' training rows.
+
+        Groups under `min_group_size` do not steer a rule. It gives the positive label to
+        `select_share` of the rows, or to about as many as the model does.
+        """
+        if min_group_size is None:
+            min_group_size = default_min_group_size(rows, len(self.names.groups))
+        self.state.update(
+            histogram=histogram,
+            variances=np.array([variance, check_variance]),
+            rows=np.array([rows]),
+            min_group_size=np.array([min_group_size]),
+        )
+        if select_share is not None:
+            self.state["select_share"] = np.array([select_share])
+
+    @property
+    def rows(self) -> int:
+        """Sums stored by an earlier release lack the count, and the settings below."""
+        return max(1, int(self.state.get("rows", self.state["histogram"]).sum()))
+
+    @property
+    def min_group_size(self) -> int:
+        if "min_group_size" in self.state:
+            return int(self.state["min_group_size"][0])
+        return default_min_group_size(self.rows, len(self.names.groups))
+
+    @property
+    def select_share(self) -> float | None:
+        return float(self.state["select_share"][0]) if "select_share" in self.state else None
+
+    def small_groups(self) -> list[str]:
+        return small_groups(self.group_sizes(), self.names.groups, self.min_group_size)
 
     def bases(self, target: Target, actual: np.ndarray) -> np.ndarray:
         """[rate, group, class]: the rows that each rate is a share of. NaN for too few."""
         bases = parts_and_bases(Margins(actual, actual, actual))[1][target.rates]
         enough = bases >= max(_FEWEST_ROWS, _FEWEST_DEVIATIONS * self.deviation)
+        enough &= ~np.isin(list(self.names.groups), self.small_groups())[:, None]
         bases = np.where(enough, bases, np.nan)
         if len(self.names.classes) == 2:
             return bases[..., [self.names.positive]]

@@ -6,17 +6,19 @@ checks only sharpen it.
 
 import numpy as np
 
-from secure_dbfed.errors import SecureDbfedError
 from secure_dbfed.fairness.confusion import count_cells
 from secure_dbfed.fairness.criteria import Target
 from secure_dbfed.fairness.fitting import CHECKS, Fit, Fitter
 from secure_dbfed.fairness.rules import Scores, ThresholdRule
+from secure_dbfed.fairness.shares import share_limits
+from secure_dbfed.fairness.threshold_problem import PRICE, Candidate, ThresholdProblem, chosen_parts
 
 # Levels of confidence for each group, and score bins, from coarse to fine.
 _GRIDS = ((1, 8), (2, 8), (2, 12), (3, 12), (4, 16))
 _MOST_BINS = 200
 _CHECKS_OF_A_RULE = CHECKS // 4
-_MOST_NODES = 200  # a limit on time would make the rule depend on the machine
+_OWN_CUT_OFF = 0.5  # the edge of a bin in every grid
+_USUAL_SURPRISE = 0.03  # how much worse than foreseen a trial may turn out, apart from noise
 
 
 class ThresholdFitter(Fitter):
@@ -33,7 +35,7 @@ class ThresholdFitter(Fitter):
     def propose(self, target: Target, check: int) -> ThresholdRule:
         name = f"trial {target} {check // _CHECKS_OF_A_RULE}"
         if name not in self.state:
-            self.state[name] = np.array(self.fit(target).rule.thresholds)  # type: ignore[union-attr]
+            self.state[name] = self._solved(target)[1].thresholds
         return self._rule(target, self.state[name])
 
     def learn(self, target: Target, check: int, counts: np.ndarray) -> None:
@@ -44,16 +46,87 @@ class ThresholdFitter(Fitter):
         return True
 
     def fit(self, target: Target) -> Fit:
-        counts, positive = self._sharpened(), self.names.positive
+        problem, best, bases = self._solved(target)
+        aim, trials = self.aim(target, bases), self._trials(target, bases)
+        own = problem.foresee(np.full(len(best.thresholds), _OWN_CUT_OFF))
+
+        def merit(candidate: Candidate) -> float:
+            return candidate.merit(aim, *problem.share)
+
+        # Where scores crowd within a bin, rules turn out far from what the histogram foresees.
+        # If the last trial did, another unchecked rule is worth less than the best measured one.
+        if trials and np.isfinite(bases).any():
+            noise = self.deviation * np.sqrt(len(trials)) / np.nanmin(bases)  # in a trial's rate
+            if merit(best) - merit(trials[-1]) > _USUAL_SURPRISE + 3 * PRICE * noise:
+                best = max([*trials, own], key=merit)
+        positive = np.arange(2) == self.names.positive
+        return Fit(
+            self._rule(target, best.thresholds),
+            aim,
+            best.rates[..., None],
+            self.errors(bases),
+            *(np.where(positive, share, 1 - share).clip(0, 1) for share in (best.share, own.share)),
+        )
+
+    def group_sizes(self) -> np.ndarray:
+        """The histogram and every check count each group. The less noisy weigh more."""
+        histogram, (variance, check_variance) = self.state["histogram"], self.state["variances"]
+        sizes = histogram.sum((0, 1, 3))
+        checks = [self.state[name] for name in self._check_names()]
+        if not checks or not variance:
+            return np.asarray(sizes)
+        count = len(checks) * _CHECKS_OF_A_RULE
+        noise = variance * histogram[:, :, 0].size
+        check_noise = check_variance * checks[0][0].size / count
+        checked = np.sum(checks, (0, 2, 3)) / count
+        return np.asarray(sizes + (checked - sizes) * noise / (noise + check_noise))
+
+    def _solved(self, target: Target) -> tuple[ThresholdProblem, Candidate, np.ndarray]:
+        """The problem that all counts so far pose, its solution, and the rows behind each rate."""
+        counts = self._sharpened()
         bases = self.bases(target, counts.sum((0, 1)))
-        by_rate = np.stack([counts.sum(-1), counts[..., positive], counts[..., 1 - positive]])
-        # shares[rate, group, band, bin]: what choosing a bin adds to a group's rate.
-        shares = np.moveaxis(by_rate[target.rates], -1, 1) / bases[..., None]
-        gains = (counts[..., positive] - counts[..., 1 - positive]).sum(-1)
-        aim = self.aim(target, bases)
-        thresholds = best_thresholds(gains, shares, aim)
-        rates = (shares * _chosen(thresholds, counts.shape[1])).sum((-2, -1))
-        return Fit(self._rule(target, thresholds), aim, rates[..., None], self.errors(bases))
+        problem = self._problem(target, counts, bases)
+        thresholds = problem.best_thresholds(self.aim(target, bases))
+        return problem, problem.foresee(thresholds), bases
+
+    def _trials(self, target: Target, bases: np.ndarray) -> list[Candidate]:
+        """The target's trial rules in order, as their checks measured them."""
+        trials = []
+        for name in self._check_names():
+            if name.startswith(f"checks {target} "):
+                wrong, right = self.state[name][:, self.names.positive].T / _CHECKS_OF_A_RULE
+                rates = np.stack([right + wrong, right, wrong])[target.rates] / bases[..., 0]
+                gain, share = (right - wrong).sum() / self.rows, (right + wrong).sum() / self.rows
+                thresholds = self.state[name.replace("checks", "trial", 1)]
+                trials.append(Candidate(thresholds, gain, share, rates))
+        return trials
+
+    def _problem(self, target: Target, counts: np.ndarray, bases: np.ndarray) -> ThresholdProblem:
+        positives, negatives = (counts[..., self.names.positive ^ side] for side in range(2))
+        total, bins = max(counts.sum(), 1), counts.shape[1]
+        sizes, gains = counts.sum((2, 3)) / total, (positives - negatives).sum(-1) / total
+        by_rate = np.stack([positives + negatives, positives, negatives])[target.rates]
+        if (low := self.select_share) is None:
+            most_accurate = np.append(gains.sum(0)[::-1].cumsum()[::-1], 0).argmax() / bins
+            own, better = (_share_above(cut, sizes) for cut in (_OWN_CUT_OFF, most_accurate))
+            low, high = map(float, share_limits(*np.array([own, better, positives.sum() / total])))
+        else:
+            high = low
+        # One cut-off for everyone is always a solution, whatever the noise did to the counts.
+        plain = _cut_off_within(low, high, sizes)
+        reached = _share_above(plain, sizes)
+        # A group that is left out keeps that cut-off, and is not used to balance the others.
+        left_out = np.isnan(bases).all((0, 2)).repeat(len(counts) // len(self.names.groups))
+        return ThresholdProblem(
+            gains=gains,
+            rates=np.moveaxis(by_rate, -1, 1) / bases[..., None],
+            sizes=sizes,
+            share=(min(low, reached), max(high, reached)),
+            fixed=np.where(left_out | ~sizes.any(1), plain, np.nan),
+        )
+
+    def _check_names(self) -> list[str]:
+        return sorted(name for name in self.state if name.startswith("checks "))
 
     def _rule(self, target: Target, thresholds: np.ndarray) -> ThresholdRule:
         return ThresholdRule(
@@ -78,12 +151,12 @@ class ThresholdFitter(Fitter):
     def _sharpened(self) -> np.ndarray:
         """The least-squares compromise between the histogram and the checks so far."""
         counts, doubt = self._denoised()
-        names = sorted(name for name in self.state if name.startswith("checks "))
+        names = self._check_names()
         if not names:
             return counts
         bands, bins, groups, _ = counts.shape
         trials = [self.state[name.replace("checks", "trial", 1)] for name in names]
-        chosen = np.stack([_chosen(thresholds, bins).ravel() for thresholds in trials])
+        chosen = np.stack([chosen_parts(thresholds, bins).ravel() for thresholds in trials])
         masks = np.concatenate([chosen, 1 - chosen])
         checks = np.stack([self.state[name] for name in names]) / _CHECKS_OF_A_RULE
         noise = (self.state["variances"][1] / _CHECKS_OF_A_RULE + 0.5) * np.eye(len(masks))
@@ -110,48 +183,13 @@ def _smooth_guess(noisy: np.ndarray, variance: float, positive: int) -> np.ndarr
     return np.asarray(sizes * by_label[:, None])
 
 
-def _chosen(thresholds: np.ndarray, bins: int) -> np.ndarray:
-    """[band, bin]: the share of each bin that lies above its band's threshold."""
-    return np.asarray((np.arange(1, bins + 1) - bins * thresholds[:, None]).clip(0, 1))
+def _share_above(cut_off: float, sizes: np.ndarray) -> float:
+    return float((sizes * chosen_parts(np.array([cut_off]), sizes.shape[1])).sum())
 
 
-def best_thresholds(gains: np.ndarray, shares: np.ndarray, gap: float) -> np.ndarray:
-    """Maximise the chosen gains[band, bin], with each rate's groups within `gap` of each other.
-
-    The variables are the share chosen of each bin, a switch between each two bins, and the lowest
-    group's rates. A bin can be entered only if the one above is full. Without those switches the
-    optimum mixes distant thresholds, which takes a coin toss for each row.
-    """
-    from scipy import sparse
-    from scipy.optimize import Bounds, LinearConstraint, milp
-
-    (bands, bins), rates = gains.shape, len(shares)
-    switches = bands * (bins - 1)
-    lower, upper = (
-        sparse.kron(sparse.eye(bands), sparse.eye(bins - 1, bins, k=k)) for k in range(2)
-    )
-    rate, group = np.nonzero(np.isfinite(shares).all((-2, -1)))
-    switch, floors = sparse.eye(switches), np.eye(rates)[rate]
-    order = sparse.bmat([[-lower, switch], [upper, -switch]])
-    order.resize(2 * switches, gains.size + switches + rates)
-    spans = shares[rate, group].reshape(len(rate), gains.size)
-    constraints = [
-        LinearConstraint(order, 0, np.inf),
-        LinearConstraint(np.hstack([spans, np.zeros((len(rate), switches)), -floors]), 0, gap),
-    ]
-    cost = np.concatenate(
-        [-gains.ravel() / max(np.abs(gains).sum(), 1), np.zeros(switches + rates)]
-    )
-    kinds = np.repeat([0, 1, 0], [gains.size, switches, rates])
-    for integrality in (kinds, None):  # the mixture is a last resort, if the search finds nothing
-        solution = milp(
-            cost,
-            constraints=constraints,
-            integrality=integrality,
-            bounds=Bounds(np.repeat([0, -1], [gains.size + switches, rates]), 1),
-            options={"node_limit": _MOST_NODES, "mip_rel_gap": 1e-3},
-        ).x
-        if solution is not None:
-            chosen = solution[: gains.size].reshape(bands, bins)
-            return np.asarray((1 - chosen.mean(1)).round(6).clip(0, 1))
-    raise SecureDbfedError("The solver found no decision rule. Please report this.")
+def _cut_off_within(low: float, high: float, sizes: np.ndarray) -> float:
+    """The cut-off nearest to the model's own that selects from `low` to `high`, or close to it."""
+    cut_offs = np.linspace(0, 1, 2001)
+    shares = chosen_parts(cut_offs, sizes.shape[1]) @ sizes.sum(0)
+    misses = np.abs(shares - shares.clip(low, high)).round(4)
+    return float(cut_offs[np.lexsort([np.abs(cut_offs - _OWN_CUT_OFF), misses])[0]])

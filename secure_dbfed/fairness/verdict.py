@@ -101,7 +101,7 @@ def verdict_warnings(section: dict[str, Any]) -> list[str]:
     if section["one_class"] is not None:
         warnings.append(
             f"With the fairness rule, one class is predicted for nearly everyone: "
-            f"{section['one_class']!r}. Raise --max-gap, or try another criterion."
+            f"{section['one_class']!r}. Its gap does not show fairness. Try --select-share."
         )
     if section["verdict"] == "missed":
         warnings.append(
