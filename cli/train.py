@@ -82,6 +82,14 @@ def train(
         bool | None,
         described("Fairness", "The rule reads the true group, so predict needs its column."),
     ] = None,
+    min_group_size: Annotated[
+        int | None,
+        described("Fairness", "Groups with fewer training rows do not steer. Default: up to 100."),
+    ] = None,
+    select_share: Annotated[
+        float | None,
+        described("Fairness", "The share that the rule selects. Default: near the model's own."),
+    ] = None,
     fair_also: Annotated[
         list[str] | None,
         described(

@@ -16,7 +16,7 @@ SHARED = frozenset(
     {
         *("method", "slice_rule", "fairfed_beta", "reweigh", "seed", "preset"),
         *("model", "pretrained", "freeze_backbone", "image_size"),
-        *("fair", "max_gap", "fair_also", "known_group"),
+        *("fair", "max_gap", "fair_also", "known_group", "min_group_size", "select_share"),
         *("rounds", "local_epochs", "batch_size", "lr", "lr_schedule", "optimizer", "weight_decay"),
         *("dp_epsilon", "dp_delta", "dp_clip_norm", "dp_engine", "noise_test_counts"),
         *("encrypt", "fewest_sites"),

@@ -27,7 +27,12 @@ CHECK = "fair-checks"
 LACKING = "clients lacking"
 
 
-def with_targets(method: Method, targets: Sequence[Target]) -> Method:
+def with_targets(
+    method: Method,
+    targets: Sequence[Target],
+    min_group_size: int | None = None,
+    select_share: float | None = None,
+) -> Method:
     """The model gets the rule of the first target. The others are prepared for `retarget`."""
     steps = [(target, check) for target in targets for check in range(CHECKS)]
     checks = (
@@ -38,10 +43,11 @@ def with_targets(method: Method, targets: Sequence[Target]) -> Method:
         )
         for number, (target, check) in enumerate(steps)
     )
+    start = partial(_start, target=targets[0], size=min_group_size, share=select_share)
     return replace(
         method,
         closing=(
-            Exchange(HISTOGRAM, _count_scores, partial(_start, target=targets[0])),
+            Exchange(HISTOGRAM, _count_scores, start),
             *checks,
             Exchange("fair-groups", _name_lacking, partial(_finish, target=targets[0])),
             *method.closing,
@@ -91,11 +97,14 @@ def _count_scores(site: Site, round_: int) -> Payload:
     return {"counts": counts, "variances": np.array([variance, _deviation(site, CHECK) ** 2])}
 
 
-def _start(consensus: Consensus, total: Payload, *, target: Target) -> None:
+def _start(
+    consensus: Consensus, total: Payload, *, target: Target, size: int | None, share: float | None
+) -> None:
     consensus.fitting = {}
     fitter = _fitter(consensus)
     # Rounded, so that the last bits of an encrypted sum do not reach the rule.
-    fitter.start(total["counts"], *total["variances"].round(6))
+    variances, rows = total["variances"].round(6), int(consensus.sums["rows"][0])
+    fitter.start(total["counts"], *variances, rows=rows, min_group_size=size, select_share=share)
     _adopt(consensus, fitter.propose(target, 0))
 
 

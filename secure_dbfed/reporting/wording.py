@@ -102,7 +102,15 @@ def gap_meaning(report: Report) -> str:
         f"A gap is the highest group's rate minus the lowest's. Parity compares how often "
         f"{subject} is predicted, opportunity how often it is found where true, and odds also how "
         "often it is predicted wrongly. 'True labels' is what a perfect predictor would score."
-    )
+    ) + _among_large_groups(report)
+
+
+def _among_large_groups(report: Report) -> str:
+    if not (small := report.get("small_groups")):
+        return ""
+    large = report["fairness_among_large_groups"]
+    gaps = [f"{METRICS[n].title.lower()} {figure(large[n])}" for n in METRICS if n.endswith("_gap")]
+    return f" Without the small groups {listing(small)}: {'; '.join(gaps)}."
 
 
 def verdict(target: Report) -> str:

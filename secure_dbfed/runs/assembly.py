@@ -21,7 +21,7 @@ from secure_dbfed.runs.learner import schedule_of
 def method_of(config: TrainConfig) -> Method:
     method = _base_method(config)
     if config.fair:
-        method = with_targets(method, config.targets)
+        method = with_targets(method, config.targets, config.min_group_size, config.select_share)
     if config.noise_test_counts:
         method = with_noised_evaluation(method, with_rule=bool(config.fair))
     return method

@@ -79,6 +79,8 @@ class TrainConfig(Document):
     max_gap: float | None = Field(None, ge=0, lt=1)
     fair_also: Names = ()
     known_group: bool = False
+    min_group_size: int | None = Field(None, ge=0)
+    select_share: float | None = Field(None, gt=0, lt=1)
 
     rounds: int | None = Field(None, ge=1, le=10_000)
     local_epochs: int | None = Field(None, ge=1, le=1000)
@@ -142,6 +144,8 @@ class TrainConfig(Document):
                 "--max-gap, --fair-also and --known-group need a criterion. Add one, such as "
                 "--fair demographic-parity."
             )
+        if not self.fair and self.select_share is not None:
+            raise ValueError("--select-share needs a criterion, such as --fair demographic-parity.")
         if self.targets and self.method == "local":
             raise ValueError("--fair needs sums over all clients. Choose another --method.")
         for name, cuts in self.bins.items():

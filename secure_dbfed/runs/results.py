@@ -8,10 +8,12 @@ import torch
 
 from secure_dbfed.data.examples import Examples
 from secure_dbfed.errors import listing
-from secure_dbfed.fairness.assessment import assess, average
+from secure_dbfed.fairness.assessment import assess, average, collapse_first
 from secure_dbfed.fairness.confusion import count_confusion
+from secure_dbfed.fairness.groups import small_groups_by_test_rows
 from secure_dbfed.federation.site import Site
 from secure_dbfed.methods.evaluation import summed_deviation
+from secure_dbfed.methods.fair import fitter_of
 from secure_dbfed.methods.local import own_weights
 from secure_dbfed.models.classifier import ModelSpec
 from secure_dbfed.models.weights import set_weights
@@ -55,15 +57,20 @@ def write_results(
     consensus, learner, test = local.consensus, local.learner, local.test
     spec, trainer, ledgers, sums = consensus.spec, learner.trainer, local.ledgers, consensus.sums
     noise = summed_deviation(sites[0], len(local.everyone)) if config.noise_test_counts else 0.0
+    rows, least = sum(local.everyone.values()), config.min_group_size
     if spec.clients:
-        model, predictions, assessment = _local_results(test, learner, sites)
+        model, predictions, assessment = _local_results(test, learner, sites, rows, least)
     else:
         set_weights(trainer.network, consensus.weights)
         model = learner.trained_state()
         logits = torch.from_numpy(np.concatenate([site.memory["test_logits"] for site in sites]))
         scored = Scored(logits, test.labels, test.groups)
         predictions = {"prediction": scored.predictions(spec)}
-        assessment = assess(sums["test_counts"], spec.vocabulary, noise)
+        if spec.rule:
+            small = fitter_of(spec, consensus.fitting).small_groups()
+        else:
+            small = small_groups_by_test_rows(sums["test_counts"], spec.groups, rows, least)
+        assessment = assess(sums["test_counts"], spec.vocabulary, noise, small_groups=small)
 
     engine = trainer.clipper.name if trainer.clipper else None
     warnings = [
@@ -81,7 +88,8 @@ def write_results(
             spec, verdict_of(spec, *counts, spec.vocabulary, noise)
         )
         warnings += about_rule
-    warnings += assessment.pop("warnings")
+    warnings = collapse_first(assessment, warnings)
+    del assessment["warnings"]
     report = {
         "format_version": 1,
         "method": config.method,
@@ -132,7 +140,7 @@ def describe_task(spec: ModelSpec) -> dict[str, Any]:
 
 
 def _local_results(
-    test: Examples, learner: Learner, sites: Sequence[Site]
+    test: Examples, learner: Learner, sites: Sequence[Site], rows: int, least: int | None
 ) -> tuple[Arrays, dict[str, np.ndarray], dict[str, Any]]:
     """Every client's own model is judged on all the test rows."""
     spec = learner.spec
@@ -143,7 +151,8 @@ def _local_results(
         models |= prefixed(f"client-{site.index}", learner.trained_state())
         predictions[f"prediction:{site.name}"] = predicted
         counts = count_confusion(test.groups, test.labels, predicted, spec.vocabulary.shape)
-        assessments.append(assess(counts, spec.vocabulary))
+        small = small_groups_by_test_rows(counts, spec.groups, rows, least)
+        assessments.append(assess(counts, spec.vocabulary, small_groups=small))
         warnings[site.name] = assessments[-1].pop("warnings")
     everywhere = [w for w in warnings[sites[0].name] if all(w in own for own in warnings.values())]
     summary = average(assessments) | {

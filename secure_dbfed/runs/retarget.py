@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 from secure_dbfed.errors import InputError
-from secure_dbfed.fairness.assessment import assess
+from secure_dbfed.fairness.assessment import assess, collapse_first
 from secure_dbfed.fairness.criteria import DEFAULT_GAP, Target
 from secure_dbfed.methods.fair import fitter_of
 from secure_dbfed.models.classifier import ModelSpec
@@ -30,7 +30,9 @@ def retarget(run: Run, out: Path, criterion: str | None, max_gap: float = DEFAUL
     kept, manifest = Kept.read(run.path), source.read_manifest()
     config, rule = TrainConfig(**manifest.settings), None
     if criterion is None:
-        config = config.changed(fair=None, max_gap=None, fair_also=(), known_group=False)
+        config = config.changed(
+            fair=None, max_gap=None, fair_also=(), known_group=False, select_share=None
+        )
     else:
         target, fitter = Target.parse(f"{criterion}:{max_gap}"), fitter_of(spec, kept.sums)
         if not fitter.can_fit(target):
@@ -41,12 +43,17 @@ def retarget(run: Run, out: Path, criterion: str | None, max_gap: float = DEFAUL
         rule = fitter.fit(target).rule
         others = [str(other) for other in config.targets if other != target]
         config = config.changed(
-            fair=criterion, max_gap=max_gap, fair_also=others, known_group=spec.known_group
+            fair=criterion,
+            max_gap=max_gap,
+            fair_also=others,
+            known_group=spec.known_group,
+            select_share=fitter.select_share,
         )
     spec = spec.model_copy(update={"rule": rule})
-    assessment = assess(kept.test.counts(spec, spec.vocabulary), spec.vocabulary)
+    names, small = spec.vocabulary, fitter_of(spec, kept.sums).small_groups()
+    assessment = assess(kept.test.counts(spec, names), names, small_groups=small)
     section, warnings = kept.section(spec) if rule else (None, [])
-    warnings = [*kept.warnings, *warnings, *assessment.pop("warnings")]
+    warnings = collapse_first(assessment, [*kept.warnings, *warnings])
     changed = {"fair_target": section, "derived_from": run.path.name, "warnings": warnings}
 
     folder.require_unused()

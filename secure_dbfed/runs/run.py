@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ from secure_dbfed.data.schema import Schema
 from secure_dbfed.data.table import Table
 from secure_dbfed.data.tensors import is_array, tensor_examples, tensor_inputs
 from secure_dbfed.errors import InputError, listing, suggestion
-from secure_dbfed.fairness.assessment import Vocabulary, assess
+from secure_dbfed.fairness.assessment import Vocabulary, assess, collapse_first
 from secure_dbfed.fairness.verdict import verdict_warnings
 from secure_dbfed.models.classifier import ModelSpec, encoding_digest, logits_of, predict_classes
 from secure_dbfed.models.custom import CustomModel
@@ -174,7 +174,8 @@ class Run:
             notices.warnings.append(f"The groups {listing(unseen)} were not seen in training.")
         names = Vocabulary(spec.classes, groups, spec.positive)
         scored = Scored(logits_of(spec, network, examples.inputs), examples.labels, examples.groups)
-        judge = adapt_assessment if spec.adaptation else assess
+        small = [*self.report.get("small_groups", ()), *unseen]
+        judge = adapt_assessment if spec.adaptation else partial(assess, small_groups=small)
         assessment, fair_target = judge(scored.counts(spec, names), names), None
         if spec.rule:
             fair_target = self.report["fair_target"] | scored.verdict(spec, names)
@@ -195,7 +196,7 @@ class Run:
             "privacy": self.report["privacy"],
             "encryption": self.report["encryption"],
             "data": self.report["data"] | evaluated,
-            "warnings": notices.warnings + assessment["warnings"],
+            "warnings": collapse_first(assessment, notices.warnings),
         }
 
     @cached_property

@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from secure_dbfed.errors import listing
 from secure_dbfed.fairness.assessment import Vocabulary
 from secure_dbfed.fairness.confusion import count_confusion
-from secure_dbfed.fairness.fitting import Fit
-from secure_dbfed.fairness.verdict import judge, verdict_warnings, widest
+from secure_dbfed.fairness.findings import describe_fit
+from secure_dbfed.fairness.verdict import judge, verdict_warnings
 from secure_dbfed.methods.fair import LACKING, fitter_of
 from secure_dbfed.models.classifier import ModelSpec
 from secure_dbfed.runs.arrays import Arrays, prefixed, read_arrays, under, write_arrays
@@ -76,44 +75,7 @@ class Kept:
     ) -> tuple[dict[str, Any], list[str]]:
         """`fair_target` in report.json, and its warnings. Without a `verdict`, `test` gives it."""
         assert spec.rule is not None
-        names, fit = spec.vocabulary, fitter_of(spec, self.sums).fit(spec.rule.target)
-        apart = widest(fit.rates, names)
-        section = verdict or self.test.verdict(spec, names)
-        section["fit"] = {
-            "aimed_gap": fit.aimed_gap,
-            "training_gap": apart["gap"] if apart else None,
-            "groups_left_out": _groups(np.isnan(fit.rates), names),
-        }
-        warnings = _fit_warnings(fit, names, self.sums[LACKING])
+        section = verdict or self.test.verdict(spec, spec.vocabulary)
+        fitter = fitter_of(spec, self.sums)
+        section["fit"], warnings = describe_fit(fitter, spec.rule.target, self.sums[LACKING])
         return section, warnings + verdict_warnings(section)
-
-
-def _groups(marked: np.ndarray, names: Vocabulary) -> list[str]:
-    return [names.groups[group] for group in np.flatnonzero(marked.any((0, 2))).tolist()]
-
-
-def _fit_warnings(fit: Fit, names: Vocabulary, lacking: np.ndarray) -> list[str]:
-    warnings, max_gap = [], fit.rule.max_gap
-    if left_out := _groups(np.isnan(fit.rates), names):
-        warnings.append(
-            f"The groups {listing(left_out)} have too few training rows, in all or in a class, to "
-            "tell from the noise. The fairness rule leaves those rates out, and does not hold "
-            "them to the target. Merge groups or classes, or raise --dp-epsilon."
-        )
-    if unsure := _groups(fit.errors > max_gap, names):
-        warnings.append(
-            f"The groups {listing(unsure)} are too small for a gap of {max_gap:g}: sampling and "
-            f"noise leave their rates uncertain by up to {np.nanmax(fit.errors):.3f}. The rule is "
-            "the best that their counts allow."
-        )
-    if (apart := widest(fit.rates, names)) and apart["gap"] > max_gap + 1e-4:
-        warnings.append(
-            f"No rule was found that meets the target on the training rows. The best leaves a gap "
-            f"of about {apart['gap']:.3f} between the groups {listing(apart['groups'])}."
-        )
-    if absent := [name for name, clients in zip(names.groups, lacking, strict=True) if clients]:
-        warnings.append(
-            f"Some clients have no training rows of the groups {listing(absent)}, or too few to "
-            "tell from the noise. The target is for all clients' rows together, not for each one's."
-        )
-    return warnings

@@ -25,6 +25,8 @@ def adapt_assessment(counts: np.ndarray, names: Vocabulary) -> dict[str, Any]:
         "accuracy": None,
         "majority_class_accuracy": None,
         "fairness": None,
+        "fairness_among_large_groups": None,
+        "small_groups": [],
         "intervals": {"accuracy": None},
         "true_labels": None,
         "groups": [],
