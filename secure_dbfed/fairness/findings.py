@@ -38,7 +38,7 @@ def describe_fit(
         *[_miss(fitter, apart)] * missed,
         *_left_out(fitter, section["groups_left_out"]),
         *_uncertain(fit, names),
-        *_share_missed(fitter, section["share_selected"]),
+        *_doubtful_share(fitter, section["share_selected"]),
     ]
     if absent := [name for name, sites in zip(names.groups, lacking, strict=True) if sites]:
         warnings.append(
@@ -103,7 +103,15 @@ def _uncertain(fit: Fit, names: Vocabulary) -> list[str]:
     ]
 
 
-def _share_missed(fitter: Fitter, selected: float) -> list[str]:
+def _doubtful_share(fitter: Fitter, selected: float) -> list[str]:
+    # As much noise as one trial's checks leave: a quarter of all, summed over the groups.
+    noise = 2 * fitter.deviation * np.sqrt(len(fitter.names.groups)) / fitter.rows
+    if 2 * noise > min(selected, 1 - selected):
+        return [
+            f"The noise hides how many people the rule selects: {selected:.1%} of the training "
+            f"rows, give or take {min(2 * noise, 1):.1%}. Read the rates on the test rows, or "
+            "raise --dp-epsilon."
+        ]
     wanted = fitter.select_share
     if wanted is None or abs(selected - wanted) <= _SHARE_TOLERANCE:
         return []

@@ -259,6 +259,12 @@ def test_a_gap_that_crowded_scores_leave_open_is_not_reported_as_closed(spread):
     assert findings(fitter)[0]["training_gap"] == pytest.approx(gap, abs=0.02)
 
 
+@pytest.mark.parametrize(("deviation", "hidden"), [(2, False), (100, True)])
+def test_a_share_that_the_noise_hides_is_called_that(deviation, hidden):
+    fitter = Population(2, [0.4, 0.6], rows=1000).fitter(PARITY, deviation)
+    assert ("The noise hides how many" in findings(fitter)[1]) == hidden
+
+
 @settings(max_examples=8)
 @given(
     st.sampled_from([2, 3]),
