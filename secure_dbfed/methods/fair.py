@@ -54,11 +54,19 @@ class WithTargets(Wrapper):
         fitter = _fitter(state)
         # Rounded, so that the last bits of an encrypted sum do not reach the rule.
         variances = np.round([total.variance or 0, state.fitting.pop(CHECK)[0]], 6)
-        fitter.start(total.values, *variances)
+        cut_off, config = state.spec.cut_off, self.config
+        fitter.start(
+            total.values,
+            *variances,
+            rows=sum(state.site_rows.values()),
+            min_group_size=config.min_group_size,
+            select_share=cut_off.share if cut_off else None,
+            min_recall=config.min_recall,
+        )
         _adopt(state, fitter.propose(self._first, 0))
 
     def _count_outcomes(self, number: int, site: SiteView) -> Answer:
-        axes = _TMP_outcome_axes(_fitter(site.state), self._checks[number][0])
+        axes = _fitter(site.state).outcome_axes(self._checks[number][0])
         answer = site.ask(Histogram(CHECK, axes, index=number))
         by_group = answer.values.reshape(len(answer.values), -1)
         site.memory["fair.sizes"][0] += by_group.sum(1)
@@ -89,7 +97,7 @@ def _count_scores(site: SiteView) -> Answer:
     site.memory["fair.sizes"] = np.zeros((2, len(state.spec.groups)))
     state.fitting[CHECK] = np.array([site.planned_variance(CHECK)])
     deviation = float(np.sqrt(site.planned_variance(HISTOGRAM)))
-    axes = _TMP_histogram_axes(_fitter(state), sum(state.site_rows.values()), deviation)
+    axes = _fitter(state).histogram_axes(sum(state.site_rows.values()), deviation)
     return site.ask(Histogram(HISTOGRAM, axes))
 
 
@@ -97,17 +105,3 @@ def _name_lacking(site: SiteView) -> np.ndarray:
     """From the counts that the site has already released, so this costs nothing more."""
     sizes, variances = site.memory.pop("fair.sizes")
     return np.asarray(sizes <= 2 * np.sqrt(variances), np.int64)
-
-
-def _TMP_histogram_axes(f, rows, deviation):  # type: ignore
-    g, c = f.names.shape
-    e = np.zeros(0, np.int64)
-    shape = f.histogram(Scores(np.zeros((0, c)), np.zeros((0, g))), e, e, rows, deviation).shape
-    if len(shape) == 2:
-        return ["group", "label"]
-    return [("band", shape[0] // g), ("score", shape[1]), "group", "label"]
-
-
-def _TMP_outcome_axes(f, target):  # type: ignore
-    e = np.zeros(0, np.int64)
-    return ["group", "prediction", "correct"][: 1 + f.outcomes(target, e, e, e).shape[-1]]

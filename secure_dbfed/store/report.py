@@ -83,6 +83,8 @@ class AdaptReport(Provenance):
 class RunReport(AdaptReport):
     accuracy: float
     fairness: dict[str, float | None]
+    scores: Section | None = None
+    cut_off: Section | None = None
     fair_target: Section | None = None
     training: Section | None = None  # `evaluate` has none
     metrics: dict[str, float | None] | None = None  # the user's own

@@ -1,5 +1,7 @@
 """What a finished run leaves: its model, its predictions and its report."""
 
+from secure_dbfed.fairness.groups import small_groups_by_test_rows
+from secure_dbfed.methods.fair import fitter_of
 from collections.abc import Callable
 
 import numpy as np
@@ -18,7 +20,7 @@ from secure_dbfed.store.report import AdaptReport, DataReport, Provenance, Secti
 from secure_dbfed.workflows.callbacks import Models, OwnMetrics
 from secure_dbfed.workflows.encryption import encryption_section, encryption_warnings
 from secure_dbfed.workflows.privacy_report import privacy_section, privacy_warnings
-from secure_dbfed.workflows.report import describe_fit, findings_of, report_of
+from secure_dbfed.workflows.report import CountedRows, FitSection, findings_of, fit_section, report_of
 from secure_dbfed.workflows.sites import LocalSites
 
 _REPORTED_SETTINGS = {"partition", *names_in(NetworkSettings, TrainingSettings)}
@@ -49,10 +51,11 @@ def write_results(
     if counts is None:
         own = zip(spec.clients, models, strict=True)
         predictions |= {f"prediction:{name}": rows.predictions(spec) for name, (_, rows) in own}
-        findings = _findings_of_clients(spec, models)
+        findings = _findings_of_clients(local, models)
     else:
-        noise, fit = float(np.sqrt(counts.variance or 0)), describe_fit(spec, session.state.fitting)
-        findings = findings_of(spec, counts.values, fit, noise=noise)
+        noise, fit = float(np.sqrt(counts.variance or 0)), fit_section(spec, session.state.fitting)
+        counted = CountedRows(spec.vocabulary, counts.values["confusion"], local.score_counts(), noise)
+        findings = _findings(local, counted, fit)
     if spec.rule:
         StoredFit(session.state.fitting, test, list(warnings)).write(folder.path)
     further = metrics.section(models, warnings) if metrics else {}
@@ -107,9 +110,37 @@ def _provenance(local: LocalSites, findings: Section, also_not_covered: list[str
     )
 
 
-def _findings_of_clients(spec: ModelSpec, models: Models) -> Section:
+def _findings(local: LocalSites, counts: CountedRows, fit: FitSection | None = None) -> Section:
+    state, config = local.session.state, local.config
+    spec, rows = state.spec, sum(state.site_rows.values())
+    if spec.rule:
+        small = fitter_of(spec, state.fitting).small_groups()
+    elif spec.active_slices:
+        small = _without_a_vote(spec)
+    else:
+        test = counts.confusion[0]
+        small = small_groups_by_test_rows(test, spec.groups, rows, config.min_group_size)
+    cause = _likely_cause_of_collapse(config, len(state.site_rows))
+    return findings_of(spec, counts, fit, small_groups=small, collapse_cause=cause)
+
+
+def _likely_cause_of_collapse(config: TrainConfig, sites: int) -> str:
+    if config.select_share or config.min_recall:
+        return "The cut-off that you asked for is the likely cause."
+    if sites > 1 and config.is_federated and config.local_steps != 1:
+        cause = "noise adds up" if config.dp_epsilon else "clients that differ drift apart"
+        return f"The likely cause is local training, in which {cause}. Try --local-steps 1."
+    if config.dp_epsilon:
+        return "The likely cause is too much noise for these rows. Raise --dp-epsilon, or add rows."
+    return "The inputs may say little about the target, or --lr and --rounds may not suit them."
+
+
+def _findings_of_clients(local: LocalSites, models: Models) -> Section:
     """The mean over the clients' own models."""
-    found = [assess(rows.counts(spec)[0], spec.vocabulary) for _, rows in models]
+    spec = local.session.state.spec
+    found = [_findings(local, CountedRows.exact(*model)) for model in models]
+    for scores in (one["scores"] for own in found for one in (own, *own["groups"])):
+        scores.update(intervals=None, curve=[])  # neither has a mean
     warnings = {name: own.pop("warnings") for name, own in zip(spec.clients, found, strict=True)}
     everywhere = [
         w for w in warnings[spec.clients[0]] if all(w in own for own in warnings.values())
@@ -124,11 +155,16 @@ def _findings_of_clients(spec: ModelSpec, models: Models) -> Section:
     }
 
 
+def _without_a_vote(spec: ModelSpec) -> list[str]:
+    voting = spec.active_slices or range(len(spec.groups))
+    return [name for group, name in enumerate(spec.groups) if group not in voting]
+
+
 def _slice_warnings(spec: ModelSpec) -> list[str]:
-    if spec.active_slices is None:
+    if not (absent := _without_a_vote(spec)):
         return []
-    absent = [name for i, name in enumerate(spec.groups) if i not in spec.active_slices]
     return [
-        f"The groups {listing(absent)} have no training rows, or too few to tell from the noise. "
-        "DBFed leaves their slices out of its average, so it does not debias for them."
+        f"The groups {listing(absent)} have no training rows, fewer than --min-group-size, or too "
+        "few to tell from the noise. DBFed leaves their slices out of its average, so it does not "
+        "debias for them."
     ]

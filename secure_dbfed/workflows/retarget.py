@@ -14,7 +14,7 @@ from secure_dbfed.store.fit import StoredFit
 from secure_dbfed.store.folder import RunFolder
 from secure_dbfed.store.report import Provenance
 from secure_dbfed.workflows.callbacks import OwnMetrics
-from secure_dbfed.workflows.report import describe_fit, findings_of, report_of
+from secure_dbfed.workflows.report import CountedRows, findings_of, fit_section, report_of
 from secure_dbfed.workflows.results import write_predictions, write_report
 from secure_dbfed.workflows.run import Run
 
@@ -36,11 +36,11 @@ def retarget(
     if run.report.get("test_count_noise"):
         raise InputError("Another rule would be judged on exact test counts. Train again instead.")
     stored, manifest = StoredFit.read(run.path), source.read_manifest()
-    config, rule = TrainConfig(**manifest.settings), None
+    config, fitter, rule = TrainConfig(**manifest.settings), fitter_of(spec, stored.sums), None
     if criterion is None:
         config = config.changed(fair=None, max_gap=None, fair_also=(), known_group=False)
     else:
-        target, fitter = Target.parse(f"{criterion}:{max_gap}"), fitter_of(spec, stored.sums)
+        target = Target.parse(f"{criterion}:{max_gap}")
         if not fitter.can_fit(target):
             raise InputError(
                 f"With more than two classes each target needs counts of its own. Train again "
@@ -52,7 +52,7 @@ def retarget(
             fair=criterion, max_gap=max_gap, fair_also=others, known_group=spec.known_group
         )
     spec = spec.model_copy(update={"rule": rule})
-    findings = findings_of(spec, stored.test.counts(spec), describe_fit(spec, stored.sums))
+    findings = findings_of(spec, CountedRows.exact(spec, stored.test), fit_section(spec, stored.sums), small_groups=fitter.small_groups())
     made = Provenance(**{name: run.report[name] for name in Provenance.model_fields})
     further = {"training": run.report["training"], "test_count_noise": None}
     warnings = list(stored.warnings)

@@ -18,7 +18,7 @@ from secure_dbfed.store.model import StoredModel
 from secure_dbfed.store.report import Provenance, Section
 from secure_dbfed.workflows.callbacks import Metrics, OwnMetrics
 from secure_dbfed.workflows.new_rows import Reading, RowReader
-from secure_dbfed.workflows.report import findings_of, report_of
+from secure_dbfed.workflows.report import CountedRows, findings_of, report_of
 
 
 class Run:
@@ -54,9 +54,10 @@ class Run:
     def predict_proba(
         self, data: Any, *, client: str | int | None = None, **reading: Any
     ) -> np.ndarray:
-        """The network's probabilities [rows, classes], and NaN for an image that cannot be read.
+        """Probabilities [rows, classes], and NaN for an image that cannot be read.
 
-        They are not calibrated, and a fairness rule changes `predict` but not them.
+        `report["scores"]["calibrated"]` says whether they are calibrated. A cut-off or a fairness
+        rule changes `predict`, but not them.
         """
         predictor = self._predictor(client)
         rows = self._reader.unlabelled(data, Reading(**reading))
@@ -76,14 +77,14 @@ class Run:
         """
         spec, network, own = self._stored.spec, self._network(client), OwnMetrics(metrics)
         rows = self._reader.labelled(data, Reading(**reading))
-        examples, names = rows.examples, Vocabulary(spec.classes, rows.groups, spec.positive)
+        examples = rows.examples
         scored = Scored(logits_of(spec, network, examples.inputs), examples.labels, examples.groups)
         made = {name: self.report[name] for name in Provenance.model_fields}
         made["data"] = made["data"] | self._describe(rows.name, len(examples), rows.rows_left_out)
         further = own.section([(spec, scored)], rows.warnings, rows.groups)
         if owner := self._stored.owner(client):
             further["client"] = owner
-        findings = self._findings(scored.counts(spec, len(rows.groups)), names)
+        findings = self._findings(CountedRows.exact(spec, scored, rows.groups))
         return report_of(Provenance(**made), spec, findings, rows.warnings, **further).content()
 
     def features(
@@ -97,10 +98,11 @@ class Run:
     def _describe(self, name: str, rows: int, left_out: int) -> Section:
         return {"name": name, "test_rows": rows, "rows_left_out": left_out}
 
-    def _findings(self, counts: np.ndarray, names: Vocabulary) -> Section:
-        target = self.report.get("fair_target")
-        fit = (target["fit"], list[str]()) if target else None
-        return findings_of(self._stored.spec, counts, fit, names=names)
+    def _findings(self, counts: CountedRows) -> Section:
+        spec, target = self._stored.spec, self.report.get("fair_target")
+        unseen = [name for name in counts.names.groups if name not in spec.groups]
+        small = [*self.report.get("small_groups", ()), *unseen]
+        return findings_of(spec, counts, (target["fit"], []) if target else None, small_groups=small)
 
     @cached_property
     def _stored(self) -> StoredModel:

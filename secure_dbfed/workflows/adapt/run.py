@@ -1,5 +1,6 @@
 """A finished run of `adapt`."""
 
+from secure_dbfed.workflows.report import CountedRows
 from typing import Any
 
 import numpy as np
@@ -45,5 +46,5 @@ class AdaptRun(Run):
     def _describe(self, name: str, rows: int, left_out: int) -> Section:
         return super()._describe(name, rows, left_out) | {"evaluated": True}
 
-    def _findings(self, counts: np.ndarray, names: Vocabulary) -> Section:
-        return adapt_assessment(counts[0], names)
+    def _findings(self, counts: CountedRows) -> Section:
+        return adapt_assessment(counts.confusion[0], counts.names)
