@@ -17,6 +17,7 @@ from secure_dbfed.fairness.noised import margins_of, rate_interval, resample_wit
 
 FEWEST_RELIABLE_ROWS = 30
 COLLAPSED_SHARE = 0.98
+RARE_SHARE = 0.2  # for a rarer outcome, accuracy says little
 _CROWDED_SHARE = 0.9  # enough for a collapse, if the class is true of half of the rows at most
 
 
@@ -44,11 +45,13 @@ def assess(
     *,
     small_groups: Collection[str] = (),
     collapse_cause: str | None = None,
+    auc: float | None = None,
 ) -> dict[str, Any]:
     """`deviation` is that of the noise in each cell of the counts.
 
     Only `fairness_among_large_groups` leaves out the `small_groups`. If the model has collapsed,
     `one_class` is set and the first warning says so. It ends with the sentence `collapse_cause`.
+    Pass the `auc` of scores that rank well: a rare outcome is then not judged by accuracy.
     """
     margins, resampled = margins_of(counts), resample_with_noise(counts, deviation)
     values = metrics.fairness(margins, names.positive)
@@ -70,7 +73,7 @@ def assess(
         "true_labels": {name: number(value) for name, value in truth.items()},
         "groups": _groups(margins, names, deviation),
         "warnings": [
-            *_collapse(margins, names, collapse_cause),
+            *_collapse(margins, names, collapse_cause, auc),
             *_undefined(margins, names),
             *_thin_cells(margins, names),
             *_swamped(margins, names, deviation),
@@ -151,9 +154,21 @@ def collapsed_to(margins: Margins) -> int | None:
     return top if crowded or overrun else None
 
 
-def _collapse(margins: Margins, names: Vocabulary, cause: str | None) -> list[str]:
+def _collapse(
+    margins: Margins, names: Vocabulary, cause: str | None, auc: float | None
+) -> list[str]:
     shares, actual = _class_shares(margins)
-    if (top := collapsed_to(margins)) is not None:
+    top, positive = collapsed_to(margins), names.positive
+    if auc is not None and actual[positive] < RARE_SHARE and top != positive:
+        if top is None:
+            return []
+        return [
+            f"The outcome is rare, and the model gives {names.classes[positive]!r} to only "
+            f"{shares[positive]:.1%} of the rows, so its small gaps do not show fairness. Its "
+            f"scores do rank the rows, with an AUC of {auc:.3f}. Use them, or place the cut-off "
+            "with --min-recall or --select-share."
+        ]
+    if top is not None:
         return [
             f"The model has collapsed: it predicts {names.classes[top]!r} for {shares[top]:.1%} "
             "of the rows. Its small gaps do not show fairness. The majority class alone has "

@@ -31,6 +31,7 @@ def describe_fit(
         "groups_left_out": _marked_groups(np.isnan(fit.rates), names),
         "min_group_size": fitter.min_group_size,
         "select_share": fitter.select_share,
+        "min_recall": fitter.min_recall,
         "share_selected": float(fit.shares[names.positive]),
         "share_without_rule": float(fit.own_shares[names.positive]),
     }
@@ -116,6 +117,6 @@ def _doubtful_share(fitter: Fitter, selected: float) -> list[str]:
     if wanted is None or abs(selected - wanted) <= _SHARE_TOLERANCE:
         return []
     return [
-        f"The rule selects about {selected:.1%} of the training rows, not the {wanted:.1%} of "
-        "--select-share. The counts were too coarse to come closer."
+        f"The rule selects about {selected:.1%} of the training rows, not the {wanted:.1%} that "
+        "the cut-off asks for. The counts were too coarse to come closer."
     ]

@@ -5,15 +5,17 @@ the counts of what that rule predicts.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from secure_dbfed.fairness.assessment import Vocabulary
-from secure_dbfed.fairness.confusion import Margins, count_cells
+from secure_dbfed.fairness.cells import Axis
+from secure_dbfed.fairness.confusion import Margins
 from secure_dbfed.fairness.criteria import Target
 from secure_dbfed.fairness.groups import default_min_group_size, small_groups
-from secure_dbfed.fairness.rules import Rule, Scores
+from secure_dbfed.fairness.rules import Rule
 
 CHECKS = 32
 _FEWEST_ROWS = 10
@@ -37,10 +39,8 @@ class Fitter(ABC):
         self.names, self.known_group, self.state = names, known_group, state
 
     @abstractmethod
-    def histogram(
-        self, scores: Scores, labels: np.ndarray, groups: np.ndarray, rows: int, deviation: float
-    ) -> np.ndarray:
-        """A site's counts. The bins may follow all sites' `rows` and noise, which are public."""
+    def histogram_axes(self, rows: int, deviation: float) -> Sequence[Axis]:
+        """The bins may follow all sites' `rows` and noise, which are public."""
 
     @abstractmethod
     def propose(self, target: Target, check: int) -> Rule: ...
@@ -58,11 +58,9 @@ class Fitter(ABC):
     def group_sizes(self) -> np.ndarray:
         """Each group's training rows, as the released counts show them."""
 
-    def outcomes(
-        self, target: Target, predicted: np.ndarray, labels: np.ndarray, groups: np.ndarray
-    ) -> np.ndarray:
-        """A site's counts[group, predicted, whether rightly]."""
-        return count_cells((*self.names.shape, 2), groups, predicted, predicted == labels)
+    def outcome_axes(self, target: Target) -> Sequence[Axis]:
+        """Of the counts in a check."""
+        return "group", "prediction", "correct"
 
     def start(
         self,
@@ -73,11 +71,13 @@ class Fitter(ABC):
         rows: int,
         min_group_size: int | None = None,
         select_share: float | None = None,
+        min_recall: float | None = None,
     ) -> None:
         """`rows` is the public count of all sites' training rows.
 
         Groups under `min_group_size` do not steer a rule. It gives the positive label to
-        `select_share` of the rows, or to about as many as the model does.
+        `select_share` of the rows, or to about as many as the model does. With two classes,
+        `min_recall` takes the place of that share.
         """
         if min_group_size is None:
             min_group_size = default_min_group_size(rows, len(self.names.groups))
@@ -87,7 +87,9 @@ class Fitter(ABC):
             rows=np.array([rows]),
             min_group_size=np.array([min_group_size]),
         )
-        if select_share is not None:
+        if min_recall is not None and len(self.names.classes) == 2:
+            self.state["min_recall"] = np.array([min_recall])
+        elif select_share is not None:
             self.state["select_share"] = np.array([select_share])
 
     @property
@@ -104,6 +106,10 @@ class Fitter(ABC):
     @property
     def select_share(self) -> float | None:
         return float(self.state["select_share"][0]) if "select_share" in self.state else None
+
+    @property
+    def min_recall(self) -> float | None:
+        return float(self.state["min_recall"][0]) if "min_recall" in self.state else None
 
     def small_groups(self) -> list[str]:
         return small_groups(self.group_sizes(), self.names.groups, self.min_group_size)

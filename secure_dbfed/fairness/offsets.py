@@ -4,12 +4,15 @@ A histogram over all the class scores would have more cells than there are rows.
 is only [group, label], and each target needs checks of its own.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 
-from secure_dbfed.fairness.confusion import Margins, count_cells
+from secure_dbfed.fairness.cells import Axis
+from secure_dbfed.fairness.confusion import Margins
 from secure_dbfed.fairness.criteria import SELECTION, Target
 from secure_dbfed.fairness.fitting import CHECKS, Fit, Fitter, parts_and_bases
-from secure_dbfed.fairness.rules import OffsetRule, Scores
+from secure_dbfed.fairness.rules import OffsetRule
 from secure_dbfed.fairness.shares import share_limits
 
 _FIRST_STEP, _SMALLEST_STEP, _LARGEST_STEP = 1.0, 0.02, 4.0
@@ -21,23 +24,18 @@ _TRUSTED_NOISE = 0.15  # a rate that one check measures worse than this moves it
 
 
 class OffsetFitter(Fitter):
-    def histogram(
-        self, scores: Scores, labels: np.ndarray, groups: np.ndarray, rows: int, deviation: float
-    ) -> np.ndarray:
-        return count_cells(self.names.shape, groups, labels)
+    def histogram_axes(self, rows: int, deviation: float) -> Sequence[Axis]:
+        return "group", "label"
 
-    def outcomes(
-        self, target: Target, predicted: np.ndarray, labels: np.ndarray, groups: np.ndarray
-    ) -> np.ndarray:
-        counts = super().outcomes(target, predicted, labels, groups)
+    def outcome_axes(self, target: Target) -> Sequence[Axis]:
         # Parity needs no labels, and fewer cells hold less noise.
-        return counts.sum(-1, keepdims=True) if target.rates == [SELECTION] else counts
+        return super().outcome_axes(target)[: 2 if target.rates == [SELECTION] else 3]
 
     def propose(self, target: Target, check: int) -> OffsetRule:
         return self._rule(target, self._ascend(target, check)[0][-1])
 
     def learn(self, target: Target, check: int, counts: np.ndarray) -> None:
-        self.state[f"check {target} {check}"] = counts
+        self.state[f"check {target} {check}"] = np.atleast_3d(counts)
 
     def can_fit(self, target: Target) -> bool:
         return f"check {target} {CHECKS - 1}" in self.state

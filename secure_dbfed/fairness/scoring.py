@@ -114,7 +114,8 @@ def _intervals(
     rows = generator.multinomial(table.sum(), table.ravel() / table.sum(), _RESAMPLES)
     draws = rows.reshape(-1, *counts.shape) + (counts - table)
     drawn = score_metrics(scores, draws + generator.normal(0, deviation, draws.shape))
-    centre, intervals = score_metrics(scores, counts), {}
+    centre = score_metrics(scores, counts)
+    intervals: dict[str, list[float] | None] = {}
     for name, value in values.items():
         ends = percentile_interval(drawn[name] - centre[name]) if value is not None else None
         if value is None or ends is None:

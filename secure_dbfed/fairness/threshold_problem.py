@@ -39,7 +39,9 @@ class ThresholdProblem:
 
     gains: np.ndarray  # [band, bin], to the accuracy
     rates: np.ndarray  # [rate, group, band, bin]; NaN for a rate that is left out
-    sizes: np.ndarray  # [band, bin], to the share selected
+    sizes: (
+        np.ndarray
+    )  # [band, bin], to the share selected: of all rows, or for a recall of positives
     share: tuple[float, float]  # the least and the most to select
     fixed: np.ndarray  # [band]: a threshold that may not move, or NaN
 

@@ -4,12 +4,14 @@ The histogram is [band, score bin, group, label]. It serves every criterion and 
 checks only sharpen it.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 
-from secure_dbfed.fairness.confusion import count_cells
+from secure_dbfed.fairness.cells import Axis
 from secure_dbfed.fairness.criteria import Target
 from secure_dbfed.fairness.fitting import CHECKS, Fit, Fitter
-from secure_dbfed.fairness.rules import Scores, ThresholdRule
+from secure_dbfed.fairness.rules import ThresholdRule
 from secure_dbfed.fairness.shares import share_limits
 from secure_dbfed.fairness.threshold_problem import PRICE, Candidate, ThresholdProblem, chosen_parts
 
@@ -22,15 +24,11 @@ _USUAL_SURPRISE = 0.03  # how much worse than foreseen a trial may turn out, apa
 
 
 class ThresholdFitter(Fitter):
-    def histogram(
-        self, scores: Scores, labels: np.ndarray, groups: np.ndarray, rows: int, deviation: float
-    ) -> np.ndarray:
+    def histogram_axes(self, rows: int, deviation: float) -> Sequence[Axis]:
         count = len(self.names.groups)
         most = min(_MOST_BINS, rows / (2 * count * max(2 * deviation, 5))) / count
         levels, bins = [_GRIDS[0], *(grid for grid in _GRIDS if grid[0] * grid[1] <= most)][-1]
-        places = (scores.task(self.names.positive) * bins).astype(int)
-        shape = count * levels, bins, count, 2
-        return count_cells(shape, scores.bands(levels), places, groups, labels)
+        return ("band", levels), ("score", bins), "group", "label"
 
     def propose(self, target: Target, check: int) -> ThresholdRule:
         name = f"trial {target} {check // _CHECKS_OF_A_RULE}"
@@ -59,13 +57,17 @@ class ThresholdFitter(Fitter):
             noise = self.deviation * np.sqrt(len(trials)) / np.nanmin(bases)  # in a trial's rate
             if merit(best) - merit(trials[-1]) > _USUAL_SURPRISE + 3 * PRICE * noise:
                 best = max([*trials, own], key=merit)
-        positive = np.arange(2) == self.names.positive
+        positive, shares = np.arange(2) == self.names.positive, [best.share, own.share]
+        if self.min_recall:
+            sizes = self._sharpened().sum((2, 3))
+            chosen = (chosen_parts(one.thresholds, sizes.shape[1]) for one in (best, own))
+            shares = [(sizes * part).sum() / max(sizes.sum(), 1) for part in chosen]
         return Fit(
             self._rule(target, best.thresholds),
             aim,
             best.rates[..., None],
             self.errors(bases),
-            *(np.where(positive, share, 1 - share).clip(0, 1) for share in (best.share, own.share)),
+            *(np.where(positive, share, 1 - share).clip(0, 1) for share in shares),
         )
 
     def group_sizes(self) -> np.ndarray:
@@ -97,6 +99,9 @@ class ThresholdFitter(Fitter):
                 wrong, right = self.state[name][:, self.names.positive].T / _CHECKS_OF_A_RULE
                 rates = np.stack([right + wrong, right, wrong])[target.rates] / bases[..., 0]
                 gain, share = (right - wrong).sum() / self.rows, (right + wrong).sum() / self.rows
+                if self.min_recall:
+                    missed = self.state[name][:, 1 - self.names.positive, 0].sum()
+                    share = right.sum() / max(right.sum() + missed / _CHECKS_OF_A_RULE, 1)
                 thresholds = self.state[name.replace("checks", "trial", 1)]
                 trials.append(Candidate(thresholds, gain, share, rates))
         return trials
@@ -106,7 +111,9 @@ class ThresholdFitter(Fitter):
         total, bins = max(counts.sum(), 1), counts.shape[1]
         sizes, gains = counts.sum((2, 3)) / total, (positives - negatives).sum(-1) / total
         by_rate = np.stack([positives + negatives, positives, negatives])[target.rates]
-        if (low := self.select_share) is None:
+        if self.min_recall:  # the limits then hold the share of the positive rows that is found
+            sizes = positives.sum(-1) / max(positives.sum(), 1)
+        if (low := self.min_recall or self.select_share) is None:
             most_accurate = np.append(gains.sum(0)[::-1].cumsum()[::-1], 0).argmax() / bins
             own, better = (_share_above(cut, sizes) for cut in (_OWN_CUT_OFF, most_accurate))
             low, high = map(float, share_limits(*np.array([own, better, positives.sum() / total])))

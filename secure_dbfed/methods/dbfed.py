@@ -3,11 +3,11 @@
 It is FedAvg with one slice of the head for each group. The loss is in `models.objective`.
 """
 
-from secure_dbfed.fairness.groups import default_min_group_size
 from collections.abc import Sequence
 
 import numpy as np
 
+from secure_dbfed.fairness.groups import default_min_group_size
 from secure_dbfed.privacy.plan import SideRelease
 from secure_dbfed.protocol.method import Exchange, Method, SiteView, State
 from secure_dbfed.protocol.queries import Answer, Histogram, Total
@@ -20,7 +20,7 @@ class DBFed(Method):
     slice_per_group = True
 
     def opening(self) -> Sequence[Exchange]:
-        return (Exchange(GROUP_COUNTS, _count_groups         , self._choose_slices),)
+        return (Exchange(GROUP_COUNTS, _count_groups, self._choose_slices),)
 
     def _choose_slices(self, state: State, total: Total) -> None:
         """A slice that few rows train is mostly noise, and must not have a vote in the average."""
@@ -37,5 +37,3 @@ class DBFed(Method):
 
 def _count_groups(site: SiteView) -> Answer:
     return site.ask(Histogram(GROUP_COUNTS, ["group"]))
-
-

@@ -12,7 +12,7 @@ import numpy as np
 from secure_dbfed.fairness.criteria import Target
 from secure_dbfed.fairness.fitting import CHECKS, Fitter
 from secure_dbfed.fairness.offsets import OffsetFitter
-from secure_dbfed.fairness.rules import Rule, Scores
+from secure_dbfed.fairness.rules import Rule
 from secure_dbfed.fairness.thresholds import ThresholdFitter
 from secure_dbfed.methods.wrapping import Wrapper
 from secure_dbfed.models.classifier import ModelSpec
@@ -75,7 +75,7 @@ class WithTargets(Wrapper):
 
     def _learn(self, number: int, state: State, total: Total) -> None:
         fitter = _fitter(state)
-        fitter.learn(*self._checks[number], np.atleast_3d(total.values))
+        fitter.learn(*self._checks[number], total.values)
         if number + 1 < len(self._checks):
             _adopt(state, fitter.propose(*self._checks[number + 1]))
 

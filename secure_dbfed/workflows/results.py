@@ -1,7 +1,5 @@
 """What a finished run leaves: its model, its predictions and its report."""
 
-from secure_dbfed.fairness.groups import small_groups_by_test_rows
-from secure_dbfed.methods.fair import fitter_of
 from collections.abc import Callable
 
 import numpy as np
@@ -9,7 +7,9 @@ import numpy as np
 from secure_dbfed.config.groups import NetworkSettings, TrainingSettings, names_in
 from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.errors import listing
-from secure_dbfed.fairness.assessment import assess, average
+from secure_dbfed.fairness.assessment import average
+from secure_dbfed.fairness.groups import small_groups_by_test_rows
+from secure_dbfed.methods.fair import fitter_of
 from secure_dbfed.models.classifier import ModelSpec
 from secure_dbfed.reporting.html import run_page
 from secure_dbfed.storage import to_csv, to_json, write_atomically
@@ -20,7 +20,13 @@ from secure_dbfed.store.report import AdaptReport, DataReport, Provenance, Secti
 from secure_dbfed.workflows.callbacks import Models, OwnMetrics
 from secure_dbfed.workflows.encryption import encryption_section, encryption_warnings
 from secure_dbfed.workflows.privacy_report import privacy_section, privacy_warnings
-from secure_dbfed.workflows.report import CountedRows, FitSection, findings_of, fit_section, report_of
+from secure_dbfed.workflows.report import (
+    CountedRows,
+    FitSection,
+    findings_of,
+    fit_section,
+    report_of,
+)
 from secure_dbfed.workflows.sites import LocalSites
 
 _REPORTED_SETTINGS = {"partition", *names_in(NetworkSettings, TrainingSettings)}
@@ -54,7 +60,9 @@ def write_results(
         findings = _findings_of_clients(local, models)
     else:
         noise, fit = float(np.sqrt(counts.variance or 0)), fit_section(spec, session.state.fitting)
-        counted = CountedRows(spec.vocabulary, counts.values["confusion"], local.score_counts(), noise)
+        counted = CountedRows(
+            spec.vocabulary, counts.values["confusion"], local.score_counts(), noise
+        )
         findings = _findings(local, counted, fit)
     if spec.rule:
         StoredFit(session.state.fitting, test, list(warnings)).write(folder.path)

@@ -52,7 +52,12 @@ def retarget(
             fair=criterion, max_gap=max_gap, fair_also=others, known_group=spec.known_group
         )
     spec = spec.model_copy(update={"rule": rule})
-    findings = findings_of(spec, CountedRows.exact(spec, stored.test), fit_section(spec, stored.sums), small_groups=fitter.small_groups())
+    findings = findings_of(
+        spec,
+        CountedRows.exact(spec, stored.test),
+        fit_section(spec, stored.sums),
+        small_groups=fitter.small_groups(),
+    )
     made = Provenance(**{name: run.report[name] for name in Provenance.model_fields})
     further = {"training": run.report["training"], "test_count_noise": None}
     warnings = list(stored.warnings)

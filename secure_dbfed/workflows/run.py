@@ -8,7 +8,6 @@ import numpy as np
 from torch import nn
 
 from secure_dbfed.errors import InputError
-from secure_dbfed.fairness.assessment import Vocabulary
 from secure_dbfed.models.custom import CustomModel
 from secure_dbfed.models.devices import choose_device
 from secure_dbfed.models.predictor import Predictor, logits_of, predictor_of
@@ -48,7 +47,7 @@ class Run:
         A run with `known_group` also needs the sensitive columns, or (inputs, groups).
         """
         predictor, options = self._predictor(client), Reading(**reading)
-        rows = self._reader.unlabelled(data, options, with_groups=predictor.spec.needs_groups)
+        rows = self._reader.unlabelled(data, options, with_groups=self._stored.spec.needs_groups)
         return rows.in_order(self.classes_.take(predictor.predict(rows.inputs, rows.groups)), None)
 
     def predict_proba(
@@ -102,7 +101,9 @@ class Run:
         spec, target = self._stored.spec, self.report.get("fair_target")
         unseen = [name for name in counts.names.groups if name not in spec.groups]
         small = [*self.report.get("small_groups", ()), *unseen]
-        return findings_of(spec, counts, (target["fit"], []) if target else None, small_groups=small)
+        return findings_of(
+            spec, counts, (target["fit"], []) if target else None, small_groups=small
+        )
 
     @cached_property
     def _stored(self) -> StoredModel:

@@ -9,6 +9,7 @@ from scipy.special import softmax
 
 from secure_dbfed.fairness import metrics
 from secure_dbfed.fairness.assessment import Vocabulary
+from secure_dbfed.fairness.cells import count_by
 from secure_dbfed.fairness.confusion import Margins, count_confusion
 from secure_dbfed.fairness.criteria import CRITERIA, Target, metric_of
 from secure_dbfed.fairness.findings import describe_fit
@@ -45,14 +46,16 @@ class Population:
         generator, rows = np.random.default_rng(seed), (self.labels, self.groups)
         kind = ThresholdFitter if len(self.names.classes) == 2 else OffsetFitter
         fitter = kind(self.names, self.scores.known is not None, {})
-        counts = fitter.histogram(self.scores, *rows, len(self.labels), deviation)
+        counts = self.count(fitter.histogram_axes(len(self.labels), deviation))
         variances = deviation**2, 16 * deviation**2
         fitter.start(generator.normal(counts, deviation), *variances, rows=len(rows[0]), **settings)
         for check in range(CHECKS):
-            predicted = fitter.propose(target, check).decide(self.scores)
-            counts = fitter.outcomes(target, predicted, *rows)
+            counts = self.count(fitter.outcome_axes(target), fitter.propose(target, check).decide)
             fitter.learn(target, check, generator.normal(counts, 4 * deviation))
         return fitter
+
+    def count(self, axes, decide=None):
+        return count_by(axes, self.names, self.labels, self.groups, lambda: self.scores, decide)
 
     def result(self, predicted, criterion):
         margins = Margins.of(count_confusion(self.groups, self.labels, predicted, self.names.shape))

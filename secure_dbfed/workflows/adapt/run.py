@@ -1,12 +1,10 @@
 """A finished run of `adapt`."""
 
-from secure_dbfed.workflows.report import CountedRows
 from typing import Any
 
 import numpy as np
 
 from secure_dbfed.errors import InputError, listing
-from secure_dbfed.fairness.assessment import Vocabulary
 from secure_dbfed.models.devices import choose_device
 from secure_dbfed.models.disentangler import SharedNetwork, Splitter, parts_of
 from secure_dbfed.store.model import place_of
@@ -14,6 +12,7 @@ from secure_dbfed.store.report import Section
 from secure_dbfed.workflows.adapt.folder import read_local_network
 from secure_dbfed.workflows.adapt.scoring import adapt_assessment
 from secure_dbfed.workflows.new_rows import Reading
+from secure_dbfed.workflows.report import CountedRows
 from secure_dbfed.workflows.run import Run
 
 
