@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from secure_dbfed.attacks.reconstruction.spaces import Rows
+from secure_dbfed.data.encoding import grids
 from secure_dbfed.data.schema import Column
 
 MISSING = -1.0
@@ -16,7 +17,9 @@ def read_cells(space: Rows, inputs: Tensor) -> Tensor:
     A blurred input gives the nearest cell.
     """
     cells = [
-        _read_number(inputs[:, slots]) if column.type == "number" else inputs[:, slots].argmax(1)
+        _read_number(inputs[:, slots][:, : 2 + (column.knots or 0)])
+        if column.type == "number"
+        else inputs[:, slots].argmax(1)
         for column, slots in space.columns
     ]
     return torch.stack([cell.to(inputs.dtype) for cell in cells], 1)
@@ -42,8 +45,7 @@ def _read_number(slots: Tensor) -> Tensor:
 
 
 def _write_number(column: Column, unit: Tensor) -> Tensor:
-    assert column.knots is not None
-    places = torch.arange(column.knots, device=unit.device)
-    knots = (1 - (unit[:, None] * (column.knots - 1) - places).abs()).relu()
+    places = (torch.arange(knots, device=unit.device) for knots in grids(column))
+    knots = torch.cat([(1 - (unit[:, None] * (len(p) - 1) - p).abs()).relu() for p in places], 1)
     missing = (unit == MISSING)[:, None]
     return torch.cat([missing, torch.cat([2 * unit[:, None] - 1, knots], 1) * ~missing], 1)

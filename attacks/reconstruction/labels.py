@@ -51,7 +51,9 @@ def head_gradient(seen: Observation, evidence: Evidence) -> tuple[np.ndarray, np
     shape = seen.objective.slices, seen.objective.classes
     # Without a bias, the weights' mean has the same sign if the features are mostly positive.
     task = seen.objective.task_outputs
-    pull = gradients[names[-1]][:task].reshape(*shape, -1).mean(2).numpy()
+    pull = (
+        gradients[names[-1]][:task].reshape(*shape, -1).mean(2).numpy() / seen.objective.own_weight
+    )
     idle = torch.stack([untouched[n][:task].reshape(shape[0], -1).all(1) for n in names]).all(0)
     return pull, (~idle | idle.all()).numpy()
 
@@ -59,7 +61,7 @@ def head_gradient(seen: Observation, evidence: Evidence) -> tuple[np.ndarray, np
 def likeliest_group(seen: Observation, evidence: Evidence) -> int:
     """By the group head that --fair adds."""
     pull = by_parameter(seen, evidence.gradient)[_head_names(seen)[-1]]
-    return int(pull.reshape(len(pull), -1)[seen.objective.task_outputs :].mean(1).argmin())
+    return int(seen.objective.group_logits(pull.reshape(len(pull), -1).T).mean(0).argmin())
 
 
 def _head_names(seen: Observation) -> list[str]:

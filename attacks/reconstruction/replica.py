@@ -64,16 +64,14 @@ class Replica:
         return logits
 
     def _within_slices(self, logits: Tensor) -> Tensor:
-        task = logits[:, : self.objective.task_outputs]
-        sliced: Tensor = task.unflatten(1, (self.objective.slices, -1))
-        return sliced.log_softmax(2)
+        return self.objective.sliced(logits).log_softmax(2)
 
     def gradient(self, inputs: Tensor, cells: Tensor) -> Tensor:
         """Flat, of the mean loss. `cells` holds each row's share in every (group, class)."""
         logits, shares = self._logits(inputs), cells.view(len(cells), -1, self.objective.classes)
         loss = -(shares * self._within_slices(logits)).sum() / len(inputs)
         if self.objective.group_outputs:  # the head that --fair adds
-            head = logits[:, self.objective.task_outputs :].log_softmax(1)
+            head = self.objective.group_logits(logits).log_softmax(1)
             loss = loss - GROUP_LOSS_WEIGHT * (shares.sum(2) * head).sum() / len(inputs)
         parts = torch.autograd.grad(
             loss, self.parameters, create_graph=True, materialize_grads=True

@@ -14,6 +14,7 @@ from secure_dbfed.attacks.reconstruction.evidence import by_parameter
 from secure_dbfed.attacks.reconstruction.observation import Observation
 from secure_dbfed.attacks.reconstruction.search import Guess, Search, descend
 from secure_dbfed.attacks.reconstruction.spaces import Rows
+from secure_dbfed.data.encoding import grids
 
 _RATE = 0.3
 _RELU_SMOOTHING = 0.2
@@ -26,16 +27,22 @@ class _Relaxation:
         (width,) = space.shape
         column_of, value_slot = torch.zeros(width, dtype=torch.long), torch.arange(width)
         knot_value, closed = torch.zeros(width), unused.clone()
-        for index, (column, slots) in enumerate(space.columns):
-            column_of[slots] = index
-            choices = torch.ones(slots.stop - slots.start, dtype=torch.bool)
-            if column.type == "number":
-                knots = slice(slots.start + 2, slots.stop)
-                choices[1], value_slot[knots] = False, slots.start + 1
-                knot_value[knots] = torch.linspace(-1, 1, knots.stop - knots.start)
-            used = choices & ~unused[slots]
-            closed[slots] = ~(used if used.any() else choices)
-        self._columns = len(space.columns)
+        choices: list[Tensor] = []  # the slots of each softmax
+        missing_slot = torch.full((width,), -1)  # for a fine knot, that of its column
+        for column, slots in space.columns:
+            own = torch.arange(slots.start, slots.stop)
+            if column.type != "number":
+                choices.append(own)
+                continue
+            knots, *fine = own[2:].split(grids(column))
+            closed[own[1]], value_slot[knots] = True, own[1]
+            knot_value[knots] = torch.linspace(-1, 1, len(knots))
+            choices += torch.cat([own[:1], knots]), *fine
+            missing_slot[own[2 + len(knots) :]] = own[0]
+        for index, own in enumerate(choices):
+            column_of[own] = index
+            closed[own] &= not closed[own].all()
+        self._columns, self._missing_slot = len(choices), missing_slot.to(device)
         self._column_of, self._value_slot = column_of.to(device), value_slot.to(device)
         self._knot_value, self._open = knot_value.to(device), (~closed).float().to(device)
 
@@ -45,6 +52,7 @@ class _Relaxation:
             1, self._column_of, weights
         )
         shares = weights / totals.index_select(1, self._column_of)
+        shares = shares * (1 - shares[:, self._missing_slot] * (self._missing_slot >= 0))
         return shares.index_add(1, self._value_slot, shares * self._knot_value)
 
 

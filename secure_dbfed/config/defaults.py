@@ -1,5 +1,6 @@
-"""Settings for data of any size. They use row counts only, which are public."""
+"""Settings for data of any size. They use only what is public: row counts, the schema and ε."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -7,12 +8,14 @@ from typing import Any
 import numpy as np
 
 from secure_dbfed.config.settings import TrainConfig
-from secure_dbfed.models.networks import IMAGE_NETWORKS
+from secure_dbfed.models.networks import IMAGE_NETWORKS, TABLE_NETWORKS
 from secure_dbfed.models.pretrained import HUB_NAMES, is_hub_name
 from secure_dbfed.privacy.plan import default_delta
 
 DEFAULT_CLIENTS = 5
 FEWEST_SITES = 3
+
+_STEPS_IN_AN_EPOCH = 12
 
 # The paper states neither its number of rounds nor its image size.
 PAPER = {
@@ -42,26 +45,86 @@ def image_size(config: TrainConfig) -> int:
     return 96 if resnet else 32
 
 
-def resolve(config: TrainConfig, client_rows: Sequence[int], *, images: bool) -> TrainConfig:
-    """Fill in every open setting, so that the stored config says all that was done."""
+def wants_fine_inputs(config: TrainConfig) -> bool:
+    return not _names_local_training(config) if config.fine_inputs is None else config.fine_inputs
+
+
+def _names_local_training(config: TrainConfig) -> bool:
+    """Without --local-steps, these options describe local epochs, and bring those defaults."""
+    named = config.rounds, config.local_epochs, config.batch_size, config.lr, config.preset
+    return not config.local_steps and (any(named) or config.optimizer != "adam")
+
+
+def resolve(
+    config: TrainConfig, client_rows: Sequence[int], *, images: bool, columns: int = 1
+) -> TrainConfig:
+    """Fill in every open setting, so that the stored config says all that was done.
+
+    `columns` is the number of a table's input columns, or of the values in a tensor's row.
+    """
     network = network_name(config, images=images)
     settings: dict[str, Any] = {"model": network, "local_epochs": 1, "lr_schedule": "linear"}
+    if config.dp_epsilon is not None:
+        settings |= {"dp_delta": default_delta(max(client_rows)), "dp_clip_norm": 1.0}
     if config.freeze_backbone:
         settings |= _for_features(config, client_rows)
     elif images and network in (*IMAGE_NETWORKS, "custom"):
         settings |= _for_convolutions(config, client_rows, network)
     else:
         settings |= _for_tables(config, client_rows)
+    if config.local_steps:  # as many steps in all as the local epochs would have taken
+        settings["rounds"] = max(1, settings["rounds"] * _STEPS_IN_AN_EPOCH // config.local_steps)
+    if not images and _takes_summed_steps(config, network):
+        settings |= _for_summed_steps(config, client_rows, columns)
     if config.preset == "paper":
         settings |= PAPER
-    if config.local_steps:
+    if config.local_steps or "local_steps" in settings:
         del settings["local_epochs"]
-    if config.dp_epsilon is not None:
-        settings = {"dp_delta": default_delta(max(client_rows)), "dp_clip_norm": 1.0} | settings
-    settings["calibrate"] = not config.trains_alone
     if config.encrypt:
         settings["fewest_sites"] = max(2, min(FEWEST_SITES, len(client_rows)))
+    settings["calibrate"] = not config.trains_alone
+    settings["fine_inputs"] = None if images else wants_fine_inputs(config)
     return with_weights_named(TrainConfig(**settings | config.settings()))
+
+
+def _takes_summed_steps(config: TrainConfig, network: str) -> bool:
+    """By default only where the settings were tuned, and the method is no local one by nature."""
+    if config.local_steps or _names_local_training(config):
+        return config.local_steps == 1
+    return network in TABLE_NETWORKS and config.method in ("dbfed", "fedavg", "pooled")
+
+
+def _for_summed_steps(
+    config: TrainConfig, client_rows: Sequence[int], columns: int
+) -> dict[str, Any]:
+    """The sum is a pooled batch, so what counts is all the rows, and how much noise they bear."""
+    rows, mean_rows = sum(client_rows), float(np.mean(client_rows))
+    settings: dict[str, Any] = {"local_steps": 1, "rounds": 100}
+    if config.dp_epsilon is None:
+        lr = 0.02 if config.model == "linear" else np.clip(rows**0.5 / 10_000, 0.004, 0.02)
+        return settings | {
+            "batch_size": min(math.ceil(mean_rows / 8), 4096),
+            "lr": _rounded(lr),
+            "weight_decay": _rounded(min(0.03, 600 / rows**1.5)),
+        }
+    from secure_dbfed.privacy.accounting import single_release_noise  # slow to import
+
+    delta = config.dp_delta or default_delta(max(client_rows))
+    noise = single_release_noise(config.dp_epsilon, delta) * math.sqrt(len(client_rows))
+    # A hidden layer finds what columns do together, but only where the rows outweigh the noise.
+    # With many columns that takes far more rows, and short of them a linear model ranks better.
+    hidden = rows / noise >= 1.5 * max(columns, 10) ** 3
+    return settings | {
+        "model": config.model or ("mlp" if hidden else "linear"),
+        "batch_size": min(math.ceil(mean_rows / 4), 8192),
+        "lr": _rounded(np.clip(rows ** (1 / 3) / (50 * columns), 0.01, 0.1)),
+        "weight_decay": 0.0,
+        "dp_clip_norm": 3.0,
+    }
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.2g}")
 
 
 def with_weights_named(config: TrainConfig) -> TrainConfig:
@@ -73,28 +136,30 @@ def with_weights_named(config: TrainConfig) -> TrainConfig:
     return config
 
 
-def _batch_size(client_rows: Sequence[int], steps: int, least: int, most: int) -> int:
-    """A power of two that gives the average client about `steps` steps an epoch."""
-    return int(np.clip(2 ** np.round(np.log2(np.mean(client_rows) / steps)), least, most))
+def _batch_size(client_rows: Sequence[int], least: int, most: int) -> int:
+    """A power of two that gives the average client about twelve steps an epoch."""
+    return int(
+        np.clip(2 ** np.round(np.log2(np.mean(client_rows) / _STEPS_IN_AN_EPOCH)), least, most)
+    )
 
 
 def _for_tables(config: TrainConfig, client_rows: Sequence[int]) -> dict[str, Any]:
-    settings = {"rounds": 30, "batch_size": _batch_size(client_rows, 12, 32, 4096)}
+    settings = {"rounds": 30, "batch_size": _batch_size(client_rows, 32, 4096)}
     if config.dp_epsilon is not None:
         # Noise shortens Adam's steps and does the regularising.
         return settings | {"lr": 0.02, "weight_decay": 0.0, "dp_clip_norm": 4.0}
     total = sum(client_rows)  # few rows are quickly learnt by heart
     lr = np.clip(np.sqrt(total) / 14_000, 0.004, 0.015)
     return settings | {
-        "lr": float(f"{lr:.2g}"),
-        "weight_decay": float(f"{min(0.01, 5 / total):.2g}"),
+        "lr": _rounded(lr),
+        "weight_decay": _rounded(min(0.01, 5 / total)),
     }
 
 
 def _for_features(config: TrainConfig, client_rows: Sequence[int]) -> dict[str, Any]:
     settings = {
         "rounds": 30,
-        "batch_size": _batch_size(client_rows, 12, 32, 4096),
+        "batch_size": _batch_size(client_rows, 32, 4096),
         "weight_decay": 0.0,
     }
     if config.dp_epsilon is None:
@@ -111,7 +176,7 @@ def _for_convolutions(
         lr = 0.02 if private else 0.005
     return {
         "rounds": 20,
-        "batch_size": _batch_size(client_rows, 12, 32, 1024 if private else 128),
+        "batch_size": _batch_size(client_rows, 32, 1024 if private else 128),
         "lr": lr,
         "weight_decay": 0.0,
     }

@@ -205,6 +205,9 @@ class TrainingSettings(Group):
     lr_schedule: Literal["linear", "constant"] | None = _setting(None, "Default: linear, to zero.")
     optimizer: Literal["adam", "sgd"] = _setting("adam", "Default: adam.")
     weight_decay: float | None = _setting(None, _BY_SIZE, ge=0)
+    fine_inputs: bool | None = _setting(
+        None, "Resolve amounts such as money finely, if the rows allow. Default: on."
+    )
     seed: int = _setting(0, "Fixes the split and the start, never DP noise.", ge=0, lt=2**63)
 
 

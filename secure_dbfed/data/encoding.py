@@ -2,6 +2,7 @@
 
 A category is one-hot, with one more slot for an unlisted value and one for a missing one.
 A number has a slot for missing, its scaled value, and triangular bumps on evenly spaced knots.
+An amount with a wide range may have a second, finer set of bumps.
 Under a `Scaling`, as `adapt` uses for wide tables of counts or pixels, a number is one input.
 """
 
@@ -16,12 +17,13 @@ from torch import Tensor
 from secure_dbfed.data.examples import Inputs, TensorInputs, digest, fits
 from secure_dbfed.data.numbers import read_numbers
 from secure_dbfed.data.scalings import Scaling
-from secure_dbfed.data.schema import MOST_INPUTS, Column, Schema
+from secure_dbfed.data.schema import MOST_DEFAULT_KNOTS, MOST_INPUTS, SHARED_KNOTS, Column, Schema
 from secure_dbfed.data.spelling import bytes_aliases, value_key
 from secure_dbfed.data.table import Table
 from secure_dbfed.errors import InputError, listing
 
 _MOST_DENSE_CELLS = 30_000_000
+_WIDE_RANGE = 1000
 _LARGEST_RAW = 1e15  # a row's squares still add up within float32
 
 
@@ -61,13 +63,35 @@ class TableInputs:
 def width_of(column: Column, scaling: Scaling | None = None) -> int:
     if scaling and column.type == "number":
         return 1
-    return 2 + (len(column.categories or ()) if column.type == "category" else column.knots or 0)
+    return 2 + (len(column.categories or ()) if column.type == "category" else sum(grids(column)))
+
+
+def grids(column: Column) -> list[int]:
+    """The number of knots in each of a number's sets of bumps."""
+    return [knots for knots in (column.knots, column.fine_knots) if knots]
+
+
+def at_resolution(schema: Schema, rows: int, *, fine: bool) -> Schema:
+    """Knots for the numbers that have none yet. Finer curves need more rows."""
+    open_ = [c.name for c in schema.inputs if c.type == "number" and c.knots is None]
+    schema = with_knots(schema, int(np.clip(np.sqrt(rows) / 6, 3, MOST_DEFAULT_KNOTS)))
+    # Sums of money recur at exact amounts, each with its own meaning, which a curve would blur.
+    amounts = [
+        column
+        for column in map(schema.column, open_ if fine else ())
+        if column.scale == "log" and (column.max or 0) - (column.min or 0) >= _WIDE_RANGE
+    ]
+    room = min(rows // 32, 1024, MOST_INPUTS - sum(map(width_of, schema.inputs)))
+    if (knots := min(512, room // max(1, len(amounts)))) < 128:
+        return schema
+    unset = (column for column in amounts if column.fine_knots is None)
+    return schema.replacing(*(c.model_copy(update={"fine_knots": knots}) for c in unset))
 
 
 def with_knots(schema: Schema, knots: int) -> Schema:
     """Give each number column its knots, within what the table's width allows."""
     numbers = [c for c in schema.inputs if c.type == "number" and c.knots is None]
-    knots = max(2, min(knots, 2000 // max(1, len(numbers))))
+    knots = max(2, min(knots, SHARED_KNOTS // max(1, len(numbers))))
 
     def knots_of(column: Column) -> int:
         assert column.min is not None and column.max is not None
@@ -102,7 +126,7 @@ def encode_inputs(
                 f"{table.name} lacks the column(s) {listing(lacking)}, which the model needs. "
                 f"It has {listing(table.header.values())}. Add or rename them."
             )
-    entries = sum(3 if column.type == "number" and not scaling else 1 for column in columns)
+    entries = sum(1 + 2 * len(grids(c)) * (c.type == "number" and not scaling) for c in columns)
     slots = np.empty((sum(map(len, tables)), entries), np.int16)
     values = np.empty(slots.shape, np.float32)
     entry = width = 0
@@ -165,13 +189,15 @@ def _number(
 ) -> tuple[np.ndarray, np.ndarray]:
     assert column.knots is not None
     unit, absent = _unit_numbers(table, column, missing, notes)
-    position = unit * (column.knots - 1)
-    lower = np.minimum(position.astype(np.int64), column.knots - 2)
-    upper_share = position - lower
-    slots = np.stack([np.where(absent, 0, 1), 2 + lower, 3 + lower], 1)
-    values = np.stack([2 * unit - 1, 1 - upper_share, upper_share], 1)
-    values[absent] = 1, 0, 0
-    return slots, values
+    slots, values, first = [np.where(absent, 0, 1)], [np.where(absent, 1, 2 * unit - 1)], 2
+    for knots in grids(column):
+        position = unit * (knots - 1)
+        lower = np.minimum(position.astype(np.int64), knots - 2)
+        upper_share = position - lower
+        slots += first + lower, first + lower + 1
+        values += np.where(absent, 0, 1 - upper_share), np.where(absent, 0, upper_share)
+        first += knots
+    return np.stack(slots, 1), np.stack(values, 1)
 
 
 def _category(

@@ -117,6 +117,10 @@ class Dataset:
     notices: Notices
     rows_left_out: int = 0
 
+    @property
+    def columns(self) -> int:
+        return len(self.schema.inputs) if self.schema else int(np.prod(self.test.inputs.shape))
+
     def fingerprint(self) -> str:
         parts = [(name, rows.fingerprint()) for name, rows in self.clients.items()]
         facts = parts, self.test.fingerprint(), list(self.classes), list(self.groups)

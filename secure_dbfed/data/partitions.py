@@ -7,6 +7,8 @@ from secure_dbfed.errors import InputError
 TEST_SHARE = 0.2
 MOST_CLIENTS = 1000
 
+_MOST_DRAWS = 1000
+
 
 def hold_out(
     owners: np.ndarray, generator: np.random.Generator, units: np.ndarray | None = None
@@ -37,18 +39,26 @@ def deal(
     if alpha is None:
         owners[generator.permutation(len(strata))] = np.arange(len(strata)) % clients
     else:
-        for stratum in np.unique(strata):
-            rows = np.flatnonzero(strata == stratum)
-            shares = generator.dirichlet(np.full(clients, alpha))
-            owners[rows] = generator.choice(clients, len(rows), p=shares)
-    dealt = {f"client-{client}": np.flatnonzero(owners == client) for client in range(clients)}
-    for name, rows in dealt.items():
-        if not len(rows):
+        draws = (_dirichlet(strata, clients, alpha, generator) for _ in range(_MOST_DRAWS))
+        full = next((own for own in draws if np.bincount(own, minlength=clients).all()), None)
+        if full is None:
             raise InputError(
-                f"The partition leaves {name} empty, with no rows. Raise the Dirichlet alpha, "
-                "lower --clients, or try another --seed."
+                f"Each of {_MOST_DRAWS} draws of the partition leaves a client empty, with no "
+                "rows. Raise the Dirichlet alpha, or lower --clients."
             )
-    return dealt
+        owners = full
+    return {f"client-{client}": np.flatnonzero(owners == client) for client in range(clients)}
+
+
+def _dirichlet(
+    strata: np.ndarray, clients: int, alpha: float, generator: np.random.Generator
+) -> np.ndarray:
+    owners = np.empty(len(strata), np.int64)
+    for stratum in np.unique(strata):
+        rows = np.flatnonzero(strata == stratum)
+        shares = generator.dirichlet(np.full(clients, alpha))
+        owners[rows] = generator.choice(clients, len(rows), p=shares)
+    return owners
 
 
 def require_few_clients(clients: int) -> None:

@@ -18,6 +18,7 @@ MOST_CATEGORIES = 1000
 MOST_CLASSES = 100
 MOST_GROUPS = 100
 MOST_INPUTS = 20_000
+MOST_DEFAULT_KNOTS, SHARED_KNOTS = 32, 2000  # for one number, and for all of them together
 
 # A value is written into a drafted schema only if this many rows share it, or lie beyond it.
 FEWEST_ROWS = 5
@@ -53,6 +54,7 @@ class Column(Document):
     scale: Literal["linear", "log"] = "linear"
     integer: bool = False
     knots: int | None = Field(default=None, ge=2, le=256)
+    fine_knots: int | None = Field(default=None, ge=2, le=1024)  # a second, closer set of them
     cuts: tuple[float, ...] = ()  # make a number a target or a group; a cut ends its bin
     categories: Texts | None = None
     pooled: bool = False  # values that are not listed count as "(other)"

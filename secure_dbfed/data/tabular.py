@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from secure_dbfed.data import roles
-from secure_dbfed.data.encoding import with_knots
+from secure_dbfed.data.encoding import at_resolution
 from secure_dbfed.data.examples import Dataset, Examples, Notices
 from secure_dbfed.data.partitions import deal, hold_out, require_few_clients
 from secure_dbfed.data.preparation import (
@@ -62,11 +62,6 @@ class Split:
         return {name: examples.select(training[rows]) for name, rows in dealt.items()}, test
 
 
-def default_knots(rows: int) -> int:
-    """Finer curves need more rows."""
-    return int(np.clip(np.sqrt(rows) / 6, 3, 32))
-
-
 def tabular_dataset(
     name: str,
     sites: Mapping[str, Table],
@@ -74,6 +69,8 @@ def tabular_dataset(
     given: Schema | None,
     choices: ColumnChoices,
     split: Split,
+    *,
+    fine_inputs: bool = False,
 ) -> Dataset:
     tables, notices = list(sites.values()), Notices()
     require_roles(tables[0], given, choices)
@@ -81,7 +78,7 @@ def tabular_dataset(
     schema = settle_schema(tables, given, choices, notices, test)
     classes, groups = roles.class_names(schema), roles.group_names(schema)
     positive = roles.positive_class(classes, schema.positive_label)
-    schema = with_knots(schema, default_knots(sum(map(len, tables))))
+    schema = at_resolution(schema, sum(map(len, tables)), fine=fine_inputs)
     schema = schema.model_copy(update={"positive_label": classes[positive]})
 
     examples, kept = labelled_examples(tables, schema, notices)

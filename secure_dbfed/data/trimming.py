@@ -4,9 +4,13 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Collection
 
-from secure_dbfed.data.schema import MOST_CATEGORIES, MOST_INPUTS, Schema
-
-_MOST_DEFAULT_KNOTS, _SHARED_KNOTS = 32, 2000
+from secure_dbfed.data.schema import (
+    MOST_CATEGORIES,
+    MOST_DEFAULT_KNOTS,
+    MOST_INPUTS,
+    SHARED_KNOTS,
+    Schema,
+)
 
 
 def commonest(keys: Collection[str], counts: Counter[str], most: int) -> set[str]:
@@ -25,6 +29,8 @@ def most_categories(schema: Schema, drafted: Collection[str]) -> int:
     if width(MOST_CATEGORIES) + len(numbers) <= MOST_INPUTS:
         return MOST_CATEGORIES
     # Knots are chosen later, so room is left for the most that the numbers can get.
-    knots = max(2, min(_MOST_DEFAULT_KNOTS, _SHARED_KNOTS // max(1, len(numbers))))
-    room = MOST_INPUTS - sum(2 + (column.knots or knots) for column in numbers)
+    knots = max(2, min(MOST_DEFAULT_KNOTS, SHARED_KNOTS // max(1, len(numbers))))
+    room = MOST_INPUTS - sum(
+        2 + (column.knots or knots) + (column.fine_knots or 0) for column in numbers
+    )
     return bisect_right(range(1, MOST_CATEGORIES + 1), room, key=width) or MOST_CATEGORIES

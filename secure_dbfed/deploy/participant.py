@@ -7,11 +7,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from secure_dbfed.aggregation.integrity import IntegrityError
-from secure_dbfed.config.defaults import resolve
+from secure_dbfed.config.defaults import resolve, with_weights_named
 from secure_dbfed.config.settings import TrainConfig
-from secure_dbfed.data.encoding import with_knots
+from secure_dbfed.data.encoding import at_resolution
 from secure_dbfed.data.examples import Dataset
-from secure_dbfed.data.tabular import default_knots
+from secure_dbfed.data.schema import Schema
 from secure_dbfed.deploy import messages
 from secure_dbfed.deploy.events import Event
 from secure_dbfed.deploy.messages import (
@@ -29,10 +29,12 @@ from secure_dbfed.deploy.messages import (
 )
 from secure_dbfed.deploy.site_run import SiteRun
 from secure_dbfed.deploy.site_settings import SiteSettings
-from secure_dbfed.deploy.terms import SHARED, describe, schema_differences
+from secure_dbfed.deploy.terms import SHARED, describe, schema_differences, shared_settings
 from secure_dbfed.errors import SecureDbfedError, listing
 from secure_dbfed.protocol.messages import Begin, RefusedError, Turn
-from secure_dbfed.storage import write_atomically
+from secure_dbfed.storage import read_document, write_atomically
+from secure_dbfed.store.folder import DAMAGED
+from secure_dbfed.store.membership import membership_of
 from secure_dbfed.workflows.sites import Federated
 from secure_dbfed.workflows.sources import Supplied, load_dataset
 
@@ -162,15 +164,12 @@ class Participant:
                 "One site makes the key, and passes it to all others."
             )
         rows = {name: acceptance.rows for name, acceptance in acceptances.items()}
-        images = accepted.config.image_column is not None
-        config = resolve(accepted.config, list(rows.values()), images=images)
+        table_rows = sum(acceptance.table_rows for acceptance in acceptances.values())
+        config, schema = self._settle(accepted, list(rows.values()), table_rows)
         site_settings.policy.check(config, len(rows))
         dataset = accepted.dataset
-        if not images:  # as fine a curve for each number as all the sites' rows together allow
-            total = sum(acceptance.table_rows for acceptance in acceptances.values())
-            schema = with_knots(site_settings.agreed_schema, default_knots(total))
-            if dataset.schema is None or schema.inputs != dataset.schema.inputs:
-                _, dataset = load_dataset(config, Supplied(), schema, site_settings.site)
+        if schema and (dataset.schema is None or schema.inputs != dataset.schema.inputs):
+            _, dataset = load_dataset(config, Supplied(), schema, site_settings.site)
         # It holds this site's nonce, so no sum of an earlier attempt can pass for one of this.
         attempt = hashlib.sha256((accepted.offer.model_dump_json() + head).encode()).hexdigest()
         federated = Federated(rows, attempt)
@@ -178,6 +177,23 @@ class Participant:
             site_settings, accepted.offer.run, config, dataset, federated, self._tell
         )
         return self._run.prepare()
+
+    def _settle(
+        self, accepted: _Accepted, rows: list[int], table_rows: int
+    ) -> tuple[TrainConfig, Schema | None]:
+        """The settings with every default filled in, and a table's schema with its knots."""
+        stated, folder = accepted.config, self._site_settings.folder(accepted.offer.run)
+        images, member = stated.image_column is not None, membership_of(folder)
+        if member and member.run == accepted.offer.run and folder.manifest.exists():
+            # A run keeps the defaults that it began with, which a later release may have changed.
+            began = shared_settings(TrainConfig(**folder.read_manifest().settings))
+            config = with_weights_named(TrainConfig(**began | stated.settings()))
+            return config, None if images else read_document(folder.schema, Schema, DAMAGED)
+        config = resolve(stated, rows, images=images, columns=accepted.dataset.columns)
+        if images:
+            return config, None
+        agreed = self._site_settings.agreed_schema
+        return config, at_resolution(agreed, table_rows, fine=bool(config.fine_inputs))
 
     def _refuse(self, error: Exception, kind: str) -> Message:
         if isinstance(error, OtherVersionError):

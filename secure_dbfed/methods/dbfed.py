@@ -4,15 +4,18 @@ It is FedAvg with one slice of the head for each group. The loss is in `models.o
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from secure_dbfed.fairness.groups import default_min_group_size
 from secure_dbfed.privacy.plan import SideRelease
 from secure_dbfed.protocol.method import Exchange, Method, SiteView, State
-from secure_dbfed.protocol.queries import Answer, Histogram, Total
+from secure_dbfed.protocol.queries import Answer, Histogram, Total, Train
 
 GROUP_COUNTS = "group-counts"
+
+_DEVIATIONS_OF_SKEW = 4
 
 
 class DBFed(Method):
@@ -20,20 +23,61 @@ class DBFed(Method):
     slice_per_group = True
 
     def opening(self) -> Sequence[Exchange]:
-        return (Exchange(GROUP_COUNTS, _count_groups, self._choose_slices),)
+        return (Exchange(GROUP_COUNTS, self._count_groups, self._choose_slices),)
+
+    def train(self, site: SiteView) -> Answer:
+        if GROUP_COUNTS not in site.memory:
+            return site.ask(Train())
+        own, deviation = site.memory[GROUP_COUNTS], float(site.memory["deviation"][0])
+        offsets, trust = skew_correction(own, site.state.sums[GROUP_COUNTS], deviation)
+        update = site.ask(Train(cell_offsets=offsets))
+        return replace(update, values={name: trust * v for name, v in update.values.items()})
+
+    def _count_groups(self, site: SiteView) -> Answer:
+        spec = site.state.spec
+        # A summed step has no skew to correct, and with more classes the offsets do harm.
+        # A run in the first format may already have paid for counts by group alone.
+        if self.config.local_steps == 1 or len(spec.classes) > 2 or spec.format_version == 1:
+            return site.ask(Histogram(GROUP_COUNTS, ["group"]))
+        answer = site.ask(Histogram(GROUP_COUNTS, ["group", "label"]))
+        site.memory[GROUP_COUNTS] = answer.values
+        site.memory["deviation"] = np.sqrt([answer.variance or 0])
+        return answer
 
     def _choose_slices(self, state: State, total: Total) -> None:
         """A slice that few rows train is mostly noise, and must not have a vote in the average."""
+        cells = state.sums[GROUP_COUNTS] = total.values.reshape(state.spec.slices, -1)
+        sizes, deviation = cells.sum(1), np.sqrt((total.variance or 0) * cells.shape[1])
         least = self.config.min_group_size
         if least is None:
             least = default_min_group_size(sum(state.site_rows.values()), state.spec.slices)
-        sizes, deviation = total.values, np.sqrt(total.variance or 0)
-        voting = np.flatnonzero((sizes >= least) & (sizes > 2 * deviation))
-        if not len(voting):  # someone must vote, so take those that have any rows
-            voting = np.flatnonzero(sizes > 2 * deviation)
+        present = sizes > 2 * deviation
+        large = present & (sizes >= least)
+        voting = np.flatnonzero(large if large.any() else present)
         if 0 < len(voting) < state.spec.slices:
             state.spec = state.spec.model_copy(update={"active_slices": tuple(voting.tolist())})
 
 
-def _count_groups(site: SiteView) -> Answer:
-    return site.ask(Histogram(GROUP_COUNTS, ["group"]))
+def skew_correction(
+    own: np.ndarray, total: np.ndarray, deviation: float
+) -> tuple[np.ndarray | None, float]:
+    """Offsets for a site's logits in training, and a factor for its update, from [group, class].
+
+    A site that sees a group with nearly one class drives that slice towards the class, and Adam
+    takes full steps however few such rows there are. The offsets make the site's own mix of
+    classes what it expects, so that it has nothing of the kind to teach.
+    A site whose mix could be chance is left as it is.
+    """
+    own, total, prior = own.clip(0), total.clip(0) + 1, 1 + deviation
+    mix, rows = total / total.sum(1, keepdims=True), own.sum(1, keepdims=True)
+    usual_variety = rows * mix * (1 - mix)
+    chance = _DEVIATIONS_OF_SKEW * np.sqrt(usual_variety + deviation**2) + 1
+    skewed = (np.abs(own - rows * mix) > chance).any(1, keepdims=True)
+    if not skewed.any():
+        return None, 1.0
+    offsets = skewed * np.log((own + prior * mix) / ((rows + prior) * mix))
+    if deviation:  # noise already keeps Adam's steps in proportion to the gradient
+        return offsets, 1.0
+    # With one class in each group, Adam would blow what little gradient is left up to full steps.
+    variety = (own * (1 - own / rows.clip(1))).sum() / usual_variety.sum()
+    return offsets, float(np.clip(4 * variety, 0.05, 1))

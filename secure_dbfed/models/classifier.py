@@ -34,7 +34,7 @@ class AdaptationSpec(Document):
 
 
 class ModelSpec(Document):
-    format_version: int = 2  # version 1 has no calibration and no cut-off
+    format_version: int = 2  # version 1 has no common head, calibration or cut-off
     network: str
     input_shape: tuple[int, ...]
     classes: tuple[str, ...]
@@ -50,6 +50,7 @@ class ModelSpec(Document):
     frozen_backbone: bool = False  # the trained network is then only the head, on features
     pretrained_digest: str | None = None
     group_outputs: int = 0
+    common_head: bool = False
     known_group: bool = False  # the rule reads each row's true group
     calibration: Calibration | None = None
     cut_off: CutOff | None = None
@@ -63,7 +64,12 @@ class ModelSpec(Document):
     @property
     def objective(self) -> Objective:
         return Objective(
-            len(self.classes), self.slices, self.slice_rule, self.active_slices, self.group_outputs
+            len(self.classes),
+            self.slices,
+            self.slice_rule,
+            self.active_slices,
+            self.group_outputs,
+            self.common_head,
         )
 
     @property
@@ -109,4 +115,5 @@ def encoding_digest(schema: Schema) -> str:
     """Of all that gives the model's inputs and outputs their meaning."""
     columns = [*schema.inputs, *map(schema.column, schema.roles)]
     facts = [(c.name, c.min, c.max, c.scale, c.knots, c.cuts, c.categories) for c in columns]
-    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+    fine = [(c.name, c.fine_knots) for c in columns if c.fine_knots]
+    return hashlib.sha256(json.dumps([*facts, *fine]).encode()).hexdigest()

@@ -10,6 +10,7 @@ from torch.nn import functional
 from secure_dbfed.models import vision
 
 HIDDEN_UNITS = 64
+TABLE_NETWORKS = ("linear", "mlp")
 IMAGE_NETWORKS = ("cnn", *vision.RESNET_BLOCKS)
 
 

@@ -11,6 +11,7 @@ from torch.nn import functional
 SliceRule = Literal["mean-probability", "summed-logits"]
 
 GROUP_LOSS_WEIGHT = 0.5
+_OWN_PART = 0.5
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,11 @@ class Objective:
     rule: SliceRule = "mean-probability"
     active: tuple[int, ...] | None = None  # the slices that prediction combines; None for all
     group_outputs: int = 0  # a head after the slices that estimates the group, for a fairness rule
+    # Last outputs that every slice adds to its own. All rows then train most of each slice, which
+    # small groups and noise would otherwise leave half learnt.
+    common_head: bool = False
     loss: Callable[[Tensor, Tensor], Tensor] | None = None  # a method's own, on one-hot labels
+    offsets: Tensor | None = None  # [group, class], added to the logits in training only
 
     @property
     def task_outputs(self) -> int:
@@ -30,14 +35,31 @@ class Objective:
 
     @property
     def outputs(self) -> int:
-        return self.task_outputs + self.group_outputs
+        return self.task_outputs + self.group_outputs + self.classes * self.common_head
+
+    @property
+    def own_weight(self) -> float:
+        """Of a slice's own outputs in its logits."""
+        return _OWN_PART if self.common_head else 1.0
+
+    def sliced(self, logits: Tensor) -> Tensor:
+        """Each slice's logits, as [rows, slices, classes]."""
+        own: Tensor = logits[:, : self.task_outputs].unflatten(1, (self.slices, self.classes))
+        return logits[:, None, -self.classes :] + _OWN_PART * own if self.common_head else own
+
+    def group_logits(self, logits: Tensor) -> Tensor:
+        return logits[:, self.task_outputs : self.task_outputs + self.group_outputs]
 
     def losses(self, logits: Tensor, labels: Tensor, groups: Tensor) -> Tensor:
         """One loss for each row, from the softmax within the row's own slice."""
-        task = logits[:, : self.task_outputs] if self.group_outputs else logits
+        task = logits[:, : self.task_outputs] if self.outputs > self.task_outputs else logits
         if self.slices > 1:
             own = groups[:, None] * self.classes + torch.arange(self.classes, device=logits.device)
             task = task.gather(1, own)
+        if self.common_head:
+            task = logits[:, -self.classes :].add(task, alpha=_OWN_PART)
+        if self.offsets is not None:
+            task = task + self.offsets.index_select(0, groups)
         if self.loss:
             one_hot = functional.one_hot(labels, self.classes).to(task)
             losses = self.loss(task, one_hot).reshape(len(task))
@@ -45,15 +67,15 @@ class Objective:
             losses = functional.cross_entropy(task, labels, reduction="none")
         if not self.group_outputs:
             return losses
-        head = logits[:, self.task_outputs :]
+        head = self.group_logits(logits)
         return losses + GROUP_LOSS_WEIGHT * functional.cross_entropy(head, groups, reduction="none")
 
     def group_scores(self, logits: Tensor) -> Tensor:
-        return logits[:, self.task_outputs :].softmax(-1)
+        return self.group_logits(logits).softmax(-1)
 
     def scores(self, logits: Tensor) -> Tensor:
         """Class probabilities [B, N]. They cannot depend on the group, which is not passed."""
-        sliced: Tensor = logits[:, : self.task_outputs].unflatten(1, (self.slices, self.classes))
+        sliced = self.sliced(logits)
         if self.active is not None:
             sliced = sliced[:, list(self.active)]
         if self.rule == "summed-logits":

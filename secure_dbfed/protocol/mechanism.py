@@ -100,6 +100,9 @@ class Mechanism:
         if query.loss:
             made_up = torch.zeros(2, objective.classes, device=self.trainer.device)
             objective = replace(objective, loss=per_row(query.loss, *made_up))
+        if query.cell_offsets is not None:
+            offsets = torch.from_numpy(np.array(query.cell_offsets, np.float32))
+            objective = replace(objective, offsets=offsets.to(self.trainer.device))
         change = self.trainer.train(
             state.weights if query.start is None else query.start,
             self.rows,

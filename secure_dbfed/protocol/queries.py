@@ -27,13 +27,15 @@ class Train:
     `start` defaults to the shared weights, and `share` to the site's share of all rows. The shares
     of a round must add up to 1. `loss(logits, label)` replaces one row's cross-entropy, and takes
     the label as a one-hot vector. `cell_weights[group, label]` scale each row's loss before it is
-    clipped. `penalty(weights, start)` is added to every step's loss, and costs no privacy.
+    clipped, and `cell_offsets[group, class]` are added to its logits. `penalty(weights, start)` is
+    added to every step's loss, and costs no privacy.
     """
 
     start: Weights | None = None
     share: float | None = None
     loss: Callable[[Tensor, Tensor], Tensor] | None = None
     cell_weights: np.ndarray | None = None
+    cell_offsets: np.ndarray | None = None
     penalty: Penalty | None = None
 
 

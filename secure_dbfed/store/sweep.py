@@ -37,7 +37,7 @@ Keep at the site:
 class Manifest(Document):
     """sweep.json. `begun` tells a run folder that was deleted from one that was never made."""
 
-    format_version: int = 1
+    format_version: int = 2
     settings: dict[str, Any]
     data_fingerprint: str
     begun: tuple[str, ...] = ()
@@ -67,7 +67,13 @@ class SweepFolder:
     def read_manifest(self) -> Manifest:
         if not self.manifest.exists():
             raise InputError(f"There is no sweep in {self.path}. Give the folder that sweep wrote.")
-        return read_document(self.manifest, Manifest, DAMAGED)
+        manifest = read_document(self.manifest, Manifest, DAMAGED)
+        if manifest.format_version > 1:
+            return manifest
+        # Local epochs were the only schedule then. Naming them brings the defaults of that time.
+        epochs = {} if "preset" in manifest.settings else {"local_epochs": 1}
+        settings = epochs | manifest.settings
+        return manifest.model_copy(update={"format_version": 2, "settings": settings})
 
     def write_manifest(self, manifest: Manifest) -> None:
         write_atomically(self.manifest, to_json(manifest.model_dump()))

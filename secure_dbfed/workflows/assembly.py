@@ -10,6 +10,7 @@ from secure_dbfed.errors import InputError, listing
 from secure_dbfed.methods.calibration import WithCalibration
 from secure_dbfed.methods.fair import WithTargets
 from secure_dbfed.models.classifier import ImageSpec, ModelSpec, encoding_digest
+from secure_dbfed.models.networks import TABLE_NETWORKS
 from secure_dbfed.privacy.plan import PrivacyPlan, SideRelease, make_plans
 from secure_dbfed.privacy.release import DP_SGD, TEST_COUNTS, TEST_SCORES
 from secure_dbfed.protocol.method import Method
@@ -63,13 +64,15 @@ def spec_of(config: TrainConfig, dataset: Dataset) -> ModelSpec:
         raise InputError("--fair needs at least two groups to compare, and the data has one.")
     method, shape = method_of(config, len(dataset.classes)), dataset.test.inputs.shape
     images = ImageSpec(column=config.image_column, size=shape[-1]) if config.image_column else None
+    slices = len(dataset.groups) if method.slice_per_group else 1
     return ModelSpec(
         network=config.model,
         input_shape=shape,
         classes=tuple(dataset.classes),
         groups=tuple(dataset.groups),
         positive=dataset.positive,
-        slices=len(dataset.groups) if method.slice_per_group else 1,
+        slices=slices,
+        common_head=slices > 1 and config.local_steps == 1 and config.model in TABLE_NETWORKS,
         slice_rule=config.slice_rule,
         clients=tuple(dataset.clients) if config.trains_alone else (),
         encoding_digest=encoding_digest(dataset.schema) if dataset.schema else None,

@@ -75,6 +75,11 @@ def learner_of(
         probe = torch.randn(4, *spec.trained_shape).to(device)
         frozen = resnet_backbone(spec.network, "locked") if spec.frozen_backbone else None
 
+    if spec.network == "linear" and config.local_steps == 1:
+        # The problem is convex, and random weights on rare inputs would never be trained away.
+        for parameter in network.parameters():
+            nn.init.zeros_(parameter)
+
     extractor = None
     if isinstance(config.pretrained, str):
         backbone = frozen or network.get_submodule("backbone")

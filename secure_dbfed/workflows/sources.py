@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.utils.data import TensorDataset
 
-from secure_dbfed.config.defaults import DEFAULT_CLIENTS, image_size
+from secure_dbfed.config.defaults import DEFAULT_CLIENTS, image_size, wants_fine_inputs
 from secure_dbfed.config.reading import column_choices, read_options
 from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.data import adult
@@ -114,7 +114,7 @@ def _from_sources(
     arguments = name, tables, test_table, schema, column_choices(config), split
     column = config.image_column or find_image_column(next(iter(tables.values())), config.drop)
     if column is None:
-        return tabular_dataset(*arguments), None
+        return tabular_dataset(*arguments, fine_inputs=wants_fine_inputs(config)), None
     return image_dataset(*arguments, column=column, size=image_size(config)), column
 
 

@@ -119,7 +119,9 @@ def start(
     """Set up a run on prepared rows, and train it."""
     dataset = assembly.as_trained(stated, dataset)
     client_rows = [len(rows) for rows in dataset.clients.values()]
-    config = resolve(stated, client_rows, images=len(dataset.test.inputs.shape) == 3)
+    config = resolve(
+        stated, client_rows, images=len(dataset.test.inputs.shape) == 3, columns=dataset.columns
+    )
     simulation = LocalSites(config, dataset, assembly.spec_of(config, dataset), supplied.model)
     plans = assembly.plans_of(
         config, simulation.session.state.site_rows, dataset.clients, len(dataset.classes)
