@@ -223,6 +223,16 @@ class MachineSettings(Group):
     key: FilePath | None = _setting(None, "A key from keygen. Default: one made in memory.")
 
 
+class CardSettings(Group):
+    """A site's own words. They change no model, so a resumed run may change them."""
+
+    heading = "Model card"
+
+    purpose: str | None = _setting(
+        None, "What the model is to be used for, as report.html states it.", "TEXT", max_length=2000
+    )
+
+
 def names_in(*groups: type[Group]) -> tuple[str, ...]:
     return tuple(f.alias or name for group in groups for name, f in group.model_fields.items())
 
@@ -236,5 +246,12 @@ SHARED_GROUPS = (
     NetworkSettings,
     TrainingSettings,
 )
-GROUPS = DataSettings, ColumnSettings, *SHARED_GROUPS, ReadingSettings, MachineSettings
-MAY_CHANGE = set(names_in(MachineSettings))
+GROUPS = (
+    DataSettings,
+    ColumnSettings,
+    *SHARED_GROUPS,
+    ReadingSettings,
+    CardSettings,
+    MachineSettings,
+)
+MAY_CHANGE = set(names_in(CardSettings, MachineSettings))

@@ -22,6 +22,7 @@ class _Versioned(Document):
 
 
 class TrainConfig(  # pydantic takes the fields from the last of these first
+    groups.CardSettings,
     groups.MachineSettings,
     groups.PrivacySettings,
     groups.TrainingSettings,

@@ -18,6 +18,7 @@ from secure_dbfed.store.fit import Scored, StoredFit
 from secure_dbfed.store.folder import RunFolder
 from secure_dbfed.store.report import AdaptReport, DataReport, Provenance, Section
 from secure_dbfed.workflows.callbacks import Models, OwnMetrics
+from secure_dbfed.workflows.card import card_of
 from secure_dbfed.workflows.encryption import encryption_section, encryption_warnings
 from secure_dbfed.workflows.privacy_report import privacy_section, privacy_warnings
 from secure_dbfed.workflows.report import (
@@ -89,7 +90,7 @@ def write_predictions(
 
 
 def write_report(folder: RunFolder, report: AdaptReport, config: TrainConfig) -> None:
-    content = report.content()
+    content = report.content() | {"card": card_of(folder, config.purpose)}
     write_atomically(folder.page, run_page(content, config.to_toml()))
     write_atomically(folder.report, to_json(content))
 
