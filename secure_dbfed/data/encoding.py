@@ -73,19 +73,16 @@ def grids(column: Column) -> list[int]:
 
 def at_resolution(schema: Schema, rows: int, *, fine: bool) -> Schema:
     """Knots for the numbers that have none yet. Finer curves need more rows."""
-    open_ = [c.name for c in schema.inputs if c.type == "number" and c.knots is None]
     schema = with_knots(schema, int(np.clip(np.sqrt(rows) / 6, 3, MOST_DEFAULT_KNOTS)))
     # Sums of money recur at exact amounts, each with its own meaning, which a curve would blur.
-    amounts = [
-        column
-        for column in map(schema.column, open_ if fine else ())
-        if column.scale == "log" and (column.max or 0) - (column.min or 0) >= _WIDE_RANGE
-    ]
-    room = min(rows // 32, 1024, MOST_INPUTS - sum(map(width_of, schema.inputs)))
-    if (knots := min(512, room // max(1, len(amounts)))) < 128:
+    logarithmic = (c for c in schema.inputs if c.type == "number" and c.scale == "log")
+    amounts = [c for c in logarithmic if (c.max or 0) - (c.min or 0) >= _WIDE_RANGE]
+    if not fine or not amounts or any(column.fine_knots for column in schema.inputs):
         return schema
-    unset = (column for column in amounts if column.fine_knots is None)
-    return schema.replacing(*(c.model_copy(update={"fine_knots": knots}) for c in unset))
+    room = min(rows // 32, 1024, MOST_INPUTS - sum(map(width_of, schema.inputs)))
+    if (knots := min(512, room // len(amounts))) < 128:
+        return schema
+    return schema.replacing(*(c.model_copy(update={"fine_knots": knots}) for c in amounts))
 
 
 def with_knots(schema: Schema, knots: int) -> Schema:
