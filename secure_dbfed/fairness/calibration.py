@@ -17,9 +17,9 @@ _POINTS = 400  # evenly spaced quantiles of the scores, which stand for the rows
 _MOST_BINS, _FEWEST_BINS = 24, 3
 _MOST_SEGMENTS = 6
 _LEAST_SLOPE = 0.05  # so that the order of the rows, and with it the AUC, never changes
-# How far a curve is expected to be from the network's own answer: in level, in slope, and in the
-# change of slope from one segment to the next.
-_SHIFT, _TILT, _BEND = 1.5, 0.5, 0.2
+# How far a curve usually is from the network's own answer: in level, in slope, and in the change
+# of slope from one segment to the next. Now and then it is very far, so the priors are Cauchy's.
+_SHIFT, _TILT, _BEND = 0.15, 0.15, 0.1
 
 
 class Curve(Document):
@@ -74,8 +74,9 @@ def typical_scores(counts: np.ndarray, deviation: float) -> np.ndarray:
     real = (counts > 3 * deviation) | ((around > 3 * np.sqrt(3) * deviation) & (counts > 0))
     if not real.any():  # all is lost in the noise, and the fit will then change little
         return np.linspace(-4, 4, _POINTS).round(6)
+    real = np.convolve(real, np.ones(3), "same") > 0  # a thin tail hides in the noise beside them
     # The least trace in every bin makes the distribution function strictly rising.
-    shares = np.cumsum([0, *np.where(real, counts, 1e-9)])
+    shares = np.cumsum([0, *(real * counts).clip(1e-9)])
     wanted = (np.arange(_POINTS) + 0.5) / _POINTS * shares[-1]
     return np.asarray(np.interp(wanted, shares, _grid(len(counts))).round(6))
 
@@ -115,9 +116,12 @@ class Population:
 
 
 def fit_curve(
-    label: int, typical: np.ndarray, edges: np.ndarray, counts: np.ndarray, variance: float
+    label: int, typical: np.ndarray, edges: np.ndarray, counts: np.ndarray, variance: float, freedom: float = 1.0
 ) -> Population:
-    """`counts[bin, whether of this label]` have noise of that `variance` in each cell."""
+    """`counts[bin, whether of this label]` have noise of that `variance` in each cell.
+
+    More `freedom` follows them further from the network's own answer.
+    """
     from scipy.optimize import least_squares  # slow to import
 
     places, sizes = np.digitize(typical, edges), counts.sum(1)
@@ -140,18 +144,22 @@ def fit_curve(
         spread = np.sqrt(sampling + variance * (expected**2 + (1 - expected) ** 2) + 1)
         surprise = (counts[:, 1] - sizes * rates(parameters)) / spread * members.any(1)
         slopes = parameters[1:]
-        doubt = parameters[0] / _SHIFT, (slopes.mean() - 1) / _TILT, *np.diff(slopes) / _BEND
-        return np.concatenate([surprise, doubt])
+        far = np.r_[parameters[0] / _SHIFT, (slopes.mean() - 1) / _TILT, np.diff(slopes) / _BEND]
+        far /= freedom
+        return np.concatenate([surprise, np.sign(far) * np.sqrt(2 * np.log1p(far**2))])
 
-    # A model without noise may have learnt its rows by heart, and must not grow surer on them.
-    steepest = 3.0 if variance else 1.0
+    # A model without noise may have learnt its rows by heart, and must not grow surer on them,
+    # unless its scores have hardly moved apart.
+    steepest = max(3.0 if variance else 1.0, 1.5 / max(float(typical.std()), 0.01))
     bounds = [-np.inf, *[_LEAST_SLOPE] * segments], [np.inf, *[steepest] * segments]
     overall = float(np.clip(counts[:, 1].sum() / max(sizes.sum(), 1), 0.01, 0.99))
-    # Starting from the overall rate, since a score far out on the sigmoid has no slope to follow.
-    found = np.array([np.log(overall / (1 - overall)) - middle, *[0.5] * segments])
+    # A score far out on the sigmoid has no slope to follow, so one start is at the overall rate.
+    level = np.log(overall / (1 - overall)) - middle
+    starts = [np.array([0, *[0.99] * segments]), np.array([level, *[0.5] * segments])]
     expected = np.full(len(counts), overall)
     for _ in range(3):  # each pass weighs the bins by the rates of the last
-        found = least_squares(misfit, found, bounds=bounds, args=(expected,)).x
+        fits = [least_squares(misfit, one, bounds=bounds, args=(expected,)) for one in starts]
+        starts, found = [fit.x for fit in fits], min(fits, key=lambda fit: fit.cost).x
         expected = rates(found)
     curve = Curve(
         label=label, knots=knots.round(6).tolist(), values=values(found).round(5).tolist()

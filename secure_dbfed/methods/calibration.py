@@ -32,13 +32,16 @@ class WithCalibration(Wrapper):
 
     def _fit(self, state: State, total: Total) -> None:
         spec, config, variance = state.spec, self.config, round(total.variance or 0, 6)
+        # Noise in a curve moves the decision at one half. A cut-off does not rest on that point.
+        wants_cut_off = config.select_share or config.min_recall
+        freedom = 4.0 if wants_cut_off else 1.0
         found: dict[int, Population] = {}
         for label in _labels(spec):
             typical, edges = (state.fitting.pop(f"{part} {label}") for part in (SCORES, LABELS))
             counts = total.values[str(label)]
-            found[label] = calibration.fit_curve(label, typical, edges, counts, variance)
+            found[label] = calibration.fit_curve(label, typical, edges, counts, variance, freedom)
         positive, cut_off = found[spec.positive], None
-        if config.select_share or config.min_recall:
+        if wants_cut_off:
             cut_off = positive.cut_off(share=config.select_share, recall=config.min_recall)
         curves = tuple(one.curve for one in found.values())
         fitted = Calibration(curves=curves, quantiles=positive.quantiles(_QUANTILES))

@@ -29,7 +29,7 @@ class Schedule:
     local_steps: int | None = None
     # In a summed step all sites sample at one rate, so that their sum is a pooled batch.
     common_rate: float | None = None
-    largest_gradient: float | None = None  # under DP, what a summed step's values are cut to
+    largest_gradient: float | None = None  # what a summed step's values are cut to, for encryption
 
     @property
     def is_summed(self) -> bool:

@@ -36,7 +36,10 @@ class RoundResult:
     _evaluate: Callable[[], dict[str, float | None]] = field(repr=False)
 
     def evaluate(self) -> dict[str, float | None]:
-        """The `accuracy` and your own metrics on the test rows. They are exact, and outside ε."""
+        """The `accuracy` and your own metrics on the test rows. They are exact, and outside ε.
+
+        Calibration and any rule come after the last round, so they are not yet applied.
+        """
         return self._evaluate()
 
 

@@ -13,7 +13,7 @@ from secure_dbfed.errors import InputError
 from secure_dbfed.models.classifier import ModelSpec
 from secure_dbfed.models.custom import CustomModel
 from secure_dbfed.models.devices import choose_device
-from secure_dbfed.models.networks import IMAGE_NETWORKS
+from secure_dbfed.models.networks import IMAGE_NETWORKS, TABLE_NETWORKS
 from secure_dbfed.models.pretrained import load_backbone
 from secure_dbfed.models.vision import resnet_backbone
 from secure_dbfed.privacy.engine import choose_clipper
@@ -97,9 +97,11 @@ def learner_of(
         clipper = choose_clipper(network.train(), probe, force_opacus=config.dp_engine == "opacus")
     elif spec.network in IMAGE_NETWORKS:
         network = network.to(memory_format=torch.channels_last)
-    trainer = Trainer(
-        network, spec.objective, schedule_of(config, site_rows), clipper, config.micro_batch_size
-    )
+    schedule = schedule_of(config, site_rows)
+    if config.encrypt and not clipper and spec.encoding_digest and spec.network in TABLE_NETWORKS:
+        # A table's inputs lie within ±1, so gradients stay far below this. A bound packs them.
+        schedule = replace(schedule, largest_gradient=4.0)
+    trainer = Trainer(network, spec.objective, schedule, clipper, config.micro_batch_size)
     return Learner(spec, trainer, extractor)
 
 

@@ -55,18 +55,18 @@ def test_a_site_receives_the_critics_weights_and_nobodys_rows(watched):
 
 def test_a_target_site_holds_no_labels_and_never_moves_the_classifier(watched):
     sent = [
-        (s, r) for s, _, _, r in watched[1] if s.name == "east" and "update/classifier.bias" in r
+        (s, r) for s, _, _, r in watched[1] if s._index == 2 and "update/classifier.bias" in r
     ]
     assert len(sent) == BRIEF["rounds"]
     for site, reply in sent:
-        assert set(site.examples.labels) == set(site.test.labels) == {-1}
+        assert set(site._rows.labels) == {-1}
         assert not reply["update/classifier.weight"].any()
 
 
 def test_the_report_counts_what_was_sent(watched):
     run, messages = watched
-    for client in run.report["data"]["clients"]:
-        replies = [reply for site, _, _, reply in messages if site.name == client["name"]]
+    for index, client in enumerate(run.report["data"]["clients"]):
+        replies = [reply for site, _, _, reply in messages if site._index == index]
         sent = client["sent"]
         assert sent["feature_rows"] == sum(len(r.get("invariant", ())) for r in replies)
         size = sum(values.nbytes for reply in replies for values in reply.values())

@@ -6,11 +6,13 @@ from secure_dbfed.attacks.canary import canary_finding
 from secure_dbfed.privacy import bookkeeping, clipping
 from secure_dbfed.privacy.guard import PrivacyGuard
 from secure_dbfed.privacy.plan import make_plans
+from secure_dbfed.protocol.schedule import Schedule
 
 
 @pytest.fixture(scope="module")
 def plan():
-    schedule = {"batch_size": 100, "local_epochs": 1, "rounds": 3}
+    steps = Schedule(3, 1, 100, 1.0)
+    schedule = {"sample_rate": steps.sample_rate, "steps": steps.steps, "rounds": steps.rounds}
     return make_plans([400], epsilon=1, delta=1e-5, clip_norm=2.0, **schedule)[0]
 
 

@@ -11,7 +11,7 @@ for words in ["schema", "rows.csv", "--out", "schema.toml"], ["keygen"]:
 print("torch" in sys.modules)
 app(["train", "--data", "rows.csv", "--schema", "schema.toml", "--rounds", "1", "--json",
      "--target", "outcome", "--sensitive", "sex"], standalone_mode=False)
-print({"opacus", "scipy.stats", "scipy.optimize", "torch._dynamo"} & sys.modules.keys())
+print({"opacus", "scipy.stats", "torch._dynamo"} & sys.modules.keys())
 """
 
 

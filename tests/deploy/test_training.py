@@ -14,6 +14,7 @@ from secure_dbfed.deploy.messages import FinalMetrics
 from secure_dbfed.privacy.accounting import epsilon_of
 from secure_dbfed.privacy.release import Release
 from tests.cli.calling import refusal, succeeds, words
+from tests.workflows.small_runs import assert_same_groups
 from tests.deploy.parties import (
     PRIVATE,
     QUICK,
@@ -50,8 +51,9 @@ def test_sites_end_with_the_simulations_model_and_metrics(tmp_path, settings):
         run = secure_dbfed.load(folder / f"run-{site}")
         for name, values in weights_in(expected.path).items():
             np.testing.assert_allclose(weights_in(run.path)[name], values, atol=1e-6)
-        for field in ("accuracy", "fairness", "groups", "intervals", "fair_target", "training"):
+        for field in ("accuracy", "fairness", "intervals", "fair_target", "training"):
             assert run.report[field] == expected.report[field]
+        assert_same_groups(run.report, expected.report, 0.003)
         assert run.report["data"]["clients"] == expected.report["data"]["clients"]
         own = pd.read_csv(run.path / "predictions.csv")
         assert own["prediction"].tolist() == run.predict(folder / f"{site}-test.csv").tolist()

@@ -17,10 +17,11 @@ from tests.samples import patients
 from tests.workflows.small_runs import on_file, train_until
 
 
-def rare(rows):
-    """One row in seven has the outcome."""
-    table = patients(rows)
-    return table[(table.outcome == "no") | (table.index % 6 == 0)]
+def with_proxy(rows):
+    """Men have the outcome far more often, and height gives their sex away."""
+    table, generator = patients(rows), np.random.default_rng(0)
+    table.loc[(table.sex == "Male") & (table.index % 3 == 0), "outcome"] = "yes"
+    return table.assign(height=generator.normal(165 + 14 * (table.sex == "Male"), 5))
 
 
 def releases(report):
@@ -36,15 +37,15 @@ def test_the_example_is_short_and_uses_public_names_only():
 def test_it_trains_under_privacy_and_encryption_and_does_its_job(tmp_path, installed_plugin):
     def report(method):
         private = ["--dp-epsilon", 8, "--encrypt", "--method", method, "--out", tmp_path / method]
-        return document(*training(tmp_path, rare(3000)), *private)
+        return document(*training(tmp_path, with_proxy(6000)), *private)
 
-    def selected(report):
-        return np.mean([group["selection_rate"] for group in report["groups"]])
+    def gap(report):
+        return report["fairness"]["demographic_parity_gap"]
 
     balanced = report(installed_plugin)
     assert balanced["method"] == "balanced" and balanced["encryption"]["upload_bytes"]
-    assert releases(balanced)["class-counts"] == 1 and 7.8 < balanced["privacy"]["epsilon"] <= 8
-    assert selected(balanced) > selected(report("fedavg")) + 0.02
+    assert releases(balanced)["cell-counts"] == 1 and 7.8 < balanced["privacy"]["epsilon"] <= 8
+    assert gap(balanced) < gap(report("fedavg")) - 0.05
 
 
 def test_its_run_predicts_and_reports_without_it(tmp_path, plugin_folder):
@@ -77,7 +78,7 @@ def test_a_site_runs_it_only_if_its_policy_names_it(tmp_path, installed_plugin):
     for site in SITES:
         set_policy(sites, site, methods=["balanced", "absent"], max_epsilon=8)
     assert attempt(sites).run(offer)["settings"]["method"] == "balanced"
-    assert releases(secure_dbfed.load(sites / "run-west").report)["class-counts"] == 1
+    assert releases(secure_dbfed.load(sites / "run-west").report)["cell-counts"] == 1
     for method, cause in ("dbfed", "allows the methods"), ("absent", "has not installed"):
         other = offer.model_copy(update={"settings": PRIVATE | {"method": method}})
         with pytest.raises(InputError, match=cause):

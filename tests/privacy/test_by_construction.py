@@ -70,7 +70,7 @@ def totals_of(tmp_path, register):
 def test_a_count_carries_the_noise_that_was_charged(tmp_path, totals_of, query, norm):
     totals = totals_of(lambda site, n: site.ask(query(n)))
     charged = [ledger.spent() for ledger in ledgers_of(tmp_path / "run")]
-    assert [[(r.what, r.count) for r in own] for own in charged] == [[("mine", ASKS)]] * 2
+    assert [(own[0].what, own[0].count) for own in charged] == [("mine", ASKS)] * 2
     variance = sum((own[0].noise_multiplier * norm) ** 2 for own in charged)
     assert all(total.variance == pytest.approx(variance) for total in totals)
     assert totals[0].contributors == ("client-0", "client-1")
@@ -178,6 +178,7 @@ def noiseless(query, rows):
         [
             Histogram("mine", ["group", "label", "prediction", "correct"]),
             Histogram("mine", [("band", 3), ("score", 5)]),
+            Histogram("mine", [("log-odds", 1, np.array([-1.0, 0, 2])), ("label", 1)]),
             ClippedSum("mine", lambda inputs, *_: inputs / inputs.sum(), 1.0),
             ClippedSum("mine", lambda x, label, _, p: torch.outer(label - p, x.exp()), 1.0),
             ClippedSum("mine", lambda inputs, *_: inputs.log().mean(), 1.0),

@@ -15,10 +15,12 @@ from secure_dbfed.workflows.privacy_report import privacy_warnings
 from tests.privacy.kit import PLAIN, PRIVATE, guard_of, slow, two_clients
 from tests.samples import COLUMNS, patients, triple
 
+CALIBRATION = {"calibration-scores": 1, "calibration-labels": 1}
 SIDE_RELEASES = {
-    "dbfed": {"group-counts": 1},
-    "fedavg": {},
-    "fairfed": {"confusion-counts": 3, "reweighing-counts": 1},
+    "dbfed": {"group-counts": 1} | CALIBRATION,
+    "fedavg": CALIBRATION,
+    "fedprox": CALIBRATION,
+    "fairfed": {"confusion-counts": 3, "reweighing-counts": 1} | CALIBRATION,
     "local": {},
 }
 

@@ -99,7 +99,7 @@ def test_one_more_table_row_changes_only_what_is_noised(tmp_path, method, engine
 
     (before,), (after,) = without.sums, with_.sums
     assert 0 < (after - before).norm() <= clip_norm * ROUNDING
-    assert len(with_.histograms) == {"dbfed": 1, "fairfed": 2}.get(method, 0)
+    assert len(with_.histograms) == {"dbfed": 3, "fairfed": 4, "fedavg": 2, "local": 0}[method]
     for before, after in zip(without.histograms, with_.histograms, strict=True):
         assert np.abs(after - before).sum() == 1
     assert sent_with == sent_without and (sent_with or method == "local")

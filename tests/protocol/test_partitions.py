@@ -54,3 +54,9 @@ def test_a_fifth_of_each_owners_rows_is_held_out():
 def test_rows_of_one_unit_stay_on_one_side():
     held = hold_out(np.zeros(150, int), np.random.default_rng(0), np.repeat(np.arange(50), 3))
     assert np.bincount(held.reshape(50, 3).sum(1)).tolist() == [40, 0, 0, 10]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_draw_that_leaves_a_client_empty_is_repeated(seed):
+    parts = dealt(STRATA, 12, 0.1, seed)
+    assert all(map(len, parts)) and sorted(np.concatenate(parts)) == list(range(len(STRATA)))

@@ -60,7 +60,7 @@ def test_its_config_file_gives_the_same_trainings(settings):
 @pytest.mark.parametrize(
     ("settings", "named"),
     [
-        ({"method": ["dbfed", "fedprox"]}, "--method"),
+        ({"method": ["dbfed", "fedprix"]}, "--method"),
         ({"method": []}, "empty list"),
         ({"dp_epsilon": ["8", "much"]}, "--dp-epsilon"),
         ({"dp_epsilon": ["nan"]}, "--dp-epsilon"),

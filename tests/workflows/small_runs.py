@@ -40,3 +40,11 @@ def train_until(turn, settings, out, **supplied):
 def contents(folder):
     files = (path for path in folder.rglob("*") if path.is_file() and path.name != ".lock")
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+
+
+def assert_same_groups(report, other, tolerance):
+    """Figures from counts are equal, and those from scores agree within the tolerance."""
+    for one, two in zip(report["groups"], other["groups"], strict=True):
+        assert one | {"scores": None} == two | {"scores": None}
+        for name in ("auc", "average_precision", "brier", "calibration_error"):
+            assert one["scores"][name] == pytest.approx(two["scores"][name], abs=tolerance)

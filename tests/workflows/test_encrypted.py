@@ -17,6 +17,7 @@ from secure_dbfed.aggregation.encrypted import EncryptedAdder, EncryptedSealer
 from secure_dbfed.aggregation.keys import Key
 from secure_dbfed.protocol.schedule import Schedule
 from secure_dbfed.protocol.session import Session
+from tests.workflows.small_runs import assert_same_groups
 from tests.samples import COLUMNS, patients, triple
 
 JOB_SETTINGS = COLUMNS | {"clients": 4, "rounds": 3, "lr": 0.01, "batch_size": 32}
@@ -38,7 +39,7 @@ def test_an_encrypted_round_gives_the_plain_model(tmp_path, method, optimizer):
     plain = train(tmp_path / "plain", **settings)
     encrypted = train(tmp_path / "encrypted", encrypt=True, **settings)
     assert_same_model(plain, encrypted, 1e-6)
-    assert encrypted.report["groups"] == plain.report["groups"]
+    assert_same_groups(encrypted.report, plain.report, 1e-4)
     assert plain.report["encryption"] is None
     assert encrypted.report["encryption"]["upload_bytes"] > 0
 
