@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from secure_dbfed.registry import register_method
     from secure_dbfed.workflows.adapt.running import adapt
     from secure_dbfed.workflows.callbacks import RoundResult
+    from secure_dbfed.workflows.exporting import export_onnx
     from secure_dbfed.workflows.loading import load
     from secure_dbfed.workflows.run import Run
     from secure_dbfed.workflows.sweep.running import Sweep, sweep
@@ -44,6 +45,7 @@ __all__ = [
     "adapt",
     "audit",
     "audit_update",
+    "export_onnx",
     "load",
     "register_method",
     "resume",
@@ -62,6 +64,7 @@ _HOMES = {
     "registry": ["register_method"],
     "workflows.adapt.running": ["adapt"],
     "workflows.callbacks": ["RoundResult"],
+    "workflows.exporting": ["export_onnx"],
     "workflows.loading": ["load"],
     "workflows.run": ["Run"],
     "workflows.sweep.running": ["Sweep", "sweep"],

@@ -24,7 +24,7 @@ from secure_dbfed.errors import InputError, listing
 
 _MOST_DENSE_CELLS = 30_000_000
 _WIDE_RANGE = 1000
-_LARGEST_RAW = 1e15  # a row's squares still add up within float32
+LARGEST_RAW = 1e15  # a row's squares still add up within float32
 
 
 @dataclass(frozen=True)
@@ -178,7 +178,7 @@ def _scaled_number(
         values = np.nan_to_num(read_numbers(table, column.name, missing))
         if scaling != "unit-length":
             values = np.sign(values) * np.log1p(np.abs(values))
-    return np.zeros((len(table), 1), np.int64), values.clip(-_LARGEST_RAW, _LARGEST_RAW)[:, None]
+    return np.zeros((len(table), 1), np.int64), values.clip(-LARGEST_RAW, LARGEST_RAW)[:, None]
 
 
 def _number(
@@ -197,13 +197,19 @@ def _number(
     return np.stack(slots, 1), np.stack(values, 1)
 
 
+def category_slots(column: Column, missing: set[str]) -> dict[str, int]:
+    """By the key of a value. Any other value has the slot 1."""
+    slot_of = dict.fromkeys(missing, 0)
+    slot_of |= {key: 2 + i for key, i in bytes_aliases(column.categories or ()).items()}
+    slot_of |= {value_key(name): 2 + i for i, name in enumerate(column.categories or ())}
+    return slot_of
+
+
 def _category(
     table: Table, column: Column, missing: set[str], notes: list[str]
 ) -> tuple[np.ndarray, np.ndarray]:
     cells = table[column.name]
-    slot_of = dict.fromkeys(missing, 0)
-    slot_of |= {key: 2 + i for key, i in bytes_aliases(column.categories or ()).items()}
-    slot_of |= {value_key(name): 2 + i for i, name in enumerate(column.categories or ())}
+    slot_of = category_slots(column, missing)
     slots = np.array([slot_of.get(key, 1) for key in cells.value_keys()])
     unlisted = int(cells.counts[slots == 1].sum())
     if unlisted > (0.1 * len(table) if column.pooled else 0):

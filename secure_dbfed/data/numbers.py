@@ -17,6 +17,11 @@ def number_like(cells: Cells) -> np.ndarray:
     return np.asarray(np.isfinite(point) | np.isfinite(comma))
 
 
+def missing_codes(missing: set[str]) -> list[float]:
+    """The markers of an unknown value that are numbers, such as -99."""
+    return sorted(float(key) for key in missing if re.fullmatch(r"-?(\d+\.?\d*|\.\d+)", key))
+
+
 def read_numbers(table: Table, column: str, missing: set[str], advice: str = "") -> np.ndarray:
     """One float for each row, NaN where it is missing. Other text is refused with `advice`."""
     cells = table[column]
@@ -26,7 +31,7 @@ def read_numbers(table: Table, column: str, missing: set[str], advice: str = "")
     ambiguous = by_point & by_comma & (point != comma)
     values = np.where(only_comma, comma, point)
 
-    codes = [float(key) for key in missing if re.fullmatch(r"-?(\d+\.?\d*|\.\d+)", key)]  # as -99
+    codes = missing_codes(missing)
     absent = np.isin(values, codes) & ~ambiguous
     if len(doubtful := np.flatnonzero(~np.isfinite(values))):
         absent[doubtful] = [value_key(t) in missing for t in cells.texts.take(doubtful).to_pylist()]

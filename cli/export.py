@@ -1,0 +1,22 @@
+"""`secure-dbfed export`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from secure_dbfed.cli import options
+from secure_dbfed.cli.output import require_new, tell
+
+
+def export(
+    run: options.RunPath,
+    out: Annotated[Path, typer.Option(metavar="FILE.onnx", help="A new file.")],
+    client: options.Client = None,
+) -> None:
+    """Write the model as one ONNX file, which onnxruntime can score without this package."""
+    require_new(out)
+    from secure_dbfed.workflows.exporting import export_onnx
+
+    export_onnx(run, out, client=client)
+    tell(f"Wrote {out}. Its outputs are 'scores' and 'prediction'.")

@@ -1,0 +1,1 @@
+"""A finished model as one ONNX file. The only importer of onnx."""
