@@ -9,7 +9,6 @@ import argparse
 import logging
 import os
 import tempfile
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np

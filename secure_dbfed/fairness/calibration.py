@@ -116,7 +116,12 @@ class Population:
 
 
 def fit_curve(
-    label: int, typical: np.ndarray, edges: np.ndarray, counts: np.ndarray, variance: float, freedom: float = 1.0
+    label: int,
+    typical: np.ndarray,
+    edges: np.ndarray,
+    counts: np.ndarray,
+    variance: float,
+    freedom: float = 1.0,
 ) -> Population:
     """`counts[bin, whether of this label]` have noise of that `variance` in each cell.
 

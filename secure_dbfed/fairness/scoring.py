@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from secure_dbfed.fairness.assessment import number
-from secure_dbfed.fairness.bootstrap import percentile_interval
+from secure_dbfed.fairness.bootstrap import CONFIDENCE, percentile_interval
 from secure_dbfed.fairness.confusion import count_cells, ratio
 
 SMALLEST_SHOWN = 10  # people in a cell of anything that may be shared
@@ -77,16 +77,22 @@ def score_metrics(scores: np.ndarray, counts: np.ndarray) -> dict[str, np.ndarra
     beaten = others.cumsum(-1) - others / 2
     found, selected = (one[..., ::-1].cumsum(-1)[..., ::-1] for one in (positives, rows))
     precision = np.nan_to_num(ratio(found, selected)).clip(0, 1)
-    by_tenth = (positives - rows * scores) @ np.eye(10)[np.digitize(scores, _TENTHS)]
     pairs = all_positives.clip(0) * all_others.clip(0)
     metrics = {
         "auc": ratio((positives * beaten).sum(-1), pairs),
         "average_precision": ratio((positives * precision).sum(-1), all_positives),
         "brier": ratio(positives @ (1 - scores) ** 2 + others @ scores**2, all_rows),
-        "calibration_error": ratio(np.abs(by_tenth).sum(-1), all_rows),
+        "calibration_error": np.abs(_excess_by_tenth(scores, counts)).sum(-1),
         "mean_score": ratio(rows @ scores, all_rows),
     }
     return {name: values.clip(0, 1) for name, values in metrics.items()}
+
+
+def _excess_by_tenth(scores: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """The positives beyond what the scores in each tenth promise, as a share of all rows."""
+    rows = counts.sum(-1)
+    excess = (counts[..., 1] - rows * scores) @ np.eye(10)[np.digitize(scores, _TENTHS)]
+    return ratio(excess, rows.sum(-1, keepdims=True))
 
 
 def _section(scores: np.ndarray, counts: np.ndarray, deviation: float) -> dict[str, Any]:
@@ -113,16 +119,18 @@ def _intervals(
     generator, table = np.random.default_rng(0), counts.clip(0)
     rows = generator.multinomial(table.sum(), table.ravel() / table.sum(), _RESAMPLES)
     draws = rows.reshape(-1, *counts.shape) + (counts - table)
-    drawn = score_metrics(scores, draws + generator.normal(0, deviation, draws.shape))
-    centre = score_metrics(scores, counts)
+    draws = draws + generator.normal(0, deviation, draws.shape)
+    drawn, centre = score_metrics(scores, draws), score_metrics(scores, counts)
+    # Chance inflates a calibration error, by at most the error that chance alone produces.
+    moved = _excess_by_tenth(scores, draws) - _excess_by_tenth(scores, counts)
+    chance = np.quantile(np.nan_to_num(np.abs(moved).sum(-1), nan=1.0), CONFIDENCE)
     intervals: dict[str, list[float] | None] = {}
     for name, value in values.items():
         ends = percentile_interval(drawn[name] - centre[name]) if value is not None else None
         if value is None or ends is None:
             intervals[name] = None
             continue
-        # Chance only inflates a calibration error, so the truth may be as far below it.
-        low = -max(-ends[0], ends[1]) if name == "calibration_error" else ends[0]
+        low = -chance if name == "calibration_error" else ends[0]
         intervals[name] = np.clip([value + min(low, 0), value + max(ends[1], 0)], 0, 1).tolist()
     return intervals
 

@@ -54,9 +54,7 @@ def test_a_site_receives_the_critics_weights_and_nobodys_rows(watched):
 
 
 def test_a_target_site_holds_no_labels_and_never_moves_the_classifier(watched):
-    sent = [
-        (s, r) for s, _, _, r in watched[1] if s._index == 2 and "update/classifier.bias" in r
-    ]
+    sent = [(s, r) for s, _, _, r in watched[1] if s._index == 2 and "update/classifier.bias" in r]
     assert len(sent) == BRIEF["rounds"]
     for site, reply in sent:
         assert set(site._rows.labels) == {-1}

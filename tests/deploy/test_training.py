@@ -14,7 +14,6 @@ from secure_dbfed.deploy.messages import FinalMetrics
 from secure_dbfed.privacy.accounting import epsilon_of
 from secure_dbfed.privacy.release import Release
 from tests.cli.calling import refusal, succeeds, words
-from tests.workflows.small_runs import assert_same_groups
 from tests.deploy.parties import (
     PRIVATE,
     QUICK,
@@ -26,6 +25,7 @@ from tests.deploy.parties import (
     write_sites,
 )
 from tests.samples import patients
+from tests.workflows.small_runs import assert_same_groups
 
 
 def weights_in(run):

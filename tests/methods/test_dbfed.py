@@ -48,7 +48,13 @@ def test_the_slice_of_an_absent_group_is_left_out_and_named(tmp_path, rule):
         model[2].bias[2:4] = torch.tensor([50.0, -50.0])
     test = triple(300, groups=3, seed=1)
     run = federated(
-        tmp_path, [(inputs, labels, 2 * groups)], model, test, rounds=5, slice_rule=rule, calibrate=False
+        tmp_path,
+        [(inputs, labels, 2 * groups)],
+        model,
+        test,
+        rounds=5,
+        slice_rule=rule,
+        calibrate=False,
     )
     model.load_state_dict({name: torch.tensor(w) for name, w in weights(run).items()})
     kept = model(test[0]).view(-1, 3, 2)[:, [0, 2]]

@@ -58,8 +58,7 @@ def test_parts_that_would_broadcast_are_refused():
 @pytest.mark.parametrize("method", ["dbfed", "fedavg", "fairfed"])
 def test_no_message_has_an_entry_for_each_row(tmp_path, sent, method):
     federated(tmp_path, CLIENTS, nn.Linear(6, 2), method=method, rounds=1)
-    (bins,) = sent.pop("calibration-scores")  # both clients', whose numbers of rows differ
-    assert bins not in {(37,), (53,)}
+    assert not sent.pop("calibration-scores") & {(37,), (53,)}  # its bins follow all rows together
     assert {"update", "evaluation"} <= sent.keys()
     assert max(max(shape) for shapes in sent.values() for shape in shapes) == 6
 

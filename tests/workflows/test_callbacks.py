@@ -81,7 +81,12 @@ def test_the_callback_follows_each_round_and_cannot_change_the_model(tmp_path, m
         for values in result.weights.values():
             values[:] = 0
 
-    run = train(tmp_path / "watched", {"method": method, "calibrate": False}, on_round=on_round, metrics=METRICS)
+    run = train(
+        tmp_path / "watched",
+        {"method": method, "calibrate": False},
+        on_round=on_round,
+        metrics=METRICS,
+    )
     assert [(result.round, result.rounds) for result, _ in seen] == [(1, 3), (2, 3), (3, 3)]
     final = {"accuracy": run.report["accuracy"], **run.report["metrics"]}
     assert seen[0][1] != seen[-1][1] == pytest.approx(final)

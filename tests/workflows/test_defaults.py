@@ -52,7 +52,9 @@ def test_exact_amounts_are_resolved_and_a_runs_config_repeats_it(tmp_path):
     generator = np.random.default_rng(0)
     amounts = np.geomspace(1, 10**5, 90).round()
     kinds = generator.integers(90, size=12_000)
-    table = pd.DataFrame({"amount": amounts[kinds], "outcome": kinds % 2, "sex": np.arange(12_000) % 2})
+    table = pd.DataFrame(
+        {"amount": amounts[kinds], "outcome": kinds % 2, "sex": np.arange(12_000) % 2}
+    )
     (schema := tmp_path / "schema.toml").write_text(
         'columns = [{name = "amount", type = "number", min = 0, max = 100000, scale = "log"},'
         '{name = "outcome"}, {name = "sex"}]'
@@ -71,7 +73,9 @@ def skewed_sites():
     table = patients(6000)
     woman, ill = table.sex == "Female", table.outcome == "yes"
     table = table[~ill | (table.index % 4 == 0)]
-    site = np.where((woman & ~ill)[table.index], 1, np.where(~woman[table.index] & (table.index % 5 == 0), 2, 0))
+    site = np.where(
+        (woman & ~ill)[table.index], 1, np.where(~woman[table.index] & (table.index % 5 == 0), 2, 0)
+    )
     sites = [table[site == number] for number in range(3)]
     return [pd.concat([sites[0]] * 3), sites[1], sites[2]], table
 
@@ -96,7 +100,9 @@ def test_a_slice_that_few_rows_trained_has_no_vote(tmp_path, least, voting):
     inputs, labels, groups = triple(900)
     groups[:8] = 2
     settings = {"min_group_size": least, "rounds": 1}
-    report = secure_dbfed.train(settings, out=tmp_path, data=(inputs, labels, groups), test=triple(groups=3)).report
+    report = secure_dbfed.train(
+        settings, out=tmp_path, data=(inputs, labels, groups), test=triple(groups=3)
+    ).report
     assert any("'2' have no training rows, fewer" in w for w in report["warnings"]) != voting
     assert ("2" in report["small_groups"]) != voting
 

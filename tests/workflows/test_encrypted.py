@@ -17,8 +17,8 @@ from secure_dbfed.aggregation.encrypted import EncryptedAdder, EncryptedSealer
 from secure_dbfed.aggregation.keys import Key
 from secure_dbfed.protocol.schedule import Schedule
 from secure_dbfed.protocol.session import Session
-from tests.workflows.small_runs import assert_same_groups
 from tests.samples import COLUMNS, patients, triple
+from tests.workflows.small_runs import assert_same_groups
 
 JOB_SETTINGS = COLUMNS | {"clients": 4, "rounds": 3, "lr": 0.01, "batch_size": 32}
 

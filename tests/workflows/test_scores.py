@@ -44,7 +44,9 @@ def test_calibration_removes_the_bias_of_clipping_and_keeps_the_order(tmp_path, 
     scores, probabilities = run.report["scores"], run.predict_proba(rows)
     assert scores["calibrated"] and not raw["calibrated"]
     assert scores["calibration_error"] < 0.025 < 0.05 < raw["calibration_error"]
-    np.testing.assert_allclose(probabilities.mean(0), rows.y.value_counts(True).sort_index(), atol=0.025)
+    np.testing.assert_allclose(
+        probabilities.mean(0), rows.y.value_counts(True).sort_index(), atol=0.025
+    )
     assert scores["auc"] == pytest.approx(roc_auc_score(rows.y == "yes", probabilities[:, -1]))
     assert scores["auc"] > raw["auc"] - 0.02
 
