@@ -22,6 +22,7 @@ from secure_dbfed.progress import showing_progress, track
 from secure_dbfed.reporting.audit import LIMITS, SCENARIOS, VIEWS, read_verdicts
 from secure_dbfed.reporting.html import run_page
 from secure_dbfed.storage import to_json, write_atomically
+from secure_dbfed.store.checksums import rewrite_page
 from secure_dbfed.store.folder import RunFolder, make_folder
 from secure_dbfed.workflows.run import Run
 from secure_dbfed.workflows.sources import Supplied
@@ -86,9 +87,7 @@ def audit(
     if folder.resolve() == path.resolve():  # the page that is signed off must not hide a leak
         own = RunFolder(path)
         verdicts = {"findings": read_verdicts(own.audit)}
-        write_atomically(
-            own.page, run_page(own.read_report(), own.config.read_text("utf-8"), verdicts)
-        )
+        rewrite_page(own, run_page(own.read_report(), own.config.read_text("utf-8"), verdicts))
     return result
 
 

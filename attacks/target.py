@@ -77,13 +77,14 @@ def open_target(path: Path, supplied: Supplied, client: str | None, device: str)
         claims = {one["name"]: one for one in report["privacy"]["clients"]} if private else {}
         epsilon = float(claims[names[index]]["epsilon"]) if private else None
     except (LookupError, TypeError, ValueError) as error:
-        raise InputError(f"{folder.report} lacks or garbles 'privacy'. {DAMAGED}") from error
+        remedy = folder.remedy(folder.report)
+        raise InputError(f"{folder.report} lacks or garbles 'privacy'. {remedy}") from error
 
     # Whoever holds the key reads the plain values to within rounding, so the replay needs none.
     in_clear = {"encrypt": False, "key": None, "fewest_sites": None, "device": device}
     spec = first_spec(folder, manifest)
     simulation = LocalSites(config.model_copy(update=in_clear), dataset, spec, supplied.model)
-    final = read_arrays(folder.model, ModelSpec)[0]
+    final = read_arrays(folder.model, ModelSpec, folder.remedy(folder.model))[0]
     final = under(f"client-{index}", final) if spec.clients else final
     starts = {} if spec.clients else read_round_starts(folder)
     for weights in (final, *starts.values()):

@@ -1,6 +1,7 @@
 """Results go to standard output. Warnings and errors go to standard error."""
 
 import atexit
+import errno
 import gc
 import logging
 import sys
@@ -12,7 +13,7 @@ from typing import Any, ParamSpec
 
 import typer
 
-from secure_dbfed.errors import InputError, SecureDbfedError
+from secure_dbfed.errors import InputError, SecureDbfedError, WriteError
 
 P = ParamSpec("P")
 _warned: set[str] = set()
@@ -53,8 +54,8 @@ def write_new(path: Path, content: str) -> None:
     make_folder(path.parent)
     try:
         write_atomically(path, content)
-    except OSError as error:  # its own text would name the temporary file
-        raise InputError(f"Cannot write {path}: {error.strerror}. Choose another --out.") from error
+    except WriteError as error:
+        raise InputError(f"{error} Or choose another --out.") from error
 
 
 def require_new(path: Path) -> None:
@@ -65,6 +66,14 @@ def require_new(path: Path) -> None:
 class _Warnings(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         warn([record.getMessage()])
+
+
+def _explained(error: Exception) -> Exception:
+    """A library's own write, or one to standard output, gets the same remedy as ours."""
+    no_room = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
+    if type(error) is OSError and error.errno in no_room:
+        return WriteError.of(error, error.filename2 or error.filename or "the output")
+    return error
 
 
 def _out_of_memory() -> tuple[type[Exception], ...]:
@@ -98,7 +107,7 @@ def handling_failures(command: Callable[P, None]) -> Callable[P, None]:
         except BrokenPipeError:
             raise
         except (SecureDbfedError, OSError) as error:
-            tell(f"Error: {error}", "red")
+            tell(f"Error: {_explained(error)}", "red")
             raise typer.Exit(2 if isinstance(error, InputError) else 1) from None
         except _out_of_memory():
             tell("Error: Out of memory. Use a smaller batch, model or data set.", "red")

@@ -22,7 +22,7 @@ def report(
     from secure_dbfed.reporting.audit import read_verdicts, show_verdicts
     from secure_dbfed.reporting.terminal import show_comparison
     from secure_dbfed.storage import to_json
-    from secure_dbfed.store.folder import DAMAGED, RunFolder
+    from secure_dbfed.store.folder import RunFolder
     from secure_dbfed.store.sweep import SweepFolder
 
     if len(runs) == 1 and SweepFolder(runs[0]).manifest.exists():
@@ -52,7 +52,8 @@ def report(
         text = to_json(result)
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
         where = " or ".join(str(RunFolder(path).report) for path in runs)
-        raise InputError(f"{where} lacks or garbles a field ({error}). {DAMAGED}") from error
+        remedies = " ".join(RunFolder(path).remedy(RunFolder(path).report) for path in runs)
+        raise InputError(f"{where} lacks or garbles a field ({error}). {remedies}") from error
     if out:
         write_new(out / "report.json", text)
         if len(runs) == 1:

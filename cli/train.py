@@ -20,7 +20,7 @@ _SITES_CONFIG = (
 def train(
     config: options.Config = None,
     resume: Annotated[
-        Path | None, typer.Option(metavar="RUN", help="Finish an interrupted run.")
+        Path | None, typer.Option(metavar="RUN", help="Finish a run, or rebuild its results.")
     ] = None,
     out: Annotated[Path | None, typer.Option(help="The run folder. Default: under runs/.")] = None,
     as_json: options.Json = False,

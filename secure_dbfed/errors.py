@@ -1,5 +1,6 @@
 """Failures that are shown as one message, which names the cause and the remedy."""
 
+import errno
 import shlex
 import sys
 from collections.abc import Iterable
@@ -18,6 +19,32 @@ class InputError(SecureDbfedError, ValueError):
 
 class BudgetError(InputError):
     """A release that a privacy ledger does not allow."""
+
+
+class NewerFormatError(InputError):
+    """A file that a later release wrote. It is not damaged."""
+
+
+class WriteError(SecureDbfedError, OSError):
+    """A file that could not be written. `then` says how to go on, once the cause is removed."""
+
+    size = 0  # the bytes that were needed, if known
+    then = ""
+
+    @classmethod
+    def of(cls, cause: OSError, path: object, size: int = 0) -> "WriteError":
+        error = cls(cause.errno, cause.strerror or str(cause), str(path))
+        error.size = size
+        return error
+
+    def __str__(self) -> str:
+        megabytes = f" {max(self.size / 1e6, 0.1):,.1f} MB or more" if self.size else " some space"
+        remedy = {
+            errno.ENOSPC: f"Free{megabytes} on that disk.",
+            errno.EDQUOT: f"Free{megabytes} of your quota, or have it raised.",
+            errno.EFBIG: "Raise the limit on a file's size (ulimit -f), or use another disk.",
+        }.get(self.errno or 0, "Check that its folder exists and can be written to.")
+        return f"Cannot write {self.filename}: {self.strerror}. {remedy} {self.then}".rstrip()
 
 
 def listing(names: Iterable[object], most: int = 8) -> str:

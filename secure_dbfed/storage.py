@@ -13,7 +13,8 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from secure_dbfed.errors import InputError, suggestion
+from secure_dbfed.errors import InputError, NewerFormatError, suggestion
+from secure_dbfed.room import write_with_room
 
 _NUMBER_OR_SIGN = re.compile(r"[+-](\d+([.,]\d*)?([eE][+-]?\d+)?)?")
 
@@ -29,10 +30,15 @@ D = TypeVar("D", bound=BaseModel)
 
 def write_atomically(path: Path, content: bytes | str) -> None:
     """Replace `path` durably. The file is readable by its owner alone."""
+    raw = content.encode() if isinstance(content, str) else content
+    write_with_room(path, len(raw), lambda: _replace(path, raw))
+
+
+def _replace(path: Path, content: bytes) -> None:
     handle, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.", suffix=".tmp")
     try:
         with os.fdopen(handle, "wb") as file:
-            file.write(content.encode() if isinstance(content, str) else content)
+            file.write(content)
             file.flush()
             os.fsync(file.fileno())
         Path(draft).replace(path)
@@ -97,7 +103,7 @@ def require_known_version(content: Mapping[str, Any], newest: int, source: str) 
     if not isinstance(version, int) or version < 1:
         raise InputError(f"{source} has the format version {version!r}. Expected {newest}.")
     if version > newest:
-        raise InputError(
+        raise NewerFormatError(
             f"{source} has format version {version}, and this release reads up to {newest}. "
             "Upgrade secure-dbfed."
         )

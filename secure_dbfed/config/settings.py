@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
-import tomli_w
 from pydantic import ValidationError, model_validator
 
 from secure_dbfed import registry
 from secure_dbfed.config import groups
+from secure_dbfed.config.files import config_text, require_whole
 from secure_dbfed.errors import InputError
 from secure_dbfed.fairness.criteria import DEFAULT_GAP, Target
 from secure_dbfed.storage import Document, explain, read_mapping, require_known_version
@@ -135,7 +135,7 @@ class TrainConfig(  # pydantic takes the fields from the last of these first
         return TrainConfig(**self.settings() | settings)
 
     def to_toml(self) -> str:
-        return tomli_w.dumps({k: v for k, v in self.settings().items() if v not in ([], {})})
+        return config_text(self.settings())
 
 
 ConfigLike = TrainConfig | Mapping[str, Any] | str | Path | None
@@ -148,6 +148,7 @@ def settings_of(config: ConfigLike) -> dict[str, Any]:
     if not isinstance(config, str | Path):
         return dict(config or {})
     path = Path(config)
+    require_whole(path)
     stated = read_mapping(path, "A config is a TOML file like a run's config.toml.")
     require_known_version(stated, TrainConfig.model_fields["format_version"].default, str(path))
     settings = {name.replace("-", "_"): value for name, value in stated.items()}

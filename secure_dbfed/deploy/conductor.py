@@ -21,6 +21,7 @@ from secure_dbfed.deploy.messages import (
     Message,
     Offer,
     OtherVersionError,
+    Pause,
     Prepare,
     R,
     Readiness,
@@ -37,6 +38,7 @@ from secure_dbfed.storage import Document
 class JobSettings(Document):
     offer: Offer
     step_seconds: int  # how long a site may take to answer
+    pause: str | None = None  # if set, the job only tells the sites why the coordinator leaves
 
 
 class Channel(Protocol):
@@ -56,6 +58,7 @@ class _Remote:
     tell: Callable[[Event], None]
     ready: dict[str, Readiness] = field(default_factory=dict)
     rounds: int = 0
+    saved: tuple[int, ...] = ()
 
     def progress(self) -> Mapping[str, Progress]:
         return {name: site.progress for name, site in self.ready.items()}
@@ -64,7 +67,7 @@ class _Remote:
         remaining, *others = self.request(request, RemainingSums).values()
         if any(other != remaining for other in others):
             raise InputError("The sites' run folders tell different histories. Start a new run.")
-        self.rounds = remaining.rounds
+        self.rounds, self.saved = remaining.rounds, remaining.saved
         self.tell(Event(kind="began", round=request.after_round, rounds=self.rounds))
         return remaining
 
@@ -77,7 +80,8 @@ class _Remote:
         return _read(self.channel.broadcast(Message.of(content)), kind)
 
     def round_ended(self, round_: int) -> None:
-        self.tell(Event(kind="round", round=round_, rounds=self.rounds))
+        if round_ in self.saved:  # any other is lost if its block is not finished
+            self.tell(Event(kind="round", round=round_, rounds=self.rounds))
 
 
 def conduct(channel: Channel, offer: Offer, tell: Callable[[Event], None]) -> None:
@@ -91,6 +95,11 @@ def conduct(channel: Channel, offer: Offer, tell: Callable[[Event], None]) -> No
         raise
     tell(Event(kind="finished", result=result))
     _dismiss(channel, None)
+
+
+def pause(channel: Channel, reason: str) -> None:
+    with suppress(SilenceError):
+        channel.broadcast(Message.of(Pause(reason=reason)), briefly=True)
 
 
 def _train(sites: _Remote, offer: Offer) -> dict[str, Any]:

@@ -1,10 +1,14 @@
 """How a FLARE job's process tells the command that started it what happens: one line each."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
-from secure_dbfed.errors import InputError, SecureDbfedError
+from pydantic import ValidationError
+
+from secure_dbfed.errors import InputError, SecureDbfedError, WriteError
+from secure_dbfed.room import BLOCK, Room, write_with_room
 from secure_dbfed.storage import Document
 
 
@@ -15,10 +19,12 @@ class Event(Document):
         "connected",  # a site's FLARE process has been let in
         "started",  # the coordinator's job runs
         "began",  # training has, after `round`
-        "round",
+        "round",  # every site has saved it
         "finished",  # the results are saved
         "dismissed",
+        "paused",  # the coordinator has told a site why it leaves
         "failed",
+        "stalled",  # a site did not answer in time
         "broken",  # the job was lost, and a new one can go on
         "ended",  # a site's job has
     ]
@@ -42,10 +48,25 @@ class Event(Document):
 class EventFile:
     def __init__(self, path: Path) -> None:
         self._path, self._read_to = path, 0
+        self._room = Room(path.parent)
 
     def tell(self, event: Event) -> None:
-        with self._path.open("a", encoding="utf-8") as file:
-            file.write(event.model_dump_json(exclude_defaults=True) + "\n")
+        """It never fails: a site that broke off here would let the others pay for a round."""
+        # The first line break ends whatever a full disk has left of an earlier event.
+        line = f"\n{event.model_dump_json(exclude_defaults=True)}\n".encode()
+
+        def append() -> None:
+            with self._path.open("ab") as file:
+                file.write(line)
+
+        with suppress(WriteError):
+            write_with_room(self._path, len(line), append)
+
+    def with_room(self) -> "EventFile":
+        """So that it can still tell of a full disk."""
+        with suppress(WriteError):
+            self._room.hold({self._path: BLOCK}, besides=4 * BLOCK)
+        return self
 
     def news(self) -> Iterator[Event]:
         if not self._path.exists():
@@ -54,4 +75,5 @@ class EventFile:
             file.seek(self._read_to)
             while (line := file.readline()).endswith(b"\n"):
                 self._read_to += len(line)
-                yield Event.model_validate_json(line)
+                with suppress(ValidationError):
+                    yield Event.model_validate_json(line)

@@ -22,7 +22,7 @@ def join(kit: Kit, site_settings: SiteSettings, wait: int, tell: Callable[[Event
     """The finished run's folder. `wait` is how long the coordinator may be away."""
     with kit.locked():
         site_settings.pinned_run.unlink(missing_ok=True)
-        if site_settings.named_by_run or not RunFolder(site_settings.out).report.exists():
+        if site_settings.named_by_run or not RunFolder(site_settings.out).is_finished:
             return _Attendance(kit, site_settings, wait, tell).run()
         tell(Event(kind="note", text="The run is finished here. Others may still need this site."))
         return _Attendance(
@@ -39,6 +39,7 @@ class _Attendance:
     finished: Path | None = None
     fruitless: int = 0
     connected: bool = False  # at any time
+    paused_by: str | None = None  # why the coordinator said that it left
 
     def run(self) -> Path:
         while self._await_coordinator():
@@ -66,20 +67,35 @@ class _Attendance:
             if time.monotonic() > deadline:
                 if self.finished:
                     return False
-                if self.connected and not self.site_settings.pinned_run.exists():
-                    raise SecureDbfedError(
-                        "The coordinator left without beginning a run with this site, and was not "
-                        f"back within {self.wait} s. Ask whether the site is invited."
-                    )
-                raise SecureDbfedError(
-                    f"Could not reach {where} within {self.wait} s. Check that serve runs and that "
-                    "its port is open. The same join command continues an unfinished run."
-                )
+                raise SecureDbfedError(self._why_alone(where))
             if not told:
-                self.tell(Event(kind="note", text=f"Waiting up to {self.wait} s for {where}."))
+                awaited = "the coordinator to come back" if self.connected else where
+                self.tell(Event(kind="note", text=f"Waiting up to {self.wait} s for {awaited}."))
             told = True
             time.sleep(0.5)
         return True
+
+    def _why_alone(self, where: str) -> str:
+        again = "The same join command continues an unfinished run."
+        if self.paused_by:
+            return (
+                f"The coordinator paused the run, and was not back within {self.wait} s. "
+                f"{self.paused_by} {again}"
+            )
+        if not self.connected:
+            return (
+                f"Could not reach {where} within {self.wait} s. Check that serve runs and that "
+                f"its port is open. {again}"
+            )
+        if not self.site_settings.pinned_run.exists():
+            return (
+                "The coordinator left without beginning a run with this site, and was not "
+                f"back within {self.wait} s. Ask whether the site is invited."
+            )
+        return (
+            f"Lost {where} during the run, and it was not back within {self.wait} s. Either serve "
+            f"has stopped, or the network between you is down. {again}"
+        )
 
     def _attend(self) -> Event | None:
         """The event that ends the run, or None if FLARE must be started again."""
@@ -93,6 +109,11 @@ class _Attendance:
                     if event.kind == "connected" and not ending:
                         deadline, self.fruitless, self.connected = None, 0, True
                         self.tell(Event(kind="note", text="Connected. Waiting for the run."))
+                        self.paused_by = None
+                    elif event.kind == "paused":
+                        self.paused_by = event.text
+                        text = f"The coordinator has paused the run. {event.text}"
+                        self.tell(Event(kind="note", text=text))
                     elif event.kind == "finished":
                         self.finished = Path(event.text)
                     elif event.kind in ("failed", "dismissed") and not ending:

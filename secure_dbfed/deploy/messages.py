@@ -1,6 +1,7 @@
 """All that passes between the coordinator and a site: a JSON head, and arrays as safetensors.
 
 A run is Offer, Prepare, Begin, a Turn for each half of each sum, Account, Finish and Dismiss.
+A coordinator that gives up waiting for a site sends the others a Pause.
 """
 
 import json
@@ -77,6 +78,12 @@ class Dismiss(Document):
     reason: str | None = None  # why the run stops early
 
 
+class Pause(Document):
+    """The coordinator leaves, and may come back to go on with the run."""
+
+    reason: str
+
+
 class Done(Document):
     pass
 
@@ -86,7 +93,7 @@ class Refusal(Document):
     by_choice: bool = False  # the site would not, as against could not
 
 
-_REQUESTS = Offer, Prepare, Begin, Turn, Account, Finish, Dismiss
+_REQUESTS = Offer, Prepare, Begin, Turn, Account, Finish, Dismiss, Pause
 _REPLIES = Acceptance, Readiness, RemainingSums, Spending, FinalMetrics, Done, Refusal
 _KINDS: dict[str, type[Document]] = {kind.__name__: kind for kind in (*_REQUESTS, *_REPLIES)}
 R = TypeVar("R", bound=Document)

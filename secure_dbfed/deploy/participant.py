@@ -30,7 +30,7 @@ from secure_dbfed.deploy.messages import (
 from secure_dbfed.deploy.site_run import SiteRun
 from secure_dbfed.deploy.site_settings import SiteSettings
 from secure_dbfed.deploy.terms import SHARED, describe, schema_differences
-from secure_dbfed.errors import SecureDbfedError, listing
+from secure_dbfed.errors import SecureDbfedError, WriteError, listing
 from secure_dbfed.protocol.messages import Begin, RefusedError, Turn
 from secure_dbfed.storage import write_atomically
 from secure_dbfed.workflows.sites import Federated
@@ -39,6 +39,7 @@ from secure_dbfed.workflows.sources import Supplied, load_dataset
 _log = logging.getLogger(__name__)
 
 _KEPT_HERE = "The cause is shown at the site, and does not leave it."
+_CANNOT_WRITE = "It cannot write to its disk, which may be full. The run can go on once it can."
 _WHILE = {
     "Offer": f"It could not read its data, key or run folder. {_KEPT_HERE}",
     "Turn": f"Its training failed, as it does when the learning rate is too high. {_KEPT_HERE}",
@@ -188,7 +189,11 @@ class Participant:
         if not isinstance(error, SecureDbfedError):
             _log.exception("A request failed")  # into the site's own log
         self.close()
+        if isinstance(error, WriteError):
+            error.then = "Then run the same join command again."
         self._tell(Event.of_failure(error))
+        if isinstance(error, WriteError):
+            return Message.of(Refusal(reason=_CANNOT_WRITE))
         if isinstance(error, RefusedError):
             return Message.of(Refusal(reason=str(error), by_choice=True))
         if isinstance(error, IntegrityError) and self._accepted:

@@ -15,7 +15,8 @@ from secure_dbfed.deploy.kit import COORDINATOR, Card
 from secure_dbfed.deploy.messages import NAME_PATTERN
 from secure_dbfed.errors import InputError, listing
 from secure_dbfed.storage import write_atomically
-from secure_dbfed.store.folder import make_folder, require_empty
+from secure_dbfed.store.folder import make_folder
+from secure_dbfed.store.starting import remove, require_empty, starting
 
 MOST_DAYS = 360  # FLARE signs no party's certificate for longer
 
@@ -26,18 +27,22 @@ _RESERVED = {"server", COORDINATOR, "true", "false", "nan", "inf", "infinity"}
 def provision(out: Path, host: str, port: int, sites: Sequence[str], days: int) -> dict[str, Path]:
     """Each party's kit, by its name. The authority's key is not kept, so nobody can add a party."""
     _check(host, port, sites, days)
-    require_empty(out)
+    remove(require_empty(out))
     make_folder(out)
     with tempfile.TemporaryDirectory(dir=out) as scratch:  # readable by its owner alone
         issued = issue(Path(scratch), host, sites, days)
+    files = {}
     for name in (COORDINATOR, *sites):
-        (out / name).mkdir(mode=0o700)
         card = Card(role="site", name=name, host=host, port=port)
         if name == COORDINATOR:
             card = card.model_copy(update={"role": COORDINATOR, "sites": tuple(sites)})
         fields = {key: value for key, value in card.model_dump().items() if value != ()}
         for file, content in (issued[name] | {kit.CARD: tomli_w.dumps(fields).encode()}).items():
-            write_atomically(out / name / file, content)
+            files[out / name / file] = content
+    with starting(out, {}, files):
+        for path, content in files.items():
+            path.parent.chmod(0o700)
+            write_atomically(path, content)
     return {name: out / name for name in (COORDINATOR, *sites)}
 
 

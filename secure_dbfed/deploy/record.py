@@ -13,7 +13,8 @@ from secure_dbfed.deploy.messages import Offer
 from secure_dbfed.deploy.policy import Policy
 from secure_dbfed.errors import InputError, listing, quoted, suggestion
 from secure_dbfed.storage import Document, read_document, to_json, write_atomically
-from secure_dbfed.store.folder import COORDINATOR_RECORD, make_folder, require_empty
+from secure_dbfed.store.folder import COORDINATOR_RECORD, make_folder
+from secure_dbfed.store.starting import require_empty
 
 _log = logging.getLogger(__name__)
 
@@ -70,7 +71,7 @@ def offer_of(settings: Mapping[str, Any], sites: Sequence[str], invited: Sequenc
 def record_for(offer: Offer, out: Path) -> Record:
     """A new record, or the one that the same command began in `out`."""
     if not (out / COORDINATOR_RECORD).exists():
-        require_empty(out)
+        require_empty(out, [COORDINATOR_RECORD])
         return Record(offer=offer)
     record = Record.read(out)
     stored = record.offer

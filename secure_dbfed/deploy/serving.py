@@ -4,21 +4,22 @@ import errno
 import socket
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from secure_dbfed.deploy.conductor import JobSettings
+from secure_dbfed.deploy.conductor import JobSettings, SilenceError
 from secure_dbfed.deploy.events import Event, EventFile
 from secure_dbfed.deploy.flare import admin, workspace
 from secure_dbfed.deploy.kit import Kit
 from secure_dbfed.deploy.record import Record
 from secure_dbfed.deploy.terms import describe
-from secure_dbfed.errors import InputError, SecureDbfedError, listing
+from secure_dbfed.errors import InputError, WriteError, listing
 
 _LOOK_SECONDS, _ASK_SECONDS = 0.1, 1.5
 _FRUITLESS_ATTEMPTS = 4
-_CLOSING_SECONDS = 30
+_CLOSING_SECONDS, _PAUSING_SECONDS = 30, 60
 _STARTING_SECONDS = 180
 
 
@@ -35,7 +36,14 @@ def serve(
         )
         with admin.serving(kit) as server:
             tell(Event(kind="note", text=f"{describe(record.offer)} Listening at {kit.address}."))
-            return _Supervisor(server, workspace.events_of(kit), record, out, wait, tell).run()
+            supervisor = _Supervisor(server, workspace.events_of(kit), record, out, wait, tell)
+            try:
+                return supervisor.run()
+            except (SilenceError, WriteError) as error:
+                is_own = isinstance(error, WriteError)  # its text holds a path
+                with suppress(Exception):  # no second failure may hide the first
+                    supervisor.pause(kit, "It cannot write to its disk." if is_own else str(error))
+                raise
 
 
 @dataclass
@@ -48,23 +56,45 @@ class _Supervisor:
     tell: Callable[[Event], None]
     away_since: dict[str, float] = field(default_factory=dict)
     fruitless: int = 0
+    job: str | None = None
 
     def run(self) -> dict[str, Any]:
         while True:
             while self._roll_call() is None:
                 time.sleep(0.5)
             self.fruitless += 1
-            job = self.server.submit(self.record.offer.sites)
+            job = self.job = self.server.submit(self.record.offer.sites)
             ending = self._watch(job)
+            if ending.kind == "stalled":
+                raise SilenceError(ending.text)
             if ending.kind != "broken":
                 return self._close(job, ending)
             self.server.abort(job)
             if self.fruitless == _FRUITLESS_ATTEMPTS:
-                raise SecureDbfedError(
+                raise SilenceError(
                     f"The run broke off {self.fruitless} times without finishing a round, the last "
                     f"time because {ending.text}. See flare.log in the sites' kits."
                 )
             self.tell(Event(kind="note", text=f"Taking the run up again: {ending.text}."))
+
+    def pause(self, kit: Kit, reason: str) -> None:
+        """Tell the sites that are still there why the coordinator leaves.
+
+        That takes a job of its own: the run's job waits for a site, or never began.
+        """
+        if self.job:
+            self.server.abort(self.job)
+        present = self.server.jobs_by_site()
+        if sites := tuple(site for site in self.record.offer.sites if site in present):
+            offer = self.record.offer.model_copy(update={"sites": sites})
+            workspace.change_job(kit, JobSettings(offer=offer, step_seconds=0, pause=reason))
+            self._await_end(self.server.submit(sites), _PAUSING_SECONDS)
+
+    def _await_end(self, job: str, seconds: int) -> str | None:
+        deadline = time.monotonic() + seconds
+        while not (status := self.server.ending_of(job)) and time.monotonic() < deadline:
+            time.sleep(0.3)
+        return status
 
     def _roll_call(self) -> dict[str, set[str]] | None:
         """Every site's jobs, or None while one is away."""
@@ -76,7 +106,7 @@ class _Supervisor:
             self.tell(Event(kind="note", text=f"Waiting up to {self.wait} s for {listing(away)}."))
         self.away_since = {site: self.away_since.get(site, now) for site in away}
         if late := [site for site, since in self.away_since.items() if now - since > self.wait]:
-            raise SecureDbfedError(f"{listing(late)} did not connect within {self.wait} s.")
+            raise SilenceError(f"{listing(late)} did not connect within {self.wait} s.")
         return None if away else present
 
     def _watch(self, job: str) -> Event:
@@ -85,7 +115,7 @@ class _Supervisor:
         started, doubt = False, None
         while True:
             for event in (event for event in self.events.news() if event.job == job):
-                if event.kind in ("finished", "failed", "broken"):
+                if event.kind in ("finished", "failed", "stalled", "broken"):
                     return event
                 started = True
                 if event.kind == "began":
@@ -117,9 +147,7 @@ class _Supervisor:
         if ending.result:
             self._save(result=ending.result)
         # The sites are being told how the run ended, which needs the server.
-        deadline = time.monotonic() + _CLOSING_SECONDS
-        while not (status := self.server.ending_of(job)) and time.monotonic() < deadline:
-            time.sleep(0.3)
+        status = self._await_end(job, _CLOSING_SECONDS)
         if not ending.result:
             raise ending.error()
         if status != admin.COMPLETED:

@@ -1,7 +1,6 @@
 """One site's run folder and lifetime budget, around the session that takes part in the sums."""
 
 import secrets
-import shutil
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -19,8 +18,8 @@ from secure_dbfed.errors import BudgetError, InputError, listing
 from secure_dbfed.privacy.ledger import Ledger
 from secure_dbfed.privacy.plan import PrivacyPlan
 from secure_dbfed.protocol.messages import Begin, RefusedError, RemainingSums, Turn
-from secure_dbfed.storage import to_json, write_atomically
-from secure_dbfed.store.folder import DAMAGED
+from secure_dbfed.storage import to_json
+from secure_dbfed.store.checksums import note_results
 from secure_dbfed.store.membership import Membership, membership_of
 from secure_dbfed.store.report import AdaptReport, ClientPrivacy
 from secure_dbfed.workflows import assembly
@@ -54,8 +53,10 @@ class SiteRun:
         self._session, self._name = self._local.session, site_settings.site
         self._lock = ExitStack()
         self._plans: list[PrivacyPlan] = []
+        self._saved: int | None = None  # a round that other sites may not have saved yet
 
     def close(self) -> None:
+        self._session.close()
         self._lock.close()
 
     def prepare(self) -> Readiness:
@@ -66,7 +67,7 @@ class SiteRun:
             local.attach(folder, open_ledgers(folder, local.config, local.dataset))
             self._plans = [ledger.plan for ledger in self._session.ledgers]
         else:
-            self._require_no_other_run()
+            folder.require_unused()
             self._plans = assembly.plans_of(local.config, state.site_rows, [self._name])
         self._pay_lifetime(for_real=False)
         return Readiness(
@@ -87,9 +88,11 @@ class SiteRun:
         return remaining
 
     def take(self, turn: Turn, payload: Payload) -> Payload:
+        if self._saved is not None:  # the coordinator goes on only once every site has saved
+            self._tell(Event(kind="round", round=self._saved, rounds=self._session.rounds))
         (reply,) = self._session.ask(turn, payload)
-        if self._session.is_between_blocks and turn.round <= self._session.rounds:
-            self._tell(Event(kind="round", round=turn.round, rounds=self._session.rounds))
+        is_saved = self._session.is_between_blocks and turn.round <= self._session.rounds
+        self._saved = turn.round if is_saved else None
         return reply
 
     def spending(self) -> Spending:
@@ -101,8 +104,9 @@ class SiteRun:
             raise RefusedError("The coordinator ended the run before its last sum.")
         if [one.name for one in request.spending] != list(self._session.state.site_rows):
             raise RefusedError("The coordinator changed the list of sites.")
-        if not self._folder.report.exists():
+        if not self._folder.is_finished:
             write_results(self._folder, self._local, amend=partial(self._amend, request))
+            note_results(self._folder)
         self._tell(Event(kind="finished", text=str(self._folder.path)))
         if self._local.config.encrypt:
             return FinalMetrics(metrics=None)
@@ -129,17 +133,14 @@ class SiteRun:
     def _create(self) -> None:
         folder = self._folder
         self._lock.enter_context(folder.locked())
-        self._require_no_other_run()
-        # A set-up that was cut short has sent nothing, and may have left an unused ledger.
-        shutil.rmtree(folder.ledger(0).parent, ignore_errors=True)
         membership = Membership(
             run=self._run,
             site=self._name,
             rows=self._session.state.site_rows,
             lifetime_entry=secrets.token_hex(8) if self._lifetime else None,
         )
-        write_atomically(folder.membership, to_json(membership.model_dump()))
-        set_up(folder, self._local, self._plans, data_in_python=False)
+        further = {folder.membership: to_json(membership.model_dump())}
+        set_up(folder, self._local, self._plans, data_in_python=False, further=further)
 
     def _pay_lifetime(self, *, for_real: bool) -> None:
         """The entry is named by the folder, not by the coordinator, so a new folder pays anew."""
@@ -160,13 +161,6 @@ class SiteRun:
                 self._lifetime.charge(entry, self._run, self._plans[0].releases)
         except BudgetError as error:
             raise RefusedError(str(error)) from error
-
-    def _require_no_other_run(self) -> None:
-        folder = self._folder
-        if not folder.membership.exists():
-            folder.require_unused()
-        elif folder.manifest.exists() or folder.first_round.exists() or self._has_charges():
-            raise InputError(f"{folder.path} holds a run that has lost its run.json. {DAMAGED}")
 
     def _has_charges(self) -> bool:
         path = self._folder.ledger(0)

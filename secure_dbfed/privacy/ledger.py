@@ -58,6 +58,7 @@ class Ledger:
         self._lock = FileLock(path.with_suffix(".lock"))
         self._last, self._stored = _read(path), b""  # the book, and its bytes once written here
         self.client, self.plan = self._last.client, self._last.plan
+        self.is_closed = False  # a finished run's ledger repeats its answers, and gives no new one
 
     @classmethod
     def create(cls, path: Path, client: str, plan: PrivacyPlan) -> "Ledger":
@@ -106,6 +107,11 @@ class Ledger:
         return [release for release in used if release.count]
 
     def _append(self, book: _Book, *charges: Charge) -> None:
+        if self.is_closed:
+            raise BudgetError(
+                f"The run has finished, but its ledger {self._path} lacks one of its answers, so "
+                "nothing was sent. Restore the newest copy of the ledger."
+            )
         grown, what = book.model_copy(update={"charges": book.charges + charges}), charges[0].what
         if grown.used(what) > self.plan.release(what).count:
             raise BudgetError(

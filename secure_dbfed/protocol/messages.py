@@ -30,6 +30,7 @@ class RemainingSums(Document):
     rounds: int
     forfeited: tuple[int, ...]
     sums: tuple[tuple[str, int], ...]  # exchange and round, in order
+    saved: tuple[int, ...] = ()  # the rounds that end in a checkpoint
 
 
 class Turn(Document):

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 
@@ -22,9 +23,10 @@ from secure_dbfed.protocol.messages import (
 from secure_dbfed.protocol.meter import Meter
 from secure_dbfed.protocol.method import Contribution, Exchange, Method, SiteView, State
 from secure_dbfed.protocol.queries import Total
+from secure_dbfed.protocol.reserve import Reserve
 from secure_dbfed.protocol.site import Site, is_update, packed, unpacked
 from secure_dbfed.protocol.trainer import Trainer
-from secure_dbfed.store.arrays import prefixed, under
+from secure_dbfed.store.arrays import Arrays, prefixed, under
 from secure_dbfed.store.checkpoint import Checkpoint, Checkpoints
 from secure_dbfed.store.folder import DAMAGED
 
@@ -50,6 +52,7 @@ class Session:
     _turns: deque[tuple[Turn, Exchange]] | None = field(default=None, init=False)
     _blocks: dict[int, list[int]] = field(default_factory=dict, init=False)  # by their first round
     _round: int = field(default=NOT_STARTED, init=False)
+    _reserve: Reserve | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
         self.method.init(self.state)
@@ -83,11 +86,15 @@ class Session:
         if self.checkpoints:
             self._restore(self.checkpoints, request)
         rounds = [r for r in range(max(after, 0) + 1, self.rounds + 1) if r not in self.forfeited]
-        if rounds and self.checkpoints and self.checkpoints.folder.report.exists():
-            raise RefusedError("The site has finished this run, and trains no further in it.")
+        if self.checkpoints and self.checkpoints.folder.is_finished:
+            if rounds:
+                raise RefusedError("The site has finished this run, and trains no further in it.")
+            for ledger in self.ledgers:
+                ledger.is_closed = True
         size = self._trainer.schedule.rounds_per_checkpoint if self.checkpoints else 1
         blocks = (list(block) for _, block in groupby(rounds, lambda r: (r - 1) // size))
         self._blocks = {block[0]: block for block in blocks}
+        self._hold_room_after(after)
         rounds = [*rounds, self.rounds + 1] if self.only_rounds is None else [*self.only_rounds]
         sums = [(one, r) for r in [0] * (after < 0) + rounds for one in self._exchanges(r)]
         self._turns = deque(
@@ -96,7 +103,8 @@ class Session:
             for phase in ("send", "receive")
         )
         named = tuple((exchange.name, round_) for exchange, round_ in sums)
-        return RemainingSums(rounds=self.rounds, forfeited=self.forfeited, sums=named)
+        saved = tuple(block[-1] for block in self._blocks.values())
+        return RemainingSums(rounds=self.rounds, forfeited=self.forfeited, sums=named, saved=saved)
 
     def ask(self, turn: Turn, payload: Payload) -> Iterator[Payload]:
         if not self._turns or self._turns[0][0] != turn:
@@ -108,8 +116,22 @@ class Session:
             return (self._send(site, exchange, turn) for site in self.sites)
         self._receive(exchange, turn, payload)
         if self.checkpoints and self._turns and self.is_between_blocks:
-            self.save(turn.round)
+            with self._noting_shortage():
+                self.save(turn.round)
+            # Before the reply, since that lets the other sites pay for the next block.
+            self._hold_room_after(turn.round)
         return iter([{}] * len(self.sites))
+
+    def hold_room(self, block: Sequence[int]) -> None:
+        """Make sure that these rounds can be saved. Without DP a lost round costs nothing."""
+        if self.checkpoints and (ledgers := self.ledgers):
+            folder, schedule = self.checkpoints.folder, self._trainer.schedule
+            self._reserve = self._reserve or Reserve(folder, ledgers, schedule)
+            self._reserve.hold(block, self.state, self._arrays())
+
+    def close(self) -> None:
+        if self._reserve:
+            self._reserve.release()
 
     @property
     def is_between_blocks(self) -> bool:
@@ -120,6 +142,12 @@ class Session:
     def save(self, round_: int) -> None:
         """Budget lives in the ledgers, and noise is never saved."""
         assert self.checkpoints is not None
+        described = Checkpoint(
+            round=round_, forfeited=self.forfeited, spec=self.state.spec, charges=self._charges()
+        )
+        self.checkpoints.save(self._arrays(), described)
+
+    def _arrays(self) -> Arrays:
         state = self.state
         arrays = prefixed("weights", state.weights) | prefixed("sums", state.sums)
         for site in self.sites:
@@ -127,10 +155,16 @@ class Session:
         if self.meter:  # traffic statistics are saved with the first site, to survive a resume
             totals = self.meter.totals.items()
             arrays |= {f"{_prefix(self.sites[0])}/meter.{name}": total for name, total in totals}
-        described = Checkpoint(
-            round=round_, forfeited=self.forfeited, spec=state.spec, charges=self._charges()
-        )
-        self.checkpoints.save(arrays, described)
+        return arrays
+
+    def _hold_room_after(self, round_: int) -> None:
+        if block := next((one for first, one in self._blocks.items() if first > round_), None):
+            self.hold_room(block)
+        else:  # the closing sums can be repeated, so nothing is left to lose
+            self.close()
+
+    def _noting_shortage(self) -> AbstractContextManager[None]:
+        return self._reserve.learning() if self._reserve else nullcontext()
 
     @property
     def _trainer(self) -> Trainer:
@@ -161,7 +195,8 @@ class Session:
                 guard.prepay(block)
 
     def _send(self, site: Site, exchange: Exchange, turn: Turn) -> Payload:
-        values, share = packed(exchange.contribute(site.view(self.state, turn.round)))
+        with self._noting_shortage():
+            values, share = packed(exchange.contribute(site.view(self.state, turn.round)))
         return self._sealer.seal(values, topic=turn.topic, client=site.mechanism.index, share=share)
 
     def _receive(self, exchange: Exchange, turn: Turn, payload: Payload) -> None:
@@ -220,7 +255,7 @@ class Session:
         # The site's own ledger has the last word on what was paid for, whatever it is told.
         lost = sorted(r for r in {*request.forfeited, *own.paid} if after < r <= self.rounds)
         self.forfeited = tuple(sorted({*checkpoint.forfeited, *lost}))
-        for round_ in lost:
+        for round_ in () if checkpoints.folder.is_finished else lost:
             self._keep_round_start(round_)
 
 

@@ -23,20 +23,20 @@ def write_arrays(path: Path, arrays: Mapping[str, np.ndarray], description: Docu
     write_atomically(path, save(dense, {"secure_dbfed": f"{_checksum(dense, text)} {text}"}))
 
 
-def read_arrays(path: Path, kind: type[D]) -> tuple[Arrays, D]:
+def read_arrays(path: Path, kind: type[D], remedy: str = DAMAGED) -> tuple[Arrays, D]:
     try:
         with safe_open(path, "np") as file:
             checksum, text = (file.metadata() or {})["secure_dbfed"].split(" ", 1)
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         content = dict(json.loads(text))
     except FileNotFoundError as error:
-        raise InputError(f"{path} is missing. {DAMAGED}") from error
+        raise InputError(f"{path} is missing. {remedy}") from error
     except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:
-        raise InputError(f"Cannot read {path}: {error}. {DAMAGED}") from error
+        raise InputError(f"Cannot read {path}: {error}. {remedy}") from error
     # The version comes first: a later format may have another checksum.
-    description = parse_document(content, kind, str(path), DAMAGED)
+    description = parse_document(content, kind, str(path), remedy)
     if checksum != _checksum(arrays, text):
-        raise InputError(f"Cannot read {path}: its checksum does not match. {DAMAGED}")
+        raise InputError(f"Cannot read {path}: its checksum does not match. {remedy}")
     return arrays, description
 
 

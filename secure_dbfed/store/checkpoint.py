@@ -36,11 +36,12 @@ class Checkpoints:
         paths = [folder.checkpoint]
         if self.keep_earlier:
             # A finished run may help others to finish, but not go back.
-            paths = paths if folder.report.exists() else [folder.earlier_checkpoint, *paths]
+            paths = paths if folder.is_finished else [folder.earlier_checkpoint, *paths]
             paths = [path for path in paths if path.exists()]
         return {read_arrays(path, Checkpoint)[1].round: path for path in paths}
 
     def restore(self, round_: int) -> tuple[Arrays, Checkpoint]:
+        self.folder.start_mark.unlink(missing_ok=True)  # a set-up may be killed at its very end
         if self.keep_earlier and (path := self.by_round()[round_]) != self.folder.checkpoint:
             path.replace(self.folder.checkpoint)  # another site did not finish the later one
         return read_arrays(self.folder.checkpoint, Checkpoint)

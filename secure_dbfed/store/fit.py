@@ -10,8 +10,7 @@ from secure_dbfed.models.classifier import ModelSpec
 from secure_dbfed.models.predictor import confusion_tables, predictor_of
 from secure_dbfed.storage import Document
 from secure_dbfed.store.arrays import Arrays, prefixed, read_arrays, under, write_arrays
-
-_FILE = "targets.safetensors"
+from secure_dbfed.store.folder import RunFolder
 
 
 class _Description(Document):
@@ -45,11 +44,11 @@ class StoredFit:
     def write(self, run: Path) -> None:
         test = {"logits": self.test.logits.numpy(), "labels": self.test.labels}
         arrays = prefixed("test", test | {"groups": self.test.groups}) | prefixed("sums", self.sums)
-        write_arrays(run / _FILE, arrays, _Description(warnings=self.warnings))
+        write_arrays(RunFolder(run).targets, arrays, _Description(warnings=self.warnings))
 
     @classmethod
     def read(cls, run: Path) -> "StoredFit":
-        arrays, description = read_arrays(run / _FILE, _Description)
+        arrays, description = read_arrays(RunFolder(run).targets, _Description)
         test = under("test", arrays)
         scored = Scored(torch.from_numpy(test["logits"]), test["labels"], test["groups"])
         return cls(under("sums", arrays), scored, description.warnings)

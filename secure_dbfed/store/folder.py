@@ -1,7 +1,8 @@
 """The run folder: where each file lies, and whether the folder can be used."""
 
+import errno
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import datetime
 from itertools import count
 from pathlib import Path
@@ -10,8 +11,9 @@ from typing import Any
 from filelock import FileLock, Timeout
 from pydantic import ValidationError
 
-from secure_dbfed.errors import InputError, command, quoted
+from secure_dbfed.errors import InputError, WriteError, command, quoted
 from secure_dbfed.registry import ADAPT_TITLES
+from secure_dbfed.room import naming
 from secure_dbfed.storage import (
     Document,
     read_document,
@@ -21,10 +23,14 @@ from secure_dbfed.storage import (
     write_atomically,
 )
 from secure_dbfed.store.report import AdaptReport, RunReport
+from secure_dbfed.store.starting import MARK, remove, require_empty
 
 DAMAGED = "The run folder is damaged. Restore it from a copy, or train again with a new --out."
 
 COORDINATOR_RECORD = "coordinator.json"
+SWEEP_MANIFEST = "sweep.json"
+
+_SET_UP_FILES = ("README.txt", "config.toml", "schema.toml", "checkpoint.safetensors")
 
 GUIDE = """\
 This folder holds one run of secure-dbfed.
@@ -40,6 +46,7 @@ Without --dp-epsilon nothing here is protected.
 Keep at the site:
   predictions.csv         the test rows' labels and groups
   run.json                a hash of the data, and warnings that quote cells
+  checksums.json          by which --resume finds damaged results, to rebuild them
   checkpoint.safetensors  each client's own state
   federation.json, checkpoint-earlier.safetensors
                           after `secure-dbfed join`: the sites, and the round before the last
@@ -87,6 +94,11 @@ class RunFolder:
         self.predictions = path / "predictions.csv"
         self.page = path / "report.html"
         self.report = path / "report.json"  # written last: a run with one is finished
+        self.targets = path / "targets.safetensors"
+        self.results = self.model, self.targets, self.predictions, self.page, self.report
+        self.checksums = path / "checksums.json"
+        self.shortage = path / ".shortage.json"
+        self.start_mark = path / MARK
         self.adaptation = path / "adapt.json"
         self.source_only = path / "source-only"
         self.local_networks = path / "local.safetensors"
@@ -96,19 +108,77 @@ class RunFolder:
         return self.path / "ledger" / f"client-{client}.json"
 
     @property
-    def how_to_continue(self) -> str:
-        if self.membership.exists():
-            return " the same `secure-dbfed join` command that began it."
-        return f": {command('train', '--resume', self.path)}"
+    def is_finished(self) -> bool:
+        """Its results may have been damaged or lost since."""
+        return self.report.exists() or self.checksums.exists()
 
-    def require_unused(self) -> None:
+    @property
+    def sweep(self) -> Path | None:
+        """The folder of the sweep that this run is part of."""
+        above = self.path.resolve().parent.parent
+        return above if (above / SWEEP_MANIFEST).exists() else None
+
+    @property
+    def how_to_continue(self) -> str:
+        if self.membership.exists() and not self.is_finished:
+            return " the same `secure-dbfed join` command that began it."
+        return f": {self._resuming()}"
+
+    def remedy(self, result: Path) -> str:
+        """What works for one of the results that is missing or damaged."""
+        if self.adaptation.exists():
+            again = command("adapt", "--config", self.config)
+            return f"Restore it from a copy, or adapt again: {again}"
+        is_old_site = self.membership.exists() and not self.checksums.exists()
+        if is_old_site and result in (self.model, self.report):
+            return self.from_elsewhere(result)
+        if not self.sweep and not (self.manifest.exists() and self.checkpoint.exists()):
+            return "Copy it again from the run's own folder, where --resume can also rebuild it."
+        return f"Rebuild it, at no cost in ε, with: {self._resuming()}"
+
+    def from_elsewhere(self, result: Path) -> str:
+        """For a site that cannot rebuild a result."""
+        if result == self.model:
+            return "Copy it from another site of the run, since all have the same model."
+        return "Restore it from a copy. Another site's report.json has the same figures."
+
+    def _resuming(self) -> str:
+        if self.sweep:
+            return command("sweep", "--resume", self.sweep)
+        with suppress(InputError):
+            manifest = read_document(self.manifest, Manifest, DAMAGED)
+            given = ["data=..."] * manifest.data_in_python
+            given += ["model=..."] * (manifest.settings.get("model") == "custom")
+            if given:
+                return f"secure_dbfed.resume({str(self.path)!r}, {', '.join(given)})"
+        return command("train", "--resume", self.path)
+
+    def require_unused(self) -> list[Path]:
+        """It may hold what a failed start left, which is returned."""
         if self.manifest.exists():
             resume = f", or continue it with --resume {quoted(self.path)}"
             raise InputError(
                 f"{self.path} already exists and holds a run, which is never overwritten. "
                 f"Choose another --out{'.' if self.report.exists() else resume}"
             )
-        require_empty(self.path)
+        if self.first_round.exists() or self._has_charges():
+            raise InputError(f"{self.path} holds a run that has lost its run.json. {DAMAGED}")
+        known: list[str] = []
+        if self.sweep or self.membership.exists():  # no user has made this folder
+            ledgers = (f"ledger/{path.name}" for path in self.path.glob("ledger/client-*"))
+            known = [*_SET_UP_FILES, self.manifest.name, self.membership.name, *ledgers]
+        return require_empty(self.path, known)
+
+    def claim(self) -> None:
+        """Empty the folder of a failed start. The caller holds the lock."""
+        remove(self.require_unused())
+
+    def _has_charges(self) -> bool:
+        if not (paths := list(self.path.glob("ledger/client-*.json"))):
+            return False
+        from secure_dbfed.privacy.ledger import Ledger  # NumPy is slow to load
+
+        return any(Ledger(path).charges() for path in paths)
 
     def require_existing(self) -> None:
         if not self.path.is_dir():
@@ -117,6 +187,11 @@ class RunFolder:
             raise InputError(
                 f"{self.path} is a coordinator's folder, which holds no model and no report. "
                 "Use the folder that join wrote at a site."
+            )
+        if self.start_mark.exists() and not self.manifest.exists():
+            raise InputError(
+                f"The run in {self.path} stopped while it was being set up, and spent nothing. "
+                "Run the command that began it again."
             )
         if not any(file.exists() for file in (self.manifest, self.report, self.config)):
             raise InputError(f"{self.path} is not a run folder. Give the folder that train wrote.")
@@ -133,7 +208,7 @@ class RunFolder:
 
     def read_report(self) -> dict[str, Any]:
         self.require_existing()
-        if not self.report.exists() and self.manifest.exists():
+        if not self.is_finished and self.manifest.exists():
             raise InputError(
                 f"The run in {self.path} has no report.json: it has not finished. "
                 f"Continue it with{self.how_to_continue}"
@@ -146,14 +221,15 @@ class RunFolder:
             raise InputError(
                 f"The adaptation in {self.path} {cause}. Run adapt again, with a new --out.{kept}"
             )
-        report = read_mapping(self.report, DAMAGED)
+        remedy = self.remedy(self.report)
+        report = read_mapping(self.report, remedy)
         require_known_version(report, 1, str(self.report))
         kind = AdaptReport if str(report.get("method")) in ADAPT_TITLES else RunReport
         try:
             kind.model_validate(report)
         except ValidationError as error:
             field = error.errors()[0]["loc"][0]
-            raise InputError(f"{self.report} lacks or garbles {field!r}. {DAMAGED}") from error
+            raise InputError(f"{self.report} lacks or garbles {field!r}. {remedy}") from error
         return report
 
     def mark_adaptation(self, diverged_in: int | None = None) -> None:
@@ -171,25 +247,23 @@ def locked_folder(path: Path, when_busy: str) -> Iterator[None]:
     """The operating system frees the lock when its holder dies."""
     make_folder(path)
     lock = FileLock(path / ".lock", timeout=0)
-    try:
-        lock.acquire()
-    except Timeout:
-        raise InputError(when_busy) from None
+    with naming(path / ".lock"):
+        try:
+            lock.acquire()
+        except Timeout:
+            raise InputError(when_busy) from None
     try:
         yield
     finally:
         lock.release()
 
 
-def require_empty(path: Path) -> None:
-    if path.exists() and (not path.is_dir() or any(f.name != ".lock" for f in path.iterdir())):
-        raise InputError(f"{path} already exists and is not an empty folder. Choose another --out.")
-
-
 def make_folder(path: Path) -> None:
     try:
         path.mkdir(parents=True, exist_ok=True)
     except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise WriteError.of(error, path) from error
         raise InputError(
             f"Cannot create {path}: {error.strerror}. Choose another --out."
         ) from error

@@ -12,7 +12,7 @@ from secure_dbfed.models.classifier import ModelSpec
 from secure_dbfed.models.custom import CustomModel
 from secure_dbfed.models.vision import resnet_backbone
 from secure_dbfed.store.arrays import Arrays, read_arrays, under
-from secure_dbfed.store.folder import DAMAGED
+from secure_dbfed.store.folder import DAMAGED, RunFolder
 
 FROZEN = "frozen"  # the prefix of a frozen backbone
 
@@ -25,7 +25,7 @@ class StoredModel:
 
     @classmethod
     def read(cls, path: Path) -> "StoredModel":
-        return cls(path, *read_arrays(path, ModelSpec))
+        return cls(path, *read_arrays(path, ModelSpec, RunFolder(path.parent).remedy(path)))
 
     def owner(self, client: str | int | None) -> str | None:
         """Whose model `client` picks, or None where all clients have the same."""

@@ -13,7 +13,8 @@ from secure_dbfed.storage import (
     to_json,
     write_atomically,
 )
-from secure_dbfed.store.folder import RunFolder, require_empty
+from secure_dbfed.store.folder import SWEEP_MANIFEST, RunFolder
+from secure_dbfed.store.starting import require_empty
 
 DAMAGED = "The sweep folder is damaged. Restore it from a copy, or sweep again with a new --out."
 
@@ -46,7 +47,7 @@ class Manifest(Document):
 class SweepFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.manifest = path / "sweep.json"
+        self.manifest = path / SWEEP_MANIFEST
         self.config = path / "config.toml"
         self.report = path / "report.json"  # written last
 
@@ -56,13 +57,14 @@ class SweepFolder:
     def locked(self) -> AbstractContextManager[None]:
         return RunFolder(self.path).locked()
 
-    def require_unused(self) -> None:
+    def require_unused(self) -> list[Path]:
+        """It may hold what a failed start left, which is returned."""
         if self.manifest.exists():
             raise InputError(
                 f"{self.path} already holds a sweep, which is never overwritten. "
                 f"Choose another --out, or continue it with --resume {quoted(self.path)}"
             )
-        require_empty(self.path)
+        return require_empty(self.path)
 
     def read_manifest(self) -> Manifest:
         if not self.manifest.exists():
@@ -86,6 +88,7 @@ class SweepFolder:
                 f"The sweep in {self.path} has no report.json: it has not finished. "
                 f"Continue it with: {command('sweep', '--resume', self.path)}"
             )
-        report = read_mapping(self.report, DAMAGED)
+        again = command("sweep", "--resume", self.path)
+        report = read_mapping(self.report, f"Rebuild it, at no cost in ε, with: {again}")
         require_known_version(report, 1, str(self.report))
         return report

@@ -1,6 +1,7 @@
 """The files that a run has before its first round: writing them, and opening them again."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.data.examples import Dataset
@@ -9,8 +10,10 @@ from secure_dbfed.models.classifier import ModelSpec
 from secure_dbfed.privacy.ledger import Ledger
 from secure_dbfed.privacy.plan import PrivacyPlan
 from secure_dbfed.protocol.messages import NOT_STARTED
+from secure_dbfed.room import naming
 from secure_dbfed.storage import parse_document, to_json, write_atomically
 from secure_dbfed.store.folder import DAMAGED, GUIDE, Manifest, RunFolder
+from secure_dbfed.store.starting import starting
 from secure_dbfed.workflows import assembly
 from secure_dbfed.workflows.sites import LocalSites
 
@@ -23,9 +26,15 @@ _HEAD_SHOWS_GROUPS = (
 
 
 def set_up(
-    folder: RunFolder, local: LocalSites, plans: Sequence[PrivacyPlan], *, data_in_python: bool
+    folder: RunFolder,
+    local: LocalSites,
+    plans: Sequence[PrivacyPlan],
+    *,
+    data_in_python: bool,
+    further: Mapping[Path, str] | None = None,
 ) -> None:
-    """The caller holds the folder's lock."""
+    """The caller holds the folder's lock. `further` are texts to write beside the usual ones."""
+    folder.claim()
     config, dataset = local.config, local.dataset
     if (local.session.method.slice_per_group or config.fair) and config.dp_epsilon is None:
         dataset.notices.warnings.append(_HEAD_SHOWS_GROUPS)
@@ -38,14 +47,20 @@ def set_up(
         private_warnings=dataset.notices.private,
         not_covered=dataset.notices.not_covered,
     )
-    named_plans = enumerate(zip(dataset.clients, plans, strict=False))
-    local.attach(folder, [Ledger.create(folder.ledger(i), *named) for i, named in named_plans])
-    local.session.save(NOT_STARTED)
-    write_atomically(folder.path / "README.txt", GUIDE)
-    write_atomically(folder.config, config.to_toml())
+    texts = {folder.path / "README.txt": GUIDE, folder.config: config.to_toml(), **(further or {})}
     if dataset.schema:
-        write_atomically(folder.schema, dataset.schema.to_toml())
-    write_atomically(folder.manifest, to_json(manifest.model_dump()))
+        texts[folder.schema] = dataset.schema.to_toml()
+    paths = [folder.ledger(place) for place in range(len(plans))]
+    locks = [path.with_suffix(".lock") for path in paths]
+    with starting(folder.path, texts, [*paths, *locks, folder.checkpoint, folder.manifest]):
+        ledgers = []
+        for path, client, plan in zip(paths, dataset.clients, plans, strict=False):
+            with naming(path):
+                ledgers.append(Ledger.create(path, client, plan))
+        local.attach(folder, ledgers)
+        local.session.save(NOT_STARTED)
+        local.session.hold_room([1])  # without room for a round, the start has failed
+        write_atomically(folder.manifest, to_json(manifest.model_dump()))
 
 
 def open_ledgers(folder: RunFolder, config: TrainConfig, dataset: Dataset) -> list[Ledger]:

@@ -1,31 +1,34 @@
 """Train a simulated federation into a run folder, from the start or from a checkpoint."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from secure_dbfed.config.defaults import resolve, with_weights_named
+from secure_dbfed.config.files import is_cut
 from secure_dbfed.config.groups import MAY_CHANGE
 from secure_dbfed.config.settings import ConfigLike, TrainConfig, option, settings_of
 from secure_dbfed.data.examples import Dataset, Notices
 from secure_dbfed.data.schema import Schema
-from secure_dbfed.errors import InputError, command, listing
+from secure_dbfed.errors import InputError, WriteError, listing
 from secure_dbfed.models.classifier import CUSTOM
 from secure_dbfed.models.custom import CustomModel
 from secure_dbfed.models.devices import choose_device
 from secure_dbfed.progress import showing_progress
 from secure_dbfed.protocol.driver import drive
-from secure_dbfed.storage import read_document
+from secure_dbfed.storage import read_document, write_atomically
+from secure_dbfed.store.checksums import note_results
 from secure_dbfed.store.folder import DAMAGED, Manifest, RunFolder, fresh_path
 from secure_dbfed.store.membership import membership_of
-from secure_dbfed.store.sweep import SweepFolder
 from secure_dbfed.workflows import assembly
 from secure_dbfed.workflows.callbacks import Callbacks, Metrics, OwnMetrics, RoundResult
 from secure_dbfed.workflows.loading import load
 from secure_dbfed.workflows.privacy_report import privacy_warnings
+from secure_dbfed.workflows.rebuilding import rebuild, write_at_site
 from secure_dbfed.workflows.results import write_results
 from secure_dbfed.workflows.run import Run
 from secure_dbfed.workflows.setup import first_spec, open_ledgers, require_same_data, set_up
@@ -84,28 +87,29 @@ def resume(
     on_round: Callable[[RoundResult], object] | None = None,
     metrics: Metrics | None = None,
 ) -> Run:
-    """Finish an interrupted run. Pass the `data`, `test` and `model` that it began with.
+    """Finish an interrupted run, or rebuild a finished one's damaged results at no cost in ε.
 
+    Pass the `data`, `test` and `model` that it began with.
     `config` may choose another device, micro-batch size or key. Any other change is refused.
     """
     folder = RunFolder(Path(path))
     manifest = folder.read_manifest()
-    if folder.membership.exists():
+    if folder.membership.exists() and not folder.is_finished:
         raise InputError(
             f"{path} is one site's part of a federation, which cannot go on alone. "
             f"Continue it with{folder.how_to_continue}"
         )
     settled = TrainConfig(**manifest.settings)
-    _require_same(settled, TrainConfig(**settings_of(folder.config)), f"{folder.config} changes")
+    if not is_cut(folder.config):
+        own = TrainConfig(**settings_of(folder.config))
+        _require_same(settled, own, f"{folder.config} changes")
     wanted = with_weights_named(settled.changed(**settings_of(config)))
     _require_same(settled, wanted, "A resumed run keeps its plan, but this changes")
     supplied = Supplied(data, test, model, Callbacks(on_round, OwnMetrics(metrics)))
+    rows = partial(reload_dataset, folder, wanted, manifest, supplied)
     with folder.locked(), showing_progress(progress):
-        if folder.report.exists():
+        if not continue_on(folder, wanted, manifest, rows, supplied):
             _log.warning("The run in %s had already finished. Nothing more was spent.", path)
-        else:
-            dataset = reload_dataset(folder, wanted, manifest, supplied)
-            continue_on(folder, wanted, manifest, dataset, supplied)
     return load(folder.path, model=model, device=wanted.device)
 
 
@@ -123,21 +127,22 @@ def start(
     simulation = LocalSites(config, dataset, assembly.spec_of(config, dataset), supplied.model)
     plans = assembly.plans_of(config, simulation.session.state.site_rows, dataset.clients)
     # Nothing is written until every check and every slow preparation above has passed.
-    with folder.locked():
-        folder.require_unused()
+    with folder.locked(), closing(simulation.session):
         in_python = supplied.data is not None or supplied.test is not None
         set_up(folder, simulation, plans, data_in_python=in_python)
         for warning in privacy_warnings(simulation.session.ledgers, ()):  # while Ctrl-C still helps
             _log.warning("%s", warning)
-        before_spending()
-        _run(folder, simulation, supplied.callbacks)
+        with _saying_how_to_continue(folder):
+            before_spending()
+            _run(folder, simulation, supplied.callbacks)
+            note_results(folder)
 
 
 def reload_dataset(
     folder: RunFolder, config: TrainConfig, manifest: Manifest, supplied: Supplied
 ) -> Dataset:
     """The rows that a run began with, or a refusal."""
-    if SweepFolder(folder.path.resolve().parent.parent).manifest.exists():
+    if folder.sweep:
         raise InputError(
             f"{folder.path} is part of a sweep, which has a split of its own. Resume the sweep "
             "itself. To audit these settings, train a run with --config and this config.toml."
@@ -157,24 +162,54 @@ def continue_on(
     folder: RunFolder,
     config: TrainConfig,
     manifest: Manifest,
-    dataset: Dataset,
+    rows: Callable[[], Dataset],
     supplied: Supplied,
-) -> None:
-    """Go on from the checkpoint, with the rows that the run began with."""
-    ledgers = open_ledgers(folder, config, dataset)
-    simulation = LocalSites(config, dataset, first_spec(folder, manifest), supplied.model)
-    simulation.attach(folder, ledgers)
-    _run(folder, simulation, supplied.callbacks)
+) -> bool:
+    """Go on from the checkpoint, with the rows that the run began with.
+
+    False if the run had finished, and all its results are sound.
+    """
+
+    def run(into: RunFolder, _: object = None) -> None:
+        dataset = rows()
+        ledgers = open_ledgers(folder, config, dataset)
+        simulation = LocalSites(config, dataset, first_spec(folder, manifest), supplied.model)
+        simulation.attach(folder, ledgers)
+        with closing(simulation.session):
+            _run(into, simulation, supplied.callbacks)
+
+    with _saying_how_to_continue(folder):
+        mend_config(folder)
+        if folder.is_finished:
+            is_site = folder.membership.exists()
+            return rebuild(folder, partial(write_at_site, folder, config, rows) if is_site else run)
+        run(folder)
+        note_results(folder)
+        return True
 
 
-def _run(folder: RunFolder, simulation: LocalSites, callbacks: Callbacks) -> None:
+def mend_config(folder: RunFolder) -> None:
+    if is_cut(folder.config):
+        write_atomically(folder.config, TrainConfig(**folder.read_manifest().settings).to_toml())
+        _log.warning("%s had lost its end, and was written again from run.json.", folder.config)
+
+
+def _run(results: RunFolder, simulation: LocalSites, callbacks: Callbacks) -> None:
     session = simulation.session
     on_round = partial(callbacks.after_round, session, simulation.scored)
+    drive(session, session.adder, title="Training rounds", on_round=on_round)
+    write_results(results, simulation, callbacks.metrics)
+
+
+@contextmanager
+def _saying_how_to_continue(folder: RunFolder) -> Iterator[None]:
     try:
-        drive(session, session.adder, title="Training rounds", on_round=on_round)
-        write_results(folder, simulation, callbacks.metrics)
+        yield
     except KeyboardInterrupt as interruption:
-        interruption.add_note(f"Continue with: {command('train', '--resume', folder.path)}")
+        interruption.add_note(f"Continue with{folder.how_to_continue}")
+        raise
+    except WriteError as error:
+        error.then = f"Then continue with{folder.how_to_continue}"
         raise
 
 

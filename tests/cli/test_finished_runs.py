@@ -121,7 +121,7 @@ def test_encryption_is_shown(tmp_path, runs):
 )
 def test_nothing_of_a_garbled_report_is_printed_or_written(tmp_path, fields):
     edit_report(tmp_path / "dbfed", **fields)
-    assert "damaged" in refusal("report", "dbfed", "--out", "shown")
+    assert "--resume dbfed" in refusal("report", "dbfed", "--out", "shown")
     assert not (tmp_path / "shown").exists()
 
 

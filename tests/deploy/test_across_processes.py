@@ -161,3 +161,15 @@ def test_a_run_outlives_a_killed_site_a_killed_coordinator_and_a_deadline(sites,
         assert report["training"]["forfeited_rounds"] == forfeited
         assert report["privacy"]["epsilon"] <= 8
     assert len({(sites / f"run-{site}/model.safetensors").read_bytes() for site in SITES}) == 1
+
+
+def test_the_sites_learn_which_one_left(sites, deployment):
+    options = ["--rounds", 200, "--local-epochs", 20, "--site", "north", "--site", "west"]
+    north, west = deployment.join("north", "--wait", 30), deployment.join("west")
+    coordinator = deployment.serve(*options, "--wait", 20)
+    coordinator.says("Round 1 of")
+    west.kill()
+    cause = "'west' did not connect within 20 s"
+    assert cause in coordinator.ends_with(1).stderr
+    error = north.ends_with(1).stderr.splitlines()[-1]
+    assert cause in error and "port" not in error

@@ -13,7 +13,7 @@ from secure_dbfed.data.schema import Column
 from secure_dbfed.deploy.messages import FinalMetrics
 from secure_dbfed.privacy.accounting import epsilon_of
 from secure_dbfed.privacy.release import Release
-from tests.cli.calling import refusal, succeeds, words
+from tests.cli.calling import succeeds, words
 from tests.deploy.parties import (
     PRIVATE,
     QUICK,
@@ -119,8 +119,8 @@ def test_a_sites_folder_can_be_audited(private):
     assert canary["epsilon_lower_bound"] < audit["epsilon"] <= 8
 
 
-def test_a_site_cannot_be_resumed_alone(private):
-    assert "secure-dbfed join" in refusal("train", "--resume", private[0] / "run-west")
+def test_a_finished_site_has_nothing_to_resume(private):
+    assert "already finished" in succeeds("train", "--resume", private[0] / "run-west").stderr
 
 
 def test_a_site_may_hold_one_group_and_hold_out_its_own_test_rows(sites):

@@ -83,7 +83,7 @@ def test_changed_data_is_refused(stopped, tmp_path):
 @pytest.mark.parametrize("name", ["checkpoint.safetensors", "run.json", "config.toml"])
 def test_a_damaged_folder_is_left_as_it_is_and_resumes_once_restored(stopped, name):
     whole = (stopped / name).read_bytes()
-    (stopped / name).write_bytes(whole[:30])
+    (stopped / name).write_bytes(b"\xff" + whole[1:30])
     assert refuses(stopped, name)
     (stopped / name).unlink()
     assert refuses(stopped, name)

@@ -8,7 +8,7 @@ from nvflare.apis.fl_constant import ReturnCode
 from nvflare.apis.impl.controller import Controller
 from nvflare.apis.shareable import Shareable
 
-from secure_dbfed.deploy.conductor import JobSettings, SilenceError, conduct
+from secure_dbfed.deploy.conductor import JobSettings, SilenceError, conduct, pause
 from secure_dbfed.deploy.events import Event, EventFile
 from secure_dbfed.deploy.flare.job import NUDGE, PAUSE_SECONDS, TASK
 from secure_dbfed.deploy.flare.workspace import EVENTS, JOB_SETTINGS
@@ -72,12 +72,16 @@ class RunController(Controller):  # type: ignore[misc]
 
         job_settings = JobSettings.model_validate_json(JOB_SETTINGS.read_bytes())
         tell(Event(kind="started"))
+        channel = _FlareChannel(self, job_settings, fl_ctx, abort_signal)
+        if job_settings.pause:
+            pause(channel, job_settings.pause)
+            return
         try:
-            conduct(
-                _FlareChannel(self, job_settings, fl_ctx, abort_signal), job_settings.offer, tell
-            )
+            conduct(channel, job_settings.offer, tell)
         except _JobLostError as error:
             tell(Event(kind="broken", text=str(error)))
+        except SilenceError as error:
+            tell(Event(kind="stalled", text=str(error)))
         except Exception as error:
             if not isinstance(error, SecureDbfedError):
                 self.logger.exception("The run failed")

@@ -1,16 +1,17 @@
 """The class that the job names at a site. It takes no argument, so the job chooses nothing."""
 
 import threading
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from nvflare.apis.event_type import EventType
 from nvflare.apis.executor import Executor
 from nvflare.apis.shareable import Shareable
 
-from secure_dbfed.deploy.events import EventFile
+from secure_dbfed.deploy.events import Event, EventFile
 from secure_dbfed.deploy.flare.job import NUDGE
 from secure_dbfed.deploy.flare.workspace import EVENTS, JOB_SETTINGS
-from secure_dbfed.deploy.messages import Message
+from secure_dbfed.deploy.messages import Done, Message, OtherVersionError, Pause
 
 if TYPE_CHECKING:
     from secure_dbfed.deploy.participant import Participant
@@ -25,9 +26,12 @@ class RunExecutor(Executor):  # type: ignore[misc]
         self._nudged = threading.Event()
 
     def execute(self, task_name: str, shareable: Any, fl_ctx: Any, abort_signal: Any) -> Any:
+        request = Message(shareable["head"], shareable["body"])
+        if self._participant is None and (reason := _reason_to_pause(request)):
+            EventFile(EVENTS).tell(Event(kind="paused", text=reason[:2000]))
+            return Shareable(Message.of(Done())._asdict())
         self._participant = self._participant or _participant()
-        reply = self._participant.answer(Message(shareable["head"], shareable["body"]))
-        return Shareable(reply._asdict())
+        return Shareable(self._participant.answer(request)._asdict())
 
     def handle_event(self, event_type: str, fl_ctx: Any) -> None:
         if event_type == EventType.START_RUN:
@@ -41,11 +45,18 @@ class RunExecutor(Executor):  # type: ignore[misc]
         return Shareable()
 
 
+def _reason_to_pause(request: Message) -> str | None:
+    """A pause comes in a job of its own, which need not load torch."""
+    with suppress(OtherVersionError, ValueError, LookupError, TypeError):  # a participant refuses
+        if isinstance(content := request.content(), Pause):
+            return content.reason
+    return None
+
+
 def _participant() -> "Participant":
     """Made at the first task: torch takes longer to load than FLARE gives a job to start."""
     from secure_dbfed.deploy.participant import Participant
     from secure_dbfed.deploy.site_settings import SiteSettings
 
-    return Participant(
-        SiteSettings.model_validate_json(JOB_SETTINGS.read_bytes()), EventFile(EVENTS).tell
-    )
+    site_settings = SiteSettings.model_validate_json(JOB_SETTINGS.read_bytes())
+    return Participant(site_settings, EventFile(EVENTS).with_room().tell)

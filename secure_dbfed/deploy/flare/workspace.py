@@ -10,7 +10,8 @@ from secure_dbfed.deploy import kit as names
 from secure_dbfed.deploy.events import EventFile
 from secure_dbfed.deploy.flare.job import CONTROLLER, EXECUTOR
 from secure_dbfed.deploy.kit import ADMIN, COORDINATOR, Kit
-from secure_dbfed.storage import Document, to_json
+from secure_dbfed.room import naming
+from secure_dbfed.storage import Document, to_json, write_atomically
 
 # FLARE's processes run in the workspace. A job's id cannot name either of these.
 JOB_SETTINGS = Path("job_settings.json")
@@ -34,6 +35,11 @@ _DENIED = {"byoc": "none", "shell_commands": "none", "operate": "none"}
 
 def events_of(kit: Kit) -> EventFile:
     return EventFile(kit.work / EVENTS)
+
+
+def change_job(kit: Kit, job_settings: Document) -> None:
+    """For the next job that is submitted."""
+    write_atomically(kit.work / JOB_SETTINGS, job_settings.model_dump_json())
 
 
 def prepare_site(kit: Kit, job_settings: Document) -> None:
@@ -146,7 +152,8 @@ def _prepare(
 def _write(folder: Path, documents: Mapping[str, Any]) -> None:
     for name, content in documents.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(to_json(content))
+        with naming(folder / name):
+            (folder / name).write_text(to_json(content))
 
 
 def _copy_identity(kit: Kit, folder: Path, stem: str, certificate: str, key: str) -> None:

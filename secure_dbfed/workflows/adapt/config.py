@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
-import tomli_w
 from pydantic import BeforeValidator, Field, ValidationError
 
+from secure_dbfed.config.files import config_text
 from secure_dbfed.config.groups import (
     ColumnSettings,
     FilePath,
@@ -59,7 +59,7 @@ class AdaptConfig:
         return self.own.model_dump(mode="json") | shared
 
     def to_toml(self) -> str:
-        return tomli_w.dumps({k: v for k, v in self.settings().items() if v not in ([], {})})
+        return config_text(self.settings())
 
 
 def adapt_settings(config: Mapping[str, Any] | str | Path | None) -> dict[str, Any]:

@@ -20,7 +20,8 @@ from secure_dbfed.reporting.adapt.page import adapt_page
 from secure_dbfed.reporting.adapt.plots import feature_plot
 from secure_dbfed.storage import to_json, write_atomically
 from secure_dbfed.store.arrays import write_arrays
-from secure_dbfed.store.folder import RunFolder, fresh_path, make_folder
+from secure_dbfed.store.folder import RunFolder, fresh_path
+from secure_dbfed.store.starting import starting
 from secure_dbfed.workflows.adapt.config import AdaptConfig, adapt_config, adapt_settings
 from secure_dbfed.workflows.adapt.folder import GUIDE, SOURCE_ONLY_GUIDE, write_local_networks
 from secure_dbfed.workflows.adapt.loading import load_domains, spec_of
@@ -62,7 +63,7 @@ def adapt(
         folder = RunFolder(fresh_path("adapt") if out is None else Path(out))
         adaptation = _Adaptation(settled, domains, folder)
         with folder.locked():
-            folder.require_unused()
+            folder.claim()
             adaptation.run()
     return load(folder.path, device=settled.shared.device)
 
@@ -117,15 +118,18 @@ class _Adaptation:
                 f"{self._config.shared.lr:g}."
             ) from None
         inner = RunFolder(self._folder.source_only)
+        texts, others = {}, [*inner.results]
         for folder, guide in (self._folder, GUIDE), (inner, SOURCE_ONLY_GUIDE):
-            make_folder(folder.path)
-            folder.mark_adaptation()
-            write_atomically(folder.path / "README.txt", guide)
-            write_atomically(folder.config, self._config.to_toml())
-            write_atomically(folder.schema, self._domains.schema.to_toml())
-        self._write_model(inner)
-        report = self._results.source_only_report(plain)
-        self._finish(inner, report, {"prediction": plain.predicted})
+            texts[folder.path / "README.txt"] = guide
+            texts[folder.config] = self._config.to_toml()
+            texts[folder.schema] = self._domains.schema.to_toml()
+            others.append(folder.adaptation)
+        with starting(self._folder.path, texts, others):
+            self._folder.mark_adaptation()
+            inner.mark_adaptation()
+            self._write_model(inner)
+            report = self._results.source_only_report(plain)
+            self._finish(inner, report, {"prediction": plain.predicted})
         return plain
 
     def _train(self, simulation: AdaptSimulation, clients: list[Domain], what: str) -> Outcome:

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
-import tomli_w
-
+from secure_dbfed.config.files import config_text
 from secure_dbfed.config.settings import TrainConfig, option
 from secure_dbfed.errors import InputError
 from secure_dbfed.fairness.criteria import Target
@@ -93,7 +92,7 @@ class SweepPlan:
         return {name for name in mine.keys() | theirs.keys() if mine.get(name) != theirs.get(name)}
 
     def to_toml(self) -> str:
-        return tomli_w.dumps(self.settings())
+        return config_text(self.settings())
 
     @property
     def criteria(self) -> list[str]:

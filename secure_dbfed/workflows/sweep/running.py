@@ -10,7 +10,7 @@ from typing import Any
 from secure_dbfed.config.groups import MAY_CHANGE
 from secure_dbfed.config.settings import ConfigLike, option, settings_of
 from secure_dbfed.data.examples import Dataset, Examples
-from secure_dbfed.errors import InputError, SecureDbfedError, command, listing
+from secure_dbfed.errors import InputError, SecureDbfedError, WriteError, command, listing
 from secure_dbfed.models.classifier import CUSTOM
 from secure_dbfed.models.custom import CustomModel
 from secure_dbfed.models.devices import choose_device
@@ -18,6 +18,7 @@ from secure_dbfed.progress import showing_progress, track
 from secure_dbfed.reporting.wording import Report
 from secure_dbfed.storage import write_atomically
 from secure_dbfed.store.folder import fresh_path
+from secure_dbfed.store.starting import remove, starting
 from secure_dbfed.store.sweep import GUIDE, Manifest, SweepFolder
 from secure_dbfed.workflows.callbacks import Callbacks, Metrics, OwnMetrics, RoundResult
 from secure_dbfed.workflows.loading import load
@@ -81,9 +82,10 @@ def _start(folder: SweepFolder, settings: Mapping[str, Any], supplied: Supplied)
     for warning in rows.dataset.notices.private:
         _log.warning("%s", warning)
     with folder.locked():
-        folder.require_unused()
-        fingerprint = rows.dataset.fingerprint()
-        folder.write_manifest(Manifest(settings=plan.settings(), data_fingerprint=fingerprint))
+        remove(folder.require_unused())
+        manifest = Manifest(settings=plan.settings(), data_fingerprint=rows.dataset.fingerprint())
+        with starting(folder.path, _texts(folder, plan), [folder.manifest]):
+            folder.write_manifest(manifest)
         _complete(folder, plan, rows)
 
 
@@ -132,17 +134,23 @@ class _Outcome:
     def surviving(self, name: str) -> Iterator[None]:
         try:
             yield
+        except WriteError:  # every later run would fail too
+            raise
         except Exception as error:
             self.errors[name] = error.with_traceback(None)  # its frames hold a network
             _log.warning("The run %s failed, and the sweep goes on: %s", name, _message(error))
+
+
+def _texts(folder: SweepFolder, plan: SweepPlan) -> dict[Path, str]:
+    return {folder.path / "README.txt": GUIDE, folder.config: plan.to_toml()}
 
 
 def _complete(folder: SweepFolder, plan: SweepPlan, rows: _Rows) -> None:
     outcome = _Outcome()
     try:
         remove_results(folder)  # they would understate the budget once more is spent
-        write_atomically(folder.path / "README.txt", GUIDE)
-        write_atomically(folder.config, plan.to_toml())
+        for path, text in _texts(folder, plan).items():
+            write_atomically(path, text)
         for training in track(plan.trainings, "Trainings"):
             with outcome.surviving(training.name):
                 _gather(folder, training, rows, outcome)
@@ -153,6 +161,9 @@ def _complete(folder: SweepFolder, plan: SweepPlan, rows: _Rows) -> None:
         interruption = KeyboardInterrupt()  # a run's own note would name the wrong command
         interruption.add_note(f"Continue with: {command('sweep', '--resume', folder.path)}")
         raise interruption from None
+    except WriteError as error:
+        error.then = f"Then continue with: {command('sweep', '--resume', folder.path)}"
+        raise
     if not outcome.runs:
         first = next(iter(outcome.errors.values()))
         kind = InputError if isinstance(first, InputError) else SecureDbfedError

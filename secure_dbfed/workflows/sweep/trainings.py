@@ -1,7 +1,7 @@
 """One training of a sweep, taken as far as it goes. Budget that was spent is never spent again."""
 
-import shutil
 from dataclasses import replace
+from pathlib import Path
 
 from secure_dbfed.config.groups import MAY_CHANGE
 from secure_dbfed.config.settings import TrainConfig
@@ -9,33 +9,35 @@ from secure_dbfed.data.examples import Dataset
 from secure_dbfed.errors import InputError
 from secure_dbfed.fairness.criteria import Target
 from secure_dbfed.privacy.ledger import Ledger
+from secure_dbfed.store.checksums import note_results
 from secure_dbfed.store.folder import DAMAGED, RunFolder, make_folder
 from secure_dbfed.store.sweep import SweepFolder
 from secure_dbfed.workflows.assembly import as_trained
 from secure_dbfed.workflows.callbacks import OwnMetrics
 from secure_dbfed.workflows.loading import load
+from secure_dbfed.workflows.rebuilding import rebuild, scratch_in
 from secure_dbfed.workflows.retarget import retarget
 from secure_dbfed.workflows.sources import Supplied
 from secure_dbfed.workflows.sweep.plan import Training
-from secure_dbfed.workflows.training import continue_on, start
+from secure_dbfed.workflows.training import continue_on, mend_config, start
 
 
 def finish(
     sweep: SweepFolder, training: Training, dataset: Dataset, supplied: Supplied
 ) -> RunFolder:
     folder, config = sweep.run(training.name), training.config
-    if folder.report.exists():
-        return folder
     if folder.manifest.exists():
+        sweep.note_begun(training.name)  # the sweep may have stopped just before it did so
         with folder.locked():
-            _continue(folder, config, as_trained(config, dataset), supplied)
+            _continue(folder, config, dataset, supplied)
+        return folder
+    if folder.report.exists():
         return folder
     if may_have_spent(sweep, training):
         raise InputError(
             f"{folder.path} has lost its files, and may have spent privacy budget, so it is not "
             "trained again. Restore it from a copy."
         )
-    _clear(folder)  # what a crash during the set-up left
     start(folder, config, dataset, supplied, lambda: sweep.note_begun(training.name))
     return folder
 
@@ -58,14 +60,31 @@ def derive(
 ) -> RunFolder:
     """The run of another rule on a finished training. It reads no row, and so spends nothing."""
     folder = sweep.run(training.run_name(target))
-    if not (folder.report.exists() and folder.manifest.exists()):
-        _clear(folder)
+
+    def write(into: RunFolder, _: object = None) -> None:
         trained = load(sweep.run(training.name).path, device=training.config.device)
         if target is None:
-            retarget(trained, folder.path, None, metrics=metrics)
+            retarget(trained, into.path, None, metrics=metrics)
         else:
-            retarget(trained, folder.path, target.criterion, target.max_gap, metrics)
+            retarget(trained, into.path, target.criterion, target.max_gap, metrics)
+
+    if folder.manifest.exists():
+        mend_config(folder)
+        rebuild(folder, write)
+        return folder
+    with scratch_in(folder.path) as fresh:
+        write(fresh)
+        note_results(fresh)
+        # The manifest goes last, since it marks a whole copy.
+        made = (path for path in fresh.path.rglob("*") if path.is_file())
+        for path in sorted(made, key=fresh.manifest.__eq__):
+            _move(path, folder.path / path.relative_to(fresh.path))
     return folder
+
+
+def _move(path: Path, to: Path) -> None:
+    make_folder(to.parent)
+    path.replace(to)
 
 
 def with_origin_noted(dataset: Dataset, note: str) -> Dataset:
@@ -76,16 +95,12 @@ def with_origin_noted(dataset: Dataset, note: str) -> Dataset:
 def _continue(folder: RunFolder, wanted: TrainConfig, dataset: Dataset, supplied: Supplied) -> None:
     """As `train --resume` does, but on rows that the run's own settings would not load."""
     manifest = folder.read_manifest()
-    if manifest.data_fingerprint != dataset.fingerprint():
-        raise InputError(f"{folder.path} holds a run on other rows. {DAMAGED}")
+
+    def rows() -> Dataset:
+        trained_on = as_trained(wanted, dataset)
+        if manifest.data_fingerprint != trained_on.fingerprint():
+            raise InputError(f"{folder.path} holds a run on other rows. {DAMAGED}")
+        return trained_on
+
     config = TrainConfig(**manifest.settings | wanted.model_dump(include=MAY_CHANGE))
-    continue_on(folder, config, manifest, dataset, supplied)
-
-
-def _clear(folder: RunFolder) -> None:
-    make_folder(folder.path)
-    for path in folder.path.iterdir():
-        if path.is_dir():
-            shutil.rmtree(path)
-        else:
-            path.unlink()
+    continue_on(folder, config, manifest, rows, supplied)
