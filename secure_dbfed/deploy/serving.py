@@ -106,7 +106,8 @@ class _Supervisor:
             self.tell(Event(kind="note", text=f"Waiting up to {self.wait} s for {listing(away)}."))
         self.away_since = {site: self.away_since.get(site, now) for site in away}
         if late := [site for site, since in self.away_since.items() if now - since > self.wait]:
-            raise SilenceError(f"{listing(late)} did not connect within {self.wait} s.")
+            what = "left the run, and did not come back" if self.job else "did not connect"
+            raise SilenceError(f"{listing(late)} {what} within {self.wait} s.")
         return None if away else present
 
     def _watch(self, job: str) -> Event:

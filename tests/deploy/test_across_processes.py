@@ -144,7 +144,7 @@ def test_a_run_outlives_a_killed_site_a_killed_coordinator_and_a_deadline(sites,
 
     in_a_round("west")
     joined["west"].freeze()
-    assert "Error: 'west' did not connect within 30 s" in coordinator.ends_with(1).stderr
+    assert "Error: 'west' left the run" in coordinator.ends_with(1).stderr
     joined["west"].kill()
     coordinator = deployment.serve("--resume", "coordinator", "--json", out=None)
     joined["west"] = deployment.join("west")
@@ -166,10 +166,11 @@ def test_a_run_outlives_a_killed_site_a_killed_coordinator_and_a_deadline(sites,
 def test_the_sites_learn_which_one_left(sites, deployment):
     options = ["--rounds", 200, "--local-epochs", 20, "--site", "north", "--site", "west"]
     north, west = deployment.join("north", "--wait", 30), deployment.join("west")
-    coordinator = deployment.serve(*options, "--wait", 20)
+    west.says("Waiting up to")
+    coordinator = deployment.serve(*options, "--wait", 30)
     coordinator.says("Round 1 of")
     west.kill()
-    cause = "'west' did not connect within 20 s"
+    cause = "'west' left the run, and did not come back within 30 s"
     assert cause in coordinator.ends_with(1).stderr
     error = north.ends_with(1).stderr.splitlines()[-1]
     assert cause in error and "port" not in error

@@ -177,3 +177,16 @@ def test_a_new_start_never_removes_a_users_file_or_a_charge(tmp_path, failed, ow
 def test_resuming_a_failed_start_says_what_works(failed):
     with pytest.raises(InputError, match="Run the command that began it again"):
         secure_dbfed.resume(failed)
+
+
+def test_a_sweep_goes_on_after_each_write_that_fails(tmp_path, monkeypatch):
+    monkeypatch.setattr("secure_dbfed.workflows.sweep.results.sweep_files", lambda *_: {})
+    settings = on_file(tmp_path, method="dbfed", dp_epsilon=8, seeds=1)
+    folder, too_large = tmp_path / "sweep", OSError(errno.EFBIG, "File too large")
+    for write, advice in (3, "same command again"), (11, "sweep --resume"):
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(WriteError, match=advice):
+            failing_at(patch, write, too_large)
+            secure_dbfed.sweep(settings, out=folder)
+    assert list(folder.glob("runs/*/ledger/*.json"))
+    (run,) = secure_dbfed.sweep(resume=folder).report["runs"]
+    assert run["training"]["forfeited_rounds"] == []
