@@ -14,6 +14,20 @@ def evaluate(
     run: options.RunPath,
     data: Annotated[Path, typer.Option(help="Rows with the target and the sensitive columns.")],
     out: Annotated[Path | None, typer.Option(help="A folder to write report.json to.")] = None,
+    sensitive: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="COLUMN",
+            help="Compare the groups of any column; repeat to cross. Default: those of training.",
+        ),
+    ] = None,
+    bins: Annotated[
+        list[str] | None,
+        typer.Option(metavar="COLUMN=CUTS", help="Cut a numeric group, as in age=30,50; repeats."),
+    ] = None,
+    importance: Annotated[
+        bool, typer.Option("--importance", help="Rank the input columns by shuffling each.")
+    ] = False,
     client: options.Client = None,
     device: options.Device = None,
     as_json: options.Json = False,
@@ -22,13 +36,16 @@ def evaluate(
     """Measure a run's accuracy and fairness on other labelled data."""
     if out:
         require_new(out / "report.json")
-    from secure_dbfed.reporting.adapt.terminal import show_any_report
+    from secure_dbfed.progress import showing_progress
+    from secure_dbfed.reporting.evaluation import show_evaluation
     from secure_dbfed.storage import to_json
     from secure_dbfed.workflows.loading import load
 
     loaded = load(run, device=device or "auto")
-    report = loaded.evaluate(data, client=client, **options.stated(given))
+    asked = options.stated(given | {"sensitive": sensitive, "bins": bins})
+    with showing_progress(importance):
+        report = loaded.evaluate(data, client=client, importance=importance, **asked)
     if out:
         write_new(out / "report.json", to_json(report))
-    show(report, as_json, show_any_report)
+    show(report, as_json, show_evaluation)
     warn(report["warnings"])

@@ -17,7 +17,10 @@ Command = Callable[..., None]
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document and nothing else.")]
 RunPath = Annotated[Path, typer.Argument(metavar="RUN", help="A folder that train or adapt wrote.")]
-Client = Annotated[str | None, typer.Option(help="Whose model to use, in a local run.")]
+Client = Annotated[
+    str | None,
+    typer.Option(help="Whose model to use in a local run, or whose calibration after personalize."),
+]
 Config = Annotated[Path | None, typer.Option(help="A TOML file; options override it.")]
 Device = Annotated[
     Literal["auto", "cpu", "cuda"] | None, typer.Option(help="Default: a GPU if there is one.")

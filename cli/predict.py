@@ -8,7 +8,8 @@ from typing import Annotated, Any
 import typer
 
 from secure_dbfed.cli import options
-from secure_dbfed.cli.output import require_new, tell, write_new
+from secure_dbfed.cli.output import require_new, tell, warn, write_new
+from secure_dbfed.errors import InputError, listing
 
 
 @options.with_settings(options.READING)
@@ -16,6 +17,13 @@ def predict(
     run: options.RunPath,
     data: Annotated[Path, typer.Option(help="Rows to label. They need no target or group.")],
     out: Annotated[Path | None, typer.Option(help="A new CSV file. Default: print it.")] = None,
+    scores: Annotated[
+        bool, typer.Option("--scores", help="Add each class's probability, as score:CLASS.")
+    ] = False,
+    keep: Annotated[
+        list[str] | None,
+        typer.Option(metavar="COLUMN", help="Copy an input column to the output; repeats."),
+    ] = None,
     client: options.Client = None,
     features: Annotated[
         bool,
@@ -27,43 +35,54 @@ def predict(
     as_json: options.Json = False,
     **given: Any,
 ) -> None:
-    """Write one prediction for each row, in order."""
+    """Write one prediction for each record, in order."""
     if out:
         require_new(out)
     from secure_dbfed.storage import to_csv, to_json
+    from secure_dbfed.workflows.by_site import score_columns
     from secure_dbfed.workflows.loading import load
+    from secure_dbfed.workflows.new_rows import Reading
 
     loaded = load(run, device=device or "auto")
     reading = options.stated(given)
     parts = loaded.features(data, client=client, **reading) if features else {}
-    labels = loaded.predict(data, client=None if features else client, **reading)
-    exported = {name: _listed(rows) for name, rows in parts.items()}
-    columns = {"prediction": labels.tolist()}
+    model = loaded._in_use(None if features else client)
+    found = model.apply(data, Reading(**reading), keep=keep or ())
+    labels = found.labels().tolist()
+    columns, document = {"prediction": labels}, {"format_version": 1, "predictions": labels}
     if data.is_dir():  # of images, whose order the user cannot see
         from secure_dbfed.data.images.dataset import folder_table
 
         files = folder_table(data, "file")["file"]
-        columns["file"] = files.texts.take(files.codes).to_pylist()
-    for name, rows in exported.items():
-        columns |= {f"{name}_{i}": list(own) for i, own in enumerate(zip(*rows, strict=True))}
+        columns["file"] = document["files"] = files.texts.take(files.codes).to_pylist()
+    if scores:
+        by_class = _listed(found.probabilities().T, digits=12)
+        columns |= zip(score_columns(model.spec.classes), by_class, strict=True)
+        document["scores"] = dict(zip(model.spec.classes, by_class, strict=True))
+        if model.spec.calibration is None:
+            warn(["This run has no calibration, so its scores may be far from true probabilities."])
+    if features:
+        document["features"] = {name: _listed(rows) for name, rows in parts.items()}
+        for name, rows in parts.items():
+            columns |= {f"{name}_{i}": own for i, own in enumerate(_listed(rows.T))}
+    if kept := dict(found.rows.kept):
+        if taken := [name for name in kept if columns.get(name, kept[name]) != kept[name]]:
+            raise InputError(
+                f"--keep {listing(taken)} would replace an output column. Rename it in {data}."
+            )
+        columns, document["kept"] = kept | columns, kept
     text = to_csv(list(columns), zip(*columns.values(), strict=True))
     if out:
         write_new(out, text)
         tell(f"Wrote {len(labels):,} predictions to {out}")
     if as_json:
-        sys.stdout.write(
-            to_json(
-                {"format_version": 1, "predictions": labels.tolist()}
-                | ({"files": columns["file"]} if "file" in columns else {})
-                | ({"features": exported} if features else {})
-            )
-        )
+        sys.stdout.write(to_json(document))
     elif not out:
         from secure_dbfed.reporting.terminal import plain
 
         sys.stdout.write(plain(text).plain)
 
 
-def _listed(rows: Any) -> list[list[float | None]]:
+def _listed(rows: Any, digits: int = 6) -> list[list[float | None]]:
     """An array's rows, with None for NaN, and without digits that float32 never had."""
-    return [[None if math.isnan(v) else round(v, 6) for v in row] for row in rows.tolist()]
+    return [[None if math.isnan(v) else round(v, digits) for v in row] for row in rows.tolist()]

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from secure_dbfed.workflows.adapt.running import adapt
     from secure_dbfed.workflows.callbacks import RoundResult
     from secure_dbfed.workflows.loading import load
+    from secure_dbfed.workflows.personal import personalize
     from secure_dbfed.workflows.run import Run
     from secure_dbfed.workflows.sweep.running import Sweep, sweep
     from secure_dbfed.workflows.training import resume, train
@@ -45,6 +46,7 @@ __all__ = [
     "audit",
     "audit_update",
     "load",
+    "personalize",
     "register_method",
     "resume",
     "sweep",
@@ -63,6 +65,7 @@ _HOMES = {
     "workflows.adapt.running": ["adapt"],
     "workflows.callbacks": ["RoundResult"],
     "workflows.loading": ["load"],
+    "workflows.personal": ["personalize"],
     "workflows.run": ["Run"],
     "workflows.sweep.running": ["Sweep", "sweep"],
     "workflows.training": ["resume", "train"],

@@ -104,6 +104,18 @@ class Notices:
 
 
 @dataclass(frozen=True)
+class Ownership:
+    """Whose each test row is."""
+
+    sites: Sequence[str]
+    codes: np.ndarray  # places in `sites`, and -1 for a row of none of them
+    known: bool  # otherwise the rows were dealt at random
+
+    def rows_of(self, site: int) -> np.ndarray:
+        return np.flatnonzero(self.codes == site)
+
+
+@dataclass(frozen=True)
 class Dataset:
     """A federation's rows: each client's training rows, and the test rows."""
 
@@ -116,6 +128,16 @@ class Dataset:
     schema: Schema | None
     notices: Notices
     rows_left_out: int = 0
+    test_owners: np.ndarray | None = None  # as `Ownership.codes`, where the data says
+
+    def ownership(self) -> Ownership:
+        sites, rows = list(self.clients), len(self.test)
+        if len(sites) == 1:
+            return Ownership(sites, np.zeros(rows, np.int64), known=True)
+        if self.test_owners is not None:
+            return Ownership(sites, self.test_owners, known=True)
+        shares = np.random.default_rng(0).permutation(rows) % len(sites)
+        return Ownership(sites, shares, known=False)
 
     @property
     def columns(self) -> int:

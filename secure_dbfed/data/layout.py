@@ -24,7 +24,8 @@ def table_from_rows(
     name: str, rows: Iterator[Row], known: Sequence[str], separator: str | None
 ) -> Table:
     """`known` are the expected names, which a file without a header takes in order."""
-    rows = (row for row in rows if "".join(row[1]).strip())
+    blanks: dict[int, int] = {}
+    rows = _filled_rows(rows, blanks)
     head = list(islice(rows, 1))
     if not head:
         raise InputError(f"{name} is empty: it has no rows of data.")
@@ -73,7 +74,24 @@ def table_from_rows(
         )
     columns = [_cut(grid, n, n + 1) for n in range(first, first + width)]
     table = Table.of(name, [*header, *[""] * width][:width], columns, lines, separator)
-    return replace(table, notes=notes, headerless=place is None)
+    # In a text file, a blank record has its separators. Where none is needed, as in a sheet,
+    # any blank row between the header and the last row is one.
+    above, bare = head[start - 1][0] if start else 0, width == 1 or not separator
+    records = tuple(
+        line
+        for line, cells in blanks.items()
+        if line > above and ((separator and cells >= width) or (bare and line < lines[-1]))
+    )
+    return replace(table, notes=notes, headerless=place is None, blank_lines=records)
+
+
+def _filled_rows(rows: Iterator[Row], blanks: dict[int, int]) -> Iterator[Row]:
+    """The others go to `blanks`, as their numbers of cells by line."""
+    for line, cells in rows:
+        if "".join(cells).strip():
+            yield line, cells
+        else:
+            blanks[line] = len(cells)
 
 
 def _gather(rows: Iterator[Row], header: list[str], step: int) -> tuple[Any, np.ndarray, list[int]]:

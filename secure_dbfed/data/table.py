@@ -82,6 +82,7 @@ class Table:
     decimal: str | None = None  # as the user stated it
     notes: list[str] = field(default_factory=list)  # private: they quote or count cells
     headerless: bool = False
+    blank_lines: tuple[int, ...] = ()  # of records without any value, which are not among the rows
 
     @classmethod
     def of(
@@ -140,7 +141,22 @@ class Table:
 
     def select(self, rows: np.ndarray) -> "Table":
         columns = {key: cells.select(rows) for key, cells in self.columns.items()}
-        return replace(self, columns=columns, lines=self.lines[rows], notes=[])
+        return replace(self, columns=columns, lines=self.lines[rows], notes=[], blank_lines=())
+
+    def with_blank_records(self) -> "Table":
+        """Training passes over them, but a prediction must stay beside its record."""
+        if not self.blank_lines:
+            return self
+        lines = np.concatenate([self.lines, self.blank_lines])
+        order = np.argsort(lines)
+        columns = {}
+        for key, cells in self.columns.items():
+            padded = Cells.of(pa.concat_arrays([cells.texts, pa.array([""], cells.texts.type)]))
+            codes = np.pad(
+                cells.codes, (0, len(self.blank_lines)), constant_values=len(cells.texts)
+            )
+            columns[key] = Cells(padded.texts, padded.codes[codes[order]], cells.typed)
+        return replace(self, columns=columns, lines=lines[order], blank_lines=())
 
     def first(self, column: str, marked: np.ndarray) -> str:
         """Name the first cell whose distinct text is marked, for a message."""

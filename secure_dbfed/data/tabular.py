@@ -17,7 +17,7 @@ from secure_dbfed.data.preparation import (
     settle_schema,
 )
 from secure_dbfed.data.schema import FEWEST_ROWS, Schema
-from secure_dbfed.data.spelling import sort_key
+from secure_dbfed.data.spelling import sort_key, value_key
 from secure_dbfed.data.table import Table
 from secure_dbfed.errors import InputError, listing
 
@@ -41,16 +41,20 @@ class Split:
         test: Examples | None,
         owners: tuple[Sequence[str], np.ndarray] | None = None,
         units: np.ndarray | None = None,
-    ) -> tuple[dict[str, Examples], Examples]:
-        """Each client's rows and the test rows. `owners` are given names, and each row's."""
+    ) -> tuple[dict[str, Examples], Examples, np.ndarray | None]:
+        """Each client's rows, the test rows, and whose those are if that follows from `owners`.
+
+        `owners` are given names, and each row's.
+        """
         generator = np.random.default_rng(self.seed)
         if self.site:
             owners = [self.site], np.zeros(len(examples), np.int64)
         names, owner = owners or ((), np.zeros(len(examples), np.int64))
-        training = np.arange(len(examples))
+        training, test_owners = np.arange(len(examples)), None
         if test is None:
             held = hold_out(owner, generator, units)
             training, test = np.flatnonzero(~held), examples.select(np.flatnonzero(held))
+            test_owners = owner[held] if owners else None
         if owners:
             dealt = {name: np.flatnonzero(owner[training] == i) for i, name in enumerate(names)}
             if empty := [name for name, rows in dealt.items() if not len(rows)]:
@@ -59,7 +63,8 @@ class Split:
             # Clients then differ in their mix of groups as well as of classes.
             strata = examples.groups * (examples.labels.max() + 1) + examples.labels
             dealt = deal(strata[training], self.clients, self.alpha, generator)
-        return {name: examples.select(training[rows]) for name, rows in dealt.items()}, test
+        clients = {name: examples.select(training[rows]) for name, rows in dealt.items()}
+        return clients, test, test_owners
 
 
 def tabular_dataset(
@@ -92,7 +97,7 @@ def tabular_dataset(
                 f"{test.base_name} is both trained and tested on. Its metrics flatter the model, "
                 "and as exact figures on training rows they are not covered by any ε."
             )
-        test_examples, _ = labelled_examples([test], schema, notices)
+        test_examples, tested = labelled_examples([test], schema, notices)
         left_out += len(test) - len(test_examples)
 
     owners = None
@@ -101,10 +106,21 @@ def tabular_dataset(
     elif choices.partition:
         owners = owners_by_column(tables[0].select(kept), schema, choices.partition)
         notices.not_covered.append("the clients' names, which came from the data")
-    clients, test_examples = split.apply(examples, test_examples, owners)
+    clients, test_examples, whose = split.apply(examples, test_examples, owners)
+    if test is not None and choices.partition:
+        whose = named_owners(test.select(tested), choices.partition, list(clients))
     return Dataset(
-        name, clients, test_examples, classes, groups, positive, schema, notices, left_out
+        name, clients, test_examples, classes, groups, positive, schema, notices, left_out, whose
     )
+
+
+def named_owners(test: Table, column: str, clients: Sequence[str]) -> np.ndarray | None:
+    """The client that each test row names, or -1. None if no row names one."""
+    if column not in test:
+        return None
+    place, cells = {value_key(name): i for i, name in enumerate(clients)}, test[column]
+    owners = np.array([place.get(key, -1) for key in cells.value_keys()])[cells.codes]
+    return owners if (owners >= 0).any() else None
 
 
 def owners_by_column(table: Table, schema: Schema, column: str) -> tuple[list[str], np.ndarray]:

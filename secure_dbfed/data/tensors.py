@@ -85,7 +85,7 @@ def tensor_dataset(
         np.concatenate([part.groups for part in parts]),
     )
     owners = list(sites), np.repeat(np.arange(len(parts)), list(map(len, parts)))
-    clients, held = split.apply(pooled, held, owners if len(parts) > 1 else None)
+    clients, held, whose = split.apply(pooled, held, owners if len(parts) > 1 else None)
     notices = Notices(
         not_covered=[
             "the numbers of classes and groups, which came from the data",
@@ -93,4 +93,6 @@ def tensor_dataset(
         ]
     )
     positive = positive_class(classes, positive_label)
-    return Dataset("tensors", clients, held, classes, groups, positive, None, notices)
+    return Dataset(
+        "tensors", clients, held, classes, groups, positive, None, notices, test_owners=whose
+    )

@@ -6,6 +6,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from secure_dbfed.data.examples import Ownership
+from secure_dbfed.fairness.confusion import count_confusion
 from secure_dbfed.fairness.scoring import ScoreCounts
 from secure_dbfed.models.classifier import ModelSpec
 from secure_dbfed.models.predictor import confusion_tables, predictor_of
@@ -16,8 +18,10 @@ _FILE = "targets.safetensors"
 
 
 class _Description(Document):
-    format_version: int = 1
+    format_version: int = 2  # version 1 does not say whose the test rows are
     warnings: list[str]
+    sites: list[str] = []
+    own_test_rows: bool = False
 
 
 @dataclass(frozen=True)
@@ -27,9 +31,11 @@ class Scored:
     logits: torch.Tensor
     labels: np.ndarray
     groups: np.ndarray
+    rule_groups: np.ndarray | None = None  # for a rule to read, if `groups` are not the model's
 
     def predictions(self, spec: ModelSpec) -> np.ndarray:
-        return predictor_of(spec).predict(self.logits, self.groups)
+        groups = self.groups if self.rule_groups is None else self.rule_groups
+        return predictor_of(spec).predict(self.logits, groups)
 
     def probabilities(self, spec: ModelSpec) -> np.ndarray:
         return predictor_of(spec).predict_proba(self.logits)
@@ -39,7 +45,10 @@ class Scored:
         return ScoreCounts.exact(scores, outcomes, self.groups, group_count or len(spec.groups))
 
     def counts(self, spec: ModelSpec, group_count: int = 0) -> np.ndarray:
-        return confusion_tables(spec, self.logits, self.labels, self.groups, group_count)
+        if self.rule_groups is None:
+            return confusion_tables(spec, self.logits, self.labels, self.groups, group_count)
+        shape = group_count, len(spec.classes)
+        return count_confusion(self.groups, self.labels, self.predictions(spec), shape)[None]
 
 
 @dataclass(frozen=True)
@@ -48,16 +57,22 @@ class StoredFit:
 
     sums: Arrays
     test: Scored
+    owners: Ownership
     warnings: list[str]  # those of the run that hold for any rule
 
     def write(self, run: Path) -> None:
         test = {"logits": self.test.logits.numpy(), "labels": self.test.labels}
-        arrays = prefixed("test", test | {"groups": self.test.groups}) | prefixed("sums", self.sums)
-        write_arrays(run / _FILE, arrays, _Description(warnings=self.warnings))
+        test |= {"groups": self.test.groups, "sites": self.owners.codes}
+        description = _Description(
+            warnings=self.warnings, sites=list(self.owners.sites), own_test_rows=self.owners.known
+        )
+        write_arrays(run / _FILE, prefixed("test", test) | prefixed("sums", self.sums), description)
 
     @classmethod
     def read(cls, run: Path) -> "StoredFit":
         arrays, description = read_arrays(run / _FILE, _Description)
         test = under("test", arrays)
         scored = Scored(torch.from_numpy(test["logits"]), test["labels"], test["groups"])
-        return cls(under("sums", arrays), scored, description.warnings)
+        codes = test.get("sites", np.full(len(scored.labels), -1))
+        owners = Ownership(description.sites, codes, description.own_test_rows)
+        return cls(under("sums", arrays), scored, owners, description.warnings)

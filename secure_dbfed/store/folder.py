@@ -39,6 +39,8 @@ Without --dp-epsilon nothing here is protected.
 
 Keep at the site:
   predictions.csv         the test rows' labels and groups
+  scores.csv              the same, with each row's site and probabilities
+  personal.json           after `secure-dbfed personalize`: each site's own calibration
   run.json                a hash of the data, and warnings that quote cells
   checkpoint.safetensors  each client's own state
   federation.json, checkpoint-earlier.safetensors
@@ -85,6 +87,8 @@ class RunFolder:
         self.earlier_checkpoint = path / "checkpoint-earlier.safetensors"
         self.model = path / "model.safetensors"
         self.predictions = path / "predictions.csv"
+        self.scores = path / "scores.csv"
+        self.personal = path / "personal.json"
         self.page = path / "report.html"
         self.report = path / "report.json"  # written last: a run with one is finished
         self.adaptation = path / "adapt.json"

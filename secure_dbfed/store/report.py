@@ -85,6 +85,9 @@ class RunReport(AdaptReport):
     fairness: dict[str, float | None]
     scores: Section | None = None
     cut_off: Section | None = None
+    sites: list[Section] | None = None  # `evaluate` has none
+    sites_own_test_rows: bool | None = None
+    by_attribute: list[Section] | None = None
     fair_target: Section | None = None
     training: Section | None = None  # `evaluate` has none
     metrics: dict[str, float | None] | None = None  # the user's own

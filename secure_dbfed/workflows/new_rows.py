@@ -1,28 +1,32 @@
 """Rows that a finished model is applied to, read as its training rows were."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 
-from secure_dbfed.data.encoding import encode_inputs
+from secure_dbfed.data.encoding import encode_inputs, width_of
 from secure_dbfed.data.examples import Examples, Inputs, Notices
+from secure_dbfed.data.grouping import Grouping
 from secure_dbfed.data.images.dataset import folder_table, images_to_predict, labelled_images
 from secure_dbfed.data.preparation import labelled_examples
 from secure_dbfed.data.reading import ReadOptions, read_table
-from secure_dbfed.data.roles import ABSENT, group_names, read_roles, with_groups_of
+from secure_dbfed.data.roles import ABSENT, group_names, read_groups, read_roles, with_groups_of
 from secure_dbfed.data.schema import Schema
+from secure_dbfed.data.spelling import name_key
 from secure_dbfed.data.table import Table
 from secure_dbfed.data.tensors import is_array, tensor_examples, tensor_inputs
 from secure_dbfed.errors import InputError, listing
 from secure_dbfed.models.classifier import ModelSpec, encoding_digest
 from secure_dbfed.storage import read_document
 from secure_dbfed.store.folder import DAMAGED
+from secure_dbfed.workflows.by_attribute import Attributes, attributes_of
 
 _log = logging.getLogger(__name__)
 
@@ -38,8 +42,9 @@ class Reading(NamedTuple):
 
 class Unlabelled(NamedTuple):
     inputs: Inputs  # of the readable rows
-    readable: np.ndarray  # a mask over all rows; only an image can be unreadable
+    readable: np.ndarray  # a mask over all rows; an image can be unreadable, or a group blank
     groups: np.ndarray | None = None
+    kept: Mapping[str, list[str]] = {}  # columns that are copied to the output
 
     def in_order(self, values: np.ndarray, gap: float | None) -> np.ndarray:
         """One entry for every row, with `gap` for those that could not be read."""
@@ -57,33 +62,87 @@ class Labelled(NamedTuple):
     groups: list[str]  # the model's, and then any others
     rows_left_out: int
     warnings: list[str]
+    attributes: Attributes = {}
+    regrouped: bool = False  # the groups are by other columns than in training
+    rule_groups: np.ndarray | None = None  # then the model's own, if its rule reads them
 
 
 @dataclass
 class RowReader:
     spec: ModelSpec
     schema_path: Path | None  # a run on tensors has none
+    told: set[str] | None = None  # if given, each warning is logged once
 
-    def unlabelled(self, data: Any, reading: Reading, *, with_groups: bool = False) -> Unlabelled:
+    def attributes(self) -> Attributes:
+        return attributes_of(self._schema if self.schema_path else None)
+
+    def needed_columns(self) -> list[str]:
+        """Those that a prediction reads. A run on tensors has none."""
+        if self.schema_path is None:
+            return []
+        images, schema = self.spec.images, self._schema
+        inputs = [images.column] if images else [column.name for column in schema.inputs]
+        return [*inputs, *(schema.sensitive if self.spec.needs_groups else ())]
+
+    def input_places(self) -> dict[str, slice]:
+        """Where each column lies among the network's inputs."""
+        if len(self.spec.input_shape) != 1:
+            raise InputError(
+                "--importance ranks the columns of a table, and this model takes images or other "
+                "rows without columns. Leave it out."
+            )
+        widths = dict.fromkeys(map(str, range(self.spec.input_shape[0])), 1)
+        if self.schema_path:
+            widths = {c.name: width_of(c, self.spec.scaling) for c in self._schema.inputs}
+        ends = pairwise(accumulate(widths.values(), initial=0))
+        return {name: slice(*pair) for name, pair in zip(widths, ends, strict=True)}
+
+    def unlabelled(
+        self, data: Any, reading: Reading, *, with_groups: bool = False, keep: Sequence[str] = ()
+    ) -> Unlabelled:
         if with_groups and isinstance(data, tuple) and len(data) == 2:
             rows = tensor_examples("the data", (data[0], np.zeros(len(data[0])), data[1]))
             return Unlabelled(rows.inputs, np.ones(len(rows), bool), rows.groups)
         if is_array(data):
             return Unlabelled(tensor_inputs("the data", data), np.ones(len(data), bool))
-        table, schema = self._read(data, reading), self._schema.also_missing(reading.missing)
-        readable, notes = np.ones(len(table), bool), list(table.notes)
+        read, schema = self._read(data, reading), self._schema.also_missing(reading.missing)
+        table = read.with_blank_records()
+        kept = dict(_copied(table, name) for name in keep)
+        # A blank record has no image, and no group for a rule to read.
+        skips = bool(with_groups or self.spec.images)
+        if read.blank_lines:
+            read.notes.append(
+                f"{read.name}: {len(read.blank_lines):,} record(s) hold no value, first row "
+                f"{read.blank_lines[0]}. "
+                + ("They get no prediction." if skips else "All their inputs count as missing.")
+            )
+        self._tell(read.notes)
+        if not skips:
+            return self._encoded(table, schema, with_groups)._replace(kept=kept)
+        rows = self._encoded(read, schema, with_groups)
+        return rows._replace(readable=np.isin(table.lines, read.lines[rows.readable]), kept=kept)
+
+    def _encoded(self, table: Table, schema: Schema, with_groups: bool) -> Unlabelled:
+        readable = np.ones(len(table), bool)
+        notes: list[str] = []
         inputs: Inputs
         if images := self.spec.images:
-            inputs, readable, skipped = images_to_predict(table, **images.model_dump())
-            notes += skipped
+            inputs, readable, notes = images_to_predict(table, **images.model_dump())
         else:
             inputs = encode_inputs([table], schema, notes, self.spec.scaling)
-        for note in notes:
-            _log.warning("%s", note)
+        self._tell(notes)
         groups = _known_groups(table, schema)[readable] if with_groups else None
         return Unlabelled(inputs, readable, groups)
 
-    def labelled(self, data: Any, reading: Reading) -> Labelled:
+    def labelled(self, data: Any, reading: Reading, grouping: Grouping | None = None) -> Labelled:
+        if grouping and (grouping.sensitive or grouping.bins):
+            if self.schema_path is None or isinstance(data, tuple | list):
+                raise InputError(
+                    "Tensors have no columns for sensitive= or bins= to name. Pass the groups "
+                    "that you want compared as the third tensor."
+                )
+            if grouping.differs_from(self._schema):
+                return self._regrouped(data, reading, grouping)
         rows = self._triple(data) if isinstance(data, tuple | list) else self._table(data, reading)
         if unseen := [group for group in rows.groups if group not in self.spec.groups]:
             if self.spec.needs_groups:
@@ -112,10 +171,45 @@ class RowReader:
             examples = labelled_images(table, schema, notices, **images.model_dump())
         else:
             examples, _ = labelled_examples([table], schema, notices, self.spec.scaling)
-        for note in (*table.notes, *notices.private):
-            _log.warning("%s", note)
-        name, left_out = Path(table.name).name, len(table) - len(examples)
-        return Labelled(name, examples, group_names(schema), left_out, notices.warnings)
+        self._tell((*table.notes, *notices.private))
+        left_out, groups = len(table) - len(examples), group_names(schema)
+        return Labelled(
+            table.base_name, examples, groups, left_out, notices.warnings, attributes_of(schema)
+        )
+
+    def _regrouped(self, data: Any, reading: Reading, grouping: Grouping) -> Labelled:
+        """The model reads its own columns as ever, one of which may now also name the groups."""
+        table, trained = self._read(data, reading), self._schema.also_missing(reading.missing)
+        schema = grouping.schema(table, trained)
+        names, (labels, groups) = group_names(schema), read_roles(table, schema)
+        usable = (labels != ABSENT) & (groups != ABSENT)
+        if self.spec.needs_groups and all(name in table for name in trained.sensitive):
+            usable &= read_groups(table, trained) != ABSENT
+        if not usable.any():
+            raise InputError(
+                f"No row of {table.name} has all of {listing(schema.roles)}. Fill them in, or "
+                "choose another --sensitive column."
+            )
+        self._tell(table.notes)
+        rows = self._encoded(table.select(np.flatnonzero(usable)), trained, self.spec.needs_groups)
+        examples = Examples(rows.inputs, *(one[usable][rows.readable] for one in (labels, groups)))
+        warnings = []
+        if not usable.all():
+            warnings.append(
+                f"{(~usable).sum():,} of {len(table):,} rows of {table.base_name} have no target "
+                "or no group, and are left out."
+            )
+        left_out, attributes = len(table) - len(examples), attributes_of(schema)
+        return Labelled(
+            table.base_name, examples, names, left_out, warnings, attributes, True, rows.groups
+        )
+
+    def _tell(self, notes: Iterable[str]) -> None:
+        for note in notes:
+            if self.told is None or note not in self.told:
+                _log.warning("%s", note)
+            if self.told is not None:
+                self.told.add(note)
 
     @cached_property
     def _schema(self) -> Schema:
@@ -132,6 +226,12 @@ class RowReader:
             return folder_table(Path(data), images.column)
         options = ReadOptions(reading.encoding, reading.decimal, reading.sheet, self._schema.names)
         return read_table(data, options)
+
+
+def _copied(table: Table, column: str) -> tuple[str, list[str]]:
+    """A column's name and its cells, as they are written in the file."""
+    cells = table[column]
+    return table.header[name_key(column)], cells.texts.take(cells.codes).to_pylist()
 
 
 def _known_groups(table: Table, schema: Schema) -> np.ndarray:

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from secure_dbfed.privacy.ledger import Ledger
 from secure_dbfed.store.report import ClientPrivacy, PrivacyReport
 
-_EXACT_TEST = "test rows: their metrics are exact, and predictions.csv holds their labels"
+_EXACT_TEST = (
+    "test rows: their metrics are exact, and predictions.csv and scores.csv hold their labels"
+)
 _NOISED_TEST = (
-    "test rows in predictions.csv and in the evaluate command, which are exact. The counts "
-    "behind the training run's own metrics were noised and charged"
+    "test rows in predictions.csv, scores.csv and the evaluate command, which are exact. The "
+    "counts behind the training run's own metrics were noised and charged"
 )
 ALWAYS_NOT_COVERED = (
     "row counts: each client's number of training and test rows, and how many were left out",

@@ -17,6 +17,8 @@ from secure_dbfed.store.arrays import write_arrays
 from secure_dbfed.store.fit import Scored, StoredFit
 from secure_dbfed.store.folder import RunFolder
 from secure_dbfed.store.report import AdaptReport, DataReport, Provenance, Section
+from secure_dbfed.workflows.by_attribute import attribute_section, attributes_of
+from secure_dbfed.workflows.by_site import SiteResults
 from secure_dbfed.workflows.callbacks import Models, OwnMetrics
 from secure_dbfed.workflows.encryption import encryption_section, encryption_warnings
 from secure_dbfed.workflows.privacy_report import privacy_section, privacy_warnings
@@ -54,18 +56,22 @@ def write_results(
         *_slice_warnings(spec),
     ]
     predictions, noise = {"prediction": test.predictions(spec)}, 0.0
+    by_site = SiteResults.of(spec, [rows for _, rows in models], local.dataset.ownership())
     if counts is None:
         own = zip(spec.clients, models, strict=True)
         predictions |= {f"prediction:{name}": rows.predictions(spec) for name, (_, rows) in own}
-        findings = _findings_of_clients(local, models)
+        findings = _findings_of_clients(local, models) | by_site.section(exact=True)
     else:
         noise, fit = float(np.sqrt(counts.variance or 0)), fit_section(spec, session.state.fitting)
         counted = CountedRows(
             spec.vocabulary, counts.values["confusion"], local.score_counts(), noise
         )
         findings = _findings(local, counted, fit)
+        findings |= attribute_section(counted, attributes_of(local.dataset.schema))
+        everyone = counted.confusion[0].sum(-1)
+        findings |= by_site.section(exact=not config.noise_test_counts, everyone=everyone)
     if spec.rule:
-        StoredFit(session.state.fitting, test, list(warnings)).write(folder.path)
+        StoredFit(session.state.fitting, test, by_site.owners, list(warnings)).write(folder.path)
     further = metrics.section(models, warnings) if metrics else {}
     further["test_count_noise"] = noise or None
     further["training"] = config.model_dump(include=_REPORTED_SETTINGS) | {
@@ -76,6 +82,7 @@ def write_results(
     made = _provenance(local, findings, [_OWN_METRICS] * bool(metrics))
     write_arrays(folder.model, local.model_arrays(), spec)
     write_predictions(folder, spec, test, predictions)
+    write_atomically(folder.scores, by_site.scores_csv())
     write_report(folder, amend(report_of(made, spec, findings, warnings, **further)), config)
 
 

@@ -13,6 +13,8 @@ from secure_dbfed.store.arrays import read_arrays, write_arrays
 from secure_dbfed.store.fit import StoredFit
 from secure_dbfed.store.folder import RunFolder
 from secure_dbfed.store.report import Provenance
+from secure_dbfed.workflows.by_attribute import attribute_section
+from secure_dbfed.workflows.by_site import SiteResults
 from secure_dbfed.workflows.callbacks import OwnMetrics
 from secure_dbfed.workflows.report import CountedRows, findings_of, fit_section, report_of
 from secure_dbfed.workflows.results import write_predictions, write_report
@@ -52,12 +54,12 @@ def retarget(
             fair=criterion, max_gap=max_gap, fair_also=others, known_group=spec.known_group
         )
     spec = spec.model_copy(update={"rule": rule})
+    counted = CountedRows.exact(spec, stored.test)
+    by_site = SiteResults(spec, stored.test, stored.owners)
     findings = findings_of(
-        spec,
-        CountedRows.exact(spec, stored.test),
-        fit_section(spec, stored.sums),
-        small_groups=fitter.small_groups(),
+        spec, counted, fit_section(spec, stored.sums), small_groups=fitter.small_groups()
     )
+    findings |= attribute_section(counted, run._reader.attributes()) | by_site.section(exact=True)
     made = Provenance(**{name: run.report[name] for name in Provenance.model_fields})
     further = {"training": run.report["training"], "test_count_noise": None}
     warnings = list(stored.warnings)
@@ -76,6 +78,7 @@ def retarget(
         write_arrays(folder.model, arrays, spec)
         predictions = {"prediction": stored.test.predictions(spec)}
         write_predictions(folder, spec, stored.test, predictions)
+        write_atomically(folder.scores, by_site.scores_csv())
         write_report(folder, report, config)
         # After the report, so that a copy that was cut short is never resumed as a training run.
         stated = manifest.model_dump() | {"settings": config.settings()}

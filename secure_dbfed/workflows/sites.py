@@ -58,6 +58,7 @@ class LocalSites:
             method_of(config, len(spec.classes)),
             learner.trainer,
         )
+        # Only the sum of the sites' test counts is used, so any dealing gives the same result.
         test_rows = np.array_split(np.arange(len(self.test)), len(own))
         sites = []
         for (name, rows), held in zip(dataset.clients.items(), test_rows, strict=True):

@@ -29,7 +29,7 @@ from secure_dbfed.data.reading import ReadOptions
 from secure_dbfed.data.schema import Column, Schema
 from secure_dbfed.data.spelling import name_key
 from secure_dbfed.data.table import Table
-from secure_dbfed.data.tabular import Split, owners_by_column
+from secure_dbfed.data.tabular import Split, named_owners, owners_by_column
 from secure_dbfed.errors import InputError, listing, suggestion
 
 __all__ = [
@@ -197,10 +197,13 @@ def _federate(
         owners = owners_by_column(parts[0].table.select(kept), schema, choices.partition)
         notices.not_covered.append("the clients' names, which came from the data")
     given_test = None if test is None else images.examples(held)
-    clients, test_examples = split.apply(examples, given_test, owners, units)
+    clients, test_examples, whose = split.apply(examples, given_test, owners, units)
+    if test is not None and choices.partition:
+        tested = test.table.select(held - len(parts[0].table))
+        whose = named_owners(tested, choices.partition, list(clients))
     left_out = len(images.usable) - len(kept) - len(held)
     return Dataset(
-        name, clients, test_examples, classes, groups, positive, schema, notices, left_out
+        name, clients, test_examples, classes, groups, positive, schema, notices, left_out, whose
     )
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from secure_dbfed.errors import InputError, listing
+from secure_dbfed.models.classifier import ModelSpec
 from secure_dbfed.models.devices import choose_device
 from secure_dbfed.models.disentangler import SharedNetwork, Splitter, parts_of
 from secure_dbfed.store.model import place_of
@@ -45,5 +46,5 @@ class AdaptRun(Run):
     def _describe(self, name: str, rows: int, left_out: int) -> Section:
         return super()._describe(name, rows, left_out) | {"evaluated": True}
 
-    def _findings(self, counts: CountedRows) -> Section:
+    def _findings(self, spec: ModelSpec, counts: CountedRows) -> Section:
         return adapt_assessment(counts.confusion[0], counts.names)

@@ -1,0 +1,28 @@
+"""`secure-dbfed personalize`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from secure_dbfed.cli import options
+from secure_dbfed.cli.output import show, tell, warn
+from secure_dbfed.errors import command
+
+
+def personalize(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A folder that train or join wrote.")],
+    device: options.Device = None,
+    as_json: options.Json = False,
+) -> None:
+    """Show what joining gave each site, and fit a calibration that stays at the site."""
+    from secure_dbfed.reporting.sites import show_personal
+    from secure_dbfed.store.folder import RunFolder
+    from secure_dbfed.workflows.personal import personalize
+
+    result = personalize(run, device=device, progress=True)
+    show(result, as_json, show_personal)
+    warn(result["warnings"])
+    use = command("predict", run, "--client", result["sites"][0]["name"], "--data", "FILE")
+    tell(f"No ε covers these figures or {RunFolder(run).personal}. Keep both at the site.")
+    tell(f"Use a site's calibration with: {use}")

@@ -1,0 +1,37 @@
+"""Fairness by each of several crossed attributes alone, from the counts of the crossed groups."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from secure_dbfed.data.roles import levels
+from secure_dbfed.data.schema import Schema
+from secure_dbfed.fairness.assessment import Vocabulary, assess
+from secure_dbfed.store.report import Section
+from secure_dbfed.workflows.report import CountedRows
+
+Attributes = Mapping[str, Sequence[str]]  # each sensitive column, and the names of its groups
+
+_FIELDS = ("fairness", "intervals", "true_labels", "groups")
+
+
+def attributes_of(schema: Schema | None) -> Attributes:
+    return {name: levels(schema.column(name)) for name in schema.sensitive} if schema else {}
+
+
+def attribute_section(counts: CountedRows, attributes: Attributes) -> Section:
+    """The report's `by_attribute`, if attributes are crossed."""
+    if len(attributes) < 2:
+        return {}
+    sizes, names = [len(groups) for groups in attributes.values()], counts.names
+    crossed = counts.confusion[0].reshape(*sizes, *counts.confusion.shape[2:])
+    entries = []
+    for axis, (column, groups) in enumerate(attributes.items()):
+        others = tuple(np.delete(np.arange(len(sizes)), axis))
+        noise = counts.noise * math.sqrt(math.prod(sizes) / len(groups))
+        found = assess(
+            crossed.sum(others), Vocabulary(names.classes, groups, names.positive), noise
+        )
+        entries.append({"name": column} | {field: found[field] for field in _FIELDS})
+    return {"by_attribute": entries}

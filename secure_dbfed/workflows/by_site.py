@@ -1,0 +1,89 @@
+"""A run's test rows by site: `sites[]` for the report, and scores.csv for the site."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from secure_dbfed.data.examples import Ownership
+from secure_dbfed.fairness.assessment import number
+from secure_dbfed.fairness.confusion import count_cells
+from secure_dbfed.fairness.scoring import SMALLEST_SHOWN, ScoreCounts, score_metrics
+from secure_dbfed.fairness.suppression import hidden_cells, hidden_rows
+from secure_dbfed.models.classifier import ModelSpec
+from secure_dbfed.storage import to_csv
+from secure_dbfed.store.fit import Scored
+from secure_dbfed.store.report import Section
+
+
+@dataclass(frozen=True)
+class SiteResults:
+    spec: ModelSpec
+    test: Scored
+    owners: Ownership
+
+    @classmethod
+    def of(cls, spec: ModelSpec, models: Sequence[Scored], owners: Ownership) -> "SiteResults":
+        """Where each site has a model of its own, a row is scored by that of its site."""
+        logits = models[0].logits.clone()
+        for site, own in enumerate(models[1:], 1):
+            logits[owners.rows_of(site)] = own.logits[owners.rows_of(site)]
+        return cls(spec, Scored(logits, models[0].labels, models[0].groups), owners)
+
+    def scores_csv(self) -> str:
+        spec, test = self.spec, self.test
+        sites = np.array([*self.owners.sites, ""])[self.owners.codes]  # no site is -1
+        named = np.array(spec.classes)[test.labels], np.array(spec.groups)[test.groups], sites
+        columns = (column.tolist() for column in (*named, *test.probabilities(spec).T))
+        header = ["label", "group", "site", *score_columns(spec.classes)]
+        return to_csv(header, zip(*columns, strict=True))
+
+    def section(self, *, exact: bool, everyone: np.ndarray | None = None) -> Section:
+        """Unless the run's test counts are `exact`, no figure is shown: none here is noised.
+
+        `everyone` is counts[group, class] over the federation, where other machines hold some.
+        """
+        spec, test, sites = self.spec, self.test, self.owners.sites
+        shape = len(sites) + 1, len(spec.groups), len(spec.classes)
+        # The last row is whoever is at none of these sites. The report's totals would give it away.
+        counts = count_cells(shape, self.owners.codes % shape[0], test.groups, test.labels)
+        if everyone is not None and exact:
+            counts[-1] = everyone - counts[:-1].sum(0)
+        hidden = hidden_rows(counts.sum((1, 2))) | (not exact)
+        classes = _shares(counts.sum(1), hidden, spec.classes)
+        groups = _shares(counts.sum(2), hidden, spec.groups)
+        right = test.predictions(spec) == test.labels
+        scores, outcomes = test.probabilities(spec)[:, spec.positive], test.labels == spec.positive
+        entries = []
+        for site, name in enumerate(sites):
+            own, shown = self.owners.rows_of(site), not hidden[site]
+            rarer = min(outcomes[own].sum(), (~outcomes[own]).sum())
+            ranked = shown and rarer >= SMALLEST_SHOWN
+            entries.append(
+                {
+                    "name": name,
+                    "test_rows": len(own) if shown else None,
+                    "accuracy": float(right[own].mean()) if shown else None,
+                    "auc": auc_of(scores[own], outcomes[own]) if ranked else None,
+                    "classes": classes[site],
+                    "groups": groups[site],
+                }
+            )
+        return {"sites": entries, "sites_own_test_rows": self.owners.known}
+
+
+def score_columns(classes: Sequence[str]) -> list[str]:
+    return [f"score:{name}" for name in classes]
+
+
+def auc_of(scores: np.ndarray, outcomes: np.ndarray) -> float | None:
+    counted = ScoreCounts.exact(scores, outcomes, np.zeros(len(scores), np.int64), 1)
+    return number(score_metrics(counted.scores, counted.counts[0])["auc"])
+
+
+def _shares(
+    counts: np.ndarray, hidden_sites: np.ndarray, names: Sequence[str]
+) -> list[dict[str, float | None]]:
+    shares = counts / counts.sum(1, keepdims=True).clip(1)
+    shares[hidden_cells(counts, hidden_sites)] = np.nan
+    return [dict(zip(names, map(number, row), strict=True)) for row in shares]
