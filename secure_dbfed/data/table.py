@@ -152,9 +152,7 @@ class Table:
         columns = {}
         for key, cells in self.columns.items():
             padded = Cells.of(pa.concat_arrays([cells.texts, pa.array([""], cells.texts.type)]))
-            codes = np.pad(
-                cells.codes, (0, len(self.blank_lines)), constant_values=len(cells.texts)
-            )
+            codes = np.append(cells.codes, [len(cells.texts)] * len(self.blank_lines))
             columns[key] = Cells(padded.texts, padded.codes[codes[order]], cells.typed)
         return replace(self, columns=columns, lines=lines[order], blank_lines=())
 

@@ -48,7 +48,6 @@ def _verdict(overall: Report) -> str:
     low, high = overall["gain_interval"] or (0, 0)
     meaning = "The gain is Personalized less Alone."
     if low <= 0 <= high:
-        return f"{meaning} Over all rows, these test rows cannot tell the two apart."
-    return (
-        f"{meaning} Over all rows, {'joining' if low > 0 else 'training alone'} is more accurate."
-    )
+        return f"{meaning} Taken together, these test rows cannot tell the two apart."
+    better = "joining" if low > 0 else "training alone"
+    return f"{meaning} Over all rows, {better} is more accurate."

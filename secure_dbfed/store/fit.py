@@ -20,7 +20,7 @@ _FILE = "targets.safetensors"
 class _Description(Document):
     format_version: int = 2  # version 1 does not say whose the test rows are
     warnings: list[str]
-    sites: list[str] = []
+    sites: tuple[str, ...] = ()
     own_test_rows: bool = False
 
 
@@ -64,7 +64,7 @@ class StoredFit:
         test = {"logits": self.test.logits.numpy(), "labels": self.test.labels}
         test |= {"groups": self.test.groups, "sites": self.owners.codes}
         description = _Description(
-            warnings=self.warnings, sites=list(self.owners.sites), own_test_rows=self.owners.known
+            warnings=self.warnings, sites=tuple(self.owners.sites), own_test_rows=self.owners.known
         )
         write_arrays(run / _FILE, prefixed("test", test) | prefixed("sums", self.sums), description)
 

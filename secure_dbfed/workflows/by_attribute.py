@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from secure_dbfed.data.roles import levels
 from secure_dbfed.data.schema import Schema
-from secure_dbfed.fairness.assessment import Vocabulary, assess
+from secure_dbfed.fairness.assessment import assess
 from secure_dbfed.store.report import Section
 from secure_dbfed.workflows.report import CountedRows
 
@@ -30,8 +31,6 @@ def attribute_section(counts: CountedRows, attributes: Attributes) -> Section:
     for axis, (column, groups) in enumerate(attributes.items()):
         others = tuple(np.delete(np.arange(len(sizes)), axis))
         noise = counts.noise * math.sqrt(math.prod(sizes) / len(groups))
-        found = assess(
-            crossed.sum(others), Vocabulary(names.classes, groups, names.positive), noise
-        )
+        found = assess(crossed.sum(others), replace(names, groups=groups), noise)
         entries.append({"name": column} | {field: found[field] for field in _FIELDS})
     return {"by_attribute": entries}

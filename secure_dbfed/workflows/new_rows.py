@@ -62,7 +62,7 @@ class Labelled(NamedTuple):
     groups: list[str]  # the model's, and then any others
     rows_left_out: int
     warnings: list[str]
-    attributes: Attributes = {}
+    attributes: Attributes
     regrouped: bool = False  # the groups are by other columns than in training
     rule_groups: np.ndarray | None = None  # then the model's own, if its rule reads them
 
@@ -157,7 +157,7 @@ class RowReader:
         if examples.labels.max() >= len(spec.classes):
             raise InputError(f"The labels must be below {len(spec.classes)}, as in training.")
         others = map(str, range(len(spec.groups), examples.groups.max() + 1))
-        return Labelled("tensors", examples, [*spec.groups, *others], 0, [])
+        return Labelled("tensors", examples, [*spec.groups, *others], 0, [], {})
 
     def _table(self, data: Any, reading: Reading) -> Labelled:
         table, notices = self._read(data, reading), Notices()

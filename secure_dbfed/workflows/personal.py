@@ -139,10 +139,9 @@ def _train_alone(
     kept = {name: value for name, value in federated.settings().items() if name in _KEPT_ALONE}
     sizes, images = [len(*dataset.clients.values())], len(dataset.test.inputs.shape) == 3
     config = resolve(TrainConfig(**kept, method="local"), sizes, images=images)
-    with showing_progress(False):
-        site = LocalSites(config, dataset, assembly.spec_of(config, dataset), model)
-        drive(site.session, site.session.adder)
-        return site.scored()[0]
+    site = LocalSites(config, dataset, assembly.spec_of(config, dataset), model)
+    drive(site.session, site.session.adder)
+    return site.scored()[0]
 
 
 def _judge(spec: ModelSpec, rows: Scored) -> _Judged:
