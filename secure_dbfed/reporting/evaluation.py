@@ -2,6 +2,7 @@
 
 from rich.console import Console
 
+from secure_dbfed.errors import listing
 from secure_dbfed.reporting.adapt.terminal import show_any_report
 from secure_dbfed.reporting.terminal import heading, plain, table
 from secure_dbfed.reporting.wording import Report, figure
@@ -9,7 +10,7 @@ from secure_dbfed.reporting.wording import Report, figure
 _GAPS = {
     "demographic_parity_gap": "Demographic parity gap",
     "equal_opportunity_gap": "Equal opportunity gap",
-    "equalized_odds_gap": "Equalized odds gap",
+    "equalized_odds_gap": "Equalised odds gap",
 }
 _RATES = {
     "accuracy": "Accuracy",
@@ -39,6 +40,10 @@ def _show_attribute(console: Console, attribute: Report) -> None:
         ends = attribute["intervals"][name]
         interval = f" (95% interval {figure(ends[0])} to {figure(ends[1])})" if ends else ""
         console.print(plain(f"{title}: {figure(attribute['fairness'][name])}{interval}"))
+    if small := attribute["small_groups"]:
+        large = attribute["fairness_among_large_groups"]
+        gaps = "; ".join(f"{title.lower()} {figure(large[name])}" for name, title in _GAPS.items())
+        console.print(plain(f"Without the small groups {listing(small)}: {gaps}.", "dim"))
 
 
 def _show_importance(console: Console, report: Report) -> None:

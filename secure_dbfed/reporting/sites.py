@@ -22,7 +22,7 @@ def show_personal(console: Console, result: Report) -> None:
     heading(console, "Accuracy")
     rows = [[s["name"], f"{s['test_rows']:,}", *_each(s, "accuracy"), _gain(s)] for s in entries]
     console.print(table(["Site", "Rows", *_MODELS.values(), "Gain (95%)"], rows))
-    console.print(plain(_verdict(result["overall"])))
+    console.print(plain(_verdict(result)))
 
     heading(console, f"AUC within a site, for {label!r}")
     rows = [[s["name"], *_each(s, "auc")] for s in entries]
@@ -44,9 +44,11 @@ def _gain(site: Report) -> str:
     return f"{site['gain']:+.3f} ({low:+.2f}, {high:+.2f})"
 
 
-def _verdict(overall: Report) -> str:
-    low, high = overall["gain_interval"] or (0, 0)
+def _verdict(result: Report) -> str:
+    low, high = result["overall"]["gain_interval"] or (0, 0)
     meaning = "The gain is Personalized less Alone."
+    if result["decided_by"] != "likeliest class":
+        return f"{meaning} It includes the price of the run's {result['decided_by']}."
     if low <= 0 <= high:
         return f"{meaning} Taken together, these test rows cannot tell the two apart."
     better = "joining" if low > 0 else "training alone"

@@ -1,6 +1,7 @@
 """personal.json: each site's own calibration, and what joining gave it. It stays at the site."""
 
 import hashlib
+from typing import Literal
 
 from secure_dbfed.errors import InputError, command
 from secure_dbfed.fairness.calibration import Calibration
@@ -8,6 +9,8 @@ from secure_dbfed.fairness.site_offsets import no_change, shifted
 from secure_dbfed.models.classifier import ModelSpec
 from secure_dbfed.storage import Document, read_document
 from secure_dbfed.store.folder import RunFolder
+
+Decision = Literal["likeliest class", "cut-off", "fairness rule"]
 
 
 class Figures(Document):
@@ -38,6 +41,7 @@ class Personal(Document):
     format_version: int = 1
     model_digest: str
     positive_label: str
+    decided_by: Decision
     sites_own_test_rows: bool
     sites: tuple[PersonalSite, ...]
     overall: Comparison

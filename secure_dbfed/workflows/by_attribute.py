@@ -9,16 +9,29 @@ import numpy as np
 from secure_dbfed.data.roles import levels
 from secure_dbfed.data.schema import Schema
 from secure_dbfed.fairness.assessment import assess
+from secure_dbfed.fairness.groups import small_groups_by_test_rows
 from secure_dbfed.store.report import Section
 from secure_dbfed.workflows.report import CountedRows
 
 Attributes = Mapping[str, Sequence[str]]  # each sensitive column, and the names of its groups
 
-_FIELDS = ("fairness", "intervals", "true_labels", "groups")
+_FIELDS = (
+    "fairness",
+    "fairness_among_large_groups",
+    "small_groups",
+    "intervals",
+    "true_labels",
+    "groups",
+)
 
 
 def attributes_of(schema: Schema | None) -> Attributes:
     return {name: levels(schema.column(name)) for name in schema.sensitive} if schema else {}
+
+
+def small_among(confusion: np.ndarray, groups: Sequence[str]) -> list[str]:
+    """For groups whose training rows were never counted, the evaluated rows decide."""
+    return small_groups_by_test_rows(confusion, groups, int(confusion.sum().clip(0)), None)
 
 
 def attribute_section(counts: CountedRows, attributes: Attributes) -> Section:
@@ -31,6 +44,9 @@ def attribute_section(counts: CountedRows, attributes: Attributes) -> Section:
     for axis, (column, groups) in enumerate(attributes.items()):
         others = tuple(np.delete(np.arange(len(sizes)), axis))
         noise = counts.noise * math.sqrt(math.prod(sizes) / len(groups))
-        found = assess(crossed.sum(others), replace(names, groups=groups), noise)
+        table = crossed.sum(others)
+        found = assess(
+            table, replace(names, groups=groups), noise, small_groups=small_among(table, groups)
+        )
         entries.append({"name": column} | {field: found[field] for field in _FIELDS})
     return {"by_attribute": entries}

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from secure_dbfed.data.examples import Ownership
-from secure_dbfed.fairness.assessment import number
+from secure_dbfed.fairness.assessment import COLLAPSED_SHARE, number
 from secure_dbfed.fairness.confusion import count_cells
 from secure_dbfed.fairness.scoring import SMALLEST_SHOWN, ScoreCounts, score_metrics
 from secure_dbfed.fairness.suppression import hidden_cells, hidden_rows
@@ -52,18 +52,22 @@ class SiteResults:
         hidden = hidden_rows(counts.sum((1, 2))) | (not exact)
         classes = _shares(counts.sum(1), hidden, spec.classes)
         groups = _shares(counts.sum(2), hidden, spec.groups)
-        right = test.predictions(spec) == test.labels
+        predicted = test.predictions(spec)
+        # The accuracy of a model that gives everyone one class is that class's share.
+        one_class = np.bincount(predicted).max() >= COLLAPSED_SHARE * len(predicted)
+        right = predicted == test.labels
         scores, outcomes = test.probabilities(spec)[:, spec.positive], test.labels == spec.positive
         entries = []
         for site, name in enumerate(sites):
             own, shown = self.owners.rows_of(site), not hidden[site]
             rarer = min(outcomes[own].sum(), (~outcomes[own]).sum())
             ranked = shown and rarer >= SMALLEST_SHOWN
+            telling = one_class and None in classes[site].values()
             entries.append(
                 {
                     "name": name,
                     "test_rows": len(own) if shown else None,
-                    "accuracy": float(right[own].mean()) if shown else None,
+                    "accuracy": float(right[own].mean()) if shown and not telling else None,
                     "auc": auc_of(scores[own], outcomes[own]) if ranked else None,
                     "classes": classes[site],
                     "groups": groups[site],

@@ -29,6 +29,7 @@ from secure_dbfed.store.folder import RunFolder
 from secure_dbfed.store.model import StoredModel
 from secure_dbfed.store.personal import (
     Comparison,
+    Decision,
     Figures,
     Personal,
     PersonalSite,
@@ -120,6 +121,7 @@ def _personalize(
     return Personal(
         model_digest=model_digest(folder),
         positive_label=spec.classes[spec.positive],
+        decided_by=_decision(spec),
         sites_own_test_rows=owners.known,
         sites=tuple(sites),
         overall=_overall(sites, np.concatenate(hits, 1)),
@@ -189,6 +191,10 @@ def _overall(sites: Sequence[PersonalSite], right: np.ndarray) -> Comparison:
     return _comparison(figures, right)
 
 
+def _decision(spec: ModelSpec) -> Decision:
+    return "fairness rule" if spec.rule else "cut-off" if spec.cut_off else "likeliest class"
+
+
 def _warnings(spec: ModelSpec, sites: Sequence[PersonalSite], *, own_test_rows: bool) -> list[str]:
     warnings = []
     if not own_test_rows:
@@ -198,8 +204,7 @@ def _warnings(spec: ModelSpec, sites: Sequence[PersonalSite], *, own_test_rows: 
             "Train with one --data file for each site and no --test, or with --partition "
             "column:NAME."
         )
-    if spec.rule or spec.cut_off:
-        what = "fairness rule" if spec.rule else "cut-off"
+    if (what := _decision(spec)) != "likeliest class":
         warnings.append(
             f"The run's {what} still decides, so a site's own calibration moves only the scores. "
             f"A model trained alone has no {what}, so compare the AUC and not the accuracy."

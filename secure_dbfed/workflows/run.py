@@ -12,7 +12,6 @@ from torch import nn
 from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.data.grouping import Grouping
 from secure_dbfed.errors import InputError, command, listing
-from secure_dbfed.fairness.groups import small_groups_by_test_rows
 from secure_dbfed.models.classifier import ModelSpec
 from secure_dbfed.models.custom import CustomModel
 from secure_dbfed.models.devices import choose_device
@@ -22,7 +21,7 @@ from secure_dbfed.store.folder import RunFolder
 from secure_dbfed.store.model import StoredModel, place_of
 from secure_dbfed.store.personal import personalized, read_personal
 from secure_dbfed.store.report import Provenance, Section
-from secure_dbfed.workflows.by_attribute import attribute_section
+from secure_dbfed.workflows.by_attribute import attribute_section, small_among
 from secure_dbfed.workflows.callbacks import Metrics, OwnMetrics
 from secure_dbfed.workflows.importance import importance_of
 from secure_dbfed.workflows.in_use import ModelInUse
@@ -164,8 +163,7 @@ class Run:
 
     def _other_findings(self, spec: ModelSpec, counts: CountedRows) -> Section:
         """No target was set for other groups than the run's own, so there is no verdict."""
-        table = counts.confusion[0]
-        small = small_groups_by_test_rows(table, counts.names.groups, int(table.sum()), None)
+        small = small_among(counts.confusion[0], counts.names.groups)
         return findings_of(spec, counts, small_groups=small)
 
     @cached_property
