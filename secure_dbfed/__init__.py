@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from secure_dbfed.workflows.callbacks import RoundResult
     from secure_dbfed.workflows.exporting import export_onnx
     from secure_dbfed.workflows.loading import load
+    from secure_dbfed.workflows.personal import personalize
     from secure_dbfed.workflows.run import Run
     from secure_dbfed.workflows.sweep.running import Sweep, sweep
     from secure_dbfed.workflows.training import resume, train
@@ -47,6 +48,7 @@ __all__ = [
     "audit_update",
     "export_onnx",
     "load",
+    "personalize",
     "register_method",
     "resume",
     "sweep",
@@ -66,6 +68,7 @@ _HOMES = {
     "workflows.callbacks": ["RoundResult"],
     "workflows.exporting": ["export_onnx"],
     "workflows.loading": ["load"],
+    "workflows.personal": ["personalize"],
     "workflows.run": ["Run"],
     "workflows.sweep.running": ["Sweep", "sweep"],
     "workflows.training": ["resume", "train"],
