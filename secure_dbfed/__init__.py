@@ -18,7 +18,9 @@ if TYPE_CHECKING:
     from secure_dbfed.registry import register_method
     from secure_dbfed.workflows.adapt.running import adapt
     from secure_dbfed.workflows.callbacks import RoundResult
+    from secure_dbfed.workflows.exporting import export_onnx
     from secure_dbfed.workflows.loading import load
+    from secure_dbfed.workflows.personal import personalize
     from secure_dbfed.workflows.run import Run
     from secure_dbfed.workflows.sweep.running import Sweep, sweep
     from secure_dbfed.workflows.training import resume, train
@@ -44,7 +46,9 @@ __all__ = [
     "adapt",
     "audit",
     "audit_update",
+    "export_onnx",
     "load",
+    "personalize",
     "register_method",
     "resume",
     "sweep",
@@ -62,7 +66,9 @@ _HOMES = {
     "registry": ["register_method"],
     "workflows.adapt.running": ["adapt"],
     "workflows.callbacks": ["RoundResult"],
+    "workflows.exporting": ["export_onnx"],
     "workflows.loading": ["load"],
+    "workflows.personal": ["personalize"],
     "workflows.run": ["Run"],
     "workflows.sweep.running": ["Sweep", "sweep"],
     "workflows.training": ["resume", "train"],

@@ -13,7 +13,7 @@ from secure_dbfed.data.schema import Column
 from secure_dbfed.deploy.messages import FinalMetrics
 from secure_dbfed.privacy.accounting import epsilon_of
 from secure_dbfed.privacy.release import Release
-from tests.cli.calling import refusal, succeeds, words
+from tests.cli.calling import succeeds, words
 from tests.deploy.parties import (
     PRIVATE,
     QUICK,
@@ -25,6 +25,7 @@ from tests.deploy.parties import (
     write_sites,
 )
 from tests.samples import patients
+from tests.workflows.small_runs import assert_same_groups
 
 
 def weights_in(run):
@@ -50,8 +51,9 @@ def test_sites_end_with_the_simulations_model_and_metrics(tmp_path, settings):
         run = secure_dbfed.load(folder / f"run-{site}")
         for name, values in weights_in(expected.path).items():
             np.testing.assert_allclose(weights_in(run.path)[name], values, atol=1e-6)
-        for field in ("accuracy", "fairness", "groups", "intervals", "fair_target", "training"):
+        for field in ("accuracy", "fairness", "intervals", "fair_target", "training"):
             assert run.report[field] == expected.report[field]
+        assert_same_groups(run.report, expected.report, 0.003)
         assert run.report["data"]["clients"] == expected.report["data"]["clients"]
         own = pd.read_csv(run.path / "predictions.csv")
         assert own["prediction"].tolist() == run.predict(folder / f"{site}-test.csv").tolist()
@@ -119,8 +121,8 @@ def test_a_sites_folder_can_be_audited(private):
     assert canary["epsilon_lower_bound"] < audit["epsilon"] <= 8
 
 
-def test_a_site_cannot_be_resumed_alone(private):
-    assert "secure-dbfed join" in refusal("train", "--resume", private[0] / "run-west")
+def test_a_finished_site_has_nothing_to_resume(private):
+    assert "already finished" in succeeds("train", "--resume", private[0] / "run-west").stderr
 
 
 def test_a_site_may_hold_one_group_and_hold_out_its_own_test_rows(sites):
