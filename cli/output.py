@@ -29,10 +29,12 @@ def tell(message: str, style: str = "") -> None:
 
 def warn(warnings: Iterable[str]) -> None:
     """A warning that was given before training is not repeated with the report."""
-    for warning in warnings:
-        if warning not in _warned:
-            _warned.add(warning)
-            tell(f"Warning: {warning}", "yellow")
+    from secure_dbfed.reporting.notices import ranked
+
+    new = [warning for warning in warnings if warning not in _warned]
+    _warned.update(new)
+    for warning in ranked(new):
+        tell(f"Warning: {warning}", "yellow")
 
 
 def show(result: Any, as_json: bool, render: Callable[[Any, Any], None]) -> None:

@@ -39,12 +39,12 @@ def styled() -> Iterator[None]:
         yield
 
 
-def image(figure: Figure, kind: str) -> bytes:
+def image(figure: Figure, kind: str, description: str | None = None) -> bytes:
     content = io.BytesIO()
     with styled():
         if kind != "svg":
             _find_fonts(figure)
-        figure.savefig(content, format=kind, dpi=130)
+        figure.savefig(content, format=kind, dpi=130, metadata={"Description": description})
     return content.getvalue()
 
 

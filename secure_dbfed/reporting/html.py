@@ -5,14 +5,17 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from secure_dbfed.reporting import verdict, wording
+from secure_dbfed.reporting import curves, scores, verdict, wording
 from secure_dbfed.reporting.audit import overview
+from secure_dbfed.reporting.notices import ranked
+from secure_dbfed.reporting.shareable import shareable
 from secure_dbfed.reporting.terminal import plain
 from secure_dbfed.reporting.wording import Report
 
 
 def run_page(report: Report, config: str, audit: Report | None = None) -> str:
     """`config` is the text of config.toml, and `audit` the content of audit.json."""
+    report = shareable(report)
     verdicts = verdict.of_run(report, audit)
     return render("run.html", report=report, config=config, audit=audit, verdicts=verdicts)
 
@@ -33,7 +36,9 @@ def _environment() -> Environment:
         keep_trailing_newline=True,
     )
     environment.globals |= {"wording": wording, "verdict": verdict, "overview": overview}
+    environment.globals |= {"scores": scores, "curves": curves}
     environment.filters |= {
+        "ranked": ranked,
         "figure": wording.figure,
         "epsilon": wording.epsilon_text,
         "delta": wording.delta_text,

@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from secure_dbfed.registry import title_of
-from secure_dbfed.reporting import wording
+from secure_dbfed.reporting import scores, verdict, wording
 from secure_dbfed.reporting.wording import METRICS, Report, figure
 
 _CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -45,9 +45,18 @@ def show_bullets(console: Console, lines: Sequence[str], style: str = "") -> Non
 
 def show_report(console: Console, report: Report) -> None:
     console.print(plain(wording.setting(report), "bold"))
+    for line in filter(None, (wording.schedule(report), scores.cut_off(report))):
+        console.print(plain(line))
+    if report.get("scores"):
+        _show_scores(console, report)
     if target := report.get("fair_target"):
         _show_target(console, target)
     show_fairness(console, report)
+
+    if report.get("sites_own_test_rows") and report.get("sites"):
+        heading(console, "By site, on its own test rows")
+        rows = [scores.site_row(site) for site in report["sites"]]
+        console.print(table(["Site", "Rows", "Accuracy", "AUC"], rows))
 
     if own := report.get("metrics"):
         heading(console, "Your metrics")
@@ -56,6 +65,8 @@ def show_report(console: Console, report: Report) -> None:
     heading(console, "Privacy")
     console.print(plain(wording.privacy_meaning(report["privacy"])))
     if report["privacy"]:
+        if wording.has_drafted_schema(report["privacy"]):
+            console.print(plain(wording.DRAFTED, "yellow"))
         console.print("ε does not cover:")
         show_bullets(console, report["privacy"]["not_covered"])
     if lifetime := report.get("federation", {}).get("lifetime"):
@@ -66,6 +77,19 @@ def show_report(console: Console, report: Report) -> None:
         console.print(plain(encryption["threat_model"]))
         facts = wording.encryption_facts(encryption)
         show_bullets(console, [f"{title}: {fact}" for title, fact in facts.items()])
+
+
+def _show_scores(console: Console, report: Report) -> None:
+    heading(console, "Scores" + (", mean of clients" if "spread" in report else ""))
+    if ranking := verdict.of_ranking(report):
+        console.print(plain(f"{ranking.headline}. {ranking.detail}"))
+
+    def cell(owner: Report, name: str) -> str:
+        return f"{figure(scores.value(owner, name))}\n{scores.interval(owner, name)}".strip()
+
+    rows = [[title, *(cell(o, n) for n in scores.SCORES)] for title, o in scores.owners(report)]
+    console.print(table(["Group", *scores.SCORES.values()], rows))
+    console.print(plain(scores.meaning(report), "dim"))
 
 
 def show_fairness(console: Console, report: Report) -> None:
@@ -81,7 +105,9 @@ def show_fairness(console: Console, report: Report) -> None:
         for name, metric in METRICS.items()
     ]
     uncertainty = wording.uncertainty_title(report)
-    console.print(table(["", "Model", uncertainty, "True labels", "Better, best"], rows))
+    columns, usual = ["", "Model", uncertainty, "True labels", "Better, best"], len(wording.USUAL)
+    console.print(table(columns, rows[:usual]))
+    paper = rows[usual:]
     majority = (
         f"Always predicting the majority class scores {report['majority_class_accuracy']:.3f}."
     )
@@ -92,6 +118,12 @@ def show_fairness(console: Console, report: Report) -> None:
     rows = [[g["name"], f"{g['rows']:,}", *(figure(g[r]) for r in rates)] for g in report["groups"]]
     header = ["Group", "Rows", "Accuracy", "Actual", "Predicted", "True pos.", "False pos."]
     console.print(table(header, rows))
+
+    heading(console, "The DBFed paper's metrics")
+    console.print(table(columns, paper))
+    show_bullets(
+        console, [f"{METRICS[n].title}: {line}" for n, line in wording.PAPER.items()], "dim"
+    )
 
 
 def _show_target(console: Console, target: Report) -> None:
@@ -134,6 +166,7 @@ def show_comparison(console: Console, reports: Mapping[str, Report]) -> None:
     ]
     if any(run.get("fair_target") for run in runs):
         rows.append(["Fairness target", *map(_target_in_brief, runs)])
+    rows.append(["AUC", *(figure(scores.value(run, "auc")) for run in runs)])
     for name, metric in METRICS.items():
         # A run of adapt may have no groups.
         found = (run | {"fairness": run["fairness"] or dict.fromkeys(METRICS)} for run in runs)
@@ -144,7 +177,7 @@ def show_comparison(console: Console, reports: Mapping[str, Report]) -> None:
             rows.append(["Source-only accuracy", *plain_ones])
     console.print(table(["", *reports], rows))
     note = (
-        "Higher accuracy is better; for the other metrics, lower. Runs on the same rows add up "
+        "Higher AUC and accuracy are better; for the other metrics, lower. Runs on the same rows add up "
         "their ε, and one without ε leaves no guarantee. Show a run alone for its intervals and "
         "for what ε does not cover."
     )

@@ -2,7 +2,9 @@
 
 from typing import Literal, NamedTuple
 
-from secure_dbfed.reporting import wording
+from secure_dbfed.fairness.assessment import RARE_SHARE
+from secure_dbfed.reporting import scores, wording
+from secure_dbfed.reporting.hidden import Hidden
 from secure_dbfed.reporting.wording import METRICS, Report, delta_text, epsilon_text, figure
 
 Tone = Literal["good", "caution", "bad", "neutral"]
@@ -17,22 +19,61 @@ class Verdict(NamedTuple):
 
 def of_run(report: Report, audit: Report | None) -> list[Verdict]:
     return [
-        _accuracy(report),
+        of_ranking(report) or _accuracy(report),
         _fairness(report),
-        _privacy(report["privacy"]),
+        of_privacy(report["privacy"]),
         of_encryption(report),
         _audit(audit),
     ]
 
 
-def _accuracy(report: Report) -> Verdict:
-    accuracy, majority = report["accuracy"], report["majority_class_accuracy"]
-    worst = min((g for g in report["groups"] if g["rows"]), key=lambda g: g["accuracy"])
+def of_ranking(report: Report) -> Verdict | None:
+    """Accuracy says little of a rare outcome, or where a cut-off trades it away on purpose."""
+    majority, auc = report["majority_class_accuracy"], scores.value(report, "auc")
+    rare = isinstance(majority, Hidden) or majority > 1 - RARE_SHARE
+    if auc is None or not (rare or scores.cut_off(report)):
+        return None
+    if isinstance(auc, Hidden):
+        return Verdict("Ranking", "caution", "Too few cases to judge", "Test on more rows.")
+    why = "for a rare outcome" if rare else "with a chosen cut-off"
     detail = (
-        f"Always predicting the majority class scores {majority:.1%}. The group served worst is "
-        f"{worst['name']!r}, at {worst['accuracy']:.1%}."
+        f"Average precision is {figure(scores.value(report, 'average_precision'))}, and the "
+        f"calibration error {figure(scores.value(report, 'calibration_error'))}. Accuracy says "
+        f"little {why}: it is {report['accuracy']:.1%}, and the majority class scores "
+        f"{majority:.1%}."
     )
-    if accuracy <= majority:
+    if report.get("one_class") is not None:
+        detail += " Nearly everyone gets the same label, so the labels are of little use."
+    if not (ends := (report["scores"]["intervals"] or {}).get("auc")):
+        return Verdict("Ranking", "caution", f"AUC {auc:.3f}, with no interval", detail)
+    found = f"AUC {auc:.3f} ({scores.interval(report, 'auc')})"
+    if ends[0] <= 0.5:
+        return Verdict("Ranking", "bad", f"{found}: not shown to beat chance", detail)
+    tone: Tone = "neutral" if report.get("one_class") is None else "caution"
+    return Verdict("Ranking", tone, f"{found}: the scores rank better than chance", detail)
+
+
+def beats_guessing(report: Report) -> bool:
+    """Where a hidden figure leaves it open, the report's own warning tells."""
+    accuracy, majority = report["accuracy"], report["majority_class_accuracy"]
+    if isinstance(accuracy, Hidden) or isinstance(majority, Hidden):
+        doubts = ("no more accurate", "has collapsed")
+        return not any(doubt in warning for warning in report["warnings"] for doubt in doubts)
+    return bool(accuracy > majority)
+
+
+def _accuracy(report: Report) -> Verdict:
+    accuracy = report["accuracy"]
+    detail = f"Always predicting the majority class scores {report['majority_class_accuracy']:.1%}."
+    groups = [group for group in report["groups"] if group["rows"]]
+    if any(isinstance(group["accuracy"], Hidden) for group in groups):
+        detail += " Some groups' accuracy is hidden, and may be lower."
+    elif known := [group for group in groups if group["accuracy"] is not None]:
+        worst = min(known, key=lambda group: group["accuracy"])
+        detail += f" The group served worst is {worst['name']!r}, at {worst['accuracy']:.1%}."
+    if accuracy == Hidden():
+        return Verdict("Accuracy", "caution", "Too few test rows to show it", detail)
+    if not beats_guessing(report):
         return Verdict("Accuracy", "bad", f"{accuracy:.1%}: no better than guessing", detail)
     return Verdict("Accuracy", "neutral", f"{accuracy:.1%} of test rows are right", detail)
 
@@ -54,17 +95,23 @@ def _fairness(report: Report) -> Verdict:
     return Verdict("Fairness", "caution", "No target was set", detail)
 
 
-def _privacy(privacy: Report | None) -> Verdict:
+def of_privacy(privacy: Report | None) -> Verdict:
     if privacy is None:
         detail = "The model and the clients' updates can reveal training rows."
         return Verdict("Privacy", "bad", "No differential privacy", detail)
-    return Verdict(
-        "Privacy",
-        "neutral",
-        f"ε = {epsilon_text(privacy['epsilon'])}, δ = {delta_text(privacy['delta'])}",
+    headline = f"ε = {epsilon_text(privacy['epsilon'])}, δ = {delta_text(privacy['delta'])}"
+    detail = (
         "For each client's training records, over this whole run. Lower is more private. "
-        "Read below what it leaves out.",
+        "Read below what it leaves out."
     )
+    return with_schema(Verdict("Privacy", "neutral", headline, detail), privacy)
+
+
+def with_schema(verdict: Verdict, privacy: Report) -> Verdict:
+    if not wording.has_drafted_schema(privacy):
+        return verdict
+    headline = f"{verdict.headline}, but not for the schema"
+    return Verdict(verdict.topic, "caution", headline, f"{verdict.detail} {wording.DRAFTED}")
 
 
 def of_encryption(report: Report) -> Verdict:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from secure_dbfed.errors import listing
 from secure_dbfed.registry import title_of
+from secure_dbfed.reporting.hidden import Hidden
 
 Report = dict[str, Any]
 
@@ -34,7 +35,55 @@ METRICS = {
 }
 
 
-def figure(value: float | None, digits: int = 3) -> str:
+USUAL = [name for name in METRICS if name == "accuracy" or name.endswith("_gap")]
+PAPER = {
+    "skewed_error_ratio": "The highest group's error rate over the lowest's.",
+    "equal_opportunity_variance": "How much the groups' true positive rates vary.",
+    "demographic_parity_variance": "How much the groups' predicted rates vary.",
+    "bias_amplification": "How far one group dominates a class's predictions; size alone raises it.",
+}
+HIDDEN = (
+    "A figure is hidden where it could give away a count of under ten people, alone or with other "
+    "figures. ≥ marks the least that it can be: a gap so marked may be far larger. Whoever holds "
+    "report.json has the exact figures."
+)
+DRAFTED = (
+    "The schema was drafted from the private rows: its bounds, categories, classes and groups lie "
+    "outside ε. Check that each is known without those rows, set public = true, and train again."
+)
+
+
+def has_drafted_schema(privacy: Report | None) -> bool:
+    return any(item.startswith("the schema") for item in (privacy or {}).get("not_covered", ()))
+
+
+def schedule(report: Report) -> str | None:
+    if not (training := report.get("training")):
+        return None
+    rounds = f"{training['rounds']:,} round{'s' * (training['rounds'] != 1)}"
+    if training.get("schedule") == "summed-step":
+        return f"One summed step a round, for {rounds}: all clients take the same step."
+    steps = training.get("local_steps")
+    count, unit = (steps, "step") if steps else (training["local_epochs"], "epoch")
+    then = (
+        "and nothing is combined" if report["method"] == "local" else "before models are combined"
+    )
+    each = f"each client trains alone for {count:,} {unit}{'s' * (count != 1)} a round"
+    return f"Local training, for {rounds}: {each}, {then}."
+
+
+def plain_privacy(privacy: Report) -> str:
+    unit = privacy["unit"].partition(",")[0]
+    return (
+        f"In plain words: training added random noise, so that the model would come out much the "
+        f"same with or without any {unit}. ε (epsilon) limits how much difference {unit} can make: "
+        "0 would be none, about 1 is strong protection, and 8 or more is weak. δ (delta) is a small "
+        "allowance by which that limit may be exceeded. Neither stops the model from learning what "
+        "holds for many people, and neither says that the data is anonymous in law."
+    )
+
+
+def figure(value: float | Hidden | None, digits: int = 3) -> str:
     return "n/a" if value is None else f"{value:.{digits}f}"
 
 
@@ -47,8 +96,21 @@ def uncertainty(report: Report, name: str) -> str:
     digits = METRICS[name].digits
     if report.get("spread"):
         return "± " + figure(report["spread"][name], digits)
+    target = report.get("fair_target")
+    if target and target["metric"] == name:
+        return _target_interval(target)  # the one that the verdict rests on
     ends = report["intervals"][name]
+    if isinstance(ends, Hidden):
+        return figure(ends)
     return " to ".join(figure(end, digits) for end in ends) if ends else "n/a"
+
+
+def _target_interval(target: Report) -> str:
+    if isinstance(target["interval"], Hidden):
+        return figure(target["interval"])
+    low, high = target["interval"]
+    # Rounded outwards, so that the figures never seem to contradict the verdict.
+    return f"{math.floor(low * 1000) / 1000:.3f} to {math.ceil(high * 1000) / 1000:.3f}"
 
 
 def uncertainty_title(report: Report) -> str:
@@ -115,10 +177,11 @@ def _among_large_groups(report: Report) -> str:
 def verdict(target: Report) -> str:
     """The headline for a report's `fair_target`."""
     goal = f"{CRITERIA[target['criterion']].lower()} gap of at most {target['max_gap']:g}"
-    low, high = target["interval"]
-    # Rounded outwards, so that the figures never seem to contradict the verdict.
-    ends = f"{math.floor(low * 1000) / 1000:.3f} to {math.ceil(high * 1000) / 1000:.3f}"
-    found = f"The test rows show {figure(target['gap'])}, with a 95% interval of {ends}"
+    found = f"The test rows show {figure(target['gap'])}"
+    if not isinstance(target["gap"], Hidden):
+        found += f", with a 95% interval of {_target_interval(target)}"
+    elif not target["gap"].at_least:
+        found = "The gap is hidden here, since it rests on a few people"
     outcome = target["verdict"].capitalize()
     if target["one_class"] is not None:
         link = " only by" if target["verdict"] == "met" else ", and the rule is"
@@ -128,7 +191,9 @@ def verdict(target: Report) -> str:
         cells = (
             "Cells too small for the noise" if target.get("accuracy_paid_noise") else "Empty cells"
         )
-        doubt = f" {cells} (group / class) rule out 'met': {listing(target['empty_cells'])}."
+        named = target["empty_cells"]
+        which = "" if isinstance(named, Hidden) else f": {listing(named)}"
+        doubt = f" {cells} (group / class) rule out 'met'{which}."
     elif target["verdict"] == "inconclusive":
         doubt = " That reaches both sides of the target, so it takes more test rows to tell."
     return f"{outcome}: the target is a{'n' * (goal[0] == 'e')} {goal}. {found}.{doubt}"
@@ -137,10 +202,12 @@ def verdict(target: Report) -> str:
 def target_notes(target: Report) -> list[str]:
     """What the rule cost, and what it acts on."""
     before, after, paid = target["before"], target["after"], target["accuracy_paid"]
-    change = (
-        f"The rule {'cost' if paid >= 0 else 'gained'} {100 * abs(paid):.1f} points of accuracy"
-    )
-    if noise := target.get("accuracy_paid_noise"):
+    change, noise = "Accuracy", None
+    if not isinstance(paid, Hidden):
+        points = f"{100 * abs(paid):.1f} points of accuracy"
+        change = f"The rule {'cost' if paid >= 0 else 'gained'} {points}"
+        noise = target.get("accuracy_paid_noise")
+    if noise:
         change += f", give or take {100 * noise:.1f} for noise"
         if abs(paid) <= noise:
             change = "The noise in the counts hides what the rule did to the accuracy"

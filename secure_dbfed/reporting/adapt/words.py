@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from secure_dbfed.registry import ADAPT_TITLES
-from secure_dbfed.reporting.verdict import Tone, Verdict
+from secure_dbfed.reporting.hidden import Hidden
+from secure_dbfed.reporting.verdict import Tone, Verdict, beats_guessing
 from secure_dbfed.reporting.wording import METRICS, Report, figure, size_text
 
 PARTS = {
@@ -195,7 +196,7 @@ def _accuracy_verdict(report: Report) -> Verdict:
     if report["accuracy"] is None:
         return Verdict("Accuracy", "caution", "Unknown on the target", _unscored(report))
     headline = f"{report['accuracy']:.1%} of the target rows are right"
-    guessing = report["accuracy"] <= report["majority_class_accuracy"]
+    guessing = not beats_guessing(report)
     if "comparison" not in report:
         return Verdict("Accuracy", "bad" if guessing else "neutral", headline, _scored(report))
     target = report["comparison"]["target"]
@@ -203,9 +204,8 @@ def _accuracy_verdict(report: Report) -> Verdict:
     tone: Tone = "bad" if high < 0 or guessing else "good" if low > 0 else "caution"
     outcome = "helped" if low > 0 else "did harm" if high < 0 else "made no clear difference"
     detail = (
-        f"The source-only model has {report['source_only_accuracy']:.1%}, so adaptation "
-        f"{outcome}: {_gain(target)} points."
-    )
+        f"The source-only model has {report['source_only_accuracy']:.1%}, so adaptation {outcome}"
+    ) + ("." if isinstance(target["gain"], Hidden) else f": {_gain(target)} points.")
     return Verdict("Accuracy", tone, headline, detail)
 
 
@@ -226,10 +226,14 @@ def _unscored(report: Report) -> str:
 
 
 def _within(value: float | None, ends: Sequence[float] | None) -> str:
+    if isinstance(value, Hidden):
+        return figure(value)
     return figure(value) + (f" ({ends[0]:.3f} to {ends[1]:.3f})" if ends else "")
 
 
 def _gain(comparison: Report) -> str:
+    if isinstance(comparison["gain"], Hidden):
+        return figure(comparison["gain"])
     low, high = comparison["gain_interval"]
     return f"{100 * comparison['gain']:+.1f} ({100 * low:+.1f} to {100 * high:+.1f})"
 

@@ -2,11 +2,13 @@
 
 from base64 import b64encode
 
-from secure_dbfed.reporting import verdict
+from secure_dbfed.reporting import scores, verdict
 from secure_dbfed.reporting.drawing import image
 from secure_dbfed.reporting.html import render
+from secure_dbfed.reporting.notices import without_cells
+from secure_dbfed.reporting.shareable import shareable
 from secure_dbfed.reporting.sweep import plots, words
-from secure_dbfed.reporting.sweep.summary import GAPS, Setting, own_warnings
+from secure_dbfed.reporting.sweep.summary import GAPS, Setting, figures_by_setting, own_warnings
 from secure_dbfed.reporting.wording import METRICS, Report, metric_value
 from secure_dbfed.storage import to_csv
 
@@ -20,6 +22,19 @@ def sweep_files(report: Report, config: str) -> dict[str, str | bytes]:
     for name, rows_of in TABLES.items():
         rows = rows_of(report)
         files[name] = to_csv(list(rows[0]), (list(row.values()) for row in rows))
+    return files | shared_files(report, config)
+
+
+def shared_files(report: Report, config: str) -> dict[str, str | bytes]:
+    """The page and the plots, from runs whose small cells are hidden."""
+    runs = [shareable(run) for run in report["runs"]]
+    pairs = zip(report["settings"], figures_by_setting(runs), strict=True)
+    report = report | {
+        "runs": runs,
+        "settings": [exact | shown for exact, shown in pairs],
+        "warnings": list(map(without_cells, report["warnings"])),
+    }
+    files: dict[str, str | bytes] = {}
     drawings = {}
     for name, figure in plots.figures(report).items():
         files[f"{PLOTS}/{name}.png"] = image(figure, "png")
@@ -65,6 +80,7 @@ def _runs(report: Report) -> list[Report]:
             },
             "pareto": run["name"] in on_front,
             "recommended": run["name"] in recommended,
+            "auc": scores.value(run, "auc"),
         }
         for run in report["runs"]
     ]
@@ -76,6 +92,7 @@ def _settings(report: Report) -> list[Report]:
         | {"seeds": len(row["runs"])}
         | _spreads(row, "accuracy", *GAPS)
         | {"pareto": row["pareto"]}
+        | _spreads(row, "auc")
         for row in report["settings"]
     ]
 
@@ -84,7 +101,7 @@ def _groups(report: Report) -> list[Report]:
     return [
         Setting.of_row(row)._asdict()
         | {"group": group["name"], "rows": group["rows"]}
-        | _spreads(group, "accuracy", "accuracy_lost_to_dp")
+        | _spreads(group, "accuracy", "accuracy_lost_to_dp", "auc")
         for row in report["settings"]
         for group in row["groups"]
     ]

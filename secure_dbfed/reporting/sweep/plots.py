@@ -12,6 +12,7 @@ from matplotlib.lines import Line2D
 from secure_dbfed.fairness.criteria import metric_of
 from secure_dbfed.registry import BUILT_IN
 from secure_dbfed.reporting.drawing import COLOURS, styled
+from secure_dbfed.reporting.hidden import Hidden
 from secure_dbfed.reporting.sweep.summary import Setting
 from secure_dbfed.reporting.terminal import plain
 from secure_dbfed.reporting.wording import METRICS, Report
@@ -37,6 +38,13 @@ def figures(report: Report) -> dict[str, Figure]:
         }
         if any(_losses(row) for row in rows.values()):
             drawn["accuracy-lost"] = _accuracy_lost(rows)
+        lost = [group["accuracy_lost_to_dp"] for row in rows.values() for group in row["groups"]]
+        gaps = [row[metric_of(name)] for row in rows.values() for name in report["criteria"]]
+        accuracies = [row["accuracy"] for row in rows.values()]
+        drawn_from = {"tradeoff": accuracies + gaps, "accuracy": accuracies, "gap": gaps}
+        for name, figure in drawn.items():
+            if any(isinstance(one["mean"], Hidden) for one in drawn_from.get(name, lost)):
+                figure.suptitle("Points that rest on under ten people are left out.", size=9)
     return drawn
 
 
@@ -84,8 +92,10 @@ def _against_epsilon(rows: Rows, metrics: Sequence[str]) -> Figure:
 def _accuracy_lost(rows: Rows) -> Figure:
     losses = {setting: lost for setting, row in rows.items() if (lost := _losses(row))}
     models, budgets = list(dict.fromkeys(s.model for s in losses)), _budgets(losses)
-    groups = list(next(iter(losses.values())))
-    worst = sorted(groups, key=lambda g: -max(lost[g]["mean"] for lost in losses.values()))
+    groups = list(dict.fromkeys(group for lost in losses.values() for group in lost))
+    worst = sorted(
+        groups, key=lambda g: -max(one[g]["mean"] for one in losses.values() if g in one)
+    )
     shown = [group for group in groups if group in worst[:MOST_GROUPS]]
     colours = _palette(len(shown))
     looks = {g: {"color": colours[i], "marker": "os^Dv"[i % 5]} for i, g in enumerate(shown)}
@@ -93,7 +103,8 @@ def _accuracy_lost(rows: Rows) -> Figure:
     for axes, model in zip(panels, models, strict=True):
         axes.axhline(0, color="black", linewidth=0.6)
         for place, (group, look) in enumerate(looks.items()):
-            series = {s.budget: lost[group] for s, lost in losses.items() if s.model == model}
+            own = {s: lost for s, lost in losses.items() if s.model == model and group in lost}
+            series = {s.budget: lost[group] for s, lost in own.items()}
             _draw(axes, budgets, series, place / len(looks), look)
         axes.set_title(model)
     figure.supylabel("Accuracy lost to DP", size=10)
@@ -112,7 +123,7 @@ def _budgets(rows: Rows) -> list[str]:
 
 def _losses(row: Report) -> dict[str, Report]:
     losses = {group["name"]: group["accuracy_lost_to_dp"] for group in row["groups"]}
-    return {name: lost for name, lost in losses.items() if lost["mean"] is not None}
+    return {name: lost for name, lost in losses.items() if isinstance(lost["mean"], float)}
 
 
 def _looks(rows: Rows) -> dict[str, dict[str, Any]]:
@@ -152,7 +163,10 @@ def _panels(count: int, *, sharex: bool = False) -> tuple[Figure, list[Axes]]:
 def _values(spreads: Sequence[Report]) -> tuple[list[float], list[float]]:
     """Means and deviations. matplotlib leaves out what is NaN."""
     means, deviations = (
-        [math.nan if spread[part] is None else spread[part] for spread in spreads]
+        [
+            math.nan if isinstance(spread[part], Hidden | None) else spread[part]
+            for spread in spreads
+        ]
         for part in ("mean", "deviation")
     )
     return means, deviations

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 from secure_dbfed.errors import listing
 from secure_dbfed.fairness.criteria import CRITERIA, metric_of
 from secure_dbfed.registry import title_of
+from secure_dbfed.reporting import scores
+from secure_dbfed.reporting.hidden import Hidden
 from secure_dbfed.reporting.wording import Report, metric_value
 
 GAPS = [metric_of(criterion) for criterion in CRITERIA]
@@ -65,12 +67,19 @@ def by_setting(runs: Iterable[Report]) -> dict[Setting, list[Report]]:
 
 
 def summarise(runs: Sequence[Report], criteria: Sequence[str]) -> list[Report]:
+    rows = figures_by_setting(runs)
+    costs = [_costs(row, criteria) for row in rows]
+    return [row | {"pareto": on} for row, on in zip(rows, pareto_front(costs), strict=True)]
+
+
+def figures_by_setting(runs: Sequence[Report]) -> list[Report]:
     grouped = by_setting(runs)
-    rows: list[Report] = [
+    return [
         setting._asdict()
         | {"runs": [run["name"] for run in own]}
         | {name: spread([metric_value(run, name) for run in own]) for name in ("accuracy", *GAPS)}
         | {
+            "auc": spread([scores.value(run, "auc") for run in own]),
             "verdicts": [run["fair_target"]["verdict"] for run in own if setting.fair],
             "one_class": any(
                 (run["fair_target"] or run).get("one_class") is not None for run in own
@@ -79,12 +88,13 @@ def summarise(runs: Sequence[Report], criteria: Sequence[str]) -> list[Report]:
         }
         for setting, own in grouped.items()
     ]
-    costs = [_costs(row, criteria) for row in rows]
-    return [row | {"pareto": on} for row, on in zip(rows, pareto_front(costs), strict=True)]
 
 
 def spread(values: Sequence[float | None]) -> dict[str, Any]:
     """A figure that one seed lacks has no mean: the others alone might flatter it."""
+    if any(isinstance(value, Hidden) for value in values):
+        least = fmean(v.at_least if isinstance(v, Hidden) else v or 0 for v in values)
+        return {"mean": Hidden(least), "deviation": None}
     known = [value for value in values if value is not None]
     if not known or len(known) < len(values):
         return {"mean": None, "deviation": None}
@@ -122,6 +132,7 @@ def _groups(runs: Sequence[Report], without_dp: Sequence[Report]) -> list[Report
             "name": group["name"],
             "rows": group["rows"],
             "accuracy": spread([run["groups"][index]["accuracy"] for run in runs]),
+            "auc": spread([scores.value(run["groups"][index], "auc") for run in runs]),
             "accuracy_lost_to_dp": spread(
                 [
                     twin["groups"][index]["accuracy"] - run["groups"][index]["accuracy"]

@@ -21,11 +21,14 @@ def show_sweep(console: Console, report: Report) -> None:
             Setting.of_row(row).budget,
             Setting.of_row(row).model,
             *(words.mean_text(row[name]) for name in shown),
+            words.mean_text(row["auc"]) if "auc" in row else "n/a",
             "★" if row["pareto"] else "one class" if row["one_class"] else "",
         ]
         for row in report["settings"]
     ]
-    console.print(table(["Budget", "Model", *(METRICS[n].title for n in shown), ""], rows, left=2))
+    console.print(
+        table(["Budget", "Model", *(METRICS[n].title for n in shown), "AUC", ""], rows, left=2)
+    )
     console.print(plain(f"{words.spread_meaning(report)} {words.PARETO}", "dim"))
 
     *choices, privacy = words.verdicts(report)

@@ -4,8 +4,9 @@ from collections import Counter
 
 from secure_dbfed.fairness.criteria import metric_of
 from secure_dbfed.reporting import wording
+from secure_dbfed.reporting.hidden import Hidden
 from secure_dbfed.reporting.sweep.summary import Setting
-from secure_dbfed.reporting.verdict import Tone, Verdict, of_target
+from secure_dbfed.reporting.verdict import Tone, Verdict, of_target, with_schema
 from secure_dbfed.reporting.wording import METRICS, Report, delta_text, epsilon_text, figure
 
 PARETO = (
@@ -79,13 +80,14 @@ def privacy(report: Report) -> Verdict:
     if spent is None:
         headline = "The sweep as a whole has no privacy guarantee"
         return Verdict("Privacy", "bad", headline, report["no_guarantee"])
-    return Verdict(
+    composed = Verdict(
         "Privacy",
         "neutral",
         f"Composed ε = {epsilon_text(spent['epsilon'])}, δ = {delta_text(spent['delta'])}",
         f"For each client, over {counted(spent['trainings'], 'training')}, any that failed "
         "included. Quote this, in place of its own ε, for a model picked from the sweep.",
     )
+    return with_schema(composed, spent)
 
 
 def _recommended(report: Report, choice: Report) -> Verdict:
@@ -101,9 +103,11 @@ def _recommended(report: Report, choice: Report) -> Verdict:
         detail += f"{METRICS[metric].title}: {figure(run['fairness'][metric])}. "
     if choice["within_goal"] is False:
         tone = "bad" if tone == "bad" else "caution"
+        hidden = isinstance(run["fairness"][metric], Hidden)
+        there = Hidden() if hidden else choice["validation_gap"]
         detail += (
             f"The validation rows do not show it within the goal of {goal:g} for all groups: "
-            f"its gap there is {figure(choice['validation_gap'])}. "
+            f"its gap there is {figure(there)}. "
             if chosen.target == (criterion, goal)
             else f"It was not fitted for the goal of {goal:g}: no such run gave a useful model. "
         )
