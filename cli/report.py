@@ -73,6 +73,10 @@ def _page(path: Path, report: dict[str, Any], verdicts: list[dict[str, Any]]) ->
     config = folder.config.read_text("utf-8")
     if is_adaptation(report):
         return adapt_page(report, config, folder.read_feature_plot())
+    if "card" not in report:
+        from secure_dbfed.workflows.card import found_in
+
+        report = report | {"card": found_in(folder)}
     return run_page(report, config, {"findings": verdicts})
 
 
@@ -84,6 +88,10 @@ def _report_sweep(path: Path, out: Path | None, as_json: bool) -> None:
     result = SweepFolder(path).read_report()
     if out:
         write_new(out / "report.json", to_json(result))
-        write_new(out / "report.html", (path / "report.html").read_text("utf-8"))
+        if result["runs"]:  # drawn anew, since an older page may show small cells
+            from secure_dbfed.reporting.sweep.files import PAGE, shared_files
+
+            config = SweepFolder(path).config.read_text("utf-8")
+            write_new(out / PAGE, str(shared_files(result, config)[PAGE]))
     show(result, as_json, show_sweep)
     warn(result["warnings"])

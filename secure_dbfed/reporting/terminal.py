@@ -177,7 +177,7 @@ def show_comparison(console: Console, reports: Mapping[str, Report]) -> None:
             rows.append(["Source-only accuracy", *plain_ones])
     console.print(table(["", *reports], rows))
     note = (
-        "Higher AUC and accuracy are better; for the other metrics, lower. Runs on the same rows add up "
+        "Higher AUC and accuracy are better; for the rest, lower. Runs on the same rows add up "
         "their ε, and one without ε leaves no guarantee. Show a run alone for its intervals and "
         "for what ε does not cover."
     )

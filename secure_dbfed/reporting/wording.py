@@ -40,7 +40,7 @@ PAPER = {
     "skewed_error_ratio": "The highest group's error rate over the lowest's.",
     "equal_opportunity_variance": "How much the groups' true positive rates vary.",
     "demographic_parity_variance": "How much the groups' predicted rates vary.",
-    "bias_amplification": "How far one group dominates a class's predictions; size alone raises it.",
+    "bias_amplification": "How far one group dominates the predictions. Size raises it too.",
 }
 HIDDEN = (
     "A figure is hidden where it could give away a count of under ten people, alone or with other "
@@ -77,7 +77,7 @@ def plain_privacy(privacy: Report) -> str:
     return (
         f"In plain words: training added random noise, so that the model would come out much the "
         f"same with or without any {unit}. ε (epsilon) limits how much difference {unit} can make: "
-        "0 would be none, about 1 is strong protection, and 8 or more is weak. δ (delta) is a small "
+        "0 would be none, about 1 is a strong limit, and 8 or more is weak. δ (delta) is a small "
         "allowance by which that limit may be exceeded. Neither stops the model from learning what "
         "holds for many people, and neither says that the data is anonymous in law."
     )

@@ -38,12 +38,12 @@ This folder holds one run of secure-dbfed.
 May be shared, once you accept what report.json lists under privacy.not_covered.
 Without --dp-epsilon nothing here is protected.
   model.safetensors       the model
-  report.json             accuracy, fairness and privacy
-  report.html             the same, for a person
+  report.html             the model card; it hides counts of under ten people
   schema.toml             the columns; a drafted one came from the data
   config.toml             the settings, with the paths of the data
 
 Keep at the site:
+  report.json             every figure, even of a group of one person
   predictions.csv         the test rows' labels and groups
   scores.csv              the same, with each row's site and probabilities
   personal.json           after `secure-dbfed personalize`: each site's own calibration

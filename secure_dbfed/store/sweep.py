@@ -23,12 +23,13 @@ This folder holds one sweep of secure-dbfed. Open report.html.
 
 May be shared, once you accept what report.json lists under privacy.not_covered.
 If privacy is null there, nothing here is protected.
-  report.html, report.json  every run, the recommendations and the composed privacy
-  runs.csv, summary.csv     a row for each run, and for each setting
-  groups.csv, plots/        accuracy by group, and the figures
+  report.html, plots/       the results; they hide counts of under ten people
   config.toml               the settings, with the paths of the data
 
 Keep at the site:
+  report.json               every figure of every run, even of a group of one person
+  runs.csv, summary.csv     a row for each run and for each setting, with nothing hidden
+  groups.csv                accuracy and AUC by group, with nothing hidden
   sweep.json                a hash of the data, and the trainings that have begun
   runs/                     a folder for each run, with its own README.txt; their ledgers
                             record the privacy budget spent, so never edit or delete them

@@ -1,8 +1,11 @@
+import hashlib
+
 import pytest
 
 import secure_dbfed
 from secure_dbfed.reporting import verdict
 from secure_dbfed.reporting.html import run_page
+from secure_dbfed.reporting.shareable import shareable
 from secure_dbfed.reporting.wording import epsilon_text
 from tests.reporting.pages import HOSTILE, Page
 from tests.samples import COLUMNS, patients, triple
@@ -15,6 +18,7 @@ def run(tmp_path_factory):
     """Private, encrypted and fair, with markup in every name."""
     rows = patients().replace({"Female": HOSTILE[0], "Male": HOSTILE[1], "yes": HOSTILE[2]})
     settings = {"dp_epsilon": 8, "encrypt": True, "fair": "demographic-parity", "max_gap": 0.1}
+    settings["purpose"] = "For <i>triage</i>"
     columns = {"target": "outcome", "sensitive": "<b>sex</b>"}
     return secure_dbfed.train(
         QUICK | settings | columns,
@@ -30,8 +34,13 @@ def finding(outcome, **others):
 
 def test_the_page_opens_with_the_verdict_and_holds_the_reports_figures(run):
     page, report = Page(run.path / "report.html"), run.report
-    order = ["Verdict", "Accuracy and fairness", "Privacy", "Encryption", "How to reproduce it"]
-    assert page.headings == order
+    order = ["Verdict", "The model", "Scores", "Accuracy and fairness", "Privacy", "Encryption"]
+    assert [h for h in page.headings if h != "By site"] == [
+        *order,
+        "Approval",
+        "How to reproduce it",
+    ]
+    report = shareable(report)
     expected = [
         f"{report['accuracy']:.1%}",
         f"ε = {epsilon_text(report['privacy']['epsilon'])}",
@@ -41,6 +50,10 @@ def test_the_page_opens_with_the_verdict_and_holds_the_reports_figures(run):
         *report["privacy"]["not_covered"],
         report["encryption"]["threat_model"],
         "max_gap = 0.1",
+        hashlib.sha256((run.path / "model.safetensors").read_bytes()).hexdigest(),
+        "but not for the schema",
+        "Local training, for 2 rounds",
+        "For <i>triage</i>",
     ]
     assert [words for words in expected if words not in page.text] == []
 

@@ -16,21 +16,22 @@ This folder holds one run of secure-dbfed adapt. Open report.html.
 Nothing here is protected by differential privacy.
 
   model.safetensors   the extractor, the invariant disentangler and the classifier
-  report.json         accuracy, probes, and what left each client
-  report.html         the same, for a person; each dot in its plot is a record
-  features.png        that plot
+  report.html         the results; it hides counts of under ten people
+  features.png        its plot; each dot is the mean of at least ten records
   schema.toml         the columns; a drafted one came from the data
   config.toml         the settings, with the paths of the data
   adapt.json          marks the kind of run, and says whether it diverged
   source-only/        the model without adaptation, as a run of its own
 
 Keep at the site:
+  report.json         every figure, even of a group of one person
   predictions.csv     the target rows' labels, groups and predictions
   local.safetensors   each client's specific disentangler and reconstructor
 """
 SOURCE_ONLY_GUIDE = """\
 This folder holds the source-only model of the adapt run above it. Open report.html.
-Nothing here is protected by differential privacy. Keep predictions.csv at the site.
+Nothing here is protected by differential privacy.
+Keep predictions.csv and report.json at the site.
 """
 
 
