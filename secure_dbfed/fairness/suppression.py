@@ -15,7 +15,7 @@ def hidden_cells(counts: np.ndarray, rows: np.ndarray) -> np.ndarray:
 
     The hidden cells form a rectangle, in which no cell follows from the totals by subtraction.
     """
-    used = counts.any(1)[:, None] & counts.any(0)
+    used = np.outer(counts.any(1), counts.any(0))
     small = used & ((counts < SMALLEST_SHOWN) | rows[:, None])
     rows, columns = small.any(1), small.any(0)
     while small.any():

@@ -65,7 +65,11 @@ class StoredFit:
         description = _Description(
             warnings=self.warnings, sites=tuple(self.owners.sites), own_test_rows=self.owners.known
         )
-        write_arrays(RunFolder(run).targets, prefixed("test", test) | prefixed("sums", self.sums), description)
+        write_arrays(
+            RunFolder(run).targets,
+            prefixed("test", test) | prefixed("sums", self.sums),
+            description,
+        )
 
     @classmethod
     def read(cls, run: Path) -> "StoredFit":

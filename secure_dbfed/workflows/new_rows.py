@@ -119,8 +119,8 @@ class RowReader:
         self._tell(read.notes)
         if not skips:
             return self._encoded(table, schema, with_groups)._replace(kept=kept)
-        rows = self._encoded(read, schema, with_groups)
-        return rows._replace(readable=np.isin(table.lines, read.lines[rows.readable]), kept=kept)
+        found = self._encoded(read, schema, with_groups)
+        return found._replace(readable=np.isin(table.lines, read.lines[found.readable]), kept=kept)
 
     def _encoded(self, table: Table, schema: Schema, with_groups: bool) -> Unlabelled:
         readable = np.ones(len(table), bool)

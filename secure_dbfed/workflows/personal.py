@@ -65,7 +65,8 @@ def personalize(
     and `model` that the run was given in Python.
     """
     if isinstance(run, Run):
-        run, model, device = run.path, run._model if model is None else model, device or run._device
+        model, device = run._model if model is None else model, device or run._device
+        run = run.path
     folder, device = RunFolder(Path(run)), device or "auto"
     method = folder.read_report()["method"]
     if method in ("local", "pooled") or folder.adaptation.exists():

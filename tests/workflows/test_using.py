@@ -14,7 +14,9 @@ from sklearn.inspection import partial_dependence, permutation_importance
 from sklearn.metrics import get_scorer, roc_auc_score
 
 import secure_dbfed
+from tests.adapt.shifted import adapted, elsewhere
 from tests.cli.calling import document, refusal, succeeds, words
+from tests.data.images import layouts
 from tests.deploy.parties import SCHEMA
 from tests.samples import patients, triple
 from tests.workflows.hospitals import SETTINGS
@@ -46,8 +48,8 @@ def rows(tmp_path):
 def test_scores_and_kept_columns_stay_beside_their_records(run, tmp_path):
     file, ids = tmp_path / "new.csv", ["007", "1e3", "", "NA", "=1+1", "a,\nb"]
     file.write_text(
-        'Case ID,age,dose,ward\n007,30,1,east\n\n1e3,80,4,west\n,,,\nNA,,,\n=1+1,50,2,north\n"a,\nb"'
-        ",85,5,west\n"
+        "Case ID,age,dose,ward\n007,30,1,east\n\n1e3,80,4,west\n,,,\nNA,,,\n"
+        '=1+1,50,2,north\n"a,\nb",85,5,west\n'
     )
     frame = pd.read_csv(file)
     arguments = "predict", run.path, "--data", file, "--scores", "--keep", "case_id"
@@ -165,3 +167,29 @@ def test_tensors_have_numbered_columns(tmp_path):
     assert set(found.importances_mean.argsort()[-3:]) == {0, 1, 2}
     with pytest.raises(secure_dbfed.InputError, match="third tensor"):
         run.evaluate(data, sensitive="sex")
+
+
+def test_a_run_on_images(tmp_path):
+    table = layouts.own_table(tmp_path)
+    pd.read_csv(table).assign(site=["a"] * 20 + ["b"] * 20).to_csv(table, index=False)
+    settings = {"target": "finding", "sensitive": "sex", "partition": "column:site"}
+    run = secure_dbfed.train(
+        settings | {"data": table, "rounds": 1, "image_size": 8}, out=tmp_path / "run"
+    )
+    assert [site["test_rows"] for site in secure_dbfed.personalize(run)["sites"]] == [4, 4]
+    (tmp_path / "scans/3.png").unlink()
+    result = document("predict", run.path, "--data", table, "--scores", "--keep", "site")
+    assert {own.index(None) for own in result["scores"].values()} == {3}
+    groups = run.evaluate(table, sensitive="site", client="a")["groups"]
+    assert [group["rows"] for group in groups] == [19, 20]
+    assert "takes images" in refusal("evaluate", run.path, "--data", table, "--importance")
+
+
+def test_a_run_of_adapt(tmp_path):
+    run, rows = adapted(tmp_path / "run"), tmp_path / "rows.csv"
+    elsewhere().to_csv(rows, index=False)
+    crossed = "--sensitive", "sex", "--sensitive", "ward", "--importance"
+    printed = words(succeeds("evaluate", run.path, "--data", rows, *crossed).stdout)
+    assert "By 'ward' alone" in printed and "Importance" in printed
+    assert "no calibration" in succeeds("predict", run.path, "--data", rows, "--scores").stderr
+    assert "is a run of adapt" in refusal("personalize", run.path)
