@@ -104,7 +104,7 @@ def _hide_metrics(metrics: Report, groups: list[Report]) -> list[str]:
 
 
 def _no_scores(scores: Report) -> Report:
-    kept = {"intervals": None, "curve": [], "calibrated": scores.get("calibrated")}
+    kept: Report = {"intervals": None, "curve": [], "calibrated": scores.get("calibrated")}
     return dict.fromkeys(scores, Hidden()) | kept
 
 

@@ -45,7 +45,7 @@ PAPER = {
 HIDDEN = (
     "A figure is hidden where it could give away a count of under ten people, alone or with other "
     "figures. ≥ marks the least that it can be: a gap so marked may be far larger. Whoever holds "
-    "report.json has the exact figures."
+    "report.json has all figures."
 )
 DRAFTED = (
     "The schema was drafted from the private rows: its bounds, categories, classes and groups lie "
@@ -216,11 +216,10 @@ def target_notes(target: Report) -> list[str]:
     ]
     if noise:
         notes.append("Each figure has noise of its own, so a gap may seem to change, or not to.")
-    notes += [
-        f"The {METRICS[name].title.lower()} got worse: from {figure(before['fairness'][name])} "
-        f"to {figure(after['fairness'][name])}."
-        for name in target["worsened"]
-    ]
+    for name in target["worsened"]:
+        was, now = before["fairness"][name], after["fairness"][name]
+        how = "" if isinstance(now, Hidden) else f": from {figure(was)} to {figure(now)}"
+        notes.append(f"The {METRICS[name].title.lower()} got worse{how}.")
     acts_on = (
         "The rule reads each row's true group, so predict needs the sensitive columns."
         if target["known_group"]
