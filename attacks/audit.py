@@ -132,6 +132,7 @@ def _membership(target: AuditedRun, level: float, generator: np.random.Generator
 
 def _canary(target: AuditedRun, level: float, generator: np.random.Generator) -> Finding:
     clipper = target.simulation.learner.trainer.clipper
+    by_person = target.rows.people is not None
     result = canary.canary_finding(
         target.plans[target.client] if target.plans else None,
         target.epsilon,
@@ -139,6 +140,8 @@ def _canary(target: AuditedRun, level: float, generator: np.random.Generator) ->
         generator=generator,
         device=target.simulation.learner.trainer.device,
         force_opacus=isinstance(clipper, OpacusClipper),
+        rows_each=canary.ROWS_OF_A_PERSON if by_person else 1,
+        by_person=by_person,
     )
     view = "colluding" if target.encrypted else "coordinator"
     return _whole_run("canary", view, canary.MEASURE) | result

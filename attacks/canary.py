@@ -30,6 +30,7 @@ from secure_dbfed.protocol.trainer import Trainer
 MEASURE = "lower bound on ε"
 _CANARIES = 1000
 _OVERSIZE = 1000  # a canary's gradient, in clip norms
+ROWS_OF_A_PERSON = 20
 _MOST_STEPS = 2000  # fewer rounds than the run's still give a true lower bound
 _DEVIATIONS = 2.0 ** np.arange(-5, 4)  # thresholds, fixed before any score is seen
 _LR = 1e-6
@@ -68,13 +69,20 @@ def canary_finding(
     generator: np.random.Generator,
     device: torch.device,
     force_opacus: bool = False,
+    rows_each: int = 1,
+    by_person: bool = False,
 ) -> dict[str, Any]:
-    """Here a leak means that the bound refutes the claimed ε, or that none is claimed."""
+    """Here a leak means that the bound refutes the claimed ε, or that none is claimed.
+
+    A canary has `rows_each` equal rows, which the step knows to be one person's if `by_person`.
+    """
     # No false alarm among n empty weights shows an ε of about log(n / 10) at most.
     side = round(math.sqrt(np.clip(80 * math.exp(min(claimed or 0, 10)), 20_000, 250_000)))
     planted, decoys = (generator.choice(side**2, _CANARIES, replace=False) for _ in range(2))
-    control = _train(side, planted, None, device, force_opacus)
-    found = _train(side, planted, plan, device, force_opacus) if plan else control
+    control = _train(side, planted, None, None, device, force_opacus)
+    repeated = planted.repeat(rows_each)
+    people = repeated if by_person else None
+    found = _train(side, repeated, people, plan, device, force_opacus) if plan else control
     delta = plan.delta if plan else _DELTA_WITHOUT_DP
 
     verdict, reason = "inconclusive", "The claimed ε is above any bound that these canaries reach."
@@ -98,6 +106,7 @@ def canary_finding(
 def _train(
     side: int,
     planted: np.ndarray,
+    people: np.ndarray | None,
     plan: PrivacyPlan | None,
     device: torch.device,
     force_opacus: bool,
@@ -106,17 +115,18 @@ def _train(
     labels, columns = np.divmod(planted, side)
     values = torch.full((len(planted), 1), _OVERSIZE * clip_norm)
     inputs = TableInputs(torch.from_numpy(columns[:, None]), values, side)
-    rows = Examples(inputs, labels, np.zeros_like(labels))
+    rows = Examples(inputs, labels, np.zeros_like(labels), people)
+    units = rows.size(private=True)
     with torch.random.fork_rng([]):
         network, probe = nn.Linear(side, side, bias=False).to(device), torch.randn(4, side)
 
-    rounds, batch, clipper, guard, thresholds = 1, float(len(rows)), None, None, np.array([0.5])
+    rounds, batch, clipper, guard, thresholds = 1, float(units), None, None, np.array([0.5])
     if plan:
         step = plan.release(DP_SGD)
         rounds = max(1, min(step.count, _MOST_STEPS) // plan.steps_per_round)
         batch *= step.sample_rate
         clipper = choose_clipper(network, probe.to(device), force_opacus=force_opacus)
-        guard = PrivacyGuard(ThrowawayLedger(plan.model_copy(update={"rows": len(rows)})))
+        guard = PrivacyGuard(ThrowawayLedger(plan.model_copy(update={"rows": units})))
         deviation = step.noise_multiplier * math.sqrt(rounds * plan.steps_per_round)
         thresholds = np.append(thresholds, deviation * _DEVIATIONS)
     schedule = Schedule(rounds, 1, len(rows), _LR / clip_norm, "constant", "sgd")

@@ -1,5 +1,6 @@
 """Membership inference on the final model: a row with a low loss was probably trained on."""
 
+from secure_dbfed.privacy.people import People
 from copy import deepcopy
 from dataclasses import replace
 from typing import Any
@@ -74,7 +75,7 @@ def membership_finding(
     """It is a leak if the rows as a whole stand out, or those of any one group."""
     simulation, names = target.simulation, target.spec.groups
     trained = target.rows if target.spec.clients else pooled(*target.sites)
-    parts = [at_most(_MOST_ROWS, rows, generator) for rows in (trained, simulation.test)]
+    parts = [_independent(rows, generator) for rows in (trained, simulation.test)]
     rows = pooled(*parts)
     members = np.arange(len(rows)) < len(parts[0])
     trainer = simulation.learner.trainer
@@ -101,6 +102,13 @@ def membership_finding(
         for arm in zip(*arms, strict=True)
     )
     return judge(overall, undefended, level) | {"groups": groups}
+
+
+def _independent(rows: Examples, generator: np.random.Generator) -> Examples:
+    """The tests below would take a person's rows for separate evidence, so each keeps one."""
+    if rows.people is not None:
+        rows = rows.select(People(rows.people).one_row_each(generator))
+    return at_most(_MOST_ROWS, rows, generator)
 
 
 def _train_undefended(target: AuditedRun) -> Weights:

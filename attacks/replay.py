@@ -66,9 +66,12 @@ class Replay:
 
     def update(self, client: int, rows: Examples) -> Weights:
         """The change that `client` sends when it holds `rows`, without its share of the sum."""
-        declared, guard = self.method.side_releases, self._guard(client, len(rows))
+        if self.one_step:  # every row is in the batch, as if each were a sampled person's one
+            rows = replace(rows, people=None)
+        size = rows.size(private=bool(self.plans))
+        declared, guard = self.method.side_releases, self._guard(client, size)
         site = Site("replay", Mechanism(client, rows, rows, self.trainer, declared, guard))
-        state = State(self.spec, deepcopy(self.start), {site.name: len(rows)})
+        state = State(self.spec, deepcopy(self.start), {site.name: size})
         tap = _Wiretap(self.method, state, [site], only_rounds=[self.round])
         drive(tap, tap.adder)
         for reply in tap.replies:
@@ -116,10 +119,10 @@ class Replay:
     def _guard(self, client: int, rows: int) -> PrivacyGuard | None:
         if not self.plans:
             return None
-        plan = self.plans[client]
+        plan = self.plans[client].model_copy(update={"rows": rows})
         if self.one_step:
             whole = tuple(r.model_copy(update={"sample_rate": 1.0}) for r in plan.releases)
-            plan = plan.model_copy(update={"rows": rows, "steps_per_round": 1, "releases": whole})
+            plan = plan.model_copy(update={"steps_per_round": 1, "releases": whole})
         return PrivacyGuard(ThrowawayLedger(plan))
 
 

@@ -20,4 +20,5 @@ def column_choices(config: TrainConfig) -> ColumnChoices:
         missing=config.missing,
         positive_label=config.positive_label,
         partition=config.partition_column,
+        person=config.person,
     )

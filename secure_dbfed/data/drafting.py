@@ -1,5 +1,6 @@
 """Draft what a schema leaves open from the rows themselves. None of this is covered by ε."""
 
+from secure_dbfed.data.people import REPEATS, most_rows_of_one
 import math
 from collections import Counter, defaultdict
 from collections.abc import Container, Sequence
@@ -61,7 +62,7 @@ def complete(schema: Schema, tables: Sequence[Table], notices: Notices, faults: 
             f"Constant columns teach the model nothing: {listing(constant, 30)}. Check the export, "
             "or leave them out with --drop."
         )
-    if ignored := [f"{c.name!r} ({c.reason})" for c in drafted if c.type == "ignore"]:
+    if ignored := [f"{c.name!r} ({c.reason})" for c in drafted if c.reason not in (None, REPEATS)]:
         notices.warnings.append(
             f"Columns left out: {', '.join(ignored)}. To use one, give it a type in a schema, and "
             "a number also its min and max."
@@ -149,6 +150,8 @@ class _Draft:
         if column.type == "number" or column.min is not None or column.max is not None:
             return self._number()
         distinct, rows = max((len(t[column.name].texts), len(t)) for t in self.tables)
+        if most_rows_of_one(self.tables, column.name, self.missing):
+            return self._ignored(REPEATS)
         if appearance.named_as_identifier(column.name, distinct, rows):
             return self._ignored("looks like an identifier")
         if self._has_codes():

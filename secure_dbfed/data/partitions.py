@@ -26,12 +26,23 @@ def hold_out(
 
 
 def deal(
-    strata: np.ndarray, clients: int, alpha: float | None, generator: np.random.Generator
+    strata: np.ndarray,
+    clients: int,
+    alpha: float | None,
+    generator: np.random.Generator,
+    people: np.ndarray | None = None,
 ) -> dict[str, np.ndarray]:
-    """Each client's row numbers: equal and random, or with Dirichlet shares of every stratum."""
+    """Each client's row numbers: equal and random, or with Dirichlet shares of every stratum.
+
+    With `people`, all rows of a person go where the first one does.
+    """
+    if people is not None:
+        _, first, person_of_row = np.unique(people, return_index=True, return_inverse=True)
+        dealt = deal(strata[first], clients, alpha, generator)
+        return {name: np.flatnonzero(np.isin(person_of_row, own)) for name, own in dealt.items()}
     if clients > len(strata):
         raise InputError(
-            f"There are more clients ({clients:,}) than training rows ({len(strata):,}). "
+            f"There are more clients ({clients:,}) than training rows or people ({len(strata):,}). "
             "Lower --clients."
         )
     require_few_clients(clients)

@@ -43,10 +43,12 @@ class _PooledInputs:
 def pooled(*sets: Examples) -> Examples:
     owners = np.repeat(np.arange(len(sets)), [len(rows) for rows in sets])
     numbers = np.concatenate([np.arange(len(rows)) for rows in sets])
+    people = [rows.people for rows in sets if rows.people is not None]
     return Examples(
         _PooledInputs(tuple(rows.inputs for rows in sets), np.stack([owners, numbers], 1)),
         np.concatenate([rows.labels for rows in sets]),
         np.concatenate([rows.groups for rows in sets]),
+        np.concatenate(people) if len(people) == len(sets) else None,
     )
 
 

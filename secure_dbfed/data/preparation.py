@@ -1,5 +1,6 @@
 """From tables and the user's choices to a finished schema, and on to a federation's rows."""
 
+from secure_dbfed.data.people import read_people, warn_of_repeats
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -30,6 +31,7 @@ class ColumnChoices:
     missing: Sequence[str] = ()
     positive_label: str | None = None
     partition: str | None = None
+    person: str | None = None
 
 
 def require_roles(table: Table, given: Schema | None, choices: ColumnChoices) -> None:
@@ -64,6 +66,8 @@ def draft_schema(tables: Sequence[Table], choices: ColumnChoices, notices: Notic
             if column.cuts and column.name in table:
                 with faults.checking():
                     read_numbers(table, column.name, draft.missing_keys(column))
+    with faults.checking():
+        read_people(tables, draft)
     notices.private.extend(f"Training would stop here. {fault}" for fault in faults.found)
     return draft
 
@@ -111,6 +115,7 @@ def settle_schema(
                 compare_numbers(holders, finished, column, notices)
             elif not stated.complete:
                 compare_categories(holders, finished, column, notices)
+    warn_of_repeats(tables, finished, notices)
     if not finished.public:
         notices.not_covered.append(
             "the schema: bounds, categories, classes and groups came from the data"
@@ -119,7 +124,7 @@ def settle_schema(
 
 
 def labelled_examples(
-    tables: Sequence[Table], schema: Schema, notices: Notices, scaling: Scaling | None = None
+    tables: Sequence[Table], schema: Schema, notices: Notices, scaling: Scaling | None = None, people: np.ndarray | None = None
 ) -> tuple[Examples, np.ndarray]:
     """The rows that have a class and a group, and which of all the rows those are."""
     from secure_dbfed.data.encoding import encode_inputs  # a draft need not wait for torch
@@ -141,7 +146,7 @@ def labelled_examples(
             )
         notices.private.extend(roles.common_but_pooled(table, schema))
     kept = np.flatnonzero((labels != roles.ABSENT) & (groups != roles.ABSENT))
-    examples = Examples(encode_inputs(tables, schema, notices.private, scaling), labels, groups)
+    examples = Examples(encode_inputs(tables, schema, notices.private, scaling), labels, groups, people)
     return examples if len(kept) == len(examples) else examples.select(kept), kept
 
 
@@ -177,7 +182,7 @@ def _with_named_columns(
     """An option may name a column that only the files have. Other such columns are left out."""
     listed = set(map(name_key, schema.names))
     extra = {key: name for key, name in written.items() if key not in listed}
-    named = (choices.target, *choices.sensitive, *choices.drop, choices.partition)
+    named = (choices.target, *choices.sensitive, *choices.drop, choices.partition, choices.person or schema.person)
     added = [Column(name=extra.pop(name_key(n))) for n in named if n and name_key(n) in extra]
     if extra:
         # Private, because a column without a name exists only where some cell fills it.
@@ -214,6 +219,12 @@ def _apply(schema: Schema, choices: ColumnChoices) -> Schema:
     if choices.partition and named(choices.partition) not in {target, *sensitive}:
         dropped[named(choices.partition)] = "names the client"
     changed = [Column(name=name, type="ignore", reason=why) for name, why in dropped.items()]
+    if person := choices.person or schema.person:
+        person = named(person)
+        if person in (target, *sensitive):
+            raise InputError(f"{person!r} is the target or sensitive, so it cannot name people.")
+        markers = schema.column(person).missing
+        changed.append(Column(name=person, type="ignore", reason="names people", missing=markers))
     for column in map(schema.column, filter(None, (target, *sensitive))):
         if column.type == "number" and not column.cuts and not schema.public:
             # A draft's bounds say nothing of which values occur: -1 and 1 are two classes.
@@ -236,6 +247,7 @@ def _apply(schema: Schema, choices: ColumnChoices) -> Schema:
         update={
             "target": target,
             "sensitive": sensitive,
+            "person": person,
             "positive_label": choices.positive_label
             or (schema.positive_label if same_classes else None),
         }

@@ -97,6 +97,7 @@ class Schema(Document):
     public: bool = False
     target: str | None = None
     sensitive: Texts = ()
+    person: str | None = None  # the column that says whose row it is
     positive_label: str | None = None
     missing: Texts = MISSING_MARKERS  # an empty cell is always missing
     columns: tuple[Column, ...] = Field(min_length=1, max_length=MOST_COLUMNS)
@@ -127,7 +128,7 @@ class Schema(Document):
 
     @property
     def inputs(self) -> list[Column]:
-        roles = set(map(name_key, self.roles))
+        roles = set(map(name_key, [*self.roles, self.person or ""]))
         return [c for c in self.columns if c.type != "ignore" and name_key(c.name) not in roles]
 
     def column(self, name: str) -> Column:

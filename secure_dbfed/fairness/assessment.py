@@ -1,5 +1,6 @@
 """One model's accuracy and fairness on labelled rows, as it is reported."""
 
+from secure_dbfed.fairness.people import as_independent
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -46,14 +47,16 @@ def assess(
     small_groups: Collection[str] = (),
     collapse_cause: str | None = None,
     auc: float | None = None,
+    by_person: Margins | None = None,
 ) -> dict[str, Any]:
     """`deviation` is that of the noise in each cell of the counts.
 
     Only `fairness_among_large_groups` leaves out the `small_groups`. If the model has collapsed,
     `one_class` is set and the first warning says so. It ends with the sentence `collapse_cause`.
     Pass the `auc` of scores that rank well: a rare outcome is then not judged by accuracy.
+    `by_person` are resamples of people, which then take the place of resampled rows.
     """
-    margins, resampled = margins_of(counts), resample_with_noise(counts, deviation)
+    margins, resampled = margins_of(counts), by_person or resample_with_noise(counts, deviation)
     values = metrics.fairness(margins, names.positive)
     intervals = fairness_intervals(margins, resampled, names.positive)
     intervals["accuracy"] = percentile_interval(metrics.accuracy(resampled))
@@ -71,7 +74,7 @@ def assess(
         "small_groups": [name for name in names.groups if name in small_groups],
         "intervals": {name: list(ends) if ends else None for name, ends in intervals.items()},
         "true_labels": {name: number(value) for name, value in truth.items()},
-        "groups": _groups(margins, names, deviation),
+        "groups": _groups(margins, names, deviation, by_person),
         "warnings": [
             *_collapse(margins, names, collapse_cause, auc),
             *_undefined(margins, names),
@@ -114,14 +117,17 @@ def average(assessments: Sequence[dict[str, Any]]) -> dict[str, Any]:
     }
 
 
-def _groups(margins: Margins, names: Vocabulary, deviation: float) -> list[dict[str, Any]]:
+def _groups(margins: Margins, names: Vocabulary, deviation: float, by_person: Margins | None) -> list[dict[str, Any]]:
     rates = {
         "base_rate": margins.base_rates,
         "selection_rate": margins.selection_rates,
         "true_positive_rate": margins.true_positive_rates,
         "false_positive_rate": margins.false_positive_rates,
     }
-    low, high = rate_interval(margins.correct.sum(-1), margins.rows, deviation, len(names.classes))
+    right, rows = margins.correct.sum(-1), margins.rows
+    if by_person:
+        right, rows = as_independent(right, rows, by_person.correct.sum(-1), by_person.rows)
+    low, high = rate_interval(right, rows, deviation, len(names.classes))
 
     def rates_of(group: int, label: int) -> dict[str, float | None]:
         return {name: number(values[group, label]) for name, values in rates.items()}

@@ -4,9 +4,10 @@ Everything comes from counts by group, score and outcome. With a bin for each di
 figures are exact. With fixed bins the counts add up across sites, and may carry noise.
 """
 
+from secure_dbfed.fairness.people import resample_people
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -49,25 +50,46 @@ class Bins:
         return count_cells(shape, groups, np.digitize(scores, self.edges), outcomes)
 
 
+class Rows(NamedTuple):
+    """The rows behind some counts, where a person may have several."""
+
+    groups: np.ndarray
+    places: np.ndarray  # among the scores
+    outcomes: np.ndarray
+    people: np.ndarray
+
+
 @dataclass(frozen=True)
 class ScoreCounts:
     scores: np.ndarray  # rising
     counts: np.ndarray  # [group, score, whether positive]
     deviation: float = 0.0  # of the noise in each cell
+    rows: Rows | None = None
 
     @classmethod
     def exact(
-        cls, scores: np.ndarray, outcomes: np.ndarray, groups: np.ndarray, group_count: int
+        cls,
+        scores: np.ndarray,
+        outcomes: np.ndarray,
+        groups: np.ndarray,
+        group_count: int,
+        people: np.ndarray | None = None,
     ) -> "ScoreCounts":
         distinct, places = np.unique(scores, return_inverse=True)
-        return cls(distinct, count_cells((group_count, len(distinct), 2), groups, places, outcomes))
+        counts = count_cells((group_count, len(distinct), 2), groups, places, outcomes)
+        rows = None if people is None else Rows(groups, places, outcomes.astype(int), people)
+        return cls(distinct, counts, rows=rows)
 
     def overall(self) -> dict[str, Any]:
         noise = self.deviation * np.sqrt(len(self.counts))
-        return _section(self.scores, self.counts.sum(0), noise)
+        return _section(self.scores, self.counts.sum(0), noise, self.rows)
 
     def by_group(self) -> list[dict[str, Any]]:
-        return [_section(self.scores, counts, self.deviation) for counts in self.counts]
+        def rows_of(group: int) -> Rows | None:
+            return self.rows and Rows(*(part[self.rows.groups == group] for part in self.rows))
+
+        sections = enumerate(self.counts)
+        return [_section(self.scores, own, self.deviation, rows_of(g)) for g, own in sections]
 
 
 def score_metrics(scores: np.ndarray, counts: np.ndarray) -> dict[str, np.ndarray]:
@@ -95,30 +117,48 @@ def _excess_by_tenth(scores: np.ndarray, counts: np.ndarray) -> np.ndarray:
     return ratio(excess, rows.sum(-1, keepdims=True))
 
 
-def _section(scores: np.ndarray, counts: np.ndarray, deviation: float) -> dict[str, Any]:
+def _section(
+    scores: np.ndarray, counts: np.ndarray, deviation: float, rows: Rows | None
+) -> dict[str, Any]:
     if not deviation:
-        scores, counts = scores[counts.any(1)], counts[counts.any(1)]
+        filled = counts.any(1)
+        scores, counts = scores[filled], counts[filled]
+        rows = rows and rows._replace(places=(filled.cumsum() - 1)[rows.places])
     values = {name: number(value) for name, value in score_metrics(scores, counts).items()}
+    weights = counts
+    if rows:  # each person weighs 1 in all, so a step of weight ten holds at least ten people
+        _, person, sizes = np.unique(rows.people, return_inverse=True, return_counts=True)
+        cells = 2 * rows.places + rows.outcomes
+        weights = np.bincount(cells, 1 / sizes[person], counts.size).reshape(counts.shape)
     return values | {
-        "intervals": _intervals(values, scores, counts, deviation),
-        "curve": _curve(scores, counts, max(SMALLEST_SHOWN, 2 * deviation)),
+        "intervals": _intervals(values, scores, counts, deviation, rows),
+        "curve": _curve(scores, counts, weights, max(SMALLEST_SHOWN, 2 * deviation)),
     }
 
 
 def _intervals(
-    values: dict[str, float | None], scores: np.ndarray, counts: np.ndarray, deviation: float
+    values: dict[str, float | None],
+    scores: np.ndarray,
+    counts: np.ndarray,
+    deviation: float,
+    rows: Rows | None,
 ) -> dict[str, list[float] | None]:
-    """From resampled rows and fresh noise. Bins are merged first, so that this stays quick."""
+    """From resampled rows or people, and fresh noise. Bins are merged first, to stay quick."""
     if not (counts > 0).any():
         return dict.fromkeys(values)
     if len(scores) > _BINS_FOR_INTERVALS:
         # Each outcome gets half of the bins, so that a rare one keeps its order.
         passed = (counts.cumsum(0) / counts.sum(0).clip(1)).mean(1)
         bins = (passed * _BINS_FOR_INTERVALS).astype(int) + np.digitize(scores, _TENTHS)
-        scores, counts = _merged(scores, counts, np.unique(bins, return_index=True)[1])
+        _, starts, merged = np.unique(bins, return_index=True, return_inverse=True)
+        scores, counts = _merged(scores, counts, starts)
+        rows = rows and rows._replace(places=merged[rows.places])
     generator, table = np.random.default_rng(0), counts.clip(0)
-    rows = generator.multinomial(table.sum(), table.ravel() / table.sum(), _RESAMPLES)
-    draws = rows.reshape(-1, *counts.shape) + (counts - table)
+    if rows:
+        flat = resample_people(rows.people, 2 * rows.places + rows.outcomes, table.size, _RESAMPLES)
+    else:
+        flat = generator.multinomial(table.sum(), table.ravel() / table.sum(), _RESAMPLES)
+    draws = flat.reshape(-1, *counts.shape) + (counts - table)
     draws = draws + generator.normal(0, deviation, draws.shape)
     drawn, centre = score_metrics(scores, draws), score_metrics(scores, counts)
     # Chance inflates a calibration error, by at most the error that chance alone produces.
@@ -135,12 +175,12 @@ def _intervals(
     return intervals
 
 
-def _curve(scores: np.ndarray, counts: np.ndarray, least: float) -> list[dict[str, Any]]:
-    """Steps from the lowest scores up, each with at least `least` rows of either outcome.
+def _curve(scores: np.ndarray, counts: np.ndarray, weights: np.ndarray, least: float) -> list[dict[str, Any]]:
+    """Steps from the lowest scores up, each with at least the weight `least` of either outcome.
 
     ROC, precision-recall and calibration curves all follow from these.
     """
-    reached, total = counts.cumsum(0), counts.sum(0)
+    reached, total = weights.cumsum(0), weights.sum(0)
     shares = (reached / total.clip(1)).mean(1)
     starts, before, share = [0], np.zeros(2), 0.0
     while True:

@@ -1,5 +1,6 @@
 """Whether evaluated rows show a target as met, and what its rule cost."""
 
+from secure_dbfed.fairness.people import as_independent
 from typing import Any
 
 import numpy as np
@@ -39,15 +40,19 @@ def gap_interval(
 
 
 def judge(
-    target: Target, before: np.ndarray, after: np.ndarray, names: Vocabulary, deviation: float = 0.0
+    target: Target, before: np.ndarray, after: np.ndarray, names: Vocabulary, deviation: float = 0.0, by_person: Margins | None = None
 ) -> dict[str, Any]:
     """`before` and `after` are the same rows' confusion counts without and with the rule.
 
-    `deviation` is that of the noise in each of their cells.
+    `deviation` is that of the noise in each of their cells. `by_person` are resamples of the people
+    behind `after`.
     """
     margins, metric = margins_of(after), metric_of(target.criterion)
     judged = [names.positive] if len(names.classes) == 2 else list(range(len(names.classes)))
     hits, rows = (part[target.rates][..., judged] for part in parts_and_bases(margins))
+    if by_person:
+        drawn = (part[target.rates][..., judged].swapaxes(0, 1) for part in parts_and_bases(by_person))
+        hits, rows = as_independent(hits, rows, *drawn)
     low, high = gap_interval(hits, rows, deviation, len(names.classes))
     cells = np.argwhere(may_be_empty(margins, deviation))
     empty = [f"{names.groups[group]} / {names.classes[label]}" for group, label in cells]

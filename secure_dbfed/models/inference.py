@@ -10,17 +10,16 @@ from secure_dbfed.models.devices import explaining_memory, threads_for
 from secure_dbfed.progress import track
 
 
-def batches_of(inputs: Inputs) -> tuple[Tensor, ...]:
-    """Row numbers, as many at once as fit in a few megabytes."""
-    rows_at_once = max(8, min(4096, 2_000_000 // math.prod(inputs.shape)))
-    return tuple(torch.arange(len(inputs)).split(rows_at_once))
+def rows_at_once(inputs: Inputs) -> int:
+    """As many as fit in a few megabytes."""
+    return max(8, min(4096, 2_000_000 // math.prod(inputs.shape)))
 
 
 def outputs_of(network: nn.Module, inputs: Inputs, description: str | None = None) -> Tensor:
     """On the CPU, whatever device the network is on. A `description` shows a progress bar."""
     device = next(network.parameters()).device
     network.eval()
-    batches = batches_of(inputs)
+    batches = torch.arange(len(inputs)).split(rows_at_once(inputs))
     remedy = "Use --device cpu, or a smaller --image-size."
     with torch.no_grad(), threads_for(network), explaining_memory(remedy):
         tracked = track(batches, description) if description else batches

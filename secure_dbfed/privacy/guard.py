@@ -1,5 +1,6 @@
 """The only ways in which a private client's training rows may reach a message."""
 
+from secure_dbfed.privacy.people import People
 import math
 from collections.abc import Callable, Iterator, Sequence
 
@@ -60,11 +61,21 @@ class PrivacyGuard:
             raise BudgetError(f"The budget of {what!r} is for training alone, so nothing was sent.")
         return self.plan.release(what).noise_multiplier
 
-    def gradients(self, round_: int, rows: int, clipped_sum: ClippedGradients) -> Iterator[Tensor]:
-        """One round of noisy mean gradients. Empty samples and unused weights are noised too."""
+    def one_row_each(self, people: People) -> np.ndarray:
+        """Drawn afresh and in secret for each answer."""
+        return people.one_row_each(self._generator)
+
+    def gradients(
+        self, round_: int, units: int | People, clipped_sum: ClippedGradients
+    ) -> Iterator[Tensor]:
+        """One round of noisy mean gradients. Empty samples and unused weights are noised too.
+
+        `units` are what is sampled: so many rows, or people.
+        """
+        rows = len(units) if isinstance(units, People) else units
         if rows != self.plan.rows:
             raise BudgetError(
-                f"The privacy plan of {self.ledger.client} is for {self.plan.rows} rows, "
+                f"The privacy plan of {self.ledger.client} is for {self.plan.rows} rows or people, "
                 f"not {rows}. Changed data needs a new run."
             )
         if round_ not in self._prepaid:
@@ -74,6 +85,8 @@ class PrivacyGuard:
         # Known dropout masks would let one row shift the masks, and gradients, of all others.
         seed_torch(int(self._generator.integers(2**63)))
         for sample in self._samples(step.sample_rate):
+            if isinstance(units, People):
+                sample = units.one_row_each(self._generator, sample)
             total = clipped_sum(sample, self.plan.clip_norm)
             self._add_noise(total, step.noise_multiplier * self.plan.clip_norm)
             yield total.div_(step.sample_rate * rows)  # the expected size; the real one is secret

@@ -4,9 +4,11 @@ A coordinator may choose each run after it has seen the earlier ones, and the ac
 run does not allow for that. Rényi costs at one order, fixed before the first run, do add up.
 """
 
+from secure_dbfed.privacy.people import ROW
 import hashlib
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from itertools import chain
 from pathlib import Path
 
 from filelock import FileLock
@@ -28,14 +30,16 @@ class _Entry(Document):
 
 
 class _Book(Document):
-    format_version: int = 1
+    format_version: int = 2  # version 1 has no unit, and counts rows
+    unit: str = ROW
     order: float = Field(gt=1)
     entries: tuple[_Entry, ...] = ()
     checksum: str = ""  # catches damage that still parses; it is no defence against the owner
 
     def digest(self) -> str:
         facts = self.order, [(entry.key, entry.run, entry.cost) for entry in self.entries]
-        return hashlib.sha256(ascii(facts).encode()).hexdigest()
+        unit = "" if self.unit == ROW else self.unit
+        return hashlib.sha256((ascii(facts) + unit).encode()).hexdigest()
 
     @property
     def spent(self) -> float:
@@ -45,21 +49,26 @@ class _Book(Document):
 class LifetimeLedger:
     """A run's whole plan is charged before the run begins, and is never given back."""
 
-    def __init__(self, path: Path, epsilon: float, delta: float) -> None:
-        self.path, self.epsilon, self.delta = path, epsilon, delta
+    def __init__(self, path: Path, epsilon: float, delta: float, unit: str = ROW) -> None:
+        self.path, self.epsilon, self.delta, self.unit = path, epsilon, delta, unit
 
     def balance(self) -> dict[str, float]:
-        """`federation.lifetime` in a report."""
+        """As a report shows it."""
         book = self._read()
-        counted = book.spent + _conversion(book.order, self.delta) if book.entries else 0.0
+        counted = book.spent + renyi_to_epsilon(book.order, self.delta) if book.entries else 0.0
         budget = {"epsilon": self.epsilon, "delta": self.delta}
         return budget | {"runs": len(book.entries), "counted_epsilon": max(counted, 0.0)}
 
     def holds(self, key: str) -> bool:
         return any(entry.key == key for entry in self._read().entries)
 
-    def require_room(self, releases: Iterable[Release]) -> None:
-        self._affordable_cost(self._read(), tuple(releases))
+    def costliest(self, clients: Iterable[Sequence[Release]]) -> Sequence[Release]:
+        """A row is at one client, but not at the same one in every run, so the worst counts."""
+        order = self._read().order
+        return max(dict.fromkeys(map(tuple, clients)), key=lambda one: renyi_cost(one, order))
+
+    def require_room(self, *runs: Iterable[Release]) -> None:
+        self._affordable_cost(self._read(), tuple(chain(*runs)), len(runs))
 
     def charge(self, key: str, run: str, releases: Iterable[Release]) -> None:
         """Charging the same `key` again costs nothing, so a resumed run pays once."""
@@ -73,20 +82,25 @@ class LifetimeLedger:
             signed = grown.model_copy(update={"checksum": grown.digest()})
             write_atomically(self.path, signed.model_dump_json(indent=2) + "\n")
 
-    def _affordable_cost(self, book: _Book, releases: tuple[Release, ...]) -> float:
+    def _affordable_cost(self, book: _Book, releases: tuple[Release, ...], runs: int = 1) -> float:
+        if book.unit != self.unit:
+            raise BudgetError(
+                f"The lifetime ledger counts ε for {book.unit}, and this run's is for {self.unit}. "
+                "Those do not add up. Use --person in all of its runs or in none."
+            )
         cost = renyi_cost(releases, book.order)
         if not book.spent + cost <= _allowance(book.order, self.epsilon, self.delta):
-            total = book.spent + cost + _conversion(book.order, self.delta)
+            total = book.spent + cost + renyi_to_epsilon(book.order, self.delta)
             raise BudgetError(
-                f"With this run, the site's runs ({len(book.entries) + 1} in all) would count as "
-                f"ε={total:.3g}, over its lifetime budget of ε={self.epsilon:g}. That count is "
+                f"With what is planned, the ledger's runs ({len(book.entries) + runs} in all) would count "
+                f"as ε={total:.3g}, over its lifetime budget of ε={self.epsilon:g}. That count is "
                 "more cautious than a single run's. Lower --dp-epsilon."
             )
         return cost
 
     def _read(self) -> _Book:
         if not self.path.exists():
-            return _Book(order=best_order(self.epsilon, self.delta))
+            return _Book(unit=self.unit, order=best_order(self.epsilon, self.delta))
         book = read_document(self.path, _Book, _REMEDY)
         if book.checksum != book.digest():
             raise InputError(f"The lifetime ledger {self.path} was changed or damaged. {_REMEDY}")
@@ -116,9 +130,9 @@ def best_order(epsilon: float, delta: float) -> float:
 
 
 def _allowance(order: float, epsilon: float, delta: float) -> float:
-    return epsilon - _conversion(order, delta)
+    return epsilon - renyi_to_epsilon(order, delta)
 
 
-def _conversion(order: float, delta: float) -> float:
+def renyi_to_epsilon(order: float, delta: float) -> float:
     """What ε exceeds the Rényi cost by (Balle et al., 2020, Theorem 21)."""
     return math.log((order - 1) / order) - math.log(delta * order) / (order - 1)

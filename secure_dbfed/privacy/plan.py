@@ -26,7 +26,7 @@ class SideRelease:
 class PrivacyPlan(Document):
     epsilon: float = Field(gt=0)
     delta: float = Field(gt=0, lt=1)
-    rows: int = Field(gt=0)
+    rows: int = Field(gt=0)  # or people, where they are the unit
     clip_norm: float = Field(gt=0)
     steps_per_round: int = Field(gt=0)
     releases: tuple[Release, ...]

@@ -1,5 +1,6 @@
 """The one holder of a site's rows. Under DP, every answer is noised and charged on its way out."""
 
+from secure_dbfed.privacy.people import People
 import math
 import zlib
 from collections.abc import Sequence
@@ -14,7 +15,7 @@ from secure_dbfed.data.examples import Examples
 from secure_dbfed.errors import InputError, listing
 from secure_dbfed.fairness.cells import count_by
 from secure_dbfed.fairness.scoring import Bins
-from secure_dbfed.models.inference import batches_of
+from secure_dbfed.models.inference import rows_at_once
 from secure_dbfed.models.predictor import confusion_tables, predictor_of
 from secure_dbfed.privacy.guard import PrivacyGuard
 from secure_dbfed.privacy.per_row import per_row
@@ -65,13 +66,20 @@ class Mechanism:
         This is no query: exact counts of test rows are for the report alone.
         """
         spec, test, logits = state.spec, self.test, self.test_logits(state)
-        tables = confusion_tables(spec, logits, test.labels, test.groups)
+        used = np.arange(len(test))
+        if noised:
+            used = self._used(test)
+        elif test.people is not None and not self.is_simulated:
+            # Intervals that are worked out from summed counts need rows that are independent.
+            used = People(test.people).one_row_each(np.random.default_rng(0))
+        logits, labels, groups = logits[used], test.labels[used], test.groups[used]
+        tables = confusion_tables(spec, logits, labels, groups)
         if noised:
             tables = np.stack([self._released(TEST_COUNTS, *t).values for t in enumerate(tables)])
         sent = {"confusion": tables}
         if bins := self.score_bins(state, noised=noised):
             scores = predictor_of(spec).predict_proba(logits)[:, spec.positive]
-            counts = bins.count(scores, test.labels == spec.positive, test.groups, len(spec.groups))
+            counts = bins.count(scores, labels == spec.positive, groups, len(spec.groups))
             sent["scores"] = self._released(TEST_SCORES, 0, counts).values if noised else counts
         return Answer(sent, self.variance(TEST_COUNTS) if noised else 0.0)
 
@@ -121,15 +129,22 @@ class Mechanism:
         return Answer(change, None, float(share))
 
     def _count(self, query: Histogram, state: State) -> np.ndarray:
-        rows, predictor = self.rows, predictor_of(state.spec)
+        used, predictor = self._used(self.rows), predictor_of(state.spec)
+        groups = self.rows.groups[used]
         return count_by(
             query.by,
             state.spec.vocabulary,
-            rows.labels,
-            rows.groups,
-            lambda: predictor.scores(self._outputs(state), rows.groups),
+            self.rows.labels[used],
+            groups,
+            lambda: predictor.scores(self._outputs(state)[used], groups),
             predictor.decide,
         )
+
+    def _used(self, rows: Examples) -> np.ndarray:
+        """The rows that go into one answer: under DP, only one of each person."""
+        if self.guard and rows.people is not None:
+            return self.guard.one_row_each(People(rows.people))
+        return np.arange(len(rows))
 
     def _clipped_sum(self, query: ClippedSum, state: State) -> np.ndarray:
         if not 0 < (norm := float(query.norm)) < math.inf:
@@ -142,7 +157,7 @@ class Mechanism:
         )
         shapes = rows.inputs.shape, (classes,), (groups,), (classes,)
         function, sums = per_row(query.function, *map(torch.zeros, shapes)), []
-        for batch in batches_of(rows.inputs):
+        for batch in torch.from_numpy(self._used(rows)).split(rows_at_once(rows.inputs)):
             found = function(rows.inputs.take(batch).cpu(), *(one[batch] for one in columns))
             flat = found.detach().float().nan_to_num(0, 0, 0).double().reshape(len(batch), -1)
             factors = norm / flat.norm(dim=1).clamp(min=norm)

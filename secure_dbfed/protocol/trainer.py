@@ -1,5 +1,6 @@
 """One client's round of local training, with or without DP-SGD."""
 
+from secure_dbfed.privacy.people import People
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
@@ -105,10 +106,12 @@ class Trainer:
         batches = _Batches(examples, objective or self.objective, cell_weights, self.device)
         if (guard is None) != (self.clipper is None):
             raise SecureDbfedError("A private run needs its ledger, so nothing was trained.")
+        count = examples.size(private=guard is not None)
         if guard is None:
-            gradients = self._plain_gradients(batches, len(examples), round_, client)
+            gradients = self._plain_gradients(batches, count, round_, client)
         else:
-            gradients = self._private_gradients(batches, len(examples), round_, guard)
+            units = count if examples.people is None else People(examples.people)
+            gradients = self._private_gradients(batches, units, round_, guard)
         if penalty:
             gradients = self._penalised(gradients, penalty, flat=guard is not None)
         remedy = (
@@ -123,7 +126,7 @@ class Trainer:
                 return self._descent(gradient, start, round_)
             weights = [self._as_one_tensor()] if guard else self._parameters
             optimizer = Optimizer(self.schedule.optimizer, weights, self.schedule.weight_decay)
-            steps = self.schedule.steps(len(examples))
+            steps = self.schedule.steps(count)
             for step, each in enumerate(gradients):
                 optimizer.step(each, self.schedule.rate(round_, step / steps))
         change = get_weights(self.network)
@@ -213,10 +216,10 @@ class Trainer:
             yield order.tensor_split(steps_per_epoch(count, schedule.batch_size))
 
     def _private_gradients(
-        self, batches: _Batches, count: int, round_: int, guard: PrivacyGuard
+        self, batches: _Batches, units: int | People, round_: int, guard: PrivacyGuard
     ) -> Iterator[Sequence[Tensor | None]]:
         for gradient in guard.gradients(
-            round_, count, lambda sample, clip_norm: self.clipped_sum(batches, sample, clip_norm)
+            round_, units, lambda sample, clip_norm: self.clipped_sum(batches, sample, clip_norm)
         ):
             yield [gradient]
 

@@ -31,10 +31,13 @@ def set_aside(dataset: Dataset, share: float, seed: int) -> tuple[Dataset, list[
     generator = np.random.default_rng([seed, 1])  # another stream than the split's
     clients, held = {}, []
     for name, rows in dataset.clients.items():
-        order, count = generator.permutation(len(rows)), int(share * len(rows))
-        clients[name] = rows.select(np.sort(order[count:]))
-        if count:
-            held.append(rows.select(np.sort(order[:count])))
+        units = np.arange(len(rows)) if rows.people is None else rows.people
+        everyone = np.unique(units)
+        chosen = generator.permutation(len(everyone))[: int(share * len(everyone))]
+        aside = np.isin(units, everyone[chosen])
+        clients[name] = rows.select(np.flatnonzero(~aside))
+        if aside.any():
+            held.append(rows.select(np.flatnonzero(aside)))
     if not held:
         raise InputError("There are too few rows to set any aside. Use --validation 0.")
     old = dataset.notices
