@@ -1,6 +1,5 @@
 """Membership inference on the final model: a row with a low loss was probably trained on."""
 
-from secure_dbfed.privacy.people import People
 from copy import deepcopy
 from dataclasses import replace
 from typing import Any
@@ -15,6 +14,7 @@ from secure_dbfed.data.examples import Examples
 from secure_dbfed.data.pooling import at_most, pooled
 from secure_dbfed.methods.local import own_weights
 from secure_dbfed.models.weights import Weights
+from secure_dbfed.privacy.people import People
 from secure_dbfed.protocol.driver import drive
 from secure_dbfed.protocol.method import State
 from secure_dbfed.protocol.session import Session

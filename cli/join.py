@@ -15,7 +15,9 @@ if TYPE_CHECKING:
     from secure_dbfed.deploy.policy import Policy
 
 
-@options.with_settings(["test", "image_column", *names_in(ReadingSettings, MachineSettings)])
+@options.with_settings(
+    ["test", "image_column", "person", *names_in(ReadingSettings, MachineSettings)]
+)
 def join(
     kit: KitPath,
     data: Annotated[Path, typer.Option(help="This site's table.")],

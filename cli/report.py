@@ -20,10 +20,12 @@ def report(
 
     from secure_dbfed.reporting.adapt.terminal import show_any_report
     from secure_dbfed.reporting.audit import read_verdicts, show_verdicts
-    from secure_dbfed.reporting.terminal import show_comparison
+    from secure_dbfed.reporting.terminal import plain, show_comparison
+    from secure_dbfed.reporting.totals import total_text
     from secure_dbfed.storage import to_json
     from secure_dbfed.store.folder import RunFolder
     from secure_dbfed.store.sweep import SweepFolder
+    from secure_dbfed.workflows.totals import total_of_reports
 
     if len(runs) == 1 and SweepFolder(runs[0]).manifest.exists():
         _report_sweep(runs[0], out, as_json)
@@ -45,9 +47,15 @@ def report(
             show_any_report(console, first)
         else:
             show_comparison(console, reports)
+        if total := result.get("total_privacy"):
+            console.print(plain(f"If these runs used the same rows: {total_text(total)}"))
         show_verdicts(console, audits)
 
     try:  # a trial, so that nothing of a damaged report is printed or written
+        if len(runs) > 1 and any(one["privacy"] for one in reports.values()):
+            result["total_privacy"] = total_of_reports(
+                dict(zip(runs, reports.values(), strict=True))
+            )
         render(Console(quiet=True), result)
         text = to_json(result)
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:

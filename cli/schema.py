@@ -8,10 +8,10 @@ import typer
 
 from secure_dbfed.cli import options
 from secure_dbfed.cli.output import require_new, tell, warn, write_new
-from secure_dbfed.config.groups import ColumnSettings, ReadingSettings, names_in
+from secure_dbfed.config.groups import ColumnSettings, PersonSettings, ReadingSettings, names_in
 
 
-@options.with_settings(names_in(ColumnSettings, ReadingSettings))
+@options.with_settings(names_in(ColumnSettings, PersonSettings, ReadingSettings))
 def schema(
     data: Annotated[list[Path], typer.Argument(metavar="PATH...", help="One table, or several.")],
     out: Annotated[

@@ -11,7 +11,7 @@ from secure_dbfed.cli.output import show, tell, warn
 from secure_dbfed.config.groups import GROUPS, names_in
 from secure_dbfed.registry import BUILT_IN
 
-_ONLY_FOR_TRAIN = {"fair_also", "noise_test_counts"}
+_ONLY_FOR_TRAIN = {"fair_also", "noise_test_counts", "init_from"}
 
 
 def _repeating(text: str, metavar: str) -> Any:

@@ -79,6 +79,28 @@ class ColumnSettings(Group):
     )
 
 
+class PersonSettings(Group):
+    heading = "Columns"
+
+    person: str | None = _setting(
+        None, "Whose row it is. The split, the partition and ε then go by person.", "COLUMN"
+    )
+
+
+class BudgetSettings(Group):
+    heading = "Across runs"
+
+    budget: FilePath | None = _setting(
+        None, "A .json ledger of all runs on these rows. One that would overspend is refused."
+    )
+    lifetime_epsilon: float | None = _setting(
+        None, "What all the runs in --budget may spend together.", gt=0
+    )
+    init_from: FilePath | None = _setting(
+        None, "Start from this run's weights. Its ε counts towards the total.", "RUN"
+    )
+
+
 class ReadingSettings(Group):
     heading = "Reading"
 
@@ -236,5 +258,13 @@ SHARED_GROUPS = (
     NetworkSettings,
     TrainingSettings,
 )
-GROUPS = DataSettings, ColumnSettings, *SHARED_GROUPS, ReadingSettings, MachineSettings
+GROUPS = (
+    DataSettings,
+    ColumnSettings,
+    PersonSettings,
+    *SHARED_GROUPS,
+    BudgetSettings,
+    ReadingSettings,
+    MachineSettings,
+)
 MAY_CHANGE = set(names_in(MachineSettings))

@@ -30,6 +30,8 @@ class TrainConfig(  # pydantic takes the fields from the last of these first
     groups.NetworkSettings,
     groups.MethodSettings,
     groups.ReadingSettings,
+    groups.BudgetSettings,
+    groups.PersonSettings,
     groups.ColumnSettings,
     groups.DataSettings,
     _Versioned,
@@ -96,6 +98,15 @@ class TrainConfig(  # pydantic takes the fields from the last of these first
             )
         if (self.select_share or self.min_recall) and self.calibrate is False:
             raise ValueError("A cut-off comes from the calibration. Leave out --no-calibrate.")
+        if (self.budget is None) != (self.lifetime_epsilon is None):
+            raise ValueError("--budget and --lifetime-epsilon belong together. Give both.")
+        if self.budget and self.budget.suffix != ".json":
+            raise ValueError(f"--budget must be a file that ends in .json, not {self.budget}.")
+        if self.budget and self.dp_epsilon is None:
+            raise ValueError(
+                "A run without differential privacy would void --budget. Give every run a "
+                "--dp-epsilon."
+            )
         for name, cuts in self.bins.items():
             if list(cuts) != sorted(set(cuts)):
                 raise ValueError(f"--bins for {name!r} must rise, as in {name}=30,50.")
@@ -162,7 +173,7 @@ def settings_of(config: ConfigLike) -> dict[str, Any]:
     require_known_version(stated, TrainConfig.model_fields["format_version"].default, str(path))
     settings = {name.replace("-", "_"): value for name, value in stated.items()}
     # Paths are relative to the file.
-    for name in settings.keys() & {"data", "test", "schema", "key"}:
+    for name in settings.keys() & {"data", "test", "schema", "key", "budget", "init_from"}:
         paths = groups.several(settings[name])
         if isinstance(paths, list | tuple):
             beside = [path.parent / Path(str(one)).expanduser() for one in paths]

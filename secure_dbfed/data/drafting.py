@@ -1,6 +1,5 @@
 """Draft what a schema leaves open from the rows themselves. None of this is covered by ε."""
 
-from secure_dbfed.data.people import REPEATS, most_rows_of_one
 import math
 from collections import Counter, defaultdict
 from collections.abc import Container, Sequence
@@ -12,6 +11,7 @@ from secure_dbfed.data import appearance
 from secure_dbfed.data.examples import Notices
 from secure_dbfed.data.faults import Faults
 from secure_dbfed.data.numbers import number_like, read_numbers
+from secure_dbfed.data.people import REPEATS, most_rows_of_one
 from secure_dbfed.data.roles import MOST_NUMERIC_LEVELS, continuous
 from secure_dbfed.data.schema import (
     FEWEST_ROWS,

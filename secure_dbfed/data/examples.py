@@ -80,17 +80,24 @@ class Examples:
     inputs: Inputs
     labels: np.ndarray
     groups: np.ndarray
+    people: np.ndarray | None = None  # a number for the person of each row, if that is known
 
     def __len__(self) -> int:
         return len(self.labels)
 
+    def size(self, *, private: bool) -> int:
+        """The count that may be public. Under DP by person, it must not depend on the rows."""
+        return len(np.unique(self.people)) if private and self.people is not None else len(self)
+
     def select(self, rows: np.ndarray) -> Examples:
-        return Examples(self.inputs.select(rows), self.labels[rows], self.groups[rows])
+        people = None if self.people is None else self.people[rows]
+        return Examples(self.inputs.select(rows), self.labels[rows], self.groups[rows], people)
 
     def fingerprint(self) -> str:
         import torch
 
-        codes = digest(torch.from_numpy(self.labels), torch.from_numpy(self.groups))
+        parts = self.labels, self.groups, self.people
+        codes = digest(*(torch.from_numpy(part) for part in parts if part is not None))
         return hashlib.sha256((self.inputs.fingerprint() + codes).encode()).hexdigest()
 
 
@@ -136,8 +143,17 @@ class Dataset:
             return Ownership(sites, np.zeros(rows, np.int64), known=True)
         if self.test_owners is not None:
             return Ownership(sites, self.test_owners, known=True)
-        shares = np.random.default_rng(0).permutation(rows) % len(sites)
-        return Ownership(sites, shares, known=False)
+        units = np.arange(rows) if self.test.people is None else self.test.people
+        distinct, unit_of_row = np.unique(units, return_inverse=True)
+        shares = np.random.default_rng(0).permutation(len(distinct)) % len(sites)
+        return Ownership(sites, shares[unit_of_row], known=False)
+
+    @property
+    def by_person(self) -> bool:
+        return self.test.people is not None
+
+    def sizes(self, *, private: bool) -> dict[str, int]:
+        return {name: rows.size(private=private) for name, rows in self.clients.items()}
 
     @property
     def columns(self) -> int:

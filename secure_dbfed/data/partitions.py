@@ -25,6 +25,19 @@ def hold_out(
     return held[unit_of_row]
 
 
+def kept_together(people: np.ndarray | None, copies: np.ndarray | None) -> np.ndarray | None:
+    """Units for `hold_out` that part neither a person's rows nor the copies of an image."""
+    if people is None or copies is None:
+        return copies if people is None else people
+    from scipy import sparse  # slow to import
+    from scipy.sparse.csgraph import connected_components
+
+    first, second = (np.unique(codes, return_inverse=True)[1] for codes in (people, copies))
+    size = first.max() + second.max() + 2
+    links = sparse.coo_array((np.ones(len(first)), (first, second + first.max() + 1)), (size, size))
+    return np.asarray(connected_components(links, directed=False)[1][first])
+
+
 def deal(
     strata: np.ndarray,
     clients: int,

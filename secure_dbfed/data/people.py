@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from secure_dbfed.data.examples import Notices
+from secure_dbfed.data.examples import Dataset, Notices
 from secure_dbfed.data.roles import MOST_NUMERIC_LEVELS
 from secure_dbfed.data.schema import Schema
 from secure_dbfed.data.table import Table
@@ -82,11 +82,15 @@ def warn_of_repeats(tables: Sequence[Table], schema: Schema, notices: Notices) -
             )
 
 
-def warn_of_overlap(
-    clients: Sequence[np.ndarray], test: np.ndarray, notices: Notices
-) -> None:
-    """Given each client's people and the test rows'. The counts are for the user alone."""
-    everyone, sites = np.unique(np.concatenate([np.unique(one) for one in clients]), return_counts=True)
+def warn_of_overlap(dataset: Dataset) -> None:
+    """The counts come from the rows, so they are for the user alone."""
+    clients = [rows.people for rows in dataset.clients.values() if rows.people is not None]
+    test, notices = dataset.test.people, dataset.notices
+    if test is None:
+        return
+    everyone, sites = np.unique(
+        np.concatenate([np.unique(one) for one in clients]), return_counts=True
+    )
     if (several := int((sites > 1).sum())) > 0:
         notices.private.append(
             f"{several:,} people have rows at several clients, one of them at {sites.max()}. Each "

@@ -1,6 +1,5 @@
 """From tables and the user's choices to a finished schema, and on to a federation's rows."""
 
-from secure_dbfed.data.people import read_people, warn_of_repeats
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -13,6 +12,7 @@ from secure_dbfed.data.drafting import complete
 from secure_dbfed.data.examples import Examples, Notices
 from secure_dbfed.data.faults import Faults
 from secure_dbfed.data.numbers import number_like, read_numbers
+from secure_dbfed.data.people import read_people, warn_of_repeats
 from secure_dbfed.data.scalings import Scaling
 from secure_dbfed.data.schema import Column, Schema
 from secure_dbfed.data.spelling import name_key
@@ -124,7 +124,11 @@ def settle_schema(
 
 
 def labelled_examples(
-    tables: Sequence[Table], schema: Schema, notices: Notices, scaling: Scaling | None = None, people: np.ndarray | None = None
+    tables: Sequence[Table],
+    schema: Schema,
+    notices: Notices,
+    scaling: Scaling | None = None,
+    people: np.ndarray | None = None,
 ) -> tuple[Examples, np.ndarray]:
     """The rows that have a class and a group, and which of all the rows those are."""
     from secure_dbfed.data.encoding import encode_inputs  # a draft need not wait for torch
@@ -146,7 +150,9 @@ def labelled_examples(
             )
         notices.private.extend(roles.common_but_pooled(table, schema))
     kept = np.flatnonzero((labels != roles.ABSENT) & (groups != roles.ABSENT))
-    examples = Examples(encode_inputs(tables, schema, notices.private, scaling), labels, groups, people)
+    examples = Examples(
+        encode_inputs(tables, schema, notices.private, scaling), labels, groups, people
+    )
     return examples if len(kept) == len(examples) else examples.select(kept), kept
 
 
@@ -182,7 +188,13 @@ def _with_named_columns(
     """An option may name a column that only the files have. Other such columns are left out."""
     listed = set(map(name_key, schema.names))
     extra = {key: name for key, name in written.items() if key not in listed}
-    named = (choices.target, *choices.sensitive, *choices.drop, choices.partition, choices.person or schema.person)
+    named = (
+        choices.target,
+        *choices.sensitive,
+        *choices.drop,
+        choices.partition,
+        choices.person or schema.person,
+    )
     added = [Column(name=extra.pop(name_key(n))) for n in named if n and name_key(n) in extra]
     if extra:
         # Private, because a column without a name exists only where some cell fills it.

@@ -9,7 +9,8 @@ import numpy as np
 from secure_dbfed.data import roles
 from secure_dbfed.data.encoding import at_resolution
 from secure_dbfed.data.examples import Dataset, Examples, Notices
-from secure_dbfed.data.partitions import deal, hold_out, require_few_clients
+from secure_dbfed.data.partitions import deal, hold_out, kept_together, require_few_clients
+from secure_dbfed.data.people import read_people
 from secure_dbfed.data.preparation import (
     ColumnChoices,
     labelled_examples,
@@ -52,7 +53,7 @@ class Split:
         names, owner = owners or ((), np.zeros(len(examples), np.int64))
         training, test_owners = np.arange(len(examples)), None
         if test is None:
-            held = hold_out(owner, generator, units)
+            held = hold_out(owner, generator, kept_together(examples.people, units))
             training, test = np.flatnonzero(~held), examples.select(np.flatnonzero(held))
             test_owners = owner[held] if owners else None
         if owners:
@@ -62,7 +63,8 @@ class Split:
         else:
             # Clients then differ in their mix of groups as well as of classes.
             strata = examples.groups * (examples.labels.max() + 1) + examples.labels
-            dealt = deal(strata[training], self.clients, self.alpha, generator)
+            people = None if examples.people is None else examples.people[training]
+            dealt = deal(strata[training], self.clients, self.alpha, generator, people)
         clients = {name: examples.select(training[rows]) for name, rows in dealt.items()}
         return clients, test, test_owners
 
@@ -83,10 +85,13 @@ def tabular_dataset(
     schema = settle_schema(tables, given, choices, notices, test)
     classes, groups = roles.class_names(schema), roles.group_names(schema)
     positive = roles.positive_class(classes, schema.positive_label)
-    schema = at_resolution(schema, sum(map(len, tables)), fine=fine_inputs)
+    rows, people = sum(map(len, tables)), read_people([*tables, *filter(None, [test])], schema)
+    own, tests = (None, None) if people is None else np.split(people, [rows])
+    # The model's shape is public, so it must not depend on how many rows a person has.
+    schema = at_resolution(schema, rows if own is None else len(np.unique(own)), fine=fine_inputs)
     schema = schema.model_copy(update={"positive_label": classes[positive]})
 
-    examples, kept = labelled_examples(tables, schema, notices)
+    examples, kept = labelled_examples(tables, schema, notices, people=own)
     split.require_variety(examples.labels, examples.groups)
     left_out = sum(map(len, tables)) - len(kept)
     test_examples = None
@@ -97,7 +102,7 @@ def tabular_dataset(
                 f"{test.base_name} is both trained and tested on. Its metrics flatter the model, "
                 "and as exact figures on training rows they are not covered by any ε."
             )
-        test_examples, tested = labelled_examples([test], schema, notices)
+        test_examples, tested = labelled_examples([test], schema, notices, people=tests)
         left_out += len(test) - len(test_examples)
 
     owners = None

@@ -14,8 +14,8 @@ from secure_dbfed.errors import InputError
 
 
 def is_triple(data: Any) -> bool:
-    """Whether `data` is (inputs, labels, groups)."""
-    return isinstance(data, tuple | list) and len(data) == 3 and is_array(data[0])
+    """Whether `data` is (inputs, labels, groups), with or without people as a fourth."""
+    return isinstance(data, tuple | list) and len(data) in (3, 4) and is_array(data[0])
 
 
 def is_array(data: Any) -> bool:
@@ -64,6 +64,14 @@ def tensor_examples(name: str, triple: Any) -> Examples:
                 f"its {len(inputs):,} rows."
             )
         codes.append(values.astype(np.int64))
+    for given in triple[3:]:
+        people = np.asarray(given.detach().cpu() if isinstance(given, torch.Tensor) else given)
+        if people.shape != (len(inputs),) or people.dtype.kind not in "iu":
+            raise InputError(
+                f"The people of {name} must be one whole number for each of its {len(inputs):,} "
+                "rows, which says whose row it is. Number them, and leave none missing."
+            )
+        codes.append(people.astype(np.int64))
     return Examples(inputs, *codes)
 
 
@@ -75,6 +83,9 @@ def tensor_dataset(
     everything = [*parts, held] if held else parts
     if len(shapes := {part.inputs.shape for part in everything}) > 1:
         raise InputError(f"All inputs need rows of one shape, not {sorted(shapes)}.")
+    people = [part.people for part in everything if part.people is not None]
+    if 0 < len(people) < len(everything):
+        raise InputError("Some of the tensors say whose each row is. Give people for all, or none.")
     classes = [str(i) for i in range(1 + max(part.labels.max() for part in everything))]
     groups = [str(i) for i in range(1 + max(part.groups.max() for part in everything))]
     if len(np.unique(np.concatenate([part.labels for part in parts]))) < 2:
@@ -83,6 +94,7 @@ def tensor_dataset(
         TensorInputs(torch.cat([part.inputs.take(torch.arange(len(part))) for part in parts])),
         np.concatenate([part.labels for part in parts]),
         np.concatenate([part.groups for part in parts]),
+        np.concatenate(people[: len(parts)]) if people else None,
     )
     owners = list(sites), np.repeat(np.arange(len(parts)), list(map(len, parts)))
     clients, held, whose = split.apply(pooled, held, owners if len(parts) > 1 else None)

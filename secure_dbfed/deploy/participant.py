@@ -141,7 +141,7 @@ class Participant:
         for warning in dataset.notices.private:
             self._tell(Event(kind="warning", text=warning))
         acceptance = Acceptance(
-            rows=len(dataset.clients[site_settings.site]),
+            rows=dataset.sizes(private=config.dp_epsilon is not None)[site_settings.site],
             table_rows=site_settings.table_rows,
             key_fingerprint=fingerprint,
             nonce=secrets.token_hex(16),

@@ -26,6 +26,7 @@ class Policy(Document):
     ledger: Path | None = None
     allow_exact_test_counts: StrictBool = False
     require_encryption: StrictBool = False
+    require_person: StrictBool = False
     fewest_sites: int = Field(2, ge=2, strict=True)
     models: tuple[Network, ...] = ("mlp", "linear", "cnn", "resnet18", "resnet34")
     # A plug-in is code that runs beside the rows, so installing it is not enough.

@@ -14,7 +14,7 @@ from secure_dbfed.deploy.events import Event
 from secure_dbfed.deploy.messages import FinalMetrics, Finish, Readiness, Spending
 from secure_dbfed.deploy.site_settings import SiteSettings
 from secure_dbfed.deploy.terms import differences, shared_settings
-from secure_dbfed.errors import BudgetError, InputError, listing
+from secure_dbfed.errors import BudgetError, listing
 from secure_dbfed.privacy.ledger import Ledger
 from secure_dbfed.privacy.plan import PrivacyPlan
 from secure_dbfed.protocol.messages import Begin, RefusedError, RemainingSums, Turn
@@ -22,7 +22,7 @@ from secure_dbfed.storage import to_json
 from secure_dbfed.store.checksums import note_results
 from secure_dbfed.store.membership import Membership, membership_of
 from secure_dbfed.store.report import AdaptReport, ClientPrivacy
-from secure_dbfed.workflows import assembly
+from secure_dbfed.workflows import assembly, budget
 from secure_dbfed.workflows.privacy_report import client_entry
 from secure_dbfed.workflows.results import write_results
 from secure_dbfed.workflows.setup import first_spec, open_ledgers, require_same_data, set_up
@@ -44,6 +44,8 @@ class SiteRun:
     ) -> None:
         self._site_settings, self._run, self._tell = site_settings, run, tell
         self._folder, self._lifetime = site_settings.folder(run), site_settings.policy.lifetime
+        if self._lifetime:
+            self._lifetime.unit = budget.unit_of(dataset)
         self._resumed = self._folder.manifest.exists()
         spec = assembly.spec_of(config, dataset)
         if self._resumed:
@@ -74,7 +76,8 @@ class SiteRun:
         self._pay_lifetime(for_real=False)
         return Readiness(
             settings=shared_settings(local.config),
-            model=state.spec.model_dump(mode="json", exclude={"images"}),
+            model=state.spec.model_dump(mode="json", exclude={"images"})
+            | {"--person": local.dataset.by_person},
             first_weights=[np.abs(w).sum(dtype=np.float64) for w in state.weights.values()],
             progress=self._session.progress()[self._name],
         )
@@ -150,17 +153,19 @@ class SiteRun:
             return
         member = membership_of(self._folder)
         entry = member and (member.lifetime_entry or str(self._folder.path))
-        if entry and self._lifetime.holds(entry):
-            return
-        if member and member.lifetime_entry and self._has_charges():
-            raise InputError(
-                f"The lifetime ledger {self._lifetime.path} lacks the run in {self._folder.path}, "
-                "so it understates what was spent. Restore its newest copy."
-            )
+        has_spent = bool(member and member.lifetime_entry and self._has_charges())
         try:
-            self._lifetime.require_room(self._plans[0].releases)
-            if for_real and entry:
-                self._lifetime.charge(entry, self._run, self._plans[0].releases)
+            if entry and (for_real or has_spent):
+                budget.pay(
+                    self._lifetime,
+                    self._folder,
+                    entry,
+                    self._plans,
+                    name=self._run,
+                    has_spent=has_spent,
+                )
+            elif not (entry and self._lifetime.holds(entry)):
+                budget.require_room(self._lifetime, [self._plans])
         except BudgetError as error:
             raise RefusedError(str(error)) from error
 

@@ -4,10 +4,13 @@ import logging
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from secure_dbfed.config.reading import column_choices, read_options
 from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.data.examples import Notices
 from secure_dbfed.data.numbers import read_numbers
+from secure_dbfed.data.people import read_people
 from secure_dbfed.data.preparation import settle_schema
 from secure_dbfed.data.reading import read_table
 from secure_dbfed.data.roles import read_roles
@@ -27,7 +30,7 @@ class SiteSettings(Document):
     own: dict[str, Any]  # settings of a config: the data, how to read it, the key and the device
     agreed_schema: Schema
     policy: Policy
-    table_rows: int
+    table_rows: int  # or people, where the table says whose each row is
     out: Path  # the run folder, or with `named_by_run` the folder that holds it
     named_by_run: bool
     notes: Path  # a folder for what must outlast a job
@@ -85,7 +88,12 @@ def inspect(
                 f"{table.name} lacks {listing(lacking)}, which the schema has. "
                 f"It has {listing(table.header.values(), 20)}. Rename its columns."
             )
-    _check_cells(tables, schema, config)
+    if policy.require_person and not (config.person or schema.person):
+        raise InputError(
+            "The policy requires that ε is for a person. Name the column that says whose row it "
+            "is: as person in the agreed schema, or with --person at every site."
+        )
+    people = _check_cells(tables, schema, config)
     if out is not None and not RunFolder(out).membership.exists():
         RunFolder(out).require_unused()
     stated = config.settings()
@@ -94,7 +102,7 @@ def inspect(
         own={name: stated[name] for name in own},
         agreed_schema=schema,
         policy=policy,
-        table_rows=len(tables[0]),
+        table_rows=len(tables[0]) if people is None else len(np.unique(people[: len(tables[0])])),
         out=(out or Path("runs")).absolute(),
         named_by_run=out is None,
         notes=notes,
@@ -104,7 +112,8 @@ def inspect(
     return site_settings
 
 
-def _check_cells(tables: list[Table], agreed: Schema, config: TrainConfig) -> None:
+def _check_cells(tables: list[Table], agreed: Schema, config: TrainConfig) -> np.ndarray | None:
+    """It returns the person of each row, if a column names them."""
     notices = Notices()
     schema = settle_schema(tables[:1], agreed, column_choices(config), notices, *tables[1:])
     for table in tables:
@@ -113,3 +122,4 @@ def _check_cells(tables: list[Table], agreed: Schema, config: TrainConfig) -> No
             read_numbers(table, column.name, schema.missing_keys(column))
     for note in notices.private:
         _log.warning("%s", note)
+    return read_people(tables, schema)

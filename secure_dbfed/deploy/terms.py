@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from secure_dbfed.config.groups import SHARED_GROUPS, ColumnSettings, names_in
+from secure_dbfed.config.groups import SHARED_GROUPS, ColumnSettings, PersonSettings, names_in
 from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.data.schema import Column, Schema
 from secure_dbfed.data.spelling import name_key, value_key
@@ -13,7 +13,7 @@ from secure_dbfed.errors import InputError, listing
 from secure_dbfed.registry import title_of
 
 SHARED = frozenset(names_in(*SHARED_GROUPS))
-_COLUMN_CHOICES = set(names_in(ColumnSettings))
+_COLUMN_CHOICES = set(names_in(ColumnSettings, PersonSettings))
 
 
 def shared_settings(config: TrainConfig) -> dict[str, Any]:
@@ -49,6 +49,8 @@ def read_agreed_schema(path: Path) -> Schema:
     def is_open(column: Column) -> bool:
         if column in roles and column.type == "number" and not (column.cuts or schema.public):
             return True  # its classes would be read from the rows
+        if name_key(column.name) == name_key(schema.person or ""):
+            return False
         return not column.complete and not (column in roles and column.cuts)
 
     if open_ := [column.name for column in schema.columns if is_open(column)]:
@@ -69,6 +71,7 @@ def require_choices_in_schema(config: TrainConfig, schema: Schema) -> None:
     listed = keys(*schema.names)
     same = {
         "target": keys(config.target) in ([], keys(schema.target)),
+        "person": keys(config.person) in ([], keys(schema.person)),
         "sensitive": keys(*config.sensitive) in ([], keys(*schema.sensitive)),
         "positive_label": value_key(config.positive_label or "")
         in ("", value_key(schema.positive_label or "")),

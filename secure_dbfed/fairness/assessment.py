@@ -1,6 +1,5 @@
 """One model's accuracy and fairness on labelled rows, as it is reported."""
 
-from secure_dbfed.fairness.people import as_independent
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +14,7 @@ from secure_dbfed.fairness.bootstrap import (
 )
 from secure_dbfed.fairness.confusion import Margins
 from secure_dbfed.fairness.noised import margins_of, rate_interval, resample_with_noise
+from secure_dbfed.fairness.people import as_independent
 
 FEWEST_RELIABLE_ROWS = 30
 COLLAPSED_SHARE = 0.98
@@ -117,7 +117,9 @@ def average(assessments: Sequence[dict[str, Any]]) -> dict[str, Any]:
     }
 
 
-def _groups(margins: Margins, names: Vocabulary, deviation: float, by_person: Margins | None) -> list[dict[str, Any]]:
+def _groups(
+    margins: Margins, names: Vocabulary, deviation: float, by_person: Margins | None
+) -> list[dict[str, Any]]:
     rates = {
         "base_rate": margins.base_rates,
         "selection_rate": margins.selection_rates,

@@ -4,7 +4,6 @@ Everything comes from counts by group, score and outcome. With a bin for each di
 figures are exact. With fixed bins the counts add up across sites, and may carry noise.
 """
 
-from secure_dbfed.fairness.people import resample_people
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,6 +13,7 @@ import numpy as np
 from secure_dbfed.fairness.assessment import number
 from secure_dbfed.fairness.bootstrap import CONFIDENCE, percentile_interval
 from secure_dbfed.fairness.confusion import count_cells, ratio
+from secure_dbfed.fairness.people import resample_people
 
 SMALLEST_SHOWN = 10  # people in a cell of anything that may be shared
 
@@ -175,7 +175,9 @@ def _intervals(
     return intervals
 
 
-def _curve(scores: np.ndarray, counts: np.ndarray, weights: np.ndarray, least: float) -> list[dict[str, Any]]:
+def _curve(
+    scores: np.ndarray, counts: np.ndarray, weights: np.ndarray, least: float
+) -> list[dict[str, Any]]:
     """Steps from the lowest scores up, each with at least the weight `least` of either outcome.
 
     ROC, precision-recall and calibration curves all follow from these.

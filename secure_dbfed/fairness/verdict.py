@@ -1,6 +1,5 @@
 """Whether evaluated rows show a target as met, and what its rule cost."""
 
-from secure_dbfed.fairness.people import as_independent
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from secure_dbfed.fairness.confusion import Margins, ratio
 from secure_dbfed.fairness.criteria import CRITERIA, Target, metric_of
 from secure_dbfed.fairness.fitting import parts_and_bases
 from secure_dbfed.fairness.noised import margins_of, may_be_empty, noise_in_change, rate_interval
+from secure_dbfed.fairness.people import as_independent
 
 
 def gap_interval(
@@ -40,7 +40,12 @@ def gap_interval(
 
 
 def judge(
-    target: Target, before: np.ndarray, after: np.ndarray, names: Vocabulary, deviation: float = 0.0, by_person: Margins | None = None
+    target: Target,
+    before: np.ndarray,
+    after: np.ndarray,
+    names: Vocabulary,
+    deviation: float = 0.0,
+    by_person: Margins | None = None,
 ) -> dict[str, Any]:
     """`before` and `after` are the same rows' confusion counts without and with the rule.
 
@@ -51,7 +56,9 @@ def judge(
     judged = [names.positive] if len(names.classes) == 2 else list(range(len(names.classes)))
     hits, rows = (part[target.rates][..., judged] for part in parts_and_bases(margins))
     if by_person:
-        drawn = (part[target.rates][..., judged].swapaxes(0, 1) for part in parts_and_bases(by_person))
+        drawn = (
+            part[target.rates][..., judged].swapaxes(0, 1) for part in parts_and_bases(by_person)
+        )
         hits, rows = as_independent(hits, rows, *drawn)
     low, high = gap_interval(hits, rows, deviation, len(names.classes))
     cells = np.argwhere(may_be_empty(margins, deviation))

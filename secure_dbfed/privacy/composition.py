@@ -1,14 +1,14 @@
 """The ε of several runs on the same rows, whose plans were all fixed before the first began."""
 
-from secure_dbfed.privacy.lifetime import renyi_cost, renyi_to_epsilon
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from itertools import chain
 from contextlib import suppress
+from itertools import chain
 from typing import NamedTuple
 
 from secure_dbfed.errors import InputError
 from secure_dbfed.privacy.accounting import accountant_error, history_of, prv_epsilon, rdp_epsilon
+from secure_dbfed.privacy.lifetime import renyi_cost, renyi_to_epsilon
 from secure_dbfed.privacy.release import Release
 
 _ORDERS = (1.25, 1.5, 2, 2.5, 3, 3.5, 4, 5, 6, 8, 12, 16, 24, 32, 64, 128)

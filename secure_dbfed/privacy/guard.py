@@ -1,6 +1,5 @@
 """The only ways in which a private client's training rows may reach a message."""
 
-from secure_dbfed.privacy.people import People
 import math
 from collections.abc import Callable, Iterator, Sequence
 
@@ -10,6 +9,7 @@ from torch import Tensor
 from secure_dbfed.errors import BudgetError
 from secure_dbfed.privacy.ledger import Ledger
 from secure_dbfed.privacy.noise import add_gaussian, poisson_sample, secure_generator, seed_torch
+from secure_dbfed.privacy.people import People
 from secure_dbfed.privacy.release import DP_SGD
 
 # From row numbers and a clip norm to the flat sum of those rows' clipped gradients.

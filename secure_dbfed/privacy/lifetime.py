@@ -4,7 +4,6 @@ A coordinator may choose each run after it has seen the earlier ones, and the ac
 run does not allow for that. Rényi costs at one order, fixed before the first run, do add up.
 """
 
-from secure_dbfed.privacy.people import ROW
 import hashlib
 import math
 from collections.abc import Iterable, Sequence
@@ -13,9 +12,9 @@ from pathlib import Path
 
 from filelock import FileLock
 from pydantic import Field
-from scipy.optimize import minimize_scalar
 
 from secure_dbfed.errors import BudgetError, InputError
+from secure_dbfed.privacy.people import ROW
 from secure_dbfed.privacy.release import Release
 from secure_dbfed.storage import Document, read_document, write_atomically
 
@@ -120,6 +119,7 @@ def renyi_cost(releases: Iterable[Release], order: float) -> float:
 
 def best_order(epsilon: float, delta: float) -> float:
     """The order at which the budget buys the most Gaussian releases. No run has a say in it."""
+    from scipy.optimize import minimize_scalar  # slow to import
 
     def loss(log_excess: float) -> float:
         order = 1 + math.exp(log_excess)

@@ -1,6 +1,5 @@
 """The one holder of a site's rows. Under DP, every answer is noised and charged on its way out."""
 
-from secure_dbfed.privacy.people import People
 import math
 import zlib
 from collections.abc import Sequence
@@ -18,6 +17,7 @@ from secure_dbfed.fairness.scoring import Bins
 from secure_dbfed.models.inference import rows_at_once
 from secure_dbfed.models.predictor import confusion_tables, predictor_of
 from secure_dbfed.privacy.guard import PrivacyGuard
+from secure_dbfed.privacy.people import People
 from secure_dbfed.privacy.per_row import per_row
 from secure_dbfed.privacy.plan import SideRelease
 from secure_dbfed.privacy.release import TEST_COUNTS, TEST_SCORES

@@ -1,6 +1,5 @@
 """One client's round of local training, with or without DP-SGD."""
 
-from secure_dbfed.privacy.people import People
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
@@ -25,6 +24,7 @@ from secure_dbfed.models.weights import Weights, get_weights, set_weights
 from secure_dbfed.privacy.clipping import Clipper, OpacusClipper, trainable
 from secure_dbfed.privacy.guard import PrivacyGuard
 from secure_dbfed.privacy.noise import own_randomness, seed_torch
+from secure_dbfed.privacy.people import People
 from secure_dbfed.privacy.plan import steps_per_epoch
 from secure_dbfed.protocol.optimizer import Optimizer, shared_step
 from secure_dbfed.protocol.queries import Penalty

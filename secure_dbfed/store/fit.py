@@ -7,7 +7,8 @@ import numpy as np
 import torch
 
 from secure_dbfed.data.examples import Ownership
-from secure_dbfed.fairness.confusion import count_confusion
+from secure_dbfed.fairness.confusion import Margins, count_confusion
+from secure_dbfed.fairness.people import resampled_margins
 from secure_dbfed.fairness.scoring import ScoreCounts
 from secure_dbfed.models.classifier import ModelSpec
 from secure_dbfed.models.predictor import confusion_tables, predictor_of
@@ -31,6 +32,7 @@ class Scored:
     labels: np.ndarray
     groups: np.ndarray
     rule_groups: np.ndarray | None = None  # for a rule to read, if `groups` are not the model's
+    people: np.ndarray | None = None
 
     def predictions(self, spec: ModelSpec) -> np.ndarray:
         groups = self.groups if self.rule_groups is None else self.rule_groups
@@ -41,7 +43,24 @@ class Scored:
 
     def by_score(self, spec: ModelSpec, group_count: int = 0) -> ScoreCounts:
         scores, outcomes = self.probabilities(spec)[:, spec.positive], self.labels == spec.positive
-        return ScoreCounts.exact(scores, outcomes, self.groups, group_count or len(spec.groups))
+        return ScoreCounts.exact(
+            scores, outcomes, self.groups, group_count or len(spec.groups), self.people
+        )
+
+    def by_person(self, spec: ModelSpec, group_count: int = 0) -> Margins | None:
+        """Resamples of the people, where it is known whose each row is."""
+        if self.people is None:
+            return None
+        shape = group_count or len(spec.groups), len(spec.classes)
+        return resampled_margins(
+            self.people, self.groups, self.labels, self.predictions(spec), shape
+        )
+
+    def one_row_each(self) -> np.ndarray:
+        """Counts of these rows never overstate the people in a cell."""
+        if self.people is None:
+            return np.arange(len(self.labels))
+        return np.unique(self.people, return_index=True)[1]
 
     def counts(self, spec: ModelSpec, group_count: int = 0) -> np.ndarray:
         if self.rule_groups is None:
@@ -62,16 +81,27 @@ class StoredFit:
     def write(self, run: Path) -> None:
         test = {"logits": self.test.logits.numpy(), "labels": self.test.labels}
         test |= {"groups": self.test.groups, "sites": self.owners.codes}
+        if self.test.people is not None:
+            test["people"] = self.test.people
         description = _Description(
             warnings=self.warnings, sites=tuple(self.owners.sites), own_test_rows=self.owners.known
         )
-        write_arrays(RunFolder(run).targets, prefixed("test", test) | prefixed("sums", self.sums), description)
+        write_arrays(
+            RunFolder(run).targets,
+            prefixed("test", test) | prefixed("sums", self.sums),
+            description,
+        )
 
     @classmethod
     def read(cls, run: Path) -> "StoredFit":
         arrays, description = read_arrays(RunFolder(run).targets, _Description)
         test = under("test", arrays)
-        scored = Scored(torch.from_numpy(test["logits"]), test["labels"], test["groups"])
+        scored = Scored(
+            torch.from_numpy(test["logits"]),
+            test["labels"],
+            test["groups"],
+            people=test.get("people"),
+        )
         codes = test.get("sites", np.full(len(scored.labels), -1))
         owners = Ownership(description.sites, codes, description.own_test_rows)
         return cls(under("sums", arrays), scored, owners, description.warnings)

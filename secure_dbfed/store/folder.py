@@ -22,7 +22,7 @@ from secure_dbfed.storage import (
     to_json,
     write_atomically,
 )
-from secure_dbfed.store.report import AdaptReport, RunReport
+from secure_dbfed.store.report import AdaptReport, RunReport, Training
 from secure_dbfed.store.starting import MARK, remove, require_empty
 
 DAMAGED = "The run folder is damaged. Restore it from a copy, or train again with a new --out."
@@ -70,7 +70,9 @@ class AdaptMark(Document):
 class Manifest(Document):
     """run.json: what --resume must find unchanged. It is written last when a run is set up."""
 
-    format_version: int = 1
+    format_version: int = 2  # version 1 has no id and no earlier runs
+    id: str | None = None  # of a private run, in reports and in a lifetime ledger
+    earlier_runs: tuple[Training, ...] = ()  # those that its first weights came from
     settings: dict[str, Any]
     data_fingerprint: str
     data_in_python: bool

@@ -24,6 +24,26 @@ class ClientPrivacy(_Part):
     releases: tuple[Release, ...]
 
 
+class Training(_Part):
+    """What one training spent. It has no `unit` if it had no differential privacy."""
+
+    id: str
+    name: str
+    unit: str | None
+    epsilon: float = 0.0
+    delta: float = 0.0
+    releases: tuple[tuple[Release, ...], ...] = ()  # of each client, without repeats
+
+
+class PrivacyTotal(_Part):
+    runs: int
+    epsilon: float | None  # by the accountant
+    delta: float | None = None
+    epsilon_sum: float | None = None  # which also holds if a run was planned after seeing another
+    delta_sum: float | None = None
+    no_guarantee: str | None = None
+
+
 class PrivacyReport(_Part):
     epsilon: float
     delta: float
@@ -35,6 +55,10 @@ class PrivacyReport(_Part):
     clip_norm: float
     not_covered: list[str]
     clients: list[ClientPrivacy]
+    id: str | None = None
+    earlier_runs: tuple[Training, ...] = ()
+    total: PrivacyTotal | None = None
+    lifetime: dict[str, float | int] | None = None
 
 
 class EncryptionReport(_Part):
@@ -57,6 +81,9 @@ class DataReport(_Part):
     test_rows: int
     rows_left_out: int
     clients: list[Section]
+    counted: str = "rows"  # what `training_rows` and the clients' `rows` count: or "people"
+    person: str | None = None
+    test_people: int | None = None
 
 
 class Provenance(_Part):

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
+from secure_dbfed.config.defaults import resolve
 from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.data.examples import Dataset
 from secure_dbfed.data.pooling import pooled
@@ -83,6 +84,14 @@ def spec_of(config: TrainConfig, dataset: Dataset) -> ModelSpec:
         group_outputs=len(dataset.groups) if config.fair else 0,
         known_group=config.known_group,
     )
+
+
+def planned(stated: TrainConfig, dataset: Dataset) -> tuple[TrainConfig, list[PrivacyPlan]]:
+    """For a simulation: the config with every default filled in, and each client's plan."""
+    sizes = dataset.sizes(private=stated.dp_epsilon is not None)
+    images = len(dataset.test.inputs.shape) == 3
+    config = resolve(stated, list(sizes.values()), images=images, columns=dataset.columns)
+    return config, plans_of(config, sizes, sizes, len(dataset.classes))
 
 
 def plans_of(

@@ -9,6 +9,7 @@ import numpy as np
 from secure_dbfed.data.roles import levels
 from secure_dbfed.data.schema import Schema
 from secure_dbfed.fairness.assessment import assess
+from secure_dbfed.fairness.confusion import Margins
 from secure_dbfed.fairness.groups import small_groups_by_test_rows
 from secure_dbfed.store.report import Section
 from secure_dbfed.workflows.report import CountedRows
@@ -46,7 +47,17 @@ def attribute_section(counts: CountedRows, attributes: Attributes) -> Section:
         noise = counts.noise * math.sqrt(math.prod(sizes) / len(groups))
         table = crossed.sum(others)
         found = assess(
-            table, replace(names, groups=groups), noise, small_groups=small_among(table, groups)
+            table,
+            replace(names, groups=groups),
+            noise,
+            small_groups=small_among(table, groups),
+            by_person=counts.by_person and _summed(counts.by_person, sizes, others),
         )
         entries.append({"name": column} | {field: found[field] for field in _FIELDS})
     return {"by_attribute": entries}
+
+
+def _summed(resamples: Margins, sizes: Sequence[int], others: tuple[int, ...]) -> Margins:
+    parts = resamples.actual, resamples.predicted, resamples.correct
+    axes = tuple(1 + axis for axis in others)
+    return Margins(*(one.reshape(len(one), *sizes, -1).sum(axes) for one in parts))

@@ -1,7 +1,7 @@
 """A run's test rows by site: `sites[]` for the report, and scores.csv for the site."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -28,7 +28,7 @@ class SiteResults:
         logits = models[0].logits.clone()
         for site, own in enumerate(models[1:], 1):
             logits[owners.rows_of(site)] = own.logits[owners.rows_of(site)]
-        return cls(spec, Scored(logits, models[0].labels, models[0].groups), owners)
+        return cls(spec, replace(models[0], logits=logits), owners)
 
     def scores_csv(self) -> str:
         spec, test = self.spec, self.test
@@ -46,12 +46,17 @@ class SiteResults:
         spec, test, sites = self.spec, self.test, self.owners.sites
         shape = len(sites) + 1, len(spec.groups), len(spec.classes)
         # The last row is whoever is at none of these sites. The report's totals would give it away.
-        counts = count_cells(shape, self.owners.codes % shape[0], test.groups, test.labels)
+        cells = np.stack([self.owners.codes % shape[0], test.groups, test.labels])
+        counts, people = (
+            count_cells(shape, *own) for own in (cells, cells[:, test.one_row_each()])
+        )
         if everyone is not None and exact:
-            counts[-1] = everyone - counts[:-1].sum(0)
-        hidden = hidden_rows(counts.sum((1, 2))) | (not exact)
-        classes = _shares(counts.sum(1), hidden, spec.classes)
-        groups = _shares(counts.sum(2), hidden, spec.groups)
+            elsewhere = (everyone - counts[:-1].sum(0)).clip(0)
+            counts[-1] = elsewhere
+            people[-1] = elsewhere if test.people is None else np.minimum(elsewhere, people[-1])
+        hidden = hidden_rows(people.sum((1, 2))) | (not exact)
+        classes = _shares(counts.sum(1), people.sum(1), hidden, spec.classes)
+        groups = _shares(counts.sum(2), people.sum(2), hidden, spec.groups)
         predicted = test.predictions(spec)
         # The accuracy of a model that gives everyone one class is that class's share.
         one_class = np.bincount(predicted).max() >= COLLAPSED_SHARE * len(predicted)
@@ -60,7 +65,8 @@ class SiteResults:
         entries = []
         for site, name in enumerate(sites):
             own, shown = self.owners.rows_of(site), not hidden[site]
-            rarer = min(outcomes[own].sum(), (~outcomes[own]).sum())
+            positives = people[site, :, spec.positive].sum()
+            rarer = min(positives, people[site].sum() - positives)
             ranked = shown and rarer >= SMALLEST_SHOWN
             telling = one_class and None in classes[site].values()
             entries.append(
@@ -86,8 +92,8 @@ def auc_of(scores: np.ndarray, outcomes: np.ndarray) -> float | None:
 
 
 def _shares(
-    counts: np.ndarray, hidden_sites: np.ndarray, names: Sequence[str]
+    counts: np.ndarray, people: np.ndarray, hidden_sites: np.ndarray, names: Sequence[str]
 ) -> list[dict[str, float | None]]:
     shares = counts / counts.sum(1, keepdims=True).clip(1)
-    shares[hidden_cells(counts, hidden_sites)] = np.nan
+    shares[hidden_cells(people, hidden_sites)] = np.nan
     return [dict(zip(names, map(number, row), strict=True)) for row in shares]

@@ -15,6 +15,7 @@ from secure_dbfed.data.encoding import encode_inputs, width_of
 from secure_dbfed.data.examples import Examples, Inputs, Notices
 from secure_dbfed.data.grouping import Grouping
 from secure_dbfed.data.images.dataset import folder_table, images_to_predict, labelled_images
+from secure_dbfed.data.people import read_people
 from secure_dbfed.data.preparation import labelled_examples
 from secure_dbfed.data.reading import ReadOptions, read_table
 from secure_dbfed.data.roles import ABSENT, group_names, read_groups, read_roles, with_groups_of
@@ -167,10 +168,11 @@ class RowReader:
                 "target and the groups; predict needs neither."
             )
         schema = with_groups_of(table, self._schema.also_missing(reading.missing))
+        people = self._people(table, notices.warnings)
         if images := self.spec.images:
-            examples = labelled_images(table, schema, notices, **images.model_dump())
+            examples = labelled_images(table, schema, notices, **images.model_dump(), people=people)
         else:
-            examples, _ = labelled_examples([table], schema, notices, self.spec.scaling)
+            examples, _ = labelled_examples([table], schema, notices, self.spec.scaling, people)
         self._tell((*table.notes, *notices.private))
         left_out, groups = len(table) - len(examples), group_names(schema)
         return Labelled(
@@ -192,8 +194,11 @@ class RowReader:
             )
         self._tell(table.notes)
         rows = self._encoded(table.select(np.flatnonzero(usable)), trained, self.spec.needs_groups)
-        examples = Examples(rows.inputs, *(one[usable][rows.readable] for one in (labels, groups)))
-        warnings = []
+        warnings: list[str] = []
+        columns = (
+            one for one in (labels, groups, self._people(table, warnings)) if one is not None
+        )
+        examples = Examples(rows.inputs, *(one[usable][rows.readable] for one in columns))
         if not usable.all():
             warnings.append(
                 f"{(~usable).sum():,} of {len(table):,} rows of {table.base_name} have no target "
@@ -203,6 +208,15 @@ class RowReader:
         return Labelled(
             table.base_name, examples, names, left_out, warnings, attributes, True, rows.groups
         )
+
+    def _people(self, table: Table, warnings: list[str]) -> np.ndarray | None:
+        if (person := self._schema.person) and person not in table:
+            warnings.append(
+                f"{table.base_name} lacks the column {person!r}, so the intervals take each row "
+                "for another person."
+            )
+            return None
+        return read_people([table], self._schema)
 
     def _tell(self, notes: Iterable[str]) -> None:
         for note in notes:

@@ -3,7 +3,11 @@
 from collections.abc import Sequence
 
 from secure_dbfed.privacy.ledger import Ledger
+from secure_dbfed.privacy.lifetime import LifetimeLedger
+from secure_dbfed.privacy.people import PERSON, ROW
+from secure_dbfed.store.folder import RunFolder
 from secure_dbfed.store.report import ClientPrivacy, PrivacyReport
+from secure_dbfed.workflows.totals import total_of, training_of
 
 _EXACT_TEST = (
     "test rows: their metrics are exact, and predictions.csv and scores.csv hold their labels"
@@ -12,15 +16,26 @@ _NOISED_TEST = (
     "test rows in predictions.csv, scores.csv and the evaluate command, which are exact. The "
     "counts behind the training run's own metrics were noised and charged"
 )
-ALWAYS_NOT_COVERED = (
-    "row counts: each client's number of training and test rows, and how many were left out",
-    _EXACT_TEST,
-    "the split into test rows and clients: the promise starts from each client's training rows",
-    "other runs on the same rows, including those that chose the settings: their ε adds up",
-    "what many rows share, such as a client's mix of groups, which its updates can show",
-    "a person with several rows, who is protected only row by row",
-    "how long a client takes to answer, and whether its data is refused as malformed",
-)
+_COUNTS = {
+    ROW: "row counts: each client's number of training and test rows, and how many were left out",
+    PERSON: "each client's number of people, the number of test rows, and how many were left out",
+}
+_SEVERAL = {
+    ROW: "a person with several rows, who is protected only row by row, unless you give --person",
+    PERSON: "a person with rows at several clients, who is charged at each: those ε add up",
+}
+
+
+def always_not_covered(unit: str, *, noised_tests: bool = False) -> list[str]:
+    return [
+        _COUNTS[unit],
+        _NOISED_TEST if noised_tests else _EXACT_TEST,
+        "the split into test rows and clients: the promise starts from each client's training rows",
+        "other runs on the same rows, including those that chose the settings: their ε adds up",
+        "what many rows share, such as a client's mix of groups, which its updates can show",
+        _SEVERAL[unit],
+        "how long a client takes to answer, and whether its data is refused as malformed",
+    ]
 
 
 def privacy_section(
@@ -28,25 +43,37 @@ def privacy_section(
     not_covered: Sequence[str],
     engine: str | None,
     noised_tests: bool = False,
+    unit: str = ROW,
 ) -> PrivacyReport | None:
     if not ledgers:
         return None
     from secure_dbfed.privacy.accounting import accountant_error
 
     plan, clients = ledgers[0].plan, [client_entry(ledger) for ledger in ledgers]
-    always = [_NOISED_TEST if noised_tests and n == _EXACT_TEST else n for n in ALWAYS_NOT_COVERED]
     return PrivacyReport(
         epsilon=max(client.epsilon or 0 for client in clients),
         delta=plan.delta,
         requested_epsilon=plan.epsilon,
-        unit="one record, added or removed",
+        unit=unit,
         accountant="Opacus PRV",
         accountant_error=accountant_error(plan.epsilon),
         engine=engine,
         clip_norm=plan.clip_norm,
-        not_covered=[*not_covered, *always],
+        not_covered=[*not_covered, *always_not_covered(unit, noised_tests=noised_tests)],
         clients=clients,
     )
+
+
+def with_other_runs(
+    privacy: PrivacyReport, folder: RunFolder, lifetime: LifetimeLedger | None
+) -> PrivacyReport:
+    """Add the run's id, the total with those that its first weights came from, and any budget."""
+    manifest = folder.read_manifest()
+    privacy, earlier = privacy.model_copy(update={"id": manifest.id}), manifest.earlier_runs
+    if earlier:
+        total = total_of([*earlier, training_of(privacy, folder.path.name)])
+        privacy = privacy.model_copy(update={"earlier_runs": earlier, "total": total})
+    return privacy.model_copy(update={"lifetime": lifetime.balance()}) if lifetime else privacy
 
 
 def client_entry(ledger: Ledger) -> ClientPrivacy:

@@ -125,13 +125,15 @@ def _require_same_training(folder: RunFolder, fresh: RunFolder, damaged: Sequenc
     if not (fresh.model.exists() and fresh.report.exists()):
         return
     if folder.model not in damaged:
-        now, then = (read_arrays(one.model, ModelSpec)[0] for one in (fresh, folder))
-        is_same = now.keys() == then.keys() and all(
+        (now, spec), (then, stored) = (read_arrays(one.model, ModelSpec) for one in (fresh, folder))
+        # A later release may fit another rule, and a report must describe the model that is used.
+        is_same = (spec.rule, now.keys()) == (stored.rule, then.keys()) and all(
             now[name].tobytes() == then[name].tobytes() for name in now
         )
     elif folder.report not in damaged:
-        lost = (one.read_report()["training"]["forfeited_rounds"] for one in (fresh, folder))
-        is_same = next(lost) == next(lost)
+        made, kept = fresh.read_report(), folder.read_report()
+        is_same = made["training"]["forfeited_rounds"] == kept["training"]["forfeited_rounds"]
+        is_same &= made["fairness"] == kept["fairness"]
     else:
         is_same = read_checksums(folder).files.get(fresh.model.name) in (None, digest(fresh.model))
     if not is_same:

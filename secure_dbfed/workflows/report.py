@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from secure_dbfed.fairness.assessment import Vocabulary, assess, collapse_first
+from secure_dbfed.fairness.confusion import Margins
 from secure_dbfed.fairness.findings import describe_fit
 from secure_dbfed.fairness.scoring import ScoreCounts
 from secure_dbfed.fairness.verdict import judge, verdict_warnings
@@ -27,12 +28,14 @@ class CountedRows:
     confusion: np.ndarray  # as `confusion_tables` gives them
     scores: ScoreCounts | None
     noise: float = 0.0  # the deviation in each cell of `confusion`
+    by_person: Margins | None = None  # resamples of people, where one may have several rows
 
     @classmethod
     def exact(cls, spec: ModelSpec, rows: Scored, groups: Sequence[str] = ()) -> "CountedRows":
         """New rows may have more `groups` than the model knows."""
         names = Vocabulary(spec.classes, groups or spec.groups, spec.positive)
-        return cls(names, rows.counts(spec, len(groups)), rows.by_score(spec, len(groups)))
+        counts, scores = rows.counts(spec, len(groups)), rows.by_score(spec, len(groups))
+        return cls(names, counts, scores, by_person=rows.by_person(spec, len(groups)))
 
 
 def report_of(
@@ -72,6 +75,7 @@ def findings_of(
         noise,
         small_groups=small_groups,
         collapse_cause=collapse_cause,
+        by_person=counts.by_person,
         auc=scores["auc"] if scores and _ranks_well(scores) else None,
     )
     findings["scores"] = scores and scores | {"calibrated": spec.calibration is not None}
@@ -82,7 +86,7 @@ def findings_of(
     findings["cut_off"] = cut_off and cut_off.model_dump(exclude={"log_odds"})
     if spec.rule is None or fit is None:
         return findings
-    target = judge(spec.rule.target, tables[1], tables[0], names, noise)
+    target = judge(spec.rule.target, tables[1], tables[0], names, noise, counts.by_person)
     target |= {"known_group": spec.known_group, "fit": fit[0]}
     warnings = collapse_first(findings, [*fit[1], *verdict_warnings(target)])
     return findings | {"fair_target": target, "warnings": warnings}

@@ -1,6 +1,7 @@
 """What a finished run leaves: its model, its predictions and its report."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -17,11 +18,12 @@ from secure_dbfed.store.arrays import write_arrays
 from secure_dbfed.store.fit import Scored, StoredFit
 from secure_dbfed.store.folder import RunFolder
 from secure_dbfed.store.report import AdaptReport, DataReport, Provenance, Section
+from secure_dbfed.workflows.budget import lifetime_of, unit_of
 from secure_dbfed.workflows.by_attribute import attribute_section, attributes_of
 from secure_dbfed.workflows.by_site import SiteResults
 from secure_dbfed.workflows.callbacks import Models, OwnMetrics
 from secure_dbfed.workflows.encryption import encryption_section, encryption_warnings
-from secure_dbfed.workflows.privacy_report import privacy_section, privacy_warnings
+from secure_dbfed.workflows.privacy_report import privacy_section, privacy_warnings, with_other_runs
 from secure_dbfed.workflows.report import (
     CountedRows,
     FitSection,
@@ -66,6 +68,8 @@ def write_results(
         counted = CountedRows(
             spec.vocabulary, counts.values["confusion"], local.score_counts(), noise
         )
+        if local.judges_own_rows:
+            counted = replace(counted, by_person=test.by_person(spec))
         findings = _findings(local, counted, fit)
         findings |= attribute_section(counted, attributes_of(local.dataset.schema))
         everyone = counted.confusion[0].sum(-1)
@@ -104,14 +108,25 @@ def write_report(folder: RunFolder, report: AdaptReport, config: TrainConfig) ->
 def _provenance(local: LocalSites, findings: Section, also_not_covered: list[str]) -> Provenance:
     config, dataset, session = local.config, local.dataset, local.session
     clipper, site_rows = local.learner.trainer.clipper, session.state.site_rows
+    privacy = privacy_section(
+        session.ledgers,
+        [*dataset.notices.not_covered, *also_not_covered],
+        clipper.name if clipper else None,
+        bool(config.noise_test_counts),
+        unit_of(dataset),
+    )
+    if privacy:
+        privacy = with_other_runs(privacy, local.folder, lifetime_of(config, dataset))
+    people: Section = {}
+    if dataset.by_person:
+        people = {"counted": "people" if privacy else "rows"}
+        people["person"] = dataset.schema.person if dataset.schema else None
+        # Unless the test rows are all here and exact, one of each person was counted.
+        counted = sum(group["rows"] for group in findings["groups"])
+        people["test_people"] = local.test.size(private=True) if local.judges_own_rows else counted
     return Provenance(
         method=config.method,
-        privacy=privacy_section(
-            session.ledgers,
-            [*dataset.notices.not_covered, *also_not_covered],
-            clipper.name if clipper else None,
-            bool(config.noise_test_counts),
-        ),
+        privacy=privacy,
         encryption=encryption_section(config, session.meter),
         data=DataReport(
             name=dataset.name,
@@ -121,6 +136,7 @@ def _provenance(local: LocalSites, findings: Section, also_not_covered: list[str
             test_rows=sum(group["rows"] for group in findings["groups"]),
             rows_left_out=dataset.rows_left_out,
             clients=[{"name": name, "rows": rows} for name, rows in site_rows.items()],
+            **people,
         ),
     )
 

@@ -81,6 +81,6 @@ def retarget(
         write_atomically(folder.scores, by_site.scores_csv())
         write_report(folder, report, config)
         # After the report, so that a copy that was cut short is never resumed as a training run.
-        stated = manifest.model_dump() | {"settings": config.settings()}
+        stated = manifest.model_dump(mode="json") | {"settings": config.settings()}
         write_atomically(folder.manifest, to_json(stated))
     return Run(out, run._model, run._device)

@@ -104,7 +104,7 @@ class Run:
         rows = self._reader.labelled(data, Reading(**reading), grouping)
         spec, examples = model.spec, rows.examples
         logits = logits_of(spec, model.network, examples.inputs)
-        scored = Scored(logits, examples.labels, examples.groups, rows.rule_groups)
+        scored = Scored(logits, examples.labels, examples.groups, rows.rule_groups, examples.people)
         counts = CountedRows.exact(spec, scored, rows.groups)
         further = own.section([(spec, scored)], rows.warnings, rows.groups)
         further |= attribute_section(counts, rows.attributes)
@@ -133,6 +133,9 @@ class Run:
         made["data"] = made["data"] | self._describe(
             rows.name, len(rows.examples), rows.rows_left_out
         )
+        if "test_people" in made["data"]:
+            known = rows.examples.people is not None
+            made["data"]["test_people"] = rows.examples.size(private=True) if known else None
         if rows.regrouped:
             made["data"]["sensitive"] = list(rows.attributes)
         if model.is_personalized and (privacy := made["privacy"]):

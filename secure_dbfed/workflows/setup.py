@@ -1,5 +1,6 @@
 """The files that a run has before its first round: writing them, and opening them again."""
 
+import secrets
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from secure_dbfed.protocol.messages import NOT_STARTED
 from secure_dbfed.room import naming
 from secure_dbfed.storage import parse_document, to_json, write_atomically
 from secure_dbfed.store.folder import DAMAGED, GUIDE, Manifest, RunFolder
+from secure_dbfed.store.report import Training
 from secure_dbfed.store.starting import starting
 from secure_dbfed.workflows import assembly
 from secure_dbfed.workflows.sites import LocalSites
@@ -32,6 +34,7 @@ def set_up(
     *,
     data_in_python: bool,
     further: Mapping[Path, str] | None = None,
+    earlier: Sequence[Training] = (),
 ) -> None:
     """The caller holds the folder's lock. `further` are texts to write beside the usual ones."""
     folder.claim()
@@ -39,6 +42,8 @@ def set_up(
     if (local.session.method.slice_per_group or config.fair) and config.dp_epsilon is None:
         dataset.notices.warnings.append(_HEAD_SHOWS_GROUPS)
     manifest = Manifest(
+        id=secrets.token_hex(8) if plans else None,
+        earlier_runs=tuple(earlier),
         settings=config.settings(),
         data_fingerprint=dataset.fingerprint(),
         data_in_python=data_in_python,
@@ -60,16 +65,16 @@ def set_up(
         local.attach(folder, ledgers)
         local.session.save(NOT_STARTED)
         local.session.hold_room([1])  # without room for a round, the start has failed
-        write_atomically(folder.manifest, to_json(manifest.model_dump()))
+        write_atomically(folder.manifest, to_json(manifest.model_dump(mode="json")))
 
 
 def open_ledgers(folder: RunFolder, config: TrainConfig, dataset: Dataset) -> list[Ledger]:
     if config.dp_epsilon is None:
         return []
     ledgers = [Ledger(folder.ledger(i)) for i in range(len(dataset.clients))]
-    for ledger, (name, rows) in zip(ledgers, dataset.clients.items(), strict=True):
+    for ledger, (name, size) in zip(ledgers, dataset.sizes(private=True).items(), strict=True):
         if ledger.client != name or not assembly.follows(
-            ledger.plan, config, len(rows), len(dataset.classes)
+            ledger.plan, config, size, len(dataset.classes)
         ):
             raise InputError(f"The ledger of {name} belongs to another plan. {DAMAGED}")
     return ledgers

@@ -50,7 +50,7 @@ class LocalSites:
         federated: Federated | None = None,
     ) -> None:
         self.config, self.dataset, self._federated = config, dataset, federated
-        own = {name: len(rows) for name, rows in dataset.clients.items()}
+        own = dataset.sizes(private=config.dp_epsilon is not None)
         site_rows = federated.rows if federated else own
         self.learner = learner = learner_of(config, spec, model, site_rows.values())
         self.test, method, trainer = (
@@ -58,8 +58,12 @@ class LocalSites:
             method_of(config, len(spec.classes)),
             learner.trainer,
         )
-        # Only the sum of the sites' test counts is used, so any dealing gives the same result.
-        test_rows = np.array_split(np.arange(len(self.test)), len(own))
+        # Only the sum of the sites' test counts is used, so any dealing that keeps a person's rows
+        # together gives the same result.
+        units = np.arange(len(self.test)) if self.test.people is None else self.test.people
+        shares = np.array_split(np.unique(units), len(own))
+        test_rows = [np.flatnonzero(np.isin(units, share)) for share in shares]
+        self._test_order = np.argsort(np.concatenate(test_rows))
         sites = []
         for (name, rows), held in zip(dataset.clients.items(), test_rows, strict=True):
             index, test = list(site_rows).index(name), self.test.select(held)
@@ -76,8 +80,14 @@ class LocalSites:
         state = State(learner.spec, get_weights(trainer.network), site_rows)
         self.session = Session(method, state, sites, meter)
 
+    @property
+    def judges_own_rows(self) -> bool:
+        """Whether the run's metrics are exact figures of the test rows in this process."""
+        return self._federated is None and not self.config.noise_test_counts
+
     def attach(self, folder: RunFolder, ledgers: Sequence[Ledger]) -> None:
         """From here on the sites save to the folder, and under DP they can pay for an answer."""
+        self.folder = folder
         self.session.checkpoints = Checkpoints(folder, keep_earlier=self._federated is not None)
         for site, ledger in zip(self.session.sites, ledgers, strict=False):
             site.mechanism.guard = PrivacyGuard(ledger)
@@ -88,8 +98,12 @@ class LocalSites:
         if state.spec.clients:
             each = [self.learner.trainer.outputs(own, test.inputs) for own in self._own_weights()]
         else:
-            each = [torch.cat([site.mechanism.test_logits(state) for site in self.session.sites])]
-        return [(state.spec, Scored(logits, test.labels, test.groups)) for logits in each]
+            parts = [site.mechanism.test_logits(state) for site in self.session.sites]
+            each = [torch.cat(parts)[self._test_order]]
+        return [
+            (state.spec, Scored(logits, test.labels, test.groups, people=test.people))
+            for logits in each
+        ]
 
     def score_counts(self) -> ScoreCounts | None:
         """Of all sites' test rows, once the run is complete."""

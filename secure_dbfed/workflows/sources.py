@@ -19,6 +19,7 @@ from secure_dbfed.data.images.dataset import (
     image_dataset,
     named_dataset,
 )
+from secure_dbfed.data.people import warn_of_overlap
 from secure_dbfed.data.reading import read_table
 from secure_dbfed.data.schema import Schema
 from secure_dbfed.data.tabular import Split, tabular_dataset
@@ -79,6 +80,7 @@ def load_dataset(
             f"--clients is {config.clients}, but the data itself names {len(dataset.clients)} "
             "clients. Leave out --clients."
         )
+    warn_of_overlap(dataset)
     if column is None:
         return config, dataset
     return config.changed(image_column=column, image_size=dataset.test.inputs.shape[-1]), dataset
@@ -100,6 +102,10 @@ def _from_sources(
     if len(sites) > 1 and config.partition != "iid":
         raise InputError("Each --data file is already a client. Leave out --partition.")
     if all(map(is_triple, sites.values())):
+        if config.person:
+            raise InputError(
+                "Tensors have no columns for person to name. Pass (inputs, labels, groups, people)."
+            )
         if config.partition_column:
             raise InputError("Tensors have no columns. Pass one triple for each client instead.")
         return tensor_dataset(sites, test, config.positive_label, split), None

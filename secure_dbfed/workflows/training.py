@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from secure_dbfed.config.defaults import resolve, with_weights_named
+from secure_dbfed.config.defaults import with_weights_named
 from secure_dbfed.config.files import is_cut
 from secure_dbfed.config.groups import MAY_CHANGE
 from secure_dbfed.config.settings import ConfigLike, TrainConfig, option, settings_of
@@ -24,12 +24,13 @@ from secure_dbfed.storage import read_document, write_atomically
 from secure_dbfed.store.checksums import note_results
 from secure_dbfed.store.folder import DAMAGED, Manifest, RunFolder, fresh_path
 from secure_dbfed.store.membership import membership_of
-from secure_dbfed.workflows import assembly
+from secure_dbfed.workflows import assembly, budget
 from secure_dbfed.workflows.callbacks import Callbacks, Metrics, OwnMetrics, RoundResult
 from secure_dbfed.workflows.loading import load
 from secure_dbfed.workflows.privacy_report import privacy_warnings
 from secure_dbfed.workflows.rebuilding import rebuild, write_at_site
 from secure_dbfed.workflows.results import write_results
+from secure_dbfed.workflows.retraining import EarlierRun
 from secure_dbfed.workflows.run import Run
 from secure_dbfed.workflows.setup import first_spec, open_ledgers, require_same_data, set_up
 from secure_dbfed.workflows.sites import LocalSites
@@ -68,11 +69,13 @@ def train(
         RunFolder(Path(out)).require_unused()
     supplied = Supplied(data, test, model, Callbacks(on_round, OwnMetrics(metrics)))
     with showing_progress(progress):
-        stated, dataset = load_dataset(stated, supplied)
+        earlier = EarlierRun.read(stated.init_from) if stated.init_from else None
+        stated = earlier.inherited(stated) if earlier else stated
+        stated, dataset = load_dataset(stated, supplied, earlier.schema if earlier else None)
         for warning in dataset.notices.private:
             _log.warning("%s", warning)
         folder = RunFolder(fresh_path(stated.method) if out is None else Path(out))
-        start(folder, stated, dataset, supplied)
+        start(folder, stated, dataset, supplied, earlier=earlier)
     return load(folder.path, model=model, device=stated.device)
 
 
@@ -119,21 +122,23 @@ def start(
     dataset: Dataset,
     supplied: Supplied,
     before_spending: Callable[[], None] = lambda: None,
+    earlier: EarlierRun | None = None,
 ) -> None:
     """Set up a run on prepared rows, and train it."""
     dataset = assembly.as_trained(stated, dataset)
-    client_rows = [len(rows) for rows in dataset.clients.values()]
-    config = resolve(
-        stated, client_rows, images=len(dataset.test.inputs.shape) == 3, columns=dataset.columns
-    )
-    simulation = LocalSites(config, dataset, assembly.spec_of(config, dataset), supplied.model)
-    plans = assembly.plans_of(
-        config, simulation.session.state.site_rows, dataset.clients, len(dataset.classes)
-    )
+    config, plans = assembly.planned(stated, dataset)
+    spec, history = assembly.spec_of(config, dataset), earlier.trainings if earlier else []
+    if earlier:
+        dataset, spec = earlier.noted_in(dataset), earlier.fitting(spec)
+    if lifetime := budget.lifetime_of(config, dataset):
+        budget.require_room(lifetime, [plans], history)
+    simulation = LocalSites(config, dataset, spec, supplied.model)
+    if earlier:
+        simulation.session.state.weights = earlier.weights(simulation.session.state.weights)
     # Nothing is written until every check and every slow preparation above has passed.
     with folder.locked(), closing(simulation.session):
         in_python = supplied.data is not None or supplied.test is not None
-        set_up(folder, simulation, plans, data_in_python=in_python)
+        set_up(folder, simulation, plans, data_in_python=in_python, earlier=history)
         for warning in privacy_warnings(simulation.session.ledgers, ()):  # while Ctrl-C still helps
             _log.warning("%s", warning)
         with _saying_how_to_continue(folder):
@@ -200,6 +205,18 @@ def mend_config(folder: RunFolder) -> None:
 
 def _run(results: RunFolder, simulation: LocalSites, callbacks: Callbacks) -> None:
     session = simulation.session
+    if lifetime := budget.lifetime_of(simulation.config, simulation.dataset):
+        folder, ledgers = simulation.folder, session.ledgers
+        manifest, plans = folder.read_manifest(), [ledger.plan for ledger in ledgers]
+        budget.pay(
+            lifetime,
+            folder,
+            manifest.id or str(folder.path),
+            plans,
+            name=folder.path.name,
+            has_spent=any(ledger.charges() for ledger in ledgers),
+            earlier=manifest.earlier_runs,
+        )
     on_round = partial(callbacks.after_round, session, simulation.scored)
     drive(session, session.adder, title="Training rounds", on_round=on_round)
     write_results(results, simulation, callbacks.metrics)

@@ -24,6 +24,7 @@ from secure_dbfed.data.images.rows import (
 from secure_dbfed.data.images.store import UNREAD
 from secure_dbfed.data.images.utkface import read_utkface
 from secure_dbfed.data.partitions import require_few_clients
+from secure_dbfed.data.people import read_people
 from secure_dbfed.data.preparation import ColumnChoices, require_roles, settle_schema
 from secure_dbfed.data.reading import ReadOptions
 from secure_dbfed.data.schema import Column, Schema
@@ -104,11 +105,17 @@ def image_dataset(
 
 
 def labelled_images(
-    table: Table, schema: Schema, notices: Notices, *, column: str, size: int
+    table: Table,
+    schema: Schema,
+    notices: Notices,
+    *,
+    column: str,
+    size: int,
+    people: np.ndarray | None = None,
 ) -> Examples:
     """The rows that have an image, a class and a group."""
     images = read_labelled([_with_files(table, column)], schema, size, notices)
-    return images.examples(np.flatnonzero(images.usable))
+    return images.examples(np.flatnonzero(images.usable), people)
 
 
 def images_to_predict(
@@ -182,12 +189,13 @@ def _federate(
     kept = np.flatnonzero(images.usable & (images.tables < len(sites)))
     held = np.flatnonzero(images.usable & (images.tables == len(sites)))
     kept = _without_test_images(images, parts, kept, held, notices)
-    examples, units = images.examples(kept), images.units(kept)
+    people = read_people([part.table for part in parts], schema)
+    examples, units = images.examples(kept, people), images.units(kept)
     split.require_variety(examples.labels, examples.groups)
     if repeats := len(units) - len(np.unique(units)):
         notices.private.append(
             f"{repeats:,} rows repeat another row's image. Copies stay on one side of the split, "
-            "and each counts as a record of its own: ε protects one row, not all copies together."
+            "but ε covers them together only if --person gives them to one person."
         )
 
     owners = None
@@ -196,7 +204,7 @@ def _federate(
     elif choices.partition:
         owners = owners_by_column(parts[0].table.select(kept), schema, choices.partition)
         notices.not_covered.append("the clients' names, which came from the data")
-    given_test = None if test is None else images.examples(held)
+    given_test = None if test is None else images.examples(held, people)
     clients, test_examples, whose = split.apply(examples, given_test, owners, units)
     if test is not None and choices.partition:
         tested = test.table.select(held - len(parts[0].table))

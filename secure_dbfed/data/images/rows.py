@@ -75,9 +75,11 @@ class LabelledImages:
     tables: np.ndarray  # the number of each row's table
     usable: np.ndarray  # the row has an image, a class and a group
 
-    def examples(self, rows: np.ndarray) -> Examples:
+    def examples(self, rows: np.ndarray, people: np.ndarray | None = None) -> Examples:
         inputs = ImageInputs(self.store, self.positions[rows])
-        return Examples(inputs, self.labels[rows], self.groups[rows])
+        return Examples(
+            inputs, self.labels[rows], self.groups[rows], None if people is None else people[rows]
+        )
 
     def units(self, rows: np.ndarray) -> np.ndarray:
         return np.asarray(self.store.units[self.positions[rows]])

@@ -46,6 +46,8 @@ class SweepPlan:
         rest = {name: value for name, value in settings.items() if value is not None}
         if rest.pop("fair_also", None):
             raise InputError("A sweep takes no fair_also. Repeat --fair and --max-gap instead.")
+        if rest.get("init_from"):
+            raise InputError("A sweep compares runs that start afresh. Leave out init_from.")
         if rest.get("noise_test_counts"):
             raise InputError("A sweep compares exact test counts. Leave out noise_test_counts.")
         if not rest.keys() & {"method", "dp_epsilon", "fair", "max_gap"}:

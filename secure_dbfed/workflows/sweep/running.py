@@ -10,6 +10,7 @@ from typing import Any
 from secure_dbfed.config.groups import MAY_CHANGE
 from secure_dbfed.config.settings import ConfigLike, option, settings_of
 from secure_dbfed.data.examples import Dataset, Examples
+from secure_dbfed.data.schema import Schema
 from secure_dbfed.errors import InputError, SecureDbfedError, WriteError, command, listing
 from secure_dbfed.models.classifier import CUSTOM
 from secure_dbfed.models.custom import CustomModel
@@ -20,6 +21,7 @@ from secure_dbfed.storage import write_atomically
 from secure_dbfed.store.folder import fresh_path
 from secure_dbfed.store.starting import remove, starting
 from secure_dbfed.store.sweep import GUIDE, Manifest, SweepFolder
+from secure_dbfed.workflows import assembly, budget
 from secure_dbfed.workflows.callbacks import Callbacks, Metrics, OwnMetrics, RoundResult
 from secure_dbfed.workflows.loading import load
 from secure_dbfed.workflows.run import Run
@@ -81,6 +83,10 @@ def _start(folder: SweepFolder, settings: Mapping[str, Any], supplied: Supplied)
     rows = _Rows.of(plan, supplied)
     for warning in rows.dataset.notices.private:
         _log.warning("%s", warning)
+    if lifetime := budget.lifetime_of(plan.data_config, rows.dataset):
+        configs = (training.config.changed(**rows.settled) for training in plan.trainings)
+        planned = [assembly.planned(c, assembly.as_trained(c, rows.dataset))[1] for c in configs]
+        budget.require_room(lifetime, planned)
     with folder.locked():
         remove(folder.require_unused())
         manifest = Manifest(settings=plan.settings(), data_fingerprint=rows.dataset.fingerprint())
@@ -98,7 +104,12 @@ def _resume(folder: SweepFolder, settings: Mapping[str, Any], supplied: Supplied
             f"{listing(map(option, sorted(changed)))}. Undo that, or start a new sweep."
         )
     with folder.locked():
+        # A later release may draft another schema from the same rows.
+        drafted = (folder.run(name).schema for name in manifest.begun)
+        schema = next((Schema.read(path) for path in drafted if path.exists()), None)
         rows = _Rows.of(plan, supplied)
+        if schema and rows.dataset.fingerprint() != manifest.data_fingerprint:
+            rows = _Rows.of(plan, supplied, schema)
         if rows.dataset.fingerprint() != manifest.data_fingerprint:
             raise InputError(
                 f"The data or the schema has changed since the sweep in {folder.path} began. "
@@ -115,9 +126,9 @@ class _Rows:
     supplied: Supplied
 
     @classmethod
-    def of(cls, plan: SweepPlan, supplied: Supplied) -> "_Rows":
+    def of(cls, plan: SweepPlan, supplied: Supplied, schema: Schema | None = None) -> "_Rows":
         choose_device(plan.data_config.device)
-        config, dataset = load_dataset(plan.data_config, supplied)
+        config, dataset = load_dataset(plan.data_config, supplied, schema)
         dataset, validation = set_aside(dataset, plan.validation, config.seed)
         settled = config.model_dump(include={"image_column", "image_size"})
         return cls(

@@ -8,7 +8,8 @@ from secure_dbfed.errors import InputError, listing
 from secure_dbfed.privacy.composition import compose
 from secure_dbfed.privacy.ledger import Ledger
 from secure_dbfed.store.sweep import SweepFolder
-from secure_dbfed.workflows.privacy_report import ALWAYS_NOT_COVERED
+from secure_dbfed.workflows.budget import lifetime_of, unit_of
+from secure_dbfed.workflows.privacy_report import always_not_covered
 from secure_dbfed.workflows.sweep.plan import Training
 from secure_dbfed.workflows.sweep.trainings import may_have_spent
 
@@ -40,6 +41,7 @@ def composed_privacy(
             f"The ledgers of {listing(unreadable)} are missing or damaged, so nobody can tell "
             "what was spent. Restore them, and resume the sweep."
         )
+    lifetime = lifetime_of(begun[0].config, dataset)
     delta = min(ledger.plan.delta for own in ledgers.values() for ledger in own)
     # Whole plans: a training may stop for a reason that depends on the rows, such as divergence.
     composed = {
@@ -49,10 +51,11 @@ def composed_privacy(
     return {
         "epsilon": max(one.epsilon for one in composed.values()),
         "delta": delta,
-        "unit": "one record, added or removed",
+        "unit": unit_of(dataset),
         "accountant": " and ".join(sorted({one.accountant for one in composed.values()})),
         "trainings": len(begun),
-        "not_covered": [*dataset.notices.not_covered, *ALWAYS_NOT_COVERED],
+        **({"lifetime": lifetime.balance()} if lifetime else {}),
+        "not_covered": [*dataset.notices.not_covered, *always_not_covered(unit_of(dataset))],
         "clients": [
             {"name": name, "epsilon": epsilon, "releases": [r.model_dump() for r in releases]}
             for name, (epsilon, _, releases) in composed.items()
