@@ -40,6 +40,7 @@ def report(
         if verdicts:
             reports[name]["audit"] = verdicts
     first = reports[names[0]]
+    result: dict[str, Any]
     result = first if len(runs) == 1 else {"format_version": 1, "runs": list(reports.values())}
 
     def render(console: Console, _: object) -> None:

@@ -91,9 +91,9 @@ class LifetimeLedger:
         if not book.spent + cost <= _allowance(book.order, self.epsilon, self.delta):
             total = book.spent + cost + renyi_to_epsilon(book.order, self.delta)
             raise BudgetError(
-                f"With what is planned, the ledger's runs ({len(book.entries) + runs} in all) would count "
-                f"as ε={total:.3g}, over its lifetime budget of ε={self.epsilon:g}. That count is "
-                "more cautious than a single run's. Lower --dp-epsilon."
+                f"With what is planned, the ledger's runs ({len(book.entries) + runs} in all) "
+                f"would count as ε={total:.3g}, over its lifetime budget of ε={self.epsilon:g}. "
+                "That count is more cautious than a single run's. Lower --dp-epsilon."
             )
         return cost
 
