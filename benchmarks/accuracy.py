@@ -50,6 +50,12 @@ def acs(folder):
     return frame, {"target": "PINCP", "sensitive": "SEX", "partition": "column:PUMA"}
 
 
+def diabetes(folder):
+    frame = pd.read_csv(folder / "diabetes/diabetic_data.csv.gz", low_memory=False)
+    frame["readmitted"] = frame["readmitted"] == "<30"
+    return frame, {"target": "readmitted", "sensitive": "race", "person": "patient_nbr"}
+
+
 def heart(folder):
     files = {name: folder / f"heart_disease/processed.{name}.data" for name in HOSPITALS}
     frame = pd.concat(

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from accuracy import acs, bank, heart
+from accuracy import acs, bank, diabetes, heart
 from sklearn.model_selection import train_test_split
 
 import secure_dbfed
@@ -39,11 +39,9 @@ def census(folder):
     return frame, {"schema": adult.SCHEMA}
 
 
-def diabetes(folder):
-    frame = pd.read_csv(folder / "diabetes/diabetic_data.csv.gz", low_memory=False)
-    frame = frame.drop_duplicates("patient_nbr").drop(columns=["encounter_id", "patient_nbr"])
-    frame["readmitted"] = frame["readmitted"] == "<30"
-    return frame, {"target": "readmitted", "sensitive": "race"}
+def first_visits(folder):
+    frame, columns = diabetes(folder)
+    return frame.drop_duplicates("patient_nbr"), columns
 
 
 def interactions(folder):
@@ -56,7 +54,7 @@ def interactions(folder):
 
 
 SETS = {"adult": census, "heart": heart, "bank": bank, "acs": acs}
-SETS |= {"diabetes": diabetes, "interactions": interactions}
+SETS |= {"diabetes": first_visits, "interactions": interactions}
 
 
 def validate(name, frame, settings, split):

@@ -1,6 +1,6 @@
 """Default settings on the test rows of hard federations: many or unequal sites, small groups.
 
-python benchmarks/federations.py sites unequal heart groups scores --data FOLDER
+python benchmarks/federations.py sites unequal heart groups scores people --data FOLDER
 """
 
 import argparse
@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from accuracy import bank, heart
+from accuracy import bank, diabetes, heart
 
 import secure_dbfed
 
@@ -93,9 +93,20 @@ def scores(folder):
         show(title, *row)
 
 
+def people(folder):
+    header("Diabetes by patient, ε", "AUC", "Lowest", "Calibration error")
+    frame, columns = diabetes(folder)
+    for epsilon in None, 8:
+        runs = reports(columns | {"dp_epsilon": epsilon}, 3, frame)
+        auc, error = np.array(
+            [[r["scores"][n] for n in ("auc", "calibration_error")] for r in runs]
+        ).T
+        show(epsilon, auc.mean(), auc.min(), error.mean())
+
+
 def main():
     tables = {"sites": sites, "unequal": unequal, "heart": hospitals}
-    tables |= {"groups": groups, "scores": scores}
+    tables |= {"groups": groups, "scores": scores, "people": people}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="+", choices=tables)
     parser.add_argument("--data", type=Path, default=os.environ.get("SECURE_DBFED_DATA"))

@@ -125,7 +125,7 @@ def _groups(front: _Nodes, schema: Schema) -> str:
         levels = roles.levels(column)
         if column.cuts:
             values = _numbers(front, schema, column)
-            cuts = np.float32(column.cuts).astype(float)  # rounded as the inputs are
+            cuts = np.array(column.cuts, np.float32).astype(float)  # rounded as the inputs are
             above = front.add("Greater", front.add("Unsqueeze", values, [1]), cuts)
             code = front.add(
                 "ReduceSum", front.add("Cast", above, to=TensorProto.INT64), [1], keepdims=0
@@ -134,7 +134,7 @@ def _groups(front: _Nodes, schema: Schema) -> str:
         elif column.type == "number":
             whole = [float(level) for level in levels]
             source = front.input(column.name, TensorProto.FLOAT)
-            table = {"keys_floats": whole, "values_int64s": list(range(len(whole)))}
+            table: dict[str, Any] = {"keys_floats": whole, "values_int64s": [*range(len(whole))]}
             code = front.add(
                 "LabelEncoder", source, domain="ai.onnx.ml", default_int64=none, **table
             )

@@ -43,7 +43,7 @@ def attribute_section(counts: CountedRows, attributes: Attributes) -> Section:
     crossed = counts.confusion[0].reshape(*sizes, *counts.confusion.shape[2:])
     entries = []
     for axis, (column, groups) in enumerate(attributes.items()):
-        others = tuple(np.delete(np.arange(len(sizes)), axis))
+        others = tuple(other for other in range(len(sizes)) if other != axis)
         noise = counts.noise * math.sqrt(math.prod(sizes) / len(groups))
         table = crossed.sum(others)
         found = assess(

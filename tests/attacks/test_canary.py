@@ -56,3 +56,10 @@ def test_a_claim_that_no_canary_could_refute_is_inconclusive(plan):
 def test_without_dp_the_canaries_are_found():
     finding = canaries(None, claimed=None)
     assert finding["verdict"] == "leak" and finding["claimed_epsilon"] is None
+
+
+@pytest.mark.parametrize(("by_person", "verdict"), [(True, "no-leak-found"), (False, "leak")])
+def test_canaries_of_twenty_rows_keep_to_the_claim_only_by_person(plan, by_person, verdict):
+    finding = canaries(plan, rows_each=20, by_person=by_person)
+    assert finding["verdict"] == verdict
+    assert (finding["epsilon_lower_bound"] <= 1) == by_person

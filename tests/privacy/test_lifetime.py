@@ -71,7 +71,9 @@ def test_a_changed_budget_keeps_the_order_and_what_was_spent(tmp_path):
         LifetimeLedger(path, 1, 1e-5).require_room(RUN)
 
 
-@pytest.mark.parametrize("damage", [{"entries": []}, {"order": 30}, {"format_version": 2}])
+@pytest.mark.parametrize(
+    "damage", [{"entries": []}, {"order": 30}, {"format_version": 3}, {"unit": "one person"}]
+)
 def test_a_damaged_ledger_is_refused(tmp_path, damage):
     ledger = LifetimeLedger(tmp_path / "ledger.json", 9, 1e-5)
     ledger.charge("first", "run", RUN)

@@ -6,6 +6,7 @@ from secure_dbfed.fairness.criteria import metric_of
 from secure_dbfed.reporting import wording
 from secure_dbfed.reporting.hidden import Hidden
 from secure_dbfed.reporting.sweep.summary import Setting
+from secure_dbfed.reporting.totals import across_runs
 from secure_dbfed.reporting.verdict import Tone, Verdict, of_target, with_schema
 from secure_dbfed.reporting.wording import METRICS, Report, delta_text, epsilon_text, figure
 
@@ -13,6 +14,9 @@ PARETO = (
     "★ marks the Pareto front: no other setting is as good in accuracy, gap and ε, and better in "
     "one. It describes the test rows, and plays no part in a recommendation."
 )
+
+
+_QUOTE = "Quote this, in place of its own ε, for a model picked from the sweep."
 
 
 def setting(report: Report) -> str:
@@ -84,8 +88,9 @@ def privacy(report: Report) -> Verdict:
         "Privacy",
         "neutral",
         f"Composed ε = {epsilon_text(spent['epsilon'])}, δ = {delta_text(spent['delta'])}",
-        f"For each client, over {counted(spent['trainings'], 'training')}, any that failed "
-        "included. Quote this, in place of its own ε, for a model picked from the sweep.",
+        f"For a {'person' if wording.protects_people(spent) else 'row'} at one client, over "
+        f"{counted(spent['trainings'], 'training')}, any that failed included. "
+        + " ".join([_QUOTE, *across_runs(spent)]),
     )
     return with_schema(composed, spent)
 

@@ -1,0 +1,111 @@
+"""One person more or less, with any number of rows, moves an answer no further than one row may."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from secure_dbfed import ClippedSum, Histogram, SideRelease, Train
+from secure_dbfed.data.examples import Examples, TensorInputs
+from secure_dbfed.models.classifier import ModelSpec
+from secure_dbfed.models.weights import get_weights
+from secure_dbfed.privacy.engine import choose_clipper
+from secure_dbfed.privacy.guard import PrivacyGuard
+from secure_dbfed.privacy.people import People
+from secure_dbfed.protocol.mechanism import Mechanism
+from secure_dbfed.protocol.method import State
+from secure_dbfed.protocol.schedule import Schedule
+from secure_dbfed.protocol.trainer import Trainer
+from tests.privacy.kit import plan_of
+
+OTHERS, NORM, ROUNDING = 12, 0.05, 1.001
+SPEC = ModelSpec(
+    network="mlp", input_shape=(4,), classes=("a", "b"), groups=("x", "y"), positive=1, slices=2
+)
+
+
+class Noiseless(PrivacyGuard):
+    """The real guard's sampling, of everyone. It keeps what it would have noised."""
+
+    def __init__(self, people, seed):
+        self.plan = plan_of(rows=people, rate=1, clip_norm=NORM, steps=1)
+        self._generator, self._prepaid, self.kept = np.random.default_rng(seed), {1}, []
+
+    def _samples(self, rate):
+        yield np.arange(self.plan.rows)
+
+    def _add_noise(self, total, deviation):
+        self.kept.append(total.numpy().ravel().copy())
+
+    def histogram(self, what, round_, counts, norm=None):
+        self.kept.append(counts.ravel())
+        return counts
+
+    clipped_sum = histogram
+
+    def deviation(self, what):
+        return 1.0
+
+
+def everything(inputs, label, group, probabilities):
+    return torch.cat([inputs, label, group, probabilities])
+
+
+def asks(query):
+    return lambda mechanism, state: mechanism.answer(query, state, 1, 1.0)
+
+
+# Each kind of query, its sensitivity, and the engine.
+KINDS = {
+    "train": (asks(Train(cell_weights=np.full((2, 2), 9.0))), NORM, False),
+    "train-with-opacus": (asks(Train()), NORM, True),
+    "histogram": (asks(Histogram("mine", ["group", "label", "prediction"])), 1, False),
+    "clipped-sum": (asks(ClippedSum("mine", everything, NORM)), NORM, False),
+    "test-counts": (lambda mechanism, state: mechanism.test_counts(state, noised=True), 1, False),
+}
+
+
+def influence(kind, rows_of_newcomer, seed, alike):
+    """In sensitivities. The newcomer is drawn last, so both sides draw the same for the others."""
+    ask, sensitivity, force_opacus = KINDS[kind]
+    generator = np.random.default_rng(seed)
+    sizes = [*generator.integers(1, 6, OTHERS), rows_of_newcomer]
+    people = generator.permutation(np.repeat(np.arange(OTHERS + 1), sizes))
+    source = people if alike else np.arange(len(people))
+    inputs = torch.from_numpy(generator.normal(0, 5, (len(people) + OTHERS, 4))[source]).float()
+    labels, groups = generator.integers(2, size=(2, len(people) + OTHERS))[:, source]
+
+    answers = []
+    for count in OTHERS, OTHERS + 1:
+        kept = people < count
+        rows = Examples(TensorInputs(inputs[kept]), labels[kept], groups[kept], people[kept])
+        torch.manual_seed(0)
+        network = SPEC.build()
+        clipper = choose_clipper(network, torch.randn(4, 4), force_opacus=force_opacus)
+        trainer = Trainer(network, SPEC.objective, Schedule(1, 1, 64, lr=0.1), clipper)
+        guard = Noiseless(count, seed)
+        mechanism = Mechanism(0, rows, rows, trainer, [SideRelease("mine", 1, 0.1)], guard)
+        ask(mechanism, State(SPEC, get_weights(network), {"site": count}))
+        answers.append(guard.kept)
+    return max(np.linalg.norm(b - a) for a, b in zip(*answers, strict=True)) / sensitivity
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@settings(max_examples=20)
+@given(rows=st.integers(1, 50), seed=st.integers(0, 1000), alike=st.booleans())
+def test_one_person_moves_an_answer_by_at_most_its_sensitivity(kind, rows, seed, alike):
+    assert 0 < influence(kind, rows, seed, alike) <= ROUNDING
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_without_the_bound_on_a_person_that_property_fails(kind, monkeypatch):
+    monkeypatch.setattr(People, "one_row_each", lambda people, *_: people._rows)
+    assert influence(kind, 50, seed=0, alike=True) > 10
+
+
+def test_each_of_a_persons_rows_is_drawn_as_often():
+    people, generator = People(np.array([7, 3, 7, 7, 3, 9])), np.random.default_rng(0)
+    drawn = np.array([people.one_row_each(generator) for _ in range(3000)])
+    expected = [1 / 3, 1 / 2, 1 / 3, 1 / 3, 1 / 2, 1]
+    assert np.bincount(drawn.ravel()) / 3000 == pytest.approx(expected, abs=0.04)

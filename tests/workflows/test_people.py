@@ -1,0 +1,90 @@
+"""People with several rows: the split, the counts, the intervals and what the report says."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+from secure_dbfed import InputError, load, sweep, train
+from secure_dbfed.config.settings import TrainConfig
+from secure_dbfed.data.preparation import prepare
+from tests.privacy.kit import PLAIN, PRIVATE, ledgers_of
+from tests.samples import COLUMNS, patients, triple
+
+BY_PERSON = COLUMNS | {"person": "patient_nbr", "clients": 2}
+
+
+def visits(people=200, rows_each=10):
+    frame = patients(people).assign(patient_nbr=10_000 + 7 * np.arange(people))
+    return frame.loc[frame.index.repeat(rows_each)].sample(frac=1, random_state=0)
+
+
+def test_copies_with_random_labels_are_at_chance_only_by_person(tmp_path):
+    generator = np.random.default_rng(0)
+    frame = pd.DataFrame(generator.normal(size=(400, 20))).add_prefix("x")
+    frame[["outcome", "sex"]] = generator.choice(["a", "b"], (400, 2))
+    frame = pd.concat([frame.assign(patient_nbr=1000 + frame.index)] * 10)
+    by_person = train(BY_PERSON, out=tmp_path / "people", data=frame).report
+    by_row = train(COLUMNS | {"clients": 2}, out=tmp_path / "rows", data=frame).report
+    low, high = by_person["intervals"]["accuracy"]
+    assert low < 0.5 < high and by_person["accuracy"] < 0.6 < 0.9 < by_row["accuracy"]
+    assert high - low > 0.17  # of 80 people; 800 independent rows would give 0.07
+
+
+@pytest.mark.parametrize("partition", ["iid", "dirichlet:0.5"])
+def test_nobody_is_in_two_parts(partition):
+    dataset = prepare(TrainConfig(**BY_PERSON, partition=partition), data=visits())
+    parts = [set(rows.people) for rows in (*dataset.clients.values(), dataset.test)]
+    assert sum(map(len, parts)) == len(set.union(*parts)) == 200
+    assert "patient_nbr" not in [column.name for column in dataset.schema.inputs]
+
+
+def test_a_private_run_counts_and_charges_people(tmp_path):
+    report = train(PRIVATE | BY_PERSON, out=tmp_path / "run", data=visits(150)).report
+    assert [ledger.plan.rows for ledger in ledgers_of(tmp_path / "run")] == [60, 60]
+    assert report["privacy"]["unit"] == "one person, added or removed"
+    assert (report["data"]["training_rows"], report["data"]["test_people"]) == (120, 30)
+    assert "for a person" in (tmp_path / "run/report.html").read_text("utf-8")
+    assert len(load(tmp_path / "run").predict(patients(5))) == 5  # new rows need no person
+
+
+def test_without_the_option_the_column_is_left_out_and_named(tmp_path):
+    run = train(PRIVATE | COLUMNS | {"clients": 2}, out=tmp_path / "run", data=visits(100, 3))
+    (warning,) = [text for text in run.report["warnings"] if "patient_nbr" in text]
+    assert "has 3 rows" in warning and "--person patient_nbr" in warning
+    assert "patient_nbr" not in [column["name"] for column in run.report["card"]["inputs"]]
+    assert "for a row" in (tmp_path / "run/report.html").read_text("utf-8")
+
+
+@pytest.mark.parametrize("blank", [None, "", "NA"])
+def test_a_row_of_nobody_is_refused(tmp_path, blank):
+    frame = visits(50, 2).astype({"patient_nbr": object})
+    frame.iloc[3, frame.columns.get_loc("patient_nbr")] = blank
+    frame.to_csv(tmp_path / "visits.csv", index=False)
+    with pytest.raises(InputError, match=r"5.* names no person"):
+        train(PLAIN | BY_PERSON | {"data": tmp_path / "visits.csv"}, out=tmp_path / "run")
+
+
+def test_one_number_written_in_two_ways_is_one_person(tmp_path):
+    frame = visits(50, 2).astype({"patient_nbr": str}).reset_index(drop=True)
+    frame.loc[::2, "patient_nbr"] = " " + frame["patient_nbr"][::2] + ".0"
+    frame.to_csv(tmp_path / "visits.csv", index=False)
+    dataset = prepare(TrainConfig(**BY_PERSON, data=tmp_path / "visits.csv"))
+    assert sum(len(set(rows.people)) for rows in (*dataset.clients.values(), dataset.test)) == 50
+
+
+def test_tensors_name_their_people_in_a_fourth_part(tmp_path):
+    def site(seed):
+        return *triple(180, seed=seed), 100 * seed + torch.arange(180) // 3
+
+    run = train(PRIVATE, out=tmp_path / "run", data=[site(1), site(2)], test=site(3))
+    assert [client["rows"] for client in run.report["data"]["clients"]] == [60, 60]
+    with pytest.raises(InputError, match="people"):
+        train(PRIVATE, out=tmp_path / "mixed", data=[site(1), triple(60)], test=site(3))
+
+
+def test_a_sweep_goes_by_person(tmp_path):
+    settings = PRIVATE | BY_PERSON | {"method": ["fedavg"], "seed": [0]}
+    report = sweep(settings, out=tmp_path / "sweep", data=visits(200, 4)).report
+    assert report["privacy"]["unit"] == "one person, added or removed"
+    assert report["data"]["validation_rows"] % 4 == 0
