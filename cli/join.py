@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 @options.with_settings(
-    ["test", "image_column", "purpose", *names_in(ReadingSettings, MachineSettings)]
+    ["test", "image_column", "person", "purpose", *names_in(ReadingSettings, MachineSettings)]
 )
 def join(
     kit: KitPath,

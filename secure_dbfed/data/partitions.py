@@ -25,13 +25,37 @@ def hold_out(
     return held[unit_of_row]
 
 
+def kept_together(people: np.ndarray | None, copies: np.ndarray | None) -> np.ndarray | None:
+    """Units for `hold_out` that part neither a person's rows nor the copies of an image."""
+    if people is None or copies is None:
+        return copies if people is None else people
+    from scipy import sparse  # slow to import
+    from scipy.sparse.csgraph import connected_components
+
+    first, second = (np.unique(codes, return_inverse=True)[1] for codes in (people, copies))
+    size = first.max() + second.max() + 2
+    links = sparse.coo_array((np.ones(len(first)), (first, second + first.max() + 1)), (size, size))
+    return np.asarray(connected_components(links, directed=False)[1][first])
+
+
 def deal(
-    strata: np.ndarray, clients: int, alpha: float | None, generator: np.random.Generator
+    strata: np.ndarray,
+    clients: int,
+    alpha: float | None,
+    generator: np.random.Generator,
+    people: np.ndarray | None = None,
 ) -> dict[str, np.ndarray]:
-    """Each client's row numbers: equal and random, or with Dirichlet shares of every stratum."""
+    """Each client's row numbers: equal and random, or with Dirichlet shares of every stratum.
+
+    With `people`, all rows of a person go where the first one does.
+    """
+    if people is not None:
+        _, first, person_of_row = np.unique(people, return_index=True, return_inverse=True)
+        dealt = deal(strata[first], clients, alpha, generator)
+        return {name: np.flatnonzero(np.isin(person_of_row, own)) for name, own in dealt.items()}
     if clients > len(strata):
         raise InputError(
-            f"There are more clients ({clients:,}) than training rows ({len(strata):,}). "
+            f"There are more clients ({clients:,}) than training rows or people ({len(strata):,}). "
             "Lower --clients."
         )
     require_few_clients(clients)

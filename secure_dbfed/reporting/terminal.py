@@ -10,6 +10,7 @@ from rich.text import Text
 
 from secure_dbfed.registry import title_of
 from secure_dbfed.reporting import scores, verdict, wording
+from secure_dbfed.reporting.totals import across_runs
 from secure_dbfed.reporting.wording import METRICS, Report, figure
 
 _CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -64,6 +65,8 @@ def show_report(console: Console, report: Report) -> None:
 
     heading(console, "Privacy")
     console.print(plain(wording.privacy_meaning(report["privacy"])))
+    for line in across_runs(report["privacy"]):
+        console.print(plain(line))
     if report["privacy"]:
         if wording.has_drafted_schema(report["privacy"]):
             console.print(plain(wording.DRAFTED, "yellow"))

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 from secure_dbfed.fairness.assessment import RARE_SHARE
 from secure_dbfed.reporting import scores, wording
 from secure_dbfed.reporting.hidden import Hidden
+from secure_dbfed.reporting.totals import across_runs
 from secure_dbfed.reporting.wording import METRICS, Report, delta_text, epsilon_text, figure
 
 Tone = Literal["good", "caution", "bad", "neutral"]
@@ -99,11 +100,22 @@ def of_privacy(privacy: Report | None) -> Verdict:
     if privacy is None:
         detail = "The model and the clients' updates can reveal training rows."
         return Verdict("Privacy", "bad", "No differential privacy", detail)
-    headline = f"ε = {epsilon_text(privacy['epsilon'])}, δ = {delta_text(privacy['delta'])}"
-    detail = (
-        "For each client's training records, over this whole run. Lower is more private. "
-        "Read below what it leaves out."
+    unit, covers = "a row", "A person with several rows has less protection than that."
+    if wording.protects_people(privacy):
+        unit, covers = "a person", "It covers all of a person's training rows at one client."
+    headline = (
+        f"ε = {epsilon_text(privacy['epsilon'])}, δ = {delta_text(privacy['delta'])} for {unit}"
     )
+    detail = f"Over this whole run, and lower is more private. {covers}"
+    detail = " ".join([detail, *across_runs(privacy), "Read below what it leaves out."])
+    if total := privacy.get("total"):
+        # The model carries what its first weights knew, so this run's own ε would flatter it.
+        if total["epsilon"] is None:
+            return Verdict("Privacy", "bad", "No ε covers this model's first weights", detail)
+        headline = (
+            f"ε = {epsilon_text(total['epsilon'])}, δ = {delta_text(total['delta'])} for {unit}, "
+            f"with earlier runs; this run alone has ε = {epsilon_text(privacy['epsilon'])}"
+        )
     return with_schema(Verdict("Privacy", "neutral", headline, detail), privacy)
 
 

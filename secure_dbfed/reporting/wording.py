@@ -5,6 +5,7 @@ from decimal import ROUND_CEILING, Context
 from typing import Any, NamedTuple
 
 from secure_dbfed.errors import listing
+from secure_dbfed.privacy.people import PERSON
 from secure_dbfed.registry import title_of
 from secure_dbfed.reporting.hidden import Hidden
 
@@ -43,7 +44,7 @@ PAPER = {
     "bias_amplification": "How far one group dominates the predictions. Size raises it too.",
 }
 HIDDEN = (
-    "A figure is hidden where it could give away a count of under ten people, alone or with other "
+    "A figure is hidden where it could give away a count of under ten test rows, alone or with other "
     "figures. ≥ marks the least that it can be: a gap so marked may be far larger. Whoever holds "
     "report.json has all figures."
 )
@@ -72,8 +73,12 @@ def schedule(report: Report) -> str | None:
     return f"Local training, for {rounds}: {each}, {then}."
 
 
+def protects_people(privacy: Report) -> bool:
+    return bool(privacy.get("unit") == PERSON)
+
+
 def plain_privacy(privacy: Report) -> str:
-    unit = privacy["unit"].partition(",")[0]
+    unit = "one person" if protects_people(privacy) else "one row"
     return (
         f"In plain words: training added random noise, so that the model would come out much the "
         f"same with or without any {unit}. ε (epsilon) limits how much difference {unit} can make: "
@@ -141,6 +146,11 @@ def setting(report: Report) -> str:
     whose = f" (the model of {report['client']})" if report.get("client") else ""
     clients = len(data["clients"])
     rows, seen_by, noised = f"{data['test_rows']:,} test rows", "", ""
+    training = f"{data['training_rows']:,} training rows"
+    if data.get("counted") == "people":
+        training = f"{data['training_rows']:,} people in training"
+    if people := data.get("test_people"):
+        rows += f" of {people:,} people"
     if federation := report.get("federation"):
         seen_by = f", as the site {federation['site']!r}"
         rows += " at all sites together"
@@ -150,7 +160,7 @@ def setting(report: Report) -> str:
     return (
         f"{title_of(report['method'])}{whose} on {data['name']}{seen_by}{task}. "
         f"{clients:,} client{'' if clients == 1 else 's'}, "
-        f"{data['training_rows']:,} training rows, {rows}.{noised}"
+        f"{training}, {rows}.{noised}"
     )
 
 
@@ -238,15 +248,18 @@ def privacy_meaning(privacy: Report | None) -> str:
     rounded_up = float(Context(3, ROUND_CEILING).create_decimal(repr(math.exp(epsilon))))
     factor = f"{rounded_up:,.0f}" if 100 <= rounded_up < 1e6 else f"{rounded_up:.3g}"
     caught = min(1.0, math.exp(epsilon) * 0.01 + delta, 1 - math.exp(-epsilon) * (0.99 - delta))
+    one, whole = "row", "one training row"
+    if protects_people(privacy):
+        one, whole = "person", "one person, with all their training rows,"
     example = (
-        f"A test for one record that wrongly accuses 1% of outsiders catches at most "
+        f"A test for one {one} that wrongly accuses 1% of outsiders catches at most "
         f"{math.ceil(caught * 100)}% of members."
         if caught < 0.95
         else "At this size that is a loose worst-case bound; near ε = 1 it is a strong one."
     )
     return (
         f"ε = {epsilon_text(epsilon)}, δ = {delta_text(delta)} for each client over the whole run "
-        "(lower is more private). Adding or removing one training record changes the chance of "
+        f"(lower is more private). Adding or removing {whole} changes the chance of "
         f"anything that a client sends by a factor of at most e^ε ≈ {factor}, plus δ. {example}"
     )
 
