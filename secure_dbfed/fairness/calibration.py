@@ -135,23 +135,37 @@ def fit_curve(
     segments = min(_MOST_SEGMENTS, len(counts) // 3) or 1
     inner = np.quantile(typical, np.arange(1, segments) / segments)
     knots = np.array([-LARGEST_LOG_ODDS, *inner, LARGEST_LOG_ODDS])
-    middle = float(np.median(typical))
+    middle = np.median(typical)
 
-    def values(parameters: np.ndarray) -> np.ndarray:
-        rising = np.cumsum([0, *parameters[1:] * np.diff(knots)])
-        return np.asarray(rising - np.interp(middle, knots, rising) + middle + parameters[0])
+    def design(log_odds: np.ndarray) -> np.ndarray:
+        """The curve is `middle + design @ parameters`: a shift, and a slope for each segment."""
+        spans = knots[:-1], knots[1:]
+        return np.c_[np.ones(len(log_odds)), log_odds[:, None].clip(*spans) - middle.clip(*spans)]
+
+    basis, each = design(typical), np.eye(segments + 1)
+    priors = np.c_[each[0] / _SHIFT, each[1:].mean(0) / _TILT, np.diff(each[:, 1:]) / _BEND]
+    unchanged = 1 - each[0]
 
     def rates(parameters: np.ndarray) -> np.ndarray:
-        return np.asarray(members @ _sigmoid(np.interp(typical, knots, values(parameters))))
+        return np.asarray(members @ _sigmoid(middle + basis @ parameters))
 
-    def misfit(parameters: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    def weights(expected: np.ndarray) -> np.ndarray:
         sampling = sizes.clip(0) * expected * (1 - expected)
         spread = np.sqrt(sampling + variance * (expected**2 + (1 - expected) ** 2) + 1)
-        surprise = (counts[:, 1] - sizes * rates(parameters)) / spread * members.any(1)
-        slopes = parameters[1:]
-        far = np.r_[parameters[0] / _SHIFT, (slopes.mean() - 1) / _TILT, np.diff(slopes) / _BEND]
-        far /= freedom
+        return np.asarray(members.any(1) / spread)
+
+    def misfit(parameters: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        surprise = (counts[:, 1] - sizes * rates(parameters)) * weights
+        far = (parameters - unchanged) @ priors / freedom
         return np.concatenate([surprise, np.sign(far) * np.sqrt(2 * np.log1p(far**2))])
+
+    def jacobian(parameters: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """Finite differences would take most of the fit's time."""
+        scores = _sigmoid(middle + basis @ parameters)
+        surprise = -(sizes * weights)[:, None] * (members * scores * (1 - scores)) @ basis
+        far = np.abs((parameters - unchanged) @ priors / freedom).clip(1e-9)
+        steepness = 2 * far / (1 + far**2) / np.sqrt(2 * np.log1p(far**2))
+        return np.concatenate([surprise, (priors * steepness).T / freedom])
 
     # A model without noise may have learnt its rows by heart, and must not grow surer on them,
     # unless its scores have hardly moved apart.
@@ -163,12 +177,12 @@ def fit_curve(
     starts = [np.array([0, *[0.99] * segments]), np.array([level, *[0.5] * segments])]
     expected = np.full(len(counts), overall)
     for _ in range(3):  # each pass weighs the bins by the rates of the last
-        fits = [least_squares(misfit, one, bounds=bounds, args=(expected,)) for one in starts]
+        given = (weights(expected),)
+        fits = [least_squares(misfit, one, jacobian, bounds, args=given) for one in starts]
         starts, found = [fit.x for fit in fits], min(fits, key=lambda fit: fit.cost).x
         expected = rates(found)
-    curve = Curve(
-        label=label, knots=knots.round(6).tolist(), values=values(found).round(5).tolist()
-    )
+    values = middle + design(knots) @ found
+    curve = Curve(label=label, knots=knots.round(6).tolist(), values=values.round(5).tolist())
     return Population(typical, sizes.clip(1) @ members, curve)
 
 
