@@ -30,8 +30,12 @@ class Bins:
 
     @classmethod
     def fine(cls) -> "Bins":
-        """Even in log-odds, which keeps rare outcomes apart, and with an edge at each tenth."""
-        edges = np.union1d(1 / (1 + np.exp(-np.linspace(-10, 10, 1000))), _TENTHS)
+        """In log-odds, which keeps rare outcomes apart, and with an edge at each tenth.
+
+        They are narrowest in the middle, where calibration crowds a weak model's scores together.
+        """
+        log_odds = 2 * np.sinh(np.linspace(-1, 1, 1000) * np.arcsinh(10 / 2))
+        edges = np.union1d(1 / (1 + np.exp(-log_odds)), _TENTHS)
         return cls(edges, np.convolve([0, *edges, 1], [0.5, 0.5], "valid"))
 
     @classmethod

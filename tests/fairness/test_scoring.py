@@ -49,6 +49,13 @@ def test_binned_sums_come_within_three_thousandths(rows, level, seed):
     assert found == pytest.approx(reference(*rows[:2]), abs=0.003)
 
 
+def test_binned_sums_keep_close_scores_apart():
+    scores, outcomes = np.linspace(0.4, 0.6, 60), np.arange(60) % 2 == 1
+    bins = Bins.fine()
+    found = ScoreCounts(bins.scores, bins.count(scores, outcomes, np.zeros(60, int), 1)).overall()
+    assert values(found) == pytest.approx(reference(scores, outcomes), abs=0.003)
+
+
 @pytest.mark.parametrize("noise", [0, 6])
 @pytest.mark.parametrize("bias", [0, 0.7])
 def test_intervals_cover_the_truth(noise, bias):
