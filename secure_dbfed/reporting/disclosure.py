@@ -65,6 +65,16 @@ def rates_shown(cells: np.ndarray, *, noised: bool = False) -> dict[str, np.ndar
     return shown
 
 
+def rough_gap(cells: np.ndarray, rate: str) -> float:
+    """Rounded down to a tenth, and only among groups in which a tenth is no small count.
+
+    A large group's rate may be hidden for a small one's sake, but a wide gap must still show.
+    """
+    parts = cells @ np.array(SUMS[rate]).T
+    parts = parts[(parts >= SMALLEST_SHOWN).all(1) & (parts.sum(1) >= 10 * SMALLEST_SHOWN)]
+    return float(np.floor(10 * np.ptp(parts[:, 0] / parts.sum(1))) / 10) if len(parts) else 0.0
+
+
 def cells_shown(counts: np.ndarray) -> np.ndarray:
     """Which cells of a table may be shown beside the totals of its lines and columns."""
     large = counts.round(3).ravel() >= SMALLEST_SHOWN
@@ -83,19 +93,25 @@ class _Reader:
     """All that follows from the sums shown so far.
 
     A sum of delicate cells alone follows exactly when the sums have a higher rank with those
-    cells than without them.
+    cells than without them. Their differences may follow, while all could still be larger together.
     """
 
     def __init__(self, large: np.ndarray, delicate: np.ndarray) -> None:
-        self._masks = large, large | delicate
-        self._bases = [np.zeros((0, mask.sum())) for mask in self._masks]
+        self._large, self._delicate = large, delicate & ~large
+        self._bases = [view[:0] for view in self._views(np.zeros((1, len(large))))]
 
     def learn(self, sums: np.ndarray, *, whatever_follows: bool = False) -> bool:
-        bases = [_extended(b, sums[:, m]) for b, m in zip(self._bases, self._masks, strict=True)]
-        safe = len(bases[1]) - len(bases[0]) <= len(self._bases[1]) - len(self._bases[0])
+        bases = list(map(_extended, self._bases, self._views(sums)))
+        without, apart, together = map(len, bases)
+        safe = together == without or apart - without <= len(self._bases[1]) - len(self._bases[0])
         if safe or whatever_follows:
             self._bases = bases
         return safe
+
+    def _views(self, sums: np.ndarray) -> list[np.ndarray]:
+        """Without the delicate cells, with each of them, and with all of them as one."""
+        large, delicate = sums[:, self._large], sums[:, self._delicate]
+        return [large, np.c_[large, delicate], np.c_[large, delicate.sum(1)]]
 
 
 def _extended(basis: np.ndarray, vectors: np.ndarray) -> np.ndarray:

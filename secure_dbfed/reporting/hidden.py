@@ -11,7 +11,7 @@ class Hidden:
     at_least: float = 0.0
 
     def __format__(self, spec: str) -> str:
-        floor = math.floor(self.at_least * 1000) / 1000  # a bound is never rounded up
+        floor = math.floor(round(self.at_least * 1000, 6)) / 1000  # a bound is never rounded up
         return f"≥ {floor:{spec}}" if floor > 0 else "hidden"
 
     def __sub__(self, other: object) -> "Hidden":

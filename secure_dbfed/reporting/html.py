@@ -5,7 +5,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from secure_dbfed.reporting import curves, scores, verdict, wording
+from secure_dbfed.reporting import card, curves, scores, verdict, wording
 from secure_dbfed.reporting.audit import overview
 from secure_dbfed.reporting.notices import ranked
 from secure_dbfed.reporting.shareable import shareable
@@ -36,7 +36,7 @@ def _environment() -> Environment:
         keep_trailing_newline=True,
     )
     environment.globals |= {"wording": wording, "verdict": verdict, "overview": overview}
-    environment.globals |= {"scores": scores, "curves": curves}
+    environment.globals |= {"scores": scores, "curves": curves, "about": card}
     environment.filters |= {
         "ranked": ranked,
         "figure": wording.figure,

@@ -5,7 +5,13 @@ from copy import deepcopy
 import numpy as np
 
 from secure_dbfed.fairness.scoring import SMALLEST_SHOWN
-from secure_dbfed.reporting.disclosure import cells_shown, is_small, rates_shown, split_shown
+from secure_dbfed.reporting.disclosure import (
+    cells_shown,
+    is_small,
+    rates_shown,
+    rough_gap,
+    split_shown,
+)
 from secure_dbfed.reporting.hidden import Hidden
 from secure_dbfed.reporting.notices import without_cells
 from secure_dbfed.reporting.wording import Report
@@ -61,16 +67,17 @@ def _hide_groups(report: Report) -> None:
             _hide_classes(group, report["positive_label"], shown[_SELECTED][index])
         group |= {name: Hidden() for name, own in shown.items() if not own[index]}
         if not shown["accuracy"][index]:
-            group["accuracy_interval"] = None
+            group["accuracy_interval"] = Hidden()
         if not shown["base_rate"][index] and group.get("scores"):
             group["scores"] = _no_scores(group["scores"])
-    hidden = _hide_metrics(report["fairness"], groups)
+    hidden = _hide_metrics(report["fairness"], groups, cells)
     for name in ("intervals", "spread"):
         if report.get(name):
             report[name] |= dict.fromkeys(hidden, Hidden())
     if report.get("small_groups"):
-        large = [group for group in groups if group["name"] not in report["small_groups"]]
-        _hide_metrics(report["fairness_among_large_groups"], large)
+        large = [i for i, group in enumerate(groups) if group["name"] not in report["small_groups"]]
+        among = report["fairness_among_large_groups"]
+        _hide_metrics(among, [groups[i] for i in large], cells[large])
     if any(isinstance(group["base_rate"], Hidden) for group in groups):
         report["true_labels"] = dict.fromkeys(report["true_labels"], Hidden())
     if report.get("scores") and cells[:, [0, 2]].sum().round(3) < SMALLEST_SHOWN:
@@ -87,8 +94,8 @@ def _hide_classes(group: Report, positive: str, positive_shown: bool) -> None:
         own |= {} if visible else {_SELECTED: Hidden()}
 
 
-def _hide_metrics(metrics: Report, groups: list[Report]) -> list[str]:
-    """A gap that rests on a hidden rate becomes the least that the rates shown allow."""
+def _hide_metrics(metrics: Report, groups: list[Report], cells: np.ndarray) -> list[str]:
+    """A gap that rests on a hidden rate becomes a lower bound that gives no small count away."""
     hidden = []
     for name, rates in _MADE_OF.items():
         columns = [[group[rate] for group in groups] for rate in rates]
@@ -98,6 +105,7 @@ def _hide_metrics(metrics: Report, groups: list[Report]) -> list[str]:
             known = [[v for v in own if isinstance(v, float)] or [0.0] for own in columns]
             # With more classes, the gaps are those of the worst, so this is still a bound.
             least = max(max(own) - min(own) for own in known)
+            least = max(least, *(rough_gap(cells, rate) for rate in rates))
             metrics[name] = Hidden(least if name.endswith("_gap") else 0)
             hidden.append(name)
     return hidden

@@ -44,9 +44,9 @@ PAPER = {
     "bias_amplification": "How far one group dominates the predictions. Size raises it too.",
 }
 HIDDEN = (
-    "A figure is hidden where it could give away a count of under ten test rows, alone or with other "
-    "figures. ≥ marks the least that it can be: a gap so marked may be far larger. Whoever holds "
-    "report.json has all figures."
+    "A figure is hidden where it could give away a count of under ten test rows, alone or with "
+    "other figures. ≥ marks the least that it can be. A gap that is hidden or so marked may be "
+    "large: whoever holds report.json can read it there."
 )
 DRAFTED = (
     "The schema was drafted from the private rows: its bounds, categories, classes and groups lie "
@@ -177,7 +177,8 @@ def gap_meaning(report: Report) -> str:
 
 
 def _among_large_groups(report: Report) -> str:
-    if not (small := report.get("small_groups")):
+    evaluated = {group["name"] for group in report["groups"] if group["rows"]}
+    if not (small := [name for name in report.get("small_groups") or () if name in evaluated]):
         return ""
     large = report["fairness_among_large_groups"]
     gaps = [f"{METRICS[n].title.lower()} {figure(large[n])}" for n in METRICS if n.endswith("_gap")]

@@ -58,6 +58,14 @@ def test_the_page_opens_with_the_verdict_and_holds_the_reports_figures(run):
     assert [words for words in expected if words not in page.text] == []
 
 
+def test_the_card_says_what_the_model_is_and_keeps_many_random_sites_short(tmp_path):
+    settings = COLUMNS | QUICK | {"clients": 12, "model": "linear", "select_share": 0.3}
+    page = Page(secure_dbfed.train(settings, data=patients(), out=tmp_path).path / "report.html")
+    expected = ["a linear model", "A cut-off on the score", "client-0 to client-11", "Group by sex"]
+    assert [words for words in expected if words not in page.text] == []
+    assert "<details open>" not in page.source
+
+
 def test_names_stay_text_and_nothing_is_fetched(run):
     page = Page(run.path / "report.html")
     assert page.is_inert

@@ -63,6 +63,21 @@ def test_one_person_shows_in_no_gap_and_no_warning():
     assert len(ranked(report["warnings"])) == 1 < len(report["warnings"])
 
 
+def test_large_selected_counts_show_the_parity_gap_beside_few_errors():
+    report = report_of([[25, 5, 2, 10], [45, 14, 11, 73]])
+    gaps = shareable(report)["fairness"]
+    assert gaps["demographic_parity_gap"] == report["fairness"]["demographic_parity_gap"]
+    assert gaps["equal_opportunity_gap"] == Hidden()
+
+
+def test_a_tiny_group_does_not_hide_a_wide_gap_between_large_ones():
+    page = shareable(report_of([[800, 40, 40, 80], [500, 90, 90, 320], [0, 0, 0, 3]]))
+    assert page["groups"][0]["selection_rate"] == page["groups"][0]["accuracy_interval"] == Hidden()
+    assert f"{page['fairness']['demographic_parity_gap']:.1f}" == "≥ 0.2"
+    few = shareable(report_of([[900, 3, 60, 2], [500, 90, 90, 320]]))
+    assert few["fairness"]["demographic_parity_gap"] == Hidden()
+
+
 def test_the_gravest_warning_comes_first():
     assert ranked(["Other.", "The model has collapsed."])[1] == "Other."
 
