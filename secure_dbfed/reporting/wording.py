@@ -44,9 +44,9 @@ PAPER = {
     "bias_amplification": "How far one group dominates the predictions. Size raises it too.",
 }
 HIDDEN = (
-    "A figure is hidden where it could give away a count of under ten test rows, alone or with other "
-    "figures. ≥ marks the least that it can be: a gap so marked may be far larger. Whoever holds "
-    "report.json has all figures."
+    "A figure is hidden where it could give away a count of under ten test rows, alone or with "
+    "other figures. ≥ marks the least that it can be: a gap so marked may be far larger. Whoever "
+    "holds report.json has all figures."
 )
 DRAFTED = (
     "The schema was drafted from the private rows: its bounds, categories, classes and groups lie "

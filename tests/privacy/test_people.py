@@ -21,7 +21,13 @@ from tests.privacy.kit import plan_of
 
 OTHERS, NORM, ROUNDING = 12, 0.05, 1.001
 SPEC = ModelSpec(
-    network="mlp", input_shape=(4,), classes=("a", "b"), groups=("x", "y"), positive=1, slices=2
+    network="mlp",
+    input_shape=(4,),
+    classes=("a", "b"),
+    groups=("x", "y"),
+    positive=1,
+    slices=2,
+    slice_rule="mean-probability",
 )
 
 

@@ -7,7 +7,7 @@ import torch
 
 from secure_dbfed import InputError, load, sweep, train
 from secure_dbfed.config.settings import TrainConfig
-from secure_dbfed.data.preparation import prepare
+from secure_dbfed.workflows.sources import Supplied, load_dataset
 from tests.privacy.kit import PLAIN, PRIVATE, ledgers_of
 from tests.samples import COLUMNS, patients, triple
 
@@ -17,6 +17,10 @@ BY_PERSON = COLUMNS | {"person": "patient_nbr", "clients": 2}
 def visits(people=200, rows_each=10):
     frame = patients(people).assign(patient_nbr=10_000 + 7 * np.arange(people))
     return frame.loc[frame.index.repeat(rows_each)].sample(frac=1, random_state=0)
+
+
+def prepared(data, **settings):
+    return load_dataset(TrainConfig(**BY_PERSON, **settings), Supplied(data))[1]
 
 
 def test_copies_with_random_labels_are_at_chance_only_by_person(tmp_path):
@@ -33,7 +37,7 @@ def test_copies_with_random_labels_are_at_chance_only_by_person(tmp_path):
 
 @pytest.mark.parametrize("partition", ["iid", "dirichlet:0.5"])
 def test_nobody_is_in_two_parts(partition):
-    dataset = prepare(TrainConfig(**BY_PERSON, partition=partition), data=visits())
+    dataset = prepared(visits(), partition=partition)
     parts = [set(rows.people) for rows in (*dataset.clients.values(), dataset.test)]
     assert sum(map(len, parts)) == len(set.union(*parts)) == 200
     assert "patient_nbr" not in [column.name for column in dataset.schema.inputs]
@@ -69,7 +73,7 @@ def test_one_number_written_in_two_ways_is_one_person(tmp_path):
     frame = visits(50, 2).astype({"patient_nbr": str}).reset_index(drop=True)
     frame.loc[::2, "patient_nbr"] = " " + frame["patient_nbr"][::2] + ".0"
     frame.to_csv(tmp_path / "visits.csv", index=False)
-    dataset = prepare(TrainConfig(**BY_PERSON, data=tmp_path / "visits.csv"))
+    dataset = prepared(tmp_path / "visits.csv")
     assert sum(len(set(rows.people)) for rows in (*dataset.clients.values(), dataset.test)) == 50
 
 
