@@ -52,3 +52,13 @@ def as_independent(
     effect = np.where(np.isnan(measured), ratio(drawn_rows.var(0), rows), measured)
     effect = np.nan_to_num(effect, nan=1.0).clip(1)
     return hits / effect, rows / effect
+
+
+def design_effect(people: np.ndarray, values: np.ndarray) -> float:
+    """How many times more the mean of `values` varies than it would for independent rows.
+
+    Values that do not vary at all are taken to be alike within a person, as above.
+    """
+    codes = np.unique(people, return_inverse=True)[1]
+    deviations = values - values.mean() if np.ptp(values) else np.ones(len(values))
+    return max(1.0, float((np.bincount(codes, deviations) ** 2).sum() / (deviations**2).sum()))

@@ -4,6 +4,8 @@ import numpy as np
 
 from secure_dbfed.fairness.scoring import SMALLEST_SHOWN
 
+DIGITS = 6  # counts come from rates, and a row may be a small part of a person
+
 # A group's cells: true and false positives, false negatives, and the others right and wrong.
 SUMS = {
     "rows": ([1, 1, 1, 1, 1], [0, 0, 0, 0, 0]),
@@ -16,12 +18,12 @@ SUMS = {
 
 
 def is_small(count: float) -> bool:
-    return bool(0 < round(count, 3) < SMALLEST_SHOWN)
+    return bool(0 < round(count, DIGITS) < SMALLEST_SHOWN)
 
 
 def split_shown(parts: np.ndarray, allowed: np.ndarray | None = None) -> np.ndarray:
     """Which lines of `parts[line, part]` may be shown beside their total."""
-    shown = np.asarray((parts.round(3) >= SMALLEST_SHOWN).all(1))
+    shown = np.asarray((parts.round(DIGITS) >= SMALLEST_SHOWN).all(1))
     shown &= True if allowed is None else allowed
     filled = parts.sum(1) > 0
     for line in np.argsort(parts.sum(1), kind="stable"):
@@ -67,7 +69,7 @@ def rates_shown(cells: np.ndarray, *, noised: bool = False) -> dict[str, np.ndar
 
 def cells_shown(counts: np.ndarray) -> np.ndarray:
     """Which cells of a table may be shown beside the totals of its lines and columns."""
-    large = counts.round(3).ravel() >= SMALLEST_SHOWN
+    large = counts.round(DIGITS).ravel() >= SMALLEST_SHOWN
     if large.all():
         return large.reshape(counts.shape)
     (lines, columns), told = counts.shape, _Reader(large, ~large)

@@ -1,11 +1,18 @@
 """The copy of a report that pages are drawn from: the one place where small cells are hidden."""
 
+from collections.abc import Sequence
 from copy import deepcopy
 
 import numpy as np
 
 from secure_dbfed.fairness.scoring import SMALLEST_SHOWN
-from secure_dbfed.reporting.disclosure import cells_shown, is_small, rates_shown, split_shown
+from secure_dbfed.reporting.disclosure import (
+    DIGITS,
+    cells_shown,
+    is_small,
+    rates_shown,
+    split_shown,
+)
 from secure_dbfed.reporting.hidden import Hidden
 from secure_dbfed.reporting.notices import without_cells
 from secure_dbfed.reporting.wording import Report
@@ -25,7 +32,7 @@ _MADE_OF = {
 
 def shareable(original: Report) -> Report:
     """Of a run of `train` or `adapt`. `Hidden` takes the place of each figure that is left out."""
-    report, rows = deepcopy(original), original["data"]["test_rows"]
+    report, rows = deepcopy(original), _people(original, original["data"]["test_rows"])
     report["warnings"] = list(map(without_cells, report["warnings"]))
     if report["groups"]:
         _hide_groups(report)
@@ -38,11 +45,16 @@ def shareable(original: Report) -> Report:
     return report
 
 
-def _cells(group: Report) -> list[float]:
+def _people(report: Report, rows: float) -> float:
+    """So many rows as a count of people: it reaches ten only if they surely hold ten."""
+    sizes = report.get("cell_sizes")
+    return float(rows * SMALLEST_SHOWN / sizes["rows_of_ten_people"]) if sizes else rows
+
+
+def _cells(group: Report, rows: float) -> list[float]:
     def part(name: str, whole: float) -> float:
         return float((group[name] or 0) * whole)
 
-    rows = group["rows"]
     positives = part("base_rate", rows)
     found, wrongly = part(_FOUND, positives), part(_WRONGLY, rows - positives)
     right = part("accuracy", rows) - found
@@ -51,14 +63,16 @@ def _cells(group: Report) -> list[float]:
 
 def _hide_groups(report: Report) -> None:
     groups, noised = report["groups"], bool(report.get("test_count_noise"))
-    cells = np.array([_cells(group) for group in groups]).round(3).clip(0)
+    sizes = [_people(report, group["rows"]) for group in groups]
+    weighed = (report.get("cell_sizes") or {}).get("people")
+    cells = np.array(weighed or list(map(_cells, groups, sizes))).round(DIGITS).clip(0)
     cells[:, 4] *= len(report["classes"]) > 2
     shown = rates_shown(cells, noised=noised)
     for index, group in enumerate(groups):
         if not group["rows"] and not noised:
             continue
         if len(report["classes"]) > 2:
-            _hide_classes(group, report["positive_label"], shown[_SELECTED][index])
+            _hide_classes(group, sizes[index], report["positive_label"], shown[_SELECTED][index])
         group |= {name: Hidden() for name, own in shown.items() if not own[index]}
         if not shown["accuracy"][index]:
             group["accuracy_interval"] = None
@@ -73,13 +87,13 @@ def _hide_groups(report: Report) -> None:
         _hide_metrics(report["fairness_among_large_groups"], large)
     if any(isinstance(group["base_rate"], Hidden) for group in groups):
         report["true_labels"] = dict.fromkeys(report["true_labels"], Hidden())
-    if report.get("scores") and cells[:, [0, 2]].sum().round(3) < SMALLEST_SHOWN:
+    if report.get("scores") and cells[:, [0, 2]].sum().round(DIGITS) < SMALLEST_SHOWN:
         report["scores"] = _no_scores(report["scores"])
 
 
-def _hide_classes(group: Report, positive: str, positive_shown: bool) -> None:
+def _hide_classes(group: Report, rows: float, positive: str, positive_shown: bool) -> None:
     by_class = group["by_class"]
-    counts = np.array([[(own[_SELECTED] or 0) * group["rows"]] for own in by_class.values()])
+    counts = np.array([[(own[_SELECTED] or 0) * rows] for own in by_class.values()])
     others = np.array([name != positive for name in by_class])
     shown = ~others & positive_shown
     shown[others] = split_shown(counts[others]) & positive_shown
@@ -108,14 +122,14 @@ def _no_scores(scores: Report) -> Report:
     return dict.fromkeys(scores, Hidden()) | kept
 
 
-def _share(value: float | None, rows: int) -> float | Hidden | None:
+def _share(value: float | None, rows: float) -> float | Hidden | None:
     if value is None or not (is_small(value * rows) or is_small((1 - value) * rows)):
         return Hidden() if is_small(rows) else value
     high = value * rows >= SMALLEST_SHOWN and rows >= 3 * SMALLEST_SHOWN
     return Hidden(1 - SMALLEST_SHOWN / rows if high else 0)
 
 
-def _hide_totals(report: Report, rows: int) -> None:
+def _hide_totals(report: Report, rows: float) -> None:
     for name in {"accuracy", "majority_class_accuracy", "source_only_accuracy"} & set(report):
         report[name] = _share(report[name], rows)
     if isinstance(report["accuracy"], Hidden) and report["intervals"]:
@@ -132,7 +146,9 @@ def _hide_like(other: Report, report: Report) -> None:
             other.get("intervals", {})[name] = None
 
 
-def _accuracies(values: list[float | None], rows: list[int], allowed: list[bool]) -> np.ndarray:
+def _accuracies(
+    values: list[float | None], rows: Sequence[float], allowed: list[bool]
+) -> np.ndarray:
     right = np.array([value or 0 for value in values]) * rows
     return split_shown(np.stack([right, rows - right], 1), np.array(allowed))
 
@@ -140,11 +156,11 @@ def _accuracies(values: list[float | None], rows: list[int], allowed: list[bool]
 def _hide_target(report: Report, target: Report, original: Report) -> None:
     before, after, groups = target["before"], target["after"], report["groups"]
     after |= {name: report[name] for name in ("accuracy", "fairness", "groups")}
-    before["accuracy"] = _share(before["accuracy"], original["data"]["test_rows"])
+    before["accuracy"] = _share(before["accuracy"], _people(report, original["data"]["test_rows"]))
     _hide_like(before, report)
     shown = _accuracies(
         [group["accuracy"] for group in before["groups"]],
-        [group["rows"] for group in original["groups"]],
+        [_people(report, group["rows"]) for group in original["groups"]],
         [isinstance(group["accuracy"], float) for group in groups],
     )
     for group, visible in zip(before["groups"], shown, strict=True):
@@ -158,7 +174,7 @@ def _hide_target(report: Report, target: Report, original: Report) -> None:
 
 def _hide_sites(report: Report) -> None:
     sites = report["sites"]
-    rows = [site["test_rows"] or 0 for site in sites]
+    rows = [_people(report, site["test_rows"] or 0) for site in sites]
     sized = split_shown(np.array(rows)[:, None])
     # Where sites are the groups, their figures would fill in the groups' hidden ones.
     partition = (report.get("training") or {}).get("partition", "")

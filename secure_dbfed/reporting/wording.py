@@ -44,9 +44,9 @@ PAPER = {
     "bias_amplification": "How far one group dominates the predictions. Size raises it too.",
 }
 HIDDEN = (
-    "A figure is hidden where it could give away a count of under ten test rows, alone or with "
+    "A figure is hidden where it could give away a count of under ten people, alone or with "
     "other figures. ≥ marks the least that it can be: a gap so marked may be far larger. Whoever "
-    "holds report.json has all figures."
+    "holds report.json has all figures. Without --person, each row counts as a person."
 )
 DRAFTED = (
     "The schema was drafted from the private rows: its bounds, categories, classes and groups lie "
@@ -140,17 +140,19 @@ def size_text(size: float) -> str:
     return f"{size:.0f} bytes"
 
 
+def sizes(data: Report) -> tuple[str, str]:
+    """Of the training part and of the test part."""
+    unit = "people in training" if data.get("counted") == "people" else "training rows"
+    whose = f" of {data['test_people']:,} people" if data.get("test_people") else ""
+    return f"{data['training_rows']:,} {unit}", f"{data['test_rows']:,} test rows{whose}"
+
+
 def setting(report: Report) -> str:
     data = report["data"]
     task = f": {data['target']} by {' and '.join(data['sensitive'])}" if data["target"] else ""
     whose = f" (the model of {report['client']})" if report.get("client") else ""
     clients = len(data["clients"])
-    rows, seen_by, noised = f"{data['test_rows']:,} test rows", "", ""
-    training = f"{data['training_rows']:,} training rows"
-    if data.get("counted") == "people":
-        training = f"{data['training_rows']:,} people in training"
-    if people := data.get("test_people"):
-        rows += f" of {people:,} people"
+    (training, rows), seen_by, noised = sizes(data), "", ""
     if federation := report.get("federation"):
         seen_by = f", as the site {federation['site']!r}"
         rows += " at all sites together"

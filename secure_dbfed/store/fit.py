@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from secure_dbfed.data.examples import Ownership
+from secure_dbfed.fairness.cell_sizes import cell_sizes
 from secure_dbfed.fairness.confusion import Margins, count_confusion
 from secure_dbfed.fairness.people import resampled_margins
 from secure_dbfed.fairness.scoring import ScoreCounts
@@ -15,6 +16,7 @@ from secure_dbfed.models.predictor import confusion_tables, predictor_of
 from secure_dbfed.storage import Document
 from secure_dbfed.store.arrays import Arrays, prefixed, read_arrays, under, write_arrays
 from secure_dbfed.store.folder import RunFolder
+from secure_dbfed.store.report import Section
 
 
 class _Description(Document):
@@ -54,6 +56,14 @@ class Scored:
         shape = group_count or len(spec.groups), len(spec.classes)
         return resampled_margins(
             self.people, self.groups, self.labels, self.predictions(spec), shape
+        )
+
+    def cell_sizes(self, spec: ModelSpec, group_count: int = 0) -> Section | None:
+        if self.people is None:
+            return None
+        rows = self.people, self.groups, self.labels, self.predictions(spec)
+        return cell_sizes(
+            *rows, group_count=group_count or len(spec.groups), positive=spec.positive
         )
 
     def one_row_each(self) -> np.ndarray:

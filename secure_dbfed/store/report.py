@@ -115,6 +115,7 @@ class RunReport(AdaptReport):
     sites: list[Section] | None = None  # `evaluate` has none
     sites_own_test_rows: bool | None = None
     by_attribute: list[Section] | None = None
+    cell_sizes: Section | None = None  # where a person may have several test rows
     fair_target: Section | None = None
     training: Section | None = None  # `evaluate` has none
     metrics: dict[str, float | None] | None = None  # the user's own

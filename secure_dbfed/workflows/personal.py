@@ -16,6 +16,7 @@ from secure_dbfed.errors import InputError, listing
 from secure_dbfed.fairness import metrics
 from secure_dbfed.fairness.assessment import FEWEST_RELIABLE_ROWS, number
 from secure_dbfed.fairness.confusion import Margins
+from secure_dbfed.fairness.people import design_effect
 from secure_dbfed.fairness.site_offsets import fit_offsets
 from secure_dbfed.models.classifier import ModelSpec
 from secure_dbfed.models.custom import CustomModel
@@ -100,6 +101,8 @@ def _personalize(
     except InputError as error:
         raise InputError(f"personalize needs the rows that the run trained on. {error}") from error
     owners, sites, hits = dataset.ownership(), [], []
+    people = np.arange(len(dataset.test)) if dataset.test.people is None else dataset.test.people
+    whose = [people[owners.rows_of(site)] for site in range(len(owners.sites))]
     for site in track(range(len(owners.sites)), "Training each site alone"):
         name, own = owners.sites[site], owners.rows_of(site)
         rows = dataset.clients[name]
@@ -115,7 +118,7 @@ def _personalize(
                 _judge(personalized(spec, offsets), shared),
             ]
         hits.append(np.stack([one.right for one in judged]))
-        compared = _comparison([one.figures for one in judged], hits[-1])
+        compared = _comparison([one.figures for one in judged], hits[-1], whose[site])
         sites.append(
             PersonalSite(name=name, training_rows=len(rows), offsets=offsets, **dict(compared))
         )
@@ -125,7 +128,7 @@ def _personalize(
         decided_by=_decision(spec),
         sites_own_test_rows=owners.known,
         sites=tuple(sites),
-        overall=_overall(sites, np.concatenate(hits, 1)),
+        overall=_overall(sites, np.concatenate(hits, 1), np.concatenate(whose)),
         warnings=tuple(_warnings(spec, sites, own_test_rows=owners.known)),
     )
 
@@ -160,20 +163,23 @@ def _judge(spec: ModelSpec, rows: Scored) -> _Judged:
     return _Judged(figures, right)
 
 
-def _comparison(figures: Sequence[Figures], right: np.ndarray) -> Comparison:
+def _comparison(figures: Sequence[Figures], right: np.ndarray, people: np.ndarray) -> Comparison:
     """`right[model, row]` says whether each of the three models is right."""
     rows, gain, interval = right.shape[1], None, None
     if rows:
-        won, lost = (right[2] & ~right[0]).sum(), (right[0] & ~right[2]).sum()
+        gains = right[2].astype(int) - right[0]
+        # As many independent rows as would vary like these people's.
+        counts = np.array([(gains > 0).sum(), (gains < 0).sum(), rows])
+        won, lost, size = counts / design_effect(people, gains)
         # Half a row in each of the four cells, so that models that always agree are not sure to.
-        middle, differing = (won - lost) / (rows + 2), (won + lost + 1) / (rows + 2)
-        reach = 1.96 * np.sqrt((differing - middle**2) / (rows + 2))
-        gain, interval = (won - lost) / rows, (max(middle - reach, -1), min(middle + reach, 1))
+        middle, differing = (won - lost) / (size + 2), (won + lost + 1) / (size + 2)
+        reach = 1.96 * np.sqrt((differing - middle**2) / (size + 2))
+        gain, interval = gains.mean(), (max(middle - reach, -1), min(middle + reach, 1))
     models = dict(zip(_MODELS, figures, strict=True))
     return Comparison(test_rows=rows, gain=gain, gain_interval=interval, **models)
 
 
-def _overall(sites: Sequence[PersonalSite], right: np.ndarray) -> Comparison:
+def _overall(sites: Sequence[PersonalSite], right: np.ndarray, people: np.ndarray) -> Comparison:
     """Accuracy and Brier score are over all rows. The AUC is the mean of those within a site."""
     sizes = [site.test_rows for site in sites]
 
@@ -189,7 +195,7 @@ def _overall(sites: Sequence[PersonalSite], right: np.ndarray) -> Comparison:
         )
         for own in ([getattr(site, model) for site in sites] for model in _MODELS)
     ]
-    return _comparison(figures, right)
+    return _comparison(figures, right, people)
 
 
 def _decision(spec: ModelSpec) -> Decision:

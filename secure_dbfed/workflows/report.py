@@ -1,7 +1,7 @@
 """The one place where a report is built: for a finished run, for new rows, or for another rule."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -29,13 +29,21 @@ class CountedRows:
     scores: ScoreCounts | None
     noise: float = 0.0  # the deviation in each cell of `confusion`
     by_person: Margins | None = None  # resamples of people, where one may have several rows
+    cell_sizes: Section | None = None
 
     @classmethod
     def exact(cls, spec: ModelSpec, rows: Scored, groups: Sequence[str] = ()) -> "CountedRows":
         """New rows may have more `groups` than the model knows."""
         names = Vocabulary(spec.classes, groups or spec.groups, spec.positive)
         counts, scores = rows.counts(spec, len(groups)), rows.by_score(spec, len(groups))
-        return cls(names, counts, scores, by_person=rows.by_person(spec, len(groups)))
+        return cls(names, counts, scores).with_people(spec, rows)
+
+    def with_people(self, spec: ModelSpec, rows: Scored) -> "CountedRows":
+        """`rows` are the ones that were counted."""
+        count = len(self.names.groups)
+        return replace(
+            self, by_person=rows.by_person(spec, count), cell_sizes=rows.cell_sizes(spec, count)
+        )
 
 
 def report_of(
@@ -79,6 +87,8 @@ def findings_of(
         auc=scores["auc"] if scores and _ranks_well(scores) else None,
     )
     findings["scores"] = scores and scores | {"calibrated": spec.calibration is not None}
+    if counts.cell_sizes:
+        findings["cell_sizes"] = counts.cell_sizes
     by_group = counts.scores.by_group() if counts.scores else [None] * len(names.groups)
     for group, own in zip(findings["groups"], by_group, strict=True):
         group["scores"] = own

@@ -1,7 +1,6 @@
 """What a finished run leaves: its model, its predictions and its report."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
 import numpy as np
 
@@ -70,7 +69,7 @@ def write_results(
             spec.vocabulary, counts.values["confusion"], local.score_counts(), noise
         )
         if local.judges_own_rows:
-            counted = replace(counted, by_person=test.by_person(spec))
+            counted = counted.with_people(spec, test)
         findings = _findings(local, counted, fit)
         findings |= attribute_section(counted, attributes_of(local.dataset.schema))
         everyone = counted.confusion[0].sum(-1)
@@ -173,6 +172,8 @@ def _findings_of_clients(local: LocalSites, models: Models) -> Section:
     found = [_findings(local, CountedRows.exact(*model)) for model in models]
     for scores in (one["scores"] for own in found for one in (own, *own["groups"])):
         scores.update(intervals=None, curve=[])  # neither has a mean
+    for own in found:
+        own.get("cell_sizes", {}).pop("people", None)  # nor do each model's cells
     warnings = {name: own.pop("warnings") for name, own in zip(spec.clients, found, strict=True)}
     everywhere = [
         w for w in warnings[spec.clients[0]] if all(w in own for own in warnings.values())

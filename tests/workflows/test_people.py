@@ -5,10 +5,13 @@ import pandas as pd
 import pytest
 import torch
 
-from secure_dbfed import InputError, load, sweep, train
+from secure_dbfed import InputError, load, personalize, sweep, train
 from secure_dbfed.config.settings import TrainConfig
+from secure_dbfed.fairness.cell_sizes import cell_sizes
+from secure_dbfed.reporting.shareable import shareable
 from secure_dbfed.workflows.sources import Supplied, load_dataset
 from tests.privacy.kit import PLAIN, PRIVATE, ledgers_of
+from tests.reporting.test_shareable import report_of
 from tests.samples import COLUMNS, patients, triple
 
 BY_PERSON = COLUMNS | {"person": "patient_nbr", "clients": 2}
@@ -92,3 +95,35 @@ def test_a_sweep_goes_by_person(tmp_path):
     report = sweep(settings, out=tmp_path / "sweep", data=visits(200, 4)).report
     assert report["privacy"]["unit"] == "one person, added or removed"
     assert report["data"]["validation_rows"] % 4 == 0
+    assert "144 people in training" in (tmp_path / "sweep/report.html").read_text("utf-8")
+
+
+@pytest.mark.parametrize("method", ["fedavg", "local"])
+def test_a_page_hides_the_many_rows_of_a_few_people(tmp_path, method):
+    def shown(rows_each, **settings):
+        test = patients(12, seed=1).assign(patient_nbr=np.arange(12))
+        test = test.loc[test.index.repeat(rows_each)]
+        out, settings = tmp_path / str(len(settings)), PLAIN | {"method": method} | settings
+        page = shareable(train(COLUMNS | settings, out=out, data=visits(), test=test).report)
+        figures = [group["base_rate"] for group in page["groups"]]
+        return [isinstance(one, float) for one in (*figures, page["majority_class_accuracy"])]
+
+    assert all(shown(50)) and not any(shown(50, person="patient_nbr"))
+
+
+def test_a_page_shows_cells_of_ten_people_beside_one_with_many_rows():
+    people = np.repeat(np.arange(81), [500] + [1] * 80)
+    cells = people % 8
+    rows = cells // 4, cells // 2 % 2, cells % 2
+    report = report_of(np.bincount(cells).reshape(2, 4))
+    report["cell_sizes"] = cell_sizes(people, *rows, group_count=2, positive=1)
+    assert shareable(report)["groups"] == report["groups"]
+
+
+def test_the_gain_of_a_site_is_as_uncertain_as_its_people(tmp_path):
+    def width(name, **settings):
+        rows = {"data": visits(100, 1), "test": visits(60, 25)}
+        run = train(PLAIN | COLUMNS | {"clients": 2} | settings, out=tmp_path / name, **rows)
+        return np.ptp(personalize(run, **rows)["overall"]["gain_interval"])
+
+    assert width("people", person="patient_nbr") > 3 * width("rows")

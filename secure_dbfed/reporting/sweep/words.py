@@ -21,11 +21,12 @@ _QUOTE = "Quote this, in place of its own ε, for a model picked from the sweep.
 
 def setting(report: Report) -> str:
     data = report["data"]
+    training, test = wording.sizes(data)
     return (
         f"{counted(len(report['runs']), 'run')} on {data['name']}: {data['target']} by "
         f"{' and '.join(data['sensitive'])}. {counted(len(data['clients']), 'client')}, "
-        f"{data['training_rows']:,} training rows, {data['validation_rows']:,} validation rows, "
-        f"{data['test_rows']:,} test rows, {counted(len(report['seeds']), 'seed')}."
+        f"{training}, {data['validation_rows']:,} validation rows, "
+        f"{test}, {counted(len(report['seeds']), 'seed')}."
     )
 
 
