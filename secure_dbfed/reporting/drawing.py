@@ -17,6 +17,7 @@ _log = logging.getLogger(__name__)
 _STYLE = {
     "text.parse_math": False,  # a name with $ in it is not a formula
     "svg.fonttype": "none",  # the browser has fonts for more scripts than matplotlib
+    "svg.hashsalt": "secure-dbfed",  # in place of random ids, so that pages can be redrawn
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.grid": True,
@@ -44,7 +45,8 @@ def image(figure: Figure, kind: str, description: str | None = None) -> bytes:
     with styled():
         if kind != "svg":
             _find_fonts(figure)
-        figure.savefig(content, format=kind, dpi=130, metadata={"Description": description})
+        metadata = {"Description": description} | ({"Date": None} if kind == "svg" else {})
+        figure.savefig(content, format=kind, dpi=130, metadata=metadata)
     return content.getvalue()
 
 

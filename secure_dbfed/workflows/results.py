@@ -84,6 +84,8 @@ def write_results(
         "forfeited_rounds": list(session.forfeited),
     }
     made = _provenance(local, findings, [_OWN_METRICS] * bool(metrics))
+    if local.dataset.schema and not folder.schema.exists():  # a rebuild's folder; the card reads it
+        write_atomically(folder.schema, local.dataset.schema.to_toml())
     write_arrays(folder.model, local.model_arrays(), spec)
     write_predictions(folder, spec, test, predictions)
     write_atomically(folder.scores, by_site.scores_csv())

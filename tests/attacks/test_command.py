@@ -47,10 +47,8 @@ def test_the_audit_adds_two_files_and_changes_only_the_page(audited):
     run, before, _ = audited
     after = contents(run)
     assert after.keys() - before.keys() == {"audit.json", "audit.html"}
-    assert [name for name in before if after[name] != before[name]] == [
-        "checksums.json",
-        "report.html",
-    ]
+    changed = {name for name in before if after[name] != before[name]}
+    assert changed == {"report.html", "checksums.json"}  # which holds that of the page
     assert b"Leakage audit" in after["report.html"]
     assert all(name in after["README.txt"].decode() for name in after.keys() - {"README.txt"})
 

@@ -88,7 +88,7 @@ def test_asking_for_a_histogram_again_cannot_average_its_noise_away(guard, path)
 
 
 def test_another_number_of_rows_is_refused_free_of_charge(guard):
-    with pytest.raises(BudgetError, match="100 rows, not 101"):
+    with pytest.raises(BudgetError, match="100 rows or people, not 101"):
         next(guard.gradients(1, 101, untouched))
     assert guard.ledger.spent() == []
 

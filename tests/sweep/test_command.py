@@ -24,8 +24,10 @@ ONE_TRAINING = ["--method", "dbfed", "--dp-epsilon", "none", "--seeds", 1]
 
 @pytest.fixture(scope="module")
 def swept(tmp_path_factory):
-    folder, rows = tmp_path_factory.mktemp("swept"), patients(600)
+    folder, rows = tmp_path_factory.mktemp("swept"), patients(1800)
     rows["sex"] = [HOSTILE[index % 3] for index in rows.index]
+    # Errors of both kinds in every group, or the page would hide its plot of them.
+    rows.loc[::4, "outcome"] = rows["outcome"].map({"yes": "no", "no": "yes"})
     axes = [*repeated("--dp-epsilon", 8, "none"), *repeated("--max-gap", 0.05, 0.2), "--seeds", 2]
     return folder / "sweep", document(*command(folder, "--method", "dbfed", *axes, rows=rows))
 
@@ -53,7 +55,7 @@ def test_all_seeds_share_the_split_and_the_partition_but_not_the_model(swept):
 
 def test_validation_rows_come_out_of_the_training_rows(swept):
     data = swept[1]["data"]
-    assert (data["training_rows"], data["validation_rows"], data["test_rows"]) == (432, 48, 120)
+    assert (data["training_rows"], data["validation_rows"], data["test_rows"]) == (1296, 144, 360)
     assert all(NOT_COVERED in r["privacy"]["not_covered"] for r in swept[1]["runs"] if r["privacy"])
 
 
@@ -81,7 +83,7 @@ def test_validation_figures_are_those_of_the_saved_model_and_rule(swept):
         for rows in held:
             predicted = saved.predict(rows.inputs.take(torch.arange(len(rows))))
             right += sum(predicted == [run["classes"][label] for label in rows.labels])
-        assert run["validation"]["accuracy"] == pytest.approx(right / 48)
+        assert run["validation"]["accuracy"] == pytest.approx(right / 144)
 
 
 def test_one_run_without_dp_leaves_no_guarantee(swept):

@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 from secure_dbfed import BudgetError, InputError, sweep, train
 from secure_dbfed.cli.main import app
 from secure_dbfed.privacy.accounting import epsilon_of
+from tests.methods.reference import assert_close, weights
 from tests.privacy.kit import PLAIN, PRIVATE, ledgers_of, two_clients
 from tests.privacy.test_killed import HELD_COMMAND, OPTIONS
 from tests.samples import COLUMNS, patients
@@ -60,8 +61,7 @@ def test_rows_and_people_do_not_share_a_budget(run, tmp_path):
 def test_retraining_starts_from_the_weights_and_carries_their_epsilon(run, tmp_path):
     first = run("first", lr=0.3)
     second = run("second", init_from=first.path, lr=1e-9)
-    rows = two_clients()["test"][0]
-    assert np.allclose(first.model(rows).detach(), second.model(rows).detach(), atol=1e-4)
+    assert_close(weights(second), weights(first), 1e-6)
 
     third = run("third", init_from=second.path).report["privacy"]
     releases = [

@@ -134,9 +134,7 @@ def test_damage_that_still_parses_is_noticed(copy, damage):
 @pytest.mark.parametrize("name", ["report.json", "run.json", "config.toml", "schema.toml"])
 def test_a_newer_format_is_refused(copy, name):
     text = (copy / name).read_text()
-    for old in ('"format_version": 1', "format_version = 1"):
-        text = text.replace(old, old + "7", 1)
-    (copy / name).write_text(text)
+    (copy / name).write_text(re.sub(r'(format_version(?:":| =) )\d', r"\g<1>17", text, count=1))
     with pytest.raises(InputError, match=r"version 17.*Upgrade"):
         secure_dbfed.resume(copy).predict(patients(5))
 
