@@ -56,11 +56,17 @@ def _names_local_training(config: TrainConfig) -> bool:
 
 
 def resolve(
-    config: TrainConfig, client_rows: Sequence[int], *, images: bool, columns: int = 1
+    config: TrainConfig,
+    client_rows: Sequence[int],
+    *,
+    images: bool,
+    columns: int = 1,
+    codes: int = 0,
 ) -> TrainConfig:
     """Fill in every open setting, so that the stored config says all that was done.
 
     `columns` is the number of a table's input columns, or of the values in a tensor's row.
+    `codes` is the number of categories in those columns that have very many.
     """
     network = network_name(config, images=images)
     settings: dict[str, Any] = {"model": network, "local_epochs": 1, "lr_schedule": "linear"}
@@ -75,7 +81,7 @@ def resolve(
     if config.local_steps:  # as many steps in all as the local epochs would have taken
         settings["rounds"] = max(1, settings["rounds"] * _STEPS_IN_AN_EPOCH // config.local_steps)
     if not images and _takes_summed_steps(config, network):
-        settings |= _for_summed_steps(config, client_rows, columns)
+        settings |= _for_summed_steps(config, client_rows, columns, codes)
     if config.preset == "paper":
         settings |= PAPER
     if config.local_steps or "local_steps" in settings:
@@ -95,17 +101,19 @@ def _takes_summed_steps(config: TrainConfig, network: str) -> bool:
 
 
 def _for_summed_steps(
-    config: TrainConfig, client_rows: Sequence[int], columns: int
+    config: TrainConfig, client_rows: Sequence[int], columns: int, codes: int
 ) -> dict[str, Any]:
     """The sum is a pooled batch, so what counts is all the rows, and how much noise they bear."""
     rows, mean_rows = sum(client_rows), float(np.mean(client_rows))
     settings: dict[str, Any] = {"local_steps": 1, "rounds": 100}
+    # Most codes are rare, and without decay their weights hold a few rows or mere noise.
+    decay = 0.03 * min(1, codes / rows)
     if config.dp_epsilon is None:
         lr = 0.02 if config.model == "linear" else np.clip(rows**0.5 / 10_000, 0.004, 0.02)
         return settings | {
             "batch_size": min(math.ceil(mean_rows / 8), 4096),
             "lr": _rounded(lr),
-            "weight_decay": _rounded(min(0.03, 600 / rows**1.5)),
+            "weight_decay": _rounded(max(decay, min(0.03, 600 / rows**1.5))),
         }
     from secure_dbfed.privacy.accounting import single_release_noise  # slow to import
 
@@ -118,7 +126,7 @@ def _for_summed_steps(
         "model": config.model or ("mlp" if hidden else "linear"),
         "batch_size": min(math.ceil(mean_rows / 4), 8192),
         "lr": _rounded(np.clip(rows ** (1 / 3) / (50 * columns), 0.01, 0.1)),
-        "weight_decay": 0.0,
+        "weight_decay": _rounded(decay),
         "dp_clip_norm": 3.0,
     }
 

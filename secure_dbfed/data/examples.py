@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
+_MANY_CATEGORIES = 100
+
 
 class Inputs(Protocol):
     """Model inputs, which may be stored more compactly than a batch presents them."""
@@ -158,6 +160,12 @@ class Dataset:
     @property
     def columns(self) -> int:
         return len(self.schema.inputs) if self.schema else int(np.prod(self.test.inputs.shape))
+
+    @property
+    def codes(self) -> int:
+        """The categories in all inputs that have very many, as diagnoses and postcodes do."""
+        counts = (len(c.categories or ()) for c in self.schema.inputs) if self.schema else ()
+        return sum(count for count in counts if count > _MANY_CATEGORIES)
 
     def fingerprint(self) -> str:
         parts = [(name, rows.fingerprint()) for name, rows in self.clients.items()]

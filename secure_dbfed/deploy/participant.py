@@ -190,7 +190,8 @@ class Participant:
             began = shared_settings(TrainConfig(**folder.read_manifest().settings))
             config = with_weights_named(TrainConfig(**began | stated.settings()))
             return config, None if images else read_document(folder.schema, Schema, DAMAGED)
-        config = resolve(stated, rows, images=images, columns=accepted.dataset.columns)
+        columns, codes = accepted.dataset.columns, accepted.dataset.codes
+        config = resolve(stated, rows, images=images, columns=columns, codes=codes)
         if images:
             return config, None
         agreed = self._site_settings.agreed_schema

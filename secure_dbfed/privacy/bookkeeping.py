@@ -13,6 +13,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from secure_dbfed.privacy.clipping import (
     RowLosses,
+    by_owner,
     cleaner,
     clip_factors,
     full_precision,
@@ -47,10 +48,13 @@ class BookkeepingClipper:
         if len(owned) != len(set(owned)):
             raise UnsupportedNetworkError("two layers share a weight")
 
-    def clipped_sum(self, inputs: Tensor, losses: RowLosses, clip_norm: float) -> list[Tensor]:
+    def clipped_sum(
+        self, inputs: Tensor, losses: RowLosses, clip_norm: float, owners: Tensor | None = None
+    ) -> list[Tensor]:
         with full_precision(inputs.device):
             terms = self._terms(inputs, losses)
             squared_norms = reduce(torch.add, (term.squared_norms for term in terms.values()))
+            squared_norms = by_owner(squared_norms, owners)
             factors, clean = clip_factors(squared_norms, clip_norm), cleaner(squared_norms)
             return [
                 terms[id(p)].weighted_sum(factors, clean).reshape_as(p) for p in self._parameters

@@ -22,8 +22,13 @@ _PRODUCTS = {"cuda": torch.backends.cuda.matmul, "cpu": torch.backends.mkldnn.ma
 class Clipper(Protocol):
     name: str
 
-    def clipped_sum(self, inputs: Tensor, losses: RowLosses, clip_norm: float) -> list[Tensor]:
-        """One tensor for each trainable parameter, in order. The batch is never empty."""
+    def clipped_sum(
+        self, inputs: Tensor, losses: RowLosses, clip_norm: float, owners: Tensor | None = None
+    ) -> list[Tensor]:
+        """One tensor for each trainable parameter, in order. The batch is never empty.
+
+        Rows with the same number in `owners`, which is below their count, share one clip norm.
+        """
 
 
 def trainable(network: nn.Module) -> list[nn.Parameter]:
@@ -49,6 +54,15 @@ def row_squares(rows: Tensor, plus: float = 0.0) -> Tensor:
 def _least_sum(length: int, plus: float, dtype: torch.dtype, device: torch.device) -> Tensor:
     """As a tensor, so that adding it takes no operation of its own."""
     return torch.full((), plus + length * torch.finfo(dtype).tiny, dtype=dtype, device=device)
+
+
+def by_owner(squared_norms: Tensor, owners: Tensor | None) -> Tensor:
+    """For each row, the squared sum of its owner's norms, which bounds the sum of their rows."""
+    if owners is None:
+        return squared_norms
+    norms = squared_norms.double().sqrt()  # so that adding them rounds nothing away
+    sums = torch.zeros_like(norms).index_add_(0, owners, norms)
+    return sums.index_select(0, owners).square_().to(squared_norms.dtype)
 
 
 def clip_factors(squared_norms: Tensor, clip_norm: float) -> Tensor:
@@ -111,11 +125,15 @@ class OpacusClipper:
         self._hooked = GradSampleModule(self._twin, loss_reduction="sum", strict=False)
         self._parameters = trainable(network)
 
-    def clipped_sum(self, inputs: Tensor, losses: RowLosses, clip_norm: float) -> list[Tensor]:
+    def clipped_sum(
+        self, inputs: Tensor, losses: RowLosses, clip_norm: float, owners: Tensor | None = None
+    ) -> list[Tensor]:
         with full_precision(inputs.device):
-            return self._clipped_sum(inputs, losses, clip_norm)
+            return self._clipped_sum(inputs, losses, clip_norm, owners)
 
-    def _clipped_sum(self, inputs: Tensor, losses: RowLosses, clip_norm: float) -> list[Tensor]:
+    def _clipped_sum(
+        self, inputs: Tensor, losses: RowLosses, clip_norm: float, owners: Tensor | None = None
+    ) -> list[Tensor]:
         for twin, original in zip(self._twin.modules(), self._network.modules(), strict=True):
             twin.training = original.training
         self._hooked.zero_grad(set_to_none=True)
@@ -124,7 +142,8 @@ class OpacusClipper:
             losses(self._hooked(inputs)).sum().backward()
         rows = [self._row_gradients(parameter, len(inputs)) for parameter in self._parameters]
         self._hooked.zero_grad(set_to_none=True)
-        factors = clip_factors(torch.stack([row_squares(row) for row in rows]).sum(0), clip_norm)
+        squared_norms = torch.stack([row_squares(row) for row in rows]).sum(0)
+        factors = clip_factors(by_owner(squared_norms, owners), clip_norm)
         return [
             (factors @ row.nan_to_num_(0.0, 0.0, 0.0)).view(parameter.shape)
             for row, parameter in zip(rows, self._parameters, strict=True)

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from secure_dbfed.privacy.clipping import (
     RowLosses,
+    by_owner,
     cleaner,
     clip_factors,
     full_precision,
@@ -25,13 +26,15 @@ class DenseClipper:
         self._preparation, stack = _split(network)
         self._layers = [tuple(layer.parameters()) for layer in stack[::2]]
 
-    def clipped_sum(self, inputs: Tensor, losses: RowLosses, clip_norm: float) -> list[Tensor]:
+    def clipped_sum(
+        self, inputs: Tensor, losses: RowLosses, clip_norm: float, owners: Tensor | None = None
+    ) -> list[Tensor]:
         with full_precision(inputs.device):
             with torch.no_grad():
                 seen, logits = self._forward(inputs)
             (gradient,) = torch.autograd.grad(losses(logits.requires_grad_()).sum(), logits)
             with torch.no_grad():
-                return _weighted_sums(seen, self._backward(seen, gradient), clip_norm)
+                return _weighted_sums(seen, self._backward(seen, gradient), clip_norm, owners)
 
     def _forward(self, values: Tensor) -> tuple[list[Tensor], Tensor]:
         """Each layer's inputs, and the logits."""
@@ -51,11 +54,14 @@ class DenseClipper:
         return gradients
 
 
-def _weighted_sums(seen: list[Tensor], gradients: list[Tensor], clip_norm: float) -> list[Tensor]:
+def _weighted_sums(
+    seen: list[Tensor], gradients: list[Tensor], clip_norm: float, owners: Tensor | None
+) -> list[Tensor]:
     """A row's gradient is an outer product, so the norms multiply. The bias sees an input of 1."""
     squared_norms = gradients[0].new_zeros(gradients[0].shape[0])
     for inputs, gradient in zip(seen, gradients, strict=True):
         squared_norms.addcmul_(row_squares(gradient), row_squares(inputs, plus=1.0))
+    squared_norms = by_owner(squared_norms, owners)
     factors, clean = clip_factors(squared_norms, clip_norm).unsqueeze(1), cleaner(squared_norms)
     sums: list[Tensor] = []
     for inputs, gradient in zip(seen, gradients, strict=True):

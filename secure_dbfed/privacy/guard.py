@@ -13,6 +13,7 @@ from secure_dbfed.privacy.people import People
 from secure_dbfed.privacy.release import DP_SGD
 
 # From row numbers and a clip norm to the flat sum of those rows' clipped gradients.
+# The rows of one person must share that norm.
 ClippedGradients = Callable[[np.ndarray, float], Tensor]
 
 _STEPS_IN_A_NORM = 2**16
@@ -86,7 +87,7 @@ class PrivacyGuard:
         seed_torch(int(self._generator.integers(2**63)))
         for sample in self._samples(step.sample_rate):
             if isinstance(units, People):
-                sample = units.one_row_each(self._generator, sample)
+                sample = units.some_rows_each(self._generator, sample)
             total = clipped_sum(sample, self.plan.clip_norm)
             self._add_noise(total, step.noise_multiplier * self.plan.clip_norm)
             yield total.div_(step.sample_rate * rows)  # the expected size; the real one is secret

@@ -1,8 +1,15 @@
-"""What bounds a person's influence: of all their rows, any one answer uses a single one."""
+"""What bounds a person's influence on an answer.
+
+A count or a sum uses one of their rows. A step of training uses a few, which share one clip norm.
+"""
+
+from collections.abc import Iterator
 
 import numpy as np
 
 ROW, PERSON = "one record, added or removed", "one person, added or removed"
+
+MOST_ROWS_IN_A_STEP = 8  # of one person, which bounds a step's time and memory
 
 
 class People:
@@ -17,11 +24,27 @@ class People:
     def __len__(self) -> int:
         return len(self._first)
 
-    def one_row_each(
-        self, generator: np.random.Generator, sample: np.ndarray | None = None
+    def one_row_each(self, generator: np.random.Generator) -> np.ndarray:
+        return self.some_rows_each(generator, np.arange(len(self)), most=1)
+
+    def some_rows_each(
+        self, generator: np.random.Generator, sample: np.ndarray, most: int = MOST_ROWS_IN_A_STEP
     ) -> np.ndarray:
-        """A random row of each person in `sample`, or of everyone."""
-        chosen = slice(None) if sample is None else sample
-        sizes = self._sizes[chosen]
-        places = (generator.random(len(sizes)) * sizes).astype(np.int64)
-        return np.asarray(self._rows[self._first[chosen] + places])
+        """Of each person in `sample`, up to `most` different rows. All are equally likely."""
+        sizes, first = self._sizes[sample, None], self._first[sample, None]
+        starts, steps = (generator.random(sizes.shape) * sizes).astype(np.int64), np.arange(most)
+        return np.asarray(self._rows[(first + (starts + steps) % sizes)[steps < sizes]])
+
+
+def whole_people(
+    sample: np.ndarray, people: np.ndarray, rows: int
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Micro-batches of about so many `rows` that part nobody, with each row's owner in its batch.
+
+    A person who was in two batches would have a clip norm in each.
+    """
+    _, owners, sizes = np.unique(people[sample], return_inverse=True, return_counts=True)
+    batches = ((np.cumsum(sizes) - sizes) // rows)[owners]
+    for batch in np.unique(batches):
+        own = batches == batch
+        yield sample[own], owners[own] - owners[own].min()

@@ -24,7 +24,7 @@ from secure_dbfed.models.weights import Weights, get_weights, set_weights
 from secure_dbfed.privacy.clipping import Clipper, OpacusClipper, trainable
 from secure_dbfed.privacy.guard import PrivacyGuard
 from secure_dbfed.privacy.noise import own_randomness, seed_torch
-from secure_dbfed.privacy.people import People
+from secure_dbfed.privacy.people import People, whole_people
 from secure_dbfed.privacy.plan import steps_per_epoch
 from secure_dbfed.protocol.optimizer import Optimizer, shared_step
 from secure_dbfed.protocol.queries import Penalty
@@ -48,12 +48,26 @@ class _Batches:
         device: torch.device,
     ) -> None:
         self._inputs, self._objective, self._device = examples.inputs, objective, device
+        self._people = examples.people
         self._labels = torch.from_numpy(examples.labels).to(device)
         self._groups = torch.from_numpy(examples.groups).to(device)
         self._weights = None
         if cell_weights is not None:
             weights = cell_weights[examples.groups, examples.labels]
             self._weights = torch.from_numpy(weights).float().to(device)
+
+    def split(self, sample: np.ndarray, size: int) -> Iterator[tuple[Tensor, Tensor | None]]:
+        """Micro-batches of row numbers, and the rows' owners where people are known."""
+
+        def moved(values: np.ndarray) -> Tensor:
+            return staged(torch.from_numpy(values), self._device)
+
+        if self._people is None:
+            for start in range(0, len(sample), size):
+                yield moved(sample[start : start + size]), None
+            return
+        for rows, owners in whole_people(sample, self._people, size):
+            yield moved(rows), moved(owners).to(self._device, non_blocking=True)
 
     def inputs(self, rows: Tensor) -> Tensor:
         return staged(self._inputs.take(rows), self._device).to(self._device, non_blocking=True)
@@ -149,15 +163,12 @@ class Trainer:
         return outputs_of(self.network, inputs)
 
     def clipped_sum(self, batches: _Batches, sample: np.ndarray, clip_norm: float) -> Tensor:
-        """Rows are clipped one by one, so micro-batches add up to the whole batch's sum."""
+        """Rows or people are clipped one by one, so micro-batches add up to the whole sum."""
         assert self.clipper is not None
         total = None
-        for start in range(0, len(sample), self._micro_batch_size):
-            rows = staged(
-                torch.from_numpy(sample[start : start + self._micro_batch_size]), self.device
-            )
+        for rows, owners in batches.split(sample, self._micro_batch_size):
             losses = partial(batches.losses, rows)
-            sums = self.clipper.clipped_sum(batches.inputs(rows), losses, clip_norm)
+            sums = self.clipper.clipped_sum(batches.inputs(rows), losses, clip_norm, owners)
             if total is None:
                 total = torch.cat([part.flatten() for part in sums])
                 continue

@@ -90,7 +90,9 @@ def planned(stated: TrainConfig, dataset: Dataset) -> tuple[TrainConfig, list[Pr
     """For a simulation: the config with every default filled in, and each client's plan."""
     sizes = dataset.sizes(private=stated.dp_epsilon is not None)
     images = len(dataset.test.inputs.shape) == 3
-    config = resolve(stated, list(sizes.values()), images=images, columns=dataset.columns)
+    config = resolve(
+        stated, list(sizes.values()), images=images, columns=dataset.columns, codes=dataset.codes
+    )
     return config, plans_of(config, sizes, sizes, len(dataset.classes))
 
 

@@ -157,7 +157,7 @@ HEART = "age,sex,cp,trestbps,chol,fbs,restecg,thalach,exang,oldpeak,slope,ca,tha
         ),
         ("bank_marketing/*.csv", "--target y --sensitive marital --drop duration", 5, 0),
         (
-            "acs/*.csv",
+            "acs/national2019.csv",
             "--target PINCP --bins PINCP=50000 --sensitive SEX --partition column:PUMA",
             20,
             4247,

@@ -10,6 +10,10 @@ from secure_dbfed import ClippedSum, Histogram, SideRelease, Train
 from secure_dbfed.data.examples import Examples, TensorInputs
 from secure_dbfed.models.classifier import ModelSpec
 from secure_dbfed.models.weights import get_weights
+from secure_dbfed.privacy import bookkeeping, clipping, dense
+from secure_dbfed.privacy.bookkeeping import BookkeepingClipper
+from secure_dbfed.privacy.clipping import OpacusClipper
+from secure_dbfed.privacy.dense import DenseClipper
 from secure_dbfed.privacy.engine import choose_clipper
 from secure_dbfed.privacy.guard import PrivacyGuard
 from secure_dbfed.privacy.people import People
@@ -89,7 +93,7 @@ def influence(kind, rows_of_newcomer, seed, alike):
         torch.manual_seed(0)
         network = SPEC.build()
         clipper = choose_clipper(network, torch.randn(4, 4), force_opacus=force_opacus)
-        trainer = Trainer(network, SPEC.objective, Schedule(1, 1, 64, lr=0.1), clipper)
+        trainer = Trainer(network, SPEC.objective, Schedule(1, 1, 64, lr=0.1), clipper, 5)
         guard = Noiseless(count, seed)
         mechanism = Mechanism(0, rows, rows, trainer, [SideRelease("mine", 1, 0.1)], guard)
         ask(mechanism, State(SPEC, get_weights(network), {"site": count}))
@@ -107,7 +111,38 @@ def test_one_person_moves_an_answer_by_at_most_its_sensitivity(kind, rows, seed,
 @pytest.mark.parametrize("kind", KINDS)
 def test_without_the_bound_on_a_person_that_property_fails(kind, monkeypatch):
     monkeypatch.setattr(People, "one_row_each", lambda people, *_: people._rows)
-    assert influence(kind, 50, seed=0, alike=True) > 10
+    for engine in bookkeeping, clipping, dense:
+        monkeypatch.setattr(engine, "by_owner", lambda squared_norms, _: squared_norms)
+    assert influence(kind, 50, seed=0, alike=True) > 7
+
+
+@pytest.mark.parametrize("engine", [DenseClipper, BookkeepingClipper, OpacusClipper])
+def test_a_persons_rows_are_scaled_alike_until_their_norms_fit(engine, device):
+    torch.manual_seed(0)
+    network, inputs = SPEC.build().to(device), torch.randn(6, 4, device=device)
+    owners = torch.tensor([0, 2, 0, 1, 0, 2], device=device)
+
+    def losses(logits):
+        return logits.square().sum(1)
+
+    def flat(parts):
+        return torch.cat([part.flatten() for part in parts])
+
+    weights = list(network.parameters())
+    rows = torch.stack(
+        [flat(torch.autograd.grad(losses(network(x[None])), weights)) for x in inputs]
+    )
+    norm = 1.5 * float(rows[3].norm())  # that person is not clipped
+    own = [rows[owners == person] for person in range(3)]
+    expected = sum(one.sum(0) * min(1, norm / float(one.norm(dim=1).sum())) for one in own)
+    found = flat(engine(network).clipped_sum(inputs, losses, norm, owners))
+    assert (found - expected).norm() < 1e-4 * expected.norm() < 0.1 * (found - rows.sum(0)).norm()
+
+
+def test_a_step_takes_different_rows_of_the_sampled_people_only():
+    codes = np.random.default_rng(0).permutation(np.repeat([0, 1, 2], [3, 5, 40]))
+    rows = People(codes).some_rows_each(np.random.default_rng(0), np.array([0, 2]))
+    assert len(set(rows)) == len(rows) and list(np.bincount(codes[rows])) == [3, 0, 8]
 
 
 def test_each_of_a_persons_rows_is_drawn_as_often():

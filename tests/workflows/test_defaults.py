@@ -42,6 +42,17 @@ def test_the_network_is_linear_where_noise_or_columns_outweigh_the_rows():
         assert resolved(**{"dp_epsilon": 8} | poor).model == "linear"
 
 
+@pytest.mark.parametrize("epsilon", [None, 8])
+def test_only_columns_of_very_many_categories_raise_the_decay(tmp_path, epsilon):
+    def decay(kinds):
+        table = patients(4000).assign(code=[f"c{row % kinds}" for row in range(4000)])
+        settings = COLUMNS | {"dp_epsilon": epsilon, "local_steps": 1, "rounds": 1}
+        run = secure_dbfed.train(settings, out=tmp_path / str(kinds), data=table)
+        return run.report["training"]["weight_decay"]
+
+    assert decay(100) == resolved([640] * 5, dp_epsilon=epsilon).weight_decay < decay(640) == 0.006
+
+
 def test_the_private_default_learns_what_columns_do_only_together(tmp_path):
     inputs = 2 * torch.rand(12_000, 4, generator=torch.Generator().manual_seed(0)) - 1
     data = inputs, (inputs[:, 0] * inputs[:, 1] > 0).long(), torch.arange(12_000) % 2
