@@ -4,6 +4,8 @@ import numpy as np
 
 from secure_dbfed.fairness.scoring import SMALLEST_SHOWN
 
+DIGITS = 6  # counts come from rates, and a row may be a small part of a person
+
 # A group's cells: true and false positives, false negatives, and the others right and wrong.
 SUMS = {
     "rows": ([1, 1, 1, 1, 1], [0, 0, 0, 0, 0]),
@@ -16,12 +18,12 @@ SUMS = {
 
 
 def is_small(count: float) -> bool:
-    return bool(0 < round(count, 3) < SMALLEST_SHOWN)
+    return bool(0 < round(count, DIGITS) < SMALLEST_SHOWN)
 
 
 def split_shown(parts: np.ndarray, allowed: np.ndarray | None = None) -> np.ndarray:
     """Which lines of `parts[line, part]` may be shown beside their total."""
-    shown = np.asarray((parts.round(3) >= SMALLEST_SHOWN).all(1))
+    shown = np.asarray((parts.round(DIGITS) >= SMALLEST_SHOWN).all(1))
     shown &= True if allowed is None else allowed
     filled = parts.sum(1) > 0
     for line in np.argsort(parts.sum(1), kind="stable"):
@@ -65,19 +67,15 @@ def rates_shown(cells: np.ndarray, *, noised: bool = False) -> dict[str, np.ndar
     return shown
 
 
-def rough_gap(cells: np.ndarray, rate: str) -> float:
-    """Rounded down to a tenth, and only among groups in which a tenth is no small count.
-
-    A large group's rate may be hidden for a small one's sake, but a wide gap must still show.
-    """
-    parts = cells @ np.array(SUMS[rate]).T
-    parts = parts[(parts >= SMALLEST_SHOWN).all(1) & (parts.sum(1) >= 10 * SMALLEST_SHOWN)]
-    return float(np.floor(10 * np.ptp(parts[:, 0] / parts.sum(1))) / 10) if len(parts) else 0.0
+def roughly_shown(cells: np.ndarray, rate: str) -> bool:
+    """Whether a group's rate may be told to a tenth: neither that nor a part of it is small."""
+    parts = np.array(SUMS[rate]) @ cells
+    return bool(min(*parts, parts.sum() / 10) >= SMALLEST_SHOWN)
 
 
 def cells_shown(counts: np.ndarray) -> np.ndarray:
     """Which cells of a table may be shown beside the totals of its lines and columns."""
-    large = counts.round(3).ravel() >= SMALLEST_SHOWN
+    large = counts.round(DIGITS).ravel() >= SMALLEST_SHOWN
     if large.all():
         return large.reshape(counts.shape)
     (lines, columns), told = counts.shape, _Reader(large, ~large)

@@ -78,6 +78,13 @@ def test_a_tiny_group_does_not_hide_a_wide_gap_between_large_ones():
     assert few["fairness"]["demographic_parity_gap"] == Hidden()
 
 
+def test_a_bound_by_people_never_exceeds_the_gap_by_rows():
+    report = report_of([[600, 100, 100, 200], [600, 100, 100, 200], [0, 0, 0, 3]])
+    people = [[20, 20, 20, 400, 0], [200, 100, 20, 40, 0], [3, 0, 0, 0, 0]]
+    page = shareable(report | {"cell_sizes": {"people": people, "rows_of_ten_people": 90}})
+    assert page["fairness"]["demographic_parity_gap"] == Hidden()
+
+
 def test_the_gravest_warning_comes_first():
     assert ranked(["Other.", "The model has collapsed."])[1] == "Other."
 
