@@ -76,6 +76,8 @@ def audit(
         "batch_size": size,
         "epsilon": target.epsilon,
         "encrypted": target.encrypted,
+        "masked": target.masked,
+        "colluding_sites": target.simulation.config.colluding_sites,
         "significance": SIGNIFICANCE,
         "level_per_finding": level,
         "findings": findings,
@@ -141,6 +143,7 @@ def _canary(target: AuditedRun, level: float, generator: np.random.Generator) ->
         force_opacus=isinstance(clipper, OpacusClipper),
         rows_each=canary.ROWS_OF_A_PERSON if by_person else 1,
         by_person=by_person,
+        sites=len(target.sites),
     )
     view = "colluding" if target.encrypted else "coordinator"
     return _whole_run("canary", view, canary.MEASURE) | result

@@ -15,7 +15,7 @@ import torch
 from scipy import stats
 from torch import Tensor, nn
 
-from secure_dbfed.attacks.replay import ThrowawayLedger
+from secure_dbfed.attacks.replay import replayed_guard
 from secure_dbfed.data.encoding import TableInputs
 from secure_dbfed.data.examples import Examples
 from secure_dbfed.models.objective import Objective
@@ -71,10 +71,12 @@ def canary_finding(
     force_opacus: bool = False,
     rows_each: int = 1,
     by_person: bool = False,
+    sites: int = 1,
 ) -> dict[str, Any]:
     """Here a leak means that the bound refutes the claimed ε, or that none is claimed.
 
     A canary has `rows_each` equal rows, which the step knows to be one person's if `by_person`.
+    Under shared noise the attacker sees the sum of those of the `sites` that do not collude.
     """
     # No false alarm among n empty weights shows an ε of about log(n / 10) at most.
     side = round(math.sqrt(np.clip(80 * math.exp(min(claimed or 0, 10)), 20_000, 250_000)))
@@ -82,7 +84,7 @@ def canary_finding(
     control = _train(side, planted, None, None, device, force_opacus)
     repeated = planted.repeat(rows_each)
     people = repeated if by_person else None
-    found = _train(side, repeated, people, plan, device, force_opacus) if plan else control
+    found = _train(side, repeated, people, plan, device, force_opacus, sites) if plan else control
     delta = plan.delta if plan else _DELTA_WITHOUT_DP
 
     verdict, reason = "inconclusive", "The claimed ε is above any bound that these canaries reach."
@@ -110,6 +112,7 @@ def _train(
     plan: PrivacyPlan | None,
     device: torch.device,
     force_opacus: bool,
+    sites: int = 1,
 ) -> _Outcome:
     clip_norm = plan.clip_norm if plan else 1.0
     labels, columns = np.divmod(planted, side)
@@ -121,12 +124,15 @@ def _train(
         network, probe = nn.Linear(side, side, bias=False).to(device), torch.randn(4, side)
 
     rounds, batch, clipper, guard, thresholds = 1, float(units), None, None, np.array([0.5])
+    others: list[PrivacyGuard] = []
     if plan:
         step = plan.release(DP_SGD)
         rounds = max(1, min(step.count, _MOST_STEPS) // plan.steps_per_round)
         batch *= step.sample_rate
         clipper = choose_clipper(network, probe.to(device), force_opacus=force_opacus)
-        guard = PrivacyGuard(ThrowawayLedger(plan.model_copy(update={"rows": units})))
+        honest = max(1, sites - (plan.colluding_sites or sites))
+        own = plan.model_copy(update={"rows": units})
+        guard, *others = (replayed_guard(own, sites) for _ in range(honest))
         deviation = step.noise_multiplier * math.sqrt(rounds * plan.steps_per_round)
         thresholds = np.append(thresholds, deviation * _DEVIATIONS)
     schedule = Schedule(rounds, 1, len(rows), _LR / clip_norm, "constant", "sgd")
@@ -135,4 +141,7 @@ def _train(
     start, total = {"weight": np.zeros((side, side), np.float32)}, np.zeros(side**2)
     for round_ in track(range(1, rounds + 1), "Planting canaries"):
         total += trainer.train(start, rows, round_=round_, client=0, guard=guard)["weight"].ravel()
+        for other in others:  # they hold no canary, so all that they add is their noise
+            for noise in other.gradients(round_, units, lambda *_: torch.zeros(side**2)):
+                total -= schedule.lr * noise.numpy()
     return _Outcome(total * batch / _LR, thresholds)

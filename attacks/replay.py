@@ -35,7 +35,7 @@ class ThrowawayLedger(Ledger):
         pass
 
     def charge_histogram(
-        self, what: str, round_: int, noised: Callable[[], np.ndarray]
+        self, what: str, round_: int, noised: Callable[[], np.ndarray], absent: object = None
     ) -> np.ndarray:
         return noised().ravel()
 
@@ -63,6 +63,7 @@ class Replay:
     start: Weights
     round: int
     one_step: bool = False
+    sites: int = 1  # that share the noise, if the plans say so
 
     def update(self, client: int, rows: Examples) -> Weights:
         """The change that `client` sends when it holds `rows`, without its share of the sum."""
@@ -123,7 +124,13 @@ class Replay:
         if self.one_step:
             whole = tuple(r.model_copy(update={"sample_rate": 1.0}) for r in plan.releases)
             plan = plan.model_copy(update={"steps_per_round": 1, "releases": whole})
-        return PrivacyGuard(ThrowawayLedger(plan))
+        return replayed_guard(plan, self.sites)
+
+
+def replayed_guard(plan: PrivacyPlan, sites: int) -> PrivacyGuard:
+    guard = PrivacyGuard(ThrowawayLedger(plan))
+    guard.sites = sites
+    return guard
 
 
 def mean_update(updates: Iterable[Weights], rows: Sequence[int]) -> Weights:

@@ -29,6 +29,7 @@ class AuditedRun:
     starts: dict[int, Weights]  # by round; a local run has none
     final: Weights
     client: int
+    masked: bool = False  # then even colluding sites see only the sum of the others
 
     @property
     def name(self) -> str:
@@ -48,13 +49,17 @@ class AuditedRun:
 
     @property
     def bystanders(self) -> list[int]:
-        """Who else is in the sum, once the largest other client has taken its own part out."""
+        """Who else is in the sum, once the largest other clients have taken their parts out.
+
+        That is one client, or as many as shared noise assumes to collude.
+        """
+        colluders = self.simulation.config.colluding_sites or 1
         others = [index for index in range(len(self.sites)) if index != self.client]
-        return sorted(others, key=lambda index: len(self.sites[index]))[:-1]
+        return sorted(others, key=lambda index: len(self.sites[index]))[:-colluders]
 
     def replay(self, round_: int) -> Replay:
         method, trainer = self.simulation.session.method, self.simulation.learner.trainer
-        return Replay(method, self.spec, trainer, self.plans, self.starts[round_], round_)
+        return Replay(method, self.spec, trainer, self.plans, self.starts[round_], round_, sites=len(self.sites))
 
 
 def open_target(path: Path, supplied: Supplied, client: str | None, device: str) -> AuditedRun:
@@ -80,7 +85,7 @@ def open_target(path: Path, supplied: Supplied, client: str | None, device: str)
         remedy = folder.remedy(folder.report)
         raise InputError(f"{folder.report} lacks or garbles 'privacy'. {remedy}") from error
 
-    # Whoever holds the key reads the plain values to within rounding, so the replay needs none.
+    # A decrypted sum is the plain one to within rounding, so the replay needs no key.
     in_clear = {"encrypt": False, "key": None, "fewest_sites": None, "device": device}
     spec = first_spec(folder, manifest)
     simulation = LocalSites(config.model_copy(update=in_clear), dataset, spec, supplied.model)
@@ -92,4 +97,5 @@ def open_target(path: Path, supplied: Supplied, client: str | None, device: str)
             if name not in weights or weights[name].shape != values.shape:
                 remedy = DAMAGED if supplied.model is None else "Pass the model that it used."
                 raise InputError(f"The weights in {path} do not fit the network. {remedy}")
-    return AuditedRun(simulation, config.encrypt, plans, epsilon, starts, final, index)
+    masked = (report.get("encryption") or {}).get("keys", "unmasked") != "unmasked"
+    return AuditedRun(simulation, config.encrypt, plans, epsilon, starts, final, index, masked)

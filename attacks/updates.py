@@ -69,6 +69,8 @@ class UpdateAudit:
         by_view["participant"] = results.get(True, results[False])
         if len(target.sites) == 1:
             by_view["participant"] = untested("No other participant's rows are here to sum with.")
+        if target.masked:  # without other sites' rows, it is one upload with all of the noise
+            by_view["colluding"] = results.get(True, results[False])
         if target.encrypted:
             control = {"control_score": results[False]["control_score"]}
             by_view["coordinator"] = untested(_CIPHERTEXT) | control

@@ -23,7 +23,13 @@ def join(
     data: Annotated[Path, typer.Option(help="This site's table.")],
     schema: Annotated[Path, typer.Option(help="The schema that all parties agreed on.")],
     policy: Annotated[Path, typer.Option(help="A TOML file of what this site accepts.")],
-    key: Annotated[Path | None, typer.Option(help="The sites' key, from keygen.")] = None,
+    identity: Annotated[
+        Path | None, typer.Option(help="This site's identity, from keygen --site.")
+    ] = None,
+    roster: Annotated[Path | None, typer.Option(help="All sites' public keys, from roster.")] = None,
+    key: Annotated[
+        Path | None, typer.Option(help="A key that all sites share, in place of those two.")
+    ] = None,
     weights: Annotated[
         Path | None, typer.Option(help="A local copy of the ImageNet weights, if a run uses them.")
     ] = None,
@@ -46,11 +52,13 @@ def join(
 
     site, rules = Kit.read(kit, "site"), Policy.read(policy)
     site.require_outside(
-        data, own.get("test"), schema, policy, key, rules.ledger, out or Path("runs")
+        data, own.get("test"), schema, policy, key, identity, roster, rules.ledger, out or Path("runs")
     )
     site_settings = inspect(
-        site.card.name, own | ({"pretrained": weights} if weights else {}), rules, out, site.path
+        site.card.name, own | ({"pretrained": weights} if weights else {}), rules, out, site.path, identity=identity, roster=roster
     )
+    if site_settings.roster:
+        tell(f"The roster's fingerprint is {site_settings.roster.fingerprint}.")
     _tell_terms(policy, rules, resuming=RunFolder(site_settings.out).membership.exists())
     with narrating("The same join command continues the run.") as narrate:
         folder = joining.join(site, site_settings, wait, narrate)

@@ -34,6 +34,9 @@ def serve(
     wait: Annotated[
         int, typer.Option(min=1, metavar="SECONDS", help="How long a site may be away.")
     ] = 600,
+    go_on_after: Annotated[
+        int, typer.Option(min=1, metavar="SECONDS", help="When to go on without a site, if enough are left.")
+    ] = 60,
     step_timeout: Annotated[
         int, typer.Option(min=1, metavar="SECONDS", help="How long a site may take for a round.")
     ] = 3600,
@@ -70,9 +73,10 @@ def serve(
     if result:
         tell(f"The run in {folder} had already finished. Nothing more was spent.")
     else:
+        waits = serving.Waits(wait, go_on_after, step_timeout)
         try:
             with narrating(again) as narrate:
-                result = serving.serve(own, record, folder, wait, step_timeout, narrate)
+                result = serving.serve(own, record, folder, waits, narrate)
         except InputError:
             raise
         except SecureDbfedError as error:

@@ -9,7 +9,7 @@ Payload = Mapping[str, np.ndarray]
 
 
 class Sealer(Protocol):
-    """The sites' half. `topic` names one sum: an exchange in a round."""
+    """The sites' half. `topic` names one sum: an exchange in a round, on one shared model."""
 
     def seal(self, values: Payload, *, topic: str, client: int, share: float = 1.0) -> Payload:
         """`share` is the weight that an update was multiplied by. With 0 a client adds nothing."""

@@ -12,14 +12,10 @@ import numpy as np
 from secure_dbfed.aggregation.base import Payload
 from secure_dbfed.aggregation.bfv import Cipher, Ciphertext, Evaluator
 from secure_dbfed.aggregation.fixed_point import Packed, require_encodable
-from secure_dbfed.aggregation.integrity import (
-    SHARE_TOLERANCE,
-    IntegrityError,
-    Stamp,
-    with_crc,
-    without_crc,
-)
-from secure_dbfed.aggregation.keys import Key
+from secure_dbfed.aggregation.integrity import IntegrityError, with_crc, without_crc
+from secure_dbfed.aggregation.keyring import Keyring
+from secure_dbfed.aggregation.stamp import SHARE_TOLERANCE, Stamp
+from secure_dbfed.aggregation.tags import TagKey
 from secure_dbfed.aggregation.layout import ArrayLayout, Packing
 from secure_dbfed.aggregation.parameters import MOST_CLIENTS
 from secure_dbfed.aggregation.scratch import scratch_file
@@ -32,38 +28,22 @@ class EncryptedSealer:
     """The sites' half. Every site must give the same arguments.
 
     Float arrays named in `bounds` are updates, already multiplied by the client's share.
-    `session` tells this run's sums from those of other runs under the same key.
     """
 
-    def __init__(
-        self,
-        key: Key,
-        *,
-        clients: int,
-        bounds: Mapping[str, float],
-        fewest_sites: int,
-        session: str,
-    ) -> None:
-        if not 2 <= clients <= MOST_CLIENTS:
-            raise InputError(
-                f"Encryption takes 2 to {MOST_CLIENTS} clients, not {clients}. "
-                "Change the number of clients, or leave out --encrypt."
-            )
-        if not 2 <= fewest_sites <= clients:
-            raise InputError(
-                f"--fewest-sites is {fewest_sites}. Choose from 2 to the {clients} clients."
-            )
+    def __init__(self, keyring: Keyring, *, bounds: Mapping[str, float], fewest_sites: int) -> None:
+        require_fewest(fewest_sites, len(keyring.roster))
         for name, bound in bounds.items():
             if not 1e-300 < bound < math.inf:  # the scale is its inverse, and must be finite
                 raise InputError(f"The bound of {name!r} is {bound}. It must be finite and over 0.")
-        self._cipher = Cipher(key.secret)
-        self._clients, self._fewest_sites, self._session = clients, fewest_sites, session
+        self._cipher, self._tags = Cipher(keyring.key.secret), TagKey(keyring.secret)
+        self._keyring, self._fewest_sites = keyring, fewest_sites
+        self._sealed: set[tuple[bytes, int]] = set()
         self._bounds = {name: float(bound) for name, bound in bounds.items()}
 
     def seal(self, values: Payload, *, topic: str, client: int, share: float = 1.0) -> Payload:
         share = float(share)
-        if not 0 <= client < self._clients:
-            raise SecureDbfedError(f"There is no client {client} among {self._clients}.")
+        if client not in self._keyring.pair_secrets:
+            raise SecureDbfedError(f"There is no client {client} among the sites here.")
         if not 0 <= share <= 1 + SHARE_TOLERANCE:
             raise SecureDbfedError(f"The share of client {client} is not between 0 and 1.")
         layout = ArrayLayout.of(values)
@@ -71,10 +51,12 @@ class EncryptedSealer:
         for name, encoding in packing.encodings.items():
             require_encodable(name, values[name], encoding, share)
         stamp = self._stamp(topic, layout)
+        if (stamp.context, client) in self._sealed:  # two uploads would differ by unmasked words
+            raise SecureDbfedError(f"Client {client} has sent its part of this sum already.")
+        self._sealed.add((stamp.context, client))
         sealed = {LAYOUT: with_crc(layout.model_dump_json().encode())}
         with scratch_file() as scratch:
-            for chunk, data in enumerate(packing.split(values)):
-                words = stamp.apply(data, chunk, client, share)
+            for chunk, words in enumerate(stamp.apply(packing.split(values), client, share)):
                 sealed[_chunk_name(chunk)] = self._cipher.encrypt(words, scratch)
         return sealed
 
@@ -92,15 +74,18 @@ class EncryptedSealer:
         weighted = any(isinstance(encoding, Packed) for encoding in packing.encodings.values())
         with scratch_file() as scratch:
             decrypted = (self._cipher.decrypt(blob, scratch) for blob in blobs)
-            return packing.join(
-                stamp.verify(words, chunk, fewest=self._fewest_sites, weighted=weighted)
-                for chunk, words in enumerate(decrypted)
-            )
+            verified = stamp.verify(decrypted, fewest=self._fewest_sites, weighted=weighted)
+            return packing.join(verified)
 
     def _stamp(self, topic: str, layout: ArrayLayout) -> Stamp:
         bounds = [self._bounds.get(entry.name) for entry in layout.arrays]
-        context = json.dumps([self._session, topic, layout.model_dump(), bounds])
-        return Stamp(context.encode(), self._clients)
+        context = json.dumps([self._keyring.roster, topic, layout.model_dump(), bounds])
+        return Stamp(self._keyring, self._tags, context.encode())
+
+
+def require_fewest(fewest_sites: int, sites: int) -> None:
+    if not 2 <= fewest_sites <= sites:
+        raise InputError(f"--fewest-sites is {fewest_sites}. Choose from 2 to the {sites} clients.")
 
 
 class EncryptedAdder:

@@ -34,6 +34,10 @@ class Packed:
 
     bound: float
 
+    @property
+    def step(self) -> float:
+        return self.bound / _LEVELS
+
     def words(self, values: int) -> int:
         return (values + 1) // 2
 
@@ -51,7 +55,7 @@ class Packed:
     def decode(self, words: np.ndarray) -> np.ndarray:
         high = (words + (1 << _LANE_BITS - 1)) >> _LANE_BITS
         levels = np.concatenate([words - (high << _LANE_BITS), high])
-        return np.asarray(levels * (self.bound / _LEVELS))
+        return np.asarray(levels * self.step)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,8 @@ from pydantic import Field, ValidationError
 
 from secure_dbfed.aggregation.base import Payload
 from secure_dbfed.aggregation.fixed_point import WIDE, Encoding, choose_encoding
-from secure_dbfed.aggregation.integrity import DATA_WORDS, IntegrityError
+from secure_dbfed.aggregation.integrity import IntegrityError
+from secure_dbfed.aggregation.parameters import DATA_WORDS
 from secure_dbfed.errors import SecureDbfedError
 from secure_dbfed.storage import Document
 

@@ -3,14 +3,14 @@
 DEGREE = 4096
 CIPHER_BITS = 60
 WORD_BITS = 48  # the plain modulus is 2 to this power
+CHECK_WORDS = 7
+DATA_WORDS = DEGREE - CHECK_WORDS
 
 SECURITY_BITS = 192
 SCHEME = f"BFV (degree {DEGREE}, {CIPHER_BITS}-bit modulus, additions only)"
-THREAT_MODEL = (
-    "A coordinator that follows the protocol learns no update or statistic, but the sites share "
-    "one key, so a coordinator that colludes with any site can read every upload."
-)
 
 # Each client's rounding adds up to 2**-24 of a bound, so this many stay within 1e-5. Their carries
 # fit the 7 bits that a limb leaves free, and their noise is 55 deviations short of SEAL's limit.
 MOST_CLIENTS = 128
+
+NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_-]{0,47}$"  # of a site

@@ -13,7 +13,6 @@ from secure_dbfed.models.pretrained import HUB_NAMES, is_hub_name
 from secure_dbfed.privacy.plan import default_delta
 
 DEFAULT_CLIENTS = 5
-FEWEST_SITES = 3
 
 _STEPS_IN_AN_EPOCH = 12
 
@@ -46,13 +45,7 @@ def image_size(config: TrainConfig) -> int:
 
 
 def wants_fine_inputs(config: TrainConfig) -> bool:
-    return not _names_local_training(config) if config.fine_inputs is None else config.fine_inputs
-
-
-def _names_local_training(config: TrainConfig) -> bool:
-    """Without --local-steps, these options describe local epochs, and bring those defaults."""
-    named = config.rounds, config.local_epochs, config.batch_size, config.lr, config.preset
-    return not config.local_steps and (any(named) or config.optimizer != "adam")
+    return not config.names_local_training if config.fine_inputs is None else config.fine_inputs
 
 
 def resolve(
@@ -62,6 +55,9 @@ def resolve(
 
     `columns` is the number of a table's input columns, or of the values in a tensor's row.
     """
+    if config.shares_noise:
+        config.require_honest_site(len(client_rows))
+        config = config.changed(local_steps=1, colluding_sites=config.colluding_sites or 1)
     network = network_name(config, images=images)
     settings: dict[str, Any] = {"model": network, "local_epochs": 1, "lr_schedule": "linear"}
     if config.dp_epsilon is not None:
@@ -81,7 +77,7 @@ def resolve(
     if config.local_steps or "local_steps" in settings:
         del settings["local_epochs"]
     if config.encrypt:
-        settings["fewest_sites"] = max(2, min(FEWEST_SITES, len(client_rows)))
+        settings["fewest_sites"] = config.fewest_among(len(client_rows))
     settings["calibrate"] = not config.trains_alone
     settings["fine_inputs"] = None if images else wants_fine_inputs(config)
     return with_weights_named(TrainConfig(**settings | config.settings()))
@@ -89,7 +85,7 @@ def resolve(
 
 def _takes_summed_steps(config: TrainConfig, network: str) -> bool:
     """By default only where the settings were tuned, and the method is no local one by nature."""
-    if config.local_steps or _names_local_training(config):
+    if config.local_steps or config.names_local_training:
         return config.local_steps == 1
     return network in TABLE_NETWORKS and config.method in ("dbfed", "fedavg", "pooled")
 
@@ -110,7 +106,9 @@ def _for_summed_steps(
     from secure_dbfed.privacy.accounting import single_release_noise  # slow to import
 
     delta = config.dp_delta or default_delta(max(client_rows))
-    noise = single_release_noise(config.dp_epsilon, delta) * math.sqrt(len(client_rows))
+    sites = len(client_rows)
+    sharing = sites - config.colluding_sites if config.colluding_sites else 1
+    noise = single_release_noise(config.dp_epsilon, delta) * math.sqrt(sites / sharing)
     # A hidden layer finds what columns do together, but only where the rows outweigh the noise.
     # With many columns that takes far more rows, and short of them a linear model ranks better.
     hidden = rows / noise >= 1.5 * max(columns, 10) ** 3

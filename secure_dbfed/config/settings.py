@@ -16,6 +16,12 @@ from secure_dbfed.storage import Document, explain, read_mapping, require_known_
 
 LEAST_EPSILON, MOST_EPSILON = 0.01, 100.0
 
+_FEWEST_SITES = 3
+_NEED_OWN_NOISE = {
+    "fairfed": "weighs each site by that site's own counts",
+    "fedprox": "is made for local steps",
+}
+
 
 class _Versioned(Document):
     format_version: int = 1
@@ -76,8 +82,14 @@ class TrainConfig(  # pydantic takes the fields from the last of these first
             raise ValueError("--pretrained needs --model resnet18 or resnet34.")
         if self.all_races and self.dataset != "utkface":
             raise ValueError("--all-races belongs to --dataset utkface. Leave it out.")
-        if not self.encrypt and (self.key or self.fewest_sites):
-            raise ValueError("--key and --fewest-sites need --encrypt. Add it.")
+        if self.key and not self.encrypt:
+            raise ValueError("--key needs --encrypt. Add it.")
+        if self.fewest_sites and not self.is_federated:
+            raise ValueError(f"--method {self.method} makes no sums. Leave out --fewest-sites.")
+        if self.colluding_sites and not self.shares_noise:
+            raise ValueError("--colluding-sites needs --noise shared. Add it.")
+        if self.shares_noise and (fault := self._against_shared_noise()):
+            raise ValueError(f"--noise shared {fault}")
         if self.encrypt and not self.is_federated:
             raise ValueError(
                 f"--method {self.method} sends nothing to encrypt. Leave out --encrypt."
@@ -112,6 +124,42 @@ class TrainConfig(  # pydantic takes the fields from the last of these first
             if list(cuts) != sorted(set(cuts)):
                 raise ValueError(f"--bins for {name!r} must rise, as in {name}=30,50.")
         return self
+
+    def _against_shared_noise(self) -> str | None:
+        if self.dp_epsilon is None:
+            return "needs --dp-epsilon. Add it."
+        if not self.is_federated or self.method in _NEED_OWN_NOISE:
+            why = _NEED_OWN_NOISE.get(self.method, "makes no sums")
+            return f"does not suit --method {self.method}, which {why}. Use dbfed or fedavg."
+        if not self.encrypt:
+            return "needs --encrypt, since one site's upload has too little noise. Add it."
+        if self.local_steps != 1 and (self.local_steps or self.names_local_training):
+            return (
+                "holds only with one step a round, and these options ask for local training. "
+                "Give --local-steps 1, and no --local-epochs."
+            )
+        return None
+
+    @property
+    def shares_noise(self) -> bool:
+        return self.noise == "shared"
+
+    @property
+    def names_local_training(self) -> bool:
+        """Without --local-steps, these options describe local epochs, and bring those defaults."""
+        named = self.rounds, self.local_epochs, self.batch_size, self.lr, self.preset
+        return not self.local_steps and (any(named) or self.optimizer != "adam")
+
+    def require_honest_site(self, sites: int) -> None:
+        if self.shares_noise and (colluders := self.colluding_sites or 1) >= sites:
+            raise InputError(
+                f"With {sites} site(s) of which {colluders} may collude, none is left to add "
+                "noise. Lower --colluding-sites, or use --noise own."
+            )
+
+    def fewest_among(self, sites: int) -> int:
+        """How many of a federation's sites must be there."""
+        return self.fewest_sites or (max(2, min(_FEWEST_SITES, sites)) if self.encrypt else sites)
 
     @property
     def trains_alone(self) -> bool:

@@ -1,8 +1,9 @@
 """The coordinator's side of the conversation. The sites say which sums a method needs."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -14,6 +15,7 @@ from secure_dbfed.deploy.events import Event
 from secure_dbfed.deploy.messages import (
     Acceptance,
     Account,
+    Deal,
     Dismiss,
     Done,
     FinalMetrics,
@@ -28,26 +30,51 @@ from secure_dbfed.deploy.messages import (
     Refusal,
     Spending,
 )
-from secure_dbfed.deploy.terms import differences
+from secure_dbfed.deploy.terms import differences, fewest_sites
 from secure_dbfed.errors import InputError, SecureDbfedError, listing
 from secure_dbfed.protocol.driver import drive
-from secure_dbfed.protocol.messages import Begin, Progress, RemainingSums, Turn
+from secure_dbfed.protocol.messages import Begin, Progress, RemainingSums, SitesNeededError, Turn
+from secure_dbfed.store.attendance import attendance_of
 from secure_dbfed.storage import Document
 
 
 class JobSettings(Document):
     offer: Offer
+    sites: tuple[str, ...]  # those that are there
     step_seconds: int  # how long a site may take to answer
-    pause: str | None = None  # if set, the job only tells the sites why the coordinator leaves
+    pause: Pause | None = None  # if set, the job only tells the sites why the coordinator leaves
 
 
 class Channel(Protocol):
-    def broadcast(self, request: Message, *, briefly: bool = False) -> dict[str, Message]:
-        """Every site's reply, in the federation's order, or else SilenceError."""
+    @property
+    def sites(self) -> Sequence[str]:
+        """Those that it reaches, in the federation's order."""
+
+    def broadcast(
+        self, request: Message, sites: Sequence[str], *, briefly: bool = False
+    ) -> dict[str, Message]:
+        """These sites' replies, in their order, or else SilenceError."""
+
+    def is_anyone_back(self) -> bool:
+        """Whether a site that it does not reach waits to be let in."""
 
 
 class SilenceError(SecureDbfedError):
     """Some sites did not answer. The run can be resumed."""
+
+    def __init__(self, message: str, sites: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.sites = tuple(sites)
+
+
+class RegroupError(SilenceError):
+    """The run has stopped between two rounds, where nothing is lost, to let a site back in."""
+
+
+FINISHED_WITHOUT = (
+    "It made its closing sums without this site, which was away. Any other site can give it a copy "
+    "of the model."
+)
 
 
 @dataclass
@@ -56,6 +83,8 @@ class _Remote:
 
     channel: Channel
     tell: Callable[[Event], None]
+    sites: Sequence[str]
+    is_encrypted: bool
     ready: dict[str, Readiness] = field(default_factory=dict)
     rounds: int = 0
     saved: tuple[int, ...] = ()
@@ -64,7 +93,13 @@ class _Remote:
         return {name: site.progress for name, site in self.ready.items()}
 
     def begin(self, request: Begin) -> RemainingSums:
-        remaining, *others = self.request(request, RemainingSums).values()
+        after, dealt = request.after_round, None
+        current = [name for name, site in self.progress().items() if after in site.checkpoints]
+        if self.is_encrypted or len(current) < len(self.sites):
+            replies = self.channel.broadcast(Message.of(Deal(after_round=after)), current[:1])
+            _read(replies, Done)
+            dealt = replies[current[0]].payload()
+        remaining, *others = self.request(request, RemainingSums, dealt).values()
         if any(other != remaining for other in others):
             raise InputError("The sites' run folders tell different histories. Start a new run.")
         self.rounds, self.saved = remaining.rounds, remaining.saved
@@ -72,52 +107,80 @@ class _Remote:
         return remaining
 
     def ask(self, turn: Turn, payload: Payload) -> Iterator[Payload]:
-        replies = self.channel.broadcast(Message.of(turn, payload))
+        replies = self.channel.broadcast(Message.of(turn, payload), self.sites)
         _read(replies, Done)
         return (replies.pop(name).payload() for name in list(replies))
 
-    def request(self, content: Document, kind: type[R]) -> dict[str, R]:
-        return _read(self.channel.broadcast(Message.of(content)), kind)
+    def request(self, content: Document, kind: type[R], payload: Payload | None = None) -> dict[str, R]:
+        return _read(self.channel.broadcast(Message.of(content, payload), self.sites), kind)
 
     def round_ended(self, round_: int) -> None:
         if round_ in self.saved:  # any other is lost if its block is not finished
             self.tell(Event(kind="round", round=round_, rounds=self.rounds))
+            if self.channel.is_anyone_back():
+                raise RegroupError("a site is back")
 
 
 def conduct(channel: Channel, offer: Offer, tell: Callable[[Event], None]) -> None:
     """Take the sites from wherever they all are to the end of the run."""
+    sites = _Remote(channel, tell, channel.sites, bool(offer.settings.get("encrypt")))
     try:
-        result = _train(_Remote(channel, tell), offer)
-    except SilenceError:
+        result = _train(sites, offer)
+    except (SilenceError, SitesNeededError):
         raise
     except SecureDbfedError as error:
-        _dismiss(channel, str(error))
+        _dismiss(channel, channel.sites, str(error))
         raise
     tell(Event(kind="finished", result=result))
-    _dismiss(channel, None)
+    _dismiss(channel, sites.sites, None)
+    if left_out := [site for site in channel.sites if site not in sites.sites]:
+        _dismiss(channel, left_out, FINISHED_WITHOUT)
 
 
-def pause(channel: Channel, reason: str) -> None:
+def pause(channel: Channel, request: Pause) -> None:
     with suppress(SilenceError):
-        channel.broadcast(Message.of(Pause(reason=reason)), briefly=True)
+        channel.broadcast(Message.of(request), channel.sites, briefly=True)
+
+
+def _choose_sites(acceptances: Mapping[str, Acceptance], offer: Offer) -> tuple[list[str], list[str]]:
+    """Those to go on with, and those that may be needed besides.
+
+    Closing sums that have begun cost nothing more with the same sites, so no other joins those.
+    """
+    finished = [one for one in acceptances.values() if one.is_finished]
+    closings = [sites for one in finished or acceptances.values() for sites in one.closings[::-1]]
+    whole = [sites for sites in closings if all(site in acceptances for site in sites)]
+    wanted = (*whole, *closings, offer.sites)[0]
+    sites = [site for site in acceptances if site in wanted or not (whole or finished)]
+    absent = [site for site in wanted if site not in sites]
+    if len(sites) < fewest_sites(offer):
+        raise SitesNeededError(absent, "too few sites are left")
+    return sites, absent
 
 
 def _train(sites: _Remote, offer: Offer) -> dict[str, Any]:
     acceptances = sites.request(offer, Acceptance)
-    sites.ready = sites.request(Prepare(acceptances=acceptances), Readiness)
+    sites.sites, absent = _choose_sites(acceptances, offer)
+    chosen = {name: acceptances[name] for name in sites.sites}
+    sites.ready = sites.request(Prepare(acceptances=chosen), Readiness)
     _require_agreement(sites.ready)
-    done = drive(sites, _adder(offer), on_round=sites.round_ended)
+    done = drive(sites, _adder(offer), absent=absent, on_round=sites.round_ended)
     spending = sites.request(Account(), Spending)
     outcome, *_ = sites.request(Finish(spending=tuple(spending.values())), FinalMetrics).values()
+    first = sites.ready[sites.sites[0]]
+    # A site that has left can have spent no more than its plan.
+    most = partial(Spending, epsilon=first.settings.get("dp_epsilon"))
     return {
         "format_version": 1,
         "run": offer.run,
-        "settings": sites.ready[offer.sites[0]].settings,
+        "settings": first.settings,
         "sites": [
-            spending[name].model_dump(mode="json") | {"rows": acceptance.rows}
-            for name, acceptance in acceptances.items()
+            (spending.get(name) or most(name=name)).model_dump(mode="json") | {"rows": rows}
+            for name, rows in first.rows.items()
         ],
         "forfeited_rounds": list(done.forfeited),
+        "attendance": attendance_of(offer.sites, done.rounds, done.forfeited, done.absences),
+        "closing_sites": list(sites.sites),
         "metrics": outcome.metrics,
     }
 
@@ -130,9 +193,9 @@ def _adder(offer: Offer) -> Adder:
     return EncryptedAdder()
 
 
-def _dismiss(channel: Channel, reason: str | None) -> None:
+def _dismiss(channel: Channel, sites: Sequence[str], reason: str | None) -> None:
     with suppress(SilenceError):  # a site that has refused may be gone already
-        channel.broadcast(Message.of(Dismiss(reason=reason)), briefly=True)
+        channel.broadcast(Message.of(Dismiss(reason=reason)), sites, briefly=True)
 
 
 def _read(replies: Mapping[str, Message], kind: type[R]) -> dict[str, R]:

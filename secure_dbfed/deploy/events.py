@@ -26,6 +26,8 @@ class Event(Document):
         "failed",
         "stalled",  # a site did not answer in time
         "broken",  # the job was lost, and a new one can go on
+        "regrouping",  # the job has ended between two rounds, to let a site back in
+        "needs",  # the run cannot go on without `sites`
         "ended",  # a site's job has
     ]
     text: str = ""
@@ -33,6 +35,7 @@ class Event(Document):
     rounds: int = 0
     bad_input: bool = False
     job: str = ""
+    sites: tuple[str, ...] = ()
     result: dict[str, Any] | None = None
 
     @classmethod

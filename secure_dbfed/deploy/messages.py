@@ -1,6 +1,7 @@
 """All that passes between the coordinator and a site: a JSON head, and arrays as safetensors.
 
-A run is Offer, Prepare, Begin, a Turn for each half of each sum, Account, Finish and Dismiss.
+A run is Offer, Prepare, Deal, Begin, a Turn for each half of each sum, Account, Finish and Dismiss.
+It starts over from the Offer whenever the sites that are connected change.
 A coordinator that gives up waiting for a site sends the others a Pause.
 """
 
@@ -13,6 +14,7 @@ from pydantic import Field
 from safetensors.numpy import load, save
 
 from secure_dbfed.aggregation.base import Payload
+from secure_dbfed.aggregation.parameters import NAME_PATTERN
 from secure_dbfed.data.schema import Schema
 from secure_dbfed.privacy.release import Release
 from secure_dbfed.protocol.messages import Begin, Progress, RemainingSums, Turn
@@ -21,7 +23,6 @@ from secure_dbfed.storage import Document
 # Sites must agree on every default and every method, so releases do not mix.
 VERSION = version("secure-dbfed")
 
-NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_-]{0,47}$"
 Name = Annotated[str, Field(pattern=NAME_PATTERN)]
 
 
@@ -37,8 +38,11 @@ class Acceptance(Document):
 
     rows: int = Field(gt=0)  # for training
     table_rows: int = Field(gt=0)
-    key_fingerprint: str | None
-    nonce: str
+    closings: tuple[tuple[Name, ...], ...] = ()  # the sites with which it has begun closing sums
+    is_finished: bool = False
+    key_fingerprint: str | None = None  # of the roster, or of the key file
+    fresh_key: str | None = None
+    signature: str | None = None
 
 
 class Prepare(Document):
@@ -50,6 +54,13 @@ class Readiness(Document):
     model: dict[str, Any]
     first_weights: tuple[float, ...]  # the size of each, which the seed decides
     progress: Progress
+    rows: dict[Name, int]  # of every site in the run, absent ones too
+
+
+class Deal(Document):
+    """One site is asked for what Begin then carries to all: the secrets, and the shared state."""
+
+    after_round: int
 
 
 class Account(Document):
@@ -82,6 +93,7 @@ class Pause(Document):
     """The coordinator leaves, and may come back to go on with the run."""
 
     reason: str
+    for_good: bool = False
 
 
 class Done(Document):
@@ -93,7 +105,7 @@ class Refusal(Document):
     by_choice: bool = False  # the site would not, as against could not
 
 
-_REQUESTS = Offer, Prepare, Begin, Turn, Account, Finish, Dismiss, Pause
+_REQUESTS = Offer, Prepare, Deal, Begin, Turn, Account, Finish, Dismiss, Pause
 _REPLIES = Acceptance, Readiness, RemainingSums, Spending, FinalMetrics, Done, Refusal
 _KINDS: dict[str, type[Document]] = {kind.__name__: kind for kind in (*_REQUESTS, *_REPLIES)}
 R = TypeVar("R", bound=Document)

@@ -1,8 +1,6 @@
 """A site's side of the conversation. It checks every request, and tells no more than it must."""
 
-import hashlib
 import logging
-import secrets
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -14,9 +12,12 @@ from secure_dbfed.data.examples import Dataset
 from secure_dbfed.data.schema import Schema
 from secure_dbfed.deploy import messages
 from secure_dbfed.deploy.events import Event
+from secure_dbfed.deploy.handshake import Handshake
+from secure_dbfed.protocol.attendance import Attendance, read_sent
 from secure_dbfed.deploy.messages import (
     Acceptance,
     Account,
+    Deal,
     Dismiss,
     Done,
     Finish,
@@ -54,6 +55,7 @@ class _Accepted:
     config: TrainConfig
     dataset: Dataset
     acceptance: Acceptance
+    handshake: Handshake | None  # under encryption
 
 
 class Participant:
@@ -92,10 +94,12 @@ class Participant:
             case Offer() if not accepted:
                 return Message.of(self._consider(content))
             case Prepare() if accepted and not run:
-                return Message.of(self._prepare(accepted, content, request.head))
+                return Message.of(self._prepare(accepted, content))
+            case Deal() if run:
+                return Message.of(Done(), run.deal(content))
             case Begin() if accepted and run:
                 write_atomically(self._site_settings.pinned_run, accepted.offer.run)
-                return Message.of(run.begin(content))
+                return Message.of(run.begin(content, request.payload()))
             case Turn() if run:
                 return Message.of(Done(), run.take(content, request.payload()))
             case Account() if run:
@@ -132,51 +136,65 @@ class Participant:
             raise RefusedError(
                 "The site's schema differs from the coordinator's. Give every party the same file."
             )
-        if config.encrypt and not config.key:
-            raise RefusedError("The run is encrypted, and the site has no key. Join with --key.")
-        fingerprint = site_settings.key_fingerprint() if config.key else None
+        if config.shares_noise and not site_settings.roster:
+            raise RefusedError(
+                "Shared noise needs to know who the other sites are, and a shared key cannot tell. "
+                "Join with --identity and --roster, or use --noise own."
+            )
+        if config.encrypt and not (site_settings.roster or config.key):
+            raise RefusedError(
+                "The run is encrypted, and the site has no key. Join with --identity and --roster, "
+                "or with --key."
+            )
+        handshake = Handshake(site_settings, offer) if config.encrypt else None
         config, dataset = load_dataset(
             config, Supplied(), site_settings.agreed_schema, site_settings.site
         )
         for warning in dataset.notices.private:
             self._tell(Event(kind="warning", text=warning))
+        folder = site_settings.folder(offer.run)
+        absences = list(read_sent(folder.attendance).closings.values())
         acceptance = Acceptance(
             rows=dataset.sizes(private=config.dp_epsilon is not None)[site_settings.site],
             table_rows=site_settings.table_rows,
-            key_fingerprint=fingerprint,
-            nonce=secrets.token_hex(16),
+            closings=[
+                [site for site in offer.sites if site not in absent]
+                for absent in absences[-1 if folder.is_finished else 0 :]
+            ],
+            is_finished=folder.is_finished,
         )
-        self._accepted = _Accepted(offer, config, dataset, acceptance)
+        acceptance = handshake.signed(acceptance) if handshake else acceptance
+        self._accepted = _Accepted(offer, config, dataset, acceptance, handshake)
         return acceptance
 
-    def _prepare(self, accepted: _Accepted, request: Prepare, head: str) -> Readiness:
-        site_settings, acceptances, own = (
-            self._site_settings,
-            request.acceptances,
-            accepted.acceptance,
-        )
-        if tuple(acceptances) != accepted.offer.sites or acceptances[site_settings.site] != own:
+    def _prepare(self, accepted: _Accepted, request: Prepare) -> Readiness:
+        site_settings, acceptances, offer = self._site_settings, request.acceptances, accepted.offer
+        here = [site for site in offer.sites if site in acceptances]
+        if list(acceptances) != here or acceptances.get(site_settings.site) != accepted.acceptance:
             raise RefusedError("The coordinator changed the list of sites, or this site's answer.")
-        if others := [
-            n for n, s in acceptances.items() if s.key_fingerprint != own.key_fingerprint
-        ]:
-            raise RefusedError(
-                f"The site's key ({own.key_fingerprint}) is not that of {listing(others)}. "
-                "One site makes the key, and passes it to all others."
-            )
+        if accepted.handshake:
+            accepted.handshake.meet(acceptances)
+        folder = site_settings.folder(offer.run)
         rows = {name: acceptance.rows for name, acceptance in acceptances.items()}
+        if absent := tuple(site for site in offer.sites if site not in here):
+            member = membership_of(folder)
+            if not (member and folder.manifest.exists() and tuple(member.rows) == offer.sites):
+                raise RefusedError(
+                    f"The run is to go on without {listing(absent)}, but the site's --out holds no "
+                    "part of it. Join with the --out that it began with."
+                )
+            rows = member.rows | rows
         table_rows = sum(acceptance.table_rows for acceptance in acceptances.values())
         config, schema = self._settle(accepted, list(rows.values()), table_rows)
         site_settings.policy.check(config, len(rows))
         dataset = accepted.dataset
         if schema and (dataset.schema is None or schema.inputs != dataset.schema.inputs):
             _, dataset = load_dataset(config, Supplied(), schema, site_settings.site)
-        # It holds this site's nonce, so no sum of an earlier attempt can pass for one of this.
-        attempt = hashlib.sha256((accepted.offer.model_dump_json() + head).encode()).hexdigest()
-        federated = Federated(rows, attempt)
-        self._run = SiteRun(
-            site_settings, accepted.offer.run, config, dataset, federated, self._tell
-        )
+        fewest = config.fewest_among(len(rows))
+        if len(here) < fewest:
+            raise RefusedError(f"The run needs {fewest} sites, and only {len(here)} are there.")
+        federated = Federated(rows, Attendance(absent, fewest < len(rows), folder.attendance))
+        self._run = SiteRun(site_settings, offer.run, config, dataset, federated, accepted.handshake, self._tell)
         return self._run.prepare()
 
     def _settle(
@@ -212,8 +230,10 @@ class Participant:
             return Message.of(Refusal(reason=_CANNOT_WRITE))
         if isinstance(error, RefusedError):
             return Message.of(Refusal(reason=str(error), by_choice=True))
-        if isinstance(error, IntegrityError) and self._accepted:
-            self._site_settings.retired(self._accepted.acceptance.key_fingerprint or "").touch()
-            reason = "An encrypted sum failed its checks, so the sites need a new key to go on."
-            return Message.of(Refusal(reason=reason))
+        if isinstance(error, IntegrityError) and self._accepted and self._accepted.handshake:
+            reason, handshake = "An encrypted sum failed its checks", self._accepted.handshake
+            if handshake.keys == "roster":  # whose key ends with this attempt
+                return Message.of(Refusal(reason=f"{reason}. Find out why before you go on."))
+            self._site_settings.retired(handshake.fingerprint).touch()
+            return Message.of(Refusal(reason=f"{reason}, so the sites need a new key to go on."))
         return Message.of(Refusal(reason=_WHILE.get(kind, f"It could not go on. {_KEPT_HERE}")))

@@ -28,6 +28,8 @@ class Policy(Document):
     require_encryption: StrictBool = False
     require_person: StrictBool = False
     fewest_sites: int = Field(2, ge=2, strict=True)
+    allow_shared_noise: StrictBool = False
+    colluding_sites: int | None = Field(None, ge=1, strict=True)  # that shared noise must withstand
     models: tuple[Network, ...] = ("mlp", "linear", "cnn", "resnet18", "resnet34")
     # A plug-in is code that runs beside the rows, so installing it is not enough.
     methods: tuple[str, ...] = ("dbfed", "fedavg", "fairfed", "fedprox")
@@ -40,6 +42,11 @@ class Policy(Document):
             raise ValueError(
                 "exact test counts would void lifetime_epsilon, since one run's test rows may be "
                 "another's training rows. Remove one of the two."
+            )
+        if self.allow_shared_noise != (self.colluding_sites is not None):
+            raise ValueError(
+                "allow_shared_noise = true and colluding_sites belong together. Give both, as in "
+                "colluding_sites = 1: how many other sites might side with the coordinator."
             )
         return self
 
@@ -93,11 +100,25 @@ class Policy(Document):
             )
         if (config.fewest_sites or sites) < self.fewest_sites:
             raise RefusedError(
-                f"The site's policy asks for {self.fewest_sites} sites in every encrypted sum. "
+                f"The site's policy asks for {self.fewest_sites} sites in every sum. "
                 f"Set fewest_sites = {self.fewest_sites} in the config."
             )
         if self.needs_privacy:
             self._check_privacy(config)
+        if config.shares_noise:
+            self._check_shared_noise(config)
+
+    def _check_shared_noise(self, config: TrainConfig) -> None:
+        if self.colluding_sites is None:
+            raise RefusedError(
+                "The site's policy does not allow shared noise. Use --noise own, or have the site "
+                "set allow_shared_noise = true and colluding_sites."
+            )
+        if (config.colluding_sites or 1) < self.colluding_sites:
+            raise RefusedError(
+                f"The site's policy asks that shared noise withstands {self.colluding_sites} "
+                f"colluding sites. Give --colluding-sites {self.colluding_sites}."
+            )
 
     def _check_privacy(self, config: TrainConfig) -> None:
         if config.dp_epsilon is None:

@@ -55,13 +55,15 @@ def offer_of(settings: Mapping[str, Any], sites: Sequence[str], invited: Sequenc
     chosen = tuple(name for name in sites if name in invited or not invited)
     if len(chosen) < max(2, config.fewest_sites or 0):
         raise InputError(f"{len(chosen)} site(s) are too few for this run. Invite more.")
+    config.require_honest_site(len(chosen))
     schema = terms.read_agreed_schema(config.schema_file)
     terms.require_choices_in_schema(config, schema)
     if own := terms.sites_own(config):
         _log.warning("Each site decides for itself, so these are not used: %s.", listing(own, 20))
     if config.dp_epsilon is not None and config.noise_test_counts is None:
         config = config.changed(noise_test_counts=True)
-    Policy().check(config, len(chosen))  # what no site would accept
+    lenient = Policy(allow_shared_noise=True, colluding_sites=1)
+    lenient.check(config, len(chosen))  # what no site would accept
     run = f"{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
     return Offer(
         run=run, sites=chosen, settings=terms.shared_settings(config), agreed_schema=schema

@@ -11,7 +11,11 @@ from secure_dbfed.aggregation.base import Payload
 from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.data.examples import Dataset
 from secure_dbfed.deploy.events import Event
-from secure_dbfed.deploy.messages import FinalMetrics, Finish, Readiness, Spending
+from secure_dbfed.deploy.handshake import Handshake
+from secure_dbfed.protocol.handover import Handover
+from secure_dbfed.reporting.attendance import attendance_warnings
+from secure_dbfed.store.attendance import attendance_of
+from secure_dbfed.deploy.messages import Deal, FinalMetrics, Finish, Readiness, Spending
 from secure_dbfed.deploy.site_settings import SiteSettings
 from secure_dbfed.deploy.terms import differences, shared_settings
 from secure_dbfed.errors import BudgetError, listing
@@ -29,6 +33,7 @@ from secure_dbfed.workflows.setup import first_spec, open_ledgers, require_same_
 from secure_dbfed.workflows.sites import Federated, LocalSites
 
 _METRICS = ("accuracy", "fairness", "intervals")
+_HANDOVER = "handover"
 _CRAFTED_WEIGHTS = "rounding errors, if another party crafts the model's weights to magnify them"
 
 
@@ -40,6 +45,7 @@ class SiteRun:
         config: TrainConfig,
         dataset: Dataset,
         federated: Federated,
+        handshake: Handshake | None,
         tell: Callable[[Event], None],
     ) -> None:
         self._site_settings, self._run, self._tell = site_settings, run, tell
@@ -53,7 +59,7 @@ class SiteRun:
             spec = first_spec(self._folder, self._folder.read_manifest())
         self._local = LocalSites(config, dataset, spec, None, federated)
         self._session, self._name = self._local.session, site_settings.site
-        self._lock = ExitStack()
+        self._handshake, self._lock = handshake, ExitStack()
         self._plans: list[PrivacyPlan] = []
         self._saved: int | None = None  # a round that other sites may not have saved yet
 
@@ -71,22 +77,42 @@ class SiteRun:
         else:
             folder.require_unused()
             self._plans = assembly.plans_of(
-                local.config, state.site_rows, [self._name], len(state.spec.classes)
+                local.config, local.site_rows, [self._name], len(state.spec.classes), may_lose_sites=self._session.attendance.may_lose_sites
             )
         self._pay_lifetime(for_real=False)
         return Readiness(
             settings=shared_settings(local.config),
             model=state.spec.model_dump(mode="json", exclude={"images"})
-            | {"--person": local.dataset.by_person},
+            | {"--person": local.dataset.by_person}
+            | {"the shared noise": [p.model_dump(mode="json")["releases"] for p in self._plans if p.colluding_sites]},
             first_weights=[np.abs(w).sum(dtype=np.float64) for w in state.weights.values()],
             progress=self._session.progress()[self._name],
+            rows=local.site_rows,
         )
 
-    def begin(self, request: Begin) -> RemainingSums:
-        if self._session.checkpoints is None:
+    def deal(self, request: Deal) -> Payload:
+        if not (self._handshake or self._session.attendance.may_lose_sites):
+            raise RefusedError("No site can be behind in this run, so none passes on its model.")
+        content = self._session.handover(request.after_round).to_bytes()
+        if self._handshake:
+            return self._handshake.deal(content)
+        return {_HANDOVER: np.frombuffer(content, np.uint8)}
+
+    def begin(self, request: Begin, dealt: Payload) -> RemainingSums:
+        session, keyring = self._session, None
+        content = dealt[_HANDOVER].tobytes() if _HANDOVER in dealt else None
+        if self._handshake:
+            keyring, content = self._handshake.accept(dealt)
+        if session.checkpoints is None:
             self._create()
         self._pay_lifetime(for_real=True)
-        remaining, path = self._session.begin(request), str(self._folder.path)
+        if self._handshake and keyring:
+            self._note_keys(self._handshake)
+            self._local.encrypt_with(keyring)
+        remaining = session.begin(request, Handover.from_bytes(content) if content else None)
+        path = str(self._folder.path)
+        if absent := session.attendance.absent:
+            self._tell(Event(kind="note", text=f"Going on without {listing(absent)}."))
         self._tell(
             Event(kind="began", text=path, round=request.after_round, rounds=remaining.rounds)
         )
@@ -105,7 +131,7 @@ class SiteRun:
         return Spending(**client_entry(ledgers[0]).content() if ledgers else {"name": self._name})
 
     def finish(self, request: Finish) -> FinalMetrics:
-        if self._session.test_counts is None:
+        if self._session.test_counts is None and not self._folder.is_finished:
             raise RefusedError("The coordinator ended the run before its last sum.")
         if [one.name for one in request.spending] != list(self._session.state.site_rows):
             raise RefusedError("The coordinator changed the list of sites.")
@@ -119,10 +145,15 @@ class SiteRun:
         return FinalMetrics(metrics={name: report[name] for name in _METRICS})
 
     def _amend(self, request: Finish, report: AdaptReport) -> AdaptReport:
+        session = self._session
+        absent = session.attendance.absent
         if privacy := report.privacy:
             (own,) = privacy.clients  # from this site's ledger, whatever the coordinator says
-            others = (ClientPrivacy(**dict(one)) for one in request.spending)
-            clients = [own if one.name == own.name else one for one in others]
+            known = {one.name: ClientPrivacy(**dict(one)) for one in request.spending} | {own.name: own}
+            # A site that has left stated nothing, and can have spent no more than its plan.
+            most = privacy.requested_epsilon
+            known |= {name: ClientPrivacy(name=name, epsilon=most, releases=()) for name in absent}
+            clients = [known[name] for name in self._local.site_rows]
             epsilon = max(one.epsilon or 0 for one in clients)
             not_covered = [*privacy.not_covered, _CRAFTED_WEIGHTS]
             changed = {"epsilon": epsilon, "clients": clients, "not_covered": not_covered}
@@ -132,8 +163,17 @@ class SiteRun:
             "site": self._name,
             "lifetime": self._lifetime.balance() if self._lifetime else None,
             "own_test_rows": len(self._local.test),
+            "attendance": attendance_of([*self._local.site_rows], session.rounds, session.forfeited, session.absences),
+            "closing_sites": [*session.state.site_rows],
         }
-        return report.model_copy(update={"privacy": privacy, "federation": federation})
+        warnings = [*report.warnings, *attendance_warnings(federation, [*self._local.site_rows])]
+        return report.model_copy(update={"privacy": privacy, "federation": federation, "warnings": warnings})
+
+    def _note_keys(self, handshake: Handshake) -> None:
+        attendance = self._session.attendance
+        if not attendance.sent.keys and self._session.progress()[self._name].has_sent:
+            attendance.note_keys("unmasked")  # by a release that had none, for all that is known
+        attendance.note_keys(handshake.keys)
 
     def _create(self) -> None:
         folder = self._folder
@@ -141,7 +181,7 @@ class SiteRun:
         membership = Membership(
             run=self._run,
             site=self._name,
-            rows=self._session.state.site_rows,
+            rows=self._local.site_rows,
             lifetime_entry=secrets.token_hex(8) if self._lifetime else None,
         )
         further = {folder.membership: to_json(membership.model_dump())}

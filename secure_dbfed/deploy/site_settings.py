@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from secure_dbfed.aggregation.identities import Identity, Roster
 from secure_dbfed.config.reading import column_choices, read_options
 from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.data.examples import Notices
@@ -34,6 +35,8 @@ class SiteSettings(Document):
     out: Path  # the run folder, or with `named_by_run` the folder that holds it
     named_by_run: bool
     notes: Path  # a folder for what must outlast a job
+    identity: Path | None = None
+    roster: Roster | None = None  # as it was when its fingerprint was shown
 
     @property
     def pinned_run(self) -> Path:
@@ -55,6 +58,21 @@ class SiteSettings(Document):
             )
         return fingerprint
 
+    def read_identity(self) -> Identity:
+        assert self.identity is not None and self.roster is not None
+        identity = Identity.read(self.identity)
+        if identity.site != self.site:
+            raise InputError(
+                f"{self.identity} is the identity of {identity.site!r}, and the kit is that of "
+                f"{self.site!r}. Make one with `secure-dbfed keygen --site {self.site}`."
+            )
+        if self.roster.sites.get(self.site) != identity.public_key:
+            raise InputError(
+                f"The roster does not hold the public key of {self.identity}. Make the roster "
+                "again with this site's .public file, and compare its fingerprint."
+            )
+        return identity
+
     def folder(self, run: str) -> RunFolder:
         return RunFolder(self.out / f"{run}-{self.site}" if self.named_by_run else self.out)
 
@@ -69,14 +87,22 @@ class SiteSettings(Document):
 
 
 def inspect(
-    site: str, own: dict[str, Any], policy: Policy, out: Path | None, notes: Path
+    site: str, own: dict[str, Any], policy: Policy, out: Path | None, notes: Path, *, identity: Path | None = None, roster: Path | None = None
 ) -> SiteSettings:
     """Find what can be found before the other sites are kept waiting."""
     config = TrainConfig(**own, encrypt="key" in own)
     assert config.schema_file is not None
     schema = read_agreed_schema(config.schema_file)
-    if policy.require_encryption and not config.key:
-        raise InputError("The policy requires encryption, so give the sites' key with --key.")
+    if (identity is None) != (roster is None) or (roster and config.key):
+        raise InputError(
+            "Give --identity with --roster, or else --key alone. `secure-dbfed keygen --site NAME` "
+            "makes an identity."
+        )
+    if policy.require_encryption and not (roster or config.key):
+        raise InputError(
+            "The policy requires encryption, so give --identity and --roster, or the sites' key "
+            "with --key."
+        )
     if policy.ledger and not policy.ledger.parent.is_dir():
         raise InputError(f"The folder of the ledger {policy.ledger} does not exist. Create it.")
     options = read_options(config, schema)
@@ -106,7 +132,11 @@ def inspect(
         out=(out or Path("runs")).absolute(),
         named_by_run=out is None,
         notes=notes,
+        identity=identity and identity.expanduser().absolute(),
+        roster=Roster.read(roster) if roster else None,
     )
+    if roster:
+        site_settings.read_identity()
     if config.key:
         site_settings.key_fingerprint()
     return site_settings

@@ -21,12 +21,19 @@ def shared_settings(config: TrainConfig) -> dict[str, Any]:
     return settings | {"pretrained": bool(config.pretrained)}
 
 
+def fewest_sites(offer: Offer) -> int:
+    """How many sites the coordinator needs to go on. Each site checks that for itself."""
+    stated = {n: offer.settings[n] for n in ("encrypt", "fewest_sites") if n in offer.settings}
+    return TrainConfig(**stated).fewest_among(len(offer.sites))
+
+
 def describe(offer: Offer) -> str:
     config = TrainConfig(**offer.settings)
     terms = [
         title_of(config.method),
         f"ε = {config.dp_epsilon:g}" if config.dp_epsilon else "no differential privacy",
         "encrypted" if config.encrypt else "not encrypted",
+        *[f"shared noise against {config.colluding_sites or 1} colluding"] * config.shares_noise,
         *[f"{config.fair} within {config.target_gap:g}"] * bool(config.fair),
     ]
     return f"Run {offer.run} of {', '.join(offer.sites)}: {', '.join(terms)}."

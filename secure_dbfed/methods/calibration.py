@@ -56,14 +56,14 @@ def _labels(spec: ModelSpec) -> Sequence[int]:
     return range(len(spec.classes)) if _curves(len(spec.classes)) > 1 else [spec.positive]
 
 
-def _for_each_label(site: SiteView, name: str, axes: Callable[[int], Sequence[Axis]]) -> Answer:
+def _for_each_label(
+    site: SiteView, name: str, axes: Callable[[int], Sequence[Axis]]
+) -> dict[str, Answer]:
     labels = _labels(site.state.spec)
-    answers = {str(label): site.ask(Histogram(name, axes(label), index=label)) for label in labels}
-    variance = next(iter(answers.values())).variance
-    return Answer({label: answer.values for label, answer in answers.items()}, variance)
+    return {str(label): site.ask(Histogram(name, axes(label), index=label)) for label in labels}
 
 
-def _count_scores(site: SiteView) -> Answer:
+def _count_scores(site: SiteView) -> dict[str, Answer]:
     rows = sum(site.state.site_rows.values())
     edges = calibration.first_edges(rows, np.sqrt(site.planned_variance(SCORES)))
     return _for_each_label(site, SCORES, lambda label: [("log-odds", label, edges)])
@@ -75,7 +75,7 @@ def _locate(state: State, total: Total) -> None:
         state.fitting[f"{SCORES} {label}"] = calibration.typical_scores(counts, deviation)
 
 
-def _count_labels(site: SiteView) -> Answer:
+def _count_labels(site: SiteView) -> dict[str, Answer]:
     fitting, rows = site.state.fitting, sum(site.state.site_rows.values())
     deviation = np.sqrt(site.planned_variance(LABELS))
 

@@ -47,7 +47,7 @@ class WithTargets(Wrapper):
         return (
             Exchange(HISTOGRAM, _count_scores, self._start),
             *checks,
-            Exchange("fair-groups", _name_lacking, self._finish),
+            Exchange("fair-groups", self._name_lacking, self._finish),
         )
 
     def _start(self, state: State, total: Total) -> None:
@@ -68,6 +68,8 @@ class WithTargets(Wrapper):
     def _count_outcomes(self, number: int, site: SiteView) -> Answer:
         axes = _fitter(site.state).outcome_axes(self._checks[number][0])
         answer = site.ask(Histogram(CHECK, axes, index=number))
+        if self.config.shares_noise:  # a site's own counts have too little noise to be used
+            return answer
         by_group = answer.values.reshape(len(answer.values), -1)
         site.memory["fair.sizes"][0] += by_group.sum(1)
         site.memory["fair.sizes"][1] += (answer.variance or 0) * by_group.shape[1]
@@ -78,6 +80,12 @@ class WithTargets(Wrapper):
         fitter.learn(*self._checks[number], total.values)
         if number + 1 < len(self._checks):
             _adopt(state, fitter.propose(*self._checks[number + 1]))
+
+    def _name_lacking(self, site: SiteView) -> np.ndarray:
+        """From the counts that the site has already released, so this costs nothing more."""
+        sizes, variances = site.memory.pop("fair.sizes")
+        lacks = (sizes <= 2 * np.sqrt(variances)) & (not self.config.shares_noise)
+        return np.asarray(lacks, np.int64)
 
     def _finish(self, state: State, total: Total) -> None:
         state.fitting[LACKING] = total.values
@@ -99,9 +107,3 @@ def _count_scores(site: SiteView) -> Answer:
     deviation = float(np.sqrt(site.planned_variance(HISTOGRAM)))
     axes = _fitter(state).histogram_axes(sum(state.site_rows.values()), deviation)
     return site.ask(Histogram(HISTOGRAM, axes))
-
-
-def _name_lacking(site: SiteView) -> np.ndarray:
-    """From the counts that the site has already released, so this costs nothing more."""
-    sizes, variances = site.memory.pop("fair.sizes")
-    return np.asarray(sizes <= 2 * np.sqrt(variances), np.int64)

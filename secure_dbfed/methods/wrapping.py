@@ -12,6 +12,7 @@ class Wrapper(Method, ABC):
         super().__init__(base.config)
         self._base, self.slice_per_group = base, base.slice_per_group
         self.side_releases = (*base.side_releases, *side_releases)
+        self.closing_releases: Sequence[SideRelease] = (*closing_releases(base), *side_releases)
 
     @abstractmethod
     def own_closing(self) -> Sequence[Exchange]: ...
@@ -27,3 +28,10 @@ class Wrapper(Method, ABC):
 
     def closing(self) -> Sequence[Exchange]:
         return (*self._base.closing(), *self.own_closing())
+
+
+def closing_releases(method: Method) -> Sequence[SideRelease]:
+    """Those that the closing sums may ask for."""
+    if isinstance(method, Wrapper):
+        return method.closing_releases
+    return method.side_releases if method.closing() else ()

@@ -23,13 +23,10 @@ class Composition(NamedTuple):
 
 def compose(releases: Iterable[Release], delta: float) -> Composition:
     """Both accountants give upper bounds, so the lower of the two is one."""
-    counts: Counter[tuple[str, float, float]] = Counter()
+    counts: Counter[Release] = Counter()
     for release in releases:
-        counts[release.what, release.noise_multiplier, release.sample_rate] += release.count
-    merged = [
-        Release(what=what, noise_multiplier=noise, sample_rate=rate, count=count)
-        for (what, noise, rate), count in counts.items()
-    ]
+        counts[release.model_copy(update={"count": 0})] += release.count
+    merged = [kind.model_copy(update={"count": count}) for kind, count in counts.items()]
     history = history_of(merged)
     loose = rdp_epsilon(history, delta) if history else 0.0
     bounds = [(loose, "Opacus RDP")]

@@ -10,12 +10,12 @@ from secure_dbfed.errors import BudgetError
 from secure_dbfed.privacy.ledger import Ledger
 from secure_dbfed.privacy.noise import add_gaussian, poisson_sample, secure_generator, seed_torch
 from secure_dbfed.privacy.people import People
-from secure_dbfed.privacy.release import DP_SGD
+from secure_dbfed.privacy.release import DP_SGD, Release, spare
+from secure_dbfed.privacy.sharing import STEPS_IN_A_NORM, own_part
 
 # From row numbers and a clip norm to the flat sum of those rows' clipped gradients.
 ClippedGradients = Callable[[np.ndarray, float], Tensor]
 
-_STEPS_IN_A_NORM = 2**16
 
 
 class PrivacyGuard:
@@ -26,6 +26,13 @@ class PrivacyGuard:
         self.plan = ledger.plan
         self._generator = generator or secure_generator()  # only tests pass one
         self._prepaid: set[int] = set()  # never saved, so a crash forfeits these rounds
+        self.sites = 1  # in each sum. Until its masks vouch for more, a site adds all of the noise
+        self.absent: tuple[str, ...] = ()
+        self.closing: int | None = None  # once the closing sums have begun: 0, or 1 for the spare
+
+    @property
+    def shares_noise(self) -> bool:
+        return self.plan.colluding_sites is not None
 
     def prepay(self, rounds: Sequence[int]) -> None:
         """Charge for several rounds at once. Each can then be trained once, by this guard."""
@@ -34,6 +41,8 @@ class PrivacyGuard:
 
     def histogram(self, what: str, round_: int, counts: np.ndarray) -> np.ndarray:
         """Noise counts of which one row changes one cell by 1."""
+        if self.shares_noise:  # a part of the noise is too thin to be rounded to whole numbers
+            return self.clipped_sum(what, round_, counts, 1.0)
         deviation = self.deviation(what)
 
         def noised() -> np.ndarray:
@@ -41,7 +50,7 @@ class PrivacyGuard:
             noise = np.rint(self._generator.normal(0.0, deviation, counts.shape))
             return counts + noise.astype(np.int64)  # type: ignore[no-any-return]
 
-        return self.ledger.charge_histogram(what, round_, noised).reshape(counts.shape)
+        return self._charged(what, round_, noised).reshape(counts.shape)
 
     def clipped_sum(self, what: str, round_: int, total: np.ndarray, norm: float) -> np.ndarray:
         """Noise a sum that one row moves by at most `norm`."""
@@ -50,16 +59,20 @@ class PrivacyGuard:
         def noised() -> np.ndarray:
             # Rounded after the noise is added, which hides its low bits and costs no privacy.
             noisy = total / norm + self._generator.normal(0.0, deviation, total.shape)
-            return np.asarray(np.rint(noisy * _STEPS_IN_A_NORM), np.int64)
+            return np.asarray(np.rint(noisy * STEPS_IN_A_NORM), np.int64)
 
-        steps = self.ledger.charge_histogram(what, round_, noised).reshape(total.shape)
-        return np.asarray(steps * (norm / _STEPS_IN_A_NORM))
+        steps = self._charged(what, round_, noised).reshape(total.shape)
+        return np.asarray(steps * (norm / STEPS_IN_A_NORM))
 
     def deviation(self, what: str) -> float:
-        """Of a side release. Training's noise counts on sampling, and is too little for one."""
+        """Of this site's noise in a side release."""
+        return own_part(self.side_release(what), self.sites)
+
+    def side_release(self, what: str) -> Release:
+        """Training's noise counts on sampling, and is too little for one."""
         if what == DP_SGD:
             raise BudgetError(f"The budget of {what!r} is for training alone, so nothing was sent.")
-        return self.plan.release(what).noise_multiplier
+        return self.plan.release(spare(what) if self.closing else what)
 
     def one_row_each(self, people: People) -> np.ndarray:
         """Drawn afresh and in secret for each answer."""
@@ -88,8 +101,13 @@ class PrivacyGuard:
             if isinstance(units, People):
                 sample = units.one_row_each(self._generator, sample)
             total = clipped_sum(sample, self.plan.clip_norm)
-            self._add_noise(total, step.noise_multiplier * self.plan.clip_norm)
+            self._add_noise(total, own_part(step, self.sites) * self.plan.clip_norm)
             yield total.div_(step.sample_rate * rows)  # the expected size; the real one is secret
+
+    def _charged(self, what: str, round_: int, noised: Callable[[], np.ndarray]) -> np.ndarray:
+        # In the rounds, an answer with all of its noise may be used at the site alone, many times.
+        absent = self.absent if self.shares_noise or self.closing is not None else None
+        return self.ledger.charge_histogram(self.side_release(what).what, round_, noised, absent)
 
     def _samples(self, rate: float) -> Iterator[np.ndarray]:
         """An epoch's worth at a time, which is quicker than drawing between the steps."""

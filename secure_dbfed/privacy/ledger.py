@@ -24,10 +24,11 @@ class Charge(Document):
     round: int
     count: int
     answer: tuple[int, ...] | None = None  # a histogram as it was sent, noise included
+    absent: tuple[str, ...] | None = None  # the sites that were not in its sum, if any
 
 
 class _Book(Document):
-    format_version: int = 1
+    format_version: int = 2  # version 1 has no shared noise and no absent sites
     client: str
     plan: PrivacyPlan
     charges: tuple[Charge, ...] = ()
@@ -41,7 +42,10 @@ class _Book(Document):
             [(r.what, r.noise_multiplier, r.sample_rate, r.count) for r in self.plan.releases],
             [(c.what, c.round, c.count, c.answer) for c in self.charges],
         )
-        return hashlib.sha256(ascii(facts).encode()).hexdigest()
+        shared = [r.colluding_sites for r in self.plan.releases if r.colluding_sites]
+        absent = [(c.what, c.round, c.absent) for c in self.charges if c.absent]
+        later = ascii((shared, absent)) if shared or absent else ""
+        return hashlib.sha256((ascii(facts) + later).encode()).hexdigest()
 
     def used(self, what: str) -> int:
         return sum(charge.count for charge in self.charges if charge.what == what)
@@ -83,16 +87,24 @@ class Ledger:
             self._append(book, *(Charge(what=DP_SGD, round=r, count=count) for r in rounds))
 
     def charge_histogram(
-        self, what: str, round_: int, noised: Callable[[], np.ndarray]
+        self, what: str, round_: int, noised: Callable[[], np.ndarray], absent: tuple[str, ...] | None = None
     ) -> np.ndarray:
-        """Pay for a histogram and return it, flat. Asking again gets the same answer, free."""
+        """Pay for a histogram and return it, flat. Asking again gets the same answer, free.
+
+        With `absent`, the answer is only ever for sums of all sites but those.
+        """
         with self._lock:
             book = self._read()
             charge = book.find(what, round_)
             if charge is None:
                 answer = tuple(noised().ravel().tolist())
-                charge = Charge(what=what, round=round_, count=1, answer=answer)
+                charge = Charge(what=what, round=round_, count=1, answer=answer, absent=absent or None)
                 self._append(book, charge)
+            elif absent is not None and absent != (charge.absent or ()):
+                raise BudgetError(
+                    f"{self.client} has answered {what!r} for a sum with other sites. Two such sums "
+                    "would differ by one site's own answer, so nothing was sent."
+                )
         return np.array(charge.answer)
 
     def charges(self) -> tuple[Charge, ...]:
@@ -141,7 +153,7 @@ def _read(path: Path) -> _Book:
 
 
 def _write(path: Path, book: _Book) -> bytes:
-    signed = book.model_copy(update={"checksum": book.digest()})
+    signed = book.model_copy(update={"format_version": 2, "checksum": book.digest()})
     content = signed.model_dump_json(exclude_none=True).encode() + b"\n"
     write_atomically(path, content)
     return content

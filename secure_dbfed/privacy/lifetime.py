@@ -16,6 +16,7 @@ from pydantic import Field
 from secure_dbfed.errors import BudgetError, InputError
 from secure_dbfed.privacy.people import ROW
 from secure_dbfed.privacy.release import Release
+from secure_dbfed.privacy.sharing import colluders_assumed
 from secure_dbfed.storage import Document, read_document, write_atomically
 
 _REMEDY = "Restore its newest copy: without it nobody can tell what this site has spent."
@@ -56,6 +57,8 @@ class LifetimeLedger:
         book = self._read()
         counted = book.spent + renyi_to_epsilon(book.order, self.delta) if book.entries else 0.0
         budget = {"epsilon": self.epsilon, "delta": self.delta}
+        if colluders := colluders_assumed(r for entry in book.entries for r in entry.releases):
+            budget["colluding_sites"] = colluders
         return budget | {"runs": len(book.entries), "counted_epsilon": max(counted, 0.0)}
 
     def holds(self, key: str) -> bool:

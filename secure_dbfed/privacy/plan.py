@@ -31,6 +31,11 @@ class PrivacyPlan(Document):
     steps_per_round: int = Field(gt=0)
     releases: tuple[Release, ...]
 
+    @property
+    def colluding_sites(self) -> int | None:
+        """None unless the noise is shared."""
+        return self.releases[0].colluding_sites
+
     def release(self, what: str) -> Release:
         for release in self.releases:
             if release.what == what:
@@ -56,6 +61,7 @@ def make_plans(
     steps: Callable[[int], int],
     rounds: int,
     side_releases: Sequence[SideRelease] = (),
+    colluding_sites: int | None = None,
 ) -> list[PrivacyPlan]:
     """Calibrate once for each client, over all rounds and all side releases together.
 
@@ -71,6 +77,7 @@ def make_plans(
             noise_multiplier=float(f"{whole * math.sqrt(side.count / side.share):.4g}"),
             sample_rate=1.0,
             count=side.count,
+            colluding_sites=colluding_sites,
         )
         for side in side_releases
     )
@@ -81,7 +88,8 @@ def make_plans(
         rate, count = sample_rate(rows), steps(rows) * rounds
 
         def releases_at(noise: float, q: float = rate, n: int = count) -> tuple[Release, ...]:
-            return Release(what=DP_SGD, noise_multiplier=noise, sample_rate=q, count=n), *sides
+            training = Release(what=DP_SGD, noise_multiplier=noise, sample_rate=q, count=n, colluding_sites=colluding_sites)
+            return training, *sides
 
         if (rate, count) not in calibrated:
             # The central-limit estimate, corrected by how far off it was for the last client.

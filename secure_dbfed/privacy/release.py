@@ -1,11 +1,19 @@
 """The one kind of release that the accountant knows."""
 
-from pydantic import Field
+from typing import Any
+
+from pydantic import Field, SerializerFunctionWrapHandler, model_serializer
 
 from secure_dbfed.storage import Document
 
 DP_SGD = "dp-sgd"
 TEST_COUNTS, TEST_SCORES = "test-counts", "test-scores"
+_SPARE = "spare-"
+
+
+def spare(what: str) -> str:
+    """The allowance for making the closing sums again, after a site has left during them."""
+    return _SPARE + what
 
 
 class Release(Document):
@@ -15,3 +23,13 @@ class Release(Document):
     noise_multiplier: float = Field(gt=0)  # the noise's deviation over the sensitivity
     sample_rate: float = Field(gt=0, le=1)
     count: int = Field(ge=0)
+    # If set, the noise is shared: this is the noise in the sum of all sites but so many.
+    colluding_sites: int | None = Field(None, ge=1)
+
+    @model_serializer(mode="wrap")
+    def _without_assumption(self, serialise: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {name: value for name, value in serialise(self).items() if value is not None}
+
+
+def is_spare(release: Release) -> bool:
+    return release.what.startswith(_SPARE)

@@ -1,13 +1,13 @@
 """The coordinator's side of every run. It only adds, and knows no method, model or key."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Protocol
 
 from secure_dbfed.aggregation.base import Adder, Payload
 from secure_dbfed.errors import InputError
 from secure_dbfed.progress import track
-from secure_dbfed.protocol.messages import Begin, Progress, RemainingSums, Turn
+from secure_dbfed.protocol.messages import NOT_STARTED, Begin, Progress, RemainingSums, SitesNeededError, Turn
 
 
 class Sites(Protocol):
@@ -27,18 +27,21 @@ def drive(
     transport: Transport,
     adder: Adder,
     *,
+    absent: Sequence[str] = (),
     title: str | None = None,
     on_round: Callable[[int], None] = lambda round_: None,
 ) -> RemainingSums:
     """Take the sites from the last round that all have saved to the end of the run.
 
-    A `title` shows a progress bar.
+    `absent` are the sites that the transport does not reach. A `title` shows a progress bar.
     """
     progress = transport.progress()
     after = _last_common_round(progress)
+    if absent and after < 0:
+        raise SitesNeededError(absent, "every site takes part in its opening sums")
     # A round that any site paid for may have been seen, so it is never run again.
     lost = sorted({round_ for site in progress.values() for round_ in site.paid if round_ > after})
-    remaining = transport.begin(Begin(after_round=after, forfeited=tuple(lost)))
+    remaining = transport.begin(Begin(after_round=after, forfeited=tuple(lost), closing=_closing(progress, absent)))
     exchanges = defaultdict(list)
     for exchange, round_ in remaining.sums:
         exchanges[round_].append(exchange)
@@ -61,13 +64,26 @@ def add_up(sites: Sites, adder: Adder, exchange: str, round_: int) -> None:
     deque(sites.ask(Turn(exchange=exchange, round=round_, phase="receive"), total), maxlen=0)
 
 
+def _closing(sites: Mapping[str, Progress], absent: Sequence[str]) -> int | None:
+    if absent and all(site.is_finished for site in sites.values()):
+        return None
+    if common := set.intersection(*(set(site.closings) for site in sites.values())):
+        return min(common)
+    if absent:
+        raise SitesNeededError(absent, "no budget is left to make its closing sums with others")
+    raise InputError("The sites began their closing sums with other sites. Start a new run.")
+
+
 def _last_common_round(sites: Mapping[str, Progress]) -> int:
-    common = set.intersection(*(set(site.checkpoints) for site in sites.values()))
+    """Of the sites that took part in the newest round. Those that were away catch up."""
+    leader = max(sites.values(), key=lambda site: max(site.checkpoints, default=NOT_STARTED))
+    current = [site for name, site in sites.items() if name not in leader.absent]
+    common = set(leader.checkpoints).intersection(*(site.checkpoints for site in current))
     under_way = any(site.has_sent for site in sites.values())
     if not common or (under_way and not all(site.has_folder for site in sites.values())):
-        behind = min(sites, key=lambda n: (sites[n].has_folder, sorted(sites[n].checkpoints)[-1:]))
+        behind = min(sites, key=lambda n: (sites[n].has_folder, n in leader.absent, sorted(sites[n].checkpoints)[-1:]))
         raise InputError(
-            f"The site {behind!r} has lost its part of the run. It must join "
-            "with the --out that it began with. Without that folder, start a new run."
+            f"The site {behind!r} has lost its part of the run. It must join with the --out that "
+            "it began with. Without that folder, go on without the site, or start a new run."
         )
     return max(common)

@@ -20,9 +20,9 @@ from secure_dbfed.privacy.guard import PrivacyGuard
 from secure_dbfed.privacy.people import People
 from secure_dbfed.privacy.per_row import per_row
 from secure_dbfed.privacy.plan import SideRelease
-from secure_dbfed.privacy.release import TEST_COUNTS, TEST_SCORES
+from secure_dbfed.privacy.release import DP_SGD, TEST_COUNTS, TEST_SCORES
 from secure_dbfed.protocol.method import State
-from secure_dbfed.protocol.queries import Answer, ClippedSum, Histogram, Query, Train
+from secure_dbfed.protocol.queries import Answer, ClippedSum, Histogram, Query, SharedAnswer, Train
 from secure_dbfed.protocol.trainer import Trainer
 
 
@@ -53,12 +53,15 @@ class Mechanism:
             )
         index = round_ if query.index is None else query.index
         if isinstance(query, Histogram):
-            return self._released(query.name, index, self._count(query, state))
+            counts = self._released(query.name, index, self._count(query, state))
+            answer = Answer(counts, self.variance(query.name))
+            return self._withheld(answer, query.name, index, is_count=True)
         total = self._clipped_sum(query, state)
         if self.guard is None:
             return Answer(total, 0.0)
         noised = self.guard.clipped_sum(query.name, index, total, query.norm)
-        return Answer(noised, self.variance(query.name) * query.norm**2)
+        answer = Answer(noised, self.variance(query.name) * query.norm**2)
+        return self._withheld(answer, query.name, (index, float(query.norm)))
 
     def test_counts(self, state: State, *, noised: bool) -> Answer:
         """Confusion tables, and counts by score where the test rows lie at several machines.
@@ -75,13 +78,16 @@ class Mechanism:
         logits, labels, groups = logits[used], test.labels[used], test.groups[used]
         tables = confusion_tables(spec, logits, labels, groups)
         if noised:
-            tables = np.stack([self._released(TEST_COUNTS, *t).values for t in enumerate(tables)])
+            tables = np.stack([self._released(TEST_COUNTS, *t) for t in enumerate(tables)])
         sent = {"confusion": tables}
         if bins := self.score_bins(state, noised=noised):
             scores = predictor_of(spec).predict_proba(logits)[:, spec.positive]
             counts = bins.count(scores, labels == spec.positive, groups, len(spec.groups))
-            sent["scores"] = self._released(TEST_SCORES, 0, counts).values if noised else counts
-        return Answer(sent, self.variance(TEST_COUNTS) if noised else 0.0)
+            sent["scores"] = self._released(TEST_SCORES, 0, counts) if noised else counts
+        if not noised:
+            return Answer(sent, 0.0)
+        answer = Answer(sent, self.variance(TEST_COUNTS))
+        return self._withheld(answer, TEST_COUNTS, 0, is_count=True)
 
     def score_bins(self, state: State, *, noised: bool) -> Bins | None:
         """From public sizes and earlier sums only. A run without calibration has no budget here."""
@@ -104,6 +110,13 @@ class Mechanism:
     def _train(self, query: Train, state: State, round_: int, share: float) -> Answer:
         if not 1 <= round_ <= self.trainer.schedule.rounds:
             raise InputError("A method can train only in a round, not before or after them.")
+        if self.guard and self.guard.shares_noise and not (
+            self.trainer.schedule.is_summed and query.share is None and query.penalty is None
+        ):
+            raise InputError(
+                "With --noise shared, every site must send one step's gradient at the same scale, "
+                "so the method cannot choose a share or a penalty. Use --noise own."
+            )
         objective = self.trainer.objective
         if query.loss:
             made_up = torch.zeros(2, objective.classes, device=self.trainer.device)
@@ -126,7 +139,16 @@ class Mechanism:
         )
         for values in change.values():
             values *= float(share)
-        return Answer(change, None, float(share))
+        return self._withheld(Answer(change, None, float(share)), DP_SGD, round_)
+
+    def _withheld(self, answer: Answer, what: str, which: object, is_count: bool = False) -> Answer:
+        """Under shared noise, no method may read an answer. `which` tells it from its like."""
+        if not (self.guard and self.guard.shares_noise):
+            return answer
+        plan = self.guard.plan
+        release = plan.release(what) if what == DP_SGD else self.guard.side_release(what)
+        described = f"{which} of {release.model_dump_json()}, clipped to {plan.clip_norm}"
+        return SharedAnswer(answer, described, is_count=is_count)
 
     def _count(self, query: Histogram, state: State) -> np.ndarray:
         used, predictor = self._used(self.rows), predictor_of(state.spec)
@@ -164,10 +186,8 @@ class Mechanism:
             sums.append((factors @ flat).reshape(found.shape[1:]))
         return np.asarray(torch.stack(sums).sum(0).numpy())
 
-    def _released(self, name: str, index: int, counts: np.ndarray) -> Answer:
-        if self.guard:
-            counts = self.guard.histogram(name, index, counts)
-        return Answer(counts, self.variance(name))
+    def _released(self, name: str, index: int, counts: np.ndarray) -> np.ndarray:
+        return self.guard.histogram(name, index, counts) if self.guard else counts
 
     def _outputs(self, state: State, *, test: bool = False) -> Tensor:
         """Kept until the weights change, since a fairness rule asks dozens of questions."""

@@ -17,7 +17,8 @@ class Meter:
     Time is every site's sealing, the adding, and the one opening that simulated sites share.
     """
 
-    def __init__(self, sealer: Sealer, adder: Adder, metered: int = 0) -> None:
+    def __init__(self, sealer: Sealer, adder: Adder, sites: int, metered: int = 0) -> None:
+        self.sites = sites  # in the roster that the masks are bound to
         self._sealer, self._adder, self._metered = sealer, adder, metered
         # Arrays that change in place, so that a checkpoint can hold them.
         self.totals = {name: np.zeros(1) for name in _TOTALS}

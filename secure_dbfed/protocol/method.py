@@ -19,7 +19,7 @@ class State:
 
     spec: ModelSpec
     weights: Weights
-    site_rows: Mapping[str, int]  # each site's number of training rows, which is public
+    site_rows: Mapping[str, int]  # the training rows of each site that is here, which is public
     sums: dict[str, np.ndarray] = field(default_factory=dict)  # the method's; checkpointed
     fitting: dict[str, np.ndarray] = field(default_factory=dict)  # the sums behind a fairness rule
 
@@ -41,14 +41,15 @@ class SiteView:
         return self.state.site_rows[self.name] / sum(self.state.site_rows.values())
 
 
-Contribution = Answer | np.ndarray | Payload | None
+Contribution = Answer | Mapping[str, Answer] | np.ndarray | Payload | None
 
 
 @dataclass(frozen=True)
 class Exchange:
     """One sum over all sites: what each puts in, and what each does with the total.
 
-    `contribute` returns an `Answer`, or arrays that it has worked out from answers and totals.
+    `contribute` returns an `Answer`, several side releases' answers by name, or arrays that it has
+    worked out from answers and totals.
     Without `absorb`, the total's values are kept in `state.sums`: a single array under `name`,
     and a mapping under its own keys.
     """

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from secure_dbfed.errors import InputError
 from secure_dbfed.fairness.cells import Axis
 from secure_dbfed.models.weights import Weights
 
@@ -80,6 +81,28 @@ class Answer:
     values: Any  # an array, or for `Train` one array for each weight
     variance: float | None  # of the noise in each value; None for `Train`
     share: float | None = None  # for `Train`
+
+
+class SharedAnswer(Answer):
+    """An answer with only a part of the noise. It can go into a masked sum, and nowhere else."""
+
+    _values: Any
+    release: str  # sites get a sum only if all of them put in the same release
+    is_count: bool  # then the total is rounded to whole numbers
+
+    def __init__(self, answer: Answer, release: str, *, is_count: bool = False) -> None:
+        vars(self).update(vars(answer), release=release, is_count=is_count)
+        vars(self)["_values"] = vars(self).pop("values")
+
+    @property
+    def values(self) -> Any:  # type: ignore[override]
+        raise InputError(
+            "The method reads a site's own answer. With --noise shared that has too little noise, "
+            "and can only be returned as it is, to be summed. Use --noise own."
+        )
+
+    def __repr__(self) -> str:
+        return f"SharedAnswer({self.release!r})"
 
 
 @dataclass(frozen=True)

@@ -52,6 +52,10 @@ class Reserve:
             sizes[folder.first_round] = weights + _ARRAY_HEADER
         if schedule.rounds in block:
             sizes[folder.last_round] = weights + _ARRAY_HEADER
+        if folder.membership.exists():
+            sizes[folder.attendance] = BLOCK + (
+                folder.attendance.stat().st_size if folder.attendance.exists() else 0
+            )
         # Every ledger grows, and one at a time is written beside its older self.
         now = [folder.ledger(place).stat().st_size for place in range(len(self._ledgers))]
         growth = max(self._growth(len(block), cells), self._shortage.ledger - min(now))

@@ -1,17 +1,24 @@
 """The sites' side of every run: the order of the sums, forfeited rounds and checkpoints."""
 
+import hashlib
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from itertools import groupby
 
 import numpy as np
 
 from secure_dbfed.aggregation.base import Adder, Payload, Sealer
 from secure_dbfed.aggregation.plain import PlainAdder, PlainSealer
-from secure_dbfed.errors import InputError, listing
+from secure_dbfed.errors import InputError, SecureDbfedError, listing
+from secure_dbfed.privacy.guard import PrivacyGuard
 from secure_dbfed.privacy.ledger import Ledger
+from secure_dbfed.privacy.release import is_spare
+from secure_dbfed.protocol.attendance import Attendance
+from secure_dbfed.protocol.handover import Handover
+from secure_dbfed.protocol.saving import Saving
 from secure_dbfed.protocol.messages import (
     NOT_STARTED,
     Begin,
@@ -26,9 +33,9 @@ from secure_dbfed.protocol.queries import Total
 from secure_dbfed.protocol.reserve import Reserve
 from secure_dbfed.protocol.site import Site, is_update, packed, unpacked
 from secure_dbfed.protocol.trainer import Trainer
-from secure_dbfed.store.arrays import Arrays, prefixed, under
+from secure_dbfed.store.arrays import under
+from secure_dbfed.store.attendance import Span, extended
 from secure_dbfed.store.checkpoint import Checkpoint, Checkpoints
-from secure_dbfed.store.folder import DAMAGED
 
 EVALUATION = "evaluation"
 
@@ -47,12 +54,16 @@ class Session:
     meter: Meter | None = None  # under encryption
     checkpoints: Checkpoints | None = None  # a replay has none
     only_rounds: Sequence[int] | None = None  # a replay runs these, and no closing sums
+    attendance: Attendance = field(default_factory=Attendance)
     forfeited: tuple[int, ...] = field(default=(), init=False)
+    absences: tuple[Span, ...] = field(default=(), init=False)  # in the rounds so far
     test_counts: Total | None = field(default=None, init=False)  # once the run is complete
     _turns: deque[tuple[Turn, Exchange]] | None = field(default=None, init=False)
     _blocks: dict[int, list[int]] = field(default_factory=dict, init=False)  # by their first round
     _round: int = field(default=NOT_STARTED, init=False)
     _reserve: Reserve | None = field(default=None, init=False)
+    _closing: int | None = field(default=None, init=False)
+    _topic: str = field(default="", init=False)  # of the sum that is under way
 
     def __post_init__(self) -> None:
         self.method.init(self.state)
@@ -63,7 +74,7 @@ class Session:
 
     @property
     def ledgers(self) -> list[Ledger]:
-        return [site.mechanism.guard.ledger for site in self.sites if site.mechanism.guard]
+        return [guard.ledger for guard in self._guards]
 
     @property
     def adder(self) -> Adder:
@@ -71,20 +82,46 @@ class Session:
 
     def progress(self) -> Mapping[str, Progress]:
         """The sites of one session save together, so the first speaks for all."""
-        progress = Progress()
-        if self.checkpoints:
-            saved, charged = tuple(self.checkpoints.by_round()), any(self._charges())
-            paid = {round_ for ledger in self.ledgers for round_ in ledger.trained_rounds()}
-            has_sent = charged or max(saved, default=NOT_STARTED) > NOT_STARTED
-            progress = Progress(checkpoints=saved, paid=paid, has_folder=True, has_sent=has_sent)
+        if not self.checkpoints:
+            return {self.sites[0].name: Progress()}
+        saved, attendance = tuple(self.checkpoints.by_round()), self.attendance
+        newest, is_finished = max(saved, default=NOT_STARTED), self.checkpoints.folder.is_finished
+        paid = {round_ for ledger in self.ledgers for round_ in ledger.trained_rounds()}
+        past = self.checkpoints.read(newest)[1].absences if saved and attendance.may_lose_sites else ()
+        has_spare = all(any(map(is_spare, ledger.plan.releases)) for ledger in self.ledgers)
+        progress = Progress(
+            checkpoints=saved,
+            paid=paid | attendance.rounds_with_others(),
+            has_folder=True,
+            has_sent=any(self._saving.charges()) or newest > NOT_STARTED,
+            absent=next((span.absent for span in past if newest in span.rounds), ()),
+            closings=attendance.open_closings(has_spare=has_spare, is_finished=is_finished),
+            is_finished=is_finished,
+        )
         return {self.sites[0].name: progress}
 
-    def begin(self, request: Begin) -> RemainingSums:
-        after = request.after_round
+    def handover(self, after: int) -> Handover:
+        state = self.state
+        if self.checkpoints is None and after == NOT_STARTED:
+            first = Checkpoint(round=after, spec=state.spec, charges=())
+            return Handover(first, state.weights, state.sums)
+        if self.checkpoints is None or after not in self.checkpoints.by_round():
+            raise RefusedError(f"The site has no checkpoint after round {after}.")
+        arrays, checkpoint = self.checkpoints.read(after)
+        return Handover(checkpoint, under("weights", arrays), under("sums", arrays))
+
+    def begin(self, request: Begin, handover: Handover | None = None) -> RemainingSums:
+        after, self._closing = request.after_round, request.closing
         if self._turns is not None:
             raise RefusedError("The coordinator began the run twice.")
+        if self.method.config.encrypt and not self.meter:
+            raise SecureDbfedError("An encrypted run needs its keys, so nothing was sent.")
         if self.checkpoints:
-            self._restore(self.checkpoints, request)
+            self._restore(request, handover)
+        for guard in self._guards:
+            guard.absent = self.attendance.absent
+            if self.meter:
+                guard.sites = self.meter.sites
         rounds = [r for r in range(max(after, 0) + 1, self.rounds + 1) if r not in self.forfeited]
         if self.checkpoints and self.checkpoints.folder.is_finished:
             if rounds:
@@ -95,7 +132,8 @@ class Session:
         blocks = (list(block) for _, block in groupby(rounds, lambda r: (r - 1) // size))
         self._blocks = {block[0]: block for block in blocks}
         self._hold_room_after(after)
-        rounds = [*rounds, self.rounds + 1] if self.only_rounds is None else [*self.only_rounds]
+        rounds += [self.rounds + 1] * (request.closing is not None)
+        rounds = rounds if self.only_rounds is None else [*self.only_rounds]
         sums = [(one, r) for r in [0] * (after < 0) + rounds for one in self._exchanges(r)]
         self._turns = deque(
             (Turn(exchange=exchange.name, round=round_, phase=phase), exchange)
@@ -104,7 +142,8 @@ class Session:
         )
         named = tuple((exchange.name, round_) for exchange, round_ in sums)
         saved = tuple(block[-1] for block in self._blocks.values())
-        return RemainingSums(rounds=self.rounds, forfeited=self.forfeited, sums=named, saved=saved)
+        absences = reduce(self._with_absences, self._blocks.values(), self.absences)
+        return RemainingSums(rounds=self.rounds, forfeited=self.forfeited, sums=named, saved=saved, absences=absences)
 
     def ask(self, turn: Turn, payload: Payload) -> Iterator[Payload]:
         if not self._turns or self._turns[0][0] != turn:
@@ -113,6 +152,7 @@ class Session:
         if turn.phase == "send":
             if self._round != turn.round:
                 self._begin_round(turn.round)
+            self._topic = f"{turn.topic} on {_digest(self.state.weights)}" if self.meter else ""
             return (self._send(site, exchange, turn) for site in self.sites)
         self._receive(exchange, turn, payload)
         if self.checkpoints and self._turns and self.is_between_blocks:
@@ -127,7 +167,7 @@ class Session:
         if self.checkpoints and (ledgers := self.ledgers):
             folder, schedule = self.checkpoints.folder, self._trainer.schedule
             self._reserve = self._reserve or Reserve(folder, ledgers, schedule)
-            self._reserve.hold(block, self.state, self._arrays())
+            self._reserve.hold(block, self.state, self._saving.arrays())
 
     def close(self) -> None:
         if self._reserve:
@@ -140,22 +180,20 @@ class Session:
         return following != self._round and (following in self._blocks or following > self.rounds)
 
     def save(self, round_: int) -> None:
-        """Budget lives in the ledgers, and noise is never saved."""
-        assert self.checkpoints is not None
-        described = Checkpoint(
-            round=round_, forfeited=self.forfeited, spec=self.state.spec, charges=self._charges()
-        )
-        self.checkpoints.save(self._arrays(), described)
+        self._saving.save(round_, self.forfeited, self.absences)
 
-    def _arrays(self) -> Arrays:
-        state = self.state
-        arrays = prefixed("weights", state.weights) | prefixed("sums", state.sums)
-        for site in self.sites:
-            arrays |= prefixed(_prefix(site), site.memory)
-        if self.meter:  # traffic statistics are saved with the first site, to survive a resume
-            totals = self.meter.totals.items()
-            arrays |= {f"{_prefix(self.sites[0])}/meter.{name}": total for name, total in totals}
-        return arrays
+    @property
+    def _saving(self) -> Saving:
+        assert self.checkpoints is not None
+        return Saving(self.checkpoints, self.state, self.sites, self.ledgers, self.meter)
+
+    @property
+    def _guards(self) -> list[PrivacyGuard]:
+        return [site.mechanism.guard for site in self.sites if site.mechanism.guard]
+
+    def _with_absences(self, spans: tuple[Span, ...], block: Sequence[int]) -> tuple[Span, ...]:
+        absent = self.attendance.absent
+        return extended(spans, Span(first=block[0], last=block[-1], absent=absent)) if absent else spans
 
     def _hold_room_after(self, round_: int) -> None:
         if block := next((one for first, one in self._blocks.items() if first > round_), None):
@@ -190,17 +228,23 @@ class Session:
     def _begin_round(self, round_: int) -> None:
         self._round = round_
         self._keep_round_start(round_)
-        if len(block := self._blocks.get(round_, ())) > 1:
-            for guard in filter(None, (site.mechanism.guard for site in self.sites)):
+        if block := self._blocks.get(round_):
+            self.attendance.note_rounds(block)
+            self.absences = self._with_absences(self.absences, block)
+            for guard in self._guards if len(block) > 1 else ():
                 guard.prepay(block)
+        elif round_ > self.rounds and self._closing is not None:
+            self.attendance.note_closing(self._closing)
+            for guard in self._guards:
+                guard.closing = self._closing
 
     def _send(self, site: Site, exchange: Exchange, turn: Turn) -> Payload:
         with self._noting_shortage():
             values, share = packed(exchange.contribute(site.view(self.state, turn.round)))
-        return self._sealer.seal(values, topic=turn.topic, client=site.mechanism.index, share=share)
+        return self._sealer.seal(values, topic=self._topic, client=site.mechanism.index, share=share)
 
     def _receive(self, exchange: Exchange, turn: Turn, payload: Payload) -> None:
-        state, opened = self.state, self._sealer.open(payload, topic=turn.topic)
+        state, opened = self.state, self._sealer.open(payload, topic=self._topic)
         total = unpacked(opened, tuple(state.site_rows))
         if self._trainer.schedule.is_summed and is_update(opened):
             change = self._trainer.step_together(
@@ -227,41 +271,32 @@ class Session:
         if self.checkpoints and 1 <= round_ <= self.rounds and not self.state.spec.clients:
             self.checkpoints.keep_round_start(self.state.weights, round_, self.rounds)
 
-    def _charges(self) -> tuple[int, ...]:
-        return tuple(len(ledger.charges()) for ledger in self.ledgers) or (0,) * len(self.sites)
-
-    def _restore(self, checkpoints: Checkpoints, request: Begin) -> None:
-        after, state, where = request.after_round, self.state, checkpoints.folder.checkpoint
+    def _restore(self, request: Begin, handover: Handover | None) -> None:
+        after, state, saving = request.after_round, self.state, self._saving
         (own,) = self.progress().values()
-        if after not in own.checkpoints:
+        if request.closing not in (*own.closings, *[None] * own.is_finished):
+            raise RefusedError("The site has begun those closing sums with other sites.")
+        if after < 0 and self.attendance.absent:
+            raise RefusedError("Every site takes part in the opening sums.")
+        if after in own.checkpoints:
+            checkpoint = saving.restore(after)
+            if handover:
+                handover.require_fit(after, state.spec, state.weights, same=True)
+                state.weights = {name: handover.weights[name] for name in state.weights}
+        elif handover and self.attendance.may_lose_sites and 0 <= after <= self.rounds:
+            checkpoint = saving.catch_up(handover, after)
+        else:
             raise RefusedError(f"The site has no checkpoint after round {after}.")
-        arrays, checkpoint = checkpoints.restore(after)
-        if len(checkpoint.charges) != len(self.sites):
-            raise InputError(f"{where} belongs to a run with other clients. {DAMAGED}")
-        for site, now, then in zip(self.sites, self._charges(), checkpoint.charges, strict=True):
-            if now < then:
-                raise InputError(
-                    f"The ledger of {site.name} is older than the checkpoint, so it understates "
-                    "the budget spent. Restore the newest ledger, or start a new run."
-                )
-            site.memory = under(_prefix(site), arrays)
-        if self.meter:
-            memory, totals = self.sites[0].memory, self.meter.totals
-            totals.update({name: memory.pop(f"meter.{name}", totals[name]) for name in totals})
-        weights = under("weights", arrays)
-        if _shapes(weights) != _shapes(state.weights):
-            raise InputError(f"The model does not match {where}. Pass the one that it began with.")
-        state.spec, state.weights, state.sums = checkpoint.spec, weights, under("sums", arrays)
-        # The site's own ledger has the last word on what was paid for, whatever it is told.
+        # The site's own records have the last word on what was paid for, whatever it is told.
         lost = sorted(r for r in {*request.forfeited, *own.paid} if after < r <= self.rounds)
         self.forfeited = tuple(sorted({*checkpoint.forfeited, *lost}))
-        for round_ in () if checkpoints.folder.is_finished else lost:
+        self.absences = checkpoint.absences
+        for round_ in () if own.is_finished else lost:
             self._keep_round_start(round_)
 
 
-def _prefix(site: Site) -> str:
-    return f"site-{site.mechanism.index}"
-
-
-def _shapes(arrays: Payload) -> dict[str, tuple[int, ...]]:
-    return {name: values.shape for name, values in arrays.items()}
+def _digest(weights: Payload) -> str:
+    hasher = hashlib.sha256()
+    for name in sorted(weights):
+        hasher.update(np.ascontiguousarray(weights[name]).reshape(-1).data)
+    return hasher.hexdigest()

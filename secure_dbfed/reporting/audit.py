@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from rich.console import Console
 
 from secure_dbfed.reporting.terminal import heading, plain, show_bullets, table
-from secure_dbfed.reporting.wording import epsilon_text
+from secure_dbfed.reporting.wording import colluders_text, epsilon_text
 from secure_dbfed.storage import read_document
 
 Attack = Literal["group-inference", "reconstruction", "membership", "canary"]
@@ -162,6 +162,7 @@ def reasons(findings: Iterable[Finding]) -> list[str]:
 
 def setting(audit: Mapping[str, Any]) -> str:
     privacy = f"ε = {epsilon_text(audit['epsilon'])}" if audit["epsilon"] else "no DP"
+    privacy += colluders_text(audit)
     return (
         f"Audit of {audit['client']}: {privacy}, "
         f"{'encrypted' if audit['encrypted'] else 'not encrypted'}, "

@@ -4,8 +4,9 @@ from rich.console import Console
 
 from secure_dbfed.registry import title_of
 from secure_dbfed.reporting import wording
+from secure_dbfed.reporting.attendance import attendance_rows
 from secure_dbfed.reporting.terminal import plain, table
-from secure_dbfed.reporting.wording import METRICS, Report, figure
+from secure_dbfed.reporting.wording import METRICS, Report, figure, noise_assumption
 
 
 def show_outcome(console: Console, result: Report) -> None:
@@ -16,6 +17,11 @@ def show_outcome(console: Console, result: Report) -> None:
         [site["name"], f"{site['rows']:,}", _epsilon(site["epsilon"])] for site in result["sites"]
     ]
     console.print(table(["Site", "Training rows", "ε spent"], rows))
+    if attendance := attendance_rows(result, [site["name"] for site in result["sites"]]):
+        console.print("A site that was not in the closing sums shows the most that it can have spent.")
+        console.print(table(["When", "Sites"], attendance, 2))
+    if assumption := noise_assumption(settings):
+        console.print(plain(assumption))
     if lost := result["forfeited_rounds"]:
         console.print(
             f"Interrupted, with their budget spent: round(s) {', '.join(map(str, lost))}."

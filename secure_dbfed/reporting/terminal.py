@@ -10,6 +10,7 @@ from rich.text import Text
 
 from secure_dbfed.registry import title_of
 from secure_dbfed.reporting import scores, verdict, wording
+from secure_dbfed.reporting.attendance import attendance_table
 from secure_dbfed.reporting.totals import across_runs
 from secure_dbfed.reporting.wording import METRICS, Report, figure
 
@@ -58,6 +59,10 @@ def show_report(console: Console, report: Report) -> None:
         heading(console, "By site, on its own test rows")
         rows = [scores.site_row(site) for site in report["sites"]]
         console.print(table(["Site", "Rows", "Accuracy", "AUC"], rows))
+
+    if attendance := attendance_table(report):
+        heading(console, "Who took part")
+        console.print(table(["When", "Sites"], attendance, 2))
 
     if own := report.get("metrics"):
         heading(console, "Your metrics")
@@ -167,6 +172,8 @@ def show_comparison(console: Console, reports: Mapping[str, Report]) -> None:
         ["ε (lower is more private)", *map(epsilon, runs)],
         ["δ", *map(delta, runs)],
     ]
+    if any(limits := [(run["privacy"] or {}).get("colluding_sites") for run in runs]):
+        rows.append(["Most colluding sites that ε allows", *(str(one or "any") for one in limits)])
     if any(run.get("fair_target") for run in runs):
         rows.append(["Fairness target", *map(_target_in_brief, runs)])
     rows.append(["AUC", *(figure(scores.value(run, "auc")) for run in runs)])

@@ -1,6 +1,6 @@
 """Sentences on what several runs have spent together."""
 
-from secure_dbfed.reporting.wording import Report, delta_text, epsilon_text
+from secure_dbfed.reporting.wording import Report, colluders_text, delta_text, epsilon_text
 
 
 def total_text(total: Report) -> str:
@@ -9,7 +9,7 @@ def total_text(total: Report) -> str:
         return f"no ε covers the {runs} together, since {total['no_guarantee']}."
     return (
         f"the total over {runs} is ε = {epsilon_text(total['epsilon'])}, δ = "
-        f"{delta_text(total['delta'])}. If one was planned after seeing another, take the plain "
+        f"{delta_text(total['delta'])}{colluders_text(total)}. If one was planned after seeing another, take the plain "
         f"sum, ε = {epsilon_text(total['epsilon_sum'])} and δ = {delta_text(total['delta_sum'])}."
     )
 
@@ -25,6 +25,6 @@ def across_runs(privacy: Report | None) -> list[str]:
         runs = f"{lifetime['runs']} run{'s count' if lifetime['runs'] != 1 else ' counts'}"
         lines.append(
             f"In the budget file, {runs} as ε = {epsilon_text(lifetime['counted_epsilon'])} of "
-            f"{lifetime['epsilon']:g}, by a more cautious accountant than one run's."
+            f"{lifetime['epsilon']:g}{colluders_text(lifetime)}, by a more cautious accountant than one run's."
         )
     return lines

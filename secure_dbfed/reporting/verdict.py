@@ -105,7 +105,9 @@ def of_privacy(privacy: Report | None) -> Verdict:
         unit, covers = "a person", "It covers all of a person's training rows at one client."
     headline = (
         f"ε = {epsilon_text(privacy['epsilon'])}, δ = {delta_text(privacy['delta'])} for {unit}"
+        + wording.colluders_text(privacy)
     )
+    covers = " ".join(filter(None, [covers, wording.noise_assumption(privacy)]))
     detail = f"Over this whole run, and lower is more private. {covers}"
     detail = " ".join([detail, *across_runs(privacy), "Read below what it leaves out."])
     if total := privacy.get("total"):
@@ -114,7 +116,7 @@ def of_privacy(privacy: Report | None) -> Verdict:
             return Verdict("Privacy", "bad", "No ε covers this model's first weights", detail)
         headline = (
             f"ε = {epsilon_text(total['epsilon'])}, δ = {delta_text(total['delta'])} for {unit}, "
-            f"with earlier runs; this run alone has ε = {epsilon_text(privacy['epsilon'])}"
+            f"with earlier runs{wording.colluders_text(total)}; this run alone has ε = {epsilon_text(privacy['epsilon'])}"
         )
     return with_schema(Verdict("Privacy", "neutral", headline, detail), privacy)
 
@@ -129,6 +131,10 @@ def with_schema(verdict: Verdict, privacy: Report) -> Verdict:
 def of_encryption(report: Report) -> Verdict:
     if report["encryption"]:
         detail = "The coordinator adds the clients' updates without being able to read them."
+        if report["encryption"].get("keys", "unmasked") in ("unmasked", "key-file"):
+            detail += " That can fail if any one site gives it the key that the sites share."
+            return Verdict("Encryption", "caution", "Updates are encrypted, under one key", detail)
+        detail += " Masks hide each update even if other sites help it, and every sum is verified."
         return Verdict("Encryption", "good", "Updates are encrypted", detail)
     if report["method"] == "pooled":
         return Verdict("Encryption", "bad", "Rows are pooled", "One site holds everyone's rows.")

@@ -257,18 +257,40 @@ def privacy_meaning(privacy: Report | None) -> str:
         if caught < 0.95
         else "At this size that is a loose worst-case bound; near ε = 1 it is a strong one."
     )
+    sent, shared = "anything that a client sends", ""
+    if assumption := noise_assumption(privacy):
+        sent, shared = "anything that the sums show", f" {assumption}"
     return (
         f"ε = {epsilon_text(epsilon)}, δ = {delta_text(delta)} for each client over the whole run "
         f"(lower is more private). Adding or removing {whole} changes the chance of "
-        f"anything that a client sends by a factor of at most e^ε ≈ {factor}, plus δ. {example}"
+        f"{sent} by a factor of at most e^ε ≈ {factor}, plus δ. {example}{shared}"
     )
+
+
+def colluders_text(figure: Report) -> str:
+    """The condition on any ε that rests on shared noise, to follow that ε. Otherwise empty."""
+    if not (most := figure.get("colluding_sites")):
+        return ""
+    return f", if at most {most} site{'s collude' if most > 1 else ' colludes'}"
+
+
+def noise_assumption(privacy: Report) -> str | None:
+    if not privacy.get("colluding_sites"):
+        return None
+    text = (
+        f"The sites share the noise, so ε holds only{colluders_text(privacy)[1:]} with the "
+        "coordinator, and all others add their part."
+    )
+    if alone := privacy.get("epsilon_alone"):
+        text += f" If that fails and a site's own upload is read, ε = {epsilon_text(alone)} is left."
+    return text
 
 
 def lifetime_text(lifetime: Report) -> str:
     runs = f"{lifetime['runs']} run{'s count' if lifetime['runs'] != 1 else ' counts'}"
     return (
         f"This site's {runs} as ε = {epsilon_text(lifetime['counted_epsilon'])} towards its "
-        f"lifetime budget of {lifetime['epsilon']:g}, by a more cautious accountant than one run's."
+        f"lifetime budget of {lifetime['epsilon']:g}{colluders_text(lifetime)}, by a more cautious accountant than one run's."
     )
 
 
@@ -285,5 +307,6 @@ def encryption_facts(encryption: Report) -> dict[str, str]:
         "A client's upload": traffic("upload"),
         "A client's download": traffic("download"),
         "Time": f"{encryption['seconds']:,.1f} s",
+        "Masks and verified sums": "no" if encryption.get("keys", "unmasked") == "unmasked" else "yes",
         "Fewest sites in a sum": str(encryption["fewest_sites"]),
     }

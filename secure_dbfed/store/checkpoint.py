@@ -7,15 +7,17 @@ from secure_dbfed.models.classifier import ModelSpec
 from secure_dbfed.models.weights import Weights
 from secure_dbfed.storage import Document
 from secure_dbfed.store.arrays import Arrays, read_arrays, write_arrays
+from secure_dbfed.store.attendance import Span
 from secure_dbfed.store.folder import RunFolder
 
 
 class Checkpoint(Document):
-    format_version: int = 1
+    format_version: int = 2  # version 1 has no absences
     round: int  # 0 after the opening sums, and -1 before them
     forfeited: tuple[int, ...] = ()  # rounds that were paid for and lost
     spec: ModelSpec
     charges: tuple[int, ...]  # the length of each ledger, which can only have grown since
+    absences: tuple[Span, ...] = ()  # the rounds so far that lacked a site
 
 
 class RoundStart(Document):
@@ -39,6 +41,9 @@ class Checkpoints:
             paths = paths if folder.is_finished else [folder.earlier_checkpoint, *paths]
             paths = [path for path in paths if path.exists()]
         return {read_arrays(path, Checkpoint)[1].round: path for path in paths}
+
+    def read(self, round_: int) -> tuple[Arrays, Checkpoint]:
+        return read_arrays(self.by_round()[round_], Checkpoint)
 
     def restore(self, round_: int) -> tuple[Arrays, Checkpoint]:
         self.folder.start_mark.unlink(missing_ok=True)  # a set-up may be killed at its very end

@@ -50,8 +50,9 @@ Keep at the site:
   run.json                a hash of the data, and warnings that quote cells
   checksums.json          by which --resume finds damaged results, to rebuild them
   checkpoint.safetensors  each client's own state
-  federation.json, checkpoint-earlier.safetensors
-                          after `secure-dbfed join`: the sites, and the round before the last
+  federation.json, attendance.json, checkpoint-earlier.safetensors
+                          after `secure-dbfed join`: the sites, who was there when, and the round
+                          before the last
   targets.safetensors     with --fair, summed counts and the test rows' outputs and labels
   round-first.safetensors, round-last.safetensors
                           the global weights as those rounds began, for `secure-dbfed attack`
@@ -93,6 +94,7 @@ class RunFolder:
         self.last_round = path / "round-last.safetensors"
         self.audit = path / "audit.json"
         self.membership = path / "federation.json"
+        self.attendance = path / "attendance.json"
         self.earlier_checkpoint = path / "checkpoint-earlier.safetensors"
         self.model = path / "model.safetensors"
         self.predictions = path / "predictions.csv"

@@ -42,6 +42,7 @@ class PrivacyTotal(_Part):
     epsilon_sum: float | None = None  # which also holds if a run was planned after seeing another
     delta_sum: float | None = None
     no_guarantee: str | None = None
+    colluding_sites: int | None = None  # if any of the runs shared its noise
 
 
 class PrivacyReport(_Part):
@@ -55,6 +56,10 @@ class PrivacyReport(_Part):
     clip_norm: float
     not_covered: list[str]
     clients: list[ClientPrivacy]
+    noise: str = "own"
+    colluding_sites: int | None = None
+    epsilon_alone: float | None = None  # if a site's own upload were read
+    noise_in_rounding_steps: float | None = None
     id: str | None = None
     earlier_runs: tuple[Training, ...] = ()
     total: PrivacyTotal | None = None
@@ -71,6 +76,7 @@ class EncryptionReport(_Part):
     seconds: float
     fewest_sites: int
     threat_model: str
+    keys: str = "unmasked"  # or how the sites knew each other: roster, key-file or simulated
 
 
 class DataReport(_Part):

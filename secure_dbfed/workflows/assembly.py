@@ -10,15 +10,17 @@ from secure_dbfed.data.pooling import pooled
 from secure_dbfed.errors import InputError, listing
 from secure_dbfed.methods.calibration import WithCalibration
 from secure_dbfed.methods.fair import WithTargets
+from secure_dbfed.methods.wrapping import closing_releases
 from secure_dbfed.models.classifier import ImageSpec, ModelSpec, encoding_digest
 from secure_dbfed.models.networks import TABLE_NETWORKS
 from secure_dbfed.privacy.plan import PrivacyPlan, SideRelease, make_plans
-from secure_dbfed.privacy.release import DP_SGD, TEST_COUNTS, TEST_SCORES
+from secure_dbfed.privacy.release import DP_SGD, TEST_COUNTS, TEST_SCORES, is_spare, spare
 from secure_dbfed.protocol.method import Method
 from secure_dbfed.registry import load_method
 from secure_dbfed.workflows.learner import schedule_of
 
 _MOST_SIDE_SHARE = 0.9
+_SPARE_SHARE = 1 / 4  # of the first closing's budget, so a second one has twice its noise
 
 
 def method_of(config: TrainConfig, classes: int) -> Method:
@@ -42,14 +44,16 @@ def method_of(config: TrainConfig, classes: int) -> Method:
     return method
 
 
-def side_releases_of(config: TrainConfig, classes: int) -> list[SideRelease]:
+def side_releases_of(config: TrainConfig, classes: int, *, may_lose_sites: bool = False) -> list[SideRelease]:
     """Noised test counts are charged beside the method's releases, so ε covers test rows too."""
-    releases, tables = list(method_of(config, classes).side_releases), 1 + bool(config.fair)
+    method, tests, tables = method_of(config, classes), [], 1 + bool(config.fair)
     if config.noise_test_counts:
-        releases.append(SideRelease(TEST_COUNTS, tables, share=0.03 * tables))
+        tests.append(SideRelease(TEST_COUNTS, tables, share=0.03 * tables))
     if config.noise_test_counts and config.calibrate:
-        releases.append(SideRelease(TEST_SCORES, 1, share=0.03))
-    return releases
+        tests.append(SideRelease(TEST_SCORES, 1, share=0.03))
+    again = (*closing_releases(method), *tests) if may_lose_sites else ()
+    spares = [SideRelease(spare(one.what), one.count, one.share * _SPARE_SHARE) for one in again]
+    return [*method.side_releases, *tests, *spares]
 
 
 def as_trained(config: TrainConfig, dataset: Dataset) -> Dataset:
@@ -95,7 +99,7 @@ def planned(stated: TrainConfig, dataset: Dataset) -> tuple[TrainConfig, list[Pr
 
 
 def plans_of(
-    config: TrainConfig, site_rows: Mapping[str, int], names: Iterable[str], classes: int
+    config: TrainConfig, site_rows: Mapping[str, int], names: Iterable[str], classes: int, *, may_lose_sites: bool = False
 ) -> list[PrivacyPlan]:
     """One for each of the sites in `names`."""
     if config.dp_epsilon is None:
@@ -110,7 +114,8 @@ def plans_of(
         sample_rate=schedule.sample_rate,
         steps=schedule.steps,
         rounds=schedule.rounds,
-        side_releases=side_releases_of(config, classes),
+        side_releases=side_releases_of(config, classes, may_lose_sites=may_lose_sites),
+        colluding_sites=config.colluding_sites,
     )
 
 
@@ -123,5 +128,6 @@ def follows(plan: PrivacyPlan, config: TrainConfig, rows: int, classes: int) -> 
         (plan.epsilon, plan.delta) == (config.dp_epsilon, config.dp_delta)
         and (plan.rows, plan.steps_per_round) == (rows, schedule.steps(rows))
         and plan.clip_norm == config.dp_clip_norm
-        and {release.what: release.count for release in plan.releases} == counts
+        and {release.what: release.count for release in plan.releases if not is_spare(release)} == counts
+        and all(release.colluding_sites == config.colluding_sites for release in plan.releases)
     )

@@ -1,55 +1,105 @@
 """Encrypted aggregation for a run: its key, its public bounds, and its part of the report."""
 
-import secrets
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING
 
-from secure_dbfed.aggregation.parameters import SCHEME, SECURITY_BITS, THREAT_MODEL
+import numpy as np
+
+from secure_dbfed.aggregation.fixed_point import Packed
+from secure_dbfed.aggregation.parameters import SCHEME, SECURITY_BITS
 from secure_dbfed.config.settings import TrainConfig
+from secure_dbfed.privacy import sharing
+from secure_dbfed.privacy.plan import PrivacyPlan
+from secure_dbfed.privacy.release import DP_SGD
 from secure_dbfed.protocol.meter import Meter
 from secure_dbfed.protocol.site import update_name
 from secure_dbfed.protocol.trainer import Trainer
+from secure_dbfed.store.attendance import Keys
 from secure_dbfed.store.report import EncryptionReport
+
+if TYPE_CHECKING:
+    from secure_dbfed.aggregation.keyring import Keyring
+
+_HIDDEN = "The coordinator learns no update or statistic, and cannot alter a sum unnoticed."
+_POISON = "A site can still poison its own update."
+_MASKED = "Together with some sites it learns only the sum of the other sites."
+_THREAT_MODELS: dict[Keys | None, str] = {
+    None: f"{_HIDDEN} {_MASKED} {_POISON} These sites were simulated, in one process.",
+    "roster": f"{_HIDDEN} {_MASKED} That rests on the sites having compared the fingerprint of "
+    f"their roster. {_POISON}",
+    "key-file": f"{_HIDDEN} The sites shared a key file and had no roster, which is weaker: a "
+    "coordinator that gets the file from any site can pose as the others when they connect, and "
+    f"then read every upload. {_POISON}",
+    "unmasked": "The run began without masks and verified sums. A coordinator that gets the sites' "
+    "key can read every upload of those rounds, and one that cheats could have altered their sums.",
+}
+
+
+def simulated_keyring(config: TrainConfig, sites: int) -> "Keyring":
+    from secure_dbfed.aggregation.encrypted import require_fewest
+    from secure_dbfed.aggregation.keyring import Keyring
+    from secure_dbfed.aggregation.keys import Key
+
+    # No ciphertext outlives a round, so a resumed run can do with another key.
+    keyring = Keyring.simulated(sites, Key.read(config.key) if config.key else None)
+    require_fewest(config.fewest_among(sites), sites)
+    return keyring
 
 
 def encrypted_aggregation(
     config: TrainConfig,
+    keyring: "Keyring",
     trainer: Trainer,
-    client_rows: Sequence[int],
-    *,
-    metered: int,
-    attempt: str | None,
-) -> Meter | None:
-    if not config.encrypt:
-        return None
+    site_rows: Collection[int],
+    plan: PrivacyPlan | None,
+) -> Meter:
+    """`site_rows` are those of the sites in the keyring's roster."""
     from secure_dbfed.aggregation.encrypted import EncryptedAdder, EncryptedSealer
-    from secure_dbfed.aggregation.keys import Key
 
     assert config.fewest_sites is not None
     # What has no bound known in advance, such as BatchNorm's statistics, is sent at full width.
-    bound = trainer.schedule.largest_change(max(client_rows))
+    bound = trainer.schedule.largest_change(max(site_rows))
+    if plan and plan.colluding_sites:
+        bound = _bound_under_shared_noise(plan, site_rows)
     names = [name for name, p in trainer.network.named_parameters() if p.requires_grad]
-    sealer = EncryptedSealer(
-        # No ciphertext outlives a round, so a resumed run can do with another key.
-        Key.read(config.key) if config.key else Key.generate(),
-        clients=len(client_rows),
-        bounds={} if bound is None else dict.fromkeys(map(update_name, names), bound),
-        fewest_sites=config.fewest_sites,
-        session=attempt or secrets.token_hex(16),
-    )
-    return Meter(sealer, EncryptedAdder(), metered)
+    bounds = {} if bound is None else dict.fromkeys(map(update_name, names), bound)
+    sealer = EncryptedSealer(keyring, bounds=bounds, fewest_sites=config.fewest_sites)
+    return Meter(sealer, EncryptedAdder(), len(keyring.roster), metered=min(keyring.pair_secrets))
 
 
-def encryption_section(config: TrainConfig, meter: Meter | None) -> EncryptionReport | None:
+def _bound_under_shared_noise(plan: PrivacyPlan, site_rows: Collection[int]) -> float | None:
+    """None where packing would round too coarsely for a site's thin noise."""
+    bound = sharing.gradient_bound(plan, site_rows)
+    in_steps = sharing.gradient_noise(plan, site_rows) / Packed(bound).step
+    return bound if in_steps >= sharing.LEAST_NOISE_IN_STEPS else None
+
+
+def noise_in_steps(plan: PrivacyPlan, site_rows: Collection[int]) -> float:
+    """The least ratio of a site's shared noise to the step to which the site rounds."""
+    if bound := _bound_under_shared_noise(plan, site_rows):
+        step = Packed(bound).step
+    else:  # at full width, the step is that of the largest site's float32
+        largest = sharing.gradient_bound(plan, [max(site_rows)]) * max(site_rows) / sum(site_rows)
+        step = max(largest * float(np.finfo(np.float32).eps), 2.0**-40)
+    sides = (sharing.own_part(r, len(site_rows)) for r in plan.releases if r.what != DP_SGD)
+    training = sharing.gradient_noise(plan, site_rows) / step
+    return min([training, *(noise * sharing.STEPS_IN_A_NORM for noise in sides)])
+
+
+def encryption_section(
+    config: TrainConfig, meter: Meter | None, keys: Sequence[Keys]
+) -> EncryptionReport | None:
+    """Of the `keys` that the run's attempts had, the weakest is reported."""
     if meter is None:
         return None
-    fixed = {"scheme": SCHEME, "security_bits": SECURITY_BITS, "threat_model": THREAT_MODEL}
-    return EncryptionReport.model_validate(
-        {**fixed, **meter.summary(), "fewest_sites": config.fewest_sites}
-    )
+    weakest = max(keys, key=list(_THREAT_MODELS).index, default=None)
+    fixed = {"scheme": SCHEME, "security_bits": SECURITY_BITS, "keys": weakest or "simulated"}
+    stated = {"fewest_sites": config.fewest_sites, "threat_model": _THREAT_MODELS[weakest]}
+    return EncryptionReport.model_validate({**fixed, **meter.summary(), **stated})
 
 
 def encryption_warnings(config: TrainConfig) -> list[str]:
-    if config.fewest_sites != 2:
+    if not config.encrypt or config.fewest_sites != 2:
         return []
     return [
         "An encrypted sum may hold only two sites, and then each of them can work out the "

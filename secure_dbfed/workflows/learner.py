@@ -49,7 +49,7 @@ def schedule_of(config: TrainConfig, site_rows: Collection[int] = ()) -> Schedul
         return schedule
     rate = min(1.0, schedule.batch_size * len(site_rows) / sum(site_rows))
     schedule = replace(schedule, common_rate=rate)
-    if config.dp_epsilon is None:
+    if config.dp_epsilon is None or config.shares_noise:
         return schedule
     from secure_dbfed.privacy.accounting import single_release_noise
 

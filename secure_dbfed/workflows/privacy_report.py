@@ -1,10 +1,14 @@
 """The privacy part of a report, worked out from what the ledgers say was spent."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Collection, Iterable, Sequence
 
 from secure_dbfed.privacy.ledger import Ledger
 from secure_dbfed.privacy.lifetime import LifetimeLedger
 from secure_dbfed.privacy.people import PERSON, ROW
+from secure_dbfed.privacy.release import Release
+from secure_dbfed.privacy.sharing import alone
+from secure_dbfed.workflows.encryption import noise_in_steps
 from secure_dbfed.store.folder import RunFolder
 from secure_dbfed.store.report import ClientPrivacy, PrivacyReport
 from secure_dbfed.workflows.totals import total_of, training_of
@@ -62,6 +66,30 @@ def privacy_section(
         not_covered=[*not_covered, *always_not_covered(unit, noised_tests=noised_tests)],
         clients=clients,
     )
+
+
+def with_noise_stated(
+    privacy: PrivacyReport, ledgers: Sequence[Ledger], site_rows: Collection[int]
+) -> PrivacyReport:
+    """Whose noise ε rests on, and what is left of it without the other sites' noise."""
+    plan = ledgers[0].plan
+    if plan.colluding_sites is None:
+        own = {"noise": "own", "colluding_sites": None, "epsilon_alone": privacy.epsilon}
+        return privacy.model_copy(update=own)
+    # The whole plan, with every site there, since that is when each adds least.
+    shared = {
+        "noise": "shared",
+        "colluding_sites": plan.colluding_sites,
+        "epsilon_alone": max(privacy.epsilon, epsilon_alone(plan.releases, len(site_rows), plan.delta)),
+        "noise_in_rounding_steps": math.floor(noise_in_steps(plan, site_rows)),
+    }
+    return privacy.model_copy(update=shared)
+
+
+def epsilon_alone(releases: Iterable[Release], sites: int, delta: float) -> float:
+    from secure_dbfed.privacy.composition import compose  # slow to import
+
+    return compose(alone(releases, sites), delta).epsilon
 
 
 def with_other_runs(

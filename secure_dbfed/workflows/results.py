@@ -24,7 +24,7 @@ from secure_dbfed.workflows.by_site import SiteResults
 from secure_dbfed.workflows.callbacks import Models, OwnMetrics
 from secure_dbfed.workflows.card import card_of
 from secure_dbfed.workflows.encryption import encryption_section, encryption_warnings
-from secure_dbfed.workflows.privacy_report import privacy_section, privacy_warnings, with_other_runs
+from secure_dbfed.workflows.privacy_report import privacy_section, privacy_warnings, with_noise_stated, with_other_runs
 from secure_dbfed.workflows.report import (
     CountedRows,
     FitSection,
@@ -108,7 +108,7 @@ def write_report(folder: RunFolder, report: AdaptReport, config: TrainConfig) ->
 
 def _provenance(local: LocalSites, findings: Section, also_not_covered: list[str]) -> Provenance:
     config, dataset, session = local.config, local.dataset, local.session
-    clipper, site_rows = local.learner.trainer.clipper, session.state.site_rows
+    clipper, site_rows = local.learner.trainer.clipper, local.site_rows
     privacy = privacy_section(
         session.ledgers,
         [*dataset.notices.not_covered, *also_not_covered],
@@ -117,6 +117,7 @@ def _provenance(local: LocalSites, findings: Section, also_not_covered: list[str
         unit_of(dataset),
     )
     if privacy:
+        privacy = with_noise_stated(privacy, session.ledgers, site_rows.values())
         privacy = with_other_runs(privacy, local.folder, lifetime_of(config, dataset))
     people: Section = {}
     if dataset.by_person:
@@ -128,7 +129,7 @@ def _provenance(local: LocalSites, findings: Section, also_not_covered: list[str
     return Provenance(
         method=config.method,
         privacy=privacy,
-        encryption=encryption_section(config, session.meter),
+        encryption=encryption_section(config, session.meter, session.attendance.sent.keys),
         data=DataReport(
             name=dataset.name,
             target=dataset.schema.target if dataset.schema else None,

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from secure_dbfed.models.weights import Weights, get_weights, set_weights
 from secure_dbfed.privacy.guard import PrivacyGuard
 from secure_dbfed.privacy.ledger import Ledger
 from secure_dbfed.privacy.release import TEST_SCORES
+from secure_dbfed.protocol.attendance import Attendance
 from secure_dbfed.protocol.mechanism import Mechanism
 from secure_dbfed.protocol.method import State
 from secure_dbfed.protocol.session import Session
@@ -26,8 +28,11 @@ from secure_dbfed.store.fit import Scored
 from secure_dbfed.store.folder import RunFolder
 from secure_dbfed.workflows.assembly import method_of
 from secure_dbfed.workflows.callbacks import Models
-from secure_dbfed.workflows.encryption import encrypted_aggregation
+from secure_dbfed.workflows.encryption import encrypted_aggregation, simulated_keyring
 from secure_dbfed.workflows.learner import learner_of
+
+if TYPE_CHECKING:
+    from secure_dbfed.aggregation.keyring import Keyring
 
 
 @dataclass(frozen=True)
@@ -35,7 +40,7 @@ class Federated:
     """The whole federation, as a site on its own machine knows it."""
 
     rows: dict[str, int]  # each site's training rows, in the federation's order
-    attempt: str  # tells this attempt's encrypted sums from all others
+    attendance: Attendance
 
 
 class LocalSites:
@@ -51,7 +56,7 @@ class LocalSites:
     ) -> None:
         self.config, self.dataset, self._federated = config, dataset, federated
         own = dataset.sizes(private=config.dp_epsilon is not None)
-        site_rows = federated.rows if federated else own
+        self.site_rows = site_rows = federated.rows if federated else own
         self.learner = learner = learner_of(config, spec, model, site_rows.values())
         self.test, method, trainer = (
             learner.prepare(dataset.test),
@@ -70,15 +75,12 @@ class LocalSites:
             mechanism = Mechanism(index, learner.prepare(rows), test, trainer, method.side_releases)
             mechanism.is_simulated = federated is None
             sites.append(Site(name, mechanism))
-        meter = encrypted_aggregation(
-            config,
-            trainer,
-            list(site_rows.values()),
-            metered=sites[0].mechanism.index,
-            attempt=federated.attempt if federated else None,
-        )
-        state = State(learner.spec, get_weights(trainer.network), site_rows)
-        self.session = Session(method, state, sites, meter)
+        is_simulated = config.encrypt and not federated  # other sites agree their keys later
+        self._keyring = simulated_keyring(config, len(sites)) if is_simulated else None
+        attendance = federated.attendance if federated else Attendance()
+        here = {name: rows for name, rows in site_rows.items() if name not in attendance.absent}
+        state = State(learner.spec, get_weights(trainer.network), here)
+        self.session = Session(method, state, sites, attendance=attendance)
 
     @property
     def judges_own_rows(self) -> bool:
@@ -91,6 +93,15 @@ class LocalSites:
         self.session.checkpoints = Checkpoints(folder, keep_earlier=self._federated is not None)
         for site, ledger in zip(self.session.sites, ledgers, strict=False):
             site.mechanism.guard = PrivacyGuard(ledger)
+        if self._keyring:
+            self.encrypt_with(self._keyring)
+
+    def encrypt_with(self, keyring: "Keyring") -> None:
+        """After `attach`, since the bound on an update can depend on the ledgers' plan."""
+        session = self.session
+        plan = session.ledgers[0].plan if session.ledgers else None
+        rows = session.state.site_rows.values()
+        session.meter = encrypted_aggregation(self.config, keyring, self.learner.trainer, rows, plan)
 
     def scored(self) -> Models:
         """The test rows under the shared model, or all of them under each client's own."""

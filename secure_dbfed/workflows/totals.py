@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
+from secure_dbfed.privacy.sharing import colluders_assumed
 from secure_dbfed.store.report import PrivacyReport, PrivacyTotal, Section, Training
 
 
@@ -34,12 +35,14 @@ def total_of(trainings: Iterable[Training]) -> PrivacyTotal:
     from secure_dbfed.privacy.composition import worst_total  # slow to import
 
     delta = min(one.delta for one in distinct)
+    colluders = colluders_assumed(r for one in distinct for own in one.releases for r in own)
     return PrivacyTotal(
         runs=len(distinct),
         epsilon=worst_total([one.releases for one in distinct], delta),
         delta=delta,
         epsilon_sum=sum(one.epsilon for one in distinct),
         delta_sum=sum(one.delta for one in distinct),
+        **({"colluding_sites": colluders} if colluders else {}),
     )
 
 

@@ -74,6 +74,7 @@ class Attempt:
 
     site_settings: dict
     cut: object = None
+    back_after: int | None = None  # the round after which an absent site wants in
     replies: list = field(default_factory=list)
     told: dict = field(default_factory=dict)
 
@@ -84,9 +85,17 @@ class Attempt:
             for site, site_settings in self.site_settings.items()
         }
 
-    def broadcast(self, request, *, briefly=False):
+    @property
+    def sites(self):
+        return tuple(self.participants)
+
+    def is_anyone_back(self):
+        return any(e.round == self.back_after for e in self.told["coordinator"] if e.kind == "round")
+
+    def broadcast(self, request, sites, *, briefly=False):
         replies = {}
-        for site, participant in self.participants.items():
+        for site in sites:
+            participant = self.participants[site]
             if self.cut and self.cut(site, request.content()):
                 raise SilenceError(f"{site} is gone")
             replies[site] = participant.answer(request)

@@ -1,5 +1,6 @@
 """The class that the job names at the coordinator: the conductor, with FLARE as its channel."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,12 +9,13 @@ from nvflare.apis.fl_constant import ReturnCode
 from nvflare.apis.impl.controller import Controller
 from nvflare.apis.shareable import Shareable
 
-from secure_dbfed.deploy.conductor import JobSettings, SilenceError, conduct, pause
+from secure_dbfed.deploy.conductor import JobSettings, RegroupError, SilenceError, conduct, pause
 from secure_dbfed.deploy.events import Event, EventFile
 from secure_dbfed.deploy.flare.job import NUDGE, PAUSE_SECONDS, TASK
-from secure_dbfed.deploy.flare.workspace import EVENTS, JOB_SETTINGS
+from secure_dbfed.deploy.flare.workspace import EVENTS, JOB_SETTINGS, SITE_IS_BACK
 from secure_dbfed.deploy.messages import Message
 from secure_dbfed.errors import SecureDbfedError, listing
+from secure_dbfed.protocol.messages import SitesNeededError
 
 _BRIEF_SECONDS = 10
 
@@ -30,8 +32,15 @@ class _FlareChannel:
     abort_signal: Any
     sites_listen: bool = False  # for nudges, which they do once they have had a task
 
-    def broadcast(self, request: Message, *, briefly: bool = False) -> dict[str, Message]:
-        sites = list(self.job_settings.offer.sites)
+    @property
+    def sites(self) -> Sequence[str]:
+        return self.job_settings.sites
+
+    def is_anyone_back(self) -> bool:
+        return SITE_IS_BACK.exists()
+
+    def broadcast(self, request: Message, sites: Sequence[str], *, briefly: bool = False) -> dict[str, Message]:
+        sites = list(sites)
         seconds = _BRIEF_SECONDS if briefly else self.job_settings.step_seconds
         replies: dict[str, Message] = {}
 
@@ -53,7 +62,8 @@ class _FlareChannel:
                 raise _JobLostError(f"{listing(silent)} left the job")
             raise SilenceError(
                 f"{listing(silent)} did not answer within {seconds} s. If a round takes longer "
-                "there, raise --step-timeout."
+                "there, raise --step-timeout.",
+                silent,
             )
         return {site: replies.pop(site) for site in sites}
 
@@ -80,8 +90,12 @@ class RunController(Controller):  # type: ignore[misc]
             conduct(channel, job_settings.offer, tell)
         except _JobLostError as error:
             tell(Event(kind="broken", text=str(error)))
+        except RegroupError as error:
+            tell(Event(kind="regrouping", text=str(error)))
         except SilenceError as error:
-            tell(Event(kind="stalled", text=str(error)))
+            tell(Event(kind="stalled", text=str(error), sites=error.sites))
+        except SitesNeededError as error:
+            tell(Event(kind="needs", text=str(error), sites=error.sites))
         except Exception as error:
             if not isinstance(error, SecureDbfedError):
                 self.logger.exception("The run failed")

@@ -2,7 +2,7 @@
 
 import threading
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from nvflare.apis.event_type import EventType
 from nvflare.apis.executor import Executor
@@ -27,8 +27,9 @@ class RunExecutor(Executor):  # type: ignore[misc]
 
     def execute(self, task_name: str, shareable: Any, fl_ctx: Any, abort_signal: Any) -> Any:
         request = Message(shareable["head"], shareable["body"])
-        if self._participant is None and (reason := _reason_to_pause(request)):
-            EventFile(EVENTS).tell(Event(kind="paused", text=reason[:2000]))
+        if self._participant is None and (pause := _pause_in(request)):
+            kind: Literal["dismissed", "paused"] = "dismissed" if pause.for_good else "paused"
+            EventFile(EVENTS).tell(Event(kind=kind, text=pause.reason[:2000]))
             return Shareable(Message.of(Done())._asdict())
         self._participant = self._participant or _participant()
         return Shareable(self._participant.answer(request)._asdict())
@@ -45,11 +46,11 @@ class RunExecutor(Executor):  # type: ignore[misc]
         return Shareable()
 
 
-def _reason_to_pause(request: Message) -> str | None:
+def _pause_in(request: Message) -> Pause | None:
     """A pause comes in a job of its own, which need not load torch."""
     with suppress(OtherVersionError, ValueError, LookupError, TypeError):  # a participant refuses
         if isinstance(content := request.content(), Pause):
-            return content.reason
+            return content
     return None
 
 

@@ -13,9 +13,10 @@ from secure_dbfed.deploy.kit import ADMIN, COORDINATOR, Kit
 from secure_dbfed.room import naming
 from secure_dbfed.storage import Document, to_json, write_atomically
 
-# FLARE's processes run in the workspace. A job's id cannot name either of these.
+# FLARE's processes run in the workspace. A job's id cannot name any of these.
 JOB_SETTINGS = Path("job_settings.json")
 EVENTS = Path("events.jsonl")
+SITE_IS_BACK = Path("site_is_back.flag")  # asks the coordinator's job to end after a round
 
 _PROJECT = "secure-dbfed"
 _OURS = "secure_dbfed.deploy.flare"
@@ -39,7 +40,13 @@ def events_of(kit: Kit) -> EventFile:
 
 def change_job(kit: Kit, job_settings: Document) -> None:
     """For the next job that is submitted."""
+    (kit.work / SITE_IS_BACK).unlink(missing_ok=True)
     write_atomically(kit.work / JOB_SETTINGS, job_settings.model_dump_json())
+
+
+def ask_to_regroup(kit: Kit) -> None:
+    with naming(kit.work / SITE_IS_BACK):
+        (kit.work / SITE_IS_BACK).touch()
 
 
 def prepare_site(kit: Kit, job_settings: Document) -> None:

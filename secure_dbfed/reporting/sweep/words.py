@@ -87,10 +87,10 @@ def privacy(report: Report) -> Verdict:
     composed = Verdict(
         "Privacy",
         "neutral",
-        f"Composed ε = {epsilon_text(spent['epsilon'])}, δ = {delta_text(spent['delta'])}",
+        f"Composed ε = {epsilon_text(spent['epsilon'])}, δ = {delta_text(spent['delta'])}" + wording.colluders_text(spent),
         f"For a {'person' if wording.protects_people(spent) else 'row'} at one client, over "
         f"{counted(spent['trainings'], 'training')}, any that failed included. "
-        + " ".join([_QUOTE, *across_runs(spent)]),
+        + " ".join(filter(None, [_QUOTE, wording.noise_assumption(spent), *across_runs(spent)])),
     )
     return with_schema(composed, spent)
 

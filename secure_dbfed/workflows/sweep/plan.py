@@ -16,6 +16,7 @@ MOST_TRAININGS = 1000
 _METHODS = ("dbfed", "fedavg")
 _EPSILONS = (1, 8, NONE)
 _SEEDS = 3
+_OWN_NOISE = {"noise": None, "colluding_sites": None}
 _CRITERION = "demographic-parity"
 _TOUR_GAPS = (0.01, 0.05)  # for a sweep that names nothing to compare
 _VALIDATION = 0.1
@@ -105,10 +106,10 @@ class SweepPlan:
         settings = self._shared | {"seed": seed, "method": method, "dp_epsilon": epsilon}
         # A setting that suits no training stays in, and is refused as `train` would refuse it.
         if epsilon is None and len(self.epsilons) > 1:
-            settings |= {"dp_delta": None, "dp_clip_norm": None}
+            settings |= {"dp_delta": None, "dp_clip_norm": None} | _OWN_NOISE
         kind = TrainConfig(method=method)
         if not kind.is_federated and len(self.methods) > 1:
-            settings |= {"encrypt": False, "key": None, "fewest_sites": None}
+            settings |= {"encrypt": False, "key": None, "fewest_sites": None} | _OWN_NOISE
             if kind.trains_alone:
                 settings |= {"known_group": False, "calibrate": None}
                 settings |= {"select_share": None, "min_recall": None}

@@ -1,15 +1,17 @@
 """What all the trainings of a sweep have spent together, finished or not, by their ledgers."""
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 from secure_dbfed.data.examples import Dataset
 from secure_dbfed.errors import InputError, listing
 from secure_dbfed.privacy.composition import compose
 from secure_dbfed.privacy.ledger import Ledger
+from secure_dbfed.privacy.sharing import colluders_assumed
 from secure_dbfed.store.sweep import SweepFolder
 from secure_dbfed.workflows.budget import lifetime_of, unit_of
-from secure_dbfed.workflows.privacy_report import always_not_covered
+from secure_dbfed.workflows.privacy_report import always_not_covered, epsilon_alone
 from secure_dbfed.workflows.sweep.plan import Training
 from secure_dbfed.workflows.sweep.trainings import may_have_spent
 
@@ -48,12 +50,19 @@ def composed_privacy(
         name: compose([release for ledger in own for release in ledger.plan.releases], delta)
         for name, own in ledgers.items()
     }
+    releases = [one.releases for one in composed.values()]
+    noise: dict[str, Any] = {"noise": "own"}
+    if colluders := colluders_assumed(chain(*releases)):
+        each = dict.fromkeys(map(tuple, releases))
+        noise = {"noise": "shared", "colluding_sites": colluders}
+        noise["epsilon_alone"] = max(epsilon_alone(own, len(ledgers), delta) for own in each)
     return {
         "epsilon": max(one.epsilon for one in composed.values()),
         "delta": delta,
         "unit": unit_of(dataset),
         "accountant": " and ".join(sorted({one.accountant for one in composed.values()})),
         "trainings": len(begun),
+        **noise,
         **({"lifetime": lifetime.balance()} if lifetime else {}),
         "not_covered": [*dataset.notices.not_covered, *always_not_covered(unit_of(dataset))],
         "clients": [

@@ -1,0 +1,26 @@
+"""Pairwise masks (Bonawitz et al., CCS 2017). They hide an upload from whoever holds the key."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from secure_dbfed.aggregation.primitives import Stream
+
+
+class Masks:
+    """One site's masks for one upload. Of each pair, one site adds what the other subtracts.
+
+    They cancel only if both derive them from the same `context`. So sites that were told different
+    things produce no sum at all (Pasquini et al., CCS 2022).
+    """
+
+    def __init__(self, site: int, pair_secrets: Mapping[int, bytes], context: bytes) -> None:
+        self._streams = [
+            (np.add if site < other else np.subtract, Stream(secret, b"mask " + context))
+            for other, secret in pair_secrets.items()
+        ]
+
+    def hide(self, words: np.ndarray) -> None:
+        """In place, modulo 2**64. Each call goes on in the streams, so no position is used twice."""
+        for combine, stream in self._streams:
+            combine(words, stream.words(words.size), out=words)

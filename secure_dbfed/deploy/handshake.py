@@ -1,0 +1,83 @@
+"""How a site of an encrypted run knows the others, and agrees fresh secrets with them."""
+
+import base64
+import hashlib
+from collections.abc import Mapping, Sequence
+
+from secure_dbfed.aggregation.base import Payload
+from secure_dbfed.aggregation.identities import Identity, Roster
+from secure_dbfed.aggregation.keyring import Agreement, Keyring, require_site_count
+from secure_dbfed.aggregation.keys import Key
+from secure_dbfed.deploy.messages import Acceptance, Offer
+from secure_dbfed.deploy.site_settings import SiteSettings
+from secure_dbfed.errors import listing
+from secure_dbfed.protocol.messages import RefusedError
+from secure_dbfed.store.attendance import Keys
+
+
+class Handshake:
+    """Each site signs a fresh X25519 key, with the offer and the rest of its answer to it."""
+
+    keys: Keys
+
+    def __init__(self, site_settings: SiteSettings, offer: Offer) -> None:
+        require_site_count(len(offer.sites))
+        self._offer, self._site, key = offer, site_settings.site, None
+        if site_settings.roster:
+            self._identity, self._roster = site_settings.read_identity(), site_settings.roster
+            self.keys, self.fingerprint = "roster", self._roster.fingerprint
+            if strangers := self._roster.lacks(offer.sites):
+                raise RefusedError(f"The site's roster does not know {listing(strangers)}.")
+        else:
+            self.keys, self.fingerprint = "key-file", site_settings.key_fingerprint()
+            key = Key.read(site_settings.own["key"])
+            self._identity = Identity.of_key_file(self._site, key.secret)
+            self._roster = Roster(sites=dict.fromkeys(offer.sites, self._identity.public_key))
+        self._agreement = Agreement(key)
+
+    def signed(self, acceptance: Acceptance) -> Acceptance:
+        fresh = base64.b64encode(self._agreement.public_key).decode()
+        own = acceptance.model_copy(update={"key_fingerprint": self.fingerprint, "fresh_key": fresh})
+        signature = self._identity.sign(self._statement(self._site, own))
+        return own.model_copy(update={"signature": signature})
+
+    def meet(self, acceptances: Mapping[str, Acceptance]) -> None:
+        """The caller has checked that this site's own acceptance is among them."""
+        if others := [n for n, one in acceptances.items() if one.key_fingerprint != self.fingerprint]:
+            raise RefusedError(self._mismatch(others))
+        if forged := [
+            name
+            for name, one in acceptances.items()
+            if not self._roster.has_signed(name, self._statement(name, one), one.signature or "")
+        ]:
+            raise RefusedError(
+                f"The answers of {listing(forged)} do not bear their signatures. They were "
+                "altered, or made for another offer, or someone poses as those sites."
+            )
+        # It covers this site's fresh key, so nothing of an earlier attempt can pass for this one's.
+        attempt = b"".join(self._statement(name, one) for name, one in acceptances.items())
+        place = self._offer.sites.index
+        fresh = {place(n): base64.b64decode(one.fresh_key or "") for n, one in acceptances.items()}
+        self._agreement.meet(place(self._site), fresh, hashlib.sha256(attempt).digest())
+
+    def deal(self, content: bytes) -> Payload:
+        return self._agreement.deal(content)
+
+    def accept(self, dealt: Payload) -> tuple[Keyring, bytes]:
+        return self._agreement.accept(dealt)
+
+    def _statement(self, site: str, acceptance: Acceptance) -> bytes:
+        said = acceptance.model_dump_json(exclude={"signature"})
+        parts = "secure-dbfed acceptance", self._offer.model_dump_json(), site, said
+        return hashlib.sha256(ascii(parts).encode()).digest()
+
+    def _mismatch(self, others: Sequence[str]) -> str:
+        if self.keys == "roster":
+            return (
+                f"The site's roster ({self.fingerprint}) is not that of {listing(others)}. All "
+                "sites must join with the same --roster, and compare its fingerprint."
+            )
+        return (
+            f"The site's key ({self.fingerprint}) is not that of {listing(others)}. "
+            "One site makes the key, and passes it to all others."
+        )

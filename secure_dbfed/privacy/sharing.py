@@ -1,0 +1,55 @@
+"""Noise that the sites share: each adds only a part, and the honest sites' sum has all of it."""
+
+import math
+from collections.abc import Iterable
+
+from secure_dbfed.privacy.plan import PrivacyPlan
+from secure_dbfed.privacy.release import DP_SGD, Release
+
+STEPS_IN_A_NORM = 2**16  # of the grid on which side releases are sent
+
+# Sites round before they add. Far below a site's noise, that is as good as rounding the sum.
+LEAST_NOISE_IN_STEPS = 64
+
+_DEVIATIONS = 12  # exceeded with a probability of 1e-32
+
+
+def own_part(release: Release, sites: int) -> float:
+    """The noise multiplier of one of `sites` sites in a sum."""
+    if release.colluding_sites is None:
+        return release.noise_multiplier
+    return release.noise_multiplier / math.sqrt(max(1, sites - release.colluding_sites))
+
+
+def alone(releases: Iterable[Release], sites: int) -> list[Release]:
+    """What the releases amount to if a site's own upload is read."""
+    return [
+        release.model_copy(
+            update={"noise_multiplier": own_part(release, sites), "colluding_sites": None}
+        )
+        for release in releases
+    ]
+
+
+def gradient_bound(plan: PrivacyPlan, site_rows: Iterable[int]) -> float:
+    """What no value of any site's noisy mean gradient exceeds, whatever the rows.
+
+    Values cannot be cut to a tighter one, as they are under own noise: that would happen before
+    most of the noise is added.
+    """
+    rows, step = list(site_rows), plan.release(DP_SGD)
+    expected = step.sample_rate * min(rows)
+    # By Bernstein's inequality, a larger sample is as rare as noise beyond that many deviations.
+    sample = min(min(rows), expected + _DEVIATIONS * math.sqrt(expected) + _DEVIATIONS**2 / 3)
+    return 1.001 * plan.clip_norm * (sample + _DEVIATIONS * own_part(step, len(rows))) / expected
+
+
+def gradient_noise(plan: PrivacyPlan, site_rows: Iterable[int]) -> float:
+    """The deviation in each site's upload, which has been multiplied by the site's share."""
+    rows, step = list(site_rows), plan.release(DP_SGD)
+    return plan.clip_norm * own_part(step, len(rows)) / (step.sample_rate * sum(rows))
+
+
+def colluders_assumed(releases: Iterable[Release]) -> int | None:
+    """The most colluding sites against which all of these hold. None if there is no limit."""
+    return min((r.colluding_sites for r in releases if r.colluding_sites), default=None)
