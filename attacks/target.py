@@ -59,7 +59,15 @@ class AuditedRun:
 
     def replay(self, round_: int) -> Replay:
         method, trainer = self.simulation.session.method, self.simulation.learner.trainer
-        return Replay(method, self.spec, trainer, self.plans, self.starts[round_], round_, sites=len(self.sites))
+        return Replay(
+            method,
+            self.spec,
+            trainer,
+            self.plans,
+            self.starts[round_],
+            round_,
+            sites=len(self.sites),
+        )
 
 
 def open_target(path: Path, supplied: Supplied, client: str | None, device: str) -> AuditedRun:

@@ -26,7 +26,9 @@ def join(
     identity: Annotated[
         Path | None, typer.Option(help="This site's identity, from keygen --site.")
     ] = None,
-    roster: Annotated[Path | None, typer.Option(help="All sites' public keys, from roster.")] = None,
+    roster: Annotated[
+        Path | None, typer.Option(help="All sites' public keys, from roster.")
+    ] = None,
     key: Annotated[
         Path | None, typer.Option(help="A key that all sites share, in place of those two.")
     ] = None,
@@ -52,10 +54,24 @@ def join(
 
     site, rules = Kit.read(kit, "site"), Policy.read(policy)
     site.require_outside(
-        data, own.get("test"), schema, policy, key, identity, roster, rules.ledger, out or Path("runs")
+        data,
+        own.get("test"),
+        schema,
+        policy,
+        key,
+        identity,
+        roster,
+        rules.ledger,
+        out or Path("runs"),
     )
     site_settings = inspect(
-        site.card.name, own | ({"pretrained": weights} if weights else {}), rules, out, site.path, identity=identity, roster=roster
+        site.card.name,
+        own | ({"pretrained": weights} if weights else {}),
+        rules,
+        out,
+        site.path,
+        identity=identity,
+        roster=roster,
     )
     if site_settings.roster:
         tell(f"The roster's fingerprint is {site_settings.roster.fingerprint}.")

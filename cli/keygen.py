@@ -18,7 +18,9 @@ def keygen(
     ] = None,
     out: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="A new file. Default: NAME.identity or secure-dbfed.key."),
+        typer.Option(
+            metavar="FILE", help="A new file. Default: NAME.identity or secure-dbfed.key."
+        ),
     ] = None,
     as_json: options.Json = False,
 ) -> None:
@@ -49,7 +51,11 @@ def _identity(site: str, out: Path | None) -> tuple[dict[str, object], str, str]
         raise
     summary = {"site": site, "path": str(out), "public_path": str(public)}
     told = f"Wrote {out}, which never leaves this site, and {public}, which goes to all the others."
-    return {**summary, "public_key": identity.public_key}, told, f"Public key: {identity.public_key}"
+    return (
+        {**summary, "public_key": identity.public_key},
+        told,
+        f"Public key: {identity.public_key}",
+    )
 
 
 def _shared_key(out: Path | None) -> tuple[dict[str, object], str, str]:

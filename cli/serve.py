@@ -35,7 +35,10 @@ def serve(
         int, typer.Option(min=1, metavar="SECONDS", help="How long a site may be away.")
     ] = 600,
     go_on_after: Annotated[
-        int, typer.Option(min=1, metavar="SECONDS", help="When to go on without a site, if enough are left.")
+        int,
+        typer.Option(
+            min=1, metavar="SECONDS", help="When to go on without a site, if enough are left."
+        ),
     ] = 60,
     step_timeout: Annotated[
         int, typer.Option(min=1, metavar="SECONDS", help="How long a site may take for a round.")

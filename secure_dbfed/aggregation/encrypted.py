@@ -14,11 +14,11 @@ from secure_dbfed.aggregation.bfv import Cipher, Ciphertext, Evaluator
 from secure_dbfed.aggregation.fixed_point import Packed, require_encodable
 from secure_dbfed.aggregation.integrity import IntegrityError, with_crc, without_crc
 from secure_dbfed.aggregation.keyring import Keyring
-from secure_dbfed.aggregation.stamp import SHARE_TOLERANCE, Stamp
-from secure_dbfed.aggregation.tags import TagKey
 from secure_dbfed.aggregation.layout import ArrayLayout, Packing
 from secure_dbfed.aggregation.parameters import MOST_CLIENTS
 from secure_dbfed.aggregation.scratch import scratch_file
+from secure_dbfed.aggregation.stamp import SHARE_TOLERANCE, Stamp
+from secure_dbfed.aggregation.tags import TagKey
 from secure_dbfed.errors import InputError, SecureDbfedError
 
 LAYOUT = "layout"

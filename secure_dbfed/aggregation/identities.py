@@ -15,7 +15,7 @@ from secure_dbfed.aggregation.parameters import NAME_PATTERN
 from secure_dbfed.aggregation.primitives import SECRET_BYTES, extract
 from secure_dbfed.aggregation.secret_files import read_secret, write_secret
 from secure_dbfed.errors import InputError, listing
-from secure_dbfed.storage import Document, read_mapping, parse_document
+from secure_dbfed.storage import Document, parse_document, read_mapping
 
 FORMAT_VERSION = 1
 
@@ -74,8 +74,7 @@ class Identity:
         return Ed25519PrivateKey.from_private_bytes(self.seed)
 
     def _fields(self) -> dict[str, int | str]:
-        named = {"format_version": FORMAT_VERSION, "site": self.site}
-        return {**named, "public_key": self.public_key, "secret": _text(self.seed)}
+        return {"format_version": FORMAT_VERSION, "site": self.site, "public_key": self.public_key, "secret": _text(self.seed)}
 
 
 class Roster(Document):

@@ -16,7 +16,6 @@ _NOTICE = "# A secret key of secure-dbfed. Give it to the sites, and never to th
 _REMEDY = "Copy it again from another site, or make a new one with `secure-dbfed keygen`."
 
 
-
 @dataclass(frozen=True, repr=False)
 class Key:
     secret: bytes

@@ -21,6 +21,6 @@ class Masks:
         ]
 
     def hide(self, words: np.ndarray) -> None:
-        """In place, modulo 2**64. Each call goes on in the streams, so no position is used twice."""
+        """In place, modulo 2**64. Each call goes on in the streams, so no word comes twice."""
         for combine, stream in self._streams:
             combine(words, stream.words(words.size), out=words)

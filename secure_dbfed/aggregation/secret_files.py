@@ -37,7 +37,9 @@ def read_secret(
         article = "an" if kind[0] in "aeiou" else "a"
         raise InputError(f"{path} is damaged, or is not {article} {kind} file. {remedy}") from None
     if os.name == "posix" and mode & 0o077:
-        log.warning("Other users have access to the %s %s. Run: chmod 600 %s", kind, path, quoted(path))
+        log.warning(
+            "Other users have access to the %s %s. Run: chmod 600 %s", kind, path, quoted(path)
+        )
     return secret
 
 
@@ -53,7 +55,9 @@ def write_new(path: Path | str, text: str, mode: int = 0o644) -> None:
             f"{path} already exists, and is never overwritten. Choose another --out."
         ) from None
     except OSError as error:
-        raise InputError(f"Cannot create {path}: {error.strerror}. Choose another --out.") from error
+        raise InputError(
+            f"Cannot create {path}: {error.strerror}. Choose another --out."
+        ) from error
     try:
         with os.fdopen(descriptor, "wb") as file:
             file.write(text.encode())

@@ -131,10 +131,13 @@ class PrivacySettings(Group):
     )
     encrypt: bool = _setting(False, "The coordinator adds updates that it cannot read.")
     fewest_sites: int | None = _setting(
-        None, "Go on without absent sites down to this many. Default: 3 with --encrypt, else all.", ge=2
+        None,
+        "Go on without absent sites down to this many. Default: 3 with --encrypt, else all.",
+        ge=2,
     )
     noise: Literal["own", "shared"] | None = _setting(
-        None, "With shared, each site adds only a part of the noise. It needs --encrypt. Default: own."
+        None,
+        "With shared, each site adds only a part of the noise. It needs --encrypt. Default: own.",
     )
     colluding_sites: int | None = _setting(
         None, "Shared noise holds while no more sites than this collude. Default: 1.", ge=1

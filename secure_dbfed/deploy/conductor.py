@@ -34,8 +34,8 @@ from secure_dbfed.deploy.terms import differences, fewest_sites
 from secure_dbfed.errors import InputError, SecureDbfedError, listing
 from secure_dbfed.protocol.driver import drive
 from secure_dbfed.protocol.messages import Begin, Progress, RemainingSums, SitesNeededError, Turn
-from secure_dbfed.store.attendance import attendance_of
 from secure_dbfed.storage import Document
+from secure_dbfed.store.attendance import attendance_of
 
 
 class JobSettings(Document):
@@ -111,7 +111,9 @@ class _Remote:
         _read(replies, Done)
         return (replies.pop(name).payload() for name in list(replies))
 
-    def request(self, content: Document, kind: type[R], payload: Payload | None = None) -> dict[str, R]:
+    def request(
+        self, content: Document, kind: type[R], payload: Payload | None = None
+    ) -> dict[str, R]:
         return _read(self.channel.broadcast(Message.of(content, payload), self.sites), kind)
 
     def round_ended(self, round_: int) -> None:
@@ -142,7 +144,9 @@ def pause(channel: Channel, request: Pause) -> None:
         channel.broadcast(Message.of(request), channel.sites, briefly=True)
 
 
-def _choose_sites(acceptances: Mapping[str, Acceptance], offer: Offer) -> tuple[list[str], list[str]]:
+def _choose_sites(
+    acceptances: Mapping[str, Acceptance], offer: Offer
+) -> tuple[list[str], list[str]]:
     """Those to go on with, and those that may be needed besides.
 
     Closing sums that have begun cost nothing more with the same sites, so no other joins those.

@@ -37,13 +37,17 @@ class Handshake:
 
     def signed(self, acceptance: Acceptance) -> Acceptance:
         fresh = base64.b64encode(self._agreement.public_key).decode()
-        own = acceptance.model_copy(update={"key_fingerprint": self.fingerprint, "fresh_key": fresh})
+        own = acceptance.model_copy(
+            update={"key_fingerprint": self.fingerprint, "fresh_key": fresh}
+        )
         signature = self._identity.sign(self._statement(self._site, own))
         return own.model_copy(update={"signature": signature})
 
     def meet(self, acceptances: Mapping[str, Acceptance]) -> None:
         """The caller has checked that this site's own acceptance is among them."""
-        if others := [n for n, one in acceptances.items() if one.key_fingerprint != self.fingerprint]:
+        if others := [
+            n for n, one in acceptances.items() if one.key_fingerprint != self.fingerprint
+        ]:
             raise RefusedError(self._mismatch(others))
         if forged := [
             name

@@ -13,7 +13,6 @@ from secure_dbfed.data.schema import Schema
 from secure_dbfed.deploy import messages
 from secure_dbfed.deploy.events import Event
 from secure_dbfed.deploy.handshake import Handshake
-from secure_dbfed.protocol.attendance import Attendance, read_sent
 from secure_dbfed.deploy.messages import (
     Acceptance,
     Account,
@@ -32,6 +31,7 @@ from secure_dbfed.deploy.site_run import SiteRun
 from secure_dbfed.deploy.site_settings import SiteSettings
 from secure_dbfed.deploy.terms import SHARED, describe, schema_differences, shared_settings
 from secure_dbfed.errors import SecureDbfedError, WriteError, listing
+from secure_dbfed.protocol.attendance import Attendance, read_sent
 from secure_dbfed.protocol.messages import Begin, RefusedError, Turn
 from secure_dbfed.storage import read_document, write_atomically
 from secure_dbfed.store.folder import DAMAGED
@@ -194,7 +194,9 @@ class Participant:
         if len(here) < fewest:
             raise RefusedError(f"The run needs {fewest} sites, and only {len(here)} are there.")
         federated = Federated(rows, Attendance(absent, fewest < len(rows), folder.attendance))
-        self._run = SiteRun(site_settings, offer.run, config, dataset, federated, accepted.handshake, self._tell)
+        self._run = SiteRun(
+            site_settings, offer.run, config, dataset, federated, accepted.handshake, self._tell
+        )
         return self._run.prepare()
 
     def _settle(

@@ -8,11 +8,10 @@ from pathlib import Path
 
 import tomli_w
 
-from secure_dbfed.aggregation.parameters import MOST_CLIENTS
+from secure_dbfed.aggregation.parameters import MOST_CLIENTS, NAME_PATTERN
 from secure_dbfed.deploy import kit
 from secure_dbfed.deploy.flare.certificates import issue
 from secure_dbfed.deploy.kit import COORDINATOR, Card
-from secure_dbfed.aggregation.parameters import NAME_PATTERN
 from secure_dbfed.errors import InputError, listing
 from secure_dbfed.storage import write_atomically
 from secure_dbfed.store.folder import make_folder

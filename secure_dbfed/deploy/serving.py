@@ -13,10 +13,10 @@ from secure_dbfed.deploy.conductor import FINISHED_WITHOUT, JobSettings, Silence
 from secure_dbfed.deploy.events import Event
 from secure_dbfed.deploy.flare import admin, workspace
 from secure_dbfed.deploy.kit import Kit
-from secure_dbfed.deploy.record import Record
-from secure_dbfed.deploy.terms import describe, fewest_sites
-from secure_dbfed.deploy.roll_call import RollCall
 from secure_dbfed.deploy.messages import Pause
+from secure_dbfed.deploy.record import Record
+from secure_dbfed.deploy.roll_call import RollCall
+from secure_dbfed.deploy.terms import describe, fewest_sites
 from secure_dbfed.errors import InputError, WriteError, listing
 
 _LOOK_SECONDS, _ASK_SECONDS = 0.1, 1.5
@@ -42,7 +42,9 @@ def serve(
     with kit.locked():
         _require_free_port(kit)
         record.write(out)
-        workspace.prepare_coordinator(kit, JobSettings(offer=record.offer, sites=(), step_seconds=0))
+        workspace.prepare_coordinator(
+            kit, JobSettings(offer=record.offer, sites=(), step_seconds=0)
+        )
         with admin.serving(kit) as server:
             tell(Event(kind="note", text=f"{describe(record.offer)} Listening at {kit.address}."))
             supervisor = _Supervisor(kit, server, record, out, waits, tell)

@@ -12,17 +12,17 @@ from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.data.examples import Dataset
 from secure_dbfed.deploy.events import Event
 from secure_dbfed.deploy.handshake import Handshake
-from secure_dbfed.protocol.handover import Handover
-from secure_dbfed.reporting.attendance import attendance_warnings
-from secure_dbfed.store.attendance import attendance_of
 from secure_dbfed.deploy.messages import Deal, FinalMetrics, Finish, Readiness, Spending
 from secure_dbfed.deploy.site_settings import SiteSettings
 from secure_dbfed.deploy.terms import differences, shared_settings
 from secure_dbfed.errors import BudgetError, listing
 from secure_dbfed.privacy.ledger import Ledger
 from secure_dbfed.privacy.plan import PrivacyPlan
+from secure_dbfed.protocol.handover import Handover
 from secure_dbfed.protocol.messages import Begin, RefusedError, RemainingSums, Turn
+from secure_dbfed.reporting.attendance import attendance_warnings
 from secure_dbfed.storage import to_json
+from secure_dbfed.store.attendance import attendance_of
 from secure_dbfed.store.checksums import note_results
 from secure_dbfed.store.membership import Membership, membership_of
 from secure_dbfed.store.report import AdaptReport, ClientPrivacy
@@ -77,14 +77,22 @@ class SiteRun:
         else:
             folder.require_unused()
             self._plans = assembly.plans_of(
-                local.config, local.site_rows, [self._name], len(state.spec.classes), may_lose_sites=self._session.attendance.may_lose_sites
+                local.config,
+                local.site_rows,
+                [self._name],
+                len(state.spec.classes),
+                may_lose_sites=self._session.attendance.may_lose_sites,
             )
         self._pay_lifetime(for_real=False)
         return Readiness(
             settings=shared_settings(local.config),
             model=state.spec.model_dump(mode="json", exclude={"images"})
             | {"--person": local.dataset.by_person}
-            | {"the shared noise": [p.model_dump(mode="json")["releases"] for p in self._plans if p.colluding_sites]},
+            | {
+                "the shared noise": [
+                    p.model_dump(mode="json")["releases"] for p in self._plans if p.colluding_sites
+                ]
+            },
             first_weights=[np.abs(w).sum(dtype=np.float64) for w in state.weights.values()],
             progress=self._session.progress()[self._name],
             rows=local.site_rows,
@@ -149,7 +157,9 @@ class SiteRun:
         absent = session.attendance.absent
         if privacy := report.privacy:
             (own,) = privacy.clients  # from this site's ledger, whatever the coordinator says
-            known = {one.name: ClientPrivacy(**dict(one)) for one in request.spending} | {own.name: own}
+            known = {one.name: ClientPrivacy(**dict(one)) for one in request.spending} | {
+                own.name: own
+            }
             # A site that has left stated nothing, and can have spent no more than its plan.
             most = privacy.requested_epsilon
             known |= {name: ClientPrivacy(name=name, epsilon=most, releases=()) for name in absent}
@@ -163,11 +173,15 @@ class SiteRun:
             "site": self._name,
             "lifetime": self._lifetime.balance() if self._lifetime else None,
             "own_test_rows": len(self._local.test),
-            "attendance": attendance_of([*self._local.site_rows], session.rounds, session.forfeited, session.absences),
+            "attendance": attendance_of(
+                [*self._local.site_rows], session.rounds, session.forfeited, session.absences
+            ),
             "closing_sites": [*session.state.site_rows],
         }
         warnings = [*report.warnings, *attendance_warnings(federation, [*self._local.site_rows])]
-        return report.model_copy(update={"privacy": privacy, "federation": federation, "warnings": warnings})
+        return report.model_copy(
+            update={"privacy": privacy, "federation": federation, "warnings": warnings}
+        )
 
     def _note_keys(self, handshake: Handshake) -> None:
         attendance = self._session.attendance

@@ -87,7 +87,14 @@ class SiteSettings(Document):
 
 
 def inspect(
-    site: str, own: dict[str, Any], policy: Policy, out: Path | None, notes: Path, *, identity: Path | None = None, roster: Path | None = None
+    site: str,
+    own: dict[str, Any],
+    policy: Policy,
+    out: Path | None,
+    notes: Path,
+    *,
+    identity: Path | None = None,
+    roster: Path | None = None,
 ) -> SiteSettings:
     """Find what can be found before the other sites are kept waiting."""
     config = TrainConfig(**own, encrypt="key" in own)

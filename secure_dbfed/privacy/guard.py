@@ -17,7 +17,6 @@ from secure_dbfed.privacy.sharing import STEPS_IN_A_NORM, own_part
 ClippedGradients = Callable[[np.ndarray, float], Tensor]
 
 
-
 class PrivacyGuard:
     """Samples and noises by the ledger's plan, and charges the ledger first."""
 

@@ -87,7 +87,11 @@ class Ledger:
             self._append(book, *(Charge(what=DP_SGD, round=r, count=count) for r in rounds))
 
     def charge_histogram(
-        self, what: str, round_: int, noised: Callable[[], np.ndarray], absent: tuple[str, ...] | None = None
+        self,
+        what: str,
+        round_: int,
+        noised: Callable[[], np.ndarray],
+        absent: tuple[str, ...] | None = None,
     ) -> np.ndarray:
         """Pay for a histogram and return it, flat. Asking again gets the same answer, free.
 
@@ -98,12 +102,14 @@ class Ledger:
             charge = book.find(what, round_)
             if charge is None:
                 answer = tuple(noised().ravel().tolist())
-                charge = Charge(what=what, round=round_, count=1, answer=answer, absent=absent or None)
+                charge = Charge(
+                    what=what, round=round_, count=1, answer=answer, absent=absent or None
+                )
                 self._append(book, charge)
             elif absent is not None and absent != (charge.absent or ()):
                 raise BudgetError(
-                    f"{self.client} has answered {what!r} for a sum with other sites. Two such sums "
-                    "would differ by one site's own answer, so nothing was sent."
+                    f"{self.client} has answered {what!r} for a sum with other sites. Two such "
+                    "sums would differ by one site's own answer, so nothing was sent."
                 )
         return np.array(charge.answer)
 

@@ -88,7 +88,13 @@ def make_plans(
         rate, count = sample_rate(rows), steps(rows) * rounds
 
         def releases_at(noise: float, q: float = rate, n: int = count) -> tuple[Release, ...]:
-            training = Release(what=DP_SGD, noise_multiplier=noise, sample_rate=q, count=n, colluding_sites=colluding_sites)
+            training = Release(
+                what=DP_SGD,
+                noise_multiplier=noise,
+                sample_rate=q,
+                count=n,
+                colluding_sites=colluding_sites,
+            )
             return training, *sides
 
         if (rate, count) not in calibrated:

@@ -7,7 +7,14 @@ from typing import Protocol
 from secure_dbfed.aggregation.base import Adder, Payload
 from secure_dbfed.errors import InputError
 from secure_dbfed.progress import track
-from secure_dbfed.protocol.messages import NOT_STARTED, Begin, Progress, RemainingSums, SitesNeededError, Turn
+from secure_dbfed.protocol.messages import (
+    NOT_STARTED,
+    Begin,
+    Progress,
+    RemainingSums,
+    SitesNeededError,
+    Turn,
+)
 
 
 class Sites(Protocol):
@@ -41,7 +48,9 @@ def drive(
         raise SitesNeededError(absent, "every site takes part in its opening sums")
     # A round that any site paid for may have been seen, so it is never run again.
     lost = sorted({round_ for site in progress.values() for round_ in site.paid if round_ > after})
-    remaining = transport.begin(Begin(after_round=after, forfeited=tuple(lost), closing=_closing(progress, absent)))
+    remaining = transport.begin(
+        Begin(after_round=after, forfeited=tuple(lost), closing=_closing(progress, absent))
+    )
     exchanges = defaultdict(list)
     for exchange, round_ in remaining.sums:
         exchanges[round_].append(exchange)
@@ -81,7 +90,14 @@ def _last_common_round(sites: Mapping[str, Progress]) -> int:
     common = set(leader.checkpoints).intersection(*(site.checkpoints for site in current))
     under_way = any(site.has_sent for site in sites.values())
     if not common or (under_way and not all(site.has_folder for site in sites.values())):
-        behind = min(sites, key=lambda n: (sites[n].has_folder, n in leader.absent, sorted(sites[n].checkpoints)[-1:]))
+        behind = min(
+            sites,
+            key=lambda n: (
+                sites[n].has_folder,
+                n in leader.absent,
+                sorted(sites[n].checkpoints)[-1:],
+            ),
+        )
         raise InputError(
             f"The site {behind!r} has lost its part of the run. It must join with the --out that "
             "it began with. Without that folder, go on without the site, or start a new run."

@@ -110,8 +110,12 @@ class Mechanism:
     def _train(self, query: Train, state: State, round_: int, share: float) -> Answer:
         if not 1 <= round_ <= self.trainer.schedule.rounds:
             raise InputError("A method can train only in a round, not before or after them.")
-        if self.guard and self.guard.shares_noise and not (
-            self.trainer.schedule.is_summed and query.share is None and query.penalty is None
+        if (
+            self.guard
+            and self.guard.shares_noise
+            and not (
+                self.trainer.schedule.is_summed and query.share is None and query.penalty is None
+            )
         ):
             raise InputError(
                 "With --noise shared, every site must send one step's gradient at the same scale, "

@@ -95,7 +95,7 @@ class SharedAnswer(Answer):
         vars(self)["_values"] = vars(self).pop("values")
 
     @property
-    def values(self) -> Any:  # type: ignore[override]
+    def values(self) -> Any:
         raise InputError(
             "The method reads a site's own answer. With --noise shared that has too little noise, "
             "and can only be returned as it is, to be summed. Use --noise own."

@@ -39,7 +39,13 @@ class Saving:
         return arrays
 
     def save(self, round_: int, forfeited: tuple[int, ...], absences: tuple[Span, ...]) -> None:
-        described = Checkpoint(round=round_, forfeited=forfeited, absences=absences, spec=self.state.spec, charges=self.charges())
+        described = Checkpoint(
+            round=round_,
+            forfeited=forfeited,
+            absences=absences,
+            spec=self.state.spec,
+            charges=self.charges(),
+        )
         self.checkpoints.save(self.arrays(), described)
 
     def restore(self, round_: int) -> Checkpoint:

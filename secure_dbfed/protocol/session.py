@@ -18,7 +18,6 @@ from secure_dbfed.privacy.ledger import Ledger
 from secure_dbfed.privacy.release import is_spare
 from secure_dbfed.protocol.attendance import Attendance
 from secure_dbfed.protocol.handover import Handover
-from secure_dbfed.protocol.saving import Saving
 from secure_dbfed.protocol.messages import (
     NOT_STARTED,
     Begin,
@@ -31,6 +30,7 @@ from secure_dbfed.protocol.meter import Meter
 from secure_dbfed.protocol.method import Contribution, Exchange, Method, SiteView, State
 from secure_dbfed.protocol.queries import Total
 from secure_dbfed.protocol.reserve import Reserve
+from secure_dbfed.protocol.saving import Saving
 from secure_dbfed.protocol.site import Site, is_update, packed, unpacked
 from secure_dbfed.protocol.trainer import Trainer
 from secure_dbfed.store.arrays import under
@@ -87,7 +87,9 @@ class Session:
         saved, attendance = tuple(self.checkpoints.by_round()), self.attendance
         newest, is_finished = max(saved, default=NOT_STARTED), self.checkpoints.folder.is_finished
         paid = {round_ for ledger in self.ledgers for round_ in ledger.trained_rounds()}
-        past = self.checkpoints.read(newest)[1].absences if saved and attendance.may_lose_sites else ()
+        past = (
+            self.checkpoints.read(newest)[1].absences if saved and attendance.may_lose_sites else ()
+        )
         has_spare = all(any(map(is_spare, ledger.plan.releases)) for ledger in self.ledgers)
         progress = Progress(
             checkpoints=saved,
@@ -143,7 +145,9 @@ class Session:
         named = tuple((exchange.name, round_) for exchange, round_ in sums)
         saved = tuple(block[-1] for block in self._blocks.values())
         absences = reduce(self._with_absences, self._blocks.values(), self.absences)
-        return RemainingSums(rounds=self.rounds, forfeited=self.forfeited, sums=named, saved=saved, absences=absences)
+        return RemainingSums(
+            rounds=self.rounds, forfeited=self.forfeited, sums=named, saved=saved, absences=absences
+        )
 
     def ask(self, turn: Turn, payload: Payload) -> Iterator[Payload]:
         if not self._turns or self._turns[0][0] != turn:
@@ -193,7 +197,11 @@ class Session:
 
     def _with_absences(self, spans: tuple[Span, ...], block: Sequence[int]) -> tuple[Span, ...]:
         absent = self.attendance.absent
-        return extended(spans, Span(first=block[0], last=block[-1], absent=absent)) if absent else spans
+        return (
+            extended(spans, Span(first=block[0], last=block[-1], absent=absent))
+            if absent
+            else spans
+        )
 
     def _hold_room_after(self, round_: int) -> None:
         if block := next((one for first, one in self._blocks.items() if first > round_), None):
@@ -241,7 +249,9 @@ class Session:
     def _send(self, site: Site, exchange: Exchange, turn: Turn) -> Payload:
         with self._noting_shortage():
             values, share = packed(exchange.contribute(site.view(self.state, turn.round)))
-        return self._sealer.seal(values, topic=self._topic, client=site.mechanism.index, share=share)
+        return self._sealer.seal(
+            values, topic=self._topic, client=site.mechanism.index, share=share
+        )
 
     def _receive(self, exchange: Exchange, turn: Turn, payload: Payload) -> None:
         state, opened = self.state, self._sealer.open(payload, topic=self._topic)

@@ -46,7 +46,9 @@ def is_update(payload: Payload) -> bool:
 def packed(contribution: Contribution) -> tuple[Payload, float]:
     """Named arrays that add up across sites, and the share that an update was multiplied by."""
     if isinstance(contribution, Answer):
-        return _packed(contribution, _VALUES), 1.0 if contribution.share is None else contribution.share
+        return _packed(
+            contribution, _VALUES
+        ), 1.0 if contribution.share is None else contribution.share
     if not isinstance(contribution, Mapping):
         return _packed(Answer(contribution, None), _VALUES), 1.0
     payload: dict[str, np.ndarray] = {}
@@ -68,7 +70,9 @@ def _packed(answer: Answer, name: str) -> dict[str, np.ndarray]:
     if isinstance(answer, SharedAnswer):
         # Names are part of the layout, and so of what the masks are derived from.
         kind = _SHARED_COUNTS if answer.is_count else _SHARED
-        payload[kind + json.dumps([[] if answer.share else [*payload], answer.release])] = np.zeros(0)
+        payload[kind + json.dumps([[] if answer.share else [*payload], answer.release])] = np.zeros(
+            0
+        )
     if answer.variance is not None:
         payload[_VARIANCE] = np.array([answer.variance], float)
     return payload

@@ -18,7 +18,9 @@ def show_outcome(console: Console, result: Report) -> None:
     ]
     console.print(table(["Site", "Training rows", "ε spent"], rows))
     if attendance := attendance_rows(result, [site["name"] for site in result["sites"]]):
-        console.print("A site that was not in the closing sums shows the most that it can have spent.")
+        console.print(
+            "A site that was not in the closing sums shows the most that it can have spent."
+        )
         console.print(table(["When", "Sites"], attendance, 2))
     if assumption := noise_assumption(settings):
         console.print(plain(assumption))

@@ -6,6 +6,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from secure_dbfed.reporting import curves, scores, verdict, wording
+from secure_dbfed.reporting.attendance import attendance_table
 from secure_dbfed.reporting.audit import overview
 from secure_dbfed.reporting.notices import ranked
 from secure_dbfed.reporting.shareable import shareable
@@ -36,7 +37,7 @@ def _environment() -> Environment:
         keep_trailing_newline=True,
     )
     environment.globals |= {"wording": wording, "verdict": verdict, "overview": overview}
-    environment.globals |= {"scores": scores, "curves": curves}
+    environment.globals |= {"scores": scores, "curves": curves, "attendance_table": attendance_table}
     environment.filters |= {
         "ranked": ranked,
         "figure": wording.figure,

@@ -9,8 +9,9 @@ def total_text(total: Report) -> str:
         return f"no ε covers the {runs} together, since {total['no_guarantee']}."
     return (
         f"the total over {runs} is ε = {epsilon_text(total['epsilon'])}, δ = "
-        f"{delta_text(total['delta'])}{colluders_text(total)}. If one was planned after seeing another, take the plain "
-        f"sum, ε = {epsilon_text(total['epsilon_sum'])} and δ = {delta_text(total['delta_sum'])}."
+        f"{delta_text(total['delta'])}{colluders_text(total)}. If one was planned after seeing "
+        "another, take the plain sum, "
+        f"ε = {epsilon_text(total['epsilon_sum'])} and δ = {delta_text(total['delta_sum'])}."
     )
 
 
@@ -25,6 +26,7 @@ def across_runs(privacy: Report | None) -> list[str]:
         runs = f"{lifetime['runs']} run{'s count' if lifetime['runs'] != 1 else ' counts'}"
         lines.append(
             f"In the budget file, {runs} as ε = {epsilon_text(lifetime['counted_epsilon'])} of "
-            f"{lifetime['epsilon']:g}{colluders_text(lifetime)}, by a more cautious accountant than one run's."
+            f"{lifetime['epsilon']:g}{colluders_text(lifetime)}, by a more cautious accountant "
+            "than one run's."
         )
     return lines

@@ -116,7 +116,8 @@ def of_privacy(privacy: Report | None) -> Verdict:
             return Verdict("Privacy", "bad", "No ε covers this model's first weights", detail)
         headline = (
             f"ε = {epsilon_text(total['epsilon'])}, δ = {delta_text(total['delta'])} for {unit}, "
-            f"with earlier runs{wording.colluders_text(total)}; this run alone has ε = {epsilon_text(privacy['epsilon'])}"
+            f"with earlier runs{wording.colluders_text(total)}; "
+            f"this run alone has ε = {epsilon_text(privacy['epsilon'])}"
         )
     return with_schema(Verdict("Privacy", "neutral", headline, detail), privacy)
 

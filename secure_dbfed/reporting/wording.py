@@ -1,6 +1,7 @@
 """The words and number formats that every kind of report shares."""
 
 import math
+from collections.abc import Mapping
 from decimal import ROUND_CEILING, Context
 from typing import Any, NamedTuple
 
@@ -267,9 +268,9 @@ def privacy_meaning(privacy: Report | None) -> str:
     )
 
 
-def colluders_text(figure: Report) -> str:
+def colluders_text(stated: Mapping[str, Any]) -> str:
     """The condition on any ε that rests on shared noise, to follow that ε. Otherwise empty."""
-    if not (most := figure.get("colluding_sites")):
+    if not (most := stated.get("colluding_sites")):
         return ""
     return f", if at most {most} site{'s collude' if most > 1 else ' colludes'}"
 
@@ -282,7 +283,9 @@ def noise_assumption(privacy: Report) -> str | None:
         "coordinator, and all others add their part."
     )
     if alone := privacy.get("epsilon_alone"):
-        text += f" If that fails and a site's own upload is read, ε = {epsilon_text(alone)} is left."
+        text += (
+            f" If that fails and a site's own upload is read, ε = {epsilon_text(alone)} is left."
+        )
     return text
 
 
@@ -290,7 +293,8 @@ def lifetime_text(lifetime: Report) -> str:
     runs = f"{lifetime['runs']} run{'s count' if lifetime['runs'] != 1 else ' counts'}"
     return (
         f"This site's {runs} as ε = {epsilon_text(lifetime['counted_epsilon'])} towards its "
-        f"lifetime budget of {lifetime['epsilon']:g}{colluders_text(lifetime)}, by a more cautious accountant than one run's."
+        f"lifetime budget of {lifetime['epsilon']:g}{colluders_text(lifetime)}, by a more "
+        "cautious accountant than one run's."
     )
 
 
@@ -307,6 +311,8 @@ def encryption_facts(encryption: Report) -> dict[str, str]:
         "A client's upload": traffic("upload"),
         "A client's download": traffic("download"),
         "Time": f"{encryption['seconds']:,.1f} s",
-        "Masks and verified sums": "no" if encryption.get("keys", "unmasked") == "unmasked" else "yes",
+        "Masks and verified sums": "no"
+        if encryption.get("keys", "unmasked") == "unmasked"
+        else "yes",
         "Fewest sites in a sum": str(encryption["fewest_sites"]),
     }

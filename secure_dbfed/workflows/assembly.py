@@ -44,7 +44,9 @@ def method_of(config: TrainConfig, classes: int) -> Method:
     return method
 
 
-def side_releases_of(config: TrainConfig, classes: int, *, may_lose_sites: bool = False) -> list[SideRelease]:
+def side_releases_of(
+    config: TrainConfig, classes: int, *, may_lose_sites: bool = False
+) -> list[SideRelease]:
     """Noised test counts are charged beside the method's releases, so ε covers test rows too."""
     method, tests, tables = method_of(config, classes), [], 1 + bool(config.fair)
     if config.noise_test_counts:
@@ -99,7 +101,12 @@ def planned(stated: TrainConfig, dataset: Dataset) -> tuple[TrainConfig, list[Pr
 
 
 def plans_of(
-    config: TrainConfig, site_rows: Mapping[str, int], names: Iterable[str], classes: int, *, may_lose_sites: bool = False
+    config: TrainConfig,
+    site_rows: Mapping[str, int],
+    names: Iterable[str],
+    classes: int,
+    *,
+    may_lose_sites: bool = False,
 ) -> list[PrivacyPlan]:
     """One for each of the sites in `names`."""
     if config.dp_epsilon is None:
@@ -128,6 +135,7 @@ def follows(plan: PrivacyPlan, config: TrainConfig, rows: int, classes: int) -> 
         (plan.epsilon, plan.delta) == (config.dp_epsilon, config.dp_delta)
         and (plan.rows, plan.steps_per_round) == (rows, schedule.steps(rows))
         and plan.clip_norm == config.dp_clip_norm
-        and {release.what: release.count for release in plan.releases if not is_spare(release)} == counts
+        and {release.what: release.count for release in plan.releases if not is_spare(release)}
+        == counts
         and all(release.colluding_sites == config.colluding_sites for release in plan.releases)
     )

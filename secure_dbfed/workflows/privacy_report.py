@@ -8,9 +8,9 @@ from secure_dbfed.privacy.lifetime import LifetimeLedger
 from secure_dbfed.privacy.people import PERSON, ROW
 from secure_dbfed.privacy.release import Release
 from secure_dbfed.privacy.sharing import alone
-from secure_dbfed.workflows.encryption import noise_in_steps
 from secure_dbfed.store.folder import RunFolder
 from secure_dbfed.store.report import ClientPrivacy, PrivacyReport
+from secure_dbfed.workflows.encryption import noise_in_steps
 from secure_dbfed.workflows.totals import total_of, training_of
 
 _EXACT_TEST = (
@@ -80,7 +80,9 @@ def with_noise_stated(
     shared = {
         "noise": "shared",
         "colluding_sites": plan.colluding_sites,
-        "epsilon_alone": max(privacy.epsilon, epsilon_alone(plan.releases, len(site_rows), plan.delta)),
+        "epsilon_alone": max(
+            privacy.epsilon, epsilon_alone(plan.releases, len(site_rows), plan.delta)
+        ),
         "noise_in_rounding_steps": math.floor(noise_in_steps(plan, site_rows)),
     }
     return privacy.model_copy(update=shared)

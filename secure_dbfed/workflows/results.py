@@ -24,7 +24,12 @@ from secure_dbfed.workflows.by_site import SiteResults
 from secure_dbfed.workflows.callbacks import Models, OwnMetrics
 from secure_dbfed.workflows.card import card_of
 from secure_dbfed.workflows.encryption import encryption_section, encryption_warnings
-from secure_dbfed.workflows.privacy_report import privacy_section, privacy_warnings, with_noise_stated, with_other_runs
+from secure_dbfed.workflows.privacy_report import (
+    privacy_section,
+    privacy_warnings,
+    with_noise_stated,
+    with_other_runs,
+)
 from secure_dbfed.workflows.report import (
     CountedRows,
     FitSection,

@@ -101,7 +101,9 @@ class LocalSites:
         session = self.session
         plan = session.ledgers[0].plan if session.ledgers else None
         rows = session.state.site_rows.values()
-        session.meter = encrypted_aggregation(self.config, keyring, self.learner.trainer, rows, plan)
+        session.meter = encrypted_aggregation(
+            self.config, keyring, self.learner.trainer, rows, plan
+        )
 
     def scored(self) -> Models:
         """The test rows under the shared model, or all of them under each client's own."""

@@ -1,10 +1,12 @@
 """Sites that share a key, for tests of encrypted sums."""
 
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
 
 from secure_dbfed.aggregation.encrypted import EncryptedAdder, EncryptedSealer
+from secure_dbfed.aggregation.keyring import Keyring
 from secure_dbfed.aggregation.keys import Key
 
 TOPIC = "update@1"
@@ -12,13 +14,17 @@ TOPIC = "update@1"
 shared_key = cache(Key.generate)
 
 
-def sealer(clients=3, *, key=None, bounds=None, fewest_sites=2, session="one"):
+@cache
+def keyring(clients=3, attempt="one"):
+    """The same for the same arguments, as if the sites had agreed it."""
+    return Keyring.simulated(clients, shared_key())
+
+
+def sealer(clients=3, *, key=None, bounds=None, fewest_sites=2, attempt="one"):
     return EncryptedSealer(
-        key or shared_key(),
-        clients=clients,
+        replace(keyring(clients, attempt), key=key or shared_key()),
         bounds={"update": 1.0} if bounds is None else bounds,
         fewest_sites=fewest_sites,
-        session=session,
     )
 
 

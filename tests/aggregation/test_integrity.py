@@ -164,14 +164,21 @@ def test_a_message_that_was_not_encrypted(deliver, payload):
         deliver(lambda _: payload)
 
 
-ELSEWHERE = [{"topic": "update@0"}, {"session": "two"}, {"bounds": {"update": 2.0}}]
+ELSEWHERE = [{"topic": "update@0"}, {"bounds": {"update": 2.0}}]
 
 
 @pytest.mark.parametrize("origin", ELSEWHERE)
 @pytest.mark.parametrize("stale", [{1}, {0, 1, 2}])
-def test_uploads_of_another_round_session_or_bound(origin, stale):
+def test_uploads_of_another_round_or_bound(origin, stale):
     total = add(upload(client, **origin if client in stale else {}) for client in range(3))
     with refused("replayed"):
+        sealer().open(total, topic=TOPIC)
+
+
+@pytest.mark.parametrize("stale", [{1}, {0, 1, 2}])
+def test_uploads_of_another_attempt(stale):
+    total = add(upload(client, attempt="two" if client in stale else "one") for client in range(3))
+    with refused("not what the sites sent"):
         sealer().open(total, topic=TOPIC)
 
 

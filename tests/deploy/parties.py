@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import tomli_w
 
+from secure_dbfed.aggregation.identities import Identity, Roster
 from secure_dbfed.aggregation.keys import Key
 from secure_dbfed.data.schema import Column, Schema
 from secure_dbfed.deploy.conductor import SilenceError, conduct
@@ -14,8 +15,10 @@ from secure_dbfed.deploy.site_settings import inspect
 from tests.samples import patients
 
 SITES = ("north", "south", "west")
+FIVE = (*SITES, "east", "centre")
 QUICK = {"rounds": 3, "batch_size": 64, "lr": 0.03}
 PRIVATE = QUICK | {"dp_epsilon": 8}
+SHARED = PRIVATE | {"rounds": 6, "local_steps": 1, "encrypt": True, "noise": "shared"}
 
 SCHEMA = Schema(
     public=True,
@@ -34,7 +37,7 @@ SCHEMA = Schema(
 def write_sites(folder, rows=(300, 300, 300)):
     """Each site's rows and test rows, the schema, the key and a policy that allows anything."""
     folder.mkdir(exist_ok=True)
-    for seed, (site, count) in enumerate(zip(SITES, rows, strict=True)):
+    for seed, (site, count) in enumerate(zip(FIVE, rows, strict=False)):
         patients(count, seed).to_csv(folder / f"{site}.csv", index=False)
         patients(100, seed + 10).to_csv(folder / f"{site}-test.csv", index=False)
         set_policy(folder, site)
@@ -47,19 +50,43 @@ def set_policy(folder, site, **rules):
     (folder / f"{site}-policy.toml").write_text(tomli_w.dumps(rules))
 
 
+def write_roster(folder, sites=SITES):
+    """From here on the sites join with their identities, and not with the key file."""
+    for site in sites:
+        (folder / f"{site}.identity").unlink(missing_ok=True)
+        Identity.generate(site).write(folder / f"{site}.identity")
+    keys = {site: Identity.read(folder / f"{site}.identity").public_key for site in sites}
+    (folder / "roster.toml").write_text(Roster(sites=keys).to_toml())
+    return folder
+
+
+def write_sharing_sites(folder, sites=FIVE):
+    """Of unequal sizes, with a roster and policies that allow shared noise."""
+    write_roster(write_sites(folder, (300, 120, 500, 200, 300)[: len(sites)]), sites)
+    for site in sites:
+        set_policy(folder, site, allow_shared_noise=True, colluding_sites=1)
+    return folder
+
+
+def keys_of(folder, site):
+    if (folder / "roster.toml").exists():
+        return {"identity": folder / f"{site}.identity", "roster": folder / "roster.toml"}
+    return {"key": folder / "sites.key"}
+
+
 def settings_at(folder, site, out="run", **changed):
     own = {
         "data": folder / f"{site}.csv",
         "test": folder / f"{site}-test.csv",
         "schema": folder / "schema.toml",
-        "key": folder / "sites.key",
         "device": "cpu",
-    }
+    } | keys_of(folder, site)
     own = {name: value for name, value in (own | changed).items() if value is not None}
+    known_by = {name: own.pop(name, None) for name in ("identity", "roster")}
     policy = Policy.read(folder / f"{site}-policy.toml")
     notes = folder / f"{site}-notes"
     notes.mkdir(exist_ok=True)
-    site_settings = inspect(site, own, policy, folder / f"{out}-{site}", notes)
+    site_settings = inspect(site, own, policy, folder / f"{out}-{site}", notes, **known_by)
     site_settings.pinned_run.unlink(missing_ok=True)  # as each call of join does
     return site_settings
 
@@ -90,7 +117,9 @@ class Attempt:
         return tuple(self.participants)
 
     def is_anyone_back(self):
-        return any(e.round == self.back_after for e in self.told["coordinator"] if e.kind == "round")
+        return any(
+            e.round == self.back_after for e in self.told["coordinator"] if e.kind == "round"
+        )
 
     def broadcast(self, request, sites, *, briefly=False):
         replies = {}
@@ -115,10 +144,10 @@ class Attempt:
         return text
 
 
-def attempt(folder, out="run", cut=None, **changed_at):
+def attempt(folder, out="run", cut=None, sites=SITES, back_after=None, **changed_at):
     """`north={"key": path}` changes what that site brings."""
-    sites = {site: settings_at(folder, site, out, **changed_at.get(site, {})) for site in SITES}
-    return Attempt(sites, cut)
+    sites = {site: settings_at(folder, site, out, **changed_at.get(site, {})) for site in sites}
+    return Attempt(sites, cut, back_after)
 
 
 def simulated(folder, settings):

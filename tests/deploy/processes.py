@@ -10,7 +10,7 @@ from contextlib import suppress
 import psutil
 
 from secure_dbfed.deploy.provisioning import provision
-from tests.deploy.parties import SITES
+from tests.deploy.parties import SITES, keys_of
 
 PATIENCE = 300
 
@@ -88,16 +88,17 @@ def _is_alive(process):
 class Deployment:
     """Kits beside the files of `write_sites`."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, sites=SITES):
         self.folder, self.port, self._parties = folder, free_port(), []
-        self.kits = provision(folder / "the kits", "127.0.0.1", self.port, SITES, 1)
+        self.kits = provision(folder / "the kits", "127.0.0.1", self.port, sites, 1)
 
     def serve(self, *options, out="coordinator"):
         where = ["--schema", "schema.toml", "--out", out] if out else []
         return self._start("coordinator", "serve", *where, *options)
 
     def join(self, site, *options, out="run"):
-        files = ["--data", f"{site}.csv", "--test", f"{site}-test.csv", "--key", "sites.key"]
+        files = ["--data", f"{site}.csv", "--test", f"{site}-test.csv"]
+        files += [f"--{name}={path}" for name, path in keys_of(self.folder, site).items()]
         terms = ["--schema", "schema.toml", "--policy", f"{site}-policy.toml"]
         return self._start(site, "join", *files, *terms, "--out", f"{out}-{site}", *options)
 

@@ -3,6 +3,7 @@
 import base64
 import json
 import zipfile
+from contextlib import closing
 
 import numpy as np
 import pandas as pd
@@ -15,7 +16,9 @@ from secure_dbfed.data import adult
 from secure_dbfed.data.schema import Schema
 from secure_dbfed.privacy.ledger import Ledger
 from tests.cli.calling import refusal
-from tests.deploy.parties import SITES, set_policy, simulated
+from tests.deploy.parties import FIVE, SITES, set_policy, simulated, write_sharing_sites
+from tests.deploy.processes import Deployment
+from secure_dbfed.privacy.accounting import epsilon_of
 
 pytestmark = pytest.mark.slow
 
@@ -174,3 +177,40 @@ def test_the_sites_learn_which_one_left(sites, deployment):
     assert cause in coordinator.ends_with(1).stderr
     error = north.ends_with(1).stderr.splitlines()[-1]
     assert cause in error and "port" not in error
+
+
+def test_of_five_sites_one_is_killed_for_good_and_another_comes_back(tmp_path):
+    pytest.importorskip("nvflare")
+    folder = write_sharing_sites(tmp_path)
+    for site in FIVE:
+        rules = {"allow_shared_noise": True, "colluding_sites": 1, "lifetime_epsilon": 20}
+        set_policy(folder, site, ledger=f"{site}.json", **rules)
+    options = ["--dp-epsilon", 8, "--encrypt", "--noise", "shared", "--local-steps", 1]
+    with closing(Deployment(folder, FIVE)) as deployment:
+        coordinator = deployment.serve(*options, "--rounds", 300, "--go-on-after", 10, "--json")
+        joined = {site: deployment.join(site) for site in FIVE}
+        coordinator.says("Round 20 of")
+        joined.pop("centre").kill()
+        joined["west"].kill()
+        coordinator.says("Going on without 'west', 'centre'")
+        joined["north"].says("Going on without 'west', 'centre'")
+        joined["west"] = deployment.join("west")
+        all_finish(coordinator, *joined.values())
+
+    result = json.loads(coordinator.stdout)
+    assert [len(entry["sites"]) for entry in result["attendance"]] == [5, 3, 4]
+    assert len({(folder / f"run-{site}/model.safetensors").read_bytes() for site in joined}) == 1
+    lost = set(result["forfeited_rounds"])
+    assert len(lost) <= 10
+    for site in FIVE:
+        ledger = Ledger(folder / f"run-{site}/ledger/client-0.json")
+        own = (entry for entry in result["attendance"] if site in entry["sites"])
+        took_part = {r for one in own for r in range(one["first_round"], one["last_round"] + 1)}
+        paid = ledger.trained_rounds()
+        assert len(paid) == len(set(paid)) and took_part <= set(paid) <= took_part | lost
+        assert (folder / f"{site}.json").read_text().count('"cost"') == 1
+        if site in joined:
+            report = json.loads((folder / f"run-{site}/report.json").read_text())
+            (own,) = (one for one in report["privacy"]["clients"] if one["name"] == site)
+            assert own["epsilon"] == pytest.approx(epsilon_of(ledger.spent(), 1e-5), abs=0.02)
+            assert report["federation"]["attendance"] == result["attendance"]

@@ -39,7 +39,9 @@ class _FlareChannel:
     def is_anyone_back(self) -> bool:
         return SITE_IS_BACK.exists()
 
-    def broadcast(self, request: Message, sites: Sequence[str], *, briefly: bool = False) -> dict[str, Message]:
+    def broadcast(
+        self, request: Message, sites: Sequence[str], *, briefly: bool = False
+    ) -> dict[str, Message]:
         sites = list(sites)
         seconds = _BRIEF_SECONDS if briefly else self.job_settings.step_seconds
         replies: dict[str, Message] = {}

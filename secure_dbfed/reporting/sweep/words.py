@@ -87,7 +87,8 @@ def privacy(report: Report) -> Verdict:
     composed = Verdict(
         "Privacy",
         "neutral",
-        f"Composed ε = {epsilon_text(spent['epsilon'])}, δ = {delta_text(spent['delta'])}" + wording.colluders_text(spent),
+        f"Composed ε = {epsilon_text(spent['epsilon'])}, δ = {delta_text(spent['delta'])}"
+        + wording.colluders_text(spent),
         f"For a {'person' if wording.protects_people(spent) else 'row'} at one client, over "
         f"{counted(spent['trainings'], 'training')}, any that failed included. "
         + " ".join(filter(None, [_QUOTE, wording.noise_assumption(spent), *across_runs(spent)])),
