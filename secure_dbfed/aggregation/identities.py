@@ -74,7 +74,12 @@ class Identity:
         return Ed25519PrivateKey.from_private_bytes(self.seed)
 
     def _fields(self) -> dict[str, int | str]:
-        return {"format_version": FORMAT_VERSION, "site": self.site, "public_key": self.public_key, "secret": _text(self.seed)}
+        return {
+            "format_version": FORMAT_VERSION,
+            "site": self.site,
+            "public_key": self.public_key,
+            "secret": _text(self.seed),
+        }
 
 
 class Roster(Document):

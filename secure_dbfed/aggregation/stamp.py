@@ -53,7 +53,9 @@ class Stamp:
             self._require_all_in_place(place, *words[:PUBLIC_WORDS].tolist())
             signed = (words[_TAGGED:] << spare).view(np.int64) >> spare
             if not self._tags.accepts(signed, words[PUBLIC_WORDS:_TAGGED].tolist(), pads):
-                raise IntegrityError("the sum is not what the sites sent, so it was altered")
+                raise IntegrityError(
+                    "the sum is not what the sites sent, so it was altered, or it overflowed"
+                )
             contributors, shares = signed[:2].tolist()
             if contributors < fewest:
                 raise IntegrityError(

@@ -37,7 +37,11 @@ def _environment() -> Environment:
         keep_trailing_newline=True,
     )
     environment.globals |= {"wording": wording, "verdict": verdict, "overview": overview}
-    environment.globals |= {"scores": scores, "curves": curves, "attendance_table": attendance_table}
+    environment.globals |= {
+        "scores": scores,
+        "curves": curves,
+        "attendance_table": attendance_table,
+    }
     environment.filters |= {
         "ranked": ranked,
         "figure": wording.figure,

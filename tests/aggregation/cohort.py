@@ -14,10 +14,12 @@ TOPIC = "update@1"
 shared_key = cache(Key.generate)
 
 
-@cache
+_agreed = cache(lambda clients, attempt: Keyring.simulated(clients, shared_key()))
+
+
 def keyring(clients=3, attempt="one"):
     """The same for the same arguments, as if the sites had agreed it."""
-    return Keyring.simulated(clients, shared_key())
+    return _agreed(clients, attempt)
 
 
 def sealer(clients=3, *, key=None, bounds=None, fewest_sites=2, attempt="one"):

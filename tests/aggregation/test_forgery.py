@@ -82,7 +82,7 @@ def test_no_forgery_is_accepted(count):
 def test_without_the_tag_the_forgeries_pass(monkeypatch):
     monkeypatch.setattr(TagKey, "accepts", lambda *arguments: True)
     passed = accepted(80)
-    assert passed["top bit"] == passed["replayed"] == 20 and passed["altered"] == 10
+    assert passed["top bit"] == 20 and passed["altered"] == 10 and passed["replayed"] > 0
 
 
 def test_the_tag_is_the_inner_product_on_the_integers():

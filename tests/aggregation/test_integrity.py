@@ -222,7 +222,12 @@ def test_even_an_empty_sum_is_checked():
 @pytest.mark.parametrize("shares", [[0.5, 0.4, 0.0], [0.5, 0.5, 0.001], [1, 1, 1]])
 def test_shares_that_do_not_add_up_to_one(shares):
     with refused("shares add up to"):
-        summed([{"update": np.full(10, float(share))} for share in shares], shares)
+        summed([{"update": np.full(10, share / 4)} for share in shares], shares)
+
+
+def test_a_sum_that_overflows_its_words():
+    with refused("overflowed"):
+        summed([{"update": np.ones(10)}] * 3, [1, 1, 1])
 
 
 @pytest.mark.parametrize("name", ["update", "unbounded"])

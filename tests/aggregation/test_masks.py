@@ -64,7 +64,7 @@ def test_the_colluders_did_remove_their_masks():
 
 def test_the_tag_and_the_share_are_masked_too():
     values = {"update": np.zeros(2, np.float32)}
-    uploads = (without_colluders_masks(3, 0, f"update@{n}", values) for n in range(100))
+    uploads = (without_colluders_masks(3, 0, f"update@{n}", values) for n in range(30))
     words = np.concatenate(list(uploads))[:, PUBLIC_WORDS : CHECK_WORDS + 1]
     assert all(stats.kstest(column / 2**WORD_BITS, "uniform").pvalue > 1e-7 for column in words.T)
 

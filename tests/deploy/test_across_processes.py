@@ -14,11 +14,11 @@ import secure_dbfed
 from secure_dbfed.aggregation.keys import Key
 from secure_dbfed.data import adult
 from secure_dbfed.data.schema import Schema
+from secure_dbfed.privacy.accounting import epsilon_of
 from secure_dbfed.privacy.ledger import Ledger
 from tests.cli.calling import refusal
 from tests.deploy.parties import FIVE, SITES, set_policy, simulated, write_sharing_sites
 from tests.deploy.processes import Deployment
-from secure_dbfed.privacy.accounting import epsilon_of
 
 pytestmark = pytest.mark.slow
 

@@ -1,4 +1,4 @@
-"""Sites leave and come back. Nothing is sent twice for different rosters, and all keep one model."""
+"""Sites leave and come back. Nothing is sent for two rosters, and all keep one model."""
 
 import json
 import shutil
@@ -8,7 +8,7 @@ import pytest
 import secure_dbfed
 from secure_dbfed import InputError, SecureDbfedError
 from secure_dbfed.deploy.conductor import FINISHED_WITHOUT, RegroupError, SilenceError
-from secure_dbfed.deploy.messages import Deal, Dismiss, Finish, Message
+from secure_dbfed.deploy.messages import Deal, Finish, Message
 from secure_dbfed.deploy.roll_call import RollCall
 from secure_dbfed.privacy.ledger import Ledger
 from secure_dbfed.protocol.messages import Begin, SitesNeededError
@@ -23,6 +23,7 @@ from tests.deploy.parties import (
     write_sharing_sites,
 )
 from tests.deploy.test_recovery import before, before_a
+from tests.privacy.kit import slow
 
 SIX = {"rounds": 6}
 RUNS = {
@@ -63,7 +64,7 @@ def one_model(folder, sites):
     return len({(folder / f"run-{site}/model.safetensors").read_bytes() for site in sites}) == 1
 
 
-@pytest.mark.parametrize("kind", RUNS)
+@pytest.mark.parametrize("kind", ["shared-noise", "plain", slow("own-noise"), slow("encrypted")])
 def test_one_site_leaves_for_good_and_another_comes_back(five, kind):
     offer = offer_in(five, RUNS[kind], FIVE)
     breaks(five, offer, before("centre", "update", 2, "send"))
@@ -105,6 +106,7 @@ def test_the_coordinator_cannot_read_the_model_that_is_passed_on(five):
     assert len(dealt) > 30_000 and weights[:16] not in dealt and b"weights/" not in dealt
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["shared-noise", "own-noise"])
 def test_closing_sums_for_a_second_roster_are_fresh_and_charged(five, kind):
     offer = offer_in(five, RUNS[kind] | {"fair": "demographic-parity"}, FIVE)
@@ -167,7 +169,9 @@ def test_the_opening_needs_every_site_and_no_sum_has_too_few(five):
         (["centre"], {"closing": None}, "begun those closing sums with other sites"),
     ],
 )
-def test_a_site_holds_to_the_rule_whatever_the_coordinator_says(five, monkeypatch, absent, lie, cause):
+def test_a_site_holds_to_the_rule_whatever_the_coordinator_says(
+    five, monkeypatch, absent, lie, cause
+):
     offer = offer_in(five, SHARED, FIVE)
     breaks(five, offer, before("south", "evaluation", 7, "send"))
     monkeypatch.setattr("secure_dbfed.deploy.conductor.fewest_sites", lambda offer: 2)

@@ -66,7 +66,11 @@ def test_the_commands_make_one_roster_in_any_order(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
-    [('="', '"', "is damaged"), ("sites.west", "sites.north", "Cannot read"), ("sites.", "", "sites")],
+    [
+        ('="', '"', "is damaged"),
+        ("sites.west", "sites.north", "Cannot read"),
+        ("sites.", "", "sites"),
+    ],
 )
 def test_a_damaged_roster_is_refused(known, old, new, cause):
     path = known / "roster.toml"

@@ -98,8 +98,15 @@ def test_so_it_has_in_what_real_sites_send_as_others_leave(tmp_path, monkeypatch
     step, side = plan.release("dp-sgd"), plan.release(COUNTS)
     for first, there in (1, rows), (3, [*rows[:2], *rows[3:]]), (5, [*rows[:2], rows[4]]):
         for colluder in range(len(there)):
+
             def honest(name, rounds=(first, first + 1), colluder=colluder):
-                flat = [[np.concatenate([a.ravel() for n, a in one.items() if n != "variance"]) for one in sent[f"{name}@{r}"]] for r in rounds]
+                flat = [
+                    [
+                        np.concatenate([a.ravel() for n, a in one.items() if n != "variance"])
+                        for one in sent[f"{name}@{r}"]
+                    ]
+                    for r in rounds
+                ]
                 return np.delete(flat, colluder, 1).sum(1).std()
 
             claimed = step.noise_multiplier * plan.clip_norm / (step.sample_rate * sum(there))
@@ -117,7 +124,9 @@ def test_canaries_stay_within_epsilon_and_catch_thinner_noise(sites, colluders, 
         return canary_finding(plan, claimed, device=torch.device("cpu"), **given)["verdict"]
 
     assert verdict() == "no-leak-found"
-    monkeypatch.setattr(guard, "own_part", lambda release, sites: release.noise_multiplier / sites**2)
+    monkeypatch.setattr(
+        guard, "own_part", lambda release, sites: release.noise_multiplier / sites**2
+    )
     assert verdict() == "leak"
 
 
@@ -127,7 +136,9 @@ def test_the_report_states_the_assumption_and_what_is_left(tmp_path):
     privacy = trained.report["privacy"]
     assert (privacy["noise"], privacy["colluding_sites"]) == ("shared", 2)
     releases = [Release(**r) for r in privacy["clients"][0]["releases"]]
-    thin = [r.model_copy(update={"noise_multiplier": r.noise_multiplier / 2**0.5}) for r in releases]
+    thin = [
+        r.model_copy(update={"noise_multiplier": r.noise_multiplier / 2**0.5}) for r in releases
+    ]
     assert privacy["epsilon"] == pytest.approx(epsilon_of(releases, 1e-5), abs=0.02)
     assert privacy["epsilon_alone"] == pytest.approx(epsilon_of(thin, 1e-5), abs=0.02)
     assert privacy["noise_in_rounding_steps"] >= sharing.LEAST_NOISE_IN_STEPS
@@ -135,7 +146,10 @@ def test_the_report_states_the_assumption_and_what_is_left(tmp_path):
     # Four sites add half of the variance each.
     noise = next(r.noise_multiplier for r in releases if r.what == "test-counts")
     assert trained.report["test_count_noise"] == pytest.approx(noise * 2**0.5)
-    for shown in (trained.path / "report.html").read_text("utf-8"), succeeds("report", trained.path).stdout:
+    for shown in (
+        (trained.path / "report.html").read_text("utf-8"),
+        succeeds("report", trained.path).stdout,
+    ):
         assert "if at most 2 sites collude" in words(shown) and "own upload is read" in words(shown)
 
 
@@ -157,7 +171,10 @@ def test_totals_over_runs_carry_the_assumption(tmp_path):
 def test_a_sweep_shares_noise_where_it_can(tmp_path):
     settings = SHORT | COLUMNS | {"method": ["fedavg", "pooled"], "seed": [0], "clients": 3}
     report = sweep(settings, out=tmp_path, data=patients(300)).report
-    assert {run["method"]: run["privacy"]["noise"] for run in report["runs"]} == {"fedavg": "shared", "pooled": "own"}
+    assert {run["method"]: run["privacy"]["noise"] for run in report["runs"]} == {
+        "fedavg": "shared",
+        "pooled": "own",
+    }
     assert report["privacy"]["epsilon_alone"] > report["privacy"]["epsilon"]
     assert "if at most 1 site colludes" in (tmp_path / "report.html").read_text("utf-8")
 
@@ -206,7 +223,9 @@ def total_input(site, norm):
         (lambda site: total_input(site, site.share), "uploads do not match"),
     ],
 )
-def test_a_method_cannot_use_thin_noise_but_in_a_sum_of_like_answers(tmp_path, monkeypatch, contribute, cause):
+def test_a_method_cannot_use_thin_noise_but_in_a_sum_of_like_answers(
+    tmp_path, monkeypatch, contribute, cause
+):
     class Careless(Method):
         side_releases = (SideRelease(COUNTS, 4, 0.1),)
 
