@@ -15,6 +15,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from itertools import count
 from statistics import median
 
 import numpy as np
@@ -22,7 +23,7 @@ import tenseal
 
 from secure_dbfed.aggregation.base import Payload
 from secure_dbfed.aggregation.encrypted import EncryptedAdder, EncryptedSealer
-from secure_dbfed.aggregation.keys import Key
+from secure_dbfed.aggregation.keyring import Keyring
 
 BOUND = 1.0
 FLARE_DEGREE = 8192
@@ -80,21 +81,19 @@ class PackedBfv:
     def __init__(self, clients: int, bounded: list[str]) -> None:
         self.adder = EncryptedAdder()
         self.sealer = EncryptedSealer(
-            Key.generate(),
-            clients=clients,
-            bounds=dict.fromkeys(bounded, BOUND),
-            fewest_sites=2,
-            session="benchmark",
+            Keyring.simulated(clients), bounds=dict.fromkeys(bounded, BOUND), fewest_sites=2
         )
+        self.topics = (f"update@{number}" for number in count())
 
     def run(self, round_: Round) -> tuple[dict[str, float], Payload]:
         spent: dict[str, float] = Counter()
+        topic = next(self.topics)
 
         def upload(client: int) -> Payload:
             share = float(round_.shares[client])
             with timing(spent, "encrypt"):
                 weighted = {name: share * v for name, v in round_.updates[client].items()}
-                sealed = self.sealer.seal(weighted, topic="update", client=client, share=share)
+                sealed = self.sealer.seal(weighted, topic=topic, client=client, share=share)
             spent["up"] += sum(blob.size for blob in sealed.values())
             return sealed
 
@@ -103,7 +102,7 @@ class PackedBfv:
         spent["add"] -= spent["encrypt"]  # the adder pulls each upload when it is ready for it
         spent["down"] = sum(blob.size for blob in total.values())
         with timing(spent, "decrypt"):
-            return spent, self.sealer.open(total, topic="update")
+            return spent, self.sealer.open(total, topic=topic)
 
 
 class FlareRecipe:
