@@ -164,14 +164,21 @@ def test_a_message_that_was_not_encrypted(deliver, payload):
         deliver(lambda _: payload)
 
 
-ELSEWHERE = [{"topic": "update@0"}, {"session": "two"}, {"bounds": {"update": 2.0}}]
+ELSEWHERE = [{"topic": "update@0"}, {"bounds": {"update": 2.0}}]
 
 
 @pytest.mark.parametrize("origin", ELSEWHERE)
 @pytest.mark.parametrize("stale", [{1}, {0, 1, 2}])
-def test_uploads_of_another_round_session_or_bound(origin, stale):
+def test_uploads_of_another_round_or_bound(origin, stale):
     total = add(upload(client, **origin if client in stale else {}) for client in range(3))
     with refused("replayed"):
+        sealer().open(total, topic=TOPIC)
+
+
+@pytest.mark.parametrize("stale", [{1}, {0, 1, 2}])
+def test_uploads_of_another_attempt(stale):
+    total = add(upload(client, attempt="two" if client in stale else "one") for client in range(3))
+    with refused("not what the sites sent"):
         sealer().open(total, topic=TOPIC)
 
 
@@ -215,7 +222,12 @@ def test_even_an_empty_sum_is_checked():
 @pytest.mark.parametrize("shares", [[0.5, 0.4, 0.0], [0.5, 0.5, 0.001], [1, 1, 1]])
 def test_shares_that_do_not_add_up_to_one(shares):
     with refused("shares add up to"):
-        summed([{"update": np.full(10, float(share))} for share in shares], shares)
+        summed([{"update": np.full(10, share / 4)} for share in shares], shares)
+
+
+def test_a_sum_that_overflows_its_words():
+    with refused("overflowed"):
+        summed([{"update": np.ones(10)}] * 3, [1, 1, 1])
 
 
 @pytest.mark.parametrize("name", ["update", "unbounded"])
