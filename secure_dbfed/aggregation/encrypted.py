@@ -11,7 +11,7 @@ import numpy as np
 
 from secure_dbfed.aggregation.base import Payload
 from secure_dbfed.aggregation.bfv import Cipher, Ciphertext, Evaluator
-from secure_dbfed.aggregation.fixed_point import Packed, require_encodable
+from secure_dbfed.aggregation.fixed_point import Encoding, Packed, Stepped, require_encodable
 from secure_dbfed.aggregation.integrity import IntegrityError, with_crc, without_crc
 from secure_dbfed.aggregation.keyring import Keyring
 from secure_dbfed.aggregation.layout import ArrayLayout, Packing
@@ -28,9 +28,17 @@ class EncryptedSealer:
     """The sites' half. Every site must give the same arguments.
 
     Float arrays named in `bounds` are updates, already multiplied by the client's share.
+    Those in `steps` are too, and are rounded to that step where packing would be too coarse.
     """
 
-    def __init__(self, keyring: Keyring, *, bounds: Mapping[str, float], fewest_sites: int) -> None:
+    def __init__(
+        self,
+        keyring: Keyring,
+        *,
+        bounds: Mapping[str, float],
+        fewest_sites: int,
+        steps: Mapping[str, float] | None = None,
+    ) -> None:
         require_fewest(fewest_sites, len(keyring.roster))
         for name, bound in bounds.items():
             if not 1e-300 < bound < math.inf:  # the scale is its inverse, and must be finite
@@ -38,7 +46,10 @@ class EncryptedSealer:
         self._cipher, self._tags = Cipher(keyring.key.secret), TagKey(keyring.secret)
         self._keyring, self._fewest_sites = keyring, fewest_sites
         self._sealed: set[tuple[bytes, int]] = set()
-        self._bounds = {name: float(bound) for name, bound in bounds.items()}
+        self._updates: dict[str, Encoding] = {
+            **{name: Packed(float(bound)) for name, bound in bounds.items()},
+            **{name: Stepped(float(step)) for name, step in (steps or {}).items()},
+        }
 
     def seal(self, values: Payload, *, topic: str, client: int, share: float = 1.0) -> Payload:
         share = float(share)
@@ -47,7 +58,7 @@ class EncryptedSealer:
         if not 0 <= share <= 1 + SHARE_TOLERANCE:
             raise SecureDbfedError(f"The share of client {client} is not between 0 and 1.")
         layout = ArrayLayout.of(values)
-        packing = Packing(layout, self._bounds)
+        packing = Packing(layout, self._updates)
         for name, encoding in packing.encodings.items():
             require_encodable(name, values[name], encoding, share)
         stamp = self._stamp(topic, layout)
@@ -55,8 +66,10 @@ class EncryptedSealer:
             raise SecureDbfedError(f"Client {client} has sent its part of this sum already.")
         self._sealed.add((stamp.context, client))
         sealed = {LAYOUT: with_crc(layout.model_dump_json().encode())}
+        masks = stamp.masks(client)
+        plaintexts = stamp.apply(packing.split(values, masks), client, share, masks)
         with scratch_file() as scratch:
-            for chunk, words in enumerate(stamp.apply(packing.split(values), client, share)):
+            for chunk, words in enumerate(plaintexts):
                 sealed[_chunk_name(chunk)] = self._cipher.encrypt(words, scratch)
         return sealed
 
@@ -64,7 +77,7 @@ class EncryptedSealer:
         """The sum, once every chunk of it has passed every check."""
         description, blobs = _parts(total)
         layout = ArrayLayout.parse(description)
-        packing = Packing(layout, self._bounds)
+        packing = Packing(layout, self._updates)
         if len(blobs) != packing.chunks:
             raise IntegrityError(
                 f"the sum has {len(blobs)} ciphertexts instead of {packing.chunks}, "
@@ -78,8 +91,8 @@ class EncryptedSealer:
             return packing.join(verified)
 
     def _stamp(self, topic: str, layout: ArrayLayout) -> Stamp:
-        bounds = [self._bounds.get(entry.name) for entry in layout.arrays]
-        context = json.dumps([self._keyring.roster, topic, layout.model_dump(), bounds])
+        encodings = [repr(self._updates.get(entry.name)) for entry in layout.arrays]
+        context = json.dumps([self._keyring.roster, topic, layout.model_dump(), encodings])
         return Stamp(self._keyring, self._tags, context.encode())
 
 

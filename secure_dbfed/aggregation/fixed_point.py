@@ -5,6 +5,7 @@ from typing import Protocol
 
 import numpy as np
 
+from secure_dbfed.aggregation.masks import Masks
 from secure_dbfed.aggregation.parameters import WORD_BITS
 from secure_dbfed.errors import SecureDbfedError
 
@@ -22,7 +23,7 @@ class Encoding(Protocol):
     def limit(self, share: float) -> float:
         """The largest magnitude that one client may send."""
 
-    def encode(self, values: np.ndarray) -> np.ndarray: ...
+    def encode(self, values: np.ndarray, masks: Masks) -> np.ndarray: ...
 
     def decode(self, words: np.ndarray) -> np.ndarray:
         """The values, perhaps followed by padding."""
@@ -44,7 +45,7 @@ class Packed:
     def limit(self, share: float) -> float:
         return share * self.bound * _FLOAT32_SLACK
 
-    def encode(self, values: np.ndarray) -> np.ndarray:
+    def encode(self, values: np.ndarray, masks: Masks) -> np.ndarray:
         scaled = np.multiply(values, _LEVELS / self.bound, dtype=np.float64)
         levels: np.ndarray = np.rint(scaled, out=scaled).astype(np.int64)
         half = self.words(values.size)
@@ -56,6 +57,25 @@ class Packed:
         high = (words + (1 << _LANE_BITS - 1)) >> _LANE_BITS
         levels = np.concatenate([words - (high << _LANE_BITS), high])
         return np.asarray(levels * self.step)
+
+
+@dataclass(frozen=True)
+class Stepped:
+    """One word a value, in whole steps."""
+
+    step: float
+
+    def words(self, values: int) -> int:
+        return values
+
+    def limit(self, share: float) -> float:
+        return self.step * 2.0 ** (_LIMB_BITS - 1)
+
+    def encode(self, values: np.ndarray, masks: Masks) -> np.ndarray:
+        return np.asarray(np.rint(np.divide(values, self.step, dtype=np.float64)), np.int64)
+
+    def decode(self, words: np.ndarray) -> np.ndarray:
+        return np.asarray(words * self.step)
 
 
 @dataclass(frozen=True)
@@ -71,17 +91,17 @@ class WideFloat:
     def limit(self, share: float) -> float:
         return 2.0 ** (self.limbs * _LIMB_BITS - 1 - self.fraction_bits)
 
-    def encode(self, values: np.ndarray) -> np.ndarray:
+    def encode(self, values: np.ndarray, masks: Masks) -> np.ndarray:
         rest = values.astype(np.float64) / self._top_unit
         limbs = np.empty((self.limbs, values.size), np.int64)
         for limb in limbs:  # exact: only the last limb's remainder is lost
             limb[:] = whole = np.rint(rest)
             rest = (rest - whole) * 2.0**_LIMB_BITS
-        return limbs.ravel()
+        return _scrambled(limbs, masks)
 
     def decode(self, words: np.ndarray) -> np.ndarray:
         values = np.zeros(words.size // self.limbs)
-        for place, limb in enumerate(words.reshape(self.limbs, -1)):
+        for place, limb in enumerate(_carried(words.reshape(self.limbs, -1).copy())):
             values += limb * (self._top_unit / 2.0 ** (place * _LIMB_BITS))
         return values
 
@@ -99,12 +119,29 @@ class WideInteger:
     def limit(self, share: float) -> float:
         return 1 << 55  # the sum over the most clients still fits an int64
 
-    def encode(self, values: np.ndarray) -> np.ndarray:
-        return np.concatenate(np.divmod(values, 1 << _LIMB_BITS))
+    def encode(self, values: np.ndarray, masks: Masks) -> np.ndarray:
+        return _scrambled(np.stack(np.divmod(values, 1 << _LIMB_BITS)), masks)
 
     def decode(self, words: np.ndarray) -> np.ndarray:
         high, low = words.reshape(2, -1)
         return np.asarray((high << _LIMB_BITS) + low)
+
+
+def _scrambled(limbs: np.ndarray, masks: Masks) -> np.ndarray:
+    """Limbs are summed apart, so their sums would show the parts' signs and sizes.
+
+    With masks in the lower limbs, and their carries in the top one, they show the total alone.
+    """
+    limbs[1:] += masks.limbs(limbs[1:].size, _LIMB_BITS).reshape(limbs[1:].shape)
+    return _carried(limbs).ravel()
+
+
+def _carried(limbs: np.ndarray) -> np.ndarray:
+    """In place: the same numbers, with every limb but the top one from 0 to its base."""
+    for place in range(len(limbs) - 1, 0, -1):
+        limbs[place - 1] += limbs[place] >> _LIMB_BITS
+        limbs[place] &= (1 << _LIMB_BITS) - 1
+    return limbs
 
 
 WIDE: dict[str, Encoding] = {
@@ -114,8 +151,8 @@ WIDE: dict[str, Encoding] = {
 }
 
 
-def choose_encoding(dtype: str, bound: float | None) -> Encoding:
-    return WIDE[dtype] if bound is None or dtype == "int64" else Packed(bound)
+def choose_encoding(dtype: str, of_update: Encoding | None) -> Encoding:
+    return WIDE[dtype] if of_update is None or dtype == "int64" else of_update
 
 
 def require_encodable(name: str, values: np.ndarray, encoding: Encoding, share: float) -> None:

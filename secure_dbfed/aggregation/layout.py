@@ -11,6 +11,7 @@ from pydantic import Field, ValidationError
 from secure_dbfed.aggregation.base import Payload
 from secure_dbfed.aggregation.fixed_point import WIDE, Encoding, choose_encoding
 from secure_dbfed.aggregation.integrity import IntegrityError
+from secure_dbfed.aggregation.masks import Masks
 from secure_dbfed.aggregation.parameters import DATA_WORDS
 from secure_dbfed.errors import SecureDbfedError
 from secure_dbfed.storage import Document
@@ -54,18 +55,18 @@ class ArrayLayout(Document):
 class Packing:
     """Turns the arrays of one layout into chunks of words, and back."""
 
-    def __init__(self, layout: ArrayLayout, bounds: Mapping[str, float]) -> None:
+    def __init__(self, layout: ArrayLayout, updates: Mapping[str, Encoding]) -> None:
         self._entries = layout.arrays
         self.encodings: dict[str, Encoding] = {
-            entry.name: choose_encoding(entry.dtype, bounds.get(entry.name))
+            entry.name: choose_encoding(entry.dtype, updates.get(entry.name))
             for entry in layout.arrays
         }
         words = sum(self.encodings[e.name].words(math.prod(e.shape)) for e in layout.arrays)
         self.chunks = max(1, -(-words // DATA_WORDS))  # even an empty sum carries its checks
 
-    def split(self, values: Payload) -> Iterator[np.ndarray]:
+    def split(self, values: Payload, masks: Masks) -> Iterator[np.ndarray]:
         stream = _Words(
-            encoding.encode(block)
+            encoding.encode(block, masks)
             for name, encoding in self.encodings.items()
             for block in _blocks(values[name])
         )

@@ -16,11 +16,24 @@ class Masks:
 
     def __init__(self, site: int, pair_secrets: Mapping[int, bytes], context: bytes) -> None:
         self._streams = [
-            (np.add if site < other else np.subtract, Stream(secret, b"mask " + context))
+            (site < other, Stream(secret, b"mask " + context))
             for other, secret in pair_secrets.items()
         ]
 
     def hide(self, words: np.ndarray) -> None:
         """In place, modulo 2**64. Each call goes on in the streams, so no word comes twice."""
-        for combine, stream in self._streams:
-            combine(words, stream.words(words.size), out=words)
+        for adds, stream in self._streams:
+            (np.add if adds else np.subtract)(words, stream.words(words.size), out=words)
+
+    def limbs(self, count: int, bits: int) -> np.ndarray:
+        """Whole numbers that cancel over the sites, and are uniform in their lowest `bits`."""
+        total = np.zeros(count, np.int64)
+        for adds, stream in self._streams:
+            drawn = (stream.words(count) >> 64 - bits).view(np.int64)
+            (np.add if adds else np.subtract)(total, drawn, out=total)
+        return total
+
+    def number(self, size: int) -> int:
+        """A number of about `size` bytes that cancels over the sites."""
+        drawn = ((adds, int.from_bytes(stream.bytes(size))) for adds, stream in self._streams)
+        return sum(number if adds else -number for adds, number in drawn)

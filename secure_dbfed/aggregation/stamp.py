@@ -28,16 +28,20 @@ class Stamp:
         self._keyring, self._tags = keyring, tags
         self.context = hashlib.sha256(context).digest()
 
-    def apply(self, chunks: Iterable[np.ndarray], site: int, share: float) -> Iterator[np.ndarray]:
+    def masks(self, site: int) -> Masks:
+        return Masks(site, self._keyring.pair_secrets[site], self.context)
+
+    def apply(
+        self, chunks: Iterable[np.ndarray], site: int, share: float, masks: Masks
+    ) -> Iterator[np.ndarray]:
         """Whole plaintexts, each from at most DATA_WORDS signed words."""
-        masks = Masks(site, self._keyring.pair_secrets[site], self.context)
         pads = self._tags.pads(self.context, site)
         for place, data in enumerate(chunks):
             words, end = np.zeros(DEGREE, np.int64), CHECK_WORDS + data.size
             words[:PUBLIC_WORDS] = 1, _mark(b"site", site), _mark(self.context, place)
             words[_TAGGED:CHECK_WORDS] = share > 0, round(share * _WHOLE_SHARE)
             words[CHECK_WORDS:end] = data
-            words[PUBLIC_WORDS:_TAGGED] = self._tags.tag(words[_TAGGED:end], pads)
+            words[PUBLIC_WORDS:_TAGGED] = self._tags.tag(words[_TAGGED:end], pads, masks)
             unsigned = words.view(np.uint64)
             masks.hide(unsigned[PUBLIC_WORDS:end])  # the zeros after the data hide nothing
             unsigned &= _MODULUS

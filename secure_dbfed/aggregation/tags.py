@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from secure_dbfed.aggregation.masks import Masks
 from secure_dbfed.aggregation.parameters import DEGREE, WORD_BITS
 from secure_dbfed.aggregation.primitives import Stream
 
@@ -31,8 +32,10 @@ class TagKey:
         """A site's pads for one sum, a chunk at a time."""
         return Stream(self._secret, b"tag pads %d %b" % (site, context))
 
-    def tag(self, words: np.ndarray, pads: Stream) -> tuple[int, int]:
-        return divmod(self._of(words, [pads]), 1 << _TAG_LIMB_BITS)
+    def tag(self, words: np.ndarray, pads: Stream, masks: Masks) -> tuple[int, int]:
+        """Masked modulo the prime. Else the carries of a sum would tell about its parts."""
+        masked = (self._of(words, [pads]) + masks.number(_PAD_BYTES)) % _PRIME
+        return divmod(masked, 1 << _TAG_LIMB_BITS)
 
     def accepts(self, words: np.ndarray, tag: Sequence[int], pads: Sequence[Stream]) -> bool:
         """Whether these are the sums of what all the sites with `pads` have sent."""

@@ -103,7 +103,7 @@ class _Remote:
         if any(other != remaining for other in others):
             raise InputError("The sites' run folders tell different histories. Start a new run.")
         self.rounds, self.saved = remaining.rounds, remaining.saved
-        self.tell(Event(kind="began", round=request.after_round, rounds=self.rounds))
+        self.tell(Event(kind="began", round=after, rounds=self.rounds, sites=tuple(self.sites)))
         return remaining
 
     def ask(self, turn: Turn, payload: Payload) -> Iterator[Payload]:

@@ -136,16 +136,7 @@ class Participant:
             raise RefusedError(
                 "The site's schema differs from the coordinator's. Give every party the same file."
             )
-        if config.shares_noise and not site_settings.roster:
-            raise RefusedError(
-                "Shared noise needs to know who the other sites are, and a shared key cannot tell. "
-                "Join with --identity and --roster, or use --noise own."
-            )
-        if config.encrypt and not (site_settings.roster or config.key):
-            raise RefusedError(
-                "The run is encrypted, and the site has no key. Join with --identity and --roster, "
-                "or with --key."
-            )
+        self._require_keys(config)
         handshake = Handshake(site_settings, offer) if config.encrypt else None
         config, dataset = load_dataset(
             config, Supplied(), site_settings.agreed_schema, site_settings.site
@@ -187,6 +178,7 @@ class Participant:
         table_rows = sum(acceptance.table_rows for acceptance in acceptances.values())
         config, schema = self._settle(accepted, list(rows.values()), table_rows)
         site_settings.policy.check(config, len(rows))
+        self._require_keys(config)  # again, since the folder may have settings that the offer omits
         dataset = accepted.dataset
         if schema and (dataset.schema is None or schema.inputs != dataset.schema.inputs):
             _, dataset = load_dataset(config, Supplied(), schema, site_settings.site)
@@ -198,6 +190,19 @@ class Participant:
             site_settings, offer.run, config, dataset, federated, accepted.handshake, self._tell
         )
         return self._run.prepare()
+
+    def _require_keys(self, config: TrainConfig) -> None:
+        roster = self._site_settings.roster
+        if config.shares_noise and not roster:
+            raise RefusedError(
+                "Shared noise needs to know who the other sites are, and a shared key cannot tell. "
+                "Join with --identity and --roster, or use --noise own."
+            )
+        if config.encrypt and not (roster or self._site_settings.own.get("key")):
+            raise RefusedError(
+                "The run is encrypted, and the site has no key. Join with --identity and --roster, "
+                "or with --key."
+            )
 
     def _settle(
         self, accepted: _Accepted, rows: list[int], table_rows: int

@@ -18,11 +18,14 @@ from secure_dbfed.store.starting import require_empty
 
 _log = logging.getLogger(__name__)
 
+RECORD_VERSION = 2  # version 1 has no newest_sites
+
 
 class Record(Document):
-    format_version: int = 1
+    format_version: int = RECORD_VERSION
     offer: Offer
     begun: bool = False  # until then no site has a folder, and the offer may change
+    newest_sites: tuple[str, ...] = ()  # those that hold the newest model
     result: dict[str, Any] | None = None
 
     @classmethod

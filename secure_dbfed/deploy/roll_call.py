@@ -15,6 +15,7 @@ class RollCall:
     patience: float  # for one without which it can
     note: Callable[[str], None]
     needed: set[str] = field(default_factory=set)  # whatever their number
+    newest: Sequence[str] = ()  # of the last attempt. Without any of them the run would fork
     slow: set[str] = field(default_factory=set)  # connected, but too slow to wait for
     _away_since: dict[str, float] = field(default_factory=dict)
     _seen: set[str] = field(default_factory=set)
@@ -27,11 +28,11 @@ class RollCall:
         self._away_since = {site: self._away_since.get(site, now) for site in away}
         self._seen.update(here)
         self.slow.difference_update(away, self.needed)  # a site that connects again starts afresh
-        enough = len(here) >= self.fewest and self.needed.isdisjoint(away)
+        enough = self._suffice(here) and self.needed.isdisjoint(away)
         limit = min(self.wait, self.patience) if enough else self.wait
         late = [site for site in away if now - self._away_since[site] > limit]
         awaited = [site for site in away if site not in late]
-        if len(here) + len(awaited) < self.fewest or not self.needed.isdisjoint(late):
+        if not self._suffice([*here, *awaited]) or not self.needed.isdisjoint(late):
             what = "did not connect"
             if self._seen.issuperset(late):
                 what = "left the run, and did not come back"
@@ -42,4 +43,7 @@ class RollCall:
         if awaited:
             return None
         quick = [site for site in here if site not in self.slow]
-        return tuple(quick if len(quick) >= self.fewest else here)
+        return tuple(quick if self._suffice(quick) else here)
+
+    def _suffice(self, sites: Collection[str]) -> bool:
+        return len(sites) >= self.fewest and any(site in sites for site in self.newest or sites)

@@ -1,7 +1,7 @@
 """One site's run folder and lifetime budget, around the session that takes part in the sums."""
 
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 
@@ -76,13 +76,7 @@ class SiteRun:
             self._plans = [ledger.plan for ledger in self._session.ledgers]
         else:
             folder.require_unused()
-            self._plans = assembly.plans_of(
-                local.config,
-                local.site_rows,
-                [self._name],
-                len(state.spec.classes),
-                may_lose_sites=self._session.attendance.may_lose_sites,
-            )
+            self._plans = self._plans_of([self._name])
         self._pay_lifetime(for_real=False)
         return Readiness(
             settings=shared_settings(local.config),
@@ -161,8 +155,8 @@ class SiteRun:
                 own.name: own
             }
             # A site that has left stated nothing, and can have spent no more than its plan.
-            most = privacy.requested_epsilon
-            known |= {name: ClientPrivacy(name=name, epsilon=most, releases=()) for name in absent}
+            for name, plan in zip(absent, self._plans_of(absent), strict=True):
+                known[name] = ClientPrivacy(name=name, epsilon=plan.epsilon, releases=plan.releases)
             clients = [known[name] for name in self._local.site_rows]
             epsilon = max(one.epsilon or 0 for one in clients)
             not_covered = [*privacy.not_covered, _CRAFTED_WEIGHTS]
@@ -181,6 +175,15 @@ class SiteRun:
         warnings = [*report.warnings, *attendance_warnings(federation, [*self._local.site_rows])]
         return report.model_copy(
             update={"privacy": privacy, "federation": federation, "warnings": warnings}
+        )
+
+    def _plans_of(self, names: Sequence[str]) -> list[PrivacyPlan]:
+        return assembly.plans_of(
+            self._local.config,
+            self._local.site_rows,
+            names,
+            len(self._session.state.spec.classes),
+            may_lose_sites=self._session.attendance.may_lose_sites,
         )
 
     def _note_keys(self, handshake: Handshake) -> None:

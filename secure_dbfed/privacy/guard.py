@@ -54,15 +54,17 @@ class PrivacyGuard:
 
     def clipped_sum(self, what: str, round_: int, total: np.ndarray, norm: float) -> np.ndarray:
         """Noise a sum that one row moves by at most `norm`."""
-        deviation = self.deviation(what)
+        deviation = self.deviation(what) * norm
+        # A power of two, so that the products below are exact and their sum shows no more.
+        step = 2.0 ** math.floor(math.log2(norm)) / STEPS_IN_A_NORM
 
         def noised() -> np.ndarray:
             # Rounded after the noise is added, which hides its low bits and costs no privacy.
-            noisy = total / norm + self._generator.normal(0.0, deviation, total.shape)
-            return np.asarray(np.rint(noisy * STEPS_IN_A_NORM), np.int64)
+            noisy = total + self._generator.normal(0.0, deviation, total.shape)
+            return np.asarray(np.rint(noisy / step), np.int64)
 
         steps = self._charged(what, round_, noised).reshape(total.shape)
-        return np.asarray(steps * (norm / STEPS_IN_A_NORM))
+        return np.asarray(steps * step)
 
     def deviation(self, what: str) -> float:
         """Of this site's noise in a side release."""

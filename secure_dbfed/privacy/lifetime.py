@@ -114,7 +114,10 @@ def renyi_cost(releases: Iterable[Release], order: float) -> float:
 
     return math.fsum(
         compute_rdp(
-            q=r.sample_rate, noise_multiplier=r.noise_multiplier, steps=r.count, orders=order
+            q=r.sample_rate,
+            noise_multiplier=r.noise_multiplier,
+            steps=r.count,
+            orders=float(order),  # Opacus takes anything else for a list of orders
         )
         for r in releases
     )

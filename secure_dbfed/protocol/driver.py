@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Protocol
 
 from secure_dbfed.aggregation.base import Adder, Payload
-from secure_dbfed.errors import InputError
+from secure_dbfed.errors import InputError, listing
 from secure_dbfed.progress import track
 from secure_dbfed.protocol.messages import (
     NOT_STARTED,
@@ -78,6 +78,9 @@ def _closing(sites: Mapping[str, Progress], absent: Sequence[str]) -> int | None
         return None
     if common := set.intersection(*(set(site.closings) for site in sites.values())):
         return min(common)
+    if absent and (done := [name for name, site in sites.items() if site.is_finished]):
+        why = f"its closing sums are final. {listing(done)} can give the others a copy of the model"
+        raise SitesNeededError(absent, why)
     if absent:
         raise SitesNeededError(absent, "no budget is left to make its closing sums with others")
     raise InputError("The sites began their closing sums with other sites. Start a new run.")

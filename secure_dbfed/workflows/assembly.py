@@ -15,6 +15,7 @@ from secure_dbfed.models.classifier import ImageSpec, ModelSpec, encoding_digest
 from secure_dbfed.models.networks import TABLE_NETWORKS
 from secure_dbfed.privacy.plan import PrivacyPlan, SideRelease, make_plans
 from secure_dbfed.privacy.release import DP_SGD, TEST_COUNTS, TEST_SCORES, is_spare, spare
+from secure_dbfed.privacy.sharing import require_noise_above_rounding
 from secure_dbfed.protocol.method import Method
 from secure_dbfed.registry import load_method
 from secure_dbfed.workflows.learner import schedule_of
@@ -115,7 +116,7 @@ def plans_of(
         return []
     assert config.dp_delta is not None and config.dp_clip_norm is not None
     schedule = schedule_of(config, site_rows.values())
-    return make_plans(
+    plans = make_plans(
         [site_rows[name] for name in names],
         epsilon=config.dp_epsilon,
         delta=config.dp_delta,
@@ -126,6 +127,9 @@ def plans_of(
         side_releases=side_releases_of(config, classes, may_lose_sites=may_lose_sites),
         colluding_sites=config.colluding_sites,
     )
+    for plan in plans if config.shares_noise else ():
+        require_noise_above_rounding(plan, site_rows.values())
+    return plans
 
 
 def follows(plan: PrivacyPlan, config: TrainConfig, rows: int, classes: int) -> bool:

@@ -3,14 +3,11 @@
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
 
-import numpy as np
-
-from secure_dbfed.aggregation.fixed_point import Packed
+from secure_dbfed.aggregation.fixed_point import Packed, Stepped
 from secure_dbfed.aggregation.parameters import SCHEME, SECURITY_BITS
 from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.privacy import sharing
 from secure_dbfed.privacy.plan import PrivacyPlan
-from secure_dbfed.privacy.release import DP_SGD
 from secure_dbfed.protocol.meter import Meter
 from secure_dbfed.protocol.site import update_name
 from secure_dbfed.protocol.trainer import Trainer
@@ -57,33 +54,30 @@ def encrypted_aggregation(
     from secure_dbfed.aggregation.encrypted import EncryptedAdder, EncryptedSealer
 
     assert config.fewest_sites is not None
+    names = [update_name(name) for name, p in trainer.network.named_parameters() if p.requires_grad]
     # What has no bound known in advance, such as BatchNorm's statistics, is sent at full width.
-    bound = trainer.schedule.largest_change(max(site_rows))
+    bound, steps = trainer.schedule.largest_change(max(site_rows)), {}
     if plan and plan.colluding_sites:
-        bound = _bound_under_shared_noise(plan, site_rows)
-    names = [name for name, p in trainer.network.named_parameters() if p.requires_grad]
-    bounds = {} if bound is None else dict.fromkeys(map(update_name, names), bound)
-    sealer = EncryptedSealer(keyring, bounds=bounds, fewest_sites=config.fewest_sites)
+        encoding = _encoding_under_shared_noise(plan, site_rows)
+        bound = encoding.bound if isinstance(encoding, Packed) else None
+        steps = {} if bound else dict.fromkeys(names, encoding.step)
+    bounds = {} if bound is None else dict.fromkeys(names, bound)
+    sealer = EncryptedSealer(keyring, bounds=bounds, steps=steps, fewest_sites=config.fewest_sites)
     return Meter(sealer, EncryptedAdder(), len(keyring.roster), metered=min(keyring.pair_secrets))
 
 
-def _bound_under_shared_noise(plan: PrivacyPlan, site_rows: Collection[int]) -> float | None:
-    """None where packing would round too coarsely for a site's thin noise."""
-    bound = sharing.gradient_bound(plan, site_rows)
-    in_steps = sharing.gradient_noise(plan, site_rows) / Packed(bound).step
-    return bound if in_steps >= sharing.LEAST_NOISE_IN_STEPS else None
+def _encoding_under_shared_noise(plan: PrivacyPlan, site_rows: Collection[int]) -> Packed | Stepped:
+    """All sites round to one step. An exact sum of floats would show its parts in its low bits."""
+    packed = Packed(sharing.gradient_bound(plan, site_rows))
+    coarsest = sharing.gradient_noise(plan, site_rows) / sharing.LEAST_NOISE_IN_STEPS
+    return packed if packed.step <= coarsest else Stepped(coarsest)
 
 
 def noise_in_steps(plan: PrivacyPlan, site_rows: Collection[int]) -> float:
     """The least ratio of a site's shared noise to the step to which the site rounds."""
-    if bound := _bound_under_shared_noise(plan, site_rows):
-        step = Packed(bound).step
-    else:  # at full width, the step is that of the largest site's float32
-        largest = sharing.gradient_bound(plan, [max(site_rows)]) * max(site_rows) / sum(site_rows)
-        step = max(largest * float(np.finfo(np.float32).eps), 2.0**-40)
-    sides = (sharing.own_part(r, len(site_rows)) for r in plan.releases if r.what != DP_SGD)
+    step = _encoding_under_shared_noise(plan, site_rows).step
     training = sharing.gradient_noise(plan, site_rows) / step
-    return min([training, *(noise * sharing.STEPS_IN_A_NORM for noise in sides)])
+    return min(training, sharing.side_noise_in_steps(plan, len(site_rows)))
 
 
 def encryption_section(

@@ -14,6 +14,7 @@ from secure_dbfed.aggregation.masks import Masks
 from secure_dbfed.aggregation.parameters import CHECK_WORDS, DATA_WORDS, WORD_BITS
 from secure_dbfed.aggregation.scratch import scratch_file
 from secure_dbfed.aggregation.stamp import PUBLIC_WORDS
+from secure_dbfed.aggregation.tags import TagKey
 from tests.aggregation.cohort import TOPIC, keyring, sealer, shared_key
 
 VALUES = {"update": np.full(6 * DATA_WORDS, 0.01, np.float32)}  # three full chunks
@@ -77,6 +78,43 @@ def test_two_uploads_of_the_same_values_share_no_mask(other):
     first = words()
     assert looks_uniform((first - words(**other))[:, PUBLIC_WORDS:] % 2**WORD_BITS)
     assert looks_uniform((first[0] - first[1])[PUBLIC_WORDS:] % 2**WORD_BITS)  # nor do two chunks
+
+
+def summed_words(parts, dtype, draws):
+    """The sum of two honest sites' uploads as a key holder reads it, in many attempts."""
+    site = EncryptedSealer(keyring(2), bounds={}, fewest_sites=2)
+    for draw in range(draws):
+        uploads = (
+            site.seal({"x": np.full(50, part, dtype)}, topic=f"x@{draw}", client=client)
+            for client, part in enumerate(parts)
+        )
+        yield (decrypted(*uploads)[0] % 2**WORD_BITS).astype(np.int64)
+
+
+@pytest.mark.parametrize("dtype", ["int64", "float32", "float64"])
+def test_the_limbs_of_a_sum_do_not_show_how_it_was_split(dtype):
+    splits = [(3, 4), (-20, 27)] if dtype == "int64" else [(0.25, 0.25), (-2.75, 3.25)]
+    limbs = 3 if dtype == "float64" else 2
+    one, other = (
+        np.stack([*summed_words(parts, dtype, 8)])[:, CHECK_WORDS:][:, : 50 * limbs]
+        .reshape(8, limbs, 50)
+        .swapaxes(0, 1)
+        .reshape(limbs, -1)
+        for parts in splits
+    )
+    for ours, theirs in zip(one, other, strict=True):
+        assert stats.ks_2samp(ours, theirs, method="asymp").pvalue > 1e-7
+
+
+def test_a_key_holder_cannot_foresee_the_carries_of_a_tag():
+    """If it could, each sum would tell it which of its guesses at an upload are wrong."""
+    tags, words = TagKey(keyring(2).secret), np.arange(9)
+
+    def tag(secret):
+        return tags.tag(words, tags.pads(b"sum", 0), Masks(0, {1: secret}, b"sum"))
+
+    highs = [tag(bytes([n]) * 32)[0] / 2**40 for n in range(100)]
+    assert stats.kstest(highs, "uniform").pvalue > 1e-7
 
 
 def test_a_site_never_seals_one_sum_twice():

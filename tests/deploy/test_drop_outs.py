@@ -87,6 +87,8 @@ def test_one_site_leaves_for_good_and_another_comes_back(five, kind):
         assert paid == {"north": [1, 2, 3, 4, 5, 6], "west": [1, 2, 5, 6], "centre": [1]}
         spent = {one["name"]: one["epsilon"] for one in report["privacy"]["clients"]}
         assert spent["west"] < spent["north"] < spent["centre"] == report["privacy"]["epsilon"] == 8
+        gone = report["privacy"]["clients"][-1]["releases"]  # totals over runs are made of these
+        assert gone == ledger(five, "centre").plan.model_dump(mode="json")["releases"]
 
 
 def test_a_site_that_saved_a_round_which_the_others_lost_catches_up(five):
@@ -150,6 +152,13 @@ def test_sites_that_have_finished_need_nobody(five):
     offer = offer_in(five, SHARED, FIVE)
     breaks(five, offer, before_a(Finish, "centre"))
     assert run(five, offer, "centre")["closing_sites"] == without("centre")
+
+
+def test_sites_that_missed_the_end_are_told_who_has_the_model(five):
+    offer = offer_in(five, SHARED, FIVE)
+    breaks(five, offer, before_a(Finish, "south"))
+    with pytest.raises(SitesNeededError, match="'north' can give the others a copy"):
+        attempt(five, sites=without("centre")).run(offer)
 
 
 def test_the_opening_needs_every_site_and_no_sum_has_too_few(five):
@@ -221,3 +230,13 @@ def test_whom_the_coordinator_waits_for():
     assert call.take(FIVE[:3], 1200) is None and call.take(FIVE[:3], 1700) is None
     with pytest.raises(SilenceError, match="'east', 'centre' left the run"):
         call.take(FIVE[:3], 1801)
+
+
+def test_a_run_never_goes_on_without_a_site_that_has_the_newest_model():
+    call = RollCall(FIVE, fewest=2, wait=600, patience=60, note=[].append, newest=FIVE[:2])
+    assert call.take(FIVE[2:], 0) is None and call.take(FIVE[2:], 100) is None
+    call.slow.add("south")
+    assert call.take(FIVE[1:], 101) == FIVE[1:]
+    assert call.take(FIVE[2:], 102) is None
+    with pytest.raises(SilenceError, match="'north', 'south'"):
+        call.take(FIVE[2:], 703)

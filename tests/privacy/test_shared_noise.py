@@ -21,15 +21,19 @@ from secure_dbfed import (
     sweep,
     train,
 )
-from secure_dbfed.aggregation.encrypted import EncryptedSealer
+from secure_dbfed.aggregation.encrypted import EncryptedAdder, EncryptedSealer
+from secure_dbfed.aggregation.fixed_point import Packed, Stepped
 from secure_dbfed.attacks.canary import canary_finding
 from secure_dbfed.attacks.replay import replayed_guard
+from secure_dbfed.config.defaults import resolve
 from secure_dbfed.privacy import guard, sharing
 from secure_dbfed.privacy.accounting import epsilon_of
 from secure_dbfed.privacy.release import Release
 from secure_dbfed.protocol.mechanism import Mechanism
 from secure_dbfed.protocol.trainer import Trainer
 from secure_dbfed.workflows import encryption
+from secure_dbfed.workflows.assembly import plans_of
+from tests.aggregation.cohort import keyring
 from tests.cli.calling import succeeds, words
 from tests.deploy import parties
 from tests.deploy.test_drop_outs import breaks, run
@@ -242,6 +246,29 @@ def test_thin_noise_is_never_cut_and_never_rounded_coarsely(tmp_path):
     plan = shared_plan(1, rate=0.25, noise=1.0, steps=1)
     assert sharing.gradient_bound(plan, [40, 4000]) > plan.clip_norm / 0.25  # all 40 rows, alike
     few, many = [1000] * 5, [50, *[200_000] * 99]
-    assert encryption._bound_under_shared_noise(plan, few) is not None
-    assert encryption._bound_under_shared_noise(plan, many) is None  # so it goes at full width
-    assert encryption.noise_in_steps(plan, few) >= sharing.LEAST_NOISE_IN_STEPS
+    assert isinstance(encryption._encoding_under_shared_noise(plan, few), Packed)
+    assert isinstance(encryption._encoding_under_shared_noise(plan, many), Stepped)
+    for rows in few, many:
+        assert encryption.noise_in_steps(plan, rows) >= sharing.LEAST_NOISE_IN_STEPS
+
+
+def test_a_sum_in_whole_steps_has_no_lower_bits():
+    step, parts = 0.003, np.random.default_rng(0).normal(size=(3, 50)).astype(np.float32)
+    site = EncryptedSealer(keyring(), bounds={}, steps={"x": step}, fewest_sites=2)
+    uploads = (site.seal({"x": part}, topic="x", client=n) for n, part in enumerate(parts))
+    total = site.open(EncryptedAdder().add(uploads), topic="x")["x"]
+    assert total == pytest.approx(np.rint(parts.astype(float) / step).sum(0) * step, abs=1e-6)
+
+
+def test_a_clipped_sum_lies_on_a_grid_that_floats_hold_exactly():
+    answer = replayed_guard(shared_plan(1), 5).clipped_sum(COUNTS, 0, np.zeros(500), 0.3)
+    assert np.all(answer * 2**18 % 1 == 0) and np.any(answer * 2**17 % 1)
+
+
+def test_a_site_that_claims_a_vast_table_cannot_thin_the_noise_into_the_rounding():
+    config = resolve(TrainConfig(**SHARED), [500] * 3, images=False)
+    assert plans_of(config, {"a": 500, "b": 500, "c": 500}, ["a"], 2)
+    with pytest.raises(InputError, match="rounding"):
+        sharing.require_noise_above_rounding(shared_plan(1, rate=0.25), [500, 500, 10**8])
+    with pytest.raises(InputError, match="rounding"):
+        plans_of(config.changed(batch_size=10**8), {"a": 500, "b": 500, "c": 10**8}, ["a"], 2)
