@@ -93,7 +93,7 @@ def summed_words(parts, dtype, draws):
 
 @pytest.mark.parametrize("dtype", ["int64", "float32", "float64"])
 def test_the_limbs_of_a_sum_do_not_show_how_it_was_split(dtype):
-    splits = [(3, 4), (-20, 27)] if dtype == "int64" else [(0.25, 0.25), (-2.75, 3.25)]
+    splits = [(3, 4), (-20, 27)] if dtype == "int64" else [(0.25, 0.25), (-2.25, 2.75)]
     limbs = 3 if dtype == "float64" else 2
     one, other = (
         np.stack([*summed_words(parts, dtype, 8)])[:, CHECK_WORDS:][:, : 50 * limbs]
