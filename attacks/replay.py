@@ -41,15 +41,21 @@ class ThrowawayLedger(Ledger):
 
 
 @dataclass
-class _Wiretap(Session):
-    """A transport that keeps a copy of every reply that crosses it."""
+class Wiretap(Session):
+    """A transport that shows every site's reply to `overhear`, with the site's number."""
 
-    replies: list[Payload] = field(default_factory=list)
+    overhear: Callable[[Turn, int, Payload], None] = field(kw_only=True)
 
     def ask(self, turn: Turn, payload: Payload) -> Iterator[Payload]:
-        for reply in super().ask(turn, payload):
-            self.replies.append(reply)
+        for site, reply in enumerate(super().ask(turn, payload)):
+            self.overhear(turn, site, reply)
             yield reply
+
+
+def update_in(reply: Payload, weights: Weights) -> Weights | None:
+    if all(update_name(name) in reply for name in weights):
+        return {name: reply[update_name(name)] for name in weights}
+    return None
 
 
 @dataclass(frozen=True)
@@ -73,11 +79,16 @@ class Replay:
         declared, guard = self.method.side_releases, self._guard(client, size)
         site = Site("replay", Mechanism(client, rows, rows, self.trainer, declared, guard))
         state = State(self.spec, deepcopy(self.start), {site.name: size})
-        tap = _Wiretap(self.method, state, [site], only_rounds=[self.round])
+        replies: list[Payload] = []
+
+        def overhear(turn: Turn, site: int, reply: Payload) -> None:
+            replies.append(reply)
+
+        tap = Wiretap(self.method, state, [site], only_rounds=[self.round], overhear=overhear)
         drive(tap, tap.adder)
-        for reply in tap.replies:
-            if all(update_name(name) in reply for name in self.start):
-                return {name: reply[update_name(name)] for name in self.start}
+        for reply in replies:
+            if update := update_in(reply, self.start):
+                return update
         raise InputError("The method sends no update of the weights that a replay could read.")
 
     def idle_update(self, rows: Examples) -> Weights:

@@ -1,6 +1,6 @@
 """A finished run, opened for an audit. Nothing here writes to its folder."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from secure_dbfed.attacks.replay import Replay
@@ -25,11 +25,26 @@ class AuditedRun:
     simulation: LocalSites  # as the run began, and in clear
     encrypted: bool
     plans: list[PrivacyPlan]
-    epsilon: float | None  # what the report claims for the audited client
+    claims: list[float]  # each site's ε, as the report gives it
     starts: dict[int, Weights]  # by round; a local run has none
-    final: Weights
+    finals: list[Weights]  # one for all sites, or in a local run each site's own
     client: int
     masked: bool = False  # then even colluding sites see only the sum of the others
+
+    def at(self, client: int) -> "AuditedRun":
+        return replace(self, client=client)
+
+    @property
+    def epsilon(self) -> float | None:
+        return self.claims[self.client] if self.claims else None
+
+    @property
+    def first(self) -> Weights:
+        return self.starts.get(1, self.simulation.session.state.weights)
+
+    @property
+    def final(self) -> Weights:
+        return self.finals[self.client if self.spec.clients else 0]
 
     @property
     def name(self) -> str:
@@ -54,20 +69,14 @@ class AuditedRun:
         That is one client, or as many as shared noise assumes to collude.
         """
         colluders = self.simulation.config.colluding_sites or 1
-        others = [index for index in range(len(self.sites)) if index != self.client]
-        return sorted(others, key=lambda index: len(self.sites[index]))[:-colluders]
+        sizes = {index: len(rows) for index, rows in enumerate(self.sites) if index != self.client}
+        return sorted(sizes, key=sizes.__getitem__)[:-colluders]
 
-    def replay(self, round_: int) -> Replay:
+    def replay(self, round_: int, start: Weights | None = None) -> Replay:
+        """By default from the weights that the round really began with."""
         method, trainer = self.simulation.session.method, self.simulation.learner.trainer
-        return Replay(
-            method,
-            self.spec,
-            trainer,
-            self.plans,
-            self.starts[round_],
-            round_,
-            sites=len(self.sites),
-        )
+        start = start or self.starts[round_]
+        return Replay(method, self.spec, trainer, self.plans, start, round_, sites=len(self.sites))
 
 
 def open_target(path: Path, supplied: Supplied, client: str | None, device: str) -> AuditedRun:
@@ -87,8 +96,8 @@ def open_target(path: Path, supplied: Supplied, client: str | None, device: str)
     private = config.dp_epsilon is not None
     plans = [ledger.plan for ledger in open_ledgers(folder, config, dataset)]
     try:
-        claims = {one["name"]: one for one in report["privacy"]["clients"]} if private else {}
-        epsilon = float(claims[names[index]]["epsilon"]) if private else None
+        stated = {one["name"]: one for one in report["privacy"]["clients"]} if private else {}
+        claims = [float(stated[name]["epsilon"]) for name in names] if private else []
     except (LookupError, TypeError, ValueError) as error:
         remedy = folder.remedy(folder.report)
         raise InputError(f"{folder.report} lacks or garbles 'privacy'. {remedy}") from error
@@ -98,12 +107,12 @@ def open_target(path: Path, supplied: Supplied, client: str | None, device: str)
     spec = first_spec(folder, manifest)
     simulation = LocalSites(config.model_copy(update=in_clear), dataset, spec, supplied.model)
     final = read_arrays(folder.model, ModelSpec, folder.remedy(folder.model))[0]
-    final = under(f"client-{index}", final) if spec.clients else final
+    finals = [under(f"client-{n}", final) for n in range(len(names))] if spec.clients else [final]
     starts = {} if spec.clients else read_round_starts(folder)
-    for weights in (final, *starts.values()):
+    for weights in (*finals, *starts.values()):
         for name, values in simulation.session.state.weights.items():
             if name not in weights or weights[name].shape != values.shape:
                 remedy = DAMAGED if supplied.model is None else "Pass the model that it used."
                 raise InputError(f"The weights in {path} do not fit the network. {remedy}")
     masked = (report.get("encryption") or {}).get("keys", "unmasked") != "unmasked"
-    return AuditedRun(simulation, config.encrypt, plans, epsilon, starts, final, index, masked)
+    return AuditedRun(simulation, config.encrypt, plans, claims, starts, finals, index, masked)
