@@ -156,7 +156,8 @@ class Session:
         if turn.phase == "send":
             if self._round != turn.round:
                 self._begin_round(turn.round)
-            self._topic = f"{turn.topic} on {_digest(self.state.weights)}" if self.meter else ""
+            # Masks are bound to the model, so sites that hold different ones get no sum.
+            self._topic = turn.topic + (f" on {_digest(self.state.weights)}" if self.meter else "")
             return (self._send(site, exchange, turn) for site in self.sites)
         self._receive(exchange, turn, payload)
         if self.checkpoints and self._turns and self.is_between_blocks:

@@ -9,7 +9,7 @@ import pytest
 from secure_dbfed import InputError, SecureDbfedError
 from secure_dbfed.aggregation.keys import Key
 from secure_dbfed.deploy import conductor
-from secure_dbfed.deploy.messages import Message, Prepare, Refusal
+from secure_dbfed.deploy.messages import Deal, Message, Prepare, Refusal
 from secure_dbfed.protocol.messages import Begin, Turn
 from secure_dbfed.protocol.trainer import Trainer
 from tests.deploy.parties import PRIVATE, QUICK, SITES, Attempt, attempt, offer_in, set_policy
@@ -39,7 +39,7 @@ def refused(folder, offer, **changed_at):
         ({"max_epsilon": 8}, PRIVATE | {"noise_test_counts": False}, "noise on test counts"),
         ({"require_encryption": True}, QUICK, "requires encryption"),
         ({"fewest_sites": 4}, QUICK, "at least 4 sites, not 3"),
-        ({"fewest_sites": 3}, ENCRYPTED | {"fewest_sites": 2}, "3 sites in every encrypted sum"),
+        ({"fewest_sites": 3}, ENCRYPTED | {"fewest_sites": 2}, "3 sites in every sum"),
         ({"models": ["linear"]}, QUICK, "allows the models 'linear', not 'mlp'"),
     ],
 )
@@ -104,7 +104,7 @@ def test_another_version_is_named_on_both_sides(sites):
     line = attempt(sites)
     reply = line.participants["north"].answer(from_release_9(Message.of(offer_in(sites, QUICK))))
     assert "The coordinator runs secure-dbfed 9.0" in line.failure_at("north")
-    line.broadcast = lambda request, briefly=False: {"north": from_release_9(reply)}
+    line.broadcast = lambda request, sites, briefly=False: {"north": from_release_9(reply)}
     with pytest.raises(InputError, match=r"'north' runs secure-dbfed 9\.0"):
         conductor.conduct(line, offer_in(sites, QUICK), print)
 
@@ -134,9 +134,14 @@ def test_a_crash_in_training_sends_no_word_of_its_own(sites, monkeypatch):
 
 def begun(folder, settings):
     line = attempt(folder)
-    answers = line.broadcast(Message.of(offer_in(folder, settings)))
-    line.broadcast(Message.of(Prepare(acceptances={s: a.content() for s, a in answers.items()})))
-    line.broadcast(Message.of(Begin(after_round=-1, forfeited=())))
+    answers = line.broadcast(Message.of(offer_in(folder, settings)), SITES)
+    acceptances = {site: answer.content() for site, answer in answers.items()}
+    line.broadcast(Message.of(Prepare(acceptances=acceptances)), SITES)
+    dealt = None
+    if settings.get("encrypt"):
+        dealt = line.broadcast(Message.of(Deal(after_round=-1)), ["north"])["north"].payload()
+    begins = line.broadcast(Message.of(Begin(after_round=-1, forfeited=()), dealt), SITES)
+    assert not isinstance(begins["north"].content(), Refusal)
     return line.participants["north"]
 
 
@@ -176,10 +181,10 @@ def test_one_call_of_join_takes_part_in_one_run(sites):
 
 def test_a_run_that_was_finished_early_trains_no_further(sites):
     class Hurried(Attempt):
-        def broadcast(self, request, *, briefly=False):
+        def broadcast(self, request, sites, *, briefly=False):
             if isinstance(request.content(), Begin):
                 request = Message.of(Begin(after_round=1, forfeited=(2, 3)))
-            return super().broadcast(request)
+            return super().broadcast(request, sites)
 
     offer, second_round = offer_in(sites, PRIVATE), Turn(exchange="update", round=2, phase="send")
     with pytest.raises(conductor.SilenceError):
@@ -194,10 +199,11 @@ def test_a_run_that_was_finished_early_trains_no_further(sites):
 
 def test_a_key_under_which_a_sum_failed_is_not_used_again(sites):
     class Replaying(Attempt):
-        def broadcast(self, request, *, briefly=False):
-            if request.body:  # one site's upload, in place of the sum
+        def broadcast(self, request, sites, *, briefly=False):
+            if request.body and isinstance(request.content(), Turn):
+                # One site's upload, in place of the sum.
                 request = request._replace(body=self.replies[-1].body)
-            return super().broadcast(request)
+            return super().broadcast(request, sites)
 
     offer = offer_in(sites, ENCRYPTED)
     with pytest.raises(SecureDbfedError, match="the sites need a new key"):

@@ -99,7 +99,9 @@ def test_under_encryption_the_coordinator_is_sent_no_metric_and_no_number_in_cle
     _, line, result = private
     assert result["metrics"] is None
     assert FinalMetrics(metrics=None) in [reply.content() for reply in line.replies]
-    arrays = [array for reply in line.replies for array in reply.payload().values()]
+    parts = [part for reply in line.replies for part in reply.payload().items()]
+    assert [array.tolist() for name, array in parts if name == "dealer"] == [[0]]  # a site's place
+    arrays = [array for name, array in parts if name != "dealer"]
     assert arrays and {array.dtype for array in arrays} == {np.dtype("uint8")}
 
 

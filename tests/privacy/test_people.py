@@ -41,6 +41,7 @@ class Noiseless(PrivacyGuard):
     def __init__(self, people, seed):
         self.plan = plan_of(rows=people, rate=1, clip_norm=NORM, steps=1)
         self._generator, self._prepaid, self.kept = np.random.default_rng(seed), {1}, []
+        self.sites = 1
 
     def _samples(self, rate):
         yield np.arange(self.plan.rows)

@@ -142,7 +142,7 @@ def test_a_damaged_upload_ends_the_run_and_keeps_the_checkpoint(tmp_path, monkey
 
     def seal(sealer, values, **context):
         sealed = {name: array.copy() for name, array in real(sealer, values, **context).items()}
-        if context["topic"] == "update@3":
+        if context["topic"].startswith("update@3 "):
             sealed["chunk.0"][500] ^= 1
         return sealed
 
