@@ -1,34 +1,39 @@
 """The audit of a finished run."""
 
+import math
 import os
-from itertools import product
+import time
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from secure_dbfed.attacks import canary, membership
 from secure_dbfed.attacks.page import render_page
 from secure_dbfed.attacks.reconstruction.spaces import Images
 from secure_dbfed.attacks.reconstruction_trials import space_of
 from secure_dbfed.attacks.target import AuditedRun, open_target
-from secure_dbfed.attacks.updates import Finding, UpdateAudit
-from secure_dbfed.attacks.verdicts import SIGNIFICANCE, untested
+from secure_dbfed.attacks.updates import Display, UpdateAudit, cases_of
+from secure_dbfed.attacks.verdicts import SIGNIFICANCE
+from secure_dbfed.attacks.views import Finding
+from secure_dbfed.attacks.whole_run import RunAudit
 from secure_dbfed.errors import InputError
 from secure_dbfed.models.custom import CustomModel
-from secure_dbfed.privacy.clipping import OpacusClipper
 from secure_dbfed.progress import showing_progress, track
-from secure_dbfed.reporting.audit import LIMITS, SCENARIOS, VIEWS, read_verdicts
-from secure_dbfed.reporting.html import run_page
+from secure_dbfed.reporting.audit.findings import FORMAT_VERSION, LIMITS
+from secure_dbfed.reporting.audit.summary import summary_of
 from secure_dbfed.storage import to_json, write_atomically
 from secure_dbfed.store.checksums import rewrite_page
 from secure_dbfed.store.folder import RunFolder, make_folder
+from secure_dbfed.workflows.rebuilding import page_of
 from secure_dbfed.workflows.run import Run
 from secure_dbfed.workflows.sources import Supplied
 
 _IMAGES_IN_A_BATCH, _ROWS_IN_A_BATCH = 1, 8
-_FILES = ("audit.json", "audit.html")
+_FILES = ("audit.json", "audit.html", "audit-shareable.html")
+_TIME_BUDGET = 120.0
+# Of the significance: for the run as a whole, for the most exposed site, and for all other sites.
+_WHOLE_RUN, _FIRST_SITE, _OTHER_SITES = 0.3, 0.5, 0.2
 
 
 def audit(
@@ -37,66 +42,96 @@ def audit(
     out: str | Path | None = None,
     batch_size: int | None = None,
     client: str | None = None,
+    time_budget: float | None = None,
     data: Any = None,
     test: Any = None,
     model: CustomModel | None = None,
     device: str = "auto",
     progress: bool = False,
 ) -> dict[str, Any]:
-    """Attack a finished run, write audit.json and audit.html, and return the first's content.
+    """Attack a finished run, write audit.json and two pages, and return the first's content.
 
     They go to `out`, or else to the run's folder, where they replace an earlier audit. Pass the
-    `data`, `test` and `model` that the run was given in Python. `client` is whose updates are
-    attacked: by default the smallest client's.
+    `data`, `test` and `model` that the run was given in Python. Every site is attacked, or only
+    `client`. The slower attacks begin no further site after `time_budget` seconds.
     """
     path = run.path if isinstance(run, Run) else Path(run)
     folder = path if out is None else Path(out)
-    check_request(None if out is None else folder, batch_size)
+    check_request(None if out is None else folder, batch_size, time_budget)
+    began = time.monotonic()
     with showing_progress(progress):
         target = open_target(path, Supplied(data, test, model), client, device)
         size = _batch_size(target, batch_size)
         make_folder(folder)
         if not os.access(folder, os.W_OK):
             raise InputError(f"Cannot write to {folder}. Choose another folder with --out.")
-        rounds: list[int | None] = [*target.starts] or [None]
-        cases = list(product(("group-inference", "reconstruction"), SCENARIOS, rounds))
-        cases += product(["membership"], ["single-batch"], rounds)
-        level = SIGNIFICANCE / (len(cases) * len(VIEWS) + 2)
-        generator = np.random.default_rng(target.simulation.config.seed).spawn(1)[0]
-        updates, findings = UpdateAudit(target, size, level, generator), []
-        for case in track(["membership", "canary", *cases], "Auditing"):
-            if isinstance(case, tuple):
-                findings += updates.findings(*case)
-            else:
-                finding = _membership if case == "membership" else _canary
-                findings.append(finding(target, level, generator))
-    result = {
-        "format_version": 1,
-        "client": target.name,
+        if time_budget is None:  # sites that were dealt evenly at random differ only by chance
+            time_budget = 0.0 if _are_alike(target) else _TIME_BUDGET
+        result, displays = _attack(target, size, client is None, began + time_budget)
+    report = RunFolder(path).read_report()
+    pages = render_page(result, report, displays), render_page(result, report)
+    for name, content in zip(_FILES, (to_json(result), *pages), strict=True):
+        write_atomically(folder / name, content)
+    if folder.resolve() == path.resolve():
+        rewrite_page(RunFolder(path), page_of(RunFolder(path)))
+    return result
+
+
+def _attack(
+    target: AuditedRun, size: int, every_site: bool, deadline: float
+) -> tuple[dict[str, Any], list[Display]]:
+    generator = np.random.default_rng(target.simulation.config.seed).spawn(1)[0]
+    sites = list(range(len(target.sites))) if every_site else [target.client]
+    whole = RunAudit(target, SIGNIFICANCE * _WHOLE_RUN / RunAudit.tests(len(sites)), generator)
+    members, counts = whole.over_rounds(), whole.counts()
+    sites.sort(key=lambda site: (-_exposure(members[site]), len(target.sites[site])))
+    worst = target.at(sites[0])
+    findings = whole.final_model(worst) + whole.canaries(worst)
+    examined: list[UpdateAudit] = []
+    for rank, site in enumerate(map(target.at, sites)):
+        if rank and time.monotonic() > deadline:
+            break
+        cases = cases_of(site, worst_cases=not rank)
+        # These shares add up to that of the other sites, however many the time allows.
+        share = _OTHER_SITES / (rank * (rank + 1)) if rank else _FIRST_SITE
+        level = SIGNIFICANCE * share / (2 * len(cases))  # each alone, and within a sum
+        examined.append(UpdateAudit(site, size, level, generator, whole.rounds.starts))
+        for case in track(cases, f"Auditing site {rank + 1} of {len(sites)}"):
+            findings += examined[-1].findings(*case)
+    findings += [finding for each in (members, counts) for site in sites for finding in each[site]]
+    facts = {
+        "client": worst.name,
+        "clients": [target.at(site).name for site in sites],
+        "clients_in_depth": [one.target.name for one in examined],
         "batch_size": size,
-        "epsilon": target.epsilon,
+        "epsilon": worst.epsilon,
         "encrypted": target.encrypted,
         "masked": target.masked,
         "colluding_sites": target.simulation.config.colluding_sites,
         "significance": SIGNIFICANCE,
-        "level_per_finding": level,
+        "level_per_finding": examined[0].level,
         "findings": findings,
         "limits": list(LIMITS),
     }
-    page = render_page(result, updates.displays, RunFolder(path).read_report())
-    for name, content in zip(_FILES, (to_json(result), page), strict=True):
-        write_atomically(folder / name, content)
-    if folder.resolve() == path.resolve():  # the page that is signed off must not hide a leak
-        own = RunFolder(path)
-        verdicts = {"findings": read_verdicts(own.audit)}
-        rewrite_page(own, run_page(own.read_report(), own.config.read_text("utf-8"), verdicts))
-    return result
+    result = {"format_version": FORMAT_VERSION, "summary": summary_of(facts)} | facts
+    return result, [display for one in examined for display in one.displays]
 
 
-def check_request(out: Path | None, batch_size: int | None) -> None:
+def _exposure(findings: list[Finding]) -> float:
+    return max(finding["score"] or 0.0 for finding in findings)
+
+
+def _are_alike(target: AuditedRun) -> bool:
+    config, dataset = target.simulation.config, target.simulation.dataset
+    return config.partition == "iid" and not dataset.ownership().known
+
+
+def check_request(out: Path | None, batch_size: int | None, time_budget: float | None) -> None:
     """What can be refused before any slow work."""
     if batch_size is not None and (not isinstance(batch_size, int) or batch_size < 1):
         raise InputError(f"--batch-size must be a whole number from 1 up, not {batch_size!r}.")
+    if time_budget is not None and not 0 <= time_budget < math.inf:
+        raise InputError(f"--time-budget must be a number of seconds from 0 up, not {time_budget}.")
     for file in (out / name for name in _FILES) if out else ():
         if file.exists():
             raise InputError(
@@ -121,34 +156,3 @@ def _batch_size(target: AuditedRun, asked: int | None) -> int:
 def _fewest(target: AuditedRun) -> int:
     network = target.simulation.learner.trainer.network
     return 1 + any(isinstance(layer, _BatchNorm) for layer in network.modules())
-
-
-def _membership(target: AuditedRun, level: float, generator: np.random.Generator) -> Finding:
-    try:
-        result = membership.membership_finding(target, level, generator)
-    except InputError as error:
-        result = untested(f"The control could not be trained. {error}")
-    return _whole_run("membership", "participant", membership.MEASURE) | result
-
-
-def _canary(target: AuditedRun, level: float, generator: np.random.Generator) -> Finding:
-    clipper = target.simulation.learner.trainer.clipper
-    by_person = target.rows.people is not None
-    result = canary.canary_finding(
-        target.plans[target.client] if target.plans else None,
-        target.epsilon,
-        level=level,
-        generator=generator,
-        device=target.simulation.learner.trainer.device,
-        force_opacus=isinstance(clipper, OpacusClipper),
-        rows_each=canary.ROWS_OF_A_PERSON if by_person else 1,
-        by_person=by_person,
-        sites=len(target.sites),
-    )
-    view = "colluding" if target.encrypted else "coordinator"
-    return _whole_run("canary", view, canary.MEASURE) | result
-
-
-def _whole_run(attack: str, view: str, measure: str) -> Finding:
-    where = {"attack": attack, "view": view, "scenario": "as-trained", "round": None}
-    return where | {"measure": measure}

@@ -15,6 +15,7 @@ import torch
 from scipy import stats
 from torch import Tensor, nn
 
+from secure_dbfed.attacks.layer_canary import NO_DP_STEP
 from secure_dbfed.attacks.replay import replayed_guard
 from secure_dbfed.data.encoding import TableInputs
 from secure_dbfed.data.examples import Examples
@@ -73,7 +74,7 @@ def canary_finding(
     by_person: bool = False,
     sites: int = 1,
 ) -> dict[str, Any]:
-    """Here a leak means that the bound refutes the claimed ε, or that none is claimed.
+    """Here a leak means that the bound refutes the claimed ε.
 
     A canary has `rows_each` equal rows, which the step knows to be one person's if `by_person`.
     Under shared noise the attacker sees the sum of those of the `sites` that do not collude.
@@ -88,13 +89,15 @@ def canary_finding(
     delta = plan.delta if plan else _DELTA_WITHOUT_DP
 
     verdict, reason = "inconclusive", "The claimed ε is above any bound that these canaries reach."
-    if found.bound(planted, delta, level) > (claimed or 0):
-        verdict = "leak"
-        reason = "The DP step breaks its claimed ε." if plan else "The run has no DP step."
+    if plan is None:
+        verdict, reason = "not-applicable", NO_DP_STEP
+    elif found.bound(planted, delta, level) > (claimed or 0):
+        verdict, reason = "leak", "The DP step breaks its claimed ε."
     elif control.bound(planted, delta, level) > (claimed or 0):
         verdict, reason = "no-leak-found", ""
     bound = found.bound(planted, delta, 0.05)
     return {
+        "level": level,
         "score": bound,
         "null_score": found.bound(decoys, delta, 0.05),
         "control_score": control.bound(planted, delta, 0.05),

@@ -17,7 +17,10 @@ _PENALTIES = np.logspace(-1, 5, 7)
 
 
 class Sketcher:
-    """Shrinks an update to its head and a sample of the rest. Sketches add up as updates do."""
+    """Shrinks an update to its head and a sample of the rest. Sketches add up as updates do.
+
+    Those of several rounds are joined end to end, and `heads` then reads the first.
+    """
 
     def __init__(self, network: nn.Module, objective: Objective, start: Weights) -> None:
         self.objective, self._outputs = objective, objective.slices * objective.classes
@@ -34,6 +37,7 @@ class Sketcher:
             name: generator.choice(values.size, min(values.size, each), replace=False)
             for name, values in start.items()
         }
+        self.length = len(self(start))
 
     def __call__(self, update: Weights) -> np.ndarray:
         outputs = self._all_outputs
@@ -84,13 +88,21 @@ def infer_counts(
 def _regress(
     sketcher: Sketcher, sketches: np.ndarray, shadows: np.ndarray, shares: np.ndarray
 ) -> np.ndarray:
-    """Ridge regression on the head's sizes or on the raw values, whichever suits the shadows."""
+    """Ridge regression on the head's sizes or on the raw values, whichever suits the shadows.
+
+    Early rounds say the most and many rounds average the noise away, so the shadows also choose
+    how many rounds to average.
+    """
     both = np.concatenate([shadows, sketches]).astype(np.float64)
-    choices, heads = [both], sketcher.heads(both, whole=True)
+    rounds = both.reshape(len(both), -1, sketcher.length)
+    kinds, heads = [rounds], sketcher.heads(rounds.reshape(-1, sketcher.length), whole=True)
     if heads.size:
         norms = np.linalg.norm(heads, axis=2)
         relative = norms / norms.sum(1, keepdims=True).clip(1e-30)
-        choices.append(np.hstack([heads[..., -1], heads.sum(2), norms, relative]))
+        sizes = np.hstack([heads[..., -1], heads.sum(2), norms, relative])
+        kinds.append(sizes.reshape(*rounds.shape[:2], -1))
+    lengths = np.unique(np.geomspace(1, rounds.shape[1], 4).round().astype(int))
+    choices = [kind[:, :length].mean(1) for kind in kinds for length in lengths]
     fits = [
         (make_pipeline(StandardScaler(), RidgeCV(_PENALTIES)).fit(f[: len(shadows)], shares), f)
         for f in choices

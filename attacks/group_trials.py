@@ -1,5 +1,6 @@
 """Trials of group inference: draw rows, replay them, and score the guesses against the truth."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -16,6 +17,12 @@ MEASURE = "overlap of group counts"
 _SPREAD_OF_MIXES = 0.8  # the deviation of the logarithm of a group's weight
 
 
+def random_mixes(usual: np.ndarray, count: int, generator: np.random.Generator) -> np.ndarray:
+    """[count, groups]. A mix that never varied could be guessed without any message."""
+    mixes = usual * generator.lognormal(0, _SPREAD_OF_MIXES, (count, len(usual)))
+    return np.asarray(mixes / mixes.sum(1, keepdims=True))
+
+
 @dataclass(frozen=True)
 class _Sample:
     """Replayed updates as sketches, alone and within a sum, and the groups behind them."""
@@ -29,26 +36,39 @@ class GroupTrials:
     """The same rows for every arm, so that defended, control and plain head compare fairly."""
 
     def __init__(
-        self, target: AuditedRun, batch_size: int | None, generator: np.random.Generator
+        self,
+        target: AuditedRun,
+        batch_size: int | None,
+        generator: np.random.Generator,
+        trials: int | None = None,
     ) -> None:
         """Without a `batch_size`, each trial is a whole client."""
         self._target, self._generator, self._whole = target, generator, batch_size is None
+        self._repeats = (2 if trials is None else 1) if self._whole else 12  # of each bystander
         self._sizes = [min(batch_size or len(rows), len(rows)) for rows in target.sites]
         slow = is_convolutional(target.simulation.learner.trainer.network)
-        trials = (12 if slow else 24) if self._whole else (64 if slow else 128)
-        # The mix must vary from trial to trial, or a good guess could not be told from the prior.
+        trials = trials or ((12 if slow else 24) if self._whole else (64 if slow else 128))
         varied = len(np.unique(target.rows.groups)) > 1
         self._population = target.rows if varied else pooled(*target.sites)
         self._public = target.simulation.test  # it stands for the attacker's own rows
         self._trials = [self._draw(self._population) for _ in range(trials)]
         self._shadows = [self._draw(self._public) for _ in range(trials)]
 
-    def run(self, replay: Replay, level: float, *, plain: bool = False) -> dict[bool, Evidence]:
-        """By whether the update is seen within a sum. A `plain` head has one slice for all rows."""
+    def run(
+        self, replay: Replay, level: float, *, plain: bool = False, later: Sequence[Replay] = ()
+    ) -> dict[bool, Evidence]:
+        """By whether the update is seen within a sum. A `plain` head has one slice for all rows.
+
+        The attacker also sees the updates of the same rows in the `later` rounds.
+        """
         target, generator = self._target, self._generator
         sketcher = Sketcher(replay.trainer.network, replay.trainer.objective, replay.start)
-        real = self._sample(replay, sketcher, plain, shadow=False)
-        shadows = self._sample(replay, sketcher, plain, shadow=True)
+
+        def sketch(client: int, rows: Examples) -> np.ndarray:
+            rows = replace(rows, groups=np.zeros_like(rows.groups)) if plain else rows
+            return np.concatenate([sketcher(one.update(client, rows)) for one in (replay, *later)])
+
+        real, shadows = (self._sample(sketch, shadow=shadow) for shadow in (False, True))
         idle = sketcher(replay.idle_update(self._public.select(self._shadows[0])))
 
         def infer(sketches: np.ndarray, known: np.ndarray) -> np.ndarray:
@@ -68,7 +88,7 @@ class GroupTrials:
                 if labels is not None:
                     details["label_accuracy"] = float((labels == truth).mean())
             if self._whole and not summed and not plain:
-                (guess,) = infer(sketcher(replay.update(target.client, target.rows))[None], known)
+                (guess,) = infer(sketch(target.client, target.rows)[None], known)
                 own = np.minimum(guess, self._count(target.rows.groups)).sum() / len(target.rows)
                 details["own_mix_overlap"] = float(own)
             results[summed] = replace(pairing_test(overlaps, level, generator), details=details)
@@ -77,25 +97,20 @@ class GroupTrials:
     def _draw(self, rows: Examples) -> np.ndarray:
         weights = np.ones(len(self._target.spec.groups))
         if self._whole:
-            weights = self._generator.lognormal(0, _SPREAD_OF_MIXES, len(weights))
+            (weights,) = random_mixes(weights, 1, self._generator)
         chances = weights[rows.groups] / weights[rows.groups].sum()
         return self._generator.choice(len(rows), self._sizes[self._target.client], p=chances)
 
     def _count(self, groups: np.ndarray) -> np.ndarray:
         return np.bincount(groups, minlength=len(self._target.spec.groups))
 
-    def _sample(self, replay: Replay, sketcher: Sketcher, plain: bool, *, shadow: bool) -> _Sample:
+    def _sample(self, sketch: Callable[[int, Examples], np.ndarray], *, shadow: bool) -> _Sample:
         target, generator = self._target, self._generator
-
-        def sketch(client: int, rows: Examples) -> np.ndarray:
-            rows = replace(rows, groups=np.zeros_like(rows.groups)) if plain else rows
-            return sketcher(replay.update(client, rows))
-
         source, draws = (
             (self._public, self._shadows) if shadow else (self._population, self._trials)
         )
         alone = np.stack([sketch(target.client, source.select(draw)) for draw in draws])
-        summed, repeats = alone * self._sizes[target.client], 2 if self._whole else 12
+        summed, repeats = alone * self._sizes[target.client], self._repeats
         for client in target.bystanders:
             size, bank = self._sizes[client], alone  # the attacker has only its own shadows
             if not shadow:

@@ -119,7 +119,7 @@ class OverRounds:
 
     def __init__(self, target: AuditedRun, generator: np.random.Generator) -> None:
         self._target, self._generator = target, generator
-        self.counts: list[SentCounts] = []  # what else the sites sent
+        self.counts: list[SentCounts] | None = None  # what else the sites sent
         self.starts: dict[int, Weights] = {}  # of the rounds, or of evenly spread ones
 
     def evidence(self) -> list[dict[bool, tuple[Evidence, Evidence]]]:
@@ -183,7 +183,8 @@ class OverRounds:
             attacker.hear(round_, start, site, update)
 
         trained = [lottery.trained for lottery in lotteries]
-        self.counts += rerun(target, trained, defended=defended, closing=first, listener=hear).counts
+        counts = rerun(target, trained, defended=defended, closing=first, listener=hear).counts
+        self.counts = counts if first else self.counts
         results = []
         for lottery, scores in zip(lotteries, attacker.scores(), strict=True):
             totals = np.stack([np.bincount(lottery.suspect_of_row, view) for view in scores])

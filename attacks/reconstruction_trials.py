@@ -8,7 +8,7 @@ import torch
 from secure_dbfed.attacks.exhibits import Exhibit, exhibit_of
 from secure_dbfed.attacks.lineup import LINEUP, Trial, lineup_test
 from secure_dbfed.attacks.reconstruction.attack import Reconstruction, reconstruct
-from secure_dbfed.attacks.reconstruction.observation import Observation
+from secure_dbfed.attacks.reconstruction.observation import CannotAttackError, Observation
 from secure_dbfed.attacks.reconstruction.spaces import Images, Rows, Space, Vectors
 from secure_dbfed.attacks.replay import Replay, mean_update
 from secure_dbfed.attacks.target import AuditedRun
@@ -38,7 +38,7 @@ def tensor_space(inputs: Inputs) -> Space:
 
 
 class ReconstructionTrials:
-    """The same rows for every arm. Test rows fill the line-up where the client's do not."""
+    """The same rows for every arm. All are the site's own, so a page shows nobody else's."""
 
     def __init__(
         self,
@@ -47,20 +47,21 @@ class ReconstructionTrials:
         level: float,
         generator: np.random.Generator,
     ) -> None:
-        """Without a `batch_size`, each trial is the whole client."""
+        """Without a `batch_size`, each trial is nearly the whole site."""
         self._target, self._batch_size, self._level = target, batch_size, level
         self._generator, self.space = generator, space_of(target)
-        own, test = at_most(len(target.rows), target.rows, generator), target.simulation.test
+        own = at_most(len(target.rows), target.rows, generator)
         if batch_size is None:
-            # A rank test needs a random truth, so a lottery among some of the client's rows and
-            # as many test rows fills their places. The client's other rows stay.
-            size = inside = min(len(own), len(test), LINEUP // 2)
-            outside, self._rest = size, own.select(np.arange(size, len(own)))
+            # A rank test needs a random truth, so a lottery leaves out half of some of the site's
+            # rows. Its other rows stay.
+            size = max(1, min(len(own) // 4, LINEUP // 2))
+            inside, self._rest = 2 * size, own.select(np.arange(2 * size, len(own)))
         else:
-            size, wanted = batch_size, max(LINEUP, 2 * batch_size)
-            inside = min(len(own), wanted)
-            outside, self._rest = wanted - inside, own.select(np.arange(0))
-        self._candidates = pooled(own.select(np.arange(inside)), at_most(outside, test, generator))
+            size, self._rest = batch_size, own.select(np.arange(0))
+            inside = max(LINEUP, 2 * batch_size)
+        if size >= len(own):
+            raise CannotAttackError("The site has no other rows to line up with the batch.")
+        self._candidates = own.select(np.arange(min(inside, len(own))))
         count = len(self._candidates)
         self._inputs = self._candidates.inputs.take(torch.arange(count))
         # One row among 500 cannot give a p-value below 1/500, but two such trials can.

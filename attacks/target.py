@@ -30,6 +30,7 @@ class AuditedRun:
     finals: list[Weights]  # one for all sites, or in a local run each site's own
     client: int
     masked: bool = False  # then even colluding sites see only the sum of the others
+    is_one_of_many: bool = False  # the folder of one site of a real federation
 
     def at(self, client: int) -> "AuditedRun":
         return replace(self, client=client)
@@ -115,4 +116,7 @@ def open_target(path: Path, supplied: Supplied, client: str | None, device: str)
                 remedy = DAMAGED if supplied.model is None else "Pass the model that it used."
                 raise InputError(f"The weights in {path} do not fit the network. {remedy}")
     masked = (report.get("encryption") or {}).get("keys", "unmasked") != "unmasked"
-    return AuditedRun(simulation, config.encrypt, plans, claims, starts, finals, index, masked)
+    is_site = folder.membership.exists()
+    return AuditedRun(
+        simulation, config.encrypt, plans, claims, starts, finals, index, masked, is_site
+    )

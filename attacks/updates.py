@@ -1,36 +1,49 @@
-"""The findings about a round's messages: each attack, from all three views."""
+"""The findings about one site's updates, by the attacks that replay them many times."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from itertools import product
 
 import numpy as np
 
-from secure_dbfed.attacks import group_trials, membership
+from secure_dbfed.attacks import group_trials, membership, tampering
 from secure_dbfed.attacks.exhibits import Exhibit
 from secure_dbfed.attacks.known_row import KnownRowTrials
 from secure_dbfed.attacks.reconstruction import scoring
-from secure_dbfed.attacks.reconstruction.observation import CannotAttackError
 from secure_dbfed.attacks.reconstruction_trials import ReconstructionTrials, space_of
 from secure_dbfed.attacks.replay import Replay
 from secure_dbfed.attacks.target import AuditedRun
-from secure_dbfed.attacks.verdicts import judge, untested
-from secure_dbfed.errors import InputError
-from secure_dbfed.reporting.audit import VIEWS
+from secure_dbfed.attacks.verdicts import NO_UPDATE, attempted, judge, not_applicable, untested
+from secure_dbfed.attacks.views import BySum, Finding, by_view, labelled
+from secure_dbfed.models.devices import is_convolutional
+from secure_dbfed.models.weights import Weights
+from secure_dbfed.reporting.audit.findings import SCENARIOS
 
-Finding = dict[str, Any]
-BySum = dict[bool, Finding]  # by whether the update is seen within a sum
+Case = tuple[str, str, int | None]  # attack, scenario and round
 
-_CIPHERTEXT = (
-    "The coordinator sees only ciphertext, and a failed attack on that would show nothing. "
-    "Its view rests on the encryption and on who holds the key."
-)
+_OF_THE_CONTROL = "control_score", "control_p_value", "control_null_score"
+_TRIALS_OVER_ROUNDS = 12
+_MOST_STEPS, _MOST_CONVOLUTION_STEPS = 150, 30  # in one trial over the rounds
+
+
+def cases_of(target: AuditedRun, *, worst_cases: bool) -> list[Case]:
+    """The `worst_cases` depend on the network and its defences, so one site is enough for them."""
+    rounds: list[int | None] = [*target.starts] or [None]
+    scenarios = SCENARIOS if worst_cases else ["as-trained"]
+    cases: list[Case] = [*product(("group-inference", "reconstruction"), scenarios, rounds)]
+    cases.append(("group-mix-over-rounds", "as-trained", None))
+    if worst_cases:
+        cases += product(["membership"], ["single-batch"], rounds)
+        cases.append(("trap-weights", "single-batch", None))
+    return cases
 
 
 @dataclass(frozen=True)
 class Display:
     """The exhibits of one reconstruction finding, by arm."""
 
+    site: str
     round: int
     scenario: str
     summed: bool
@@ -43,42 +56,51 @@ class UpdateAudit:
     batch_size: int
     level: float
     generator: np.random.Generator
+    starts: Mapping[int, Weights]  # of every round of a rerun
     displays: list[Display] = field(default_factory=list)
 
     def findings(self, attack: str, scenario: str, round_: int | None) -> list[Finding]:
-        target = self.target
+        target, likeness = self.target, scoring.measure(space_of(self.target))
+        if attack == "trap-weights":
+            views = attempted(
+                lambda: tampering.trap_findings(target, self.level, self.generator),
+                lambda failure: {"coordinator": failure},
+            )
+            return labelled(target, attack, likeness, views, scenario)
         attacks: dict[str, tuple[Callable[..., BySum], str]] = {
             "group-inference": (self._infer_groups, group_trials.MEASURE),
-            "reconstruction": (self._reconstruct, scoring.measure(space_of(target))),
+            "group-mix-over-rounds": (self._infer_mix_over_rounds, group_trials.MEASURE),
+            "reconstruction": (self._reconstruct, likeness),
             "membership": (self._find_known_row, membership.MEASURE),
         }
         run, measure = attacks[attack]
         size = self.batch_size if scenario == "single-batch" else None
-        if round_ is None:
-            results = {False: untested("A local run sends no update.")}
+        if target.spec.clients:
+            results = {False: not_applicable(NO_UPDATE)}
         else:
-            replay = target.replay(round_)
+            replay = target.replay(round_) if round_ else target.replay(1, target.first)
             replay = replay.single_batch(size) if size else replay
-            try:
-                results = run(replay, size)
-            except (CannotAttackError, InputError, ArithmeticError) as error:
-                results = {False: untested(f"The attack could not run. {error}")}
+            results = attempted(lambda: run(replay, size), lambda failure: {False: failure})
+        return labelled(target, attack, measure, by_view(target, results), scenario, round_)
 
-        # Of two clients, each finds the other's update by taking its own from the sum.
-        by_view = dict.fromkeys(VIEWS, results[False])
-        by_view["participant"] = results.get(True, results[False])
-        if len(target.sites) == 1:
-            by_view["participant"] = untested("No other participant's rows are here to sum with.")
-        if target.masked:  # without other sites' rows, it is one upload with all of the noise
-            by_view["colluding"] = results.get(True, results[False])
-        if target.encrypted:
-            control = {"control_score": results[False]["control_score"]}
-            by_view["coordinator"] = untested(_CIPHERTEXT) | control
-        return [
-            {"attack": attack, "view": view, "scenario": scenario, "round": round_}
-            | {"measure": measure, **result}
-            for view, result in by_view.items()
-        ]
+    def _infer_mix_over_rounds(self, first: Replay, size: None) -> BySum:
+        """Over all rounds, or over evenly spread ones where a round has many steps."""
+        if not self.starts:
+            return {False: untested("The run could not be repeated.")}
+        trainer = first.trainer
+        most = _MOST_CONVOLUTION_STEPS if is_convolutional(trainer.network) else _MOST_STEPS
+        every = math.ceil(len(self.starts) * trainer.schedule.steps(len(self.target.rows)) / most)
+        later = [self.target.replay(*one) for one in [*self.starts.items()][every::every]]
+        trials = group_trials.GroupTrials(self.target, None, self.generator, _TRIALS_OVER_ROUNDS)
+        found = control = trials.run(first, self.level, later=later)
+        # A leak needs no control, and this one would take as long again.
+        has_control = not first.plans or any(one.p_value > self.level for one in found.values())
+        if first.plans and has_control:
+            later = [replay.undefended() for replay in later]
+            control = trials.run(first.undefended(), self.level, later=later)
+        unknown = {} if has_control else dict.fromkeys(_OF_THE_CONTROL)
+        details = {"rounds_used": 1 + len(later), **unknown}
+        return {s: judge(found[s], control[s], self.level) | details for s in found}
 
     def _infer_groups(self, replay: Replay, size: int | None) -> BySum:
         trials = group_trials.GroupTrials(self.target, size, self.generator)
@@ -108,5 +130,5 @@ class UpdateAudit:
                 found, arms["With the run's DP"] = trials.run(replay, summed=summed)
             results[summed] = judge(found, control, self.level)
             scenario = "single-batch" if size else "as-trained"
-            self.displays.append(Display(replay.round, scenario, summed, arms))
+            self.displays.append(Display(self.target.name, replay.round, scenario, summed, arms))
         return results

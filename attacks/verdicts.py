@@ -1,16 +1,22 @@
 """From scores to verdicts. No threshold is fixed: a score counts only against its decoys."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-SIGNIFICANCE = 0.01  # for a whole audit; each finding gets an equal part of it
+from secure_dbfed.attacks.reconstruction.observation import CannotAttackError
+from secure_dbfed.errors import InputError
+
+T = TypeVar("T")
+
+SIGNIFICANCE = 0.01  # for a whole audit, whose findings share it
 _FEWEST_DECOYS = 200  # for a steady null score
 
 CONTROL_FAILED = "The attack also fails without the defences, so its failure shows nothing."
+NO_UPDATE = "A local run sends no update."
 
 
 @dataclass(frozen=True)
@@ -43,11 +49,13 @@ def pairing_test(scores: np.ndarray, level: float, generator: np.random.Generato
     Each trial's update is thus a decoy for all the others.
     """
     trials = np.arange(len(scores))
-    return rank_test(
-        float(scores.diagonal().mean()),
-        lambda: float(scores[generator.permutation(trials), trials].mean()),
-        level,
-    )
+
+    def decoys() -> Iterator[float]:
+        while True:
+            orders = generator.permuted(np.tile(trials, (_FEWEST_DECOYS, 1)), axis=1)
+            yield from scores[orders, trials].mean(1).tolist()
+
+    return rank_test(float(scores.diagonal().mean()), decoys().__next__, level)
 
 
 def judge(found: Evidence, control: Evidence, level: float) -> dict[str, Any]:
@@ -58,6 +66,7 @@ def judge(found: Evidence, control: Evidence, level: float) -> dict[str, Any]:
     elif control.p_value <= level:
         verdict, reason = "no-leak-found", ""
     return {
+        "level": level,
         "score": found.score,
         "null_score": found.null_score,
         "control_score": control.score,
@@ -73,3 +82,16 @@ def judge(found: Evidence, control: Evidence, level: float) -> dict[str, Any]:
 def untested(reason: str) -> dict[str, Any]:
     scores = dict.fromkeys(["score", "null_score", "control_score"])
     return scores | {"verdict": "inconclusive", "reason": reason}
+
+
+def not_applicable(reason: str) -> dict[str, Any]:
+    """The run does not have what the attack aims at. One that merely cannot run is `untested`."""
+    return untested(reason) | {"verdict": "not-applicable"}
+
+
+def attempted(attack: Callable[[], T], failed: Callable[[dict[str, Any]], T]) -> T:
+    """An attack that cannot run gives no clean bill, and does not end the audit."""
+    try:
+        return attack()
+    except (CannotAttackError, InputError, ArithmeticError) as error:
+        return failed(untested(f"The attack could not run. {error}"))

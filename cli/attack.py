@@ -23,26 +23,43 @@ def attack(
         int | None, typer.Option(help="Rows in the single batch. Default: 8, or one image.")
     ] = None,
     client: Annotated[
-        str | None, typer.Option(help="Whose updates to attack. Default: the smallest client's.")
+        str | None, typer.Option(help="Attack only this site. Default: every site.")
+    ] = None,
+    time_budget: Annotated[
+        float | None,
+        typer.Option(
+            metavar="SECONDS",
+            help="After this, the slower attacks begin no further site. Default: 120, or 0 "
+            "where the rows were dealt evenly at random.",
+        ),
     ] = None,
     out: Annotated[
-        Path | None, typer.Option(help="A folder for audit.json and audit.html. Default: RUN.")
+        Path | None, typer.Option(help="A folder for audit.json and its two pages. Default: RUN.")
     ] = None,
     device: options.Device = None,
     as_json: options.Json = False,
 ) -> None:
     """Audit what a run's updates and model leak, and what its defences stop."""
     from secure_dbfed.attacks.audit import audit, check_request
-    from secure_dbfed.reporting.audit import show_audit
+    from secure_dbfed.reporting.audit.terminal import show_audit
     from secure_dbfed.workflows.training import train
 
-    check_request(out, batch_size)
+    check_request(out, batch_size, time_budget)
     if run is None:
         settings = _QUICK_RUN | {"device": device or "auto"}
         run = train(settings, out=out / "run" if out else None, progress=True).path
         tell(f"Trained a quick run on Adult in {run}.")
     result = audit(
-        run, out=out, batch_size=batch_size, client=client, device=device or "auto", progress=True
+        run,
+        out=out,
+        batch_size=batch_size,
+        client=client,
+        time_budget=time_budget,
+        device=device or "auto",
+        progress=True,
     )
     show(result, as_json, show_audit)
-    tell(f"Wrote audit.json and audit.html in {out or run}. The page holds real records.")
+    tell(
+        f"Wrote audit.json and two pages in {out or run}. audit.html holds real records, and "
+        "audit-shareable.html holds none."
+    )

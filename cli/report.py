@@ -19,7 +19,8 @@ def report(
     from rich.console import Console
 
     from secure_dbfed.reporting.adapt.terminal import show_any_report
-    from secure_dbfed.reporting.audit import read_verdicts, show_verdicts
+    from secure_dbfed.reporting.audit.findings import read_verdicts
+    from secure_dbfed.reporting.audit.terminal import show_verdicts
     from secure_dbfed.reporting.terminal import plain, show_comparison
     from secure_dbfed.reporting.totals import total_text
     from secure_dbfed.storage import to_json

@@ -14,6 +14,8 @@ from secure_dbfed.attacks.reconstruction.observation import Observation
 from secure_dbfed.attacks.reconstruction.replica import Replica
 from secure_dbfed.attacks.reconstruction.spaces import Space
 
+_WINDOW, _HURRIED_PACE, _LEAST_GAIN = 25, 6, 0.02
+
 
 @dataclass(frozen=True)
 class Guess:
@@ -65,15 +67,31 @@ def descend(
     rate: float,
     iterations: int,
     project: Callable[[], object] = lambda: None,
+    hurry: bool = False,
 ) -> None:
-    """Adam with a cosine decay. `loss` is told the share of the iterations that is done."""
+    """Adam with a cosine decay. `loss` is told the share of the iterations that is done.
+
+    With `hurry`, the decay runs faster while the loss stands still.
+    """
     optimizer = torch.optim.Adam(variables, betas=(0.9, 0.99), eps=1e-12, fused=True)
-    for iteration in range(iterations):
-        done = iteration / iterations
+    position, pace, losses = 0, 1, []
+    while position < iterations:
+        done = position / iterations
         optimizer.param_groups[0]["lr"] = rate * (1 + math.cos(math.pi * done)) / 2
-        gradients = torch.autograd.grad(loss(done), variables)
+        value = loss(done)
+        gradients = torch.autograd.grad(value, variables)
+        losses.append(value.detach())
+        if hurry and len(losses) > _WINDOW and len(losses) % _WINDOW == 0:
+            pace = _HURRIED_PACE if _stands_still(torch.stack(losses)) else 1
+        position += pace
         for variable, gradient in zip(variables, gradients, strict=True):
             variable.grad = gradient.contiguous().nan_to_num(0, 0, 0)
         optimizer.step()
         with torch.no_grad():
             project()
+
+
+def _stands_still(losses: Tensor) -> bool:
+    """Against what is left and what was won, since noise leaves a loss that nothing removes."""
+    before, now = losses[:-_WINDOW].min(), losses.min()
+    return bool(before - now < _LEAST_GAIN * torch.minimum(now, losses[0] - now))

@@ -66,7 +66,7 @@ def recover_rows(seen: Observation, space: Rows, iterations: int, seed: int) -> 
     def loss(done: float) -> Tensor:
         return distance(search.replica.gradient(relaxation.inputs(logits), cell_logits.softmax(1)))
 
-    descend(loss, [logits, cell_logits], rate=_RATE, iterations=iterations)
+    descend(loss, [logits, cell_logits], rate=_RATE, iterations=iterations, hurry=True)
     cells = read_cells(space, relaxation.inputs(logits.detach()))
     return Guess(write_cells(space, cells), cell_logits.argmax(1))
 

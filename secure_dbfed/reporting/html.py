@@ -7,7 +7,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from secure_dbfed.reporting import card, curves, scores, verdict, wording
 from secure_dbfed.reporting.attendance import attendance_table
-from secure_dbfed.reporting.audit import overview
+from secure_dbfed.reporting.audit.findings import overview
 from secure_dbfed.reporting.notices import ranked
 from secure_dbfed.reporting.shareable import shareable
 from secure_dbfed.reporting.terminal import plain

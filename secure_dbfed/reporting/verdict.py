@@ -4,6 +4,12 @@ from typing import Literal, NamedTuple
 
 from secure_dbfed.fairness.assessment import RARE_SHARE
 from secure_dbfed.reporting import scores, wording
+from secure_dbfed.reporting.audit.findings import (
+    TITLES,
+    counted,
+    is_about_what_was_sent,
+    section_of,
+)
 from secure_dbfed.reporting.hidden import Hidden
 from secure_dbfed.reporting.totals import across_runs
 from secure_dbfed.reporting.wording import METRICS, Report, delta_text, epsilon_text, figure
@@ -148,12 +154,15 @@ def of_encryption(report: Report) -> Verdict:
 def _audit(audit: Report | None) -> Verdict:
     if not audit or not audit["findings"]:
         return Verdict("Audit", "neutral", "Not audited", "The run's folder holds no audit.")
-    findings = audit["findings"]
-    leaks = [finding for finding in findings if finding["verdict"] == "leak"]
-    if leaks:
-        as_trained = sum(leak["scenario"] == "as-trained" for leak in leaks)
-        detail = f"{as_trained} of them on the updates as they were sent in training."
-        return Verdict("Audit", "bad", f"Leaks found: {len(leaks)}", detail)
+    findings = counted(audit["findings"])
+    if leaks := [finding for finding in findings if finding["verdict"] == "leak"]:
+        kinds = {section_of(leak): TITLES[section_of(leak)].lower() for leak in leaks}
+        sent = {section_of(leak) for leak in leaks if is_about_what_was_sent(leak)}
+        detail = (
+            f"They are: {', '.join(kinds.values())}. {len(sent)} of them succeeded on what the "
+            "sites really sent. The audit's own page says how serious each is."
+        )
+        return Verdict("Audit", "bad", f"Leaks found by {len(kinds)} of the attacks", detail)
     detail = "A failed attack is no proof of safety: a stronger one may succeed."
     if unsure := sum(finding["verdict"] != "no-leak-found" for finding in findings):
         headline = f"{unsure} of {len(findings)} attacks are inconclusive or could not be tried"

@@ -57,6 +57,7 @@ Keep at the site:
   round-first.safetensors, round-last.safetensors
                           the global weights as those rounds began, for `secure-dbfed attack`
   audit.json, audit.html  what `secure-dbfed attack` found; the page holds real records
+  audit-shareable.html    the audit's summary, without any record
   ledger/                 the privacy budget spent; never edit, delete or roll it back
 """
 

@@ -12,7 +12,7 @@ from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.data.examples import Dataset
 from secure_dbfed.errors import InputError
 from secure_dbfed.models.classifier import ModelSpec
-from secure_dbfed.reporting.audit import read_verdicts
+from secure_dbfed.reporting.audit.findings import read_verdicts
 from secure_dbfed.reporting.html import run_page
 from secure_dbfed.room import naming
 from secure_dbfed.storage import to_json, write_atomically
@@ -55,10 +55,10 @@ def rebuild(folder: RunFolder, write: Callable[[RunFolder, Sequence[Path]], None
             # The run can be used as it is, and its private files may have been removed on purpose.
             _log.warning("%s cannot be rebuilt. %s", " and ".join(map(str, wanted)), error)
             if folder.page in damaged:
-                rewrite_page(folder, _page(folder))
+                rewrite_page(folder, page_of(folder))
             return True
     if folder.page in damaged:
-        write_atomically(folder.page, _page(folder))
+        write_atomically(folder.page, page_of(folder))
     note_results(folder)
     names = ", ".join(path.name for path in damaged)
     _log.warning("Rebuilt %s in %s. Nothing more was spent.", names, folder.path)
@@ -143,7 +143,7 @@ def _require_same_training(folder: RunFolder, fresh: RunFolder, damaged: Sequenc
         )
 
 
-def _page(folder: RunFolder) -> str:
+def page_of(folder: RunFolder) -> str:
     """With the audit's verdicts, since a page that is signed off must not hide a leak."""
     verdicts = read_verdicts(folder.audit)
     audit = {"findings": verdicts} if verdicts else None

@@ -1,0 +1,113 @@
+"""Membership in the final model, judged against reference models (RMIA, Zarifzadeh et al., 2024).
+
+A low loss may only mean that a row is easy. So the attacker trains models of its own on halves of
+the suspects, and asks how much likelier the real model finds a row than those do.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from scipy import special, stats
+
+from secure_dbfed.attacks.membership import score_membership
+from secure_dbfed.attacks.rerun import rerun
+from secure_dbfed.attacks.target import AuditedRun
+from secure_dbfed.attacks.verdicts import Evidence, judge, untested
+from secure_dbfed.data.examples import Examples
+from secure_dbfed.data.pooling import at_most, pooled
+from secure_dbfed.models.devices import is_convolutional
+from secure_dbfed.models.weights import Weights
+from secure_dbfed.privacy.people import People
+
+_MOST_ROWS = 20_000
+_MOST_PAIRS, _ROWS_IN_ALL_PAIRS = 8, 40_000  # of reference models, which halve the suspects
+_MOST_REFERENCE_SITES = 5
+
+
+def membership_finding(
+    target: AuditedRun, level: float, generator: np.random.Generator
+) -> dict[str, Any]:
+    """It is a leak if the rows as a whole stand out, or those of any one group."""
+    sites, names = [target.rows] if target.spec.clients else target.sites, target.spec.groups
+    parts = [_independent(rows, generator) for rows in (pooled(*sites), target.simulation.test)]
+    rows = pooled(*parts)
+    members = np.arange(len(rows)) < len(parts[0])
+    usual, references = _reference_fit(target, rows, len(sites), generator)
+    fit = _log_likelihoods(target, target.final, rows)
+    found = control = _ranks_in_cells(fit - usual, rows)
+    if target.plans:
+        undefended = _log_likelihoods(target, rerun(target, sites, defended=False).final, rows)
+        control = _ranks_in_cells(undefended - usual, rows)
+    tests = 1 + len(names)
+
+    def both_arms(inside: np.ndarray) -> tuple[Evidence, Evidence]:
+        first, second = (
+            score_membership(arm[inside], members[inside], generator) for arm in (found, control)
+        )
+        return first, second
+
+    arms, groups = [both_arms(np.ones(len(rows), bool))], []
+    for code, name in enumerate(names):
+        inside = rows.groups == code
+        if members[inside].all() or not members[inside].any():
+            groups.append({"name": name, **untested("It lacks training rows or test rows.")})
+            continue
+        arms.append(both_arms(inside))
+        groups.append({"name": name, **judge(*arms[-1], level / tests)})
+    overall, without_dp = (
+        replace(arm[0], p_value=min(1.0, tests * min(part.p_value for part in arm)))
+        for arm in zip(*arms, strict=True)
+    )
+    by_loss = score_membership(_ranks_in_cells(fit, rows), members, generator)
+    return judge(overall, without_dp, level) | {
+        "groups": groups,
+        "reference_models": references,
+        "loss_ranking": {"score": by_loss.score}
+        | {"true_positive_rate": by_loss.details["true_positive_rate"]},
+    }
+
+
+def _reference_fit(
+    target: AuditedRun, rows: Examples, sites: int, generator: np.random.Generator
+) -> tuple[np.ndarray, int]:
+    """The log of each row's mean likelihood, and the number of models.
+
+    Every suspect is in just half of the models, member or not, so this tells nothing of the truth.
+    """
+    slow = is_convolutional(target.simulation.learner.trainer.network)
+    pairs = 1 if slow else int(np.clip(_ROWS_IN_ALL_PAIRS // len(rows), 1, _MOST_PAIRS))
+    fits = []
+    for _ in range(pairs):
+        for half in np.array_split(generator.permutation(len(rows)), 2):
+            parts = np.array_split(half, max(1, min(sites, _MOST_REFERENCE_SITES, len(half) // 2)))
+            final = rerun(target, [rows.select(part) for part in parts], defended=False).final
+            fits.append(_log_likelihoods(target, final, rows))
+    return special.logsumexp(fits, axis=0, b=1 / len(fits)), len(fits)
+
+
+def _log_likelihoods(target: AuditedRun, weights: Weights, rows: Examples) -> np.ndarray:
+    trainer = target.simulation.learner.trainer
+    logits = trainer.outputs(weights, rows.inputs).double()
+    labels, groups = torch.from_numpy(rows.labels), torch.from_numpy(rows.groups)
+    return -trainer.objective.losses(logits, labels, groups).numpy()
+
+
+def _ranks_in_cells(scores: np.ndarray, rows: Examples) -> np.ndarray:
+    """From 0 to 1, among the rows of the same label and group.
+
+    That keeps a rare class, or another mix in the test rows, from passing for membership.
+    """
+    cells, ranks = rows.groups * (rows.labels.max() + 1) + rows.labels, np.empty(len(rows))
+    for cell in np.unique(cells):
+        inside = cells == cell
+        ranks[inside] = (stats.rankdata(scores[inside]) - 0.5) / inside.sum()
+    return ranks
+
+
+def _independent(rows: Examples, generator: np.random.Generator) -> Examples:
+    """The tests would take a person's rows for separate evidence, so each person keeps one."""
+    if rows.people is not None:
+        rows = replace(rows.select(People(rows.people).one_row_each(generator)), people=None)
+    return at_most(_MOST_ROWS, rows, generator)

@@ -1,0 +1,105 @@
+"""The findings about a run as a whole: every site's rounds, the final model and the DP step."""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from secure_dbfed.attacks import canary, group_trials, layer_canary, membership
+from secure_dbfed.attacks.final_model import membership_finding
+from secure_dbfed.attacks.over_rounds import OverRounds
+from secure_dbfed.attacks.sent_counts import count_findings
+from secure_dbfed.attacks.target import AuditedRun
+from secure_dbfed.attacks.verdicts import NO_UPDATE, attempted, judge, not_applicable, untested
+from secure_dbfed.attacks.views import BySum, Finding, by_view, labelled
+from secure_dbfed.privacy.clipping import OpacusClipper
+
+
+@dataclass
+class RunAudit:
+    target: AuditedRun
+    level: float
+    generator: np.random.Generator
+    rounds: OverRounds = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.rounds = OverRounds(self.target, self.generator)
+
+    @staticmethod
+    def tests(sites: int) -> int:
+        """Two attacks on each site, alone and in a sum, with the final model and the canaries."""
+        return 4 * sites + 2
+
+    def over_rounds(self) -> list[list[Finding]]:
+        """For each site."""
+        target, sites = self.target, range(len(self.target.sites))
+        results: list[BySum] = [{False: not_applicable(NO_UPDATE)}] * len(sites)
+        if not target.spec.clients:
+            results = attempted(self._find_members, lambda failure: [{False: failure}] * len(sites))
+        return self._by_site("membership-over-rounds", membership.MEASURE, results)
+
+    def counts(self) -> list[list[Finding]]:
+        """For each site, after `over_rounds`, which overhears what counts are sent."""
+        target, sent = self.target, self.rounds.counts
+        if sent is None and not target.spec.clients:
+            results = [{False: untested("The run could not be repeated.")}] * len(target.sites)
+        else:
+            results = count_findings(target, sent or (), self.level, self.generator)
+        return self._by_site("group-counts", group_trials.MEASURE, results)
+
+    def final_model(self, target: AuditedRun) -> list[Finding]:
+        result = attempted(
+            lambda: membership_finding(target, self.level, self.generator), lambda failure: failure
+        )
+        whose = {} if target.spec.clients else {"client": None}  # all sites share the model
+        return labelled(target, "membership", membership.MEASURE, {"participant": result | whose})
+
+    def canaries(self, target: AuditedRun) -> list[Finding]:
+        trainer, by_person = target.simulation.learner.trainer, target.rows.people is not None
+        bound = canary.canary_finding(
+            target.plans[target.client] if target.plans else None,
+            target.epsilon,
+            level=self.level,
+            generator=self.generator,
+            device=trainer.device,
+            force_opacus=isinstance(trainer.clipper, OpacusClipper),
+            rows_each=canary.ROWS_OF_A_PERSON if by_person else 1,
+            by_person=by_person,
+            sites=len(target.sites),
+        )
+        layers = attempted(
+            lambda: layer_canary.layer_canary_finding(target, self.generator),
+            lambda failure: failure,
+        )
+        view = "colluding" if target.encrypted else "coordinator"
+        return [
+            *labelled(target, "canary", canary.MEASURE, {view: bound}),
+            *labelled(target, "layer-canary", layer_canary.MEASURE, {view: layers}),
+        ]
+
+    def _find_members(self) -> list[BySum]:
+        results = []
+        for site, views in enumerate(self.rounds.evidence()):
+            judged = {summed: judge(*arms, self.level) for summed, arms in views.items()}
+            for one in judged.values():
+                bound = _true_positive_bound(self.target.at(site), one["false_positive_rate"])
+                one["true_positive_bound"] = bound
+            results.append(
+                judged or {False: untested("The site has too few rows to leave any out.")}
+            )
+        return results
+
+    def _by_site(self, attack: str, measure: str, results: list[BySum]) -> list[list[Finding]]:
+        sites = map(self.target.at, range(len(results)))
+        return [
+            labelled(site, attack, measure, by_view(site, result))
+            for site, result in zip(sites, results, strict=True)
+        ]
+
+
+def _true_positive_bound(target: AuditedRun, rate: float) -> float | None:
+    """What (ε, δ) allows any attacker at this rate of false positives."""
+    if target.epsilon is None:
+        return None
+    odds, delta = math.exp(min(target.epsilon, 50)), target.plans[target.client].delta
+    return min(odds * rate + delta, 1 - (1 - rate - delta) / odds)

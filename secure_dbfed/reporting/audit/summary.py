@@ -1,0 +1,219 @@
+"""What an audit found, for a reader who must decide: what leaks, to whom, how much, and the remedy.
+
+It quotes no record, no count of people and no group's name, so it may be shared.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from secure_dbfed.reporting.audit.findings import Finding, counted, section_of
+
+SEVERITIES = ("high", "low", "untested", "none-found")  # the gravest first
+_WHO = {
+    "coordinator": "the coordinator",
+    "participant": "any other site",
+    "colluding": "the coordinator together with a site",
+}
+_TIMES_CHANCE, _CLEAR_RANKING = 5, 0.7  # of true positives and of the AUC, for a high severity
+
+Audit = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class _Topic:
+    what: str
+    holds: Callable[[Finding], bool]
+    is_grave: Callable[[Finding], bool]
+    how_much: Callable[[Finding], str]
+    remedy: Callable[[Audit], str]
+    who: str | None = None
+
+
+def summary_of(audit: Audit) -> list[dict[str, Any]]:
+    findings = counted(audit["findings"])
+    entries = (
+        _entry(topic, own, audit) for topic in _TOPICS if (own := [*filter(topic.holds, findings)])
+    )
+    return sorted(entries, key=lambda entry: SEVERITIES.index(entry["severity"]))
+
+
+def severity_text(severity: str) -> str:
+    names = {"high": "Serious leak", "low": "Small leak", "untested": "Not shown either way"}
+    return names.get(severity, "No leak found")
+
+
+def _entry(topic: _Topic, findings: Sequence[Finding], audit: Audit) -> dict[str, Any]:
+    leaks = [finding for finding in findings if finding["verdict"] == "leak"]
+    unsure = [finding for finding in findings if finding["verdict"] == "inconclusive"]
+    seen_by = {finding["view"] for finding in leaks or findings}
+    who = topic.who or " and ".join(text for view, text in _WHO.items() if view in seen_by)
+    entry = {"what": topic.what, "who": who, "client": None, "remedy": None}
+    if leaks:
+        worst = max(leaks, key=lambda leak: (topic.is_grave(leak), _margin(leak)))
+        return entry | {
+            "severity": "high" if topic.is_grave(worst) else "low",
+            "client": worst["client"],
+            "how_much": topic.how_much(worst),
+            "remedy": topic.remedy(audit),
+        }
+    if len(unsure) == len(findings):
+        return entry | {"severity": "untested", "how_much": unsure[0]["reason"]}
+    if all(finding.get("refused") for finding in findings if finding not in unsure):
+        how_much = next(finding["reason"] for finding in findings if finding.get("refused"))
+    else:
+        how_much = "The attack fails here, and it works without the defences."
+    if unsure:
+        how_much += f" {len(unsure)} of its {len(findings)} findings are inconclusive."
+    return entry | {"severity": "none-found", "how_much": how_much}
+
+
+def _margin(finding: Finding) -> float:
+    chance = 0.5 if finding["measure"] == "AUC" else finding["null_score"] or 0
+    return float((finding["score"] or 0) - chance)
+
+
+def _most_exposed(finding: Finding) -> Finding:
+    """One group can be exposed where the rows as a whole are not."""
+    groups = [group for group in finding.get("groups", ()) if group["verdict"] == "leak"]
+    return max([finding, *groups], key=lambda part: part["true_positive_rate"])
+
+
+def _singles_out(finding: Finding) -> bool:
+    part = _most_exposed(finding)
+    many = part["true_positive_rate"] >= _TIMES_CHANCE * part["false_positive_rate"]
+    return bool(many or part["score"] >= _CLEAR_RANKING)
+
+
+def _members_found(finding: Finding) -> str:
+    part = _most_exposed(finding)
+    found, accused = (round(100 * part[f"{kind}_positive_rate"]) for kind in ("true", "false"))
+    text = (
+        "Given the records of one person who took part and one who did not, an attacker tells "
+        f"which is which {part['score']:.0%} of the time, where guessing gives 50%."
+    )
+    if found > accused:
+        text += (
+            f" It picks out {found} of 100 people who took part, while wrongly naming {accused} of "
+            "100 others."
+        )
+    if part is not finding:
+        text += " That is for the most exposed group."
+    if (bound := part.get("true_positive_bound")) is not None and bound < 0.99:
+        text += f" The run's ε allows it to pick out at most {100 * bound:.1f} of 100."
+    return text
+
+
+def _mix_found(finding: Finding) -> str:
+    text = (
+        f"The guessed mix matches the true one to {finding['score']:.0%}, against "
+        f"{finding['null_score']:.0%} for a guess from other data."
+    )
+    if finding.get("exposes_small_group"):
+        text += " The counts are exact, and a group at this site is very small."
+    return text
+
+
+def _records_found(finding: Finding) -> str:
+    if finding["score"] is None:
+        return str(finding["reason"])
+    if finding.get("recovered_share"):
+        return f"{finding['recovered_share']:.0%} of a batch of {finding['rows']} comes out whole."
+    score, null = finding["score"], finding["null_score"]
+    if finding["measure"] == "share of cells":
+        return (
+            f"The rebuilt records have {score:.0%} of their values right, against {null:.0%} "
+            "when they are held against other people."
+        )
+    return f"The rebuilt records score {score:.2f} in {finding['measure']}, against {null:.2f}."
+
+
+def _batch_found(finding: Finding) -> str:
+    if finding["attack"] == "membership":
+        told = f"A known record is told from a stranger's {finding['score']:.0%} of the time."
+    else:
+        told = (_records_found if finding["attack"] == "reconstruction" else _mix_found)(finding)
+    return f"{told} This is a worst case, and not what the run sent."
+
+
+def _more_privacy(audit: Audit) -> str:
+    if audit["epsilon"] is None:
+        return "Train with --dp-epsilon. A value of 1 gives strong protection."
+    return "Lower --dp-epsilon, if even this much is unacceptable."
+
+
+def _hide_updates(audit: Audit) -> str:
+    if audit["encrypted"]:
+        return _more_privacy(audit)
+    return f"{_more_privacy(audit)} Add --encrypt, so that only the sites' sum can be read."
+
+
+def _hide_mix(audit: Audit) -> str:
+    if audit["encrypted"]:
+        return "Bring more sites into the sum. ε hides one person, and not a site's mix."
+    noise = " --dp-epsilon hides each person in the counts." * (audit["epsilon"] is None)
+    return f"Add --encrypt, so that only the sites' sum can be read.{noise}"
+
+
+def _stop_tampering(audit: Audit) -> str:
+    if audit["encrypted"]:
+        return f"A site that colludes can help to forge a sum. {_more_privacy(audit)}"
+    return f"Add --encrypt, under which the sites refuse a forged sum. {_more_privacy(audit)}"
+
+
+def _of(*sections: str, scenario: str = "as-trained") -> Callable[[Finding], bool]:
+    return lambda finding: section_of(finding) in sections and finding["scenario"] == scenario
+
+
+_TOPICS = (
+    _Topic(
+        "Whether a known person is in a site's data, from the updates as they were sent",
+        _of("membership-over-rounds"),
+        _singles_out,
+        _members_found,
+        _hide_updates,
+    ),
+    _Topic(
+        "People's records, from the updates as they were sent",
+        _of("reconstruction"),
+        lambda finding: True,
+        _records_found,
+        _hide_updates,
+    ),
+    _Topic(
+        "Whether a known person was trained on, from the final model",
+        _of("membership"),
+        _singles_out,
+        _members_found,
+        _more_privacy,
+        "anyone who has the model",
+    ),
+    _Topic(
+        "A site's mix of sensitive groups",
+        _of("group-inference", "group-mix-over-rounds", "group-counts"),
+        lambda finding: bool(finding.get("exposes_small_group")),
+        _mix_found,
+        _hide_mix,
+    ),
+    _Topic(
+        "People's records, if the model is tampered with",
+        _of("trap-weights", scenario="single-batch"),
+        lambda finding: finding["score"] is None or finding["recovered_share"] > 0.01,
+        _records_found,
+        _stop_tampering,
+    ),
+    _Topic(
+        "Records or their groups, if an update came from one very small batch",
+        _of("reconstruction", "group-inference", "known-row", scenario="single-batch"),
+        lambda finding: False,
+        _batch_found,
+        _hide_updates,
+    ),
+    _Topic(
+        "More than ε allows, through a fault in the clipping or the noise",
+        _of("canary", "layer-canary"),
+        lambda finding: True,
+        lambda finding: str(finding["reason"]),
+        lambda audit: "Do not rely on this run's ε, and report the fault.",
+    ),
+)
