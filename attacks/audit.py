@@ -87,7 +87,8 @@ def _attack(
     sites.sort(key=lambda site: (-_exposure(members[site]), len(target.sites[site])))
     worst = target.at(sites[0])
     findings = whole.final_model(worst) + whole.canaries(worst)
-    examined: list[UpdateAudit] = []
+    levels: dict[str, float] = {}
+    displays: list[Display] = []
     for rank, site in enumerate(map(target.at, sites)):
         if rank and time.monotonic() > deadline:
             break
@@ -95,26 +96,27 @@ def _attack(
         # These shares add up to that of the other sites, however many the time allows.
         share = _OTHER_SITES / (rank * (rank + 1)) if rank else _FIRST_SITE
         level = SIGNIFICANCE * share / (2 * len(cases))  # each alone, and within a sum
-        examined.append(UpdateAudit(site, size, level, generator, whole.rounds.starts))
+        updates = UpdateAudit(site, size, level, generator, whole.rounds.starts, displays)
+        levels[site.name] = level
         for case in track(cases, f"Auditing site {rank + 1} of {len(sites)}"):
-            findings += examined[-1].findings(*case)
+            findings += updates.findings(*case)
     findings += [finding for each in (members, counts) for site in sites for finding in each[site]]
     facts = {
         "client": worst.name,
         "clients": [target.at(site).name for site in sites],
-        "clients_in_depth": [one.target.name for one in examined],
+        "clients_in_depth": list(levels),
         "batch_size": size,
         "epsilon": worst.epsilon,
         "encrypted": target.encrypted,
         "masked": target.masked,
         "colluding_sites": target.simulation.config.colluding_sites,
         "significance": SIGNIFICANCE,
-        "level_per_finding": examined[0].level,
+        "level_per_finding": levels[worst.name],
         "findings": findings,
         "limits": list(LIMITS),
     }
     result = {"format_version": FORMAT_VERSION, "summary": summary_of(facts)} | facts
-    return result, [display for one in examined for display in one.displays]
+    return result, displays
 
 
 def _exposure(findings: list[Finding]) -> float:

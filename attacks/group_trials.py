@@ -1,6 +1,6 @@
 """Trials of group inference: draw rows, replay them, and score the guesses against the truth."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -31,28 +31,32 @@ class _Sample:
     summed: np.ndarray
     counts: np.ndarray
 
+    @classmethod
+    def joined(cls, rounds: Sequence["_Sample"]) -> "_Sample":
+        alone, summed = [one.alone for one in rounds], [one.summed for one in rounds]
+        return cls(np.hstack(alone), np.hstack(summed), rounds[0].counts)
+
 
 class GroupTrials:
-    """The same rows for every arm, so that defended, control and plain head compare fairly."""
+    """The same rows for every arm and round, so that all of those compare fairly."""
 
     def __init__(
-        self,
-        target: AuditedRun,
-        batch_size: int | None,
-        generator: np.random.Generator,
-        trials: int | None = None,
+        self, target: AuditedRun, batch_size: int | None, generator: np.random.Generator
     ) -> None:
-        """Without a `batch_size`, each trial is a whole client."""
+        """Without a `batch_size`, each trial is a whole site."""
         self._target, self._generator, self._whole = target, generator, batch_size is None
-        self._repeats = (2 if trials is None else 1) if self._whole else 12  # of each bystander
         self._sizes = [min(batch_size or len(rows), len(rows)) for rows in target.sites]
-        slow = is_convolutional(target.simulation.learner.trainer.network)
-        trials = trials or ((12 if slow else 24) if self._whole else (64 if slow else 128))
+        trainer = target.simulation.learner.trainer
+        slow = is_convolutional(trainer.network)
+        trials = (12 if slow else 24) if self._whole else (64 if slow else 128)
         varied = len(np.unique(target.rows.groups)) > 1
         self._population = target.rows if varied else pooled(*target.sites)
         self._public = target.simulation.test  # it stands for the attacker's own rows
         self._trials = [self._draw(self._population) for _ in range(trials)]
         self._shadows = [self._draw(self._public) for _ in range(trials)]
+        self._sketcher = Sketcher(trainer.network, trainer.objective, target.first)
+        self._seed_of_bystanders = int(generator.integers(2**63))
+        self._samples: dict[tuple[int, bool, bool, bool], _Sample] = {}
 
     def run(
         self, replay: Replay, level: float, *, plain: bool = False, later: Sequence[Replay] = ()
@@ -61,14 +65,11 @@ class GroupTrials:
 
         The attacker also sees the updates of the same rows in the `later` rounds.
         """
-        target, generator = self._target, self._generator
-        sketcher = Sketcher(replay.trainer.network, replay.trainer.objective, replay.start)
-
-        def sketch(client: int, rows: Examples) -> np.ndarray:
-            rows = replace(rows, groups=np.zeros_like(rows.groups)) if plain else rows
-            return np.concatenate([sketcher(one.update(client, rows)) for one in (replay, *later)])
-
-        real, shadows = (self._sample(sketch, shadow=shadow) for shadow in (False, True))
+        target, sketcher, replays = self._target, self._sketcher, (replay, *later)
+        real, shadows = (
+            _Sample.joined([self._sample(one, plain, shadow=shadow) for one in replays])
+            for shadow in (False, True)
+        )
         idle = sketcher(replay.idle_update(self._public.select(self._shadows[0])))
 
         def infer(sketches: np.ndarray, known: np.ndarray) -> np.ndarray:
@@ -88,10 +89,12 @@ class GroupTrials:
                 if labels is not None:
                     details["label_accuracy"] = float((labels == truth).mean())
             if self._whole and not summed and not plain:
-                (guess,) = infer(sketch(target.client, target.rows)[None], known)
+                sent = [sketcher(one.update(target.client, target.rows)) for one in replays]
+                (guess,) = infer(np.concatenate(sent)[None], known)
                 own = np.minimum(guess, self._count(target.rows.groups)).sum() / len(target.rows)
                 details["own_mix_overlap"] = float(own)
-            results[summed] = replace(pairing_test(overlaps, level, generator), details=details)
+            evidence = pairing_test(overlaps, level, self._generator)
+            results[summed] = replace(evidence, details=details)
         return results
 
     def _draw(self, rows: Examples) -> np.ndarray:
@@ -104,13 +107,25 @@ class GroupTrials:
     def _count(self, groups: np.ndarray) -> np.ndarray:
         return np.bincount(groups, minlength=len(self._target.spec.groups))
 
-    def _sample(self, sketch: Callable[[int, Examples], np.ndarray], *, shadow: bool) -> _Sample:
-        target, generator = self._target, self._generator
+    def _sample(self, replay: Replay, plain: bool, *, shadow: bool) -> _Sample:
+        """Kept, since the attack over many rounds reads those of single rounds again."""
+        key = replay.round, bool(replay.plans), plain, shadow
+        if key not in self._samples:
+            self._samples[key] = self._replayed(replay, plain, shadow=shadow)
+        return self._samples[key]
+
+    def _replayed(self, replay: Replay, plain: bool, *, shadow: bool) -> _Sample:
+        target, generator = self._target, np.random.default_rng([self._seed_of_bystanders, shadow])
+
+        def sketch(client: int, rows: Examples) -> np.ndarray:
+            rows = replace(rows, groups=np.zeros_like(rows.groups)) if plain else rows
+            return self._sketcher(replay.update(client, rows))
+
         source, draws = (
             (self._public, self._shadows) if shadow else (self._population, self._trials)
         )
         alone = np.stack([sketch(target.client, source.select(draw)) for draw in draws])
-        summed, repeats = alone * self._sizes[target.client], self._repeats
+        summed, repeats = alone * self._sizes[target.client], 2 if self._whole else 12
         for client in target.bystanders:
             size, bank = self._sizes[client], alone  # the attacker has only its own shadows
             if not shadow:

@@ -36,7 +36,7 @@ def lineup_test(
 
     def score(choices: Sequence[np.ndarray]) -> float:
         pairs = zip(tables, choices, strict=True)
-        return float(np.mean([scoring.matched(table[:, chosen]) for table, chosen in pairs]))
+        return sum(scoring.matched(table[:, chosen]) for table, chosen in pairs) / len(tables)
 
     def decoy_score() -> float:
         sizes = (len(trial.chosen) for trial in trials)

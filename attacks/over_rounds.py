@@ -1,7 +1,7 @@
 """Membership of a known record, from what every site sends in all rounds together.
 
-The attacker holds a list of suspects for each site. A lottery leaves some of them out, the run is
-repeated without those, and the attacker tries to tell them from the others. All suspects are the
+The attacker holds a list of suspects for each site. A lottery leaves a third of them out, the run
+is repeated without those, and the attacker tries to tell them from the others. All suspects are the
 site's own rows, so no difference between populations can pass for membership.
 """
 
@@ -26,9 +26,9 @@ from secure_dbfed.models.devices import is_convolutional
 from secure_dbfed.models.weights import Weights
 from secure_dbfed.progress import track
 
-_BLOCKS = 10  # the updates of neighbouring rounds are added, and attacked as one
+_BLOCKS = 6  # the updates of neighbouring rounds are added, and attacked as one
 _MOST_SUSPECTS, _MOST_IMAGES, _MOST_VALUES = 40_000, 1500, 2**25
-_MOST_LEFT_OUT, _ENOUGH_LEFT_OUT = 1000, 400  # at one site
+_ENOUGH_LEFT_OUT = 400  # at one site, over all its lotteries
 _MOST_RERUNS, _MOST_SITES_IN_RERUNS, _MOST_ROWS_IN_RERUNS = 12, 50, 20_000
 _MOST_KEPT_VALUES = 2**26  # of the weights that the rounds began with
 
@@ -47,7 +47,7 @@ class _Lottery:
         people = np.arange(len(rows)) if rows.people is None else rows.people
         everyone = generator.permutation(np.unique(people))
         suspects = np.sort(everyone[: max(3, most_rows * len(everyone) // len(rows))])
-        members = generator.permutation(len(suspects)) >= min(len(suspects) // 3, _MOST_LEFT_OUT)
+        members = generator.permutation(len(suspects)) >= len(suspects) // 3
         listed = np.flatnonzero(np.isin(people, suspects))
         trained = rows.select(np.flatnonzero(~np.isin(people, suspects[~members])))
         return cls(trained, rows.select(listed), np.searchsorted(suspects, people[listed]), members)

@@ -17,7 +17,7 @@ from secure_dbfed.data.pooling import at_most
 from secure_dbfed.models.weights import Weights
 
 BATCH = 32
-_TRIALS, _OWN_ROWS = 8, 2000
+_TRIALS, _OWN_ROWS = 16, 2000  # one trial gives the verdict, and all give the share recovered
 _SAME = 1e-2  # of a row's length
 REFUSED = "The sites refused the forged sum, so they never trained on the traps."
 
@@ -89,7 +89,7 @@ class _TrapTrials:
 
     def run(self, replay: Replay, level: float, *, summed: bool) -> Evidence:
         trials = [Trial(self._attack(replay, chosen, summed), chosen) for chosen in self._choices]
-        evidence = lineup_test(self._space, trials, self._inputs, level, self._generator)
+        evidence = lineup_test(self._space, trials[:1], self._inputs, level, self._generator)
         whole = []
         for trial in trials:
             truth = self._inputs[trial.chosen].flatten(1)

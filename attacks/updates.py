@@ -1,8 +1,8 @@
 """The findings about one site's updates, by the attacks that replay them many times."""
 
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import product
 
 import numpy as np
@@ -22,9 +22,7 @@ from secure_dbfed.reporting.audit.findings import SCENARIOS
 
 Case = tuple[str, str, int | None]  # attack, scenario and round
 
-_OF_THE_CONTROL = "control_score", "control_p_value", "control_null_score"
-_TRIALS_OVER_ROUNDS = 12
-_MOST_STEPS, _MOST_CONVOLUTION_STEPS = 150, 30  # in one trial over the rounds
+_MOST_SUMMED_STEPS, _MOST_SLOW_ROUNDS = 30, 3  # in one trial over the rounds
 
 
 def cases_of(target: AuditedRun, *, worst_cases: bool) -> list[Case]:
@@ -84,26 +82,33 @@ class UpdateAudit:
         return labelled(target, attack, measure, by_view(target, results), scenario, round_)
 
     def _infer_mix_over_rounds(self, first: Replay, size: None) -> BySum:
-        """Over all rounds, or over evenly spread ones where a round has many steps."""
+        """From the first round to the last. Of many, the later ones are thinned out."""
         if not self.starts:
             return {False: untested("The run could not be repeated.")}
-        trainer = first.trainer
-        most = _MOST_CONVOLUTION_STEPS if is_convolutional(trainer.network) else _MOST_STEPS
-        every = math.ceil(len(self.starts) * trainer.schedule.steps(len(self.target.rows)) / most)
-        later = [self.target.replay(*one) for one in [*self.starts.items()][every::every]]
-        trials = group_trials.GroupTrials(self.target, None, self.generator, _TRIALS_OVER_ROUNDS)
-        found = control = trials.run(first, self.level, later=later)
-        # A leak needs no control, and this one would take as long again.
-        has_control = not first.plans or any(one.p_value > self.level for one in found.values())
-        if first.plans and has_control:
+        trainer, starts = first.trainer, sorted({**self.starts, **self.target.starts}.items())
+        is_quick = trainer.schedule.is_summed and not is_convolutional(trainer.network)
+        most = _MOST_SUMMED_STEPS if is_quick else _MOST_SLOW_ROUNDS
+        if len(starts) > most:
+            places = np.unique(np.geomspace(1, len(starts), most).round().astype(int) - 1)
+            starts = [starts[place] for place in places]
+        later = [self.target.replay(*one) for one in starts[1:]]
+        found = control = self._whole_sites.run(first, self.level, later=later)
+        if first.plans:
             later = [replay.undefended() for replay in later]
-            control = trials.run(first.undefended(), self.level, later=later)
-        unknown = {} if has_control else dict.fromkeys(_OF_THE_CONTROL)
-        details = {"rounds_used": 1 + len(later), **unknown}
+            control = self._whole_sites.run(first.undefended(), self.level, later=later)
+        details = {"rounds_used": len(starts)}
         return {s: judge(found[s], control[s], self.level) | details for s in found}
 
+    @cached_property
+    def _whole_sites(self) -> group_trials.GroupTrials:
+        return group_trials.GroupTrials(self.target, None, self.generator)
+
     def _infer_groups(self, replay: Replay, size: int | None) -> BySum:
-        trials = group_trials.GroupTrials(self.target, size, self.generator)
+        trials = (
+            group_trials.GroupTrials(self.target, size, self.generator)
+            if size
+            else self._whole_sites
+        )
         found = trials.run(replay, self.level)
         control = trials.run(replay.undefended(), self.level) if replay.plans else found
         knows_groups = replay.spec.slices > 1 or replay.spec.group_outputs

@@ -16,8 +16,9 @@ from secure_dbfed.models.objective import Objective
 from secure_dbfed.models.weights import Weights
 
 _ROWS_OF_A_UNIT = 2.5  # on average; fewer would leave rows that no unit sees
-_QUIET = 1e-6  # so small a hidden layer leaves the logits, and each class's slope, as they were set
-_EXACT = 2e-4
+_QUIET = 1e-9  # so small a hidden layer leaves the logits, and each class's slope, as they were set
+_SPARE_UNITS, _HEADS_TRIED = 1000, 5
+_EXACT = 1e-4
 
 
 def dense_path(network: nn.Module) -> list[str] | None:
@@ -52,15 +53,17 @@ class Traps:
         """`own_rows` are the attacker's, from the same population."""
         first, *middle, head = path
         weights = {name: np.zeros_like(values) for name, values in honest.items()}
-        units, spread = len(honest[f"{first}.bias"]), own_rows.std(0)
-        # Columns that most rows share would fire the same units for all of them.
-        directions = generator.normal(size=(units, len(spread))) / (spread + spread.mean() + 1e-9)
-        share = min(0.5, _ROWS_OF_A_UNIT / batch_size)
+        units = len(honest[f"{first}.bias"])
+        directions, thresholds = _units(units, own_rows, batch_size, generator)
         weights[f"{first}.weight"][:] = _QUIET * directions
-        weights[f"{first}.bias"][:] = -_QUIET * np.quantile(own_rows @ directions.T, 1 - share, 0)
+        weights[f"{first}.bias"][:] = -_QUIET * thresholds
         for name in middle:  # each passes on the mean of its inputs
             weights[f"{name}.weight"][:] = 1 / honest[f"{name}.weight"].shape[1]
-        pull, logits = generator.normal(size=(2, objective.outputs))
+        # A slope near zero would be lost in the rounding of the others.
+        pull, logits = max(
+            generator.normal(size=(_HEADS_TRIED, 2, objective.outputs)),
+            key=lambda one: _evenness(_slopes(objective, one[1]) @ one[0]),
+        )
         weights[f"{head}.weight"][:], weights[f"{head}.bias"][:] = pull[:, None], logits
         width = honest[f"{head}.weight"].shape[1]
         return cls(weights, first, _slopes(objective, logits) @ pull * width / units)
@@ -84,6 +87,28 @@ class Traps:
         mixed = [unit for unit in np.argsort(-np.abs(slopes)) if abs(slopes[unit]) > least / 2]
         found += [products[unit] / slopes[unit] for unit in mixed]
         return np.stack(found[:rows] or [products[0]]).astype(np.float32)
+
+
+def _units(
+    count: int, rows: np.ndarray, batch_size: int, generator: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """Directions and thresholds. Of many random units, those that leave the fewest rows unseen."""
+    spread, share = rows.std(0), min(0.5, _ROWS_OF_A_UNIT / batch_size)
+    # Columns that most rows share would fire the same units for all of them.
+    directions = generator.standard_normal((count + _SPARE_UNITS, len(spread)), np.float32)
+    directions /= spread + spread.mean() + 1e-9
+    heights = directions @ rows.T
+    thresholds = np.quantile(heights, 1 - share, axis=1)
+    fires, need, chosen = (heights > thresholds[:, None]).astype("f"), np.ones(len(rows), "f"), []
+    for _ in range(count):
+        chosen.append(best := int((fires @ need).argmax()))
+        need *= 1 - fires[best] / 2
+        fires[best] = 0
+    return directions[chosen], thresholds[chosen]
+
+
+def _evenness(slopes: np.ndarray) -> float:
+    return float(np.abs(slopes).min() / np.abs(slopes).max())
 
 
 def _slopes(objective: Objective, logits: np.ndarray) -> np.ndarray:
