@@ -12,6 +12,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from secure_dbfed.attacks.page import render_page
 from secure_dbfed.attacks.reconstruction.spaces import Images
 from secure_dbfed.attacks.reconstruction_trials import space_of
+from secure_dbfed.attacks.sweeps import audit_sweep
 from secure_dbfed.attacks.target import AuditedRun, open_target
 from secure_dbfed.attacks.updates import Display, UpdateAudit, cases_of
 from secure_dbfed.attacks.verdicts import SIGNIFICANCE
@@ -25,9 +26,11 @@ from secure_dbfed.reporting.audit.summary import summary_of
 from secure_dbfed.storage import to_json, write_atomically
 from secure_dbfed.store.checksums import rewrite_page
 from secure_dbfed.store.folder import RunFolder, make_folder
+from secure_dbfed.store.sweep import SweepFolder
 from secure_dbfed.workflows.rebuilding import page_of
 from secure_dbfed.workflows.run import Run
 from secure_dbfed.workflows.sources import Supplied
+from secure_dbfed.workflows.sweep.running import Sweep
 
 _IMAGES_IN_A_BATCH, _ROWS_IN_A_BATCH = 1, 8
 _FILES = ("audit.json", "audit.html", "audit-shareable.html")
@@ -37,7 +40,7 @@ _WHOLE_RUN, _FIRST_SITE, _OTHER_SITES = 0.3, 0.5, 0.2
 
 
 def audit(
-    run: Run | str | Path,
+    run: Run | Sweep | str | Path,
     *,
     out: str | Path | None = None,
     batch_size: int | None = None,
@@ -54,8 +57,18 @@ def audit(
     They go to `out`, or else to the run's folder, where they replace an earlier audit. Pass the
     `data`, `test` and `model` that the run was given in Python. Every site is attacked, or only
     `client`. The slower attacks begin no further site after `time_budget` seconds.
+
+    Given a sweep, it measures each training's leakage, and returns the sweep's report with that.
     """
-    path = run.path if isinstance(run, Run) else Path(run)
+    path = run.path if isinstance(run, Run | Sweep) else Path(run)
+    if SweepFolder(path).manifest.exists():
+        if (out, batch_size, client, time_budget) != (None,) * 4:
+            raise InputError(
+                "A whole sweep takes no --out, --batch-size, --client or --time-budget. To use "
+                "them, audit one of the folders under its runs/."
+            )
+        with showing_progress(progress):
+            return audit_sweep(path, Supplied(data, test, model), device)
     folder = path if out is None else Path(out)
     check_request(None if out is None else folder, batch_size, time_budget)
     began = time.monotonic()

@@ -122,7 +122,7 @@ class OverRounds:
         self.counts: list[SentCounts] | None = None  # what else the sites sent
         self.starts: dict[int, Weights] = {}  # of the rounds, or of evenly spread ones
 
-    def evidence(self) -> list[dict[bool, tuple[Evidence, Evidence]]]:
+    def evidence(self, *, with_control: bool = True) -> list[dict[bool, tuple[Evidence, Evidence]]]:
         """For each site and by whether its update is in a sum: with the defences, and without."""
         target, sites = self._target, self._target.sites
         trainer = target.simulation.learner.trainer
@@ -141,7 +141,9 @@ class OverRounds:
         wanted = 1 if slow else min(math.ceil(_ENOUGH_LEFT_OUT / fewest), _MOST_RERUNS, affordable)
         draws += [draw() for _ in range(wanted - 1)]
         found = self._arm(layers, draws, defended=True)
-        control = self._arm(layers, draws, defended=False) if target.plans else found
+        control = (
+            self._arm(layers, draws, defended=False) if target.plans and with_control else found
+        )
         return [
             {summed: (one[summed], other[summed]) for summed in one}
             for one, other in zip(found, control, strict=True)

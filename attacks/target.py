@@ -5,7 +5,7 @@ from pathlib import Path
 
 from secure_dbfed.attacks.replay import Replay
 from secure_dbfed.config.settings import TrainConfig
-from secure_dbfed.data.examples import Examples
+from secure_dbfed.data.examples import Dataset, Examples
 from secure_dbfed.errors import InputError, suggestion
 from secure_dbfed.models.classifier import ModelSpec
 from secure_dbfed.models.devices import choose_device
@@ -14,9 +14,13 @@ from secure_dbfed.privacy.plan import PrivacyPlan
 from secure_dbfed.store.arrays import read_arrays, under
 from secure_dbfed.store.checkpoint import read_round_starts
 from secure_dbfed.store.folder import DAMAGED, RunFolder
-from secure_dbfed.workflows.setup import first_spec, open_ledgers
+from secure_dbfed.store.sweep import SweepFolder
+from secure_dbfed.workflows.assembly import as_trained
+from secure_dbfed.workflows.setup import first_spec, open_ledgers, require_same_data
 from secure_dbfed.workflows.sites import LocalSites
 from secure_dbfed.workflows.sources import Supplied
+from secure_dbfed.workflows.sweep.plan import SweepPlan
+from secure_dbfed.workflows.sweep.running import trained_rows
 from secure_dbfed.workflows.training import reload_dataset
 
 
@@ -80,13 +84,20 @@ class AuditedRun:
         return Replay(method, self.spec, trainer, self.plans, start, round_, sites=len(self.sites))
 
 
-def open_target(path: Path, supplied: Supplied, client: str | None, device: str) -> AuditedRun:
-    folder = RunFolder(path)
+def open_target(
+    path: Path, supplied: Supplied, client: str | None, device: str, swept: Dataset | None = None
+) -> AuditedRun:
+    """`swept` are the rows of the run's sweep, if they have been loaded already."""
+    folder = _where_trained(RunFolder(path))
     report, manifest = folder.read_report(), folder.read_manifest()
     choose_device(device)
     config = TrainConfig(**manifest.settings)
     try:
-        dataset = reload_dataset(folder, config, manifest, supplied)
+        if folder.sweep:
+            dataset = as_trained(config, swept or trained_rows(SweepFolder(folder.sweep), supplied))
+            require_same_data(folder, manifest, dataset)
+        else:
+            dataset = reload_dataset(folder, config, manifest, supplied)
     except InputError as error:
         raise InputError(f"The audit needs the rows that the run trained on. {error}") from error
     names, sizes = list(dataset.clients), [len(rows) for rows in dataset.clients.values()]
@@ -120,3 +131,12 @@ def open_target(path: Path, supplied: Supplied, client: str | None, device: str)
     return AuditedRun(
         simulation, config.encrypt, plans, claims, starts, finals, index, masked, is_site
     )
+
+
+def _where_trained(folder: RunFolder) -> RunFolder:
+    """In a sweep, the runs that differ only in their fairness rule share one training."""
+    if not folder.sweep:
+        return folder
+    sweep = SweepFolder(folder.sweep)
+    training = SweepPlan(sweep.read_manifest().settings).training_of(folder.path.resolve().name)
+    return sweep.run(training.name) if training else folder

@@ -16,7 +16,7 @@ def attack(
         Path | None,
         typer.Argument(
             metavar="[RUN]",
-            help="A folder that train wrote. Default: a quick new run on Adult at ε = 8.",
+            help="A folder that train or sweep wrote. Default: a quick new run on Adult at ε = 8.",
         ),
     ] = None,
     batch_size: Annotated[
@@ -42,6 +42,7 @@ def attack(
     """Audit what a run's updates and model leak, and what its defences stop."""
     from secure_dbfed.attacks.audit import audit, check_request
     from secure_dbfed.reporting.audit.terminal import show_audit
+    from secure_dbfed.reporting.sweep.terminal import show_sweep
     from secure_dbfed.workflows.training import train
 
     check_request(out, batch_size, time_budget)
@@ -58,6 +59,10 @@ def attack(
         device=device or "auto",
         progress=True,
     )
+    if result.get("kind") == "sweep":
+        show(result, as_json, show_sweep)
+        tell(f"Added the leakage to {run / 'report.html'}")
+        return
     show(result, as_json, show_audit)
     tell(
         f"Wrote audit.json and two pages in {out or run}. audit.html holds real records, and "

@@ -48,6 +48,10 @@ def sweep(
         float | None,
         _repeating("Training rows set aside to recommend a run. Default: 0.1.", "SHARE"),
     ] = None,
+    audit: Annotated[
+        bool,
+        typer.Option("--audit", help="Measure each training's leakage, and plot it against ε."),
+    ] = False,
     config: options.Config = None,
     resume: Annotated[
         Path | None, typer.Option(metavar="SWEEP", help="Finish a sweep, and retry failed runs.")
@@ -74,6 +78,10 @@ def sweep(
 
     done = running.sweep(settings, out=out, resume=resume, progress=True)
     report = done.report
+    if audit:
+        from secure_dbfed.attacks.audit import audit as attack
+
+        report = attack(done, device=settings.get("device", "auto"), progress=True)
     show(report, as_json, show_sweep)
     warn(report["warnings"])
     tell(f"Saved in {done.path}. Open {done.path / 'report.html'}")

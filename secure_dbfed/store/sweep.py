@@ -45,6 +45,16 @@ class Manifest(Document):
     begun: tuple[str, ...] = ()
 
 
+class Leakage(Document):
+    """leakage.json: membership over all rounds at a training's most exposed site."""
+
+    format_version: int = 1
+    auc: float | None = None
+    true_positive_rate: float | None = None
+    false_positive_rate: float | None = None
+    reason: str | None = None  # why it could not be measured
+
+
 class SweepFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -54,6 +64,15 @@ class SweepFolder:
 
     def run(self, name: str) -> RunFolder:
         return RunFolder(self.path / "runs" / name)
+
+    def leakage(self, name: str) -> Path:
+        return self.run(name).path / "leakage.json"
+
+    def read_leakage(self, name: str) -> Leakage | None:
+        path = self.leakage(name)
+        return (
+            read_document(path, Leakage, "Delete it, and audit again.") if path.exists() else None
+        )
 
     def locked(self) -> AbstractContextManager[None]:
         return RunFolder(self.path).locked()

@@ -154,7 +154,7 @@ def reload_dataset(
     if folder.sweep:
         raise InputError(
             f"{folder.path} is part of a sweep, which has a split of its own. Resume the sweep "
-            "itself. To audit these settings, train a run with --config and this config.toml."
+            "itself, or train a run with --config and this config.toml."
         )
     if manifest.data_in_python and supplied.data is None and supplied.test is None:
         raise InputError("This run's data was given in Python. Pass the same data= there again.")

@@ -53,9 +53,10 @@ def test_a_claim_that_no_canary_could_refute_is_inconclusive(plan):
     assert canaries(plan, claimed=50.0)["verdict"] == "inconclusive"
 
 
-def test_without_dp_the_canaries_are_found():
+def test_without_dp_the_canaries_are_found_and_refute_nothing():
     finding = canaries(None, claimed=None)
-    assert finding["verdict"] == "leak" and finding["claimed_epsilon"] is None
+    assert finding["verdict"] == "not-applicable" and finding["claimed_epsilon"] is None
+    assert finding["epsilon_lower_bound"] > 1
 
 
 @pytest.mark.parametrize(("by_person", "verdict"), [(True, "no-leak-found"), (False, "leak")])

@@ -6,6 +6,7 @@ import pytest
 
 import secure_dbfed
 from secure_dbfed.attacks.reconstruction import attack
+from secure_dbfed.reporting.audit.findings import counted, section_of
 from tests.attacks.audited import pick, small_run, verdicts
 from tests.cli.calling import call, document, refusal, succeeds, training, words
 from tests.samples import patients, triple
@@ -13,6 +14,7 @@ from tests.workflows.small_runs import QUICK, contents
 
 HOSTILE = "<script>[red]east"
 FIELDS = {"attack", "view", "scenario", "score", "null_score", "control_score", "verdict"}
+FIELDS |= {"client", "same_as"}
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +31,7 @@ def audited(tmp_path_factory):
 
 def test_the_findings_have_the_promised_shape(audited):
     audit = json.loads((audited[0] / "audit.json").read_text())
-    assert audit["format_version"] == 1 and audit["batch_size"] == 2
+    assert audit["format_version"] == 2 and audit["batch_size"] == 2
     assert all(finding.keys() >= FIELDS for finding in audit["findings"])
     for name in ("group-inference", "reconstruction"):
         assert {(f["view"], f["scenario"]) for f in pick(audit, attack=name)} == {
@@ -40,13 +42,47 @@ def test_the_findings_have_the_promised_shape(audited):
     assert verdicts(audit, scenario="single-batch") == {"leak"}
     assert pick(audit, attack="canary")[0]["epsilon_lower_bound"] > 1
     assert len(pick(audit, attack="membership", scenario="as-trained")[0]["groups"]) == 2
-    assert audit["level_per_finding"] * len(audit["findings"]) == pytest.approx(0.01)
+    assert 0.002 < sum(finding.get("level", 0) for finding in counted(audit["findings"])) <= 0.01
 
 
-def test_the_audit_adds_two_files_and_changes_only_the_page(audited):
+def test_every_site_is_attacked_and_the_most_exposed_is_named(audited):
+    audit = json.loads((audited[0] / "audit.json").read_text())
+    found = pick(audit, attack="membership-over-rounds", view="coordinator")
+    assert (
+        sorted(f["client"] for f in found) == sorted(audit["clients"]) == ["client-0", "client-1"]
+    )
+    assert audit["client"] == max(found, key=lambda finding: finding["score"])["client"]
+    assert audit["clients_in_depth"] == [audit["client"]]
+
+
+def test_a_finding_is_counted_once_and_one_that_cannot_apply_not_at_all(audited):
+    audit = json.loads((audited[0] / "audit.json").read_text())
+    # Of two sites in clear, the other site and the colluders see what the coordinator sees.
+    assert {f["view"] for f in counted(pick(audit, attack="reconstruction"))} == {"coordinator"}
+    assert verdicts(audit, attack="canary") == {"not-applicable"}
+    page = (audited[0] / "report.html").read_text("utf-8")
+    kinds = {section_of(f) for f in pick(audit, verdict="leak")}
+    assert f"Leaks found by {len(kinds)} of the attacks" in page
+
+
+def test_the_summary_comes_first_and_names_a_remedy(audited):
+    summary = json.loads((audited[0] / "audit.json").read_text())["summary"]
+    assert all(entry.keys() >= {"what", "who", "severity", "remedy"} for entry in summary)
+    assert summary[0]["severity"] == "high" and "--dp-epsilon" in summary[0]["remedy"]
+    shown = words(audited[2].stdout)
+    assert shown.index(words(summary[0]["remedy"])) < shown.index("Details")
+
+
+def test_the_page_to_share_has_the_summary_and_no_record_or_group(audited):
+    page = (audited[0] / "audit-shareable.html").read_text("utf-8")
+    assert "Serious leak" in page and "--encrypt" in page
+    assert not re.search(r'dose|east|Male|class="original"|data:image', page)
+
+
+def test_the_audit_adds_three_files_and_changes_only_the_page(audited):
     run, before, _ = audited
     after = contents(run)
-    assert after.keys() - before.keys() == {"audit.json", "audit.html"}
+    assert after.keys() - before.keys() == {"audit.json", "audit.html", "audit-shareable.html"}
     changed = {name for name in before if after[name] != before[name]}
     assert changed == {"report.html", "checksums.json"}  # which holds that of the page
     assert b"Leakage audit" in after["report.html"]
@@ -71,11 +107,19 @@ def test_report_shows_the_verdicts_without_the_scores(audited, tmp_path):
     run = audited[0]
     assert "Reconstruction, single-batch leak leak leak" in words(succeeds("report", run).stdout)
     shown = document("report", run)["audit"]
-    assert shown[0].keys() == {"attack", "view", "scenario", "round", "verdict"}
+    assert shown[0].keys() == {
+        "attack",
+        "view",
+        "scenario",
+        "round",
+        "verdict",
+        "client",
+        "same_as",
+    }
 
     other = shutil.copytree(run, tmp_path / "other", ignore=shutil.ignore_patterns("audit.*"))
     assert "audit" not in document("report", other)
-    assert "DP step leak not tested" in words(succeeds("report", run, other).stdout)
+    assert "Reconstruction leak not tested" in words(succeeds("report", run, other).stdout)
     (other / "audit.json").write_text('{"format_version": 1, "findings": [{"verdict": "safe"}]}')
     assert "attack` again" in refusal("report", other)
 
@@ -85,6 +129,7 @@ def test_report_shows_the_verdicts_without_the_scores(audited, tmp_path):
     [
         (["--batch-size", 100_000], "more than the 160 rows"),
         (["--batch-size", 0], "from 1 up"),
+        (["--time-budget", -1], "from 0 up"),
         (["--client", "client-9"], "There is no client"),
     ],
 )
@@ -142,5 +187,7 @@ def test_without_a_run_it_audits_a_quick_one_on_adult(tmp_path, monkeypatch):
         audit, attack="reconstruction", scenario="single-batch", round=1, view="colluding"
     )
     assert rows["control_score"] >= 0.85 and rows["score"] < rows["null_score"] + 0.1
+    assert len(pick(audit, attack="reconstruction", scenario="as-trained")) == 6
+    assert verdicts(audit, attack="group-counts") == {"leak"}
     (canary,) = pick(audit, attack="canary")
     assert canary["epsilon_lower_bound"] < audit["epsilon"] <= 8 < canary["control_score"]

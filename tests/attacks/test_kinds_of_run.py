@@ -1,11 +1,16 @@
+import re
+
 import pytest
 import torch
 from torch import nn
 
 import secure_dbfed
 from secure_dbfed.attacks.reconstruction import attack
+from secure_dbfed.reporting.audit.findings import counted
 from tests.attacks.audited import pick, small_run, verdicts
-from tests.samples import triple
+from tests.cli.calling import document, refusal, succeeds
+from tests.samples import COLUMNS, patients, triple
+from tests.sweep.sweeps import command, ledgers, read_json, repeated
 from tests.workflows.small_runs import QUICK, contents
 
 pytestmark = pytest.mark.slow
@@ -31,7 +36,10 @@ def test_encryption_leaves_the_sum_and_collusion_to_attack(tmp_path):
     run = small_run(tmp_path, encrypt=True, rounds=1, clients=3)
     audit = secure_dbfed.audit(run, batch_size=2)
     hidden = pick(audit, view="coordinator")
-    assert {f["verdict"] for f in hidden} == {"inconclusive"}
+    (traps,) = pick(audit, view="coordinator", attack="trap-weights")
+    hidden.remove(traps)
+    assert traps["refused"] and traps["verdict"] == "no-leak-found"
+    assert {f["verdict"] for f in hidden} == {"not-applicable"}
     assert all(f["score"] is None and "ciphertext" in f["reason"] for f in hidden)
     assert verdicts(audit, **ROWS, view="colluding") == {"leak"}
     assert verdicts(audit, **ROWS, view="participant") == {"leak"}
@@ -78,3 +86,37 @@ def test_a_run_with_a_fairness_target_leaks_and_its_page_says_so(tmp_path, metho
     assert rows["verdict"] == groups["verdict"] == "leak"
     assert groups["score"] > 0.95 > groups["plain_head_score"]
     assert "Leaks found" in (run.path / "report.html").read_text("utf-8")
+
+
+def test_sites_that_differ_are_all_examined_and_a_page_shows_only_their_own_rows(tmp_path):
+    rows = patients().assign(ward=lambda frame: frame.index % 2)
+    rows["mark"] = rows.ward.map({0: "of-ward-0", 1: "of-ward-1"})
+    settings = QUICK | COLUMNS | {"partition": "column:ward", "clients": None, "rounds": 1}
+    run = secure_dbfed.train(settings, data=rows, out=tmp_path / "run")
+    audit = secure_dbfed.audit(run, data=rows, batch_size=2, time_budget=3600)
+    assert sorted(audit["clients_in_depth"]) == ["0", "1"]
+    assert sum(finding.get("level", 0) for finding in counted(audit["findings"])) <= 0.01
+
+    audit = secure_dbfed.audit(run, data=rows, batch_size=2, client="1")
+    assert {finding["client"] for finding in audit["findings"]} == {"1", None}
+    page = (run.path / "audit.html").read_text("utf-8")
+    assert set(re.findall(r'class="original">(of-ward-.)', page)) == {"of-ward-1"}
+
+
+def test_a_sweep_plots_leakage_and_its_runs_can_be_audited(tmp_path):
+    budgets = repeated("--dp-epsilon", 0.5, "none")
+    options = ["--method", "dbfed", "--seeds", 1, *repeated("--max-gap", 0.05, 0.1), *budgets]
+    shown = succeeds(*command(tmp_path, *options, "--audit")).stdout
+    sweep = tmp_path / "sweep"
+    report, spent = read_json(sweep / "report.json"), ledgers(sweep)
+    leakage = {row["dp_epsilon"]: row["leakage"]["mean"] for row in report["settings"]}
+    assert leakage[0.5] < 0.57 < leakage[None] and "Leakage" in shown
+    assert "Measured leakage against ε" in (sweep / "report.html").read_text("utf-8")
+    assert (sweep / "plots/leakage.png").exists()
+
+    succeeds("sweep", "--resume", sweep)
+    assert read_json(sweep / "report.json")["settings"] == report["settings"]
+    derived = sweep / "runs/dbfed-eps-0.5-seed-0-demographic-parity-0.1"
+    assert verdicts(document("attack", derived), attack="canary") == {"no-leak-found"}
+    assert ledgers(sweep) == spent
+    assert "one of the folders" in refusal("attack", sweep, "--client", "client-0")

@@ -4,8 +4,8 @@ import torch
 from scipy import stats
 
 import secure_dbfed
+from secure_dbfed.attacks.final_model import membership_finding
 from secure_dbfed.attacks.known_row import KnownRowTrials
-from secure_dbfed.attacks.membership import membership_finding
 from secure_dbfed.privacy.release import DP_SGD
 from tests.attacks.audited import small_run, target_of
 
@@ -24,6 +24,8 @@ def test_the_group_whose_labels_must_be_learnt_by_heart_bears_the_risk(tmp_path)
     safe, exposed = finding["groups"]
     assert (finding["verdict"], exposed["verdict"]) == ("leak", "leak")
     assert exposed["score"] > 0.65 and abs(exposed["null_score"] - 0.5) < 0.05
+    by_loss = finding["loss_ranking"]["true_positive_rate"]
+    assert finding["true_positive_rate"] > max(0.05, 1.5 * by_loss)
     assert safe["verdict"] == "inconclusive" and safe["true_positive_rate"] < 0.05
 
 

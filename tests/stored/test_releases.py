@@ -13,7 +13,7 @@ from secure_dbfed.deploy.record import Record
 from secure_dbfed.privacy.ledger import Ledger
 from secure_dbfed.store.folder import RunFolder
 from secure_dbfed.store.membership import membership_of
-from tests.cli.calling import succeeds, words
+from tests.cli.calling import document, succeeds, words
 
 
 def expected(stored, name):
@@ -56,3 +56,11 @@ def test_a_federations_books_still_agree(stored):
     reported = secure_dbfed.load(stored / "site").report["federation"]["lifetime"]
     assert lifetime.holds(member.lifetime_entry) and lifetime.balance() == pytest.approx(reported)
     assert Record.read(stored / "coordinator").result["run"] == member.run
+
+
+def test_an_audit_of_the_first_format_is_counted_as_a_new_one_is(stored):
+    verdicts = document("report", stored / "audited")["audit"]
+    stated = json.loads((stored / "audited/audit.json").read_text())
+    assert stated["format_version"] == 1 and len(verdicts) == len(stated["findings"])
+    assert {finding["client"] for finding in verdicts} == {stated["client"]}
+    assert {f["same_as"] for f in verdicts if f["view"] == "colluding"} == {"coordinator"}

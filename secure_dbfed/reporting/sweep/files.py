@@ -81,6 +81,7 @@ def _runs(report: Report) -> list[Report]:
             "pareto": run["name"] in on_front,
             "recommended": run["name"] in recommended,
             "auc": scores.value(run, "auc"),
+            "leakage": (run.get("leakage") or {}).get("auc"),
         }
         for run in report["runs"]
     ]
@@ -92,7 +93,7 @@ def _settings(report: Report) -> list[Report]:
         | {"seeds": len(row["runs"])}
         | _spreads(row, "accuracy", *GAPS)
         | {"pareto": row["pareto"]}
-        | _spreads(row, "auc")
+        | _spreads(row, "auc", "leakage")
         for row in report["settings"]
     ]
 

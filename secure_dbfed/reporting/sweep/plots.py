@@ -13,7 +13,7 @@ from secure_dbfed.fairness.criteria import metric_of
 from secure_dbfed.registry import BUILT_IN
 from secure_dbfed.reporting.drawing import COLOURS, styled
 from secure_dbfed.reporting.hidden import Hidden
-from secure_dbfed.reporting.sweep.summary import Setting
+from secure_dbfed.reporting.sweep.summary import Setting, is_audited
 from secure_dbfed.reporting.terminal import plain
 from secure_dbfed.reporting.wording import METRICS, Report
 
@@ -38,10 +38,13 @@ def figures(report: Report) -> dict[str, Figure]:
         }
         if any(_losses(row) for row in rows.values()):
             drawn["accuracy-lost"] = _accuracy_lost(rows)
+        if is_audited(rows.values()):
+            drawn["leakage"] = _beside_leakage(rows, metric_of(report["criteria"][0]))
         lost = [group["accuracy_lost_to_dp"] for row in rows.values() for group in row["groups"]]
         gaps = [row[metric_of(name)] for row in rows.values() for name in report["criteria"]]
         accuracies = [row["accuracy"] for row in rows.values()]
         drawn_from = {"tradeoff": accuracies + gaps, "accuracy": accuracies, "gap": gaps}
+        drawn_from["leakage"] = accuracies + gaps
         for name, figure in drawn.items():
             if any(isinstance(one["mean"], Hidden) for one in drawn_from.get(name, lost)):
                 figure.suptitle("Points that rest on under ten people are left out.", size=9)
@@ -75,16 +78,22 @@ def tradeoff(report: Report, references: Mapping[str, tuple[float, float]] | Non
     return figure
 
 
-def _against_epsilon(rows: Rows, metrics: Sequence[str]) -> Figure:
+def _beside_leakage(rows: Rows, gap: str) -> Figure:
+    figure = _against_epsilon(rows, ["leakage", "accuracy", gap], sharey=False)
+    figure.axes[0].axhline(0.5, color="black", linewidth=0.6)
+    return figure
+
+
+def _against_epsilon(rows: Rows, metrics: Sequence[str], *, sharey: bool = True) -> Figure:
     looks, budgets = _looks(rows), _budgets(rows)
-    figure, panels = _panels(len(metrics))
+    figure, panels = _panels(len(metrics), sharey=sharey)
     for axes, metric in zip(panels, metrics, strict=True):
         for place, (model, look) in enumerate(looks.items()):
             series = {s.budget: row[metric] for s, row in rows.items() if s.model == model}
             _draw(axes, budgets, series, place / len(looks), look)
-        axes.set_title(METRICS[metric].title)
+        axes.set_title("Leakage (0.5 is none)" if metric == "leakage" else METRICS[metric].title)
     if metrics != ["accuracy"]:
-        panels[0].set_ylim(bottom=0)
+        panels[-1].set_ylim(bottom=0)
     _finish(figure, _BUDGET, looks)
     return figure
 
@@ -148,11 +157,11 @@ def _palette(count: int) -> list[Any]:
     return [colormaps["tab10" if count <= 10 else "tab20"](index % 20) for index in range(count)]
 
 
-def _panels(count: int, *, sharex: bool = False) -> tuple[Figure, list[Axes]]:
+def _panels(count: int, *, sharex: bool = False, sharey: bool = True) -> tuple[Figure, list[Axes]]:
     columns = 2 if count == 4 else min(count, MOST_COLUMNS)
     lines = math.ceil(count / columns)
     figure = Figure(figsize=(10, 1.2 + 2.6 * lines))
-    grid = list(figure.subplots(lines, columns, sharex=sharex, sharey=True, squeeze=False).flat)
+    grid = list(figure.subplots(lines, columns, sharex=sharex, sharey=sharey, squeeze=False).flat)
     for unused in grid[count:]:
         unused.remove()
     for axes in grid[:count]:

@@ -54,6 +54,10 @@ class Setting(NamedTuple):
         return f"{title_of(self.method)}, {self.rule}"
 
 
+def is_audited(settings: Iterable[Report]) -> bool:
+    return any(row.get("leakage", {}).get("mean") is not None for row in settings)
+
+
 def exposure(epsilon: float | None) -> float:
     return math.inf if epsilon is None else epsilon
 

@@ -4,7 +4,7 @@ from rich.console import Console
 
 from secure_dbfed.fairness.criteria import metric_of
 from secure_dbfed.reporting.sweep import words
-from secure_dbfed.reporting.sweep.summary import Setting
+from secure_dbfed.reporting.sweep.summary import Setting, is_audited
 from secure_dbfed.reporting.terminal import heading, plain, show_bullets, table
 from secure_dbfed.reporting.wording import METRICS, Report
 
@@ -16,20 +16,23 @@ def show_sweep(console: Console, report: Report) -> None:
     console.print(plain(words.setting(report), "bold"))
     console.print()
     shown = ["accuracy", *map(metric_of, report["criteria"])]
+    leakage = ["leakage"] * is_audited(report["settings"])
     rows = [
         [
             Setting.of_row(row).budget,
             Setting.of_row(row).model,
             *(words.mean_text(row[name]) for name in shown),
             words.mean_text(row["auc"]) if "auc" in row else "n/a",
+            *(words.mean_text(row[name]) for name in leakage),
             "★" if row["pareto"] else "one class" if row["one_class"] else "",
         ]
         for row in report["settings"]
     ]
-    console.print(
-        table(["Budget", "Model", *(METRICS[n].title for n in shown), "AUC", ""], rows, left=2)
-    )
+    titles = [*(METRICS[name].title for name in shown), "AUC", *map(str.title, leakage)]
+    console.print(table(["Budget", "Model", *titles, ""], rows, left=2))
     console.print(plain(f"{words.spread_meaning(report)} {words.PARETO}", "dim"))
+    if leakage:
+        console.print(plain(words.LEAKAGE, "dim"))
 
     *choices, privacy = words.verdicts(report)
     heading(console, "Recommendation")

@@ -94,6 +94,10 @@ class SweepPlan:
         mine, theirs = (TrainConfig().settings() | plan.settings() for plan in (self, other))
         return {name for name in mine.keys() | theirs.keys() if mine.get(name) != theirs.get(name)}
 
+    def training_of(self, run: str) -> Training | None:
+        """The training whose weights a run has."""
+        return next((one for one in self.trainings if run in map(one.run_name, one.targets)), None)
+
     def to_toml(self) -> str:
         return config_text(self.settings())
 

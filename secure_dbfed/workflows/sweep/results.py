@@ -51,6 +51,28 @@ def write_results(
         "warnings": summary.shared_warnings(runs, failures, besides=origin_note(plan)),
         "runs": list(runs),
     }
+    _write(folder, plan, report)
+
+
+def add_leakage(folder: SweepFolder, plan: SweepPlan) -> Report:
+    """Write the results again with what an audit has measured. No run is trained or retried."""
+    _write(folder, plan, folder.read_report())
+    return folder.read_report()
+
+
+def _write(folder: SweepFolder, plan: SweepPlan, report: Report) -> None:
+    def leakage(run: str) -> Report | None:
+        training = plan.training_of(run)
+        found = folder.read_leakage(training.name) if training else None
+        return found.model_dump(exclude={"format_version"}) if found else None
+
+    runs = [run | {"leakage": leakage(run["name"])} for run in report["runs"]]
+    measured = {run["name"]: (run["leakage"] or {}).get("auc") for run in runs}
+    settings = [
+        row | {"leakage": summary.spread([measured[name] for name in row["runs"]])}
+        for row in report["settings"]
+    ]
+    report = report | {"runs": runs, "settings": settings}
     for name, content in (sweep_files(report, plan.to_toml()) if runs else {}).items():
         make_folder((folder.path / name).parent)
         write_atomically(folder.path / name, content)

@@ -104,18 +104,28 @@ def _resume(folder: SweepFolder, settings: Mapping[str, Any], supplied: Supplied
             f"{listing(map(option, sorted(changed)))}. Undo that, or start a new sweep."
         )
     with folder.locked():
-        # A later release may draft another schema from the same rows.
-        drafted = (folder.run(name).schema for name in manifest.begun)
-        schema = next((Schema.read(path) for path in drafted if path.exists()), None)
-        rows = _Rows.of(plan, supplied)
-        if schema and rows.dataset.fingerprint() != manifest.data_fingerprint:
-            rows = _Rows.of(plan, supplied, schema)
-        if rows.dataset.fingerprint() != manifest.data_fingerprint:
-            raise InputError(
-                f"The data or the schema has changed since the sweep in {folder.path} began. "
-                "Restore it, or start a new sweep. Data that was given in Python must be again."
-            )
-        _complete(folder, plan, rows)
+        _complete(folder, plan, _rows_as_before(folder, plan, supplied))
+
+
+def trained_rows(folder: SweepFolder, supplied: Supplied) -> Dataset:
+    """What the sweep's runs trained on, without its validation rows."""
+    return _rows_as_before(folder, SweepPlan(folder.read_manifest().settings), supplied).dataset
+
+
+def _rows_as_before(folder: SweepFolder, plan: SweepPlan, supplied: Supplied) -> "_Rows":
+    manifest = folder.read_manifest()
+    # A later release may draft another schema from the same rows.
+    drafted = (folder.run(name).schema for name in manifest.begun)
+    schema = next((Schema.read(path) for path in drafted if path.exists()), None)
+    rows = _Rows.of(plan, supplied)
+    if schema and rows.dataset.fingerprint() != manifest.data_fingerprint:
+        rows = _Rows.of(plan, supplied, schema)
+    if rows.dataset.fingerprint() != manifest.data_fingerprint:
+        raise InputError(
+            f"The data or the schema has changed since the sweep in {folder.path} began. "
+            "Restore it, or start a new sweep. Data that was given in Python must be again."
+        )
+    return rows
 
 
 @dataclass(frozen=True)
