@@ -17,7 +17,7 @@ from secure_dbfed.attacks.updates import Finding, UpdateAudit
 from secure_dbfed.attacks.verdicts import SIGNIFICANCE, untested
 from secure_dbfed.errors import InputError
 from secure_dbfed.models.custom import CustomModel
-from secure_dbfed.privacy.clipping import OpacusClipper
+from secure_dbfed.privacy.whole_rows import OpacusClipper
 from secure_dbfed.progress import showing_progress, track
 from secure_dbfed.reporting.audit import LIMITS, SCENARIOS, VIEWS, read_verdicts
 from secure_dbfed.reporting.html import run_page

@@ -1,10 +1,8 @@
 """The sum of per-row gradients, each clipped to a norm: the quantity that DP-SGD noises."""
 
-import copy
 import math
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections import Counter
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Protocol
 
@@ -16,11 +14,15 @@ Clean = Callable[[Tensor], Tensor]
 
 _ROUNDING = 1e-6  # of a norm in float32
 _LONGEST_RUN = 2048  # of squares that are added one by one
-_PRODUCTS = {"cuda": torch.backends.cuda.matmul, "cpu": torch.backends.mkldnn.matmul}  # type: ignore[attr-defined]
+
+
+class UnsupportedNetworkError(Exception):
+    """The network needs a more general engine. The message says why."""
 
 
 class Clipper(Protocol):
     name: str
+    values_per_row: int  # about how many it holds at once, which bounds a micro-batch
 
     def clipped_sum(
         self, inputs: Tensor, losses: RowLosses, clip_norm: float, owners: Tensor | None = None
@@ -33,6 +35,22 @@ class Clipper(Protocol):
 
 def trainable(network: nn.Module) -> list[nn.Parameter]:
     return [parameter for parameter in network.parameters() if parameter.requires_grad]
+
+
+def described(name: str, layer: nn.Module) -> str:
+    return f"{f'the layer {name!r}' if name else 'the network itself'} ({type(layer).__name__})"
+
+
+def padding_rows(network: nn.Module) -> dict[Tensor, int]:
+    """The row of each embedding's table that is never trained, unless another layer shares it."""
+    uses = Counter(p for layer in network.modules() for p in layer.parameters(recurse=False))
+    return {
+        layer.weight: layer.padding_idx
+        for layer in network.modules()
+        if isinstance(layer, nn.Embedding | nn.EmbeddingBag)
+        and layer.padding_idx is not None
+        and uses[layer.weight] == 1
+    }
 
 
 def row_squares(rows: Tensor, plus: float = 0.0) -> Tensor:
@@ -82,78 +100,3 @@ def cleaner(squared_norms: Tensor) -> Clean:
     if squared_norms.is_cpu and math.isfinite(squared_norms.sum()):
         return lambda values: values
     return lambda values: values.nan_to_num(nan=0.0, posinf=0.0, neginf=0.0)
-
-
-def full_precision(device: torch.device) -> AbstractContextManager[None]:
-    """Undo TF32, bfloat16 products and autocast, whose rounding could carry a row over the norm."""
-    precision = _PRODUCTS[device.type].fp32_precision
-    if precision in ("none", "ieee") and not torch.is_autocast_enabled(device.type):
-        return nullcontext()
-    return _forcing_float32(device)
-
-
-@contextmanager
-def _forcing_float32(device: torch.device) -> Iterator[None]:
-    """PyTorch has an older switch and newer ones, and raises where they disagree."""
-    backends = _PRODUCTS.values()
-    newer = [backend.fp32_precision for backend in backends]
-    for backend in backends:
-        backend.fp32_precision = "ieee"  # with which the older switch can always be read
-    older = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("highest")
-    try:
-        with torch.autocast(device.type, enabled=False):
-            yield
-    finally:
-        torch.set_float32_matmul_precision(older)
-        for backend, precision in zip(backends, newer, strict=True):
-            backend.fp32_precision = precision
-
-
-class OpacusClipper:
-    """Opacus' own per-row gradients: the reference, and the path for any layer."""
-
-    name = "opacus"
-
-    def __init__(self, network: nn.Module) -> None:
-        from opacus.grad_sample import GradSampleModule  # slow, and only private runs need it
-
-        # Opacus' hooks go on a twin with the same tensors, so the network itself stays plain.
-        shared = {id(tensor): tensor for tensor in (*network.parameters(), *network.buffers())}
-        self._network = network
-        self._twin = copy.deepcopy(network, shared)
-        self._hooked = GradSampleModule(self._twin, loss_reduction="sum", strict=False)
-        self._parameters = trainable(network)
-
-    def clipped_sum(
-        self, inputs: Tensor, losses: RowLosses, clip_norm: float, owners: Tensor | None = None
-    ) -> list[Tensor]:
-        with full_precision(inputs.device):
-            return self._clipped_sum(inputs, losses, clip_norm, owners)
-
-    def _clipped_sum(
-        self, inputs: Tensor, losses: RowLosses, clip_norm: float, owners: Tensor | None = None
-    ) -> list[Tensor]:
-        for twin, original in zip(self._twin.modules(), self._network.modules(), strict=True):
-            twin.training = original.training
-        self._hooked.zero_grad(set_to_none=True)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Full backward hook is firing")
-            losses(self._hooked(inputs)).sum().backward()
-        rows = [self._row_gradients(parameter, len(inputs)) for parameter in self._parameters]
-        self._hooked.zero_grad(set_to_none=True)
-        squared_norms = torch.stack([row_squares(row) for row in rows]).sum(0)
-        factors = clip_factors(by_owner(squared_norms, owners), clip_norm)
-        return [
-            (factors @ row.nan_to_num_(0.0, 0.0, 0.0)).view(parameter.shape)
-            for row, parameter in zip(rows, self._parameters, strict=True)
-        ]
-
-    @staticmethod
-    def _row_gradients(parameter: nn.Parameter, rows: int) -> Tensor:
-        gradients: Tensor | None = getattr(parameter, "grad_sample", None)
-        if gradients is None:  # the forward pass did not use it
-            return parameter.new_zeros(rows, parameter.numel())
-        if len(gradients) != rows:
-            raise ValueError("a layer does not keep one row for each input on its first axis")
-        return gradients.reshape(rows, -1)

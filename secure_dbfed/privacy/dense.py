@@ -12,9 +12,9 @@ from secure_dbfed.privacy.clipping import (
     by_owner,
     cleaner,
     clip_factors,
-    full_precision,
     row_squares,
 )
+from secure_dbfed.privacy.precision import full_precision
 
 
 class DenseClipper:
@@ -25,6 +25,7 @@ class DenseClipper:
     def __init__(self, network: nn.Module) -> None:
         self._preparation, stack = _split(network)
         self._layers = [tuple(layer.parameters()) for layer in stack[::2]]
+        self.values_per_row = sum(sum(weight.shape) for weight, _ in self._layers)
 
     def clipped_sum(
         self, inputs: Tensor, losses: RowLosses, clip_norm: float, owners: Tensor | None = None

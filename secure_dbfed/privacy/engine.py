@@ -1,53 +1,113 @@
 """Check that a network can be trained privately, and choose how its rows are clipped."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from itertools import chain
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
+from torch.nn.modules.dropout import _DropoutNd
 
-from secure_dbfed.errors import InputError
-from secure_dbfed.privacy.bookkeeping import BookkeepingClipper, UnsupportedNetworkError
-from secure_dbfed.privacy.clipping import Clipper, OpacusClipper, RowLosses, trainable
+from secure_dbfed.errors import InputError, SecureDbfedError
+from secure_dbfed.privacy.bookkeeping import BookkeepingClipper
+from secure_dbfed.privacy.clipping import (
+    Clipper,
+    RowLosses,
+    UnsupportedNetworkError,
+    described,
+    trainable,
+)
 from secure_dbfed.privacy.dense import DenseClipper, is_dense_stack
 from secure_dbfed.privacy.noise import own_randomness, seed_torch
+from secure_dbfed.privacy.precision import full_precision
+from secure_dbfed.privacy.twins import Twin, is_unchanged
+from secure_dbfed.privacy.whole_rows import OpacusClipper, VmapClipper
 
 _log = logging.getLogger(__name__)
 
 _MIXES_ROWS = (
     "This network's output for one row depends on the other rows of the batch, "
-    "which breaks the privacy guarantee. Remove operations over the batch axis."
+    "which breaks the privacy guarantee. Remove operations over the batch axis, and check "
+    "batch_first in any attention or recurrent layer."
+)
+_NEEDS_OTHER_ROWS = (
+    "This network fails on a batch of a single row, which a private step can draw: {}. Remove "
+    "operations over the batch axis, and name the axis in every squeeze, as in squeeze(-1)."
+)
+_SLOWER = {"opacus": "Opacus' slower per-row gradients", "vmap": "torch.vmap, which is slower,"}
+_REPLACEMENTS: dict[type[nn.Module], str] = {
+    nn.RNNBase: "a plain nn.LSTM, nn.GRU or nn.RNN, without hooks or a subclass",
+    nn.RNNCellBase: "a plain nn.LSTMCell, nn.GRUCell or nn.RNNCell, without hooks or a subclass",
+    nn.MultiheadAttention: "a plain nn.MultiheadAttention, without hooks or a subclass",
+    nn.EmbeddingBag: "nn.Embedding on padded rows, and a sum or a mean after it",
+}
+_ANY_REPLACEMENT = (
+    "Linear, Conv1d, Conv2d, Embedding, LayerNorm or GroupNorm layers, or with tensor operations "
+    "that neither branch on a row's values nor leave PyTorch"
 )
 
 
 def choose_clipper(network: nn.Module, probe: Tensor, *, force_opacus: bool = False) -> Clipper:
     """`probe` is a few made-up rows: a check on real ones would be a release."""
     _require_no_batch_statistics(network)
-    with _shaken(network):
-        with _requiring_no_writes(network):
-            probe = _with_finite_outputs(network, probe)
-            _require_independent_rows(network, probe)
-        return _fastest_clipper(network, probe, force_opacus)
+    try:
+        with _shaken(network), full_precision(probe.device):
+            with _requiring_no_writes(network), _without_dropout(network):
+                probe = _with_finite_outputs(network, probe)
+                _require_independent_rows(network, probe)
+            return _fastest_clipper(network, probe, force_opacus)
+    except torch.OutOfMemoryError as error:
+        raise SecureDbfedError(
+            f"The GPU ran out of memory while the network was checked on {len(probe)} rows. "
+            "Free the GPU, or use a smaller network or --device cpu."
+        ) from error
 
 
 def _fastest_clipper(network: nn.Module, probe: Tensor, force_opacus: bool) -> Clipper:
+    kinds: list[Callable[[nn.Module], Clipper]] = [OpacusClipper]
     if not force_opacus:
+        quick = DenseClipper if is_dense_stack(network, probe) else BookkeepingClipper
+        kinds = [quick, OpacusClipper, VmapClipper]
+    failures: list[Exception] = []
+    for kind in kinds:
         try:
-            kind = DenseClipper if is_dense_stack(network, probe) else BookkeepingClipper
-            return _verified(kind(network), network, probe)
-        except (UnsupportedNetworkError, RuntimeError) as reason:
-            _log.warning("Using Opacus' slower per-row gradients for this network: %s.", reason)
-    try:
-        return _verified(OpacusClipper(network), network, probe)
-    except (UnsupportedNetworkError, RuntimeError, ValueError, TypeError, AttributeError) as reason:
-        raise InputError(
-            f"Opacus cannot clip this network's gradients row by row: {reason}. Remove in-place "
-            "operations, use each parameter only inside its own layer, and take recurrent and "
-            "attention layers from opacus.layers."
-        ) from reason
+            clipper = _verified(kind(network), network, probe)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as failure:  # a user's layer can fail in any way under hooks
+            failures.append(failure)
+            continue
+        if failures:
+            reason = _first_line(failures[0])
+            _log.warning("Using %s for this network: %s.", _SLOWER[clipper.name], reason)
+        return clipper
+    raise InputError(_refusal(network, failures[-1], force_opacus)) from failures[-1]
+
+
+def _refusal(network: nn.Module, failure: Exception, force_opacus: bool) -> str:
+    reason = _first_line(failure)
+    if force_opacus:
+        return (
+            f"Opacus cannot clip this network's gradients row by row: {reason}. Leave out "
+            "--dp-engine opacus, since the other engines take more layers."
+        )
+    # The layers that were running, from the engine's copy of the network inwards.
+    frames = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(failure.__traceback__))
+    running = [layer for layer in frames if isinstance(layer, nn.Module)] or [network]
+    names = {layer: name for name, layer in running[0].named_modules()}
+    layer = next(one for one in reversed(running) if one in names)
+    known = (text for kind, text in _REPLACEMENTS.items() if isinstance(layer, kind))
+    return (
+        f"No engine can clip gradients row by row in {described(names[layer], layer)}: {reason}. "
+        f"Replace it with {next(known, _ANY_REPLACEMENT)}."
+    )
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
 
 
 def _require_no_batch_statistics(network: nn.Module) -> None:
@@ -77,7 +137,8 @@ def _logits(network: nn.Module, inputs: Tensor) -> Tensor:
 
 def _with_finite_outputs(network: nn.Module, probe: Tensor) -> Tensor:
     """NaN would pass every comparison below. A logarithm or a root needs positive rows."""
-    for rows in probe, probe.sigmoid():
+    are_tokens = torch.equal(probe, probe.round())  # as fractions, all would be the same token
+    for rows in [probe] if are_tokens else [probe, probe.sigmoid()]:
         with torch.no_grad():
             if _logits(network, rows).isfinite().all():
                 return rows
@@ -96,14 +157,34 @@ def _require_independent_rows(network: nn.Module, probe: Tensor) -> None:
             (_logits(network, row.expand_as(probe))[i], together[i]) for i, row in enumerate(probe)
         ]
         together = _logits(network.eval(), probe)
-        try:
-            pairs += [(_logits(network, row[None])[0], together[i]) for i, row in enumerate(probe)]
-        except (ValueError, RuntimeError, IndexError) as error:
-            raise InputError(f"{_MIXES_ROWS} It fails on a single row: {error}") from error
+        pairs += [(_alone(network, row), together[i]) for i, row in enumerate(probe)]
         network.train()
-    tolerance = 1e-2 if probe.is_cuda else 1e-3  # a GPU's convolutions round more coarsely
-    if any((alone - among).norm() > tolerance * among.norm() + 1e-6 for alone, among in pairs):
+    if not all((alone - among).norm() <= 1e-3 * among.norm() + 1e-6 for alone, among in pairs):
         raise InputError(_MIXES_ROWS)
+
+
+def _alone(network: nn.Module, row: Tensor) -> Tensor:
+    try:
+        logits = _logits(network, row[None])
+    except torch.OutOfMemoryError:
+        raise
+    except (ValueError, RuntimeError, IndexError) as error:
+        raise InputError(_NEEDS_OTHER_ROWS.format(_first_line(error))) from error
+    if logits.ndim != 2 or len(logits) != 1:
+        raise InputError(_NEEDS_OTHER_ROWS.format(f"it gives the shape {tuple(logits.shape)}"))
+    return logits[0]
+
+
+@contextmanager
+def _without_dropout(network: nn.Module) -> Iterator[None]:
+    """One seed gives a row other masks when the rows around it have other lengths."""
+    with ExitStack() as undo:
+        for layer in network.modules():
+            if isinstance(layer, _DropoutNd | nn.RNNBase):
+                rate = "p" if isinstance(layer, _DropoutNd) else "dropout"
+                undo.callback(setattr, layer, rate, getattr(layer, rate))
+                setattr(layer, rate, 0.0)
+        yield
 
 
 @contextmanager
@@ -116,10 +197,11 @@ def _requiring_no_writes(network: nn.Module) -> Iterator[None]:
     before = {name: value.detach().clone() for name, value in state().items()}
     yield
     for name, value in state().items():
-        if name not in before or not torch.equal(value, before[name]):
+        if name not in before or not is_unchanged(value, before[name]):
             raise InputError(
                 f"This network writes to {name!r} as it runs, which ε would not cover. "
-                "Remove that update, or train without --dp-epsilon."
+                "Remove that update, as by weight_norm in place of spectral_norm, or train "
+                "without --dp-epsilon."
             )
 
 
@@ -145,11 +227,18 @@ def _verified(clipper: Clipper, network: nn.Module, probe: Tensor) -> Clipper:
     def losses(logits: Tensor) -> Tensor:
         return logits.logsumexp(1) - logits[:, 0]
 
+    if isinstance(clipper, VmapClipper) and network.training:
+        # It draws other dropout masks than a batch does, so the sums are compared without any.
+        clipper.clipped_sum(probe.clone(), losses, 1.0)
+        try:
+            return _verified(clipper, network.eval(), probe)
+        finally:
+            network.train()
     parameters = trainable(network)
     whole = [torch.zeros_like(parameter) for parameter in parameters]
     clipped = [torch.zeros_like(parameter) for parameter in parameters]
     scales = torch.zeros(len(probe), device=probe.device)
-    for row, loss in enumerate(losses(_logits(network, probe))):
+    for row, loss in enumerate(losses(_logits(Twin(network).ready(), probe))):
         parts = torch.autograd.grad(loss, parameters, retain_graph=True, materialize_grads=True)
         norm = torch.stack([part.norm() for part in parts]).norm().item()
         inverse = 1 / norm if norm > 1e-6 else 0.0
@@ -162,7 +251,7 @@ def _verified(clipper: Clipper, network: nn.Module, probe: Tensor) -> Clipper:
     def gives(expected: list[Tensor], row_losses: RowLosses, clip_norm: float) -> bool:
         seed_torch(0)
         found = clipper.clipped_sum(probe.clone(), row_losses, clip_norm)
-        # Loose enough for a GPU's TF32 convolutions; a real fault is far larger.
+        # Rounding can switch a ReLU of a deep network. A real fault is far larger.
         return all(
             (mine - true).norm() <= 0.02 * true.norm() + 1e-4
             for mine, true in zip(found, expected, strict=True)

@@ -9,9 +9,8 @@ from torch.nn import functional
 from torch.nn.grad import conv2d_weight
 
 from secure_dbfed.privacy.clipping import Clean, row_squares
+from secure_dbfed.privacy.gram import squared_norms_by_gram
 
-_ROUNDING = 1e-6
-_GRAM_VALUES_AT_ONCE = 2**17  # in float64, this many stay in a core's cache
 _FEW_POSITIONS = 256  # up to here, products of patches beat a grouped convolution
 
 
@@ -22,8 +21,21 @@ class Term(NamedTuple):
 
 
 class LayerRule(NamedTuple):
+    """A layer that works on each position alike says how many last axes of its input and of its
+    output are features. Its tensors then come as [B, positions, *features], from all its calls.
+    """
+
     terms: Callable[[Any, Tensor, Tensor], Iterator[Term]]  # layer, inputs, output gradients
-    handles: Callable[[Any], bool] = lambda layer: True
+    feature_axes: Callable[[Any], tuple[int, int]] | None = None
+
+
+RULES: dict[type[nn.Module], LayerRule] = {}
+
+
+def _rule(
+    *kinds: type[nn.Module], feature_axes: Callable[[Any], tuple[int, int]] | None = None
+) -> Callable[[Callable[[Any, Tensor, Tensor], Iterator[Term]]], None]:
+    return lambda terms: RULES.update(dict.fromkeys(kinds, LayerRule(terms, feature_axes)))
 
 
 def _trains(parameter: Tensor | None) -> bool:
@@ -41,37 +53,27 @@ def _gram_is_cheaper(positions: int, inputs: int, outputs: int) -> bool:
     return positions * (inputs + outputs) < inputs * outputs
 
 
-def _gram(values: Tensor) -> Tensor:
-    """In float64. Positions can cancel, which leaves of a float32 norm only its rounding."""
-    at_once = max(1, _GRAM_VALUES_AT_ONCE // values[0].numel()) if values.is_cpu else len(values)
-    parts = (part.double() for part in values.split(at_once))
-    return torch.cat([part @ part.mT for part in parts])
-
-
 def _over_positions(weight: Tensor, inputs: Tensor, gradients: Tensor) -> Term:
     """A weight that is applied at many positions: inputs [B, T, in], gradients [B, T, out]."""
     if not _gram_is_cheaper(inputs.shape[1], inputs.shape[2], gradients.shape[2]):
         return _from_rows(weight, gradients.mT @ inputs)
-    first, second, dtype = _gram(inputs), _gram(gradients), inputs.dtype
-    # The margin is for the weighted sum's rounding. It is not finite for a row too large to scale.
-    margin = (first.to(dtype) * second.to(dtype)).abs_().sum((1, 2))
-    norms = (first * second).sum((1, 2)).clamp_(min=0).to(dtype).add_(margin, alpha=_ROUNDING)
 
     def weighted_sum(factors: Tensor, clean: Clean) -> Tensor:
         scaled = clean(gradients) * factors[:, None, None]
         return scaled.flatten(0, 1).T @ clean(inputs).flatten(0, 1)
 
-    return Term(weight, norms, weighted_sum)
+    return Term(weight, squared_norms_by_gram(inputs, gradients), weighted_sum)
 
 
+@_rule(nn.Linear, feature_axes=lambda _: (1, 1))
 def _linear(layer: nn.Linear, inputs: Tensor, gradients: Tensor) -> Iterator[Term]:
-    if inputs.ndim > 2:
-        inputs, gradients = inputs.flatten(1, -2), gradients.flatten(1, -2)
+    if inputs.shape[1] > 1:
         if _trains(layer.weight):
             yield _over_positions(layer.weight, inputs, gradients)
         if _trains(layer.bias):
             yield _from_rows(layer.bias, gradients.sum(1))
         return
+    inputs, gradients = inputs[:, 0], gradients[:, 0]
     norms = row_squares(gradients)
     if _trains(layer.weight):  # a row's gradient is an outer product, so the norms multiply
         yield Term(
@@ -83,53 +85,101 @@ def _linear(layer: nn.Linear, inputs: Tensor, gradients: Tensor) -> Iterator[Ter
         yield Term(layer.bias, norms, lambda factors, clean: factors @ clean(gradients))
 
 
-def _patches(layer: nn.Conv2d, inputs: Tensor) -> Tensor:
+@_rule(nn.Embedding, feature_axes=lambda _: (0, 1))
+def _embedding(layer: nn.Embedding, tokens: Tensor, gradients: Tensor) -> Iterator[Term]:
+    """A row's gradient has one line for each distinct token, in which its repeats add up."""
+    rows, positions = tokens.shape
+    tokens = tokens.long().contiguous()
+    if layer.padding_idx is not None:
+        gradients = gradients.masked_fill((tokens == layer.padding_idx)[..., None], 0)
+    ordered = tokens.sort(1).values
+    starts = torch.arange(0, rows * positions, positions, device=tokens.device)
+    first = (torch.searchsorted(ordered, tokens) + starts[:, None]).flatten()
+    lines = gradients.new_zeros(rows * positions, layer.embedding_dim)
+    lines = lines.index_add_(0, first, gradients.flatten(0, 1)).view(rows, -1)
+
+    def weighted_sum(factors: Tensor, clean: Clean) -> Tensor:
+        scaled = (clean(lines) * factors[:, None]).view(rows * positions, -1)
+        return torch.zeros_like(layer.weight).index_add_(0, ordered.flatten(), scaled)
+
+    yield Term(layer.weight, row_squares(lines), weighted_sum)
+
+
+@_rule(nn.LayerNorm, nn.RMSNorm, feature_axes=lambda layer: (len(layer.normalized_shape),) * 2)
+def _layer_norm(layer: Any, inputs: Tensor, gradients: Tensor) -> Iterator[Term]:
+    normalise = functional.layer_norm if type(layer) is nn.LayerNorm else functional.rms_norm
+    if _trains(layer.weight):
+        normalised = normalise(inputs, layer.normalized_shape, eps=layer.eps)
+        yield _from_rows(layer.weight, normalised.mul_(gradients).sum(1))
+    if _trains(getattr(layer, "bias", None)):
+        yield _from_rows(layer.bias, gradients.sum(1))
+
+
+class _Window(NamedTuple):
+    """How a kernel moves, by height and width. A sequence is an image of height 1."""
+
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
+    dilation: tuple[int, ...]
+    padding: tuple[int, ...]
+
+
+def _patches(window: _Window, inputs: Tensor) -> Tensor:
     """What the kernel sees at each position: [B, positions, kH·kW·channels].
 
     With the channels last, the copy moves long runs of memory.
     """
-    high, wide = map(int, layer.padding)
+    high, wide = window.padding
     patches = functional.pad(inputs.permute(0, 2, 3, 1), (0, 0, wide, wide, high, high))
     patches = patches.contiguous()
-    for axis, kernel, stride, dilation in zip(
-        (1, 2), layer.kernel_size, layer.stride, layer.dilation, strict=True
-    ):
+    for axis, kernel, stride, dilation in zip((1, 2), *window[:3], strict=True):
         patches = patches.unfold(axis, dilation * (kernel - 1) + 1, stride)[..., ::dilation]
     return patches.permute(0, 1, 2, 4, 5, 3).flatten(3).flatten(1, 2)
 
 
-def _over_patches(layer: nn.Conv2d, inputs: Tensor, gradients: Tensor) -> Term:
-    term = _over_positions(layer.weight, _patches(layer, inputs), gradients.flatten(2).mT)
+def _over_patches(weight: Tensor, window: _Window, inputs: Tensor, gradients: Tensor) -> Term:
+    term = _over_positions(weight, _patches(window, inputs), gradients.flatten(2).mT)
 
     def weighted_sum(factors: Tensor, clean: Clean) -> Tensor:
         channels_last = term.weighted_sum(factors, clean)
-        return channels_last.view(layer.out_channels, *layer.kernel_size, -1).permute(0, 3, 1, 2)
+        return channels_last.view(len(weight), *window.size, -1).permute(0, 3, 1, 2)
 
     return term._replace(weighted_sum=weighted_sum)
 
 
-def _convolution(layer: nn.Conv2d, inputs: Tensor, gradients: Tensor) -> Iterator[Term]:
+@_rule(nn.Conv1d, nn.Conv2d)
+def _convolution(layer: Any, inputs: Tensor, gradients: Tensor) -> Iterator[Term]:
+    padding = layer.padding
+    if layer.padding_mode != "zeros" or isinstance(padding, str):
+        mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
+        inputs = functional.pad(inputs, layer._reversed_padding_repeated_twice, mode)
+        padding = (0,) * len(layer.kernel_size)
+    window = _Window(layer.kernel_size, layer.stride, layer.dilation, padding)
+    if type(layer) is nn.Conv1d:
+        window = _Window(*((one, *own) for one, own in zip((1, 1, 1, 0), window, strict=True)))
+        inputs, gradients = inputs[:, :, None], gradients[:, :, None]
     rows, outputs, height, width = gradients.shape
     positions, per_output = height * width, layer.weight[0].numel()
     if _trains(layer.weight):
         few = positions <= _FEW_POSITIONS or _gram_is_cheaper(positions, per_output, outputs)
         if layer.groups == 1 and few:
-            yield _over_patches(layer, inputs, gradients)
+            yield _over_patches(layer.weight, window, inputs, gradients)
         else:  # with each row as a group of its own, one call gives all the rows' gradients
             per_row = conv2d_weight(
                 inputs.reshape(1, -1, *inputs.shape[2:]),
-                (rows * outputs, *layer.weight.shape[1:]),
+                (rows * outputs, layer.weight.shape[1], *window.size),
                 gradients.reshape(1, -1, height, width),
-                layer.stride,
-                layer.padding,
-                layer.dilation,
+                window.stride,
+                window.padding,
+                window.dilation,
                 rows * layer.groups,
             )
             yield _from_rows(layer.weight, per_row.reshape(rows, -1))
-    if layer.bias is not None and _trains(layer.bias):
+    if _trains(layer.bias):
         yield _from_rows(layer.bias, gradients.sum((2, 3)))
 
 
+@_rule(nn.GroupNorm)
 def _group_norm(layer: nn.GroupNorm, inputs: Tensor, gradients: Tensor) -> Iterator[Term]:
     def by_channel(values: Tensor) -> Tensor:
         return values.sum(tuple(range(2, values.ndim))) if values.ndim > 2 else values
@@ -139,14 +189,3 @@ def _group_norm(layer: nn.GroupNorm, inputs: Tensor, gradients: Tensor) -> Itera
         yield _from_rows(layer.weight, by_channel(normalised.mul_(gradients)))
     if _trains(layer.bias):
         yield _from_rows(layer.bias, by_channel(gradients))
-
-
-def _has_zero_padding(layer: nn.Conv2d) -> bool:
-    return layer.padding_mode == "zeros" and not isinstance(layer.padding, str)
-
-
-RULES: dict[type[nn.Module], LayerRule] = {
-    nn.Linear: LayerRule(_linear),
-    nn.Conv2d: LayerRule(_convolution, _has_zero_padding),
-    nn.GroupNorm: LayerRule(_group_norm),
-}

@@ -21,11 +21,12 @@ from secure_dbfed.models.devices import (
 from secure_dbfed.models.inference import outputs_of
 from secure_dbfed.models.objective import Objective
 from secure_dbfed.models.weights import Weights, get_weights, set_weights
-from secure_dbfed.privacy.clipping import Clipper, OpacusClipper, trainable
+from secure_dbfed.privacy.clipping import Clipper, trainable
 from secure_dbfed.privacy.guard import PrivacyGuard
 from secure_dbfed.privacy.noise import own_randomness, seed_torch
 from secure_dbfed.privacy.people import People, whole_people
 from secure_dbfed.privacy.plan import steps_per_epoch
+from secure_dbfed.privacy.whole_rows import OpacusClipper
 from secure_dbfed.protocol.optimizer import Optimizer, shared_step
 from secure_dbfed.protocol.queries import Penalty
 from secure_dbfed.protocol.schedule import Schedule

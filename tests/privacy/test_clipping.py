@@ -11,9 +11,10 @@ from torch.nn.utils import parametrize
 from secure_dbfed.errors import InputError
 from secure_dbfed.models.networks import build_network
 from secure_dbfed.privacy.bookkeeping import BookkeepingClipper
-from secure_dbfed.privacy.clipping import OpacusClipper, trainable
+from secure_dbfed.privacy.clipping import trainable
 from secure_dbfed.privacy.dense import DenseClipper, is_dense_stack
 from secure_dbfed.privacy.engine import choose_clipper
+from secure_dbfed.privacy.whole_rows import OpacusClipper
 
 
 def losses(logits):

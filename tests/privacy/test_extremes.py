@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 from secure_dbfed.privacy.bookkeeping import BookkeepingClipper
-from secure_dbfed.privacy.clipping import OpacusClipper, row_squares
+from secure_dbfed.privacy.clipping import row_squares
 from secure_dbfed.privacy.dense import DenseClipper
+from secure_dbfed.privacy.whole_rows import OpacusClipper
 
 # A layer and the shape of its row, for each way in which a norm is found.
 PATHS = {

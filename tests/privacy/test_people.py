@@ -12,11 +12,11 @@ from secure_dbfed.models.classifier import ModelSpec
 from secure_dbfed.models.weights import get_weights
 from secure_dbfed.privacy import bookkeeping, clipping, dense
 from secure_dbfed.privacy.bookkeeping import BookkeepingClipper
-from secure_dbfed.privacy.clipping import OpacusClipper
 from secure_dbfed.privacy.dense import DenseClipper
 from secure_dbfed.privacy.engine import choose_clipper
 from secure_dbfed.privacy.guard import PrivacyGuard
 from secure_dbfed.privacy.people import People
+from secure_dbfed.privacy.whole_rows import OpacusClipper
 from secure_dbfed.protocol.mechanism import Mechanism
 from secure_dbfed.protocol.method import State
 from secure_dbfed.protocol.schedule import Schedule
