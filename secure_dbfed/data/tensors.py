@@ -57,7 +57,7 @@ def tensor_examples(name: str, triple: Any) -> Examples:
         ("labels", triple[1], MOST_CLASSES),
         ("groups", triple[2], MOST_GROUPS),
     ):
-        values = np.asarray(given.detach().cpu() if isinstance(given, torch.Tensor) else given)
+        values = _column(given)
         if values.shape != (len(inputs),) or not np.isin(values, np.arange(most)).all():
             raise InputError(
                 f"The {what} of {name} must be one whole number from 0 to {most - 1} for each of "
@@ -65,7 +65,7 @@ def tensor_examples(name: str, triple: Any) -> Examples:
             )
         codes.append(values.astype(np.int64))
     for given in triple[3:]:
-        people = np.asarray(given.detach().cpu() if isinstance(given, torch.Tensor) else given)
+        people = _column(given)
         if people.shape != (len(inputs),) or people.dtype.kind not in "iu":
             raise InputError(
                 f"The people of {name} must be one whole number for each of its {len(inputs):,} "
@@ -73,6 +73,12 @@ def tensor_examples(name: str, triple: Any) -> Examples:
             )
         codes.append(people.astype(np.int64))
     return Examples(inputs, *codes)
+
+
+def _column(given: Any) -> np.ndarray:
+    """One value for each row, which may come as [rows, 1]."""
+    values = np.asarray(given.detach().cpu() if isinstance(given, torch.Tensor) else given)
+    return values[:, 0] if values.shape[1:] == (1,) else values
 
 
 def tensor_dataset(

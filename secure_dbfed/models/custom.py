@@ -1,13 +1,16 @@
 """The user's own network, fitted to the head that a method needs."""
 
-import copy
 from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
 from secure_dbfed.errors import InputError
+from secure_dbfed.models.heads import widened
+from secure_dbfed.models.made_up import FAILURES, made_up_rows
 from secure_dbfed.models.objective import Objective
+from secure_dbfed.models.tokens import feed_integers, tables_of
+from secure_dbfed.privacy.twins import copy_of
 
 # A network, or a function from the size of a row's first axis and the number of outputs to one.
 CustomModel = nn.Module | Callable[[int, int], nn.Module]
@@ -16,21 +19,26 @@ CustomModel = nn.Module | Callable[[int, int], nn.Module]
 def adopt(model: CustomModel, input_shape: tuple[int, ...], objective: Objective) -> nn.Module:
     """A copy of `model` with `objective.outputs` outputs. The user's own is left as it is."""
     network = _instance(model, input_shape[0], objective.outputs).cpu()
-    outputs = _count_outputs(network, input_shape)
-    if outputs == objective.classes != objective.outputs:
-        _widen_last_layer(network, objective)
-        outputs = _count_outputs(network, input_shape)
-    if outputs != objective.outputs:
+    if any(hasattr(layer, "autograd_grad_sample_hooks") for layer in network.modules()):
         raise InputError(
-            f"The model gives {outputs} output(s), which does not fit {objective.classes} classes. "
-            f"End it with nn.Linear(..., {objective.classes}), or pass a function "
-            f"(inputs, outputs) that builds it, here with {objective.outputs} outputs."
+            "The model is wrapped by Opacus. Pass model.to_standard_module(), and ask for privacy "
+            "with dp_epsilon."
         )
     if _ends_in_probabilities(network):
         raise InputError(
             "The model ends in a softmax or a sigmoid, and training needs raw logits. "
             "Remove that last layer."
         )
+    rows = _accepted_rows(network.eval(), input_shape)
+    with torch.no_grad():
+        logits = network(rows.clone())
+    if not isinstance(logits, Tensor) or logits.ndim not in (1, 2) or len(logits) != len(rows):
+        raise InputError("The model must return one tensor of logits, [rows, outputs].")
+    if logits.shape[1:] != (objective.outputs,):
+        wider = widened(network, rows, objective)
+        if wider is None:
+            raise InputError(_misfit(logits[0].numel(), objective))
+        network = wider
     for parameter in network.parameters():  # the fused optimiser pairs values by their memory order
         parameter.data = parameter.data.contiguous()
     if not any(parameter.requires_grad for parameter in network.parameters()):
@@ -40,7 +48,7 @@ def adopt(model: CustomModel, input_shape: tuple[int, ...], objective: Objective
 
 def _instance(model: CustomModel, inputs: int, outputs: int) -> nn.Module:
     if isinstance(model, nn.Module):
-        return copy.deepcopy(model)
+        return copy_of(model)
     wanted = "model= takes an nn.Module, or a function (inputs, outputs) that returns one"
     if not callable(model):
         raise InputError(f"{wanted}, not {model!r}. Name a built-in network in the config.")
@@ -60,31 +68,37 @@ def _ends_in_probabilities(network: nn.Module) -> bool:
     return isinstance(network, nn.Softmax | nn.Sigmoid)
 
 
-def _count_outputs(network: nn.Module, input_shape: tuple[int, ...]) -> int:
-    try:
-        with torch.no_grad():
-            logits = network.eval()(torch.zeros(2, *input_shape))  # also builds lazy layers
-    except (RuntimeError, ValueError, TypeError) as error:
-        raise InputError(
-            f"The model cannot take float32 rows of shape {input_shape}: {error}. For a table, "
-            "start it with nn.LazyLinear, or pass a function (inputs, outputs) that builds it."
-        ) from error
-    if not isinstance(logits, Tensor) or logits.ndim != 2 or len(logits) != 2:
-        raise InputError("The model must return one tensor of logits, [rows, outputs].")
-    return logits.shape[1]
+def _accepted_rows(network: nn.Module, shape: tuple[int, ...]) -> Tensor:
+    """Running the network also builds its lazy layers. One that needs integers is fed them."""
+    failures: list[BaseException] = []
+    for as_integers in False, True:
+        if as_integers:
+            feed_integers(network)
+        try:
+            return made_up_rows(network, shape)
+        except InputError as error:
+            failures.append(error.__cause__ or error)
+        try:  # enough to find the head, though not to check the network for privacy
+            with torch.no_grad():
+                network(torch.zeros(2, *shape))
+            return torch.zeros(2, *shape)
+        except FAILURES:
+            continue
+    failure = failures[bool(tables_of(network))]
+    raise InputError(
+        f"The model cannot take rows of shape {shape}, as float32 or as integers: {failure}. For a "
+        "table, start it with nn.LazyLinear, or pass a function (inputs, outputs) that builds it."
+    ) from failure
 
 
-def _widen_last_layer(network: nn.Module, objective: Objective) -> None:
-    """Give every group a copy of the last layer as its slice. A group head starts at zero."""
-    linear = [layer for layer in network.modules() if isinstance(layer, nn.Linear)]
-    if linear and (last := linear[-1]).out_features == objective.classes:
-        last.weight = _repeated(last.weight, objective)
-        if last.bias is not None:
-            last.bias = _repeated(last.bias, objective)
-        last.out_features = objective.outputs
-
-
-def _repeated(parameter: Tensor, objective: Objective) -> nn.Parameter:
-    head = parameter.new_zeros(objective.group_outputs, *parameter.shape[1:])
-    parts = [*[parameter.detach()] * objective.slices, head]
-    return nn.Parameter(torch.cat(parts), parameter.requires_grad)
+def _misfit(outputs: int, objective: Objective) -> str:
+    build = f"a function (inputs, outputs) that builds it, here with {objective.outputs} outputs"
+    if outputs != objective.classes:
+        return (
+            f"The model gives {outputs} output(s), which does not fit {objective.classes} classes. "
+            f"End it with nn.Linear(..., {objective.classes}) and no sigmoid, or pass {build}."
+        )
+    return (
+        f"This run needs {objective.outputs} outputs for its groups, and the model's {outputs} are "
+        f"not those of a plain Linear or Conv layer that could be repeated. Pass {build}."
+    )

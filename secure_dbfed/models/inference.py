@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from secure_dbfed.data.examples import Inputs
 from secure_dbfed.models.devices import explaining_memory, threads_for
+from secure_dbfed.models.tokens import checking_tokens, tables_of, takes_integers
 from secure_dbfed.progress import track
 
 
@@ -21,11 +22,13 @@ def outputs_of(network: nn.Module, inputs: Inputs, description: str | None = Non
     network.eval()
     batches = torch.arange(len(inputs)).split(rows_at_once(inputs))
     remedy = "Use --device cpu, or a smaller --image-size."
-    with torch.no_grad(), threads_for(network), explaining_memory(remedy):
+    with torch.no_grad(), threads_for(network), explaining_memory(remedy), checking_tokens(network):
         tracked = track(batches, description) if description else batches
         outputs = None
         for rows in tracked:
-            batch = network(inputs.take(rows).to(device))
+            # A bare `squeeze()` in a user's network would drop the axis of a single row.
+            given = inputs.take(rows.repeat(2) if len(rows) == 1 else rows)
+            batch = network(given.to(device))[: len(rows)]
             # One block: small results kept between large batches would fragment the heap.
             if outputs is None:
                 outputs = batch.new_empty(len(inputs), batch.shape[1])
@@ -33,3 +36,9 @@ def outputs_of(network: nn.Module, inputs: Inputs, description: str | None = Non
             outputs[start : start + len(rows)] = batch
     assert outputs is not None
     return outputs.cpu()  # type: ignore[no-any-return]
+
+
+def require_known_tokens(network: nn.Module, inputs: Inputs) -> None:
+    """Before training, where a wrong token would stop the run after budget was spent."""
+    if takes_integers(network) or tables_of(network):
+        outputs_of(network, inputs)

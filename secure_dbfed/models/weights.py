@@ -23,3 +23,21 @@ def set_weights(network: nn.Module, weights: Weights) -> None:
     with torch.no_grad():
         for name, tensor in _changing(network).items():
             tensor.copy_(torch.from_numpy(weights[name]))
+
+
+def buffer_changes(network: nn.Module, start: Weights, *, private: bool) -> Weights:
+    """Exactly zero wherever a buffer is as it was, even at the infinities of an attention mask.
+
+    Under DP it is zero everywhere: what a network writes down is neither clipped nor noised.
+    """
+    changes = {}
+    for name, buffer in network.named_buffers():
+        if name not in start:
+            continue
+        before = start[name]
+        changes[name] = np.zeros_like(before)
+        if not private:
+            now = buffer.detach().cpu().numpy()
+            moved = (now != before) & ~np.isnan(before)
+            np.subtract(now, before, out=changes[name], where=moved)
+    return changes

@@ -68,7 +68,7 @@ class BookkeepingClipper:
         with full_precision(inputs.device):
             terms = {term.parameter: term for term in self._terms(inputs, losses)}
             if not terms:
-                raise UnsupportedNetworkError("no layer is called")
+                raise UnsupportedNetworkError("no trainable layer reaches the output")
             squared_norms = reduce(torch.add, (term.squared_norms for term in terms.values()))
             squared_norms = by_owner(squared_norms, owners)
             factors, clean = clip_factors(squared_norms, clip_norm), cleaner(squared_norms)
@@ -141,6 +141,8 @@ class BookkeepingClipper:
                 self._run(torch.cat([row] * count), record)
         two, three = shapes
         self.values_per_row = 2 * sum(shape.numel() for own in two.values() for shape in own)
+        if idle := [layer for layer in self._names if layer not in two]:
+            raise self._unsupported(idle[0], "is not called")  # but it may be, for other rows
         axes = {}
         for layer, own in two.items():
             found = set(map(row_axis, own, three.get(layer, ())))

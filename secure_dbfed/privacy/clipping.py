@@ -1,7 +1,6 @@
 """The sum of per-row gradients, each clipped to a norm: the quantity that DP-SGD noises."""
 
 import math
-from collections import Counter
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Protocol
@@ -39,18 +38,6 @@ def trainable(network: nn.Module) -> list[nn.Parameter]:
 
 def described(name: str, layer: nn.Module) -> str:
     return f"{f'the layer {name!r}' if name else 'the network itself'} ({type(layer).__name__})"
-
-
-def padding_rows(network: nn.Module) -> dict[Tensor, int]:
-    """The row of each embedding's table that is never trained, unless another layer shares it."""
-    uses = Counter(p for layer in network.modules() for p in layer.parameters(recurse=False))
-    return {
-        layer.weight: layer.padding_idx
-        for layer in network.modules()
-        if isinstance(layer, nn.Embedding | nn.EmbeddingBag)
-        and layer.padding_idx is not None
-        and uses[layer.weight] == 1
-    }
 
 
 def row_squares(rows: Tensor, plus: float = 0.0) -> Tensor:
@@ -95,7 +82,8 @@ def clip_factors(squared_norms: Tensor, clip_norm: float) -> Tensor:
 def cleaner(squared_norms: Tensor) -> Clean:
     """What puts zero in place of NaN and infinity, since a clip factor of zero cancels neither.
 
-    Finite norms come only from finite values, which need nothing. To ask would stall a GPU.
+    Nothing needs cleaning when all norms are finite. A GPU always cleans, since the test would
+    synchronise.
     """
     if squared_norms.is_cpu and math.isfinite(squared_norms.sum()):
         return lambda values: values

@@ -23,6 +23,7 @@ from secure_dbfed.privacy.clipping import (
 from secure_dbfed.privacy.dense import DenseClipper, is_dense_stack
 from secure_dbfed.privacy.noise import own_randomness, seed_torch
 from secure_dbfed.privacy.precision import full_precision
+from secure_dbfed.privacy.stand_ins import UnsupportedLayerError
 from secure_dbfed.privacy.twins import Twin, is_unchanged
 from secure_dbfed.privacy.whole_rows import OpacusClipper, VmapClipper
 
@@ -39,7 +40,8 @@ _NEEDS_OTHER_ROWS = (
 )
 _SLOWER = {"opacus": "Opacus' slower per-row gradients", "vmap": "torch.vmap, which is slower,"}
 _REPLACEMENTS: dict[type[nn.Module], str] = {
-    nn.RNNBase: "a plain nn.LSTM, nn.GRU or nn.RNN, without hooks or a subclass",
+    nn.RNNBase: "a plain nn.LSTM, nn.GRU or nn.RNN without hooks or a subclass, and pack its rows "
+    "with enforce_sorted=False",
     nn.RNNCellBase: "a plain nn.LSTMCell, nn.GRUCell or nn.RNNCell, without hooks or a subclass",
     nn.MultiheadAttention: "a plain nn.MultiheadAttention, without hooks or a subclass",
     nn.EmbeddingBag: "nn.Embedding on padded rows, and a sum or a mean after it",
@@ -84,7 +86,10 @@ def _fastest_clipper(network: nn.Module, probe: Tensor, force_opacus: bool) -> C
             reason = _first_line(failures[0])
             _log.warning("Using %s for this network: %s.", _SLOWER[clipper.name], reason)
         return clipper
-    raise InputError(_refusal(network, failures[-1], force_opacus)) from failures[-1]
+    # A stand-in that refuses knows more than an engine that fails before it gets there.
+    named = (one for one in failures if isinstance(one, UnsupportedLayerError))
+    cause = next(named, failures[-1])
+    raise InputError(_refusal(network, cause, force_opacus)) from cause
 
 
 def _refusal(network: nn.Module, failure: Exception, force_opacus: bool) -> str:
@@ -99,9 +104,10 @@ def _refusal(network: nn.Module, failure: Exception, force_opacus: bool) -> str:
     running = [layer for layer in frames if isinstance(layer, nn.Module)] or [network]
     names = {layer: name for name, layer in running[0].named_modules()}
     layer = next(one for one in reversed(running) if one in names)
+    name, layer = names[layer], vars(layer).get("stock", layer)
     known = (text for kind, text in _REPLACEMENTS.items() if isinstance(layer, kind))
     return (
-        f"No engine can clip gradients row by row in {described(names[layer], layer)}: {reason}. "
+        f"No engine can clip gradients row by row in {described(name, layer)}: {reason}. "
         f"Replace it with {next(known, _ANY_REPLACEMENT)}."
     )
 
@@ -260,7 +266,9 @@ def _verified(clipper: Clipper, network: nn.Module, probe: Tensor) -> Clipper:
     if not all(total.isfinite().all() for total in whole):
         raise UnsupportedNetworkError("its gradient is NaN or infinite for made-up rows")
     if not gives(whole, losses, 1e12):
-        raise UnsupportedNetworkError("a parameter is used outside its layer")
+        raise UnsupportedNetworkError(
+            "the rows' gradients do not add up, as when a parameter is used outside its layer"
+        )
     if not gives(clipped, lambda logits: losses(logits) * scales, 1.0):
         raise UnsupportedNetworkError("a layer does not get the rows in order on its first axis")
     return clipper

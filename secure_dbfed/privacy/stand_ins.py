@@ -11,9 +11,15 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
+from secure_dbfed.privacy.clipping import UnsupportedNetworkError
+
 State = Tensor | tuple[Tensor, Tensor]
 
 _CELLS = {nn.LSTMCell: "LSTM", nn.GRUCell: "GRU", nn.RNNCell: "RNN"}
+
+
+class UnsupportedLayerError(UnsupportedNetworkError):
+    """A stand-in is called in a way that no engine can clip."""
 
 
 def stand_in_for(layer: nn.Module) -> nn.Module | None:
@@ -129,6 +135,8 @@ class Recurrent(_StandIn):
     ) -> tuple[Tensor | PackedSequence, State]:
         stock, ways, present = self.stock, 1 + self.stock.bidirectional, None
         if isinstance(input, PackedSequence):
+            if input.sorted_indices is None:  # one row would be clipped by another's norm
+                raise UnsupportedLayerError("its rows were sorted by length before packing")
             values, lengths = pad_packed_sequence(input)
             present = (torch.arange(len(values))[:, None] < lengths).to(values.device)
         else:
@@ -144,8 +152,8 @@ class Recurrent(_StandIn):
         final = (hidden, memory[0]) if memory else hidden
         if not isinstance(input, PackedSequence):
             return values.transpose(0, 1) if stock.batch_first else values, final
-        if (order := input.sorted_indices) is not None:
-            values, lengths = values.index_select(1, order), lengths[order.cpu()]
+        order: Any = input.sorted_indices
+        values, lengths = values.index_select(1, order), lengths[order.cpu()]
         return PackedSequence(pack_padded_sequence(values, lengths).data, *input[1:]), final
 
     def _first_states(self, given: State | None, values: Tensor) -> list[Tensor]:

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +12,6 @@ from secure_dbfed.privacy.clipping import (
     RowLosses,
     by_owner,
     clip_factors,
-    padding_rows,
     row_squares,
     trainable,
 )
@@ -50,7 +50,7 @@ class OpacusClipper(_WholeRows):
 
         super().__init__(network)
         self._hooked = GradSampleModule(self._twin.network, loss_reduction="sum", strict=False)
-        self._padding = padding_rows(network)
+        self._padding = {table.weight: table.padding_idx for table in _padded_tables(network)}
 
     def _row_gradients(self, inputs: Tensor, losses: RowLosses) -> Sequence[Tensor]:
         self._twin.ready()
@@ -79,6 +79,12 @@ class VmapClipper(_WholeRows):
 
     name = "vmap"
 
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__(network)
+        for table in _padded_tables(self._twin.network):  # vmap heeds it in the first row only
+            if isinstance(table, nn.Embedding):
+                table.register_forward_hook(_detach_padding, prepend=True)
+
     def _row_gradients(self, inputs: Tensor, losses: RowLosses) -> Sequence[Tensor]:
         network, rows = self._twin.ready(), len(inputs)
         names = {parameter: name for name, parameter in network.named_parameters()}
@@ -96,3 +102,12 @@ class VmapClipper(_WholeRows):
             warnings.filterwarnings("ignore", "There is a performance drop")
             loss = losses(torch.vmap(logits, randomness="different")(weights, inputs)).sum()
             return torch.autograd.grad(loss, list(weights.values()), materialize_grads=True)
+
+
+def _padded_tables(network: nn.Module) -> list[Any]:
+    tables = (one for one in network.modules() if isinstance(one, nn.Embedding | nn.EmbeddingBag))
+    return [table for table in tables if table.padding_idx is not None]
+
+
+def _detach_padding(table: Any, arguments: tuple[Tensor, ...], vectors: Tensor) -> Tensor:
+    return vectors.where((arguments[0] != table.padding_idx)[..., None], vectors.detach())

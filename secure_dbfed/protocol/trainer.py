@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 
 import numpy as np
@@ -20,13 +21,13 @@ from secure_dbfed.models.devices import (
 )
 from secure_dbfed.models.inference import outputs_of
 from secure_dbfed.models.objective import Objective
-from secure_dbfed.models.weights import Weights, get_weights, set_weights
-from secure_dbfed.privacy.clipping import Clipper, trainable
+from secure_dbfed.models.weights import Weights, buffer_changes, set_weights
+from secure_dbfed.privacy.bookkeeping import BookkeepingClipper
+from secure_dbfed.privacy.clipping import Clipper, UnsupportedNetworkError, trainable
 from secure_dbfed.privacy.guard import PrivacyGuard
 from secure_dbfed.privacy.noise import own_randomness, seed_torch
 from secure_dbfed.privacy.people import People, whole_people
 from secure_dbfed.privacy.plan import steps_per_epoch
-from secure_dbfed.privacy.whole_rows import OpacusClipper
 from secure_dbfed.protocol.optimizer import Optimizer, shared_step
 from secure_dbfed.protocol.queries import Penalty
 from secure_dbfed.protocol.schedule import Schedule
@@ -35,7 +36,22 @@ from secure_dbfed.protocol.schedule import Schedule
 _LARGEST_LOSS = 1e3
 _LARGEST_CHANGE = 1e3
 
-_MOST_ROW_GRADIENT_VALUES = 2**28
+_MOST_VALUES_WHILE_CLIPPING = 2**28
+
+_LARGER_BATCHES = "Raise --batch-size, or lower --clients."
+
+
+@contextmanager
+def _explaining_one_row() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, ValueError, IndexError) as error:
+        raise InputError(
+            f"The network fails on a batch of one row: {error}. {_LARGER_BATCHES} Or name the "
+            "axis in every squeeze, as in squeeze(-1)."
+        ) from error
 
 
 class _Batches:
@@ -63,6 +79,9 @@ class _Batches:
         def moved(values: np.ndarray) -> Tensor:
             return staged(torch.from_numpy(values), self._device)
 
+        if not len(sample):
+            return
+        size = math.ceil(len(sample) / math.ceil(len(sample) / size))  # none is nearly empty
         if self._people is None:
             for start in range(0, len(sample), size):
                 yield moved(sample[start : start + size]), None
@@ -144,11 +163,10 @@ class Trainer:
             steps = self.schedule.steps(count)
             for step, each in enumerate(gradients):
                 optimizer.step(each, self.schedule.rate(round_, step / steps))
-        change = get_weights(self.network)
-        for name, values in change.items():
-            values -= start[name]
-        self._require_small([change[name] for name in self._names], round_)
-        return change
+        learnt = zip(self._names, self._parameters, strict=True)
+        change = {name: np.asarray(p.detach().cpu().numpy() - start[name]) for name, p in learnt}
+        self._require_small(change.values(), round_)
+        return self._with_buffers(change, start)
 
     def step_together(
         self, descent: Weights, weights: Weights, moments: Weights, round_: int
@@ -181,9 +199,13 @@ class Trainer:
         rows = 8192
         if is_convolutional(self.network):
             rows = 128 if self.device.type == "cuda" else 32
-        if isinstance(self.clipper, OpacusClipper):  # it holds a whole gradient for every row
-            rows = min(rows, max(1, _MOST_ROW_GRADIENT_VALUES // sum(self._sizes)))
-        return rows
+            # A Poisson sample with that mean is often larger, and should still take one pass.
+            rows += math.ceil(3 * math.sqrt(rows))
+            if isinstance(self.clipper, BookkeepingClipper):
+                return rows
+        if self.clipper is None:
+            return rows
+        return min(rows, max(1, _MOST_VALUES_WHILE_CLIPPING // self.clipper.values_per_row))
 
     def _plain_gradients(
         self, batches: _Batches, count: int, round_: int, client: int
@@ -196,14 +218,10 @@ class Trainer:
         for epoch in self._epochs(count, generator):
             losses = []
             for rows in epoch:
-                if len(rows) < 2 and self._has_batch_norm:
-                    raise InputError(
-                        "BatchNorm needs two rows in every batch. Raise --batch-size, or lower "
-                        "--clients."
-                    )
-                with precision:
-                    logits = self.network(batches.inputs(rows))
-                loss = batches.losses(rows, logits.float()).mean()
+                with self._needing_two(rows):
+                    with precision:
+                        logits = self.network(batches.inputs(rows))
+                    loss = batches.losses(rows, logits.float()).mean()
                 loss.backward()
                 losses.append(loss.detach())
                 yield [parameter.grad for parameter in self._parameters]
@@ -212,6 +230,11 @@ class Trainer:
             mean = torch.stack(losses).mean().item()
             if not math.isfinite(mean) or mean > _LARGEST_LOSS:
                 raise self._diverged(round_)
+
+    def _needing_two(self, rows: Tensor) -> AbstractContextManager[None]:
+        if len(rows) < 2 and self._has_batch_norm:
+            raise InputError(f"BatchNorm needs two rows in every batch. {_LARGER_BATCHES}")
+        return nullcontext() if len(rows) > 1 else _explaining_one_row()
 
     def _epochs(self, count: int, generator: np.random.Generator) -> Iterator[Sequence[Tensor]]:
         """The row numbers of each batch, without DP. Local steps count as one epoch."""
@@ -230,10 +253,14 @@ class Trainer:
     def _private_gradients(
         self, batches: _Batches, units: int | People, round_: int, guard: PrivacyGuard
     ) -> Iterator[Sequence[Tensor | None]]:
-        for gradient in guard.gradients(
-            round_, units, lambda sample, clip_norm: self.clipped_sum(batches, sample, clip_norm)
-        ):
-            yield [gradient]
+        try:
+            for gradient in guard.gradients(round_, units, partial(self.clipped_sum, batches)):
+                yield [gradient]
+        except UnsupportedNetworkError as error:
+            raise InputError(
+                f"The network treats real rows otherwise than the made-up ones that it was checked "
+                f"on: {error}. Let every layer take all rows of a batch, whatever their values."
+            ) from error
 
     def _penalised(
         self, gradients: Iterator[Sequence[Tensor | None]], penalty: Penalty, *, flat: bool
@@ -265,10 +292,13 @@ class Trainer:
             values.clip(-bound, bound, out=values)
         parts = zip(self._names, np.split(values, np.cumsum(self._sizes[:-1])), strict=True)
         descent = {name: part.reshape(start[name].shape) for name, part in parts}
-        if len(descent) == len(start):
-            return descent
-        now = get_weights(self.network)
-        return {name: descent.get(name, now[name] - start[name]) for name in start}
+        return self._with_buffers(descent, start)
+
+    def _with_buffers(self, change: Weights, start: Weights) -> Weights:
+        if len(change) == len(start):
+            return change
+        change |= buffer_changes(self.network, start, private=self.clipper is not None)
+        return {name: change[name] for name in start}
 
     def _require_small(self, changes: Iterable[np.ndarray], round_: int) -> None:
         """Under DP this looks at noised weights only, so stopping here reveals nothing more."""

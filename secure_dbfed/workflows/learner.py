@@ -10,9 +10,11 @@ from torch import nn
 from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.data.examples import Examples
 from secure_dbfed.errors import InputError
-from secure_dbfed.models.classifier import ModelSpec
+from secure_dbfed.models.classifier import CUSTOM, ModelSpec
 from secure_dbfed.models.custom import CustomModel
 from secure_dbfed.models.devices import choose_device
+from secure_dbfed.models.inference import require_known_tokens
+from secure_dbfed.models.made_up import made_up_rows
 from secure_dbfed.models.networks import IMAGE_NETWORKS, TABLE_NETWORKS
 from secure_dbfed.models.pretrained import load_backbone
 from secure_dbfed.models.vision import resnet_backbone
@@ -33,6 +35,8 @@ class Learner:
     def prepare(self, examples: Examples) -> Examples:
         """Rows as the trained network takes them, on its device where they fit."""
         inputs = self.extractor(examples.inputs) if self.extractor else examples.inputs
+        if self.spec.network == CUSTOM:
+            require_known_tokens(self.trainer.network, inputs)
         return replace(examples, inputs=inputs.to(self.trainer.device))
 
     def trained_state(self) -> Arrays:
@@ -75,6 +79,8 @@ def learner_of(
         probe = torch.randn(4, *spec.trained_shape).to(device)
         frozen = resnet_backbone(spec.network, "locked") if spec.frozen_backbone else None
 
+    if model is not None and config.dp_epsilon is not None:
+        probe = made_up_rows(network, shape).to(device)
     if spec.network == "linear" and config.local_steps == 1:
         # The problem is convex, and random weights on rare inputs would never be trained away.
         for parameter in network.parameters():

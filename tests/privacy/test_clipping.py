@@ -64,13 +64,14 @@ def shared_weight():
     return nn.Sequential(first, nn.Tanh(), second)
 
 
-def called_twice():
-    layer = nn.Linear(4, 4)
-    return nn.Sequential(layer, nn.Tanh(), layer)
-
-
 def unknown_layer():
-    return nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4))
+    return nn.Sequential(nn.Linear(4, 4), nn.PReLU(4))
+
+
+def with_an_idle_layer():
+    network = nn.Sequential(nn.Linear(4, 4), nn.Tanh())
+    network[1].idle = nn.Linear(4, 4)
+    return network
 
 
 def stack(first, last):
@@ -79,10 +80,6 @@ def stack(first, last):
 
 def stack_with_a_shared_weight():
     return stack(*shared_weight()[::2])
-
-
-def stack_that_calls_twice():
-    return stack(*called_twice()[::2])
 
 
 class Doubled(nn.Linear):
@@ -94,22 +91,14 @@ def subclass_of_a_known_layer():
     return stack(Doubled(4, 4), nn.Linear(4, 4))
 
 
-def convolution_with_named_padding():
-    return nn.Sequential(
-        nn.Unflatten(1, (1, 2, 2)), nn.Conv2d(1, 2, 3, padding="same"), nn.Flatten()
-    )
-
-
 @pytest.mark.parametrize(
     "build",
     [
         shared_weight,
-        called_twice,
+        with_an_idle_layer,
         unknown_layer,
         stack_with_a_shared_weight,
-        stack_that_calls_twice,
         subclass_of_a_known_layer,
-        convolution_with_named_padding,
     ],
 )
 def test_other_networks_go_to_opacus_and_say_so(build, caplog):
@@ -130,6 +119,7 @@ def test_other_networks_go_to_opacus_and_say_so(build, caplog):
         lambda network: network[1].register_forward_hook(lambda _, __, output: 3 * output),
         lambda network: network[2].register_forward_pre_hook(lambda _, rows: rows[0].tanh()),
         lambda network: network.append(nn.ReLU()),
+        lambda network: network.extend([nn.ReLU(), *[nn.Linear(3, 3), nn.ReLU()] * 2][:-1]),
     ],
 )
 def test_a_stack_that_is_not_quite_plain_goes_through_autograd(alter):
@@ -228,13 +218,23 @@ def made_up_rows():
     return torch.randn(4, 4, 3)
 
 
-@pytest.mark.parametrize("force_opacus", [False, True])
-@pytest.mark.parametrize("move", [lambda x: x.flip(0), lambda x: x.transpose(0, 1)])
-def test_a_layer_that_sees_the_rows_out_of_place_is_refused(move, force_opacus):
-    """Its unclipped gradient is right, but one row's part is clipped by another's norm."""
-    probe = made_up_rows()
+@pytest.mark.parametrize(
+    ("move", "engine"),
+    [
+        (lambda x: x.transpose(0, 1), "book-keeping"),
+        (lambda x: x.flip(0), "vmap"),
+        (lambda x: x.roll(1, 0) if x.shape[2] == 3 else x.roll(-1, 0), "vmap"),
+    ],
+)
+def test_rows_out_of_place_are_never_clipped_by_another_rows_norm(move, engine):
+    """The unclipped gradient would be right even so."""
+    probe, network = made_up_rows(), Around(move, move)
     with pytest.raises(InputError, match="first axis"):
-        choose_clipper(Around(move, move), probe, force_opacus=force_opacus)
+        choose_clipper(network, probe, force_opacus=True)
+    clipper, inputs = choose_clipper(network, probe), torch.randn(4, 4, 3)
+    assert clipper.name == engine
+    found = flat(clipper.clipped_sum(inputs, losses, 0.2))
+    assert torch.allclose(found, row_by_row(network, inputs, 0.2), atol=1e-5)
 
 
 def test_nan_on_the_made_up_rows_does_not_hide_that_rows_are_mixed():
@@ -264,4 +264,4 @@ def test_one_bad_image_leaves_the_other_rows_alone(bad, device):
 def test_a_layer_on_which_opacus_fails_gets_a_clear_error():
     network = nn.Sequential(nn.utils.weight_norm(nn.Linear(3, 5)), nn.Linear(5, 2))
     with pytest.raises(InputError, match="Opacus cannot clip"):
-        choose_clipper(network, made_up_rows()[0])
+        choose_clipper(network, made_up_rows()[0], force_opacus=True)

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
+from secure_dbfed.privacy import gram
 from secure_dbfed.privacy.bookkeeping import BookkeepingClipper
 from secure_dbfed.privacy.clipping import row_squares
 from secure_dbfed.privacy.dense import DenseClipper
@@ -23,6 +24,8 @@ PATHS = {
     "gram of patches": (lambda: nn.Conv2d(4, 16, 2), (4, 3, 2)),
     "grouped convolution": (lambda: nn.Conv2d(4, 4, 2, groups=2), (4, 3, 3)),
     "group norm": (lambda: nn.GroupNorm(2, 4), (4, 3)),
+    "layer norm": (lambda: nn.LayerNorm(4), (3, 4)),
+    "sequence convolution": (lambda: nn.Conv1d(4, 16, 2), (4, 3)),
 }
 ENGINES = [
     (DenseClipper, "outer product"),
@@ -44,8 +47,10 @@ def around(exponent, shape, device):
     return ((0.5 + torch.rand(shape).double()) * 10**exponent).float().to(device)
 
 
-@pytest.mark.parametrize(("kind", "path"), ENGINES)
-def test_no_scale_carries_a_row_over_the_clip_norm(kind, path, device):
+@pytest.mark.parametrize(("kind", "path"), [*ENGINES, (BookkeepingClipper, "gram in float32")])
+def test_no_scale_carries_a_row_over_the_clip_norm(kind, path, device, monkeypatch):
+    monkeypatch.setattr(gram, "has_quick_float64", lambda device: "float32" not in path)
+    path = path.removesuffix(" in float32")
     build, shape = PATHS[path]
     output_shape = build()(torch.zeros(1, *shape)).shape
     # The whole range of float32, and the ends of the range of its squares.
@@ -68,8 +73,10 @@ def test_no_scale_carries_a_row_over_the_clip_norm(kind, path, device):
     settings(max_examples=30)(anything(check))()
 
 
-def test_positions_that_nearly_cancel_stay_within_the_clip_norm(device):
+@pytest.mark.parametrize("float64", [True, False])
+def test_positions_that_nearly_cancel_stay_within_the_clip_norm(device, float64, monkeypatch):
     """Their gradient is a small difference of long sums, whose equal terms all round one way."""
+    monkeypatch.setattr(gram, "has_quick_float64", lambda device: float64)
     torch.manual_seed(0)
     layer = nn.Linear(4608, 64, bias=False).to(device)
     for _ in range(40):

@@ -63,7 +63,7 @@ def test_frozen_layers_stay_frozen(tmp_path, frozen, free):
     ("model", "message"),
     [
         (nn.Linear(3, 2), r"rows of shape \(6,\)"),
-        (nn.Linear(6, 1), r"nn.Linear\(..., 2\)"),
+        (nn.Linear(6, 3), r"nn.Linear\(..., 2\)"),
         (nn.LSTM(6, 2), "one tensor of logits"),
         (nn.Sequential(nn.Linear(6, 2), nn.Softmax(1)), "raw logits"),
         (nn.Linear(6, 2).requires_grad_(False), "requires a gradient"),
