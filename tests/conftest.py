@@ -1,5 +1,6 @@
 import os
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ from hypothesis import settings
 
 from secure_dbfed import registry
 from secure_dbfed.privacy import guard, noise
+from tests.gpu.pretend.device import pretend_gpu
 from tests.methods import plugin
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
@@ -48,8 +50,22 @@ def pytest_runtest_setup(item):
     # The privacy tests keep the real generator. Elsewhere its luck would only make tests flaky.
     real = item.path.parent.name == "privacy"
     guard.secure_generator = noise.secure_generator if real else repeatable_noise(item.name)
-    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
+
+
+def needs_pretending(item):
+    return item.get_closest_marker("cuda") and not torch.cuda.is_available()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in filter(needs_pretending, items):
+        item.add_marker(pytest.mark.slow)  # each operation goes through Python
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    with pretend_gpu() if needs_pretending(item) else nullcontext():
+        return (yield)
 
 
 @pytest.fixture(scope="session")

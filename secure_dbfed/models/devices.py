@@ -1,8 +1,9 @@
 """Where a network runs."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -24,6 +25,35 @@ def is_convolutional(network: nn.Module) -> bool:
 def staged(tensor: Tensor, device: torch.device) -> Tensor:
     """In page-locked memory if it is bound for a GPU, so that its copy never stalls the host."""
     return tensor.pin_memory() if device.type == "cuda" and tensor.is_cpu else tensor
+
+
+def uploaded(arrays: Sequence[np.ndarray], device: torch.device) -> list[Tensor]:
+    """A GPU gets one copy for each type of number, and the host waits for none."""
+    tensors = [torch.from_numpy(array) for array in arrays]
+    if device.type != "cuda":
+        return tensors
+
+    def moved(parts: list[Tensor]) -> Tensor:
+        block = torch.empty(sum(map(len, parts)), dtype=parts[0].dtype, pin_memory=True)
+        return torch.cat(parts, out=block).to(device, non_blocking=True)
+
+    return _in_blocks(tensors, moved)
+
+
+def downloaded(tensors: Sequence[Tensor]) -> list[np.ndarray]:
+    """One copy and one wait for each type of number. On the CPU they share the tensors' memory."""
+    parts = [tensor.detach() for tensor in tensors]
+    if parts and not parts[0].is_cpu:
+        parts = _in_blocks(parts, lambda flat: torch.cat(flat).cpu())
+    return [part.numpy() for part in parts]
+
+
+def _in_blocks(tensors: list[Tensor], moved: Callable[[list[Tensor]], Tensor]) -> list[Tensor]:
+    pieces = {}
+    for dtype in {tensor.dtype for tensor in tensors}:
+        flat = [tensor.flatten() for tensor in tensors if tensor.dtype == dtype]
+        pieces[dtype] = iter(moved(flat).split_with_sizes([len(part) for part in flat]))
+    return [next(pieces[tensor.dtype]).view(tensor.shape) for tensor in tensors]
 
 
 def mixed_precision(network: nn.Module, device: torch.device) -> AbstractContextManager[object]:

@@ -36,13 +36,18 @@ def widened(network: nn.Module, rows: Tensor, objective: Objective) -> nn.Module
 def _logits_and_layers(network: nn.Module, rows: Tensor) -> tuple[Tensor, dict[str, int]]:
     """The layers that could be a head, with their widths, in the order of their last calls."""
     called: list[Any] = []
-    names = {one: name for name, one in network.named_modules() if isinstance(one, tuple(_WIDTHS))}
+    names = {one: name for name, one in network.named_modules()}
     with ExitStack() as hooks, torch.no_grad():
-        for layer in names:
+        for layer in (one for one in network.modules() if _could_be_head(one)):
             hooks.enter_context(layer.register_forward_hook(lambda one, *_: called.append(one)))
         logits = network(rows.clone())
-    plain = [one for one in dict.fromkeys(reversed(called)) if "weight" in one._parameters]
-    return logits, {names[one]: len(one.weight) for one in reversed(plain)}
+    last_first = list(dict.fromkeys(reversed(called)))
+    return logits, {names[one]: len(one.weight) for one in reversed(last_first)}
+
+
+def _could_be_head(layer: nn.Module) -> bool:
+    """A weight that is computed, as by `weight_norm`, cannot be repeated."""
+    return "weight" in layer._parameters and isinstance(layer, tuple(_WIDTHS))
 
 
 def _widen(layer: Any, objective: Objective) -> None:

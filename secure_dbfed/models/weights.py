@@ -4,11 +4,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from secure_dbfed.models.devices import downloaded, uploaded
+
 Weights = dict[str, np.ndarray]
 
 
 def _changing(network: nn.Module) -> dict[str, Tensor]:
-    """Trainable parameters, and running statistics. Batch counters stay where they are."""
+    """Trainable parameters, and stored buffers such as running means. Counters are left out."""
     tensors: dict[str, Tensor] = {n: p for n, p in network.named_parameters() if p.requires_grad}
     buffers = {n: b for n, b in network.named_buffers() if b.is_floating_point()}
     stored = network.state_dict() if buffers else {}
@@ -16,13 +18,18 @@ def _changing(network: nn.Module) -> dict[str, Tensor]:
 
 
 def get_weights(network: nn.Module) -> Weights:
-    return {name: t.detach().cpu().numpy().copy() for name, t in _changing(network).items()}
+    tensors = _changing(network)
+    arrays = downloaded([*tensors.values()])
+    return {name: values.copy() for name, values in zip(tensors, arrays, strict=True)}
 
 
 def set_weights(network: nn.Module, weights: Weights) -> None:
+    if not (tensors := _changing(network)):
+        return
+    sources = uploaded([weights[name] for name in tensors], next(iter(tensors.values())).device)
     with torch.no_grad():
-        for name, tensor in _changing(network).items():
-            tensor.copy_(torch.from_numpy(weights[name]))
+        for tensor, source in zip(tensors.values(), sources, strict=True):
+            tensor.copy_(source)
 
 
 def buffer_changes(network: nn.Module, start: Weights, *, private: bool) -> Weights:
@@ -30,14 +37,10 @@ def buffer_changes(network: nn.Module, start: Weights, *, private: bool) -> Weig
 
     Under DP it is zero everywhere: what a network writes down is neither clipped nor noised.
     """
-    changes = {}
-    for name, buffer in network.named_buffers():
-        if name not in start:
-            continue
-        before = start[name]
-        changes[name] = np.zeros_like(before)
-        if not private:
-            now = buffer.detach().cpu().numpy()
-            moved = (now != before) & ~np.isnan(before)
-            np.subtract(now, before, out=changes[name], where=moved)
+    buffers = {name: buffer for name, buffer in network.named_buffers() if name in start}
+    changes = {name: np.zeros_like(start[name]) for name in buffers}
+    if not private:
+        for name, now in zip(buffers, downloaded([*buffers.values()]), strict=True):
+            moved = (now != start[name]) & ~np.isnan(start[name])
+            np.subtract(now, start[name], out=changes[name], where=moved)
     return changes

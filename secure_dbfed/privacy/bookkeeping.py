@@ -94,7 +94,7 @@ class BookkeepingClipper:
                 raise self._unsupported(layer, "runs in reduced precision")
             seen, output = axes[layer].for_each_row(arguments[0].detach(), output, rows)
             # A change in place rewrites the history of a view, and not that of its base.
-            base = output._base if axes[layer].shared is None else None
+            base: Any = output._base if axes[layer].shared is None else None
             edge = get_gradient_edge(base if _is_reshaped(output, base) else output)
             calls.append(_Call(layer, seen, seen._version, output.shape, edge))
             return output

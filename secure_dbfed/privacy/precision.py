@@ -1,7 +1,7 @@
 """Keep coarse arithmetic away from whatever a privacy bound rests on."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -33,10 +33,16 @@ def has_quick_float64(device: torch.device) -> bool:
 
 @contextmanager
 def _forcing_float32(device: torch.device, layers: list[Any], products: bool) -> Iterator[None]:
-    """For products PyTorch has an older switch and newer ones, and raises where they disagree."""
+    """PyTorch has older switches and newer ones, and raises where they disagree."""
     with ExitStack() as undo:
-        for backend in [*layers, *(_PRODUCTS.values() if products else ())]:
+        backends = [*layers, *(_PRODUCTS.values() if products else ())]
+        for backend in backends:
             undo.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
+        with suppress(RuntimeError):  # the caller has let them disagree already
+            if device.type == "cuda" and _backends.cudnn.allow_tf32:
+                undo.callback(setattr, _backends.cudnn, "allow_tf32", True)
+                _backends.cudnn.allow_tf32 = False
+        for backend in backends:
             backend.fp32_precision = "ieee"  # with which the older switch can always be read
         if products:
             undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())

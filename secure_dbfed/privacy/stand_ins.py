@@ -160,7 +160,7 @@ class Recurrent(_StandIn):
         if given is not None:
             return [given] if isinstance(given, Tensor) else list(given)
         stock = self.stock
-        widths = (stock.proj_size or stock.hidden_size, stock.hidden_size)
+        widths = [stock.proj_size or stock.hidden_size, stock.hidden_size]
         widths = widths if stock.mode == "LSTM" else widths[:1]
         return [values.new_zeros(len(self.cells), values.shape[1], width) for width in widths]
 

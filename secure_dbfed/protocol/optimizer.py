@@ -22,14 +22,15 @@ class Optimizer:
         self, kind: Literal["adam", "sgd"], parameters: Sequence[Tensor], weight_decay: float
     ) -> None:
         self._kind, self._weight_decay = kind, weight_decay
-        # Detached views share the weights' memory, so updating them needs no `no_grad`.
-        self._slots: list[tuple[Tensor, ...]] = [(p.detach(),) for p in parameters]
+        # Not detached views: on a GPU, an LSTM's `flatten_parameters` moves its weights.
+        self._slots: list[tuple[Tensor, ...]] = [(p,) for p in parameters]
         if kind == "adam":
             self._slots = [
                 (p, torch.zeros_like(p), torch.zeros_like(p), torch.zeros((), device=p.device))
                 for (p,) in self._slots
             ]
 
+    @torch.no_grad()
     def step(self, gradients: Sequence[Tensor | None], lr: float) -> None:
         """A parameter without a gradient is left alone, as in `torch.optim`."""
         used = [

@@ -13,11 +13,13 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from secure_dbfed.data.examples import Examples, Inputs
 from secure_dbfed.errors import InputError, SecureDbfedError
 from secure_dbfed.models.devices import (
+    downloaded,
     explaining_memory,
     is_convolutional,
     mixed_precision,
     staged,
     threads_for,
+    uploaded,
 )
 from secure_dbfed.models.inference import outputs_of
 from secure_dbfed.models.objective import Objective
@@ -66,12 +68,11 @@ class _Batches:
     ) -> None:
         self._inputs, self._objective, self._device = examples.inputs, objective, device
         self._people = examples.people
-        self._labels = torch.from_numpy(examples.labels).to(device)
-        self._groups = torch.from_numpy(examples.groups).to(device)
+        self._labels, self._groups = uploaded([examples.labels, examples.groups], device)
         self._weights = None
         if cell_weights is not None:
             weights = cell_weights[examples.groups, examples.labels]
-            self._weights = torch.from_numpy(weights).float().to(device)
+            (self._weights,) = uploaded([weights.astype(np.float32)], device)
 
     def split(self, sample: np.ndarray, size: int) -> Iterator[tuple[Tensor, Tensor | None]]:
         """Micro-batches of row numbers, and the rows' owners where people are known."""
@@ -163,8 +164,8 @@ class Trainer:
             steps = self.schedule.steps(count)
             for step, each in enumerate(gradients):
                 optimizer.step(each, self.schedule.rate(round_, step / steps))
-        learnt = zip(self._names, self._parameters, strict=True)
-        change = {name: np.asarray(p.detach().cpu().numpy() - start[name]) for name, p in learnt}
+        learnt = zip(self._names, downloaded(self._parameters), strict=True)
+        change = {name: np.asarray(now - start[name], order="C") for name, now in learnt}
         self._require_small(change.values(), round_)
         return self._with_buffers(change, start)
 

@@ -20,6 +20,7 @@ from secure_dbfed.privacy.bookkeeping import BookkeepingClipper
 from secure_dbfed.privacy.clipping import trainable
 from secure_dbfed.privacy.dense import DenseClipper
 from secure_dbfed.privacy.engine import choose_clipper
+from secure_dbfed.privacy.precision import has_quick_float64
 from secure_dbfed.protocol.schedule import Schedule
 from secure_dbfed.protocol.trainer import Trainer, _Batches
 
@@ -54,13 +55,15 @@ def assert_agrees(network, shape, rows, clip_norm, kind, device="cpu"):
     trainer = Trainer(network, objective, Schedule(1, 1, 8, 0.1), clipper, micro_batch_size=5)
     examples = Examples(TensorInputs(inputs), labels.numpy(), np.zeros(8, int))
     batches = _Batches(examples, objective, None, trainer.device)
+    found = trainer.clipped_sum(batches, np.arange(rows), clip_norm)
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        found = trainer.clipped_sum(batches, np.arange(rows), clip_norm)
         expected = opacus_sum(
             network, inputs[:rows].to(device), labels[:rows].to(device), clip_norm
         )
     assert found.shape == expected.shape
-    assert (found - expected).norm() <= 1e-4 * expected.norm()
+    # Gram matrices in float32 overstate a norm by the most that their rounding could hide.
+    tolerance = 1e-4 if has_quick_float64(trainer.device) else 2e-3
+    assert (found - expected).norm() <= tolerance * expected.norm()
 
 
 def frozen_at(places, network):
