@@ -1,6 +1,5 @@
 """The audit of one update to a user's own PyTorch model, trained by any code."""
 
-import copy
 import math
 from collections.abc import Mapping
 from dataclasses import replace
@@ -22,6 +21,7 @@ from secure_dbfed.errors import InputError
 from secure_dbfed.models.inference import outputs_of
 from secure_dbfed.models.objective import Objective
 from secure_dbfed.models.weights import Weights, get_weights
+from secure_dbfed.privacy.twins import copy_of
 from secure_dbfed.protocol.schedule import Schedule
 from secure_dbfed.protocol.trainer import Trainer
 
@@ -68,7 +68,7 @@ def audit_update(
     if strangers.shape[1:] != truth.shape[1:]:
         raise InputError(f"The decoys need rows of the inputs' shape, {rows.inputs.shape}.")
 
-    network = copy.deepcopy(model)
+    network = copy_of(model)
     objective, start = _objective_of(network, rows), get_weights(network)
     change = {n: torch.as_tensor(u).detach().cpu().float().numpy() for n, u in update.items()}
     if not all(np.isfinite(values).all() for values in change.values()):

@@ -1,6 +1,5 @@
 """The attacker's copy of the network, which gives gradients that can be differentiated."""
 
-import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -10,7 +9,9 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from secure_dbfed.attacks.reconstruction.evidence import Evidence, by_parameter
 from secure_dbfed.attacks.reconstruction.observation import CannotAttackError, Observation
+from secure_dbfed.models.devices import explaining_memory
 from secure_dbfed.models.objective import GROUP_LOSS_WEIGHT
+from secure_dbfed.privacy.twins import copy_of
 
 
 class _TellingReLU(nn.Module):
@@ -37,7 +38,7 @@ class Replica:
     def __init__(self, seen: Observation, evidence: Evidence, smoothing: float = 0.0) -> None:
         self.objective = seen.objective
         # Dropout's masks are secret, so their mean has to do. Batch statistics can be redone.
-        self.network = copy.deepcopy(seen.network).eval()
+        self.network = copy_of(seen.network).eval()
         for layer in list(self.network.modules()):
             if isinstance(layer, _BatchNorm):
                 layer.train()
@@ -83,7 +84,8 @@ class Replica:
 def explaining_failure() -> Iterator[None]:
     """A user's network can fail in any way on made-up rows, or lack a second derivative."""
     try:
-        yield
+        with explaining_memory("Audit with a smaller --batch-size, or with --device cpu."):
+            yield
     except (RuntimeError, ValueError, TypeError, IndexError) as error:
         reason = str(error).partition("\n")[0]
         raise CannotAttackError(

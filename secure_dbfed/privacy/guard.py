@@ -8,7 +8,7 @@ from torch import Tensor
 
 from secure_dbfed.errors import BudgetError
 from secure_dbfed.privacy.ledger import Ledger
-from secure_dbfed.privacy.noise import add_gaussian, poisson_sample, secure_generator, seed_torch
+from secure_dbfed.privacy.noise import GaussianNoise, poisson_sample, secure_generator, seed_torch
 from secure_dbfed.privacy.people import People
 from secure_dbfed.privacy.release import DP_SGD, Release, spare
 from secure_dbfed.privacy.sharing import STEPS_IN_A_NORM, own_part
@@ -25,6 +25,7 @@ class PrivacyGuard:
         self.ledger = ledger
         self.plan = ledger.plan
         self._generator = generator or secure_generator()  # only tests pass one
+        self._noise = GaussianNoise(self._generator)
         self._prepaid: set[int] = set()  # never saved, so a crash forfeits these rounds
         self.sites = 1  # in each sum. Until its masks vouch for more, a site adds all of the noise
         self.absent: tuple[str, ...] = ()
@@ -119,4 +120,4 @@ class PrivacyGuard:
             yield from [poisson_sample(self._generator, self.plan.rows, rate) for _ in range(count)]
 
     def _add_noise(self, total: Tensor, deviation: float) -> None:
-        add_gaussian(self._generator, total, deviation)
+        self._noise.add_to(total, deviation)

@@ -1,25 +1,23 @@
 """The randomness that privacy rests on. It never comes from a seed, and is never saved."""
 
+import math
 import secrets
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 
 import numpy as np
 import torch
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from randomgen import AESCounter
 from torch import Tensor
 
-_NOISE_AT_ONCE = 2**16  # in float64, this many stay in a core's cache
-_LEAST_FOR_A_THREAD = 2**19
+_LEAST_AT_ONCE = 2**16  # in float64, this many stay in a core's cache
+_MOST_AT_ONCE_ON_A_GPU = 2**22
+_ZEROS = memoryview(bytes(8 * _LEAST_AT_ONCE))
 
 
 def secure_generator() -> np.random.Generator:
     """AES-128 in counter mode, keyed by the operating system."""
-    return _cipher(secrets.randbits(128))
-
-
-def _cipher(key: int) -> np.random.Generator:
-    return np.random.Generator(AESCounter(key=key))
+    return np.random.Generator(AESCounter(key=secrets.randbits(128)))
 
 
 def poisson_sample(generator: np.random.Generator, rows: int, rate: float) -> np.ndarray:
@@ -30,37 +28,58 @@ def poisson_sample(generator: np.random.Generator, rows: int, rate: float) -> np
     return generator.choice(rows, generator.binomial(rows, rate), replace=False, shuffle=False)
 
 
-def add_gaussian(generator: np.random.Generator, total: Tensor, deviation: float) -> None:
-    """Add to a flat tensor in float64, then round.
+class GaussianNoise:
+    """A stream of noise, of which no value is used twice.
 
-    Float32 noise ends near 8 deviations, and its gaps would show in the low bits of the sum.
+    The host only runs AES, under a key from `generator`. Nearly all of the work is to turn its
+    words into Gaussian values, and that is done on the device of the tensor that gets them.
     """
-    if total.is_cuda:  # from page-locked memory, so that the host does not wait for the copy
-        noise = torch.zeros(len(total), dtype=torch.float64, pin_memory=True)
-        _add_in_threads(generator, noise.numpy(), deviation)
-        total.copy_(noise.to(total.device, non_blocking=True).add_(total))
-    else:
-        _add_in_threads(generator, total.detach().numpy(), deviation)
+
+    def __init__(self, generator: np.random.Generator) -> None:
+        self._cipher = Cipher(algorithms.AES(generator.bytes(16)), modes.CTR(bytes(16))).encryptor()
+        self._unused = torch.empty(0)
+
+    def add_to(self, total: Tensor, deviation: float) -> None:
+        """Add to a flat tensor in float64, then round.
+
+        Float32 noise ends near 8 deviations, and its gaps would show in the low bits of the sum.
+        """
+        rest = total.detach()
+        while count := rest.numel():
+            if not self._unused.numel() or self._unused.device != total.device:
+                self._unused = self._draw(count, total.device)
+            used = min(count, self._unused.numel())
+            rest[:used].add_(self._unused[:used], alpha=deviation)  # in the wider of the two types
+            rest, self._unused = rest[used:], self._unused[used:]
+
+    def _draw(self, wanted: int, device: torch.device) -> Tensor:
+        on_gpu = device.type == "cuda"
+        most = _MOST_AT_ONCE_ON_A_GPU if on_gpu else _LEAST_AT_ONCE * torch.get_num_threads()
+        blocks = math.ceil(min(wanted, most) / _LEAST_AT_ONCE)
+        # Page-locked, so that the host does not wait for the copy. The cipher wants room to spare.
+        words = torch.empty(blocks * _LEAST_AT_ONCE + 2, dtype=torch.int64, pin_memory=on_gpu)
+        room = memoryview(words.numpy()).cast("B")
+        for block in range(blocks):
+            self._cipher.update_into(_ZEROS, room[block * len(_ZEROS) :])
+        fraction = (int.from_bytes(self._cipher.update(bytes(8))) + 0.5) / 2**64
+        return box_muller(words[:-2].to(device, non_blocking=True), fraction)
 
 
-def _add_in_threads(generator: np.random.Generator, values: np.ndarray, deviation: float) -> None:
-    threads = min(torch.get_num_threads(), len(values) // _LEAST_FOR_A_THREAD)
-    if threads < 2:
-        _add(generator, values, deviation)
-        return
-    # A cipher for each thread, keyed by the first one's output.
-    ciphers = [_cipher(int.from_bytes(generator.bytes(16))) for _ in range(threads)]
-    with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(_add, ciphers, np.array_split(values, threads), [deviation] * threads))
+def box_muller(words: Tensor, fraction: float) -> Tensor:
+    """One standard Gaussian value in float64 for each random int64. The words are overwritten.
 
-
-def _add(generator: np.random.Generator, values: np.ndarray, deviation: float) -> None:
-    for start in range(0, len(values), _NOISE_AT_ONCE):
-        part = values[start : start + _NOISE_AT_ONCE]
-        noise = generator.standard_normal(len(part))
-        noise *= deviation
-        noise += part
-        part[:] = noise
+    63 bits for a radius would end near 9 deviations. A uniform `fraction` of the last bit takes
+    that to 13.
+    """
+    words = words.view(2, -1)
+    words[0].bitwise_and_(2**63 - 1)
+    values = words.double()
+    radii, angles = values
+    radii.add_(fraction).mul_(2.0**-63).log_().mul_(-2).sqrt_()
+    cosines = angles.mul_(math.pi * 2.0**-63).cos()
+    angles.sin_().mul_(radii)
+    radii.mul_(cosines)
+    return values.view(-1)
 
 
 def own_randomness() -> AbstractContextManager[None]:

@@ -34,7 +34,7 @@ class Optimizer:
     def step(self, gradients: Sequence[Tensor | None], lr: float) -> None:
         """A parameter without a gradient is left alone, as in `torch.optim`."""
         used = [
-            (_laid_out_like(slot[0], gradient), *slot)
+            (laid_out_like(slot[0], gradient), *slot)
             for gradient, slot in zip(gradients, self._slots, strict=True)
             if gradient is not None
         ]
@@ -97,7 +97,7 @@ def shared_step(
     return change
 
 
-def _laid_out_like(weight: Tensor, gradient: Tensor) -> Tensor:
+def laid_out_like(weight: Tensor, gradient: Tensor) -> Tensor:
     """The fused kernels pair values by their place in memory."""
     if gradient.stride() == weight.stride():
         return gradient

@@ -41,7 +41,7 @@ def test_only_feature_rows_and_weight_updates_leave_a_client(watched):
                 np.testing.assert_allclose(rows.mean(1), 0, atol=1e-4)
                 np.testing.assert_allclose(rows.std(1), 1, atol=0.02)
         else:
-            assert shapes == {f"update/{n}": w.shape for n, w in site._mean.weights.items()}
+            assert shapes == {f"update/{n}": w.shape for n, w in site._mean.learnt.items()}
             assert not [name for name in reply if "specific" in name or "reconstructor" in name]
     assert {exchange for exchange, _ in kinds} == {"features", "update"}
 

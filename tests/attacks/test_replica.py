@@ -3,8 +3,9 @@ import torch
 from torch.nn import functional
 
 from secure_dbfed.attacks.reconstruction.evidence import read_evidence
-from secure_dbfed.attacks.reconstruction.observation import Observation
-from secure_dbfed.attacks.reconstruction.replica import Replica
+from secure_dbfed.attacks.reconstruction.observation import CannotAttackError, Observation
+from secure_dbfed.attacks.reconstruction.replica import Replica, explaining_failure
+from secure_dbfed.errors import SecureDbfedError
 from secure_dbfed.models.networks import build_network
 from secure_dbfed.models.objective import Objective
 from secure_dbfed.models.weights import get_weights
@@ -31,3 +32,9 @@ def test_the_attacker_matches_the_gradient_that_training_takes(slices, group_out
     expected = torch.cat([weight.grad.flatten() for weight in network.parameters()])
     found = Replica(seen, read_evidence(seen)).gradient(inputs, cells)
     assert torch.allclose(found, expected, atol=1e-6)
+
+
+def test_a_full_gpu_is_not_taken_for_a_model_that_cannot_be_attacked():
+    with pytest.raises(SecureDbfedError, match="out of memory") as caught, explaining_failure():
+        raise torch.OutOfMemoryError("CUDA out of memory")
+    assert not isinstance(caught.value, CannotAttackError)

@@ -12,7 +12,7 @@ from secure_dbfed.data.tensors import tensor_examples
 from secure_dbfed.models.objective import Objective
 from secure_dbfed.models.weights import get_weights
 from secure_dbfed.privacy.engine import choose_clipper
-from secure_dbfed.privacy.noise import poisson_sample, secure_generator
+from secure_dbfed.privacy.noise import GaussianNoise, box_muller, poisson_sample, secure_generator
 from secure_dbfed.protocol.schedule import Schedule
 from secure_dbfed.protocol.trainer import Trainer
 from tests.privacy.kit import COUNTS, guard_of
@@ -53,10 +53,37 @@ def test_a_large_model_is_noised_to_its_last_weight(tmp_path, monkeypatch, devic
     assert_gaussian(noise[-20_000:], 2)
 
 
-def test_low_bits_do_not_show_what_the_noise_was_added_to(tmp_path):
+def test_noise_is_gaussian_far_into_its_tails(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    noise = torch.zeros(2**22, dtype=torch.float64)
+    GaussianNoise(np.random.default_rng(0)).add_to(noise, 1.0)
+    edges = stats.norm.ppf([0, 1e-5, 1e-4, 1e-3, *np.linspace(0.01, 0.99, 99), 0.999, 0.9999, 1])
+    expected = len(noise) * np.diff(stats.norm.cdf(edges))
+    assert stats.chisquare(np.histogram(noise, edges)[0], expected).pvalue > 1e-3
+    # The two values that share a radius are independent, in their sizes too.
+    one, other = noise.view(-1, 2, 2**15).transpose(0, 1).flatten(1)
+    for power in 1, 2:
+        assert abs(np.corrcoef(one**power, other**power)[0, 1]) < 0.003
+
+
+def test_the_extreme_words_give_finite_noise_that_reaches_13_deviations(device):
+    words = torch.tensor([0, -(2**63), 2**63 - 1, -1, 0, -(2**63), 0, 2**62], device=device)
+    found = box_muller(words, 0.5 / 2**64).cpu()
+    assert found.tolist() == pytest.approx([13.32, -13.32, 0, 0, 0, 0, 0, 0], abs=0.01)
+
+
+def test_no_noise_is_used_twice_across_steps_of_any_size(device):
+    noise, sizes = GaussianNoise(np.random.default_rng(0)), [5, 40_000, 40_000, 200_001, 3]
+    totals = [torch.zeros(size, dtype=torch.float64, device=device) for size in sizes]
+    for total in totals:
+        noise.add_to(total, 1.0)
+    assert len(torch.cat(totals).abs().unique()) == sum(sizes)
+
+
+def test_low_bits_do_not_show_what_the_noise_was_added_to(tmp_path, device):
     """Summed in float32, every result near 0 would be a multiple of the spacing near 1."""
     guard = guard_of(tmp_path / "ledger.json", rate=0.01, noise=1, clip_norm=1, steps=1)
-    (noised,) = guard.gradients(1, 100, lambda *_: torch.ones(200_000))
+    (noised,) = guard.gradients(1, 100, lambda *_: torch.ones(200_000, device=device))
     small = noised[noised.abs() < 0.01].double() * 2**24
     assert (small == small.round()).double().mean() < 0.1
 

@@ -21,3 +21,12 @@ def test_steps_equal_those_of_pytorchs_classes(kind, device):
         reference.step()
     for mine, true in zip(ours, theirs, strict=True):
         assert torch.allclose(mine, true, atol=1e-6)
+
+
+def test_a_weight_that_has_moved_in_memory_is_still_updated():
+    """On a GPU, `flatten_parameters` does this to an LSTM."""
+    weight = torch.nn.Parameter(torch.zeros(3))
+    optimizer = Optimizer("sgd", [weight], 0.0)
+    weight.data = weight.data.clone()
+    optimizer.step([torch.ones(3)], 0.5)
+    assert weight.tolist() == [-0.5] * 3

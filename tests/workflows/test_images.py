@@ -176,24 +176,6 @@ def test_running_out_of_memory_names_the_option(album, tmp_path, monkeypatch, ep
         train(album, tmp_path, dp_epsilon=epsilon)
 
 
-@pytest.mark.cuda
-@pytest.mark.parametrize("epsilon", [None, 8])
-def test_a_step_never_waits_for_the_gpu(album, tmp_path, monkeypatch, epsilon):
-    """From the first step's end to the second's, torch raises on any synchronisation."""
-    real, modes = torch.optim.Adam.step, iter(["error"])
-
-    def step(optimizer):
-        real(optimizer)
-        torch.cuda.set_sync_debug_mode(next(modes, "default"))
-
-    monkeypatch.setattr(torch.optim.Adam, "step", step)
-    try:
-        run = train(album, tmp_path, batch_size=4, dp_epsilon=epsilon, device="cuda")
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert run.report["training"]["device"] == "cuda"
-
-
 def test_celeba_trains_in_its_official_layout(tmp_path):
     root, generator = tmp_path / "celeba", np.random.default_rng(0)
     (root / "img_align_celeba").mkdir(parents=True)

@@ -4,15 +4,16 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from secure_dbfed.aggregation.base import Payload
 from secure_dbfed.data.examples import Examples
-from secure_dbfed.models.devices import staged
+from secure_dbfed.models.devices import downloaded, staged, uploaded
 from secure_dbfed.models.disentangler import Critics, LocalNetwork, SharedNetwork
-from secure_dbfed.models.weights import Weights, set_weights
+from secure_dbfed.models.weights import set_weights
 from secure_dbfed.protocol.messages import Turn
+from secure_dbfed.protocol.optimizer import laid_out_like
 from secure_dbfed.protocol.schedule import Schedule
 from secure_dbfed.protocol.site import update_name
 from secure_dbfed.protocol.trainer import Trainer
@@ -57,20 +58,19 @@ class MeanOptimizer:
     Adam at each site would blow a target's faint adversarial gradient up to the task's size.
     """
 
-    def __init__(self, weights: Weights, schedule: Schedule) -> None:
-        self.weights = weights
-        self._tensors = {name: torch.from_numpy(values) for name, values in weights.items()}
-        self._adam = torch.optim.Adam(self._tensors.values(), betas=BETAS, fused=True)
+    def __init__(self, network: nn.Module, schedule: Schedule) -> None:
+        self.learnt = {name: p for name, p in network.named_parameters() if p.requires_grad}
+        self._adam = torch.optim.Adam(self.learnt.values(), betas=BETAS, fused=True)
         self._schedule, self._round = schedule, 0
 
     def absorb(self, round_: int, total: Payload) -> None:
-        """Simulated sites share one optimiser, whose tensors share their memory with `weights`."""
+        """Simulated sites share one network, whose weights never leave its device."""
         if self._round == round_:
             return
-        self._round = round_
-        for name, tensor in self._tensors.items():
-            if update_name(name) in total:  # a pretrained backbone's statistics are never learnt
-                tensor.grad = torch.from_numpy(-total[update_name(name)])
+        self._round, weights = round_, list(self.learnt.values())
+        slopes = uploaded([-total[update_name(name)] for name in self.learnt], weights[0].device)
+        for weight, slope in zip(weights, slopes, strict=True):
+            weight.grad = laid_out_like(weight, slope)
         self._adam.param_groups[0]["lr"] = self._schedule.lr * _decay(self._schedule, self._round)
         self._adam.step()
 
@@ -97,7 +97,6 @@ class AdaptSite:
         self._schedule, self._device = trainer.schedule, trainer.device
         self._index, self._rows = index, rows
         self._share, self._labelled = share, labelled
-        self._learnt = {name: p for name, p in shared.named_parameters() if p.requires_grad}
         self._own_weights = list(disentangling.local.parameters()) if disentangling else []
         if disentangling:
             self._own_optimizer = torch.optim.Adam(self._own_weights, _OWN_LR, fused=True)
@@ -116,40 +115,33 @@ class AdaptSite:
         generator = np.random.default_rng([schedule.seed, round_, self._index, step])
         rows = generator.choice(count, min(count, schedule.batch_size), replace=False)
         inputs = staged(self._rows.inputs.take(torch.from_numpy(rows)), device)
-        labels = torch.from_numpy(self._rows.labels[rows])
-        return inputs.to(device, non_blocking=True), labels.to(device)
+        (labels,) = uploaded([self._rows.labels[rows]], device)
+        return inputs.to(device, non_blocking=True), labels
 
     def _features(self, round_: int) -> Payload:
-        self._start()
+        self._shared.train()
         with torch.no_grad():
             extracted = self._shared.extract(self._batch(round_, 0)[0])
             parts = extracted, self._shared.invariant(extracted)
-        return {name: rows.cpu().numpy() for name, rows in zip(SENT, parts, strict=True)}
+        return dict(zip(SENT, downloaded(parts), strict=True))
 
     def _update(self, round_: int) -> Payload:
         """One step a round: in a second one, a site would outrun the frozen critic."""
-        self._start()
+        self._shared.train()
         if self._own:
             self._own_optimizer.zero_grad()
         self._shared.zero_grad()
         loss = self._loss(round_, *self._batch(round_, 1))
-        loss.backward(inputs=[*self._learnt.values(), *self._own_weights])
+        loss.backward(inputs=[*self._mean.learnt.values(), *self._own_weights])
         if self._own:
             decay = _decay(self._schedule, round_)
             self._own_optimizer.param_groups[0]["lr"] = _OWN_LR * decay
             self._own_optimizer.step()
         # Until it trains on its own guesses, a target has no gradient for the classifier.
-        slopes = {
-            n: torch.zeros_like(p) if p.grad is None else p.grad for n, p in self._learnt.items()
-        }
-        return {
-            update_name(name): (slope * -self._share).contiguous().cpu().numpy()
-            for name, slope in slopes.items()
-        }
-
-    def _start(self) -> None:
-        set_weights(self._shared, self._mean.weights)
-        self._shared.train()
+        learnt = self._mean.learnt
+        slopes = [torch.zeros_like(p) if p.grad is None else p.grad for p in learnt.values()]
+        sent = downloaded([(slope * -self._share).contiguous() for slope in slopes])
+        return dict(zip(map(update_name, learnt), sent, strict=True))
 
     def _loss(self, round_: int, inputs: Tensor, labels: Tensor) -> Tensor:
         extracted = self._shared.extract(inputs)

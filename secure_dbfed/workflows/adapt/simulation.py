@@ -24,7 +24,7 @@ from secure_dbfed.methods.adapt.site import (
 )
 from secure_dbfed.models.devices import explaining_memory, threads_for
 from secure_dbfed.models.disentangler import Critics, LocalNetwork
-from secure_dbfed.models.weights import Weights
+from secure_dbfed.models.weights import Weights, get_weights, set_weights
 from secure_dbfed.progress import track
 from secure_dbfed.protocol.driver import add_up
 from secure_dbfed.protocol.messages import Turn
@@ -65,14 +65,14 @@ class AdaptSimulation:
     ) -> None:
         self._trainer, self.round = learner.trainer, 0
         schedule, device = self._trainer.schedule, self._trainer.device
-        self.weights = deepcopy(start)
+        self._start = start
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(schedule.seed)
             # All start alike, so that only their training can set the specific parts apart.
             local, critics = LocalNetwork(), Critics(len(domains))
         self.local_networks = [deepcopy(local).to(device) for _ in domains]
         frozen = deepcopy(critics).to(device)
-        mean, sites = MeanOptimizer(self.weights, schedule), []
+        mean, sites = MeanOptimizer(self._trainer.network, schedule), []
         for index, (domain, share) in enumerate(zip(domains, _shares(domains), strict=True)):
             own = Disentangling(self.local_networks[index], frozen, losses) if losses else None
             rows = replace(domain.training, inputs=domain.training.inputs.to(device))
@@ -84,6 +84,7 @@ class AdaptSimulation:
         """Raises `Diverged`, and `round` then says when."""
         schedule, gpus = self._trainer.schedule, range(torch.cuda.device_count())
         remedy = "Lower --batch-size or --image-size."
+        set_weights(self._trainer.network, self._start)
         with torch.random.fork_rng(gpus), threads_for(self._trainer.network):
             torch.manual_seed(schedule.seed)
             for self.round in track(range(1, schedule.rounds + 1), description):
@@ -91,9 +92,10 @@ class AdaptSimulation:
                     if self._critics:
                         self._critics.exchange(self.round)
                     add_up(self.traffic, PlainAdder(), UPDATE, self.round)
-        if not all(np.isfinite(values).all() for values in self.weights.values()):
+        weights = get_weights(self._trainer.network)
+        if not all(np.isfinite(values).all() for values in weights.values()):
             raise Diverged
-        return self.weights
+        return weights
 
 
 def _shares(domains: Sequence[Domain]) -> list[float]:
