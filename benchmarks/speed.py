@@ -1,6 +1,6 @@
 """The cost of privacy and of federation, beside plain PyTorch and stock Opacus.
 
-python benchmarks/speed.py [--models mlp cnn resnet18] [--device cpu] [--threads 1 --clock cpu]
+python benchmarks/speed.py [--models mlp cnn transformer] [--device cpu] [--threads 1 --clock cpu]
 """
 
 import argparse
@@ -21,10 +21,11 @@ WORKLOADS = {
     "mlp": Workload("mlp", (100,), batch_size=256, steps=26),  # a fifth of Adult's rows
     "cnn": Workload("cnn", (3, 32, 32), batch_size=64, steps=8),
     "resnet18": Workload("resnet18", (3, 64, 64), batch_size=16, steps=3),
+    "transformer": Workload("transformer", (32,), batch_size=64, steps=6),
     "resnet34": Workload("resnet34", (3, 64, 64), batch_size=16, steps=3),
 }
 # Short epochs need more passes for a steady median.
-REPEATS = {"mlp": 29, "cnn": 9, "resnet18": 3, "resnet34": 3}
+REPEATS = {"mlp": 29, "cnn": 9, "resnet18": 3, "transformer": 5, "resnet34": 3}
 CLIENTS, FEDERATION_ROUNDS, FEDERATION_REPEATS = 5, {"mlp": 30, "cnn": 6}, {"mlp": 9, "cnn": 3}
 CLOCKS = {"wall": time.perf_counter, "cpu": time.process_time}
 
@@ -108,7 +109,7 @@ def chosen_workloads(options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=WORKLOADS, default=list(WORKLOADS)[:3])
+    parser.add_argument("--models", nargs="+", choices=WORKLOADS, default=list(WORKLOADS)[:4])
     parser.add_argument("--only", choices=["steps", "federation"], help="one of the two tables")
     parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())

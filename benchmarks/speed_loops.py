@@ -19,17 +19,36 @@ import secure_dbfed
 from secure_dbfed.config.defaults import resolve
 from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.data.examples import Examples, TensorInputs
-from secure_dbfed.models.classifier import ModelSpec
+from secure_dbfed.models.classifier import CUSTOM, ModelSpec
 from secure_dbfed.models.devices import mixed_precision
 from secure_dbfed.models.networks import IMAGE_NETWORKS, build_network
 from secure_dbfed.models.weights import get_weights
 from secure_dbfed.privacy.guard import PrivacyGuard
 from secure_dbfed.privacy.ledger import Ledger
+from secure_dbfed.privacy.twins import Twin
 from secure_dbfed.workflows.assembly import plans_of
 from secure_dbfed.workflows.learner import learner_of
 
 CLASSES = 4
 LR = 1e-4
+TRANSFORMER, VOCABULARY, WIDTH = "transformer", 4096, 128
+
+
+class Transformer(nn.Module):
+    """A user's own small classifier of sentences: two of PyTorch's blocks, with four heads."""
+
+    def __init__(self, length, outputs):
+        super().__init__()
+        self.tokens = nn.Embedding(VOCABULARY, WIDTH, padding_idx=0)
+        self.positions = nn.Embedding(length, WIDTH)
+        block = nn.TransformerEncoderLayer(WIDTH, 4, 4 * WIDTH, dropout=0.0, batch_first=True)
+        self.blocks = nn.TransformerEncoder(block, 2, enable_nested_tensor=False)
+        self.head = nn.Linear(WIDTH, outputs)
+
+    def forward(self, rows):
+        # Opacus needs the positions once for each row.
+        places = torch.arange(rows.shape[1], device=rows.device).repeat(len(rows), 1)
+        return self.head(self.blocks(self.tokens(rows.long()) + self.positions(places)).mean(1))
 
 
 @dataclass(frozen=True)
@@ -43,17 +62,30 @@ class Workload:
     def images(self):
         return self.model in IMAGE_NETWORKS
 
+    @property
+    def custom(self):
+        return Transformer if self.model == TRANSFORMER else None
+
+    def network(self, norm):
+        if self.custom:
+            return self.custom(*self.shape, CLASSES)
+        return build_network(self.model, self.shape, CLASSES, norm)
+
     def rows(self):
         size = self.steps * self.batch_size
+        if self.custom:
+            tokens = torch.randint(VOCABULARY, (size, *self.shape))
+            return tokens.float(), torch.randint(CLASSES, (size,))
         return torch.rand(size, *self.shape), torch.randint(CLASSES, (size,))
 
     def config(self, device, **settings):
         fixed = {"method": "fedavg", "batch_size": self.batch_size, "lr": LR, "weight_decay": 0.0}
-        return TrainConfig(model=self.model, device=device.type, **fixed, **settings)
+        model = CUSTOM if self.custom else self.model
+        return TrainConfig(model=model, device=device.type, **fixed, **settings)
 
 
 def plain_loop(workload, device, epochs=1):
-    network = build_network(workload.model, workload.shape, CLASSES, "batch").to(device)
+    network = workload.network("batch").to(device)
     if workload.images:
         network = network.to(memory_format=torch.channels_last)
     optimizer = torch.optim.Adam(network.parameters(), lr=LR, fused=True)
@@ -75,7 +107,8 @@ def plain_loop(workload, device, epochs=1):
 
 def opacus_loop(workload, device, mode):
     """The loop of Opacus' tutorials, with its own loader and its default, non-secure noise."""
-    network = build_network(workload.model, workload.shape, CLASSES, "group").to(device)
+    # Opacus refuses PyTorch's attention, so it gets the same stand-ins as this project's engine.
+    network = Twin(workload.network("group").to(device)).network
     criterion = nn.CrossEntropyLoss()
     rows = TensorDataset(*(tensor.to(device) for tensor in workload.rows()))
     network, optimizer, *wrapped, loader = PrivacyEngine().make_private(
@@ -104,7 +137,7 @@ def own_round(workload, device, rounds, ledger=None):
     config = workload.config(device, rounds=rounds, dp_epsilon=8 if ledger else None)
     config = resolve(config, [len(inputs)], images=workload.images)
     spec = ModelSpec(
-        network=workload.model,
+        network=config.model,
         input_shape=workload.shape,
         classes=tuple(map(str, range(CLASSES))),
         groups=("all",),
@@ -113,7 +146,7 @@ def own_round(workload, device, rounds, ledger=None):
         slice_rule=config.slice_rule,
         norm="group" if ledger else "batch",
     )
-    learner = learner_of(config, spec, None)
+    learner = learner_of(config, spec, workload.custom)
     examples = learner.prepare(Examples(TensorInputs(inputs), labels.numpy(), 0 * labels.numpy()))
     guard = None
     if ledger:

@@ -16,6 +16,8 @@ from secure_dbfed.privacy.clipping import (
 )
 from secure_dbfed.privacy.precision import full_precision
 
+_Layers = list[tuple[Tensor, Tensor]]  # each weight with its bias
+
 
 class DenseClipper:
     """For a network and rows of which `is_dense_stack` holds."""
@@ -31,28 +33,28 @@ class DenseClipper:
         self, inputs: Tensor, losses: RowLosses, clip_norm: float, owners: Tensor | None = None
     ) -> list[Tensor]:
         with full_precision(inputs.device):
-            with torch.no_grad():
-                seen, logits = self._forward(inputs)
+            layers = [(weight.detach(), bias.detach()) for weight, bias in self._layers]
+            seen, logits = self._forward(layers, inputs.detach())
             (gradient,) = torch.autograd.grad(losses(logits.requires_grad_()).sum(), logits)
-            with torch.no_grad():
-                return _weighted_sums(seen, self._backward(seen, gradient), clip_norm, owners)
+            return _weighted_sums(seen, _backward(layers, seen, gradient), clip_norm, owners)
 
-    def _forward(self, values: Tensor) -> tuple[list[Tensor], Tensor]:
+    def _forward(self, layers: _Layers, values: Tensor) -> tuple[list[Tensor], Tensor]:
         """Each layer's inputs, and the logits."""
         for step in self._preparation:
             values = step(values)
         seen: list[Tensor] = []
-        for weight, bias in self._layers:
+        for weight, bias in layers:
             seen.append(values.relu_() if seen else values)
             values = functional.linear(seen[-1], weight, bias)
         return seen, values
 
-    def _backward(self, seen: list[Tensor], gradient: Tensor) -> list[Tensor]:
-        """Each layer's output gradients."""
-        gradients = [gradient]
-        for (weight, _), rectified in zip(self._layers[:0:-1], seen[:0:-1], strict=True):
-            gradients.insert(0, torch.mm(gradients[0], weight).mul_(rectified.sign()))
-        return gradients
+
+def _backward(layers: _Layers, seen: list[Tensor], gradient: Tensor) -> list[Tensor]:
+    """Each layer's output gradients."""
+    gradients = [gradient]
+    for (weight, _), rectified in zip(layers[:0:-1], seen[:0:-1], strict=True):
+        gradients.insert(0, torch.mm(gradients[0], weight).mul_(rectified.sign()))
+    return gradients
 
 
 def _weighted_sums(

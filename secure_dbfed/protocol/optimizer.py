@@ -22,7 +22,6 @@ class Optimizer:
         self, kind: Literal["adam", "sgd"], parameters: Sequence[Tensor], weight_decay: float
     ) -> None:
         self._kind, self._weight_decay = kind, weight_decay
-        # Not detached views: on a GPU, an LSTM's `flatten_parameters` moves its weights.
         self._slots: list[tuple[Tensor, ...]] = [(p,) for p in parameters]
         if kind == "adam":
             self._slots = [
@@ -30,12 +29,12 @@ class Optimizer:
                 for (p,) in self._slots
             ]
 
-    @torch.no_grad()
     def step(self, gradients: Sequence[Tensor | None], lr: float) -> None:
         """A parameter without a gradient is left alone, as in `torch.optim`."""
+        # Detached anew each time: on a GPU, an LSTM's `flatten_parameters` moves its weights.
         used = [
-            (laid_out_like(slot[0], gradient), *slot)
-            for gradient, slot in zip(gradients, self._slots, strict=True)
+            (laid_out_like(weight, gradient), weight.detach(), *state)
+            for gradient, (weight, *state) in zip(gradients, self._slots, strict=True)
             if gradient is not None
         ]
         present, weights, *state = map(list, zip(*used, strict=True))

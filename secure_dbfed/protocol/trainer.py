@@ -189,11 +189,14 @@ class Trainer:
         for rows, owners in batches.split(sample, self._micro_batch_size):
             losses = partial(batches.losses, rows)
             sums = self.clipper.clipped_sum(batches.inputs(rows), losses, clip_norm, owners)
-            if total is None:
-                total = torch.cat([part.flatten() for part in sums])
+            if total is None and all(part.is_contiguous() for part in sums):
+                total = torch.cat([part.view(-1) for part in sums])
                 continue
+            # A convolution's sum comes with its channels last, and is copied only once.
+            write = Tensor.copy_ if total is None else Tensor.add_
+            total = sums[0].new_empty(sum(self._sizes)) if total is None else total
             for running, part in zip(total.split_with_sizes(self._sizes), sums, strict=True):
-                running += part.flatten()
+                write(running.view_as(part), part)
         return torch.zeros(sum(self._sizes), device=self.device) if total is None else total
 
     def _rows_that_fit(self) -> int:
@@ -303,7 +306,8 @@ class Trainer:
 
     def _require_small(self, changes: Iterable[np.ndarray], round_: int) -> None:
         """Under DP this looks at noised weights only, so stopping here reveals nothing more."""
-        if not all(np.abs(values).max(initial=0) < _LARGEST_CHANGE for values in changes):
+        ends = (end for one in changes for end in (one.min(initial=0), one.max(initial=0)))
+        if not all(abs(end) < _LARGEST_CHANGE for end in ends):
             raise self._diverged(round_)
 
     def _as_one_tensor(self) -> Tensor:

@@ -13,6 +13,7 @@ from secure_dbfed import InputError
 from secure_dbfed.methods.adapt.coordinator import CriticTrainer
 from secure_dbfed.models.disentangler import FEATURES, Critics
 from secure_dbfed.models.vision import resnet_backbone
+from secure_dbfed.privacy.precision import full_precision
 from tests.adapt.shifted import adapted, clinic, elsewhere
 from tests.data.images import layouts
 
@@ -105,9 +106,10 @@ def test_images_are_learnt_and_a_bare_folder_is_a_target(tmp_path, scans, device
     shutil.copytree(scans[1].parent / "scans", tmp_path / "new")
     (tmp_path / "new/broken.png").write_text("no image")
     settings = {"target": "finding", "image_size": 8, "rounds": 60, "device": device}
-    run = secure_dbfed.adapt(
-        settings, source=scans[0], target_domain=tmp_path / "new", out=tmp_path / "run"
-    )
+    with full_precision(torch.device(device)):  # on so few pixels, rounding can decide the game
+        run = secure_dbfed.adapt(
+            settings, source=scans[0], target_domain=tmp_path / "new", out=tmp_path / "run"
+        )
     assert (run.report["accuracy"], run.report["data"]["rows_left_out"]) == (None, 1)
     assert run.evaluate(scans[1])["accuracy"] > 0.9
     unread = np.isnan(run.features(tmp_path / "new")["specific"]).all(1)
