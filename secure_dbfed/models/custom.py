@@ -39,6 +39,8 @@ def adopt(model: CustomModel, input_shape: tuple[int, ...], objective: Objective
         if wider is None:
             raise InputError(_misfit(logits[0].numel(), objective))
         network = wider
+    for table in tables_of(network).values():  # sums and noise are dense in any case
+        table.sparse = False
     for parameter in network.parameters():  # the fused optimiser pairs values by their memory order
         parameter.data = parameter.data.contiguous()
     if not any(parameter.requires_grad for parameter in network.parameters()):

@@ -58,7 +58,7 @@ class GaussianNoise:
         blocks = math.ceil(min(wanted, most) / _LEAST_AT_ONCE)
         # Page-locked, so that the host does not wait for the copy. The cipher wants room to spare.
         words = torch.empty(blocks * _LEAST_AT_ONCE + 2, dtype=torch.int64, pin_memory=on_gpu)
-        room = memoryview(words.numpy()).cast("B")
+        room = words.numpy().data.cast("B")
         for block in range(blocks):
             self._cipher.update_into(_ZEROS, room[block * len(_ZEROS) :])
         fraction = (int.from_bytes(self._cipher.update(bytes(8))) + 0.5) / 2**64

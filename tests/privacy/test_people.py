@@ -10,7 +10,7 @@ from secure_dbfed import ClippedSum, Histogram, SideRelease, Train
 from secure_dbfed.data.examples import Examples, TensorInputs
 from secure_dbfed.models.classifier import ModelSpec
 from secure_dbfed.models.weights import get_weights
-from secure_dbfed.privacy import bookkeeping, clipping, dense
+from secure_dbfed.privacy import bookkeeping, dense, whole_rows
 from secure_dbfed.privacy.bookkeeping import BookkeepingClipper
 from secure_dbfed.privacy.dense import DenseClipper
 from secure_dbfed.privacy.engine import choose_clipper
@@ -112,7 +112,7 @@ def test_one_person_moves_an_answer_by_at_most_its_sensitivity(kind, rows, seed,
 @pytest.mark.parametrize("kind", KINDS)
 def test_without_the_bound_on_a_person_that_property_fails(kind, monkeypatch):
     monkeypatch.setattr(People, "one_row_each", lambda people, *_: people._rows)
-    for engine in bookkeeping, clipping, dense:
+    for engine in bookkeeping, dense, whole_rows:
         monkeypatch.setattr(engine, "by_owner", lambda squared_norms, _: squared_norms)
     assert influence(kind, 50, seed=0, alike=True) > 7
 
