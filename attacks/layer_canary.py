@@ -19,8 +19,7 @@ from secure_dbfed.data.examples import Examples
 from secure_dbfed.data.pooling import at_most
 from secure_dbfed.models.objective import Objective
 from secure_dbfed.models.weights import set_weights
-from secure_dbfed.privacy.bookkeeping import UnsupportedNetworkError
-from secure_dbfed.privacy.clipping import Clipper, trainable
+from secure_dbfed.privacy.clipping import Clipper, UnsupportedNetworkError, trainable
 from secure_dbfed.privacy.noise import own_randomness, seed_torch
 
 MEASURE = "largest influence of a row, in clip norms"

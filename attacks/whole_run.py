@@ -12,7 +12,7 @@ from secure_dbfed.attacks.sent_counts import count_findings
 from secure_dbfed.attacks.target import AuditedRun
 from secure_dbfed.attacks.verdicts import NO_UPDATE, attempted, judge, not_applicable, untested
 from secure_dbfed.attacks.views import BySum, Finding, by_view, labelled
-from secure_dbfed.privacy.clipping import OpacusClipper
+from secure_dbfed.privacy.whole_rows import OpacusClipper
 
 
 @dataclass

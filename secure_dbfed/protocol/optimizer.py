@@ -22,8 +22,7 @@ class Optimizer:
         self, kind: Literal["adam", "sgd"], parameters: Sequence[Tensor], weight_decay: float
     ) -> None:
         self._kind, self._weight_decay = kind, weight_decay
-        # Detached views share the weights' memory, so updating them needs no `no_grad`.
-        self._slots: list[tuple[Tensor, ...]] = [(p.detach(),) for p in parameters]
+        self._slots: list[tuple[Tensor, ...]] = [(p,) for p in parameters]
         if kind == "adam":
             self._slots = [
                 (p, torch.zeros_like(p), torch.zeros_like(p), torch.zeros((), device=p.device))
@@ -32,9 +31,10 @@ class Optimizer:
 
     def step(self, gradients: Sequence[Tensor | None], lr: float) -> None:
         """A parameter without a gradient is left alone, as in `torch.optim`."""
+        # Detached anew each time: on a GPU, an LSTM's `flatten_parameters` moves its weights.
         used = [
-            (_laid_out_like(slot[0], gradient), *slot)
-            for gradient, slot in zip(gradients, self._slots, strict=True)
+            (laid_out_like(weight, gradient), weight.detach(), *state)
+            for gradient, (weight, *state) in zip(gradients, self._slots, strict=True)
             if gradient is not None
         ]
         present, weights, *state = map(list, zip(*used, strict=True))
@@ -96,7 +96,7 @@ def shared_step(
     return change
 
 
-def _laid_out_like(weight: Tensor, gradient: Tensor) -> Tensor:
+def laid_out_like(weight: Tensor, gradient: Tensor) -> Tensor:
     """The fused kernels pair values by their place in memory."""
     if gradient.stride() == weight.stride():
         return gradient

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 
 import numpy as np
@@ -12,16 +13,19 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from secure_dbfed.data.examples import Examples, Inputs
 from secure_dbfed.errors import InputError, SecureDbfedError
 from secure_dbfed.models.devices import (
+    downloaded,
     explaining_memory,
     is_convolutional,
     mixed_precision,
     staged,
     threads_for,
+    uploaded,
 )
 from secure_dbfed.models.inference import outputs_of
 from secure_dbfed.models.objective import Objective
-from secure_dbfed.models.weights import Weights, get_weights, set_weights
-from secure_dbfed.privacy.clipping import Clipper, OpacusClipper, trainable
+from secure_dbfed.models.weights import Weights, buffer_changes, set_weights
+from secure_dbfed.privacy.bookkeeping import BookkeepingClipper
+from secure_dbfed.privacy.clipping import Clipper, UnsupportedNetworkError, trainable
 from secure_dbfed.privacy.guard import PrivacyGuard
 from secure_dbfed.privacy.noise import own_randomness, seed_torch
 from secure_dbfed.privacy.people import People, whole_people
@@ -34,7 +38,22 @@ from secure_dbfed.protocol.schedule import Schedule
 _LARGEST_LOSS = 1e3
 _LARGEST_CHANGE = 1e3
 
-_MOST_ROW_GRADIENT_VALUES = 2**28
+_MOST_VALUES_WHILE_CLIPPING = 2**28
+
+_LARGER_BATCHES = "Raise --batch-size, or lower --clients."
+
+
+@contextmanager
+def _explaining_one_row() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, ValueError, IndexError) as error:
+        raise InputError(
+            f"The network fails on a batch of one row: {error}. {_LARGER_BATCHES} Or name the "
+            "axis in every squeeze, as in squeeze(-1)."
+        ) from error
 
 
 class _Batches:
@@ -49,12 +68,11 @@ class _Batches:
     ) -> None:
         self._inputs, self._objective, self._device = examples.inputs, objective, device
         self._people = examples.people
-        self._labels = torch.from_numpy(examples.labels).to(device)
-        self._groups = torch.from_numpy(examples.groups).to(device)
+        self._labels, self._groups = uploaded([examples.labels, examples.groups], device)
         self._weights = None
         if cell_weights is not None:
             weights = cell_weights[examples.groups, examples.labels]
-            self._weights = torch.from_numpy(weights).float().to(device)
+            (self._weights,) = uploaded([weights.astype(np.float32)], device)
 
     def split(self, sample: np.ndarray, size: int) -> Iterator[tuple[Tensor, Tensor | None]]:
         """Micro-batches of row numbers, and the rows' owners where people are known."""
@@ -62,6 +80,9 @@ class _Batches:
         def moved(values: np.ndarray) -> Tensor:
             return staged(torch.from_numpy(values), self._device)
 
+        if not len(sample):
+            return
+        size = math.ceil(len(sample) / math.ceil(len(sample) / size))  # none is nearly empty
         if self._people is None:
             for start in range(0, len(sample), size):
                 yield moved(sample[start : start + size]), None
@@ -143,11 +164,10 @@ class Trainer:
             steps = self.schedule.steps(count)
             for step, each in enumerate(gradients):
                 optimizer.step(each, self.schedule.rate(round_, step / steps))
-        change = get_weights(self.network)
-        for name, values in change.items():
-            values -= start[name]
-        self._require_small([change[name] for name in self._names], round_)
-        return change
+        learnt = zip(self._names, downloaded(self._parameters), strict=True)
+        change = {name: np.asarray(now - start[name], order="C") for name, now in learnt}
+        self._require_small(change.values(), round_)
+        return self._with_buffers(change, start)
 
     def step_together(
         self, descent: Weights, weights: Weights, moments: Weights, round_: int
@@ -169,20 +189,27 @@ class Trainer:
         for rows, owners in batches.split(sample, self._micro_batch_size):
             losses = partial(batches.losses, rows)
             sums = self.clipper.clipped_sum(batches.inputs(rows), losses, clip_norm, owners)
-            if total is None:
-                total = torch.cat([part.flatten() for part in sums])
+            if total is None and all(part.is_contiguous() for part in sums):
+                total = torch.cat([part.view(-1) for part in sums])
                 continue
+            # A convolution's sum comes with its channels last, and is copied only once.
+            write = Tensor.copy_ if total is None else Tensor.add_
+            total = sums[0].new_empty(sum(self._sizes)) if total is None else total
             for running, part in zip(total.split_with_sizes(self._sizes), sums, strict=True):
-                running += part.flatten()
+                write(running.view_as(part), part)
         return torch.zeros(sum(self._sizes), device=self.device) if total is None else total
 
     def _rows_that_fit(self) -> int:
         rows = 8192
         if is_convolutional(self.network):
             rows = 128 if self.device.type == "cuda" else 32
-        if isinstance(self.clipper, OpacusClipper):  # it holds a whole gradient for every row
-            rows = min(rows, max(1, _MOST_ROW_GRADIENT_VALUES // sum(self._sizes)))
-        return rows
+            # A Poisson sample with that mean is often larger, and should still take one pass.
+            rows += math.ceil(3 * math.sqrt(rows))
+            if isinstance(self.clipper, BookkeepingClipper):
+                return rows
+        if self.clipper is None:
+            return rows
+        return min(rows, max(1, _MOST_VALUES_WHILE_CLIPPING // self.clipper.values_per_row))
 
     def _plain_gradients(
         self, batches: _Batches, count: int, round_: int, client: int
@@ -195,14 +222,10 @@ class Trainer:
         for epoch in self._epochs(count, generator):
             losses = []
             for rows in epoch:
-                if len(rows) < 2 and self._has_batch_norm:
-                    raise InputError(
-                        "BatchNorm needs two rows in every batch. Raise --batch-size, or lower "
-                        "--clients."
-                    )
-                with precision:
-                    logits = self.network(batches.inputs(rows))
-                loss = batches.losses(rows, logits.float()).mean()
+                with self._needing_two(rows):
+                    with precision:
+                        logits = self.network(batches.inputs(rows))
+                    loss = batches.losses(rows, logits.float()).mean()
                 loss.backward()
                 losses.append(loss.detach())
                 yield [parameter.grad for parameter in self._parameters]
@@ -211,6 +234,11 @@ class Trainer:
             mean = torch.stack(losses).mean().item()
             if not math.isfinite(mean) or mean > _LARGEST_LOSS:
                 raise self._diverged(round_)
+
+    def _needing_two(self, rows: Tensor) -> AbstractContextManager[None]:
+        if len(rows) < 2 and self._has_batch_norm:
+            raise InputError(f"BatchNorm needs two rows in every batch. {_LARGER_BATCHES}")
+        return nullcontext() if len(rows) > 1 else _explaining_one_row()
 
     def _epochs(self, count: int, generator: np.random.Generator) -> Iterator[Sequence[Tensor]]:
         """The row numbers of each batch, without DP. Local steps count as one epoch."""
@@ -229,10 +257,14 @@ class Trainer:
     def _private_gradients(
         self, batches: _Batches, units: int | People, round_: int, guard: PrivacyGuard
     ) -> Iterator[Sequence[Tensor | None]]:
-        for gradient in guard.gradients(
-            round_, units, lambda sample, clip_norm: self.clipped_sum(batches, sample, clip_norm)
-        ):
-            yield [gradient]
+        try:
+            for gradient in guard.gradients(round_, units, partial(self.clipped_sum, batches)):
+                yield [gradient]
+        except UnsupportedNetworkError as error:
+            raise InputError(
+                f"The network treats real rows otherwise than the made-up ones that it was checked "
+                f"on: {error}. Let every layer take all rows of a batch, whatever their values."
+            ) from error
 
     def _penalised(
         self, gradients: Iterator[Sequence[Tensor | None]], penalty: Penalty, *, flat: bool
@@ -264,14 +296,18 @@ class Trainer:
             values.clip(-bound, bound, out=values)
         parts = zip(self._names, np.split(values, np.cumsum(self._sizes[:-1])), strict=True)
         descent = {name: part.reshape(start[name].shape) for name, part in parts}
-        if len(descent) == len(start):
-            return descent
-        now = get_weights(self.network)
-        return {name: descent.get(name, now[name] - start[name]) for name in start}
+        return self._with_buffers(descent, start)
+
+    def _with_buffers(self, change: Weights, start: Weights) -> Weights:
+        if len(change) == len(start):
+            return change
+        change |= buffer_changes(self.network, start, private=self.clipper is not None)
+        return {name: change[name] for name in start}
 
     def _require_small(self, changes: Iterable[np.ndarray], round_: int) -> None:
         """Under DP this looks at noised weights only, so stopping here reveals nothing more."""
-        if not all(np.abs(values).max(initial=0) < _LARGEST_CHANGE for values in changes):
+        ends = (end for one in changes for end in (one.min(initial=0), one.max(initial=0)))
+        if not all(abs(end) < _LARGEST_CHANGE for end in ends):
             raise self._diverged(round_)
 
     def _as_one_tensor(self) -> Tensor:
