@@ -160,7 +160,7 @@ class Session:
             self._topic = turn.topic + (f" on {_digest(self.state.weights)}" if self.meter else "")
             return (self._send(site, exchange, turn) for site in self.sites)
         self._receive(exchange, turn, payload)
-        if self.checkpoints and self._turns and self.is_between_blocks:
+        if self.checkpoints and self.is_between_blocks:
             with self._noting_shortage():
                 self.save(turn.round)
             # Before the reply, since that lets the other sites pay for the next block.

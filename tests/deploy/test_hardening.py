@@ -135,7 +135,7 @@ def connected(tmp_path_factory):
     with closing(Deployment(folder)) as deployment:
         kit = Kit.read(deployment.kits["coordinator"], "coordinator")
         workspace.prepare_coordinator(
-            kit, JobSettings(offer=offer_in(folder, QUICK), step_seconds=60)
+            kit, JobSettings(offer=offer_in(folder, QUICK), sites=SITES, step_seconds=60)
         )
         site = deployment.join("north")
         with admin.serving(kit) as server:

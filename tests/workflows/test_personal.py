@@ -134,7 +134,7 @@ def test_offsets_are_finite_and_bring_each_class_to_its_share(classes, seed, one
 @pytest.mark.slow
 def test_heart_hospitals_lose_no_accuracy_by_joining_and_rank_better(real_data, monkeypatch):
     monkeypatch.syspath_prepend("benchmarks")
-    from benchmarks.sites import measure
+    from sites import measure
 
     results = [measure(real_data, seed, {}, validation=False)["overall"] for seed in range(10)]
     alone, own = (
