@@ -6,7 +6,6 @@ one layer's norm can hide behind the others, so each layer is also tried as the 
 """
 
 from collections.abc import Iterator
-from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -21,6 +20,7 @@ from secure_dbfed.models.objective import Objective
 from secure_dbfed.models.weights import set_weights
 from secure_dbfed.privacy.clipping import Clipper, UnsupportedNetworkError, trainable
 from secure_dbfed.privacy.noise import own_randomness, seed_torch
+from secure_dbfed.privacy.twins import copy_of
 
 MEASURE = "largest influence of a row, in clip norms"
 NO_DP_STEP = "The run has no DP step."
@@ -64,7 +64,7 @@ def probe_layers(
 
 
 def _each_layer_alone(network: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    copy = deepcopy(network)
+    copy = copy_of(network)
     learnt = set(trainable(copy))
     for name, layer in copy.named_modules():
         if name and (own := learnt.intersection(layer.parameters(recurse=False))):

@@ -1,103 +1,107 @@
-"""The audit's time, power and calibration, on Adult and optionally on UTKFace.
+"""The audit's time, power and calibration.
 
-python benchmarks/audit.py [default] [groups] [calibration] [canary] [faces --utkface ROOT]
+python benchmarks/audit.py default members overfitted traps canary strangers --data FOLDER
 """
 
 import argparse
 import json
+import logging
 import os
 import resource
 import subprocess
 import sys
 import tempfile
-import time
+from collections import Counter
 from contextlib import nullcontext
 from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
 import torch
+from accuracy import heart
+from defaults import census
+from federations import header, show
 
 import secure_dbfed
 from secure_dbfed.attacks.canary import canary_finding
-from secure_dbfed.attacks.group_trials import GroupTrials
-from secure_dbfed.attacks.reconstruction_trials import ReconstructionTrials
-from secure_dbfed.attacks.replay import Replay
+from secure_dbfed.attacks.final_model import membership_finding
+from secure_dbfed.attacks.reconstruction import attack
+from secure_dbfed.attacks.tampering import trap_findings
 from secure_dbfed.attacks.target import open_target
-from secure_dbfed.data.pooling import at_most
+from secure_dbfed.attacks.whole_run import RunAudit
+from secure_dbfed.data.examples import Examples, TensorInputs
 from secure_dbfed.privacy import bookkeeping
 from secure_dbfed.privacy.guard import PrivacyGuard
+from secure_dbfed.protocol.trainer import Trainer
+from secure_dbfed.reporting.audit.findings import counted
 from secure_dbfed.workflows.sources import Supplied
 
-LEVEL = 0.01 / 32  # of one finding in an audit of two rounds
+LEVEL = 1e-4  # about that of one finding
 GENERATOR = np.random.default_rng(0)
 
 
-def row(*cells):
-    texts = (f"{cell:.3f}" if isinstance(cell, float) else str(cell) for cell in cells)
-    print("|", " | ".join(texts), "|", flush=True)
+def target_of(folder, settings, **rows):
+    run = secure_dbfed.train(settings | {"device": "cpu"}, out=tempfile.mkdtemp(dir=folder), **rows)
+    return open_target(run.path, Supplied(**rows), None, "cpu")
 
 
-def header(*titles):
-    print()
-    row(*titles)
-    print("|---" * len(titles) + "|")
-
-
-def target_of(folder, **settings):
-    run = secure_dbfed.train({"device": "cpu", **settings}, out=folder / "run")
-    return open_target(run.path, Supplied(), None, "cpu")
+def figures(finding, *names):
+    return (np.float64(finding[name]) if finding[name] is not None else " " for name in names)
 
 
 def default(folder, _):
     """The whole command, as a user waits for it."""
     command = [sys.executable, "-m", "secure_dbfed", "attack", "--json", "--device", "cpu"]
-    start = time.perf_counter()
     output = subprocess.run([*command, "--out", folder], capture_output=True, check=True).stdout
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    seconds, cpu = time.perf_counter() - start, usage.ru_utime + usage.ru_stime
-    print(f"\n`secure-dbfed attack`: {seconds:.0f} s, of which {cpu:.0f} s on a CPU.")
-    fields = ["attack", "scenario", "round", "view", "score", "null_score", "control_score"]
-    header(*fields, "verdict")
-    for finding in json.loads(output)["findings"]:
-        if finding["view"] != "colluding":  # without encryption it is the coordinator's
-            row(*(finding[field] for field in fields), finding["verdict"])
+    usage, findings = resource.getrusage(resource.RUSAGE_CHILDREN), json.loads(output)["findings"]
+    print(f"\n`secure-dbfed attack`: {usage.ru_utime + usage.ru_stime:.0f} CPU seconds.")
+    print("Each finding once:", dict(Counter(one["verdict"] for one in counted(findings))))
+    print("With the copies:", dict(Counter(one["verdict"] for one in findings)))
 
 
-def groups(folder, _):
-    """Without DP, on race crossed with sex."""
-    target = target_of(folder, sensitive=["race", "sex"], rounds=10)
-    header("Round", "Update", "DBFed head", "Null", "Plain head", "Presence", "Label")
-    for round_ in target.starts:
-        for size in (1, 8, 32, None):
-            replay = target.replay(round_)
-            replay = replay.single_batch(size) if size else replay
-            trials = GroupTrials(target, size, GENERATOR)
-            found, plain = (trials.run(replay, LEVEL, plain=p)[False] for p in (False, True))
-            scores = found.score, found.null_score, plain.score
-            accuracies = (
-                found.details.get(f"{what}_accuracy", "") for what in ("presence", "label")
-            )
-            row(round_, f"batch of {size}" if size else "as trained", *scores, *accuracies)
+def members(folder, data):
+    """The most exposed site, as the coordinator sees it."""
+    header("Data", "ε", "AUC", "True positives at 1%", "What ε allows", "Verdict")
+    frame, columns = heart(data)
+    for name, settings, rows in ("Heart", columns, {"data": frame}), ("Adult", {}, {}):
+        for epsilon in None, 1:
+            target = target_of(folder, settings | {"dp_epsilon": epsilon}, **rows)
+            sites = [views[0] for views in RunAudit(target, LEVEL, GENERATOR).over_rounds()]
+            worst = max(sites, key=lambda finding: finding["score"])
+            most = {"true_positive_rate": max(site["true_positive_rate"] for site in sites)}
+            shown = figures(worst | most, "score", "true_positive_rate", "true_positive_bound")
+            show(name, epsilon, *shown, worst["verdict"])
 
 
-def calibration(folder, _):
-    """Every replay trains on other rows than those that it is scored against."""
-    target, update = target_of(folder, rounds=1), Replay.update
+def overfitted(folder, _):
+    """A thousand of Adult's rows, learnt by heart."""
+    header("Seed", "AUC by loss", "With references", "True positives by loss", "With references")
+    frame, columns = census(None)
+    settings = columns | {"clients": 2, "rounds": 40, "batch_size": 64, "weight_decay": 0}
+    for seed in range(3):
+        rows = frame.sample(2000, random_state=seed)
+        target = target_of(folder, settings | {"lr": 0.02}, data=rows[:1000], test=rows[1000:])
+        found = membership_finding(target, LEVEL, GENERATOR)
+        each = found["loss_ranking"], found
+        show(
+            str(seed), *np.array([one[n] for n in ("score", "true_positive_rate") for one in each])
+        )
 
-    def from_strangers(replay, client, rows):
-        return update(replay, client, at_most(len(rows), target.simulation.test, GENERATOR))
 
-    replay, leaks = target.replay(1).single_batch(2), 0
-    with patch.object(Replay, "update", from_strangers):
-        for _ in range(100):
-            trials = ReconstructionTrials(target, 2, 0.01, GENERATOR)
-            leaks += trials.run(replay, summed=False)[0].p_value <= 0.01
-    print(f"\nReconstruction called {leaks} of 100 uninformative updates a leak at the 1% level.")
+def traps(folder, _):
+    header("Adult", "Party", "Rows recovered whole", "Verdict")
+    cases = {"In clear": {}, "Encrypted": {"encrypt": True}, "ε=8": {"dp_epsilon": 8}}
+    for name, settings in cases.items():
+        target = target_of(folder, settings | {"model": "mlp"})
+        tries = [trap_findings(target, LEVEL, GENERATOR) for _ in range(5)]
+        for view, finding in tries[0].items():
+            if not finding["same_as"]:
+                share = np.mean([one[view].get("recovered_share", 0) for one in tries])
+                show(name, view, share if share else "0", finding["reason"] or finding["verdict"])
 
 
 def canary(folder, _):
-    target = target_of(folder, dp_epsilon=1)
+    target = target_of(folder, {"dp_epsilon": 1})
     faults = {
         "real": nullcontext(),
         "no noise": patch.object(PrivacyGuard, "_add_noise", lambda *_: None),
@@ -106,34 +110,48 @@ def canary(folder, _):
     header("DP step", "Claimed ε", "Lower bound at 95%", "Verdict")
     options = {"level": LEVEL, "generator": GENERATOR, "device": torch.device("cpu")}
     for name, fault in faults.items():
-        with fault:
+        with fault, patch("secure_dbfed.privacy.engine._verified", lambda clipper, *_: clipper):
             finding = canary_finding(target.plans[target.client], target.epsilon, **options)
-        row(name, target.epsilon, finding["epsilon_lower_bound"], finding["verdict"])
+        show(name, *figures(finding, "claimed_epsilon", "epsilon_lower_bound"), finding["verdict"])
 
 
-def faces(folder, root):
-    """Single 32 px faces in the first of two rounds. A longer run has more noise in each step."""
-    target = target_of(folder, dataset="utkface", data=root, dp_epsilon=8, rounds=2)
-    trials, replay = ReconstructionTrials(target, 1, LEVEL, GENERATOR), target.replay(1)
-    header("Update", "PSNR (dB)", "Null", "Line-up rank", "p")
-    for name, arm in {"without DP": replay.undefended(), "ε = 8": replay}.items():
-        found, _ = trials.run(arm.single_batch(1), summed=False)
-        rank = "{lineup_rank:.0f} of {lineup_size}".format(**found.details)
-        row(name, found.score, found.null_score, rank, f"{found.p_value:.2g}")
+def strangers(folder, _):
+    """Whole audits of a small run, in which every update is made from fresh rows of strangers."""
+    train, leaks, findings = Trainer.train, 0, 0
+
+    def made_up(count):
+        inputs = torch.from_numpy(GENERATOR.normal(size=(count, 8))).float()
+        return inputs, (inputs[:, 0] > 0).long().numpy(), GENERATOR.integers(2, size=count)
+
+    def on_strangers(trainer, start, rows, **options):
+        if rows.inputs.shape == (8,):  # and not the canaries
+            inputs, labels, groups = made_up(len(rows))
+            rows = Examples(TensorInputs(inputs), labels, groups)
+        return train(trainer, start, rows, **options)
+
+    settings = {"method": "fedavg", "clients": 3, "rounds": 1, "batch_size": 64, "device": "cpu"}
+    quick = dict.fromkeys(attack.DEFAULT_ITERATIONS, 10)  # a verdict's level does not rest on them
+    with patch.object(Trainer, "train", on_strangers), patch.dict(attack.DEFAULT_ITERATIONS, quick):
+        for seed in range(100):
+            data = made_up(240)
+            run = secure_dbfed.train(settings | {"seed": seed}, data=data, out=folder / str(seed))
+            verdicts = [
+                f["verdict"] for f in counted(secure_dbfed.audit(run, data=data)["findings"])
+            ]
+            leaks, findings = leaks + ("leak" in verdicts), findings + len(verdicts)
+    print(f"\n{leaks} of 100 audits, with {findings} findings in all, called anything a leak.")
 
 
 def main():
-    parts = {part.__name__: part for part in (default, groups, calibration, canary, faces)}
+    tables = {one.__name__: one for one in (default, members, overfitted, traps, canary, strangers)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; default: all")
-    parser.add_argument("--utkface", type=os.path.abspath, help="the folder of that data set")
+    parser.add_argument("tables", nargs="+", choices=tables)
+    parser.add_argument("--data", type=Path, default=os.environ.get("SECURE_DBFED_DATA"))
     arguments = parser.parse_args()
-    names = arguments.parts or [name for name in parts if name != "faces" or arguments.utkface]
-    if set(names) - parts.keys() or ("faces" in names and not arguments.utkface):
-        parser.error(f"choose from {', '.join(parts)}; faces needs --utkface")
-    for name in names:
+    logging.getLogger("secure_dbfed").setLevel(logging.ERROR)
+    for name in arguments.tables:
         with tempfile.TemporaryDirectory() as folder:
-            parts[name](Path(folder), arguments.utkface)
+            tables[name](Path(folder), arguments.data)
 
 
 if __name__ == "__main__":

@@ -119,7 +119,7 @@ def test_report_shows_the_verdicts_without_the_scores(audited, tmp_path):
 
     other = shutil.copytree(run, tmp_path / "other", ignore=shutil.ignore_patterns("audit.*"))
     assert "audit" not in document("report", other)
-    assert "Reconstruction leak not tested" in words(succeeds("report", run, other).stdout)
+    assert "Trap weights leak not tested" in words(succeeds("report", run, other).stdout)
     (other / "audit.json").write_text('{"format_version": 1, "findings": [{"verdict": "safe"}]}')
     assert "attack` again" in refusal("report", other)
 
