@@ -140,7 +140,8 @@ def fit_curve(
     def design(log_odds: np.ndarray) -> np.ndarray:
         """The curve is `middle + design @ parameters`: a shift, and a slope for each segment."""
         spans = knots[:-1], knots[1:]
-        return np.c_[np.ones(len(log_odds)), log_odds[:, None].clip(*spans) - middle.clip(*spans)]
+        slopes = log_odds[:, None].clip(*spans) - middle.clip(*spans)
+        return np.column_stack([np.ones(len(log_odds)), slopes])
 
     basis, each = design(typical), np.eye(segments + 1)
     priors = np.c_[each[0] / _SHIFT, each[1:].mean(0) / _TILT, np.diff(each[:, 1:]) / _BEND]

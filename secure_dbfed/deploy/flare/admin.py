@@ -65,6 +65,9 @@ class Server:
         meta = self.session.get_job_meta(job)
         if not meta["status"].startswith("FINISHED"):
             return None
+        if meta["status"].endswith("FAILED_TO_RUN") and not meta.get("job_deploy_detail"):
+            time.sleep(2)  # FLARE stores the reasons just after the status
+            meta = self.session.get_job_meta(job)
         faults = [line for line in meta.get("job_deploy_detail", ()) if not line.endswith("OK")]
         return "; ".join([meta["status"], *faults])
 
