@@ -78,7 +78,7 @@ class _Attacker:
                 self._attack_block()
             self._starts[round_] = {name: values.copy() for name, values in start.items()}
         found = self._layers.matrices(update)
-        earlier = self._updates.get(site, [0] * len(found))
+        earlier = self._updates.get(site) or [torch.zeros_like(one) for one in found]
         self._updates[site] = [one + other for one, other in zip(found, earlier, strict=True)]
 
     def scores(self) -> list[np.ndarray]:

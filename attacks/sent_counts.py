@@ -45,9 +45,11 @@ def count_findings(
             senders = others * summed
             exact = truth + unknown[:, senders].sum(1)
             noised = exact + noise[:, [site, *senders]].sum(1)
-            arms = (_evidence(seen, truth, int(prior.argmax())) for seen in (noised, exact))
+            found, control = (
+                _evidence(seen, truth, int(prior.argmax())) for seen in (noised, exact)
+            )
             small = not (summed or target.plans) and _has_small_group(own[site])
-            results[summed] = judge(*arms, level) | {"exposes_small_group": small}
+            results[summed] = judge(found, control, level) | {"exposes_small_group": small}
         findings.append(results)
     return findings
 

@@ -47,7 +47,7 @@ def pairs(table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def matched(table: np.ndarray) -> float:
-    return float(table[pairs(table)].sum()) / min(table.shape)
+    return float(table[pairs(table)].sum() / min(table.shape))
 
 
 def lineup_ranks(space: Space, guesses: Tensor, truth: Tensor, strangers: Tensor) -> np.ndarray:

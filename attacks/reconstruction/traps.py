@@ -73,7 +73,8 @@ class Traps:
         names = f"{self.layer}.weight", f"{self.layer}.bias"
         weight, bias = (self.weights[name].astype(np.float64) for name in names)
         products, slopes = (gradient[name].astype(np.float64) for name in names)
-        least, found = np.abs(self.slopes).min(), []
+        least = np.abs(self.slopes).min()
+        found: list[np.ndarray] = []
         while len(found) < rows:
             errors = np.abs(slopes[:, None] / self.slopes - 1).min(1)
             if errors[unit := errors.argmin()] > _EXACT:
