@@ -69,7 +69,7 @@ def test_a_network_that_an_attack_cannot_handle_gets_no_clean_bill(tmp_path):
     state = torch.get_rng_state()
     audit = secure_dbfed.audit(run, data=data, model=model, batch_size=1)
     assert torch.equal(state, torch.get_rng_state())
-    assert verdicts(audit, attack="reconstruction") == {"inconclusive"}
+    assert verdicts(audit, attack="reconstruction", view="coordinator") == {"inconclusive"}
     assert all(f["reason"] for f in pick(audit, verdict="inconclusive"))
     assert (
         "BatchNorm" in pick(audit, attack="group-inference", scenario="single-batch")[0]["reason"]

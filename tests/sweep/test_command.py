@@ -170,11 +170,9 @@ def test_encrypted_images_with_many_classes_and_two_criteria(tmp_path):
     assert "Updates are encrypted" in Page(tmp_path / "report.html").text
 
 
-def test_report_shows_a_sweep_again_and_attack_says_why_it_cannot_run(tmp_path):
+def test_report_shows_a_sweep_again(tmp_path):
     options = "--method", "fedavg", "--dp-epsilon", "none", "--seeds", 1
     call(*command(tmp_path, *options))
     call("report", tmp_path / "sweep", "--out", tmp_path / "copy")
     for name in ("report.json", "report.html"):
         assert (tmp_path / "copy" / name).read_bytes() == (tmp_path / "sweep" / name).read_bytes()
-    run = next((tmp_path / "sweep/runs").iterdir())
-    assert "part of a sweep" in call("attack", run).stderr

@@ -81,7 +81,7 @@ def _runs(report: Report) -> list[Report]:
             "pareto": run["name"] in on_front,
             "recommended": run["name"] in recommended,
             "auc": scores.value(run, "auc"),
-            "leakage": (run.get("leakage") or {}).get("auc"),
+            "leakage": run.get("leakage", {}).get("auc"),
         }
         for run in report["runs"]
     ]

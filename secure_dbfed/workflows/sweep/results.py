@@ -61,13 +61,13 @@ def add_leakage(folder: SweepFolder, plan: SweepPlan) -> Report:
 
 
 def _write(folder: SweepFolder, plan: SweepPlan, report: Report) -> None:
-    def leakage(run: str) -> Report | None:
+    def leakage(run: str) -> Report:
         training = plan.training_of(run)
         found = folder.read_leakage(training.name) if training else None
-        return found.model_dump(exclude={"format_version"}) if found else None
+        return {"leakage": found.model_dump(exclude={"format_version"})} if found else {}
 
-    runs = [run | {"leakage": leakage(run["name"])} for run in report["runs"]]
-    measured = {run["name"]: (run["leakage"] or {}).get("auc") for run in runs}
+    runs = [run | leakage(run["name"]) for run in report["runs"]]
+    measured = {run["name"]: run.get("leakage", {}).get("auc") for run in runs}
     settings = [
         row | {"leakage": summary.spread([measured[name] for name in row["runs"]])}
         for row in report["settings"]
