@@ -47,6 +47,8 @@ def _entry(topic: _Topic, findings: Sequence[Finding], audit: Audit) -> dict[str
     leaks = [finding for finding in findings if finding["verdict"] == "leak"]
     unsure = [finding for finding in findings if finding["verdict"] == "inconclusive"]
     seen_by = {finding["view"] for finding in leaks or findings}
+    if not audit["encrypted"]:  # whatever a site can read in a sum, the coordinator can too
+        seen_by.add("coordinator")
     who = topic.who or " and ".join(text for view, text in _WHO.items() if view in seen_by)
     entry = {"what": topic.what, "who": who, "client": None, "remedy": None}
     if leaks:
