@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from secure_dbfed.config.settings import TrainConfig
-from secure_dbfed.models.networks import IMAGE_NETWORKS, TABLE_NETWORKS
+from secure_dbfed.models.networks import TABLE_NETWORKS
 from secure_dbfed.models.pretrained import HUB_NAMES, is_hub_name
 from secure_dbfed.privacy.plan import default_delta
 
@@ -38,7 +38,7 @@ def network_name(config: TrainConfig, *, images: bool) -> str:
 def image_size(config: TrainConfig) -> int:
     if config.image_size:
         return config.image_size
-    resnet = network_name(config, images=True) in HUB_NAMES
+    resnet = config.names_hub_model or network_name(config, images=True) in HUB_NAMES
     if config.dataset == "digits":
         return 32 if resnet else 8
     return 96 if resnet else 32
@@ -69,8 +69,10 @@ def resolve(
     if config.dp_epsilon is not None:
         settings |= {"dp_delta": default_delta(max(client_rows)), "dp_clip_norm": 1.0}
     if config.freeze_backbone:
+        settings["feature_depths"] = 3
+    if config.caches_features:
         settings |= _for_features(config, client_rows)
-    elif images and network in (*IMAGE_NETWORKS, "custom"):
+    elif images and network not in TABLE_NETWORKS:
         settings |= _for_convolutions(config, client_rows, network)
     else:
         settings |= _for_tables(config, client_rows)
@@ -136,7 +138,8 @@ def _rounded(value: float) -> float:
 def with_weights_named(config: TrainConfig) -> TrainConfig:
     """Turn `pretrained` into a hub name or an absolute path."""
     if config.pretrained is True:
-        return config.changed(pretrained=HUB_NAMES[network_name(config, images=True)])
+        network = network_name(config, images=True)
+        return config.changed(pretrained=HUB_NAMES.get(network, network))
     if config.pretrained and not is_hub_name(config.pretrained):
         return config.changed(pretrained=Path(config.pretrained))
     return config

@@ -1,5 +1,6 @@
 """Every setting, stated once. The command's options and a site's terms are derived from these."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -9,6 +10,7 @@ from secure_dbfed.fairness.criteria import Criterion
 from secure_dbfed.registry import BUILT_IN
 from secure_dbfed.storage import Document
 
+BUILT_IN_NETWORKS = ("mlp", "linear", "cnn", "resnet18", "resnet34", "custom")
 _BY_SIZE = "Default: chosen from the data's size."
 
 
@@ -18,6 +20,15 @@ def several(value: Any) -> Any:
 
 def _path_as_text(value: Any) -> Any:
     return str(_absolute(value)) if isinstance(value, Path) else value
+
+
+def network_name(name: str) -> str:
+    if name not in BUILT_IN_NETWORKS and not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII):
+        raise ValueError(
+            f"--model must be {', '.join(BUILT_IN_NETWORKS[:-1])}, or a name on the hub such as "
+            f"timm/resnet50, not {name!r}."
+        )
+    return name
 
 
 def _absolute(path: Path) -> Path:
@@ -202,17 +213,23 @@ class MethodSettings(Group):
 class NetworkSettings(Group):
     heading = "Network"
 
-    model: Literal["mlp", "linear", "cnn", "resnet18", "resnet34", "custom"] | None = _setting(
-        None, "mlp or linear; for images also cnn, resnet18 or resnet34."
+    model: Annotated[str, AfterValidator(network_name)] | None = _setting(
+        None, "mlp or linear; for images also cnn, resnet18, resnet34, timm/NAME or a hub name."
     )
     pretrained: Annotated[bool | str, BeforeValidator(_path_as_text)] = _setting(
         False,
-        "Start a ResNet from ImageNet weights, or from a hub name or .safetensors file.",
+        "Start from the published weights, or from a hub name, a folder or a .safetensors file.",
         "[SOURCE]",
     )
     freeze_backbone: bool = _setting(False, "Train only the head, on cached features.")
+    feature_depths: int | None = _setting(
+        None, "How many of a backbone's depths give features. Default: 3 if frozen, else 1.", ge=1, le=8
+    )
+    train_last_blocks: int | None = _setting(
+        None, "With --freeze-backbone: train this many of its last blocks too.", ge=1
+    )
     image_size: int | None = _setting(
-        None, "In pixels. Default: 96 for a ResNet, else 32.", ge=8, le=512
+        None, "In pixels. Default: 96 for a backbone, else 32.", ge=8, le=512
     )
 
 
@@ -238,6 +255,9 @@ class TrainingSettings(Group):
     weight_decay: float | None = _setting(None, _BY_SIZE, ge=0)
     fine_inputs: bool | None = _setting(
         None, "Resolve amounts such as money finely, if the rows allow. Default: on."
+    )
+    augment: Annotated[tuple[Literal["flip", "crop"], ...], BeforeValidator(several)] | None = _setting(
+        None, "Train on randomly mirrored or cropped images; repeats.", "flip|crop"
     )
     seed: int = _setting(0, "Fixes the split and the start, never DP noise.", ge=0, lt=2**63)
 

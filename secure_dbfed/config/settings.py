@@ -17,6 +17,7 @@ from secure_dbfed.storage import Document, explain, read_mapping, require_known_
 LEAST_EPSILON, MOST_EPSILON = 0.01, 100.0
 
 _FEWEST_SITES = 3
+_WITH_WEIGHTS = None, "resnet18", "resnet34"
 _NEED_OWN_NOISE = {
     "fairfed": "weighs each site by that site's own counts",
     "fedprox": "is made for local steps",
@@ -78,8 +79,14 @@ class TrainConfig(  # pydantic takes the fields from the last of these first
             )
         if self.freeze_backbone and not self.pretrained:
             raise ValueError("--freeze-backbone would keep random weights. Add --pretrained.")
-        if self.pretrained and self.model not in {None, "resnet18", "resnet34"}:
-            raise ValueError("--pretrained needs --model resnet18 or resnet34.")
+        if self.pretrained and not (self.names_hub_model or self.model in _WITH_WEIGHTS):
+            raise ValueError("--pretrained needs --model resnet18, resnet34 or a name on the hub.")
+        if self.names_hub_model and not (self.pretrained or str(self.model).startswith("timm/")):
+            raise ValueError(f"--model {self.model} comes with its weights. Add --pretrained.")
+        if self.train_last_blocks and not self.freeze_backbone:
+            raise ValueError("--train-last-blocks keeps the rest frozen. Add --freeze-backbone.")
+        if self.feature_depths and not self.pretrained:
+            raise ValueError("--feature-depths is for a pretrained backbone. Add --pretrained.")
         if self.all_races and self.dataset != "utkface":
             raise ValueError("--all-races belongs to --dataset utkface. Leave it out.")
         if self.key and not self.encrypt:
@@ -139,6 +146,20 @@ class TrainConfig(  # pydantic takes the fields from the last of these first
                 "Give --local-steps 1, and no --local-epochs."
             )
         return None
+
+    @property
+    def names_hub_model(self) -> bool:
+        return "/" in (self.model or "")
+
+    @property
+    def has_library_backbone(self) -> bool:
+        """As against a built-in ResNet, of which only the last layer gives features."""
+        runs_frozen = self.freeze_backbone and not self.caches_features
+        return self.names_hub_model or (self.feature_depths or 1) > 1 or runs_frozen
+
+    @property
+    def caches_features(self) -> bool:
+        return self.freeze_backbone and not (self.train_last_blocks or self.augment)
 
     @property
     def shares_noise(self) -> bool:
@@ -227,7 +248,7 @@ def settings_of(config: ConfigLike) -> dict[str, Any]:
         if isinstance(paths, list | tuple):
             beside = [path.parent / Path(str(one)).expanduser() for one in paths]
             settings[name] = beside if name == "data" or len(beside) != 1 else beside[0]
-    if isinstance(weights := settings.get("pretrained"), str) and (path.parent / weights).is_file():
+    if isinstance(weights := settings.get("pretrained"), str) and (path.parent / weights).exists():
         settings["pretrained"] = path.parent / weights
     return settings
 

@@ -1,10 +1,11 @@
 """A site's own rules for the runs that it takes part in."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Self
 
-from pydantic import Field, StrictBool, model_validator
+from pydantic import AfterValidator, Field, StrictBool, model_validator
 
+from secure_dbfed.config.groups import network_name
 from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.errors import InputError, listing
 from secure_dbfed.protocol.messages import RefusedError
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
     from secure_dbfed.privacy.lifetime import LifetimeLedger
 
 USUAL_LEDGER = "lifetime-ledger.json"
-Network = Literal["mlp", "linear", "cnn", "resnet18", "resnet34"]
+Network = Annotated[str, AfterValidator(network_name)]
 
 
 class Policy(Document):

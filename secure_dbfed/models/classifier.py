@@ -13,11 +13,12 @@ from secure_dbfed.errors import InputError
 from secure_dbfed.fairness.assessment import Vocabulary
 from secure_dbfed.fairness.calibration import Calibration, CutOff
 from secure_dbfed.fairness.rules import Rule
+from secure_dbfed.models.backbone import Backbone, BackboneSpec, empty_body
 from secure_dbfed.models.custom import CustomModel, adopt
 from secure_dbfed.models.disentangler import SharedNetwork
-from secure_dbfed.models.networks import build_network, feature_head
+from secure_dbfed.models.networks import Standardised, build_network, feature_head, with_head
 from secure_dbfed.models.objective import Objective, SliceRule
-from secure_dbfed.models.vision import RESNET_FEATURES, Norm
+from secure_dbfed.models.vision import RESNET_FEATURES, Norm, resnet_backbone
 from secure_dbfed.storage import Document
 
 CUSTOM = "custom"
@@ -34,7 +35,7 @@ class AdaptationSpec(Document):
 
 
 class ModelSpec(Document):
-    format_version: int = 2  # version 1 has no common head, calibration or cut-off
+    format_version: int = 2  # version 1 has no common head, calibration, cut-off or backbone
     network: str
     input_shape: tuple[int, ...]
     classes: tuple[str, ...]
@@ -48,6 +49,7 @@ class ModelSpec(Document):
     images: ImageSpec | None = None
     norm: Norm = "group"
     frozen_backbone: bool = False  # the trained network is then only the head, on features
+    backbone: BackboneSpec | None = None  # unless it is a built-in network, with one depth
     pretrained_digest: str | None = None
     group_outputs: int = 0
     common_head: bool = False
@@ -85,7 +87,8 @@ class ModelSpec(Document):
     def vocabulary(self) -> Vocabulary:
         return Vocabulary(self.classes, self.groups, self.positive)
 
-    def build(self, model: CustomModel | None = None) -> nn.Module:
+    def build(self, model: CustomModel | None = None, body: nn.Module | None = None) -> nn.Module:
+        """The trained network. `body` is that of a `backbone`, if it has been loaded already."""
         if (model is None) == (self.network == CUSTOM):
             raise InputError(
                 "This run used its own nn.Module, and code is never stored. Pass the same model= "
@@ -97,14 +100,26 @@ class ModelSpec(Document):
             return adopt(model, self.input_shape, self.objective)
         if self.adaptation:
             return SharedNetwork(self.network, self.trained_shape, len(self.classes), self.norm)
+        parts = self.backbone.parts if self.backbone else None
         if self.frozen_backbone:
-            return feature_head(self.objective.outputs)
+            return feature_head(self.objective.outputs, parts)
+        if parts:
+            head = nn.Sequential(Standardised(parts), nn.Linear(sum(parts), self.objective.outputs))
+            return with_head(self.build_backbone(body), head)
         return build_network(self.network, self.input_shape, self.objective.outputs, self.norm)
+
+    def build_backbone(self, body: nn.Module | None = None) -> nn.Module:
+        if self.backbone is None:
+            return resnet_backbone(self.network, "locked")
+        locks = self.norm == "locked" or self.backbone.trained_blocks is not None
+        return Backbone(self.backbone, body or empty_body(self.backbone), locks_norms=locks)
 
     @property
     def trained_shape(self) -> tuple[int, ...]:
         """Of a row as the trained network takes it."""
-        return (RESNET_FEATURES,) if self.frozen_backbone else self.input_shape
+        if not self.frozen_backbone:
+            return self.input_shape
+        return (sum(self.backbone.parts) if self.backbone else RESNET_FEATURES,)
 
     @property
     def needs_groups(self) -> bool:

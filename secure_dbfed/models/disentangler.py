@@ -50,9 +50,9 @@ class SharedNetwork(nn.Module):
         self.backbone: nn.Module
         if len(row_shape) == 3 and name == "cnn":
             self.backbone, width = vision.cnn_backbone(min(row_shape[1:]))
-        elif len(row_shape) == 3 and name in vision.RESNET_BLOCKS:
+        elif len(row_shape) == 3 and name in vision.RESNETS:
             self.backbone, width = vision.resnet_backbone(name, norm), vision.RESNET_FEATURES
-        elif name in vision.RESNET_BLOCKS:  # a frozen backbone's features
+        elif name in vision.RESNETS:  # a frozen backbone's features
             self.backbone, width = UnitVariance(), vision.RESNET_FEATURES
         else:
             self.backbone, width = nn.Flatten(), math.prod(row_shape)

@@ -2,6 +2,7 @@
 
 import math
 from collections import OrderedDict
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +12,7 @@ from secure_dbfed.models import vision
 
 HIDDEN_UNITS = 64
 TABLE_NETWORKS = ("linear", "mlp")
-IMAGE_NETWORKS = ("cnn", *vision.RESNET_BLOCKS)
+IMAGE_NETWORKS = ("cnn", *vision.RESNETS)
 
 
 def build_network(
@@ -19,10 +20,10 @@ def build_network(
 ) -> nn.Module:
     if name == "cnn":
         backbone, features = vision.cnn_backbone(min(input_shape[1:]))
-        return _with_head(backbone, nn.Linear(features, outputs))
-    if name in vision.RESNET_BLOCKS:
+        return with_head(backbone, nn.Linear(features, outputs))
+    if name in vision.RESNETS:
         head = nn.Linear(vision.RESNET_FEATURES, outputs)
-        return _with_head(vision.resnet_backbone(name, norm), head)
+        return with_head(vision.resnet_backbone(name, norm), head)
     inputs = math.prod(input_shape)
     if name == "linear":
         return nn.Sequential(nn.Flatten(), nn.Linear(inputs, outputs))
@@ -38,14 +39,40 @@ class UnitVariance(nn.Module):
         return functional.layer_norm(features, features.shape[1:])
 
 
-def feature_head(outputs: int) -> nn.Module:
-    """What is trained on a frozen backbone's features."""
-    linear = nn.Linear(vision.RESNET_FEATURES, outputs)
+class Standardised(nn.Module):
+    """A backbone's features, of a mean and a deviation that suit a linear head and a clip norm.
+
+    Each depth is first scaled within the row. The centre and the scale of each feature are those
+    of all sites' rows, and come from an opening sum.
+    """
+
+    centre: Tensor
+    scale: Tensor
+
+    def __init__(self, parts: Sequence[int]) -> None:
+        super().__init__()
+        self.parts = list(parts)
+        self.register_buffer("centre", torch.zeros(sum(parts)))
+        self.register_buffer("scale", torch.ones(sum(parts)))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return (by_depth(features, self.parts) - self.centre) * self.scale
+
+
+def by_depth(features: Tensor, parts: Sequence[int]) -> Tensor:
+    """Each part of a row with a mean of 0 and a variance of 1."""
+    each = features.split(list(parts), -1)
+    return torch.cat([functional.layer_norm(one, one.shape[-1:]) for one in each], -1)
+
+
+def feature_head(outputs: int, parts: Sequence[int] | None = None) -> nn.Module:
+    """What is trained on a frozen backbone's features: those `parts`, or a ResNet's last layer."""
+    linear = nn.Linear(sum(parts) if parts else vision.RESNET_FEATURES, outputs)
     with torch.no_grad():  # the problem is convex, and DBFed's slices then start alike
         linear.weight.zero_()
         linear.bias.zero_()
-    return nn.Sequential(UnitVariance(), linear)
+    return nn.Sequential(Standardised(parts) if parts else UnitVariance(), linear)
 
 
-def _with_head(backbone: nn.Module, head: nn.Module) -> nn.Module:
+def with_head(backbone: nn.Module, head: nn.Module) -> nn.Module:
     return nn.Sequential(OrderedDict(backbone=backbone, head=head))

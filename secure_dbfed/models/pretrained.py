@@ -1,15 +1,16 @@
-"""Pretrained ResNet weights, from the model hub or a file. Only safetensors: no pickle."""
+"""Pretrained weights, from the model hub or a file. Only safetensors: no pickle, and no code."""
 
 from pathlib import Path
 
 from safetensors import SafetensorError
 from safetensors.torch import load_file
-from torch import nn
+from torch import Tensor, nn
 
 from secure_dbfed.data.examples import digest
 from secure_dbfed.errors import InputError
 
 HUB_NAMES = {"resnet18": "timm/resnet18.a1_in1k", "resnet34": "timm/resnet34.a1_in1k"}
+WEIGHTS = "model.safetensors"
 
 
 def is_hub_name(source: str) -> bool:
@@ -18,43 +19,64 @@ def is_hub_name(source: str) -> bool:
     return not (has_file_suffix or path.is_absolute() or path.exists())
 
 
-def load_backbone(backbone: nn.Module, network: str, source: str) -> str:
-    """Fill `backbone`, and return a digest of its weights."""
-    path = _download(source) if is_hub_name(source) else Path(source)
+def load_backbone(backbone: nn.Module, network: str, source: str) -> None:
+    """Fill a built-in ResNet."""
+    stored = read_weights(file_of(source, WEIGHTS))
     try:
-        stored = load_file(path)
+        backbone.load_state_dict({n: t for n, t in stored.items() if not n.startswith("fc.")})
+    except RuntimeError as error:
+        raise unfit(source, network) from error
+
+
+def weights_digest(backbone: nn.Module) -> str:
+    return digest(*(tensor.flatten() for tensor in backbone.state_dict().values()))
+
+
+def read_weights(path: Path) -> dict[str, Tensor]:
+    try:
+        return load_file(path)
     except (OSError, SafetensorError) as error:
         raise InputError(
             f"Cannot read weights from {path}: {error}. They must be a .safetensors file; "
             "safetensors.torch.save_file writes one from a state dict."
         ) from error
-    try:
-        backbone.load_state_dict({n: t for n, t in stored.items() if not n.startswith("fc.")})
-    except RuntimeError as error:
-        raise InputError(
-            f"The weights in {source} are not those of a {network} as torchvision or timm lay it "
-            "out. Choose the matching --model."
-        ) from error
-    return digest(*(tensor.flatten() for tensor in backbone.state_dict().values()))
 
 
-def _download(name: str) -> Path:
+def unfit(source: str, network: str) -> InputError:
+    return InputError(
+        f"The weights in {source} are not those of a {network} as its library lays it out. "
+        "Choose the matching --model."
+    )
+
+
+def file_of(source: str, name: str) -> Path:
+    """In a hub repository or a folder. A `source` that is a file is itself the weights."""
+    if is_hub_name(source):
+        return _download(source, name)
+    path = Path(source)
+    return path / name if path.is_dir() else path if name == WEIGHTS else path.with_name(name)
+
+
+def revision_of(path: Path) -> str | None:
+    """The hub's cache keeps the files of a commit in a folder of that name."""
+    return path.parent.name if path.parent.parent.name == "snapshots" else None
+
+
+def _download(name: str, file: str) -> Path:
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
     try:
-        cached = try_to_load_from_cache(name, "model.safetensors")  # so a second run is offline
-        return Path(
-            cached if isinstance(cached, str) else hf_hub_download(name, "model.safetensors")
-        )
+        cached = try_to_load_from_cache(name, file)  # so a second run is offline
+        return Path(cached if isinstance(cached, str) else hf_hub_download(name, file))
     except Exception as error:  # the hub's client raises its own and its HTTP library's kinds
-        cause, remedy = _diagnosis(name, error)
+        cause, remedy = _diagnosis(name, file, error)
         raise InputError(
             f"Cannot fetch {name!r} from huggingface.co: {cause}. {remedy}, or download its "
-            "model.safetensors elsewhere and pass that file to --pretrained."
+            "files elsewhere and pass their folder to --pretrained."
         ) from error
 
 
-def _diagnosis(name: str, error: Exception) -> tuple[str, str]:
+def _diagnosis(name: str, file: str, error: Exception) -> tuple[str, str]:
     """Why a download failed, and what to do. Only a name that the user typed can be wrong."""
     from huggingface_hub import constants, errors
 
@@ -68,5 +90,5 @@ def _diagnosis(name: str, error: Exception) -> tuple[str, str]:
         return f"{error.strerror} in {constants.HF_HUB_CACHE}", "Set HF_HOME to another folder"
     unknown = errors.RepositoryNotFoundError | errors.EntryNotFoundError | errors.HFValidationError
     if isinstance(error, unknown) and name not in HUB_NAMES.values():
-        return "it has no such model with a model.safetensors", "Check the name"
+        return f"it has no such model with a {file}", "Check the name"
     return f"the download failed ({type(error).__name__})", "Try again later"

@@ -27,6 +27,7 @@ class Schedule:
     weight_decay: float = 0.0
     seed: int = 0
     local_steps: int | None = None
+    augment: tuple[str, ...] | None = None
     # In a summed step all sites sample at one rate, so that their sum is a pooled batch.
     common_rate: float | None = None
     largest_gradient: float | None = None  # what a summed step's values are cut to, for encryption

@@ -10,7 +10,6 @@ from torch import nn
 from secure_dbfed.errors import InputError, listing, suggestion
 from secure_dbfed.models.classifier import ModelSpec
 from secure_dbfed.models.custom import CustomModel
-from secure_dbfed.models.vision import resnet_backbone
 from secure_dbfed.store.arrays import Arrays, read_arrays, under
 from secure_dbfed.store.folder import DAMAGED, RunFolder
 
@@ -47,8 +46,7 @@ class StoredModel:
         with torch.random.fork_rng([]):
             parts = [(spec.build(model), arrays)]
             if spec.frozen_backbone:
-                backbone = resnet_backbone(spec.network, "locked")
-                parts.insert(0, (backbone, under(FROZEN, self.arrays)))
+                parts.insert(0, (spec.build_backbone(), under(FROZEN, self.arrays)))
         try:
             for network, own in parts:
                 network.load_state_dict({name: torch.from_numpy(v) for name, v in own.items()})

@@ -86,7 +86,7 @@ def spec_of(config: TrainConfig, dataset: Dataset) -> ModelSpec:
         images=images,
         # BatchNorm in training mode mixes rows, which no clipping can bound.
         norm="batch" if config.dp_epsilon is None else "locked" if config.pretrained else "group",
-        frozen_backbone=config.freeze_backbone,
+        frozen_backbone=config.caches_features,
         group_outputs=len(dataset.groups) if config.fair else 0,
         known_group=config.known_group,
     )

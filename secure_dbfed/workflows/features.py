@@ -14,6 +14,7 @@ from secure_dbfed.data.examples import Inputs, TensorInputs
 from secure_dbfed.data.images.cache import cache_folder
 from secure_dbfed.data.images.inputs import ImageInputs
 from secure_dbfed.errors import InputError
+from secure_dbfed.models.backbone import BackboneSpec
 from secure_dbfed.models.inference import outputs_of
 from secure_dbfed.storage import Document
 from secure_dbfed.store.arrays import read_arrays, write_arrays
@@ -24,9 +25,9 @@ class _Cached(Document):
 
 
 class FeatureExtractor:
-    def __init__(self, backbone: nn.Module, weights_digest: str) -> None:
+    def __init__(self, backbone: nn.Module, weights_digest: str, spec: BackboneSpec | None) -> None:
         self.backbone = backbone.to(memory_format=torch.channels_last)
-        self._digest = weights_digest
+        self._digest = weights_digest + (spec.model_dump_json(exclude={"revision"}) if spec else "")
         self._by_store: dict[str, TensorInputs] = {}
 
     def __call__(self, inputs: Inputs) -> TensorInputs:

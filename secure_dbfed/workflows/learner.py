@@ -14,8 +14,8 @@ from secure_dbfed.models.classifier import ModelSpec
 from secure_dbfed.models.custom import CustomModel
 from secure_dbfed.models.devices import choose_device
 from secure_dbfed.models.networks import IMAGE_NETWORKS, TABLE_NETWORKS
-from secure_dbfed.models.pretrained import load_backbone
-from secure_dbfed.models.vision import resnet_backbone
+from secure_dbfed.models.pretrained import load_backbone, weights_digest
+from secure_dbfed.models import hub
 from secure_dbfed.privacy.engine import choose_clipper
 from secure_dbfed.protocol.schedule import Schedule
 from secure_dbfed.protocol.trainer import Trainer
@@ -64,16 +64,23 @@ def learner_of(
     config: TrainConfig, spec: ModelSpec, model: CustomModel | None, site_rows: Collection[int] = ()
 ) -> Learner:
     device, shape = choose_device(config.device), spec.input_shape
-    if spec.network in IMAGE_NETWORKS and (len(shape) != 3 or shape[0] != 3 or min(shape[1:]) < 8):
+    takes_images = spec.network in IMAGE_NETWORKS or config.names_hub_model
+    is_image = len(shape) == 3 and shape[0] == 3 and min(shape[1:]) >= 8
+    if config.augment and len(shape) != 3:
+        raise InputError("--augment flips and crops images, and these rows are none. Leave it out.")
+    if takes_images and not is_image:
         raise InputError(
             f"--model {spec.network} takes colour images of at least 8 pixels, and these rows have "
             f"the shape {shape}. For a table, use --model mlp or linear."
         )
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(config.seed)
-        network = spec.build(model)
+        body = None
+        if config.has_library_backbone:
+            spec, body = _with_backbone(config, spec)
+        network = spec.build(model, body)
         probe = torch.randn(4, *spec.trained_shape).to(device)
-        frozen = resnet_backbone(spec.network, "locked") if spec.frozen_backbone else None
+        frozen = spec.build_backbone(body) if spec.frozen_backbone else None
 
     if spec.network == "linear" and config.local_steps == 1:
         # The problem is convex, and random weights on rare inputs would never be trained away.
@@ -83,19 +90,21 @@ def learner_of(
     extractor = None
     if isinstance(config.pretrained, str):
         backbone = frozen or network.get_submodule("backbone")
-        digest = load_backbone(backbone, spec.network, config.pretrained)
+        if body is None:
+            load_backbone(backbone, spec.network, config.pretrained)
+        digest = weights_digest(backbone)
         if spec.pretrained_digest not in (None, digest):
             raise InputError(
                 f"The weights in {config.pretrained} have changed since the run began. "
                 "Restore them, or start a new run."
             )
         spec = spec.model_copy(update={"pretrained_digest": digest})
-        extractor = FeatureExtractor(frozen.to(device), digest) if frozen else None
+        extractor = FeatureExtractor(frozen.to(device), digest, spec.backbone) if frozen else None
 
     network, clipper = network.to(device), None
     if config.dp_epsilon is not None:
         clipper = choose_clipper(network.train(), probe, force_opacus=config.dp_engine == "opacus")
-    elif spec.network in IMAGE_NETWORKS:
+    elif spec.network in IMAGE_NETWORKS and body is None:
         network = network.to(memory_format=torch.channels_last)
     schedule = schedule_of(config, site_rows)
     if config.encrypt and not clipper and spec.encoding_digest and spec.network in TABLE_NETWORKS:
@@ -103,6 +112,17 @@ def learner_of(
         schedule = replace(schedule, largest_gradient=4.0)
     trainer = Trainer(network, spec.objective, schedule, clipper, config.micro_batch_size)
     return Learner(spec, trainer, extractor)
+
+
+def _with_backbone(config: TrainConfig, spec: ModelSpec) -> tuple[ModelSpec, nn.Module]:
+    found, body = hub.fetch(
+        spec.network,
+        config.pretrained if isinstance(config.pretrained, str) else None,
+        max(spec.input_shape[1:]),
+        depths=config.feature_depths or 1,
+        trained_blocks=(config.train_last_blocks or 0) if config.freeze_backbone else None,
+    )
+    return spec.model_copy(update={"backbone": spec.backbone or found}), body
 
 
 def _state(network: nn.Module) -> Arrays:

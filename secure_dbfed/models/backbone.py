@@ -1,0 +1,164 @@
+"""Any image backbone of timm or transformers, with its own preprocessing and features by depth."""
+
+import inspect
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from secure_dbfed.errors import InputError
+from secure_dbfed.models.vision import Standardise
+from secure_dbfed.storage import Document
+
+_GRID = 2  # an inner layer of a convolutional network keeps a little of where things are
+
+
+class BackboneSpec(Document):
+    """All that builds it again without the hub. It names an architecture, and never code."""
+
+    library: Literal["timm", "transformers"]
+    architecture: str
+    settings: dict[str, Any]  # timm's image size, or transformers' config
+    size: int  # to which images are scaled
+    mean: tuple[float, float, float]
+    deviation: tuple[float, float, float]
+    depths: int = 1  # from which features are taken
+    trained_blocks: int | None = None  # None if all of it is trained
+    revision: str | None = None  # the hub's commit
+    parts: tuple[int, ...] = ()  # the number of features in each
+
+
+class Backbone(nn.Module):
+    """It takes pixels from 0 to 1, and gives each row's features side by side."""
+
+    def __init__(self, spec: BackboneSpec, body: nn.Module, *, locks_norms: bool) -> None:
+        super().__init__()
+        self.spec, self.standardise, self.body = spec, Standardise(spec.mean, spec.deviation), body
+        if spec.trained_blocks is not None:
+            _freeze_all_but(body, spec.trained_blocks)
+        self._locked = [m for m in body.modules() if locks_norms and isinstance(m, _BatchNorm)]
+        for layer in self._locked:
+            layer.requires_grad_(False)
+        self.train()
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode and self.spec.trained_blocks != 0)
+        for layer in self._locked:
+            layer.eval()
+        return self
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return torch.cat(self.parts(pixels), 1)
+
+    def parts(self, pixels: Tensor) -> list[Tensor]:
+        if pixels.shape[-2:] != (size := (self.spec.size, self.spec.size)):
+            pixels = functional.interpolate(pixels, size, mode="bicubic")
+        read = self._of_timm if self.spec.library == "timm" else self._of_transformers
+        return read(self.standardise(pixels))
+
+    def _of_timm(self, pixels: Tensor) -> list[Tensor]:
+        body: Any = self.body
+        if self.spec.depths == 1 or not hasattr(body, "forward_intermediates"):
+            return [body(pixels)]
+        last, maps = body.forward_intermediates(pixels)
+        pooled = body.forward_head(last, pre_logits=True)
+        if last.ndim == 3:  # tokens, of which the pooled one is often the class token alone
+            return [pooled, *(one.mean((2, 3)) for one in (maps[-1], *self._inner(maps)))]
+        return [pooled, *map(_on_grid, self._inner(maps))]
+
+    def _of_transformers(self, pixels: Tensor) -> list[Tensor]:
+        accepted = inspect.signature(self.body.forward).parameters
+        scaling = dict.fromkeys({"interpolate_pos_encoding"} & accepted.keys(), True)
+        found = self.body(pixel_values=pixels, output_hidden_states=self.spec.depths > 1, **scaling)
+        last, inner = found.last_hidden_state, self._inner((found.hidden_states or ())[1:])
+        if last.ndim == 4:
+            return [last.mean((2, 3)), *map(_on_grid, inner)]
+        # Patches make a square, and any class or register tokens come before them.
+        patches = [one[:, -(math.isqrt(one.shape[1]) ** 2) :].mean(1) for one in (last, *inner)]
+        has_class_token = math.isqrt(last.shape[1]) ** 2 < last.shape[1]
+        return [*[last[:, 0]] * has_class_token, *patches]
+
+    def _inner(self, layers: Sequence[Tensor]) -> list[Tensor]:
+        """Evenly spaced from half of the depth on. The last layers know the old task best."""
+        count, depths = len(layers), self.spec.depths
+        places = {math.ceil(count * (1 + n / (depths - 1)) / 2) - 1 for n in range(depths - 1)}
+        return [layers[place] for place in sorted(places - {count - 1})]
+
+
+def _on_grid(maps: Tensor) -> Tensor:
+    """As adaptive pooling does it, in a form that ONNX has for any size."""
+
+    def cells(size: int) -> list[slice]:
+        return [slice(n * size // _GRID, -(-(n + 1) * size // _GRID)) for n in range(_GRID)]
+
+    rows, columns = map(cells, maps.shape[2:])
+    return torch.cat([maps[..., row, column].mean((2, 3)) for row in rows for column in columns], 1)
+
+
+def _freeze_all_but(body: nn.Module, trained: int) -> None:
+    blocks = list(_blocks(body))
+    if trained > len(blocks):
+        raise InputError(
+            f"--train-last-blocks is {trained}, and this backbone has {len(blocks)}. Lower it."
+        )
+    first, is_trained = next(blocks[-trained].parameters()) if trained else None, False
+    for parameter in body.parameters():  # what follows the blocks, such as a last norm, trains too
+        is_trained |= parameter is first
+        parameter.requires_grad_(is_trained)
+
+
+def _blocks(module: nn.Module, in_a_stack: bool = False) -> Iterator[nn.Module]:
+    """The smallest units with layers of their own that stand in a stack, such as residual blocks."""
+    is_stack = isinstance(module, nn.Sequential | nn.ModuleList)
+    if inner := [block for child in module.children() for block in _blocks(child, is_stack)]:
+        yield from inner
+    elif in_a_stack and sum(p.ndim > 1 for p in module.parameters()) > 1:
+        yield module
+
+
+def empty_body(spec: BackboneSpec) -> nn.Module:
+    if spec.library == "timm":
+        return timm_body(spec.architecture, **spec.settings)
+    transformers = import_transformers()
+    settings = {n: v for n, v in spec.settings.items() if not names_code(n)}
+    config = transformers.AutoConfig.for_model(spec.architecture, **settings)
+    return vision_part(transformers.AutoModel.from_config(config, trust_remote_code=False))
+
+
+def timm_body(architecture: str, weights: str | None = None, **settings: Any) -> nn.Module:
+    import timm  # slow to import
+
+    if not timm.is_model(architecture) or settings.keys() - {"img_size"}:
+        raise InputError(f"timm {timm.__version__} has no model {architecture!r}. Check the name.")
+    source = {"pretrained": True, "pretrained_cfg_overlay": {"file": weights, "custom_load": False}}
+    body: nn.Module = timm.create_model(
+        architecture, num_classes=0, **settings, **(source if weights else {})
+    )
+    return body
+
+
+def names_code(setting: str) -> bool:
+    """Entries of a transformers config that could fetch or choose code."""
+    chosen = ("auto_map", "custom_pipelines", "quantization_config", "model_type")
+    return setting.startswith("_") or setting.endswith("_implementation") or setting in chosen
+
+
+def vision_part(model: nn.Module) -> nn.Module:
+    """Of a model such as CLIP, which has a text tower too."""
+    part: nn.Module = getattr(model, "vision_model", model)
+    return part.float()
+
+
+def import_transformers() -> Any:
+    try:
+        import transformers
+    except ImportError:
+        raise InputError(
+            "This backbone needs the transformers package. In a clone, install it with: "
+            'pip install ".[transformers]"'
+        ) from None
+    return transformers

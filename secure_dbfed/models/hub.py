@@ -1,0 +1,135 @@
+"""From a model's name to its backbone: the architecture, the preprocessing and the weights."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from secure_dbfed.errors import InputError
+from secure_dbfed.models import pretrained
+from secure_dbfed.models.backbone import (
+    Backbone,
+    BackboneSpec,
+    import_transformers,
+    names_code,
+    timm_body,
+    vision_part,
+)
+from secure_dbfed.models.pretrained import HUB_NAMES, WEIGHTS, file_of
+from secure_dbfed.storage import read_mapping
+
+_TIMM = "timm/"
+_REMEDY = "--pretrained takes a folder with the model's files from the hub."
+
+
+def fetch(
+    model: str, source: str | None, size: int, **use: int | None
+) -> tuple[BackboneSpec, nn.Module]:
+    """`source` has the weights, and None asks for random ones. `use` goes into the spec."""
+    name = HUB_NAMES.get(model, model)
+    if name.startswith(_TIMM):
+        described, body = _from_timm(name.removeprefix(_TIMM), source, size)
+    else:
+        assert source is not None
+        config = read_mapping(file_of(source, "config.json"), _REMEDY)
+        if "model_type" in config:
+            described, body = _from_transformers(config, source, size)
+        else:  # the config of a timm model that someone else has published
+            own = config.get("pretrained_cfg", {})
+            described, body = _from_timm(str(config.get("architecture")), source, size)
+            described |= {"mean": own["mean"], "deviation": own["std"]} if "std" in own else {}
+    spec = BackboneSpec(**described, **use)
+    whole = spec.model_copy(update={"trained_blocks": None})
+    try:
+        with torch.no_grad():
+            parts = Backbone(whole, body, locks_norms=False).eval().parts(torch.zeros(2, 3, size, size))
+    except (RuntimeError, ValueError, TypeError, AttributeError, AssertionError) as error:
+        raise InputError(
+            f"{model} cannot take colour images of {size} pixels: {error}. It must be an image "
+            "model. If it is one, try the --image-size that it was trained at."
+        ) from error
+    return spec.model_copy(update={"parts": tuple(part.shape[1] for part in parts)}), body
+
+
+def _from_timm(name: str, source: str | None, size: int) -> tuple[dict[str, Any], nn.Module]:
+    import timm  # slow to import
+
+    try:
+        known = timm.get_pretrained_cfg(name) if timm.is_model(name) else None
+    except RuntimeError:  # no such tag
+        known = None
+    if known is None:
+        like = timm.list_models(f"*{name.partition('.')[0]}*", pretrained=True)[:3]
+        hint = f"Did you mean {' or '.join(_TIMM + one for one in like)}?" if like else "Check the name."
+        raise InputError(f"timm {timm.__version__} has no model {name!r}. {hint}")
+    weights = None
+    if source:
+        source = known.hf_hub_id if source == _TIMM + name and known.hf_hub_id else source
+        weights = file_of(source, WEIGHTS)
+        pretrained.read_weights(weights)
+        if weights.suffix != ".safetensors":  # by any other name, timm would unpickle it
+            raise InputError(f"The name of {weights} must end in .safetensors. Rename it.")
+    settings = {}
+    if known.fixed_input_size:  # its position embeddings are resampled as it loads
+        with torch.device("meta"):
+            embedding = getattr(timm_body(name), "patch_embed", None)
+        patch = getattr(embedding, "patch_size", None)
+        size = _multiple(size, patch[0]) if patch else known.input_size[-1]
+        settings = {"img_size": size} if patch else {}
+    try:
+        body = timm_body(name, weights and str(weights), **settings)
+    except (RuntimeError, KeyError, AssertionError) as error:
+        raise pretrained.unfit(str(source), name) from error
+    described = {"library": "timm", "architecture": name, "settings": settings, "size": size}
+    scaling = {"mean": known.mean, "deviation": known.std}
+    return described | scaling | {"revision": weights and pretrained.revision_of(weights)}, body
+
+
+def _from_transformers(
+    config: dict[str, Any], source: str, size: int
+) -> tuple[dict[str, Any], nn.Module]:
+    transformers, kind = import_transformers(), str(config["model_type"])
+    if kind not in transformers.CONFIG_MAPPING:
+        raise InputError(
+            f"{source} is a {kind!r}, which transformers {transformers.__version__} does not have. "
+            "A model's own code is never run. Upgrade transformers, or choose another --model."
+        )
+    scaling = read_mapping(file_of(source, "preprocessor_config.json"), _REMEDY)
+    if not scaling.get("do_normalize", True) or "image_mean" not in scaling:
+        scaling = {"image_mean": (0, 0, 0), "image_std": (1, 1, 1)}
+    weights = file_of(source, WEIGHTS)
+    settings = {name: value for name, value in config.items() if not names_code(name)}
+    body = _load(transformers.AutoConfig.for_model(kind, **settings), weights, source)
+    patch = getattr(getattr(body, "config", None), "patch_size", None)
+    described = {"library": "transformers", "architecture": kind, "settings": settings}
+    return described | {
+        "size": _multiple(size, patch) if isinstance(patch, int) else size,
+        "mean": scaling["image_mean"],
+        "deviation": scaling["image_std"],
+        "revision": pretrained.revision_of(weights),
+    }, body
+
+
+def _load(config: Any, weights: Path, source: str) -> nn.Module:
+    """From the tensors alone, so that transformers reads no file and fetches nothing."""
+    transformers = import_transformers()
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        model, found = transformers.MODEL_MAPPING[type(config)].from_pretrained(
+            None,
+            config=config,
+            state_dict=pretrained.read_weights(weights),
+            use_kernels=False,
+            output_loading_info=True,
+        )
+    except (RuntimeError, KeyError, ValueError) as error:
+        raise pretrained.unfit(source, config.model_type) from error
+    if any("pooler" not in name for name in found["missing_keys"]):  # no pooler is used
+        raise pretrained.unfit(source, config.model_type)
+    return vision_part(model)
+
+
+def _multiple(size: int, patch: int) -> int:
+    return patch * max(1, round(size / patch))
