@@ -11,6 +11,7 @@ from secure_dbfed.reporting.disclosure import (
     cells_shown,
     is_small,
     rates_shown,
+    roughly_shown,
     split_shown,
 )
 from secure_dbfed.reporting.hidden import Hidden
@@ -68,6 +69,10 @@ def _hide_groups(report: Report) -> None:
     cells = np.array(weighed or list(map(_cells, groups, sizes))).round(DIGITS).clip(0)
     cells[:, 4] *= len(report["classes"]) > 2
     shown = rates_shown(cells, noised=noised)
+    rough = [
+        {rate: group[rate] for rate in shown if roughly_shown(own, rate)}
+        for group, own in zip(groups, cells, strict=True)
+    ]
     for index, group in enumerate(groups):
         if not group["rows"] and not noised:
             continue
@@ -75,16 +80,17 @@ def _hide_groups(report: Report) -> None:
             _hide_classes(group, sizes[index], report["positive_label"], shown[_SELECTED][index])
         group |= {name: Hidden() for name, own in shown.items() if not own[index]}
         if not shown["accuracy"][index]:
-            group["accuracy_interval"] = None
+            group["accuracy_interval"] = Hidden()
         if not shown["base_rate"][index] and group.get("scores"):
             group["scores"] = _no_scores(group["scores"])
-    hidden = _hide_metrics(report["fairness"], groups)
+    hidden = _hide_metrics(report["fairness"], groups, rough)
     for name in ("intervals", "spread"):
         if report.get(name):
             report[name] |= dict.fromkeys(hidden, Hidden())
     if report.get("small_groups"):
-        large = [group for group in groups if group["name"] not in report["small_groups"]]
-        _hide_metrics(report["fairness_among_large_groups"], large)
+        large = [i for i, group in enumerate(groups) if group["name"] not in report["small_groups"]]
+        among = report["fairness_among_large_groups"]
+        _hide_metrics(among, [groups[i] for i in large], [rough[i] for i in large])
     if any(isinstance(group["base_rate"], Hidden) for group in groups):
         report["true_labels"] = dict.fromkeys(report["true_labels"], Hidden())
     if report.get("scores") and cells[:, [0, 2]].sum().round(DIGITS) < SMALLEST_SHOWN:
@@ -101,8 +107,12 @@ def _hide_classes(group: Report, rows: float, positive: str, positive_shown: boo
         own |= {} if visible else {_SELECTED: Hidden()}
 
 
-def _hide_metrics(metrics: Report, groups: list[Report]) -> list[str]:
-    """A gap that rests on a hidden rate becomes the least that the rates shown allow."""
+def _hide_metrics(metrics: Report, groups: list[Report], rough: list[Report]) -> list[str]:
+    """A gap that rests on a hidden rate becomes a lower bound that gives no small count away.
+
+    A large group's rate may be hidden for a small one's sake, but a wide gap must still show. So
+    the bound also uses each group's `rough` rates, to a tenth.
+    """
     hidden = []
     for name, rates in _MADE_OF.items():
         columns = [[group[rate] for group in groups] for rate in rates]
@@ -112,6 +122,8 @@ def _hide_metrics(metrics: Report, groups: list[Report]) -> list[str]:
             known = [[v for v in own if isinstance(v, float)] or [0.0] for own in columns]
             # With more classes, the gaps are those of the worst, so this is still a bound.
             least = max(max(own) - min(own) for own in known)
+            wide = max(np.ptp([own[r] for own in rough if own.get(r)] or [0]) for r in rates)
+            least = max(least, int(10 * min(wide, metrics[name] or 0)) / 10)
             metrics[name] = Hidden(least if name.endswith("_gap") else 0)
             hidden.append(name)
     return hidden
