@@ -30,7 +30,13 @@ READING = ("missing", "encoding", "decimal", "sheet")
 
 _USUAL_WEIGHTS = "imagenet"
 # Settings that are typed in another form than a config holds them. `stated` converts them.
-_TYPED_AS: dict[str, Any] = {"bins": list[str], "columns": str, "model": str, "pretrained": str}
+_TYPED_AS: dict[str, Any] = {
+    "augment": list[str],
+    "bins": list[str],
+    "columns": str,
+    "model": str,
+    "pretrained": str,
+}
 
 
 class PretrainedCommand(TyperCommand):

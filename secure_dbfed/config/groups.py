@@ -223,7 +223,10 @@ class NetworkSettings(Group):
     )
     freeze_backbone: bool = _setting(False, "Train only the head, on cached features.")
     feature_depths: int | None = _setting(
-        None, "How many of a backbone's depths give features. Default: 3 if frozen, else 1.", ge=1, le=8
+        None,
+        "How many of a backbone's depths give features. Default: 3 if frozen, else 1.",
+        ge=1,
+        le=8,
     )
     train_last_blocks: int | None = _setting(
         None, "With --freeze-backbone: train this many of its last blocks too.", ge=1
@@ -256,8 +259,8 @@ class TrainingSettings(Group):
     fine_inputs: bool | None = _setting(
         None, "Resolve amounts such as money finely, if the rows allow. Default: on."
     )
-    augment: Annotated[tuple[Literal["flip", "crop"], ...], BeforeValidator(several)] | None = _setting(
-        None, "Train on randomly mirrored or cropped images; repeats.", "flip|crop"
+    augment: Annotated[tuple[Literal["flip", "crop"], ...], BeforeValidator(several)] | None = (
+        _setting(None, "Train on randomly mirrored or cropped images; repeats.", "flip|crop")
     )
     seed: int = _setting(0, "Fixes the split and the start, never DP noise.", ge=0, lt=2**63)
 

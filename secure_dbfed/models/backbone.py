@@ -11,10 +11,15 @@ from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from secure_dbfed.errors import InputError
-from secure_dbfed.models.vision import Standardise
+from secure_dbfed.models.vision import Norm, Standardise, keep_layer_outputs
 from secure_dbfed.storage import Document
 
 _GRID = 2  # an inner layer of a convolutional network keeps a little of where things are
+_LEFT_OUT = {
+    *("auto_map", "custom_pipelines", "quantization_config"),
+    *("backbone", "use_pretrained_backbone", "use_timm_backbone"),
+    *("id2label", "label2id"),  # harmless, but a thousand names that no feature needs
+}
 
 
 class BackboneSpec(Document):
@@ -35,12 +40,17 @@ class BackboneSpec(Document):
 class Backbone(nn.Module):
     """It takes pixels from 0 to 1, and gives each row's features side by side."""
 
-    def __init__(self, spec: BackboneSpec, body: nn.Module, *, locks_norms: bool) -> None:
+    def __init__(self, spec: BackboneSpec, body: nn.Module, norm: Norm = "batch") -> None:
         super().__init__()
         self.spec, self.standardise, self.body = spec, Standardise(spec.mean, spec.deviation), body
         if spec.trained_blocks is not None:
             _freeze_all_but(body, spec.trained_blocks)
-        self._locked = [m for m in body.modules() if locks_norms and isinstance(m, _BatchNorm)]
+        if norm != "batch":
+            keep_layer_outputs(body)
+        if norm == "locked":
+            _freeze_all_but_stock_layers(body)
+        locks = norm == "locked" or spec.trained_blocks is not None
+        self._locked = [m for m in body.modules() if locks and isinstance(m, _BatchNorm)]
         for layer in self._locked:
             layer.requires_grad_(False)
         self.train()
@@ -111,6 +121,15 @@ def _freeze_all_but(body: nn.Module, trained: int) -> None:
         parameter.requires_grad_(is_trained)
 
 
+def _freeze_all_but_stock_layers(body: nn.Module) -> None:
+    """Class tokens, layer scales and a library's own norms are few weights, and hard to clip."""
+    for layer in body.modules():
+        is_stock_norm = type(layer) in (nn.LayerNorm, nn.GroupNorm)
+        if not (is_stock_norm or isinstance(layer, nn.Linear | nn.Conv2d)):
+            for parameter in layer.parameters(recurse=False):
+                parameter.requires_grad_(False)
+
+
 def _blocks(module: nn.Module, in_a_stack: bool = False) -> Iterator[nn.Module]:
     """The smallest units with layers of their own that stand in a stack, such as residual blocks."""
     is_stack = isinstance(module, nn.Sequential | nn.ModuleList)
@@ -123,10 +142,8 @@ def _blocks(module: nn.Module, in_a_stack: bool = False) -> Iterator[nn.Module]:
 def empty_body(spec: BackboneSpec) -> nn.Module:
     if spec.library == "timm":
         return timm_body(spec.architecture, **spec.settings)
-    transformers = import_transformers()
-    settings = {n: v for n, v in spec.settings.items() if not names_code(n)}
-    config = transformers.AutoConfig.for_model(spec.architecture, **settings)
-    return vision_part(transformers.AutoModel.from_config(config, trust_remote_code=False))
+    config = transformers_config(spec.architecture, spec.settings)
+    return vision_part(import_transformers().AutoModel.from_config(config, trust_remote_code=False))
 
 
 def timm_body(architecture: str, weights: str | None = None, **settings: Any) -> nn.Module:
@@ -141,16 +158,32 @@ def timm_body(architecture: str, weights: str | None = None, **settings: Any) ->
     return body
 
 
-def names_code(setting: str) -> bool:
-    """Entries of a transformers config that could fetch or choose code."""
-    chosen = ("auto_map", "custom_pipelines", "quantization_config", "model_type")
-    return setting.startswith("_") or setting.endswith("_implementation") or setting in chosen
+def harmless(settings: dict[str, Any]) -> dict[str, Any]:
+    """A transformers config, at every level without what could fetch or choose code or weights."""
+    return {
+        name: harmless(value) if isinstance(value, dict) else value
+        for name, value in settings.items()
+        if not (name.startswith("_") or name.endswith("_implementation") or name in _LEFT_OUT)
+    }
+
+
+def transformers_config(kind: str, settings: dict[str, Any]) -> Any:
+    transformers = import_transformers()
+    if kind not in transformers.CONFIG_MAPPING or kind.startswith("timm"):
+        raise InputError(
+            f"transformers {transformers.__version__} has no model of the type {kind!r}, and a "
+            "model's own code is never run. Upgrade transformers, or choose another --model."
+        )
+    return transformers.CONFIG_MAPPING[kind](**harmless(settings))
 
 
 def vision_part(model: nn.Module) -> nn.Module:
-    """Of a model such as CLIP, which has a text tower too."""
-    part: nn.Module = getattr(model, "vision_model", model)
-    return part.float()
+    """Without the text tower of a model such as CLIP, and without a pooler's unused weights."""
+    part: Any = getattr(model, "vision_model", model)
+    if any(name.startswith("pooler.") for name, _ in part.named_parameters()):
+        part.pooler = None
+    body: nn.Module = part.float()
+    return body
 
 
 def import_transformers() -> Any:

@@ -111,8 +111,8 @@ class ModelSpec(Document):
     def build_backbone(self, body: nn.Module | None = None) -> nn.Module:
         if self.backbone is None:
             return resnet_backbone(self.network, "locked")
-        locks = self.norm == "locked" or self.backbone.trained_blocks is not None
-        return Backbone(self.backbone, body or empty_body(self.backbone), locks_norms=locks)
+        body = empty_body(self.backbone) if body is None else body
+        return Backbone(self.backbone, body, self.norm)
 
     @property
     def trained_shape(self) -> tuple[int, ...]:

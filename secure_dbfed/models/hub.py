@@ -11,9 +11,10 @@ from secure_dbfed.models import pretrained
 from secure_dbfed.models.backbone import (
     Backbone,
     BackboneSpec,
+    harmless,
     import_transformers,
-    names_code,
     timm_body,
+    transformers_config,
     vision_part,
 )
 from secure_dbfed.models.pretrained import HUB_NAMES, WEIGHTS, file_of
@@ -40,10 +41,10 @@ def fetch(
             described, body = _from_timm(str(config.get("architecture")), source, size)
             described |= {"mean": own["mean"], "deviation": own["std"]} if "std" in own else {}
     spec = BackboneSpec(**described, **use)
-    whole = spec.model_copy(update={"trained_blocks": None})
+    whole = spec.model_copy(update={"trained_blocks": None})  # so that the trial freezes nothing
     try:
         with torch.no_grad():
-            parts = Backbone(whole, body, locks_norms=False).eval().parts(torch.zeros(2, 3, size, size))
+            parts = Backbone(whole, body).eval().parts(torch.zeros(2, 3, size, size))
     except (RuntimeError, ValueError, TypeError, AttributeError, AssertionError) as error:
         raise InputError(
             f"{model} cannot take colour images of {size} pixels: {error}. It must be an image "
@@ -61,7 +62,11 @@ def _from_timm(name: str, source: str | None, size: int) -> tuple[dict[str, Any]
         known = None
     if known is None:
         like = timm.list_models(f"*{name.partition('.')[0]}*", pretrained=True)[:3]
-        hint = f"Did you mean {' or '.join(_TIMM + one for one in like)}?" if like else "Check the name."
+        hint = (
+            f"Did you mean {' or '.join(_TIMM + one for one in like)}?"
+            if like
+            else "Check the name."
+        )
         raise InputError(f"timm {timm.__version__} has no model {name!r}. {hint}")
     weights = None
     if source:
@@ -89,18 +94,14 @@ def _from_timm(name: str, source: str | None, size: int) -> tuple[dict[str, Any]
 def _from_transformers(
     config: dict[str, Any], source: str, size: int
 ) -> tuple[dict[str, Any], nn.Module]:
-    transformers, kind = import_transformers(), str(config["model_type"])
-    if kind not in transformers.CONFIG_MAPPING:
-        raise InputError(
-            f"{source} is a {kind!r}, which transformers {transformers.__version__} does not have. "
-            "A model's own code is never run. Upgrade transformers, or choose another --model."
-        )
+    settings = harmless(config)
+    kind = str(settings.pop("model_type"))
+    architecture = transformers_config(kind, settings)
     scaling = read_mapping(file_of(source, "preprocessor_config.json"), _REMEDY)
     if not scaling.get("do_normalize", True) or "image_mean" not in scaling:
         scaling = {"image_mean": (0, 0, 0), "image_std": (1, 1, 1)}
     weights = file_of(source, WEIGHTS)
-    settings = {name: value for name, value in config.items() if not names_code(name)}
-    body = _load(transformers.AutoConfig.for_model(kind, **settings), weights, source)
+    body = _load(architecture, weights, source)
     patch = getattr(getattr(body, "config", None), "patch_size", None)
     described = {"library": "transformers", "architecture": kind, "settings": settings}
     return described | {

@@ -40,13 +40,32 @@ class Standardise(nn.Module):
     mean: Tensor
     deviation: Tensor
 
-    def __init__(self, mean: Sequence[float] = IMAGENET_MEAN, deviation: Sequence[float] = IMAGENET_DEVIATION) -> None:
+    def __init__(
+        self, mean: Sequence[float] = IMAGENET_MEAN, deviation: Sequence[float] = IMAGENET_DEVIATION
+    ) -> None:
         super().__init__()
         for name, values in ("mean", mean), ("deviation", deviation):
             self.register_buffer(name, torch.tensor(values).view(3, 1, 1), persistent=False)
 
     def forward(self, pixels: Tensor) -> Tensor:
         return (pixels - self.mean) / self.deviation
+
+
+class _Copy(nn.Module):
+    def forward(self, values: Tensor) -> Tensor:
+        return values.clone() if values.requires_grad else values
+
+
+def keep_layer_outputs(network: nn.Module) -> None:
+    """Opacus' hooks fail on an output that is later changed in place, as timm often does."""
+    from timm.models.resnet import BasicBlock, Bottleneck
+
+    for layer in list(network.modules()):
+        if getattr(layer, "inplace", False):
+            vars(layer)["inplace"] = False
+        # This optional step comes last before the block adds its shortcut in place.
+        if isinstance(layer, BasicBlock | Bottleneck) and layer.drop_path is None:
+            layer.drop_path = _Copy()
 
 
 def resnet_backbone(name: str, norm: Norm) -> nn.Sequential:
@@ -57,6 +76,7 @@ def resnet_backbone(name: str, norm: Norm) -> nn.Sequential:
         return _NORMS[norm](channels)
 
     resnet = timm.create_model(name, num_classes=0, norm_layer=norm_layer, zero_init_last=False)
+    keep_layer_outputs(resnet)
     return nn.Sequential(OrderedDict(standardise=Standardise(), **dict(resnet.named_children())))
 
 

@@ -11,6 +11,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from secure_dbfed.data.examples import Examples, Inputs
 from secure_dbfed.errors import InputError, SecureDbfedError
+from secure_dbfed.models.augmentation import augmented
 from secure_dbfed.models.devices import (
     explaining_memory,
     is_convolutional,
@@ -168,7 +169,7 @@ class Trainer:
         total = None
         for rows, owners in batches.split(sample, self._micro_batch_size):
             losses = partial(batches.losses, rows)
-            sums = self.clipper.clipped_sum(batches.inputs(rows), losses, clip_norm, owners)
+            sums = self.clipper.clipped_sum(self._seen(batches, rows), losses, clip_norm, owners)
             if total is None:
                 total = torch.cat([part.flatten() for part in sums])
                 continue
@@ -183,6 +184,9 @@ class Trainer:
         if isinstance(self.clipper, OpacusClipper):  # it holds a whole gradient for every row
             rows = min(rows, max(1, _MOST_ROW_GRADIENT_VALUES // sum(self._sizes)))
         return rows
+
+    def _seen(self, batches: _Batches, rows: Tensor) -> Tensor:
+        return augmented(batches.inputs(rows), self.schedule.augment or ())
 
     def _plain_gradients(
         self, batches: _Batches, count: int, round_: int, client: int
@@ -201,7 +205,7 @@ class Trainer:
                         "--clients."
                     )
                 with precision:
-                    logits = self.network(batches.inputs(rows))
+                    logits = self.network(self._seen(batches, rows))
                 loss = batches.losses(rows, logits.float()).mean()
                 loss.backward()
                 losses.append(loss.detach())

@@ -10,12 +10,12 @@ from torch import nn
 from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.data.examples import Examples
 from secure_dbfed.errors import InputError
+from secure_dbfed.models import hub
 from secure_dbfed.models.classifier import ModelSpec
 from secure_dbfed.models.custom import CustomModel
 from secure_dbfed.models.devices import choose_device
 from secure_dbfed.models.networks import IMAGE_NETWORKS, TABLE_NETWORKS
 from secure_dbfed.models.pretrained import load_backbone, weights_digest
-from secure_dbfed.models import hub
 from secure_dbfed.privacy.engine import choose_clipper
 from secure_dbfed.protocol.schedule import Schedule
 from secure_dbfed.protocol.trainer import Trainer

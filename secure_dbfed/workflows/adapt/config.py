@@ -11,7 +11,6 @@ from secure_dbfed.config.files import config_text
 from secure_dbfed.config.groups import (
     ColumnSettings,
     FilePath,
-    NetworkSettings,
     ReadingSettings,
     names_in,
 )
@@ -24,7 +23,8 @@ DEFAULTS = {"rounds": 400, "batch_size": 128, "lr": 1e-3}
 
 _DOMAINS = ("source", "target_domain")
 _SHARED = (
-    *names_in(ColumnSettings, ReadingSettings, NetworkSettings),
+    *names_in(ColumnSettings, ReadingSettings),
+    *("model", "pretrained", "freeze_backbone", "image_size"),
     *("format_version", "schema", "image_column", *DEFAULTS, "device", "seed"),
 )
 _PROTECTIONS = ("dp_epsilon", "dp_delta", "encrypt")
