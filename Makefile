@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow lint gpu
+.PHONY: demo test test-slow lint gpu gpu-bundle
 
 demo: .venv/installed
 	$(BIN)/secure-dbfed train --dp-epsilon 8
@@ -20,11 +20,11 @@ lint: .venv/installed-dev
 
 # Everything that needs a GPU. UTKFACE is the folder of that data set.
 gpu: .venv/installed-dev
-	$(BIN)/pytest -m cuda
-	$(BIN)/python benchmarks/speed.py --device cuda
-	$(BIN)/python benchmarks/speed.py --device cuda --only steps --models resnet34 \
-		--image-size 96 --batch-size 128 --steps 10
-	$(BIN)/python benchmarks/paper_table.py --utkface "$(UTKFACE)"
+	PYTHON=$(BIN)/python benchmarks/offline_gpu.sh check "$(UTKFACE)"
+
+# What `benchmarks/offline_gpu.sh run` needs on a GPU machine without a network.
+gpu-bundle: .venv/installed-dev
+	benchmarks/offline_gpu.sh pack "$(UTKFACE)"
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -33,7 +33,11 @@ VARIANTS = {
     "bank": [{}],
     "acs": [{}, {"dp_epsilon": 8}],
     "heart": [{}, {"method": "local"}],
-    "utkface": [{"method": "fedavg"}, {}, {"dp_epsilon": 8}],
+    "utkface": [
+        {"model": model} | variant
+        for model in ("resnet18", "facebook/dinov2-small")
+        for variant in ({"method": "fedavg"}, {}, {"dp_epsilon": 8})
+    ],
 }
 
 
@@ -108,6 +112,7 @@ def measure(name, folder, seed):
                 settings | variant | {"seed": seed}, out=out, **frames
             ).report
         label = report["method"] + (f", ε={variant['dp_epsilon']}" if report["privacy"] else "")
+        label += f", {variant['model']}" if "model" in variant else ""
         results[label] = report["accuracy"], report["fairness"]["demographic_parity_gap"]
     return results
 

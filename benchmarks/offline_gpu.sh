@@ -1,40 +1,99 @@
 #!/usr/bin/env bash
-# The GPU checks, for a machine that has Python 3.12, PyTorch and its usual company, and no network.
+# The GPU checks, in ten minutes at most: the CUDA tests, speed, and ResNet-34 trained on UTKFace.
 #
-#   benchmarks/offline_gpu.sh pack          where pip works: fills .wheels, to take along
-#   benchmarks/offline_gpu.sh run [ARGS]    there: the CUDA tests and the speed benchmark, and with
-#                                           arguments benchmarks/paper_table.py instead
+#   benchmarks/offline_gpu.sh pack UTKFACE     where pip works: fills .offline with wheels and faces
+#   benchmarks/offline_gpu.sh run              on the GPU machine, which needs no network
+#   benchmarks/offline_gpu.sh rehearse         the same steps on the CPU, with tiny sizes
+#   benchmarks/offline_gpu.sh check UTKFACE    the same steps where all is installed already
+#
+# PYTHON names the interpreter. For pack, PYTHON_VERSION is that of the GPU machine (3.12).
 set -euo pipefail
+faces="${2:+$(realpath "$2")}"
 cd "$(dirname "$0")/.."
 
-case "${1:-}" in
-pack)
-  # The versions in .venv, which are known to fit together.
-  wanted='annotated.types|chardet|clevercsv|et.xmlfile|fairlearn|opacus|openpyxl|platformdirs'
-  wanted+='|pydantic|pydantic.core|randomgen|tenseal|tomli.w|typing.inspection'
-  mapfile -t pinned < <(.venv/bin/pip freeze | grep -iE "^($wanted)==")
-  rm -rf .wheels
-  .venv/bin/pip download --quiet --no-deps --only-binary :all: --python-version 3.12 \
+readonly bundle=.offline most_bytes=$((64 * 1024 * 1024)) most_seconds=570
+failed=()
+
+pack() {
+  local python="${PYTHON:-.venv/bin/python}" wanted pinned
+  # What a machine with PyTorch and the scientific stack tends to lack, in the versions used here.
+  wanted='annotated.types|cffi|chardet|clevercsv|cryptography|et.xmlfile|fairlearn|mslex|opacus'
+  wanted+='|openpyxl|platformdirs|pycparser|pydantic|pydantic.core|randomgen|tenseal|timm|tomli.w'
+  wanted+='|typing.extensions|typing.inspection'
+  mapfile -t pinned < <("$python" -m pip list --format freeze | grep -iE "^($wanted)==")
+  rm -rf "$bundle"
+  "$python" -m pip download --quiet --no-deps --only-binary :all: \
+    --python-version "${PYTHON_VERSION:-3.12}" \
     --platform={manylinux_2_28,manylinux_2_27,manylinux_2_17,manylinux2014}_x86_64 \
-    --dest .wheels "${pinned[@]}"
-  .venv/bin/pip wheel --quiet --no-deps --wheel-dir .wheels .
-  du -sh .wheels
-  ;;
-run)
-  shift
-  packages="$(mktemp -d)"
-  trap 'rm -rf "$packages"' EXIT
-  python3 -m pip install --quiet --no-index --no-deps --target "$packages" .wheels/*.whl
-  export PYTHONPATH="$PWD:$packages"
-  if [ $# -gt 0 ]; then
-    python3 benchmarks/paper_table.py "$@"
+    --dest "$bundle" "${pinned[@]}"
+  "$python" -m pip wheel --quiet --no-deps --wheel-dir "$bundle" .
+  "$python" benchmarks/pack_faces.py "$faces" "$bundle/faces.tar.gz" $((most_bytes - $(size)))
+  echo "The checkout and $bundle have $(size) bytes together, of $most_bytes."
+}
+
+size() {
+  { git ls-files -z --cached --others --exclude-standard && printf '%s\0' "$bundle"; } |
+    du --bytes --total --files0-from=- | tail -n 1 | cut -f 1
+}
+
+# A step that fails or runs out of time is noted, and the later ones still run.
+step() {
+  local name="$1" seconds=$(($2 < most_seconds - SECONDS ? $2 : most_seconds - SECONDS))
+  shift 2
+  echo "== $name, from second $SECONDS"
+  timeout --kill-after 5 $((seconds > 1 ? seconds : 1)) "$@" || failed+=("$name (status $?)")
+}
+
+check() {
+  local device="$1" small=() large=(--image-size 96 --batch-size 128 --steps 10) tests
+  echo "device = '$device'" >"$scratch/settings.toml"
+  if [ "$device" = cpu ]; then
+    small=(--image-size 16 --batch-size 4 --steps 1 --repeats 1)
+    large=("${small[@]}")
+    printf 'rounds = 1\nlocal_epochs = 1\nimage_size = 16\n' >>"$scratch/settings.toml"
   else
-    python3 -m pytest -m cuda
-    python3 benchmarks/speed.py --device cuda
+    # Without a GPU the tests would skip, and so seem to pass.
+    "$python" -c 'from secure_dbfed.models.devices import choose_device; choose_device("cuda")'
   fi
+  # Only these files are imported, since others need packages that the bundle has no room for.
+  mapfile -t tests < <(grep -rlE --include 'test_*.py' 'mark\.cuda|[( ]device[,)]' tests)
+  step tests 180 "$python" -m pytest -q -m cuda -p no:cacheprovider "${tests[@]}"
+  step speed 90 "$python" benchmarks/speed.py --device "$device" --only steps "${small[@]}"
+  step "speed of ResNet-34" 60 "$python" benchmarks/speed.py --device "$device" --only steps \
+    --models resnet34 "${large[@]}"
+  step "ResNet-34 on UTKFace" $most_seconds "$python" benchmarks/paper_table.py --utkface "$faces" \
+    --methods dbfed fedavg --seeds 1 --config "$scratch/settings.toml" --out "$scratch/runs"
+  echo "== Done after $SECONDS seconds. Failed or out of time: ${failed[*]:-nothing}."
+  [ ${#failed[@]} -eq 0 ]
+}
+
+unpack() {
+  faces="$scratch/faces"
+  mkdir "$faces"
+  "$python" -m pip install --quiet --no-index --no-deps --no-compile --target "$scratch/packages" \
+    "$bundle"/*.whl
+  tar --extract --file "$bundle/faces.tar.gz" --directory "$faces"
+  PYTHONPATH+=":$scratch/packages"
+}
+
+scratch="$(mktemp -d)" python="${PYTHON:-python3}"
+trap 'rm -rf "$scratch"' EXIT
+export PYTHONPATH="$PWD" PYTHONUNBUFFERED=1 SECURE_DBFED_CACHE="$scratch/cache" HF_HUB_OFFLINE=1
+
+case "${1:-}:${faces:+faces}" in
+pack:faces) pack ;;
+check:faces) check cuda ;;
+run:)
+  unpack
+  check cuda
+  ;;
+rehearse:)
+  unpack
+  find "$faces" -type f | sort | awk 'NR % 40' | xargs -r -d '\n' rm # one face in forty is enough
+  check cpu
   ;;
 *)
-  sed -n '2,6s/^# \?//p' "$0"
+  sed -n '2,9s/^# \?//p' benchmarks/offline_gpu.sh
   exit 2
   ;;
 esac

@@ -1,14 +1,16 @@
 """Table II of the DBFed paper, beside the paper's own figures.
 
 Full scale, on a GPU:  python benchmarks/paper_table.py --utkface ROOT --fairface ROOT --celeba ROOT
-Reduced, on a CPU:     the same with --reduced (a frozen, pretrained ResNet-18)
+Reduced, on a CPU:     the same with --reduced (a frozen DINOv2, or another --backbone)
 
 Runs are kept under --out, so an interrupted table continues where it stopped.
 """
 
 import argparse
 import logging
+import sys
 import tomllib
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -47,14 +49,28 @@ PAPER = {  # a row for each metric and a column for each method, in the orders a
         [0.0418, 0.0420, 0.0391, 0.0422],
     ],
 }
-SCALES = {"full": {"preset": "paper"}, "reduced": {"pretrained": True, "freeze_backbone": True}}
+BACKBONE, OUT = "facebook/dinov2-small", Path("runs/paper-table")
 
 
-def metrics_of(settings, folder):
+def frozen(backbone):
+    return {"model": backbone, "pretrained": True, "freeze_backbone": True}
+
+
+def finished(settings, out, *names, on_round=None):
+    """The run of these settings, which is trained only if `out` lacks it."""
+    folder = out / "-".join(map(str, names)).replace("/", "-")
     if (folder / "run.json").exists():
-        run = secure_dbfed.resume(folder, settings, progress=True)
-    else:
-        run = secure_dbfed.train(settings, out=folder, progress=True)
+        return secure_dbfed.resume(folder, settings, progress=True, on_round=on_round)
+    return secure_dbfed.train(settings, out=folder, progress=True, on_round=on_round)
+
+
+def tell(result):
+    """A run at full scale is long, and may be cut short by a time limit."""
+    accuracy = result.evaluate()["accuracy"]
+    print(f"round {result.round} of {result.rounds}: accuracy {accuracy:.3f}", file=sys.stderr)
+
+
+def metrics_of(run):
     values = {"accuracy": run.report["accuracy"], **run.report["fairness"]}
     return np.array([values[name] for name in METRICS], float)
 
@@ -67,15 +83,17 @@ def verdict(metric, dbfed, fedavg):
 
 
 def show(name, results):
-    print(f"\n| {name} | {' | '.join(METHODS.values())} | DBFed against FedAvg |")
-    print("|---" * (len(METHODS) + 2) + "|")
+    compares = {"dbfed", "fedavg"} <= results.keys() and len(results["dbfed"]) > 1
+    columns = [name, *map(METHODS.get, results), *["DBFed against FedAvg"] * compares]
+    print(f"\n| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
     for row, (metric, (title, digits)) in enumerate(METRICS.items()):
         seeds = {method: values[:, row] for method, values in results.items()}
-        cells = [
-            f"{values.mean():.{digits}f} ± {values.std(ddof=1):.{digits}f} ({paper:.{digits}f})"
-            for values, paper in zip(seeds.values(), PAPER[name][row], strict=True)
-        ]
-        cells.append(verdict(metric, seeds["dbfed"], seeds["fedavg"]))
+        paper, cells = dict(zip(METHODS, PAPER[name][row], strict=True)), []
+        for method, values in seeds.items():
+            spread = f" ± {values.std(ddof=1):.{digits}f}" if len(values) > 1 else ""
+            cells.append(f"{values.mean():.{digits}f}{spread} ({paper[method]:.{digits}f})")
+        if compares:
+            cells.append(verdict(metric, seeds["dbfed"], seeds["fedavg"]))
         print(f"| {title} | {' | '.join(cells)} |")
 
 
@@ -84,33 +102,32 @@ def main():
     for name in PAPER:
         parser.add_argument(f"--{name}", type=Path, metavar="ROOT")
     parser.add_argument("--reduced", action="store_true")
+    parser.add_argument("--backbone", default=BACKBONE, help="with --reduced")
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--config", type=Path, help="a TOML file of further settings")
-    parser.add_argument("--out", type=Path, default=Path("runs/paper-table"))
+    parser.add_argument("--out", type=Path, default=OUT)
     arguments = parser.parse_args()
     roots = {name: root for name in PAPER if (root := getattr(arguments, name))}
-    if not roots or arguments.seeds < 2:
-        parser.error("give at least one data set, and at least two seeds")
+    if not roots or arguments.seeds < 1:
+        parser.error("give at least one data set, and at least one seed")
     logging.getLogger("secure_dbfed").setLevel(logging.ERROR)
 
-    scale = "reduced" if arguments.reduced else "full"
+    scale, network, on_round = "full scale", {"preset": "paper"}, tell
+    if arguments.reduced:
+        scale, network, on_round = arguments.backbone, frozen(arguments.backbone), None
     further = tomllib.loads(arguments.config.read_text("utf-8")) if arguments.config else {}
     hardware = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
-    print(f"{scale} scale on {hardware}: mean ± deviation of {arguments.seeds} seeds (the paper)")
+    print(f"{scale} on {hardware}: mean ± deviation of {arguments.seeds} seeds (the paper)")
     for name, root in roots.items():
-        settings = SCALES[scale] | {"dataset": name, "data": root} | further
+        settings = network | {"dataset": name, "data": root} | further
         results = {
-            method: np.array(
-                [
-                    metrics_of(
-                        settings | {"method": method, "seed": seed},
-                        arguments.out / f"{scale}-{name}-{method}-{seed}",
-                    )
-                    for seed in range(arguments.seeds)
-                ]
-            )
-            for method in METHODS
+            method: np.zeros((arguments.seeds, len(METRICS))) for method in arguments.methods
         }
+        for method, seed in product(results, range(arguments.seeds)):
+            own, names = {"method": method, "seed": seed}, (scale.split()[0], name, method, seed)
+            run = finished(settings | own, arguments.out, *names, on_round=on_round)
+            results[method][seed] = metrics_of(run)
         show(name, results)
 
 

@@ -142,7 +142,7 @@ def test_other_weights_never_get_cached_features(album, weights, tmp_path):
 
 def test_pretrained_stands_alone_or_takes_a_source(album, weights, tmp_path, monkeypatch):
     fetched = []
-    monkeypatch.setattr(pretrained, "_download", lambda name: fetched.append(name) or weights)
+    monkeypatch.setattr(pretrained, "_download", lambda name, _: fetched.append(name) or weights)
     command = (
         f"train --target shade --sensitive site --image-size 16 --rounds 1 --json --data {album}"
     )
