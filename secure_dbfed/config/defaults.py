@@ -15,6 +15,7 @@ from secure_dbfed.privacy.plan import default_delta
 DEFAULT_CLIENTS = 5
 
 _STEPS_IN_AN_EPOCH = 12
+_FEATURE_DEPTHS = 3
 
 # The paper states neither its number of rounds nor its image size.
 PAPER = {
@@ -69,7 +70,7 @@ def resolve(
     if config.dp_epsilon is not None:
         settings |= {"dp_delta": default_delta(max(client_rows)), "dp_clip_norm": 1.0}
     if config.freeze_backbone:
-        settings["feature_depths"] = 3
+        config = config.changed(feature_depths=config.feature_depths or _FEATURE_DEPTHS)
     if config.caches_features:
         settings |= _for_features(config, client_rows)
     elif images and network not in TABLE_NETWORKS:
@@ -78,7 +79,9 @@ def resolve(
         settings |= _for_tables(config, client_rows)
     if config.local_steps:  # as many steps in all as the local epochs would have taken
         settings["rounds"] = max(1, settings["rounds"] * _STEPS_IN_AN_EPOCH // config.local_steps)
-    if not images and _takes_summed_steps(config, network):
+    if config.standardises_features and _takes_summed_steps(config, network):
+        settings |= _for_summed_features(config, client_rows)
+    elif not images and _takes_summed_steps(config, network):
         settings |= _for_summed_steps(config, client_rows, columns, codes)
     if config.preset == "paper":
         settings |= PAPER
@@ -95,7 +98,8 @@ def _takes_summed_steps(config: TrainConfig, network: str) -> bool:
     """By default only where the settings were tuned, and the method is no local one by nature."""
     if config.local_steps or config.names_local_training:
         return config.local_steps == 1
-    return network in TABLE_NETWORKS and config.method in ("dbfed", "fedavg", "pooled")
+    is_tuned = network in TABLE_NETWORKS or config.standardises_features
+    return is_tuned and config.method in ("dbfed", "fedavg", "pooled")
 
 
 def _for_summed_steps(
@@ -174,6 +178,12 @@ def _for_features(config: TrainConfig, client_rows: Sequence[int]) -> dict[str, 
     if config.dp_epsilon is None:
         return settings | {"lr": 0.003}
     return settings | {"lr": 0.01, "dp_clip_norm": 15.0}  # a row's features have a length of 23
+
+
+def _for_summed_features(config: TrainConfig, client_rows: Sequence[int]) -> dict[str, Any]:
+    settings = {"local_steps": 1, "rounds": 100, "lr": 0.005}
+    settings["batch_size"] = min(math.ceil(np.mean(client_rows) / 4), 8192)
+    return settings
 
 
 def _for_convolutions(

@@ -162,6 +162,10 @@ class TrainConfig(  # pydantic takes the fields from the last of these first
         return self.freeze_backbone and not (self.train_last_blocks or self.augment)
 
     @property
+    def standardises_features(self) -> bool:
+        return self.caches_features and self.has_library_backbone
+
+    @property
     def shares_noise(self) -> bool:
         return self.noise == "shared"
 

@@ -8,8 +8,13 @@ from secure_dbfed.protocol.method import Exchange, Method, SiteView
 from secure_dbfed.protocol.queries import Train
 
 
+def own_name(weight: str) -> str:
+    """Under which a site's memory holds its own copy."""
+    return f"own.{weight}"
+
+
 def own_weights(start: Weights, memory: Payload) -> Weights:
-    return {name: memory.get(f"own.{name}", values) for name, values in start.items()}
+    return {name: memory.get(own_name(name), values) for name, values in start.items()}
 
 
 class Local(Method):
@@ -19,4 +24,4 @@ class Local(Method):
     def train(self, site: SiteView) -> None:
         weights = own_weights(site.state.weights, site.memory)
         for name, change in site.ask(Train(start=weights, share=1.0)).values.items():
-            site.memory[f"own.{name}"] = weights[name] + change
+            site.memory[own_name(name)] = weights[name] + change

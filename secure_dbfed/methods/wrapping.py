@@ -1,21 +1,25 @@
-"""A method with further closing sums, which work on the model that it has trained."""
+"""A method with further sums, before its first round or on the model that it has trained."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from secure_dbfed.privacy.plan import SideRelease
 from secure_dbfed.protocol.method import Exchange, Method, State
 
 
-class Wrapper(Method, ABC):
-    def __init__(self, base: Method, side_releases: Sequence[SideRelease]) -> None:
+class Wrapper(Method):
+    def __init__(
+        self,
+        base: Method,
+        side_releases: Sequence[SideRelease] = (),
+        opening_releases: Sequence[SideRelease] = (),
+    ) -> None:
         super().__init__(base.config)
         self._base, self.slice_per_group = base, base.slice_per_group
-        self.side_releases = (*base.side_releases, *side_releases)
+        self.side_releases = (*base.side_releases, *opening_releases, *side_releases)
         self.closing_releases: Sequence[SideRelease] = (*closing_releases(base), *side_releases)
 
-    @abstractmethod
-    def own_closing(self) -> Sequence[Exchange]: ...
+    def own_closing(self) -> Sequence[Exchange]:
+        return ()
 
     def init(self, state: State) -> None:
         self._base.init(state)

@@ -33,7 +33,6 @@ class BackboneSpec(Document):
     deviation: tuple[float, float, float]
     depths: int = 1  # from which features are taken
     trained_blocks: int | None = None  # None if all of it is trained
-    revision: str | None = None  # the hub's commit
     parts: tuple[int, ...] = ()  # the number of features in each
 
 
@@ -131,7 +130,7 @@ def _freeze_all_but_stock_layers(body: nn.Module) -> None:
 
 
 def _blocks(module: nn.Module, in_a_stack: bool = False) -> Iterator[nn.Module]:
-    """The smallest units with layers of their own that stand in a stack, such as residual blocks."""
+    """The smallest units of several layers that stand in a stack, such as residual blocks."""
     is_stack = isinstance(module, nn.Sequential | nn.ModuleList)
     if inner := [block for child in module.children() for block in _blocks(child, is_stack)]:
         yield from inner
@@ -146,15 +145,12 @@ def empty_body(spec: BackboneSpec) -> nn.Module:
     return vision_part(import_transformers().AutoModel.from_config(config, trust_remote_code=False))
 
 
-def timm_body(architecture: str, weights: str | None = None, **settings: Any) -> nn.Module:
+def timm_body(architecture: str, **settings: Any) -> nn.Module:
     import timm  # slow to import
 
     if not timm.is_model(architecture) or settings.keys() - {"img_size"}:
         raise InputError(f"timm {timm.__version__} has no model {architecture!r}. Check the name.")
-    source = {"pretrained": True, "pretrained_cfg_overlay": {"file": weights, "custom_load": False}}
-    body: nn.Module = timm.create_model(
-        architecture, num_classes=0, **settings, **(source if weights else {})
-    )
+    body: nn.Module = timm.create_model(architecture, num_classes=0, **settings)
     return body
 
 

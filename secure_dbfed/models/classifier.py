@@ -16,8 +16,9 @@ from secure_dbfed.fairness.rules import Rule
 from secure_dbfed.models.backbone import Backbone, BackboneSpec, empty_body
 from secure_dbfed.models.custom import CustomModel, adopt
 from secure_dbfed.models.disentangler import SharedNetwork
-from secure_dbfed.models.networks import Standardised, build_network, feature_head, with_head
+from secure_dbfed.models.networks import build_network, feature_head, with_head
 from secure_dbfed.models.objective import Objective, SliceRule
+from secure_dbfed.models.standardising import Standardised
 from secure_dbfed.models.vision import RESNET_FEATURES, Norm, resnet_backbone
 from secure_dbfed.storage import Document
 

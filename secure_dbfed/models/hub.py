@@ -1,10 +1,11 @@
 """From a model's name to its backbone: the architecture, the preprocessing and the weights."""
 
+import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from secure_dbfed.errors import InputError
 from secure_dbfed.models import pretrained
@@ -24,9 +25,13 @@ _TIMM = "timm/"
 _REMEDY = "--pretrained takes a folder with the model's files from the hub."
 
 
-def fetch(
-    model: str, source: str | None, size: int, **use: int | None
-) -> tuple[BackboneSpec, nn.Module]:
+class Fetched(NamedTuple):
+    spec: BackboneSpec
+    body: nn.Module
+    revision: str | None  # the hub's commit. A site with its own copy of the weights has none.
+
+
+def fetch(model: str, source: str | None, size: int, **use: int | None) -> Fetched:
     """`source` has the weights, and None asks for random ones. `use` goes into the spec."""
     name = HUB_NAMES.get(model, model)
     if name.startswith(_TIMM):
@@ -40,6 +45,7 @@ def fetch(
             own = config.get("pretrained_cfg", {})
             described, body = _from_timm(str(config.get("architecture")), source, size)
             described |= {"mean": own["mean"], "deviation": own["std"]} if "std" in own else {}
+    revision = described.pop("revision")
     spec = BackboneSpec(**described, **use)
     whole = spec.model_copy(update={"trained_blocks": None})  # so that the trial freezes nothing
     try:
@@ -50,7 +56,8 @@ def fetch(
             f"{model} cannot take colour images of {size} pixels: {error}. It must be an image "
             "model. If it is one, try the --image-size that it was trained at."
         ) from error
-    return spec.model_copy(update={"parts": tuple(part.shape[1] for part in parts)}), body
+    widths = tuple(part.shape[1] for part in parts)
+    return Fetched(spec.model_copy(update={"parts": widths}), body, revision)
 
 
 def _from_timm(name: str, source: str | None, size: int) -> tuple[dict[str, Any], nn.Module]:
@@ -72,9 +79,6 @@ def _from_timm(name: str, source: str | None, size: int) -> tuple[dict[str, Any]
     if source:
         source = known.hf_hub_id if source == _TIMM + name and known.hf_hub_id else source
         weights = file_of(source, WEIGHTS)
-        pretrained.read_weights(weights)
-        if weights.suffix != ".safetensors":  # by any other name, timm would unpickle it
-            raise InputError(f"The name of {weights} must end in .safetensors. Rename it.")
     settings = {}
     if known.fixed_input_size:  # its position embeddings are resampled as it loads
         with torch.device("meta"):
@@ -82,13 +86,24 @@ def _from_timm(name: str, source: str | None, size: int) -> tuple[dict[str, Any]
         patch = getattr(embedding, "patch_size", None)
         size = _multiple(size, patch[0]) if patch else known.input_size[-1]
         settings = {"img_size": size} if patch else {}
-    try:
-        body = timm_body(name, weights and str(weights), **settings)
-    except (RuntimeError, KeyError, AssertionError) as error:
-        raise pretrained.unfit(str(source), name) from error
+    body = timm_body(name, **settings)
+    if weights and not _fill(body, pretrained.read_weights(weights), known.classifier):
+        raise pretrained.unfit(str(source), name)
     described = {"library": "timm", "architecture": name, "settings": settings, "size": size}
     scaling = {"mean": known.mean, "deviation": known.std}
     return described | scaling | {"revision": weights and pretrained.revision_of(weights)}, body
+
+
+def _fill(body: nn.Module, stored: dict[str, Tensor], classifier: str | tuple[str, ...]) -> bool:
+    """Whether they fit. timm's own loader lets a missing weight pass once the head is cut off."""
+    convert = getattr(sys.modules[type(body).__module__], "checkpoint_filter_fn", None)
+    try:
+        found = body.load_state_dict(convert(stored, body) if convert else stored, strict=False)
+    except (RuntimeError, KeyError, ValueError, AssertionError):
+        return False
+    own = {name.partition(".")[0] for name in body.state_dict()}
+    strays = [name for name in found.unexpected_keys if not name.startswith(classifier)]
+    return not found.missing_keys and not any(name.partition(".")[0] in own for name in strays)
 
 
 def _from_transformers(

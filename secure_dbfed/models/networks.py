@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from secure_dbfed.models import vision
+from secure_dbfed.models.standardising import Standardised
 
 HIDDEN_UNITS = 64
 TABLE_NETWORKS = ("linear", "mlp")
@@ -33,36 +34,10 @@ def build_network(
 
 
 class UnitVariance(nn.Module):
-    """Each row by its own mean and deviation. The features' across rows would be a release."""
+    """Each row by its own mean and deviation, for a built-in ResNet's last layer."""
 
     def forward(self, features: Tensor) -> Tensor:
         return functional.layer_norm(features, features.shape[1:])
-
-
-class Standardised(nn.Module):
-    """A backbone's features, of a mean and a deviation that suit a linear head and a clip norm.
-
-    Each depth is first scaled within the row. The centre and the scale of each feature are those
-    of all sites' rows, and come from an opening sum.
-    """
-
-    centre: Tensor
-    scale: Tensor
-
-    def __init__(self, parts: Sequence[int]) -> None:
-        super().__init__()
-        self.parts = list(parts)
-        self.register_buffer("centre", torch.zeros(sum(parts)))
-        self.register_buffer("scale", torch.ones(sum(parts)))
-
-    def forward(self, features: Tensor) -> Tensor:
-        return (by_depth(features, self.parts) - self.centre) * self.scale
-
-
-def by_depth(features: Tensor, parts: Sequence[int]) -> Tensor:
-    """Each part of a row with a mean of 0 and a variance of 1."""
-    each = features.split(list(parts), -1)
-    return torch.cat([functional.layer_norm(one, one.shape[-1:]) for one in each], -1)
 
 
 def feature_head(outputs: int, parts: Sequence[int] | None = None) -> nn.Module:

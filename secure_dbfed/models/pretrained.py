@@ -19,13 +19,14 @@ def is_hub_name(source: str) -> bool:
     return not (has_file_suffix or path.is_absolute() or path.exists())
 
 
-def load_backbone(backbone: nn.Module, network: str, source: str) -> None:
-    """Fill a built-in ResNet."""
-    stored = read_weights(file_of(source, WEIGHTS))
+def load_backbone(backbone: nn.Module, network: str, source: str) -> str | None:
+    """Fill a built-in ResNet, and return the weights' revision."""
+    stored = read_weights(path := file_of(source, WEIGHTS))
     try:
         backbone.load_state_dict({n: t for n, t in stored.items() if not n.startswith("fc.")})
     except RuntimeError as error:
         raise unfit(source, network) from error
+    return revision_of(path)
 
 
 def weights_digest(backbone: nn.Module) -> str:

@@ -75,7 +75,8 @@ class SweepFolder:
             return manifest
         # Local epochs were the only schedule then. Naming them brings the defaults of that time.
         epochs = {} if "preset" in manifest.settings else {"local_epochs": 1}
-        settings = epochs | manifest.settings
+        depths = {"feature_depths": 1} if manifest.settings.get("freeze_backbone") else {}
+        settings = epochs | depths | manifest.settings
         return manifest.model_copy(update={"format_version": 2, "settings": settings})
 
     def write_manifest(self, manifest: Manifest) -> None:

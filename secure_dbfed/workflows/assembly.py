@@ -10,6 +10,7 @@ from secure_dbfed.data.pooling import pooled
 from secure_dbfed.errors import InputError, listing
 from secure_dbfed.methods.calibration import WithCalibration
 from secure_dbfed.methods.fair import WithTargets
+from secure_dbfed.methods.standardising import WithStandardising
 from secure_dbfed.methods.wrapping import closing_releases
 from secure_dbfed.models.classifier import ImageSpec, ModelSpec, encoding_digest
 from secure_dbfed.models.networks import TABLE_NETWORKS
@@ -28,6 +29,8 @@ def method_of(config: TrainConfig, classes: int) -> Method:
     method = load_method(config.method)(config)
     if not isinstance(method, Method):
         raise InputError(f"The method {config.method!r} must be a secure_dbfed.Method.")
+    if config.standardises_features and not config.init_from:  # whose weights bring their own
+        method = WithStandardising(method)
     method = WithCalibration(method, classes) if config.calibrate else method
     method = WithTargets(method, config.targets) if config.fair else method
     sides = method.side_releases
@@ -73,6 +76,7 @@ def spec_of(config: TrainConfig, dataset: Dataset) -> ModelSpec:
     method, shape = method_of(config, len(dataset.classes)), dataset.test.inputs.shape
     images = ImageSpec(column=config.image_column, size=shape[-1]) if config.image_column else None
     slices = len(dataset.groups) if method.slice_per_group else 1
+    is_shallow = config.model in TABLE_NETWORKS or config.standardises_features
     return ModelSpec(
         network=config.model,
         input_shape=shape,
@@ -80,7 +84,7 @@ def spec_of(config: TrainConfig, dataset: Dataset) -> ModelSpec:
         groups=tuple(dataset.groups),
         positive=dataset.positive,
         slices=slices,
-        common_head=slices > 1 and config.local_steps == 1 and config.model in TABLE_NETWORKS,
+        common_head=slices > 1 and config.local_steps == 1 and is_shallow,
         slice_rule=config.slice_rule,
         clients=tuple(dataset.clients) if config.trains_alone else (),
         encoding_digest=encoding_digest(dataset.schema) if dataset.schema else None,

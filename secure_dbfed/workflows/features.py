@@ -27,7 +27,7 @@ class _Cached(Document):
 class FeatureExtractor:
     def __init__(self, backbone: nn.Module, weights_digest: str, spec: BackboneSpec | None) -> None:
         self.backbone = backbone.to(memory_format=torch.channels_last)
-        self._digest = weights_digest + (spec.model_dump_json(exclude={"revision"}) if spec else "")
+        self._digest = weights_digest + (spec.model_dump_json() if spec else "")
         self._by_store: dict[str, TensorInputs] = {}
 
     def __call__(self, inputs: Inputs) -> TensorInputs:

@@ -29,6 +29,7 @@ class Learner:
     spec: ModelSpec
     trainer: Trainer
     extractor: FeatureExtractor | None = None
+    revision: str | None = None  # of the pretrained weights, if they came from the hub
 
     def prepare(self, examples: Examples) -> Examples:
         """Rows as the trained network takes them, on its device where they fit."""
@@ -75,9 +76,10 @@ def learner_of(
         )
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(config.seed)
-        body = None
+        body, revision = None, None
         if config.has_library_backbone:
-            spec, body = _with_backbone(config, spec)
+            found, body, revision = _fetch(config, spec)
+            spec = spec.model_copy(update={"backbone": spec.backbone or found})
         network = spec.build(model, body)
         probe = torch.randn(4, *spec.trained_shape).to(device)
         frozen = spec.build_backbone(body) if spec.frozen_backbone else None
@@ -91,11 +93,11 @@ def learner_of(
     if isinstance(config.pretrained, str):
         backbone = frozen or network.get_submodule("backbone")
         if body is None:
-            load_backbone(backbone, spec.network, config.pretrained)
+            revision = load_backbone(backbone, spec.network, config.pretrained)
         digest = weights_digest(backbone)
         if spec.pretrained_digest not in (None, digest):
             raise InputError(
-                f"The weights in {config.pretrained} have changed since the run began. "
+                f"The weights in {config.pretrained} are not those that the run began with. "
                 "Restore them, or start a new run."
             )
         spec = spec.model_copy(update={"pretrained_digest": digest})
@@ -111,18 +113,17 @@ def learner_of(
         # A table's inputs lie within ±1, so gradients stay far below this. A bound packs them.
         schedule = replace(schedule, largest_gradient=4.0)
     trainer = Trainer(network, spec.objective, schedule, clipper, config.micro_batch_size)
-    return Learner(spec, trainer, extractor)
+    return Learner(spec, trainer, extractor, revision)
 
 
-def _with_backbone(config: TrainConfig, spec: ModelSpec) -> tuple[ModelSpec, nn.Module]:
-    found, body = hub.fetch(
+def _fetch(config: TrainConfig, spec: ModelSpec) -> hub.Fetched:
+    return hub.fetch(
         spec.network,
         config.pretrained if isinstance(config.pretrained, str) else None,
         max(spec.input_shape[1:]),
         depths=config.feature_depths or 1,
         trained_blocks=(config.train_last_blocks or 0) if config.freeze_backbone else None,
     )
-    return spec.model_copy(update={"backbone": spec.backbone or found}), body
 
 
 def _state(network: nn.Module) -> Arrays:

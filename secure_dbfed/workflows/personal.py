@@ -143,6 +143,8 @@ def _train_alone(
 ) -> tuple[ModelSpec, Scored]:
     """The same network with the defaults for these rows. It is never shared, so it needs no DP."""
     kept = {name: value for name, value in federated.settings().items() if name in _KEPT_ALONE}
+    if federated.freeze_backbone:  # older runs state no depths, and have one
+        kept.setdefault("feature_depths", 1)
     sizes, images = [len(*dataset.clients.values())], len(dataset.test.inputs.shape) == 3
     config = resolve(TrainConfig(**kept, method="local"), sizes, images=images)
     site = LocalSites(config, dataset, assembly.spec_of(config, dataset), model)

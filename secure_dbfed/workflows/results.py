@@ -85,6 +85,7 @@ def write_results(
     further["test_count_noise"] = noise or None
     further["training"] = config.model_dump(include=_REPORTED_SETTINGS) | {
         "schedule": "summed-step" if config.local_steps == 1 else "local-training",
+        "pretrained_revision": local.learner.revision,
         "device": local.learner.trainer.device.type,
         "forfeited_rounds": list(session.forfeited),
     }

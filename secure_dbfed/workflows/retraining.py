@@ -9,6 +9,7 @@ from secure_dbfed.data.examples import Dataset
 from secure_dbfed.data.schema import Schema
 from secure_dbfed.errors import InputError, listing
 from secure_dbfed.models.classifier import ModelSpec
+from secure_dbfed.models.vision import RESNETS
 from secure_dbfed.models.weights import Weights
 from secure_dbfed.storage import read_document
 from secure_dbfed.store.folder import DAMAGED, RunFolder
@@ -16,7 +17,8 @@ from secure_dbfed.store.model import StoredModel
 from secure_dbfed.store.report import Section, Training
 from secure_dbfed.workflows.totals import trainings_behind
 
-_INHERITED = ("model", "pretrained", "freeze_backbone", "image_size")
+_LAYOUT = ("freeze_backbone", "feature_depths", "train_last_blocks")
+_INHERITED = ("model", "pretrained", "image_size", "augment", *_LAYOUT)
 # What must be equal for the weights to fit and to mean the same, and the option behind each.
 _SAME = {
     "network": "--model",
@@ -26,8 +28,8 @@ _SAME = {
     "input_shape": "the inputs",
     "slices": "--method",
     "group_outputs": "--fair",
-    "frozen_backbone": "--freeze-backbone",
-    "norm": "--dp-epsilon, which decides a ResNet's normalisation",
+    "frozen_backbone": "--augment, which decides whether frozen features are cached",
+    "norm": "--dp-epsilon, which decides a backbone's normalisation",
 }
 
 
@@ -61,18 +63,31 @@ class EarlierRun:
     def inherited(self, stated: TrainConfig) -> TrainConfig:
         """The earlier run's network, where the user has named none."""
         used: dict[str, Any] = {name: self.report["training"].get(name) for name in _INHERITED}
+        if used["pretrained"]:
+            used["feature_depths"] = used["feature_depths"] or 1
+        # Only trained weights are taken over, so the same ones must be trained again.
+        self._refuse(
+            [option(n) for n in _LAYOUT if getattr(stated, n) and getattr(stated, n) != used[n]]
+        )
         open_ = {name: value for name, value in used.items() if not getattr(stated, name)}
         return stated.changed(**open_, fine_inputs=False)  # its schema has all the knots it needs
 
     def fitting(self, spec: ModelSpec) -> ModelSpec:
         own = self.model.spec
-        same = (name for name in _SAME if name != "norm" or own.network.startswith("resnet"))
-        if differing := [_SAME[n] for n in same if getattr(spec, n) != getattr(own, n)]:
+        has_norms = (own.backbone or own.network in RESNETS) and not own.frozen_backbone
+        same = (name for name in _SAME if name != "norm" or has_norms)
+        self._refuse([_SAME[n] for n in same if getattr(spec, n) != getattr(own, n)])
+        # What is frozen comes from the pretrained weights again, so they must be the same.
+        return spec.model_copy(
+            update={"common_head": own.common_head, "pretrained_digest": own.pretrained_digest}
+        )
+
+    def _refuse(self, differing: list[str]) -> None:
+        if differing:
             raise InputError(
                 f"The weights in {self.folder.path} do not fit this run, which differs in "
                 f"{listing(differing)}. Make them agree, or leave out {option('init_from')}."
             )
-        return spec.model_copy(update={"common_head": own.common_head})
 
     def weights(self, like: Weights) -> Weights:
         arrays = self.model.arrays

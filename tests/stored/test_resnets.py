@@ -1,4 +1,4 @@
-"""Runs of the release that had ResNets of its own. Their weights repeat, so that they pack small."""
+"""Runs of the release that had ResNets of its own. Their weights repeat, to pack small."""
 
 import json
 from pathlib import Path

@@ -6,7 +6,6 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from PIL import Image
 from safetensors.numpy import load_file
 from safetensors.torch import save_file
 from typer.testing import CliRunner
@@ -19,25 +18,14 @@ from secure_dbfed.models.vision import resnet_backbone
 from secure_dbfed.protocol.optimizer import Optimizer
 from secure_dbfed.protocol.trainer import Trainer
 from secure_dbfed.workflows import features
+from tests.workflows.albums import JOB_SETTINGS, picture, train, write_album
 
 METHODS = ["dbfed", "fedavg", "fairfed", "local"]
-JOB_SETTINGS = {"target": "shade", "sensitive": "site", "clients": 2, "rounds": 1, "image_size": 16}
-
-
-def picture(generator, light):
-    return Image.fromarray(generator.integers(0, 100, (20, 20, 3), np.uint8) + 150 * int(light))
 
 
 @pytest.fixture(scope="module")
 def album(tmp_path_factory):
-    """A table of 30 dark and light images."""
-    folder, generator = tmp_path_factory.mktemp("album"), np.random.default_rng(0)
-    (folder / "photos").mkdir()
-    rows = [(f"photos/{i:02}.png", ["dark", "light"][i % 2], "ab"[i // 15]) for i in range(30)]
-    for path, shade, _ in rows:
-        picture(generator, shade == "light").save(folder / path)
-    pd.DataFrame(rows, columns=["file", "shade", "site"]).to_csv(folder / "album.csv", index=False)
-    return folder / "album.csv"
+    return write_album(tmp_path_factory.mktemp("album"))
 
 
 @pytest.fixture(scope="module")
@@ -50,10 +38,6 @@ def weights(tmp_path_factory):
     path = tmp_path_factory.mktemp("weights") / "resnet18.safetensors"
     save_file(backbone.state_dict(), path)
     return path
-
-
-def train(album, out, **settings):
-    return secure_dbfed.train(JOB_SETTINGS | {"data": album} | settings, out=out)
 
 
 @pytest.mark.parametrize("epsilon", [None, 8])
