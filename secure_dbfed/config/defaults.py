@@ -181,9 +181,14 @@ def _for_features(config: TrainConfig, client_rows: Sequence[int]) -> dict[str, 
 
 
 def _for_summed_features(config: TrainConfig, client_rows: Sequence[int]) -> dict[str, Any]:
-    settings = {"local_steps": 1, "rounds": 100, "lr": 0.005}
-    settings["batch_size"] = min(math.ceil(np.mean(client_rows) / 4), 8192)
-    return settings
+    settings = {"local_steps": 1, "batch_size": min(math.ceil(np.mean(client_rows) / 4), 8192)}
+    if config.dp_epsilon is None:
+        return settings | {
+            "rounds": 200,
+            "lr": 0.014,
+            "weight_decay": _rounded(sum(client_rows) ** -0.5),
+        }
+    return settings | {"rounds": 100, "lr": 0.004, "dp_clip_norm": 12.0}
 
 
 def _for_convolutions(
