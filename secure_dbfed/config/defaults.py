@@ -177,7 +177,8 @@ def _for_features(config: TrainConfig, client_rows: Sequence[int]) -> dict[str, 
     }
     if config.dp_epsilon is None:
         return settings | {"lr": 0.003}
-    return settings | {"lr": 0.01, "dp_clip_norm": 15.0}  # a row's features have a length of 23
+    lr = 0.004 if config.standardises_features else 0.01
+    return settings | {"lr": lr, "dp_clip_norm": 15.0}  # a row's features have a length of 23
 
 
 def _for_summed_features(config: TrainConfig, client_rows: Sequence[int]) -> dict[str, Any]:
@@ -186,7 +187,7 @@ def _for_summed_features(config: TrainConfig, client_rows: Sequence[int]) -> dic
         return settings | {
             "rounds": 200,
             "lr": 0.014,
-            "weight_decay": _rounded(sum(client_rows) ** -0.5),
+            "weight_decay": _rounded(1.75 / sum(client_rows) ** 0.5),
         }
     return settings | {"rounds": 100, "lr": 0.004, "dp_clip_norm": 12.0}
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from secure_dbfed.methods.local import own_name, own_weights
 from secure_dbfed.methods.wrapping import Wrapper
-from secure_dbfed.models.standardising import directions
+from secure_dbfed.models.standardising import standardised
 from secure_dbfed.privacy.plan import SideRelease
 from secure_dbfed.protocol.method import Exchange, Method, SiteView, State
 from secure_dbfed.protocol.queries import Answer, ClippedSum, Total
@@ -50,7 +50,7 @@ class _Sum:
         centre, scale = torch.tensor(weights[_CENTRE]), torch.tensor(weights[_SCALE])
 
         def function(features: Tensor, *_: Tensor) -> Tensor:
-            return self.of_row(directions(features, backbone.parts, centre, scale))
+            return self.of_row(standardised(features, backbone.parts, centre, scale))
 
         return site.ask(ClippedSum(self.name, function, norm=1.0))
 

@@ -9,14 +9,17 @@ from torch.nn import functional
 ROW_LENGTH = 512**0.5  # whatever the width, so that one learning rate and clip norm serve all
 
 
-def directions(features: Tensor, parts: Sequence[int], centre: Tensor, scale: Tensor) -> Tensor:
-    """Rows of length 1. Each depth is first scaled within the row, so that all count alike."""
+def standardised(
+    features: Tensor, parts: Sequence[int], centre: Tensor, scale: Tensor, length: float = 1.0
+) -> Tensor:
+    """Rows of that `length`. Each depth is first scaled within the row, so that all count alike.
+
+    `centre` is the mean of such rows, each of length 1.
+    """
     each = [functional.layer_norm(one, one.shape[-1:]) for one in features.split([*parts], -1)]
-    return _unit((_unit(torch.cat(each, -1)) - centre) * scale)
-
-
-def _unit(rows: Tensor) -> Tensor:
-    return rows * (rows.square().sum(-1, keepdim=True) + 1e-12).rsqrt()
+    rows = torch.addcmul(-centre * scale, torch.cat(each, -1), scale * sum(parts) ** -0.5)
+    lengths: Tensor = torch.linalg.vector_norm(rows, dim=-1, keepdim=True)
+    return rows * (length / lengths.clamp(min=1e-6))
 
 
 class Standardised(nn.Module):
@@ -32,4 +35,4 @@ class Standardised(nn.Module):
         self.register_buffer("scale", torch.ones(sum(parts)))
 
     def forward(self, features: Tensor) -> Tensor:
-        return ROW_LENGTH * directions(features, self.parts, self.centre, self.scale)
+        return standardised(features, self.parts, self.centre, self.scale, ROW_LENGTH)

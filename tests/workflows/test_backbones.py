@@ -70,7 +70,7 @@ def mean_direction(run, pixels, client=None):
     with torch.no_grad():
         parts = [part - part.mean(1, keepdim=True) for part in backbone.parts(pixels)]
     rows = torch.cat([part / (part.var(1, False, keepdim=True) + 1e-5).sqrt() for part in parts], 1)
-    return (rows / rows.norm(dim=1, keepdim=True)).mean(0).numpy()
+    return rows.mean(0).numpy() / rows.shape[1] ** 0.5
 
 
 def test_features_are_centred_on_all_sites_training_rows_and_spread_alike(resnet, tmp_path):
