@@ -221,7 +221,19 @@ def test_the_commands_train_audit_and_personalize_a_frozen_run(album, resnet, tm
         resnet["pretrained"],
         "--freeze-backbone",
     ]
-    succeeds("train", *data, *network, "--feature-depths", 2, "--out", tmp_path / "run")
+    succeeds(
+        "train",
+        *data,
+        *network,
+        "--feature-depths",
+        2,
+        "--local-steps",
+        1,
+        "--rounds",
+        2,
+        "--out",
+        tmp_path / "run",
+    )
     succeeds("personalize", tmp_path / "run")
     succeeds("attack", tmp_path / "run")
     assert (tmp_path / "run/audit.json").exists()
