@@ -64,14 +64,14 @@ class _Sum:
 
     def _from(self, total: Total | Answer, rows: int) -> np.ndarray:
         found = self.estimate(total.values / rows, (total.variance or 0) / rows**2)
-        return found.astype(np.float32)
+        return np.asarray(found, np.float32)
 
 
 def _centre(mean: np.ndarray, variance: float) -> np.ndarray:
     """Shrunk towards zero by the part of it that noise explains (James and Stein)."""
     # Unlike NumPy's sums, `fsum` gives the same bits at every site.
     seen, noise = math.fsum(mean * mean), variance * len(mean)
-    return mean * (1 - noise / seen if seen > noise else 0.0)
+    return np.asarray(mean * (1 - noise / seen if seen > noise else 0.0))
 
 
 def _scale(spread: np.ndarray, variance: float) -> np.ndarray:

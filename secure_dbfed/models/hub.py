@@ -87,7 +87,7 @@ def _from_timm(name: str, source: str | None, size: int) -> tuple[dict[str, Any]
         size = _multiple(size, patch[0]) if patch else known.input_size[-1]
         settings = {"img_size": size} if patch else {}
     body = timm_body(name, **settings)
-    if weights and not _fill(body, pretrained.read_weights(weights), known.classifier):
+    if weights and not _fill(body, pretrained.read_weights(weights), known.classifier or ()):
         raise pretrained.unfit(str(source), name)
     described = {"library": "timm", "architecture": name, "settings": settings, "size": size}
     scaling = {"mean": known.mean, "deviation": known.std}
