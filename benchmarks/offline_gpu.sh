@@ -45,11 +45,12 @@ step() {
 }
 
 check() {
-  local device="$1" small=() large=(--image-size 96 --batch-size 128 --steps 10) tests
+  local device="$1" small=() large=(--image-size 96 --batch-size 128 --steps 10) tests only=()
   echo "device = '$device'" >"$scratch/settings.toml"
   if [ "$device" = cpu ]; then
     small=(--image-size 16 --batch-size 4 --steps 1 --repeats 1)
     large=("${small[@]}")
+    only=(--collect-only -q) # importing the tests shows any package that is missing
     printf 'rounds = 1\nlocal_epochs = 1\nimage_size = 16\n' >>"$scratch/settings.toml"
   else
     # Without a GPU the tests would skip, and so seem to pass.
@@ -57,7 +58,7 @@ check() {
   fi
   # Only these files are imported, since others need packages that the bundle has no room for.
   mapfile -t tests < <(grep -rlE --include 'test_*.py' 'mark\.cuda|[( ]device[,)]' tests)
-  step tests 180 "$python" -m pytest -q -m cuda -p no:cacheprovider "${tests[@]}"
+  step tests 180 "$python" -m pytest -q -m cuda -p no:cacheprovider "${only[@]}" "${tests[@]}"
   step speed 90 "$python" benchmarks/speed.py --device "$device" --only steps "${small[@]}"
   step "speed of ResNet-34" 60 "$python" benchmarks/speed.py --device "$device" --only steps \
     --models resnet34 "${large[@]}"
