@@ -44,7 +44,9 @@ class _Sum:
     buffer: str
     estimate: Callable[[np.ndarray, float], np.ndarray]  # from a mean and its noise's variance
 
-    def ask(self, site: SiteView) -> Answer:
+    def ask(self, site: SiteView) -> Answer | None:
+        if _is_fitted(site.state):
+            return None
         backbone, weights = site.state.spec.backbone, own_weights(site.state.weights, site.memory)
         assert backbone is not None
         centre, scale = torch.tensor(weights[_CENTRE]), torch.tensor(weights[_SCALE])
@@ -55,16 +57,22 @@ class _Sum:
         return site.ask(ClippedSum(self.name, function, norm=1.0))
 
     def absorb(self, state: State, total: Total) -> None:
-        state.weights[self.buffer] = self._from(total, sum(state.site_rows.values()))
+        if not _is_fitted(state):
+            state.weights[self.buffer] = self._from(total, sum(state.site_rows.values()))
 
     def keep(self, site: SiteView) -> None:
         """A site that trains alone sends nothing, and goes by its own rows."""
-        rows = site.state.site_rows[site.name]
-        site.memory[own_name(self.buffer)] = self._from(self.ask(site), rows)
+        if answer := self.ask(site):
+            site.memory[own_name(self.buffer)] = self._from(answer, site.state.site_rows[site.name])
 
     def _from(self, total: Total | Answer, rows: int) -> np.ndarray:
         found = self.estimate(total.values / rows, (total.variance or 0) / rows**2)
         return np.asarray(found, np.float32)
+
+
+def _is_fitted(state: State) -> bool:
+    """An audit replays the opening sums on a few rows, and must keep the run's own values."""
+    return bool((state.weights[_SCALE] != 1).any())
 
 
 def _centre(mean: np.ndarray, variance: float) -> np.ndarray:
@@ -77,7 +85,7 @@ def _centre(mean: np.ndarray, variance: float) -> np.ndarray:
 def _scale(spread: np.ndarray, variance: float) -> np.ndarray:
     usual = math.fsum(spread) / len(spread)
     if usual <= 0:
-        return np.ones_like(spread)
+        return np.full_like(spread, 1 / math.sqrt(1 + _FLOOR))
     relative = (1 + _centre(spread - usual, variance) / usual).clip(0)
     # A spread that is measured with much noise may be far larger than it seems.
     floor = _FLOOR + variance / usual**2

@@ -1,5 +1,6 @@
 """Runs on a library's backbone: frozen, with its last blocks trained, or with augmentation."""
 
+import json
 import shutil
 from contextlib import suppress
 
@@ -13,8 +14,10 @@ from safetensors.torch import save_file
 
 import secure_dbfed
 from secure_dbfed import InputError
+from secure_dbfed.attacks.target import open_target
 from secure_dbfed.protocol import trainer
 from secure_dbfed.workflows.exporting import export_onnx
+from secure_dbfed.workflows.sources import Supplied
 from tests.cli.calling import succeeds
 from tests.workflows.albums import dinov2_weights, timm_weights, train, write_album
 
@@ -127,6 +130,16 @@ def test_a_resumed_run_has_the_centre_and_the_head_of_an_unbroken_one(album, res
     np.testing.assert_equal(arrays(secure_dbfed.resume(tmp_path / "cut")), arrays(whole))
 
 
+def test_the_audit_replays_a_round_with_the_runs_own_centre(album, resnet, tmp_path):
+    """Centred on itself, a single row would have no gradient, and would seem not to leak."""
+    run = train(album, tmp_path, **resnet | SUMMED)
+    target = open_target(run.path, Supplied(), None, "cpu")
+    replay, row = target.replay(1).single_batch(1), target.rows.select(np.arange(1))
+    sent = replay.trainer.train(replay.start, row, round_=1, client=0)
+    assert np.array_equal(replay.start["0.centre"], arrays(run)["0.centre"])
+    assert np.allclose(replay.update(0, row)["1.weight"], sent["1.weight"], atol=1e-6)
+
+
 def moved(run, settings):
     """The backbone's weights that are no longer the pretrained ones."""
     before, after = load_file(settings["pretrained"] / "model.safetensors"), arrays(run)
@@ -236,7 +249,8 @@ def test_the_commands_train_audit_and_personalize_a_frozen_run(album, resnet, tm
     )
     succeeds("personalize", tmp_path / "run")
     succeeds("attack", tmp_path / "run")
-    assert (tmp_path / "run/audit.json").exists()
+    findings = json.loads((tmp_path / "run/audit.json").read_text())["findings"]
+    assert "leak" in {one["verdict"] for one in findings if one["attack"] == "reconstruction"}
     options = ["--augment", "flip", "--augment", "crop", "--train-last-blocks", 1, "--rounds", 1]
     succeeds("train", *data, *network, *options, "--out", tmp_path / "other")
     assert secure_dbfed.load(tmp_path / "other").report["training"]["augment"] == ["flip", "crop"]
