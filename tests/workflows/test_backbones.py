@@ -73,7 +73,7 @@ def mean_direction(run, pixels, client=None):
     with torch.no_grad():
         parts = [part - part.mean(1, keepdim=True) for part in backbone.parts(pixels)]
     rows = torch.cat([part / (part.var(1, False, keepdim=True) + 1e-5).sqrt() for part in parts], 1)
-    return rows.mean(0).numpy() / rows.shape[1] ** 0.5
+    return (rows / rows.norm(dim=1, keepdim=True)).mean(0).numpy()
 
 
 def test_features_are_centred_on_all_sites_training_rows_and_spread_alike(resnet, tmp_path):
@@ -248,7 +248,7 @@ def test_the_commands_train_audit_and_personalize_a_frozen_run(album, resnet, tm
         tmp_path / "run",
     )
     succeeds("personalize", tmp_path / "run")
-    succeeds("attack", tmp_path / "run")
+    succeeds("attack", tmp_path / "run", "--batch-size", 1)
     findings = json.loads((tmp_path / "run/audit.json").read_text())["findings"]
     assert "leak" in {one["verdict"] for one in findings if one["attack"] == "reconstruction"}
     options = ["--augment", "flip", "--augment", "crop", "--train-last-blocks", 1, "--rounds", 1]
