@@ -21,10 +21,12 @@ from tests.deploy.parties import (
     SITES,
     attempt,
     offer_in,
+    set_policy,
     simulated,
     write_sites,
 )
 from tests.samples import patients
+from tests.workflows.albums import timm_weights
 from tests.workflows.small_runs import assert_same_groups
 
 
@@ -137,7 +139,7 @@ def test_a_site_may_hold_one_group_and_hold_out_its_own_test_rows(sites):
     assert result["metrics"]["accuracy"] == report["accuracy"] > 0.7
 
 
-def test_sites_train_on_images_whose_column_each_names_as_it_likes(sites):
+def write_photos(sites):
     generator = np.random.default_rng(0)
     for site in SITES:
         rows = patients(30, len(site))[["sex", "outcome"]]
@@ -149,8 +151,29 @@ def test_sites_train_on_images_whose_column_each_names_as_it_likes(sites):
         rows.to_csv(sites / f"{site}.csv", index=False)
     roles = (*SCHEMA.columns[-2:], Column(name="note", type="ignore"))
     (sites / "schema.toml").write_text(SCHEMA.model_copy(update={"columns": roles}).to_toml())
+
+
+def test_sites_train_on_images_whose_column_each_names_as_it_likes(sites):
+    write_photos(sites)
     held_out = {site: {"test": None} for site in SITES}
     settings = {"rounds": 8, "image_size": 8, "model": "linear", "lr": 0.03}
     result = attempt(sites, **held_out).run(offer_in(sites, settings))
     assert result["metrics"]["accuracy"] == 1
     assert len(secure_dbfed.load(sites / "run-north").predict(sites / "north.csv")) == 30
+
+
+@pytest.mark.slow
+def test_sites_with_their_own_copies_of_a_backbone_end_with_one_model(sites):
+    write_photos(sites)
+    own = {}
+    for site in SITES:
+        timm_weights(sites / f"{site}-weights", "test_resnet")
+        set_policy(sites, site, models=["timm/test_resnet"])
+        own[site] = {"test": None, "pretrained": sites / f"{site}-weights"}
+    settings = {"model": "timm/test_resnet", "pretrained": True, "freeze_backbone": True}
+    settings |= {"image_size": 32, "local_steps": 1, "rounds": 5, "encrypt": True}
+    assert attempt(sites, **own).run(offer_in(sites, settings))["metrics"]["accuracy"] == 1
+    models = [load_file(sites / f"run-{site}/model.safetensors") for site in SITES]
+    assert np.linalg.norm(models[0]["0.centre"]) > 0.5
+    for model in models[1:]:
+        np.testing.assert_equal(model, models[0])

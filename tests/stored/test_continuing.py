@@ -10,6 +10,7 @@ from safetensors.numpy import load_file
 import secure_dbfed
 from secure_dbfed.deploy.record import Record
 from secure_dbfed.privacy.ledger import Ledger
+from secure_dbfed.store.sweep import SweepFolder
 from tests.cli.calling import document, succeeds, words
 from tests.deploy.parties import SITES, attempt
 from tests.methods.reference import assert_close, weights
@@ -84,6 +85,14 @@ def test_an_interrupted_sweep_goes_on_with_the_defaults_that_it_began_with(store
     assert len(report["runs"]) == 4 and not report["failures"]
     schedules = {(r["training"]["rounds"], r["training"]["local_epochs"]) for r in report["runs"]}
     assert schedules == {(30, 1)}
+
+
+def test_an_older_sweep_on_a_frozen_backbone_keeps_to_one_depth(stored):
+    folder = SweepFolder(stored / "stopped-sweep")
+    content = json.loads(folder.manifest.read_text())
+    content["settings"] |= {"pretrained": True, "freeze_backbone": True}
+    folder.manifest.write_text(json.dumps(content))
+    assert folder.read_manifest().settings["feature_depths"] == 1
 
 
 def test_interrupted_sites_finish_and_pay_their_lifetime_ledgers_once(stored):
