@@ -66,6 +66,8 @@ def offer_of(settings: Mapping[str, Any], sites: Sequence[str], invited: Sequenc
     if config.dp_epsilon is not None and config.noise_test_counts is None:
         config = config.changed(noise_test_counts=True)
     lenient = Policy(allow_shared_noise=True, colluding_sites=1)
+    if config.names_hub_model:  # each site decides whether it allows that one
+        lenient = lenient.model_copy(update={"models": (config.model,)})
     lenient.check(config, len(chosen))  # what no site would accept
     run = f"{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
     return Offer(

@@ -172,6 +172,9 @@ def test_sites_with_their_own_copies_of_a_backbone_end_with_one_model(sites):
         own[site] = {"test": None, "pretrained": sites / f"{site}-weights"}
     settings = {"model": "timm/test_resnet", "pretrained": True, "freeze_backbone": True}
     settings |= {"image_size": 32, "local_steps": 1, "rounds": 5, "encrypt": True}
+    other, refused = settings | {"model": "timm/test_vit"}, attempt(sites, "refused", **own)
+    with pytest.raises(secure_dbfed.SecureDbfedError, match="policy allows the models"):
+        refused.run(offer_in(sites, other))
     assert attempt(sites, **own).run(offer_in(sites, settings))["metrics"]["accuracy"] == 1
     models = [load_file(sites / f"run-{site}/model.safetensors") for site in SITES]
     assert np.linalg.norm(models[0]["0.centre"]) > 0.5
