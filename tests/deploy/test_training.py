@@ -175,7 +175,8 @@ def test_sites_with_their_own_copies_of_a_backbone_end_with_one_model(sites):
     other, refused = settings | {"model": "timm/test_vit"}, attempt(sites, "refused", **own)
     with pytest.raises(secure_dbfed.SecureDbfedError, match="policy allows the models"):
         refused.run(offer_in(sites, other))
-    assert attempt(sites, **own).run(offer_in(sites, settings))["metrics"]["accuracy"] == 1
+    attempt(sites, **own).run(offer_in(sites, settings))
+    assert secure_dbfed.load(sites / "run-north").report["accuracy"] == 1
     models = [load_file(sites / f"run-{site}/model.safetensors") for site in SITES]
     assert np.linalg.norm(models[0]["0.centre"]) > 0.5
     for model in models[1:]:
