@@ -12,6 +12,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from secure_dbfed.data.examples import Examples, Inputs
 from secure_dbfed.errors import InputError, SecureDbfedError
+from secure_dbfed.models.augmentation import augmented
 from secure_dbfed.models.devices import (
     downloaded,
     explaining_memory,
@@ -188,7 +189,7 @@ class Trainer:
         total = None
         for rows, owners in batches.split(sample, self._micro_batch_size):
             losses = partial(batches.losses, rows)
-            sums = self.clipper.clipped_sum(batches.inputs(rows), losses, clip_norm, owners)
+            sums = self.clipper.clipped_sum(self._seen(batches, rows), losses, clip_norm, owners)
             if total is None and all(part.is_contiguous() for part in sums):
                 total = torch.cat([part.view(-1) for part in sums])
                 continue
@@ -211,6 +212,9 @@ class Trainer:
             return rows
         return min(rows, max(1, _MOST_VALUES_WHILE_CLIPPING // self.clipper.values_per_row))
 
+    def _seen(self, batches: _Batches, rows: Tensor) -> Tensor:
+        return augmented(batches.inputs(rows), self.schedule.augment or ())
+
     def _plain_gradients(
         self, batches: _Batches, count: int, round_: int, client: int
     ) -> Iterator[Sequence[Tensor | None]]:
@@ -224,7 +228,7 @@ class Trainer:
             for rows in epoch:
                 with self._needing_two(rows):
                     with precision:
-                        logits = self.network(batches.inputs(rows))
+                        logits = self.network(self._seen(batches, rows))
                     loss = batches.losses(rows, logits.float()).mean()
                 loss.backward()
                 losses.append(loss.detach())

@@ -10,14 +10,14 @@ from torch import nn
 from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.data.examples import Examples
 from secure_dbfed.errors import InputError
+from secure_dbfed.models import hub
 from secure_dbfed.models.classifier import CUSTOM, ModelSpec
 from secure_dbfed.models.custom import CustomModel
 from secure_dbfed.models.devices import choose_device
 from secure_dbfed.models.inference import require_known_tokens
 from secure_dbfed.models.made_up import made_up_rows
 from secure_dbfed.models.networks import IMAGE_NETWORKS, TABLE_NETWORKS
-from secure_dbfed.models.pretrained import load_backbone
-from secure_dbfed.models.vision import resnet_backbone
+from secure_dbfed.models.pretrained import load_backbone, weights_digest
 from secure_dbfed.privacy.engine import choose_clipper
 from secure_dbfed.protocol.schedule import Schedule
 from secure_dbfed.protocol.trainer import Trainer
@@ -31,6 +31,7 @@ class Learner:
     spec: ModelSpec
     trainer: Trainer
     extractor: FeatureExtractor | None = None
+    revision: str | None = None  # of the pretrained weights, if they came from the hub
 
     def prepare(self, examples: Examples) -> Examples:
         """Rows as the trained network takes them, on its device where they fit."""
@@ -68,16 +69,24 @@ def learner_of(
     config: TrainConfig, spec: ModelSpec, model: CustomModel | None, site_rows: Collection[int] = ()
 ) -> Learner:
     device, shape = choose_device(config.device), spec.input_shape
-    if spec.network in IMAGE_NETWORKS and (len(shape) != 3 or shape[0] != 3 or min(shape[1:]) < 8):
+    takes_images = spec.network in IMAGE_NETWORKS or config.names_hub_model
+    is_image = len(shape) == 3 and shape[0] == 3 and min(shape[1:]) >= 8
+    if config.augment and len(shape) != 3:
+        raise InputError("--augment flips and crops images, and these rows are none. Leave it out.")
+    if takes_images and not is_image:
         raise InputError(
             f"--model {spec.network} takes colour images of at least 8 pixels, and these rows have "
             f"the shape {shape}. For a table, use --model mlp or linear."
         )
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(config.seed)
-        network = spec.build(model)
+        body, revision = None, None
+        if config.has_library_backbone:
+            found, body, revision = _fetch(config, spec)
+            spec = spec.model_copy(update={"backbone": spec.backbone or found})
+        network = spec.build(model, body)
         probe = torch.randn(4, *spec.trained_shape).to(device)
-        frozen = resnet_backbone(spec.network, "locked") if spec.frozen_backbone else None
+        frozen = spec.build_backbone(body) if spec.frozen_backbone else None
 
     if model is not None and config.dp_epsilon is not None:
         probe = made_up_rows(network, shape).to(device)
@@ -89,26 +98,38 @@ def learner_of(
     extractor = None
     if isinstance(config.pretrained, str):
         backbone = frozen or network.get_submodule("backbone")
-        digest = load_backbone(backbone, spec.network, config.pretrained)
+        if body is None:
+            revision = load_backbone(backbone, spec.network, config.pretrained)
+        digest = weights_digest(backbone)
         if spec.pretrained_digest not in (None, digest):
             raise InputError(
-                f"The weights in {config.pretrained} have changed since the run began. "
+                f"The weights in {config.pretrained} are not those that the run began with. "
                 "Restore them, or start a new run."
             )
         spec = spec.model_copy(update={"pretrained_digest": digest})
-        extractor = FeatureExtractor(frozen.to(device), digest) if frozen else None
+        extractor = FeatureExtractor(frozen.to(device), digest, spec.backbone) if frozen else None
 
     network, clipper = network.to(device), None
     if config.dp_epsilon is not None:
         clipper = choose_clipper(network.train(), probe, force_opacus=config.dp_engine == "opacus")
-    elif spec.network in IMAGE_NETWORKS:
+    elif spec.network in IMAGE_NETWORKS and body is None:
         network = network.to(memory_format=torch.channels_last)
     schedule = schedule_of(config, site_rows)
     if config.encrypt and not clipper and spec.encoding_digest and spec.network in TABLE_NETWORKS:
         # A table's inputs lie within ±1, so gradients stay far below this. A bound packs them.
         schedule = replace(schedule, largest_gradient=4.0)
     trainer = Trainer(network, spec.objective, schedule, clipper, config.micro_batch_size)
-    return Learner(spec, trainer, extractor)
+    return Learner(spec, trainer, extractor, revision)
+
+
+def _fetch(config: TrainConfig, spec: ModelSpec) -> hub.Fetched:
+    return hub.fetch(
+        spec.network,
+        config.pretrained if isinstance(config.pretrained, str) else None,
+        max(spec.input_shape[1:]),
+        depths=config.feature_depths or 1,
+        trained_blocks=(config.train_last_blocks or 0) if config.freeze_backbone else None,
+    )
 
 
 def _state(network: nn.Module) -> Arrays:
