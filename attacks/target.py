@@ -20,6 +20,7 @@ from secure_dbfed.workflows.setup import first_spec, open_ledgers, require_same_
 from secure_dbfed.workflows.sites import LocalSites
 from secure_dbfed.workflows.sources import Supplied
 from secure_dbfed.workflows.sweep.plan import SweepPlan
+from secure_dbfed.workflows.sweep.redrawing import dealt_for
 from secure_dbfed.workflows.sweep.running import trained_rows
 from secure_dbfed.workflows.training import reload_dataset
 
@@ -94,7 +95,12 @@ def open_target(
     config = TrainConfig(**manifest.settings)
     try:
         if folder.sweep:
-            dataset = as_trained(config, swept or trained_rows(SweepFolder(folder.sweep), supplied))
+            sweep = SweepFolder(folder.sweep)
+            plan, rows = (
+                SweepPlan(sweep.read_manifest().settings),
+                swept or trained_rows(sweep, supplied),
+            )
+            dataset = as_trained(config, dealt_for(plan, config.seed, rows))
             require_same_data(folder, manifest, dataset)
         else:
             dataset = reload_dataset(folder, config, manifest, supplied)

@@ -23,6 +23,7 @@ from secure_dbfed.cli import (
     sweep,
     train,
 )
+from secure_dbfed.cli.help import WholeSentencesGroup
 from secure_dbfed.cli.options import PretrainedCommand
 from secure_dbfed.cli.output import handling_failures
 
@@ -30,7 +31,9 @@ app = typer.Typer(
     help="Train one classifier across sites, and show that it is fair and private. "
     "Start with: secure-dbfed train --dp-epsilon 8",
     no_args_is_help=True,
+    cls=WholeSentencesGroup,
     add_completion=False,
+    rich_markup_mode=None,
     pretty_exceptions_enable=False,  # they would print local variables, which hold data
     context_settings={"help_option_names": ["-h", "--help"]},
 )

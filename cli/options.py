@@ -1,6 +1,6 @@
 """Options that several commands share. None means that an option was not given."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from inspect import Parameter, signature
 from itertools import pairwise
 from pathlib import Path
@@ -8,8 +8,8 @@ from types import UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 import typer
-from typer.core import TyperCommand
 
+from secure_dbfed.cli.help import PlainHelpCommand
 from secure_dbfed.config.groups import GROUPS
 from secure_dbfed.errors import InputError
 
@@ -33,7 +33,7 @@ _USUAL_WEIGHTS = "imagenet"
 _TYPED_AS: dict[str, Any] = {"bins": list[str], "columns": str, "model": str, "pretrained": str}
 
 
-class PretrainedCommand(TyperCommand):
+class PretrainedCommand(PlainHelpCommand):
     """Lets --pretrained stand alone or take a value, which typer cannot declare."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
@@ -50,8 +50,13 @@ def described(panel: str, text: str | None, *names: str, metavar: str | None = N
     )
 
 
-def with_settings(names: Iterable[str]) -> Callable[[Command], Command]:
-    """Give a command these settings as options. It receives them in its `**settings`."""
+def with_settings(
+    names: Iterable[str], repeating: Container[str] = ()
+) -> Callable[[Command], Command]:
+    """Give a command these settings as options. It receives them in its `**settings`.
+
+    Those that are `repeating` come as lists.
+    """
     wanted = set(names)
 
     def extend(command: Command) -> Command:
@@ -61,6 +66,8 @@ def with_settings(names: Iterable[str]) -> Callable[[Command], Command]:
             for name, field in group.model_fields.items():
                 if (name := field.alias or name) in wanted and name not in own.parameters:
                     kind = _TYPED_AS.get(name) or _as_typed(field.annotation)
+                    if name in repeating:  # typer repeats no choice, and the config checks those
+                        kind = list[str if get_origin(kind) is Literal else kind]  # type: ignore[misc]
                     option = described(group.heading, field.description, metavar=field.title)
                     annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
                     parameters.append(

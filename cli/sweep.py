@@ -1,4 +1,4 @@
-"""`secure-dbfed sweep`. It takes the options of `train`, and lets five of them repeat."""
+"""`secure-dbfed sweep`. It takes the options of `train`, and lets many of them repeat."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,17 +8,19 @@ import typer
 from secure_dbfed.cli import options
 from secure_dbfed.cli.options import described
 from secure_dbfed.cli.output import show, tell, warn
-from secure_dbfed.config.groups import GROUPS, names_in
+from secure_dbfed.config.groups import GROUPS, MAY_VARY, names_in
 from secure_dbfed.registry import BUILT_IN
 
 _ONLY_FOR_TRAIN = {"fair_also", "noise_test_counts", "init_from"}
 
 
 def _repeating(text: str, metavar: str) -> Any:
-    return described("Sweep (all but --seeds and --validation repeat)", text, metavar=metavar)
+    return described(
+        "Sweep (the first five repeat, and so do the options of training)", text, metavar=metavar
+    )
 
 
-@options.with_settings(set(names_in(*GROUPS)) - _ONLY_FOR_TRAIN)
+@options.with_settings(set(names_in(*GROUPS)) - _ONLY_FOR_TRAIN, repeating=MAY_VARY)
 def sweep(
     method: Annotated[
         list[str] | None,
@@ -48,6 +50,9 @@ def sweep(
         float | None,
         _repeating("Training rows set aside to recommend a run. Default: 0.1.", "SHARE"),
     ] = None,
+    redraw: Annotated[
+        bool | None, _repeating("Deal the training rows to the sites anew for each seed.", "")
+    ] = None,
     audit: Annotated[
         bool,
         typer.Option("--audit", help="Measure each training's leakage, and plot it against ε."),
@@ -66,7 +71,7 @@ def sweep(
     from secure_dbfed.workflows.sweep.plan import SweepPlan
 
     swept = {"method": method, "dp_epsilon": dp_epsilon, "fair": fair, "max_gap": max_gap}
-    repeats = {"seed": seed, "seeds": seeds, "validation": validation}
+    repeats = {"seed": seed, "seeds": seeds, "validation": validation, "redraw": redraw}
     settings = settings_of(config)
     if seeds and isinstance(settings.get("seed"), list):
         settings["seed"] = settings["seed"][:1]

@@ -18,6 +18,7 @@ _STYLE = {
     "text.parse_math": False,  # a name with $ in it is not a formula
     "svg.fonttype": "none",  # the browser has fonts for more scripts than matplotlib
     "svg.hashsalt": "secure-dbfed",  # in place of random ids, so that pages can be redrawn
+    "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.grid": True,
@@ -43,9 +44,14 @@ def styled() -> Iterator[None]:
 def image(figure: Figure, kind: str, description: str | None = None) -> bytes:
     content = io.BytesIO()
     with styled():
-        if kind != "svg":
+        if kind == "png":  # a PDF that is saved after it keeps the fonts that were found
             _find_fonts(figure)
-        metadata = {"Description": description} | ({"Date": None} if kind == "svg" else {})
+        # Without a date, a figure that is drawn again is the same file.
+        metadata = {
+            "png": {"Description": description},
+            "svg": {"Description": description, "Date": None},
+            "pdf": {"CreationDate": None},
+        }[kind]
         figure.savefig(content, format=kind, dpi=130, metadata=metadata)
     return content.getvalue()
 

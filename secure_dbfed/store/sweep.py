@@ -24,6 +24,7 @@ This folder holds one sweep of secure-dbfed. Open report.html.
 May be shared, once you accept what report.json lists under privacy.not_covered.
 If privacy is null there, nothing here is protected.
   report.html, plots/       the results; they hide counts of under ten people
+  summary.tex               the page's main table, for LaTeX
   config.toml               the settings, with the paths of the data
 
 Keep at the site:

@@ -8,11 +8,13 @@ from secure_dbfed.reporting.html import render
 from secure_dbfed.reporting.notices import without_cells
 from secure_dbfed.reporting.shareable import shareable
 from secure_dbfed.reporting.sweep import plots, words
+from secure_dbfed.reporting.sweep.comparison import paired_differences
+from secure_dbfed.reporting.sweep.latex import summary_table
 from secure_dbfed.reporting.sweep.summary import GAPS, Setting, figures_by_setting, own_warnings
 from secure_dbfed.reporting.wording import METRICS, Report, metric_value
 from secure_dbfed.storage import to_csv
 
-PAGE, PLOTS = "report.html", "plots"
+PAGE, PLOTS, LATEX = "report.html", "plots", "summary.tex"
 _PARTS = ("mean", "deviation")
 
 
@@ -20,7 +22,11 @@ def sweep_files(report: Report, config: str) -> dict[str, str | bytes]:
     """Each file's content, by its path in the folder. `config` is the text of config.toml."""
     files: dict[str, str | bytes] = {}
     for name, rows_of in TABLES.items():
-        rows = rows_of(report)
+        # Last, so that the other columns keep their places.
+        rows = [
+            dict(sorted(row.items(), key=lambda cell: cell[0] == "variant"))
+            for row in rows_of(report)
+        ]
         files[name] = to_csv(list(rows[0]), (list(row.values()) for row in rows))
     return files | shared_files(report, config)
 
@@ -32,13 +38,15 @@ def shared_files(report: Report, config: str) -> dict[str, str | bytes]:
     report = report | {
         "runs": runs,
         "settings": [exact | shown for exact, shown in pairs],
+        "comparisons": paired_differences(runs),
         "warnings": list(map(without_cells, report["warnings"])),
     }
-    files: dict[str, str | bytes] = {}
+    files: dict[str, str | bytes] = {LATEX: summary_table(report)}
     drawings = {}
     for name, figure in plots.figures(report).items():
-        files[f"{PLOTS}/{name}.png"] = image(figure, "png")
-        drawings[name] = b64encode(image(figure, "svg")).decode()
+        drawn = {kind: image(figure, kind) for kind in ("png", "svg", "pdf")}
+        files |= {f"{PLOTS}/{name}.{kind}": content for kind, content in drawn.items()}
+        drawings[name] = b64encode(drawn["svg"]).decode()
     verdicts = [*words.verdicts(report), verdict.of_encryption(_federated(report))]
     files[PAGE] = render(
         "sweep.html",

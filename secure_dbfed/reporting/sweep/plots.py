@@ -10,7 +10,6 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from secure_dbfed.fairness.criteria import metric_of
-from secure_dbfed.registry import BUILT_IN
 from secure_dbfed.reporting.drawing import COLOURS, styled
 from secure_dbfed.reporting.hidden import Hidden
 from secure_dbfed.reporting.sweep.summary import Setting, is_audited
@@ -19,7 +18,6 @@ from secure_dbfed.reporting.wording import METRICS, Report
 
 MOST_GROUPS, MOST_COLUMNS = 20, 3
 
-_NO_RULE = "#555555"
 _MARKERS = "os^Dv<>ph"
 _DASHES = ("-", "--", "-.", ":")
 _RING: dict[str, Any] = {"marker": "o", "ms": 14, "mfc": "none", "mew": 0.6, "c": "k", "ls": ""}
@@ -136,16 +134,16 @@ def _losses(row: Report) -> dict[str, Report]:
 
 
 def _looks(rows: Rows) -> dict[str, dict[str, Any]]:
-    """A colour for each rule, and a shape for each method."""
-    rules = list(dict.fromkeys(setting.rule for setting in rows if setting.fair))
-    colours = dict(zip(rules, _palette(len(rules)), strict=True))
-    methods = list(dict.fromkeys([*BUILT_IN, *(setting.method for setting in rows)]))
+    """A colour for each method and variant, and a shape and a line for each rule."""
+    kinds = list(dict.fromkeys((setting.method, setting.variant) for setting in rows))
+    colours = dict(zip(kinds, _palette(len(kinds)), strict=True))
+    rules = list(dict.fromkeys(["no rule", *(setting.rule for setting in rows)]))
     return {
         setting.model: {
-            "color": colours.get(setting.rule, _NO_RULE),
-            "marker": _MARKERS[methods.index(setting.method) % len(_MARKERS)],
-            "markerfacecolor": "white" if setting.method == "fedavg" else None,
-            "ls": _DASHES[methods.index(setting.method) % len(_DASHES)],
+            "color": colours[setting.method, setting.variant],
+            "marker": _MARKERS[rules.index(setting.rule) % len(_MARKERS)],
+            "markerfacecolor": "white" if setting.fair else None,
+            "ls": _DASHES[rules.index(setting.rule) % len(_DASHES)],
         }
         for setting in rows
     }

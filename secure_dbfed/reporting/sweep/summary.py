@@ -26,16 +26,23 @@ class Setting(NamedTuple):
     dp_epsilon: float | None  # as requested
     fair: str | None
     max_gap: float | None
+    variant: str = ""  # the values of any other options that the sweep varies
 
     @classmethod
     def of_run(cls, run: Report) -> "Setting":
         target = run.get("fair_target") or {}
         epsilon = run["privacy"]["requested_epsilon"] if run["privacy"] else None
-        return cls(run["method"], epsilon, target.get("criterion"), target.get("max_gap"))
+        return cls(
+            run["method"],
+            epsilon,
+            target.get("criterion"),
+            target.get("max_gap"),
+            run.get("variant", ""),
+        )
 
     @classmethod
     def of_row(cls, row: Report) -> "Setting":
-        return cls(*(row[name] for name in cls._fields))
+        return cls(**{name: row[name] for name in cls._fields if name in row})
 
     @property
     def target(self) -> tuple[str | None, float | None]:
@@ -51,7 +58,7 @@ class Setting(NamedTuple):
 
     @property
     def model(self) -> str:
-        return f"{title_of(self.method)}, {self.rule}"
+        return ", ".join(filter(None, [title_of(self.method), self.variant, self.rule]))
 
 
 def is_audited(settings: Iterable[Report]) -> bool:

@@ -34,6 +34,12 @@ def show_sweep(console: Console, report: Report) -> None:
     if leakage:
         console.print(plain(words.LEAKAGE, "dim"))
 
+    if comparison := words.comparison_table(report):
+        meaning, header, differences = comparison
+        heading(console, "Differences between methods")
+        console.print(table(header, differences, left=2))
+        console.print(plain(meaning, "dim"))
+
     *choices, privacy = words.verdicts(report)
     heading(console, "Recommendation")
     show_bullets(console, [f"{one.topic}: {one.headline}. {one.detail}" for one in choices])

@@ -3,8 +3,10 @@
 from collections import Counter
 
 from secure_dbfed.fairness.criteria import metric_of
+from secure_dbfed.registry import title_of
 from secure_dbfed.reporting import wording
 from secure_dbfed.reporting.hidden import Hidden
+from secure_dbfed.reporting.sweep.comparison import difference_text
 from secure_dbfed.reporting.sweep.summary import Setting
 from secure_dbfed.reporting.totals import across_runs
 from secure_dbfed.reporting.verdict import Tone, Verdict, of_target, with_schema
@@ -54,10 +56,30 @@ def outcomes(row: Report) -> str:
 def spread_meaning(report: Report) -> str:
     if len(report["seeds"]) == 1:
         return "With one seed there are no error bars: each run's own report has intervals."
+    partition = "and the partition, but not" if report.get("redraw") else "but not the partition or"
     return (
         "Figures are means over seeds on test rows. ± and error bars are one standard deviation "
-        "between seeds, which share their test rows: each run's own report has intervals for those."
+        f"between seeds. They cover the start, the batches and the noise, {partition} the choice "
+        "of test rows: each run's own report has intervals for that."
     )
+
+
+def comparison_table(report: Report) -> tuple[str, list[str], list[list[str]]] | None:
+    """A sentence, a header and rows. A sweep of one method has none."""
+    if not (found := report.get("comparisons")):
+        return None
+    shown = ["accuracy", *map(metric_of, report["criteria"])]
+    meaning = (
+        f"Each method less {title_of(found[0]['baseline'])} with the same seed, as the mean over "
+        "seeds. From two seeds up, the brackets hold its 95% interval, which covers what the error "
+        "bars cover. An interval that includes 0 shows no difference."
+    )
+    rows = [
+        [Setting.of_row(row).budget, Setting.of_row(row).model]
+        + [difference_text(row[name]) for name in shown]
+        for row in found
+    ]
+    return meaning, ["Budget", "Model", *(METRICS[name].title for name in shown)], rows
 
 
 def choice_meaning(report: Report) -> str:

@@ -1,14 +1,18 @@
-"""What a sweep will train: the settings of `train`, five of which may take several values."""
+"""What a sweep will train: the settings of `train`, many of which may take several values."""
 
+import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
 from secure_dbfed.config.files import config_text
+from secure_dbfed.config.groups import MAY_VARY
 from secure_dbfed.config.settings import TrainConfig, option
 from secure_dbfed.errors import InputError
 from secure_dbfed.fairness.criteria import Target
+from secure_dbfed.registry import BUILT_IN
 
 NONE = "none"
 MOST_TRAININGS = 1000
@@ -28,6 +32,7 @@ class Training:
 
     config: TrainConfig
     targets: tuple[Target | None, ...]
+    variant: str = ""  # its values of the other options that vary, as in "lr 0.02"
 
     @property
     def name(self) -> str:
@@ -37,7 +42,8 @@ class Training:
         config = self.config
         epsilon = NONE if config.dp_epsilon is None else _exact(config.dp_epsilon)
         rule = f"-{target.criterion}-{_exact(target.max_gap)}" if target else ""
-        return f"{config.method}-eps-{epsilon}-seed-{config.seed}{rule}"
+        variant = "".join(f"-{word}" for word in re.findall(r"[\w.+-]+", self.variant))
+        return f"{config.method}-eps-{epsilon}{variant}-seed-{config.seed}{rule}"
 
 
 class SweepPlan:
@@ -58,12 +64,25 @@ class SweepPlan:
         self.seeds = _seeds(rest.pop("seed", None), rest.pop("seeds", None))
         self.targets = _targets(rest.pop("fair", None), rest.pop("max_gap", None))
         self.validation = _validation_share(rest.pop("validation", _VALIDATION))
-        if len(self.methods) * len(self.epsilons) * len(self.seeds) > MOST_TRAININGS:
+        self.redraw = rest.pop("redraw", False)
+        if not isinstance(self.redraw, bool):
+            raise InputError(f"redraw is true or false, not {self.redraw!r}.")
+        if self.redraw and rest.get("budget"):
+            raise InputError("--redraw moves rows between sites, so it cannot keep a --budget.")
+        listed = (name for name in MAY_VARY if isinstance(rest.get(name), list | tuple))
+        values = {name: _distinct(name, rest[name]) for name in listed}
+        rest |= {name: each[0] for name, each in values.items()}
+        self._varied = {name: each for name, each in values.items() if len(each) > 1}
+        axes = self.methods, self.epsilons, self.seeds, *self._varied.values()
+        if math.prod(map(len, axes)) > MOST_TRAININGS:
             raise InputError(f"That is over {MOST_TRAININGS:,} trainings. Sweep fewer values.")
         self._shared = rest
         # Seeds vary slowest, so that an interrupted sweep has covered every setting once.
-        grid = product(self.seeds, self.methods, self.epsilons)
-        self.trainings = [self._training(*point) for point in grid]
+        grid = product(self.seeds, self.methods, self.epsilons, *self._varied.values())
+        every = [self._training(*point) for point in grid]
+        self.trainings = list({training.name: training for training in every}.values())
+        if len({(one.name, one.config.model_dump_json()) for one in every}) > len(self.trainings):
+            raise InputError("Two values of an option would give runs of one name. Leave one out.")
 
     @property
     def data_config(self) -> TrainConfig:
@@ -81,6 +100,8 @@ class SweepPlan:
         return {
             "format_version": 1,
             **{name: value for name, value in shared.items() if value not in ([], {})},
+            **{name: list(values) for name, values in self._varied.items()},
+            **({"redraw": True} if self.redraw else {}),
             "method": list(self.methods),
             "dp_epsilon": [NONE if epsilon is None else epsilon for epsilon in self.epsilons],
             "fair": self.criteria if self.targets else [NONE],
@@ -106,8 +127,13 @@ class SweepPlan:
         """Those by which runs are compared, also where no rule is fitted."""
         return list(dict.fromkeys(target.criterion for target in self.targets)) or [_CRITERION]
 
-    def _training(self, seed: int, method: str, epsilon: float | None) -> Training:
-        settings = self._shared | {"seed": seed, "method": method, "dp_epsilon": epsilon}
+    def _training(self, seed: int, method: str, epsilon: float | None, *values: Any) -> Training:
+        varied = dict(zip(self._varied, values, strict=True))
+        settings = self._shared | varied | {"seed": seed, "method": method, "dp_epsilon": epsilon}
+        # An option that this training does not read would only repeat it, and spend ε again.
+        for name in varied.keys() & _only_for_others(method, epsilon):
+            del varied[name], settings[name]
+        variant = ", ".join(f"{option(n).lstrip('-')} {_exact(v)}" for n, v in varied.items())
         # A setting that suits no training stays in, and is refused as `train` would refuse it.
         if epsilon is None and len(self.epsilons) > 1:
             settings |= {"dp_delta": None, "dp_clip_norm": None} | _OWN_NOISE
@@ -119,12 +145,25 @@ class SweepPlan:
                 settings |= {"select_share": None, "min_recall": None}
                 if settings.get("local_steps") == 1:
                     del settings["local_steps"]
-                return Training(TrainConfig(**settings), (None,))
+                return Training(TrainConfig(**settings), (None,), variant)
         if self.targets:
             first, *others = self.targets
             also = list(map(str, others))
             settings |= {"fair": first.criterion, "max_gap": first.max_gap, "fair_also": also}
-        return Training(TrainConfig(**settings), (*self.targets, None))
+        return Training(TrainConfig(**settings), (*self.targets, None), variant)
+
+
+def _only_for_others(method: str, epsilon: float | None) -> set[str]:
+    own = {"slice_rule": "dbfed", "fairfed_beta": "fairfed", "fedprox_mu": "fedprox"}
+    others = {name for name, owner in own.items() if owner != method and method in BUILT_IN}
+    return others | ({"dp_clip_norm"} if epsilon is None else set())
+
+
+def _distinct(name: str, values: Any) -> tuple[Any, ...]:
+    """Each training's config checks them, beside the settings that they depend on."""
+    if not values:
+        raise InputError(f"{option(name)} is an empty list. Give it a value, or leave it out.")
+    return tuple(value for place, value in enumerate(values) if value not in values[:place])
 
 
 def _fullness(config: TrainConfig) -> tuple[bool, bool]:
@@ -168,5 +207,5 @@ def _validation_share(share: Any) -> float:
     return float(share)
 
 
-def _exact(number: float) -> str:
-    return repr(number).removesuffix(".0")
+def _exact(value: float | str) -> str:
+    return value if isinstance(value, str) else repr(value).removesuffix(".0")

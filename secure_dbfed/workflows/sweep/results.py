@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from secure_dbfed.data.examples import Dataset
 from secure_dbfed.reporting.sweep import summary
 from secure_dbfed.reporting.sweep.choice import recommendations
-from secure_dbfed.reporting.sweep.files import PAGE, PLOTS, TABLES, sweep_files
+from secure_dbfed.reporting.sweep.comparison import paired_differences
+from secure_dbfed.reporting.sweep.files import LATEX, PAGE, PLOTS, TABLES, sweep_files
 from secure_dbfed.reporting.wording import Report
 from secure_dbfed.storage import to_json, write_atomically
 from secure_dbfed.store.folder import make_folder
@@ -33,6 +34,14 @@ def write_results(
     failures: Sequence[Report],
 ) -> None:
     privacy, no_guarantee = composed_privacy(folder, plan.trainings, dataset)
+    if privacy and plan.redraw and len(plan.seeds) > 1:
+        privacy, no_guarantee = (
+            None,
+            (
+                "Its seeds moved rows between sites, so no site's ledgers add up to what a row has "
+                "spent. A run's own ε speaks for that run alone."
+            ),
+        )
     settings = summary.summarise(runs, plan.criteria)
     criterion = plan.criteria[0]
     goal = min((target.max_gap for target in plan.targets), default=None)
@@ -41,12 +50,14 @@ def write_results(
         "kind": "sweep",
         "data": runs[0]["data"] | {"validation_rows": validation_rows} if runs else None,
         "seeds": list(plan.seeds),
+        "redraw": plan.redraw,
         "criteria": plan.criteria,
         "privacy": privacy,
         "no_guarantee": no_guarantee,
         "goal": {"criterion": criterion, "max_gap": goal},
         "recommendations": recommendations(runs, criterion, goal),
         "settings": settings,
+        "comparisons": paired_differences(runs),
         "failures": list(failures),
         "warnings": summary.shared_warnings(runs, failures, besides=origin_note(plan)),
         "runs": list(runs),
@@ -80,6 +91,6 @@ def _write(folder: SweepFolder, plan: SweepPlan, report: Report) -> None:
 
 
 def remove_results(folder: SweepFolder) -> None:
-    for name in (folder.report.name, PAGE, *TABLES):
+    for name in (folder.report.name, PAGE, LATEX, *TABLES):
         (folder.path / name).unlink(missing_ok=True)
     shutil.rmtree(folder.path / PLOTS, ignore_errors=True)

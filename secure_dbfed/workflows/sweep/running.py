@@ -28,6 +28,7 @@ from secure_dbfed.workflows.run import Run
 from secure_dbfed.workflows.sources import Supplied, load_dataset
 from secure_dbfed.workflows.sweep import trainings
 from secure_dbfed.workflows.sweep.plan import SweepPlan, Training
+from secure_dbfed.workflows.sweep.redrawing import dealt_for, require_dealt_rows
 from secure_dbfed.workflows.sweep.results import origin_note, remove_results, write_results
 from secure_dbfed.workflows.sweep.validation import Validator, set_aside
 
@@ -64,8 +65,9 @@ def sweep(
     """Compare methods, privacy budgets and fairness targets on one split of the data.
 
     The arguments are those of `train`. In `config`, the settings `method`, `dp_epsilon`, `fair`,
-    `max_gap` and `seed` may be lists, and an ε of None in a list means no privacy. `resume` names
-    a sweep whose unfinished and failed runs are to be finished, with the same data and model.
+    `max_gap`, `seed` and those of training may be lists, and an ε of None in a list means no
+    privacy. `resume` names a sweep whose unfinished and failed runs are to be finished, with the
+    same data and model.
     """
     settings = settings_of(config) | ({} if model is None else {"model": CUSTOM})
     supplied = Supplied(data, test, model, Callbacks(on_round, OwnMetrics(metrics)))
@@ -139,6 +141,7 @@ class _Rows:
     def of(cls, plan: SweepPlan, supplied: Supplied, schema: Schema | None = None) -> "_Rows":
         choose_device(plan.data_config.device)
         config, dataset = load_dataset(plan.data_config, supplied, schema)
+        require_dealt_rows(plan, config, dataset)
         dataset, validation = set_aside(dataset, plan.validation, config.seed)
         settled = config.model_dump(include={"image_column", "image_size"})
         return cls(
@@ -174,7 +177,8 @@ def _complete(folder: SweepFolder, plan: SweepPlan, rows: _Rows) -> None:
             write_atomically(path, text)
         for training in track(plan.trainings, "Trainings"):
             with outcome.surviving(training.name):
-                _gather(folder, training, rows, outcome)
+                own = replace(rows, dataset=dealt_for(plan, training.config.seed, rows.dataset))
+                _gather(folder, training, own, outcome)
         failures = [{"name": n, "error": _shareable(e)} for n, e in outcome.errors.items()]
         validation_rows = sum(map(len, rows.validation))
         write_results(folder, plan, rows.dataset, validation_rows, outcome.runs, failures)
@@ -207,7 +211,8 @@ def _gather(folder: SweepFolder, training: Training, rows: _Rows, outcome: _Outc
             if name != training.name:
                 run = trainings.derive(folder, training, target, rows.supplied.callbacks.metrics)
             validation = validator.assess(run) if validator else None
-            outcome.runs.append({"name": name} | run.read_report() | {"validation": validation})
+            named = {"name": name} | ({"variant": training.variant} if training.variant else {})
+            outcome.runs.append(named | run.read_report() | {"validation": validation})
 
 
 def _message(error: Exception) -> str:

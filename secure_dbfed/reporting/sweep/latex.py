@@ -1,0 +1,37 @@
+"""A sweep's summary as a table for a paper. It needs the LaTeX package booktabs."""
+
+import re
+
+from secure_dbfed.fairness.criteria import metric_of
+from secure_dbfed.reporting.sweep import words
+from secure_dbfed.reporting.sweep.summary import Setting
+from secure_dbfed.reporting.wording import METRICS, Report
+
+_ESCAPES = {symbol: f"\\{symbol}" for symbol in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "ε": r"$\varepsilon$",
+    "±": r"$\pm$",
+    "≥": r"$\geq$",
+}
+
+
+def summary_table(report: Report) -> str:
+    shown = ["accuracy", *map(metric_of, report["criteria"])]
+    header = ["Budget", "Model", *(METRICS[name].title for name in shown), "AUC"]
+    rows = [
+        [Setting.of_row(row).budget, Setting.of_row(row).model]
+        + [words.mean_text(row[name]) for name in (*shown, "auc")]
+        for row in report["settings"]
+    ]
+    first, *others = (" & ".join(map(_text, row)) + r" \\" for row in (header, *rows))
+    caption = _text(f"{words.setting(report)} {words.spread_meaning(report)}")
+    lines = [r"\begin{table}", r"\centering", rf"\caption{{{caption}}}"]
+    lines += [rf"\begin{{tabular}}{{ll{'r' * (len(header) - 2)}}}", r"\toprule", first, r"\midrule"]
+    return "\n".join([*lines, *others, r"\bottomrule", r"\end{tabular}", r"\end{table}", ""])
+
+
+def _text(text: str) -> str:
+    """A name in it stays text, and cannot become a command."""
+    return re.sub(r"\s+", " ", text).translate(str.maketrans(_ESCAPES))
