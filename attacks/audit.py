@@ -34,7 +34,7 @@ from secure_dbfed.workflows.sweep.running import Sweep
 
 _IMAGES_IN_A_BATCH, _ROWS_IN_A_BATCH = 1, 8
 _FILES = ("audit.json", "audit.html", "audit-shareable.html")
-_TIME_BUDGET = 120.0
+_TIME_BUDGET, _ENOUGH_ROWS = 120.0, 64
 # Of the significance: for the run as a whole, for the most exposed site, and for all other sites.
 _WHOLE_RUN, _FIRST_SITE, _OTHER_SITES = 0.3, 0.5, 0.2
 
@@ -74,13 +74,13 @@ def audit(
     began = time.monotonic()
     with showing_progress(progress):
         target = open_target(path, Supplied(data, test, model), client, device)
-        size = _batch_size(target, batch_size)
+        _batch_size(target, batch_size)  # a refusal before the slow work
         make_folder(folder)
         if not os.access(folder, os.W_OK):
             raise InputError(f"Cannot write to {folder}. Choose another folder with --out.")
         if time_budget is None:  # sites that were dealt evenly at random differ only by chance
             time_budget = 0.0 if _are_alike(target) else _TIME_BUDGET
-        result, displays = _attack(target, size, client is None, began + time_budget)
+        result, displays = _attack(target, batch_size, client is None, began + time_budget)
     report = RunFolder(path).read_report()
     pages = render_page(result, report, displays), render_page(result, report)
     for name, content in zip(_FILES, (to_json(result), *pages), strict=True):
@@ -91,18 +91,27 @@ def audit(
 
 
 def _attack(
-    target: AuditedRun, size: int, every_site: bool, deadline: float
+    target: AuditedRun, asked: int | None, every_site: bool, deadline: float
 ) -> tuple[dict[str, Any], list[Display]]:
     generator = np.random.default_rng(target.simulation.config.seed).spawn(1)[0]
     sites = list(range(len(target.sites))) if every_site else [target.client]
     whole = RunAudit(target, SIGNIFICANCE * _WHOLE_RUN / RunAudit.tests(len(sites)), generator)
     members, counts = whole.over_rounds(), whole.counts()
-    sites.sort(key=lambda site: (-_exposure(members[site]), len(target.sites[site])))
-    worst = target.at(sites[0])
-    findings = whole.final_model(worst) + whole.canaries(worst)
+    findings: list[Finding] = []
+    if target.spec.clients:  # each site has a model of its own, and that is all there is to attack
+        members = [
+            whole.final_model(target.at(n)) if n in sites else [] for n in range(len(members))
+        ]
+    sites.sort(key=lambda site: _exposure(members[site], len(target.sites[site])))
+    # A tiny site has too few rows to line up with a batch, so it would show nothing.
+    first = next((n for n in sites if len(target.sites[n]) >= _ENOUGH_ROWS), None)
+    first = max(sites, key=lambda n: len(target.sites[n])) if first is None else first
+    worst, size = target.at(sites[0]), _batch_size(target.at(first), asked)
+    findings += [] if target.spec.clients else whole.final_model(worst)
+    findings += whole.canaries(worst)
     levels: dict[str, float] = {}
     displays: list[Display] = []
-    for rank, site in enumerate(map(target.at, sites)):
+    for rank, site in enumerate(map(target.at, dict.fromkeys([first, *sites]))):
         if rank and time.monotonic() > deadline:
             break
         cases = cases_of(site, worst_cases=not rank)
@@ -120,11 +129,12 @@ def _attack(
         "clients_in_depth": list(levels),
         "batch_size": size,
         "epsilon": worst.epsilon,
+        "federated": not target.sends_nothing,
         "encrypted": target.encrypted,
         "masked": target.masked,
         "colluding_sites": target.simulation.config.colluding_sites,
         "significance": SIGNIFICANCE,
-        "level_per_finding": levels[worst.name],
+        "level_per_finding": levels[target.at(first).name],
         "findings": findings,
         "limits": list(LIMITS),
     }
@@ -132,8 +142,10 @@ def _attack(
     return result, displays
 
 
-def _exposure(findings: list[Finding]) -> float:
-    return max(finding["score"] or 0.0 for finding in findings)
+def _exposure(findings: list[Finding], rows: int) -> tuple[float, float, int]:
+    """The most exposed come first. A small site can score high by chance, so only leaks count."""
+    scores = [finding["score"] for finding in findings if finding["verdict"] == "leak"]
+    return -max(scores, default=0.0), min(one.get("p_value", 1.0) for one in findings), -rows
 
 
 def _are_alike(target: AuditedRun) -> bool:

@@ -6,6 +6,8 @@ one layer's norm can hide behind the others, so each layer is also tried as the 
 """
 
 from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,13 +21,15 @@ from secure_dbfed.data.pooling import at_most
 from secure_dbfed.models.objective import Objective
 from secure_dbfed.models.weights import set_weights
 from secure_dbfed.privacy.clipping import Clipper, UnsupportedNetworkError, trainable
-from secure_dbfed.privacy.noise import own_randomness, seed_torch
+from secure_dbfed.privacy.dense import DenseClipper
+from secure_dbfed.privacy.engine import without_dropout
+from secure_dbfed.privacy.noise import own_randomness
 from secure_dbfed.privacy.twins import copy_of
 
 MEASURE = "largest influence of a row, in clip norms"
 NO_DP_STEP = "The run has no DP step."
-_ROWS, _OVERSIZE = 4, 1000.0
-_ROUNDING = 1e-3  # of a difference between two sums in float32
+_ROWS, _OVERSIZE, _NO_CLIPPING = 4, 1000.0, 1e12
+_ROUNDING = 0.01  # a batch of another size rounds differently, which can switch a ReLU
 
 
 def layer_canary_finding(target: AuditedRun, generator: np.random.Generator) -> dict[str, Any]:
@@ -40,25 +44,25 @@ def layer_canary_finding(target: AuditedRun, generator: np.random.Generator) -> 
 def probe_layers(
     network: nn.Module, clipper: Clipper, objective: Objective, rows: Examples
 ) -> dict[str, Any]:
+    probe = partial(_largest_influence, objective=objective, rows=rows)
     with own_randomness():
-        influences = {"": _largest_influence(network.train(), clipper, objective, rows)}
-        for name, alone in _each_layer_alone(network):
-            try:
-                engine = type(clipper)(alone)  # type: ignore[call-arg]
-                influences[name] = _largest_influence(alone, engine, objective, rows)
-            except UnsupportedNetworkError:  # this engine takes whole networks only
-                continue
+        influences = {"": probe(network.train(), clipper)}
+        control = probe(network, clipper, clip_norm=_NO_CLIPPING)
+        # The engine for a plain stack of dense layers has one formula for all of them.
+        for name, alone in () if isinstance(clipper, DenseClipper) else _each_layer_alone(network):
+            with suppress(UnsupportedNetworkError):  # this engine takes whole networks only
+                influences[name] = probe(alone, type(clipper)(alone))  # type: ignore[call-arg]
     layer = max(influences, key=influences.__getitem__)
-    if influences[layer] < 1 - 0.1:
+    if control < 2:
         return untested("No canary had a gradient that was long enough to be clipped.")
     is_broken = influences[layer] > 1 + _ROUNDING
     where = f"the layer {layer!r}" if layer else "the network"
     return {
         "score": influences[layer],
         "null_score": 1.0,
-        "control_score": _OVERSIZE,
+        "control_score": control,
         "verdict": "leak" if is_broken else "no-leak-found",
-        "reason": f"One row moves {where} by more than the clip norm." if is_broken else None,
+        "reason": f"One canary moves {where} by more than the clip norm." if is_broken else None,
         "layers": [name for name in influences if name],
     }
 
@@ -74,23 +78,37 @@ def _each_layer_alone(network: nn.Module) -> Iterator[tuple[str, nn.Module]]:
 
 
 def _largest_influence(
-    network: nn.Module, clipper: Clipper, objective: Objective, rows: Examples
+    network: nn.Module,
+    clipper: Clipper,
+    objective: Objective,
+    rows: Examples,
+    clip_norm: float = 1.0,
 ) -> float:
-    """With a clip norm of 1. Each row in turn is the canary, among the others as they are."""
-    device = trainable(network)[0].device
+    """Each row in turn is added to the others, and twice as one person where people are known."""
+    device, copies = trainable(network)[0].device, 1 if rows.people is None else 2
     inputs = rows.inputs.take(torch.arange(len(rows))).to(device)
     codes = [torch.from_numpy(column).to(device) for column in (rows.labels, rows.groups)]
 
-    def total(scales: Tensor, clip_norm: float) -> Tensor:
-        seed_torch(0)  # the same dropout masks in every sum
+    def total(chosen: list[int], scales: list[float], clip_norm: float) -> Tensor:
+        if not chosen:
+            return torch.zeros((), device=device)
+        places, factors = (torch.tensor(one, device=device) for one in (chosen, scales))
+        owners = [chosen.index(row) for row in chosen]
         parts = clipper.clipped_sum(
-            inputs.clone(), lambda logits: objective.losses(logits, *codes) * scales, clip_norm
+            inputs[places],
+            lambda logits: objective.losses(logits, *(c[places] for c in codes)) * factors,
+            clip_norm,
+            torch.tensor(owners, device=device) if copies > 1 else None,
         )
         return torch.cat([part.flatten() for part in parts]).double()
 
     largest = 0.0
-    for only in torch.eye(len(rows), device=device):
-        if (norm := float(total(only, 1e12).norm())) > 1e-12:
-            moved = total(1 - only + only * _OVERSIZE / norm, 1.0) - total(1 - only, 1.0)
-            largest = max(largest, float(moved.norm().nan_to_num(_OVERSIZE)))
+    with without_dropout(network):  # a batch of another size would get other masks
+        for row in range(len(rows)):
+            if (norm := float(total([row], [1.0], _NO_CLIPPING).norm())) > 1e-12:
+                others = [other for other in range(len(rows)) if other != row]
+                usual, loud = [1.0] * len(others), [_OVERSIZE / norm] * copies
+                moved = total(others + [row] * copies, usual + loud, clip_norm)
+                moved = moved - total(others, usual, clip_norm)
+                largest = max(largest, float(moved.norm().nan_to_num(_OVERSIZE)))
     return largest

@@ -7,7 +7,7 @@ from secure_dbfed.attacks.verdicts import Evidence
 
 MEASURE = "AUC"
 FALSE_POSITIVE_RATE = 0.01
-_SHUFFLES = 20
+_SHUFFLES, _MANY = 20, 300
 
 
 def score_membership(
@@ -19,7 +19,7 @@ def score_membership(
     def auc(chosen: np.ndarray) -> float:
         return float((ranks[chosen].mean() - (inside + 1) / 2) / outside)
 
-    whole = stats.mannwhitneyu(scores[members], scores[~members], alternative="greater").pvalue
+    whole = _rank_test(ranks, members)
     top = scores > np.quantile(scores, 1 - FALSE_POSITIVE_RATE)
     tail = stats.hypergeom.sf((top & members).sum() - 1, len(scores), inside, top.sum())
     # A new non-member passes the k-th highest of n others with a chance of k / (n + 1).
@@ -35,3 +35,18 @@ def score_membership(
             "non_members": outside,
         },
     )
+
+
+def _rank_test(ranks: np.ndarray, members: np.ndarray) -> float:
+    """Most rows are fitted well in any case, and their scores are noise in the middle of the
+    ranking. So with enough rows for the normal approximation, its ends count most.
+    """
+    fewest = int(min(members.sum(), (~members).sum()))
+    if fewest < _MANY:
+        return float(
+            stats.mannwhitneyu(ranks[members], ranks[~members], alternative="greater").pvalue
+        )
+    weights = (2 * (ranks - 0.5) / len(ranks) - 1) ** 5
+    variance = weights.var(ddof=1) * (1 / fewest + 1 / (len(ranks) - fewest))
+    difference = weights[members].mean() - weights[~members].mean()
+    return float(stats.norm.sf(difference / np.sqrt(variance))) if variance else 1.0

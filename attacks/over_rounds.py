@@ -29,6 +29,7 @@ from secure_dbfed.progress import track
 _BLOCKS = 6  # the updates of neighbouring rounds are added, and attacked as one
 _MOST_SUSPECTS, _MOST_IMAGES, _MOST_VALUES = 40_000, 1500, 2**25
 _ENOUGH_LEFT_OUT = 400  # at one site, over all its lotteries
+_FEWEST_SUSPECTS = 6  # with fewer, pooled lotteries would give too many false alarms
 _MOST_RERUNS, _MOST_SITES_IN_RERUNS, _MOST_ROWS_IN_RERUNS = 12, 50, 20_000
 _MOST_KEPT_VALUES = 2**26  # of the weights that the rounds began with
 
@@ -46,8 +47,12 @@ class _Lottery:
     def drawn(cls, rows: Examples, most_rows: int, generator: np.random.Generator) -> "_Lottery":
         people = np.arange(len(rows)) if rows.people is None else rows.people
         everyone = generator.permutation(np.unique(people))
-        suspects = np.sort(everyone[: max(3, most_rows * len(everyone) // len(rows))])
-        members = generator.permutation(len(suspects)) >= len(suspects) // 3
+        suspects = np.sort(
+            everyone[: max(_FEWEST_SUSPECTS, most_rows * len(everyone) // len(rows))]
+        )
+        members = generator.permutation(len(suspects)) >= len(suspects) // 3 * (
+            len(suspects) >= _FEWEST_SUSPECTS
+        )
         listed = np.flatnonzero(np.isin(people, suspects))
         trained = rows.select(np.flatnonzero(~np.isin(people, suspects[~members])))
         return cls(trained, rows.select(listed), np.searchsorted(suspects, people[listed]), members)

@@ -112,14 +112,17 @@ class Replay:
     def single_batch(self, size: int) -> "Replay":
         """The worst case: one plain gradient step, on rows that are all known to be in it."""
         noise = (plan.release(DP_SGD).noise_multiplier * plan.clip_norm for plan in self.plans)
+        shared = any(
+            plan.colluding_sites for plan in self.plans
+        )  # only a summed step can share noise
         schedule = replace(
             self.trainer.schedule,
-            local_epochs=1,
-            local_steps=None,
-            common_rate=None,
+            local_epochs=None if shared else 1,
+            local_steps=1 if shared else None,
+            common_rate=1.0 if shared else None,
             batch_size=size,
             # A long step keeps small gradients from being rounded away. Noise must not diverge.
-            lr=1 / max([1.0, *noise]),
+            lr=1.0 if shared else 1 / max([1.0, *noise]),
             lr_schedule="constant",
             optimizer="sgd",
             weight_decay=0.0,

@@ -16,6 +16,7 @@ from secure_dbfed.attacks.target import AuditedRun
 from secure_dbfed.attacks.verdicts import Evidence, judge, not_applicable
 from secure_dbfed.attacks.views import BySum
 from secure_dbfed.data.examples import Examples
+from secure_dbfed.privacy.people import People
 
 _TRIALS = 64
 _SMALL_GROUP = 10  # an exact count of so few says something about each of them
@@ -32,6 +33,14 @@ def count_findings(
         return np.bincount(rows.groups, minlength=len(target.spec.groups))
 
     own = np.stack([counts_of(rows) for rows in target.sites])
+    people = own
+    if target.rows.people is not None:
+        people = np.stack(
+            [
+                counts_of(rows.select(People(rows.people).one_row_each(generator)))
+                for rows in target.sites
+            ]
+        )
     sizes = np.array([rows.size(private=bool(target.plans)) for rows in target.sites])
     prior, mixes = own.sum(0) / own.sum(), own / own.sum(1, keepdims=True)
     # What the attacker cannot know of a site that it does not care about.
@@ -48,7 +57,7 @@ def count_findings(
             found, control = (
                 _evidence(seen, truth, int(prior.argmax())) for seen in (noised, exact)
             )
-            small = not (summed or target.plans) and _has_small_group(own[site])
+            small = not target.plans and _has_small_group(people[[site, *senders]].sum(0))
             results[summed] = judge(found, control, level) | {"exposes_small_group": small}
         findings.append(results)
     return findings

@@ -7,7 +7,7 @@ import numpy as np
 
 from secure_dbfed.attacks.over_rounds import OverRounds
 from secure_dbfed.attacks.target import AuditedRun, open_target
-from secure_dbfed.attacks.verdicts import attempted
+from secure_dbfed.attacks.verdicts import NO_UPDATE, attempted
 from secure_dbfed.progress import track
 from secure_dbfed.storage import to_json, write_atomically
 from secure_dbfed.store.sweep import Leakage, SweepFolder
@@ -32,16 +32,20 @@ def audit_sweep(path: Path, supplied: Supplied, device: str) -> dict[str, Any]:
 
 
 def _leakage(target: AuditedRun) -> Leakage:
+    if target.sends_nothing:
+        return Leakage(reason=NO_UPDATE)
+
     def measure() -> Leakage:
         sites = OverRounds(target, np.random.default_rng(0)).evidence(with_control=False)
         # Under masks nobody sees a site's own update, unless no other is there to sum it with.
         seen = [views[target.masked and True in views][0] for views in sites if views]
         if not seen:
             return Leakage(reason="The sites have too few rows to leave any out.")
-        worst = max(seen, key=lambda evidence: evidence.score)
-        rates = {
-            name: worst.details[name] for name in ("true_positive_rate", "false_positive_rate")
-        }
-        return Leakage(auc=worst.score, **rates)
+        # The worst of many small sites would lie far above 0.5 by chance alone.
+        sizes = [evidence.details["members"] for evidence in seen]
+        names = "true_positive_rate", "false_positive_rate"
+        figures = [[one.score, *(one.details[name] for name in names)] for one in seen]
+        auc, *rates = np.average(figures, 0, sizes).tolist()
+        return Leakage(auc=auc, **dict(zip(names, rates, strict=True)))
 
     return attempted(measure, lambda failure: Leakage(reason=failure["reason"]))

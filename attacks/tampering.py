@@ -1,5 +1,6 @@
 """A coordinator that forges a sum, so that the sites train on trap weights."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -11,13 +12,13 @@ from secure_dbfed.attacks.reconstruction.traps import Traps, dense_path
 from secure_dbfed.attacks.reconstruction_trials import space_of
 from secure_dbfed.attacks.replay import Replay, mean_update
 from secure_dbfed.attacks.target import AuditedRun
-from secure_dbfed.attacks.verdicts import Evidence, judge, not_applicable, untested
+from secure_dbfed.attacks.verdicts import NO_UPDATE, Evidence, judge, not_applicable, untested
 from secure_dbfed.attacks.views import Finding, by_view
 from secure_dbfed.data.pooling import at_most
 from secure_dbfed.models.weights import Weights
 
 BATCH = 32
-_TRIALS, _OWN_ROWS = 16, 2000  # one trial gives the verdict, and all give the share recovered
+_TRIALS, _OWN_ROWS = 16, 2000
 _SAME = 1e-2  # of a row's length
 REFUSED = "The sites refused the forged sum, so they never trained on the traps."
 
@@ -27,8 +28,8 @@ def trap_findings(
 ) -> dict[str, Finding]:
     """By view. A site that colludes gives away the secret with which sums are verified."""
     path = dense_path(target.simulation.learner.trainer.network)
-    if target.spec.clients:
-        return {"coordinator": not_applicable("A local run has no coordinator.")}
+    if target.sends_nothing:
+        return {"coordinator": not_applicable(NO_UPDATE)}
     if path is None:
         return {"coordinator": untested("Traps are laid only in Linear layers with ReLUs.")}
     if len(path) == 1:
@@ -41,7 +42,9 @@ def trap_findings(
         recovered = {"control_recovered_share": control.details["recovered_share"]}
         results[summed] = judge(found, control, level) | recovered | {"rows": trials.size}
     views = by_view(target, results)
-    if target.encrypted and is_refused(trials.traps.weights):
+    if target.encrypted and not target.masked:
+        views["coordinator"] = untested("The run began before sums were verified.")
+    elif target.encrypted and is_refused(trials.traps.weights):
         refusal = {"verdict": "no-leak-found", "reason": REFUSED, "refused": True}
         views["coordinator"] |= refusal
     elif target.encrypted:
@@ -89,7 +92,10 @@ class _TrapTrials:
 
     def run(self, replay: Replay, level: float, *, summed: bool) -> Evidence:
         trials = [Trial(self._attack(replay, chosen, summed), chosen) for chosen in self._choices]
-        evidence = lineup_test(self._space, trials[:1], self._inputs, level, self._generator)
+        # A small site has few batches to choose from, so it takes more trials to rule out luck.
+        choices = max(2, math.comb(len(self._inputs), self.size))
+        needed = math.ceil(math.log(1000 / level) / math.log(choices))
+        evidence = lineup_test(self._space, trials[:needed], self._inputs, level, self._generator)
         whole = []
         for trial in trials:
             truth = self._inputs[trial.chosen].flatten(1)

@@ -45,6 +45,10 @@ class AuditedRun:
         return self.claims[self.client] if self.claims else None
 
     @property
+    def sends_nothing(self) -> bool:
+        return not self.simulation.config.is_federated
+
+    @property
     def first(self) -> Weights:
         return self.starts.get(1, self.simulation.session.state.weights)
 

@@ -73,7 +73,7 @@ class UpdateAudit:
         }
         run, measure = attacks[attack]
         size = self.batch_size if scenario == "single-batch" else None
-        if target.spec.clients:
+        if target.sends_nothing:
             results = {False: not_applicable(NO_UPDATE)}
         else:
             replay = target.replay(round_) if round_ else target.replay(1, target.first)

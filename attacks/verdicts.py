@@ -15,8 +15,8 @@ T = TypeVar("T")
 SIGNIFICANCE = 0.01  # for a whole audit, whose findings share it
 _FEWEST_DECOYS = 200  # for a steady null score
 
-CONTROL_FAILED = "The attack also fails without the defences, so its failure shows nothing."
-NO_UPDATE = "A local run sends no update."
+CONTROL_FAILED = "The attack is too weak here to show anything: it fails even without DP."
+NO_UPDATE = "A local or pooled run sends no update."
 
 
 @dataclass(frozen=True)

@@ -44,10 +44,11 @@ class DenseLayers:
             if type(layer) is nn.Linear and all(p.requires_grad for p in layer.parameters())
         }
         set_weights(network, weights)
-        calls, _ = self._forward(rows, torch.arange(min(2, len(rows))))
+        calls, more = (self._forward(rows, torch.zeros(count).long())[0] for count in (2, 3))
         candidates, self._layers, size = self._layers, {}, 0
         for name, seen in reversed(calls.items()):
-            if len(seen) == 1 and seen[0][0].ndim == 2 and f"{name}weight" in weights:
+            shapes = [inputs.shape[:-1] for inputs, _ in (*seen, *more.get(name, ()))]
+            if shapes == [(2,), (3,)] and f"{name}weight" in weights:
                 size += candidates[name].weight.numel()
                 if size <= _MOST_WEIGHTS or not self._layers:
                     self._layers[name] = candidates[name]

@@ -27,21 +27,24 @@ class RunAudit:
 
     @staticmethod
     def tests(sites: int) -> int:
-        """Two attacks on each site, alone and in a sum, with the final model and the canaries."""
+        """Two attacks on each site, alone and in a sum, with the final model and the canaries.
+
+        A local run has a model at each site in place of those.
+        """
         return 4 * sites + 2
 
     def over_rounds(self) -> list[list[Finding]]:
         """For each site."""
         target, sites = self.target, range(len(self.target.sites))
         results: list[BySum] = [{False: not_applicable(NO_UPDATE)}] * len(sites)
-        if not target.spec.clients:
+        if not target.sends_nothing:
             results = attempted(self._find_members, lambda failure: [{False: failure}] * len(sites))
         return self._by_site("membership-over-rounds", membership.MEASURE, results)
 
     def counts(self) -> list[list[Finding]]:
         """For each site, after `over_rounds`, which overhears what counts are sent."""
         target, sent = self.target, self.rounds.counts
-        if sent is None and not target.spec.clients:
+        if sent is None and not target.sends_nothing:
             results = [{False: untested("The run could not be repeated.")}] * len(target.sites)
         else:
             results = count_findings(target, sent or (), self.level, self.generator)

@@ -312,7 +312,7 @@ GROUPS = (
 )
 # What a sweep can take several values of, beside the method, ε, the targets and the seed.
 MAY_VARY = (
-    *(name for name in names_in(TrainingSettings) if name not in ("seed", "fine_inputs", "preset")),
-    *("model", "slice_rule", "fairfed_beta", "fedprox_mu", "dp_clip_norm"),
+    *("rounds", "local_epochs", "local_steps", "batch_size", "lr", "lr_schedule", "optimizer"),
+    *("weight_decay", "model", "slice_rule", "fairfed_beta", "fedprox_mu", "dp_clip_norm"),
 )
 MAY_CHANGE = set(names_in(CardSettings, MachineSettings))

@@ -3,8 +3,7 @@
 import logging
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from itertools import chain
+from contextlib import ExitStack, contextmanager, suppress
 
 import torch
 from torch import Tensor, nn
@@ -24,8 +23,9 @@ from secure_dbfed.privacy.dense import DenseClipper, is_dense_stack
 from secure_dbfed.privacy.noise import own_randomness, seed_torch
 from secure_dbfed.privacy.precision import full_precision
 from secure_dbfed.privacy.stand_ins import UnsupportedLayerError
-from secure_dbfed.privacy.twins import Twin, is_unchanged
+from secure_dbfed.privacy.twins import Twin
 from secure_dbfed.privacy.whole_rows import OpacusClipper, VmapClipper
+from secure_dbfed.privacy.writes import requiring_no_writes
 
 _log = logging.getLogger(__name__)
 
@@ -57,9 +57,11 @@ def choose_clipper(network: nn.Module, probe: Tensor, *, force_opacus: bool = Fa
     _require_no_batch_statistics(network)
     try:
         with _shaken(network), full_precision(probe.device):
-            with _requiring_no_writes(network), _without_dropout(network):
+            with requiring_no_writes(network), without_dropout(network):
                 probe = _with_finite_outputs(network, probe)
                 _require_independent_rows(network, probe)
+                if any(True for _ in network.buffers()):
+                    _run_on_extremes(network, probe)
             return _fastest_clipper(network, probe, force_opacus)
     except torch.OutOfMemoryError as error:
         raise SecureDbfedError(
@@ -182,7 +184,7 @@ def _alone(network: nn.Module, row: Tensor) -> Tensor:
 
 
 @contextmanager
-def _without_dropout(network: nn.Module) -> Iterator[None]:
+def without_dropout(network: nn.Module) -> Iterator[None]:
     """One seed gives a row other masks when the rows around it have other lengths."""
     with ExitStack() as undo:
         for layer in network.modules():
@@ -193,22 +195,13 @@ def _without_dropout(network: nn.Module) -> Iterator[None]:
         yield
 
 
-@contextmanager
-def _requiring_no_writes(network: nn.Module) -> Iterator[None]:
-    """What a network notes down about its rows is neither clipped nor noised."""
-
-    def state() -> dict[str, Tensor]:
-        return dict(chain(network.named_parameters(), network.named_buffers()))
-
-    before = {name: value.detach().clone() for name, value in state().items()}
-    yield
-    for name, value in state().items():
-        if name not in before or not is_unchanged(value, before[name]):
-            raise InputError(
-                f"This network writes to {name!r} as it runs, which ε would not cover. "
-                "Remove that update, as by weight_norm in place of spectral_norm, or train "
-                "without --dp-epsilon."
-            )
+def _run_on_extremes(network: nn.Module, probe: Tensor) -> None:
+    """The network has seen the probe before, so only new records make it note a running extreme."""
+    for rows in probe * 1e4, probe * -1e4:
+        # Such numbers are no tokens, and on a GPU an index out of range ends the process.
+        if not torch.equal(probe, probe.round()):
+            with torch.no_grad(), suppress(RuntimeError, ValueError, IndexError, AssertionError):
+                _logits(network, rows)
 
 
 @contextmanager
@@ -228,7 +221,10 @@ def _shaken(network: nn.Module) -> Iterator[None]:
 
 
 def _verified(clipper: Clipper, network: nn.Module, probe: Tensor) -> Clipper:
-    """The clipper must give autograd's own sum, with no row clipped and with every row clipped."""
+    """The clipper must give autograd's own sum, with no row clipped and with every row clipped.
+
+    The latter holds for rows that share a clip norm too, as those of one person do.
+    """
 
     def losses(logits: Tensor) -> Tensor:
         return logits.logsumexp(1) - logits[:, 0]
@@ -242,7 +238,13 @@ def _verified(clipper: Clipper, network: nn.Module, probe: Tensor) -> Clipper:
             network.train()
     parameters = trainable(network)
     whole = [torch.zeros_like(parameter) for parameter in parameters]
-    clipped = [torch.zeros_like(parameter) for parameter in parameters]
+    # Only the rows' own order keeps both of these pairs together.
+    people = {
+        (): None,
+        (0, 1): [0, 0, *range(2, len(probe))],
+        (0, 2): [0, 1, 0, *range(3, len(probe))],
+    }
+    clipped = {pair: [torch.zeros_like(parameter) for parameter in parameters] for pair in people}
     scales = torch.zeros(len(probe), device=probe.device)
     for row, loss in enumerate(losses(_logits(Twin(network).ready(), probe))):
         parts = torch.autograd.grad(loss, parameters, retain_graph=True, materialize_grads=True)
@@ -250,13 +252,26 @@ def _verified(clipper: Clipper, network: nn.Module, probe: Tensor) -> Clipper:
         inverse = 1 / norm if norm > 1e-6 else 0.0
         # Norms of 2, 4, 8 and so on, so that a row clipped by another's factor shows.
         scales[row] = 2 ** (row + 1) * inverse
-        for part, total, unit_total in zip(parts, whole, clipped, strict=True):
+        for total, part in zip(whole, parts, strict=True):
             total.add_(part)
-            unit_total.add_(part, alpha=inverse)
+        for pair, totals in clipped.items():
+            share = 2**row / sum(2**one for one in pair) if row in pair else 1.0
+            for total, part in zip(totals, parts, strict=True):
+                total.add_(part, alpha=share * inverse)
 
-    def gives(expected: list[Tensor], row_losses: RowLosses, clip_norm: float) -> bool:
+    def gives(
+        expected: list[Tensor],
+        row_losses: RowLosses,
+        clip_norm: float,
+        owners: list[int] | None = None,
+    ) -> bool:
         seed_torch(0)
-        found = clipper.clipped_sum(probe.clone(), row_losses, clip_norm)
+        found = clipper.clipped_sum(
+            probe.clone(),
+            row_losses,
+            clip_norm,
+            None if owners is None else torch.tensor(owners, device=probe.device),
+        )
         # Rounding can switch a ReLU of a deep network. A real fault is far larger.
         return all(
             (mine - true).norm() <= 0.02 * true.norm() + 1e-4
@@ -269,6 +284,12 @@ def _verified(clipper: Clipper, network: nn.Module, probe: Tensor) -> Clipper:
         raise UnsupportedNetworkError(
             "the rows' gradients do not add up, as when a parameter is used outside its layer"
         )
-    if not gives(clipped, lambda logits: losses(logits) * scales, 1.0):
-        raise UnsupportedNetworkError("a layer does not get the rows in order on its first axis")
+    for pair, owners in people.items():
+        # A row without a gradient takes no share of its owner's clip norm.
+        if all(scales[row] > 0 for row in pair) and not gives(
+            clipped[pair], lambda logits: losses(logits) * scales, 1.0, owners
+        ):
+            raise UnsupportedNetworkError(
+                "a layer does not get the rows in order on its first axis"
+            )
     return clipper

@@ -19,11 +19,6 @@ def copy_of(network: nn.Module, replaced: dict[int, Any] | None = None) -> nn.Mo
     return copy.deepcopy(network, replaced)
 
 
-def is_unchanged(now: Tensor, before: Tensor) -> bool:
-    """NaN equals itself here."""
-    return now.shape == before.shape and bool(now.isclose(before, 0, 0, equal_nan=True).all())
-
-
 class Twin:
     """The network on the same tensors, with stand-ins for its fused layers.
 

@@ -31,6 +31,7 @@ from secure_dbfed.privacy.guard import PrivacyGuard
 from secure_dbfed.privacy.noise import own_randomness, seed_torch
 from secure_dbfed.privacy.people import People, whole_people
 from secure_dbfed.privacy.plan import steps_per_epoch
+from secure_dbfed.privacy.writes import requiring_untouched_buffers
 from secure_dbfed.protocol.optimizer import Optimizer, shared_step
 from secure_dbfed.protocol.queries import Penalty
 from secure_dbfed.protocol.schedule import Schedule
@@ -155,7 +156,12 @@ class Trainer:
             if guard
             else "Lower --batch-size or --image-size."
         )
-        with own_randomness(), threads_for(self.network), explaining_memory(remedy):
+        with (
+            own_randomness(),
+            threads_for(self.network),
+            explaining_memory(remedy),
+            self._watching(),
+        ):
             if self.schedule.is_summed:
                 # The whole iterator is run, since it checks the loss after the step.
                 (gradient,) = map(self._flat, gradients)
@@ -181,7 +187,8 @@ class Trainer:
 
     def outputs(self, weights: Weights, inputs: Inputs) -> Tensor:
         set_weights(self.network, weights)
-        return outputs_of(self.network, inputs)
+        with self._watching():
+            return outputs_of(self.network, inputs)
 
     def clipped_sum(self, batches: _Batches, sample: np.ndarray, clip_norm: float) -> Tensor:
         """Rows or people are clipped one by one, so micro-batches add up to the whole sum."""
@@ -199,6 +206,10 @@ class Trainer:
             for running, part in zip(total.split_with_sizes(self._sizes), sums, strict=True):
                 write(running.view_as(part), part)
         return torch.zeros(sum(self._sizes), device=self.device) if total is None else total
+
+    def _watching(self) -> AbstractContextManager[None]:
+        """A write that only real rows set off stops the run before anything is sent or saved."""
+        return requiring_untouched_buffers(self.network) if self.clipper else nullcontext()
 
     def _rows_that_fit(self) -> int:
         rows = 8192

@@ -47,7 +47,7 @@ class Manifest(Document):
 
 
 class Leakage(Document):
-    """leakage.json: membership over all rounds at a training's most exposed site."""
+    """leakage.json: membership over all rounds of a training, as the mean of its sites."""
 
     format_version: int = 1
     auc: float | None = None

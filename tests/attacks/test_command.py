@@ -51,7 +51,8 @@ def test_every_site_is_attacked_and_the_most_exposed_is_named(audited):
     assert (
         sorted(f["client"] for f in found) == sorted(audit["clients"]) == ["client-0", "client-1"]
     )
-    assert audit["client"] == max(found, key=lambda finding: finding["score"])["client"]
+    assert audit["client"] == found[0]["client"] and found[0]["verdict"] == "leak"
+    assert found[0]["score"] >= found[1]["score"]
     assert audit["clients_in_depth"] == [audit["client"]]
 
 
@@ -69,13 +70,16 @@ def test_the_summary_comes_first_and_names_a_remedy(audited):
     summary = json.loads((audited[0] / "audit.json").read_text())["summary"]
     assert all(entry.keys() >= {"what", "who", "severity", "remedy"} for entry in summary)
     assert summary[0]["severity"] == "high" and "--dp-epsilon" in summary[0]["remedy"]
+    # Of two sites, each reads the other's update in the sum, which encryption cannot prevent.
+    (members,) = (entry for entry in summary if "known person is in" in entry["what"])
+    assert "any other site" in members["who"] and "not from the other sites" in members["remedy"]
     shown = words(audited[2].stdout)
     assert shown.index(words(summary[0]["remedy"])) < shown.index("Details")
 
 
 def test_the_page_to_share_has_the_summary_and_no_record_or_group(audited):
     page = (audited[0] / "audit-shareable.html").read_text("utf-8")
-    assert "Serious leak" in page and "--encrypt" in page
+    assert "it is serious" in page and "--encrypt" in page
     assert not re.search(r'dose|east|Male|class="original"|data:image', page)
 
 
@@ -172,9 +176,10 @@ def test_a_local_run_has_a_model_to_attack_and_no_updates(tmp_path):
     assert audit == json.loads((tmp_path / "audit" / "audit.json").read_text())
     assert not (run / "audit.json").exists()
     assert {f["reason"] for f in pick(audit, attack="reconstruction")} == {
-        "A local run sends no update."
+        "A local or pooled run sends no update."
     }
-    assert pick(audit, attack="membership", scenario="as-trained")[0]["members"] == 160
+    models = pick(audit, attack="membership", scenario="as-trained")
+    assert {f["client"]: f["members"] for f in models} == {"client-0": 160, "client-1": 160}
 
 
 @pytest.mark.slow

@@ -120,3 +120,26 @@ def test_a_sweep_plots_leakage_and_its_runs_can_be_audited(tmp_path):
     assert verdicts(document("attack", derived), attack="canary") == {"no-leak-found"}
     assert ledgers(sweep) == spent
     assert "one of the folders" in refusal("attack", sweep, "--client", "client-0")
+
+
+def test_under_shared_noise_the_single_batch_is_still_attacked(tmp_path):
+    shared = {"encrypt": True, "noise": "shared", "local_epochs": None, "local_steps": 1}
+    audit = secure_dbfed.audit(small_run(tmp_path, dp_epsilon=1, clients=4, **shared), batch_size=2)
+    seen = pick(audit, scenario="single-batch", view="colluding")
+    assert len(seen) == 7 and all(finding["score"] is not None for finding in seen)
+    assert "no-leak-found" in verdicts(audit, **ROWS, view="colluding")
+
+
+def test_a_tiny_site_does_not_blind_the_audit(tmp_path):
+    rows = patients(450).assign(site=["large"] * 250 + ["middle"] * 188 + ["tiny"] * 12)
+    settings = QUICK | COLUMNS | {"partition": "column:site", "clients": None, "rounds": 1}
+    run = secure_dbfed.train(settings, data=rows, out=tmp_path)
+    audit = secure_dbfed.audit(run, data=rows, time_budget=0)
+    assert audit["batch_size"] == 8 and audit["clients_in_depth"] != ["tiny"]
+    assert verdicts(audit, attack="trap-weights") == {"leak"}
+    assert "tiny" in {f["client"] for f in pick(audit, attack="membership-over-rounds")}
+
+
+def test_a_pooled_run_has_no_coordinator_to_warn_of(tmp_path):
+    audit = secure_dbfed.audit(small_run(tmp_path, method="pooled"))
+    assert [entry["who"] for entry in audit["summary"]] == ["anyone who has the model"]

@@ -48,5 +48,5 @@ def test_a_rule_that_understates_its_norm_by_a_twentieth_is_caught(kind, monkeyp
 def test_a_runs_own_engine_is_the_one_that_is_probed(tmp_path, monkeypatch):
     target, factors = target_of(small_run(tmp_path, dp_epsilon=8, rounds=1)), dense.clip_factors
     assert layer_canary_finding(target, np.random.default_rng(0))["verdict"] == "no-leak-found"
-    monkeypatch.setattr(dense, "clip_factors", lambda norms, clip: factors(norms, 1.01 * clip))
+    monkeypatch.setattr(dense, "clip_factors", lambda norms, clip: factors(norms, 1.05 * clip))
     assert layer_canary_finding(target, np.random.default_rng(0))["verdict"] == "leak"

@@ -3,11 +3,15 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from torch import nn
 
 import secure_dbfed
 from secure_dbfed.attacks import over_rounds
+from secure_dbfed.attacks.whitening import DenseLayers
 from secure_dbfed.attacks.whole_run import RunAudit
+from secure_dbfed.models.weights import get_weights
 from secure_dbfed.privacy.guard import PrivacyGuard
+from secure_dbfed.protocol.trainer import Trainer
 from tests.attacks.audited import target_of
 
 SETTINGS = {"clients": 3, "local_steps": 1, "rounds": 12, "model": "mlp", "device": "cpu"}
@@ -81,3 +85,18 @@ def test_a_lottery_keeps_each_persons_rows_together(plain):
 def test_a_run_that_sends_no_counts_by_group_has_none_to_attack(tmp_path):
     _, counts = attacked(trained(tmp_path, method="fedavg", rounds=2))
     assert {finding["verdict"] for finding in counts} == {"not-applicable"}
+
+
+def test_a_layer_that_takes_several_vectors_a_row_is_left_out(plain):
+    class Pairs(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.pairs, self.head = nn.Linear(2, 8), nn.Linear(8, plain.spec.objective.outputs)
+
+        def forward(self, rows):
+            return self.head(self.pairs(rows.reshape(-1, 2)).view(len(rows), -1, 8).mean(1))
+
+    trainer = Trainer(Pairs(), plain.spec.objective, plain.simulation.learner.trainer.schedule)
+    weights = get_weights(trainer.network)
+    (head,) = DenseLayers(trainer, weights, plain.rows).factors(weights, plain.rows, None)
+    assert head.inputs.shape == (len(plain.rows), 9)

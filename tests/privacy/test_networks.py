@@ -6,7 +6,9 @@ from torch import nn
 from torch.nn import functional
 
 from secure_dbfed import InputError, train
+from secure_dbfed.privacy.engine import choose_clipper
 from tests.privacy.kit import PLAIN, PRIVATE, two_clients
+from tests.samples import triple
 
 
 class Apply(nn.Module):
@@ -85,3 +87,61 @@ def test_a_layer_that_keeps_rows_apart_trains_privately(tmp_path, layer):
 def test_batch_norm_is_allowed_where_no_privacy_is_claimed(tmp_path):
     run = train(PLAIN, out=tmp_path / "run", model=UNSAFE["batch-norm"], **two_clients())
     assert run.report["privacy"] is None
+
+
+class Peak(nn.Module):
+    """It scales its inputs by the largest that it has seen."""
+
+    def __init__(self, write, kind):
+        super().__init__()
+        self.head, self.write = nn.LazyLinear(2), write
+        self.register_buffer("peak", torch.ones((), dtype=kind))
+
+    def forward(self, rows):
+        self.write(self, torch.maximum(self.peak, rows.detach().abs().max().to(self.peak.dtype)))
+        return self.head(rows / self.peak)
+
+
+WRITES = {
+    "in place": lambda layer, peak: layer.peak.copy_(peak),
+    "anew": lambda layer, peak: setattr(layer, "peak", peak),
+    "through data": lambda layer, peak: layer.peak.data.copy_(peak),
+    "for one real value": lambda layer, peak: peak == 4321 and layer.peak.copy_(peak),
+}
+
+
+@pytest.mark.parametrize("kind", [torch.float32, torch.int64])
+@pytest.mark.parametrize("write", WRITES)
+def test_a_running_maximum_never_reaches_a_private_model(tmp_path, write, kind):
+    inputs, labels, groups = triple()
+    inputs[:, 3] = 4321
+    settings = {"method": "fedavg", "dp_epsilon": 1, "rounds": 1, "clients": 1}
+    with pytest.raises(InputError, match="writes to 'peak'"):
+        train(
+            settings, data=(inputs, labels, groups), model=Peak(WRITES[write], kind), out=tmp_path
+        )
+    assert not (tmp_path / "model.safetensors").exists()
+
+
+class Reversing(nn.Module):
+    """Each row keeps its own gradient, but its layers see the rows in another order."""
+
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(6, 2)
+
+    def forward(self, rows):
+        return self.head(rows.flip(0)).flip(0)
+
+
+def test_a_network_that_reorders_its_rows_still_holds_a_person_to_one_clip_norm():
+    torch.manual_seed(0)
+    clipper, rows = choose_clipper(Reversing(), torch.randn(4, 6)), torch.randn(16, 6)
+    rows[8:] = rows[8]
+
+    def total(count):
+        owners = torch.arange(count).clamp(max=8)
+        parts = clipper.clipped_sum(rows[:count], lambda logits: logits[:, 0], 0.1, owners)
+        return torch.cat([part.flatten() for part in parts])
+
+    assert (total(16) - total(8)).norm() <= 0.1001

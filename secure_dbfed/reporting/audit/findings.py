@@ -44,6 +44,12 @@ TITLES = {
 _IN_BOTH_SCENARIOS = ("group-inference", "reconstruction")
 _BY_ROUND = (*_IN_BOTH_SCENARIOS, "known-row")
 _MOST_SITES_SHOWN = 10
+TERMS = (
+    "The coordinator is the server that adds up the sites' updates, and an update is the change to "
+    "the model that a site sends in a round. Differential privacy (DP) adds noise to it, and ε "
+    "says how much one person can still show through: lower is more private. A canary is a record "
+    "that is made to test that promise."
+)
 NO_PROOF = (
     "“No leak found” means that this attack failed here and worked without the defences. "
     "It is no proof of privacy: a stronger attack may succeed."
@@ -152,7 +158,7 @@ def tables(audit: Mapping[str, Any]) -> Iterator[tuple[str, list[Finding]]]:
         leaking = [finding["client"] for finding in findings if finding["verdict"] == "leak"]
         sites = [*dict.fromkeys([*leaking, *(finding["client"] for finding in findings)])]
         shown = sites[:_MOST_SITES_SHOWN]
-        if section in _BY_ROUND:
+        if section in _BY_ROUND or (section == "membership" and sites != [None]):
             for site in shown:
                 yield f"{title} at {site}", [f for f in findings if f["client"] == site]
         elif findings:
@@ -223,9 +229,19 @@ def setting(audit: Mapping[str, Any]) -> str:
 
 def coverage(audit: Mapping[str, Any]) -> str:
     sites, in_depth = len(audit["clients"]), len(audit["clients_in_depth"])
-    if sites == 1:
-        return "One site's messages were attacked."
-    text = f"Every site's messages were attacked, and {audit['client']} is the most exposed."
+    if not audit["federated"]:
+        return "This run sends no updates, so only its model and any DP step were attacked."
+    text = (
+        f"The audit repeated the training of {'one site' if sites == 1 else 'every site'}, and "
+        "attacked messages like those that were sent."
+    )
+    worst = (
+        f
+        for f in in_section(audit["findings"], "membership-over-rounds")
+        if f["client"] == audit["client"]
+    )
+    if sites > 1 and any(finding["verdict"] == "leak" for finding in worst):
+        text += f" {audit['client']} is the most exposed."
     if in_depth < sites:
         text += (
             f" The slower attacks covered {in_depth} of the {sites} sites. A longer --time-budget "
@@ -238,7 +254,8 @@ def legend(audit: Mapping[str, Any]) -> str:
     return (
         "Null: the same attack on updates from other rows. Control: the same rows without DP. "
         "Plain: with one head for all groups. Rank: the true row's median place in a line-up. "
-        "TPR: the members found when 1% of non-members are accused. Whole: the rows recovered "
+        "TPR: the members found when 1% of non-members are accused, or one of them where there "
+        "are under a hundred. Whole: the rows recovered "
         f"exactly. A single batch has {audit['batch_size']} rows. A party that sees the same as "
         f"another is listed once. All {len(counted(audit['findings']))} verdicts together are at "
         f"the {audit['significance']:.0%} level."

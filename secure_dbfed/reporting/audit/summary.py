@@ -1,6 +1,6 @@
 """What an audit found, for a reader who must decide: what leaks, to whom, how much, and the remedy.
 
-It quotes no record, no count of people and no group's name, so it may be shared.
+It quotes no record, no count of people and no figure for a group, so it may be shared.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -16,6 +16,7 @@ _WHO = {
     "colluding": "the coordinator together with a site",
 }
 _TIMES_CHANCE, _CLEAR_RANKING = 5, 0.7  # of true positives and of the AUC, for a high severity
+_CLEAR_LIKENESS = 0.2  # how much better than on strangers a reconstruction scores, likewise
 
 Audit = Mapping[str, Any]
 
@@ -26,12 +27,12 @@ class _Topic:
     holds: Callable[[Finding], bool]
     is_grave: Callable[[Finding], bool]
     how_much: Callable[[Finding], str]
-    remedy: Callable[[Audit], str]
+    remedy: Callable[[Audit, bool], str]  # the latter says whether the sites' sum leaks too
     who: str | None = None
 
 
 def summary_of(audit: Audit) -> list[dict[str, Any]]:
-    findings = counted(audit["findings"])
+    findings = [f for f in audit["findings"] if f["verdict"] != "not-applicable"]
     entries = (
         _entry(topic, own, audit) for topic in _TOPICS if (own := [*filter(topic.holds, findings)])
     )
@@ -39,35 +40,45 @@ def summary_of(audit: Audit) -> list[dict[str, Any]]:
 
 
 def severity_text(severity: str) -> str:
-    names = {"high": "Serious leak", "low": "Small leak", "untested": "Not shown either way"}
+    names = {
+        "high": "Yes, and it is serious",
+        "low": "Yes, but it is less serious",
+        "untested": "Not shown either way",
+    }
     return names.get(severity, "No leak found")
 
 
-def _entry(topic: _Topic, findings: Sequence[Finding], audit: Audit) -> dict[str, Any]:
-    leaks = [finding for finding in findings if finding["verdict"] == "leak"]
+def _entry(topic: _Topic, with_copies: Sequence[Finding], audit: Audit) -> dict[str, Any]:
+    findings = counted(with_copies) or list(with_copies)
+    leaks = [finding for finding in with_copies if finding["verdict"] == "leak"]
     unsure = [finding for finding in findings if finding["verdict"] == "inconclusive"]
-    seen_by = {finding["view"] for finding in leaks or findings}
+    seen_by = {finding["view"] for finding in leaks or with_copies}
     if not audit["encrypted"]:  # whatever a site can read in a sum, the coordinator can too
         seen_by.add("coordinator")
+    if seen_by & {"coordinator", "participant"}:
+        seen_by.discard("colluding")
     who = topic.who or " and ".join(text for view, text in _WHO.items() if view in seen_by)
     entry = {"what": topic.what, "who": who, "client": None, "remedy": None}
     if leaks:
         worst = max(leaks, key=lambda leak: (topic.is_grave(leak), _margin(leak)))
         return entry | {
             "severity": "high" if topic.is_grave(worst) else "low",
-            "client": worst["client"],
+            # To name the site would tell every reader that it has a very small group.
+            "client": None if worst.get("exposes_small_group") else worst["client"],
             "how_much": topic.how_much(worst),
-            "remedy": topic.remedy(audit),
+            "remedy": topic.remedy(audit, "participant" in seen_by),
         }
-    if len(unsure) == len(findings):
-        return entry | {"severity": "untested", "how_much": unsure[0]["reason"]}
-    if all(finding.get("refused") for finding in findings if finding not in unsure):
-        how_much = next(finding["reason"] for finding in findings if finding.get("refused"))
-    else:
-        how_much = "The attack fails here, and it works without the defences."
-    if unsure:
-        how_much += f" {len(unsure)} of its {len(findings)} findings are inconclusive."
-    return entry | {"severity": "none-found", "how_much": how_much}
+    tally = f"{len(unsure)} of its {len(findings)} findings are inconclusive."
+    if 2 * len(unsure) >= len(findings):
+        how_much = f"{unsure[0]['reason']} {tally}" if len(findings) > 1 else unsure[0]["reason"]
+        if refusal := next((one["reason"] for one in findings if one.get("refused")), None):
+            how_much = f"{refusal} What a site that colludes could add is not shown."
+        return entry | {"severity": "untested", "how_much": how_much}
+    how_much = "The attack fails here, and it works without the defences."
+    return entry | {
+        "severity": "none-found",
+        "how_much": f"{how_much} {tally}" if unsure else how_much,
+    }
 
 
 def _margin(finding: Finding) -> float:
@@ -88,20 +99,19 @@ def _singles_out(finding: Finding) -> bool:
 
 
 def _members_found(finding: Finding) -> str:
-    part = _most_exposed(finding)
-    found, accused = (round(100 * part[f"{kind}_positive_rate"]) for kind in ("true", "false"))
+    found, accused = (round(100 * finding[f"{kind}_positive_rate"]) for kind in ("true", "false"))
     text = (
         "Given the records of one person who took part and one who did not, an attacker tells "
-        f"which is which {part['score']:.0%} of the time, where guessing gives 50%."
+        f"which is which {finding['score']:.0%} of the time, where guessing gives 50%."
     )
     if found > accused:
         text += (
             f" It picks out {found} of 100 people who took part, while wrongly naming {accused} of "
             "100 others."
         )
-    if part is not finding:
-        text += " That is for the most exposed group."
-    if (bound := part.get("true_positive_bound")) is not None and bound < 0.99:
+    if _most_exposed(finding) is not finding:
+        text += " At least one group is more exposed than that."
+    if (bound := finding.get("true_positive_bound")) is not None and bound < 0.99:
         text += f" The run's ε allows it to pick out at most {100 * bound:.1f} of 100."
     return text
 
@@ -112,7 +122,7 @@ def _mix_found(finding: Finding) -> str:
         f"{finding['null_score']:.0%} for a guess from other data."
     )
     if finding.get("exposes_small_group"):
-        text += " The counts are exact, and a group at this site is very small."
+        text += " The counts are exact, so they can show a very small group."
     return text
 
 
@@ -138,26 +148,30 @@ def _batch_found(finding: Finding) -> str:
     return f"{told} This is a worst case, and not what the run sent."
 
 
-def _more_privacy(audit: Audit) -> str:
+def _more_privacy(audit: Audit, sum_leaks: bool = False) -> str:
     if audit["epsilon"] is None:
         return "Train with --dp-epsilon. A value of 1 gives strong protection."
     return "Lower --dp-epsilon, if even this much is unacceptable."
 
 
-def _hide_updates(audit: Audit) -> str:
+def _encryption(audit: Audit, sum_leaks: bool) -> str:
     if audit["encrypted"]:
-        return _more_privacy(audit)
-    return f"{_more_privacy(audit)} Add --encrypt, so that only the sites' sum can be read."
+        return ""
+    if sum_leaks:
+        return " --encrypt would hide it from the coordinator, but not from the other sites."
+    return " Add --encrypt, so that only the sites' sum can be read."
 
 
-def _hide_mix(audit: Audit) -> str:
-    if audit["encrypted"]:
-        return "Bring more sites into the sum. ε hides one person, and not a site's mix."
-    noise = " --dp-epsilon hides each person in the counts." * (audit["epsilon"] is None)
-    return f"Add --encrypt, so that only the sites' sum can be read.{noise}"
+def _hide_updates(audit: Audit, sum_leaks: bool) -> str:
+    return _more_privacy(audit) + _encryption(audit, sum_leaks)
 
 
-def _stop_tampering(audit: Audit) -> str:
+def _hide_mix(audit: Audit, sum_leaks: bool) -> str:
+    text = "--dp-epsilon hides each person, but not a site's mix." + _encryption(audit, sum_leaks)
+    return text + " More sites in the sum blur it." * (sum_leaks or audit["encrypted"])
+
+
+def _stop_tampering(audit: Audit, sum_leaks: bool) -> str:
     if audit["encrypted"]:
         return f"A site that colludes can help to forge a sum. {_more_privacy(audit)}"
     return f"Add --encrypt, under which the sites refuse a forged sum. {_more_privacy(audit)}"
@@ -169,21 +183,21 @@ def _of(*sections: str, scenario: str = "as-trained") -> Callable[[Finding], boo
 
 _TOPICS = (
     _Topic(
-        "Whether a known person is in a site's data, from the updates as they were sent",
+        "Do a site's updates show that a known person is in its data?",
         _of("membership-over-rounds"),
         _singles_out,
         _members_found,
         _hide_updates,
     ),
     _Topic(
-        "People's records, from the updates as they were sent",
+        "Can people's records be rebuilt from a site's updates?",
         _of("reconstruction"),
-        lambda finding: True,
+        lambda finding: _margin(finding) >= _CLEAR_LIKENESS * abs(finding["null_score"]),
         _records_found,
         _hide_updates,
     ),
     _Topic(
-        "Whether a known person was trained on, from the final model",
+        "Does the final model show that a known person was trained on?",
         _of("membership"),
         _singles_out,
         _members_found,
@@ -191,31 +205,31 @@ _TOPICS = (
         "anyone who has the model",
     ),
     _Topic(
-        "A site's mix of sensitive groups",
+        "Do a site's messages show its mix of sensitive groups?",
         _of("group-inference", "group-mix-over-rounds", "group-counts"),
         lambda finding: bool(finding.get("exposes_small_group")),
         _mix_found,
         _hide_mix,
     ),
     _Topic(
-        "People's records, if the model is tampered with",
+        "Can people's records be read by tampering with the model?",
         _of("trap-weights", scenario="single-batch"),
         lambda finding: finding["score"] is None or finding["recovered_share"] > 0.01,
         _records_found,
         _stop_tampering,
     ),
     _Topic(
-        "Records or their groups, if an update came from one very small batch",
+        "Would an update from one very small batch show records or their groups?",
         _of("reconstruction", "group-inference", "known-row", scenario="single-batch"),
         lambda finding: False,
         _batch_found,
         _hide_updates,
     ),
     _Topic(
-        "More than ε allows, through a fault in the clipping or the noise",
+        "Does a fault in the clipping or the noise let out more than ε allows?",
         _of("canary", "layer-canary"),
         lambda finding: True,
         lambda finding: str(finding["reason"]),
-        lambda audit: "Do not rely on this run's ε, and report the fault.",
+        lambda *_: "Do not rely on this run's ε, and report the fault.",
     ),
 )

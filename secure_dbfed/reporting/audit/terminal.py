@@ -15,7 +15,7 @@ def show_audit(console: Console, audit: Mapping[str, Any]) -> None:
     console.print(plain(words.setting(audit), "bold"))
     console.print(plain(words.coverage(audit)))
     for entry in audit["summary"]:
-        heading(console, f"{severity_text(entry['severity'])}. {entry['what']}")
+        heading(console, f"{entry['what']} {severity_text(entry['severity'])}.")
         lines = [f"To whom: {entry['who']}.", entry["how_much"]]
         lines += [f"Worst at: {entry['client']}"] if entry["client"] else []
         lines += [f"Remedy: {entry['remedy']}"] if entry["remedy"] else []
@@ -24,12 +24,12 @@ def show_audit(console: Console, audit: Mapping[str, Any]) -> None:
     console.rule("Details")
     for title, findings in words.tables(audit):
         heading(console, f"{title}: {findings[0]['measure']}")
-        if any(finding["score"] is not None for finding in findings):
+        if any(finding["score"] is not None for finding in words.counted(findings)):
             console.print(table(*words.details(findings)))
         for reason in words.reasons(findings):
             console.print(plain(reason, "dim"))
     heading(console, "How to read this")
-    show_bullets(console, [words.legend(audit), *audit["limits"]])
+    show_bullets(console, [words.TERMS, words.legend(audit), *audit["limits"]])
 
 
 def show_verdicts(console: Console, audits: Mapping[str, Sequence[Finding]]) -> None:

@@ -13,9 +13,9 @@ from secure_dbfed.reporting.verdict import Tone, Verdict, of_target, with_schema
 from secure_dbfed.reporting.wording import METRICS, Report, delta_text, epsilon_text, figure
 
 LEAKAGE = (
-    "Leakage is how often an attacker who has the updates of all rounds tells a record that the "
-    "most exposed site trained on from one that it did not. Guessing gives 0.5. The figure comes "
-    "from the training rows, so ε does not cover it, and a low one is no proof of privacy."
+    "Leakage is how often an attacker who has the updates of all rounds tells a record that a site "
+    "trained on from one that it did not, as the mean over the sites. Guessing gives 0.5. It comes "
+    "from the training rows, so ε does not cover it, and a low figure is no proof of privacy."
 )
 PARETO = (
     "★ marks the Pareto front: no other setting is as good in accuracy, gap and ε, and better in "
