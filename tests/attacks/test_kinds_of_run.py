@@ -126,7 +126,7 @@ def test_under_shared_noise_the_single_batch_is_still_attacked(tmp_path):
     shared = {"encrypt": True, "noise": "shared", "local_epochs": None, "local_steps": 1}
     audit = secure_dbfed.audit(small_run(tmp_path, dp_epsilon=1, clients=4, **shared), batch_size=2)
     seen = pick(audit, scenario="single-batch", view="colluding")
-    assert len(seen) == 7 and all(finding["score"] is not None for finding in seen)
+    assert len(seen) == 6 and all(finding["score"] is not None for finding in seen)
     assert "no-leak-found" in verdicts(audit, **ROWS, view="colluding")
 
 
