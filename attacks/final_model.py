@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from scipy import special, stats
 
-from secure_dbfed.attacks.membership import score_membership
+from secure_dbfed.attacks.membership import one_row_each, score_membership
 from secure_dbfed.attacks.rerun import rerun
 from secure_dbfed.attacks.target import AuditedRun
 from secure_dbfed.attacks.verdicts import Evidence, judge, untested
@@ -19,7 +19,6 @@ from secure_dbfed.data.examples import Examples
 from secure_dbfed.data.pooling import at_most, pooled
 from secure_dbfed.models.devices import is_convolutional
 from secure_dbfed.models.weights import Weights
-from secure_dbfed.privacy.people import People
 
 _MOST_ROWS = 20_000
 _MOST_PAIRS, _ROWS_IN_ALL_PAIRS = 8, 40_000  # of reference models, which halve the suspects
@@ -31,7 +30,10 @@ def membership_finding(
 ) -> dict[str, Any]:
     """It is a leak if the rows as a whole stand out, or those of any one group."""
     sites, names = [target.rows] if target.spec.clients else target.sites, target.spec.groups
-    parts = [_independent(rows, generator) for rows in (pooled(*sites), target.simulation.test)]
+    parts = [
+        at_most(_MOST_ROWS, one_row_each(rows, generator), generator)
+        for rows in (pooled(*sites), target.simulation.test)
+    ]
     rows = pooled(*parts)
     members = np.arange(len(rows)) < len(parts[0])
     usual, references = _reference_fit(target, rows, len(sites), generator)
@@ -104,10 +106,3 @@ def _ranks_in_cells(scores: np.ndarray, rows: Examples) -> np.ndarray:
         inside = cells == cell
         ranks[inside] = (stats.rankdata(scores[inside]) - 0.5) / inside.sum()
     return ranks
-
-
-def _independent(rows: Examples, generator: np.random.Generator) -> Examples:
-    """The tests would take a person's rows for separate evidence, so each person keeps one."""
-    if rows.people is not None:
-        rows = replace(rows.select(People(rows.people).one_row_each(generator)), people=None)
-    return at_most(_MOST_ROWS, rows, generator)

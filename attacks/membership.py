@@ -1,13 +1,24 @@
 """How well any membership attack's scores tell members from non-members."""
 
+from dataclasses import replace
+
 import numpy as np
 from scipy import stats
 
 from secure_dbfed.attacks.verdicts import Evidence
+from secure_dbfed.data.examples import Examples
+from secure_dbfed.privacy.people import People
 
 MEASURE = "AUC"
 FALSE_POSITIVE_RATE = 0.01
 _SHUFFLES, _MANY = 20, 300
+
+
+def one_row_each(rows: Examples, generator: np.random.Generator) -> Examples:
+    """A test would take a person's rows for separate evidence, so each person keeps one."""
+    if rows.people is None:
+        return rows
+    return replace(rows.select(People(rows.people).one_row_each(generator)), people=None)
 
 
 def score_membership(

@@ -10,13 +10,13 @@ import numpy as np
 from scipy import stats
 
 from secure_dbfed.attacks.group_trials import random_mixes
+from secure_dbfed.attacks.membership import one_row_each
 from secure_dbfed.attacks.replay import replayed_guard
 from secure_dbfed.attacks.rerun import SentCounts
 from secure_dbfed.attacks.target import AuditedRun
 from secure_dbfed.attacks.verdicts import Evidence, judge, not_applicable
 from secure_dbfed.attacks.views import BySum
 from secure_dbfed.data.examples import Examples
-from secure_dbfed.privacy.people import People
 
 _TRIALS = 64
 _SMALL_GROUP = 10  # an exact count of so few says something about each of them
@@ -33,14 +33,7 @@ def count_findings(
         return np.bincount(rows.groups, minlength=len(target.spec.groups))
 
     own = np.stack([counts_of(rows) for rows in target.sites])
-    people = own
-    if target.rows.people is not None:
-        people = np.stack(
-            [
-                counts_of(rows.select(People(rows.people).one_row_each(generator)))
-                for rows in target.sites
-            ]
-        )
+    people = np.stack([counts_of(one_row_each(rows, generator)) for rows in target.sites])
     sizes = np.array([rows.size(private=bool(target.plans)) for rows in target.sites])
     prior, mixes = own.sum(0) / own.sum(), own / own.sum(1, keepdims=True)
     # What the attacker cannot know of a site that it does not care about.

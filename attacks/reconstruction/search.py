@@ -92,6 +92,6 @@ def descend(
 
 
 def _stands_still(losses: Tensor) -> bool:
-    """Against what is left and what was won, since noise leaves a loss that nothing removes."""
+    """Only where most of the loss is left, as under noise. A search that is close gets its time."""
     before, now = losses[:-_WINDOW].min(), losses.min()
-    return bool(before - now < _LEAST_GAIN * torch.minimum(now, losses[0] - now))
+    return bool((now > losses[0] / 2) & (before - now < _LEAST_GAIN * (losses[0] - now)))
