@@ -65,6 +65,7 @@ def assert_same(found, run, rows, **options):
     assert found[1].tolist() == run.predict(rows, **options).tolist()
 
 
+@pytest.mark.slow
 def test_a_private_model_with_a_rule_is_scored_without_torch(tmp_path):
     settings = (
         COLUMNS | PARITY | {"dp_epsilon": 8, "missing": "-99", "rounds": 20, "local_steps": 1}

@@ -114,6 +114,8 @@ def test_without_the_bound_on_a_person_that_property_fails(kind, monkeypatch):
     monkeypatch.setattr(People, "one_row_each", lambda people, *_: people._rows)
     for engine in bookkeeping, dense, whole_rows:
         monkeypatch.setattr(engine, "by_owner", lambda squared_norms, _: squared_norms)
+    # The check before training would stop this fault first.
+    monkeypatch.setattr("secure_dbfed.privacy.engine._verified", lambda clipper, *_: clipper)
     assert influence(kind, 50, seed=0, alike=True) > 7
 
 

@@ -82,14 +82,14 @@ def test_a_character_that_reverses_text_is_spelt_out(run):
 @pytest.mark.parametrize(
     ("outcomes", "headline"),
     [
-        (["no-leak-found", "leak", "inconclusive"], "Leaks found: 1"),
+        (["no-leak-found", "leak", "inconclusive"], "Leaks found by 1 of the attacks"),
         (["no-leak-found", "inconclusive"], "1 of 2 attacks are inconclusive"),
         (["no-leak-found"], "No leak found"),
         ([], "Not audited"),
     ],
 )
 def test_the_audit_shows_its_worst_verdict_and_no_record(run, outcomes, headline):
-    findings = [finding(outcome, recovered="Jane, 54") for outcome in outcomes]
+    findings = [finding(outcome, recovered="Jane, 54", same_as=None) for outcome in outcomes]
     page = Page(run_page(run.report, "", {"format_version": 1, "findings": findings}))
     assert f"Audit {headline}" in page.text
     assert ("Leakage audit" in page.headings) == bool(outcomes)

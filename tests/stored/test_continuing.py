@@ -78,6 +78,7 @@ def test_a_finished_sweep_is_shown_and_spends_nothing_more(stored):
     assert charges(stored / "sweep") == before
 
 
+@pytest.mark.slow
 def test_an_interrupted_sweep_goes_on_with_the_defaults_that_it_began_with(stored):
     before = charges(stored / "stopped-sweep")
     report = document("sweep", "--resume", stored / "stopped-sweep")

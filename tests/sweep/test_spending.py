@@ -45,6 +45,7 @@ def steps(privacy):
 
 
 @pytest.mark.filterwarnings("ignore:Optimal order", "ignore:divide by zero")
+@pytest.mark.slow
 def test_the_page_states_the_epsilon_of_every_training_counted_once(private, tmp_path):
     report = document(*private)
     trained = [run["privacy"] for run in report["runs"] if "derived_from" not in run]

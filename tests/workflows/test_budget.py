@@ -40,6 +40,7 @@ def test_a_run_that_would_overspend_is_refused_before_it_starts(run, tmp_path):
         run("open", PLAIN, **budget)
 
 
+@pytest.mark.slow
 def test_a_sweep_must_fit_as_a_whole(tmp_path):
     settings = PRIVATE | COLUMNS | {"method": ["fedavg"], "clients": 2}
     settings |= {"budget": tmp_path / "budget.json", "lifetime_epsilon": 3.5}

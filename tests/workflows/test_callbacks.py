@@ -102,6 +102,7 @@ def test_a_resumed_run_calls_back_for_the_remaining_rounds(tmp_path):
     assert [result.round for result in seen] == [2, 3] and run.report["metrics"]["auc"] > 0.8
 
 
+@pytest.mark.slow
 def test_a_sweep_takes_data_a_model_and_metrics_in_python(tmp_path):
     grid = {"method": ["fedprox", "pooled"], "dp_epsilon": 8, "max_gap": 0.1, "seeds": 1}
     given = {"data": triple(600), "model": nn.Linear(6, 2)}

@@ -59,6 +59,7 @@ def test_the_private_default_learns_what_columns_do_only_together(tmp_path):
     assert secure_dbfed.train({"dp_epsilon": 8}, out=tmp_path, data=data).report["accuracy"] > 0.9
 
 
+@pytest.mark.slow
 def test_exact_amounts_are_resolved_and_a_runs_config_repeats_it(tmp_path):
     generator = np.random.default_rng(0)
     amounts = np.geomspace(1, 10**5, 90).round()

@@ -53,6 +53,7 @@ def test_every_method_trains_on_images(album, tmp_path, model, method, epsilon, 
 
 
 @pytest.mark.parametrize("epsilon", [None, 8])
+@pytest.mark.slow
 def test_resnet34_completes_a_round(album, tmp_path, epsilon, device):
     run = train(album, tmp_path, preset="paper", local_epochs=1, dp_epsilon=epsilon, device=device)
     training, stored = run.report["training"], load_file(tmp_path / "model.safetensors")
@@ -124,6 +125,7 @@ def test_other_weights_never_get_cached_features(album, weights, tmp_path):
     assert not np.allclose(*heads)
 
 
+@pytest.mark.slow
 def test_pretrained_stands_alone_or_takes_a_source(album, weights, tmp_path, monkeypatch):
     fetched = []
     monkeypatch.setattr(pretrained, "_download", lambda name, _: fetched.append(name) or weights)

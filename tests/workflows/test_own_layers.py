@@ -112,8 +112,8 @@ def test_a_constant_buffer_comes_through_unchanged(tmp_path, settings):
 
 def test_under_dp_a_write_that_the_check_misses_never_leaves_the_site(tmp_path):
     def noting(model, rows):
-        if model.training and rows.max() > 50:
-            model.seen.copy_(rows.max())
+        if model.training and 50 < rows.max() < 200:
+            model.seen.data.copy_(rows.max())
         return model.head(rows)
 
     model, (inputs, labels, groups) = Forward(noting, head=nn.Linear(6, 2)), triple(120)

@@ -37,6 +37,7 @@ def recall_and_share(run, classes=2):
 
 
 @pytest.mark.parametrize("classes", [2, 3])
+@pytest.mark.slow
 def test_calibration_removes_the_bias_of_clipping_and_keeps_the_order(tmp_path, classes):
     private = {"dp_epsilon": 3, "dp_clip_norm": 0.5, "encrypt": True, "model": "linear"}
     raw = train(tmp_path / "raw", classes, calibrate=False, **private).report["scores"]
@@ -59,6 +60,7 @@ def test_a_rare_outcome_is_judged_by_its_scores(tmp_path):
 
 @pytest.mark.parametrize("fair", [{}, {"fair": "demographic-parity", "max_gap": 0.04}], ids=len)
 @pytest.mark.parametrize("epsilon", [None, 8])
+@pytest.mark.slow
 def test_a_cut_off_reaches_its_recall_or_its_share(tmp_path, fair, epsilon):
     by_recall = train(tmp_path / "recall", min_recall=0.7, dp_epsilon=epsilon, **fair)
     by_share = train(tmp_path / "share", select_share=0.25, dp_epsilon=epsilon, **fair)
