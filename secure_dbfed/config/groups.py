@@ -25,8 +25,8 @@ def _path_as_text(value: Any) -> Any:
 def network_name(name: str) -> str:
     if name not in BUILT_IN_NETWORKS and not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII):
         raise ValueError(
-            f"The known models are {', '.join(BUILT_IN_NETWORKS[:-1])}, or a name on the hub such as "
-            f"timm/resnet50, not {name!r}."
+            f"The known models are {', '.join(BUILT_IN_NETWORKS[:-1])}, or a name on the hub "
+            f"such as timm/resnet50, not {name!r}."
         )
     return name
 
