@@ -92,6 +92,11 @@ def open_target(
     report, manifest = folder.read_report(), folder.read_manifest()
     choose_device(device)
     config = TrainConfig(**manifest.settings)
+    if config.adapts:
+        raise InputError(
+            f"{path} was written by adapt, which the audit cannot attack. Its attacks assume that "
+            "every site learns from labels, so a clean result would mean nothing here."
+        )
     try:
         if folder.sweep:
             dataset = as_trained(config, swept or trained_rows(SweepFolder(folder.sweep), supplied))

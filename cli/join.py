@@ -39,6 +39,10 @@ def join(
         int, typer.Option(min=1, metavar="SECONDS", help="How long the coordinator may be away.")
     ] = 600,
     out: Annotated[Path | None, typer.Option(help="The run folder. Default: under runs/.")] = None,
+    unlabelled: Annotated[
+        bool,
+        typer.Option("--unlabelled", help="The rows have no labels; join only to be adapted to."),
+    ] = False,
     as_json: options.Json = False,
     **settings: Any,
 ) -> None:
@@ -49,7 +53,7 @@ def join(
     from secure_dbfed.deploy.kit import Kit
     from secure_dbfed.deploy.policy import Policy
     from secure_dbfed.deploy.site_settings import inspect
-    from secure_dbfed.reporting.terminal import show_report
+    from secure_dbfed.reporting.adapt.terminal import show_any_report
     from secure_dbfed.store.folder import RunFolder
 
     site, rules = Kit.read(kit, "site"), Policy.read(policy)
@@ -72,6 +76,7 @@ def join(
         site.path,
         identity=identity,
         roster=roster,
+        unlabelled=unlabelled,
     )
     if site_settings.roster:
         tell(f"The roster's fingerprint is {site_settings.roster.fingerprint}.")
@@ -79,7 +84,7 @@ def join(
     with narrating("The same join command continues the run.") as narrate:
         folder = joining.join(site, site_settings, wait, narrate)
     report = RunFolder(folder).read_report()
-    show(report, as_json, show_report)
+    show(report, as_json, show_any_report)
     warn(report["warnings"])
     tell(f"Saved in {folder}")
 

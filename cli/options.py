@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 import typer
 from typer.core import TyperCommand
 
-from secure_dbfed.config.groups import GROUPS
+from secure_dbfed.config.groups import ADAPT_GROUPS, GROUPS
 from secure_dbfed.errors import InputError
 
 Command = Callable[..., None]
@@ -57,7 +57,7 @@ def with_settings(names: Iterable[str]) -> Callable[[Command], Command]:
     def extend(command: Command) -> Command:
         own = signature(command)
         parameters = [p for p in own.parameters.values() if p.kind is not Parameter.VAR_KEYWORD]
-        for group in GROUPS:
+        for group in (*ADAPT_GROUPS, *GROUPS):
             for name, field in group.model_fields.items():
                 if (name := field.alias or name) in wanted and name not in own.parameters:
                     kind = _TYPED_AS.get(name) or _as_typed(field.annotation)

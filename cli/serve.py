@@ -9,11 +9,11 @@ from secure_dbfed.cli import options
 from secure_dbfed.cli.deploying import KitPath, narrating, require_flare
 from secure_dbfed.cli.options import described
 from secure_dbfed.cli.output import show, tell
-from secure_dbfed.config.groups import SHARED_GROUPS, names_in
+from secure_dbfed.config.groups import SHARED_GROUPS, AdaptationSettings, names_in
 from secure_dbfed.errors import InputError, SecureDbfedError, command
 
 
-@options.with_settings(set(names_in(*SHARED_GROUPS)) - {"noise_test_counts"})
+@options.with_settings(set(names_in(*SHARED_GROUPS, AdaptationSettings)) - {"noise_test_counts"})
 def serve(
     kit: KitPath,
     config: Annotated[

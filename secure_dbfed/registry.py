@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from secure_dbfed.errors import InputError, listing, suggestion
 
 GROUP = "secure_dbfed.methods"
-ADAPT_TITLES = {"adapt": "Adapted", "source-only": "Source-only"}
+ADAPT = "adapt"  # built in, but it needs sites without labels, so it has a command of its own
+ADAPT_TITLES = {ADAPT: "Adapted", "source-only": "Source-only"}
 
 # A name becomes part of a folder's name in a sweep.
 _NAME = re.compile(r"[a-z][a-z0-9_-]{0,39}")
@@ -50,7 +51,7 @@ def title_of(name: str) -> str:
 
 
 def require_known(name: str) -> None:
-    if name not in BUILT_IN and name not in _registered and name not in _installed():
+    if name not in (*BUILT_IN, ADAPT, *_registered) and name not in _installed():
         raise InputError(
             f"--method {name!r} is not known. "
             f"{suggestion(name, [*BUILT_IN, *_registered, *_installed()])} "
@@ -62,8 +63,9 @@ def load_method(name: str) -> Callable[..., Any]:
     require_known(name)
     if name in _registered:
         return _registered[name]
-    if name in BUILT_IN:
-        return EntryPoint(name, BUILT_IN[name].target, GROUP).load()  # type: ignore[no-any-return]
+    if name in BUILT_IN or name == ADAPT:
+        target = BUILT_IN[name].target if name in BUILT_IN else "secure_dbfed.methods.adapt:Adapt"
+        return EntryPoint(name, target, GROUP).load()  # type: ignore[no-any-return]
     offers = _installed()[name]
     if len(targets := {offer.value for offer in offers}) > 1:
         raise InputError(f"Several packages offer {name!r}: {listing(targets)}. Uninstall one.")

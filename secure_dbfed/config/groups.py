@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field
 
+from secure_dbfed.data.scalings import Scaling
 from secure_dbfed.fairness.criteria import Criterion
 from secure_dbfed.registry import BUILT_IN
 from secure_dbfed.storage import Document
@@ -199,6 +200,50 @@ class MethodSettings(Group):
     )
 
 
+class DomainSettings(Group):
+    heading = "Data"
+
+    source: Annotated[tuple[FilePath, ...] | None, BeforeValidator(several)] = _setting(
+        None, "A labelled table. Repeat for one per client."
+    )
+    target_domain: Annotated[tuple[FilePath, ...] | None, BeforeValidator(several)] = _setting(
+        None, "The rows to adapt to; repeats. Any labels are only scored."
+    )
+
+
+def _loss(text: str) -> Any:
+    return _setting(None, text, "WEIGHT", ge=0, le=1e6)
+
+
+class AdaptationSettings(Group):
+    heading = "Adaptation; a weight of 0 turns a loss off"
+
+    unlabelled_site: Annotated[tuple[str, ...] | None, BeforeValidator(several)] = _setting(
+        None, "With --method adapt, a site to adapt to; repeats.", "NAME"
+    )
+    scaling: Scaling | None = _setting(
+        None,
+        "Of numbers: bounds (default; each column from 0 to 1), log (for counts), "
+        "unit-length (each row) or log-unit-length.",
+        "KIND",
+    )
+    invariance_weight: float | None = _loss(
+        "The invariant part confuses the domain classifier. Default: 0.6."
+    )
+    specificity_weight: float | None = _loss(
+        "That classifier recognises the specific part. Default: 0.02."
+    )
+    one_class_weight: float | None = _loss(
+        "The specific part lies outside the one-class SVM. Default: 0.02."
+    )
+    reconstruction_weight: float | None = _loss(
+        "The two parts rebuild the extracted features. Default: 0.1."
+    )
+    self_training_weight: float | None = _loss(
+        "A target's confident guesses survive dropout. Default: 1."
+    )
+
+
 class NetworkSettings(Group):
     heading = "Network"
 
@@ -287,4 +332,5 @@ GROUPS = (
     CardSettings,
     MachineSettings,
 )
+ADAPT_GROUPS = (DomainSettings, AdaptationSettings)  # of --method adapt alone
 MAY_CHANGE = set(names_in(CardSettings, MachineSettings))

@@ -1,7 +1,7 @@
 """The settings of a run. Each field is the `train` option of the same name."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,7 +10,7 @@ from pydantic import ValidationError, model_validator
 from secure_dbfed import registry
 from secure_dbfed.config import groups
 from secure_dbfed.config.files import config_text, require_whole
-from secure_dbfed.errors import InputError
+from secure_dbfed.errors import InputError, listing
 from secure_dbfed.fairness.criteria import DEFAULT_GAP, Target
 from secure_dbfed.storage import Document, explain, read_mapping, require_known_version
 
@@ -21,6 +21,12 @@ _NEED_OWN_NOISE = {
     "fairfed": "weighs each site by that site's own counts",
     "fedprox": "is made for local steps",
 }
+# A rule, a cut-off or calibration would need the targets' labels.
+_NOT_FOR_ADAPTATION = (
+    *("fair", "calibrate", "select_share", "min_recall", "noise_test_counts", "dataset", "test"),
+    *("clients", "init_from", "preset", "local_epochs"),
+    *("augment", "feature_depths", "train_last_blocks"),
+)
 
 
 class _Versioned(Document):
@@ -35,11 +41,13 @@ class TrainConfig(  # pydantic takes the fields from the last of these first
     groups.DecisionSettings,
     groups.FairnessSettings,
     groups.NetworkSettings,
+    groups.AdaptationSettings,
     groups.MethodSettings,
     groups.ReadingSettings,
     groups.BudgetSettings,
     groups.PersonSettings,
     groups.ColumnSettings,
+    groups.DomainSettings,
     groups.DataSettings,
     _Versioned,
 ):
@@ -54,6 +62,7 @@ class TrainConfig(  # pydantic takes the fields from the last of these first
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
         registry.require_known(self.method)
+        self._require_fit_for_adaptation()
         if self.dp_epsilon is None:
             if self.dp_delta is not None or self.dp_clip_norm is not None:
                 raise ValueError("--dp-delta and --dp-clip-norm need --dp-epsilon. Add it.")
@@ -125,6 +134,24 @@ class TrainConfig(  # pydantic takes the fields from the last of these first
                 raise ValueError(f"--bins for {name!r} must rise, as in {name}=30,50.")
         return self
 
+    def _require_fit_for_adaptation(self) -> None:
+        if not self.adapts:
+            names = groups.names_in(*groups.ADAPT_GROUPS)
+            if stray := [name for name in names if getattr(self, name) is not None]:
+                raise ValueError(f"{option(stray[0])} belongs to adapt. Leave it out.")
+            return
+        unfit = [name for name in _NOT_FOR_ADAPTATION if getattr(self, name, None)]
+        unfit += ["local_steps"] * (self.local_steps not in (None, 1))
+        unfit += ["partition"] * (self.partition != "iid")
+        if unfit:
+            raise ValueError(f"{unfit[0]!r} is no setting of adapt. Leave out {option(unfit[0])}.")
+        if self.model not in (None, "mlp", "cnn", "resnet18", "resnet34"):
+            raise ValueError("--model must be mlp or, for images, cnn, resnet18 or resnet34.")
+
+    @property
+    def adapts(self) -> bool:
+        return self.method == registry.ADAPT
+
     def _against_shared_noise(self) -> str | None:
         if self.dp_epsilon is None:
             return "needs --dp-epsilon. Add it."
@@ -148,13 +175,20 @@ class TrainConfig(  # pydantic takes the fields from the last of these first
     def names_local_training(self) -> bool:
         """Without --local-steps, these options describe local epochs, and bring those defaults."""
         named = self.rounds, self.local_epochs, self.batch_size, self.lr, self.preset
-        return not self.local_steps and (any(named) or self.optimizer != "adam")
+        return not (self.local_steps or self.adapts) and (any(named) or self.optimizer != "adam")
 
     def require_honest_site(self, sites: int) -> None:
         if self.shares_noise and (colluders := self.colluding_sites or 1) >= sites:
             raise InputError(
                 f"With {sites} site(s) of which {colluders} may collude, none is left to add "
                 "noise. Lower --colluding-sites, or use --noise own."
+            )
+
+    def require_both_sides(self, sites: Sequence[str]) -> None:
+        if self.adapts and not set() < set(self.unlabelled_site or ()) < set(sites):
+            raise InputError(
+                "--method adapt needs sites with labels, and others that --unlabelled-site names. "
+                f"The sites are {listing(sites)}."
             )
 
     def fewest_among(self, sites: int) -> int:
@@ -222,13 +256,22 @@ def settings_of(config: ConfigLike) -> dict[str, Any]:
     require_known_version(stated, TrainConfig.model_fields["format_version"].default, str(path))
     settings = {name.replace("-", "_"): value for name, value in stated.items()}
     # Paths are relative to the file.
-    for name in settings.keys() & {"data", "test", "schema", "key", "budget", "init_from"}:
+    lists = {"data", "source", "target_domain"}
+    for name in settings.keys() & {*lists, "test", "schema", "key", "budget", "init_from"}:
         paths = groups.several(settings[name])
         if isinstance(paths, list | tuple):
             beside = [path.parent / Path(str(one)).expanduser() for one in paths]
-            settings[name] = beside if name == "data" or len(beside) != 1 else beside[0]
+            settings[name] = beside if name in lists or len(beside) != 1 else beside[0]
     if isinstance(weights := settings.get("pretrained"), str) and (path.parent / weights).is_file():
         settings["pretrained"] = path.parent / weights
+    return settings
+
+
+def adapt_settings(config: ConfigLike) -> dict[str, Any]:
+    """Likewise for `adapt`, to which a setting of None is one that was not stated."""
+    settings = {name: value for name, value in settings_of(config).items() if value is not None}
+    if settings.setdefault("method", registry.ADAPT) != registry.ADAPT:
+        raise InputError("'method' is no setting of adapt. Leave it out, or use train.")
     return settings
 
 

@@ -6,15 +6,17 @@ the usable rows and the split cannot depend on it.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from secure_dbfed.data import roles
 from secure_dbfed.data.encoding import encode_inputs, require_few_inputs
-from secure_dbfed.data.examples import Examples, Inputs, Notices
+from secure_dbfed.data.examples import Dataset, Domain, Examples, Inputs, Notices
 from secure_dbfed.data.images.dataset import image_schema, images_to_predict
-from secure_dbfed.data.partitions import hold_out
-from secure_dbfed.data.preparation import ColumnChoices, settle_schema
+from secure_dbfed.data.partitions import hold_out, kept_together
+from secure_dbfed.data.people import read_people
+from secure_dbfed.data.preparation import DRAFTED_SCHEMA, ColumnChoices, settle_schema
 from secure_dbfed.data.scalings import Scaling
 from secure_dbfed.data.schema import Column, Schema
 from secure_dbfed.data.spelling import name_key, value_key
@@ -23,28 +25,6 @@ from secure_dbfed.errors import InputError, listing, suggestion
 
 FEWEST_ROWS = 50  # ten are then held out
 MOST_DOMAINS = 100
-
-
-@dataclass(frozen=True)
-class Domain:
-    name: str
-    is_source: bool
-    rows: Examples  # every usable row, in order; a target's labels and groups are all ABSENT
-    held_out: np.ndarray  # marks the rows that training never sees
-    places: np.ndarray  # of the rows in their file
-    truth: tuple[np.ndarray, np.ndarray] | None = None  # a target's labels and groups, for scoring
-
-    @property
-    def training(self) -> Examples:
-        return self.rows.select(np.flatnonzero(~self.held_out))
-
-
-@dataclass(frozen=True)
-class Domains:
-    members: list[Domain]  # the sources come first
-    schema: Schema
-    notices: Notices
-    rows_left_out: int
 
 
 @dataclass(frozen=True)
@@ -61,22 +41,30 @@ def prepare_domains(
     targets: Mapping[str, Table],
     given: Schema | None,
     how: Preparation,
-) -> Domains:
+) -> Dataset:
+    """Across machines there is only one of either kind, and `given` is the agreed schema."""
     tables, notices = {**sources, **targets}, Notices()
     if len(tables) > MOST_DOMAINS:
         raise InputError(f"{len(tables)} domains exceed the limit of {MOST_DOMAINS}. Merge some.")
     for table in tables.values():
         _require_enough(table, len(table), "row(s)")
-    schema = _settle(list(sources.values()), list(targets.values()), given, how, notices)
-    members = []
+    if sources and targets:
+        schema = _settle(list(sources.values()), list(targets.values()), given, how, notices)
+    else:
+        assert given is not None
+        schema = _as_agreed(list(tables.values()), given, how.choices)
+    if not schema.public:
+        notices.not_covered[:] = [DRAFTED_SCHEMA]
+    members, everyone = [], read_people(list(tables.values()), schema)
+    ends = np.cumsum([len(table) for table in tables.values()])
     for index, (name, table) in enumerate(tables.items()):
         inputs, places, units = _inputs(table, schema, how, notices)
-        labels = groups = np.full(len(places), roles.ABSENT)
+        labels = groups = np.zeros(len(places), np.int64)
         truth = None
         if name in sources:
             labels = roles.read_labels(table, schema)[places]
             if len(kept := np.flatnonzero(labels != roles.ABSENT)) < len(places):
-                notices.warnings.append(
+                _counting(schema, notices).append(
                     f"{len(places) - len(kept):,} of {len(table):,} rows of {table.base_name} have "
                     "no label, and are left out."
                 )
@@ -87,14 +75,33 @@ def prepare_domains(
             truth = own_labels[places], own_groups[places]
         _require_enough(table, len(np.unique(units)), "usable, distinct row(s)")
         generator = np.random.default_rng([how.seed, index])
-        held_out = hold_out(np.zeros(len(places), np.int64), generator, units)
-        rows = Examples(inputs, labels, groups)
+        people = None if everyone is None else everyone[ends[index] - len(table) + places]
+        held_out = hold_out(
+            np.zeros(len(places), np.int64), generator, kept_together(people, units)
+        )
+        rows = Examples(inputs, labels, groups, people)
         members.append(Domain(name, name in sources, rows, held_out, places, truth))
-    learnt = np.concatenate([one.rows.labels[~one.held_out] for one in members if one.is_source])
-    if learnt.min() == learnt.max():
+    learnt = {label for one in members if one.is_source for label in one.rows.labels[~one.held_out]}
+    if sources and targets and len(learnt) < 2:
         raise InputError("The sources hold only one value of the target. Check the column.")
-    left_out = sum(map(len, tables.values())) - sum(len(one.rows) for one in members)
-    return Domains(members, schema, notices, left_out)
+    classes, last = roles.class_names(schema), members[-1]
+    return Dataset(
+        name=", ".join(targets or sources),
+        clients={one.name: one.training for one in members},
+        test=last.rows.select(np.flatnonzero(last.held_out)),
+        classes=classes,
+        groups=roles.group_names(schema),
+        positive=roles.positive_class(classes, schema.positive_label),
+        schema=schema,
+        notices=notices,
+        rows_left_out=sum(map(len, tables.values())) - sum(len(one.rows) for one in members),
+        domains=members,
+    )
+
+
+def _counting(schema: Schema, notices: Notices) -> list[str]:
+    """With a public schema, no warning that is shared depends on what the cells hold."""
+    return notices.private if schema.public else notices.warnings
 
 
 def _require_enough(table: Table, rows: int, what: str) -> None:
@@ -111,7 +118,7 @@ def _inputs(
     """The inputs of the readable rows, their places, and which of them are copies of one image."""
     if how.image_column is None:
         if empty := [column.name for column in schema.inputs if _is_empty(table, schema, column)]:
-            notices.warnings.append(
+            _counting(schema, notices).append(
                 f"{table.base_name} has no value in {listing(empty)}, which other domains have. "
                 "Fill it in, or use --drop."
             )
@@ -168,7 +175,9 @@ def _settle(
     own = ColumnChoices(target=label, positive_label=choices.positive_label)
     schema = settled(sources, {name_key(label)}, own)
     classes = roles.class_names(schema)
-    found = {"positive_label": classes[roles.positive_class(classes, schema.positive_label)]}
+    found: dict[str, Any] = {
+        "positive_label": classes[roles.positive_class(classes, schema.positive_label)]
+    }
     columns, groups = list(schema.columns), schema.sensitive
     if sensitive:
         part = settled(targets, set(map(name_key, sensitive)), ColumnChoices(sensitive=sensitive))
@@ -177,18 +186,31 @@ def _settle(
 
     order = [*(given.names if given else ()), *(n for t in tables for n in t.header.values())]
     keys = set(map(name_key, order)) - role_keys
+    person = choices.person or (given.person if given else None)
     if how.image_column:
+        found["person"] = person
         columns += image_schema(
             [_part(t, keys) for t in tables], how.image_column, choices, notices
         )
     elif keys and (given is None or keys & set(map(name_key, given.names))):
-        columns += settled(tables, keys, ColumnChoices(drop=choices.drop)).columns
+        part = settled(tables, keys, ColumnChoices(drop=choices.drop, person=person))
+        columns, found["person"] = [*columns, *part.columns], part.person
     place = {key: i for i, key in enumerate(dict.fromkeys(map(name_key, order)))}
     columns.sort(key=lambda column: place[name_key(column.name)])
     schema = schema.model_copy(update=found | {"columns": tuple(columns), "sensitive": groups})
     if not how.image_column:
         require_few_inputs(schema, how.scaling)
     return schema
+
+
+def _as_agreed(tables: Sequence[Table], agreed: Schema, choices: ColumnChoices) -> Schema:
+    """With a site's own --person and --missing. The label column is not looked at."""
+    own = settle_schema(tables, agreed.without_target(), choices, Notices())  # join has warned
+    assert agreed.target is not None
+    label, columns = agreed.column(agreed.target), list(own.columns)
+    columns.insert(agreed.columns.index(label), label)
+    labelled = {"target": agreed.target, "positive_label": agreed.positive_label}
+    return own.model_copy(update=labelled | {"columns": tuple(columns)})
 
 
 def _require_column(tables: Sequence[Table], name: str, why: str) -> None:
@@ -213,7 +235,9 @@ def _stated(given: Schema | None, keys: set[str], own: ColumnChoices) -> Schema 
         named = [own.target] if own.target else own.sensitive
         columns = tuple(Column(name=name) for name in named)
     target = given.target if own.target else None
-    return given.model_copy(update={"columns": columns, "target": target, "sensitive": ()})
+    return given.model_copy(
+        update={"columns": columns, "target": target, "sensitive": (), "person": None}
+    )
 
 
 def _truth(table: Table, schema: Schema, notices: Notices) -> tuple[np.ndarray, np.ndarray]:
@@ -227,7 +251,7 @@ def _truth(table: Table, schema: Schema, notices: Notices) -> tuple[np.ndarray, 
         known = schema.missing_keys(column) | set(map(value_key, roles.levels(column)))
         foreign = np.array([key not in known for key in cells.value_keys()])
         if foreign.any():
-            notices.warnings.append(
+            _counting(schema, notices).append(
                 f"{cells.counts[foreign].sum():,} of {len(table):,} rows of {table.base_name} have "
                 "a label that is no class of the sources, and are not scored."
             )

@@ -125,6 +125,22 @@ class Ownership:
 
 
 @dataclass(frozen=True)
+class Domain:
+    """One client of an adaptation, with all of its rows."""
+
+    name: str
+    is_source: bool
+    rows: Examples  # every usable row, in order; every group and a target's labels are 0
+    held_out: np.ndarray  # marks the rows that training never sees
+    places: np.ndarray  # of the rows in their file
+    truth: tuple[np.ndarray, np.ndarray] | None = None  # a target's labels and groups, for scoring
+
+    @property
+    def training(self) -> Examples:
+        return self.rows.select(np.flatnonzero(~self.held_out))
+
+
+@dataclass(frozen=True)
 class Dataset:
     """A federation's rows: each client's training rows, and the test rows."""
 
@@ -138,6 +154,7 @@ class Dataset:
     notices: Notices
     rows_left_out: int = 0
     test_owners: np.ndarray | None = None  # as `Ownership.codes`, where the data says
+    domains: Sequence[Domain] = ()  # in an adaptation, which is scored on these and not on `test`
 
     def ownership(self) -> Ownership:
         sites, rows = list(self.clients), len(self.test)

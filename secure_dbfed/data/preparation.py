@@ -19,6 +19,8 @@ from secure_dbfed.data.spelling import name_key
 from secure_dbfed.data.table import Cells, Table, require_few_columns
 from secure_dbfed.errors import InputError, listing
 
+DRAFTED_SCHEMA = "the schema: bounds, categories, classes and groups came from the data"
+
 
 @dataclass(frozen=True)
 class ColumnChoices:
@@ -117,9 +119,7 @@ def settle_schema(
                 compare_categories(holders, finished, column, notices)
     warn_of_repeats(tables, finished, notices)
     if not finished.public:
-        notices.not_covered.append(
-            "the schema: bounds, categories, classes and groups came from the data"
-        )
+        notices.not_covered.append(DRAFTED_SCHEMA)
     return finished
 
 

@@ -138,6 +138,12 @@ class Schema(Document):
                 return column
         raise InputError(f"There is no column {name!r}. {suggestion(name, self.names)}")
 
+    def without_target(self) -> "Schema":
+        """For the rows of a site that has no labels."""
+        label = self.column(self.target) if self.target else None
+        columns = tuple(column for column in self.columns if column != label)
+        return self.model_copy(update={"columns": columns, "target": None, "positive_label": None})
+
     def replacing(self, *changed: Column) -> "Schema":
         by_name = {column.name: column for column in changed}
         columns = tuple(by_name.get(column.name, column) for column in self.columns)

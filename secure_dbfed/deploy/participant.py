@@ -131,6 +131,11 @@ class Participant:
         config = site_settings.config(offer.settings)
         self._tell(Event(kind="note", text=describe(offer)))
         site_settings.policy.check(config, len(offer.sites))
+        config.require_both_sides(offer.sites)
+        if site_settings.is_unlabelled and site_settings.site not in (config.unlabelled_site or ()):
+            raise RefusedError(
+                "The site has no labels. Give --method adapt, and name it with --unlabelled-site."
+            )
         if found := schema_differences(offer.agreed_schema, site_settings.agreed_schema):
             self._tell(Event(kind="warning", text=f"The schemas differ in {listing(found)}."))
             raise RefusedError(
@@ -182,7 +187,7 @@ class Participant:
         dataset = accepted.dataset
         if schema and (dataset.schema is None or schema.inputs != dataset.schema.inputs):
             _, dataset = load_dataset(config, Supplied(), schema, site_settings.site)
-        fewest = config.fewest_among(len(rows))
+        fewest = len(rows) if config.adapts else config.fewest_among(len(rows))
         if len(here) < fewest:
             raise RefusedError(f"The run needs {fewest} sites, and only {len(here)} are there.")
         federated = Federated(rows, Attendance(absent, fewest < len(rows), folder.attendance))
@@ -217,7 +222,7 @@ class Participant:
             return config, None if images else read_document(folder.schema, Schema, DAMAGED)
         columns, codes = accepted.dataset.columns, accepted.dataset.codes
         config = resolve(stated, rows, images=images, columns=columns, codes=codes)
-        if images:
+        if images or config.adapts:  # neither has knots
             return config, None
         agreed = self._site_settings.agreed_schema
         return config, at_resolution(agreed, table_rows, fine=bool(config.fine_inputs))

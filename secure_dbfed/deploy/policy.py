@@ -32,7 +32,7 @@ class Policy(Document):
     colluding_sites: int | None = Field(None, ge=1, strict=True)  # that shared noise must withstand
     models: tuple[Network, ...] = ("mlp", "linear", "cnn", "resnet18", "resnet34")
     # A plug-in is code that runs beside the rows, so installing it is not enough.
-    methods: tuple[str, ...] = ("dbfed", "fedavg", "fairfed", "fedprox")
+    methods: tuple[str, ...] = ("dbfed", "fedavg", "fairfed", "fedprox", "adapt")
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -98,6 +98,11 @@ class Policy(Document):
             raise RefusedError(
                 f"The site's policy asks for at least {self.fewest_sites} sites, not {sites}."
             )
+        if config.adapts and self.fewest_sites > 2:
+            raise RefusedError(
+                f"The site's policy asks for {self.fewest_sites} sites in every sum, and some sums "
+                "of an adaptation hold only the sources or only the targets."
+            )
         if (config.fewest_sites or sites) < self.fewest_sites:
             raise RefusedError(
                 f"The site's policy asks for {self.fewest_sites} sites in every sum. "
@@ -133,7 +138,8 @@ class Policy(Document):
                 f"The site's policy allows δ={self.max_delta:g}, not {config.dp_delta:g}. "
                 "Lower --dp-delta."
             )
-        if not config.noise_test_counts and not self.allow_exact_test_counts:
+        sends_exact_counts = not (config.noise_test_counts or config.adapts)
+        if sends_exact_counts and not self.allow_exact_test_counts:
             raise RefusedError(
                 "The site's policy requires noise on test counts. Leave out --exact-test-counts."
             )

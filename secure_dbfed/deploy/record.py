@@ -59,11 +59,12 @@ def offer_of(settings: Mapping[str, Any], sites: Sequence[str], invited: Sequenc
     if len(chosen) < max(2, config.fewest_sites or 0):
         raise InputError(f"{len(chosen)} site(s) are too few for this run. Invite more.")
     config.require_honest_site(len(chosen))
+    config.require_both_sides(chosen)
     schema = terms.read_agreed_schema(config.schema_file)
     terms.require_choices_in_schema(config, schema)
     if own := terms.sites_own(config):
         _log.warning("Each site decides for itself, so these are not used: %s.", listing(own, 20))
-    if config.dp_epsilon is not None and config.noise_test_counts is None:
+    if config.dp_epsilon is not None and config.noise_test_counts is None and not config.adapts:
         config = config.changed(noise_test_counts=True)
     lenient = Policy(allow_shared_noise=True, colluding_sites=1)
     lenient.check(config, len(chosen))  # what no site would accept

@@ -27,6 +27,7 @@ from secure_dbfed.store.checksums import note_results
 from secure_dbfed.store.membership import Membership, membership_of
 from secure_dbfed.store.report import AdaptReport, ClientPrivacy
 from secure_dbfed.workflows import assembly, budget
+from secure_dbfed.workflows.adapt.results import write_adaptation
 from secure_dbfed.workflows.privacy_report import client_entry
 from secure_dbfed.workflows.results import write_results
 from secure_dbfed.workflows.setup import first_spec, open_ledgers, require_same_data, set_up
@@ -53,7 +54,7 @@ class SiteRun:
         if self._lifetime:
             self._lifetime.unit = budget.unit_of(dataset)
         self._resumed = self._folder.manifest.exists()
-        spec = assembly.spec_of(config, dataset)
+        spec = assembly.spec_of(config, dataset, federated.rows)
         if self._resumed:
             self._require_same_run(config, dataset, federated)
             spec = first_spec(self._folder, self._folder.read_manifest())
@@ -133,15 +134,17 @@ class SiteRun:
         return Spending(**client_entry(ledgers[0]).content() if ledgers else {"name": self._name})
 
     def finish(self, request: Finish) -> FinalMetrics:
-        if self._session.test_counts is None and not self._folder.is_finished:
+        if not self._session.is_complete and not self._folder.is_finished:
             raise RefusedError("The coordinator ended the run before its last sum.")
         if [one.name for one in request.spending] != list(self._session.state.site_rows):
             raise RefusedError("The coordinator changed the list of sites.")
         if not self._folder.is_finished:
-            write_results(self._folder, self._local, amend=partial(self._amend, request))
+            write = write_adaptation if self._local.config.adapts else write_results
+            write(self._folder, self._local, amend=partial(self._amend, request))
             note_results(self._folder)
         self._tell(Event(kind="finished", text=str(self._folder.path)))
-        if self._local.config.encrypt:
+        # In an adaptation, the figures are exact ones of this site's rows, and stay here.
+        if self._local.config.encrypt or self._local.config.adapts:
             return FinalMetrics(metrics=None)
         report = self._folder.read_report()
         return FinalMetrics(metrics={name: report[name] for name in _METRICS})

@@ -14,7 +14,7 @@ from secure_dbfed.data.numbers import read_numbers
 from secure_dbfed.data.people import read_people
 from secure_dbfed.data.preparation import settle_schema
 from secure_dbfed.data.reading import read_table
-from secure_dbfed.data.roles import read_roles
+from secure_dbfed.data.roles import read_groups, read_roles
 from secure_dbfed.data.schema import Schema
 from secure_dbfed.data.table import Table
 from secure_dbfed.deploy.policy import Policy
@@ -37,6 +37,7 @@ class SiteSettings(Document):
     notes: Path  # a folder for what must outlast a job
     identity: Path | None = None
     roster: Roster | None = None  # as it was when its fingerprint was shown
+    is_unlabelled: bool = False
 
     @property
     def pinned_run(self) -> Path:
@@ -95,6 +96,7 @@ def inspect(
     *,
     identity: Path | None = None,
     roster: Path | None = None,
+    unlabelled: bool = False,
 ) -> SiteSettings:
     """Find what can be found before the other sites are kept waiting."""
     config = TrainConfig(**own, encrypt="key" in own)
@@ -114,7 +116,8 @@ def inspect(
         raise InputError(f"The folder of the ledger {policy.ledger} does not exist. Create it.")
     options = read_options(config, schema)
     tables = [read_table(path, options) for path in (*config.data, config.test) if path]
-    used = [column.name for column in schema.columns if column.type != "ignore"]
+    needed = schema.without_target() if unlabelled else schema
+    used = [column.name for column in needed.columns if column.type != "ignore"]
     for table in tables:
         if lacking := [name for name in used if name not in table]:
             raise InputError(
@@ -126,7 +129,7 @@ def inspect(
             "The policy requires that ε is for a person. Name the column that says whose row it "
             "is: as person in the agreed schema, or with --person at every site."
         )
-    people = _check_cells(tables, schema, config)
+    people = _check_cells(tables, needed, config)
     if out is not None and not RunFolder(out).membership.exists():
         RunFolder(out).require_unused()
     stated = config.settings()
@@ -141,6 +144,7 @@ def inspect(
         notes=notes,
         identity=identity and identity.expanduser().absolute(),
         roster=Roster.read(roster) if roster else None,
+        is_unlabelled=unlabelled,
     )
     if roster:
         site_settings.read_identity()
@@ -154,7 +158,7 @@ def _check_cells(tables: list[Table], agreed: Schema, config: TrainConfig) -> np
     notices = Notices()
     schema = settle_schema(tables[:1], agreed, column_choices(config), notices, *tables[1:])
     for table in tables:
-        read_roles(table, schema)
+        (read_roles if schema.target else read_groups)(table, schema)
         for column in (column for column in schema.inputs if column.type == "number"):
             read_numbers(table, column.name, schema.missing_keys(column))
     for note in notices.private:

@@ -4,15 +4,21 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from secure_dbfed.config.groups import SHARED_GROUPS, ColumnSettings, PersonSettings, names_in
+from secure_dbfed.config.groups import (
+    SHARED_GROUPS,
+    AdaptationSettings,
+    ColumnSettings,
+    PersonSettings,
+    names_in,
+)
 from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.data.schema import Column, Schema
 from secure_dbfed.data.spelling import name_key, value_key
 from secure_dbfed.deploy.messages import Offer
 from secure_dbfed.errors import InputError, listing
-from secure_dbfed.registry import title_of
+from secure_dbfed.registry import ADAPT, title_of
 
-SHARED = frozenset(names_in(*SHARED_GROUPS))
+SHARED = frozenset(names_in(*SHARED_GROUPS, AdaptationSettings))
 _COLUMN_CHOICES = set(names_in(ColumnSettings, PersonSettings))
 
 
@@ -23,6 +29,8 @@ def shared_settings(config: TrainConfig) -> dict[str, Any]:
 
 def fewest_sites(offer: Offer) -> int:
     """How many sites the coordinator needs to go on. Each site checks that for itself."""
+    if offer.settings.get("method") == ADAPT:
+        return len(offer.sites)
     stated = {n: offer.settings[n] for n in ("encrypt", "fewest_sites") if n in offer.settings}
     return TrainConfig(**stated).fewest_among(len(offer.sites))
 
@@ -34,6 +42,7 @@ def describe(offer: Offer) -> str:
         f"ε = {config.dp_epsilon:g}" if config.dp_epsilon else "no differential privacy",
         "encrypted" if config.encrypt else "not encrypted",
         *[f"shared noise against {config.colluding_sites or 1} colluding"] * config.shares_noise,
+        *(f"{name} without labels" for name in config.unlabelled_site or ()),
         *[f"{config.fair} within {config.target_gap:g}"] * bool(config.fair),
     ]
     return f"Run {offer.run} of {', '.join(offer.sites)}: {', '.join(terms)}."

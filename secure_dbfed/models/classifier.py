@@ -14,7 +14,7 @@ from secure_dbfed.fairness.assessment import Vocabulary
 from secure_dbfed.fairness.calibration import Calibration, CutOff
 from secure_dbfed.fairness.rules import Rule
 from secure_dbfed.models.custom import CustomModel, adopt
-from secure_dbfed.models.disentangler import SharedNetwork
+from secure_dbfed.models.disentangler import Layout, SharedNetwork
 from secure_dbfed.models.networks import build_network, feature_head
 from secure_dbfed.models.objective import Objective, SliceRule
 from secure_dbfed.models.vision import RESNET_FEATURES, Norm
@@ -29,6 +29,8 @@ class ImageSpec(Document):
 
 
 class AdaptationSpec(Document):
+    format_version: int = 2  # version 1 has no layout
+    layout: Layout = "first"
     scaling: Scaling
     domains: tuple[str, ...]  # each has a specific disentangler and a reconstructor
 
@@ -96,7 +98,10 @@ class ModelSpec(Document):
         if model is not None:
             return adopt(model, self.input_shape, self.objective)
         if self.adaptation:
-            return SharedNetwork(self.network, self.trained_shape, len(self.classes), self.norm)
+            own = self.adaptation.layout, len(self.adaptation.domains)
+            return SharedNetwork(
+                self.network, self.trained_shape, len(self.classes), self.norm, *own
+            )
         if self.frozen_backbone:
             return feature_head(self.objective.outputs)
         return build_network(self.network, self.input_shape, self.objective.outputs, self.norm)

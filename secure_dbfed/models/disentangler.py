@@ -1,26 +1,33 @@
-"""The networks of feature disentanglement.
-
-Every feature row is normalised, so that none can fool a critic by merely growing.
-"""
+"""The networks of feature disentanglement: the one that sites share, and those that stay local."""
 
 import math
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from secure_dbfed.data.examples import Inputs
 from secure_dbfed.models import vision
 from secure_dbfed.models.inference import outputs_of
 from secure_dbfed.models.networks import UnitVariance
 
+# "narrow" has one hidden layer, since every further weight takes noise under DP.
+# "first" is "deep" as the first release stored it, without a centre or a critic.
+Layout = Literal["first", "deep", "narrow"]
+
 FEATURES = 32  # in each of the parts
-FOURIER_FEATURES = 2048
+CENTRE, CRITIC = "centre", "critic."  # in the names of the weights
+
+_FOURIER_FEATURES = 512
 _HIDDEN_UNITS = 128
 _CRITIC_UNITS = 64
-_INPUT_DROPOUT, _HIDDEN_DROPOUT = 0.5, 0.2
+_INPUT_DROPOUT = {"first": 0.5, "deep": 0.5, "narrow": 0.1}
+_CONFIDENT = {"first": 0.95, "deep": 0.95, "narrow": 0.7}
+_HIDDEN_DROPOUT = 0.2
 _WIDE = 500  # inputs; fewer have too little redundancy for the full dropout
+_CONSTANT_INPUT = 0.2  # a usual bias would take half of a row's clip norm
 
 
 class _Dropout(nn.Dropout):
@@ -37,14 +44,27 @@ def _block(inputs: int, hidden: int, outputs: int) -> list[nn.Module]:
 
 
 def _disentangler() -> nn.Module:
+    """Its rows are normalised, so that none can fool a critic by merely growing."""
     return nn.Sequential(*_block(FEATURES, FEATURES, FEATURES), UnitVariance())
 
 
 class SharedNetwork(nn.Module):
-    """What the sites average, and all that prediction needs."""
+    """The extractor, the invariant disentangler, the classifier and the domain classifier.
+
+    Its outputs begin with the logits. In training, each row's losses follow them in the order of
+    `loss_weights`. Otherwise the invariant features do.
+    """
+
+    centre: Tensor | None
 
     def __init__(
-        self, name: str, row_shape: tuple[int, ...], classes: int, norm: vision.Norm
+        self,
+        name: str,
+        row_shape: tuple[int, ...],
+        classes: int,
+        norm: vision.Norm,
+        layout: Layout,
+        domains: int,
     ) -> None:
         super().__init__()
         self.backbone: nn.Module
@@ -52,28 +72,102 @@ class SharedNetwork(nn.Module):
             self.backbone, width = vision.cnn_backbone(min(row_shape[1:]))
         elif len(row_shape) == 3 and name in vision.RESNET_BLOCKS:
             self.backbone, width = vision.resnet_backbone(name, norm), vision.RESNET_FEATURES
-        elif name in vision.RESNET_BLOCKS:  # a frozen backbone's features
+        elif name in vision.RESNET_BLOCKS and layout != "narrow":  # a frozen backbone's features
             self.backbone, width = UnitVariance(), vision.RESNET_FEATURES
         else:
             self.backbone, width = nn.Flatten(), math.prod(row_shape)
-        self.neck = nn.Sequential(
-            _Dropout(_INPUT_DROPOUT * min(1, width / _WIDE)),
-            nn.Linear(width, _HIDDEN_UNITS),
-            nn.ReLU(),
-            _Dropout(_HIDDEN_DROPOUT),
-            nn.Linear(_HIDDEN_UNITS, FEATURES),
-            UnitVariance(),
-        )
+        self._is_narrow, self._confident = layout == "narrow", _CONFIDENT[layout]
+        is_centred = self._is_narrow and len(row_shape) == 1
+        self.register_buffer(CENTRE, torch.zeros(width) if is_centred else None)
+        dropout = _Dropout(_INPUT_DROPOUT[layout] * min(1, width / _WIDE))
+        if self._is_narrow:
+            first = nn.Linear(width + 1, FEATURES, bias=False)
+            nn.init.normal_(first.weight, std=0.3 if width < 100 else 0.1)
+            self.neck, self.invariant = nn.Sequential(dropout, first), nn.Sequential(nn.ReLU())
+            self.classifier = nn.Linear(FEATURES, classes, bias=False)
+            nn.init.normal_(self.classifier.weight, std=FEATURES**-0.5)
+            self.critic = nn.Sequential(*_block(FEATURES, FEATURES, domains))
+            return
+        *hidden, last = _block(width, _HIDDEN_UNITS, FEATURES)
+        self.neck = nn.Sequential(dropout, *hidden, _Dropout(_HIDDEN_DROPOUT), last, UnitVariance())
         self.invariant = _disentangler()
         self.classifier = nn.Linear(FEATURES, classes)
+        if layout == "deep":
+            self.critic = nn.Sequential(
+                nn.Linear(FEATURES, _CRITIC_UNITS),
+                nn.ReLU(),
+                *_block(_CRITIC_UNITS, _CRITIC_UNITS, domains),
+            )
 
     def extract(self, inputs: Tensor) -> Tensor:
-        extracted: Tensor = self.neck(self.backbone(inputs))
+        extracted: Tensor = self.neck(self._prepared(inputs))
         return extracted
 
     def forward(self, inputs: Tensor) -> Tensor:
-        logits: Tensor = self.classifier(self.invariant(self.extract(inputs)))
-        return logits
+        rows = self._prepared(inputs)
+        invariant = self.invariant(self.neck(rows))
+        logits = self.classifier(invariant)
+        if not self.training:
+            return torch.cat([logits, invariant], 1)
+        # The critic learns from fixed features, and the features from a fixed critic.
+        critics = self.critic(invariant.detach()), _frozen(self.critic, invariant)
+        domain_losses = (-one.log_softmax(1) for one in critics)
+        return torch.cat([logits, self._self_training_loss(rows, logits), *domain_losses], 1)
+
+    def _prepared(self, inputs: Tensor) -> Tensor:
+        rows: Tensor = self.backbone(inputs)
+        if not self._is_narrow:
+            return rows
+        rows = functional.normalize(rows)
+        if self.centre is not None:
+            rows = functional.normalize(rows - self.centre)
+        return functional.pad(rows, (0, 1), value=_CONSTANT_INPUT)
+
+    def _self_training_loss(self, rows: Tensor, logits: Tensor) -> Tensor:
+        """A confident guess must survive dropout, as in FixMatch (Sohn et al., 2020).
+
+        That teaches the classifier the inputs that matter only in the target domain.
+        """
+        with torch.no_grad():
+            for layer in (*self.neck, self.invariant, self.classifier):
+                rows = rows if isinstance(layer, _Dropout) else layer(rows)
+            confidence, guesses = rows.softmax(1).max(1, keepdim=True)
+        return -logits.log_softmax(1).gather(1, guesses) * (confidence > self._confident)
+
+
+def _frozen(layers: nn.Sequential, rows: Tensor) -> Tensor:
+    for layer in layers:
+        own = [parameter.detach() for parameter in layer.parameters()]
+        rows = functional.linear(rows, *own) if own else layer(rows)
+    return rows
+
+
+def loss_weights(
+    domain: int,
+    domains: int,
+    *,
+    task: float,
+    self_training: float,
+    critic: float,
+    invariance: float,
+) -> np.ndarray:
+    """The `terms` of a `Train` query for the rows of one domain."""
+    own = np.eye(domains)[domain]
+    # Reversed, and not aimed at even odds, which can move a whole domain into one class.
+    return np.concatenate([[task, self_training], critic * own, -invariance * own])
+
+
+_public = torch.Generator().manual_seed(0)  # so these need not be sent
+_FREQUENCIES = torch.randn(FEATURES, _FOURIER_FEATURES // 2, generator=_public) / 4
+
+
+def fourier(features: Tensor) -> Tensor:
+    """Random features of a Gaussian kernel (Rahimi and Recht, 2007). Each row has the length 1.
+
+    A one-class SVM on these is a sum. An exact one would hand out rows as its support vectors.
+    """
+    angles = functional.layer_norm(features, (FEATURES,)) @ _FREQUENCIES
+    return torch.cat([angles.cos(), angles.sin()], -1) * math.sqrt(2 / _FOURIER_FEATURES)
 
 
 class LocalNetwork(nn.Module):
@@ -114,32 +208,3 @@ def parts_of(splitter: nn.Module, inputs: Inputs) -> dict[str, np.ndarray]:
     """`splitter` is a `Splitter`, perhaps behind a frozen backbone."""
     blocks = outputs_of(splitter, inputs).split(FEATURES, 1)
     return {name: rows.numpy().copy() for name, rows in zip(Parts._fields, blocks, strict=True)}
-
-
-class Critics(nn.Module):
-    """What the coordinator trains, and the sites hold frozen."""
-
-    frequencies: Tensor
-    phases: Tensor
-
-    def __init__(self, domains: int) -> None:
-        super().__init__()
-        first = nn.Linear(FEATURES, _CRITIC_UNITS), nn.ReLU()
-        self.domain = nn.Sequential(*first, *_block(_CRITIC_UNITS, _CRITIC_UNITS, domains))
-        # An exact SVM would hand out its support vectors, which are clients' rows. This one is
-        # linear on random Fourier features of a Gaussian kernel (Rahimi and Recht, 2007).
-        self.one_class = nn.Linear(FOURIER_FEATURES, 1)
-        generator = torch.Generator().manual_seed(0)  # public, so it need not be sent
-        frequencies = torch.randn(FEATURES, FOURIER_FEATURES, generator=generator)
-        phases = 2 * math.pi * torch.rand(FOURIER_FEATURES, generator=generator)
-        self.register_buffer("frequencies", frequencies * (2 / FEATURES) ** 0.5, persistent=False)
-        self.register_buffer("phases", phases, persistent=False)
-
-    def fourier(self, features: Tensor) -> Tensor:
-        angles = torch.addmm(self.phases, features, self.frequencies)
-        return angles.cos() * math.sqrt(2 / FOURIER_FEATURES)
-
-    def familiarity(self, features: Tensor) -> Tensor:
-        """The SVM's decision: 0 on its boundary, and -1 far from every row that it knows."""
-        decisions: Tensor = self.one_class(self.fourier(features))
-        return decisions[:, 0]

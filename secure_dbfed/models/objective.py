@@ -28,6 +28,7 @@ class Objective:
     common_head: bool = False
     loss: Callable[[Tensor, Tensor], Tensor] | None = None  # a method's own, on one-hot labels
     offsets: Tensor | None = None  # [group, class], added to the logits in training only
+    terms: Tensor | None = None  # the weights of the task's loss, and of any outputs after it
 
     @property
     def task_outputs(self) -> int:
@@ -52,7 +53,7 @@ class Objective:
 
     def losses(self, logits: Tensor, labels: Tensor, groups: Tensor) -> Tensor:
         """One loss for each row, from the softmax within the row's own slice."""
-        task = logits[:, : self.task_outputs] if self.outputs > self.task_outputs else logits
+        task = logits[:, : self.task_outputs] if logits.shape[1] > self.task_outputs else logits
         if self.slices > 1:
             own = groups[:, None] * self.classes + torch.arange(self.classes, device=logits.device)
             task = task.gather(1, own)
@@ -65,6 +66,8 @@ class Objective:
             losses = self.loss(task, one_hot).reshape(len(task))
         else:
             losses = functional.cross_entropy(task, labels, reduction="none")
+        if self.terms is not None:
+            losses = self.terms[0] * losses + logits[:, self.outputs :] @ self.terms[1:]
         if not self.group_outputs:
             return losses
         head = self.group_logits(logits)

@@ -128,6 +128,9 @@ class Mechanism:
         if query.cell_offsets is not None:
             offsets = torch.from_numpy(np.array(query.cell_offsets, np.float32))
             objective = replace(objective, offsets=offsets.to(self.trainer.device))
+        if query.terms is not None:
+            terms = torch.from_numpy(np.array(query.terms, np.float32))
+            objective = replace(objective, terms=terms.to(self.trainer.device))
         change = self.trainer.train(
             state.weights if query.start is None else query.start,
             self.rows,
@@ -176,12 +179,15 @@ class Mechanism:
         if not 0 < (norm := float(query.norm)) < math.inf:
             raise InputError(f"The norm of {query.name!r} must be positive, not {norm}.")
         rows, (groups, classes) = self.rows, state.spec.vocabulary.shape
+        last = self._outputs(state)
+        if not query.reads_outputs:
+            last = torch.from_numpy(predictor_of(state.spec).predict_proba(last))
         columns = (
             functional.one_hot(torch.from_numpy(rows.labels), classes).float(),
             functional.one_hot(torch.from_numpy(rows.groups), groups).float(),
-            torch.from_numpy(predictor_of(state.spec).predict_proba(self._outputs(state))).float(),
+            last.float(),
         )
-        shapes = rows.inputs.shape, (classes,), (groups,), (classes,)
+        shapes = rows.inputs.shape, (classes,), (groups,), last.shape[1:]
         function, sums = per_row(query.function, *map(torch.zeros, shapes)), []
         for batch in torch.from_numpy(self._used(rows)).split(rows_at_once(rows.inputs)):
             found = function(rows.inputs.take(batch).cpu(), *(one[batch] for one in columns))

@@ -78,13 +78,13 @@ def shared_step(
 
     These few operations round alike on every processor, so all sites keep the very same model.
     """
-    rate, (first, second) = schedule.rate(round_, 0), ADAM_BETAS
+    rate, (first, second) = schedule.rate(round_, 0), schedule.summed_betas
     slopes = {n: values - schedule.weight_decay * weights[n] for n, values in descent.items()}
     if schedule.optimizer == "sgd":
         return {name: rate * slope for name, slope in slopes.items()}
     # How much of a full average the moments hold. A forfeited round adds nothing to it.
     filled = moments.setdefault("adam.filled", np.zeros(2))
-    filled += (1 - np.array(ADAM_BETAS)) * (1 - filled)
+    filled += (1 - np.array([first, second])) * (1 - filled)
     change = {}
     for name, slope in slopes.items():
         mean = moments.setdefault(f"adam.mean.{name}", np.zeros_like(slope))

@@ -29,7 +29,8 @@ class Train:
     of a round must add up to 1. `loss(logits, label)` replaces one row's cross-entropy, and takes
     the label as a one-hot vector. `cell_weights[group, label]` scale each row's loss before it is
     clipped, and `cell_offsets[group, class]` are added to its logits. `penalty(weights, start)` is
-    added to every step's loss, and costs no privacy.
+    added to every step's loss, and costs no privacy. `terms` are for a network that outputs losses
+    of its own after the logits: the first weighs a row's usual loss, and the others weigh those.
     """
 
     start: Weights | None = None
@@ -38,6 +39,7 @@ class Train:
     cell_weights: np.ndarray | None = None
     cell_offsets: np.ndarray | None = None
     penalty: Penalty | None = None
+    terms: np.ndarray | None = None
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,7 @@ class ClippedSum:
 
     The function gets one row, with its label and group as one-hot vectors and the shared model's
     class probabilities. Each row's result is cut to the length `norm`. `name` and `index` are as
-    for a `Histogram`.
+    for a `Histogram`. With `reads_outputs`, the network's outputs replace the probabilities.
     """
 
     name: str
@@ -69,6 +71,7 @@ class ClippedSum:
     norm: float
     _: KW_ONLY
     index: int | None = None
+    reads_outputs: bool = False
 
 
 Query = Train | Histogram | ClippedSum

@@ -14,6 +14,11 @@ ADAM_EPSILON = 1e-8
 _CHECKPOINTS_OF_SUMMED_STEPS = 30
 
 
+def rounds_per_block(rounds: int) -> int:
+    """Summed steps are too quick to flush every ledger for each, so they are paid in blocks."""
+    return math.ceil(rounds / _CHECKPOINTS_OF_SUMMED_STEPS)
+
+
 @dataclass(frozen=True)
 class Schedule:
     """Local epochs, several local steps, or with `local_steps=1` one summed step a round."""
@@ -30,6 +35,7 @@ class Schedule:
     # In a summed step all sites sample at one rate, so that their sum is a pooled batch.
     common_rate: float | None = None
     largest_gradient: float | None = None  # what a summed step's values are cut to, for encryption
+    summed_betas: tuple[float, float] = ADAM_BETAS  # of the step that all sites take together
 
     @property
     def is_summed(self) -> bool:
@@ -37,8 +43,7 @@ class Schedule:
 
     @property
     def rounds_per_checkpoint(self) -> int:
-        """Summed steps are too quick to flush every ledger for each, so they are paid in blocks."""
-        return math.ceil(self.rounds / _CHECKPOINTS_OF_SUMMED_STEPS) if self.is_summed else 1
+        return rounds_per_block(self.rounds) if self.is_summed else 1
 
     def steps(self, rows: int) -> int:
         return self.local_steps or (self.local_epochs or 1) * steps_per_epoch(rows, self.batch_size)

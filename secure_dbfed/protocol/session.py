@@ -179,6 +179,11 @@ class Session:
             self._reserve.release()
 
     @property
+    def is_complete(self) -> bool:
+        """Whether the last of the closing sums has come back."""
+        return self._turns is not None and not self._turns and self._round > self.rounds
+
+    @property
     def is_between_blocks(self) -> bool:
         """A block is the rounds from one checkpoint to the next."""
         following = self._turns[0][0].round if self._turns else self.rounds + 1
@@ -225,7 +230,7 @@ class Session:
         method = self.method
         if round_ <= self.rounds:
             exchanges = method.exchanges(round_) if round_ else method.opening()
-        elif self.state.spec.clients:  # each has its own model, and sends nothing
+        elif self.state.spec.clients or self.state.spec.adaptation:  # each site judges by itself
             exchanges = method.closing()
         else:
             exchanges = (*method.closing(), Exchange(EVALUATION, self._count_tests, self._judge))

@@ -2,7 +2,7 @@
 
 from rich.console import Console
 
-from secure_dbfed.registry import title_of
+from secure_dbfed.registry import ADAPT, title_of
 from secure_dbfed.reporting import wording
 from secure_dbfed.reporting.attendance import attendance_rows
 from secure_dbfed.reporting.terminal import plain, table
@@ -40,6 +40,8 @@ def show_outcome(console: Console, result: Report) -> None:
             if n == "accuracy" or n.endswith("_gap")
         ]
         console.print(table(["", "Model", "95% interval"], rows))
+    elif settings["method"] == ADAPT:
+        console.print("Each site scores its own rows, so the coordinator knows no metric.")
     else:
         console.print("The sums were encrypted, so the coordinator knows no metric.")
     console.print("Each site has the model and the full report.")

@@ -210,6 +210,12 @@ def _hide_adaptation(report: Report) -> None:
     plain = report.get("source_only")
     if plain:
         _hide_like(plain, report)
+    for one in filter(None, (report, plain)):
+        is_rare = _people(report, one.get("rarest_class_rows") or 0) < SMALLEST_SHOWN
+        if one.get("balanced_accuracy") is not None and (
+            is_rare or isinstance(one["accuracy"], Hidden)
+        ):
+            one |= {"balanced_accuracy": Hidden(), "scores": _no_scores(one["scores"])}
     for parity in filter(None, (report.get("parity"), plain and plain["parity"])):
         groups = parity["groups"]
         rows = [group["rows"] for group in groups]

@@ -68,6 +68,10 @@ def show_report(console: Console, report: Report) -> None:
         heading(console, "Your metrics")
         console.print(table(["", "On test rows"], [[n, figure(v)] for n, v in own.items()]))
 
+    show_protections(console, report)
+
+
+def show_protections(console: Console, report: Report) -> None:
     heading(console, "Privacy")
     console.print(plain(wording.privacy_meaning(report["privacy"])))
     for line in across_runs(report["privacy"]):

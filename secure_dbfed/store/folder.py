@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 from pydantic import ValidationError
 
 from secure_dbfed.errors import InputError, WriteError, command, quoted
-from secure_dbfed.registry import ADAPT_TITLES
+from secure_dbfed.registry import ADAPT, ADAPT_TITLES
 from secure_dbfed.room import naming
 from secure_dbfed.storage import (
     Document,
@@ -63,7 +63,7 @@ Keep at the site:
 
 
 class AdaptMark(Document):
-    """adapt.json, which the folders of `adapt` have in place of run.json."""
+    """adapt.json, in place of run.json: in source-only/, and in the first release's adaptations."""
 
     format_version: int = 1
     diverged_in: int | None = None  # the round
@@ -158,6 +158,11 @@ class RunFolder:
             manifest = read_document(self.manifest, Manifest, DAMAGED)
             given = ["data=..."] * manifest.data_in_python
             given += ["model=..."] * (manifest.settings.get("model") == "custom")
+            if manifest.settings.get("method") == ADAPT:
+                call = (
+                    f"secure_dbfed.adapt(resume={str(self.path)!r}, source=..., target_domain=...)"
+                )
+                return call if given else command("adapt", "--resume", self.path)
             if given:
                 return f"secure_dbfed.resume({str(self.path)!r}, {', '.join(given)})"
         return command("train", "--resume", self.path)
@@ -209,9 +214,8 @@ class RunFolder:
         self.require_existing()
         if self.adaptation.exists():
             raise InputError(
-                f"{self.path} was written by adapt, and only a run of train can be resumed or "
-                "attacked. Its report says how well inputs can be rebuilt from its features. To "
-                f"run it anew: secure-dbfed adapt --config {self.config}"
+                f"{self.path} was written by adapt without a checkpoint, so it cannot be resumed "
+                f"or attacked. To run it anew: secure-dbfed adapt --config {self.config}"
             )
         return read_document(self.manifest, Manifest, DAMAGED)
 
@@ -241,8 +245,8 @@ class RunFolder:
             raise InputError(f"{self.report} lacks or garbles {field!r}. {remedy}") from error
         return report
 
-    def mark_adaptation(self, diverged_in: int | None = None) -> None:
-        write_atomically(self.adaptation, to_json(AdaptMark(diverged_in=diverged_in).model_dump()))
+    def mark_adaptation(self) -> None:
+        write_atomically(self.adaptation, to_json(AdaptMark().model_dump()))
 
     def read_feature_plot(self) -> bytes | None:
         return self.feature_plot.read_bytes() if self.feature_plot.exists() else None

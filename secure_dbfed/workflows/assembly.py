@@ -11,7 +11,8 @@ from secure_dbfed.errors import InputError, listing
 from secure_dbfed.methods.calibration import WithCalibration
 from secure_dbfed.methods.fair import WithTargets
 from secure_dbfed.methods.wrapping import closing_releases
-from secure_dbfed.models.classifier import ImageSpec, ModelSpec, encoding_digest
+from secure_dbfed.models.classifier import AdaptationSpec, ImageSpec, ModelSpec, encoding_digest
+from secure_dbfed.models.disentangler import Layout
 from secure_dbfed.models.networks import TABLE_NETWORKS
 from secure_dbfed.privacy.plan import PrivacyPlan, SideRelease, make_plans
 from secure_dbfed.privacy.release import DP_SGD, TEST_COUNTS, TEST_SCORES, is_spare, spare
@@ -66,13 +67,16 @@ def as_trained(config: TrainConfig, dataset: Dataset) -> Dataset:
     return replace(dataset, clients={"pooled": pooled(*dataset.clients.values())})
 
 
-def spec_of(config: TrainConfig, dataset: Dataset) -> ModelSpec:
+def spec_of(config: TrainConfig, dataset: Dataset, sites: Iterable[str] = ()) -> ModelSpec:
+    """`sites` are those of the whole federation, where the dataset holds only one."""
     assert config.model is not None
     if config.fair and len(dataset.groups) < 2:
         raise InputError("--fair needs at least two groups to compare, and the data has one.")
     method, shape = method_of(config, len(dataset.classes)), dataset.test.inputs.shape
     images = ImageSpec(column=config.image_column, size=shape[-1]) if config.image_column else None
     slices = len(dataset.groups) if method.slice_per_group else 1
+    # In an adaptation, running statistics would be a blend that suits no domain.
+    may_mix_rows = config.dp_epsilon is None and not config.adapts
     return ModelSpec(
         network=config.model,
         input_shape=shape,
@@ -86,11 +90,20 @@ def spec_of(config: TrainConfig, dataset: Dataset) -> ModelSpec:
         encoding_digest=encoding_digest(dataset.schema) if dataset.schema else None,
         images=images,
         # BatchNorm in training mode mixes rows, which no clipping can bound.
-        norm="batch" if config.dp_epsilon is None else "locked" if config.pretrained else "group",
+        norm="batch" if may_mix_rows else "locked" if config.pretrained else "group",
         frozen_backbone=config.freeze_backbone,
         group_outputs=len(dataset.groups) if config.fair else 0,
         known_group=config.known_group,
+        adaptation=_adaptation_of(config, tuple(sites or dataset.clients))
+        if config.adapts
+        else None,
     )
+
+
+def _adaptation_of(config: TrainConfig, domains: tuple[str, ...]) -> AdaptationSpec:
+    assert config.scaling is not None
+    layout: Layout = "deep" if config.dp_epsilon is None else "narrow"
+    return AdaptationSpec(layout=layout, scaling=config.scaling, domains=domains)
 
 
 def planned(stated: TrainConfig, dataset: Dataset) -> tuple[TrainConfig, list[PrivacyPlan]]:

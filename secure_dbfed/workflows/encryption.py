@@ -93,6 +93,12 @@ def encryption_section(
 
 
 def encryption_warnings(config: TrainConfig) -> list[str]:
+    if config.encrypt and config.adapts:
+        return [
+            "Some sums of an adaptation hold only the sources or only the targets. Where a side "
+            "has one or two sites, other sites can work out what each sent. Encryption hides that "
+            "from the coordinator, and only --dp-epsilon protects records from the sites."
+        ]
     if not config.encrypt or config.fewest_sites != 2:
         return []
     return [

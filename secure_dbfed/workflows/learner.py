@@ -49,6 +49,8 @@ class Learner:
 def schedule_of(config: TrainConfig, site_rows: Collection[int] = ()) -> Schedule:
     """`site_rows` are the training rows of each site in the whole federation."""
     schedule = Schedule(**config.model_dump(include=set(Schedule.__dataclass_fields__)))
+    if config.adapts:  # more momentum makes the network and its critic circle each other
+        schedule = replace(schedule, summed_betas=(0.5, 0.99))
     if not (schedule.is_summed and site_rows):
         return schedule
     rate = min(1.0, schedule.batch_size * len(site_rows) / sum(site_rows))

@@ -12,6 +12,8 @@ from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.data.examples import Dataset
 from secure_dbfed.errors import InputError
 from secure_dbfed.models.classifier import ModelSpec
+from secure_dbfed.reporting.adapt.page import adapt_page
+from secure_dbfed.reporting.adapt.words import is_adaptation
 from secure_dbfed.reporting.audit.findings import read_verdicts
 from secure_dbfed.reporting.html import run_page
 from secure_dbfed.room import naming
@@ -96,6 +98,11 @@ def write_at_site(
         _require_as_noted(folder, fresh.report)
     if folder.model not in wanted and folder.predictions not in wanted:
         return
+    if config.adapts:
+        raise InputError(
+            "One site of an adaptation cannot rebuild its model or its predictions. Copy the model "
+            "from another site, and use predict."
+        )
     spec = noted.spec or read_arrays(folder.model, ModelSpec, folder.remedy(folder.model))[1]
     alone = config.model_copy(update={"encrypt": False, "key": None, "fewest_sites": None})
     local = LocalSites(alone, rows(), first_spec(folder, folder.read_manifest()), None)
@@ -145,9 +152,11 @@ def _require_same_training(folder: RunFolder, fresh: RunFolder, damaged: Sequenc
 
 def page_of(folder: RunFolder) -> str:
     """With the audit's verdicts, since a page that is signed off must not hide a leak."""
+    if is_adaptation(report := folder.read_report()):
+        return adapt_page(report, folder.config.read_text("utf-8"), folder.read_feature_plot())
     verdicts = read_verdicts(folder.audit)
     audit = {"findings": verdicts} if verdicts else None
-    return run_page(folder.read_report(), folder.config.read_text("utf-8"), audit)
+    return run_page(report, folder.config.read_text("utf-8"), audit)
 
 
 def _can_be_shown(folder: RunFolder) -> bool:

@@ -56,10 +56,7 @@ def write_results(
     config, session, models = local.config, local.session, local.scored()
     spec, counts, test = session.state.spec, session.test_counts, models[0][1]
     warnings = [
-        *local.dataset.notices.warnings,
-        *[_POOLED] * config.pools_rows,
-        *privacy_warnings(session.ledgers, session.forfeited),
-        *encryption_warnings(config),
+        *run_warnings(local),
         *_slice_warnings(spec),
     ]
     predictions, noise = {"prediction": test.predictions(spec)}, 0.0
@@ -83,18 +80,33 @@ def write_results(
         StoredFit(session.state.fitting, test, by_site.owners, list(warnings)).write(folder.path)
     further = metrics.section(models, warnings) if metrics else {}
     further["test_count_noise"] = noise or None
-    further["training"] = config.model_dump(include=_REPORTED_SETTINGS) | {
-        "schedule": "summed-step" if config.local_steps == 1 else "local-training",
-        "device": local.learner.trainer.device.type,
-        "forfeited_rounds": list(session.forfeited),
-    }
-    made = _provenance(local, findings, [_OWN_METRICS] * bool(metrics))
+    further["training"] = training_section(local)
+    made = provenance_of(local, findings, [_OWN_METRICS] * bool(metrics))
     if local.dataset.schema and not folder.schema.exists():  # a rebuild's folder; the card reads it
         write_atomically(folder.schema, local.dataset.schema.to_toml())
     write_arrays(folder.model, local.model_arrays(), spec)
     write_predictions(folder, spec, test, predictions)
     write_atomically(folder.scores, by_site.scores_csv())
     write_report(folder, amend(report_of(made, spec, findings, warnings, **further)), config)
+
+
+def run_warnings(local: LocalSites) -> list[str]:
+    config, session = local.config, local.session
+    return [
+        *local.dataset.notices.warnings,
+        *[_POOLED] * config.pools_rows,
+        *privacy_warnings(session.ledgers, session.forfeited),
+        *encryption_warnings(config),
+    ]
+
+
+def training_section(local: LocalSites) -> Section:
+    config, session = local.config, local.session
+    return config.model_dump(include=_REPORTED_SETTINGS) | {
+        "schedule": "summed-step" if config.local_steps == 1 else "local-training",
+        "device": local.learner.trainer.device.type,
+        "forfeited_rounds": list(session.forfeited),
+    }
 
 
 def write_predictions(
@@ -112,7 +124,7 @@ def write_report(folder: RunFolder, report: AdaptReport, config: TrainConfig) ->
     write_atomically(folder.report, to_json(content))
 
 
-def _provenance(local: LocalSites, findings: Section, also_not_covered: list[str]) -> Provenance:
+def provenance_of(local: LocalSites, findings: Section, also_not_covered: list[str]) -> Provenance:
     config, dataset, session = local.config, local.dataset, local.session
     clipper, site_rows = local.learner.trainer.clipper, local.site_rows
     privacy = privacy_section(

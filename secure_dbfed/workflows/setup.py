@@ -17,6 +17,7 @@ from secure_dbfed.store.folder import DAMAGED, GUIDE, Manifest, RunFolder
 from secure_dbfed.store.report import Training
 from secure_dbfed.store.starting import starting
 from secure_dbfed.workflows import assembly
+from secure_dbfed.workflows.adapt.folder import ADAPT_GUIDE
 from secure_dbfed.workflows.sites import LocalSites
 
 _HEAD_SHOWS_GROUPS = (
@@ -52,7 +53,8 @@ def set_up(
         private_warnings=dataset.notices.private,
         not_covered=dataset.notices.not_covered,
     )
-    texts = {folder.path / "README.txt": GUIDE, folder.config: config.to_toml(), **(further or {})}
+    guide = GUIDE + ADAPT_GUIDE * config.adapts
+    texts = {folder.path / "README.txt": guide, folder.config: config.to_toml(), **(further or {})}
     if dataset.schema:
         texts[folder.schema] = dataset.schema.to_toml()
     paths = [folder.ledger(place) for place in range(len(plans))]

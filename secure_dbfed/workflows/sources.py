@@ -1,9 +1,6 @@
 """From a config, and any data given in Python, to a federation's rows."""
 
-import os
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from torch.utils.data import TensorDataset
@@ -19,6 +16,7 @@ from secure_dbfed.data.images.dataset import (
     image_dataset,
     named_dataset,
 )
+from secure_dbfed.data.naming import name_sites
 from secure_dbfed.data.people import warn_of_overlap
 from secure_dbfed.data.reading import read_table
 from secure_dbfed.data.schema import Schema
@@ -26,6 +24,7 @@ from secure_dbfed.data.tabular import Split, tabular_dataset
 from secure_dbfed.data.tensors import is_array, is_triple, tensor_dataset
 from secure_dbfed.errors import InputError
 from secure_dbfed.models.custom import CustomModel
+from secure_dbfed.workflows.adapt.loading import load_domains
 from secure_dbfed.workflows.callbacks import Callbacks
 
 
@@ -33,8 +32,8 @@ from secure_dbfed.workflows.callbacks import Callbacks
 class Supplied:
     """What a Python caller passes beside the config, and a run folder cannot hold."""
 
-    data: Any = None
-    test: Any = None
+    data: Any = None  # in an adaptation, the sources
+    test: Any = None  # and there, the targets
     model: CustomModel | None = None
     callbacks: Callbacks = field(default_factory=Callbacks)
 
@@ -48,6 +47,10 @@ def load_dataset(
     """
     if schema is None and config.schema_file:
         schema = Schema.read(config.schema_file)
+    if config.adapts:
+        config, dataset = load_domains(config, supplied.data, supplied.test, schema, site)
+        warn_of_overlap(dataset)
+        return config, dataset
     if supplied.data is not None and (config.data or config.dataset):
         raise InputError("The data is given twice. Leave it out of the config, or omit data=.")
     test = config.test if supplied.test is None else supplied.test
@@ -122,31 +125,3 @@ def _from_sources(
     if column is None:
         return tabular_dataset(*arguments, fine_inputs=wants_fine_inputs(config)), None
     return image_dataset(*arguments, column=column, size=image_size(config)), column
-
-
-def name_sites(data: Any) -> dict[str, Any]:
-    """One source, a list of them or a mapping by name, as a mapping by name."""
-    if isinstance(data, Mapping):
-        sites = {str(name): source for name, source in data.items()}
-    elif not isinstance(data, list | tuple) or is_triple(data):
-        sites = {"the data": data}
-    elif data and all(isinstance(source, str | Path) for source in data):
-        sites = dict(zip(_file_names([Path(path) for path in data]), data, strict=True))
-    else:
-        sites = {f"client-{i}": source for i, source in enumerate(data)}
-    if not sites:
-        raise InputError("The data is empty. Pass at least one data frame.")
-    return sites
-
-
-def _file_names(paths: Sequence[Path]) -> list[str]:
-    if len({path.resolve() for path in paths}) < len(paths):
-        raise InputError(
-            "One file is given twice, so its rows would be in two clients and lose twice the ε. "
-            "Give each --data file once."
-        )
-    stems = [Path(path.name.removesuffix(".gz")).stem for path in paths]
-    if len(set(stems)) == len(stems):
-        return stems
-    common = os.path.commonpath([path.absolute() for path in paths])
-    return [path.absolute().relative_to(common).as_posix() for path in paths]

@@ -25,6 +25,7 @@ from secure_dbfed.store.checksums import note_results
 from secure_dbfed.store.folder import DAMAGED, Manifest, RunFolder, fresh_path
 from secure_dbfed.store.membership import membership_of
 from secure_dbfed.workflows import assembly, budget
+from secure_dbfed.workflows.adapt.results import keep_source_only, write_adaptation
 from secure_dbfed.workflows.callbacks import Callbacks, Metrics, OwnMetrics, RoundResult
 from secure_dbfed.workflows.loading import load
 from secure_dbfed.workflows.privacy_report import privacy_warnings
@@ -65,6 +66,8 @@ def train(
     choose_device(stated.device)
     if stated.model == CUSTOM and model is None:
         raise InputError("--model custom needs the network itself: pass model= in Python.")
+    if stated.adapts and (on_round or metrics):
+        raise InputError("An adaptation takes no on_round or metrics. Use evaluate on its run.")
     if out is not None:
         RunFolder(Path(out)).require_unused()
     supplied = Supplied(data, test, model, Callbacks(on_round, OwnMetrics(metrics)))
@@ -157,7 +160,8 @@ def reload_dataset(
             "itself, or train a run with --config and this config.toml."
         )
     if manifest.data_in_python and supplied.data is None and supplied.test is None:
-        raise InputError("This run's data was given in Python. Pass the same data= there again.")
+        given = "source= and target_domain=" if config.adapts else "data="
+        raise InputError(f"This run's data was given in Python. Pass the same {given} there again.")
     schema = read_document(folder.schema, Schema, DAMAGED) if folder.schema.exists() else None
     member = membership_of(folder)
     _, dataset = load_dataset(config, supplied, schema, site=member.site if member else None)
@@ -218,8 +222,26 @@ def _run(results: RunFolder, simulation: LocalSites, callbacks: Callbacks) -> No
             earlier=manifest.earlier_runs,
         )
     on_round = partial(callbacks.after_round, session, simulation.scored)
-    drive(session, session.adder, title="Training rounds", on_round=on_round)
-    write_results(results, simulation, callbacks.metrics)
+    with _keeping_source_only(simulation):
+        drive(session, session.adder, title="Training rounds", on_round=on_round)
+    if simulation.config.adapts:
+        write_adaptation(results, simulation)
+    else:
+        write_results(results, simulation, callbacks.metrics)
+
+
+@contextmanager
+def _keeping_source_only(simulation: LocalSites) -> Iterator[None]:
+    """An adaptation that diverges or is interrupted still leaves the model of its first rounds."""
+    try:
+        yield
+    except (InputError, KeyboardInterrupt) as stop:
+        if not (kept := simulation.config.adapts and keep_source_only(simulation)):
+            raise
+        if isinstance(stop, InputError):
+            raise InputError(f"{stop} {kept}") from stop
+        stop.add_note(kept)
+        raise
 
 
 @contextmanager

@@ -3,7 +3,14 @@
 from rich.console import Console
 
 from secure_dbfed.reporting.adapt import words
-from secure_dbfed.reporting.terminal import heading, plain, show_fairness, show_report, table
+from secure_dbfed.reporting.terminal import (
+    heading,
+    plain,
+    show_fairness,
+    show_protections,
+    show_report,
+    table,
+)
 from secure_dbfed.reporting.wording import Report
 
 
@@ -15,11 +22,15 @@ def show_any_report(console: Console, report: Report) -> None:
 def show_adaptation(console: Console, report: Report) -> None:
     console.print(plain(words.setting(report), "bold"))
     _show(console, words.accuracy_section(report))
+    for section in filter(None, (words.ranking_section(report), words.mix_section(report))):
+        _show(console, section)
     if report["fairness"]:
         show_fairness(console, report)
     later = words.fairness_section(report), words.feature_section(report)
     for section in filter(None, (*later, *words.privacy_sections(report))):
         _show(console, section)
+    if not words.sent_feature_rows(report):
+        show_protections(console, report)
 
 
 def _show(console: Console, section: words.Section) -> None:

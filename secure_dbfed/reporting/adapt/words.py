@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from secure_dbfed.registry import ADAPT_TITLES
+from secure_dbfed.reporting import scores
 from secure_dbfed.reporting.hidden import Hidden
-from secure_dbfed.reporting.verdict import Tone, Verdict, beats_guessing
+from secure_dbfed.reporting.verdict import Tone, Verdict, beats_guessing, of_encryption, of_privacy
 from secure_dbfed.reporting.wording import METRICS, Report, figure, size_text
 
 PARTS = {
@@ -26,6 +27,11 @@ class Section(NamedTuple):
 
 def is_adaptation(report: Report) -> bool:
     return report["method"] in ADAPT_TITLES
+
+
+def sent_feature_rows(report: Report) -> bool:
+    """Only the first release did."""
+    return any(client["sent"]["feature_rows"] for client in report["data"]["clients"])
 
 
 def setting(report: Report) -> str:
@@ -50,7 +56,7 @@ def accuracy_section(report: Report) -> Section:
             _within(report["accuracy"], report["intervals"]["accuracy"]),
         ]
         return Section(title, ["", "Rows", "Accuracy"], [["Scored", *row]], notes)
-    cases = [("Target", comparison["target"])]
+    cases = [] if data.get("held_out_only") else [("Target", comparison["target"])]
     if len(comparison["by_target"]) > 1:
         cases += [(f"- {one['name']}", one) for one in comparison["by_target"]]
     cases += [
@@ -68,12 +74,48 @@ def accuracy_section(report: Report) -> Section:
         for name, one in cases
         if one["rows"]
     ]
+    baseline = "is the network as it was before the targets joined in"
+    if sent_feature_rows(report):
+        baseline = "has the same network, inputs and rounds"
+    elif report["privacy"]:
+        baseline += ". It had only a part of the budget, so the gain overstates what adapting adds"
     notes.append(
-        "Training never saw the held-out fifth of each domain. The source-only model has the same "
-        f"network, inputs and rounds, and agrees on {comparison['agreement']:.1%} of the target "
-        "rows. Brackets are 95% intervals over rows; another --seed varies the training too."
+        f"Training never saw the held-out fifth of each domain. The source-only model {baseline}. "
+        "Brackets are 95% intervals over rows; another --seed varies the training too."
     )
+    if data.get("person"):
+        notes.append("One row of each person is scored.")
     return Section(title, ["", "Rows", "Adapted", "Source-only", "Gain, points"], rows, notes)
+
+
+def ranking_section(report: Report) -> Section | None:
+    if report.get("balanced_accuracy") is None:
+        return None
+    models = [(report["method"], report), ("source-only", report.get("source_only"))]
+    rows = [
+        [ADAPT_TITLES[name], figure(one["balanced_accuracy"]), figure(scores.value(one, "auc"))]
+        for name, one in models
+        if one
+    ]
+    note = (
+        "Balanced accuracy is the mean over the classes of the share that is found. AUC is for "
+        f"{report['positive_label']!r} against the rest. Neither rewards always naming one class."
+    )
+    return Section("On the target", ["Model", "Balanced accuracy", "AUC"], rows, [note])
+
+
+def mix_section(report: Report) -> Section | None:
+    if not (mix := report.get("class_mix")):
+        return None
+    rows = [
+        [name, _share(own), _share(mix["target_estimate"][name])]
+        for name, own in mix["source"].items()
+    ]
+    note = (
+        "The estimate comes from the source-only model's predictions, and is drawn about halfway "
+        "towards the sources' mix. It uses no target label. Training weighs the classes by it."
+    )
+    return Section("Mix of classes", ["Class", "Sources", "Target, estimated"], rows, [note])
 
 
 def fairness_section(report: Report) -> Section | None:
@@ -136,31 +178,38 @@ def feature_section(report: Report) -> Section | None:
 
 
 def privacy_sections(report: Report) -> list[Section]:
-    clients = report["data"]["clients"]
+    clients, has_rows = report["data"]["clients"], sent_feature_rows(report)
+    kinds = {"Feature rows": ("feature_rows", "feature_bytes")} if has_rows else {}
+    kinds["Weight updates"] = "updates", "update_bytes"
     rows = [
         [
             f"{client['name']} ({client['role']})",
             f"{client['rows']:,}",
             *(
-                f"{client['sent'][count]:,} ({size_text(client['sent'][size])})"
-                for count, size in (("feature_rows", "feature_bytes"), ("updates", "update_bytes"))
+                f"{client['sent'][n]:,} ({size_text(client['sent'][size])})"
+                for n, size in kinds.values()
             ),
         ]
         for client in clients
     ]
-    features = (
+    sent = (
         "A feature row is one record's extracted and invariant part, and a record is sent many "
-        "times. "
+        "times. An update is one batch's gradient."
+        if has_rows
+        else "Only sums leave a client: one batch's gradient in each round, and sums of its "
+        "inputs, its predictions and its features. Sizes are before any encryption."
     )
-    notes = [
-        f"{NO_PROTECTION} {features if report['method'] == 'adapt' else ''}An update is one "
-        "batch's gradient. No input row or label is sent as such, but the coordinator can infer "
-        "much of both from what is.",
-        "The clients also share their row counts and the schema. The simulation computed this "
-        "report from all clients' rows, outside the federation.",
+    notes = [sent, "The clients also share their row counts and the schema."]
+    if not report["privacy"]:
+        notes[0] += " Without --dp-epsilon, such a sum can reveal the rows in it."
+    if not (report["privacy"] or report["encryption"]):
+        notes.insert(0, NO_PROTECTION)
+    if len(clients) == 2:
+        notes.append("With two clients, each can work out the other's part of a sum.")
+    counted = report["data"].get("counted", "rows")
+    sections = [
+        Section("What left each client", ["Client", f"Training {counted}", *kinds], rows, notes)
     ]
-    header = ["Client", "Training rows", "Feature rows", "Weight updates"]
-    sections = [Section("What left each client", header, rows, notes)]
     if recovery := report.get("input_recovery"):
         rows = [
             [
@@ -178,18 +227,30 @@ def privacy_sections(report: Report) -> list[Section]:
             "Guessing the mean row rebuilds 0%. A record is singled out when its rebuilt row "
             "points to it among the held-out rows. A stronger attacker may do better."
         )
-        sections.append(Section("What the feature rows give away", header, rows, [note]))
+        title = "What the feature rows give away" + ("" if has_rows else ", if you export them")
+        sections.append(Section(title, header, rows, [note]))
     return sections
 
 
 def verdicts(report: Report) -> list[Verdict]:
-    sent = "feature rows and updates" if report["method"] == "adapt" else "updates"
-    detail = f"The coordinator reads each client's {sent}, which can reveal its records."
+    if not sent_feature_rows(report):
+        protections = of_privacy(report["privacy"]), of_encryption(report)
+        return [_accuracy_verdict(report), *_harm_verdict(report), *protections]
+    detail = "The coordinator read each client's feature rows and updates, which reveal records."
     if shares := [one["identified"] or 0 for one in report.get("input_recovery", ())]:
         detail += (
             f" From one client's feature rows, a decoder singled out {max(shares):.0%} of them."
         )
     return [_accuracy_verdict(report), Verdict("Privacy", "bad", NO_PROTECTION[:-1], detail)]
+
+
+def _harm_verdict(report: Report) -> list[Verdict]:
+    if "signs_of_harm" not in report:
+        return []
+    if signs := report["signs_of_harm"]:
+        return [Verdict("Harm", "bad", "The source-only model is recommended", " ".join(signs))]
+    detail = "These signs need no target labels. Only labelled rows can show that there is none."
+    return [Verdict("Harm", "neutral", "No sign that adapting did harm", detail)]
 
 
 def _accuracy_verdict(report: Report) -> Verdict:
@@ -215,10 +276,16 @@ def _scored(report: Report) -> str:
     )
     if report["data"].get("evaluated"):
         return majority
-    return f"Every labelled target row is scored. Those labels had no part in training. {majority}"
+    rows = "Every labelled target row is scored"
+    if report["data"].get("held_out_only"):
+        rows = "Only held-out rows are scored, since ε would not cover exact figures of the others"
+    return f"{rows}. Those labels had no part in training. {majority}"
 
 
 def _unscored(report: Report) -> str:
+    site = report.get("federation", {}).get("site")
+    if any((one["name"], one["role"]) == (site, "source") for one in report["data"]["clients"]):
+        return "This site is a source. Only a target site has the figures of the target's rows."
     return (
         "The target has no labels to score, so the accuracy there cannot be measured. "
         "Label some of its rows, and run evaluate on them."

@@ -1,6 +1,6 @@
 """What the folder of an `adapt` run holds beside the files of any run."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 import torch
 
@@ -11,27 +11,17 @@ from secure_dbfed.storage import Document
 from secure_dbfed.store.arrays import Arrays, prefixed, read_arrays, under, write_arrays
 from secure_dbfed.store.folder import DAMAGED, RunFolder
 
-GUIDE = """\
-This folder holds one run of secure-dbfed adapt. Open report.html.
-Nothing here is protected by differential privacy.
+ADAPT_GUIDE = """\
+  local.safetensors       each client's specific disentangler and reconstructor, without noise
 
-  model.safetensors   the extractor, the invariant disentangler and the classifier
-  report.html         the results; it hides counts of under ten people
-  features.png        its plot; each dot is the mean of at least ten records
-  schema.toml         the columns; a drafted one came from the data
-  config.toml         the settings, with the paths of the data
-  adapt.json          marks the kind of run, and says whether it diverged
-  source-only/        the model without adaptation, as a run of its own
-
-Keep at the site:
-  report.json         every figure, even of a group of one person
-  predictions.csv     the target rows' labels, groups and predictions
-  local.safetensors   each client's specific disentangler and reconstructor
+This run is an adaptation. Its predictions.csv and scores.csv hold every target row.
+  source-only/            the model from before the targets joined in, as a run of its own
+  features.png            the page's plot; each dot is the mean of at least ten records
 """
 SOURCE_ONLY_GUIDE = """\
 This folder holds the source-only model of the adapt run above it. Open report.html.
-Nothing here is protected by differential privacy.
-Keep predictions.csv and report.json at the site.
+Any ε is that of the whole run. Without --dp-epsilon nothing here is protected.
+Keep predictions.csv, scores.csv and report.json at the site.
 """
 
 
@@ -39,9 +29,10 @@ class _LocalNetworks(Document):
     format_version: int = 1
 
 
-def write_local_networks(folder: RunFolder, networks: Sequence[LocalNetwork]) -> None:
+def write_local_networks(folder: RunFolder, networks: Mapping[int, LocalNetwork]) -> None:
+    """By each client's place in the federation."""
     arrays: Arrays = {}
-    for index, network in enumerate(networks):
+    for index, network in networks.items():
         arrays |= prefixed(f"client-{index}", get_weights(network))
     write_arrays(folder.local_networks, arrays, _LocalNetworks())
 

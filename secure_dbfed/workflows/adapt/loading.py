@@ -1,22 +1,20 @@
-"""From the settings, and any data frames, to the domains' rows and the model's description."""
+"""From the settings, and any data frames, to the rows of the sources and the targets."""
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from secure_dbfed.config.defaults import image_size, network_name, with_weights_named
+from secure_dbfed.config.defaults import image_size
 from secure_dbfed.config.reading import column_choices, read_options
-from secure_dbfed.data import roles
-from secure_dbfed.data.domains import Domains, Preparation, prepare_domains
+from secure_dbfed.config.settings import TrainConfig
+from secure_dbfed.data.domains import Preparation, prepare_domains
+from secure_dbfed.data.examples import Dataset
 from secure_dbfed.data.images.dataset import find_image_column, folder_table
+from secure_dbfed.data.naming import name_sites
 from secure_dbfed.data.reading import read_table
 from secure_dbfed.data.schema import Schema
 from secure_dbfed.errors import InputError, listing
-from secure_dbfed.models.classifier import AdaptationSpec, ImageSpec, ModelSpec, encoding_digest
-from secure_dbfed.workflows.adapt.config import AdaptConfig
-from secure_dbfed.workflows.sources import name_sites
 
 _NEEDED = {
     "source": "adapt needs labelled rows to learn from. Give them with --source; it repeats.",
@@ -24,16 +22,24 @@ _NEEDED = {
 }
 
 
-def load_domains(config: AdaptConfig, source: Any, target: Any) -> tuple[AdaptConfig, Domains]:
-    """The rows, and the config with what they settle."""
-    clients = _given("source", config.own.source, source)
-    sources, targets = _by_name(clients + _given("target", config.own.target_domain, target))
-    shared = config.shared
-    given = Schema.read(shared.schema_file) if shared.schema_file else None
-    options = read_options(shared, given)
-    source_tables = {name: read_table(one, options, name) for name, one in sources.items()}
-    first = next(iter(source_tables.values()))
-    column = shared.image_column or find_image_column(first, shared.drop)
+def load_domains(
+    config: TrainConfig, source: Any, target: Any, schema: Schema | None, site: str | None
+) -> tuple[TrainConfig, Dataset]:
+    """The rows, and the config with what they settle. With `site`, they are that site's alone."""
+    if site:
+        own = {site: config.data[0]}
+        sources, targets = ({}, own) if site in (config.unlabelled_site or ()) else (own, {})
+    elif config.data:
+        raise InputError("adapt takes its rows from --source and --target-domain, not from --data.")
+    else:
+        clients = _given("source", config.source or (), source)
+        sources, targets = _by_name(clients + _given("target", config.target_domain or (), target))
+        config = config.changed(unlabelled_site=list(targets))
+    options, scaling = read_options(config, schema), config.scaling or "bounds"
+    tables = {name: read_table(one, options, name) for name, one in sources.items()}
+    column = config.image_column
+    if tables and not column:
+        column = find_image_column(next(iter(tables.values())), config.drop)
     target_tables = {
         name: folder_table(Path(one), column)
         if column and _is_path(one) and Path(one).is_dir()
@@ -41,39 +47,13 @@ def load_domains(config: AdaptConfig, source: Any, target: Any) -> tuple[AdaptCo
         for name, one in targets.items()
     }
     if column:
-        if config.own.scaling != "bounds":
+        if site:
+            raise InputError("Across machines, adapt takes tables and no images.")
+        if scaling != "bounds":
             raise InputError("--scaling is for a table's numbers, not for images. Leave it out.")
-        shared = shared.changed(image_column=column, image_size=image_size(shared))
-    shared = with_weights_named(shared.changed(model=network_name(shared, images=bool(column))))
-    how = Preparation(
-        column_choices(shared), config.own.scaling, column, image_size(shared), shared.seed
-    )
-    return replace(config, shared=shared), prepare_domains(source_tables, target_tables, given, how)
-
-
-def spec_of(config: AdaptConfig, domains: Domains) -> ModelSpec:
-    shared, schema, shape = config.shared, domains.schema, domains.members[0].rows.inputs.shape
-    classes = roles.class_names(schema)
-    assert shared.model is not None
-    return ModelSpec(
-        network=shared.model,
-        input_shape=shape,
-        classes=tuple(classes),
-        groups=tuple(roles.group_names(schema)),
-        positive=roles.positive_class(classes, schema.positive_label),
-        slices=1,
-        slice_rule=shared.slice_rule,
-        encoding_digest=encoding_digest(schema),
-        images=ImageSpec(column=shared.image_column, size=shape[-1])
-        if shared.image_column
-        else None,
-        # Running statistics would be one domain's or another's, depending on who trained last.
-        norm="locked" if shared.pretrained else "group",
-        frozen_backbone=shared.freeze_backbone,
-        adaptation=AdaptationSpec(
-            scaling=config.own.scaling, domains=tuple(one.name for one in domains.members)
-        ),
-    )
+        config = config.changed(image_column=column, image_size=image_size(config))
+    how = Preparation(column_choices(config), scaling, column, image_size(config), config.seed)
+    return config, prepare_domains(tables, target_tables, schema, how)
 
 
 class _Client(NamedTuple):

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from secure_dbfed.data.domains import Domain
-from secure_dbfed.methods.adapt.site import SENT
+from secure_dbfed.data.examples import Domain, Inputs
 from secure_dbfed.models.disentangler import Parts, Splitter, parts_of
+from secure_dbfed.reporting.adapt.plots import feature_plot
 from secure_dbfed.workflows.adapt import probes
 
 Features = dict[str, np.ndarray]
@@ -22,19 +22,24 @@ class Sample:
     parts: Features
 
     @property
-    def sent(self) -> tuple[np.ndarray, np.ndarray]:
-        return self.rows, np.concatenate([self.parts[name] for name in SENT], 1)
+    def shared(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.rows, np.hstack([self.parts["extracted"], self.parts["invariant"]])
 
 
-def sample(domain: Domain, network: Splitter, marked: np.ndarray, seed: int) -> Sample:
+def _sample(inputs: Inputs, network: Splitter, marked: np.ndarray, seed: int) -> Sample:
     rows = np.random.default_rng(seed).permutation(np.flatnonzero(marked))[: probes.MOST_ROWS]
-    return Sample(rows, parts_of(network, domain.rows.inputs.select(rows)))
+    return Sample(rows, parts_of(network, inputs.select(rows)))
 
 
 def measure(
-    domains: Sequence[Domain], training: Sequence[Sample], held_out: Sequence[Sample]
-) -> dict[str, Any]:
-    """`domains` hold the inputs as they were read: pixels, and not a frozen backbone's features."""
+    domains: Sequence[Domain], inputs: Sequence[Inputs], networks: Sequence[Splitter], seed: int
+) -> tuple[dict[str, Any], bytes]:
+    """The report's fields, and the plot. `inputs` are as the networks take them."""
+    each = list(zip(domains, inputs, networks, strict=True))
+    training = [_sample(rows, network, ~one.held_out, seed) for one, rows, network in each]
+    held_out = [_sample(rows, network, one.held_out, seed) for one, rows, network in each]
+    titles = [f"{one.name} ({'source' if one.is_source else 'target'})" for one in domains]
+    plot = feature_plot(dict(zip(titles, (one.parts for one in held_out), strict=True)))
 
     def part(samples: Sequence[Sample], name: str) -> list[np.ndarray]:
         return [one.parts[name] for one in samples]
@@ -49,7 +54,7 @@ def measure(
         ),
         "input_recovery": [
             {"name": domain.name}
-            | probes.input_recovery(domain.rows.inputs, known.sent, secret.sent)
+            | probes.input_recovery(domain.rows.inputs, known.shared, secret.shared)
             for domain, known, secret in zip(domains, training, held_out, strict=True)
         ],
-    }
+    }, plot

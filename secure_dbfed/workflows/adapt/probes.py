@@ -62,7 +62,7 @@ def reconstruction(extracted: Sequence[np.ndarray], left: Sequence[np.ndarray]) 
 def input_recovery(
     inputs: Inputs, training: tuple[np.ndarray, np.ndarray], held_out: tuple[np.ndarray, np.ndarray]
 ) -> dict[str, Any]:
-    """Rebuild inputs from the features that were sent. Each side is (row numbers, features).
+    """Rebuild inputs from their features. Each side is (row numbers, features).
 
     The attacker has rows like the client's and the shared weights, and so can fit a decoder.
     A stronger one may do better.

@@ -1,196 +1,234 @@
-"""The reports of an adapted model and of its source-only twin."""
+"""What a finished adaptation leaves: both models, the sites' own networks, and the reports."""
 
-from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
+import torch
 
-from secure_dbfed.data.domains import Domains
+from secure_dbfed.config.groups import AdaptationSettings, names_in
 from secure_dbfed.data.roles import ABSENT
 from secure_dbfed.fairness.assessment import COLLAPSED_SHARE
-from secure_dbfed.models.classifier import ModelSpec
-from secure_dbfed.storage import to_csv
-from secure_dbfed.workflows.adapt.config import AdaptConfig
+from secure_dbfed.methods.adapt import ONE_CLASS, SOURCE_MIX, TARGET_MIX, for_sources, source_only
+from secure_dbfed.models.disentangler import SharedNetwork, Splitter
+from secure_dbfed.models.predictor import predictor_of
+from secure_dbfed.models.weights import Weights, set_weights
+from secure_dbfed.reporting.adapt.page import adapt_page
+from secure_dbfed.storage import to_csv, to_json, write_atomically
+from secure_dbfed.store.arrays import write_arrays
+from secure_dbfed.store.folder import RunFolder, make_folder
+from secure_dbfed.store.report import AdaptReport, Section
+from secure_dbfed.workflows.adapt.folder import SOURCE_ONLY_GUIDE, write_local_networks
+from secure_dbfed.workflows.adapt.harm import signs_of_harm
 from secure_dbfed.workflows.adapt.scoring import Truth
-from secure_dbfed.workflows.report import describe_task
+from secure_dbfed.workflows.adapt.specific import fit_local
+from secure_dbfed.workflows.report import report_of
+from secure_dbfed.workflows.results import provenance_of, run_warnings, training_section
+from secure_dbfed.workflows.sites import LocalSites
 
-_REPORTED_SETTINGS = ("model", "pretrained", "freeze_backbone", "image_size", "seed")
-_SCHEDULE = ("rounds", "batch_size", "lr")
-_TRAFFIC = ("feature_rows", "feature_bytes", "updates", "update_bytes")
-_LARGEST_SOURCE_LOSS = 0.1  # of accuracy
-_LARGEST_MIX_CHANGE = 0.05
+Amend = Callable[[AdaptReport], AdaptReport]
+
 _FALLBACK = "The folder source-only in the run holds that model, and predict takes it."
+_KEPT_AT_THE_SITE = (
+    "every target row in predictions.csv and scores.csv, and the networks in local.safetensors, "
+    "which are fitted without noise. These files stay at the site"
+)
 
 
-@dataclass(frozen=True)
-class Outcome:
-    """One trained model. It has predicted every row of every domain, in order."""
+def write_adaptation(folder: RunFolder, local: LocalSites, amend: Amend = lambda one: one) -> None:
+    """`amend` adds what only a site across machines has to say."""
+    results, state = _Results(local, amend), local.session.state
+    plain = results.write_source_only()
+    adapted = results.probabilities(state.weights, for_sources(state))
+    further = results.comparison(adapted, plain) | results.disentangle()
+    results.write(folder, "adapt", state.weights, adapted, plain, **further)
 
-    predicted: np.ndarray
-    sent: Mapping[str, Counter[str]]  # by the name of a client that took part
+
+def keep_source_only(local: LocalSites) -> str:
+    """For a run that stops early. It returns a sentence that says what was kept."""
+    if source_only(local.session.state) is None:
+        return ""
+    _Results(local, lambda one: one).write_source_only()
+    return f"The source-only model is kept in {local.folder.source_only}, and predict takes it."
 
 
-class Results:
-    def __init__(self, config: AdaptConfig, domains: Domains, spec: ModelSpec, device: str) -> None:
-        self._config, self._domains, self._spec, self._device = config, domains, spec, device
-        self._truth = Truth.of(domains.members)
+class _Results:
+    def __init__(self, local: LocalSites, amend: Amend) -> None:
+        self._local, self._amend, self._state = local, amend, local.session.state
+        self._domains = local.dataset.domains
+        self._inputs = [local.learner.prepare(one.rows).inputs for one in self._domains]
+        # Under DP a report may be shared, so no exact figure in it rests on a training row.
+        self._truth = Truth.of(self._domains, held_out_only=bool(local.session.ledgers))
 
-    def source_only_report(self, plain: Outcome) -> dict[str, Any]:
-        return self._report("source-only", plain.predicted, plain.sent)
+    def probabilities(self, at_targets: Weights, at_sources: Weights) -> np.ndarray:
+        """Of every row of every domain, in order."""
+        logits = [
+            self._local.learner.trainer.outputs(at_sources if one.is_source else at_targets, inputs)
+            for one, inputs in zip(self._domains, self._inputs, strict=True)
+        ]
+        return predictor_of(self._state.spec).predict_proba(torch.cat(logits))
 
-    def report(self, adapted: Outcome, plain: Outcome, measured: dict[str, Any]) -> dict[str, Any]:
-        truth, members = self._truth, self._domains.members
-        sent = {one.name: Counter[str]() for one in members}
-        for outcome in adapted, plain:
-            for name, counts in outcome.sent.items():
-                sent[name].update(counts)
-        report = self._report("adapt", adapted.predicted, sent)
-        baseline = truth.assess(plain.predicted, self._spec.vocabulary)
-        baseline["parity"] = truth.parity(plain.predicted, self._spec.vocabulary)
+    def write_source_only(self) -> np.ndarray:
+        """It is a run of its own, so that every command takes it."""
+        local, weights = self._local, source_only(self._state)
+        assert weights is not None and local.dataset.schema is not None
+        inner, plain = RunFolder(local.folder.source_only), self.probabilities(weights, weights)
+        make_folder(inner.path)
+        write_atomically(inner.path / "README.txt", SOURCE_ONLY_GUIDE)
+        write_atomically(inner.config, local.config.to_toml())
+        write_atomically(inner.schema, local.dataset.schema.to_toml())
+        inner.mark_adaptation()
+        self.write(inner, "source-only", weights, plain)
+        return plain
+
+    def comparison(self, adapted: np.ndarray, plain: np.ndarray) -> Section:
+        truth, spec, sums = self._truth, self._state.spec, self._state.sums
+        after, before = adapted.argmax(1), plain.argmax(1)
+        baseline = truth.assess(plain, spec.vocabulary)
         del baseline["warnings"]
-
-        def compare(rows: np.ndarray) -> dict[str, Any]:
-            return truth.compare(rows, adapted.predicted, plain.predicted)
-
-        comparison = {
-            "target": compare(truth.scored),
-            "target_held_out": compare(truth.scored & truth.held_out),
-            "source_held_out": compare(truth.is_source & truth.held_out),
+        comparison: Section = {
+            "target": truth.compare(truth.scored, after, before),
+            "target_held_out": truth.compare(truth.scored & truth.held_out, after, before),
+            "source_held_out": truth.compare(
+                truth.is_source & truth.held_out & truth.used, after, before
+            ),
             "by_target": [
-                {"name": one.name} | compare(truth.scored & (truth.domains == index))
-                for index, one in enumerate(members)
+                {"name": one.name}
+                | truth.compare(truth.scored & (truth.domains == index), after, before)
+                for index, one in enumerate(self._domains)
                 if not one.is_source
             ],
         }
-        agreement = (adapted.predicted == plain.predicted)[~truth.is_source].mean()
-        warnings = report.pop("warnings") + self._doubts(comparison, adapted, plain)
-        return report | {
+        mixes, predicted = (
+            (sums[SOURCE_MIX], sums[TARGET_MIX]),
+            (after[truth.targets], before[truth.targets]),
+        )
+        comparison["agreement"] = (
+            float(np.equal(*predicted).mean()) if truth.targets.any() else None
+        )
+        signs = signs_of_harm(spec.classes, mixes, predicted, comparison["source_held_out"])
+        warnings = []
+        if signs:
+            warnings.append(
+                f"Adaptation may have done harm. {' '.join(signs)} Use the source-only model, "
+                f"unless labelled target rows show that the adapted one is better. {_FALLBACK}"
+            )
+        if (ends := comparison["target"]["gain_interval"]) and ends[1] < 0:
+            warnings.append(f"The source-only model is better on the target. {_FALLBACK}")
+        for model, own in zip(("adapted", "source-only"), predicted, strict=True):
+            if len(own) and (counts := np.bincount(own)).max() >= COLLAPSED_SHARE * len(own):
+                warnings.append(
+                    f"The {model} model predicts {spec.classes[counts.argmax()]!r} for nearly "
+                    f"all target rows{', which makes any gap small' * (len(spec.groups) > 1)}."
+                )
+        return {
             "source_only_accuracy": baseline["accuracy"],
             "source_only": baseline,
-            "comparison": comparison | {"agreement": float(agreement)},
-            **measured,
-            "warnings": warnings,
+            "comparison": comparison,
+            "class_mix": {
+                side: dict(zip(spec.classes, mix.tolist(), strict=True))
+                for side, mix in zip(("source", "target_estimate"), mixes, strict=True)
+            },
+            "signs_of_harm": signs,
+            "recommended": "source-only" if signs else "adapted",
+            "doubts": warnings,
         }
 
-    def predictions(self, predicted: Mapping[str, np.ndarray]) -> str:
+    def disentangle(self) -> Section:
+        """Fit and keep each site's own networks, and measure the parts where that is allowed."""
+        local, shared = self._local, self._local.learner.trainer.network
+        assert isinstance(shared, SharedNetwork)
+        set_weights(shared, self._state.weights)
+        one_class = torch.from_numpy(self._state.sums[ONE_CLASS])
+        networks = {
+            own.index: fit_local(local.config, shared, one_class, own.index, own.rows.inputs)
+            for own in (site.mechanism for site in local.session.sites)
+        }
+        write_local_networks(local.folder, networks)
+        if local.session.ledgers or len(networks) < len(local.site_rows):
+            return {}  # the probes pool all sites' training rows
+        from secure_dbfed.workflows.adapt.measuring import measure  # slow to import
+
+        device = local.learner.trainer.device
+        splitters = [Splitter(shared, deepcopy(one).to(device)) for one in networks.values()]
+        measured, plot = measure(self._domains, self._inputs, splitters, local.config.seed)
+        write_atomically(local.folder.feature_plot, plot)
+        return measured
+
+    def write(
+        self,
+        folder: RunFolder,
+        method: str,
+        weights: Weights,
+        probabilities: np.ndarray,
+        plain: np.ndarray | None = None,
+        **further: Any,
+    ) -> None:
+        local, spec, config = self._local, self._state.spec, self._local.config
+        findings = self._truth.assess(probabilities, spec.vocabulary)
+        warnings = [*run_warnings(local), *self._unscored(), *further.pop("doubts", ())]
+        made = provenance_of(local, findings, [_KEPT_AT_THE_SITE])
+        data = {"test_rows": int(self._truth.scored.sum()), "clients": self._clients()}
+        data["held_out_only"] = bool(local.session.ledgers)
+        if local.dataset.by_person:
+            data["test_people"] = data["test_rows"]
+        made = made.model_copy(update={"method": method, "data": made.data.model_copy(update=data)})
+        own = config.model_dump(include=set(names_in(AdaptationSettings)))
+        further["training"] = training_section(local) | own
+        report = self._amend(report_of(made, spec, findings, warnings, **further)).content()
+
+        set_weights(local.learner.trainer.network, weights)
+        write_arrays(
+            folder.model, local.learner.trained_state() | local.learner.frozen_state(), spec
+        )
+        self._write_rows(folder, probabilities, plain)
+        plot = local.folder.read_feature_plot() if "probes" in report else None
+        write_atomically(folder.page, adapt_page(report, config.to_toml(), plot))
+        write_atomically(folder.report, to_json(report))
+
+    def _write_rows(self, folder: RunFolder, scores: np.ndarray, plain: np.ndarray | None) -> None:
         """Every usable target row, in order. A label or a group that it lacks is left empty."""
-        truth, spec, members = self._truth, self._spec, self._domains.members
+        truth, spec = self._truth, self._state.spec
         assert ABSENT == -1  # so it takes the last name
         classes, groups = np.array([*spec.classes, ""]), np.array([*spec.groups, ""])
-        columns = {
-            "label": classes[truth.labels],
-            "group": groups[truth.groups],
-            **{name: classes[codes] for name, codes in predicted.items()},
-            "client": np.array([one.name for one in members])[truth.domains],
-            "row": np.concatenate([one.places + 1 for one in members]),
+        known = {"label": classes[truth.labels], "group": groups[truth.groups]}
+        clients = np.array([one.name for one in self._domains])[truth.domains]
+        predictions = {
+            "prediction": classes[scores.argmax(1)],
+            **({} if plain is None else {"prediction:source-only": classes[plain.argmax(1)]}),
+            "client": clients,
+            "row": np.concatenate([one.places + 1 for one in self._domains]),
             "held_out": truth.held_out.astype(int),
         }
-        rows = zip(*(own[~truth.is_source].tolist() for own in columns.values()), strict=True)
-        return to_csv(list(columns), rows)
+        by_class = {f"score:{name}": own for name, own in zip(spec.classes, scores.T, strict=True)}
+        for path, columns in (
+            (folder.predictions, known | predictions),
+            (folder.scores, known | {"site": clients} | by_class),
+        ):
+            rows = zip(*(own[~truth.is_source].tolist() for own in columns.values()), strict=True)
+            write_atomically(path, to_csv(list(columns), rows))
 
-    def _report(
-        self, method: str, predicted: np.ndarray, sent: Mapping[str, Counter[str]]
-    ) -> dict[str, Any]:
-        domains, truth, config = self._domains, self._truth, self._config
-        found = truth.assess(predicted, self._spec.vocabulary)
-        warnings = [*domains.notices.warnings, *self._unscored(), *found.pop("warnings")]
-        clients = [
+    def _clients(self) -> list[Section]:
+        local, session = self._local, self._local.session
+        held_out = {one.name: int(one.held_out.sum()) for one in self._domains}
+        updates = session.rounds - len(session.forfeited)
+        size = sum(values.nbytes for values in self._state.weights.values())
+        sent = {"feature_rows": 0, "feature_bytes": 0, "updates": updates}
+        return [
             {
-                "name": one.name,
-                "role": "source" if one.is_source else "target",
-                "rows": int((~one.held_out).sum()),
-                "held_out_rows": int(one.held_out.sum()),
-                "sent": {what: sent.get(one.name, Counter())[what] for what in _TRAFFIC},
+                "name": name,
+                "role": "target" if name in (local.config.unlabelled_site or ()) else "source",
+                "rows": rows,
+                "held_out_rows": held_out.get(name),
+                "sent": sent | {"update_bytes": updates * size},
             }
-            for one in domains.members
+            for name, rows in local.site_rows.items()
         ]
-        return {
-            "format_version": 1,
-            "method": method,
-            **describe_task(self._spec),
-            **found,
-            "parity": truth.parity(predicted, self._spec.vocabulary),
-            "fair_target": None,
-            "privacy": None,
-            "encryption": None,
-            "data": {
-                "name": ", ".join(one.name for one in domains.members if not one.is_source),
-                "target": domains.schema.target,
-                "sensitive": list(domains.schema.sensitive),
-                "training_rows": sum(
-                    int((~o.held_out).sum()) for o in domains.members if o.name in sent
-                ),
-                "test_rows": int(truth.scored.sum()),
-                "rows_left_out": domains.rows_left_out,
-                "clients": clients,
-            },
-            "training": config.shared.model_dump(include={*_REPORTED_SETTINGS, *_SCHEDULE})
-            | config.own.model_dump(exclude={"source", "target_domain"})
-            | {"device": self._device},
-            "warnings": warnings,
-        }
 
     def _unscored(self) -> list[str]:
-        truth = self._truth
-        rows, scored = int((~truth.is_source).sum()), int(truth.scored.sum())
+        rows, scored = int(self._truth.targets.sum()), int(self._truth.scored.sum())
         if scored in (0, rows):
             return []
-        lacking = "no label or no group" if self._domains.schema.sensitive else "no label"
+        lacking = "no label or no group" if len(self._state.spec.groups) > 1 else "no label"
         return [f"{rows - scored:,} of {rows:,} target rows have {lacking}, and are not scored."]
-
-    def _doubts(self, comparison: dict[str, Any], adapted: Outcome, plain: Outcome) -> list[str]:
-        doubts = []
-        if (ends := comparison["target"]["gain_interval"]) and ends[1] < 0:
-            doubts.append(
-                f"The source-only model is better on the target. {_FALLBACK} If the domains differ "
-                "in their mix of classes, try a lower --invariance-weight, such as 0.1."
-            )
-        on_sources = comparison["source_held_out"]
-        if on_sources["gain"] < -_LARGEST_SOURCE_LOSS and on_sources["gain_interval"][1] < 0:
-            doubts.append(
-                "The adversarial training may have diverged: on the sources' held-out rows the "
-                f"accuracy is {on_sources['accuracy']:.3f}, against "
-                f"{on_sources['source_only_accuracy']:.3f} for the source-only model. Lower "
-                f"--invariance-weight or --lr. {_FALLBACK}"
-            )
-        after, before = self._class_mix(adapted), self._class_mix(plain)
-        doubts += [
-            f"The {model} model predicts {self._spec.classes[mix.argmax()]!r} for {mix.max():.1%} "
-            f"of the target rows{' (which makes any gap small)' * (len(self._spec.groups) > 1)}."
-            for model, mix in (("adapted", after), ("source-only", before))
-            if mix.max() >= COLLAPSED_SHARE
-        ]
-        if ends:
-            doubts += self._mix_doubts()
-        moved = int(np.abs(after - before).argmax())
-        if not ends and abs(after[moved] - before[moved]) > _LARGEST_MIX_CHANGE:
-            doubts.append(
-                f"Adaptation moved the share of target rows predicted as "
-                f"{self._spec.classes[moved]!r} from {before[moved]:.0%} to {after[moved]:.0%}. It "
-                "pulls towards the sources' mix of classes, which does harm if the target's really "
-                "differs. Label some target rows and evaluate both models on them, or lower "
-                "--invariance-weight."
-            )
-        return doubts
-
-    def _mix_doubts(self) -> list[str]:
-        """For a target with labels, which show whether the method's one assumption holds."""
-        truth, classes = self._truth, self._spec.classes
-        sources, target = (
-            np.bincount(truth.labels[rows], minlength=len(classes)) / rows.sum()
-            for rows in (truth.is_source, truth.scored)
-        )
-        apart = int(np.abs(sources - target).argmax())
-        chance = 1 / np.sqrt(truth.scored.sum())  # two standard errors of a share, at most
-        if abs(sources[apart] - target[apart]) <= _LARGEST_MIX_CHANGE + chance:
-            return []
-        return [
-            f"{classes[apart]!r} is {sources[apart]:.0%} of the sources and {target[apart]:.0%} of "
-            "the target. Adaptation assumes one mix of classes, and pulls towards the sources'."
-        ]
-
-    def _class_mix(self, outcome: Outcome) -> np.ndarray:
-        on_target = outcome.predicted[~self._truth.is_source]
-        return np.bincount(on_target, minlength=len(self._spec.classes)) / len(on_target)

@@ -29,6 +29,13 @@ class AdaptRun(Run):
         if self.report["method"] != "adapt" or not adaptation:
             return super().features(data)
         targets = [c["name"] for c in self.report["data"]["clients"] if c["role"] == "target"]
+        if site := self.report.get("federation", {}).get("site"):
+            if (
+                client is not None
+                and adaptation.domains[place_of(adaptation.domains, client)] != site
+            ):
+                raise InputError(f"Only the networks of {site!r} are here. Leave out --client.")
+            client = site
         if client is None and len(targets) > 1:
             raise InputError(
                 f"Each client has its own specific part. Pick one with --client: "
@@ -44,7 +51,7 @@ class AdaptRun(Run):
         return {n: rows.in_order(found[n], np.nan) for n in ("invariant", "specific", "random")}
 
     def _describe(self, name: str, rows: int, left_out: int) -> Section:
-        return super()._describe(name, rows, left_out) | {"evaluated": True}
+        return super()._describe(name, rows, left_out) | {"evaluated": True, "held_out_only": False}
 
     def _findings(self, spec: ModelSpec, counts: CountedRows) -> Section:
-        return adapt_assessment(counts.confusion[0], counts.names)
+        return adapt_assessment(counts.confusion[0], counts.names, counts.scores)

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from secure_dbfed.data.domains import Domain
+from secure_dbfed.data.examples import Domain, Examples
 from secure_dbfed.data.roles import ABSENT, EVERYONE
 from secure_dbfed.fairness.assessment import Vocabulary, assess
 from secure_dbfed.fairness.bootstrap import RESAMPLES, percentile_interval, proportion_interval
 from secure_dbfed.fairness.confusion import count_confusion
+from secure_dbfed.fairness.scoring import ScoreCounts
 
 
 def proportion(hits: np.ndarray) -> tuple[float, list[float]]:
@@ -19,10 +20,15 @@ def proportion(hits: np.ndarray) -> tuple[float, list[float]]:
     return float(hits.mean()), [float(end) for end in ends]
 
 
-def adapt_assessment(counts: np.ndarray, names: Vocabulary) -> dict[str, Any]:
+def adapt_assessment(
+    counts: np.ndarray, names: Vocabulary, scores: ScoreCounts | None
+) -> dict[str, Any]:
     """As in `train`, but with null for what lacks the labels or the groups."""
     empty: dict[str, Any] = {
         "accuracy": None,
+        "balanced_accuracy": None,
+        "rarest_class_rows": None,
+        "scores": None,
         "majority_class_accuracy": None,
         "fairness": None,
         "fairness_among_large_groups": None,
@@ -35,8 +41,14 @@ def adapt_assessment(counts: np.ndarray, names: Vocabulary) -> dict[str, Any]:
     if not (rows := counts.sum()):
         return empty
     accuracy, interval = proportion(np.arange(rows) < np.trace(counts.sum(0)))
+    sizes, right = counts.sum((0, 2)), counts.sum(0).diagonal()
+    empty |= {
+        "balanced_accuracy": float(np.mean(right[sizes > 0] / sizes[sizes > 0])),
+        "rarest_class_rows": int(sizes[sizes > 0].min()),
+        "scores": scores and scores.overall() | {"calibrated": False},
+    }
     if list(names.groups) != [EVERYONE]:
-        found = assess(counts, names)
+        found = empty | assess(counts, names)
         return found | {"intervals": found["intervals"] | {"accuracy": interval}}
     majority = float(counts.sum((0, 2)).max() / rows)
     if accuracy <= majority:
@@ -51,6 +63,13 @@ def adapt_assessment(counts: np.ndarray, names: Vocabulary) -> dict[str, Any]:
     }
 
 
+def _one_row_each(rows: Examples) -> np.ndarray:
+    """Marks each person's first row. Intervals need rows that are independent."""
+    places = np.arange(len(rows))
+    people = places if rows.people is None else rows.people
+    return np.isin(places, np.unique(people, return_index=True)[1])
+
+
 @dataclass(frozen=True)
 class Truth:
     """Every row of some domains, one domain after another."""
@@ -60,34 +79,44 @@ class Truth:
     held_out: np.ndarray
     domains: np.ndarray  # each row's number among the domains
     is_source: np.ndarray
+    used: np.ndarray  # marks the rows on which a report's figures may rest
 
     @classmethod
-    def of(cls, domains: Sequence[Domain]) -> "Truth":
+    def of(cls, domains: Sequence[Domain], *, held_out_only: bool) -> "Truth":
         sizes = [len(one.rows) for one in domains]
         known = [one.truth or (one.rows.labels, one.rows.groups) for one in domains]
         labels, groups = (np.concatenate(codes) for codes in zip(*known, strict=True))
+        held_out = np.concatenate([one.held_out for one in domains])
+        used = np.concatenate([_one_row_each(one.rows) for one in domains])
         return cls(
             labels,
             groups,
-            np.concatenate([one.held_out for one in domains]),
+            held_out,
             np.repeat(np.arange(len(domains)), sizes),
             np.repeat([one.is_source for one in domains], sizes),
+            used & held_out if held_out_only else used,
         )
+
+    @property
+    def targets(self) -> np.ndarray:
+        return np.asarray(~self.is_source & self.used)
 
     @property
     def scored(self) -> np.ndarray:
         """Marks the targets' rows that have a label and a group."""
-        return np.asarray(~self.is_source & (self.labels != ABSENT) & (self.groups != ABSENT))
+        return np.asarray(self.targets & (self.labels != ABSENT) & (self.groups != ABSENT))
 
-    def assess(self, predicted: np.ndarray, names: Vocabulary) -> dict[str, Any]:
-        groups, labels, predictions = (
-            v[self.scored] for v in (self.groups, self.labels, predicted)
-        )
-        return adapt_assessment(count_confusion(groups, labels, predictions, names.shape), names)
+    def assess(self, probabilities: np.ndarray, names: Vocabulary) -> dict[str, Any]:
+        groups, labels, own = (v[self.scored] for v in (self.groups, self.labels, probabilities))
+        counts = count_confusion(groups, labels, own.argmax(1), names.shape)
+        outcomes = labels == names.positive
+        scores = ScoreCounts.exact(own[:, names.positive], outcomes, groups, len(names.groups))
+        parity = self.parity(probabilities.argmax(1), names)
+        return adapt_assessment(counts, names, scores) | {"parity": parity}
 
     def parity(self, predicted: np.ndarray, names: Vocabulary) -> dict[str, Any] | None:
         """The one gap that needs no labels, on every target row that has a group."""
-        rows = ~self.is_source & (self.groups != ABSENT)
+        rows = self.targets & (self.groups != ABSENT)
         if list(names.groups) == [EVERYONE] or not rows.any():
             return None
         own = predicted[rows]

@@ -54,6 +54,8 @@ class SweepPlan:
         if not rest.keys() & {"method", "dp_epsilon", "fair", "max_gap"}:
             rest["max_gap"] = _TOUR_GAPS
         self.methods = _checked("method", rest.pop("method", _METHODS))
+        if "adapt" in self.methods:
+            raise InputError("A sweep chooses by labels, which adapt lacks. Run adapt itself.")
         self.epsilons = _checked("dp_epsilon", rest.pop("dp_epsilon", _EPSILONS))
         self.seeds = _seeds(rest.pop("seed", None), rest.pop("seeds", None))
         self.targets = _targets(rest.pop("fair", None), rest.pop("max_gap", None))

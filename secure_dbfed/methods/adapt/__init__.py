@@ -1,1 +1,0 @@
-"""Federated feature disentanglement: the sites' half, and the coordinator's."""

@@ -1,0 +1,46 @@
+"""The signs that an adaptation has done harm. None of them reads a target's label."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from secure_dbfed.fairness.assessment import COLLAPSED_SHARE
+
+_LARGEST_MIX_SHIFT = 0.15  # in the share of any one class
+_LARGEST_SOURCE_LOSS = 0.1  # of accuracy
+
+
+def signs_of_harm(
+    classes: Sequence[str],
+    mixes: tuple[np.ndarray, np.ndarray],
+    predicted: tuple[np.ndarray, np.ndarray],
+    on_sources: dict[str, Any],
+) -> list[str]:
+    """`mixes` are the sources' and the targets' estimated one.
+
+    `predicted` are the adapted and the source-only model's classes for the targets' rows.
+    """
+    (sources, targets), signs = mixes, []
+    apart = int(np.abs(targets - sources).argmax())
+    if abs(targets[apart] - sources[apart]) > _LARGEST_MIX_SHIFT:
+        signs.append(
+            f"{classes[apart]!r} is {sources[apart]:.0%} of the sources, and an estimated "
+            f"{targets[apart]:.0%} of the target. Adaptation pulls towards the sources' mix of "
+            "classes, and the correction undoes only a part of that."
+        )
+    if on_sources["rows"] and (
+        on_sources["gain"] < -_LARGEST_SOURCE_LOSS and on_sources["gain_interval"][1] < 0
+    ):
+        signs.append(
+            "The adversarial training may have diverged: on the sources' held-out rows it lost "
+            "over ten points of accuracy. Lower --invariance-weight or --lr."
+        )
+    if len(predicted[0]):
+        after, before = (np.bincount(one).max() / len(one) for one in predicted)
+        if after >= COLLAPSED_SHARE > before:
+            signs.append(
+                "The adapted model gives nearly every target row one class, and the source-only "
+                "model does not."
+            )
+    return signs
