@@ -228,7 +228,7 @@ def _hide_adaptation(report: Report) -> None:
     if not (comparison := report.get("comparison")):
         return
     alone = [[comparison[name]] for name in ("target", "target_held_out", "source_held_out")]
-    for cases in (*alone, comparison["by_target"]):
+    for cases in filter(None, (*alone, comparison["by_target"])):
         for name in ("accuracy", "source_only_accuracy"):
             values, rows = ([one[key] for one in cases] for key in (name, "rows"))
             shown = _accuracies(values, rows, [True] * len(cases))

@@ -1,11 +1,16 @@
 """Small made-up domains."""
 
+from contextlib import contextmanager
+from typing import NamedTuple
+
 import numpy as np
 import pandas as pd
+import pytest
 
 import secure_dbfed
-from secure_dbfed.workflows.adapt.config import adapt_config
-from secure_dbfed.workflows.adapt.loading import load_domains
+from secure_dbfed.config.settings import TrainConfig, adapt_settings
+from secure_dbfed.protocol import session
+from secure_dbfed.workflows.sources import Supplied, load_dataset
 
 BRIEF = {"target": "outcome", "rounds": 8, "batch_size": 32, "device": "cpu"}
 
@@ -35,7 +40,8 @@ def adapted(out, source=None, target=None, **settings):
 
 
 def prepared(source, target, /, **settings):
-    return load_domains(adapt_config(BRIEF | settings), source, target)[1]
+    config = TrainConfig(**adapt_settings(BRIEF | settings))
+    return load_dataset(config, Supplied(source, target))[1]
 
 
 def adapting(folder, source=None, target=None):
@@ -44,3 +50,46 @@ def adapting(folder, source=None, target=None):
     (elsewhere() if target is None else target).to_csv(folder / "new.csv", index=False)
     files = ["--source", folder / "old.csv", "--target-domain", folder / "new.csv"]
     return ["adapt", *files, "--target", "outcome", "--rounds", 8, "--out", folder / "run"]
+
+
+class Sent(NamedTuple):
+    site: str
+    exchange: str
+    round: int
+    payload: dict
+
+
+@contextmanager
+def overheard():
+    """Every message that a site sends, as it is before any encryption."""
+    messages, payloads, send, pack = [], [], session.Session._send, session.packed
+
+    def packing(contribution):
+        payloads.append(pack(contribution))
+        return payloads[-1]
+
+    def sending(self, site, exchange, turn):
+        sealed = send(self, site, exchange, turn)
+        payload = {name: values.copy() for name, values in payloads.pop()[0].items()}
+        messages.append(Sent(site.name, turn.exchange, turn.round, payload))
+        return sealed
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(session, "packed", packing)
+        patch.setattr(session.Session, "_send", sending)
+        yield messages
+
+
+@contextmanager
+def interrupted_in(round_):
+    """After the sites have sent that round's update, and before they save it."""
+    receive = session.Session._receive
+
+    def stopping(self, exchange, turn, payload):
+        if (turn.exchange, turn.round) == ("update", round_):
+            raise KeyboardInterrupt
+        receive(self, exchange, turn, payload)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(session.Session, "_receive", stopping)
+        yield

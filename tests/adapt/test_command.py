@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 import pytest
 from fairlearn.metrics import demographic_parity_difference
+from sklearn.metrics import balanced_accuracy_score, roc_auc_score
 
 import secure_dbfed
-from secure_dbfed.workflows.adapt.simulation import AdaptSimulation
-from tests.adapt.shifted import adapting, clinic, elsewhere
+from tests.adapt.shifted import adapting, clinic, elsewhere, interrupted_in
 from tests.cli.calling import call, document, refusal, succeeds, training, words
 from tests.reporting.pages import HOSTILE, Page
 
@@ -50,6 +50,10 @@ def test_the_report_agrees_with_the_predictions(folder):
         rows["label"] == "well", rows["prediction"] == "well", sensitive_features=rows["group"]
     )
     assert report["fairness"]["demographic_parity_gap"] == pytest.approx(gap)
+    balanced = balanced_accuracy_score(rows["label"], rows["prediction"])
+    assert report["balanced_accuracy"] == pytest.approx(balanced)
+    scores = pd.read_csv(folder / "run/scores.csv")["score:well"]
+    assert report["scores"]["auc"] == pytest.approx(roc_auc_score(rows["label"] == "well", scores))
     assert report["privacy"] is report["encryption"] is None
 
 
@@ -110,6 +114,8 @@ def test_the_terminal_and_the_page_say_it_all(folder, tmp_path):
             "What left each client",
             "No ε and no encryption covers this run",
             "Variance rebuilt",
+            "Balanced accuracy",
+            "Target, estimated",
         ):
             assert phrase in text
 
@@ -136,22 +142,12 @@ def test_runs_of_both_kinds_stand_side_by_side(folder, unlabelled, tmp_path):
     assert "Source-only n/a 0." in printed
 
 
-def test_a_runs_config_repeats_it(folder, tmp_path):
-    succeeds("adapt", "--config", folder / "run/config.toml", "--out", tmp_path)
-    for name in ("model.safetensors", "report.json"):
-        assert (tmp_path / name).read_bytes() == (folder / "run" / name).read_bytes()
-
-
-@pytest.mark.parametrize("command", [["attack"], ["train", "--resume"]])
-def test_commands_for_runs_of_train_say_so(folder, command):
-    assert "was written by adapt" in refusal(*command, folder / "run")
-
-
-@pytest.mark.parametrize("option", [["--dp-epsilon", 8], ["--dp-epsilon", 0], ["--encrypt"]])
-def test_protections_are_refused_with_the_reason(tmp_path, option):
-    message = refusal(*adapting(tmp_path), *option)
-    assert option[0] in message and "neither private nor summable" in message
-    assert not (tmp_path / "run").exists()
+def test_commands_that_do_not_suit_an_adaptation_say_so(folder):
+    assert "was written by adapt" in refusal("attack", folder / "run")
+    assert "without a checkpoint" in refusal("adapt", "--resume", folder / "run/source-only")
+    assert "Run adapt itself" in refusal("sweep", "--method", "adapt")
+    with pytest.raises(secure_dbfed.InputError, match="--scaling belongs to adapt"):
+        secure_dbfed.TrainConfig(scaling="log")
 
 
 def test_wrong_calls_are_refused_and_no_run_is_overwritten(folder, tmp_path):
@@ -165,17 +161,25 @@ def test_wrong_calls_are_refused_and_no_run_is_overwritten(folder, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_an_interruption_keeps_the_source_only_model(tmp_path, monkeypatch):
-    def interrupted(self, description, train=AdaptSimulation.train):
-        if description == "Adapting":
-            raise KeyboardInterrupt
-        return train(self, description)
-
-    monkeypatch.setattr(AdaptSimulation, "train", interrupted)
-    result = call(*adapting(tmp_path))
+def test_an_interrupted_run_keeps_the_source_only_model_and_resumes_exactly(folder, tmp_path):
+    run = tmp_path / "run"
+    with interrupted_in(15):
+        result = call("adapt", "--config", folder / "run/config.toml", "--out", run)
     assert result.exit_code == 130 and "source-only model is kept" in result.stderr
-    assert "has not finished" in refusal("report", tmp_path / "run")
-    assert document("report", tmp_path / "run/source-only")["method"] == "source-only"
+    assert "adapt --resume" in refusal("report", run)
+    assert document("report", run / "source-only")["method"] == "source-only"
+    assert "keeps its plan" in refusal("adapt", "--resume", run, "--invariance-weight", 0.1)
+    succeeds("adapt", "--resume", run)
+    for name in ("model.safetensors", "report.json", "source-only/model.safetensors"):
+        assert (run / name).read_bytes() == (folder / "run" / name).read_bytes()
+
+
+def test_lost_results_are_rebuilt(folder, tmp_path):
+    run = shutil.copytree(folder / "run", tmp_path / "run")
+    for name in (names := ("model.safetensors", "report.html", "predictions.csv")):
+        (run / name).unlink()
+    succeeds("adapt", "--resume", run)
+    assert all((run / name).read_bytes() == (folder / "run" / name).read_bytes() for name in names)
 
 
 def test_a_damaged_folder_is_named(folder, tmp_path):

@@ -13,7 +13,7 @@ from tests.adapt.shifted import clinic, elsewhere, prepared
 
 
 def all_that_training_sees(domains):
-    rows = [(d.name, d.training.fingerprint(), d.held_out.tolist()) for d in domains.members]
+    rows = [(d.name, d.training.fingerprint(), d.held_out.tolist()) for d in domains.domains]
     return domains.schema.to_toml(), rows
 
 
@@ -28,14 +28,14 @@ def test_nothing_that_training_sees_depends_on_the_targets_labels(labels):
     without = prepared(clinic(), target.drop(columns="outcome"), sensitive="sex")
     labelled = prepared(clinic(), target, sensitive="sex")
     assert all_that_training_sees(labelled) == all_that_training_sees(without)
-    assert set(labelled.members[1].rows.labels) == {ABSENT}
+    assert set(labelled.domains[1].rows.labels) == {0}
 
 
 def test_a_label_that_no_source_has_is_not_scored_and_not_quoted_in_the_report():
     target = elsewhere()
     target.loc[:9, "outcome"] = "secret"
     domains = prepared(clinic(), target)
-    assert (domains.members[1].truth[0] == ABSENT).tolist() == [True] * 10 + [False] * 110
+    assert (domains.domains[1].truth[0] == ABSENT).tolist() == [True] * 10 + [False] * 110
     assert "10 of 120 rows" in domains.notices.warnings[0]
     assert "secret" not in str(domains.notices.warnings)
     assert "'secret' is none of 'ill', 'well'" in str(domains.notices.private)
@@ -63,14 +63,14 @@ def test_files_of_one_name_are_told_apart_by_their_folders(tmp_path):
         path.parent.mkdir()
         clinic().to_csv(path, index=False)
     domains = prepared([clinic(), paths[0]], paths[1])
-    assert [d.name for d in domains.members] == ["source-0", "north/rows.csv", "south/rows.csv"]
+    assert [d.name for d in domains.domains] == ["source-0", "north/rows.csv", "south/rows.csv"]
 
 
 def test_a_source_row_without_a_label_is_left_out():
     source = clinic()
     source.loc[:4, "outcome"] = None
     domains = prepared(source, elsewhere())
-    assert (len(domains.members[0].rows), domains.rows_left_out) == (115, 5)
+    assert (len(domains.domains[0].rows), domains.rows_left_out) == (115, 5)
 
 
 def test_a_schema_is_followed_and_a_drafted_one_gives_the_same_rows(tmp_path):
@@ -82,7 +82,7 @@ def test_a_schema_is_followed_and_a_drafted_one_gives_the_same_rows(tmp_path):
 
 def test_a_numeric_label_is_cut_into_classes():
     domains = prepared(clinic(), elsewhere(), target="a", bins={"a": [1]})
-    assert domains.members[1].truth[0].tolist() == (elsewhere()["a"] > 1).tolist()
+    assert domains.domains[1].truth[0].tolist() == (elsewhere()["a"] > 1).tolist()
 
 
 @pytest.mark.parametrize(
@@ -97,7 +97,7 @@ def test_a_numeric_label_is_cut_into_classes():
 def test_scalings(scaling, expected):
     rows = [(3, 4, "ill"), (0, 0, "well"), (None, 1, "ill"), (4, 4, "well")] * 15
     frame = pd.DataFrame(rows, columns=["x", "y", "outcome"])
-    source = prepared(frame, frame.copy(), scaling=scaling).members[0]
+    source = prepared(frame, frame.copy(), scaling=scaling).domains[0]
     np.testing.assert_allclose(inputs_of(source)[:3], expected, rtol=1e-6)
 
 
@@ -124,6 +124,7 @@ def test_scalings(scaling, expected):
         (clinic(), elsewhere(), {"scaling": "logs"}, "--scaling should be 'bounds'"),
         (clinic(), elsewhere(), {"invariance_weight": -1}, "--invariance-weight should be"),
         (clinic(), elsewhere(), {"model": "linear"}, "--model must be"),
+        (clinic(), elsewhere(), {"fair": "equalized-odds"}, "'fair' is no setting of adapt"),
         (clinic(), elsewhere(), {"clients": 3}, "'clients' is no setting of adapt"),
     ],
 )

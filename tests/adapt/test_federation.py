@@ -4,71 +4,51 @@ import numpy as np
 import pytest
 import torch
 
-from secure_dbfed.models.disentangler import FEATURES, Critics
-from secure_dbfed.models.weights import get_weights
-from secure_dbfed.workflows.adapt import simulation
-from tests.adapt.shifted import BRIEF, adapted, clinic, elsewhere
+from tests.adapt.shifted import BRIEF, adapted, clinic, elsewhere, overheard
 
 
 @pytest.fixture(scope="module")
 def watched(tmp_path_factory):
-    """A run of two sources and two targets, with every (site, step, request, reply)."""
-    messages = []
-
-    class Watched(simulation.Traffic):
-        def ask(self, step, payload):
-            for site, reply in zip(self.sites, super().ask(step, payload), strict=True):
-                messages.append((site, step, payload, reply))
-                yield reply
-
+    """A run of two sources and two targets, with every message that a site sent."""
     sources = {"north": clinic(), "south": clinic(60, 2)}
     targets = {"east": elsewhere(), "west": elsewhere(90, 3).drop(columns="outcome")}
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(simulation, "Traffic", Watched)
+    with overheard() as messages:
         return adapted(tmp_path_factory.mktemp("run"), sources, targets), messages
 
 
-def test_only_feature_rows_and_weight_updates_leave_a_client(watched):
-    kinds = set()
-    for site, step, _, reply in watched[1]:
-        shapes = {name: values.shape for name, values in reply.items()}
-        kinds.add((step.exchange, step.phase))
-        if step.phase == "receive":
-            assert not reply
-        elif step.exchange == "features":
-            assert shapes == dict.fromkeys(["extracted", "invariant"], (32, FEATURES))
-            for rows in reply.values():  # normalised, as no input row or label is
-                np.testing.assert_allclose(rows.mean(1), 0, atol=1e-4)
-                np.testing.assert_allclose(rows.std(1), 1, atol=0.02)
-        else:
-            assert shapes == {f"update/{n}": w.shape for n, w in site._mean.learnt.items()}
-            assert not [name for name in reply if "specific" in name or "reconstructor" in name]
-    assert {exchange for exchange, _ in kinds} == {"features", "update"}
+def test_all_sites_send_sums_of_one_form_whatever_their_rows(watched):
+    forms = {}
+    for sent in watched[1]:
+        form = frozenset((name, values.shape) for name, values in sent.payload.items())
+        forms.setdefault((sent.exchange, sent.round), set()).add(form)
+        assert not [name for name in sent.payload if "specific" in name or "reconstructor" in name]
+    assert {exchange for exchange, _ in forms} == {
+        "input-means",
+        "update",
+        "class-mix",
+        "one-class",
+    }
+    assert all(len(own) == 1 for own in forms.values())
 
 
-def test_a_site_receives_the_critics_weights_and_nobodys_rows(watched):
-    expected = {name: values.shape for name, values in get_weights(Critics(4)).items()}
-    received = [p for _, s, p, _ in watched[1] if (s.exchange, s.phase) == ("features", "receive")]
-    assert len(received) == 4 * BRIEF["rounds"]
-    assert all({n: v.shape for n, v in payload.items()} == expected for payload in received)
-
-
-def test_a_target_site_holds_no_labels_and_never_moves_the_classifier(watched):
-    sent = [(s, r) for s, _, _, r in watched[1] if s._index == 2 and "update/classifier.bias" in r]
+def test_a_target_waits_for_the_source_only_model_and_then_trains_the_critic(watched):
+    sent = [one for one in watched[1] if (one.site, one.exchange) == ("east", "update")]
     assert len(sent) == BRIEF["rounds"]
-    for site, reply in sent:
-        assert set(site._rows.labels) == {-1}
-        assert not reply["update/classifier.weight"].any()
+    assert not any(values.any() for one in sent[:2] for values in one.payload.values())
+    assert all(one.payload["update/critic.0.weight"].any() for one in sent[2:])
+    # Its guesses are not yet confident, and its labels are stand-ins that must teach nothing.
+    assert not any(one.payload["update/classifier.weight"].any() for one in sent)
 
 
 def test_the_report_counts_what_was_sent(watched):
     run, messages = watched
-    for index, client in enumerate(run.report["data"]["clients"]):
-        replies = [reply for site, _, _, reply in messages if site._index == index]
-        sent = client["sent"]
-        assert sent["feature_rows"] == sum(len(r.get("invariant", ())) for r in replies)
-        size = sum(values.nbytes for reply in replies for values in reply.values())
-        assert sent["feature_bytes"] + sent["update_bytes"] == size
+    for client in run.report["data"]["clients"]:
+        updates = [
+            m.payload for m in messages if (m.site, m.exchange) == (client["name"], "update")
+        ]
+        size = sum(values.nbytes for update in updates for values in update.values())
+        none = {"feature_rows": 0, "feature_bytes": 0}
+        assert client["sent"] == none | {"updates": len(updates), "update_bytes": size}
 
 
 def test_each_target_is_scored_by_itself_and_has_its_own_specific_part(watched):

@@ -10,11 +10,13 @@ from safetensors.torch import save_file
 
 import secure_dbfed
 from secure_dbfed import InputError
-from secure_dbfed.methods.adapt.coordinator import CriticTrainer
-from secure_dbfed.models.disentangler import FEATURES, Critics
+from secure_dbfed.methods import adapt
+from secure_dbfed.methods.adapt import estimate_mixes
+from secure_dbfed.models.disentangler import FEATURES, fourier
 from secure_dbfed.models.vision import resnet_backbone
 from secure_dbfed.privacy.precision import full_precision
-from tests.adapt.shifted import adapted, clinic, elsewhere
+from secure_dbfed.protocol.trainer import Trainer
+from tests.adapt.shifted import adapted, clinic, elsewhere, overheard
 from tests.data.images import layouts
 
 
@@ -30,69 +32,68 @@ def test_an_offset_that_misleads_the_source_only_model_is_undone(tmp_path, devic
 
 
 @pytest.mark.slow
-def test_without_labels_a_changed_mix_of_classes_gets_a_warning(tmp_path):
-    unlabelled = elsewhere(300).drop(columns="outcome")
-    run = adapted(tmp_path, clinic(300), unlabelled, rounds=200, batch_size=64)
-    assert any("the sources' mix of classes" in warning for warning in run.report["warnings"])
+def test_under_privacy_the_offset_is_undone_too(tmp_path):
+    run = adapted(
+        tmp_path, clinic(1000), elsewhere(1000), dp_epsilon=8, rounds=None, batch_size=None
+    )
+    assert run.report["accuracy"] > max(0.85, run.report["source_only_accuracy"])
 
 
-def test_labels_that_show_another_mix_of_classes_get_a_warning(tmp_path):
-    def warned(name, target):
-        warnings = adapted(tmp_path / name, clinic(300), target).report["warnings"]
-        return any("assumes one mix of classes" in warning for warning in warnings)
-
-    rows = elsewhere(400)
-    assert warned("rare", rows[(rows["outcome"] == "well") | (rows.index % 4 == 0)])
-    assert not warned("alike", rows)
+def mostly_well(rows):
+    frame = clinic(rows, seed=5)
+    return frame[(frame["outcome"] == "well") | (frame.index % 12 == 0)].drop(columns="outcome")
 
 
-class Answering:
-    """Two sites whose rows lie around centres of their own."""
+def test_another_mix_of_classes_is_found_without_labels_and_weighs_the_sources(
+    tmp_path, monkeypatch
+):
+    weights, train = [], Trainer.train
 
-    def __init__(self):
-        self.generator = np.random.default_rng(0)
-        self.centres = self.generator.normal(size=(3, FEATURES))
+    def noting(self, *arguments, **options):
+        weights.append(options["cell_weights"])
+        return train(self, *arguments, **options)
 
-    def rows(self, centre):
-        noise = self.generator.normal(0, 0.3, (100, FEATURES))
-        return (self.centres[centre] + noise).astype(np.float32)
-
-    def ask(self, step, payload):
-        return iter([{"extracted": self.rows(i), "invariant": self.rows(i)} for i in (0, 1)])
-
-
-def test_the_critics_learn_the_domains_and_where_their_rows_lie():
-    torch.manual_seed(0)
-    sites, critics = Answering(), Critics(2)
-    trainer = CriticTrainer(sites, critics, seed=0)
-    for round_ in range(1, 6):
-        trainer.exchange(round_)
-    first, second, strange = (torch.from_numpy(sites.rows(centre)) for centre in range(3))
-    assert critics.domain(torch.cat([first, second])).argmax(1).tolist() == [0] * 100 + [1] * 100
-    assert 0.7 < (critics.familiarity(torch.cat([first, second])) > 0).float().mean() < 1
-    assert critics.familiarity(strange).max() < -0.5
+    monkeypatch.setattr(Trainer, "train", noting)
+    quick = {"rounds": 80, "lr": 0.002}
+    report = adapted(tmp_path / "rare", clinic(300), mostly_well(300), **quick).report
+    source, target = (report["class_mix"][side]["well"] for side in ("source", "target_estimate"))
+    assert source < 0.6 and source + 0.15 < target < 0.93
+    assert weights[0] is None and weights[-2][0, 1] == pytest.approx(target / source)
+    assert report["recommended"] == "source-only"
+    assert any("Use the source-only model" in warning for warning in report["warnings"])
+    alike = adapted(tmp_path / "alike", clinic(300), clinic(300, seed=5), **quick).report
+    assert (alike["recommended"], alike["signs_of_harm"]) == ("adapted", [])
 
 
-def test_a_diverging_adversary_leaves_the_source_only_model(tmp_path, monkeypatch):
-    monkeypatch.setattr("secure_dbfed.methods.adapt.coordinator._LR", 1e3)
-    with pytest.raises(InputError, match=r"adversarial training diverged in round \d.*is kept"):
-        adapted(tmp_path)
-    with pytest.raises(InputError, match=r"diverged in round \d.*source-only"):
-        secure_dbfed.load(tmp_path)
-    kept = secure_dbfed.load(tmp_path / "source-only")
-    assert (kept.predict(elsewhere()) == elsewhere()["outcome"]).mean() == kept.report["accuracy"]
+def test_the_estimate_allows_for_the_models_errors_and_survives_noise():
+    counts = np.array([[60.0, 40], [0, 100], [30, 70]])  # the same mix, and a biased model
+    np.testing.assert_allclose(estimate_mixes(counts, 0), 0.5)
+    for mix in estimate_mixes(np.array([[-30.0, 5], [0, 100], [-20, -5]]), 100):
+        assert mix.min() > 0.01 and mix.sum() == pytest.approx(1, abs=1e-5)
 
 
+def test_the_one_class_critic_knows_where_the_features_lie(tmp_path):
+    with overheard() as messages:
+        run = adapted(tmp_path)
+    critic = sum(one.payload["values"] for one in messages if one.exchange == "one-class")
+    known = torch.from_numpy(run.features(elsewhere())["invariant"])
+    familiar, strange = (fourier(rows).numpy() @ critic for rows in (known, known.roll(1, 1)))
+    assert familiar.min() > 2 * strange.max()
+
+
+@pytest.mark.slow
 def test_an_adversary_that_overwhelms_the_task_is_noticed_without_labels(tmp_path):
     unlabelled = elsewhere().drop(columns="outcome")
     run = adapted(tmp_path, clinic(300), unlabelled, rounds=60, lr=0.01, invariance_weight=1e6)
-    assert any("may have diverged" in warning for warning in run.report["warnings"])
+    assert any("may have diverged" in sign for sign in run.report["signs_of_harm"])
 
 
-def test_a_rate_that_no_model_survives_leaves_the_folder_free(tmp_path):
-    with pytest.raises(InputError, match="--lr well below 1e"):
-        adapted(tmp_path, lr=1e6)
-    assert [path.name for path in tmp_path.iterdir() if path.name != ".lock"] == []
+def test_a_diverging_adversary_leaves_the_source_only_model(tmp_path, monkeypatch):
+    monkeypatch.setattr(adapt, "_PLAIN", adapt._PLAIN._replace(critic_rate=1e12))
+    with pytest.raises(InputError, match=r"diverged in round \d.*is kept"):
+        adapted(tmp_path)
+    kept = secure_dbfed.load(tmp_path / "source-only")
+    assert (kept.predict(elsewhere()) == elsewhere()["outcome"]).mean() == kept.report["accuracy"]
 
 
 @pytest.fixture(scope="module")
@@ -129,6 +130,15 @@ def test_a_pretrained_resnet_is_an_extractor(tmp_path, scans, device, frozen):
     stored = pd.read_csv(run.path / "predictions.csv")["prediction"]
     assert run.predict(scans[1]).tolist() == stored.tolist()
     assert run.features(scans[1])["random"].shape == (60, FEATURES)
+
+
+@pytest.mark.slow
+def test_images_are_adapted_under_privacy(tmp_path, scans):
+    settings = {"target": "finding", "image_size": 8, "rounds": 4, "dp_epsilon": 8}
+    run = secure_dbfed.adapt(settings, source=scans[0], target_domain=scans[1], out=tmp_path)
+    assert run.report["privacy"]["epsilon"] <= 8
+    stored = pd.read_csv(run.path / "predictions.csv")["prediction"]
+    assert run.predict(scans[1]).tolist() == stored.tolist()
 
 
 @pytest.mark.slow

@@ -51,7 +51,7 @@ def test_inputs_are_rebuilt_from_features_that_hold_them_and_from_no_others():
 def test_the_gain_is_the_difference_in_accuracy_and_lies_in_its_interval(rows):
     labels, adapted, plain = np.array(rows).T
     everyone = np.ones(len(rows), bool)
-    found = Truth(labels, 0 * labels, ~everyone, 0 * labels, ~everyone).compare(
+    found = Truth(labels, 0 * labels, ~everyone, 0 * labels, ~everyone, everyone).compare(
         everyone, adapted, plain
     )
     assert found["gain"] == pytest.approx((adapted == labels).mean() - (plain == labels).mean())

@@ -83,6 +83,7 @@ def settings_at(folder, site, out="run", **changed):
     } | keys_of(folder, site)
     own = {name: value for name, value in (own | changed).items() if value is not None}
     known_by = {name: own.pop(name, None) for name in ("identity", "roster")}
+    known_by["unlabelled"] = own.pop("unlabelled", False)
     policy = Policy.read(folder / f"{site}-policy.toml")
     notes = folder / f"{site}-notes"
     notes.mkdir(exist_ok=True)

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from secure_dbfed.data.examples import Examples, TensorInputs
-from secure_dbfed.methods.adapt.site import MeanOptimizer
+from secure_dbfed.methods.adapt import Adapt
 from secure_dbfed.models.networks import build_network
 from secure_dbfed.models.objective import Objective
 from secure_dbfed.models.weights import get_weights
@@ -118,22 +118,14 @@ def test_the_counts_of_a_summed_step_do_not_grow_with_the_layers(tmp_path, priva
 
 
 def test_adaptation_moves_only_the_updates_and_their_total(tmp_path, monkeypatch):
-    totals, sizes = {}, set()
-
-    def note(mean, round_, total):
-        totals[id(mean), round_] = record.counts.copy()
-        sizes.add(sum(values.nbytes for values in total.values()))
-
+    totals = []
     with pretend_gpu() as record:
-        after_each(monkeypatch, MeanOptimizer, "absorb", note)
-        adapted(tmp_path, rounds=3, device="cuda")
-    (size,), source_only = sizes, [*totals.values()][:3]
-    a_round = source_only[2] - source_only[1]
-    assert (a_round["downloads"], a_round["bytes in downloads"]) == (1, size)
-    assert size <= a_round["bytes in uploads"] < 1.1 * size
-    adapting = [*totals.values()][-1] - [*totals.values()][-2]  # with features and critics
-    assert adapting["downloads"] == 4
-    assert adapting["bytes in uploads"] < 5 * size
+        after_each(monkeypatch, Adapt, "_step", lambda *_: totals.append(record.counts.copy()))
+        run = adapted(tmp_path, rounds=4, device="cuda")
+    size = run.report["data"]["clients"][0]["sent"]["update_bytes"] / 4
+    a_round = totals[-1] - totals[-2]
+    assert (a_round["downloads"], a_round["bytes in downloads"]) == (2, 2 * size)
+    assert 2 * size <= a_round["bytes in uploads"] < 2.2 * size
 
 
 def test_a_planted_item_is_caught(tmp_path, monkeypatch):

@@ -10,7 +10,6 @@ import secure_dbfed
 from secure_dbfed import InputError, TrainConfig
 from secure_dbfed.config.files import END
 from secure_dbfed.config.settings import settings_of
-from secure_dbfed.workflows.adapt.config import adapt_config
 from secure_dbfed.workflows.sweep.plan import SweepPlan
 from tests.workflows.small_runs import on_file, train_until
 
@@ -18,7 +17,7 @@ COLUMNS = {"target": "größe", "sensitive": ["sex"], "bins": {"age": [30, 50]}}
 TEXTS = {
     "train": TrainConfig(**COLUMNS, dp_epsilon=10).to_toml(),
     "sweep": SweepPlan(COLUMNS | {"dp_epsilon": [1, 8]}).to_toml(),
-    "adapt": adapt_config(COLUMNS).to_toml(),
+    "adapt": TrainConfig(**COLUMNS, method="adapt", scaling="log").to_toml(),
 }
 
 
