@@ -34,6 +34,10 @@ from secure_dbfed.workflows.sweep.running import Sweep
 
 _IMAGES_IN_A_BATCH, _ROWS_IN_A_BATCH = 1, 8
 _FILES = ("audit.json", "audit.html", "audit-shareable.html")
+_OF_ADAPTATION = (
+    "In an adaptation it attacks only the updates and the model, and not the sums of inputs, "
+    "predictions and features. Its attacks are made for labelled rows, and are weak at a target."
+)
 _TIME_BUDGET = 120.0
 # Of the significance: for the run as a whole, for the most exposed site, and for all other sites.
 _WHOLE_RUN, _FIRST_SITE, _OTHER_SITES = 0.3, 0.5, 0.2
@@ -126,7 +130,7 @@ def _attack(
         "significance": SIGNIFICANCE,
         "level_per_finding": levels[worst.name],
         "findings": findings,
-        "limits": list(LIMITS),
+        "limits": [*LIMITS, *[_OF_ADAPTATION] * bool(target.spec.adaptation)],
     }
     result = {"format_version": FORMAT_VERSION, "summary": summary_of(facts)} | facts
     return result, displays
@@ -138,7 +142,7 @@ def _exposure(findings: list[Finding]) -> float:
 
 def _are_alike(target: AuditedRun) -> bool:
     config, dataset = target.simulation.config, target.simulation.dataset
-    return config.partition == "iid" and not dataset.ownership().known
+    return config.partition == "iid" and not (config.adapts or dataset.ownership().known)
 
 
 def check_request(out: Path | None, batch_size: int | None, time_budget: float | None) -> None:

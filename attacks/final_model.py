@@ -14,7 +14,7 @@ from scipy import special, stats
 from secure_dbfed.attacks.membership import score_membership
 from secure_dbfed.attacks.rerun import rerun
 from secure_dbfed.attacks.target import AuditedRun
-from secure_dbfed.attacks.verdicts import Evidence, judge, untested
+from secure_dbfed.attacks.verdicts import NO_LABELS, Evidence, judge, untested
 from secure_dbfed.data.examples import Examples
 from secure_dbfed.data.pooling import at_most, pooled
 from secure_dbfed.models.devices import is_convolutional
@@ -31,14 +31,21 @@ def membership_finding(
 ) -> dict[str, Any]:
     """It is a leak if the rows as a whole stand out, or those of any one group."""
     sites, names = [target.rows] if target.spec.clients else target.sites, target.spec.groups
-    parts = [_independent(rows, generator) for rows in (pooled(*sites), target.simulation.test)]
+    test = target.simulation.test
+    if target.spec.adaptation:  # the attack needs labels, and the sources have no groups
+        if not (sources := [one for one in target.simulation.dataset.domains if one.is_source]):
+            return untested(NO_LABELS)
+        sites, names = target.sites[: len(sources)], ()
+        held_out = (one.rows.select(np.flatnonzero(one.held_out)) for one in sources)
+        test = target.simulation.learner.prepare(pooled(*held_out))
+    parts = [_independent(rows, generator) for rows in (pooled(*sites), test)]
     rows = pooled(*parts)
     members = np.arange(len(rows)) < len(parts[0])
     usual, references = _reference_fit(target, rows, len(sites), generator)
     fit = _log_likelihoods(target, target.final, rows)
     found = control = _ranks_in_cells(fit - usual, rows)
     if target.plans:
-        undefended = _log_likelihoods(target, rerun(target, sites, defended=False).final, rows)
+        undefended = _log_likelihoods(target, _trained(target, sites), rows)
         control = _ranks_in_cells(undefended - usual, rows)
     tests = 1 + len(names)
 
@@ -81,10 +88,17 @@ def _reference_fit(
     fits = []
     for _ in range(pairs):
         for half in np.array_split(generator.permutation(len(rows)), 2):
-            parts = np.array_split(half, max(1, min(sites, _MOST_REFERENCE_SITES, len(half) // 2)))
-            final = rerun(target, [rows.select(part) for part in parts], defended=False).final
+            count = max(1, min(sites, _MOST_REFERENCE_SITES, len(half) // 2))
+            parts = np.array_split(half, sites if target.spec.adaptation else count)
+            final = _trained(target, [rows.select(part) for part in parts])
             fits.append(_log_likelihoods(target, final, rows))
     return special.logsumexp(fits, axis=0, b=1 / len(fits)), len(fits)
+
+
+def _trained(target: AuditedRun, labelled: list[Examples]) -> Weights:
+    """Without the defences. The targets of an adaptation keep their rows."""
+    unlabelled = [target.sites[site] for site in target.unlabelled]
+    return rerun(target, [*labelled, *unlabelled], defended=False).final
 
 
 def _log_likelihoods(target: AuditedRun, weights: Weights, rows: Examples) -> np.ndarray:

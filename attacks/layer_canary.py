@@ -7,6 +7,7 @@ one layer's norm can hide behind the others, so each layer is also tried as the 
 
 from collections.abc import Iterator
 from copy import deepcopy
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from secure_dbfed.attacks.target import AuditedRun
 from secure_dbfed.attacks.verdicts import not_applicable, untested
 from secure_dbfed.data.examples import Examples
 from secure_dbfed.data.pooling import at_most
+from secure_dbfed.models.disentangler import loss_weights
 from secure_dbfed.models.objective import Objective
 from secure_dbfed.models.weights import set_weights
 from secure_dbfed.privacy.clipping import Clipper, UnsupportedNetworkError, trainable
@@ -34,7 +36,13 @@ def layer_canary_finding(target: AuditedRun, generator: np.random.Generator) -> 
         return not_applicable(NO_DP_STEP)
     set_weights(trainer.network, target.final)
     rows = at_most(_ROWS, target.rows, generator)
-    return probe_layers(trainer.network, trainer.clipper, trainer.objective, rows)
+    objective = trainer.objective
+    if adaptation := target.spec.adaptation:  # with every loss, so that the critic is probed too
+        terms = loss_weights(
+            0, len(adaptation.domains), task=1, self_training=1, critic=1, invariance=1
+        )
+        objective = replace(objective, terms=torch.tensor(terms).float().to(trainer.device))
+    return probe_layers(trainer.network, trainer.clipper, objective, rows)
 
 
 def probe_layers(

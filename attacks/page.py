@@ -8,6 +8,7 @@ from jinja2 import Environment, StrictUndefined
 
 from secure_dbfed.attacks.updates import Display
 from secure_dbfed.reporting import wording
+from secure_dbfed.reporting.adapt import words as adapt_words
 from secure_dbfed.reporting.audit import findings as words
 from secure_dbfed.reporting.audit.summary import severity_text
 
@@ -24,7 +25,7 @@ def render_page(
     return environment.from_string(source).render(
         audit=audit,
         displays=worst_first,
-        run=wording.setting(report),
+        run=(adapt_words if adapt_words.is_adaptation(report) else wording).setting(report),
         words=words,
         severity_text=severity_text,
         is_private=displays is not None,

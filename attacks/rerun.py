@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from secure_dbfed.aggregation.base import Payload
+from secure_dbfed.attacks.reconstruction.observation import CannotAttackError
 from secure_dbfed.attacks.replay import Wiretap, replayed_guard, update_in
 from secure_dbfed.attacks.target import AuditedRun
 from secure_dbfed.data.examples import Examples
@@ -72,7 +73,12 @@ def rerun(
     plans = target.plans if defended else []
     if not plans:
         trainer = Trainer(trainer.network, trainer.objective, trainer.schedule)
-    sizes = {f"site {n}": rows.size(private=bool(plans)) for n, rows in enumerate(sites)}
+    names = [f"site {n}" for n in range(len(sites))]
+    if target.spec.adaptation:  # its method tells the sources from the targets by name
+        if target.is_one_of_many:
+            raise CannotAttackError("An adaptation cannot be repeated from one site's rows.")
+        names = list(target.spec.adaptation.domains)
+    sizes = {name: rows.size(private=bool(plans)) for name, rows in zip(names, sites, strict=True)}
     mechanisms, no_rows = [], target.simulation.test.select(np.arange(0))
     for index, (rows, size) in enumerate(zip(sites, sizes.values(), strict=True)):
         plan = plans[index].model_copy(update={"rows": size}) if plans else None

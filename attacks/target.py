@@ -68,6 +68,12 @@ class AuditedRun:
         return self.sites[self.client]
 
     @property
+    def unlabelled(self) -> list[int]:
+        """The targets of an adaptation."""
+        names = self.simulation.config.unlabelled_site or ()
+        return [n for n, site in enumerate(self.simulation.session.sites) if site.name in names]
+
+    @property
     def bystanders(self) -> list[int]:
         """Who else is in the sum, once the largest other clients have taken their parts out.
 
@@ -92,11 +98,6 @@ def open_target(
     report, manifest = folder.read_report(), folder.read_manifest()
     choose_device(device)
     config = TrainConfig(**manifest.settings)
-    if config.adapts:
-        raise InputError(
-            f"{path} was written by adapt, which the audit cannot attack. Its attacks assume that "
-            "every site learns from labels, so a clean result would mean nothing here."
-        )
     try:
         if folder.sweep:
             dataset = as_trained(config, swept or trained_rows(SweepFolder(folder.sweep), supplied))

@@ -23,6 +23,8 @@ from secure_dbfed.reporting.audit.findings import SCENARIOS
 Case = tuple[str, str, int | None]  # attack, scenario and round
 
 _MOST_SUMMED_STEPS, _MOST_SLOW_ROUNDS = 30, 3  # in one trial over the rounds
+_NO_GROUPS = "The run has no sensitive groups."
+_NO_REPLAY = "It replays one site alone, which an adaptation does not allow."
 
 
 def cases_of(target: AuditedRun, *, worst_cases: bool) -> list[Case]:
@@ -59,6 +61,15 @@ class UpdateAudit:
 
     def findings(self, attack: str, scenario: str, round_: int | None) -> list[Finding]:
         target, likeness = self.target, scoring.measure(space_of(self.target))
+        if target.spec.adaptation:
+            result = (
+                not_applicable(_NO_GROUPS)
+                if "group" in attack and len(target.spec.groups) < 2
+                else untested(_NO_REPLAY)
+            )
+            return labelled(
+                target, attack, "not measured", by_view(target, {False: result}), scenario, round_
+            )
         if attack == "trap-weights":
             views = attempted(
                 lambda: tampering.trap_findings(target, self.level, self.generator),

@@ -16,6 +16,7 @@ SIGNIFICANCE = 0.01  # for a whole audit, whose findings share it
 _FEWEST_DECOYS = 200  # for a steady null score
 
 CONTROL_FAILED = "The attack also fails without the defences, so its failure shows nothing."
+NO_LABELS = "The attack needs labels, so it was not tried on the rows of a target."
 NO_UPDATE = "A local run sends no update."
 
 

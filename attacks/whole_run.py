@@ -10,7 +10,14 @@ from secure_dbfed.attacks.final_model import membership_finding
 from secure_dbfed.attacks.over_rounds import OverRounds
 from secure_dbfed.attacks.sent_counts import count_findings
 from secure_dbfed.attacks.target import AuditedRun
-from secure_dbfed.attacks.verdicts import NO_UPDATE, attempted, judge, not_applicable, untested
+from secure_dbfed.attacks.verdicts import (
+    NO_LABELS,
+    NO_UPDATE,
+    attempted,
+    judge,
+    not_applicable,
+    untested,
+)
 from secure_dbfed.attacks.views import BySum, Finding, by_view, labelled
 from secure_dbfed.privacy.whole_rows import OpacusClipper
 
@@ -41,7 +48,7 @@ class RunAudit:
     def counts(self) -> list[list[Finding]]:
         """For each site, after `over_rounds`, which overhears what counts are sent."""
         target, sent = self.target, self.rounds.counts
-        if sent is None and not target.spec.clients:
+        if sent is None and not (target.spec.clients or target.spec.adaptation):
             results = [{False: untested("The run could not be repeated.")}] * len(target.sites)
         else:
             results = count_findings(target, sent or (), self.level, self.generator)
@@ -52,7 +59,13 @@ class RunAudit:
             lambda: membership_finding(target, self.level, self.generator), lambda failure: failure
         )
         whose = {} if target.spec.clients else {"client": None}  # all sites share the model
-        return labelled(target, "membership", membership.MEASURE, {"participant": result | whose})
+        results = [result | whose]
+        if 0 < len(target.unlabelled) < len(target.sites):
+            results += [
+                untested(NO_LABELS) | {"client": target.at(n).name} for n in target.unlabelled
+            ]
+        views = ({"participant": one} for one in results)
+        return [f for one in views for f in labelled(target, "membership", membership.MEASURE, one)]
 
     def canaries(self, target: AuditedRun) -> list[Finding]:
         trainer, by_person = target.simulation.learner.trainer, target.rows.people is not None

@@ -82,7 +82,7 @@ def _page(path: Path, report: dict[str, Any], verdicts: list[dict[str, Any]]) ->
     folder = RunFolder(path)
     config = folder.config.read_text("utf-8")
     if is_adaptation(report):
-        return adapt_page(report, config, folder.read_feature_plot())
+        return adapt_page(report, config, folder.read_feature_plot(), {"findings": verdicts})
     if "card" not in report:
         from secure_dbfed.workflows.card import found_in
 

@@ -38,7 +38,7 @@ _ADAPTATION: dict[str, Any] = {
     "specificity_weight": 0.02,
     "one_class_weight": 0.02,
     "reconstruction_weight": 0.1,
-    "self_training_weight": 1.0,
+    "self_training_weight": 0.5,
 }
 
 
@@ -116,6 +116,7 @@ def _for_adaptation(
         settings |= {
             "dp_delta": default_delta(max(client_rows)),
             "dp_clip_norm": 1.0,
+            "self_training_weight": 1.0,
             "rounds": 100,
             "batch_size": min(math.ceil(np.mean(client_rows) / 4), 8192),
             "lr": 0.005 if images and not config.freeze_backbone else 0.04,

@@ -176,7 +176,7 @@ class Adapt(Method):
 
     def _fit_one_class(self, state: State, total: Total) -> None:
         """With nu = 1, the weights of a one-class SVM are the mean of the mapped rows."""
-        state.sums[ONE_CLASS] = np.float32(total.values / sum(state.site_rows.values()))
+        state.sums[ONE_CLASS] = np.asarray(total.values / sum(state.site_rows.values()), np.float32)
 
 
 def source_only(state: State) -> Weights | None:

@@ -56,6 +56,7 @@ class SharedNetwork(nn.Module):
     """
 
     centre: Tensor | None
+    invariant: nn.Module
 
     def __init__(
         self,

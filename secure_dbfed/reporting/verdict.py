@@ -30,7 +30,7 @@ def of_run(report: Report, audit: Report | None) -> list[Verdict]:
         _fairness(report),
         of_privacy(report["privacy"]),
         of_encryption(report),
-        _audit(audit),
+        of_audit(audit),
     ]
 
 
@@ -151,7 +151,7 @@ def of_encryption(report: Report) -> Verdict:
     return Verdict("Encryption", "caution", "Updates are not encrypted", detail)
 
 
-def _audit(audit: Report | None) -> Verdict:
+def of_audit(audit: Report | None) -> Verdict:
     if not audit or not audit["findings"]:
         return Verdict("Audit", "neutral", "Not audited", "The run's folder holds no audit.")
     findings = counted(audit["findings"])

@@ -152,11 +152,11 @@ def _require_same_training(folder: RunFolder, fresh: RunFolder, damaged: Sequenc
 
 def page_of(folder: RunFolder) -> str:
     """With the audit's verdicts, since a page that is signed off must not hide a leak."""
-    if is_adaptation(report := folder.read_report()):
-        return adapt_page(report, folder.config.read_text("utf-8"), folder.read_feature_plot())
-    verdicts = read_verdicts(folder.audit)
-    audit = {"findings": verdicts} if verdicts else None
-    return run_page(report, folder.config.read_text("utf-8"), audit)
+    verdicts, report = read_verdicts(folder.audit), folder.read_report()
+    audit, config = {"findings": verdicts} if verdicts else None, folder.config.read_text("utf-8")
+    if is_adaptation(report):
+        return adapt_page(report, config, folder.read_feature_plot(), audit)
+    return run_page(report, config, audit)
 
 
 def _can_be_shown(folder: RunFolder) -> bool:
@@ -165,7 +165,7 @@ def _can_be_shown(folder: RunFolder) -> bool:
     try:
         report = folder.read_report()
         to_json(report)
-        run_page(report, "")
+        adapt_page(report, "", None) if is_adaptation(report) else run_page(report, "")
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, TemplateError):
         return False
     return True

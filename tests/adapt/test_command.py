@@ -143,7 +143,6 @@ def test_runs_of_both_kinds_stand_side_by_side(folder, unlabelled, tmp_path):
 
 
 def test_commands_that_do_not_suit_an_adaptation_say_so(folder):
-    assert "was written by adapt" in refusal("attack", folder / "run")
     assert "without a checkpoint" in refusal("adapt", "--resume", folder / "run/source-only")
     assert "Run adapt itself" in refusal("sweep", "--method", "adapt")
     with pytest.raises(secure_dbfed.InputError, match="--scaling belongs to adapt"):

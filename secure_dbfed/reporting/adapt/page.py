@@ -5,13 +5,14 @@ from base64 import b64encode
 from secure_dbfed.reporting.adapt import words
 from secure_dbfed.reporting.html import render
 from secure_dbfed.reporting.shareable import shareable
+from secure_dbfed.reporting.verdict import of_audit
 from secure_dbfed.reporting.wording import Report
 
 # In the PNG's description. An older plot lacks it, and has a dot for each record.
 MEANS = "Each dot is the mean of at least ten records."
 
 
-def adapt_page(report: Report, config: str, plot: bytes | None) -> str:
+def adapt_page(report: Report, config: str, plot: bytes | None, audit: Report | None = None) -> str:
     """`config` is the text of config.toml, and `plot` the content of features.png."""
     report = shareable(report)
     return render(
@@ -19,6 +20,6 @@ def adapt_page(report: Report, config: str, plot: bytes | None) -> str:
         report=report,
         config=config,
         words=words,
-        verdicts=words.verdicts(report),
+        verdicts=[*words.verdicts(report), *[of_audit(audit)] * bool(audit and audit["findings"])],
         plot=b64encode(plot).decode() if plot and MEANS.encode() in plot else None,
     )
