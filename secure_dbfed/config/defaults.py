@@ -115,9 +115,9 @@ def _for_adaptation(
     if config.dp_epsilon is not None:
         settings |= {
             "dp_delta": default_delta(max(client_rows)),
-            "dp_clip_norm": 1.0,
+            "dp_clip_norm": 0.5,
             "self_training_weight": 1.0,
-            "rounds": 100,
+            "rounds": 120,
             "batch_size": min(math.ceil(np.mean(client_rows) / 4), 8192),
             "lr": 0.005 if images and not config.freeze_backbone else 0.04,
         }

@@ -42,7 +42,7 @@ class _Recipe(NamedTuple):
 
 
 _PLAIN = _Recipe(alone=0.25, target_share=0.5, critic_weight=1.0, critic_rate=5.0)
-_PRIVATE = _Recipe(alone=0.25, target_share=0.33, critic_weight=0.3, critic_rate=0.3)
+_PRIVATE = _Recipe(alone=0.33, target_share=0.33, critic_weight=0.3, critic_rate=0.3)
 
 
 class Adapt(Method):

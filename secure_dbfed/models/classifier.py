@@ -29,8 +29,7 @@ class ImageSpec(Document):
 
 
 class AdaptationSpec(Document):
-    format_version: int = 2  # version 1 has no layout
-    layout: Layout = "first"
+    layout: Layout = "first"  # which is what version 1 of the model's description means
     scaling: Scaling
     domains: tuple[str, ...]  # each has a specific disentangler and a reconstructor
 

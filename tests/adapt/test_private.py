@@ -36,7 +36,7 @@ def test_whatever_leaves_a_site_is_zero_or_has_been_charged(private):
             if one.site == client["name"] and any(values.any() for values in one.payload.values())
         )
         assert sent == {release["what"]: release["count"] for release in client["releases"]}
-        assert sent == SIDE_RELEASES | {"dp-sgd": 8 if client["name"] == "source-0" else 6}
+        assert sent == SIDE_RELEASES | {"dp-sgd": 8 if client["name"] == "source-0" else 5}
 
 
 def test_what_leaves_a_site_has_the_noise_that_the_report_states(private):
@@ -48,7 +48,7 @@ def test_what_leaves_a_site_has_the_noise_that_the_report_states(private):
         assert own["input-means"]["values"][other_side].std() > stated["input-means"] / 4
         assert own["one-class"]["values"].std() == pytest.approx(stated["one-class"], rel=0.25)
         share = 0.67 if other_side else 0.33
-        deviation = own["update"]["update/critic.0.weight"].std() * 96 / share
+        deviation = own["update"]["update/critic.0.weight"].std() * 96 / share / 0.5
         assert deviation == pytest.approx(stated["dp-sgd"], rel=0.2)
 
 
@@ -119,12 +119,12 @@ def test_epsilon_and_the_split_go_by_person(tmp_path, monkeypatch):
 
 
 def test_a_crash_in_the_round_of_the_estimate_spends_no_more(tmp_path):
-    with interrupted_in(3), pytest.raises(KeyboardInterrupt):
+    with interrupted_in(4), pytest.raises(KeyboardInterrupt):
         adapted(tmp_path, **PRIVATE)
     with overheard() as messages:
         run = secure_dbfed.adapt(resume=tmp_path, source=clinic(), target_domain=elsewhere())
-    assert run.report["training"]["forfeited_rounds"] == [3]
-    assert [m.round for m in messages if m.exchange == "class-mix" and m.payload] == [4, 4]
+    assert run.report["training"]["forfeited_rounds"] == [4]
+    assert [m.round for m in messages if m.exchange == "class-mix" and m.payload] == [5, 5]
     for ledger in ledgers_of(run.path):
         spent = {release.what: release.count for release in ledger.spent()}
         assert spent.pop("dp-sgd") <= BRIEF["rounds"] and spent == SIDE_RELEASES
@@ -146,5 +146,5 @@ def test_under_shared_noise_a_waiting_target_adds_its_part(tmp_path):
     assert privacy["epsilon"] <= 4 < privacy["epsilon_alone"]
     first = next(m for m in messages if (m.site, m.exchange) == ("target-0", "update"))
     part = privacy["clients"][-1]["releases"][0]["noise_multiplier"] / 2**0.5
-    assert first.payload["update/critic.0.weight"].std() * 3 * 96 == pytest.approx(part, rel=0.15)
+    assert first.payload["update/critic.0.weight"].std() * 3 * 96 / 0.5 == pytest.approx(part, rel=0.15)
     assert np.isfinite(load_file(run.path / "model.safetensors")["centre"]).all()
