@@ -146,5 +146,7 @@ def test_under_shared_noise_a_waiting_target_adds_its_part(tmp_path):
     assert privacy["epsilon"] <= 4 < privacy["epsilon_alone"]
     first = next(m for m in messages if (m.site, m.exchange) == ("target-0", "update"))
     part = privacy["clients"][-1]["releases"][0]["noise_multiplier"] / 2**0.5
-    assert first.payload["update/critic.0.weight"].std() * 3 * 96 / 0.5 == pytest.approx(part, rel=0.15)
+    assert first.payload["update/critic.0.weight"].std() * 3 * 96 / 0.5 == pytest.approx(
+        part, rel=0.15
+    )
     assert np.isfinite(load_file(run.path / "model.safetensors")["centre"]).all()

@@ -30,7 +30,9 @@ def fit_local(
         # All sites start alike, so that only their training can set the specific parts apart.
         torch.default_generator.manual_seed(config.seed)
         local = LocalNetwork()
-        parts = parts_of(Splitter(shared, deepcopy(local).to(shared.classifier.weight)), inputs)
+        parts = parts_of(
+            Splitter(shared, deepcopy(local).to(shared.classifier.weight.device)), inputs
+        )
         features = [torch.from_numpy(parts[name]) for name in ("extracted", "invariant")]
         critic = deepcopy(shared.critic).cpu().requires_grad_(False)
         optimizer = torch.optim.Adam(local.parameters(), _LR, fused=True)
