@@ -211,11 +211,16 @@ def _hide_adaptation(report: Report) -> None:
     if plain:
         _hide_like(plain, report)
     for one in filter(None, (report, plain)):
-        is_rare = _people(report, one.get("rarest_class_rows") or 0) < SMALLEST_SHOWN
-        if one.get("balanced_accuracy") is not None and (
-            is_rare or isinstance(one["accuracy"], Hidden)
-        ):
-            one |= {"balanced_accuracy": Hidden(), "scores": _no_scores(one["scores"])}
+        if one.get("smallest_cell") and is_small(_people(report, one["smallest_cell"])):
+            one["balanced_accuracy"] = Hidden()
+        if one.get("scores") and isinstance(report["scores"]["auc"], Hidden):
+            one["scores"] = _no_scores(one["scores"])
+    if (mix := report.get("class_mix")) and not report["privacy"]:  # then the shares are exact
+        rows = sum(one["rows"] for one in report["data"]["clients"] if one["role"] == "source")
+        shown = split_shown(np.array([[round(own * rows)] for own in mix["source"].values()]))
+        mix["source"] |= {
+            name: Hidden() for name, ok in zip(mix["source"], shown, strict=True) if not ok
+        }
     for parity in filter(None, (report.get("parity"), plain and plain["parity"])):
         groups = parity["groups"]
         rows = [group["rows"] for group in groups]

@@ -11,6 +11,8 @@ from fairlearn.metrics import demographic_parity_difference
 from sklearn.metrics import balanced_accuracy_score, roc_auc_score
 
 import secure_dbfed
+from secure_dbfed.reporting.hidden import Hidden
+from secure_dbfed.reporting.shareable import shareable
 from tests.adapt.shifted import adapting, clinic, elsewhere, interrupted_in
 from tests.cli.calling import call, document, refusal, succeeds, training, words
 from tests.reporting.pages import HOSTILE, Page
@@ -118,6 +120,17 @@ def test_the_terminal_and_the_page_say_it_all(folder, tmp_path):
             "Target, estimated",
         ):
             assert phrase in text
+
+
+def test_the_page_hides_figures_that_would_give_a_small_count_away(folder):
+    report = document("report", folder / "run")
+    report |= {"smallest_cell": 10}
+    report["source_only"]["smallest_cell"] = 9
+    report["class_mix"]["source"] = {"ill": 3 / 96, "well": 93 / 96}
+    shown = shareable(report)
+    assert shown["balanced_accuracy"] == report["balanced_accuracy"]
+    hidden = shown["source_only"]["balanced_accuracy"], *shown["class_mix"]["source"].values()
+    assert all(isinstance(one, Hidden) for one in hidden)
 
 
 def test_users_text_stays_text(tmp_path):

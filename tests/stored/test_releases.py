@@ -64,3 +64,10 @@ def test_an_audit_of_the_first_format_is_counted_as_a_new_one_is(stored):
     assert stated["format_version"] == 1 and len(verdicts) == len(stated["findings"])
     assert {finding["client"] for finding in verdicts} == {stated["client"]}
     assert {f["same_as"] for f in verdicts if f["view"] == "colluding"} == {"coordinator"}
+
+
+def test_an_adaptation_keeps_its_features_and_its_warning(stored):
+    run = secure_dbfed.load(stored / "adapted")
+    assert run.features(stored / "new.csv")["specific"].shape == (40, 32)
+    shown = words(succeeds("report", run.path).stdout)
+    assert "No ε and no encryption covers this run" in shown and "Feature rows" in shown

@@ -234,7 +234,7 @@ def privacy_sections(report: Report) -> list[Section]:
 
 def verdicts(report: Report) -> list[Verdict]:
     if not sent_feature_rows(report):
-        protections = of_privacy(report["privacy"]), of_encryption(report)
+        protections = of_privacy(report["privacy"]), _encryption_verdict(report)
         return [_accuracy_verdict(report), *_harm_verdict(report), *protections]
     detail = "The coordinator read each client's feature rows and updates, which reveal records."
     if shares := [one["identified"] or 0 for one in report.get("input_recovery", ())]:
@@ -242,6 +242,17 @@ def verdicts(report: Report) -> list[Verdict]:
             f" From one client's feature rows, a decoder singled out {max(shares):.0%} of them."
         )
     return [_accuracy_verdict(report), Verdict("Privacy", "bad", NO_PROTECTION[:-1], detail)]
+
+
+def _encryption_verdict(report: Report) -> Verdict:
+    usual = of_encryption(report)
+    if usual.tone != "good":
+        return usual
+    detail = (
+        "The coordinator alone can read nothing, and every sum is verified. But some sums hold "
+        "only the sources or only the targets, so other sites can read what a lone one sent."
+    )
+    return usual._replace(tone="caution", detail=detail)
 
 
 def _harm_verdict(report: Report) -> list[Verdict]:

@@ -25,9 +25,9 @@ def signs_of_harm(
     apart = int(np.abs(targets - sources).argmax())
     if abs(targets[apart] - sources[apart]) > _LARGEST_MIX_SHIFT:
         signs.append(
-            f"{classes[apart]!r} is {sources[apart]:.0%} of the sources, and an estimated "
-            f"{targets[apart]:.0%} of the target. Adaptation pulls towards the sources' mix of "
-            "classes, and the correction undoes only a part of that."
+            f"By the estimate, the share of {classes[apart]!r} in the target is over 15 points "
+            "from that in the sources. Adaptation pulls towards the sources' mix of classes, and "
+            "the correction undoes only a part of that."
         )
     if on_sources["rows"] and (
         on_sources["gain"] < -_LARGEST_SOURCE_LOSS and on_sources["gain_interval"][1] < 0

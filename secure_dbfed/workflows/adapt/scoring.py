@@ -27,7 +27,7 @@ def adapt_assessment(
     empty: dict[str, Any] = {
         "accuracy": None,
         "balanced_accuracy": None,
-        "rarest_class_rows": None,
+        "smallest_cell": None,
         "scores": None,
         "majority_class_accuracy": None,
         "fairness": None,
@@ -42,9 +42,11 @@ def adapt_assessment(
         return empty
     accuracy, interval = proportion(np.arange(rows) < np.trace(counts.sum(0)))
     sizes, right = counts.sum((0, 2)), counts.sum(0).diagonal()
+    # With two classes, the accuracy and the balanced accuracy together give all four cells away.
+    cells = counts.sum(0) if len(sizes) == 2 else sizes
     empty |= {
         "balanced_accuracy": float(np.mean(right[sizes > 0] / sizes[sizes > 0])),
-        "rarest_class_rows": int(sizes[sizes > 0].min()),
+        "smallest_cell": int(cells[cells > 0].min()),
         "scores": scores and scores.overall() | {"calibrated": False},
     }
     if list(names.groups) != [EVERYONE]:
