@@ -57,7 +57,7 @@ def main():
     parser.add_argument("data", type=lambda text: Path(text).absolute())
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--privacy", nargs="+", default=["none", "8"], help="each ε, or none")
-    parser.add_argument("--scaling", default="bounds")
+    parser.add_argument("--scaling")
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--validation", action="store_true")
     arguments = parser.parse_args()

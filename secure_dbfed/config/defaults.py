@@ -33,7 +33,6 @@ _ADAPTATION: dict[str, Any] = {
     "lr": 1e-3,
     "lr_schedule": "constant",  # the method lowers it in the second half
     "weight_decay": 0.0,
-    "scaling": "bounds",
     "invariance_weight": 0.6,
     "specificity_weight": 0.02,
     "one_class_weight": 0.02,

@@ -223,9 +223,12 @@ class AdaptationSettings(Group):
     )
     scaling: Scaling | None = _setting(
         None,
-        "Of numbers: bounds (default; each column from 0 to 1), log (for counts), "
-        "unit-length (each row) or log-unit-length.",
+        "Of numbers: bounds (each column from 0 to 1), log (for counts), unit-length (each row) "
+        "or log-unit-length. Default: bounds, but log for a wide table of counts under DP.",
         "KIND",
+    )
+    same_class_mix: bool | None = _setting(
+        None, "You know that the classes are as common in the targets, so nothing is reweighted."
     )
     invariance_weight: float | None = _loss(
         "The invariant part confuses the domain classifier. Default: 0.6."

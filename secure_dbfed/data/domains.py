@@ -26,14 +26,23 @@ from secure_dbfed.errors import InputError, listing, suggestion
 FEWEST_ROWS = 50  # ten are then held out
 MOST_DOMAINS = 100
 
+_MANY_COUNTS = 1000
+
 
 @dataclass(frozen=True)
 class Preparation:
     choices: ColumnChoices
-    scaling: Scaling
+    scaling: Scaling | None
     image_column: str | None
     image_size: int
     seed: int
+    is_private: bool
+
+    def scaling_for(self, schema: Schema) -> Scaling:
+        """Bounds weigh a rare count like a common one, though under DP it learns only noise."""
+        counts = sum(bool(c.integer) and c.min == 0 for c in schema.inputs)
+        is_wide = counts >= max(_MANY_COUNTS, 0.9 * len(schema.inputs))
+        return self.scaling or ("log" if self.is_private and is_wide else "bounds")
 
 
 def prepare_domains(
@@ -123,7 +132,11 @@ def _inputs(
                 "Fill it in, or use --drop."
             )
         places = np.arange(len(table))
-        return encode_inputs([table], schema, notices.private, how.scaling), places, places
+        return (
+            encode_inputs([table], schema, notices.private, how.scaling_for(schema)),
+            places,
+            places,
+        )
     images, readable, notes = images_to_predict(table, column=how.image_column, size=how.image_size)
     if notes:  # the first counts the unreadable images, and the last names them
         notices.warnings.append(notes[0].replace(table.name, table.base_name))
@@ -199,7 +212,7 @@ def _settle(
     columns.sort(key=lambda column: place[name_key(column.name)])
     schema = schema.model_copy(update=found | {"columns": tuple(columns), "sensitive": groups})
     if not how.image_column:
-        require_few_inputs(schema, how.scaling)
+        require_few_inputs(schema, how.scaling_for(schema))
     return schema
 
 

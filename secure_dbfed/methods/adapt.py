@@ -98,8 +98,7 @@ class Adapt(Method):
         )
         by_class = None
         if is_adapting and not is_target:
-            ratios = state.sums[TARGET_MIX] / state.sums[SOURCE_MIX]
-            by_class = np.tile(ratios, (len(state.spec.groups), 1))
+            by_class = np.tile(self._class_weights(state), (len(state.spec.groups), 1))
         return site.ask(
             Train(
                 start=state.weights if is_target else for_sources(state),
@@ -120,6 +119,10 @@ class Adapt(Method):
     def _rows(self, state: State, *, of_targets: bool) -> int:
         targets = self._targets
         return sum(n for name, n in state.site_rows.items() if (name in targets) == of_targets)
+
+    def _class_weights(self, state: State) -> np.ndarray:
+        ratios = np.asarray(state.sums[TARGET_MIX] / state.sums[SOURCE_MIX])
+        return np.ones_like(ratios) if self.config.same_class_mix else ratios
 
     def _step(self, round_: int, state: State, total: Total) -> None:
         rate = min(1, 2 * (1 - (round_ - 1) / self._rounds))  # the fall lets the game settle
@@ -163,7 +166,7 @@ class Adapt(Method):
         sums[SOURCE_MIX], sums[TARGET_MIX] = estimate_mixes(total.values, total.variance or 0)
         if CENTRE in state.weights and self._uses_targets:
             # What another mix of classes explains is no shift of the domain, and must stay.
-            excess = (sums[TARGET_MIX] / sums[SOURCE_MIX] - 1)[:, None] * sums[MEANS][:-1]
+            excess = (self._class_weights(state) - 1)[:, None] * sums[MEANS][:-1]
             state.weights[CENTRE] = np.asarray(sums[MEANS][-1] - sum(excess), np.float32)
 
     def _sum_features(self, site: SiteView) -> Answer:

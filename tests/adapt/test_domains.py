@@ -8,7 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from secure_dbfed import InputError
+from secure_dbfed.data.domains import Preparation
+from secure_dbfed.data.preparation import ColumnChoices
 from secure_dbfed.data.roles import ABSENT
+from secure_dbfed.data.schema import Column, Schema
 from tests.adapt.shifted import clinic, elsewhere, prepared
 
 
@@ -99,6 +102,19 @@ def test_scalings(scaling, expected):
     frame = pd.DataFrame(rows, columns=["x", "y", "outcome"])
     source = prepared(frame, frame.copy(), scaling=scaling).domains[0]
     np.testing.assert_allclose(inputs_of(source)[:3], expected, rtol=1e-6)
+
+
+def test_the_usual_scaling_follows_from_the_schema_and_privacy():
+    def usual(columns, private, **kind):
+        numbers = (
+            Column(name=f"n{i}", type="number", min=0, max=9, **kind) for i in range(columns)
+        )
+        how = Preparation(ColumnChoices(), None, None, 32, 0, private)
+        return how.scaling_for(Schema(columns=tuple(numbers)))
+
+    assert usual(1000, True, integer=True) == "log"
+    others = usual(1000, False, integer=True), usual(20, True, integer=True), usual(1000, True)
+    assert set(others) == {"bounds"}
 
 
 @pytest.mark.parametrize(

@@ -22,12 +22,21 @@ from tests.data.images import layouts
 
 @pytest.mark.slow
 def test_an_offset_that_misleads_the_source_only_model_is_undone(tmp_path, device):
-    run = adapted(tmp_path, clinic(300), elsewhere(300), rounds=200, batch_size=64, device=device)
+    run = adapted(
+        tmp_path,
+        clinic(300),
+        elsewhere(300),
+        rounds=200,
+        batch_size=64,
+        device=device,
+        same_class_mix=True,
+    )
     report, probes = run.report, run.report["probes"]
     assert report["accuracy"] > max(0.85, report["source_only_accuracy"] + 0.1)
     assert report["comparison"]["target"]["gain_interval"][0] > 0
     assert probes["specific"]["accuracy"] > max(0.95, probes["invariant"]["accuracy"])
     assert report["reconstruction"]["variance_explained"] > 0.8
+    assert report["recommended"] == "adapted"
     assert report["training"]["device"] == device
 
 

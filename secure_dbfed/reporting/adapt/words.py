@@ -113,8 +113,10 @@ def mix_section(report: Report) -> Section | None:
     ]
     note = (
         "The estimate comes from the source-only model's predictions, and is drawn about halfway "
-        "towards the sources' mix. It uses no target label. Training weighs the classes by it."
+        "towards the sources' mix. It uses no target label."
     )
+    if not report["training"]["same_class_mix"]:
+        note += " Training weighs the classes by it."
     return Section("Mix of classes", ["Class", "Sources", "Target, estimated"], rows, [note])
 
 

@@ -13,21 +13,21 @@ _LARGEST_SOURCE_LOSS = 0.1  # of accuracy
 
 def signs_of_harm(
     classes: Sequence[str],
-    mixes: tuple[np.ndarray, np.ndarray],
+    mix_shift: np.ndarray | None,
     predicted: tuple[np.ndarray, np.ndarray],
     on_sources: dict[str, Any],
 ) -> list[str]:
-    """`mixes` are the sources' and the targets' estimated one.
+    """`mix_shift` is the estimated change in each class's share, unless the user rules one out.
 
     `predicted` are the adapted and the source-only model's classes for the targets' rows.
     """
-    (sources, targets), signs = mixes, []
-    apart = int(np.abs(targets - sources).argmax())
-    if abs(targets[apart] - sources[apart]) > _LARGEST_MIX_SHIFT:
+    signs = []
+    if mix_shift is not None and np.abs(mix_shift).max() > _LARGEST_MIX_SHIFT:
         signs.append(
-            f"By the estimate, the share of {classes[apart]!r} in the target is over 15 points "
-            "from that in the sources. Adaptation pulls towards the sources' mix of classes, and "
-            "the correction undoes only a part of that."
+            f"By the estimate, the share of {classes[np.abs(mix_shift).argmax()]!r} in the target "
+            "is over 15 points from that in the sources. Adaptation pulls towards the sources' mix "
+            "of classes, and the correction undoes only a part of that. Shifted inputs can look "
+            "the same: if you know that the mix does not differ, give --same-class-mix."
         )
     if on_sources["rows"] and (
         on_sources["gain"] < -_LARGEST_SOURCE_LOSS and on_sources["gain_interval"][1] < 0

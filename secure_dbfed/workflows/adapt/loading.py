@@ -35,7 +35,7 @@ def load_domains(
         clients = _given("source", config.source or (), source)
         sources, targets = _by_name(clients + _given("target", config.target_domain or (), target))
         config = config.changed(unlabelled_site=list(targets))
-    options, scaling = read_options(config, schema), config.scaling or "bounds"
+    options, scaling = read_options(config, schema), config.scaling
     tables = {name: read_table(one, options, name) for name, one in sources.items()}
     column = config.image_column
     if tables and not column:
@@ -49,11 +49,14 @@ def load_domains(
     if column:
         if site:
             raise InputError("Across machines, adapt takes tables and no images.")
-        if scaling != "bounds":
+        if scaling not in (None, "bounds"):
             raise InputError("--scaling is for a table's numbers, not for images. Leave it out.")
         config = config.changed(image_column=column, image_size=image_size(config))
-    how = Preparation(column_choices(config), scaling, column, image_size(config), config.seed)
-    return config, prepare_domains(tables, target_tables, schema, how)
+    choices, private = column_choices(config), config.dp_epsilon is not None
+    how = Preparation(choices, scaling, column, image_size(config), config.seed, private)
+    dataset = prepare_domains(tables, target_tables, schema, how)
+    assert dataset.schema is not None
+    return config.changed(scaling=how.scaling_for(dataset.schema)), dataset
 
 
 class _Client(NamedTuple):

@@ -107,7 +107,8 @@ class _Results:
         comparison["agreement"] = (
             float(np.equal(*predicted).mean()) if truth.targets.any() else None
         )
-        signs = signs_of_harm(spec.classes, mixes, predicted, comparison["source_held_out"])
+        shift = None if self._local.config.same_class_mix else mixes[1] - mixes[0]
+        signs = signs_of_harm(spec.classes, shift, predicted, comparison["source_held_out"])
         warnings = []
         if signs:
             warnings.append(
