@@ -37,7 +37,7 @@ _ADAPTATION: dict[str, Any] = {
     "specificity_weight": 0.02,
     "one_class_weight": 0.02,
     "reconstruction_weight": 0.1,
-    "self_training_weight": 0.5,
+    "self_training_weight": 1.0,
 }
 
 
@@ -115,7 +115,6 @@ def _for_adaptation(
         settings |= {
             "dp_delta": default_delta(max(client_rows)),
             "dp_clip_norm": 0.5,
-            "self_training_weight": 1.0,
             "rounds": 120,
             "batch_size": min(math.ceil(np.mean(client_rows) / 4), 8192),
             "lr": 0.005 if images and not config.freeze_backbone else 0.04,

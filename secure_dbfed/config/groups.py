@@ -243,7 +243,7 @@ class AdaptationSettings(Group):
         "The two parts rebuild the extracted features. Default: 0.1."
     )
     self_training_weight: float | None = _loss(
-        "A target's confident guesses survive dropout. Default: 0.5, or 1 under DP."
+        "A target's confident guesses survive dropout. Default: 1."
     )
 
 

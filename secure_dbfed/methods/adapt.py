@@ -31,6 +31,7 @@ _WARM_UP = 0.3  # of the rounds: an untrained critic gives poor advice
 # An encrypted sum needs a share from every site. A waiting target's zeros hide nobody's update,
 # which `Policy` and the run's warning take into account.
 _WAITING_SHARE = 0.01
+_LEAST_SHIFT = 0.1  # in a class's share; self-training would magnify a smaller estimate's error
 _RIDGE = 1.0  # shifted inputs also move predictions, so the estimate of the mix is half trusted
 
 
@@ -121,8 +122,10 @@ class Adapt(Method):
         return sum(n for name, n in state.site_rows.items() if (name in targets) == of_targets)
 
     def _class_weights(self, state: State) -> np.ndarray:
-        ratios = np.asarray(state.sums[TARGET_MIX] / state.sums[SOURCE_MIX])
-        return np.ones_like(ratios) if self.config.same_class_mix else ratios
+        sources, targets = state.sums[SOURCE_MIX], state.sums[TARGET_MIX]
+        if self.config.same_class_mix or np.abs(targets - sources).max() <= _LEAST_SHIFT:
+            return np.ones_like(sources)
+        return np.asarray(targets / sources)
 
     def _step(self, round_: int, state: State, total: Total) -> None:
         rate = min(1, 2 * (1 - (round_ - 1) / self._rounds))  # the fall lets the game settle

@@ -22,16 +22,13 @@ from tests.data.images import layouts
 
 @pytest.mark.slow
 def test_an_offset_that_misleads_the_source_only_model_is_undone(tmp_path, device):
-    run = adapted(
-        tmp_path,
-        clinic(300),
-        elsewhere(300),
-        rounds=200,
-        batch_size=64,
-        device=device,
-        same_class_mix=True,
-    )
-    report, probes = run.report, run.report["probes"]
+    settings = {"rounds": 200, "batch_size": 64, "device": device, "same_class_mix": True}
+    reports = [  # on so few rows the game varies with the seed, so the middle run is judged
+        adapted(tmp_path / str(seed), clinic(300), elsewhere(300), seed=seed, **settings).report
+        for seed in range(3)
+    ]
+    report = sorted(reports, key=lambda one: one["accuracy"])[1]
+    probes = report["probes"]
     assert report["accuracy"] > max(0.85, report["source_only_accuracy"] + 0.1)
     assert report["comparison"]["target"]["gain_interval"][0] > 0
     assert probes["specific"]["accuracy"] > max(0.95, probes["invariant"]["accuracy"])
@@ -72,6 +69,7 @@ def test_another_mix_of_classes_is_found_without_labels_and_weighs_the_sources(
     assert any("Use the source-only model" in warning for warning in report["warnings"])
     alike = adapted(tmp_path / "alike", clinic(300), clinic(300, seed=5), **quick).report
     assert (alike["recommended"], alike["signs_of_harm"]) == ("adapted", [])
+    assert (weights[-2] == 1).all()
 
 
 def test_the_estimate_allows_for_the_models_errors_and_survives_noise():

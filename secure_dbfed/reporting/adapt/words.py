@@ -116,7 +116,7 @@ def mix_section(report: Report) -> Section | None:
         "towards the sources' mix. It uses no target label."
     )
     if not report["training"]["same_class_mix"]:
-        note += " Training weighs the classes by it."
+        note += " Training weighs the classes by it, if one differs by over ten points."
     return Section("Mix of classes", ["Class", "Sources", "Target, estimated"], rows, [note])
 
 
