@@ -15,9 +15,9 @@ T = TypeVar("T")
 SIGNIFICANCE = 0.01  # for a whole audit, whose findings share it
 _FEWEST_DECOYS = 200  # for a steady null score
 
-CONTROL_FAILED = "The attack also fails without the defences, so its failure shows nothing."
+CONTROL_FAILED = "The attack is too weak here to show anything: it fails even without DP."
 NO_LABELS = "The attack needs labels, so it was not tried on the rows of a target."
-NO_UPDATE = "A local run sends no update."
+NO_UPDATE = "A local or pooled run sends no update."
 
 
 @dataclass(frozen=True)

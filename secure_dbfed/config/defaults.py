@@ -9,13 +9,14 @@ import numpy as np
 
 from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.errors import InputError
-from secure_dbfed.models.networks import IMAGE_NETWORKS, TABLE_NETWORKS
+from secure_dbfed.models.networks import TABLE_NETWORKS
 from secure_dbfed.models.pretrained import HUB_NAMES, is_hub_name
 from secure_dbfed.privacy.plan import default_delta
 
 DEFAULT_CLIENTS = 5
 
 _STEPS_IN_AN_EPOCH = 12
+_FEATURE_DEPTHS = 3
 
 # The paper states neither its number of rounds nor its image size.
 PAPER = {
@@ -52,7 +53,7 @@ def network_name(config: TrainConfig, *, images: bool) -> str:
 def image_size(config: TrainConfig) -> int:
     if config.image_size:
         return config.image_size
-    resnet = network_name(config, images=True) in HUB_NAMES
+    resnet = config.names_hub_model or network_name(config, images=True) in HUB_NAMES
     if config.dataset == "digits":
         return 32 if resnet else 8
     return 96 if resnet else 32
@@ -85,14 +86,18 @@ def resolve(
     if config.dp_epsilon is not None:
         settings |= {"dp_delta": default_delta(max(client_rows)), "dp_clip_norm": 1.0}
     if config.freeze_backbone:
+        config = config.changed(feature_depths=config.feature_depths or _FEATURE_DEPTHS)
+    if config.caches_features:
         settings |= _for_features(config, client_rows)
-    elif images and network in (*IMAGE_NETWORKS, "custom"):
+    elif images and network not in TABLE_NETWORKS:
         settings |= _for_convolutions(config, client_rows, network)
     else:
         settings |= _for_tables(config, client_rows)
     if config.local_steps:  # as many steps in all as the local epochs would have taken
         settings["rounds"] = max(1, settings["rounds"] * _STEPS_IN_AN_EPOCH // config.local_steps)
-    if not images and _takes_summed_steps(config, network):
+    if config.standardises_features and _takes_summed_steps(config, network):
+        settings |= _for_summed_features(config, client_rows)
+    elif not images and _takes_summed_steps(config, network):
         settings |= _for_summed_steps(config, client_rows, columns, codes)
     if config.preset == "paper":
         settings |= PAPER
@@ -128,7 +133,8 @@ def _takes_summed_steps(config: TrainConfig, network: str) -> bool:
     """By default only where the settings were tuned, and the method is no local one by nature."""
     if config.local_steps or config.names_local_training:
         return config.local_steps == 1
-    return network in TABLE_NETWORKS and config.method in ("dbfed", "fedavg", "pooled")
+    is_tuned = network in TABLE_NETWORKS or config.standardises_features
+    return is_tuned and config.method in ("dbfed", "fedavg", "pooled")
 
 
 def _for_summed_steps(
@@ -171,7 +177,8 @@ def _rounded(value: float) -> float:
 def with_weights_named(config: TrainConfig) -> TrainConfig:
     """Turn `pretrained` into a hub name or an absolute path."""
     if config.pretrained is True:
-        return config.changed(pretrained=HUB_NAMES[network_name(config, images=True)])
+        network = network_name(config, images=True)
+        return config.changed(pretrained=HUB_NAMES.get(network, network))
     if config.pretrained and not is_hub_name(config.pretrained):
         return config.changed(pretrained=Path(config.pretrained))
     return config
@@ -205,7 +212,19 @@ def _for_features(config: TrainConfig, client_rows: Sequence[int]) -> dict[str, 
     }
     if config.dp_epsilon is None:
         return settings | {"lr": 0.003}
-    return settings | {"lr": 0.01, "dp_clip_norm": 15.0}  # a row's features have a length of 23
+    lr = 0.004 if config.standardises_features else 0.01
+    return settings | {"lr": lr, "dp_clip_norm": 15.0}  # a row's features have a length of 23
+
+
+def _for_summed_features(config: TrainConfig, client_rows: Sequence[int]) -> dict[str, Any]:
+    settings = {"local_steps": 1, "batch_size": min(math.ceil(np.mean(client_rows) / 4), 8192)}
+    if config.dp_epsilon is None:
+        return settings | {
+            "rounds": 200,
+            "lr": 0.014,
+            "weight_decay": _rounded(1.75 / sum(client_rows) ** 0.5),
+        }
+    return settings | {"rounds": 100, "lr": 0.004, "dp_clip_norm": 12.0}
 
 
 def _for_convolutions(

@@ -12,6 +12,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from secure_dbfed.data.examples import Examples, Inputs
 from secure_dbfed.errors import InputError, SecureDbfedError
+from secure_dbfed.models.augmentation import augmented
 from secure_dbfed.models.devices import (
     downloaded,
     explaining_memory,
@@ -30,6 +31,7 @@ from secure_dbfed.privacy.guard import PrivacyGuard
 from secure_dbfed.privacy.noise import own_randomness, seed_torch
 from secure_dbfed.privacy.people import People, whole_people
 from secure_dbfed.privacy.plan import steps_per_epoch
+from secure_dbfed.privacy.writes import requiring_untouched_buffers
 from secure_dbfed.protocol.optimizer import Optimizer, shared_step
 from secure_dbfed.protocol.queries import Penalty
 from secure_dbfed.protocol.schedule import Schedule
@@ -154,7 +156,12 @@ class Trainer:
             if guard
             else "Lower --batch-size or --image-size."
         )
-        with own_randomness(), threads_for(self.network), explaining_memory(remedy):
+        with (
+            own_randomness(),
+            threads_for(self.network),
+            explaining_memory(remedy),
+            self._watching(),
+        ):
             if self.schedule.is_summed:
                 # The whole iterator is run, since it checks the loss after the step.
                 (gradient,) = map(self._flat, gradients)
@@ -180,7 +187,8 @@ class Trainer:
 
     def outputs(self, weights: Weights, inputs: Inputs) -> Tensor:
         set_weights(self.network, weights)
-        return outputs_of(self.network, inputs)
+        with self._watching():
+            return outputs_of(self.network, inputs)
 
     def clipped_sum(self, batches: _Batches, sample: np.ndarray, clip_norm: float) -> Tensor:
         """Rows or people are clipped one by one, so micro-batches add up to the whole sum."""
@@ -188,7 +196,7 @@ class Trainer:
         total = None
         for rows, owners in batches.split(sample, self._micro_batch_size):
             losses = partial(batches.losses, rows)
-            sums = self.clipper.clipped_sum(batches.inputs(rows), losses, clip_norm, owners)
+            sums = self.clipper.clipped_sum(self._seen(batches, rows), losses, clip_norm, owners)
             if total is None and all(part.is_contiguous() for part in sums):
                 total = torch.cat([part.view(-1) for part in sums])
                 continue
@@ -198,6 +206,10 @@ class Trainer:
             for running, part in zip(total.split_with_sizes(self._sizes), sums, strict=True):
                 write(running.view_as(part), part)
         return torch.zeros(sum(self._sizes), device=self.device) if total is None else total
+
+    def _watching(self) -> AbstractContextManager[None]:
+        """A write that only real rows set off stops the run before anything is sent or saved."""
+        return requiring_untouched_buffers(self.network) if self.clipper else nullcontext()
 
     def _rows_that_fit(self) -> int:
         rows = 8192
@@ -210,6 +222,9 @@ class Trainer:
         if self.clipper is None:
             return rows
         return min(rows, max(1, _MOST_VALUES_WHILE_CLIPPING // self.clipper.values_per_row))
+
+    def _seen(self, batches: _Batches, rows: Tensor) -> Tensor:
+        return augmented(batches.inputs(rows), self.schedule.augment or ())
 
     def _plain_gradients(
         self, batches: _Batches, count: int, round_: int, client: int
@@ -224,7 +239,7 @@ class Trainer:
             for rows in epoch:
                 with self._needing_two(rows):
                     with precision:
-                        logits = self.network(batches.inputs(rows))
+                        logits = self.network(self._seen(batches, rows))
                     loss = batches.losses(rows, logits.float()).mean()
                 loss.backward()
                 losses.append(loss.detach())

@@ -24,6 +24,7 @@ This folder holds one sweep of secure-dbfed. Open report.html.
 May be shared, once you accept what report.json lists under privacy.not_covered.
 If privacy is null there, nothing here is protected.
   report.html, plots/       the results; they hide counts of under ten people
+  summary.tex               the page's main table, for LaTeX
   config.toml               the settings, with the paths of the data
 
 Keep at the site:
@@ -46,7 +47,7 @@ class Manifest(Document):
 
 
 class Leakage(Document):
-    """leakage.json: membership over all rounds at a training's most exposed site."""
+    """leakage.json: membership over all rounds of a training, as the mean of its sites."""
 
     format_version: int = 1
     auc: float | None = None
@@ -94,7 +95,8 @@ class SweepFolder:
             return manifest
         # Local epochs were the only schedule then. Naming them brings the defaults of that time.
         epochs = {} if "preset" in manifest.settings else {"local_epochs": 1}
-        settings = epochs | manifest.settings
+        depths = {"feature_depths": 1} if manifest.settings.get("freeze_backbone") else {}
+        settings = epochs | depths | manifest.settings
         return manifest.model_copy(update={"format_version": 2, "settings": settings})
 
     def write_manifest(self, manifest: Manifest) -> None:

@@ -104,6 +104,7 @@ def training_section(local: LocalSites) -> Section:
     config, session = local.config, local.session
     return config.model_dump(include=_REPORTED_SETTINGS) | {
         "schedule": "summed-step" if config.local_steps == 1 else "local-training",
+        "pretrained_revision": local.learner.revision,
         "device": local.learner.trainer.device.type,
         "forfeited_rounds": list(session.forfeited),
     }
