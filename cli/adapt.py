@@ -26,7 +26,7 @@ def adapt(
         bool | None, described("Network", "Adapt on the ResNet's cached features.")
     ] = None,
     rounds: Annotated[
-        int | None, described("Training", "Each is one batch. Default: 400, or 120 under DP.")
+        int | None, described("Training", "Each is one batch. Default: 600, or 120 under DP.")
     ] = None,
     batch_size: Annotated[
         int | None, described("Training", "Default: 128, or a quarter of the rows under DP.")

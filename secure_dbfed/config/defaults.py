@@ -29,7 +29,7 @@ PAPER = {
 }
 _ADAPTATION: dict[str, Any] = {
     "local_steps": 1,
-    "rounds": 400,
+    "rounds": 600,
     "batch_size": 128,
     "lr": 1e-3,
     "lr_schedule": "constant",  # the method lowers it in the second half

@@ -37,13 +37,14 @@ _RIDGE = 1.0  # shifted inputs also move predictions, so the estimate of the mix
 
 class _Recipe(NamedTuple):
     alone: float  # the part of the rounds in which only the sources train
+    aligning: float  # the next part, before self-training: until then a target's guesses are poor
     target_share: float  # of the summed update, and so of its noise
     critic_weight: float  # its gradient shares a row's clip norm with the network's
     critic_rate: float  # relative to the network's
 
 
-_PLAIN = _Recipe(alone=0.25, target_share=0.5, critic_weight=1.0, critic_rate=5.0)
-_PRIVATE = _Recipe(alone=0.33, target_share=0.33, critic_weight=0.3, critic_rate=0.3)
+_PLAIN = _Recipe(alone=0.16, aligning=0.14, target_share=0.5, critic_weight=1.0, critic_rate=5.0)
+_PRIVATE = _Recipe(alone=0.33, aligning=0.0, target_share=0.33, critic_weight=0.3, critic_rate=0.3)
 
 
 class Adapt(Method):
@@ -88,12 +89,13 @@ class Adapt(Method):
         # Both sides weigh the same, however their shares differ.
         sources = self._rows(state, of_targets=False) / sum(state.site_rows.values())
         scale = part * (sources if config.shares_noise else 1 - targets) / share
-        warmth = min(1, (site.round - self._alone) / (_WARM_UP * self._rounds)) * is_adapting
+        done = (site.round - self._alone) / self._rounds * is_adapting
+        warmth, trust = (min(1, max(0, done - wait) / _WARM_UP) for wait in (0, recipe.aligning))
         terms = loss_weights(
             list(state.site_rows).index(site.name),
             len(state.site_rows),
             task=not is_target,
-            self_training=(config.self_training_weight or 0) * warmth * is_target,
+            self_training=(config.self_training_weight or 0) * trust * is_target,
             critic=recipe.critic_weight * is_adapting,
             invariance=(config.invariance_weight or 0) * warmth,
         )

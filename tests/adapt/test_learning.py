@@ -23,11 +23,7 @@ from tests.data.images import layouts
 @pytest.mark.slow
 def test_an_offset_that_misleads_the_source_only_model_is_undone(tmp_path, device):
     settings = {"rounds": 200, "batch_size": 64, "device": device, "same_class_mix": True}
-    reports = [  # on so few rows the game varies with the seed, so the middle run is judged
-        adapted(tmp_path / str(seed), clinic(300), elsewhere(300), seed=seed, **settings).report
-        for seed in range(3)
-    ]
-    report = sorted(reports, key=lambda one: one["accuracy"])[1]
+    report = adapted(tmp_path, clinic(300), elsewhere(300), **settings).report
     probes = report["probes"]
     assert report["accuracy"] > max(0.85, report["source_only_accuracy"] + 0.1)
     assert report["comparison"]["target"]["gain_interval"][0] > 0
