@@ -15,7 +15,7 @@ pytestmark = pytest.mark.slow
 
 
 def test_a_sources_members_are_found_in_its_updates(tmp_path):
-    run = adapted(tmp_path, sensitive="sex", rounds=12, batch_size=96)
+    run = adapted(tmp_path, sensitive="sex", rounds=12, batch_size=96, invariance_weight=0.02)
     found = secure_dbfed.audit(run, data=clinic(), test=elsewhere())
 
     def verdicts(attack, client):
