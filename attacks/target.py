@@ -73,6 +73,12 @@ class AuditedRun:
         return self.sites[self.client]
 
     @property
+    def unlabelled(self) -> list[int]:
+        """The targets of an adaptation."""
+        names = self.simulation.config.unlabelled_site or ()
+        return [n for n, site in enumerate(self.simulation.session.sites) if site.name in names]
+
+    @property
     def bystanders(self) -> list[int]:
         """Who else is in the sum, once the largest other clients have taken their parts out.
 

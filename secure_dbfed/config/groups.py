@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field
 
+from secure_dbfed.data.scalings import Scaling
 from secure_dbfed.fairness.criteria import Criterion
 from secure_dbfed.registry import BUILT_IN
 from secure_dbfed.storage import Document
@@ -210,6 +211,53 @@ class MethodSettings(Group):
     )
 
 
+class DomainSettings(Group):
+    heading = "Data"
+
+    source: Annotated[tuple[FilePath, ...] | None, BeforeValidator(several)] = _setting(
+        None, "A labelled table. Repeat for one per client."
+    )
+    target_domain: Annotated[tuple[FilePath, ...] | None, BeforeValidator(several)] = _setting(
+        None, "The rows to adapt to; repeats. Any labels are only scored."
+    )
+
+
+def _loss(text: str) -> Any:
+    return _setting(None, text, "WEIGHT", ge=0, le=1e6)
+
+
+class AdaptationSettings(Group):
+    heading = "Adaptation; a weight of 0 turns a loss off"
+
+    unlabelled_site: Annotated[tuple[str, ...] | None, BeforeValidator(several)] = _setting(
+        None, "With --method adapt, a site to adapt to; repeats.", "NAME"
+    )
+    scaling: Scaling | None = _setting(
+        None,
+        "Of numbers: bounds (each column from 0 to 1), log (for counts), unit-length (each row) "
+        "or log-unit-length. Default: bounds, but log for a wide table of counts under DP.",
+        "KIND",
+    )
+    same_class_mix: bool | None = _setting(
+        None, "You know that the classes are as common in the targets, so nothing is reweighted."
+    )
+    invariance_weight: float | None = _loss(
+        "The invariant part confuses the domain classifier. Default: 0.6."
+    )
+    specificity_weight: float | None = _loss(
+        "That classifier recognises the specific part. Default: 0.02."
+    )
+    one_class_weight: float | None = _loss(
+        "The specific part lies outside the one-class SVM. Default: 0.02."
+    )
+    reconstruction_weight: float | None = _loss(
+        "The two parts rebuild the extracted features. Default: 0.1."
+    )
+    self_training_weight: float | None = _loss(
+        "A target's confident guesses survive dropout. Default: 1."
+    )
+
+
 class NetworkSettings(Group):
     heading = "Network"
 
@@ -310,6 +358,7 @@ GROUPS = (
     CardSettings,
     MachineSettings,
 )
+ADAPT_GROUPS = (DomainSettings, AdaptationSettings)  # of --method adapt alone
 # What a sweep can take several values of, beside the method, ε, the targets and the seed.
 MAY_VARY = (
     *("rounds", "local_epochs", "local_steps", "batch_size", "lr", "lr_schedule", "optimizer"),

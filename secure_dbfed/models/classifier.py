@@ -15,7 +15,7 @@ from secure_dbfed.fairness.calibration import Calibration, CutOff
 from secure_dbfed.fairness.rules import Rule
 from secure_dbfed.models.backbone import Backbone, BackboneSpec, empty_body
 from secure_dbfed.models.custom import CustomModel, adopt
-from secure_dbfed.models.disentangler import SharedNetwork
+from secure_dbfed.models.disentangler import Layout, SharedNetwork
 from secure_dbfed.models.networks import build_network, feature_head, with_head
 from secure_dbfed.models.objective import Objective, SliceRule
 from secure_dbfed.models.standardising import Standardised
@@ -31,6 +31,7 @@ class ImageSpec(Document):
 
 
 class AdaptationSpec(Document):
+    layout: Layout = "first"  # which is what version 1 of the model's description means
     scaling: Scaling
     domains: tuple[str, ...]  # each has a specific disentangler and a reconstructor
 
@@ -100,7 +101,10 @@ class ModelSpec(Document):
         if model is not None:
             return adopt(model, self.input_shape, self.objective)
         if self.adaptation:
-            return SharedNetwork(self.network, self.trained_shape, len(self.classes), self.norm)
+            own = self.adaptation.layout, len(self.adaptation.domains)
+            return SharedNetwork(
+                self.network, self.trained_shape, len(self.classes), self.norm, *own
+            )
         parts = self.backbone.parts if self.backbone else None
         if self.frozen_backbone:
             return feature_head(self.objective.outputs, parts)

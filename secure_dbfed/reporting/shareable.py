@@ -210,6 +210,17 @@ def _hide_adaptation(report: Report) -> None:
     plain = report.get("source_only")
     if plain:
         _hide_like(plain, report)
+    for one in filter(None, (report, plain)):
+        if one.get("smallest_cell") and is_small(_people(report, one["smallest_cell"])):
+            one["balanced_accuracy"] = Hidden()
+        if one.get("scores") and isinstance(report["scores"]["auc"], Hidden):
+            one["scores"] = _no_scores(one["scores"])
+    if (mix := report.get("class_mix")) and not report["privacy"]:  # then the shares are exact
+        rows = sum(one["rows"] for one in report["data"]["clients"] if one["role"] == "source")
+        shown = split_shown(np.array([[round(own * rows)] for own in mix["source"].values()]))
+        mix["source"] |= {
+            name: Hidden() for name, ok in zip(mix["source"], shown, strict=True) if not ok
+        }
     for parity in filter(None, (report.get("parity"), plain and plain["parity"])):
         groups = parity["groups"]
         rows = [group["rows"] for group in groups]
@@ -222,7 +233,7 @@ def _hide_adaptation(report: Report) -> None:
     if not (comparison := report.get("comparison")):
         return
     alone = [[comparison[name]] for name in ("target", "target_held_out", "source_held_out")]
-    for cases in (*alone, comparison["by_target"]):
+    for cases in filter(None, (*alone, comparison["by_target"])):
         for name in ("accuracy", "source_only_accuracy"):
             values, rows = ([one[key] for one in cases] for key in (name, "rows"))
             shown = _accuracies(values, rows, [True] * len(cases))

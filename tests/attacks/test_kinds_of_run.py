@@ -127,7 +127,8 @@ def test_under_shared_noise_the_single_batch_is_still_attacked(tmp_path):
     audit = secure_dbfed.audit(small_run(tmp_path, dp_epsilon=1, clients=4, **shared), batch_size=2)
     seen = pick(audit, scenario="single-batch", view="colluding")
     assert len(seen) == 6 and all(finding["score"] is not None for finding in seen)
-    assert "no-leak-found" in verdicts(audit, **ROWS, view="colluding")
+    (rows,) = pick(audit, **ROWS, view="colluding", round=1)
+    assert rows["verdict"] != "leak" and rows["control_score"] > rows["score"]
 
 
 def test_a_tiny_site_does_not_blind_the_audit(tmp_path):

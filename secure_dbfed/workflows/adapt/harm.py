@@ -1,0 +1,46 @@
+"""The signs that an adaptation has done harm. None of them reads a target's label."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from secure_dbfed.fairness.assessment import COLLAPSED_SHARE
+
+_LARGEST_MIX_SHIFT = 0.15  # in the share of any one class
+_LARGEST_SOURCE_LOSS = 0.1  # of accuracy
+
+
+def signs_of_harm(
+    classes: Sequence[str],
+    mix_shift: np.ndarray | None,
+    predicted: tuple[np.ndarray, np.ndarray],
+    on_sources: dict[str, Any],
+) -> list[str]:
+    """`mix_shift` is the estimated change in each class's share, unless the user rules one out.
+
+    `predicted` are the adapted and the source-only model's classes for the targets' rows.
+    """
+    signs = []
+    if mix_shift is not None and np.abs(mix_shift).max() > _LARGEST_MIX_SHIFT:
+        signs.append(
+            f"By the estimate, the share of {classes[np.abs(mix_shift).argmax()]!r} in the target "
+            "is over 15 points from that in the sources. Adaptation pulls towards the sources' mix "
+            "of classes, and the correction undoes only a part of that. Shifted inputs can look "
+            "the same: if you know that the mix does not differ, give --same-class-mix."
+        )
+    if on_sources["rows"] and (
+        on_sources["gain"] < -_LARGEST_SOURCE_LOSS and on_sources["gain_interval"][1] < 0
+    ):
+        signs.append(
+            "The adversarial training may have diverged: on the sources' held-out rows it lost "
+            "over ten points of accuracy. Lower --invariance-weight or --lr."
+        )
+    if len(predicted[0]):
+        after, before = (np.bincount(one).max() / len(one) for one in predicted)
+        if after >= COLLAPSED_SHARE > before:
+            signs.append(
+                "The adapted model gives nearly every target row one class, and the source-only "
+                "model does not."
+            )
+    return signs
