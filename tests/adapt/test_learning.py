@@ -130,8 +130,9 @@ def test_a_pretrained_resnet_is_an_extractor(tmp_path, scans, device, frozen):
     run = secure_dbfed.adapt(
         settings | {"device": device}, source=scans[0], target_domain=scans[1], out=tmp_path / "run"
     )
-    stored = pd.read_csv(run.path / "predictions.csv")["prediction"]
-    assert run.predict(scans[1]).tolist() == stored.tolist()
+    # So short a training leaves near ties, which a GPU's rounding can turn. The scores agree.
+    stored = pd.read_csv(run.path / "scores.csv").filter(like="score:").to_numpy()
+    assert np.asarray(run.predict_proba(scans[1])) == pytest.approx(stored, abs=2e-3)
     assert run.features(scans[1])["random"].shape == (60, FEATURES)
 
 
