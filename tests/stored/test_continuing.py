@@ -62,7 +62,12 @@ def test_an_audit_is_shown_with_its_run(stored):
 @pytest.mark.slow
 def test_a_stored_run_can_be_audited(stored):
     found = json.loads((stored / "audited/audit.json").read_text())["findings"]
-    assert len(secure_dbfed.audit(stored / "audited", batch_size=1)["findings"]) == len(found)
+    again = secure_dbfed.audit(stored / "audited", batch_size=1)["findings"]
+    before, now = (
+        {(one["attack"], one["view"], one["scenario"], one["round"]) for one in findings}
+        for findings in (found, again)
+    )
+    assert len(before) == 32 and before <= now
 
 
 def test_a_finished_sweep_is_shown_and_spends_nothing_more(stored):
