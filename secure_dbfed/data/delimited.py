@@ -8,8 +8,6 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-import clevercsv
-
 from secure_dbfed.data.layout import Row, table_from_rows
 from secure_dbfed.data.table import Table
 from secure_dbfed.errors import InputError
@@ -45,7 +43,11 @@ def _separator(lines: Sequence[str]) -> str:
     # Quoted text says nothing of the separator, and the sample may end in the middle of it.
     bare = re.sub(r'(?:"[^"]*(?:"|$))+', "x", "\n".join(lines))
     sample = "".join(line[:_SAMPLE_WIDTH] + "\n" for line in bare.splitlines())
-    dialect = sample and clevercsv.Sniffer().detect(sample, _SEPARATORS, method="consistency")
+    if set(_SEPARATORS).intersection(sample) <= {","}:
+        return ","
+    import clevercsv  # slow to import
+
+    dialect = clevercsv.Sniffer().detect(sample, _SEPARATORS, method="consistency")
     # Equally good separators leave no verdict, and then the table's shape is checked as CSV.
     return (dialect and dialect.delimiter) or ","
 

@@ -1,7 +1,6 @@
 """Intervals from resampling the evaluated rows, which their counts alone allow."""
 
 import numpy as np
-from scipy.special import betaincinv
 
 from secure_dbfed.fairness import metrics
 from secure_dbfed.fairness.confusion import Margins, ratio
@@ -82,6 +81,8 @@ def proportion_interval(
     hits: np.ndarray, rows: np.ndarray, confidence: float = CONFIDENCE
 ) -> tuple[np.ndarray, np.ndarray]:
     """Clopper and Pearson's exact interval: a bootstrap calls six right out of six certain."""
+    from scipy.special import betaincinv  # slow to import
+
     tail = (1 - confidence) / 2
     low = np.where(hits > 0, betaincinv(hits, rows - hits + 1, tail), 0.0)
     high = np.where(hits < rows, betaincinv(hits + 1, rows - hits, 1 - tail), 1.0)

@@ -4,7 +4,6 @@
 """
 
 import numpy as np
-from scipy.special import ndtri
 
 from secure_dbfed.fairness.bootstrap import CONFIDENCE, RESAMPLES, proportion_interval, resample
 from secure_dbfed.fairness.confusion import Margins, ratio
@@ -51,7 +50,7 @@ def rate_interval(
     low, high = proportion_interval(hits, rows, confidence)
     if not deviation:
         return low, high
-    reach = deviation * -ndtri((1 - confidence) / 2)
+    reach = deviation * _deviations(confidence)
     rate = np.nan_to_num(ratio(hits, rows), nan=0.5)
     # Of any rate, at most `classes` cells are hits, and the rest of a group's cells are misses.
     spread = reach * np.sqrt(classes * ((1 - rate) ** 2 + (classes - 1) * rate**2))
@@ -63,7 +62,7 @@ def rate_interval(
 def noise_in_change(margins: Margins, deviation: float, metric: str) -> float:
     """How far noise alone may put the accuracy or a gap apart in two tables of the same rows."""
     groups, classes = margins.actual.shape
-    spread = deviation * np.sqrt(2 * classes * (classes - 1)) * -ndtri((1 - CONFIDENCE) / 2)
+    spread = deviation * np.sqrt(2 * classes * (classes - 1)) * _deviations(CONFIDENCE)
     if metric == "accuracy":
         return float(spread * np.sqrt(groups) / margins.rows.sum())
     bases = margins.rows if metric == "demographic_parity_gap" else margins.actual
@@ -73,3 +72,9 @@ def noise_in_change(margins: Margins, deviation: float, metric: str) -> float:
 def may_be_empty(margins: Margins, deviation: float) -> np.ndarray:
     """The cells [group, class] whose rows cannot be told from noise."""
     return np.asarray(margins.actual <= 2 * deviation * np.sqrt(margins.actual.shape[-1]))
+
+
+def _deviations(confidence: float) -> float:
+    from scipy.special import ndtri  # slow to import
+
+    return -float(ndtri((1 - confidence) / 2))
