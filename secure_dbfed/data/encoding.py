@@ -6,7 +6,7 @@ An amount with a wide range may have a second, finer set of bumps.
 Under a `Scaling`, as `adapt` uses for wide tables of counts or pixels, a number is one input.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -23,21 +23,28 @@ from secure_dbfed.data.table import Table
 from secure_dbfed.errors import InputError, listing
 
 _MOST_DENSE_CELLS = 30_000_000
+_LEAST_SPARSE_WIDTH = 256
 _WIDE_RANGE = 1000
 LARGEST_RAW = 1e15  # a row's squares still add up within float32
 
 
 @dataclass(frozen=True)
 class TableInputs:
-    """Each row's non-zero inputs and their slots. A batch is spread out when it is taken."""
+    """Each row's non-zero inputs and their distinct slots. A batch is spread out when taken."""
 
     slots: Tensor  # int16
     values: Tensor
     width: int
+    hashed_whole: bool = False  # stored runs know a small table by the hash of its full rows
 
     @property
     def shape(self) -> tuple[int, ...]:
         return (self.width,)
+
+    @property
+    def is_sparse(self) -> bool:
+        """Whether it pays to work on the entries alone. That follows from the schema."""
+        return self.width >= max(_LEAST_SPARSE_WIDTH, 8 * self.slots.shape[1])
 
     def __len__(self) -> int:
         return len(self.slots)
@@ -57,7 +64,10 @@ class TableInputs:
         return replace(self, slots=self.slots.to(device), values=self.values.to(device))
 
     def fingerprint(self) -> str:
-        return digest(self.slots, self.values)
+        return digest(self._pieces() if self.hashed_whole else (self.slots, self.values))
+
+    def _pieces(self) -> Iterator[Tensor]:
+        return map(self.take, torch.arange(len(self)).split(1024))
 
 
 def width_of(column: Column, scaling: Scaling | None = None) -> int:
@@ -139,8 +149,9 @@ def encode_inputs(
         numeric = np.array([column.type == "number" for column in columns])
         lengths = np.linalg.norm(values[:, numeric], axis=1, keepdims=True)
         values[:, numeric] /= np.where(lengths > 0, lengths, 1)
-    inputs = TableInputs(torch.from_numpy(slots), torch.from_numpy(values), width)
-    if len(inputs) * width <= _MOST_DENSE_CELLS:
+    is_small = len(slots) * width <= _MOST_DENSE_CELLS
+    inputs = TableInputs(torch.from_numpy(slots), torch.from_numpy(values), width, is_small)
+    if is_small and not inputs.is_sparse:
         return TensorInputs(inputs.take(torch.arange(len(inputs))))
     return inputs
 

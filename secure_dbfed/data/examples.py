@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
@@ -44,7 +44,7 @@ def fits(device: torch.device, size: int) -> bool:
     return device.type != "cuda" or size < torch.cuda.mem_get_info(device)[0] // 4
 
 
-def digest(*tensors: Tensor) -> str:
+def digest(tensors: Iterable[Tensor]) -> str:
     hasher = hashlib.sha256()
     for tensor in tensors:
         hasher.update(tensor.cpu().contiguous().numpy().data)
@@ -74,7 +74,7 @@ class TensorInputs:
         return TensorInputs(self.values.to(device)) if fits(device, self.values.nbytes) else self
 
     def fingerprint(self) -> str:
-        return digest(self.values)
+        return digest([self.values])
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,7 @@ class Examples:
         import torch
 
         parts = self.labels, self.groups, self.people
-        codes = digest(*(torch.from_numpy(part) for part in parts if part is not None))
+        codes = digest(torch.from_numpy(part) for part in parts if part is not None)
         return hashlib.sha256((self.inputs.fingerprint() + codes).encode()).hexdigest()
 
 

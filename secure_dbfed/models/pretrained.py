@@ -30,7 +30,7 @@ def load_backbone(backbone: nn.Module, network: str, source: str) -> str | None:
 
 
 def weights_digest(backbone: nn.Module) -> str:
-    return digest(*(tensor.flatten() for tensor in backbone.state_dict().values()))
+    return digest(tensor.flatten() for tensor in backbone.state_dict().values())
 
 
 def read_weights(path: Path) -> dict[str, Tensor]:

@@ -1,6 +1,7 @@
 import subprocess
 import sys
 
+from secure_dbfed import train
 from tests.samples import patients
 
 SCRIPT = """
@@ -22,3 +23,20 @@ def test_commands_import_no_slow_library_that_they_do_not_use(tmp_path):
     lines = result.stdout.splitlines()
     assert (lines[1], lines[-1]) == ("False", "set()"), result.stderr
     assert (tmp_path / "runs").is_dir()
+
+
+PREDICT = """
+import sys
+from secure_dbfed.cli.main import app
+assert not app(["predict", "run", "--data", "rows.csv"], standalone_mode=False)
+print({"scipy", "clevercsv"} & sys.modules.keys())
+"""
+
+
+def test_predict_imports_neither_scipy_nor_a_sniffer_for_plain_csv(tmp_path):
+    patients(200).to_csv(tmp_path / "rows.csv", index=False)
+    settings = {"target": "outcome", "sensitive": ["sex"], "rounds": 1}
+    train(settings, data=patients(200), out=tmp_path / "run")
+    command = [sys.executable, "-c", PREDICT]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, encoding="utf-8")
+    assert result.stdout.splitlines()[-1:] == ["set()"], result.stderr

@@ -21,6 +21,7 @@ PUBLIC = Schema(
         Column(name="outcome", type="category", categories=["no", "yes"]),
     ],
 )
+WIDE = with_knots(PUBLIC, 200)  # its rows are mostly zeros
 _ROLES = {"target": "outcome", "sensitive": ["sex"]}
 
 

@@ -3,7 +3,8 @@ import torch
 
 from secure_dbfed.data import encoding
 from secure_dbfed.data.encoding import encode_inputs, with_knots
-from tests.data.tables import PUBLIC, read
+from secure_dbfed.data.examples import TensorInputs
+from tests.data.tables import PUBLIC, WIDE, read
 from tests.samples import patients
 
 
@@ -32,3 +33,10 @@ def test_compact_storage_gives_the_same_batches(monkeypatch):
     assert torch.equal(
         compact.select(torch.arange(10, 50).numpy()).take(torch.tensor([3, 0])), dense[[13, 10]]
     )
+
+
+def test_a_small_sparse_table_keeps_the_hash_that_stored_runs_hold():
+    inputs = encode_inputs([read(patients(3000))], WIDE, []).select(torch.arange(5, 2500).numpy())
+    assert isinstance(inputs, encoding.TableInputs)
+    whole = TensorInputs(inputs.take(torch.arange(len(inputs))))
+    assert inputs.fingerprint() == whole.fingerprint()
