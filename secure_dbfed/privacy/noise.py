@@ -44,42 +44,55 @@ class GaussianNoise:
 
         Float32 noise ends near 8 deviations, and its gaps would show in the low bits of the sum.
         """
-        rest = total.detach()
+        rest, work = total.detach(), None
         while count := rest.numel():
             if not self._unused.numel() or self._unused.device != total.device:
-                self._unused = self._draw(count, total.device)
+                # Fresh memory is slow to touch. A GPU may still be reading the last words, though.
+                work = work if work and total.is_cpu else _workspace(count, total.device)
+                self._unused = self._draw(*work)
             used = min(count, self._unused.numel())
-            rest[:used].add_(self._unused[:used], alpha=deviation)  # in the wider of the two types
+            part, noise = rest[:used], self._unused[:used]
+            if work and total.is_cpu:  # the same sum, in the spent words' memory
+                part.copy_(
+                    work[0][:used].view(torch.float64).copy_(part).add_(noise, alpha=deviation)
+                )
+            else:
+                part.add_(noise, alpha=deviation)  # in the wider of the two types
             rest, self._unused = rest[used:], self._unused[used:]
 
-    def _draw(self, wanted: int, device: torch.device) -> Tensor:
-        on_gpu = device.type == "cuda"
-        most = _MOST_AT_ONCE_ON_A_GPU if on_gpu else _LEAST_AT_ONCE * torch.get_num_threads()
-        blocks = math.ceil(min(wanted, most) / _LEAST_AT_ONCE)
-        # Page-locked, so that the host does not wait for the copy. The cipher wants room to spare.
-        words = torch.empty(blocks * _LEAST_AT_ONCE + 2, dtype=torch.int64, pin_memory=on_gpu)
+    def _draw(self, words: Tensor, values: Tensor) -> Tensor:
         room = words.numpy().data.cast("B")
-        for block in range(blocks):
+        for block in range(len(values) // _LEAST_AT_ONCE):
             self._cipher.update_into(_ZEROS, room[block * len(_ZEROS) :])
         fraction = (int.from_bytes(self._cipher.update(bytes(8))) + 0.5) / 2**64
-        return box_muller(words[:-2].to(device, non_blocking=True), fraction)
+        return box_muller(words[:-2].to(values.device, non_blocking=True), fraction, values)
 
 
-def box_muller(words: Tensor, fraction: float) -> Tensor:
+def _workspace(wanted: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Memory for the words of one draw, and for its values."""
+    on_gpu = device.type == "cuda"
+    most = _MOST_AT_ONCE_ON_A_GPU if on_gpu else _LEAST_AT_ONCE * torch.get_num_threads()
+    count = math.ceil(min(wanted, most) / _LEAST_AT_ONCE) * _LEAST_AT_ONCE
+    # Page-locked, so that the host does not wait for the copy. The cipher wants room to spare.
+    words = torch.empty(count + 2, dtype=torch.int64, pin_memory=on_gpu)
+    return words, torch.empty(count, dtype=torch.float64, device=device)
+
+
+def box_muller(words: Tensor, fraction: float, out: Tensor | None = None) -> Tensor:
     """One standard Gaussian value in float64 for each random int64. The words are overwritten.
 
     63 bits for a radius would end near 9 deviations. A uniform `fraction` of the last bit takes
     that to 13.
     """
-    words = words.view(2, -1)
-    words[0].bitwise_and_(2**63 - 1)
-    values = words.double()
-    radii, angles = values
-    radii.add_(fraction).mul_(2.0**-63).log_().mul_(-2).sqrt_()
-    cosines = angles.mul_(math.pi * 2.0**-63).cos()
-    angles.sin_().mul_(radii)
-    radii.mul_(cosines)
-    return values.view(-1)
+    first, second = words.view(2, -1)
+    first.bitwise_and_(2**63 - 1)
+    values = words.double() if out is None else out.copy_(words)
+    radii, angles = values.view(2, -1)
+    radii.add_(fraction).mul_(2.0**-63).log_().mul_(-2).rsqrt_()  # quicker than sqrt on a CPU
+    cosines = torch.cos(angles.mul_(math.pi * 2.0**-63), out=second.view(torch.float64))
+    angles.sin_().div_(radii)
+    torch.div(cosines, radii, out=radii)
+    return values
 
 
 def own_randomness() -> AbstractContextManager[None]:
