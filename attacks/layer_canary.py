@@ -27,6 +27,7 @@ from secure_dbfed.privacy.dense import DenseClipper
 from secure_dbfed.privacy.engine import without_dropout
 from secure_dbfed.privacy.noise import own_randomness
 from secure_dbfed.privacy.twins import copy_of
+from secure_dbfed.protocol.trainer import sparse_rows
 
 MEASURE = "largest influence of a row, in clip norms"
 NO_DP_STEP = "The run has no DP step."
@@ -102,8 +103,9 @@ def _largest_influence(
             return torch.zeros((), device=device)
         places, factors = (torch.tensor(one, device=device) for one in (chosen, scales))
         owners = [chosen.index(row) for row in chosen]
+        seen: Any = sparse_rows(clipper, rows.inputs, places) or inputs[places]
         parts = clipper.clipped_sum(
-            inputs[places],
+            seen,
             lambda logits: objective.losses(logits, *(c[places] for c in codes)) * factors,
             clip_norm,
             torch.tensor(owners, device=device) if copies > 1 else None,

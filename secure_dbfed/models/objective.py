@@ -53,14 +53,7 @@ class Objective:
 
     def losses(self, logits: Tensor, labels: Tensor, groups: Tensor) -> Tensor:
         """One loss for each row, from the softmax within the row's own slice."""
-        task = logits[:, : self.task_outputs] if logits.shape[1] > self.task_outputs else logits
-        if self.slices > 1:
-            own = groups[:, None] * self.classes + torch.arange(self.classes, device=logits.device)
-            task = task.gather(1, own)
-        if self.common_head:
-            task = logits[:, -self.classes :].add(task, alpha=_OWN_PART)
-        if self.offsets is not None:
-            task = task + self.offsets.index_select(0, groups)
+        task, _ = self._own_logits(logits, groups)
         if self.loss:
             one_hot = functional.one_hot(labels, self.classes).to(task)
             losses = self.loss(task, one_hot).reshape(len(task))
@@ -73,6 +66,42 @@ class Objective:
         head = self.group_logits(logits)
         return losses + GROUP_LOSS_WEIGHT * functional.cross_entropy(head, groups, reduction="none")
 
+    @property
+    def has_known_gradients(self) -> bool:
+        """A subclass may have another loss."""
+        return type(self) is Objective and self.loss is None and self.terms is None
+
+    def gradients(self, logits: Tensor, labels: Tensor, groups: Tensor) -> Tensor:
+        """Of each row's loss by its logits, where they are known. Autograd takes far longer."""
+        task, own = self._own_logits(logits, groups)
+        errors = _errors(task, labels)
+        if self.outputs == self.classes:
+            return errors
+        found = torch.zeros_like(logits)
+        if own is None:
+            found[:, : self.classes] = errors * self.own_weight
+        else:
+            found.scatter_(1, own, errors * self.own_weight)
+        if self.common_head:
+            found[:, -self.classes :] = errors
+        if self.group_outputs:
+            of_head = _errors(self.group_logits(logits), groups)
+            self.group_logits(found).add_(of_head, alpha=GROUP_LOSS_WEIGHT)
+        return found
+
+    def _own_logits(self, logits: Tensor, groups: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Those that a row is trained on, and their places if there are several slices."""
+        task = logits[:, : self.task_outputs] if logits.shape[1] > self.task_outputs else logits
+        own = None
+        if self.slices > 1:
+            own = groups[:, None] * self.classes + torch.arange(self.classes, device=logits.device)
+            task = task.gather(1, own)
+        if self.common_head:
+            task = logits[:, -self.classes :].add(task, alpha=_OWN_PART)
+        if self.offsets is not None:
+            task = task + self.offsets.index_select(0, groups)
+        return task, own
+
     def group_scores(self, logits: Tensor) -> Tensor:
         return self.group_logits(logits).softmax(-1)
 
@@ -84,3 +113,9 @@ class Objective:
         if self.rule == "summed-logits":
             return sliced.mean(1).softmax(-1)  # the sum's ranking, on one slice's scale
         return sliced.softmax(-1).mean(1)
+
+
+def _errors(logits: Tensor, labels: Tensor) -> Tensor:
+    """The gradient of cross-entropy."""
+    places = labels.unsqueeze(1)
+    return logits.softmax(1).scatter_add_(1, places, logits.new_full(places.shape, -1.0))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Protocol
 
@@ -17,6 +18,17 @@ _LONGEST_RUN = 2048  # of squares that are added one by one
 
 class UnsupportedNetworkError(Exception):
     """The network needs a more general engine. The message says why."""
+
+
+@dataclass(frozen=True)
+class LossesWithGradients:
+    """`RowLosses` that can also give each row's gradient by its logits, without autograd."""
+
+    losses: RowLosses
+    gradients: Callable[[Tensor], Tensor]
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        return self.losses(logits)
 
 
 class Clipper(Protocol):

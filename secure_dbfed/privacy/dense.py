@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from secure_dbfed.privacy.clipping import (
+    LossesWithGradients,
     RowLosses,
     by_owner,
     cleaner,
@@ -15,6 +16,7 @@ from secure_dbfed.privacy.clipping import (
     row_squares,
 )
 from secure_dbfed.privacy.precision import full_precision
+from secure_dbfed.privacy.sparse import SparseRows
 
 _Layers = list[tuple[Tensor, Tensor]]  # each weight with its bias
 
@@ -28,24 +30,41 @@ class DenseClipper:
         self._preparation, stack = _split(network)
         self._layers = [tuple(layer.parameters()) for layer in stack[::2]]
         self.values_per_row = sum(sum(weight.shape) for weight, _ in self._layers)
+        self.takes_sparse_rows = self._layers[0][0].is_cpu and all(
+            type(step) is nn.Flatten and step.start_dim == 1 and not _is_altered(step)
+            for step in self._preparation
+        )
 
     def clipped_sum(
-        self, inputs: Tensor, losses: RowLosses, clip_norm: float, owners: Tensor | None = None
+        self,
+        inputs: Tensor | SparseRows,
+        losses: RowLosses,
+        clip_norm: float,
+        owners: Tensor | None = None,
     ) -> list[Tensor]:
-        with full_precision(inputs.device):
-            layers = [(weight.detach(), bias.detach()) for weight, bias in self._layers]
-            seen, logits = self._forward(layers, inputs.detach())
-            (gradient,) = torch.autograd.grad(losses(logits.requires_grad_()).sum(), logits)
-            return _weighted_sums(seen, _backward(layers, seen, gradient), clip_norm, owners)
+        layers = [(weight.detach(), bias.detach()) for weight, bias in self._layers]
+        with full_precision(layers[0][0].device):
+            seen, logits = self._forward(layers, inputs)
+            if isinstance(losses, LossesWithGradients):
+                gradient = losses.gradients(logits)
+            else:
+                (gradient,) = torch.autograd.grad(losses(logits.requires_grad_()).sum(), logits)
+            sparse = inputs if isinstance(inputs, SparseRows) else None
+            gradients = _backward(layers, seen, gradient)
+            return _weighted_sums(seen, gradients, clip_norm, owners, sparse)
 
-    def _forward(self, layers: _Layers, values: Tensor) -> tuple[list[Tensor], Tensor]:
-        """Each layer's inputs, and the logits."""
-        for step in self._preparation:
-            values = step(values)
-        seen: list[Tensor] = []
-        for weight, bias in layers:
-            seen.append(values.relu_() if seen else values)
-            values = functional.linear(seen[-1], weight, bias)
+    def _forward(self, layers: _Layers, inputs: Tensor | SparseRows) -> tuple[list[Tensor], Tensor]:
+        """Each layer's inputs, and the logits. Of sparse rows, only the values are listed."""
+        if isinstance(inputs, SparseRows):
+            seen, values = [inputs.values], inputs.linear(*layers[0])
+        else:
+            values = inputs.detach()
+            for step in self._preparation:
+                values = step(values)
+            seen, values = [values], functional.linear(values, *layers[0])
+        for weight, bias in layers[1:]:
+            seen.append(values.relu_())
+            values = functional.linear(values, weight, bias)
         return seen, values
 
 
@@ -58,7 +77,11 @@ def _backward(layers: _Layers, seen: list[Tensor], gradient: Tensor) -> list[Ten
 
 
 def _weighted_sums(
-    seen: list[Tensor], gradients: list[Tensor], clip_norm: float, owners: Tensor | None
+    seen: list[Tensor],
+    gradients: list[Tensor],
+    clip_norm: float,
+    owners: Tensor | None,
+    sparse: SparseRows | None,
 ) -> list[Tensor]:
     """A row's gradient is an outer product, so the norms multiply. The bias sees an input of 1."""
     squared_norms = gradients[0].new_zeros(gradients[0].shape[0])
@@ -69,7 +92,11 @@ def _weighted_sums(
     sums: list[Tensor] = []
     for inputs, gradient in zip(seen, gradients, strict=True):
         scaled = clean(gradient) * factors
-        sums += torch.mm(scaled.t(), clean(inputs)), scaled.sum(0)
+        if sparse and not sums:
+            sums.append(sparse._replace(values=clean(inputs)).outer_sum(scaled))
+        else:
+            sums.append(torch.mm(scaled.t(), clean(inputs)))
+        sums.append(scaled.sum(0))
     return sums
 
 

@@ -22,6 +22,7 @@ from secure_dbfed.privacy.clipping import (
 from secure_dbfed.privacy.dense import DenseClipper, is_dense_stack
 from secure_dbfed.privacy.noise import own_randomness, seed_torch
 from secure_dbfed.privacy.precision import full_precision
+from secure_dbfed.privacy.sparse import SparseRows
 from secure_dbfed.privacy.stand_ins import UnsupportedLayerError
 from secure_dbfed.privacy.twins import Twin
 from secure_dbfed.privacy.whole_rows import OpacusClipper, VmapClipper
@@ -266,15 +267,16 @@ def _verified(clipper: Clipper, network: nn.Module, probe: Tensor) -> Clipper:
         owners: list[int] | None = None,
     ) -> bool:
         seed_torch(0)
-        found = clipper.clipped_sum(
-            probe.clone(),
-            row_losses,
-            clip_norm,
-            None if owners is None else torch.tensor(owners, device=probe.device),
-        )
+        people = None if owners is None else torch.tensor(owners, device=probe.device)
+        sums = [clipper.clipped_sum(probe.clone(), row_losses, clip_norm, people)]
+        if isinstance(clipper, DenseClipper) and clipper.takes_sparse_rows and probe.ndim == 2:
+            slots = torch.rand(probe.shape).argsort(1)
+            rows = SparseRows(slots, probe.gather(1, slots), probe.shape[1])
+            sums.append(clipper.clipped_sum(rows, row_losses, clip_norm, people))
         # Rounding can switch a ReLU of a deep network. A real fault is far larger.
         return all(
             (mine - true).norm() <= 0.02 * true.norm() + 1e-4
+            for found in sums
             for mine, true in zip(found, expected, strict=True)
         )
 

@@ -12,6 +12,7 @@ from secure_dbfed.privacy.clipping import Clean, row_squares
 from secure_dbfed.privacy.gram import squared_norms_by_gram
 
 _FEW_POSITIONS = 256  # up to here, products of patches beat a grouped convolution
+_COLOURS, _FEW_PIXELS = 3, 4096  # and on a CPU up to here, for the layer that takes an image
 
 
 class Term(NamedTuple):
@@ -49,8 +50,8 @@ def _from_rows(parameter: Tensor, rows: Tensor) -> Term:
 
 
 def _gram_is_cheaper(positions: int, inputs: int, outputs: int) -> bool:
-    """Two Gram matrices and one more product, against forming each row's gradient."""
-    return positions * (inputs + outputs) < inputs * outputs
+    """Two Gram matrices in float64 and one more product, against forming each row's gradient."""
+    return 2 * positions * (inputs + outputs) < inputs * outputs
 
 
 def _over_positions(weight: Tensor, inputs: Tensor, gradients: Tensor) -> Term:
@@ -127,13 +128,18 @@ class _Window(NamedTuple):
 def _patches(window: _Window, inputs: Tensor) -> Tensor:
     """What the kernel sees at each position: [B, positions, kH·kW·channels].
 
-    With the channels last, the copy moves long runs of memory.
+    The copy moves long runs of memory: the channels, or where they are few, the image's lines.
     """
-    high, wide = window.padding
-    patches = functional.pad(inputs.permute(0, 2, 3, 1), (0, 0, wide, wide, high, high))
-    patches = patches.contiguous()
+    (high, wide), by_lines = window.padding, inputs.shape[1] <= _COLOURS
+    if by_lines:
+        patches = functional.pad(inputs, (wide, wide, high, high)).contiguous().permute(0, 2, 3, 1)
+    else:
+        patches = functional.pad(inputs.permute(0, 2, 3, 1), (0, 0, wide, wide, high, high))
+        patches = patches.contiguous()
     for axis, kernel, stride, dilation in zip((1, 2), *window[:3], strict=True):
         patches = patches.unfold(axis, dilation * (kernel - 1) + 1, stride)[..., ::dilation]
+    if by_lines:
+        return patches.permute(0, 4, 5, 3, 1, 2).contiguous().flatten(4).flatten(1, 3).mT
     return patches.permute(0, 1, 2, 4, 5, 3).flatten(3).flatten(1, 2)
 
 
@@ -161,7 +167,8 @@ def _convolution(layer: Any, inputs: Tensor, gradients: Tensor) -> Iterator[Term
     rows, outputs, height, width = gradients.shape
     positions, per_output = height * width, layer.weight[0].numel()
     if _trains(layer.weight):
-        few = positions <= _FEW_POSITIONS or _gram_is_cheaper(positions, per_output, outputs)
+        most = _FEW_PIXELS if inputs.is_cpu and inputs.shape[1] <= _COLOURS else _FEW_POSITIONS
+        few = positions <= most or _gram_is_cheaper(positions, per_output, outputs)
         if layer.groups == 1 and few:
             yield _over_patches(layer.weight, window, inputs, gradients)
         else:  # with each row as a group of its own, one call gives all the rows' gradients

@@ -19,11 +19,19 @@ from secure_dbfed.protocol.schedule import ADAM_BETAS, ADAM_EPSILON, Schedule
 
 class Optimizer:
     def __init__(
-        self, kind: Literal["adam", "sgd"], parameters: Sequence[Tensor], weight_decay: float
+        self,
+        kind: Literal["adam", "sgd"],
+        parameters: Sequence[Tensor],
+        weight_decay: float,
+        spent: "Optimizer | None" = None,
     ) -> None:
+        """It starts afresh, in the memory of a `spent` one for like weights, which is quicker."""
         self._kind, self._weight_decay = kind, weight_decay
         self._slots: list[tuple[Tensor, ...]] = [(p,) for p in parameters]
-        if kind == "adam":
+        if spent and spent._kind == kind:
+            pairs = zip(parameters, spent._slots, strict=True)
+            self._slots = [(p, *(one.zero_() for one in state)) for p, (_, *state) in pairs]
+        elif kind == "adam":
             self._slots = [
                 (p, torch.zeros_like(p), torch.zeros_like(p), torch.zeros((), device=p.device))
                 for (p,) in self._slots

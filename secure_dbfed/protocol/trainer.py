@@ -3,13 +3,15 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
+from itertools import accumulate
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from secure_dbfed.data.encoding import TableInputs
 from secure_dbfed.data.examples import Examples, Inputs
 from secure_dbfed.errors import InputError, SecureDbfedError
 from secure_dbfed.models.augmentation import augmented
@@ -26,11 +28,19 @@ from secure_dbfed.models.inference import outputs_of
 from secure_dbfed.models.objective import Objective
 from secure_dbfed.models.weights import Weights, buffer_changes, set_weights
 from secure_dbfed.privacy.bookkeeping import BookkeepingClipper
-from secure_dbfed.privacy.clipping import Clipper, UnsupportedNetworkError, trainable
+from secure_dbfed.privacy.clipping import (
+    Clipper,
+    LossesWithGradients,
+    RowLosses,
+    UnsupportedNetworkError,
+    trainable,
+)
+from secure_dbfed.privacy.dense import DenseClipper
 from secure_dbfed.privacy.guard import PrivacyGuard
 from secure_dbfed.privacy.noise import own_randomness, seed_torch
 from secure_dbfed.privacy.people import People, whole_people
 from secure_dbfed.privacy.plan import steps_per_epoch
+from secure_dbfed.privacy.sparse import SparseRows
 from secure_dbfed.privacy.writes import requiring_untouched_buffers
 from secure_dbfed.protocol.optimizer import Optimizer, shared_step
 from secure_dbfed.protocol.queries import Penalty
@@ -58,6 +68,16 @@ def _explaining_one_row() -> Iterator[None]:
         ) from error
 
 
+def sparse_rows(clipper: Clipper, inputs: Inputs, rows: Tensor) -> SparseRows | None:
+    """These rows by their entries alone, where the table and the engine allow it."""
+    if not (isinstance(inputs, TableInputs) and inputs.is_sparse):
+        return None
+    if not (isinstance(clipper, DenseClipper) and clipper.takes_sparse_rows):
+        return None
+    slots = inputs.slots.index_select(0, rows).long()
+    return SparseRows(slots, inputs.values.index_select(0, rows), inputs.width)
+
+
 class _Batches:
     """A client's rows on the way to the device, and their losses."""
 
@@ -68,7 +88,7 @@ class _Batches:
         cell_weights: np.ndarray | None,
         device: torch.device,
     ) -> None:
-        self._inputs, self._objective, self._device = examples.inputs, objective, device
+        self.source, self._objective, self._device = examples.inputs, objective, device
         self._people = examples.people
         self._labels, self._groups = uploaded([examples.labels, examples.groups], device)
         self._weights = None
@@ -93,13 +113,22 @@ class _Batches:
             yield moved(rows), moved(owners).to(self._device, non_blocking=True)
 
     def inputs(self, rows: Tensor) -> Tensor:
-        return staged(self._inputs.take(rows), self._device).to(self._device, non_blocking=True)
+        return staged(self.source.take(rows), self._device).to(self._device, non_blocking=True)
 
-    def losses(self, rows: Tensor, logits: Tensor) -> Tensor:
-        rows = rows.to(self._device, non_blocking=True)
+    def losses(self, rows: Tensor) -> RowLosses:
+        objective, rows = self._objective, rows.to(self._device, non_blocking=True)
         labels, groups = self._labels.index_select(0, rows), self._groups.index_select(0, rows)
-        losses = self._objective.losses(logits, labels, groups)
-        return losses if self._weights is None else losses * self._weights.index_select(0, rows)
+        weights = None if self._weights is None else self._weights.index_select(0, rows)
+
+        def losses(logits: Tensor) -> Tensor:
+            found = objective.losses(logits, labels, groups)
+            return found if weights is None else found * weights
+
+        def gradients(logits: Tensor) -> Tensor:
+            found = objective.gradients(logits, labels, groups)
+            return found if weights is None else found.mul_(weights.unsqueeze(1))
+
+        return LossesWithGradients(losses, gradients) if objective.has_known_gradients else losses
 
 
 class Trainer:
@@ -117,7 +146,12 @@ class Trainer:
         self.clipper = clipper
         self._parameters = trainable(network)
         self._names = [name for name, p in network.named_parameters() if p.requires_grad]
-        self._sizes = [parameter.numel() for parameter in self._parameters]
+        *starts, self._size = accumulate((p.numel() for p in self._parameters), initial=0)
+        self._layouts = [
+            (p.shape, torch.empty_like(p).stride(), start)
+            for p, start in zip(self._parameters, starts, strict=True)
+        ]
+        self._optimizer: Optimizer | None = None
         self._has_batch_norm = any(isinstance(layer, _BatchNorm) for layer in network.modules())
         self.device = self._parameters[0].device
         self._micro_batch_size = micro_batch_size or self._rows_that_fit()
@@ -167,7 +201,8 @@ class Trainer:
                 (gradient,) = map(self._flat, gradients)
                 return self._descent(gradient, start, round_)
             weights = [self._as_one_tensor()] if guard else self._parameters
-            optimizer = Optimizer(self.schedule.optimizer, weights, self.schedule.weight_decay)
+            kind, decay = self.schedule.optimizer, self.schedule.weight_decay
+            optimizer = self._optimizer = Optimizer(kind, weights, decay, spent=self._optimizer)
             steps = self.schedule.steps(count)
             for step, each in enumerate(gradients):
                 optimizer.step(each, self.schedule.rate(round_, step / steps))
@@ -190,22 +225,37 @@ class Trainer:
         with self._watching():
             return outputs_of(self.network, inputs)
 
-    def clipped_sum(self, batches: _Batches, sample: np.ndarray, clip_norm: float) -> Tensor:
-        """Rows or people are clipped one by one, so micro-batches add up to the whole sum."""
+    def clipped_sum(
+        self, batches: _Batches, sample: np.ndarray, clip_norm: float, total: Tensor | None = None
+    ) -> Tensor:
+        """Rows or people are clipped one by one, so micro-batches add up to the whole sum.
+
+        It is flat, as `_parts` reads it. A given `total` is overwritten.
+        """
         assert self.clipper is not None
-        total = None
-        for rows, owners in batches.split(sample, self._micro_batch_size):
-            losses = partial(batches.losses, rows)
-            sums = self.clipper.clipped_sum(self._seen(batches, rows), losses, clip_norm, owners)
-            if total is None and all(part.is_contiguous() for part in sums):
-                total = torch.cat([part.view(-1) for part in sums])
-                continue
-            # A convolution's sum comes with its channels last, and is copied only once.
-            write = Tensor.copy_ if total is None else Tensor.add_
-            total = sums[0].new_empty(sum(self._sizes)) if total is None else total
-            for running, part in zip(total.split_with_sizes(self._sizes), sums, strict=True):
-                write(running.view_as(part), part)
-        return torch.zeros(sum(self._sizes), device=self.device) if total is None else total
+        total = self._new_flat() if total is None else total
+        if not len(sample):
+            return total.zero_()
+        for place, (rows, owners) in enumerate(batches.split(sample, self._micro_batch_size)):
+            seen: Any = sparse_rows(self.clipper, batches.source, rows) or self._seen(batches, rows)
+            sums = self.clipper.clipped_sum(seen, batches.losses(rows), clip_norm, owners)
+            write = Tensor.add_ if place else Tensor.copy_
+            for running, part in zip(self._parts(total), sums, strict=True):
+                write(running, part)
+        return total
+
+    def _new_flat(self) -> Tensor:
+        return self._parameters[0].new_empty(self._size)
+
+    def _parts(self, flat: Tensor) -> list[Tensor]:
+        """A view for each weight. Its values keep the order that they have in memory."""
+        return [flat.as_strided(*layout) for layout in self._layouts]
+
+    def _joined(self, parts: Sequence[Tensor | None]) -> Tensor:
+        flat = self._new_flat()
+        for view, part in zip(self._parts(flat), parts, strict=True):
+            view.zero_() if part is None else view.copy_(part.detach())
+        return flat
 
     def _watching(self) -> AbstractContextManager[None]:
         """A write that only real rows set off stops the run before anything is sent or saved."""
@@ -240,7 +290,7 @@ class Trainer:
                 with self._needing_two(rows):
                     with precision:
                         logits = self.network(self._seen(batches, rows))
-                    loss = batches.losses(rows, logits.float()).mean()
+                    loss = batches.losses(rows)(logits.float()).mean()
                 loss.backward()
                 losses.append(loss.detach())
                 yield [parameter.grad for parameter in self._parameters]
@@ -272,8 +322,13 @@ class Trainer:
     def _private_gradients(
         self, batches: _Batches, units: int | People, round_: int, guard: PrivacyGuard
     ) -> Iterator[Sequence[Tensor | None]]:
+        total = self._new_flat()  # for all steps, since fresh memory is slow to touch
+
+        def clipped_sum(sample: np.ndarray, clip_norm: float) -> Tensor:
+            return self.clipped_sum(batches, sample, clip_norm, total)
+
         try:
-            for gradient in guard.gradients(round_, units, partial(self.clipped_sum, batches)):
+            for gradient in guard.gradients(round_, units, clipped_sum):
                 yield [gradient]
         except UnsupportedNetworkError as error:
             raise InputError(
@@ -294,24 +349,23 @@ class Trainer:
         for gradient in gradients:
             now = {name: values.requires_grad_() for name, values in copies().items()}
             pull = torch.autograd.grad(penalty(now, start), [*now.values()], materialize_grads=True)
-            pull = (torch.cat([part.flatten() for part in pull]),) if flat else pull
+            pull = (self._joined(pull),) if flat else pull
             yield [p if g is None else g + p for g, p in zip(gradient, pull, strict=True)]
 
     def _flat(self, gradient: Sequence[Tensor | None]) -> Tensor:
-        if len(gradient) == 1 and gradient[0] is not None:
-            return gradient[0].flatten()
-        pairs = zip(gradient, self._parameters, strict=True)
-        return torch.cat([(torch.zeros_like(p) if g is None else g).flatten() for g, p in pairs])
+        return gradient[0] if self.clipper and gradient[0] is not None else self._joined(gradient)
 
     def _descent(self, gradient: Tensor, start: Weights, round_: int) -> Weights:
-        values = gradient.neg().cpu().numpy()
-        if not np.isfinite(values).all():
+        descent = gradient.neg().cpu()
+        values = descent.numpy()
+        largest = np.maximum(values.max(), -values.min())  # NaN if any value is
+        if not math.isfinite(largest):
             raise self._diverged(round_)
-        if bound := self.schedule.largest_gradient:  # after the noise, so it costs no privacy
+        bound = self.schedule.largest_gradient
+        if bound and largest > bound:  # after the noise, so it costs no privacy
             values.clip(-bound, bound, out=values)
-        parts = zip(self._names, np.split(values, np.cumsum(self._sizes[:-1])), strict=True)
-        descent = {name: part.reshape(start[name].shape) for name, part in parts}
-        return self._with_buffers(descent, start)
+        parts = (np.asarray(part.numpy(), order="C") for part in self._parts(descent))
+        return self._with_buffers(dict(zip(self._names, parts, strict=True)), start)
 
     def _with_buffers(self, change: Weights, start: Weights) -> Weights:
         if len(change) == len(start):
@@ -327,8 +381,9 @@ class Trainer:
 
     def _as_one_tensor(self) -> Tensor:
         """Make the weights views of one tensor, which a flat noisy gradient updates at once."""
-        flat = torch.cat([parameter.detach().flatten() for parameter in self._parameters])
-        nn.utils.vector_to_parameters(flat, self._parameters)
+        flat = self._joined(self._parameters)
+        for parameter, view in zip(self._parameters, self._parts(flat), strict=True):
+            parameter.data = view
         return flat
 
     def _diverged(self, round_: int) -> InputError:

@@ -131,7 +131,7 @@ def test_adaptation_moves_only_the_updates_and_their_total(tmp_path, monkeypatch
 def test_a_planted_item_is_caught(tmp_path, monkeypatch):
     with pytest.raises(RuntimeError, match="synchronizing"), pretend_gpu():
         train = round_on_gpu(tmp_path, "mlp", private=True)
-        after_each(monkeypatch, Objective, "losses", lambda _, logits, *__: logits.sum().item())
+        after_each(monkeypatch, Objective, "gradients", lambda _, logits, *__: logits.sum().item())
         train_without_waiting(monkeypatch, train)
 
 

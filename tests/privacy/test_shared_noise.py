@@ -77,7 +77,7 @@ def test_so_it_has_in_what_real_sites_send_as_others_leave(tmp_path, monkeypatch
         return seal(sealer, values, topic=topic, client=client, share=share)
 
     monkeypatch.setattr(EncryptedSealer, "seal", noted)
-    monkeypatch.setattr(Trainer, "clipped_sum", lambda self, *_: torch.zeros(sum(self._sizes)))
+    monkeypatch.setattr(Trainer, "clipped_sum", lambda self, *_: torch.zeros(self._size))
     monkeypatch.setattr(Mechanism, "_count", lambda *_: np.zeros(4000, np.int64))
     settings = parties.SHARED | {"model": "mlp", "method": "noted", "calibrate": False, "rounds": 7}
 

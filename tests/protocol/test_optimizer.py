@@ -30,3 +30,17 @@ def test_a_weight_that_has_moved_in_memory_is_still_updated():
     weight.data = weight.data.clone()
     optimizer.step([torch.ones(3)], 0.5)
     assert weight.tolist() == [-0.5] * 3
+
+
+def test_an_optimizer_in_a_spent_ones_memory_starts_afresh(device):
+    gradients = torch.randn(3, 5, device=device)
+
+    def trained(spent):
+        weight = torch.ones(5, device=device)
+        optimizer = Optimizer("adam", [weight], 0.0, spent)
+        for gradient in gradients:
+            optimizer.step([gradient], 0.1)
+        return weight, optimizer
+
+    first, spent = trained(None)
+    assert torch.equal(trained(spent)[0], first)

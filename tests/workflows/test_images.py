@@ -142,7 +142,7 @@ def test_pretrained_stands_alone_or_takes_a_source(album, weights, tmp_path, mon
 def test_micro_batches_add_up_to_the_whole_batch(album, tmp_path, monkeypatch, device):
     sums, real = [], Trainer.clipped_sum
 
-    def both_ways(trainer, batches, sample, clip_norm):
+    def both_ways(trainer, batches, sample, clip_norm, _):
         for trainer._micro_batch_size in (5, 100):
             sums.append(real(trainer, batches, sample, clip_norm))
         return sums[-1].clone()
