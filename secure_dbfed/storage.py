@@ -5,7 +5,9 @@ import os
 import re
 import tempfile
 import tomllib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from csv import writer as csv_writer
 from pathlib import Path
 from types import SimpleNamespace
@@ -14,9 +16,10 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from secure_dbfed.errors import InputError, NewerFormatError, suggestion
-from secure_dbfed.room import write_with_room
+from secure_dbfed.room import naming, write_with_room
 
 _NUMBER_OR_SIGN = re.compile(r"[+-](\d+([.,]\d*)?([eE][+-]?\d+)?)?")
+_unflushed: ContextVar[set[Path] | None] = ContextVar("unflushed", default=None)
 
 
 class Document(BaseModel):
@@ -44,8 +47,29 @@ def _replace(path: Path, content: bytes) -> None:
         Path(draft).replace(path)
     finally:
         Path(draft).unlink(missing_ok=True)
-    if os.name == "posix":  # the rename itself must survive a power cut
-        folder = os.open(path.parent, os.O_RDONLY)
+    if (waiting := _unflushed.get()) is None:
+        _flush_folder(path.parent)
+    else:
+        waiting.add(path.parent)
+
+
+@contextmanager
+def flushing_together() -> Iterator[None]:
+    """Files that are written inside are durable only once it ends, at one flush a folder."""
+    waiting: set[Path] = set()
+    token = _unflushed.set(waiting)
+    try:
+        yield
+    finally:
+        _unflushed.reset(token)
+    for folder in waiting:
+        with naming(folder):
+            _flush_folder(folder)
+
+
+def _flush_folder(path: Path) -> None:
+    if os.name == "posix":  # a rename itself must survive a power cut
+        folder = os.open(path, os.O_RDONLY)
         try:
             os.fsync(folder)
         finally:

@@ -12,6 +12,7 @@ from secure_dbfed.privacy.noise import GaussianNoise, poisson_sample, secure_gen
 from secure_dbfed.privacy.people import People
 from secure_dbfed.privacy.release import DP_SGD, Release, spare
 from secure_dbfed.privacy.sharing import STEPS_IN_A_NORM, own_part
+from secure_dbfed.storage import flushing_together
 
 # From row numbers and a clip norm to the flat sum of those rows' clipped gradients.
 # The rows of one person must share that norm.
@@ -37,8 +38,16 @@ class PrivacyGuard:
 
     def prepay(self, rounds: Sequence[int]) -> None:
         """Charge for several rounds at once. Each can then be trained once, by this guard."""
-        self.ledger.charge_training(*rounds)
-        self._prepaid.update(rounds)
+        self.prepay_all([self], rounds)
+
+    @staticmethod
+    def prepay_all(guards: "Sequence[PrivacyGuard]", rounds: Sequence[int]) -> None:
+        """Simulated sites share a folder. None may train until every charge in it is durable."""
+        with flushing_together():
+            for guard in guards:
+                guard.ledger.charge_training(*rounds)
+        for guard in guards:
+            guard._prepaid.update(rounds)
 
     def histogram(self, what: str, round_: int, counts: np.ndarray) -> np.ndarray:
         """Noise counts of which one row changes one cell by 1."""

@@ -245,8 +245,8 @@ class Session:
         if block := self._blocks.get(round_):
             self.attendance.note_rounds(block)
             self.absences = self._with_absences(self.absences, block)
-            for guard in self._guards if len(block) > 1 else ():
-                guard.prepay(block)
+            if len(block) > 1:
+                PrivacyGuard.prepay_all(self._guards, block)
         elif round_ > self.rounds and self._closing is not None:
             self.attendance.note_closing(self._closing)
             for guard in self._guards:

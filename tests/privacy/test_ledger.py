@@ -1,5 +1,9 @@
+import errno
 import json
+import os
+import stat
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -7,7 +11,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from secure_dbfed.errors import BudgetError, InputError
+from secure_dbfed.errors import BudgetError, InputError, WriteError
 from secure_dbfed.privacy import ledger as ledger_module
 from secure_dbfed.privacy.guard import PrivacyGuard
 from secure_dbfed.privacy.ledger import Ledger
@@ -188,3 +192,24 @@ def test_no_order_of_requests_and_restarts_gets_more_than_the_plan(tmp_path_fact
             continue
     assert steps == spent(guard.ledger).get(DP_SGD, 0) <= 8
     assert len(answers) == spent(guard.ledger).get(COUNTS, 0) <= 2
+
+
+@pytest.mark.skipif(os.name != "posix", reason="only there can a folder be flushed")
+@pytest.mark.parametrize("fails", [False, True])
+def test_sites_that_pay_together_train_only_once_their_folder_is_flushed(
+    tmp_path, monkeypatch, fails
+):
+    guards, flushed = [guard_of(tmp_path / f"{site}.json") for site in range(3)], []
+
+    def fsync(descriptor):
+        is_folder = stat.S_ISDIR(os.fstat(descriptor).st_mode)
+        flushed.append([one.ledger.trained_rounds() for one in guards] if is_folder else "file")
+        if is_folder and fails:
+            raise OSError(errno.EIO, "Input/output error")
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    with pytest.raises(WriteError) if fails else nullcontext():
+        PrivacyGuard.prepay_all(guards, [1, 2])
+    assert flushed == ["file"] * 3 + [[[1, 2]] * 3]
+    with pytest.raises(BudgetError) if fails else nullcontext():
+        next(guards[0].gradients(1, 100, lambda *_: torch.zeros(1)))
