@@ -20,7 +20,9 @@ from secure_dbfed.data import adult
 from secure_dbfed.data.schema import Schema
 
 TRAIN = ["train", "--json", "--device", "cpu"]
-REFUSED = 2
+TORCH = ["-c", "import torch"]
+PRIVATE = "train --dp-epsilon 8"
+AGAINST = {f"{PRIVATE} --clients 100": PRIVATE, "predict": "import torch"}  # else against train
 
 
 class Measured(NamedTuple):
@@ -29,30 +31,26 @@ class Measured(NamedTuple):
     printed: str
 
 
-def add_timing_options(parser, repeats):
-    parser.add_argument("--repeats", type=int, default=repeats)
-    parser.add_argument("--clock", choices=["wall", "cpu"], default="wall")
-
-
-def run(words, clock="wall", expected_status=0):
+def run(words, clock="wall"):
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as printed:
-        command, start = [sys.executable, "-m", "secure_dbfed", *words], time.perf_counter()
+        program = [] if words == TORCH else ["-m", "secure_dbfed"]
+        command, start = [sys.executable, *program, *words], time.perf_counter()
         child = subprocess.Popen(command, cwd=folder, stdout=printed, stderr=subprocess.DEVNULL)
         _, status, usage = os.wait4(child.pid, 0)
         seconds = {"wall": time.perf_counter() - start, "cpu": usage.ru_utime + usage.ru_stime}
-        if os.waitstatus_to_exitcode(status) != expected_status:
+        if os.waitstatus_to_exitcode(status):
             sys.exit(f"Failed: secure-dbfed {' '.join(map(str, words))}")
         printed.seek(0)
         megabytes = usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
         return Measured(seconds[clock], megabytes, printed.read())
 
 
-def interleaved(commands, options, refused=()):
+def interleaved(commands, options):
     """For each command: the median time, the highest peak, and what it first printed."""
     results = defaultdict(list)
     for _ in range(options.repeats):
         for name, words in commands.items():
-            results[name].append(run(words, options.clock, REFUSED if name in refused else 0))
+            results[name].append(run(words, options.clock))
     return {
         name: Measured(
             statistics.median(one.seconds for one in runs),
@@ -67,41 +65,43 @@ def short_commands(folder):
     table, finished = folder / "adult.csv", folder / "run"
     header = ",".join(Schema.read(adult.SCHEMA).names)
     table.write_bytes(f"{header}\n".encode() + gzip.decompress(adult.TRAIN.read_bytes()))
-    run([*TRAIN, "--rounds", "1", "--out", finished])
+    run([*TRAIN, "--out", finished])
     return {
+        "import torch": TORCH,
         "predict": ["predict", finished, "--data", table, "--device", "cpu"],
         "schema": ["schema", table],
-        "report": ["report", finished],
-        "keygen": ["keygen"],
         "--help": ["--help"],
     }
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    add_timing_options(parser, repeats=3)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--clock", choices=["wall", "cpu"], default="wall")
     parser.add_argument("--utkface", type=os.path.abspath, help="also time a run on its features")
     options = parser.parse_args()
     private = ["--dp-epsilon", "8"]
     trainings = {
         "train": TRAIN,
         "train --encrypt": [*TRAIN, "--encrypt"],
-        "train --dp-epsilon 8": [*TRAIN, *private],
+        PRIVATE: [*TRAIN, *private],
+        f"{PRIVATE} --encrypt": [*TRAIN, *private, "--encrypt"],
+        f"{PRIVATE} --clients 100": [*TRAIN, *private, "--clients", "100"],
     }
     if options.utkface:
         faces = [*TRAIN, "--dataset", "utkface", "--data", options.utkface]
         faces += ["--pretrained", "--freeze-backbone"]
         run([*faces, "--rounds", "1"])  # fills the caches
         trainings["UTKFace, cached features, ε=8"] = [*faces, *private]
-    refused = {"train --dp-epsilon 0, refused": [*TRAIN, "--dp-epsilon", "0"]}
     with tempfile.TemporaryDirectory() as folder:
-        results = interleaved(trainings | short_commands(Path(folder)) | refused, options, refused)
+        results = interleaved(trainings | short_commands(Path(folder)), options)
 
-    print("| Command | Seconds | Against `train` | Peak MB | Accuracy |\n|---|---|---|---|---|")
+    print("| Command | Seconds | Ratio | Against | Peak MB | Accuracy |\n|---|---|---|---|---|---|")
     for name, (seconds, megabytes, printed) in results.items():
         accuracy = f"{json.loads(printed)['accuracy']:.4f}" if name in trainings else ""
-        ratio = seconds / results["train"].seconds
-        print(f"| {name} | {seconds:.2f} | {ratio:.2f} | {megabytes:.0f} | {accuracy} |")
+        other = AGAINST.get(name, "train")
+        ratio = f"{seconds / results[other].seconds:.2f} | {other}"
+        print(f"| {name} | {seconds:.2f} | {ratio} | {megabytes:.0f} | {accuracy} |")
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
-"""Time and peak memory of a whole default `train`, as a table grows.
+"""Time and peak memory of a whole default `train`, and of `predict`, as a table grows.
 
-    python benchmarks/table_scaling.py [--rows 50000 500000] [--dp-epsilon 8]
+    python benchmarks/table_scaling.py [--rows 100000 1000000] [--dp-epsilon 8]
 
-Each size runs in a process of its own, on the CPU. Options that this script does not know go to
+Each command runs in a process of its own, on the CPU. Options that this script does not know go to
 `train`. It exits with 1 if time or memory outgrows the rows, or if memory passes the limit.
 """
 
@@ -54,50 +54,51 @@ def write_table(path: Path, rows: int) -> None:
         piece.to_csv(path, mode="a", header=first == 0, index=False)
 
 
-def measure(rows: int, options: list[str]) -> Cost:
-    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
-        table, run = Path(folder, "customers.csv"), Path(folder, "run")
-        write_table(table, rows)
-        command = [sys.executable, "-m", "secure_dbfed", "train", "--data", str(table)]
-        command += ["--target", "repaid", "--sensitive", "sex", "--device", "cpu"]
+def measure(words: list[str]) -> Cost:
+    with tempfile.TemporaryFile("w+") as log:
+        command = [sys.executable, "-m", "secure_dbfed", *words, "--device", "cpu"]
         start = time.perf_counter()
-        with subprocess.Popen(
-            [*command, "--out", str(run), *options], stdout=log, stderr=log
-        ) as child:
+        with subprocess.Popen(command, stdout=log, stderr=log) as child:
             _, status, usage = os.wait4(child.pid, 0)
         seconds = time.perf_counter() - start
         if status:
             log.seek(0)
-            sys.exit(f"train failed on {rows:,} rows:\n{log.read()}")
+            sys.exit(f"{words[0]} failed:\n{log.read()}")
     peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return Cost(seconds, usage.ru_utime + usage.ru_stime, peak)
+
+
+def costs_at(rows: int, options: list[str]) -> dict[str, Cost]:
+    with tempfile.TemporaryDirectory() as folder:
+        table, run, out = (str(Path(folder, name)) for name in ("rows.csv", "run", "out.csv"))
+        write_table(Path(table), rows)
+        roles = ["--target", "repaid", "--sensitive", "sex"]
+        return {
+            "train": measure(["train", "--data", table, *roles, "--out", run, *options]),
+            "predict": measure(["predict", run, "--data", table, "--out", out]),
+        }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("--rows", type=int, nargs=2, default=[50_000, 500_000])
+    parser.add_argument("--rows", type=int, nargs=2, default=[100_000, 1_000_000])
     arguments, options = parser.parse_known_args()
     few, many = sorted(arguments.rows)
 
-    print("| Rows | Seconds | CPU seconds | Peak memory (GB) |\n|---|---|---|---|")
-    costs = []
-    for rows in (few, many):
-        costs.append(cost := measure(rows, options))
-        gigabytes = cost.peak_bytes / 1e9
-        print(
-            f"| {rows:,} | {cost.seconds:.1f} | {cost.cpu_seconds:.1f} | {gigabytes:.2f} |",
-            flush=True,
-        )
-    small, large = costs
-    slower, larger = large.seconds / small.seconds, large.peak_bytes / small.peak_bytes
-    busier = large.cpu_seconds / small.cpu_seconds
-    print(f"| {many / few:.1f}x | {slower:.1f}x | {busier:.1f}x | {larger:.1f}x |")
-    if max(slower, larger) > SLACK * many / few:
-        sys.exit("Time or memory grew faster than the rows.")
-    if large.peak_bytes > MOST_BYTES:
-        sys.exit(f"The peak memory is above {MOST_BYTES / 1e9:g} GB.")
+    small, large = costs_at(few, options), costs_at(many, options)
+    print("| Command | Rows | Seconds | CPU seconds | Peak GB |\n|---|---|---|---|---|")
+    for name in small:
+        for rows, cost in (few, small[name]), (many, large[name]):
+            times = f"{cost.seconds:.1f} | {cost.cpu_seconds:.1f}"
+            print(f"| {name} | {rows:,} | {times} | {cost.peak_bytes / 1e9:.2f} |")
+    for name, cost in large.items():
+        growth = cost.seconds / small[name].seconds, cost.peak_bytes / small[name].peak_bytes
+        if max(growth) > SLACK * many / few:
+            sys.exit(f"The time or the memory of {name} grew faster than the rows.")
+        if cost.peak_bytes > MOST_BYTES:
+            sys.exit(f"The peak memory of {name} is above {MOST_BYTES / 1e9:g} GB.")
 
 
 if __name__ == "__main__":
