@@ -8,7 +8,7 @@ Under a `Scaling`, as `adapt` uses for wide tables of counts or pixels, a number
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -23,6 +23,7 @@ from secure_dbfed.data.table import Table
 from secure_dbfed.errors import InputError, listing
 
 _MOST_DENSE_CELLS = 30_000_000
+_MOST_ROWS_ENCODED = 100_000  # at once, to predict
 _LEAST_SPARSE_WIDTH = 256
 _WIDE_RANGE = 1000
 LARGEST_RAW = 1e15  # a row's squares still add up within float32
@@ -122,38 +123,89 @@ def require_few_inputs(schema: Schema, scaling: Scaling | None = None) -> None:
         )
 
 
+@dataclass(frozen=True)
+class ColumnInputs:
+    """One number for each cell. That takes far less memory than the encoded rows."""
+
+    columns: Sequence[Column]
+    cells: Sequence[np.ndarray]  # by column: a category's slot, or a scaled number
+    scaling: Scaling | None
+
+    @classmethod
+    def read(
+        cls, tables: Sequence[Table], schema: Schema, notes: list[str], scaling: Scaling | None
+    ) -> "ColumnInputs":
+        """The tables' rows, in turn. Cells that the schema did not foresee go to `notes`."""
+        columns, cells = schema.inputs, []
+        for table in tables:
+            if lacking := [column.name for column in columns if column.name not in table]:
+                raise InputError(
+                    f"{table.name} lacks the column(s) {listing(lacking)}, which the model needs. "
+                    f"It has {listing(table.header.values())}. Add or rename them."
+                )
+        number = partial(_scaled_numbers, scaling=scaling) if scaling else _unit_numbers
+        for column in columns:
+            read, missing = (
+                number if column.type == "number" else _slots,
+                schema.missing_keys(column),
+            )
+            cells.append(np.concatenate([read(table, column, missing, notes) for table in tables]))
+        return cls(columns, cells, scaling)
+
+    @cached_property
+    def shape(self) -> tuple[int, ...]:
+        return (sum(width_of(column, self.scaling) for column in self.columns),)
+
+    def __len__(self) -> int:
+        return len(self.cells[0])
+
+    def take(self, rows: Tensor) -> Tensor:
+        return self.select(rows.cpu().numpy()).encoded().take(torch.arange(len(rows)))
+
+    def select(self, rows: np.ndarray) -> "ColumnInputs":
+        return replace(self, cells=[cells[rows] for cells in self.cells])
+
+    def to(self, device: torch.device) -> "ColumnInputs":
+        return self
+
+    def fingerprint(self) -> str:
+        return self.encoded().fingerprint()
+
+    def encoded(self) -> TableInputs:
+        columns, scaling = self.columns, self.scaling
+        entries = sum(1 + 2 * len(grids(c)) * (c.type == "number" and not scaling) for c in columns)
+        slots = np.empty((len(self), entries), np.int16)
+        values = np.empty(slots.shape, np.float32)
+        entry = width = 0
+        for column, cells in zip(columns, self.cells, strict=True):
+            for slot, value in _entries(column, cells, scaling):
+                slots[:, entry], values[:, entry] = slot + width, value
+                entry += 1
+            width += width_of(column, scaling)
+        if scaling in ("unit-length", "log-unit-length"):
+            numeric = np.array([column.type == "number" for column in columns])
+            lengths = np.linalg.norm(values[:, numeric], axis=1, keepdims=True)
+            values[:, numeric] /= np.where(lengths > 0, lengths, 1)
+        is_small = len(slots) * width <= _MOST_DENSE_CELLS
+        return TableInputs(torch.from_numpy(slots), torch.from_numpy(values), width, is_small)
+
+
 def encode_inputs(
     tables: Sequence[Table], schema: Schema, notes: list[str], scaling: Scaling | None = None
 ) -> Inputs:
-    """The tables' rows, one after another. Cells that the schema did not foresee go to `notes`."""
-    columns = schema.inputs
-    for table in tables:
-        if lacking := [column.name for column in columns if column.name not in table]:
-            raise InputError(
-                f"{table.name} lacks the column(s) {listing(lacking)}, which the model needs. "
-                f"It has {listing(table.header.values())}. Add or rename them."
-            )
-    entries = sum(1 + 2 * len(grids(c)) * (c.type == "number" and not scaling) for c in columns)
-    slots = np.empty((sum(map(len, tables)), entries), np.int16)
-    values = np.empty(slots.shape, np.float32)
-    entry = width = 0
-    number = partial(_scaled_number, scaling=scaling) if scaling else _number
-    for column in columns:
-        encode = number if column.type == "number" else _category
-        parts = [encode(table, column, schema.missing_keys(column), notes) for table in tables]
-        own_slots, own_values = (np.concatenate(halves) for halves in zip(*parts, strict=True))
-        place = slice(entry, entry + own_slots.shape[1])
-        slots[:, place], values[:, place] = own_slots + width, own_values
-        entry, width = place.stop, width + width_of(column, scaling)
-    if scaling in ("unit-length", "log-unit-length"):
-        numeric = np.array([column.type == "number" for column in columns])
-        lengths = np.linalg.norm(values[:, numeric], axis=1, keepdims=True)
-        values[:, numeric] /= np.where(lengths > 0, lengths, 1)
-    is_small = len(slots) * width <= _MOST_DENSE_CELLS
-    inputs = TableInputs(torch.from_numpy(slots), torch.from_numpy(values), width, is_small)
-    if is_small and not inputs.is_sparse:
+    """For rows that are taken many times, as in training."""
+    inputs = ColumnInputs.read(tables, schema, notes, scaling).encoded()
+    if inputs.hashed_whole and not inputs.is_sparse:
         return TensorInputs(inputs.take(torch.arange(len(inputs))))
     return inputs
+
+
+def inputs_to_predict(
+    table: Table, schema: Schema, notes: list[str], scaling: Scaling | None
+) -> Inputs:
+    """A long table is encoded a batch at a time, to save memory."""
+    inputs = ColumnInputs.read([table], schema, notes, scaling)
+    return inputs if len(table) > _MOST_ROWS_ENCODED else inputs.encoded()
 
 
 def to_unit(column: Column, values: np.ndarray) -> np.ndarray:
@@ -163,49 +215,51 @@ def to_unit(column: Column, values: np.ndarray) -> np.ndarray:
     return np.asarray(np.log1p(above) / np.log1p(span) if column.scale == "log" else above / span)
 
 
-def _unit_numbers(
-    table: Table, column: Column, missing: set[str], notes: list[str]
-) -> tuple[np.ndarray, np.ndarray]:
-    """Each cell from 0 to 1, and whether it is missing."""
+def _unit_numbers(table: Table, column: Column, missing: set[str], notes: list[str]) -> np.ndarray:
+    """Each cell from 0 to 1, and NaN if it is missing."""
     assert column.min is not None and column.max is not None
     numbers = read_numbers(table, column.name, missing)
-    absent = np.isnan(numbers)
     outside = (numbers < column.min) | (numbers > column.max)
     if outside.mean() > 0.1:  # a few are normal; many suggest another unit
         notes.append(
             f"{table.name}, column {column.name!r}: {outside.sum():,} of {len(table):,} values lie "
             f"outside {column.min:g} to {column.max:g} and count as the nearest bound."
         )
-    return to_unit(column, np.where(absent, column.min, numbers)), absent
+    return to_unit(column, numbers)
 
 
-def _scaled_number(
+def _scaled_numbers(
     table: Table, column: Column, missing: set[str], notes: list[str], *, scaling: Scaling
-) -> tuple[np.ndarray, np.ndarray]:
-    if scaling == "bounds":
-        unit, absent = _unit_numbers(table, column, missing, notes)
-        values = np.where(absent, 0.5, unit)  # what is missing often depends on the domain
-    else:
-        values = np.nan_to_num(read_numbers(table, column.name, missing))
-        if scaling != "unit-length":
-            values = np.sign(values) * np.log1p(np.abs(values))
-    return np.zeros((len(table), 1), np.int64), values.clip(-LARGEST_RAW, LARGEST_RAW)[:, None]
+) -> np.ndarray:
+    if scaling == "bounds":  # what is missing often depends on the domain
+        return np.asarray(np.nan_to_num(_unit_numbers(table, column, missing, notes), nan=0.5))
+    values = np.nan_to_num(read_numbers(table, column.name, missing))
+    if scaling != "unit-length":
+        values = np.sign(values) * np.log1p(np.abs(values))
+    return np.asarray(values.clip(-LARGEST_RAW, LARGEST_RAW))
 
 
-def _number(
-    table: Table, column: Column, missing: set[str], notes: list[str]
-) -> tuple[np.ndarray, np.ndarray]:
+def _entries(
+    column: Column, cells: np.ndarray, scaling: Scaling | None
+) -> Iterator[tuple[np.ndarray | int, np.ndarray | int]]:
+    """For each entry of a column: every row's slot within the column, and its value."""
+    if column.type != "number":
+        yield cells, 1
+        return
+    if scaling:
+        yield 0, cells
+        return
     assert column.knots is not None
-    unit, absent = _unit_numbers(table, column, missing, notes)
-    slots, values, first = [np.where(absent, 0, 1)], [np.where(absent, 1, 2 * unit - 1)], 2
+    absent = np.isnan(cells)
+    unit, first = np.where(absent, 0, cells), 2
+    yield np.where(absent, 0, 1), np.where(absent, 1, 2 * unit - 1)
     for knots in grids(column):
         position = unit * (knots - 1)
         lower = np.minimum(position.astype(np.int64), knots - 2)
         upper_share = position - lower
-        slots += first + lower, first + lower + 1
-        values += np.where(absent, 0, 1 - upper_share), np.where(absent, 0, upper_share)
+        yield first + lower, np.where(absent, 0, 1 - upper_share)
+        yield first + lower + 1, upper_share
         first += knots
-    return np.stack(slots, 1), np.stack(values, 1)
 
 
 def category_slots(column: Column, missing: set[str]) -> dict[str, int]:
@@ -216,9 +270,7 @@ def category_slots(column: Column, missing: set[str]) -> dict[str, int]:
     return slot_of
 
 
-def _category(
-    table: Table, column: Column, missing: set[str], notes: list[str]
-) -> tuple[np.ndarray, np.ndarray]:
+def _slots(table: Table, column: Column, missing: set[str], notes: list[str]) -> np.ndarray:
     cells = table[column.name]
     slot_of = category_slots(column, missing)
     slots = np.array([slot_of.get(key, 1) for key in cells.value_keys()])
@@ -228,4 +280,4 @@ def _category(
             f"{table.first(column.name, slots == 1)} is not among the schema's categories. "
             f"{unlisted:,} such cell(s) count as one other category."
         )
-    return slots[cells.codes, None], np.ones((len(table), 1))
+    return np.asarray(slots.astype(np.int16)[cells.codes])

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from secure_dbfed.data.encoding import encode_inputs, width_of
+from secure_dbfed.data.encoding import inputs_to_predict, width_of
 from secure_dbfed.data.examples import Examples, Inputs, Notices
 from secure_dbfed.data.grouping import Grouping
 from secure_dbfed.data.images.dataset import folder_table, images_to_predict, labelled_images
@@ -130,7 +130,7 @@ class RowReader:
         if images := self.spec.images:
             inputs, readable, notes = images_to_predict(table, **images.model_dump())
         else:
-            inputs = encode_inputs([table], schema, notes, self.spec.scaling)
+            inputs = inputs_to_predict(table, schema, notes, self.spec.scaling)
         self._tell(notes)
         groups = _known_groups(table, schema)[readable] if with_groups else None
         return Unlabelled(inputs, readable, groups)

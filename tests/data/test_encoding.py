@@ -1,4 +1,5 @@
 import pandas as pd
+import pytest
 import torch
 
 from secure_dbfed.data import encoding
@@ -40,3 +41,13 @@ def test_a_small_sparse_table_keeps_the_hash_that_stored_runs_hold():
     assert isinstance(inputs, encoding.TableInputs)
     whole = TensorInputs(inputs.take(torch.arange(len(inputs))))
     assert inputs.fingerprint() == whole.fingerprint()
+
+
+@pytest.mark.parametrize("scaling", [None, "bounds", "log-unit-length"])
+def test_rows_encoded_a_batch_at_a_time_are_those_of_training(scaling):
+    frame, rows = patients(50), torch.tensor([30, 3, 7, 3])
+    frame.loc[3, ["dose", "ward"]] = None
+    whole = encode_inputs([read(frame)], WIDE, [], scaling)
+    late = encoding.ColumnInputs.read([read(frame)], WIDE, [], scaling)
+    assert (late.shape, len(late)) == (whole.shape, len(whole))
+    assert torch.equal(late.take(rows), whole.take(rows))
