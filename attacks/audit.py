@@ -179,7 +179,7 @@ def _batch_size(target: AuditedRun, asked: int | None) -> int:
     if asked > rows:
         raise InputError(
             f"--batch-size {asked} is more than the {rows:,} rows of {target.name}. "
-            "Lower it, or pick a larger client with --client."
+            "Lower it, or pick a larger site with --client."
         )
     return asked
 

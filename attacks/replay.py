@@ -29,7 +29,7 @@ class ThrowawayLedger(Ledger):
     """A ledger that records nothing. That is sound only because no replay leaves the process."""
 
     def __init__(self, plan: PrivacyPlan) -> None:
-        self.client, self.plan = "the replayed client", plan
+        self.client, self.plan = "the replayed site", plan
 
     def charge_training(self, *rounds: int) -> None:
         pass

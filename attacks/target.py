@@ -118,7 +118,7 @@ def open_target(
         raise InputError(f"The audit needs the rows that the run trained on. {error}") from error
     names, sizes = list(dataset.clients), [len(rows) for rows in dataset.clients.values()]
     if client is not None and client not in names:
-        raise InputError(f"There is no client {client!r}. {suggestion(client, names)}")
+        raise InputError(f"There is no site {client!r}. {suggestion(client, names)}")
     index = sizes.index(min(sizes)) if client is None else names.index(client)
 
     private = config.dp_epsilon is not None

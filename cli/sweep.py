@@ -30,7 +30,7 @@ def sweep(
     ] = None,
     dp_epsilon: Annotated[
         list[str] | None,
-        _repeating("Each client's budget for one training. Default: 1, 8 and none.", "E|none"),
+        _repeating("Each site's budget for one training. Default: 1, 8 and none.", "E|none"),
     ] = None,
     fair: Annotated[
         list[str] | None,

@@ -54,16 +54,16 @@ class EncryptedSealer:
     def seal(self, values: Payload, *, topic: str, client: int, share: float = 1.0) -> Payload:
         share = float(share)
         if client not in self._keyring.pair_secrets:
-            raise SecureDbfedError(f"There is no client {client} among the sites here.")
+            raise SecureDbfedError(f"There is no site {client} among the sites here.")
         if not 0 <= share <= 1 + SHARE_TOLERANCE:
-            raise SecureDbfedError(f"The share of client {client} is not between 0 and 1.")
+            raise SecureDbfedError(f"The share of site {client} is not between 0 and 1.")
         layout = ArrayLayout.of(values)
         packing = Packing(layout, self._updates)
         for name, encoding in packing.encodings.items():
             require_encodable(name, values[name], encoding, share)
         stamp = self._stamp(topic, layout)
         if (stamp.context, client) in self._sealed:  # two uploads would differ by unmasked words
-            raise SecureDbfedError(f"Client {client} has sent its part of this sum already.")
+            raise SecureDbfedError(f"Site {client} has sent its part of this sum already.")
         self._sealed.add((stamp.context, client))
         sealed = {LAYOUT: with_crc(layout.model_dump_json().encode())}
         masks = stamp.masks(client)
@@ -98,7 +98,7 @@ class EncryptedSealer:
 
 def require_fewest(fewest_sites: int, sites: int) -> None:
     if not 2 <= fewest_sites <= sites:
-        raise InputError(f"--fewest-sites is {fewest_sites}. Choose from 2 to the {sites} clients.")
+        raise InputError(f"--fewest-sites is {fewest_sites}. Choose from 2 to the {sites} sites.")
 
 
 class EncryptedAdder:
@@ -127,7 +127,7 @@ class EncryptedAdder:
                 sums = [self._evaluator.add(sums[n], blob, scratch) for n, blob in enumerate(blobs)]
                 del payload, blobs  # free this upload before the next one is made
             if not senders:
-                raise IntegrityError("no upload arrived, so every client is missing")
+                raise IntegrityError("no upload arrived, so every site is missing")
             saved = {_chunk_name(n): self._evaluator.save(s, scratch) for n, s in enumerate(sums)}
         return {LAYOUT: with_crc(layout), **saved}
 

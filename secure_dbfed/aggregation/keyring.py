@@ -42,8 +42,8 @@ class Keyring:
 def require_site_count(sites: int) -> None:
     if not 2 <= sites <= MOST_CLIENTS:
         raise InputError(
-            f"Encryption takes 2 to {MOST_CLIENTS} clients, not {sites}. "
-            "Change the number of clients, or leave out --encrypt."
+            f"Encryption takes 2 to {MOST_CLIENTS} sites, not {sites}. "
+            "Change the number of sites, or leave out --encrypt."
         )
 
 

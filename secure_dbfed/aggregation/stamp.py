@@ -79,10 +79,10 @@ class Stamp:
         if senders != len(roster):
             cause = "is missing" if senders < len(roster) else "was counted twice"
             raise IntegrityError(
-                f"the sum holds {senders} uploads instead of {len(roster)}, so a client {cause}"
+                f"the sum holds {senders} uploads instead of {len(roster)}, so a site {cause}"
             )
         if sites != sum(_mark(b"site", site) for site in roster) & _MODULUS:
-            raise IntegrityError("one client was counted twice and another is missing")
+            raise IntegrityError("one site was counted twice and another is missing")
         if places != senders * _mark(self.context, place) & _MODULUS:
             raise IntegrityError(
                 "part of the sum was replayed from another round, is out of order, or was made "

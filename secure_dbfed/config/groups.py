@@ -61,7 +61,7 @@ class DataSettings(Group):
         "adult|digits|celeba|fairface|utkface",
     )
     data: Annotated[tuple[FilePath, ...], BeforeValidator(several)] = _setting(
-        (), "CSV, TSV, .gz, Parquet, xlsx, Stata, SPSS or SAS. Repeat for one per client."
+        (), "CSV, TSV, .gz, Parquet, xlsx, Stata, SPSS or SAS. Repeat for one per site."
     )
     test: FilePath | None = _setting(None, "Test rows. Default: hold out 20%.")
     schema_file: FilePath | None = _setting(
@@ -71,7 +71,7 @@ class DataSettings(Group):
         None, "The column of image paths. Default: found by file endings."
     )
     all_races: bool = _setting(False, "Keep UTKFace's fifth race label.")
-    clients: int | None = _setting(None, "Simulated clients to deal the rows to. Default: 5.", ge=1)
+    clients: int | None = _setting(None, "Simulated sites to deal the rows to. Default: 5.", ge=1)
     partition: str = _setting("iid", "iid (default), dirichlet:ALPHA or column:NAME.")
 
 
@@ -129,7 +129,7 @@ class PrivacySettings(Group):
     heading = "Privacy"
 
     dp_epsilon: float | None = _setting(
-        None, "Each client's budget for the whole run; lower is more private."
+        None, "Each site's budget for the whole run; lower is more private."
     )
     dp_delta: float | None = _setting(
         None, "Default: 1e-5, or a tenth of 1/rows if smaller.", gt=0, lt=1
@@ -207,7 +207,7 @@ class MethodSettings(Group):
     )
     reweigh: bool = _setting(True, "FairFed's reweighing of rows. Default: on.")
     fedprox_mu: float | None = _setting(
-        None, "How hard FedProx holds a client to the shared model. Default: 0.01.", ge=0, le=1e6
+        None, "How hard FedProx holds a site to the shared model. Default: 0.01.", ge=0, le=1e6
     )
 
 
@@ -215,7 +215,7 @@ class DomainSettings(Group):
     heading = "Data"
 
     source: Annotated[tuple[FilePath, ...] | None, BeforeValidator(several)] = _setting(
-        None, "A labelled table. Repeat for one per client."
+        None, "A labelled table. Repeat for one per site."
     )
     target_domain: Annotated[tuple[FilePath, ...] | None, BeforeValidator(several)] = _setting(
         None, "The rows to adapt to; repeats. Any labels are only scored."
@@ -290,11 +290,11 @@ class TrainingSettings(Group):
     preset: Literal["paper"] | None = _setting(None, "The DBFed paper's settings.")
     rounds: int | None = _setting(None, _BY_SIZE, ge=1, le=10_000)
     local_epochs: int | None = _setting(
-        None, "Epochs that each client trains alone in a round, as in the paper.", ge=1, le=1000
+        None, "Epochs that each site trains alone in a round, as in the paper.", ge=1, le=1000
     )
     local_steps: int | None = _setting(
         None,
-        "Steps a round, in place of --local-epochs. With 1, clients sum their gradients and all "
+        "Steps a round, in place of --local-epochs. With 1, sites sum their gradients and all "
         "take the same step.",
         ge=1,
         le=100_000,

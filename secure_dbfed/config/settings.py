@@ -83,7 +83,7 @@ class TrainConfig(  # pydantic takes the fields from the last of these first
             raise ValueError("--local-steps takes the place of --local-epochs. Give only one.")
         if self.local_steps == 1 and self.trains_alone:
             raise ValueError(
-                "--local-steps 1 sums the clients' gradients, and --method local sends nothing. "
+                "--local-steps 1 sums the sites' gradients, and --method local sends nothing. "
                 "Use --local-epochs, or more steps."
             )
         if self.freeze_backbone and not self.pretrained:
@@ -118,12 +118,12 @@ class TrainConfig(  # pydantic takes the fields from the last of these first
                 "--fair demographic-parity."
             )
         if self.targets and self.trains_alone:
-            raise ValueError("--fair needs sums over all clients. Choose another --method.")
+            raise ValueError("--fair needs sums over all sites. Choose another --method.")
         if self.select_share and self.min_recall:
             raise ValueError("--select-share and --min-recall both place the cut-off. Give one.")
         if (self.select_share or self.min_recall or self.calibrate) and self.trains_alone:
             raise ValueError(
-                "Calibration and a cut-off need sums over all clients. Choose another --method."
+                "Calibration and a cut-off need sums over all sites. Choose another --method."
             )
         if (self.select_share or self.min_recall) and self.calibrate is False:
             raise ValueError("A cut-off comes from the calibration. Leave out --no-calibrate.")

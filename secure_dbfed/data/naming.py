@@ -27,7 +27,7 @@ def name_sites(data: Any) -> dict[str, Any]:
 def _file_names(paths: Sequence[Path]) -> list[str]:
     if len({path.resolve() for path in paths}) < len(paths):
         raise InputError(
-            "One file is given twice, so its rows would be in two clients and lose twice the ε. "
+            "One file is given twice, so its rows would be in two sites and lose twice the ε. "
             "Give each --data file once."
         )
     stems = [Path(path.name.removesuffix(".gz")).stem for path in paths]

@@ -55,7 +55,7 @@ def deal(
         return {name: np.flatnonzero(np.isin(person_of_row, own)) for name, own in dealt.items()}
     if clients > len(strata):
         raise InputError(
-            f"There are more clients ({clients:,}) than training rows or people ({len(strata):,}). "
+            f"There are more sites ({clients:,}) than training rows or people ({len(strata):,}). "
             "Lower --clients."
         )
     require_few_clients(clients)
@@ -67,7 +67,7 @@ def deal(
         full = next((own for own in draws if np.bincount(own, minlength=clients).all()), None)
         if full is None:
             raise InputError(
-                f"Each of {_MOST_DRAWS} draws of the partition leaves a client empty, with no "
+                f"Each of {_MOST_DRAWS} draws of the partition leaves a site empty, with no "
                 "rows. Raise the Dirichlet alpha, or lower --clients."
             )
         owners = full
@@ -88,6 +88,6 @@ def _dirichlet(
 def require_few_clients(clients: int) -> None:
     if clients > MOST_CLIENTS:
         raise InputError(
-            f"{clients:,} clients are more than the limit of {MOST_CLIENTS:,}. "
+            f"{clients:,} sites are more than the limit of {MOST_CLIENTS:,}. "
             "Lower --clients, or partition by a column with fewer values."
         )

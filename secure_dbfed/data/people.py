@@ -13,6 +13,7 @@ from secure_dbfed.data.table import Table
 from secure_dbfed.errors import InputError, listing, quoted
 
 REPEATS = "looks like an identifier of people, some with several rows"
+_NAMES_THE_SITE = ("names the site", "names the client")  # stored schemas may say either
 
 _SOMEONE = (
     "pat|patient|person|people|subject|participant|respondent|member|customer|cust|client|user"
@@ -70,7 +71,7 @@ def warn_of_repeats(tables: Sequence[Table], schema: Schema, notices: Notices) -
     # A public schema promises that nothing in the report was read from the rows.
     told = notices.private if schema.public else notices.warnings
     for column in schema.columns:
-        if column.name in schema.roles or column.reason == "names the client":
+        if column.name in schema.roles or column.reason in _NAMES_THE_SITE:
             continue
         if most := most_rows_of_one(tables, column.name, schema.missing_keys(column)):
             use = "It is left out" if column.type == "ignore" else "The schema makes it an input"
@@ -93,8 +94,8 @@ def warn_of_overlap(dataset: Dataset) -> None:
     )
     if (several := int((sites > 1).sum())) > 0:
         notices.private.append(
-            f"{several:,} people have rows at several clients, one of them at {sites.max()}. Each "
-            "client's ε covers its own rows, so for such a person those add up."
+            f"{several:,} people have rows at several sites, one of them at {sites.max()}. Each "
+            "site's ε covers its own rows, so for such a person those add up."
         )
     if both := len(np.intersect1d(everyone, test)):
         notices.private.append(

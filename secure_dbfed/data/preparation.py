@@ -229,7 +229,7 @@ def _apply(schema: Schema, choices: ColumnChoices) -> Schema:
     if clash := dropped.keys() & {target, *sensitive}:
         raise InputError(f"{listing(clash)} is the target or sensitive, so it cannot be dropped.")
     if choices.partition and named(choices.partition) not in {target, *sensitive}:
-        dropped[named(choices.partition)] = "names the client"
+        dropped[named(choices.partition)] = "names the site"
     changed = [Column(name=name, type="ignore", reason=why) for name, why in dropped.items()]
     if person := choices.person or schema.person:
         person = named(person)

@@ -110,7 +110,7 @@ def tabular_dataset(
         owners = list(sites), np.repeat(np.arange(len(tables)), list(map(len, tables)))[kept]
     elif choices.partition:
         owners = owners_by_column(tables[0].select(kept), schema, choices.partition)
-        notices.not_covered.append("the clients' names, which came from the data")
+        notices.not_covered.append("the sites' names, which came from the data")
     clients, test_examples, whose = split.apply(examples, test_examples, owners)
     if test is not None and choices.partition:
         whose = named_owners(test.select(tested), choices.partition, list(clients))
@@ -136,12 +136,12 @@ def owners_by_column(table: Table, schema: Schema, column: str) -> tuple[list[st
     absent = np.isin(keys, list(schema.missing_keys(schema.column(column))))
     if absent.any():
         raise InputError(
-            f"{table.first(column, absent)} names no client. Fill it in, or remove the row."
+            f"{table.first(column, absent)} names no site. Fill it in, or remove the row."
         )
     counts = cells.key_counts(set())
     if (rare := np.array([counts[key] < FEWEST_ROWS for key in keys])).any():
         raise InputError(  # its name would single those people out in the report
-            f"{table.first(column, rare)} names a client with fewer than {FEWEST_ROWS} rows. "
+            f"{table.first(column, rare)} names a site with fewer than {FEWEST_ROWS} rows. "
             "Correct its spelling, merge it with another, or remove its rows."
         )
     written = dict(zip(keys[::-1], cells.texts.to_pylist()[::-1], strict=True))

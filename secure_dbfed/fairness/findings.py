@@ -43,8 +43,8 @@ def describe_fit(
     ]
     if absent := [name for name, sites in zip(names.groups, lacking, strict=True) if sites]:
         warnings.append(
-            f"Some clients have no training rows of the groups {listing(absent)}, or too few to "
-            "tell from the noise. The target is for all clients' rows together, not for each one's."
+            f"Some sites have no training rows of the groups {listing(absent)}, or too few to "
+            "tell from the noise. The target is for all sites' rows together, not for each one's."
         )
     return section, warnings
 

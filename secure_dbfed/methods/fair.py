@@ -22,7 +22,7 @@ from secure_dbfed.protocol.queries import Answer, Histogram, Total
 
 HISTOGRAM = "fair-histogram"
 CHECK = "fair-checks"
-LACKING = "clients lacking"
+LACKING = "sites lacking"
 
 
 def fitter_of(spec: ModelSpec, sums: dict[str, np.ndarray]) -> Fitter:

@@ -52,7 +52,7 @@ class Saving:
         state, where = self.state, self.checkpoints.folder.checkpoint
         arrays, checkpoint = self.checkpoints.restore(round_)
         if len(checkpoint.charges) != len(self.sites):
-            raise InputError(f"{where} belongs to a run with other clients. {DAMAGED}")
+            raise InputError(f"{where} belongs to a run with other sites. {DAMAGED}")
         for site, now, then in zip(self.sites, self.charges(), checkpoint.charges, strict=True):
             if now < then:
                 raise InputError(

@@ -92,7 +92,7 @@ def show_protections(console: Console, report: Report) -> None:
 
 
 def _show_scores(console: Console, report: Report) -> None:
-    heading(console, "Scores" + (", mean of clients" if "spread" in report else ""))
+    heading(console, "Scores" + (", mean of sites" if "spread" in report else ""))
     if ranking := verdict.of_ranking(report):
         console.print(plain(f"{ranking.headline}. {ranking.detail}"))
 
@@ -105,7 +105,7 @@ def _show_scores(console: Console, report: Report) -> None:
 
 
 def show_fairness(console: Console, report: Report) -> None:
-    heading(console, "Accuracy and fairness" + (", mean of clients" if "spread" in report else ""))
+    heading(console, "Accuracy and fairness" + (", mean of sites" if "spread" in report else ""))
     rows = [
         [
             metric.title,
@@ -117,7 +117,7 @@ def show_fairness(console: Console, report: Report) -> None:
         for name, metric in METRICS.items()
     ]
     uncertainty = wording.uncertainty_title(report)
-    columns, usual = ["", "Model", uncertainty, "True labels", "Better, best"], len(wording.USUAL)
+    columns, usual = ["", "Model", uncertainty, "True labels", "Ideal"], len(wording.USUAL)
     console.print(table(columns, rows[:usual]))
     paper = rows[usual:]
     majority = (

@@ -104,11 +104,11 @@ def _fairness(report: Report) -> Verdict:
 
 def of_privacy(privacy: Report | None) -> Verdict:
     if privacy is None:
-        detail = "The model and the clients' updates can reveal training rows."
+        detail = "The model and the sites' updates can reveal training rows."
         return Verdict("Privacy", "bad", "No differential privacy", detail)
     unit, covers = "a row", "A person with several rows has less protection than that."
     if wording.protects_people(privacy):
-        unit, covers = "a person", "It covers all of a person's training rows at one client."
+        unit, covers = "a person", "It covers all of a person's training rows at one site."
     headline = (
         f"ε = {epsilon_text(privacy['epsilon'])}, δ = {delta_text(privacy['delta'])} for {unit}"
         + wording.colluders_text(privacy)
@@ -137,7 +137,7 @@ def with_schema(verdict: Verdict, privacy: Report) -> Verdict:
 
 def of_encryption(report: Report) -> Verdict:
     if report["encryption"]:
-        detail = "The coordinator adds the clients' updates without being able to read them."
+        detail = "The coordinator adds the sites' updates without being able to read them."
         if report["encryption"].get("keys", "unmasked") in ("unmasked", "key-file"):
             detail += " That can fail if any one site gives it the key that the sites share."
             return Verdict("Encryption", "caution", "Updates are encrypted, under one key", detail)
@@ -146,8 +146,8 @@ def of_encryption(report: Report) -> Verdict:
     if report["method"] == "pooled":
         return Verdict("Encryption", "bad", "Rows are pooled", "One site holds everyone's rows.")
     if report["method"] == "local":
-        return Verdict("Encryption", "neutral", "Not needed", "No client sends a model update.")
-    detail = "The coordinator can read each client's update."
+        return Verdict("Encryption", "neutral", "Not needed", "No site sends a model update.")
+    detail = "The coordinator can read each site's update."
     return Verdict("Encryption", "caution", "Updates are not encrypted", detail)
 
 

@@ -22,15 +22,15 @@ CRITERIA = {
 class Metric(NamedTuple):
     title: str
     digits: int = 3
-    best: str = "lower, 0"
+    best: str = "0"
 
 
 METRICS = {
-    "accuracy": Metric("Accuracy", best="higher, 1"),
+    "accuracy": Metric("Accuracy", best="1"),
     "demographic_parity_gap": Metric("Demographic parity gap"),
     "equal_opportunity_gap": Metric("Equal opportunity gap"),
     "equalized_odds_gap": Metric("Equalised odds gap"),
-    "skewed_error_ratio": Metric("Skewed error ratio", 2, "lower, 1"),
+    "skewed_error_ratio": Metric("Skewed error ratio", 2, "1"),
     "equal_opportunity_variance": Metric("Equal opportunity variance", 4),
     "demographic_parity_variance": Metric("Demographic parity variance", 4),
     "bias_amplification": Metric("Bias amplification"),
@@ -65,13 +65,13 @@ def schedule(report: Report) -> str | None:
         return None
     rounds = f"{training['rounds']:,} round{'s' * (training['rounds'] != 1)}"
     if training.get("schedule") == "summed-step":
-        return f"One summed step a round, for {rounds}: all clients take the same step."
+        return f"One summed step a round, for {rounds}: all sites take the same step."
     steps = training.get("local_steps")
     count, unit = (steps, "step") if steps else (training["local_epochs"], "epoch")
     then = (
         "and nothing is combined" if report["method"] == "local" else "before models are combined"
     )
-    each = f"each client trains alone for {count:,} {unit}{'s' * (count != 1)} a round"
+    each = f"each site trains alone for {count:,} {unit}{'s' * (count != 1)} a round"
     return f"Local training, for {rounds}: {each}, {then}."
 
 
@@ -121,7 +121,7 @@ def _target_interval(target: Report) -> str:
 
 
 def uncertainty_title(report: Report) -> str:
-    return "Clients' spread" if report.get("spread") else "95% interval"
+    return "Sites' spread" if report.get("spread") else "95% interval"
 
 
 def epsilon_text(epsilon: float) -> str:
@@ -163,7 +163,7 @@ def setting(report: Report) -> str:
         noised = f" Each test count carries noise of ±{noise:.2g}, which the intervals include."
     return (
         f"{title_of(report['method'])}{whose} on {data['name']}{seen_by}{task}. "
-        f"{clients:,} client{'' if clients == 1 else 's'}, "
+        f"{clients:,} site{'' if clients == 1 else 's'}, "
         f"{training}, {rows}.{noised}"
     )
 
@@ -246,7 +246,7 @@ def target_notes(target: Report) -> list[str]:
 def privacy_meaning(privacy: Report | None) -> str:
     if privacy is None:
         return (
-            "No differential privacy: the model and the clients' updates can reveal training rows. "
+            "No differential privacy: the model and the sites' updates can reveal training rows. "
             "Add --dp-epsilon 8 to bound that."
         )
     epsilon, delta = privacy["epsilon"], privacy["delta"]
@@ -262,11 +262,11 @@ def privacy_meaning(privacy: Report | None) -> str:
         if caught < 0.95
         else "At this size that is a loose worst-case bound; near ε = 1 it is a strong one."
     )
-    sent, shared = "anything that a client sends", ""
+    sent, shared = "anything that a site sends", ""
     if assumption := noise_assumption(privacy):
         sent, shared = "anything that the sums show", f" {assumption}"
     return (
-        f"ε = {epsilon_text(epsilon)}, δ = {delta_text(delta)} for each client over the whole run "
+        f"ε = {epsilon_text(epsilon)}, δ = {delta_text(delta)} for each site over the whole run "
         f"(lower is more private). Adding or removing {whole} changes the chance of "
         f"{sent} by a factor of at most e^ε ≈ {factor}, plus δ. {example}{shared}"
     )
@@ -312,8 +312,8 @@ def encryption_facts(encryption: Report) -> dict[str, str]:
 
     return {
         "Scheme": f"{encryption['scheme']}, {encryption['security_bits']}-bit security",
-        "A client's upload": traffic("upload"),
-        "A client's download": traffic("download"),
+        "A site's upload": traffic("upload"),
+        "A site's download": traffic("download"),
         "Time": f"{encryption['seconds']:,.1f} s",
         "Masks and verified sums": "no"
         if encryption.get("keys", "unmasked") == "unmasked"

@@ -49,7 +49,7 @@ Keep at the site:
   personal.json           after `secure-dbfed personalize`: each site's own calibration
   run.json                a hash of the data, and warnings that quote cells
   checksums.json          by which --resume finds damaged results, to rebuild them
-  checkpoint.safetensors  each client's own state
+  checkpoint.safetensors  each site's own state
   federation.json, attendance.json, checkpoint-earlier.safetensors
                           after `secure-dbfed join`: the sites, who was there when, and the round
                           before the last

@@ -30,10 +30,10 @@ class StoredModel:
         """Whose model `client` picks, or None where all clients have the same."""
         clients = self.spec.clients
         if not clients and client is not None:
-            raise InputError("This run has one model for all clients. Leave out --client.")
+            raise InputError("This run has one model for all sites. Leave out --client.")
         if client is None and len(clients) > 1:
             raise InputError(
-                f"A local run has a model for each client. Pick one with --client: "
+                f"A local run has a model for each site. Pick one with --client: "
                 f"{listing(clients)}."
             )
         return clients[place_of(clients, client or 0)] if clients else None
@@ -62,4 +62,4 @@ def place_of(names: Sequence[str], client: str | int) -> int:
         return names.index(name)
     if name.isdecimal() and int(name) < len(names):
         return int(name)
-    raise InputError(f"There is no client {name!r}. {suggestion(name, names)}")
+    raise InputError(f"There is no site {name!r}. {suggestion(name, names)}")

@@ -21,12 +21,12 @@ _NOISED_TEST = (
     "counts behind the training run's own metrics were noised and charged"
 )
 _COUNTS = {
-    ROW: "row counts: each client's number of training and test rows, and how many were left out",
-    PERSON: "each client's number of people, the number of test rows, and how many were left out",
+    ROW: "row counts: each site's number of training and test rows, and how many were left out",
+    PERSON: "each site's number of people, the number of test rows, and how many were left out",
 }
 _SEVERAL = {
     ROW: "a person with several rows, who is protected only row by row, unless you give --person",
-    PERSON: "a person with rows at several clients, who is charged at each: those ε add up",
+    PERSON: "a person with rows at several sites, who is charged at each: those ε add up",
 }
 
 
@@ -34,11 +34,11 @@ def always_not_covered(unit: str, *, noised_tests: bool = False) -> list[str]:
     return [
         _COUNTS[unit],
         _NOISED_TEST if noised_tests else _EXACT_TEST,
-        "the split into test rows and clients: the promise starts from each client's training rows",
+        "the split into test rows and sites: the promise starts from each site's training rows",
         "other runs on the same rows, including those that chose the settings: their ε adds up",
-        "what many rows share, such as a client's mix of groups, which its updates can show",
+        "what many rows share, such as a site's mix of groups, which its updates can show",
         _SEVERAL[unit],
-        "how long a client takes to answer, and whether its data is refused as malformed",
+        "how long a site takes to answer, and whether its data is refused as malformed",
     ]
 
 
@@ -122,7 +122,7 @@ def privacy_warnings(ledgers: Sequence[Ledger], forfeited: Sequence[int]) -> lis
     delta, rows = ledgers[0].plan.delta, max(ledger.plan.rows for ledger in ledgers)
     if delta > 1 / rows:
         warnings.append(
-            f"δ={delta:g} is above 1/rows for a client with {rows:,} rows, which would even allow "
+            f"δ={delta:g} is above 1/rows for a site with {rows:,} rows, which would even allow "
             f"publishing a few records. Use a --dp-delta of {0.1 / rows:.1g} or less."
         )
     if forfeited:

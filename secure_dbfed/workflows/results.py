@@ -180,7 +180,7 @@ def _likely_cause_of_collapse(config: TrainConfig, sites: int) -> str:
     if config.select_share or config.min_recall:
         return "The cut-off that you asked for is the likely cause."
     if sites > 1 and config.is_federated and config.local_steps != 1:
-        cause = "noise adds up" if config.dp_epsilon else "clients that differ drift apart"
+        cause = "noise adds up" if config.dp_epsilon else "sites that differ drift apart"
         return f"The likely cause is local training, in which {cause}. Try --local-steps 1."
     if config.dp_epsilon:
         return "The likely cause is too much noise for these rows. Raise --dp-epsilon, or add rows."

@@ -187,7 +187,7 @@ class Run:
             return ModelInUse(spec, self._network(client), self._reader, self._stored.owner(client))
         if not folder.personal.exists():
             raise InputError(
-                "This run has one model for all clients. Leave out --client, or give each a "
+                "This run has one model for all sites. Leave out --client, or give each a "
                 f"calibration of its own with: {command('personalize', self.path)}"
             )
         sites = read_personal(folder, spec).sites

@@ -81,7 +81,7 @@ def load_dataset(
     if config.clients not in (None, len(dataset.clients)):
         raise InputError(
             f"--clients is {config.clients}, but the data itself names {len(dataset.clients)} "
-            "clients. Leave out --clients."
+            "sites. Leave out --clients."
         )
     warn_of_overlap(dataset)
     if column is None:
@@ -103,14 +103,14 @@ def _from_sources(
         name = ", ".join(path.name for path in config.data) or "given in Python"
 
     if len(sites) > 1 and config.partition != "iid":
-        raise InputError("Each --data file is already a client. Leave out --partition.")
+        raise InputError("Each --data file is already a site. Leave out --partition.")
     if all(map(is_triple, sites.values())):
         if config.person:
             raise InputError(
                 "Tensors have no columns for person to name. Pass (inputs, labels, groups, people)."
             )
         if config.partition_column:
-            raise InputError("Tensors have no columns. Pass one triple for each client instead.")
+            raise InputError("Tensors have no columns. Pass one triple for each site instead.")
         return tensor_dataset(sites, test, config.positive_label, split), None
 
     if any(is_array(source) or isinstance(source, TensorDataset) for source in sites.values()):

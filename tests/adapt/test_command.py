@@ -113,7 +113,7 @@ def test_the_terminal_and_the_page_say_it_all(folder, tmp_path):
             "Demographic parity gap",
             "chance is 0.500",
             "The reconstructor explains",
-            "What left each client",
+            "What left each site",
             "No ε and no encryption covers this run",
             "Variance rebuilt",
             "Balanced accuracy",

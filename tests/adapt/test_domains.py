@@ -134,7 +134,7 @@ def test_the_usual_scaling_follows_from_the_schema_and_privacy():
         (clinic(), elsewhere(), {"sensitive": "outcome"}, "named twice"),
         (clinic(), elsewhere(), {"bins": {"a": [1]}}, "--bins cuts the target"),
         (clinic()[["outcome"]], elsewhere()[["outcome"]], {}, "No column is left"),
-        ({"x": clinic()}, {"x": elsewhere()}, {}, "names two clients"),
+        ({"x": clinic()}, {"x": elsewhere()}, {}, "names two sites"),
         (np.zeros((60, 3)), elsewhere(), {}, "a path or a pandas data frame"),
         (clinic(), elsewhere(), {"source": "a.csv"}, "given twice"),
         (clinic(), elsewhere(), {"scaling": "logs"}, "--scaling should be 'bounds'"),

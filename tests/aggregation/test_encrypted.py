@@ -172,8 +172,8 @@ def test_the_public_constants_do_not_load_seal():
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"clients": MOST_CLIENTS + 1}, f"2 to {MOST_CLIENTS} clients"),
-        ({"clients": 1}, f"2 to {MOST_CLIENTS} clients"),
+        ({"clients": MOST_CLIENTS + 1}, f"2 to {MOST_CLIENTS} sites"),
+        ({"clients": 1}, f"2 to {MOST_CLIENTS} sites"),
         ({"fewest_sites": 1}, "--fewest-sites"),
         ({"fewest_sites": 4}, "--fewest-sites"),
         *(({"bounds": {"w": bound}}, "bound of 'w'") for bound in (0, -1, np.inf, np.nan)),
@@ -216,5 +216,5 @@ def test_what_cannot_be_encoded_is_refused_before_any_encryption(
 
 @pytest.mark.parametrize("client", [-1, 3])
 def test_a_client_outside_the_cohort_is_refused(client):
-    with pytest.raises(SecureDbfedError, match="no client"):
+    with pytest.raises(SecureDbfedError, match="no site"):
         sealer(3).seal({}, topic=TOPIC, client=client)

@@ -192,9 +192,9 @@ def test_one_chunk_of_an_earlier_sum(uploads):
     ("clients", "cause"),
     [
         ([], "missing"),
-        ([1], "1 uploads instead of 3, so a client is missing"),
-        ([0, 2], "a client is missing"),
-        ([0, 1, 2, 2], "a client was counted twice"),
+        ([1], "1 uploads instead of 3, so a site is missing"),
+        ([0, 2], "a site is missing"),
+        ([0, 1, 2, 2], "a site was counted twice"),
         ([1, 1, 1], "twice and another is missing"),
         ([0] * (MOST_CLIENTS + 1), f"more than {MOST_CLIENTS}"),
     ],

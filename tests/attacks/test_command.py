@@ -134,7 +134,7 @@ def test_report_shows_the_verdicts_without_the_scores(audited, tmp_path):
         (["--batch-size", 100_000], "more than the 160 rows"),
         (["--batch-size", 0], "from 1 up"),
         (["--time-budget", -1], "from 0 up"),
-        (["--client", "client-9"], "There is no client"),
+        (["--client", "client-9"], "There is no site"),
     ],
 )
 def test_a_wrong_option_is_refused(audited, arguments, message):

@@ -58,7 +58,7 @@ def test_a_private_run_reports_fairness_and_privacy_together(train):
 def test_the_default_is_adult_with_five_clients_in_a_new_folder(train, tmp_path):
     result = succeeds("train", "--rounds", 1)
     (folder,) = (tmp_path / "runs").iterdir()
-    assert "DBFed on adult: income by sex. 5 clients, 32,561 training rows" in words(result.stdout)
+    assert "DBFed on adult: income by sex. 5 sites, 32,561 training rows" in words(result.stdout)
     assert "majority class scores 0.764" in words(result.stdout)
     assert "Training rounds" in result.stderr and folder.name in result.stderr
 
@@ -84,7 +84,7 @@ def test_options_override_the_config(train):
         ("--dp-epsilon 8 --dp-delta 0", "--dp-delta", "between 0 and 1"),
         ("--dp-epsilon 8 --dp-delta 1", "--dp-delta", "between 0 and 1"),
         ("--dp-delta 1e-5", "--dp-delta", "--dp-epsilon"),
-        ("--clients 500", "more clients", "Lower --clients"),
+        ("--clients 500", "more sites", "Lower --clients"),
         ("--clients 40 --partition dirichlet:0.001", "empty", "Raise the Dirichlet alpha"),
         ("--partition random", "--partition", "Use iid"),
         ("--device cuda", "GPU", "--device cpu"),

@@ -113,7 +113,7 @@ def test_a_sites_folder_serves_predict_evaluate_and_report(private, tmp_path):
     assert len(pd.read_csv(tmp_path / "predicted.csv")) == 100
     assert "100 test rows" in words(succeeds("evaluate", run, "--data", rows).stdout)
     shown = words(succeeds("report", run).stdout)
-    assert "3 clients, 900 training rows" in shown
+    assert "3 sites, 900 training rows" in shown
     assert "as the site 'west'" in shown and "noise" in shown
 
 

@@ -41,7 +41,7 @@ def stopped_run(path, *where, **settings):
 
 @pytest.fixture
 def steps_taken(monkeypatch):
-    """The gradients that really left each client's guard."""
+    """The gradients that really left each site's guard."""
     taken, gradients = Counter(), guard.PrivacyGuard.gradients
 
     def counted(self, *args):

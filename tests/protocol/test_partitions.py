@@ -40,7 +40,7 @@ def test_the_seed_fixes_the_partition(alpha):
 
 
 def test_impossible_partitions_are_refused():
-    with pytest.raises(InputError, match="more clients"):
+    with pytest.raises(InputError, match="more sites"):
         dealt(STRATA[:3], 4)
     with pytest.raises(InputError, match="empty"):
         dealt(STRATA, 40, 0.001)

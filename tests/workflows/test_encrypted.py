@@ -180,8 +180,8 @@ def test_two_sites_get_a_warning_and_a_key_file_is_used(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"clients": 1}, "2 to 128 clients"),
-        ({"clients": 129}, "2 to 128 clients"),
+        ({"clients": 1}, "2 to 128 sites"),
+        ({"clients": 129}, "2 to 128 sites"),
         ({"fewest_sites": 5}, "--fewest-sites"),
         ({"method": "local"}, "nothing to encrypt"),
         ({"key": "absent.key"}, "absent.key"),

@@ -221,7 +221,7 @@ def test_a_tiny_group_and_a_client_without_it_are_named(tmp_path):
     assert report["fair_target"]["verdict"] != "met"
     warnings = " ".join(report["warnings"])
     assert "groups '2' have too few training rows" in warnings
-    assert "Some clients have no training rows of the groups '2'" in warnings
+    assert "Some sites have no training rows of the groups '2'" in warnings
 
 
 def test_the_command_prints_the_verdict_and_the_price(tmp_path):

@@ -94,7 +94,7 @@ def test_a_damaged_folder_is_left_as_it_is_and_resumes_once_restored(stopped, na
 def test_the_checkpoint_of_other_clients_is_refused(stopped, tmp_path):
     other = train_until(0, on_file(tmp_path, clients=3), tmp_path / "other")
     shutil.copy(other / "checkpoint.safetensors", stopped)
-    assert refuses(stopped, "other clients")
+    assert refuses(stopped, "other sites")
 
 
 def test_a_folder_in_use_is_refused_until_it_is_free(stopped):

@@ -203,7 +203,7 @@ def _federate(
         owners = list(sites), images.tables[kept]
     elif choices.partition:
         owners = owners_by_column(parts[0].table.select(kept), schema, choices.partition)
-        notices.not_covered.append("the clients' names, which came from the data")
+        notices.not_covered.append("the sites' names, which came from the data")
     given_test = None if test is None else images.examples(held, people)
     clients, test_examples, whose = split.apply(examples, given_test, owners, units)
     if test is not None and choices.partition:

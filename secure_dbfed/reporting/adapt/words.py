@@ -171,7 +171,7 @@ def feature_section(report: Report) -> Section | None:
         f"Fresh classifiers guessed the domain of {probes['specific']['rows']:,} held-out rows, "
         f"as many from each, so chance is {probes['specific']['chance']:.3f}. Lower is better for "
         "the invariant part, and higher for the specific one. The specific and random parts come "
-        "from each client's own networks, which can mark a domain even where the data are alike.",
+        "from each site's own networks, which can mark a domain even where the data are alike.",
         f"The reconstructor explains {_share(rebuilt['variance_explained'])} of the extracted "
         f"features' variance within a domain. Its mean squared error is "
         f"{rebuilt['mean_squared_error']:.4f}.",
@@ -198,19 +198,19 @@ def privacy_sections(report: Report) -> list[Section]:
         "A feature row is one record's extracted and invariant part, and a record is sent many "
         "times. An update is one batch's gradient."
         if has_rows
-        else "Only sums leave a client: one batch's gradient in each round, and sums of its "
+        else "Only sums leave a site: one batch's gradient in each round, and sums of its "
         "inputs, its predictions and its features. Sizes are before any encryption."
     )
-    notes = [sent, "The clients also share their row counts and the schema."]
+    notes = [sent, "The sites also share their row counts and the schema."]
     if not report["privacy"]:
         notes[0] += " Without --dp-epsilon, such a sum can reveal the rows in it."
     if not (report["privacy"] or report["encryption"]):
         notes.insert(0, NO_PROTECTION)
     if len(clients) == 2:
-        notes.append("With two clients, each can work out the other's part of a sum.")
+        notes.append("With two sites, each can work out the other's part of a sum.")
     counted = report["data"].get("counted", "rows")
     sections = [
-        Section("What left each client", ["Client", f"Training {counted}", *kinds], rows, notes)
+        Section("What left each site", ["Site", f"Training {counted}", *kinds], rows, notes)
     ]
     if recovery := report.get("input_recovery"):
         rows = [
@@ -223,9 +223,9 @@ def privacy_sections(report: Report) -> list[Section]:
             ]
             for one in recovery
         ]
-        header = ["Client", "Held-out rows", "Variance rebuilt", "Singled out", "By chance"]
+        header = ["Site", "Held-out rows", "Variance rebuilt", "Singled out", "By chance"]
         note = (
-            "A decoder, fitted on other rows of the client, rebuilt inputs from the feature rows. "
+            "A decoder, fitted on other rows of the site, rebuilt inputs from the feature rows. "
             "Guessing the mean row rebuilds 0%. A record is singled out when its rebuilt row "
             "points to it among the held-out rows. A stronger attacker may do better."
         )
@@ -238,11 +238,9 @@ def verdicts(report: Report) -> list[Verdict]:
     if not sent_feature_rows(report):
         protections = of_privacy(report["privacy"]), _encryption_verdict(report)
         return [_accuracy_verdict(report), *_harm_verdict(report), *protections]
-    detail = "The coordinator read each client's feature rows and updates, which reveal records."
+    detail = "The coordinator read each site's feature rows and updates, which reveal records."
     if shares := [one["identified"] or 0 for one in report.get("input_recovery", ())]:
-        detail += (
-            f" From one client's feature rows, a decoder singled out {max(shares):.0%} of them."
-        )
+        detail += f" From one site's feature rows, a decoder singled out {max(shares):.0%} of them."
     return [_accuracy_verdict(report), Verdict("Privacy", "bad", NO_PROTECTION[:-1], detail)]
 
 

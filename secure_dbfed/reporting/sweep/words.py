@@ -31,7 +31,7 @@ def setting(report: Report) -> str:
     training, test = wording.sizes(data)
     return (
         f"{counted(len(report['runs']), 'run')} on {data['name']}: {data['target']} by "
-        f"{' and '.join(data['sensitive'])}. {counted(len(data['clients']), 'client')}, "
+        f"{' and '.join(data['sensitive'])}. {counted(len(data['clients']), 'site')}, "
         f"{training}, {data['validation_rows']:,} validation rows, "
         f"{test}, {counted(len(report['seeds']), 'seed')}."
     )
@@ -117,7 +117,7 @@ def privacy(report: Report) -> Verdict:
         "neutral",
         f"Composed ε = {epsilon_text(spent['epsilon'])}, δ = {delta_text(spent['delta'])}"
         + wording.colluders_text(spent),
-        f"For a {'person' if wording.protects_people(spent) else 'row'} at one client, over "
+        f"For a {'person' if wording.protects_people(spent) else 'row'} at one site, over "
         f"{counted(spent['trainings'], 'training')}, any that failed included. "
         + " ".join(filter(None, [_QUOTE, wording.noise_assumption(spent), *across_runs(spent)])),
     )

@@ -12,7 +12,7 @@ from secure_dbfed.store.arrays import Arrays, prefixed, read_arrays, under, writ
 from secure_dbfed.store.folder import DAMAGED, RunFolder
 
 ADAPT_GUIDE = """\
-  local.safetensors       each client's specific disentangler and reconstructor, without noise
+  local.safetensors       each site's specific disentangler and reconstructor, without noise
 
 This run is an adaptation. Its predictions.csv and scores.csv hold every target row.
   source-only/            the model from before the targets joined in, as a run of its own

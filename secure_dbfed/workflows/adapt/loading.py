@@ -92,7 +92,7 @@ def _by_name(clients: list[_Client]) -> list[dict[str, Any]]:
     stems = iter(name_sites(unnamed) if unnamed else ())
     clients = [c._replace(name=next(stems)) if c.named_by_file else c for c in clients]
     if twice := [name for name, n in Counter(c.name for c in clients).items() if n > 1]:
-        raise InputError(f"{listing(twice)} names two clients. Rename one.")
+        raise InputError(f"{listing(twice)} names two sites. Rename one.")
     return [{c.name: c.data for c in clients if c.role == role} for role in _NEEDED]
 
 

@@ -38,7 +38,7 @@ class AdaptRun(Run):
             client = site
         if client is None and len(targets) > 1:
             raise InputError(
-                f"Each client has its own specific part. Pick one with --client: "
+                f"Each site has its own specific part. Pick one with --client: "
                 f"{listing(adaptation.domains)}."
             )
         place = place_of(adaptation.domains, targets[0] if client is None else client)
