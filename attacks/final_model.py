@@ -105,7 +105,7 @@ def _trained(target: AuditedRun, labelled: list[Examples]) -> Weights:
 
 def _log_likelihoods(target: AuditedRun, weights: Weights, rows: Examples) -> np.ndarray:
     trainer = target.simulation.learner.trainer
-    logits = trainer.outputs(weights, rows.inputs).double()
+    logits = trainer.outputs(weights | target.at_sources, rows.inputs).double()
     labels, groups = torch.from_numpy(rows.labels), torch.from_numpy(rows.groups)
     return -trainer.objective.losses(logits, labels, groups).numpy()
 

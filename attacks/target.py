@@ -1,6 +1,6 @@
 """A finished run, opened for an audit. Nothing here writes to its folder."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from secure_dbfed.attacks.replay import Replay
@@ -9,6 +9,7 @@ from secure_dbfed.data.examples import Dataset, Examples
 from secure_dbfed.errors import InputError, suggestion
 from secure_dbfed.models.classifier import ModelSpec
 from secure_dbfed.models.devices import choose_device
+from secure_dbfed.models.disentangler import CENTRE
 from secure_dbfed.models.weights import Weights
 from secure_dbfed.privacy.plan import PrivacyPlan
 from secure_dbfed.store.arrays import read_arrays, under
@@ -36,6 +37,8 @@ class AuditedRun:
     client: int
     masked: bool = False  # then even colluding sites see only the sum of the others
     is_one_of_many: bool = False  # the folder of one site of a real federation
+    # What an adaptation's source rows were trained with, in place of the final model's own.
+    at_sources: Weights = field(default_factory=dict)
 
     def at(self, client: int) -> "AuditedRun":
         return replace(self, client=client)
@@ -144,8 +147,21 @@ def open_target(
                 raise InputError(f"The weights in {path} do not fit the network. {remedy}")
     masked = (report.get("encryption") or {}).get("keys", "unmasked") != "unmasked"
     is_site = folder.membership.exists()
+    at_sources = {}
+    if spec.adaptation and CENTRE in final:
+        model = RunFolder(folder.source_only).model
+        at_sources[CENTRE] = read_arrays(model, ModelSpec, DAMAGED)[0][CENTRE]
     return AuditedRun(
-        simulation, config.encrypt, plans, claims, starts, finals, index, masked, is_site
+        simulation,
+        config.encrypt,
+        plans,
+        claims,
+        starts,
+        finals,
+        index,
+        masked,
+        is_site,
+        at_sources,
     )
 
 

@@ -52,6 +52,12 @@ def prepare_domains(
     how: Preparation,
 ) -> Dataset:
     """Across machines there is only one of either kind, and `given` is the agreed schema."""
+    label = how.choices.target or (given.target if given else None)
+    records = {name: _with_any_value_but(label, table) for name, table in targets.items()}
+    targets = {
+        name: table if len(own) == len(table) else replace(table.select(own), notes=table.notes)
+        for (name, table), own in zip(targets.items(), records.values(), strict=True)
+    }
     tables, notices = {**sources, **targets}, Notices()
     if len(tables) > MOST_DOMAINS:
         raise InputError(f"{len(tables)} domains exceed the limit of {MOST_DOMAINS}. Merge some.")
@@ -89,6 +95,7 @@ def prepare_domains(
             np.zeros(len(places), np.int64), generator, kept_together(people, units)
         )
         rows = Examples(inputs, labels, groups, people)
+        places = records[name][places] if name in records else places
         members.append(Domain(name, name in sources, rows, held_out, places, truth))
     learnt = {label for one in members if one.is_source for label in one.rows.labels[~one.held_out]}
     if sources and targets and len(learnt) < 2:
@@ -106,6 +113,12 @@ def prepare_domains(
         rows_left_out=sum(map(len, tables.values())) - sum(len(one.rows) for one in members),
         domains=members,
     )
+
+
+def _with_any_value_but(label: str | None, table: Table) -> np.ndarray:
+    """The reader passes over blank records, so a label alone must not keep a target's row."""
+    others = [cells.filled for key, cells in table.columns.items() if key != name_key(label or "")]
+    return np.flatnonzero(np.any(others, axis=0)) if others else np.arange(len(table))
 
 
 def _counting(schema: Schema, notices: Notices) -> list[str]:

@@ -95,6 +95,11 @@ class Policy(Document):
             )
         if self.require_encryption and not config.encrypt:
             raise RefusedError("The site's policy requires encryption. Add --encrypt.")
+        if self.require_encryption and config.adapts and config.dp_epsilon is None:
+            raise RefusedError(
+                "The site's policy requires encryption, and in an adaptation that does not hide a "
+                "lone source's or target's update from the other sites. Add --dp-epsilon."
+            )
         if sites < self.fewest_sites:
             raise RefusedError(
                 f"The site's policy asks for at least {self.fewest_sites} sites, not {sites}."

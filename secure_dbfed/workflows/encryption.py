@@ -88,7 +88,11 @@ def encryption_section(
         return None
     weakest = max(keys, key=list(_THREAT_MODELS).index, default=None)
     fixed = {"scheme": SCHEME, "security_bits": SECURITY_BITS, "keys": weakest or "simulated"}
-    stated = {"fewest_sites": config.fewest_sites, "threat_model": _THREAT_MODELS[weakest]}
+    fewest = config.fewest_among(meter.sites)
+    if config.adapts:  # some of its sums hold only one side
+        targets = len(config.unlabelled_site or ())
+        fewest = min(fewest, targets, max(1, meter.sites - targets))
+    stated = {"fewest_sites": fewest, "threat_model": _THREAT_MODELS[weakest]}
     return EncryptionReport.model_validate({**fixed, **meter.summary(), **stated})
 
 

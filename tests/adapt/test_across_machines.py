@@ -49,6 +49,9 @@ def test_each_site_gets_the_model_and_keeps_its_figures(sites, protection):
     assert west.report["class_mix"] == north.report["class_mix"]
     assert west.report["accuracy"] is None and west.report["parity"]["groups"]
     assert north.report["comparison"]["source_held_out"]["rows"] == 60
+    for site in (west, north):
+        is_told = "check only some" in (site.path / "report.html").read_text(encoding="utf-8")
+        assert is_told == (not site.report["signs_of_harm"])
     stored = pd.read_csv(west.path / "predictions.csv")["prediction"]
     assert west.predict(sites / "west.csv").tolist() == stored.tolist()
     assert north.features(sites / "north.csv")["specific"].shape == (300, 32)
@@ -62,6 +65,9 @@ def test_what_cannot_work_is_refused(sites):
             offer_in(sites, ADAPT | {"unlabelled_site": names})
     with pytest.raises(InputError, match="The site has no labels"):
         attempt(sites).run(offer_in(sites, ADAPT | {"unlabelled_site": ["north"]}))
+    set_policy(sites, "north", require_encryption=True)
+    with pytest.raises(InputError, match="does not hide a lone source"):
+        attempt(sites).run(offer_in(sites, ADAPT | {"encrypt": True}))
     set_policy(sites, "north", fewest_sites=3)
     with pytest.raises(InputError, match="only the sources or only the targets"):
         attempt(sites).run(offer_in(sites, ADAPT))

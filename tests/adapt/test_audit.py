@@ -1,10 +1,13 @@
 """The audit of an adaptation says what it tried, and gives no clean bill for the rest."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 import secure_dbfed
-from secure_dbfed.attacks import layer_canary
+from secure_dbfed.attacks import final_model, layer_canary
 from secure_dbfed.attacks.target import open_target
 from secure_dbfed.privacy import bookkeeping
 from secure_dbfed.workflows.sources import Supplied
@@ -26,6 +29,21 @@ def test_a_sources_members_are_found_in_its_updates(tmp_path):
     for attack in ("membership", "reconstruction", "group-inference"):
         assert verdicts(attack, "target-0") == {"inconclusive"}
     assert "Leaks found" in Page(run.path / "report.html").text
+
+
+def test_the_final_model_is_attacked_around_the_sources_centre(tmp_path):
+    run = adapted(tmp_path, dp_epsilon=4, batch_size=96)
+    target = open_target(run.path, Supplied(clinic(), elsewhere()), None, "cpu")
+    plain = load_file(run.path / "source-only/model.safetensors")
+    assert not np.allclose(plain["centre"], target.final["centre"])
+    found, expected = (
+        final_model._log_likelihoods(one, weights, target.sites[0])
+        for one, weights in (
+            (target, target.final),
+            (replace(target, at_sources={}), target.final | {"centre": plain["centre"]}),
+        )
+    )
+    np.testing.assert_array_equal(found, expected)
 
 
 def test_a_canary_finds_a_critic_that_escapes_the_clipping(tmp_path, monkeypatch):

@@ -34,6 +34,17 @@ def test_nothing_that_training_sees_depends_on_the_targets_labels(labels):
     assert set(labelled.domains[1].rows.labels) == {0}
 
 
+def test_a_target_row_that_holds_only_a_label_is_passed_over_like_a_blank_one(tmp_path):
+    target = elsewhere()
+    target.loc[[3, 50], target.columns != "outcome"] = None
+    seen = []
+    for rows in (target, target.drop(columns="outcome")):
+        rows.to_csv(tmp_path / "new.csv", index=False)
+        seen.append(prepared(clinic(), tmp_path / "new.csv", sensitive="sex"))
+    assert all_that_training_sees(seen[0]) == all_that_training_sees(seen[1])
+    assert seen[0].domains[1].places[:5].tolist() == [0, 1, 2, 4, 5]
+
+
 def test_a_label_that_no_source_has_is_not_scored_and_not_quoted_in_the_report():
     target = elsewhere()
     target.loc[:9, "outcome"] = "secret"

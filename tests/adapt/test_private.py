@@ -133,6 +133,7 @@ def test_a_crash_in_the_round_of_the_estimate_spends_no_more(tmp_path):
 def test_encryption_gives_the_plain_model(tmp_path):
     plain, sealed = (adapted(tmp_path / str(on), encrypt=on, rounds=4) for on in (False, True))
     assert sealed.report["encryption"]["upload_bytes"] > 0
+    assert sealed.report["encryption"]["fewest_sites"] == 1
     assert any("only the sources or only the targets" in w for w in sealed.report["warnings"])
     np.testing.assert_allclose(*(r.predict_proba(elsewhere()) for r in (plain, sealed)), atol=0.01)
 

@@ -83,6 +83,11 @@ def accuracy_section(report: Report) -> Section:
         f"Training never saw the held-out fifth of each domain. The source-only model {baseline}. "
         "Brackets are 95% intervals over rows; another --seed varies the training too."
     )
+    if report["privacy"] and comparison["source_held_out"]["rows"]:
+        notes.append(
+            "A table's source rows are scored around the sources' mean. The saved model uses the "
+            "targets' mean, so use the source-only model for source rows."
+        )
     if data.get("person"):
         notes.append("One row of each person is scored.")
     return Section(title, ["", "Rows", "Adapted", "Source-only", "Gain, points"], rows, notes)
@@ -261,6 +266,8 @@ def _harm_verdict(report: Report) -> list[Verdict]:
     if signs := report["signs_of_harm"]:
         return [Verdict("Harm", "bad", "The source-only model is recommended", " ".join(signs))]
     detail = "These signs need no target labels. Only labelled rows can show that there is none."
+    if report.get("federation"):
+        detail += " A site can check only some of them, since it holds only one side's rows."
     return [Verdict("Harm", "neutral", "No sign that adapting did harm", detail)]
 
 
