@@ -72,7 +72,7 @@ class _Attacker:
         self._target, self._layers, self._clip_norm = target, layers, clip_norm
         self._rows, self._generator = pooled(*lists), generator
         self._places = [slice(*ends) for ends in pairwise(np.cumsum([0, *map(len, lists)]))]
-        self._length = math.ceil(target.simulation.session.rounds / _BLOCKS)
+        self._length = math.ceil(target.rounds / _BLOCKS)
         self._starts: dict[int, Weights] = {}
         self._updates: dict[int, list[Tensor]] = {}
         self._scores = np.zeros((2, len(self._rows)))  # alone, and within a sum
@@ -182,7 +182,7 @@ class OverRounds:
         lists = [lottery.listed for lottery in lotteries]
         attacker = _Attacker(target, layers, lists, clip_norm, self._generator)
         size = sum(values.size for values in target.first.values())
-        every = math.ceil(target.simulation.session.rounds * size / _MOST_KEPT_VALUES)
+        every = math.ceil(target.rounds * size / _MOST_KEPT_VALUES)
 
         def hear(round_: int, start: Weights, site: int, update: Weights) -> None:
             if first and site == 0 and (round_ - 1) % every == 0:

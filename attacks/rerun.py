@@ -94,7 +94,7 @@ def rerun(
             listener(turn.round, state.weights, site, update)
 
     parties = [Site(name, one) for name, one in zip(sizes, mechanisms, strict=True)]
-    rounds = range(1, session.rounds + 1 + closing)
+    rounds = [*range(1, target.rounds + 1), *[session.rounds + 1] * closing]
     tap = Wiretap(session.method, state, parties, only_rounds=rounds, overhear=overhear)
     drive(tap, tap.adder)
     return Rerun(own_weights(state.weights, parties[0].memory), list(sent))

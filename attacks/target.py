@@ -39,6 +39,7 @@ class AuditedRun:
     is_one_of_many: bool = False  # the folder of one site of a real federation
     # What an adaptation's source rows were trained with, in place of the final model's own.
     at_sources: Weights = field(default_factory=dict)
+    stopped_after: int | None = None  # by early stopping
 
     def at(self, client: int) -> "AuditedRun":
         return replace(self, client=client)
@@ -50,6 +51,10 @@ class AuditedRun:
     @property
     def sends_nothing(self) -> bool:
         return not self.simulation.config.is_federated
+
+    @property
+    def rounds(self) -> int:
+        return self.stopped_after or self.simulation.session.rounds
 
     @property
     def first(self) -> Weights:
@@ -162,6 +167,7 @@ def open_target(
         masked,
         is_site,
         at_sources,
+        report.get("early_stopping", {}).get("last_round"),
     )
 
 

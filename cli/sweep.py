@@ -48,7 +48,9 @@ def sweep(
     seeds: Annotated[int | None, _repeating("So many seeds, from --seed or 0.", "COUNT")] = None,
     validation: Annotated[
         float | None,
-        _repeating("Training rows set aside to recommend a run. Default: 0.1.", "SHARE"),
+        _repeating(
+            "Training rows set aside to stop early and to recommend a run. Default: 0.1.", "SHARE"
+        ),
     ] = None,
     redraw: Annotated[
         bool | None, _repeating("Deal the training rows to the sites anew for each seed.", "")

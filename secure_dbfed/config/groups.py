@@ -313,6 +313,29 @@ class TrainingSettings(Group):
     seed: int = _setting(0, "Fixes the split and the start, never DP noise.", ge=0, lt=2**63)
 
 
+class ValidationSettings(Group):
+    """They read exact metrics of all sites' rows, so they are for a simulation alone."""
+
+    heading = "Training"
+
+    validation: float | None = _setting(
+        None,
+        "The share of each site's training rows to set aside. Default: 0.1 with --patience.",
+        "SHARE",
+        ge=0,
+        le=0.5,
+    )
+    patience: int | None = _setting(
+        None,
+        "Stop after this many rounds without a gain on the validation rows, and keep the best.",
+        "ROUNDS",
+        ge=1,
+    )
+    monitor: Literal["loss", "accuracy", "auc"] | None = _setting(
+        None, "What --patience watches. Default: loss, or auc under --dp-epsilon."
+    )
+
+
 class MachineSettings(Group):
     """They affect neither the model nor the privacy plan, so a resumed run may change them."""
 
@@ -353,6 +376,7 @@ GROUPS = (
     ColumnSettings,
     PersonSettings,
     *SHARED_GROUPS,
+    ValidationSettings,
     BudgetSettings,
     ReadingSettings,
     CardSettings,
@@ -363,5 +387,6 @@ ADAPT_GROUPS = (DomainSettings, AdaptationSettings)  # of --method adapt alone
 MAY_VARY = (
     *("rounds", "local_epochs", "local_steps", "batch_size", "lr", "lr_schedule", "optimizer"),
     *("weight_decay", "model", "slice_rule", "fairfed_beta", "fedprox_mu", "dp_clip_norm"),
+    *("patience", "monitor"),
 )
 MAY_CHANGE = set(names_in(CardSettings, MachineSettings))

@@ -17,6 +17,7 @@ from secure_dbfed.storage import Document, explain, read_mapping, require_known_
 LEAST_EPSILON, MOST_EPSILON = 0.01, 100.0
 
 _FEWEST_SITES = 3
+_VALIDATION = 0.1
 _WITH_WEIGHTS = None, "resnet18", "resnet34"
 _NEED_OWN_NOISE = {
     "fairfed": "weighs each site by that site's own counts",
@@ -25,7 +26,7 @@ _NEED_OWN_NOISE = {
 # A rule, a cut-off or calibration would need the targets' labels.
 _NOT_FOR_ADAPTATION = (
     *("fair", "calibrate", "select_share", "min_recall", "noise_test_counts", "dataset", "test"),
-    *("clients", "init_from", "preset", "local_epochs"),
+    *("clients", "init_from", "preset", "local_epochs", "validation", "patience"),
     *("augment", "feature_depths", "train_last_blocks"),
 )
 
@@ -38,6 +39,7 @@ class TrainConfig(  # pydantic takes the fields from the last of these first
     groups.CardSettings,
     groups.MachineSettings,
     groups.PrivacySettings,
+    groups.ValidationSettings,
     groups.TrainingSettings,
     groups.DecisionSettings,
     groups.FairnessSettings,
@@ -86,6 +88,12 @@ class TrainConfig(  # pydantic takes the fields from the last of these first
                 "--local-steps 1 sums the sites' gradients, and --method local sends nothing. "
                 "Use --local-epochs, or more steps."
             )
+        if self.monitor and not self.patience:
+            raise ValueError("--monitor needs --patience. Add it.")
+        if self.patience and not self.validation_share:
+            raise ValueError("--patience needs validation rows. Give --validation 0.1.")
+        if self.patience and self.trains_alone:
+            raise ValueError("--method local has no shared model to stop. Leave out --patience.")
         if self.freeze_backbone and not self.pretrained:
             raise ValueError("--freeze-backbone would keep random weights. Add --pretrained.")
         if self.pretrained and not (self.names_hub_model or self.model in _WITH_WEIGHTS):
@@ -191,6 +199,15 @@ class TrainConfig(  # pydantic takes the fields from the last of these first
     @property
     def standardises_features(self) -> bool:
         return self.caches_features and self.has_library_backbone
+
+    @property
+    def validation_share(self) -> float:
+        return _VALIDATION * bool(self.patience) if self.validation is None else self.validation
+
+    @property
+    def monitored(self) -> str:
+        """Clipping makes a model overconfident, so its loss can rise while it still improves."""
+        return self.monitor or ("auc" if self.dp_epsilon else "loss")
 
     @property
     def shares_noise(self) -> bool:

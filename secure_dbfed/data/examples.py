@@ -155,6 +155,7 @@ class Dataset:
     rows_left_out: int = 0
     test_owners: np.ndarray | None = None  # as `Ownership.codes`, where the data says
     domains: Sequence[Domain] = ()  # in an adaptation, which is scored on these and not on `test`
+    validation: Examples | None = None  # set aside from the sites' training rows
 
     def ownership(self) -> Ownership:
         sites, rows = list(self.clients), len(self.test)

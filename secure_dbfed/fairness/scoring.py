@@ -210,3 +210,9 @@ def _merged(
     rows = counts.sum(1).clip(1e-9)
     means = np.add.reduceat(rows * scores, starts) / np.add.reduceat(rows, starts)
     return means, np.add.reduceat(counts, starts)
+
+
+def auc_of(scores: np.ndarray, outcomes: np.ndarray) -> float | None:
+    counted = ScoreCounts.exact(scores, outcomes, np.zeros(len(scores), np.int64), 1)
+    auc = float(score_metrics(counted.scores, counted.counts[0])["auc"])
+    return None if np.isnan(auc) else auc

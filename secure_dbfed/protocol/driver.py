@@ -37,10 +37,12 @@ def drive(
     absent: Sequence[str] = (),
     title: str | None = None,
     on_round: Callable[[int], None] = lambda round_: None,
+    has_stopped: Callable[[], bool] = lambda: False,
 ) -> RemainingSums:
     """Take the sites from the last round that all have saved to the end of the run.
 
     `absent` are the sites that the transport does not reach. A `title` shows a progress bar.
+    `has_stopped` tells whether the sites have ended the rounds early.
     """
     progress = transport.progress()
     after = _last_common_round(progress)
@@ -62,6 +64,8 @@ def drive(
     rounds = [round_ for round_ in exchanges if 1 <= round_ <= remaining.rounds]
     perform(0)
     for round_ in track(rounds, title, done=remaining.rounds - len(rounds)) if title else rounds:
+        if has_stopped():
+            break
         perform(round_)
         on_round(round_)
     perform(remaining.rounds + 1)

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 
 from secure_dbfed.errors import InputError
 from secure_dbfed.privacy.ledger import Ledger
+from secure_dbfed.protocol.curves import LearningCurves
 from secure_dbfed.protocol.handover import Handover, forms
 from secure_dbfed.protocol.messages import RefusedError
 from secure_dbfed.protocol.meter import Meter
 from secure_dbfed.protocol.method import State
 from secure_dbfed.protocol.site import Site
+from secure_dbfed.protocol.stopping import EarlyStopping
 from secure_dbfed.store.arrays import Arrays, prefixed, under
 from secure_dbfed.store.attendance import Span
 from secure_dbfed.store.checkpoint import Checkpoint, Checkpoints
@@ -25,6 +27,8 @@ class Saving:
     sites: Sequence[Site]
     ledgers: Sequence[Ledger]
     meter: Meter | None
+    curves: LearningCurves | None
+    stopping: EarlyStopping | None
 
     def charges(self) -> tuple[int, ...]:
         return tuple(len(ledger.charges()) for ledger in self.ledgers) or (0,) * len(self.sites)
@@ -36,6 +40,10 @@ class Saving:
         if self.meter:  # traffic statistics are saved with the first site, to survive a resume
             totals = self.meter.totals.items()
             arrays |= {f"{_prefix(self.sites[0])}/meter.{name}": total for name, total in totals}
+        if self.curves:
+            arrays |= prefixed("curves", self.curves.arrays())
+        if self.stopping:
+            arrays |= prefixed("best", self.stopping.best_weights)
         return arrays
 
     def save(self, round_: int, forfeited: tuple[int, ...], absences: tuple[Span, ...]) -> None:
@@ -66,6 +74,10 @@ class Saving:
         weights = under("weights", arrays)
         if forms(weights) != forms(state.weights):
             raise InputError(f"The model does not match {where}. Pass the one that it began with.")
+        if self.curves:
+            self.curves.restore(under("curves", arrays))
+        if self.stopping:
+            self.stopping.best_weights = under("best", arrays)
         state.spec, state.weights, state.sums = checkpoint.spec, weights, under("sums", arrays)
         return checkpoint
 

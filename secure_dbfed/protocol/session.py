@@ -17,6 +17,7 @@ from secure_dbfed.privacy.guard import PrivacyGuard
 from secure_dbfed.privacy.ledger import Ledger
 from secure_dbfed.privacy.release import is_spare
 from secure_dbfed.protocol.attendance import Attendance
+from secure_dbfed.protocol.curves import LearningCurves
 from secure_dbfed.protocol.handover import Handover
 from secure_dbfed.protocol.messages import (
     NOT_STARTED,
@@ -32,6 +33,7 @@ from secure_dbfed.protocol.queries import Total
 from secure_dbfed.protocol.reserve import Reserve
 from secure_dbfed.protocol.saving import Saving
 from secure_dbfed.protocol.site import Site, is_update, packed, unpacked
+from secure_dbfed.protocol.stopping import EarlyStopping
 from secure_dbfed.protocol.trainer import Trainer
 from secure_dbfed.store.arrays import under
 from secure_dbfed.store.attendance import Span, extended
@@ -55,6 +57,8 @@ class Session:
     checkpoints: Checkpoints | None = None  # a replay has none
     only_rounds: Sequence[int] | None = None  # a replay runs these, and no closing sums
     attendance: Attendance = field(default_factory=Attendance)
+    curves: LearningCurves | None = field(default=None, init=False)
+    stopping: EarlyStopping | None = field(default=None, init=False)
     forfeited: tuple[int, ...] = field(default=(), init=False)
     absences: tuple[Span, ...] = field(default=(), init=False)  # in the rounds so far
     test_counts: Total | None = field(default=None, init=False)  # once the run is complete
@@ -125,6 +129,7 @@ class Session:
             if self.meter:
                 guard.sites = self.meter.sites
         rounds = [r for r in range(max(after, 0) + 1, self.rounds + 1) if r not in self.forfeited]
+        rounds = [] if self.has_stopped else rounds
         if self.checkpoints and self.checkpoints.folder.is_finished:
             if rounds:
                 raise RefusedError("The site has finished this run, and trains no further in it.")
@@ -161,8 +166,12 @@ class Session:
             return (self._send(site, exchange, turn) for site in self.sites)
         self._receive(exchange, turn, payload)
         if self.checkpoints and self.is_between_blocks:
+            self._watch(turn.round)
             with self._noting_shortage():
                 self.save(turn.round)
+            if self.has_stopped:
+                self._turns = deque(one for one in self._turns if one[0].round > self.rounds)
+                self._blocks = {}
             # Before the reply, since that lets the other sites pay for the next block.
             self._hold_room_after(turn.round)
         return iter([{}] * len(self.sites))
@@ -184,6 +193,11 @@ class Session:
         return self._turns is not None and not self._turns and self._round > self.rounds
 
     @property
+    def has_stopped(self) -> bool:
+        """Whether early stopping has ended the rounds."""
+        return self.stopping is not None and self.stopping.has_stopped
+
+    @property
     def is_between_blocks(self) -> bool:
         """A block is the rounds from one checkpoint to the next."""
         following = self._turns[0][0].round if self._turns else self.rounds + 1
@@ -195,7 +209,15 @@ class Session:
     @property
     def _saving(self) -> Saving:
         assert self.checkpoints is not None
-        return Saving(self.checkpoints, self.state, self.sites, self.ledgers, self.meter)
+        return Saving(
+            self.checkpoints,
+            self.state,
+            self.sites,
+            self.ledgers,
+            self.meter,
+            self.curves,
+            self.stopping,
+        )
 
     @property
     def _guards(self) -> list[PrivacyGuard]:
@@ -242,6 +264,8 @@ class Session:
     def _begin_round(self, round_: int) -> None:
         self._round = round_
         self._keep_round_start(round_)
+        if self.stopping and round_ > self.rounds:
+            self._go_back_to_best(self.stopping)
         if block := self._blocks.get(round_):
             self.attendance.note_rounds(block)
             self.absences = self._with_absences(self.absences, block)
@@ -251,6 +275,21 @@ class Session:
             self.attendance.note_closing(self._closing)
             for guard in self._guards:
                 guard.closing = self._closing
+
+    def _watch(self, round_: int) -> None:
+        if self.curves and round_:
+            self.curves.record(self.state, round_)
+            if self.stopping:
+                self.stopping.consider(self.state.weights, round_)
+
+    def _go_back_to_best(self, stopping: EarlyStopping) -> None:
+        if stopping.best_round:
+            self.state.weights = stopping.best_weights
+        # When a run stops depends on its rows, so only the ε of the whole plan is a guarantee.
+        for ledger in self.ledgers if stopping.has_stopped else ():
+            unrun = set(range(stopping.last_round + 1, self.rounds + 1))
+            if unpaid := sorted(unrun - set(ledger.trained_rounds())):
+                ledger.charge_training(*unpaid)
 
     def _send(self, site: Site, exchange: Exchange, turn: Turn) -> Payload:
         with self._noting_shortage():
@@ -285,7 +324,10 @@ class Session:
 
     def _keep_round_start(self, round_: int) -> None:
         if self.checkpoints and 1 <= round_ <= self.rounds and not self.state.spec.clients:
-            self.checkpoints.keep_round_start(self.state.weights, round_, self.rounds)
+            ends_block = round_ % self._trainer.schedule.rounds_per_checkpoint == 0
+            may_be_last = ends_block and self.stopping and self.stopping.may_stop_after(round_)
+            last = round_ if may_be_last else self.rounds
+            self.checkpoints.keep_round_start(self.state.weights, round_, last)
 
     def _restore(self, request: Begin, handover: Handover | None) -> None:
         after, state, saving = request.after_round, self.state, self._saving
@@ -305,6 +347,7 @@ class Session:
             raise RefusedError(f"The site has no checkpoint after round {after}.")
         # The site's own records have the last word on what was paid for, whatever it is told.
         lost = sorted(r for r in {*request.forfeited, *own.paid} if after < r <= self.rounds)
+        lost = [] if self.has_stopped else lost  # those were paid for, and never meant to run
         self.forfeited = tuple(sorted({*checkpoint.forfeited, *lost}))
         self.absences = checkpoint.absences
         for round_ in () if own.is_finished else lost:

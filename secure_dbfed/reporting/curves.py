@@ -8,8 +8,8 @@ from secure_dbfed.reporting.scores import owners
 from secure_dbfed.reporting.wording import Report
 
 # Black for all rows, then Okabe and Ito's colours. Dashes tell them apart on grey paper.
-_COLOURS = ("#000", "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
-_DASHES = ("none", "7 3", "2 2", "9 3 2 3", "4 4", "1 3", "12 3")
+COLOURS = ("#000", "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
+DASHES = ("none", "7 3", "2 2", "9 3 2 3", "4 4", "1 3", "12 3")
 
 Points = list[tuple[float, float]]
 
@@ -29,7 +29,7 @@ def curves_of(report: Report) -> list[Curve]:
     )
     return [
         Curve(name, colour, dashes, _points(owner["scores"]["curve"]))
-        for (name, owner), colour, dashes in zip(drawn, _COLOURS, _DASHES, strict=False)
+        for (name, owner), colour, dashes in zip(drawn, COLOURS, DASHES, strict=False)
     ]
 
 

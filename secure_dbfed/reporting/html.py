@@ -5,9 +5,10 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from secure_dbfed.reporting import card, curves, scores, verdict, wording
+from secure_dbfed.reporting import card, curves, learning, scores, verdict, wording
 from secure_dbfed.reporting.attendance import attendance_table
 from secure_dbfed.reporting.audit.findings import overview
+from secure_dbfed.reporting.mix import mix_of
 from secure_dbfed.reporting.notices import ranked
 from secure_dbfed.reporting.shareable import shareable
 from secure_dbfed.reporting.terminal import plain
@@ -38,7 +39,8 @@ def _environment() -> Environment:
     )
     environment.globals |= {"wording": wording, "verdict": verdict, "overview": overview}
     environment.globals |= {"scores": scores, "curves": curves, "about": card}
-    environment.globals["attendance_table"] = attendance_table
+    environment.globals |= {"attendance_table": attendance_table}
+    environment.globals |= {"learning": learning, "mix_of": mix_of}
     environment.filters |= {
         "ranked": ranked,
         "figure": wording.figure,

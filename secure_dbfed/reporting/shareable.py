@@ -42,6 +42,9 @@ def shareable(original: Report) -> Report:
         _hide_target(report, target, original)
     if report.get("sites"):
         _hide_sites(report)
+    if mix := report.get("training_mix"):
+        _hide_mix(mix, np.array([site["rows"] for site in mix]))
+    _hide_curves(report)
     _hide_adaptation(report)
     return report
 
@@ -197,13 +200,28 @@ def _hide_sites(report: Report) -> None:
     for site, size, visible in zip(sites, sized, accurate, strict=True):
         names = [*["test_rows"] * (not size), *["accuracy", "auc"] * (not visible)]
         site |= {name: Hidden() for name in names if site[name] is not None}
+    _hide_mix(sites, np.array(rows) * sized)
+
+
+def _hide_mix(sites: list[Report], rows: np.ndarray) -> None:
     for kind in ("classes", "groups"):
         if names := list(dict.fromkeys(name for site in sites for name in site[kind] or ())):
             shares = np.array([[(site[kind] or {}).get(n) or 0 for n in names] for site in sites])
-            shown = cells_shown(shares * (np.array(rows) * sized)[:, None])
+            shown = cells_shown(shares * rows[:, None])
             for site, own in zip(sites, shown, strict=True):
                 for name in np.array(names)[~own].tolist() if site[kind] else ():
                     site[kind][name] = Hidden()
+
+
+def _hide_curves(report: Report) -> None:
+    """A curve must not show, for an earlier round, what the page hides for the last."""
+    gap, curves = "demographic_parity_gap", report.get("learning_curves") or {}
+    for kind, curve in list(curves.items()):
+        if isinstance(report["accuracy"], Hidden) or is_small(curve["smallest_class"]):
+            del curves[kind]
+        elif isinstance(report["fairness"][gap], Hidden) or is_small(curve["smallest_group"] / 3):
+            for point in curve["points"]:
+                point[gap] = Hidden()
 
 
 def _hide_adaptation(report: Report) -> None:

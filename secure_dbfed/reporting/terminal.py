@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from secure_dbfed.registry import title_of
-from secure_dbfed.reporting import scores, verdict, wording
+from secure_dbfed.reporting import learning, scores, verdict, wording
 from secure_dbfed.reporting.attendance import attendance_table
 from secure_dbfed.reporting.totals import across_runs
 from secure_dbfed.reporting.wording import METRICS, Report, figure
@@ -47,7 +47,9 @@ def show_bullets(console: Console, lines: Sequence[str], style: str = "") -> Non
 
 def show_report(console: Console, report: Report) -> None:
     console.print(plain(wording.setting(report), "bold"))
-    for line in filter(None, (wording.schedule(report), scores.cut_off(report))):
+    for line in filter(
+        None, (wording.schedule(report), learning.stopping(report), scores.cut_off(report))
+    ):
         console.print(plain(line))
     if report.get("scores"):
         _show_scores(console, report)

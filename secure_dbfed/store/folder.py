@@ -46,6 +46,7 @@ Keep at the site:
   report.json             every figure, even of a group of one person
   predictions.csv         the test rows' labels and groups
   scores.csv              the same, with each row's site and probabilities
+  curves.csv              the learning curves, as exact figures
   personal.json           after `secure-dbfed personalize`: each site's own calibration
   run.json                a hash of the data, and warnings that quote cells
   checksums.json          by which --resume finds damaged results, to rebuild them
@@ -100,6 +101,7 @@ class RunFolder:
         self.model = path / "model.safetensors"
         self.predictions = path / "predictions.csv"
         self.scores = path / "scores.csv"
+        self.curves = path / "curves.csv"
         self.personal = path / "personal.json"
         self.page = path / "report.html"
         self.report = path / "report.json"  # written last: a run with one is finished

@@ -124,4 +124,7 @@ class RunReport(AdaptReport):
     cell_sizes: Section | None = None  # where a person may have several test rows
     fair_target: Section | None = None
     training: Section | None = None  # `evaluate` has none
+    training_mix: list[Section] | None = None
+    learning_curves: Section | None = None
+    early_stopping: Section | None = None
     metrics: dict[str, float | None] | None = None  # the user's own

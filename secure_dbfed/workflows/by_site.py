@@ -1,14 +1,14 @@
-"""A run's test rows by site: `sites[]` for the report, and scores.csv for the site."""
+"""A run by site: `sites[]` and `training_mix` for the report, and scores.csv for the site."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from secure_dbfed.data.examples import Ownership
+from secure_dbfed.data.examples import Dataset, Ownership
 from secure_dbfed.fairness.assessment import COLLAPSED_SHARE, number
 from secure_dbfed.fairness.confusion import count_cells
-from secure_dbfed.fairness.scoring import SMALLEST_SHOWN, ScoreCounts, score_metrics
+from secure_dbfed.fairness.scoring import SMALLEST_SHOWN, auc_of
 from secure_dbfed.fairness.suppression import hidden_cells, hidden_rows
 from secure_dbfed.models.classifier import ModelSpec
 from secure_dbfed.storage import to_csv
@@ -82,13 +82,27 @@ class SiteResults:
         return {"sites": entries, "sites_own_test_rows": self.owners.known}
 
 
+def training_mix(dataset: Dataset) -> list[Section]:
+    """Each site's shares of the classes and the groups, without the small cells."""
+    shape, counts, people = (len(dataset.groups), len(dataset.classes)), [], []
+    for rows in dataset.clients.values():
+        whose = np.arange(len(rows)) if rows.people is None else rows.people
+        first = np.unique(whose, return_index=True)[1]
+        counts.append(count_cells(shape, rows.groups, rows.labels))
+        people.append(count_cells(shape, rows.groups[first], rows.labels[first]))
+    hidden = hidden_rows(np.sum(people, (1, 2)))
+    classes, groups = (
+        _shares(np.sum(counts, axis), np.sum(people, axis), hidden, names)
+        for axis, names in ((1, dataset.classes), (2, dataset.groups))
+    )
+    return [
+        {"name": name, "rows": len(rows), "classes": classes[site], "groups": groups[site]}
+        for site, (name, rows) in enumerate(dataset.clients.items())
+    ]
+
+
 def score_columns(classes: Sequence[str]) -> list[str]:
     return [f"score:{name}" for name in classes]
-
-
-def auc_of(scores: np.ndarray, outcomes: np.ndarray) -> float | None:
-    counted = ScoreCounts.exact(scores, outcomes, np.zeros(len(scores), np.int64), 1)
-    return number(score_metrics(counted.scores, counted.counts[0])["auc"])
 
 
 def _shares(

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from secure_dbfed.data.examples import Inputs
+from secure_dbfed.fairness.scoring import auc_of
 from secure_dbfed.models.classifier import ModelSpec
 from secure_dbfed.models.predictor import predictor_of
 from secure_dbfed.progress import track
 from secure_dbfed.store.report import Section
-from secure_dbfed.workflows.by_site import auc_of
 from secure_dbfed.workflows.new_rows import Labelled
 
 REPEATS = 5

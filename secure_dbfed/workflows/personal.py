@@ -17,6 +17,7 @@ from secure_dbfed.fairness import metrics
 from secure_dbfed.fairness.assessment import FEWEST_RELIABLE_ROWS, number
 from secure_dbfed.fairness.confusion import Margins
 from secure_dbfed.fairness.people import design_effect
+from secure_dbfed.fairness.scoring import auc_of
 from secure_dbfed.fairness.site_offsets import fit_offsets
 from secure_dbfed.models.classifier import ModelSpec
 from secure_dbfed.models.custom import CustomModel
@@ -40,7 +41,6 @@ from secure_dbfed.store.personal import (
     shared_calibration,
 )
 from secure_dbfed.workflows import assembly
-from secure_dbfed.workflows.by_site import auc_of
 from secure_dbfed.workflows.run import Run
 from secure_dbfed.workflows.sites import LocalSites
 from secure_dbfed.workflows.sources import Supplied

@@ -17,8 +17,8 @@ _EXACT_TEST = (
     "test rows: their metrics are exact, and predictions.csv and scores.csv hold their labels"
 )
 _NOISED_TEST = (
-    "test rows in predictions.csv, scores.csv and the evaluate command, which are exact. The "
-    "counts behind the training run's own metrics were noised and charged"
+    "test rows in predictions.csv, scores.csv, curves.csv and the evaluate command, which are "
+    "exact. The counts behind the training run's own metrics were noised and charged"
 )
 _COUNTS = {
     ROW: "row counts: each site's number of training and test rows, and how many were left out",

@@ -4,7 +4,12 @@ from collections.abc import Callable
 
 import numpy as np
 
-from secure_dbfed.config.groups import NetworkSettings, TrainingSettings, names_in
+from secure_dbfed.config.groups import (
+    NetworkSettings,
+    TrainingSettings,
+    ValidationSettings,
+    names_in,
+)
 from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.errors import listing
 from secure_dbfed.fairness.assessment import average
@@ -19,10 +24,11 @@ from secure_dbfed.store.folder import RunFolder
 from secure_dbfed.store.report import AdaptReport, DataReport, Provenance, Section
 from secure_dbfed.workflows.budget import lifetime_of, unit_of
 from secure_dbfed.workflows.by_attribute import attribute_section, attributes_of
-from secure_dbfed.workflows.by_site import SiteResults
+from secure_dbfed.workflows.by_site import SiteResults, training_mix
 from secure_dbfed.workflows.callbacks import Models, OwnMetrics
 from secure_dbfed.workflows.card import card_of
 from secure_dbfed.workflows.encryption import encryption_section, encryption_warnings
+from secure_dbfed.workflows.learning import curves_csv, learning_section
 from secure_dbfed.workflows.privacy_report import (
     privacy_section,
     privacy_warnings,
@@ -38,7 +44,7 @@ from secure_dbfed.workflows.report import (
 )
 from secure_dbfed.workflows.sites import LocalSites
 
-_REPORTED_SETTINGS = {"partition", *names_in(NetworkSettings, TrainingSettings)}
+_REPORTED_SETTINGS = {"partition", *names_in(NetworkSettings, TrainingSettings, ValidationSettings)}
 _POOLED = (
     "All rows were pooled at one site, as a reference for what a federation could reach. Whoever "
     "holds that site sees every row."
@@ -81,12 +87,17 @@ def write_results(
     further = metrics.section(models, warnings) if metrics else {}
     further["test_count_noise"] = noise or None
     further["training"] = training_section(local)
+    further |= learning_section(session, shows_test_rows=local.judges_own_rows)
+    if local.judges_own_rows and not session.ledgers:  # exact counts of training rows
+        further["training_mix"] = training_mix(local.dataset)
     made = provenance_of(local, findings, [_OWN_METRICS] * bool(metrics))
     if local.dataset.schema and not folder.schema.exists():  # a rebuild's folder; the card reads it
         write_atomically(folder.schema, local.dataset.schema.to_toml())
     write_arrays(folder.model, local.model_arrays(), spec)
     write_predictions(folder, spec, test, predictions)
     write_atomically(folder.scores, by_site.scores_csv())
+    if session.curves:
+        write_atomically(folder.curves, curves_csv(session.curves))
     write_report(folder, amend(report_of(made, spec, findings, warnings, **further)), config)
 
 

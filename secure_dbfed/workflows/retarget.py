@@ -20,6 +20,8 @@ from secure_dbfed.workflows.report import CountedRows, findings_of, fit_section,
 from secure_dbfed.workflows.results import write_predictions, write_report
 from secure_dbfed.workflows.run import Run
 
+_OF_TRAINING = ("learning_curves", "early_stopping", "training_mix")
+
 
 def retarget(
     run: Run,
@@ -62,13 +64,14 @@ def retarget(
     findings |= attribute_section(counted, run._reader.attributes()) | by_site.section(exact=True)
     made = Provenance(**{name: run.report[name] for name in Provenance.model_fields})
     further = {"training": run.report["training"], "test_count_noise": None}
+    further |= {name: run.report[name] for name in _OF_TRAINING if name in run.report}
     warnings = list(stored.warnings)
     further |= metrics.section([(spec, stored.test)], warnings) if metrics else {}
     report = report_of(made, spec, findings, warnings, derived_from=run.path.name, **further)
 
     folder.require_unused()
     with folder.locked():
-        for path in (source.schema, source.checkpoint, run.path / "README.txt"):
+        for path in (source.schema, source.checkpoint, source.curves, run.path / "README.txt"):
             if path.exists():
                 shutil.copy(path, out)
         if run.report["privacy"]:

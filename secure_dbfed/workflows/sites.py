@@ -30,6 +30,7 @@ from secure_dbfed.workflows.assembly import method_of
 from secure_dbfed.workflows.callbacks import Models
 from secure_dbfed.workflows.encryption import encrypted_aggregation, simulated_keyring
 from secure_dbfed.workflows.learner import learner_of
+from secure_dbfed.workflows.learning import watch
 
 if TYPE_CHECKING:
     from secure_dbfed.aggregation.keyring import Keyring
@@ -81,6 +82,7 @@ class LocalSites:
         here = {name: rows for name, rows in site_rows.items() if name not in attendance.absent}
         state = State(learner.spec, get_weights(trainer.network), here)
         self.session = Session(method, state, sites, attendance=attendance)
+        watch(self.session, config, dataset, learner)
 
     @property
     def judges_own_rows(self) -> bool:

@@ -22,6 +22,7 @@ from secure_dbfed.data.reading import read_table
 from secure_dbfed.data.schema import Schema
 from secure_dbfed.data.tabular import Split, tabular_dataset
 from secure_dbfed.data.tensors import is_array, is_triple, tensor_dataset
+from secure_dbfed.data.validation import set_aside
 from secure_dbfed.errors import InputError
 from secure_dbfed.models.custom import CustomModel
 from secure_dbfed.workflows.adapt.loading import load_domains
@@ -84,6 +85,7 @@ def load_dataset(
             "sites. Leave out --clients."
         )
     warn_of_overlap(dataset)
+    dataset = set_aside(dataset, config.validation_share, config.seed)
     if column is None:
         return config, dataset
     return config.changed(image_column=column, image_size=dataset.test.inputs.shape[-1]), dataset

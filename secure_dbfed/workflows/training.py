@@ -223,7 +223,13 @@ def _run(results: RunFolder, simulation: LocalSites, callbacks: Callbacks) -> No
         )
     on_round = partial(callbacks.after_round, session, simulation.scored)
     with _keeping_source_only(simulation):
-        drive(session, session.adder, title="Training rounds", on_round=on_round)
+        drive(
+            session,
+            session.adder,
+            title="Training rounds",
+            on_round=on_round,
+            has_stopped=lambda: session.has_stopped,
+        )
     if simulation.config.adapts:
         write_adaptation(results, simulation)
     else:

@@ -10,10 +10,10 @@ from PIL import Image
 
 import secure_dbfed
 from secure_dbfed.config.settings import TrainConfig
+from secure_dbfed.data.validation import NOT_COVERED, set_aside
 from secure_dbfed.reporting.drawing import image
 from secure_dbfed.reporting.sweep import plots
 from secure_dbfed.workflows.sources import Supplied, load_dataset
-from secure_dbfed.workflows.sweep.validation import NOT_COVERED, set_aside
 from tests.cli.calling import call, document, refusal, succeeds, words
 from tests.reporting.pages import HOSTILE, Page
 from tests.samples import COLUMNS, patients
@@ -61,28 +61,26 @@ def test_validation_rows_come_out_of_the_training_rows(swept):
 
 def test_no_row_is_both_trained_and_validated_on():
     _, whole = load_dataset(TrainConfig(**COLUMNS), Supplied(patients()))
-    rest, held = set_aside(whole, 0.25, seed=0)
+    rest = set_aside(whole, 0.25, seed=0)
 
     def rows(*parts):
         numbers = (part.inputs.take(torch.arange(len(part))) for part in parts)
         return sorted(tuple(row) for part in numbers for row in part.tolist())
 
     assert rest.test is whole.test
-    for name, own in zip(whole.clients, held, strict=True):
-        assert rows(rest.clients[name], own) == rows(whole.clients[name])
-        assert len(own) == 16
+    assert rows(*rest.clients.values(), rest.validation) == rows(*whole.clients.values())
+    for name, own in whole.clients.items():
+        assert len(rest.clients[name]) == len(own) - 16
 
 
 def test_validation_figures_are_those_of_the_saved_model_and_rule(swept):
     folder, report = swept
     config = TrainConfig(**COLUMNS, data=folder.parent / "rows.csv", clients=2)
-    _, held = set_aside(load_dataset(config, Supplied())[1], 0.1, seed=0)
+    rows = set_aside(load_dataset(config, Supplied())[1], 0.1, seed=0).validation
     for run in report["runs"]:
         saved = secure_dbfed.load(folder / "runs" / run["name"])
-        right = 0
-        for rows in held:
-            predicted = saved.predict(rows.inputs.take(torch.arange(len(rows))))
-            right += sum(predicted == [run["classes"][label] for label in rows.labels])
+        predicted = saved.predict(rows.inputs.take(torch.arange(len(rows))))
+        right = sum(predicted == [run["classes"][label] for label in rows.labels])
         assert run["validation"]["accuracy"] == pytest.approx(right / 144)
 
 

@@ -57,6 +57,7 @@ def shared_files(report: Report, config: str) -> dict[str, str | bytes]:
         federated=_federated(report),
         runs={run["name"]: run for run in report["runs"]},
         words=words,
+        mix=plots.first_mix(report),
         setting_of=Setting.of_row,
         gaps=GAPS,
         own_warnings=own_warnings(report["runs"]),

@@ -4,15 +4,18 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from secure_dbfed.fairness.criteria import metric_of
+from secure_dbfed.reporting import learning
 from secure_dbfed.reporting.drawing import COLOURS, styled
 from secure_dbfed.reporting.hidden import Hidden
-from secure_dbfed.reporting.sweep.summary import Setting, is_audited
+from secure_dbfed.reporting.mix import Mix, mix_of
+from secure_dbfed.reporting.sweep.summary import Setting, by_setting, is_audited
 from secure_dbfed.reporting.terminal import plain
 from secure_dbfed.reporting.wording import METRICS, Report
 
@@ -46,7 +49,17 @@ def figures(report: Report) -> dict[str, Figure]:
         for name, figure in drawn.items():
             if any(isinstance(one["mean"], Hidden) for one in drawn_from.get(name, lost)):
                 figure.suptitle("Points that rest on under ten people are left out.", size=9)
+        if curves := _learning_curves(report, _looks(rows)):
+            drawn["learning-curves"] = curves
+        if mix := first_mix(report):
+            drawn["sites"] = _sites(mix)
     return drawn
+
+
+def first_mix(report: Report) -> Mix | None:
+    """A run without DP has counted its training rows, and the first seed's comes first."""
+    runs = sorted(report["runs"], key=lambda run: not run.get("training_mix"))
+    return next(filter(None, map(mix_of, runs)), None)
 
 
 def tradeoff(report: Report, references: Mapping[str, tuple[float, float]] | None = None) -> Figure:
@@ -117,6 +130,53 @@ def _accuracy_lost(rows: Rows) -> Figure:
     figure.supylabel("Accuracy lost to DP", size=10)
     title = f"The {len(shown)} of {len(groups)} that lose most" if shown != groups else None
     _finish(figure, _BUDGET, looks, title)
+    return figure
+
+
+def _learning_curves(report: Report, looks: Mapping[str, dict[str, Any]]) -> Figure | None:
+    """A line of panels for each budget. The rules of one training share its curves."""
+    curves = {}
+    for setting, runs in by_setting(report["runs"]).items():
+        each = [(run.get("learning_curves") or {}) for run in runs]
+        held_out = [one for own in each if (one := own.get("validation") or own.get("test"))]
+        if held_out and not setting.fair:
+            curves[setting] = held_out
+    if not curves:
+        return None
+    budgets = list(dict.fromkeys(setting.budget for setting in curves))
+    figure = Figure(figsize=(10, 1 + 2.1 * len(budgets)))
+    grid = figure.subplots(len(budgets), len(learning.TITLES), sharey="col", squeeze=False)
+    for setting, own in curves.items():
+        line, colour = grid[budgets.index(setting.budget)], looks[setting.model]["color"]
+        line[0].set_ylabel(setting.budget)
+        for axes, measure in zip(line, learning.TITLES, strict=True):
+            # Seeds that stop early end at different rounds, and a mean needs them all.
+            seeds = [dict(learning.series(curve, measure)) for curve in own]
+            rounds = sorted(set(seeds[0]).intersection(*seeds))
+            values = np.array([[seed[round_] for round_ in rounds] for seed in seeds])
+            means, spread = values.mean(0), values.std(0, ddof=len(seeds) > 1)
+            axes.plot(rounds, means, color=colour, linewidth=1.2)
+            axes.fill_between(rounds, means - spread, means + spread, color=colour, alpha=0.2, lw=0)
+    for axes, title in zip(grid[0], learning.TITLES.values(), strict=True):
+        axes.set_title(title)
+    _finish(figure, "Round", {s.model: {"color": looks[s.model]["color"]} for s in curves})
+    return figure
+
+
+def _sites(mix: Mix) -> Figure:
+    figure, places = Figure(figsize=(10, 1.6 + 0.26 * len(mix.sites))), range(len(mix.sites))
+    for axes, (title, parts) in zip(
+        figure.subplots(1, 2, sharey=True), mix.panels.items(), strict=True
+    ):
+        left, bars = np.zeros(len(places)), []
+        for part in parts:
+            bars.append(axes.barh(places, part.shares, left=left, color=part.colour))
+            left += part.shares
+        names = [_label(part.name) for part in parts]
+        axes.legend(bars, names, title=title, ncols=2, loc="lower center", bbox_to_anchor=(0.5, 1))
+        axes.set(xlim=(0, 1), xlabel="Share of the site's rows", ylim=(len(places) - 0.5, -0.5))
+        axes.set_yticks(places, list(map(_label, mix.sites)))
+        axes.grid(axis="y", visible=False)
     return figure
 
 
@@ -199,6 +259,10 @@ def _finish(
     figure.supxlabel(x_title, size=10)
     figure.set_figheight(max(figure.get_figheight(), 0.8 + 0.22 * len(legend)))
     handles = [Line2D([], [], **look) for look in legend.values()]
-    names = [" ".join(plain(name).plain.split()) for name in legend]
-    labels = [name if len(name) <= 40 else f"{name[:19]}…{name[-20:]}" for name in names]
+    labels = list(map(_label, legend))
     figure.legend(handles, labels, loc="outside right upper", title=title, fontsize=9)
+
+
+def _label(text: str) -> str:
+    name = " ".join(plain(text).plain.split())
+    return name if len(name) <= 40 else f"{name[:19]}…{name[-20:]}"

@@ -6,6 +6,7 @@ from secure_dbfed.fairness.criteria import metric_of
 from secure_dbfed.registry import title_of
 from secure_dbfed.reporting import wording
 from secure_dbfed.reporting.hidden import Hidden
+from secure_dbfed.reporting.learning import BEFORE_THE_CLOSING
 from secure_dbfed.reporting.sweep.comparison import difference_text
 from secure_dbfed.reporting.sweep.summary import Setting
 from secure_dbfed.reporting.totals import across_runs
@@ -62,6 +63,19 @@ def spread_meaning(report: Report) -> str:
         f"between seeds. They cover the start, the batches and the noise, {partition} the choice "
         "of test rows: each run's own report has intervals for that."
     )
+
+
+def curves_meaning(report: Report) -> str:
+    rows = "the validation" if report["data"].get("validation_rows") else "a sample of the test"
+    partition = "and the partition" if report.get("redraw") else "but not the partition"
+    bands = (
+        "A line is the mean over seeds, until the first of them stops. A band is one standard "
+        f"deviation between seeds, which covers the start, the batches and the noise, {partition}."
+    )
+    return (
+        f"The shared model by round, on {rows} rows. {BEFORE_THE_CLOSING} A round of one method "
+        f"may hold more training than that of another. {bands * (len(report['seeds']) > 1)}"
+    ).strip()
 
 
 def comparison_table(report: Report) -> tuple[str, list[str], list[list[str]]] | None:

@@ -132,6 +132,7 @@ class SweepPlan:
     def _training(self, seed: int, method: str, epsilon: float | None, *values: Any) -> Training:
         varied = dict(zip(self._varied, values, strict=True))
         settings = self._shared | varied | {"seed": seed, "method": method, "dp_epsilon": epsilon}
+        settings["validation"] = self.validation
         # An option that this training does not read would only repeat it, and spend ε again.
         for name in varied.keys() & _only_for_others(method, epsilon):
             del varied[name], settings[name]
@@ -144,7 +145,7 @@ class SweepPlan:
             settings |= {"encrypt": False, "key": None, "fewest_sites": None} | _OWN_NOISE
             if kind.trains_alone:
                 settings |= {"known_group": False, "calibrate": None}
-                settings |= {"select_share": None, "min_recall": None}
+                settings |= dict.fromkeys(("select_share", "min_recall", "patience", "monitor"))
                 if settings.get("local_steps") == 1:
                     del settings["local_steps"]
                 return Training(TrainConfig(**settings), (None,), variant)
@@ -158,6 +159,7 @@ class SweepPlan:
 def _only_for_others(method: str, epsilon: float | None) -> set[str]:
     own = {"slice_rule": "dbfed", "fairfed_beta": "fairfed", "fedprox_mu": "fedprox"}
     others = {name for name, owner in own.items() if owner != method and method in BUILT_IN}
+    others |= {"patience", "monitor"} if method == "local" else set()
     return others | ({"dp_clip_norm"} if epsilon is None else set())
 
 

@@ -29,7 +29,6 @@ def write_results(
     folder: SweepFolder,
     plan: SweepPlan,
     dataset: Dataset,
-    validation_rows: int,
     runs: Sequence[Report],
     failures: Sequence[Report],
 ) -> None:
@@ -45,6 +44,7 @@ def write_results(
     settings = summary.summarise(runs, plan.criteria)
     criterion = plan.criteria[0]
     goal = min((target.max_gap for target in plan.targets), default=None)
+    validation_rows = len(dataset.validation or ())
     report = {
         "format_version": 1,
         "kind": "sweep",

@@ -1,7 +1,7 @@
 """Run a sweep into a folder, from the start or from where it stopped."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -9,7 +9,7 @@ from typing import Any
 
 from secure_dbfed.config.groups import MAY_CHANGE
 from secure_dbfed.config.settings import ConfigLike, option, settings_of
-from secure_dbfed.data.examples import Dataset, Examples
+from secure_dbfed.data.examples import Dataset
 from secure_dbfed.data.schema import Schema
 from secure_dbfed.errors import InputError, SecureDbfedError, WriteError, command, listing
 from secure_dbfed.models.classifier import CUSTOM
@@ -30,7 +30,7 @@ from secure_dbfed.workflows.sweep import trainings
 from secure_dbfed.workflows.sweep.plan import SweepPlan, Training
 from secure_dbfed.workflows.sweep.redrawing import dealt_for, require_dealt_rows
 from secure_dbfed.workflows.sweep.results import origin_note, remove_results, write_results
-from secure_dbfed.workflows.sweep.validation import Validator, set_aside
+from secure_dbfed.workflows.sweep.validation import Validator
 
 _log = logging.getLogger(__name__)
 
@@ -133,7 +133,6 @@ def _rows_as_before(folder: SweepFolder, plan: SweepPlan, supplied: Supplied) ->
 @dataclass(frozen=True)
 class _Rows:
     dataset: Dataset
-    validation: Sequence[Examples]
     settled: dict[str, Any]  # the settings that the rows decide
     supplied: Supplied
 
@@ -142,11 +141,8 @@ class _Rows:
         choose_device(plan.data_config.device)
         config, dataset = load_dataset(plan.data_config, supplied, schema)
         require_dealt_rows(plan, config, dataset)
-        dataset, validation = set_aside(dataset, plan.validation, config.seed)
         settled = config.model_dump(include={"image_column", "image_size"})
-        return cls(
-            trainings.with_origin_noted(dataset, origin_note(plan)), validation, settled, supplied
-        )
+        return cls(trainings.with_origin_noted(dataset, origin_note(plan)), settled, supplied)
 
 
 @dataclass
@@ -180,8 +176,7 @@ def _complete(folder: SweepFolder, plan: SweepPlan, rows: _Rows) -> None:
                 own = replace(rows, dataset=dealt_for(plan, training.config.seed, rows.dataset))
                 _gather(folder, training, own, outcome)
         failures = [{"name": n, "error": _shareable(e)} for n, e in outcome.errors.items()]
-        validation_rows = sum(map(len, rows.validation))
-        write_results(folder, plan, rows.dataset, validation_rows, outcome.runs, failures)
+        write_results(folder, plan, rows.dataset, outcome.runs, failures)
     except KeyboardInterrupt:
         interruption = KeyboardInterrupt()  # a run's own note would name the wrong command
         interruption.add_note(f"Continue with: {command('sweep', '--resume', folder.path)}")
@@ -202,8 +197,8 @@ def _gather(folder: SweepFolder, training: Training, rows: _Rows, outcome: _Outc
         trainings.finish(folder, training, rows.dataset, rows.supplied),
     )
     validator = None
-    if rows.validation and not config.trains_alone:  # that leaves no one model to recommend
-        validator = Validator(trained, rows.validation, config.device, rows.supplied.model)
+    if (held := rows.dataset.validation) and not config.trains_alone:  # that has no one model
+        validator = Validator(trained, held, config.device, rows.supplied.model)
     for target in training.targets:
         name = training.run_name(target)
         with outcome.surviving(name):
