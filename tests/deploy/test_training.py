@@ -107,6 +107,12 @@ def test_under_encryption_the_coordinator_is_sent_no_metric_and_no_number_in_cle
     assert arrays and {array.dtype for array in arrays} == {np.dtype("uint8")}
 
 
+def test_a_sites_learning_curve_is_of_its_own_test_rows_and_in_no_report(private):
+    west, north = (pd.read_csv(private[0] / f"run-{site}/curves.csv") for site in ("west", "north"))
+    assert set(west["rows"]) == {"test"} and west["loss"].tolist() != north["loss"].tolist()
+    assert "learning_curves" not in secure_dbfed.load(private[0] / "run-west").report
+
+
 def test_a_sites_folder_serves_predict_evaluate_and_report(private, tmp_path):
     run, rows = private[0] / "run-west", private[0] / "north-test.csv"
     succeeds("predict", run, "--data", rows, "--out", tmp_path / "predicted.csv")
