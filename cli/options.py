@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 import typer
 
 from secure_dbfed.cli.help import PlainHelpCommand
+from secure_dbfed.cli.output import warn
 from secure_dbfed.config.groups import ADAPT_GROUPS, GROUPS
 from secure_dbfed.errors import InputError
 
@@ -40,13 +41,22 @@ _TYPED_AS: dict[str, Any] = {
 
 
 class PretrainedCommand(PlainHelpCommand):
-    """Lets --pretrained stand alone or take a value, which typer cannot declare."""
+    """Lets --pretrained stand alone or take a value, which typer cannot declare.
+
+    In a sweep most options repeat, so it also warns of a repeated one whose last value would win.
+    """
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         completed = [
             f"{word}={_USUAL_WEIGHTS}" if word == "--pretrained" and after.startswith("-") else word
             for word, after in pairwise([*args, "-"])
         ]
+        given = self.make_parser(ctx).parse_args([*completed])[2] if self.name == "sweep" else []
+        warn(
+            f"A sweep does not vary {one.opts[0]}, so only the last of its values counts."
+            for one in dict.fromkeys(given)
+            if given.count(one) > 1 and not one.multiple
+        )
         return super().parse_args(ctx, completed)
 
 

@@ -387,6 +387,6 @@ ADAPT_GROUPS = (DomainSettings, AdaptationSettings)  # of --method adapt alone
 MAY_VARY = (
     *("rounds", "local_epochs", "local_steps", "batch_size", "lr", "lr_schedule", "optimizer"),
     *("weight_decay", "model", "slice_rule", "fairfed_beta", "fedprox_mu", "dp_clip_norm"),
-    *("patience", "monitor"),
+    *("patience", "monitor", "feature_depths", "train_last_blocks"),
 )
 MAY_CHANGE = set(names_in(CardSettings, MachineSettings))

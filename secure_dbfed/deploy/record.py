@@ -62,6 +62,11 @@ def offer_of(settings: Mapping[str, Any], sites: Sequence[str], invited: Sequenc
     config.require_both_sides(chosen)
     schema = terms.read_agreed_schema(config.schema_file)
     terms.require_choices_in_schema(config, schema)
+    if config.validation_share:
+        raise InputError(
+            "Validation rows and early stopping work only in a simulation. Leave validation and "
+            "patience out of the config."
+        )
     if own := terms.sites_own(config):
         _log.warning("Each site decides for itself, so these are not used: %s.", listing(own, 20))
     if config.dp_epsilon is not None and config.noise_test_counts is None and not config.adapts:

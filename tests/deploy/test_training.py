@@ -113,6 +113,11 @@ def test_a_sites_learning_curve_is_of_its_own_test_rows_and_in_no_report(private
     assert "learning_curves" not in secure_dbfed.load(private[0] / "run-west").report
 
 
+def test_early_stopping_is_refused_across_machines(sites):
+    with pytest.raises(secure_dbfed.InputError, match="only in a simulation"):
+        offer_in(sites, {"patience": 2})
+
+
 def test_a_sites_folder_serves_predict_evaluate_and_report(private, tmp_path):
     run, rows = private[0] / "run-west", private[0] / "north-test.csv"
     succeeds("predict", run, "--data", rows, "--out", tmp_path / "predicted.csv")

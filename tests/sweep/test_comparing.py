@@ -5,10 +5,11 @@ from scipy import stats
 
 from secure_dbfed import InputError
 from secure_dbfed.reporting.hidden import Hidden
+from secure_dbfed.reporting.sweep.choice import recommendations
 from secure_dbfed.reporting.sweep.comparison import difference_text, paired_differences
-from secure_dbfed.reporting.sweep.latex import _text
+from secure_dbfed.reporting.sweep.latex import _cell, _text
 from secure_dbfed.workflows.sweep.plan import SweepPlan
-from tests.cli.calling import refusal, succeeds, words
+from tests.cli.calling import call, refusal, succeeds, words
 from tests.samples import patients
 from tests.sweep.sweeps import command, ledgers, made_up_run, read_csv, read_json, repeated
 
@@ -65,9 +66,26 @@ def test_seeds_redraw_the_partition_and_the_sweep_claims_no_total(tmp_path):
     assert "and the partition, but not" in shown and "Differences between methods" in shown
     assert {row["variant"] for row in read_csv(sweep / "summary.csv")} == {"lr 0.01", "lr 0.03"}
     assert (sweep / "plots/tradeoff.pdf").read_bytes().startswith(b"%PDF")
-    assert (sweep / "summary.tex").read_text("utf-8").count(r"$\varepsilon$ = 8 &") == 4
+    assert (sweep / "summary.tex").read_text("utf-8").count(r"$\varepsilon$ = 8 &") == 4 + 2
+    assert "2 sites (dirichlet:1)" in shown
     succeeds("sweep", "--resume", sweep)
     assert ledgers(sweep) == spent and read_json(sweep / "report.json") == report
+
+
+def test_a_repeated_option_that_cannot_vary_gets_a_warning():
+    said = words(call("sweep", *repeated("--clients", 3, 0), *repeated("--lr", 1, 2)).stderr)
+    assert "does not vary --clients" in said and "vary --lr" not in said
+
+
+def test_a_sign_is_set_as_one_in_latex():
+    assert _cell("-0.017 (-0.026 to +0.007)") == "$-$0.017 ($-$0.026 to $+$0.007)"
+    assert _cell("DBFed, lr 1e-05") == "DBFed, lr 1e-05"
+
+
+def test_pooling_is_recommended_only_where_nothing_else_was_trained():
+    pooled = made_up_run("pooled", method="pooled", validation=(0.9, 0.1))
+    for runs, best in ([pooled, made_up_run("dbfed")], "dbfed"), ([pooled], "pooled"):
+        assert [one["run"] for one in recommendations(runs, "demographic-parity", None)] == [best]
 
 
 def test_sites_that_the_data_gives_cannot_be_redrawn(tmp_path):

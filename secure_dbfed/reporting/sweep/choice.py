@@ -32,7 +32,9 @@ def recommendations(runs: Sequence[Report], criterion: str, goal: float | None) 
         if all(_is_eligible(run["validation"], metric) for run in own):
             by_epsilon.setdefault(setting.dp_epsilon, []).append(candidate(own))
     chosen = []
-    for candidates in by_epsilon.values():
+    for every in by_epsilon.values():
+        # Pooling is a reference, which sites that cannot share their rows could not use.
+        candidates = [one for one in every if one.runs[0]["method"] != "pooled"] or every
         # A rule has seen all the training rows. A gap on the few validation rows may be luck.
         fitted = [
             one for one in candidates if Setting.of_run(one.runs[0]).target == (criterion, goal)

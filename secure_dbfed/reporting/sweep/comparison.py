@@ -34,8 +34,10 @@ def paired_differences(runs: Sequence[Report]) -> list[Report]:
 def difference_text(difference: Report) -> str:
     if not isinstance(difference["mean"], float):
         return figure(difference["mean"])
-    ends = " ({:+.3f} to {:+.3f})".format(*difference["interval"]) if difference["interval"] else ""
-    return f"{difference['mean']:+.3f}{ends}"
+    ends = (
+        " ({:+z.3f} to {:+z.3f})".format(*difference["interval"]) if difference["interval"] else ""
+    )
+    return f"{difference['mean']:+z.3f}{ends}"
 
 
 def _difference(pairs: Sequence[tuple[Report, Report]], metric: str) -> Report:

@@ -11,6 +11,9 @@ _ESCAPES = {symbol: f"\\{symbol}" for symbol in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
     "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
     "ε": r"$\varepsilon$",
     "±": r"$\pm$",
     "≥": r"$\geq$",
@@ -18,6 +21,7 @@ _ESCAPES = {symbol: f"\\{symbol}" for symbol in "&%$#_{}"} | {
 
 
 def summary_table(report: Report) -> str:
+    """The figures of each setting, and then any differences between methods."""
     shown = ["accuracy", *map(metric_of, report["criteria"])]
     header = ["Budget", "Model", *(METRICS[name].title for name in shown), "AUC"]
     rows = [
@@ -25,11 +29,21 @@ def summary_table(report: Report) -> str:
         + [words.mean_text(row[name]) for name in (*shown, "auc")]
         for row in report["settings"]
     ]
-    first, *others = (" & ".join(map(_text, row)) + r" \\" for row in (header, *rows))
-    caption = _text(f"{words.setting(report)} {words.spread_meaning(report)}")
-    lines = [r"\begin{table}", r"\centering", rf"\caption{{{caption}}}"]
+    tables = [(f"{words.setting(report)} {words.spread_meaning(report)}", header, rows)]
+    tables += filter(None, [words.comparison_table(report)])
+    return "\n".join(_table(*table) for table in tables)
+
+
+def _table(caption: str, header: list[str], rows: list[list[str]]) -> str:
+    first, *others = (" & ".join(map(_cell, row)) + r" \\" for row in (header, *rows))
+    lines = [r"\begin{table}", r"\centering", r"\small", rf"\caption{{{_text(caption)}}}"]
     lines += [rf"\begin{{tabular}}{{ll{'r' * (len(header) - 2)}}}", r"\toprule", first, r"\midrule"]
     return "\n".join([*lines, *others, r"\bottomrule", r"\end{tabular}", r"\end{table}", ""])
+
+
+def _cell(text: str) -> str:
+    """A sign is set as one, and not as a hyphen."""
+    return re.sub(r"(?<![^ (])([+-])(?=\d)", r"$\1$", _text(text))
 
 
 def _text(text: str) -> str:

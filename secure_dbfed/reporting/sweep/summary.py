@@ -58,7 +58,8 @@ class Setting(NamedTuple):
 
     @property
     def model(self) -> str:
-        return ", ".join(filter(None, [title_of(self.method), self.variant, self.rule]))
+        parts = title_of(self.method), self.variant, self.fair and self.rule
+        return ", ".join(filter(None, parts))
 
 
 def is_audited(settings: Iterable[Report]) -> bool:

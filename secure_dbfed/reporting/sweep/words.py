@@ -28,11 +28,13 @@ _QUOTE = "Quote this, in place of its own ε, for a model picked from the sweep.
 
 
 def setting(report: Report) -> str:
-    data = report["data"]
+    run = max(report["runs"], key=lambda one: len(one["data"]["clients"]))  # not a pooled one
+    data, partition = report["data"], run["training"].get("partition", "iid")
     training, test = wording.sizes(data)
+    sites = counted(len(run["data"]["clients"]), "site") + f" ({partition})" * (partition != "iid")
     return (
         f"{counted(len(report['runs']), 'run')} on {data['name']}: {data['target']} by "
-        f"{' and '.join(data['sensitive'])}. {counted(len(data['clients']), 'site')}, "
+        f"{' and '.join(data['sensitive'])}. {sites}, "
         f"{training}, {data['validation_rows']:,} validation rows, "
         f"{test}, {counted(len(report['seeds']), 'seed')}."
     )
