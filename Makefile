@@ -7,7 +7,7 @@ demo: .venv/installed
 	$(BIN)/secure-dbfed train --dp-epsilon 8
 
 test: .venv/installed-dev
-	$(BIN)/pytest -m "not slow"
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m "not slow" -n 2 --dist loadfile
 
 test-slow: .venv/installed-dev
 	$(BIN)/pytest -m slow

@@ -142,7 +142,7 @@ def _train(
     trainer = Trainer(network, _OneOutput(side), schedule, clipper)
     # The loss is linear, so every round can start from zero, where floats are finest.
     start, total = {"weight": np.zeros((side, side), np.float32)}, np.zeros(side**2)
-    for round_ in track(range(1, rounds + 1), "Planting canaries"):
+    for round_ in track(range(1, rounds + 1), "Planting canaries" + " without DP" * (not plan)):
         total += trainer.train(start, rows, round_=round_, client=0, guard=guard)["weight"].ravel()
         for other in others:  # they hold no canary, so all that they add is their noise
             for noise in other.gradients(round_, units, lambda *_: torch.zeros(side**2)):

@@ -159,7 +159,7 @@ class OverRounds:
     ) -> list[dict[bool, Evidence]]:
         ranks = [
             self._ranks(layers, lotteries, defended, first=defended and lotteries is draws[0])
-            for lotteries in track(draws, "Repeating the run")
+            for lotteries in track(draws, "Repeating the run" + " without DP" * (not defended))
         ]
         results = []
         for site in range(len(self._target.sites)):

@@ -7,13 +7,19 @@ the batch encoder's transform and its Python lists.
 from typing import Any
 
 import numpy as np
-from tenseal import sealapi
 
 from secure_dbfed.aggregation.integrity import IntegrityError, with_crc, without_crc
 from secure_dbfed.aggregation.parameters import CIPHER_BITS, DEGREE, SECURITY_BITS, WORD_BITS
 from secure_dbfed.aggregation.scratch import Scratch, scratch_file
 from secure_dbfed.aggregation.seal_format import Frame
 from secure_dbfed.errors import SecureDbfedError
+
+try:
+    from tenseal import sealapi
+except ModuleNotFoundError as error:  # it has no wheels for some platforms
+    raise SecureDbfedError(
+        "Encryption needs TenSEAL, which is not installed. Run: pip install tenseal"
+    ) from error
 
 Ciphertext = Any
 

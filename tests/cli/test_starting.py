@@ -22,3 +22,10 @@ def test_commands_import_no_slow_library_that_they_do_not_use(tmp_path):
     lines = result.stdout.splitlines()
     assert (lines[1], lines[-1]) == ("False", "set()"), result.stderr
     assert (tmp_path / "runs").is_dir()
+
+
+def test_without_tenseal_encryption_is_refused_in_one_line(tmp_path):
+    code = "import sys; sys.modules['tenseal'] = None; import secure_dbfed.__main__"
+    command = [sys.executable, "-c", code, "keygen", "--out", str(tmp_path / "federation.key")]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode == 1 and done.stderr.startswith("Error: Encryption needs TenSEAL")

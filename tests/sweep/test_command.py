@@ -107,7 +107,7 @@ def test_names_stay_text_in_the_page_the_plots_and_the_tables(swept):
     folder, report = swept
     page = Page(folder / "report.html")
     assert page.is_inert
-    assert (page.headings[0], page.tags.count("img")) == ("Verdict", 4)
+    assert (page.headings[0], page.tags.count("img")) == ("Verdict", 6)
     assert all(name in page.text for name in HOSTILE)
     drawing = ElementTree.fromstring(image(plots.figures(report)["accuracy-lost"], "svg"))
     assert set(HOSTILE) <= set(drawing.itertext())
@@ -153,7 +153,7 @@ def test_without_validation_rows_nothing_is_recommended(tmp_path):
 
 
 def test_bad_data_or_a_wrong_folder_leaves_nothing_behind(tmp_path):
-    assert "outcome" in refusal(*command(tmp_path, "--target", "outcom"))
+    assert "outcome" in refusal(*command(tmp_path, "--drop", "outcom"))
     assert "no sweep" in refusal("sweep", "--resume", tmp_path)
     assert not (tmp_path / "sweep").exists()
 

@@ -123,6 +123,8 @@ def _mix_found(finding: Finding) -> str:
     )
     if finding.get("exposes_small_group"):
         text += " The counts are exact, so they can show a very small group."
+    else:
+        text += " A mix says little about one person, unless nearly all at the site share a group."
     return text
 
 
