@@ -301,8 +301,10 @@ class TrainingSettings(Group):
     )
     batch_size: int | None = _setting(None, _BY_SIZE, ge=1)
     lr: float | None = _setting(None, f"The learning rate. {_BY_SIZE}", gt=0)
-    lr_schedule: Literal["linear", "constant"] | None = _setting(None, "Default: linear, to zero.")
-    optimizer: Literal["adam", "sgd"] = _setting("adam", "Default: adam.")
+    lr_schedule: Literal["linear", "constant"] | None = _setting(
+        None, "Default: linear, to zero.", "linear|constant"
+    )
+    optimizer: Literal["adam", "sgd"] = _setting("adam", "Default: adam.", "adam|sgd")
     weight_decay: float | None = _setting(None, _BY_SIZE, ge=0)
     fine_inputs: bool | None = _setting(
         None, "Resolve amounts such as money finely, if the rows allow. Default: on."
@@ -332,7 +334,9 @@ class ValidationSettings(Group):
         ge=1,
     )
     monitor: Literal["loss", "accuracy", "auc"] | None = _setting(
-        None, "What --patience watches. Default: loss, or auc under --dp-epsilon."
+        None,
+        "What --patience watches. Default: loss, or auc under --dp-epsilon.",
+        "loss|accuracy|auc",
     )
 
 

@@ -15,16 +15,19 @@ NOT_COVERED = (
 
 
 def set_aside(dataset: Dataset, share: float, seed: int) -> Dataset:
-    """All rows of a person go to the same side."""
+    """All rows of a person go to the same side, at whichever sites they are."""
     if not share:
         return dataset
     generator = np.random.default_rng([seed, 1])  # another stream than the split's
     clients, held = {}, []
+    seen = chosen = np.zeros(0, np.int64)
     for name, rows in dataset.clients.items():
-        units = np.arange(len(rows)) if rows.people is None else rows.people
-        everyone = np.unique(units)
-        chosen = generator.permutation(len(everyone))[: int(share * len(everyone))]
-        aside = np.isin(units, everyone[chosen])
+        units = len(seen) + np.arange(len(rows)) if rows.people is None else rows.people
+        new = np.setdiff1d(units, seen)
+        drawn = new[generator.permutation(len(new))[: int(share * len(new))]]
+        seen, chosen = np.append(seen, new), np.append(chosen, drawn)
+        if (aside := np.isin(units, chosen)).all():
+            raise InputError(f"Every row of {name} would be set aside. Lower --validation.")
         clients[name] = rows.select(np.flatnonzero(~aside))
         if aside.any():
             held.append(rows.select(np.flatnonzero(aside)))

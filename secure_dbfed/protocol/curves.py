@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from statistics import fmean
 
 import numpy as np
 
@@ -56,10 +57,13 @@ class LearningCurves:
         margins = Margins.of(
             count_confusion(rows.groups, rows.labels, scores.argmax(1), spec.vocabulary.shape)
         )
-        auc = auc_of(scores[:, spec.positive], rows.labels == spec.positive)
+        # With more than two classes, the mean over the classes of each against the rest.
+        ranked = range(len(spec.classes)) if len(spec.classes) > 2 else [spec.positive]
+        each = (auc_of(scores[:, label], rows.labels == label) for label in ranked)
+        aucs = [auc for auc in each if auc is not None]
         return (
             -np.log(scores[np.arange(len(rows)), rows.labels].clip(_LEAST_PROBABILITY)).mean(),
             float(metrics.accuracy(margins)),
-            math.nan if auc is None else auc,
+            fmean(aucs) if aucs else math.nan,
             float(metrics.fairness(margins, spec.positive)["demographic_parity_gap"]),
         )

@@ -264,8 +264,8 @@ class Session:
     def _begin_round(self, round_: int) -> None:
         self._round = round_
         self._keep_round_start(round_)
-        if self.stopping and round_ > self.rounds:
-            self._go_back_to_best(self.stopping)
+        if round_ > self.rounds and self.stopping and self.stopping.best_round:
+            self.state.weights = self.stopping.best_weights
         if block := self._blocks.get(round_):
             self.attendance.note_rounds(block)
             self.absences = self._with_absences(self.absences, block)
@@ -281,15 +281,6 @@ class Session:
             self.curves.record(self.state, round_)
             if self.stopping:
                 self.stopping.consider(self.state.weights, round_)
-
-    def _go_back_to_best(self, stopping: EarlyStopping) -> None:
-        if stopping.best_round:
-            self.state.weights = stopping.best_weights
-        # When a run stops depends on its rows, so only the ε of the whole plan is a guarantee.
-        for ledger in self.ledgers if stopping.has_stopped else ():
-            unrun = set(range(stopping.last_round + 1, self.rounds + 1))
-            if unpaid := sorted(unrun - set(ledger.trained_rounds())):
-                ledger.charge_training(*unpaid)
 
     def _send(self, site: Site, exchange: Exchange, turn: Turn) -> Payload:
         with self._noting_shortage():
@@ -347,7 +338,6 @@ class Session:
             raise RefusedError(f"The site has no checkpoint after round {after}.")
         # The site's own records have the last word on what was paid for, whatever it is told.
         lost = sorted(r for r in {*request.forfeited, *own.paid} if after < r <= self.rounds)
-        lost = [] if self.has_stopped else lost  # those were paid for, and never meant to run
         self.forfeited = tuple(sorted({*checkpoint.forfeited, *lost}))
         self.absences = checkpoint.absences
         for round_ in () if own.is_finished else lost:

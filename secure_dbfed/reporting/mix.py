@@ -34,8 +34,10 @@ def mix_of(report: Report) -> Mix | None:
     largest = sorted(known, key=lambda site: -_shown(site[size]))[:MOST_SITES]
     drawn = [site for site in known if site in largest]
     caption = f"The mix of each site's {kind} rows, with their number in brackets."
-    if len(drawn) < len(sites or ()):
-        caption += f" Only {len(drawn)} of the {len(sites or ())} sites are drawn, the largest."
+    if hidden := len(sites or ()) - len(known):
+        caption += f" {hidden} site(s) are left out, since their mix would show small counts."
+    if len(drawn) < len(known):
+        caption += f" Only the largest {len(drawn)} of {len(known)} sites are drawn."
     return Mix(
         caption,
         [f"{site['name']} ({site[size]:,})" for site in drawn],

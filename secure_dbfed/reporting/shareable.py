@@ -222,6 +222,9 @@ def _hide_curves(report: Report) -> None:
         elif isinstance(report["fairness"][gap], Hidden) or is_small(curve["smallest_group"] / 3):
             for point in curve["points"]:
                 point[gap] = Hidden()
+        else:
+            continue
+        report["hides_curves"] = True
 
 
 def _hide_adaptation(report: Report) -> None:

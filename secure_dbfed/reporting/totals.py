@@ -2,6 +2,8 @@
 
 from secure_dbfed.reporting.wording import Report, colluders_text, delta_text, epsilon_text
 
+_HELD_OUT = "That does not cover the exact figures of any run's test or validation rows."
+
 
 def total_text(total: Report) -> str:
     runs = f"{total['runs']} training{'s' * (total['runs'] != 1)}"
@@ -11,7 +13,8 @@ def total_text(total: Report) -> str:
         f"the total over {runs} is ε = {epsilon_text(total['epsilon'])}, δ = "
         f"{delta_text(total['delta'])}{colluders_text(total)}. If one was planned after seeing "
         "another, take the plain sum, "
-        f"ε = {epsilon_text(total['epsilon_sum'])} and δ = {delta_text(total['delta_sum'])}."
+        f"ε = {epsilon_text(total['epsilon_sum'])} and δ = {delta_text(total['delta_sum'])}. "
+        f"{_HELD_OUT}"
     )
 
 
@@ -27,6 +30,6 @@ def across_runs(privacy: Report | None) -> list[str]:
         lines.append(
             f"In the budget file, {runs} as ε = {epsilon_text(lifetime['counted_epsilon'])} of "
             f"{lifetime['epsilon']:g}{colluders_text(lifetime)}, by a more cautious accountant "
-            "than one run's."
+            f"than one run's. {_HELD_OUT}"
         )
     return lines

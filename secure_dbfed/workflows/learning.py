@@ -15,6 +15,7 @@ from secure_dbfed.workflows.learner import Learner
 
 # A sample keeps the curves to a small part of a run's time.
 _MOST_ROWS, _MOST_IMAGES = 4000, 500
+_FEWEST_VALIDATION_ROWS = 100
 
 
 def watch(session: Session, config: TrainConfig, dataset: Dataset, learner: Learner) -> None:
@@ -34,7 +35,7 @@ def watch(session: Session, config: TrainConfig, dataset: Dataset, learner: Lear
         rows[TEST] = sample([one.test for one in mechanisms])
     session.curves = LearningCurves(learner.trainer, rows)
     if config.patience:
-        _require_both_outcomes(config, dataset, rows[VALIDATION])
+        _require_both_outcomes(config, rows[VALIDATION])
         first = {name: values.copy() for name, values in session.state.weights.items()}
         session.stopping = EarlyStopping(session.curves, config.monitored, config.patience, first)
 
@@ -67,6 +68,16 @@ def learning_section(session: Session, *, shows_test_rows: bool) -> Section:
     return section
 
 
+def stopping_warnings(session: Session) -> list[str]:
+    if not session.stopping:
+        return []
+    rows = len(session.stopping.curves.rows[VALIDATION])
+    return [
+        f"Early stopping chose the model by only {rows} validation rows, so its choice may be "
+        "luck. Raise --validation, or leave out --patience."
+    ] * (rows < _FEWEST_VALIDATION_ROWS)
+
+
 def _sizes(rows: Examples) -> Section:
     """The smallest counts are of people, and decide what a page that is shared may draw."""
     people = np.arange(len(rows)) if rows.people is None else rows.people
@@ -81,8 +92,8 @@ def _sizes(rows: Examples) -> Section:
     }
 
 
-def _require_both_outcomes(config: TrainConfig, dataset: Dataset, rows: Examples) -> None:
-    if config.monitored == "auc" and len(np.unique(rows.labels == dataset.positive)) < 2:
+def _require_both_outcomes(config: TrainConfig, rows: Examples) -> None:
+    if config.monitored == "auc" and len(np.unique(rows.labels)) < 2:
         raise InputError(
             "The validation rows hold only one outcome, so they have no AUC to stop by. Raise "
             "--validation, or use --monitor loss."

@@ -48,12 +48,17 @@ def privacy_section(
     engine: str | None,
     noised_tests: bool = False,
     unit: str = ROW,
+    *,
+    has_stopped: bool = False,
 ) -> PrivacyReport | None:
     if not ledgers:
         return None
     from secure_dbfed.privacy.accounting import accountant_error
 
-    plan, clients = ledgers[0].plan, [client_entry(ledger) for ledger in ledgers]
+    plan, clients = (
+        ledgers[0].plan,
+        [client_entry(ledger, has_stopped=has_stopped) for ledger in ledgers],
+    )
     return PrivacyReport(
         epsilon=max(client.epsilon or 0 for client in clients),
         delta=plan.delta,
@@ -106,10 +111,12 @@ def with_other_runs(
     return privacy.model_copy(update={"lifetime": lifetime.balance()}) if lifetime else privacy
 
 
-def client_entry(ledger: Ledger) -> ClientPrivacy:
+def client_entry(ledger: Ledger, *, has_stopped: bool = False) -> ClientPrivacy:
+    """When a run stops early depends on its rows, so only its whole plan gives a guarantee."""
     from secure_dbfed.privacy.accounting import epsilon_of
 
-    plan, spent = ledger.plan, ledger.spent()
+    plan = ledger.plan
+    spent = plan.releases if has_stopped else ledger.spent()
     # A part of the plan costs no more than the whole, whatever the accountant's grid makes of it.
     epsilon = min(epsilon_of(r, plan.delta, budget=plan.epsilon) for r in (plan.releases, spent))
     return ClientPrivacy(name=ledger.client, epsilon=epsilon, releases=tuple(spent))

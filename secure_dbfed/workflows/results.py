@@ -28,7 +28,7 @@ from secure_dbfed.workflows.by_site import SiteResults, training_mix
 from secure_dbfed.workflows.callbacks import Models, OwnMetrics
 from secure_dbfed.workflows.card import card_of
 from secure_dbfed.workflows.encryption import encryption_section, encryption_warnings
-from secure_dbfed.workflows.learning import curves_csv, learning_section
+from secure_dbfed.workflows.learning import curves_csv, learning_section, stopping_warnings
 from secure_dbfed.workflows.privacy_report import (
     privacy_section,
     privacy_warnings,
@@ -64,6 +64,7 @@ def write_results(
     warnings = [
         *run_warnings(local),
         *_slice_warnings(spec),
+        *stopping_warnings(session),
     ]
     predictions, noise = {"prediction": test.predictions(spec)}, 0.0
     by_site = SiteResults.of(spec, [rows for _, rows in models], local.dataset.ownership())
@@ -145,6 +146,7 @@ def provenance_of(local: LocalSites, findings: Section, also_not_covered: list[s
         clipper.name if clipper else None,
         bool(config.noise_test_counts),
         unit_of(dataset),
+        has_stopped=session.has_stopped,
     )
     if privacy:
         privacy = with_noise_stated(privacy, session.ledgers, site_rows.values())

@@ -105,6 +105,10 @@ class EarlierRun:
                 "split. Any test row that it trained on flatters this model."
             )
         not_covered.append(f"the first weights, from the run {name!r}: see the total over both")
+        not_covered.append(
+            "rows that an earlier run tested or validated on, even if this run trains on them: "
+            "their figures may be exact, and may have chosen the first weights"
+        )
         return replace(
             dataset, notices=replace(notices, warnings=warnings, not_covered=not_covered)
         )

@@ -10,15 +10,17 @@ import secure_dbfed
 from secure_dbfed import InputError, TrainConfig
 from secure_dbfed.attacks.rerun import rerun
 from secure_dbfed.attacks.target import open_target
+from secure_dbfed.data.pooling import pooled
 from secure_dbfed.data.validation import NOT_COVERED
 from secure_dbfed.privacy.ledger import Ledger
 from secure_dbfed.protocol.session import Session
 from secure_dbfed.reporting.hidden import Hidden
 from secure_dbfed.reporting.mix import REST, mix_of
 from secure_dbfed.reporting.shareable import shareable
-from secure_dbfed.workflows.sources import Supplied
+from secure_dbfed.reporting.totals import across_runs
+from secure_dbfed.workflows.sources import Supplied, load_dataset
 from tests.reporting.pages import HOSTILE, Page
-from tests.samples import COLUMNS, patients
+from tests.samples import COLUMNS, patients, triple
 from tests.workflows.small_runs import QUICK, on_file, train_until
 
 # Checkpoints, and so the points of the curves, come after every second of these rounds.
@@ -84,12 +86,19 @@ def test_the_best_round_on_the_validation_rows_is_kept(tmp_path, monitor, best_o
     assert f"stopped after round {best + 6}" in Page(run.path / "report.html").text
 
 
-def test_a_private_run_that_stops_early_is_charged_for_all_its_rounds(tmp_path):
-    run = secure_dbfed.train(on_file(tmp_path, **STOPPING, **PRIVATE), out=tmp_path / "run")
-    privacy = run.report["privacy"]
-    assert run.report["early_stopping"]["last_round"] < 60 and 1.95 < privacy["epsilon"] <= 2
-    for path in run.path.glob("ledger/*.json"):
-        assert sorted(Ledger(path).trained_rounds()) == list(range(1, 61))
+@pytest.mark.parametrize(
+    "settings",
+    [STOPPING, {"method": "fairfed", "rounds": 20, "patience": 1, "monitor": "accuracy"}],
+)
+def test_a_private_run_that_stops_early_reports_its_whole_plan(tmp_path, settings):
+    run = secure_dbfed.train(on_file(tmp_path, **settings, **PRIVATE), out=tmp_path / "run")
+    privacy, ledger = run.report["privacy"], Ledger(run.path / "ledger/client-0.json")
+    assert run.report["early_stopping"]["last_round"] < settings["rounds"]
+    planned = [release.model_dump(mode="json") for release in ledger.plan.releases]
+    assert [(r["what"], r["count"]) for r in privacy["clients"][0]["releases"]] == [
+        (r["what"], r["count"]) for r in planned
+    ]
+    assert 1.95 < privacy["epsilon"] <= 2
     assert NOT_COVERED in privacy["not_covered"] and not run.report["training"]["forfeited_rounds"]
 
     before = results(run)
@@ -113,6 +122,29 @@ def test_a_resumed_run_stops_where_an_unbroken_one_does(tmp_path, monkeypatch):
         patch.setattr(Session, "_count_tests", interrupt)
         secure_dbfed.train(settings, out=tmp_path / "closing")
     assert results(secure_dbfed.resume(tmp_path / "closing")) == results(unbroken)
+
+
+def test_a_later_run_says_that_held_out_rows_chose_its_first_weights(tmp_path):
+    first = secure_dbfed.train(on_file(tmp_path, patience=1, **PRIVATE), out=tmp_path / "first")
+    assert any("only 32 validation rows" in warning for warning in first.report["warnings"])
+    run = secure_dbfed.train(on_file(tmp_path, init_from=first.path, **PRIVATE), out=tmp_path / "b")
+    assert any("validated on" in item for item in run.report["privacy"]["not_covered"])
+    assert "or validation rows" in across_runs(run.report["privacy"])[0]
+
+
+def test_a_person_at_several_sites_is_set_aside_at_all_of_them():
+    rows = patients(900).assign(pid=np.arange(900) % 300)
+    config = TrainConfig(**COLUMNS, person="pid", partition="column:ward", validation=0.2)
+    _, dataset = load_dataset(config, Supplied(rows))
+    trained, held = pooled(*dataset.clients.values()).people, dataset.validation.people
+    assert not set(trained) & set(held) and 46 <= len(set(held)) <= 48
+
+
+def test_the_auc_of_several_classes_is_the_mean_over_them(tmp_path):
+    run = secure_dbfed.train(QUICK | {"calibrate": False}, data=triple(400, 3), out=tmp_path / "a")
+    scores = pd.read_csv(run.path / "scores.csv")
+    expected = roc_auc_score(scores["label"], scores.filter(like="score:"), multi_class="ovr")
+    assert curves_in(run)["auc"].iloc[-1] == pytest.approx(expected)
 
 
 def test_the_audit_repeats_only_the_rounds_that_ran(tmp_path):

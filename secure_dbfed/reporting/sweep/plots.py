@@ -9,6 +9,7 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator
 
 from secure_dbfed.fairness.criteria import metric_of
 from secure_dbfed.reporting import learning
@@ -157,6 +158,11 @@ def _learning_curves(report: Report, looks: Mapping[str, dict[str, Any]]) -> Fig
             means, spread = values.mean(0), values.std(0, ddof=len(seeds) > 1)
             axes.plot(rounds, means, color=colour, linewidth=1.2)
             axes.fill_between(rounds, means - spread, means + spread, color=colour, alpha=0.2, lw=0)
+    for axes in grid.flat:
+        axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
+        if not any(len(line.get_xydata()) for line in axes.lines):  # or it would read as zero
+            axes.tick_params(labelleft=False, labelbottom=False)
+            axes.text(0.5, 0.5, "Too few people\nto show", ha="center", transform=axes.transAxes)
     for axes, title in zip(grid[0], learning.TITLES.values(), strict=True):
         axes.set_title(title)
     _finish(figure, "Round", {s.model: {"color": looks[s.model]["color"]} for s in curves})
