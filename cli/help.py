@@ -55,7 +55,8 @@ def _placeholder(found: re.Match[str]) -> str:
 class WholeSentencesGroup(TyperGroup):
     def format_commands(self, ctx: Any, formatter: Any) -> None:
         with formatter.section("Commands"):
-            formatter.write_dl([(name, one.help or "") for name, one in self.commands.items()])
+            texts = {name: one.help or "" for name, one in self.commands.items()}
+            formatter.write_dl([(name, text.split("\n\n")[0]) for name, text in texts.items()])
 
 
 def _example(command: str) -> list[str]:
