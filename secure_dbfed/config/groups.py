@@ -61,7 +61,7 @@ class DataSettings(Group):
         "adult|digits|celeba|fairface|utkface",
     )
     data: Annotated[tuple[FilePath, ...], BeforeValidator(several)] = _setting(
-        (), "CSV, TSV, .gz, Parquet, xlsx, Stata, SPSS or SAS. Repeat for one per client."
+        (), "CSV, TSV, .gz, Parquet, xlsx, Stata, SPSS or SAS. Repeat for one per site."
     )
     test: FilePath | None = _setting(None, "Test rows. Default: hold out 20%.")
     schema_file: FilePath | None = _setting(
@@ -71,7 +71,7 @@ class DataSettings(Group):
         None, "The column of image paths. Default: found by file endings."
     )
     all_races: bool = _setting(False, "Keep UTKFace's fifth race label.")
-    clients: int | None = _setting(None, "Simulated clients to deal the rows to. Default: 5.", ge=1)
+    clients: int | None = _setting(None, "Simulated sites to deal the rows to. Default: 5.", ge=1)
     partition: str = _setting("iid", "iid (default), dirichlet:ALPHA or column:NAME.")
 
 
@@ -129,7 +129,7 @@ class PrivacySettings(Group):
     heading = "Privacy"
 
     dp_epsilon: float | None = _setting(
-        None, "Each client's budget for the whole run; lower is more private."
+        None, "Each site's budget for the whole run; lower is more private."
     )
     dp_delta: float | None = _setting(
         None, "Default: 1e-5, or a tenth of 1/rows if smaller.", gt=0, lt=1
@@ -207,7 +207,7 @@ class MethodSettings(Group):
     )
     reweigh: bool = _setting(True, "FairFed's reweighing of rows. Default: on.")
     fedprox_mu: float | None = _setting(
-        None, "How hard FedProx holds a client to the shared model. Default: 0.01.", ge=0, le=1e6
+        None, "How hard FedProx holds a site to the shared model. Default: 0.01.", ge=0, le=1e6
     )
 
 
@@ -215,7 +215,7 @@ class DomainSettings(Group):
     heading = "Data"
 
     source: Annotated[tuple[FilePath, ...] | None, BeforeValidator(several)] = _setting(
-        None, "A labelled table. Repeat for one per client."
+        None, "A labelled table. Repeat for one per site."
     )
     target_domain: Annotated[tuple[FilePath, ...] | None, BeforeValidator(several)] = _setting(
         None, "The rows to adapt to; repeats. Any labels are only scored."
@@ -290,19 +290,21 @@ class TrainingSettings(Group):
     preset: Literal["paper"] | None = _setting(None, "The DBFed paper's settings.")
     rounds: int | None = _setting(None, _BY_SIZE, ge=1, le=10_000)
     local_epochs: int | None = _setting(
-        None, "Epochs that each client trains alone in a round, as in the paper.", ge=1, le=1000
+        None, "Epochs that each site trains alone in a round, as in the paper.", ge=1, le=1000
     )
     local_steps: int | None = _setting(
         None,
-        "Steps a round, in place of --local-epochs. With 1, clients sum their gradients and all "
+        "Steps a round, in place of --local-epochs. With 1, sites sum their gradients and all "
         "take the same step.",
         ge=1,
         le=100_000,
     )
     batch_size: int | None = _setting(None, _BY_SIZE, ge=1)
     lr: float | None = _setting(None, f"The learning rate. {_BY_SIZE}", gt=0)
-    lr_schedule: Literal["linear", "constant"] | None = _setting(None, "Default: linear, to zero.")
-    optimizer: Literal["adam", "sgd"] = _setting("adam", "Default: adam.")
+    lr_schedule: Literal["linear", "constant"] | None = _setting(
+        None, "Default: linear, to zero.", "linear|constant"
+    )
+    optimizer: Literal["adam", "sgd"] = _setting("adam", "Default: adam.", "adam|sgd")
     weight_decay: float | None = _setting(None, _BY_SIZE, ge=0)
     fine_inputs: bool | None = _setting(
         None, "Resolve amounts such as money finely, if the rows allow. Default: on."
@@ -311,6 +313,31 @@ class TrainingSettings(Group):
         _setting(None, "Train on randomly mirrored or cropped images; repeats.", "flip|crop")
     )
     seed: int = _setting(0, "Fixes the split and the start, never DP noise.", ge=0, lt=2**63)
+
+
+class ValidationSettings(Group):
+    """They read exact metrics of all sites' rows, so they are for a simulation alone."""
+
+    heading = "Training"
+
+    validation: float | None = _setting(
+        None,
+        "The share of each site's training rows to set aside. Default: 0.1 with --patience.",
+        "SHARE",
+        ge=0,
+        le=0.5,
+    )
+    patience: int | None = _setting(
+        None,
+        "Stop after this many rounds without a gain on the validation rows, and keep the best.",
+        "ROUNDS",
+        ge=1,
+    )
+    monitor: Literal["loss", "accuracy", "auc"] | None = _setting(
+        None,
+        "What --patience watches. Default: loss, or auc under --dp-epsilon.",
+        "loss|accuracy|auc",
+    )
 
 
 class MachineSettings(Group):
@@ -353,6 +380,7 @@ GROUPS = (
     ColumnSettings,
     PersonSettings,
     *SHARED_GROUPS,
+    ValidationSettings,
     BudgetSettings,
     ReadingSettings,
     CardSettings,
@@ -363,5 +391,6 @@ ADAPT_GROUPS = (DomainSettings, AdaptationSettings)  # of --method adapt alone
 MAY_VARY = (
     *("rounds", "local_epochs", "local_steps", "batch_size", "lr", "lr_schedule", "optimizer"),
     *("weight_decay", "model", "slice_rule", "fairfed_beta", "fedprox_mu", "dp_clip_norm"),
+    *("patience", "monitor", "feature_depths", "train_last_blocks"),
 )
 MAY_CHANGE = set(names_in(CardSettings, MachineSettings))

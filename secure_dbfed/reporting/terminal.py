@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from secure_dbfed.registry import title_of
-from secure_dbfed.reporting import scores, verdict, wording
+from secure_dbfed.reporting import learning, scores, verdict, wording
 from secure_dbfed.reporting.attendance import attendance_table
 from secure_dbfed.reporting.totals import across_runs
 from secure_dbfed.reporting.wording import METRICS, Report, figure
@@ -47,7 +47,9 @@ def show_bullets(console: Console, lines: Sequence[str], style: str = "") -> Non
 
 def show_report(console: Console, report: Report) -> None:
     console.print(plain(wording.setting(report), "bold"))
-    for line in filter(None, (wording.schedule(report), scores.cut_off(report))):
+    for line in filter(
+        None, (wording.schedule(report), learning.stopping(report), scores.cut_off(report))
+    ):
         console.print(plain(line))
     if report.get("scores"):
         _show_scores(console, report)
@@ -92,7 +94,7 @@ def show_protections(console: Console, report: Report) -> None:
 
 
 def _show_scores(console: Console, report: Report) -> None:
-    heading(console, "Scores" + (", mean of clients" if "spread" in report else ""))
+    heading(console, "Scores" + (", mean of sites" if "spread" in report else ""))
     if ranking := verdict.of_ranking(report):
         console.print(plain(f"{ranking.headline}. {ranking.detail}"))
 
@@ -105,7 +107,7 @@ def _show_scores(console: Console, report: Report) -> None:
 
 
 def show_fairness(console: Console, report: Report) -> None:
-    heading(console, "Accuracy and fairness" + (", mean of clients" if "spread" in report else ""))
+    heading(console, "Accuracy and fairness" + (", mean of sites" if "spread" in report else ""))
     rows = [
         [
             metric.title,
@@ -117,7 +119,7 @@ def show_fairness(console: Console, report: Report) -> None:
         for name, metric in METRICS.items()
     ]
     uncertainty = wording.uncertainty_title(report)
-    columns, usual = ["", "Model", uncertainty, "True labels", "Better, best"], len(wording.USUAL)
+    columns, usual = ["", "Model", uncertainty, "True labels", "Ideal"], len(wording.USUAL)
     console.print(table(columns, rows[:usual]))
     paper = rows[usual:]
     majority = (

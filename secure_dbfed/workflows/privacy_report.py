@@ -17,16 +17,16 @@ _EXACT_TEST = (
     "test rows: their metrics are exact, and predictions.csv and scores.csv hold their labels"
 )
 _NOISED_TEST = (
-    "test rows in predictions.csv, scores.csv and the evaluate command, which are exact. The "
-    "counts behind the training run's own metrics were noised and charged"
+    "test rows in predictions.csv, scores.csv, curves.csv and the evaluate command, which are "
+    "exact. The counts behind the training run's own metrics were noised and charged"
 )
 _COUNTS = {
-    ROW: "row counts: each client's number of training and test rows, and how many were left out",
-    PERSON: "each client's number of people, the number of test rows, and how many were left out",
+    ROW: "row counts: each site's number of training and test rows, and how many were left out",
+    PERSON: "each site's number of people, the number of test rows, and how many were left out",
 }
 _SEVERAL = {
     ROW: "a person with several rows, who is protected only row by row, unless you give --person",
-    PERSON: "a person with rows at several clients, who is charged at each: those ε add up",
+    PERSON: "a person with rows at several sites, who is charged at each: those ε add up",
 }
 
 
@@ -34,11 +34,11 @@ def always_not_covered(unit: str, *, noised_tests: bool = False) -> list[str]:
     return [
         _COUNTS[unit],
         _NOISED_TEST if noised_tests else _EXACT_TEST,
-        "the split into test rows and clients: the promise starts from each client's training rows",
+        "the split into test rows and sites: the promise starts from each site's training rows",
         "other runs on the same rows, including those that chose the settings: their ε adds up",
-        "what many rows share, such as a client's mix of groups, which its updates can show",
+        "what many rows share, such as a site's mix of groups, which its updates can show",
         _SEVERAL[unit],
-        "how long a client takes to answer, and whether its data is refused as malformed",
+        "how long a site takes to answer, and whether its data is refused as malformed",
     ]
 
 
@@ -48,12 +48,17 @@ def privacy_section(
     engine: str | None,
     noised_tests: bool = False,
     unit: str = ROW,
+    *,
+    has_stopped: bool = False,
 ) -> PrivacyReport | None:
     if not ledgers:
         return None
     from secure_dbfed.privacy.accounting import accountant_error
 
-    plan, clients = ledgers[0].plan, [client_entry(ledger) for ledger in ledgers]
+    plan, clients = (
+        ledgers[0].plan,
+        [client_entry(ledger, has_stopped=has_stopped) for ledger in ledgers],
+    )
     return PrivacyReport(
         epsilon=max(client.epsilon or 0 for client in clients),
         delta=plan.delta,
@@ -106,10 +111,12 @@ def with_other_runs(
     return privacy.model_copy(update={"lifetime": lifetime.balance()}) if lifetime else privacy
 
 
-def client_entry(ledger: Ledger) -> ClientPrivacy:
+def client_entry(ledger: Ledger, *, has_stopped: bool = False) -> ClientPrivacy:
+    """When a run stops early depends on its rows, so only its whole plan gives a guarantee."""
     from secure_dbfed.privacy.accounting import epsilon_of
 
-    plan, spent = ledger.plan, ledger.spent()
+    plan = ledger.plan
+    spent = plan.releases if has_stopped else ledger.spent()
     # A part of the plan costs no more than the whole, whatever the accountant's grid makes of it.
     epsilon = min(epsilon_of(r, plan.delta, budget=plan.epsilon) for r in (plan.releases, spent))
     return ClientPrivacy(name=ledger.client, epsilon=epsilon, releases=tuple(spent))
@@ -122,7 +129,7 @@ def privacy_warnings(ledgers: Sequence[Ledger], forfeited: Sequence[int]) -> lis
     delta, rows = ledgers[0].plan.delta, max(ledger.plan.rows for ledger in ledgers)
     if delta > 1 / rows:
         warnings.append(
-            f"δ={delta:g} is above 1/rows for a client with {rows:,} rows, which would even allow "
+            f"δ={delta:g} is above 1/rows for a site with {rows:,} rows, which would even allow "
             f"publishing a few records. Use a --dp-delta of {0.1 / rows:.1g} or less."
         )
     if forfeited:

@@ -22,6 +22,7 @@ from secure_dbfed.data.reading import read_table
 from secure_dbfed.data.schema import Schema
 from secure_dbfed.data.tabular import Split, tabular_dataset
 from secure_dbfed.data.tensors import is_array, is_triple, tensor_dataset
+from secure_dbfed.data.validation import set_aside
 from secure_dbfed.errors import InputError
 from secure_dbfed.models.custom import CustomModel
 from secure_dbfed.workflows.adapt.loading import load_domains
@@ -81,9 +82,10 @@ def load_dataset(
     if config.clients not in (None, len(dataset.clients)):
         raise InputError(
             f"--clients is {config.clients}, but the data itself names {len(dataset.clients)} "
-            "clients. Leave out --clients."
+            "sites. Leave out --clients."
         )
     warn_of_overlap(dataset)
+    dataset = set_aside(dataset, config.validation_share, config.seed)
     if column is None:
         return config, dataset
     return config.changed(image_column=column, image_size=dataset.test.inputs.shape[-1]), dataset
@@ -103,14 +105,14 @@ def _from_sources(
         name = ", ".join(path.name for path in config.data) or "given in Python"
 
     if len(sites) > 1 and config.partition != "iid":
-        raise InputError("Each --data file is already a client. Leave out --partition.")
+        raise InputError("Each --data file is already a site. Leave out --partition.")
     if all(map(is_triple, sites.values())):
         if config.person:
             raise InputError(
                 "Tensors have no columns for person to name. Pass (inputs, labels, groups, people)."
             )
         if config.partition_column:
-            raise InputError("Tensors have no columns. Pass one triple for each client instead.")
+            raise InputError("Tensors have no columns. Pass one triple for each site instead.")
         return tensor_dataset(sites, test, config.positive_label, split), None
 
     if any(is_array(source) or isinstance(source, TensorDataset) for source in sites.values()):

@@ -34,6 +34,17 @@ def test_nothing_that_training_sees_depends_on_the_targets_labels(labels):
     assert set(labelled.domains[1].rows.labels) == {0}
 
 
+def test_a_target_row_that_holds_only_a_label_is_passed_over_like_a_blank_one(tmp_path):
+    target = elsewhere()
+    target.loc[[3, 50], target.columns != "outcome"] = None
+    seen = []
+    for rows in (target, target.drop(columns="outcome")):
+        rows.to_csv(tmp_path / "new.csv", index=False)
+        seen.append(prepared(clinic(), tmp_path / "new.csv", sensitive="sex"))
+    assert all_that_training_sees(seen[0]) == all_that_training_sees(seen[1])
+    assert seen[0].domains[1].places[:5].tolist() == [0, 1, 2, 4, 5]
+
+
 def test_a_label_that_no_source_has_is_not_scored_and_not_quoted_in_the_report():
     target = elsewhere()
     target.loc[:9, "outcome"] = "secret"
@@ -134,7 +145,7 @@ def test_the_usual_scaling_follows_from_the_schema_and_privacy():
         (clinic(), elsewhere(), {"sensitive": "outcome"}, "named twice"),
         (clinic(), elsewhere(), {"bins": {"a": [1]}}, "--bins cuts the target"),
         (clinic()[["outcome"]], elsewhere()[["outcome"]], {}, "No column is left"),
-        ({"x": clinic()}, {"x": elsewhere()}, {}, "names two clients"),
+        ({"x": clinic()}, {"x": elsewhere()}, {}, "names two sites"),
         (np.zeros((60, 3)), elsewhere(), {}, "a path or a pandas data frame"),
         (clinic(), elsewhere(), {"source": "a.csv"}, "given twice"),
         (clinic(), elsewhere(), {"scaling": "logs"}, "--scaling should be 'bounds'"),

@@ -40,3 +40,10 @@ def test_predict_imports_neither_scipy_nor_a_sniffer_for_plain_csv(tmp_path):
     command = [sys.executable, "-c", PREDICT]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, encoding="utf-8")
     assert result.stdout.splitlines()[-1:] == ["set()"], result.stderr
+
+
+def test_without_tenseal_encryption_is_refused_in_one_line(tmp_path):
+    code = "import sys; sys.modules['tenseal'] = None; import secure_dbfed.__main__"
+    command = [sys.executable, "-c", code, "keygen", "--out", str(tmp_path / "federation.key")]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode == 1 and done.stderr.startswith("Error: Encryption needs TenSEAL")

@@ -6,6 +6,7 @@ from secure_dbfed.fairness.criteria import metric_of
 from secure_dbfed.registry import title_of
 from secure_dbfed.reporting import wording
 from secure_dbfed.reporting.hidden import Hidden
+from secure_dbfed.reporting.learning import BEFORE_THE_CLOSING
 from secure_dbfed.reporting.sweep.comparison import difference_text
 from secure_dbfed.reporting.sweep.summary import Setting
 from secure_dbfed.reporting.totals import across_runs
@@ -27,11 +28,13 @@ _QUOTE = "Quote this, in place of its own ε, for a model picked from the sweep.
 
 
 def setting(report: Report) -> str:
-    data = report["data"]
+    run = max(report["runs"], key=lambda one: len(one["data"]["clients"]))  # not a pooled one
+    data, partition = report["data"], run["training"].get("partition", "iid")
     training, test = wording.sizes(data)
+    sites = counted(len(run["data"]["clients"]), "site") + f" ({partition})" * (partition != "iid")
     return (
         f"{counted(len(report['runs']), 'run')} on {data['name']}: {data['target']} by "
-        f"{' and '.join(data['sensitive'])}. {counted(len(data['clients']), 'client')}, "
+        f"{' and '.join(data['sensitive'])}. {sites}, "
         f"{training}, {data['validation_rows']:,} validation rows, "
         f"{test}, {counted(len(report['seeds']), 'seed')}."
     )
@@ -62,6 +65,19 @@ def spread_meaning(report: Report) -> str:
         f"between seeds. They cover the start, the batches and the noise, {partition} the choice "
         "of test rows: each run's own report has intervals for that."
     )
+
+
+def curves_meaning(report: Report) -> str:
+    rows = "the validation" if report["data"].get("validation_rows") else "a sample of the test"
+    partition = "and the partition" if report.get("redraw") else "but not the partition"
+    bands = (
+        "A line is the mean over seeds, until the first of them stops. A band is one standard "
+        f"deviation between seeds, which covers the start, the batches and the noise, {partition}."
+    )
+    return (
+        f"The shared model by round, on {rows} rows. {BEFORE_THE_CLOSING} A round of one method "
+        f"may hold more training than that of another. {bands * (len(report['seeds']) > 1)}"
+    ).strip()
 
 
 def comparison_table(report: Report) -> tuple[str, list[str], list[list[str]]] | None:
@@ -117,7 +133,7 @@ def privacy(report: Report) -> Verdict:
         "neutral",
         f"Composed ε = {epsilon_text(spent['epsilon'])}, δ = {delta_text(spent['delta'])}"
         + wording.colluders_text(spent),
-        f"For a {'person' if wording.protects_people(spent) else 'row'} at one client, over "
+        f"For a {'person' if wording.protects_people(spent) else 'row'} at one site, over "
         f"{counted(spent['trainings'], 'training')}, any that failed included. "
         + " ".join(filter(None, [_QUOTE, wording.noise_assumption(spent), *across_runs(spent)])),
     )
