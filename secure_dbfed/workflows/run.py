@@ -22,13 +22,13 @@ from secure_dbfed.store.model import StoredModel, place_of
 from secure_dbfed.store.personal import personalized, read_personal
 from secure_dbfed.store.report import Provenance, Section
 from secure_dbfed.workflows.by_attribute import attribute_section, small_among
-from secure_dbfed.workflows.callbacks import Metrics, OwnMetrics
 from secure_dbfed.workflows.importance import importance_of
 from secure_dbfed.workflows.in_use import ModelInUse
 from secure_dbfed.workflows.new_rows import Labelled, Reading, RowReader
 from secure_dbfed.workflows.report import CountedRows, findings_of, report_of
 
 if TYPE_CHECKING:
+    from secure_dbfed.workflows.callbacks import Metrics
     from secure_dbfed.workflows.estimator import RunClassifier
 
 _OWN_CALIBRATION = "the site's own calibration, and every score and prediction that uses it"
@@ -86,7 +86,7 @@ class Run:
         data: Any,
         *,
         client: str | int | None = None,
-        metrics: Metrics | None = None,
+        metrics: "Metrics | None" = None,
         sensitive: str | Sequence[str] = (),
         bins: Mapping[str, Sequence[float]] | None = None,
         importance: bool = False,
@@ -97,6 +97,8 @@ class Run:
         `sensitive` and `bins` compare the groups of any columns, in place of those of training.
         `importance` ranks the input columns. Tensors are passed as (inputs, labels, groups).
         """
+        from secure_dbfed.workflows.callbacks import OwnMetrics  # it loads all of training
+
         model, own = self._in_use(client), OwnMetrics(metrics)
         chosen = TrainConfig(sensitive=sensitive or (), bins=bins or {})
         places = self._reader.input_places() if importance else None

@@ -29,11 +29,11 @@ PREDICT = """
 import sys
 from secure_dbfed.cli.main import app
 assert not app(["predict", "run", "--data", "rows.csv"], standalone_mode=False)
-print({"scipy", "clevercsv"} & sys.modules.keys())
+print({"scipy", "clevercsv", "secure_dbfed.protocol.session"} & sys.modules.keys())
 """
 
 
-def test_predict_imports_neither_scipy_nor_a_sniffer_for_plain_csv(tmp_path):
+def test_predict_on_plain_csv_imports_nothing_slow_that_it_does_not_use(tmp_path):
     patients(200).to_csv(tmp_path / "rows.csv", index=False)
     settings = {"target": "outcome", "sensitive": ["sex"], "rounds": 1}
     train(settings, data=patients(200), out=tmp_path / "run")
