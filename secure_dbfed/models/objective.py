@@ -75,7 +75,7 @@ class Objective:
         """Of each row's loss by its logits, where they are known. Autograd takes far longer."""
         task, own = self._own_logits(logits, groups)
         errors = _errors(task, labels)
-        if self.outputs == self.classes:
+        if logits.shape[1] == self.classes:
             return errors
         found = torch.zeros_like(logits)
         if own is None:

@@ -112,13 +112,12 @@ def learner_of(
         extractor = FeatureExtractor(frozen.to(device), digest, spec.backbone) if frozen else None
 
     network, clipper = network.to(device), None
-    is_private, force_opacus = config.dp_epsilon is not None, config.dp_engine == "opacus"
-    # Opacus' rule takes channels to come first, and a GPU gains only in reduced precision.
-    stays_as_built = is_private and (force_opacus or device.type != "cpu")
-    if spec.network in IMAGE_NETWORKS and body is None and not stays_as_built:
+    if config.dp_epsilon is not None:
+        clipper = choose_clipper(network.train(), probe, force_opacus=config.dp_engine == "opacus")
+    elif spec.network in IMAGE_NETWORKS and body is None:
+        # Not under DP: in this layout, GroupNorm on several threads rounds a row differently
+        # when another row joins the batch.
         network = network.to(memory_format=torch.channels_last)
-    if is_private:
-        clipper = choose_clipper(network.train(), probe, force_opacus=force_opacus)
     schedule = schedule_of(config, site_rows)
     if config.encrypt and not clipper and spec.encoding_digest and spec.network in TABLE_NETWORKS:
         # A table's inputs lie within ±1, so gradients stay far below this. A bound packs them.

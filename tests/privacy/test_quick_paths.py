@@ -2,14 +2,18 @@
 
 import copy
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
+from secure_dbfed.config.defaults import resolve
+from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.data.encoding import encode_inputs
 from secure_dbfed.data.examples import Examples, TensorInputs
+from secure_dbfed.models.classifier import ModelSpec
 from secure_dbfed.models.networks import build_network
 from secure_dbfed.models.objective import Objective
 from secure_dbfed.models.weights import get_weights
@@ -22,6 +26,7 @@ from secure_dbfed.privacy.sparse import SparseRows
 from secure_dbfed.privacy.whole_rows import OpacusClipper
 from secure_dbfed.protocol.schedule import Schedule
 from secure_dbfed.protocol.trainer import Trainer, _Batches, sparse_rows
+from secure_dbfed.workflows.learner import learner_of
 from tests.data.tables import WIDE, read
 from tests.privacy.kit import guard_of
 from tests.samples import patients
@@ -158,3 +163,35 @@ def test_patches_taken_by_lines_give_opacus_sum(channels, window):
         clipped_sum(network, kind, examples, 0.01) for kind in (BookkeepingClipper, OpacusClipper)
     )
     assert (found - expected).norm() < 1e-4 * expected.norm()
+
+
+@pytest.mark.parametrize("threads", [2, 8])
+def test_on_several_threads_a_row_leaves_the_other_rows_gradients_alone(threads):
+    config = TrainConfig(model="cnn", device="cpu", method="fedavg", dp_epsilon=8)
+    config = resolve(config, [1000], images=True)
+    spec = ModelSpec(
+        network="cnn",
+        input_shape=(3, 128, 128),
+        classes=tuple("0123"),
+        groups=("all",),
+        positive=0,
+        slices=1,
+        slice_rule=config.slice_rule,
+        norm="group",
+    )
+    clipper = learner_of(config, spec, None).trainer.clipper
+    generator = torch.Generator().manual_seed(0)
+    images = torch.rand(15, 3, 1, 1, generator=generator).expand(15, 3, 128, 128).contiguous()
+    labels = torch.randint(4, (15,), generator=generator)
+
+    def total(rows):
+        losses = partial(nn.functional.cross_entropy, target=labels[rows], reduction="none")
+        return torch.cat([one.flatten() for one in clipper.clipped_sum(images[rows], losses, 1.0)])
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        shift = total(slice(None)) - total(slice(1, None)) - total(slice(1))
+    finally:
+        torch.set_num_threads(before)
+    assert shift.norm() < 2e-4
