@@ -23,7 +23,7 @@ def set_aside(dataset: Dataset, share: float, seed: int) -> Dataset:
     seen = chosen = np.zeros(0, np.int64)
     for name, rows in dataset.clients.items():
         units = len(seen) + np.arange(len(rows)) if rows.people is None else rows.people
-        new = np.setdiff1d(units, seen)
+        new = np.unique(units[~np.isin(units, seen)])
         drawn = new[generator.permutation(len(new))[: int(share * len(new))]]
         seen, chosen = np.append(seen, new), np.append(chosen, drawn)
         if (aside := np.isin(units, chosen)).all():

@@ -44,6 +44,12 @@ class LearningCurves:
             for round_, *values in table[~np.isnan(table[:, 0])]
         ]
 
+    def series(self, kind: str, measure: str) -> tuple[np.ndarray, np.ndarray]:
+        """The rounds so far, and the measure in each."""
+        table = self._tables[kind]
+        recorded = table[~np.isnan(table[:, 0])]
+        return recorded[:, 0], recorded[:, 1 + MEASURES.index(measure)]
+
     def arrays(self) -> Arrays:
         return dict(self._tables)
 

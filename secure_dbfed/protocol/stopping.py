@@ -1,8 +1,9 @@
 """Early stopping: keep the weights that did best on the validation rows."""
 
-import math
 from copy import deepcopy
 from dataclasses import dataclass
+
+import numpy as np
 
 from secure_dbfed.models.weights import Weights
 from secure_dbfed.protocol.curves import VALIDATION, LearningCurves
@@ -20,13 +21,13 @@ class EarlyStopping:
     @property
     def best_round(self) -> int | None:
         """The first of equals."""
-        points, sign = self.curves.points(VALIDATION), 1 if self.monitor == "loss" else -1
-        costs = [math.inf if p[self.monitor] is None else sign * p[self.monitor] for p in points]
-        return int(points[costs.index(min(costs))]["round"]) if points else None
+        rounds, values = self.curves.series(VALIDATION, self.monitor)
+        costs = np.nan_to_num(values if self.monitor == "loss" else -values, nan=np.inf)
+        return int(rounds[costs.argmin()]) if len(rounds) else None
 
     @property
     def last_round(self) -> int:
-        return max((point["round"] for point in self.curves.points(VALIDATION)), default=0)
+        return int(self.curves.series(VALIDATION, self.monitor)[0].max(initial=0))
 
     @property
     def has_stopped(self) -> bool:
