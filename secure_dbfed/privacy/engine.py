@@ -22,6 +22,7 @@ from secure_dbfed.privacy.clipping import (
 from secure_dbfed.privacy.dense import DenseClipper, is_dense_stack
 from secure_dbfed.privacy.noise import own_randomness, seed_torch
 from secure_dbfed.privacy.precision import full_precision
+from secure_dbfed.privacy.sorting import ReversedTies
 from secure_dbfed.privacy.sparse import SparseRows
 from secure_dbfed.privacy.stand_ins import UnsupportedLayerError
 from secure_dbfed.privacy.twins import Twin
@@ -61,9 +62,10 @@ def choose_clipper(network: nn.Module, probe: Tensor, *, force_opacus: bool = Fa
             with requiring_no_writes(network), without_dropout(network):
                 probe = _with_finite_outputs(network, probe)
                 _require_independent_rows(network, probe)
-                if any(True for _ in network.buffers()):
-                    _run_on_extremes(network, probe)
-            return _fastest_clipper(network, probe, force_opacus)
+                _run_on_extremes(network, probe)
+                with torch.no_grad(), ReversedTies() as ties:
+                    _logits(network, probe)
+            return _fastest_clipper(network, probe, force_opacus, sorts=ties.has_sorted)
     except torch.OutOfMemoryError as error:
         raise SecureDbfedError(
             f"The GPU ran out of memory while the network was checked on {len(probe)} rows. "
@@ -71,7 +73,9 @@ def choose_clipper(network: nn.Module, probe: Tensor, *, force_opacus: bool = Fa
         ) from error
 
 
-def _fastest_clipper(network: nn.Module, probe: Tensor, force_opacus: bool) -> Clipper:
+def _fastest_clipper(
+    network: nn.Module, probe: Tensor, force_opacus: bool, *, sorts: bool
+) -> Clipper:
     kinds: list[Callable[[nn.Module], Clipper]] = [OpacusClipper]
     if not force_opacus:
         quick = DenseClipper if is_dense_stack(network, probe) else BookkeepingClipper
@@ -80,6 +84,10 @@ def _fastest_clipper(network: nn.Module, probe: Tensor, force_opacus: bool) -> C
     for kind in kinds:
         try:
             clipper = _verified(kind(network), network, probe)
+            if sorts:
+                # No sort leaves the rows in order both times, whether their keys tie or not.
+                with ReversedTies():
+                    _verified(clipper, network, probe.flip(0))
         except torch.OutOfMemoryError:
             raise
         except Exception as failure:  # a user's layer can fail in any way under hooks
@@ -198,11 +206,12 @@ def without_dropout(network: nn.Module) -> Iterator[None]:
 
 def _run_on_extremes(network: nn.Module, probe: Tensor) -> None:
     """The network has seen the probe before, so only new records make it note a running extreme."""
+    # Such numbers are no tokens, and on a GPU an index out of range ends the process.
+    if torch.equal(probe, probe.round()):
+        return
     for rows in probe * 1e4, probe * -1e4:
-        # Such numbers are no tokens, and on a GPU an index out of range ends the process.
-        if not torch.equal(probe, probe.round()):
-            with torch.no_grad(), suppress(RuntimeError, ValueError, IndexError, AssertionError):
-                _logits(network, rows)
+        with torch.no_grad(), suppress(RuntimeError, ValueError, IndexError, AssertionError):
+            _logits(network, rows)
 
 
 @contextmanager

@@ -1,46 +1,56 @@
 """What a network notes about its rows is neither clipped nor noised, so it may note nothing."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from itertools import chain
 
+import torch
 from torch import Tensor, nn
 
 from secure_dbfed.errors import InputError
 
 
 @contextmanager
-def requiring_untouched_buffers(network: nn.Module) -> Iterator[None]:
-    """It sees a write that leaves the values as they were, and reads none, so no GPU waits."""
+def requiring_no_writes(network: nn.Module, *, trained: bool = False) -> Iterator[None]:
+    """Where the network is `trained` meanwhile, its trainable parameters may change.
+
+    Marks show a write that leaves a buffer's values as they were, and values show a write through
+    `.data`. Parameters have no marks, since `flatten_parameters` moves them on a GPU.
+    """
 
     def marks() -> dict[str, tuple[Tensor, int, int]]:
         return {name: (b, b._version, b.data_ptr()) for name, b in network.named_buffers()}
 
-    before = marks()
+    def state() -> dict[str, Tensor]:
+        fixed = {n: p for n, p in network.named_parameters() if not (trained and p.requires_grad)}
+        return fixed | dict(network.named_buffers())
+
+    marked, before = marks(), {name: value.detach().clone() for name, value in state().items()}
     yield
-    for name, (buffer, *state) in marks().items():
-        if name not in before or buffer is not before[name][0] or state != [*before[name][1:]]:
+    for name, (buffer, *mark) in marks().items():
+        if name not in marked or buffer is not marked[name][0] or mark != [*marked[name][1:]]:
             raise _refusal(name)
+    _require_equal(before, state())
 
 
 @contextmanager
-def requiring_no_writes(network: nn.Module) -> Iterator[None]:
-    """Values are compared too, since a write through `.data` leaves no other mark."""
-
-    def state() -> dict[str, Tensor]:
-        return dict(chain(network.named_parameters(), network.named_buffers()))
-
-    before = {name: value.detach().clone() for name, value in state().items()}
-    with requiring_untouched_buffers(network):
-        yield
-    for name, now in state().items():
-        old = before.get(name)
-        if (
-            old is None
-            or now.shape != old.shape
-            or not now.isclose(old, 0, 0, equal_nan=True).all()
-        ):
+def requiring_untouched(parameters: Mapping[str, Tensor]) -> Iterator[None]:
+    """It reads no values, so it is quick enough for every step."""
+    versions = [parameter._version for parameter in parameters.values()]
+    yield
+    for (name, parameter), version in zip(parameters.items(), versions, strict=True):
+        if parameter._version != version:
             raise _refusal(name)
+
+
+def _require_equal(before: dict[str, Tensor], after: dict[str, Tensor]) -> None:
+    for name, now in after.items():
+        if name not in before or now.shape != before[name].shape:
+            raise _refusal(name)
+    same = [now.isclose(before[name], 0, 0, equal_nan=True).all() for name, now in after.items()]
+    if same:  # read together, so that a GPU is waited for once
+        for name, is_same in zip(after, torch.stack(same).tolist(), strict=True):
+            if not is_same:
+                raise _refusal(name)
 
 
 def _refusal(name: str) -> InputError:

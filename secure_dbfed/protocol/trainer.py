@@ -41,7 +41,7 @@ from secure_dbfed.privacy.noise import own_randomness, seed_torch
 from secure_dbfed.privacy.people import People, whole_people
 from secure_dbfed.privacy.plan import steps_per_epoch
 from secure_dbfed.privacy.sparse import SparseRows
-from secure_dbfed.privacy.writes import requiring_untouched_buffers
+from secure_dbfed.privacy.writes import requiring_no_writes, requiring_untouched
 from secure_dbfed.protocol.optimizer import Optimizer, shared_step
 from secure_dbfed.protocol.queries import Penalty
 from secure_dbfed.protocol.schedule import Schedule
@@ -194,7 +194,7 @@ class Trainer:
             own_randomness(),
             threads_for(self.network),
             explaining_memory(remedy),
-            self._watching(),
+            self.watching(trained=True),
         ):
             if self.schedule.is_summed:
                 # The whole iterator is run, since it checks the loss after the step.
@@ -222,8 +222,12 @@ class Trainer:
 
     def outputs(self, weights: Weights, inputs: Inputs) -> Tensor:
         set_weights(self.network, weights)
-        with self._watching():
+        with self.watching():
             return outputs_of(self.network, inputs)
+
+    def watching(self, *, trained: bool = False) -> AbstractContextManager[None]:
+        """A write that only real rows set off stops the run before anything is sent or saved."""
+        return requiring_no_writes(self.network, trained=trained) if self.clipper else nullcontext()
 
     def clipped_sum(
         self, batches: _Batches, sample: np.ndarray, clip_norm: float, total: Tensor | None = None
@@ -256,10 +260,6 @@ class Trainer:
         for view, part in zip(self._parts(flat), parts, strict=True):
             view.zero_() if part is None else view.copy_(part.detach())
         return flat
-
-    def _watching(self) -> AbstractContextManager[None]:
-        """A write that only real rows set off stops the run before anything is sent or saved."""
-        return requiring_untouched_buffers(self.network) if self.clipper else nullcontext()
 
     def _rows_that_fit(self) -> int:
         rows = 8192
@@ -323,9 +323,11 @@ class Trainer:
         self, batches: _Batches, units: int | People, round_: int, guard: PrivacyGuard
     ) -> Iterator[Sequence[Tensor | None]]:
         total = self._new_flat()  # for all steps, since fresh memory is slow to touch
+        parameters = dict(zip(self._names, self._parameters, strict=True))
 
         def clipped_sum(sample: np.ndarray, clip_norm: float) -> Tensor:
-            return self.clipped_sum(batches, sample, clip_norm, total)
+            with requiring_untouched(parameters):
+                return self.clipped_sum(batches, sample, clip_norm, total)
 
         try:
             for gradient in guard.gradients(round_, units, clipped_sum):

@@ -37,7 +37,8 @@ class Learner:
         """Rows as the trained network takes them, on its device where they fit."""
         inputs = self.extractor(examples.inputs) if self.extractor else examples.inputs
         if self.spec.network == CUSTOM:
-            require_known_tokens(self.trainer.network, inputs)
+            with self.trainer.watching():
+                require_known_tokens(self.trainer.network, inputs)
         return replace(examples, inputs=inputs.to(self.trainer.device))
 
     def trained_state(self) -> Arrays:

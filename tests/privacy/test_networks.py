@@ -1,5 +1,7 @@
 """Clipping bounds a row only in a network whose rows never meet. Others must be refused."""
 
+from itertools import product
+
 import pytest
 import torch
 from torch import nn
@@ -95,10 +97,14 @@ class Peak(nn.Module):
     def __init__(self, write, kind):
         super().__init__()
         self.head, self.write = nn.LazyLinear(2), write
-        self.register_buffer("peak", torch.ones((), dtype=kind))
+        if isinstance(kind, torch.dtype):
+            self.register_buffer("peak", torch.ones((), dtype=kind))
+        else:
+            self.peak = nn.Parameter(torch.ones(()), requires_grad=kind == "trainable")
 
     def forward(self, rows):
-        self.write(self, torch.maximum(self.peak, rows.detach().abs().max().to(self.peak.dtype)))
+        with torch.no_grad():
+            self.write(self, torch.maximum(self.peak, rows.abs().max().to(self.peak.dtype)))
         return self.head(rows / self.peak)
 
 
@@ -107,11 +113,18 @@ WRITES = {
     "anew": lambda layer, peak: setattr(layer, "peak", peak),
     "through data": lambda layer, peak: layer.peak.data.copy_(peak),
     "for one real value": lambda layer, peak: peak == 4321 and layer.peak.copy_(peak),
+    "unmarked for one real value": lambda layer, peak: peak == 4321 and layer.peak.data.copy_(peak),
 }
 
 
-@pytest.mark.parametrize("kind", [torch.float32, torch.int64])
-@pytest.mark.parametrize("write", WRITES)
+@pytest.mark.parametrize(
+    ("write", "kind"),
+    [
+        *product(WRITES, [torch.float32, torch.int64]),
+        *product([write for write in WRITES if write != "anew"], ["frozen"]),
+        *product(["in place", "through data"], ["trainable"]),
+    ],
+)
 def test_a_running_maximum_never_reaches_a_private_model(tmp_path, write, kind):
     inputs, labels, groups = triple()
     inputs[:, 3] = 4321
@@ -121,6 +134,49 @@ def test_a_running_maximum_never_reaches_a_private_model(tmp_path, write, kind):
             settings, data=(inputs, labels, groups), model=Peak(WRITES[write], kind), out=tmp_path
         )
     assert not (tmp_path / "model.safetensors").exists()
+
+
+class Noting(nn.Module):
+    """It notes a value that no made-up row has in a weight that is trained."""
+
+    def __init__(self):
+        super().__init__()
+        self.head = nn.LazyLinear(2)
+
+    def forward(self, rows):
+        if self.training and (rows == 4321).any():
+            self.head.bias.detach().fill_(43.21)
+        return self.head(rows)
+
+
+def test_a_write_to_a_trained_weight_stops_the_run(tmp_path):
+    inputs, labels, groups = triple()
+    inputs[:, 3] = 4321
+    settings = {"method": "fedavg", "dp_epsilon": 1, "rounds": 1, "clients": 1, "local_epochs": 1}
+    with pytest.raises(InputError, match=r"writes to 'head\.bias'"):
+        train(settings, data=(inputs, labels, groups), model=Noting(), out=tmp_path)
+
+
+class LargestToken(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.head = nn.Embedding(100, 4), nn.Linear(4, 2)
+        self.register_buffer("peak", torch.tensor(50))
+
+    def forward(self, tokens):
+        vectors = self.table(tokens)
+        if tokens.max() > self.peak:
+            self.peak.fill_(tokens.max())
+        return self.head(vectors.mean(1))
+
+
+def test_checking_the_real_tokens_notes_nothing_either(tmp_path):
+    inputs, labels, groups = triple()
+    tokens = (inputs > 0).long()
+    tokens[:, 3] = 77
+    settings = {"method": "fedavg", "dp_epsilon": 1, "rounds": 1, "clients": 1}
+    with pytest.raises(InputError, match="writes to 'peak'"):
+        train(settings, data=(tokens, labels, groups), model=LargestToken(), out=tmp_path)
 
 
 class Reversing(nn.Module):
@@ -145,3 +201,36 @@ def test_a_network_that_reorders_its_rows_still_holds_a_person_to_one_clip_norm(
         return torch.cat([part.flatten() for part in parts])
 
     assert (total(16) - total(8)).norm() <= 0.1001
+
+
+class Sorting(nn.Module):
+    """Its body sees the rows in the order of a key, and its head sees them as they came."""
+
+    def __init__(self, order):
+        super().__init__()
+        self.body, self.head, self.order = nn.Linear(6, 8), nn.Linear(8, 2), order
+
+    def forward(self, rows):
+        order = self.order(rows)
+        return self.head(self.body(rows[order]).tanh()[order.argsort()])
+
+
+ORDERS = {
+    "argsort": lambda rows: (rows != 0).sum(1).argsort(descending=True, stable=True),
+    "sort": lambda rows: torch.sort((rows == -1).sum(1) + (rows == 0).sum(1)).indices,
+    "a key without ties": lambda rows: rows[:, 0].argsort(),
+}
+
+
+@pytest.mark.parametrize("order", ORDERS)
+def test_a_sort_that_leaves_the_made_up_rows_in_order_still_clips_each_row_by_its_own_norm(order):
+    torch.manual_seed(0)
+    network, probe = Sorting(ORDERS[order]), torch.randn(4, 6)
+    clipper = choose_clipper(network, probe[probe[:, 0].argsort()])
+    rows = torch.randn(12, 6) * torch.randn(12, 1).exp() * (torch.rand(12, 6) < 0.6)
+
+    def total(rows):
+        parts = clipper.clipped_sum(rows, lambda logits: logits[:, 0], 0.1)
+        return torch.cat([part.flatten() for part in parts])
+
+    torch.testing.assert_close(total(rows), sum(total(row[None]) for row in rows))
