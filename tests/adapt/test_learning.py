@@ -109,7 +109,8 @@ def scans(tmp_path_factory):
 def test_images_are_learnt_and_a_bare_folder_is_a_target(tmp_path, scans, device):
     shutil.copytree(scans[1].parent / "scans", tmp_path / "new")
     (tmp_path / "new/broken.png").write_text("no image")
-    settings = {"target": "finding", "image_size": 8, "rounds": 60, "device": device}
+    # The two shades are close, and with fewer rounds some seeds have not yet told them apart.
+    settings = {"target": "finding", "image_size": 8, "rounds": 150, "device": device}
     with full_precision(torch.device(device)):  # on so few pixels, rounding can decide the game
         run = secure_dbfed.adapt(
             settings, source=scans[0], target_domain=tmp_path / "new", out=tmp_path / "run"
