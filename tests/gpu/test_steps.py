@@ -104,7 +104,8 @@ def test_the_counts_of_a_step(tmp_path, monkeypatch, name, private, most_uploads
     [
         # The weights and the labels go up too. The host waits for the gradient and the loss.
         (False, {"uploads": 4, "downloads": 1, "synchronisations": 2}),
-        (True, {"uploads": 5, "downloads": 1, "synchronisations": 1}),
+        # Under DP it reads no loss, but whether the network has written to a buffer.
+        (True, {"uploads": 5, "downloads": 1, "synchronisations": 2}),
     ],
 )
 def test_the_counts_of_a_summed_step_do_not_grow_with_the_layers(tmp_path, private, expected):

@@ -110,7 +110,7 @@ def test_a_constant_buffer_comes_through_unchanged(tmp_path, settings):
     assert all(values.isfinite().all() for values in stored.values())
 
 
-def test_under_dp_a_write_that_the_check_misses_never_leaves_the_site(tmp_path):
+def test_under_dp_a_write_that_the_check_misses_never_leaves_the_site(tmp_path, monkeypatch):
     def noting(model, rows):
         if model.training and 50 < rows.max() < 200:
             model.seen.data.copy_(rows.max())
@@ -119,8 +119,13 @@ def test_under_dp_a_write_that_the_check_misses_never_leaves_the_site(tmp_path):
     model, (inputs, labels, groups) = Forward(noting, head=nn.Linear(6, 2)), triple(120)
     model.register_buffer("seen", torch.zeros(1))
     settings, data = PRIVATE | {"clients": 2}, (inputs + 100, labels, groups)
-    secure_dbfed.train(settings, out=tmp_path, data=data, model=model)
-    assert load_file(tmp_path / "model.safetensors")["seen"] == 0
+    with pytest.raises(InputError, match="writes to 'seen'"):
+        secure_dbfed.train(settings, out=tmp_path / "stopped", data=data, model=model)
+    assert not (tmp_path / "stopped/model.safetensors").exists()
+    # Even if nothing stopped the run, a site would send no change in a buffer.
+    monkeypatch.setattr("secure_dbfed.privacy.writes._require_equal", lambda before, after: None)
+    secure_dbfed.train(settings, out=tmp_path / "run", data=data, model=model)
+    assert load_file(tmp_path / "run/model.safetensors")["seen"] == 0
 
 
 def head_first():
