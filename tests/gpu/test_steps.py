@@ -183,3 +183,13 @@ def test_a_poisson_sample_near_the_default_micro_batch_takes_one_pass(monkeypatc
             for size in 150, 170:
                 trainer.clipped_sum(batches, np.arange(size), 1.0)
     assert passes == [150, 85, 85]
+
+
+def test_a_bfloat16_convolution_has_no_gradient_where_it_saw_only_padding():
+    with pretend_gpu():
+        layer = nn.Conv2d(256, 512, 3, stride=2, padding=1).cuda()
+        for _ in range(5):
+            with torch.autocast("cuda", torch.bfloat16):
+                layer(torch.ones(8, 256, 1, 1).cuda()).float().sum().backward()
+        gradient = layer.weight.grad.cpu()
+    assert (gradient[..., 1, 1] == 40).all() and gradient.count_nonzero() == 256 * 512

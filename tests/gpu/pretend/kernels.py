@@ -46,6 +46,10 @@ class Kernels(TorchDispatchMode):
             self.record.wait(name)
         if name in _PRODUCTS or name in _CONVOLUTIONS:
             arguments = self._as_multiplied(name, arguments)
+        if name == "convolution_backward" and arguments[0].dtype == torch.bfloat16:
+            # The CPU's bfloat16 kernel leaves part of the gradient unwritten for a 1 by 1 input.
+            parts = operation(*(one.float() for one in arguments[:3]), *arguments[3:], **options)
+            return put(tuple(None if one is None else one.bfloat16() for one in parts), GPU)
         return put(operation(*arguments, **options), GPU)
 
     def _check_places(self, name, arguments, strays):
