@@ -22,12 +22,12 @@ from secure_dbfed.privacy.clipping import (
 from secure_dbfed.privacy.dense import DenseClipper, is_dense_stack
 from secure_dbfed.privacy.noise import own_randomness, seed_torch
 from secure_dbfed.privacy.precision import full_precision
-from secure_dbfed.privacy.sorting import ReversedTies
+from secure_dbfed.privacy.sorting import RotatedTies
 from secure_dbfed.privacy.sparse import SparseRows
 from secure_dbfed.privacy.stand_ins import UnsupportedLayerError
 from secure_dbfed.privacy.twins import Twin
 from secure_dbfed.privacy.whole_rows import OpacusClipper, VmapClipper
-from secure_dbfed.privacy.writes import requiring_no_writes
+from secure_dbfed.privacy.writes import WriteWatch, requiring_untouched
 
 _log = logging.getLogger(__name__)
 
@@ -59,13 +59,16 @@ def choose_clipper(network: nn.Module, probe: Tensor, *, force_opacus: bool = Fa
     _require_no_batch_statistics(network)
     try:
         with _shaken(network), full_precision(probe.device):
-            with requiring_no_writes(network), without_dropout(network):
+            with WriteWatch(network).requiring_no_writes(), without_dropout(network):
                 probe = _with_finite_outputs(network, probe)
                 _require_independent_rows(network, probe)
                 _run_on_extremes(network, probe)
-                with torch.no_grad(), ReversedTies() as ties:
+                with torch.no_grad(), RotatedTies() as ties:
                     _logits(network, probe)
-            return _fastest_clipper(network, probe, force_opacus, sorts=ties.has_sorted)
+            # Every step checks this, but only after its budget is charged.
+            learnt = {name: p for name, p in network.named_parameters() if p.requires_grad}
+            with requiring_untouched(learnt):
+                return _fastest_clipper(network, probe, force_opacus, sorts=ties.has_sorted)
     except torch.OutOfMemoryError as error:
         raise SecureDbfedError(
             f"The GPU ran out of memory while the network was checked on {len(probe)} rows. "
@@ -85,8 +88,8 @@ def _fastest_clipper(
         try:
             clipper = _verified(kind(network), network, probe)
             if sorts:
-                # No sort leaves the rows in order both times, whether their keys tie or not.
-                with ReversedTies():
+                # Keys that tie are now out of order, and so are those that happened to be sorted.
+                with RotatedTies():
                     _verified(clipper, network, probe.flip(0))
         except torch.OutOfMemoryError:
             raise

@@ -10,18 +10,26 @@ from torch.overrides import TorchFunctionMode
 _SORTS = {torch.sort, Tensor.sort, torch.argsort, Tensor.argsort, torch.topk, Tensor.topk}
 
 
-class ReversedTies(TorchFunctionMode):
-    """Within it, sorting a vector gives equal keys in the opposite order, which is as valid."""
+class RotatedTies(TorchFunctionMode):
+    """Within it, sorting a vector gives equal keys in another order, which is as valid.
+
+    They are rotated, since the two reversals of a sort by two keys would cancel.
+    """
 
     has_sorted = False
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if not (func in _SORTS and args and args[0].ndim == 1):
-            return func(*args, **(kwargs or {}))
-        self.has_sorted, last = True, len(args[0]) - 1
-        found = func(args[0].flip(0), *args[1:], **(kwargs or {}))
+        options = dict(kwargs or {})
+        if func not in _SORTS:
+            return func(*args, **options)
+        keys, *others = args or [options.pop("input")]
+        if keys.ndim != 1:
+            return func(keys, *others, **options)
+        self.has_sorted = True
+        order = torch.arange(len(keys), device=keys.device).roll(1)
+        found = func(keys[order], *others, **options)
         if isinstance(found, Tensor):
-            return last - found
-        return type(found)((found[0], last - found[1]))
+            return order[found]
+        return type(found)((found[0], order[found[1]]))

@@ -31,6 +31,9 @@ class Twin:
         self.network, self._pairs = network, []
         if replaced or apart:
             replaced |= {id(one): one for one in (*network.parameters(), *network.buffers())}
+            # With the tables shared too, a buffer that the copy replaces is seen to be written.
+            for layer in network.modules():
+                replaced |= {id(table): table for table in (layer._parameters, layer._buffers)}
             self.network = copy_of(network, replaced)
             known = (layer for layer in network.modules() if id(layer) in replaced)
             self._pairs = [(layer, replaced[id(layer)]) for layer in known]

@@ -9,27 +9,41 @@ from torch import Tensor, nn
 from secure_dbfed.errors import InputError
 
 
-@contextmanager
-def requiring_no_writes(network: nn.Module, *, trained: bool = False) -> Iterator[None]:
-    """Where the network is `trained` meanwhile, its trainable parameters may change.
+class WriteWatch:
+    """Marks show a write that leaves values as they were, and values show one through `.data`."""
 
-    Marks show a write that leaves a buffer's values as they were, and values show a write through
-    `.data`. Parameters have no marks, since `flatten_parameters` moves them on a GPU.
-    """
+    def __init__(self, network: nn.Module) -> None:
+        self._network = network
+        self._copies: dict[Tensor, tuple[int, Tensor]] = {}
 
-    def marks() -> dict[str, tuple[Tensor, int, int]]:
-        return {name: (b, b._version, b.data_ptr()) for name, b in network.named_buffers()}
+    @contextmanager
+    def requiring_no_writes(self, *, trained: bool = False) -> Iterator[None]:
+        """Where the network is `trained` meanwhile, its trainable parameters may change."""
+        marked = self._marks()
+        before = {name: self._copy(value) for name, value in self._state(trained).items()}
+        yield
+        for name, (tensor, *mark) in self._marks().items():
+            if name not in marked or tensor is not marked[name][0] or mark != [*marked[name][1:]]:
+                raise _refusal(name)
+        _require_equal(before, self._state(trained))
 
-    def state() -> dict[str, Tensor]:
-        fixed = {n: p for n, p in network.named_parameters() if not (trained and p.requires_grad)}
-        return fixed | dict(network.named_buffers())
+    def _marks(self) -> dict[str, tuple[Tensor, *tuple[int, ...]]]:
+        # A parameter need only stay the same object, since `flatten_parameters` moves it on a GPU.
+        buffers = {n: (b, b._version, b.data_ptr()) for n, b in self._network.named_buffers()}
+        return {**{name: (p,) for name, p in self._network.named_parameters()}, **buffers}
 
-    marked, before = marks(), {name: value.detach().clone() for name, value in state().items()}
-    yield
-    for name, (buffer, *mark) in marks().items():
-        if name not in marked or buffer is not marked[name][0] or mark != [*marked[name][1:]]:
-            raise _refusal(name)
-    _require_equal(before, state())
+    def _state(self, trained: bool) -> dict[str, Tensor]:
+        parameters = self._network.named_parameters()
+        fixed = {name: p for name, p in parameters if not (trained and p.requires_grad)}
+        return fixed | dict(self._network.named_buffers())
+
+    def _copy(self, tensor: Tensor) -> Tensor:
+        """Frozen weights can be large, so they are copied again only once they were loaded anew."""
+        if tensor.requires_grad or not isinstance(tensor, nn.Parameter):
+            return tensor.detach().clone()
+        if tensor not in self._copies or self._copies[tensor][0] != tensor._version:
+            self._copies[tensor] = tensor._version, tensor.detach().clone()
+        return self._copies[tensor][1]
 
 
 @contextmanager
@@ -46,6 +60,8 @@ def _require_equal(before: dict[str, Tensor], after: dict[str, Tensor]) -> None:
     for name, now in after.items():
         if name not in before or now.shape != before[name].shape:
             raise _refusal(name)
+    # On a CPU this is several times quicker than the comparison below, which allows for NaN.
+    after = {n: now for n, now in after.items() if not (now.is_cpu and now.equal(before[n]))}
     same = [now.isclose(before[name], 0, 0, equal_nan=True).all() for name, now in after.items()]
     if same:  # read together, so that a GPU is waited for once
         for name, is_same in zip(after, torch.stack(same).tolist(), strict=True):

@@ -41,7 +41,7 @@ from secure_dbfed.privacy.noise import own_randomness, seed_torch
 from secure_dbfed.privacy.people import People, whole_people
 from secure_dbfed.privacy.plan import steps_per_epoch
 from secure_dbfed.privacy.sparse import SparseRows
-from secure_dbfed.privacy.writes import requiring_no_writes, requiring_untouched
+from secure_dbfed.privacy.writes import WriteWatch, requiring_untouched
 from secure_dbfed.protocol.optimizer import Optimizer, shared_step
 from secure_dbfed.protocol.queries import Penalty
 from secure_dbfed.protocol.schedule import Schedule
@@ -143,7 +143,7 @@ class Trainer:
         micro_batch_size: int | None = None,
     ) -> None:
         self.network, self.objective, self.schedule = network, objective, schedule
-        self.clipper = clipper
+        self.clipper, self._watch = clipper, WriteWatch(network)
         self._parameters = trainable(network)
         self._names = [name for name, p in network.named_parameters() if p.requires_grad]
         *starts, self._size = accumulate((p.numel() for p in self._parameters), initial=0)
@@ -227,7 +227,7 @@ class Trainer:
 
     def watching(self, *, trained: bool = False) -> AbstractContextManager[None]:
         """A write that only real rows set off stops the run before anything is sent or saved."""
-        return requiring_no_writes(self.network, trained=trained) if self.clipper else nullcontext()
+        return self._watch.requiring_no_writes(trained=trained) if self.clipper else nullcontext()
 
     def clipped_sum(
         self, batches: _Batches, sample: np.ndarray, clip_norm: float, total: Tensor | None = None

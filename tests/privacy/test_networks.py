@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from secure_dbfed import InputError, train
 from secure_dbfed.privacy.engine import choose_clipper
+from secure_dbfed.privacy.writes import WriteWatch
 from tests.privacy.kit import PLAIN, PRIVATE, two_clients
 from tests.samples import triple
 
@@ -157,6 +158,62 @@ def test_a_write_to_a_trained_weight_stops_the_run(tmp_path):
         train(settings, data=(inputs, labels, groups), model=Noting(), out=tmp_path)
 
 
+class Replacing(nn.Module):
+    """In training, it puts a new tensor in place of its scale for a value of the real rows."""
+
+    def __init__(self, kind, recurrent):
+        super().__init__()
+        self.head, self.kind = nn.Linear(6, 2), kind
+        self.rnn = nn.LSTM(6, 6, batch_first=True) if recurrent else None
+        if kind == "buffer":
+            self.register_buffer("peak", torch.ones(()))
+        else:
+            self.peak = nn.Parameter(torch.ones(()), requires_grad=False)
+
+    def forward(self, rows):
+        scaled = rows / self.peak
+        if self.training and (rows == 4321).any():
+            peak = rows.detach().max()
+            self.peak = peak if self.kind == "buffer" else nn.Parameter(peak, requires_grad=False)
+        return self.head(self.rnn(scaled[:, None])[0][:, 0] if self.rnn else scaled)
+
+
+@pytest.mark.parametrize("kind", ["buffer", "frozen"])
+@pytest.mark.parametrize(("engine", "recurrent"), [("opacus", False), ("auto", True)])
+def test_a_write_in_the_engines_copy_stops_the_run(tmp_path, kind, engine, recurrent):
+    inputs, labels, groups = triple()
+    inputs[:, 3] = 4321
+    settings = {"method": "fedavg", "dp_epsilon": 1, "rounds": 1, "clients": 1, "dp_engine": engine}
+    with pytest.raises(InputError, match="writes to 'peak'"):
+        train(
+            settings, data=(inputs, labels, groups), model=Replacing(kind, recurrent), out=tmp_path
+        )
+
+
+class Clamping(nn.Linear):
+    def forward(self, rows):
+        with torch.no_grad():
+            self.weight.clamp_(-100, 100)
+        return super().forward(rows)
+
+
+def test_a_write_that_changes_nothing_yet_is_refused_before_anything_is_spent(tmp_path):
+    with pytest.raises(InputError, match=r"writes to '0\.weight'"):
+        train(PRIVATE, out=tmp_path / "run", model=nn.Sequential(Clamping(6, 2)), **two_clients())
+    assert not (tmp_path / "run").exists()
+
+
+def test_frozen_weights_may_be_loaded_between_steps_but_not_written_in_a_later_one():
+    network = nn.Linear(6, 2).requires_grad_(False)
+    watch = WriteWatch(network)
+    for _ in range(2):
+        network.load_state_dict(nn.Linear(6, 2).state_dict())
+        with watch.requiring_no_writes(trained=True):
+            network(torch.ones(1, 6))
+    with pytest.raises(InputError, match="writes to 'bias'"), watch.requiring_no_writes():
+        network.bias.data.add_(1)
+
+
 class LargestToken(nn.Module):
     def __init__(self):
         super().__init__()
@@ -215,7 +272,14 @@ class Sorting(nn.Module):
         return self.head(self.body(rows[order]).tanh()[order.argsort()])
 
 
+def by_two_keys(rows):
+    first = (rows == 1).sum(1).argsort(stable=True)
+    return first[(rows != 0).sum(1)[first].argsort(stable=True)]
+
+
 ORDERS = {
+    "two keys": by_two_keys,
+    "a named argument": lambda rows: torch.argsort(input=(rows != 0).sum(1), stable=True),
     "argsort": lambda rows: (rows != 0).sum(1).argsort(descending=True, stable=True),
     "sort": lambda rows: torch.sort((rows == -1).sum(1) + (rows == 0).sum(1)).indices,
     "a key without ties": lambda rows: rows[:, 0].argsort(),
