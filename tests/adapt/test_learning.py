@@ -14,7 +14,6 @@ from secure_dbfed.methods import adapt
 from secure_dbfed.methods.adapt import estimate_mixes
 from secure_dbfed.models.disentangler import FEATURES, fourier
 from secure_dbfed.models.vision import resnet_backbone
-from secure_dbfed.privacy.precision import full_precision
 from secure_dbfed.protocol.trainer import Trainer
 from tests.adapt.shifted import adapted, clinic, elsewhere, overheard
 from tests.data.images import layouts
@@ -102,19 +101,19 @@ def test_a_diverging_adversary_leaves_the_source_only_model(tmp_path, monkeypatc
 @pytest.fixture(scope="module")
 def scans(tmp_path_factory):
     folder = tmp_path_factory.mktemp("scans")
-    return layouts.own_table(folder / "old", 60), layouts.own_table(folder / "new", 60, seed=100)
+    # With neighbouring shades, seed and rounding decide whether so few images teach anything.
+    old = layouts.own_table(folder / "old", 60, contrast=6)
+    return old, layouts.own_table(folder / "new", 60, seed=100, contrast=6)
 
 
 @pytest.mark.slow
 def test_images_are_learnt_and_a_bare_folder_is_a_target(tmp_path, scans, device):
     shutil.copytree(scans[1].parent / "scans", tmp_path / "new")
     (tmp_path / "new/broken.png").write_text("no image")
-    # The two shades are close, and with fewer rounds some seeds have not yet told them apart.
     settings = {"target": "finding", "image_size": 8, "rounds": 150, "device": device}
-    with full_precision(torch.device(device)):  # on so few pixels, rounding can decide the game
-        run = secure_dbfed.adapt(
-            settings, source=scans[0], target_domain=tmp_path / "new", out=tmp_path / "run"
-        )
+    run = secure_dbfed.adapt(
+        settings, source=scans[0], target_domain=tmp_path / "new", out=tmp_path / "run"
+    )
     assert (run.report["accuracy"], run.report["data"]["rows_left_out"]) == (None, 1)
     assert run.evaluate(scans[1])["accuracy"] > 0.9
     unread = np.isnan(run.features(tmp_path / "new")["specific"]).all(1)

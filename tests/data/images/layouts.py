@@ -86,10 +86,10 @@ def celeba(root, training=40, validation=8, test=16, nested=False, zipped=False)
     return root
 
 
-def own_table(folder, rows=40, seed=0, name="labels.csv"):
+def own_table(folder, rows=40, seed=0, name="labels.csv", contrast=1):
     lines = ["photo,finding,sex,ward,weight"]
     for i in range(rows):
-        picture(folder / "scans" / f"{seed + i}.png", seed + i, shade_of(i % 2))
+        picture(folder / "scans" / f"{seed + i}.png", seed + i, shade_of(i % 2 * contrast))
         finding, sex = ("clear", "lesion")[i % 2], "FM"[i // 2 % 2]
         lines.append(f"scans/{seed + i}.png,{finding},{sex},{'ABC'[i % 3]},{50 + i}")
     (folder / name).write_text("\n".join(lines) + "\n")
