@@ -14,6 +14,7 @@ from secure_dbfed.attacks.target import AuditedRun
 from secure_dbfed.attacks.verdicts import Evidence, pairing_test
 from secure_dbfed.data.examples import Examples
 from secure_dbfed.data.pooling import at_most
+from secure_dbfed.privacy.clipping import named_trainable
 
 _MOST_TRIALS, _FEWEST_TRIALS = 128, 16
 _MOST_VALUES = 2**27  # of the suspects' gradients, which are all held at once
@@ -28,7 +29,7 @@ class KnownRowTrials:
     ) -> None:
         self._target, self._size, self._generator = target, batch_size, generator
         network = replay.trainer.network
-        self._names = [name for name, p in network.named_parameters() if p.requires_grad]
+        self._names = list(named_trainable(network))
         values = sum(replay.start[name].size for name in self._names)
         trials = int(np.clip(_MOST_VALUES // values, _FEWEST_TRIALS, _MOST_TRIALS))
         self._batches = [at_most(batch_size, target.rows, generator) for _ in range(trials)]

@@ -8,6 +8,7 @@ from torch import nn
 from secure_dbfed.errors import InputError, SecureDbfedError
 from secure_dbfed.models.objective import Objective
 from secure_dbfed.models.weights import Weights
+from secure_dbfed.privacy.clipping import named_trainable
 
 
 class CannotAttackError(SecureDbfedError):
@@ -46,4 +47,4 @@ class Observation:
 
     @property
     def trained(self) -> dict[str, nn.Parameter]:
-        return {n: p for n, p in self.network.named_parameters() if p.requires_grad}
+        return named_trainable(self.network)

@@ -5,13 +5,14 @@ import torch
 from torch import Tensor, nn
 
 from secure_dbfed.models.devices import downloaded, uploaded
+from secure_dbfed.privacy.clipping import named_trainable
 
 Weights = dict[str, np.ndarray]
 
 
 def _changing(network: nn.Module) -> dict[str, Tensor]:
     """Trainable parameters, and stored buffers such as running means. Counters are left out."""
-    tensors: dict[str, Tensor] = {n: p for n, p in network.named_parameters() if p.requires_grad}
+    tensors = named_trainable(network)
     buffers = {n: b for n, b in network.named_buffers() if b.is_floating_point()}
     stored = network.state_dict() if buffers else {}
     return tensors | {n: b for n, b in buffers.items() if n in stored}

@@ -44,8 +44,12 @@ class Clipper(Protocol):
         """
 
 
+def named_trainable(network: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: p for name, p in network.named_parameters() if p.requires_grad}
+
+
 def trainable(network: nn.Module) -> list[nn.Parameter]:
-    return [parameter for parameter in network.parameters() if parameter.requires_grad]
+    return list(named_trainable(network).values())
 
 
 def described(name: str, layer: nn.Module) -> str:

@@ -17,6 +17,7 @@ from secure_dbfed.privacy.clipping import (
     RowLosses,
     UnsupportedNetworkError,
     described,
+    named_trainable,
     trainable,
 )
 from secure_dbfed.privacy.dense import DenseClipper, is_dense_stack
@@ -66,8 +67,7 @@ def choose_clipper(network: nn.Module, probe: Tensor, *, force_opacus: bool = Fa
                 with torch.no_grad(), RotatedTies() as ties:
                     _logits(network, probe)
             # Every step checks this, but only after its budget is charged.
-            learnt = {name: p for name, p in network.named_parameters() if p.requires_grad}
-            with requiring_untouched(learnt):
+            with requiring_untouched(named_trainable(network)):
                 return _fastest_clipper(network, probe, force_opacus, sorts=ties.has_sorted)
     except torch.OutOfMemoryError as error:
         raise SecureDbfedError(

@@ -33,7 +33,7 @@ from secure_dbfed.privacy.clipping import (
     LossesWithGradients,
     RowLosses,
     UnsupportedNetworkError,
-    trainable,
+    named_trainable,
 )
 from secure_dbfed.privacy.dense import DenseClipper
 from secure_dbfed.privacy.guard import PrivacyGuard
@@ -144,8 +144,8 @@ class Trainer:
     ) -> None:
         self.network, self.objective, self.schedule = network, objective, schedule
         self.clipper, self._watch = clipper, WriteWatch(network)
-        self._parameters = trainable(network)
-        self._names = [name for name, p in network.named_parameters() if p.requires_grad]
+        self._named = named_trainable(network)
+        self._parameters = list(self._named.values())
         *starts, self._size = accumulate((p.numel() for p in self._parameters), initial=0)
         self._layouts = [
             (p.shape, torch.empty_like(p).stride(), start)
@@ -206,7 +206,7 @@ class Trainer:
             steps = self.schedule.steps(count)
             for step, each in enumerate(gradients):
                 optimizer.step(each, self.schedule.rate(round_, step / steps))
-        learnt = zip(self._names, downloaded(self._parameters), strict=True)
+        learnt = zip(self._named, downloaded(self._parameters), strict=True)
         change = {name: np.asarray(now - start[name], order="C") for name, now in learnt}
         self._require_small(change.values(), round_)
         return self._with_buffers(change, start)
@@ -215,7 +215,7 @@ class Trainer:
         self, descent: Weights, weights: Weights, moments: Weights, round_: int
     ) -> Weights:
         """The change in the weights for the total of a summed step. `moments` are updated."""
-        learnt = {name: descent[name] for name in self._names}
+        learnt = {name: descent[name] for name in self._named}
         change = shared_step(self.schedule, learnt, weights, moments, round_)
         self._require_small(change.values(), round_)
         return descent | change  # running statistics come as changes already
@@ -323,10 +323,9 @@ class Trainer:
         self, batches: _Batches, units: int | People, round_: int, guard: PrivacyGuard
     ) -> Iterator[Sequence[Tensor | None]]:
         total = self._new_flat()  # for all steps, since fresh memory is slow to touch
-        parameters = dict(zip(self._names, self._parameters, strict=True))
 
         def clipped_sum(sample: np.ndarray, clip_norm: float) -> Tensor:
-            with requiring_untouched(parameters):
+            with requiring_untouched(self._named):
                 return self.clipped_sum(batches, sample, clip_norm, total)
 
         try:
@@ -344,8 +343,7 @@ class Trainer:
         """Added after the noise. The penalty gets copies, through which no row can be reached."""
 
         def copies() -> dict[str, Tensor]:
-            named = self.network.named_parameters()
-            return {name: p.detach().clone() for name, p in named if p.requires_grad}
+            return {name: p.detach().clone() for name, p in self._named.items()}
 
         start = copies()
         for gradient in gradients:
@@ -367,7 +365,7 @@ class Trainer:
         if bound and largest > bound:  # after the noise, so it costs no privacy
             values.clip(-bound, bound, out=values)
         parts = (np.asarray(part.numpy(), order="C") for part in self._parts(descent))
-        return self._with_buffers(dict(zip(self._names, parts, strict=True)), start)
+        return self._with_buffers(dict(zip(self._named, parts, strict=True)), start)
 
     def _with_buffers(self, change: Weights, start: Weights) -> Weights:
         if len(change) == len(start):

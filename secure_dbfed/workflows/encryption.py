@@ -7,6 +7,7 @@ from secure_dbfed.aggregation.fixed_point import Packed, Stepped
 from secure_dbfed.aggregation.parameters import SCHEME, SECURITY_BITS
 from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.privacy import sharing
+from secure_dbfed.privacy.clipping import named_trainable
 from secure_dbfed.privacy.plan import PrivacyPlan
 from secure_dbfed.protocol.meter import Meter
 from secure_dbfed.protocol.site import update_name
@@ -54,7 +55,7 @@ def encrypted_aggregation(
     from secure_dbfed.aggregation.encrypted import EncryptedAdder, EncryptedSealer
 
     assert config.fewest_sites is not None
-    names = [update_name(name) for name, p in trainer.network.named_parameters() if p.requires_grad]
+    names = [update_name(name) for name in named_trainable(trainer.network)]
     # What has no bound known in advance, such as BatchNorm's statistics, is sent at full width.
     bound, steps = trainer.schedule.largest_change(max(site_rows)), {}
     if plan and plan.colluding_sites:
