@@ -19,18 +19,18 @@ from secure_dbfed.attacks.verdicts import SIGNIFICANCE
 from secure_dbfed.attacks.views import Finding
 from secure_dbfed.attacks.whole_run import RunAudit
 from secure_dbfed.errors import InputError
+from secure_dbfed.inference.run import Run
 from secure_dbfed.models.custom import CustomModel
 from secure_dbfed.progress import showing_progress, track
-from secure_dbfed.reporting.audit.findings import FORMAT_VERSION, LIMITS
-from secure_dbfed.reporting.audit.summary import summary_of
+from secure_dbfed.report.audit.findings import FORMAT_VERSION, LIMITS
+from secure_dbfed.report.audit.summary import summary_of
+from secure_dbfed.runs.rebuilding import page_of
+from secure_dbfed.runs.sources import Supplied
 from secure_dbfed.storage import to_json, write_atomically
 from secure_dbfed.store.checksums import rewrite_page
 from secure_dbfed.store.folder import RunFolder, make_folder
-from secure_dbfed.store.sweep import SweepFolder
-from secure_dbfed.workflows.rebuilding import page_of
-from secure_dbfed.workflows.run import Run
-from secure_dbfed.workflows.sources import Supplied
-from secure_dbfed.workflows.sweep.running import Sweep
+from secure_dbfed.sweeps.folder import SweepFolder
+from secure_dbfed.sweeps.running import Sweep
 
 _IMAGES_IN_A_BATCH, _ROWS_IN_A_BATCH = 1, 8
 _FILES = ("audit.json", "audit.html", "audit-shareable.html")

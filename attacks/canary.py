@@ -17,16 +17,16 @@ from torch import Tensor, nn
 
 from secure_dbfed.attacks.layer_canary import NO_DP_STEP
 from secure_dbfed.attacks.replay import replayed_guard
+from secure_dbfed.clipping.engine import choose_clipper
+from secure_dbfed.core.guard import PrivacyGuard
+from secure_dbfed.core.plan import PrivacyPlan
+from secure_dbfed.core.release import DP_SGD
 from secure_dbfed.data.encoding import TableInputs
 from secure_dbfed.data.examples import Examples
 from secure_dbfed.models.objective import Objective
-from secure_dbfed.privacy.engine import choose_clipper
-from secure_dbfed.privacy.guard import PrivacyGuard
-from secure_dbfed.privacy.plan import PrivacyPlan
-from secure_dbfed.privacy.release import DP_SGD
 from secure_dbfed.progress import track
-from secure_dbfed.protocol.schedule import Schedule
-from secure_dbfed.protocol.trainer import Trainer
+from secure_dbfed.stages.network.schedule import Schedule
+from secure_dbfed.stages.network.trainer import Trainer
 
 MEASURE = "lower bound on ε"
 _CANARIES = 1000

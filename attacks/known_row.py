@@ -12,9 +12,9 @@ from secure_dbfed.attacks.membership import FALSE_POSITIVE_RATE
 from secure_dbfed.attacks.replay import Replay
 from secure_dbfed.attacks.target import AuditedRun
 from secure_dbfed.attacks.verdicts import Evidence, pairing_test
+from secure_dbfed.clipping.contract import named_trainable
 from secure_dbfed.data.examples import Examples
 from secure_dbfed.data.pooling import at_most
-from secure_dbfed.privacy.clipping import named_trainable
 
 _MOST_TRIALS, _FEWEST_TRIALS = 128, 16
 _MOST_VALUES = 2**27  # of the suspects' gradients, which are all held at once

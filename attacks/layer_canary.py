@@ -15,19 +15,19 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from secure_dbfed.adaptation.networks import loss_weights
 from secure_dbfed.attacks.target import AuditedRun
 from secure_dbfed.attacks.verdicts import not_applicable, untested
+from secure_dbfed.clipping.contract import Clipper, UnsupportedNetworkError, trainable
+from secure_dbfed.clipping.copies import copy_of
+from secure_dbfed.clipping.dense import DenseClipper
+from secure_dbfed.clipping.engine import without_dropout
+from secure_dbfed.core.noise import own_randomness
 from secure_dbfed.data.examples import Examples
 from secure_dbfed.data.pooling import at_most
-from secure_dbfed.models.disentangler import loss_weights
 from secure_dbfed.models.objective import Objective
 from secure_dbfed.models.weights import set_weights
-from secure_dbfed.privacy.clipping import Clipper, UnsupportedNetworkError, trainable
-from secure_dbfed.privacy.dense import DenseClipper
-from secure_dbfed.privacy.engine import without_dropout
-from secure_dbfed.privacy.noise import own_randomness
-from secure_dbfed.privacy.twins import copy_of
-from secure_dbfed.protocol.trainer import sparse_rows
+from secure_dbfed.stages.network.trainer import sparse_rows
 
 MEASURE = "largest influence of a row, in clip norms"
 NO_DP_STEP = "The run has no DP step."

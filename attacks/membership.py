@@ -6,8 +6,8 @@ import numpy as np
 from scipy import stats
 
 from secure_dbfed.attacks.verdicts import Evidence
+from secure_dbfed.core.units import People
 from secure_dbfed.data.examples import Examples
-from secure_dbfed.privacy.people import People
 
 MEASURE = "AUC"
 FALSE_POSITIVE_RATE = 0.01

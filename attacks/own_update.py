@@ -15,15 +15,15 @@ from secure_dbfed.attacks.reconstruction.attack import reconstruct
 from secure_dbfed.attacks.reconstruction.observation import CannotAttackError, Observation
 from secure_dbfed.attacks.reconstruction_trials import tensor_space
 from secure_dbfed.attacks.verdicts import SIGNIFICANCE, judge, untested
+from secure_dbfed.clipping.copies import copy_of
 from secure_dbfed.data.examples import Examples
 from secure_dbfed.data.tensors import tensor_examples, tensor_inputs
 from secure_dbfed.errors import InputError
 from secure_dbfed.models.inference import outputs_of
 from secure_dbfed.models.objective import Objective
 from secure_dbfed.models.weights import Weights, get_weights
-from secure_dbfed.privacy.twins import copy_of
-from secure_dbfed.protocol.schedule import Schedule
-from secure_dbfed.protocol.trainer import Trainer
+from secure_dbfed.stages.network.schedule import Schedule
+from secure_dbfed.stages.network.trainer import Trainer
 
 _MISMATCH = (
     "The attack works on this model's own update for these rows, but not on the one given. If a "

@@ -6,11 +6,11 @@ from typing import Any
 
 from jinja2 import Environment, StrictUndefined
 
+from secure_dbfed.adaptation.report import words as adapt_words
 from secure_dbfed.attacks.updates import Display
-from secure_dbfed.reporting import wording
-from secure_dbfed.reporting.adapt import words as adapt_words
-from secure_dbfed.reporting.audit import findings as words
-from secure_dbfed.reporting.audit.summary import severity_text
+from secure_dbfed.report import wording
+from secure_dbfed.report.audit import findings as words
+from secure_dbfed.report.audit.summary import severity_text
 
 
 def render_page(

@@ -8,21 +8,21 @@ import numpy as np
 
 from secure_dbfed.aggregation.base import Payload
 from secure_dbfed.aggregation.plain import PlainAdder
+from secure_dbfed.core.guard import PrivacyGuard
+from secure_dbfed.core.ledger import Ledger
+from secure_dbfed.core.plan import PrivacyPlan
+from secure_dbfed.core.release import DP_SGD
+from secure_dbfed.core.rows import Mechanism
 from secure_dbfed.data.examples import Examples
 from secure_dbfed.errors import InputError
+from secure_dbfed.federation.driver import drive
+from secure_dbfed.federation.messages import Turn
+from secure_dbfed.federation.session import Session
+from secure_dbfed.federation.site import Site, update_name
+from secure_dbfed.federation.stage import Method, State
 from secure_dbfed.models.classifier import ModelSpec
 from secure_dbfed.models.weights import Weights
-from secure_dbfed.privacy.guard import PrivacyGuard
-from secure_dbfed.privacy.ledger import Ledger
-from secure_dbfed.privacy.plan import PrivacyPlan
-from secure_dbfed.privacy.release import DP_SGD
-from secure_dbfed.protocol.driver import drive
-from secure_dbfed.protocol.mechanism import Mechanism
-from secure_dbfed.protocol.messages import Turn
-from secure_dbfed.protocol.method import Method, State
-from secure_dbfed.protocol.session import Session
-from secure_dbfed.protocol.site import Site, update_name
-from secure_dbfed.protocol.trainer import Trainer
+from secure_dbfed.stages.network.trainer import Trainer
 
 
 class ThrowawayLedger(Ledger):

@@ -13,16 +13,16 @@ from secure_dbfed.aggregation.base import Payload
 from secure_dbfed.attacks.reconstruction.observation import CannotAttackError
 from secure_dbfed.attacks.replay import Wiretap, replayed_guard, update_in
 from secure_dbfed.attacks.target import AuditedRun
+from secure_dbfed.core.queries import Answer, Histogram, Query
+from secure_dbfed.core.rows import Mechanism
 from secure_dbfed.data.examples import Examples
+from secure_dbfed.federation.driver import drive
+from secure_dbfed.federation.messages import Turn
+from secure_dbfed.federation.site import Site, packed
+from secure_dbfed.federation.stage import State
 from secure_dbfed.methods.local import own_weights
 from secure_dbfed.models.weights import Weights
-from secure_dbfed.protocol.driver import drive
-from secure_dbfed.protocol.mechanism import Mechanism
-from secure_dbfed.protocol.messages import Turn
-from secure_dbfed.protocol.method import State
-from secure_dbfed.protocol.queries import Answer, Histogram, Query
-from secure_dbfed.protocol.site import Site, packed
-from secure_dbfed.protocol.trainer import Trainer
+from secure_dbfed.stages.network.trainer import Trainer
 
 # The round, the weights that it began with, the site's number, and the update that it sent.
 Listener = Callable[[int, Weights, int, Weights], None]

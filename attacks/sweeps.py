@@ -9,12 +9,12 @@ from secure_dbfed.attacks.over_rounds import OverRounds
 from secure_dbfed.attacks.target import AuditedRun, open_target
 from secure_dbfed.attacks.verdicts import NO_UPDATE, attempted
 from secure_dbfed.progress import track
+from secure_dbfed.runs.sources import Supplied
 from secure_dbfed.storage import to_json, write_atomically
-from secure_dbfed.store.sweep import Leakage, SweepFolder
-from secure_dbfed.workflows.sources import Supplied
-from secure_dbfed.workflows.sweep.plan import SweepPlan
-from secure_dbfed.workflows.sweep.results import add_leakage
-from secure_dbfed.workflows.sweep.running import trained_rows
+from secure_dbfed.sweeps.folder import Leakage, SweepFolder
+from secure_dbfed.sweeps.plan import SweepPlan
+from secure_dbfed.sweeps.results import add_leakage
+from secure_dbfed.sweeps.running import trained_rows
 
 
 def audit_sweep(path: Path, supplied: Supplied, device: str) -> dict[str, Any]:

@@ -3,27 +3,27 @@
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from secure_dbfed.adaptation.networks import CENTRE
 from secure_dbfed.attacks.replay import Replay
 from secure_dbfed.config.settings import TrainConfig
+from secure_dbfed.core.plan import PrivacyPlan
 from secure_dbfed.data.examples import Dataset, Examples
 from secure_dbfed.errors import InputError, suggestion
 from secure_dbfed.models.classifier import ModelSpec
 from secure_dbfed.models.devices import choose_device
-from secure_dbfed.models.disentangler import CENTRE
 from secure_dbfed.models.weights import Weights
-from secure_dbfed.privacy.plan import PrivacyPlan
+from secure_dbfed.runs.assembly import as_trained
+from secure_dbfed.runs.setup import first_spec, open_ledgers, require_same_data
+from secure_dbfed.runs.sites import LocalSites
+from secure_dbfed.runs.sources import Supplied
+from secure_dbfed.runs.training import reload_dataset
 from secure_dbfed.store.arrays import read_arrays, under
 from secure_dbfed.store.checkpoint import read_round_starts
 from secure_dbfed.store.folder import DAMAGED, RunFolder
-from secure_dbfed.store.sweep import SweepFolder
-from secure_dbfed.workflows.assembly import as_trained
-from secure_dbfed.workflows.setup import first_spec, open_ledgers, require_same_data
-from secure_dbfed.workflows.sites import LocalSites
-from secure_dbfed.workflows.sources import Supplied
-from secure_dbfed.workflows.sweep.plan import SweepPlan
-from secure_dbfed.workflows.sweep.redrawing import dealt_for
-from secure_dbfed.workflows.sweep.running import trained_rows
-from secure_dbfed.workflows.training import reload_dataset
+from secure_dbfed.sweeps.folder import SweepFolder
+from secure_dbfed.sweeps.plan import SweepPlan
+from secure_dbfed.sweeps.redrawing import dealt_for
+from secure_dbfed.sweeps.running import trained_rows
 
 
 @dataclass(frozen=True)

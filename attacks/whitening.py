@@ -17,7 +17,7 @@ from secure_dbfed.attacks.reconstruction.observation import CannotAttackError
 from secure_dbfed.data.examples import Examples
 from secure_dbfed.models.inference import rows_at_once
 from secure_dbfed.models.weights import Weights, set_weights
-from secure_dbfed.protocol.trainer import Trainer
+from secure_dbfed.stages.network.trainer import Trainer
 
 _MOST_WEIGHTS = 2**19  # of the layers that are read, since every site's update to them is held
 _WIDEST_BASIS = 1024  # a wider side keeps its own axes

@@ -19,7 +19,7 @@ from secure_dbfed.attacks.verdicts import (
     untested,
 )
 from secure_dbfed.attacks.views import BySum, Finding, by_view, labelled
-from secure_dbfed.privacy.whole_rows import OpacusClipper
+from secure_dbfed.clipping.whole_rows import OpacusClipper
 
 
 @dataclass

@@ -29,12 +29,12 @@ from secure_dbfed.attacks.reconstruction import attack
 from secure_dbfed.attacks.tampering import trap_findings
 from secure_dbfed.attacks.target import open_target
 from secure_dbfed.attacks.whole_run import RunAudit
+from secure_dbfed.clipping import bookkeeping
+from secure_dbfed.core.guard import PrivacyGuard
 from secure_dbfed.data.examples import Examples, TensorInputs
-from secure_dbfed.privacy import bookkeeping
-from secure_dbfed.privacy.guard import PrivacyGuard
-from secure_dbfed.protocol.trainer import Trainer
-from secure_dbfed.reporting.audit.findings import counted
-from secure_dbfed.workflows.sources import Supplied
+from secure_dbfed.report.audit.findings import counted
+from secure_dbfed.runs.sources import Supplied
+from secure_dbfed.stages.network.trainer import Trainer
 
 LEVEL = 1e-4  # about that of one finding
 GENERATOR = np.random.default_rng(0)
@@ -110,7 +110,7 @@ def canary(folder, _):
     header("DP step", "Claimed ε", "Lower bound at 95%", "Verdict")
     options = {"level": LEVEL, "generator": GENERATOR, "device": torch.device("cpu")}
     for name, fault in faults.items():
-        with fault, patch("secure_dbfed.privacy.engine._verified", lambda clipper, *_: clipper):
+        with fault, patch("secure_dbfed.clipping.engine._verified", lambda clipper, *_: clipper):
             finding = canary_finding(target.plans[target.client], target.epsilon, **options)
         show(name, *figures(finding, "claimed_epsilon", "epsilon_lower_bound"), finding["verdict"])
 

@@ -18,20 +18,20 @@ from secure_dbfed.attacks.reconstruction import scoring
 from secure_dbfed.attacks.reconstruction.attack import reconstruct
 from secure_dbfed.attacks.reconstruction.observation import Observation
 from secure_dbfed.attacks.reconstruction.spaces import Images, Rows, Space
+from secure_dbfed.clipping.engine import choose_clipper
 from secure_dbfed.config.settings import TrainConfig
+from secure_dbfed.core.guard import PrivacyGuard
+from secure_dbfed.core.ledger import Ledger
+from secure_dbfed.core.plan import make_plans
 from secure_dbfed.data.examples import Examples, TensorInputs
 from secure_dbfed.data.images.decoding import decode
 from secure_dbfed.data.images.named import AGE_BINS, AGE_CUTS
 from secure_dbfed.models.networks import build_network
 from secure_dbfed.models.objective import Objective
 from secure_dbfed.models.weights import Weights, get_weights
-from secure_dbfed.privacy.engine import choose_clipper
-from secure_dbfed.privacy.guard import PrivacyGuard
-from secure_dbfed.privacy.ledger import Ledger
-from secure_dbfed.privacy.plan import make_plans
-from secure_dbfed.protocol.schedule import Schedule
-from secure_dbfed.protocol.trainer import Trainer
-from secure_dbfed.workflows.sources import Supplied, load_dataset
+from secure_dbfed.runs.sources import Supplied, load_dataset
+from secure_dbfed.stages.network.schedule import Schedule
+from secure_dbfed.stages.network.trainer import Trainer
 
 STRANGERS = 499
 

@@ -16,18 +16,18 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
 
 import secure_dbfed
+from secure_dbfed.clipping.copies import NetworkCopy
 from secure_dbfed.config.defaults import resolve
 from secure_dbfed.config.settings import TrainConfig
+from secure_dbfed.core.guard import PrivacyGuard
+from secure_dbfed.core.ledger import Ledger
 from secure_dbfed.data.examples import Examples, TensorInputs
 from secure_dbfed.models.classifier import CUSTOM, ModelSpec
 from secure_dbfed.models.devices import mixed_precision
 from secure_dbfed.models.networks import IMAGE_NETWORKS, build_network
 from secure_dbfed.models.weights import get_weights
-from secure_dbfed.privacy.guard import PrivacyGuard
-from secure_dbfed.privacy.ledger import Ledger
-from secure_dbfed.privacy.twins import Twin
-from secure_dbfed.workflows.assembly import plans_of
-from secure_dbfed.workflows.learner import learner_of
+from secure_dbfed.runs.assembly import plans_of
+from secure_dbfed.stages.network.learner import learner_of
 
 CLASSES = 4
 LR = 1e-4
@@ -108,7 +108,7 @@ def plain_loop(workload, device, epochs=1):
 def opacus_loop(workload, device, mode):
     """The loop of Opacus' tutorials, with its own loader and its default, non-secure noise."""
     # Opacus refuses PyTorch's attention, so it gets the same stand-ins as this project's engine.
-    network = Twin(workload.network("group").to(device)).network
+    network = NetworkCopy(workload.network("group").to(device)).network
     criterion = nn.CrossEntropyLoss()
     rows = TensorDataset(*(tensor.to(device) for tensor in workload.rows()))
     network, optimizer, *wrapped, loader = PrivacyEngine().make_private(

@@ -25,10 +25,10 @@ from sklearn.linear_model import LogisticRegression
 
 from secure_dbfed import sweep
 from secure_dbfed.config.settings import TrainConfig
-from secure_dbfed.reporting.drawing import image
-from secure_dbfed.reporting.sweep import plots, words
-from secure_dbfed.reporting.sweep.summary import Setting
-from secure_dbfed.workflows.sources import Supplied, load_dataset
+from secure_dbfed.report.drawing import image
+from secure_dbfed.runs.sources import Supplied, load_dataset
+from secure_dbfed.sweeps.report import plots, words
+from secure_dbfed.sweeps.report.summary import Setting
 
 SHORT_SWEEP = {"method": "dbfed", "dp_epsilon": [8, "none"], "fair": "demographic-parity"}
 GRIDS = {

@@ -44,8 +44,8 @@ def adapt(
 
     Export the feature parts with: predict RUN --data PATH --features
     """
+    from secure_dbfed.adaptation.report.terminal import show_adaptation
     from secure_dbfed.config.settings import TrainConfig, adapt_settings
-    from secure_dbfed.reporting.adapt.terminal import show_adaptation
 
     given |= {"model": model, "freeze_backbone": freeze_backbone}
     given |= {"rounds": rounds, "batch_size": batch_size, "lr": lr}
@@ -53,7 +53,7 @@ def adapt(
     if resume is None:
         TrainConfig(**settings)  # refuse a bad option before torch takes seconds to load
 
-    from secure_dbfed.workflows.adapt import running
+    from secure_dbfed.adaptation import running
 
     run = running.adapt(settings, out=out, resume=resume, progress=True)
     show(run.report, as_json, show_adaptation)

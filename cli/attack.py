@@ -41,9 +41,9 @@ def attack(
 ) -> None:
     """Audit what a run's updates and model leak, and what its defences stop."""
     from secure_dbfed.attacks.audit import audit, check_request
-    from secure_dbfed.reporting.audit.terminal import show_audit
-    from secure_dbfed.reporting.sweep.terminal import show_sweep
-    from secure_dbfed.workflows.training import train
+    from secure_dbfed.report.audit.terminal import show_audit
+    from secure_dbfed.runs.training import train
+    from secure_dbfed.sweeps.report.terminal import show_sweep
 
     check_request(out, batch_size, time_budget)
     if run is None:

@@ -36,10 +36,10 @@ def evaluate(
     """Measure a run's accuracy and fairness on other labelled data."""
     if out:
         require_new(out / "report.json")
+    from secure_dbfed.inference.loading import load
     from secure_dbfed.progress import showing_progress
-    from secure_dbfed.reporting.evaluation import show_evaluation
+    from secure_dbfed.report.evaluation import show_evaluation
     from secure_dbfed.storage import to_json
-    from secure_dbfed.workflows.loading import load
 
     loaded = load(run, device=device or "auto")
     asked = options.stated(given | {"sensitive": sensitive, "bins": bins})

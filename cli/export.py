@@ -16,7 +16,7 @@ def export(
 ) -> None:
     """Write the model as one ONNX file, which onnxruntime can score without this package."""
     require_new(out)
-    from secure_dbfed.workflows.exporting import export_onnx
+    from secure_dbfed.inference.exporting import export_onnx
 
     export_onnx(run, out, client=client)
     tell(f"Wrote {out}. Its outputs are 'scores' and 'prediction'.")

@@ -49,11 +49,11 @@ def join(
     """Take part in a federation as a site, on your own terms, to the end of one run."""
     own = options.stated(settings | {"data": data, "schema": schema, "key": key})
     require_flare()
+    from secure_dbfed.adaptation.report.terminal import show_any_report
     from secure_dbfed.deploy import joining
     from secure_dbfed.deploy.kit import Kit
     from secure_dbfed.deploy.policy import Policy
     from secure_dbfed.deploy.site_settings import inspect
-    from secure_dbfed.reporting.adapt.terminal import show_any_report
     from secure_dbfed.store.folder import RunFolder
 
     site, rules = Kit.read(kit, "site"), Policy.read(policy)
@@ -91,7 +91,7 @@ def join(
 
 def _tell_terms(path: Path, policy: "Policy", *, resuming: bool) -> None:
     from secure_dbfed.deploy.policy import USUAL_LEDGER
-    from secure_dbfed.reporting.wording import lifetime_text
+    from secure_dbfed.report.wording import lifetime_text
 
     if not policy.needs_privacy:
         warn([f"{path} sets no ε, so this site accepts runs that can reveal its rows."])

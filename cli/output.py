@@ -22,14 +22,14 @@ _warned: set[str] = set()
 def tell(message: str, style: str = "") -> None:
     from rich.console import Console
 
-    from secure_dbfed.reporting.terminal import plain
+    from secure_dbfed.report.terminal import plain
 
     Console(file=sys.stderr, soft_wrap=True).print(plain(message, style))
 
 
 def warn(warnings: Iterable[str]) -> None:
     """A warning that was given before training is not repeated with the report."""
-    from secure_dbfed.reporting.notices import ranked
+    from secure_dbfed.report.notices import ranked
 
     new = [warning for warning in warnings if warning not in _warned]
     _warned.update(new)

@@ -16,9 +16,9 @@ def personalize(
     as_json: options.Json = False,
 ) -> None:
     """Show what joining gave each site, and fit a calibration that stays at the site."""
-    from secure_dbfed.reporting.sites import show_personal
+    from secure_dbfed.report.sites import show_personal
+    from secure_dbfed.runs.personal import personalize
     from secure_dbfed.store.folder import RunFolder
-    from secure_dbfed.workflows.personal import personalize
 
     result = personalize(run, device=device, progress=True)
     show(result, as_json, show_personal)

@@ -38,10 +38,10 @@ def predict(
     """Write one prediction for each record, in order."""
     if out:
         require_new(out)
+    from secure_dbfed.inference.loading import load
+    from secure_dbfed.inference.new_rows import Reading
+    from secure_dbfed.results.by_site import score_columns
     from secure_dbfed.storage import to_csv, to_json
-    from secure_dbfed.workflows.by_site import score_columns
-    from secure_dbfed.workflows.loading import load
-    from secure_dbfed.workflows.new_rows import Reading
 
     loaded = load(run, device=device or "auto")
     reading = options.stated(given)
@@ -78,7 +78,7 @@ def predict(
     if as_json:
         sys.stdout.write(to_json(document))
     elif not out:
-        from secure_dbfed.reporting.terminal import plain
+        from secure_dbfed.report.terminal import plain
 
         sys.stdout.write(plain(text).plain)
 

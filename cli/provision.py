@@ -21,7 +21,7 @@ def provision(
     """Make the kits, with mutual TLS, for a coordinator and its sites."""
     require_flare()
     from secure_dbfed.deploy import provisioning
-    from secure_dbfed.reporting.terminal import table
+    from secure_dbfed.report.terminal import table
 
     kits = {n: str(p) for n, p in provisioning.provision(out, host, port, site, days).items()}
     result = {"format_version": 1, "host": host, "port": port, "days": days, "kits": kits}

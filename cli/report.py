@@ -18,15 +18,15 @@ def report(
     """Show a run again, or several side by side."""
     from rich.console import Console
 
-    from secure_dbfed.reporting.adapt.terminal import show_any_report
-    from secure_dbfed.reporting.audit.findings import read_verdicts
-    from secure_dbfed.reporting.audit.terminal import show_verdicts
-    from secure_dbfed.reporting.terminal import plain, show_comparison
-    from secure_dbfed.reporting.totals import total_text
+    from secure_dbfed.adaptation.report.terminal import show_any_report
+    from secure_dbfed.report.audit.findings import read_verdicts
+    from secure_dbfed.report.audit.terminal import show_verdicts
+    from secure_dbfed.report.terminal import plain, show_comparison
+    from secure_dbfed.report.totals import total_text
+    from secure_dbfed.results.totals import total_of_reports
     from secure_dbfed.storage import to_json
     from secure_dbfed.store.folder import RunFolder
-    from secure_dbfed.store.sweep import SweepFolder
-    from secure_dbfed.workflows.totals import total_of_reports
+    from secure_dbfed.sweeps.folder import SweepFolder
 
     if len(runs) == 1 and SweepFolder(runs[0]).manifest.exists():
         _report_sweep(runs[0], out, as_json)
@@ -74,9 +74,9 @@ def report(
 
 
 def _page(path: Path, report: dict[str, Any], verdicts: list[dict[str, Any]]) -> str:
-    from secure_dbfed.reporting.adapt.page import adapt_page
-    from secure_dbfed.reporting.adapt.words import is_adaptation
-    from secure_dbfed.reporting.html import run_page
+    from secure_dbfed.adaptation.report.page import adapt_page
+    from secure_dbfed.adaptation.report.words import is_adaptation
+    from secure_dbfed.report.html import run_page
     from secure_dbfed.store.folder import RunFolder
 
     folder = RunFolder(path)
@@ -84,22 +84,22 @@ def _page(path: Path, report: dict[str, Any], verdicts: list[dict[str, Any]]) ->
     if is_adaptation(report):
         return adapt_page(report, config, folder.read_feature_plot(), {"findings": verdicts})
     if "card" not in report:
-        from secure_dbfed.workflows.card import found_in
+        from secure_dbfed.results.card import found_in
 
         report = report | {"card": found_in(folder)}
     return run_page(report, config, {"findings": verdicts})
 
 
 def _report_sweep(path: Path, out: Path | None, as_json: bool) -> None:
-    from secure_dbfed.reporting.sweep.terminal import show_sweep
     from secure_dbfed.storage import to_json
-    from secure_dbfed.store.sweep import SweepFolder
+    from secure_dbfed.sweeps.folder import SweepFolder
+    from secure_dbfed.sweeps.report.terminal import show_sweep
 
     result = SweepFolder(path).read_report()
     if out:
         write_new(out / "report.json", to_json(result))
         if result["runs"]:  # drawn anew, since an older page may show small cells
-            from secure_dbfed.reporting.sweep.files import PAGE, shared_files
+            from secure_dbfed.sweeps.report.files import PAGE, shared_files
 
             config = SweepFolder(path).config.read_text("utf-8")
             write_new(out / PAGE, str(shared_files(result, config)[PAGE]))

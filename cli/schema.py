@@ -29,7 +29,7 @@ def schema(
     from secure_dbfed.data.examples import Notices
     from secure_dbfed.data.preparation import draft_schema
     from secure_dbfed.data.reading import read_table
-    from secure_dbfed.reporting.terminal import plain
+    from secure_dbfed.report.terminal import plain
     from secure_dbfed.storage import to_json
 
     config, notices = TrainConfig(**options.stated(given)), Notices()

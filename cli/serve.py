@@ -59,7 +59,7 @@ def serve(
     from secure_dbfed.deploy import serving
     from secure_dbfed.deploy.kit import COORDINATOR, Kit
     from secure_dbfed.deploy.record import Record, offer_of, record_for
-    from secure_dbfed.reporting.federation import show_outcome
+    from secure_dbfed.report.federation import show_outcome
 
     own = Kit.read(kit, COORDINATOR)
     if resume is None:

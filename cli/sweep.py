@@ -69,8 +69,8 @@ def sweep(
 ) -> None:
     """Compare methods, privacy budgets and fairness targets on one split of the data."""
     from secure_dbfed.config.settings import settings_of
-    from secure_dbfed.reporting.sweep.terminal import show_sweep
-    from secure_dbfed.workflows.sweep.plan import SweepPlan
+    from secure_dbfed.sweeps.plan import SweepPlan
+    from secure_dbfed.sweeps.report.terminal import show_sweep
 
     swept = {"method": method, "dp_epsilon": dp_epsilon, "fair": fair, "max_gap": max_gap}
     repeats = {"seed": seed, "seeds": seeds, "validation": validation, "redraw": redraw}
@@ -81,7 +81,7 @@ def sweep(
     if resume is None:
         SweepPlan(settings)  # refuse a bad option before torch takes seconds to load
 
-    from secure_dbfed.workflows.sweep import running
+    from secure_dbfed.sweeps import running
 
     done = running.sweep(settings, out=out, resume=resume, progress=True)
     report = done.report

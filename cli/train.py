@@ -28,7 +28,7 @@ def train(
 ) -> None:
     """Simulate a federation on one machine, and report fairness and privacy together."""
     from secure_dbfed.config.settings import TrainConfig, settings_of
-    from secure_dbfed.reporting.terminal import show_report
+    from secure_dbfed.report.terminal import show_report
     from secure_dbfed.store.folder import RunFolder
 
     settings = settings_of(config) | options.stated(given)
@@ -42,7 +42,7 @@ def train(
     if config and RunFolder(config.parent).membership.exists():
         warn([_SITES_CONFIG])
 
-    from secure_dbfed.workflows import training
+    from secure_dbfed.runs import training
 
     if resume is None:
         run = training.train(settings, out=out, progress=True)

@@ -9,21 +9,21 @@ from typing import TYPE_CHECKING, Any
 from secure_dbfed.errors import BudgetError, InputError, SecureDbfedError
 
 if TYPE_CHECKING:
+    from secure_dbfed.adaptation.running import adapt
     from secure_dbfed.attacks.audit import audit
     from secure_dbfed.attacks.own_update import audit_update
     from secure_dbfed.config.settings import TrainConfig
-    from secure_dbfed.privacy.plan import SideRelease
-    from secure_dbfed.protocol.method import Exchange, Method, SiteView, State
-    from secure_dbfed.protocol.queries import Answer, ClippedSum, Histogram, Total, Train
+    from secure_dbfed.core.plan import SideRelease
+    from secure_dbfed.core.queries import Answer, ClippedSum, Histogram, Total, Train
+    from secure_dbfed.federation.stage import Exchange, Method, SiteView, State
+    from secure_dbfed.inference.exporting import export_onnx
+    from secure_dbfed.inference.loading import load
+    from secure_dbfed.inference.run import Run
     from secure_dbfed.registry import register_method
-    from secure_dbfed.workflows.adapt.running import adapt
-    from secure_dbfed.workflows.callbacks import RoundResult
-    from secure_dbfed.workflows.exporting import export_onnx
-    from secure_dbfed.workflows.loading import load
-    from secure_dbfed.workflows.personal import personalize
-    from secure_dbfed.workflows.run import Run
-    from secure_dbfed.workflows.sweep.running import Sweep, sweep
-    from secure_dbfed.workflows.training import resume, train
+    from secure_dbfed.runs.callbacks import RoundResult
+    from secure_dbfed.runs.personal import personalize
+    from secure_dbfed.runs.training import resume, train
+    from secure_dbfed.sweeps.running import Sweep, sweep
 
 __all__ = [
     "Answer",
@@ -60,18 +60,18 @@ _HOMES = {
     "attacks.audit": ["audit"],
     "attacks.own_update": ["audit_update"],
     "config.settings": ["TrainConfig"],
-    "privacy.plan": ["SideRelease"],
-    "protocol.method": ["Exchange", "Method", "SiteView", "State"],
-    "protocol.queries": ["Answer", "ClippedSum", "Histogram", "Total", "Train"],
+    "core.plan": ["SideRelease"],
+    "federation.stage": ["Exchange", "Method", "SiteView", "State"],
+    "core.queries": ["Answer", "ClippedSum", "Histogram", "Total", "Train"],
     "registry": ["register_method"],
-    "workflows.adapt.running": ["adapt"],
-    "workflows.callbacks": ["RoundResult"],
-    "workflows.exporting": ["export_onnx"],
-    "workflows.loading": ["load"],
-    "workflows.personal": ["personalize"],
-    "workflows.run": ["Run"],
-    "workflows.sweep.running": ["Sweep", "sweep"],
-    "workflows.training": ["resume", "train"],
+    "adaptation.running": ["adapt"],
+    "runs.callbacks": ["RoundResult"],
+    "inference.exporting": ["export_onnx"],
+    "inference.loading": ["load"],
+    "runs.personal": ["personalize"],
+    "inference.run": ["Run"],
+    "sweeps.running": ["Sweep", "sweep"],
+    "runs.training": ["resume", "train"],
 }
 
 

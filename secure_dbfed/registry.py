@@ -64,7 +64,9 @@ def load_method(name: str) -> Callable[..., Any]:
     if name in _registered:
         return _registered[name]
     if name in BUILT_IN or name == ADAPT:
-        target = BUILT_IN[name].target if name in BUILT_IN else "secure_dbfed.methods.adapt:Adapt"
+        target = (
+            BUILT_IN[name].target if name in BUILT_IN else "secure_dbfed.adaptation.method:Adapt"
+        )
         return EntryPoint(name, target, GROUP).load()  # type: ignore[no-any-return]
     offers = _installed()[name]
     if len(targets := {offer.value for offer in offers}) > 1:

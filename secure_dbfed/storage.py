@@ -15,8 +15,8 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from secure_dbfed.disk_space import errors_for, write_with_reserve
 from secure_dbfed.errors import InputError, NewerFormatError, suggestion
-from secure_dbfed.room import naming, write_with_room
 
 _NUMBER_OR_SIGN = re.compile(r"[+-](\d+([.,]\d*)?([eE][+-]?\d+)?)?")
 _unflushed: ContextVar[set[Path] | None] = ContextVar("unflushed", default=None)
@@ -34,7 +34,7 @@ D = TypeVar("D", bound=BaseModel)
 def write_atomically(path: Path, content: bytes | str) -> None:
     """Replace `path` durably. The file is readable by its owner alone."""
     raw = content.encode() if isinstance(content, str) else content
-    write_with_room(path, len(raw), lambda: _replace(path, raw))
+    write_with_reserve(path, len(raw), lambda: _replace(path, raw))
 
 
 def _replace(path: Path, content: bytes) -> None:
@@ -63,7 +63,7 @@ def flushing_together() -> Iterator[None]:
     finally:
         _unflushed.reset(token)
     for folder in waiting:
-        with naming(folder):
+        with errors_for(folder):
             _flush_folder(folder)
 
 

@@ -9,7 +9,7 @@ import torch
 from hypothesis import settings
 
 from secure_dbfed import registry
-from secure_dbfed.privacy import guard, noise
+from secure_dbfed.core import guard, noise
 from tests.gpu.pretend.device import pretend_gpu
 from tests.methods import plugin
 
@@ -48,7 +48,7 @@ def repeatable_noise(name):
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
     # The privacy tests keep the real generator. Elsewhere its luck would only make tests flaky.
-    real = item.path.parent.name == "privacy"
+    real = item.path.parent.name in ("privacy", "clipping")
     guard.secure_generator = noise.secure_generator if real else repeatable_noise(item.name)
 
 

@@ -9,9 +9,9 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from secure_dbfed.attacks.reconstruction.evidence import Evidence, by_parameter
 from secure_dbfed.attacks.reconstruction.observation import CannotAttackError, Observation
+from secure_dbfed.clipping.copies import copy_of
 from secure_dbfed.models.devices import explaining_memory
 from secure_dbfed.models.objective import GROUP_LOSS_WEIGHT
-from secure_dbfed.privacy.twins import copy_of
 
 
 class _TellingReLU(nn.Module):

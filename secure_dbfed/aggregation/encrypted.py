@@ -16,8 +16,8 @@ from secure_dbfed.aggregation.integrity import IntegrityError, with_crc, without
 from secure_dbfed.aggregation.keyring import Keyring
 from secure_dbfed.aggregation.layout import ArrayLayout, Packing
 from secure_dbfed.aggregation.parameters import MOST_CLIENTS
+from secure_dbfed.aggregation.preamble import SHARE_TOLERANCE, Preamble
 from secure_dbfed.aggregation.scratch import scratch_file
-from secure_dbfed.aggregation.stamp import SHARE_TOLERANCE, Stamp
 from secure_dbfed.aggregation.tags import TagKey
 from secure_dbfed.errors import InputError, SecureDbfedError
 
@@ -61,13 +61,13 @@ class EncryptedSealer:
         packing = Packing(layout, self._updates)
         for name, encoding in packing.encodings.items():
             require_encodable(name, values[name], encoding, share)
-        stamp = self._stamp(topic, layout)
-        if (stamp.context, client) in self._sealed:  # two uploads would differ by unmasked words
+        preamble = self._preamble(topic, layout)
+        if (preamble.context, client) in self._sealed:  # two uploads would differ by unmasked words
             raise SecureDbfedError(f"Site {client} has sent its part of this sum already.")
-        self._sealed.add((stamp.context, client))
+        self._sealed.add((preamble.context, client))
         sealed = {LAYOUT: with_crc(layout.model_dump_json().encode())}
-        masks = stamp.masks(client)
-        plaintexts = stamp.apply(packing.split(values, masks), client, share, masks)
+        masks = preamble.masks(client)
+        plaintexts = preamble.apply(packing.split(values, masks), client, share, masks)
         with scratch_file() as scratch:
             for chunk, words in enumerate(plaintexts):
                 sealed[_chunk_name(chunk)] = self._cipher.encrypt(words, scratch)
@@ -83,17 +83,17 @@ class EncryptedSealer:
                 f"the sum has {len(blobs)} ciphertexts instead of {packing.chunks}, "
                 "so it was cut or padded, or made with other bounds"
             )
-        stamp = self._stamp(topic, layout)
+        preamble = self._preamble(topic, layout)
         weighted = any(isinstance(encoding, Packed) for encoding in packing.encodings.values())
         with scratch_file() as scratch:
             decrypted = (self._cipher.decrypt(blob, scratch) for blob in blobs)
-            verified = stamp.verify(decrypted, fewest=self._fewest_sites, weighted=weighted)
+            verified = preamble.verify(decrypted, fewest=self._fewest_sites, weighted=weighted)
             return packing.join(verified)
 
-    def _stamp(self, topic: str, layout: ArrayLayout) -> Stamp:
+    def _preamble(self, topic: str, layout: ArrayLayout) -> Preamble:
         encodings = [repr(self._updates.get(entry.name)) for entry in layout.arrays]
         context = json.dumps([self._keyring.roster, topic, layout.model_dump(), encodings])
-        return Stamp(self._keyring, self._tags, context.encode())
+        return Preamble(self._keyring, self._tags, context.encode())
 
 
 def require_fewest(fewest_sites: int, sites: int) -> None:

@@ -96,8 +96,8 @@ class Roster(Document):
                 if sites.setdefault(name, key) != key:
                     raise InputError(f"{path} has a second key for {name!r}. Keep only its newest.")
         keys = list(sites.values())
-        if twins := [name for name, key in sites.items() if keys.count(key) > 1]:
-            raise InputError(f"{listing(twins)} have the same key. Each site must make its own.")
+        if alike := [name for name, key in sites.items() if keys.count(key) > 1]:
+            raise InputError(f"{listing(alike)} have the same key. Each site must make its own.")
         return cls(sites=dict(sorted(sites.items())))
 
     def to_toml(self) -> str:

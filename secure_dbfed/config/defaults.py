@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from secure_dbfed.config.settings import TrainConfig
+from secure_dbfed.core.plan import default_delta
 from secure_dbfed.errors import InputError
 from secure_dbfed.models.networks import TABLE_NETWORKS
 from secure_dbfed.models.pretrained import HUB_NAMES, is_hub_name
-from secure_dbfed.privacy.plan import default_delta
 
 DEFAULT_CLIENTS = 5
 
@@ -152,7 +152,7 @@ def _for_summed_steps(
             "lr": _rounded(lr),
             "weight_decay": _rounded(max(decay, min(0.03, 600 / rows**1.5))),
         }
-    from secure_dbfed.privacy.accounting import single_release_noise  # slow to import
+    from secure_dbfed.core.accounting import single_release_noise  # slow to import
 
     delta = config.dp_delta or default_delta(max(client_rows))
     sites = len(client_rows)

@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 from pydantic import ValidationError
 
+from secure_dbfed.disk_space import BLOCK, ReservedSpace, write_with_reserve
 from secure_dbfed.errors import InputError, SecureDbfedError, WriteError
-from secure_dbfed.room import BLOCK, Room, write_with_room
 from secure_dbfed.storage import Document
 
 
@@ -51,7 +51,7 @@ class Event(Document):
 class EventFile:
     def __init__(self, path: Path) -> None:
         self._path, self._read_to = path, 0
-        self._room = Room(path.parent)
+        self._room = ReservedSpace(path.parent)
 
     def tell(self, event: Event) -> None:
         """It never fails: a site that broke off here would let the others pay for a round."""
@@ -63,7 +63,7 @@ class EventFile:
                 file.write(line)
 
         with suppress(WriteError):
-            write_with_room(self._path, len(line), append)
+            write_with_reserve(self._path, len(line), append)
 
     def with_room(self) -> "EventFile":
         """So that it can still tell of a full disk."""

@@ -11,7 +11,7 @@ from secure_dbfed.aggregation.keys import Key
 from secure_dbfed.deploy.messages import Acceptance, Offer
 from secure_dbfed.deploy.site_settings import SiteSettings
 from secure_dbfed.errors import listing
-from secure_dbfed.protocol.messages import RefusedError
+from secure_dbfed.federation.messages import RefusedError
 from secure_dbfed.store.attendance import Keys
 
 

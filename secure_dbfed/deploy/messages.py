@@ -1,7 +1,7 @@
 """All that passes between the coordinator and a site: a JSON head, and arrays as safetensors.
 
-A run is Offer, Prepare, Deal, Begin, a Turn for each half of each sum, Account, Finish and Dismiss.
-It starts over from the Offer whenever the sites that are connected change.
+A run is Offer, Prepare, PassOn, Begin, a Turn for each half of each sum, Account, Finish and
+Dismiss. It starts over from the Offer whenever the sites that are connected change.
 A coordinator that gives up waiting for a site sends the others a Pause.
 """
 
@@ -15,9 +15,9 @@ from safetensors.numpy import load, save
 
 from secure_dbfed.aggregation.base import Payload
 from secure_dbfed.aggregation.parameters import NAME_PATTERN
+from secure_dbfed.core.release import Release
 from secure_dbfed.data.schema import Schema
-from secure_dbfed.privacy.release import Release
-from secure_dbfed.protocol.messages import Begin, Progress, RemainingSums, Turn
+from secure_dbfed.federation.messages import Begin, Progress, RemainingSums, Turn
 from secure_dbfed.storage import Document
 
 # Sites must agree on every default and every method, so releases do not mix.
@@ -57,7 +57,7 @@ class Readiness(Document):
     rows: dict[Name, int]  # of every site in the run, absent ones too
 
 
-class Deal(Document):
+class PassOn(Document):
     """One site is asked for what Begin then carries to all: the secrets, and the shared state."""
 
     after_round: int
@@ -105,7 +105,7 @@ class Refusal(Document):
     by_choice: bool = False  # the site would not, as against could not
 
 
-_REQUESTS = Offer, Prepare, Deal, Begin, Turn, Account, Finish, Dismiss, Pause
+_REQUESTS = Offer, Prepare, PassOn, Begin, Turn, Account, Finish, Dismiss, Pause
 _REPLIES = Acceptance, Readiness, RemainingSums, Spending, FinalMetrics, Done, Refusal
 _KINDS: dict[str, type[Document]] = {kind.__name__: kind for kind in (*_REQUESTS, *_REPLIES)}
 R = TypeVar("R", bound=Document)

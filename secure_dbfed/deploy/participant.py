@@ -16,13 +16,13 @@ from secure_dbfed.deploy.handshake import Handshake
 from secure_dbfed.deploy.messages import (
     Acceptance,
     Account,
-    Deal,
     Dismiss,
     Done,
     Finish,
     Message,
     Offer,
     OtherVersionError,
+    PassOn,
     Prepare,
     Readiness,
     Refusal,
@@ -31,13 +31,13 @@ from secure_dbfed.deploy.site_run import SiteRun
 from secure_dbfed.deploy.site_settings import SiteSettings
 from secure_dbfed.deploy.terms import SHARED, describe, schema_differences, shared_settings
 from secure_dbfed.errors import SecureDbfedError, WriteError, listing
-from secure_dbfed.protocol.attendance import Attendance, read_sent
-from secure_dbfed.protocol.messages import Begin, RefusedError, Turn
+from secure_dbfed.federation.attendance import Attendance, read_sent
+from secure_dbfed.federation.messages import Begin, RefusedError, Turn
+from secure_dbfed.runs.sites import Federated
+from secure_dbfed.runs.sources import Supplied, load_dataset
 from secure_dbfed.storage import read_document, write_atomically
 from secure_dbfed.store.folder import DAMAGED
 from secure_dbfed.store.membership import membership_of
-from secure_dbfed.workflows.sites import Federated
-from secure_dbfed.workflows.sources import Supplied, load_dataset
 
 _log = logging.getLogger(__name__)
 
@@ -95,7 +95,7 @@ class Participant:
                 return Message.of(self._consider(content))
             case Prepare() if accepted and not run:
                 return Message.of(self._prepare(accepted, content))
-            case Deal() if run:
+            case PassOn() if run:
                 return Message.of(Done(), run.deal(content))
             case Begin() if accepted and run:
                 write_atomically(self._site_settings.pinned_run, accepted.offer.run)

@@ -8,12 +8,12 @@ from pydantic import AfterValidator, Field, StrictBool, model_validator
 from secure_dbfed.config.groups import network_name
 from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.errors import InputError, listing
-from secure_dbfed.protocol.messages import RefusedError
+from secure_dbfed.federation.messages import RefusedError
 from secure_dbfed.registry import BUILT_IN, require_known
 from secure_dbfed.storage import Document, read_document
 
 if TYPE_CHECKING:
-    from secure_dbfed.privacy.lifetime import LifetimeLedger
+    from secure_dbfed.core.lifetime import LifetimeLedger
 
 USUAL_LEDGER = "lifetime-ledger.json"
 Network = Annotated[str, AfterValidator(network_name)]
@@ -69,7 +69,7 @@ class Policy(Document):
     def lifetime(self) -> "LifetimeLedger | None":
         if self.ledger is None or self.lifetime_epsilon is None:
             return None
-        from secure_dbfed.privacy.lifetime import LifetimeLedger
+        from secure_dbfed.core.lifetime import LifetimeLedger
 
         return LifetimeLedger(self.ledger, self.lifetime_epsilon, self.max_delta)
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
-from secure_dbfed.deploy.conductor import SilenceError
+from secure_dbfed.deploy.coordinator import SilenceError
 from secure_dbfed.errors import listing
 
 

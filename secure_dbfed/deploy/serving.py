@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from secure_dbfed.deploy.conductor import FINISHED_WITHOUT, JobSettings, SilenceError
+from secure_dbfed.deploy.coordinator import FINISHED_WITHOUT, JobSettings, SilenceError
 from secure_dbfed.deploy.events import Event
 from secure_dbfed.deploy.flare import admin, workspace
 from secure_dbfed.deploy.kit import Kit

@@ -7,31 +7,31 @@ from functools import partial
 
 import numpy as np
 
+from secure_dbfed.adaptation.results import write_adaptation
 from secure_dbfed.aggregation.base import Payload
 from secure_dbfed.config.settings import TrainConfig
+from secure_dbfed.core.ledger import Ledger
+from secure_dbfed.core.plan import PrivacyPlan
 from secure_dbfed.data.examples import Dataset
 from secure_dbfed.deploy.events import Event
 from secure_dbfed.deploy.handshake import Handshake
-from secure_dbfed.deploy.messages import Deal, FinalMetrics, Finish, Readiness, Spending
+from secure_dbfed.deploy.messages import FinalMetrics, Finish, PassOn, Readiness, Spending
 from secure_dbfed.deploy.site_settings import SiteSettings
 from secure_dbfed.deploy.terms import differences, shared_settings
 from secure_dbfed.errors import BudgetError, listing
-from secure_dbfed.privacy.ledger import Ledger
-from secure_dbfed.privacy.plan import PrivacyPlan
-from secure_dbfed.protocol.handover import Handover
-from secure_dbfed.protocol.messages import Begin, RefusedError, RemainingSums, Turn
-from secure_dbfed.reporting.attendance import attendance_warnings
+from secure_dbfed.federation.handover import Handover
+from secure_dbfed.federation.messages import Begin, RefusedError, RemainingSums, Turn
+from secure_dbfed.report.attendance import attendance_warnings
+from secure_dbfed.results.privacy import client_entry
+from secure_dbfed.results.writing import write_results
+from secure_dbfed.runs import assembly, budget
+from secure_dbfed.runs.setup import first_spec, open_ledgers, require_same_data, set_up
+from secure_dbfed.runs.sites import Federated, LocalSites
 from secure_dbfed.storage import to_json
 from secure_dbfed.store.attendance import attendance_of
 from secure_dbfed.store.checksums import note_results
 from secure_dbfed.store.membership import Membership, membership_of
 from secure_dbfed.store.report import AdaptReport, ClientPrivacy
-from secure_dbfed.workflows import assembly, budget
-from secure_dbfed.workflows.adapt.results import write_adaptation
-from secure_dbfed.workflows.privacy_report import client_entry
-from secure_dbfed.workflows.results import write_results
-from secure_dbfed.workflows.setup import first_spec, open_ledgers, require_same_data, set_up
-from secure_dbfed.workflows.sites import Federated, LocalSites
 
 _METRICS = ("accuracy", "fairness", "intervals")
 _HANDOVER = "handover"
@@ -93,7 +93,7 @@ class SiteRun:
             rows=local.site_rows,
         )
 
-    def deal(self, request: Deal) -> Payload:
+    def deal(self, request: PassOn) -> Payload:
         if not (self._handshake or self._session.attendance.may_lose_sites):
             raise RefusedError("No site can be behind in this run, so none passes on its model.")
         content = self._session.handover(request.after_round).to_bytes()

@@ -14,7 +14,7 @@ from secure_dbfed.fairness.bootstrap import (
 )
 from secure_dbfed.fairness.confusion import Margins
 from secure_dbfed.fairness.noised import margins_of, rate_interval, resample_with_noise
-from secure_dbfed.fairness.people import as_independent
+from secure_dbfed.fairness.person_bootstrap import as_independent
 
 FEWEST_RELIABLE_ROWS = 30
 COLLAPSED_SHARE = 0.98

@@ -13,7 +13,7 @@ import numpy as np
 from secure_dbfed.fairness.assessment import number
 from secure_dbfed.fairness.bootstrap import CONFIDENCE, percentile_interval
 from secure_dbfed.fairness.confusion import count_cells, ratio
-from secure_dbfed.fairness.people import resample_people
+from secure_dbfed.fairness.person_bootstrap import resample_people
 
 SMALLEST_SHOWN = 10  # people in a cell of anything that may be shared
 

@@ -12,7 +12,7 @@ from secure_dbfed.fairness.confusion import Margins, ratio
 from secure_dbfed.fairness.criteria import CRITERIA, Target, metric_of
 from secure_dbfed.fairness.fitting import parts_and_bases
 from secure_dbfed.fairness.noised import margins_of, may_be_empty, noise_in_change, rate_interval
-from secure_dbfed.fairness.people import as_independent
+from secure_dbfed.fairness.person_bootstrap import as_independent
 
 
 def gap_interval(

@@ -8,10 +8,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from secure_dbfed.core.plan import SideRelease
+from secure_dbfed.core.queries import Answer, Histogram, Total, Train
 from secure_dbfed.fairness.groups import default_min_group_size
-from secure_dbfed.privacy.plan import SideRelease
-from secure_dbfed.protocol.method import Exchange, Method, SiteView, State
-from secure_dbfed.protocol.queries import Answer, Histogram, Total, Train
+from secure_dbfed.federation.stage import Exchange, Method, SiteView, State
 
 GROUP_COUNTS = "group-counts"
 

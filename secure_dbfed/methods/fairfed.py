@@ -9,10 +9,10 @@ import numpy as np
 
 from secure_dbfed.aggregation.base import Payload
 from secure_dbfed.config.settings import TrainConfig
+from secure_dbfed.core.plan import SideRelease
+from secure_dbfed.core.queries import Answer, Histogram, Train
 from secure_dbfed.fairness.confusion import Margins
-from secure_dbfed.privacy.plan import SideRelease
-from secure_dbfed.protocol.method import Exchange, Method, SiteView
-from secure_dbfed.protocol.queries import Answer, Histogram, Train
+from secure_dbfed.federation.stage import Exchange, Method, SiteView
 
 CONFUSION = "confusion-counts"
 CELLS = "reweighing-counts"

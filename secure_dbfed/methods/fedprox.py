@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from secure_dbfed.protocol.method import Contribution, Method, SiteView
-from secure_dbfed.protocol.queries import Train
+from secure_dbfed.core.queries import Train
+from secure_dbfed.federation.stage import Contribution, Method, SiteView
 
 DEFAULT_MU = 0.01
 

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from secure_dbfed.aggregation.base import Payload
+from secure_dbfed.core.queries import Train
+from secure_dbfed.federation.stage import Exchange, Method, SiteView
 from secure_dbfed.models.weights import Weights
-from secure_dbfed.protocol.method import Exchange, Method, SiteView
-from secure_dbfed.protocol.queries import Train
 
 
 def own_name(weight: str) -> str:

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from secure_dbfed.privacy.plan import SideRelease
-from secure_dbfed.protocol.method import Exchange, Method, State
+from secure_dbfed.core.plan import SideRelease
+from secure_dbfed.federation.stage import Exchange, Method, State
 
 
 class Wrapper(Method):

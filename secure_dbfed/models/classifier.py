@@ -7,6 +7,7 @@ import re
 import numpy as np
 from torch import nn
 
+from secure_dbfed.adaptation.networks import Layout, SharedNetwork
 from secure_dbfed.data.scalings import Scaling
 from secure_dbfed.data.schema import Schema
 from secure_dbfed.errors import InputError
@@ -15,7 +16,6 @@ from secure_dbfed.fairness.calibration import Calibration, CutOff
 from secure_dbfed.fairness.rules import Rule
 from secure_dbfed.models.backbone import Backbone, BackboneSpec, empty_body
 from secure_dbfed.models.custom import CustomModel, adopt
-from secure_dbfed.models.disentangler import Layout, SharedNetwork
 from secure_dbfed.models.networks import build_network, feature_head, with_head
 from secure_dbfed.models.objective import Objective, SliceRule
 from secure_dbfed.models.standardising import Standardised

@@ -5,12 +5,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from secure_dbfed.clipping.copies import copy_of
 from secure_dbfed.errors import InputError
 from secure_dbfed.models.heads import widened
 from secure_dbfed.models.made_up import FAILURES, made_up_rows
 from secure_dbfed.models.objective import Objective
 from secure_dbfed.models.tokens import feed_integers, tables_of
-from secure_dbfed.privacy.twins import copy_of
 
 # A network, or a function from the size of a row's first axis and the number of outputs to one.
 CustomModel = nn.Module | Callable[[int, int], nn.Module]

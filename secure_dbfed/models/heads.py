@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from secure_dbfed.clipping.copies import copy_of
 from secure_dbfed.models.made_up import FAILURES
 from secure_dbfed.models.objective import Objective
-from secure_dbfed.privacy.twins import copy_of
 
 _WIDTHS = {nn.Linear: "out_features", nn.Conv1d: "out_channels", nn.Conv2d: "out_channels"}
 

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from secure_dbfed.clipping.contract import named_trainable
 from secure_dbfed.models.devices import downloaded, uploaded
-from secure_dbfed.privacy.clipping import named_trainable
 
 Weights = dict[str, np.ndarray]
 

@@ -9,7 +9,7 @@ import torch
 from secure_dbfed.data.examples import Ownership
 from secure_dbfed.fairness.cell_sizes import cell_sizes
 from secure_dbfed.fairness.confusion import Margins, count_confusion
-from secure_dbfed.fairness.people import resampled_margins
+from secure_dbfed.fairness.person_bootstrap import resampled_margins
 from secure_dbfed.fairness.scoring import ScoreCounts
 from secure_dbfed.models.classifier import ModelSpec
 from secure_dbfed.models.predictor import confusion_tables, predictor_of

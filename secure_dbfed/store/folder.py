@@ -11,9 +11,9 @@ from typing import Any
 from filelock import FileLock, Timeout
 from pydantic import ValidationError
 
+from secure_dbfed.disk_space import errors_for
 from secure_dbfed.errors import InputError, WriteError, command, quoted
 from secure_dbfed.registry import ADAPT, ADAPT_TITLES
-from secure_dbfed.room import naming
 from secure_dbfed.storage import (
     Document,
     read_document,
@@ -192,7 +192,7 @@ class RunFolder:
     def _has_charges(self) -> bool:
         if not (paths := list(self.path.glob("ledger/client-*.json"))):
             return False
-        from secure_dbfed.privacy.ledger import Ledger  # NumPy is slow to load
+        from secure_dbfed.core.ledger import Ledger  # NumPy is slow to load
 
         return any(Ledger(path).charges() for path in paths)
 
@@ -262,7 +262,7 @@ def locked_folder(path: Path, when_busy: str) -> Iterator[None]:
     """The operating system frees the lock when its holder dies."""
     make_folder(path)
     lock = FileLock(path / ".lock", timeout=0)
-    with naming(path / ".lock"):
+    with errors_for(path / ".lock"):
         try:
             lock.acquire()
         except Timeout:

@@ -1,10 +1,10 @@
-"""The fields of a run's report.json. docs/run-folder.md says what each means."""
+"""The fields of a run's report.json. docs/report-json.md says what each means."""
 
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
-from secure_dbfed.privacy.release import Release
+from secure_dbfed.core.release import Release
 
 Section = dict[str, Any]
 

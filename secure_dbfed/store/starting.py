@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
+from secure_dbfed.disk_space import errors_for
 from secure_dbfed.errors import InputError, WriteError
-from secure_dbfed.room import naming
 from secure_dbfed.storage import Document, read_document, write_atomically
 
 MARK = ".starting.json"
@@ -31,7 +31,7 @@ def starting(
     try:
         write_atomically(folder / MARK, mark.model_dump_json())
         for path in listed:
-            with naming(path):
+            with errors_for(path):
                 path.parent.mkdir(exist_ok=True)
         for path, text in texts.items():
             write_atomically(path, text)

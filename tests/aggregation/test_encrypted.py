@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from secure_dbfed.aggregation.encrypted import LAYOUT, EncryptedAdder
 from secure_dbfed.aggregation.parameters import DATA_WORDS, MOST_CLIENTS
 from secure_dbfed.aggregation.plain import PlainAdder, PlainSealer
-from secure_dbfed.aggregation.stamp import SHARE_TOLERANCE
+from secure_dbfed.aggregation.preamble import SHARE_TOLERANCE
 from secure_dbfed.errors import InputError, SecureDbfedError
 from tests.aggregation.cohort import TOPIC, sealer, summed
 

@@ -10,7 +10,7 @@ from secure_dbfed.aggregation.bfv import Context
 from secure_dbfed.aggregation.encrypted import EncryptedAdder
 from secure_dbfed.aggregation.integrity import IntegrityError, with_crc, without_crc
 from secure_dbfed.aggregation.parameters import CHECK_WORDS, DEGREE, WORD_BITS
-from secure_dbfed.aggregation.stamp import PUBLIC_WORDS
+from secure_dbfed.aggregation.preamble import PUBLIC_WORDS
 from secure_dbfed.aggregation.tags import TagKey
 from tests.aggregation.cohort import TOPIC, sealer
 from tests.aggregation.test_masks import decrypted

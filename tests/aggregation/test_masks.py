@@ -12,8 +12,8 @@ from secure_dbfed.aggregation.encrypted import EncryptedAdder, EncryptedSealer
 from secure_dbfed.aggregation.integrity import IntegrityError
 from secure_dbfed.aggregation.masks import Masks
 from secure_dbfed.aggregation.parameters import CHECK_WORDS, DATA_WORDS, WORD_BITS
+from secure_dbfed.aggregation.preamble import PUBLIC_WORDS
 from secure_dbfed.aggregation.scratch import scratch_file
-from secure_dbfed.aggregation.stamp import PUBLIC_WORDS
 from secure_dbfed.aggregation.tags import TagKey
 from tests.aggregation.cohort import TOPIC, keyring, sealer, shared_key
 

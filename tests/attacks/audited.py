@@ -2,8 +2,8 @@
 
 import secure_dbfed
 from secure_dbfed.attacks.target import open_target
-from secure_dbfed.workflows.sources import Supplied
-from tests.workflows.small_runs import on_file
+from secure_dbfed.runs.sources import Supplied
+from tests.runs.small_runs import on_file
 
 
 def small_run(folder, **settings):

@@ -11,8 +11,8 @@ from secure_dbfed.data.examples import Examples, TensorInputs
 from secure_dbfed.models.networks import build_network
 from secure_dbfed.models.objective import Objective
 from secure_dbfed.models.weights import get_weights
-from secure_dbfed.protocol.schedule import Schedule
-from secure_dbfed.protocol.trainer import Trainer
+from secure_dbfed.stages.network.schedule import Schedule
+from secure_dbfed.stages.network.trainer import Trainer
 from tests.data.tables import PUBLIC, read
 
 PATIENTS = Rows(with_knots(PUBLIC, 16))

@@ -3,10 +3,10 @@ import pytest
 import torch
 
 from secure_dbfed.attacks.canary import canary_finding
-from secure_dbfed.privacy import bookkeeping, whole_rows
-from secure_dbfed.privacy.guard import PrivacyGuard
-from secure_dbfed.privacy.plan import make_plans
-from secure_dbfed.protocol.schedule import Schedule
+from secure_dbfed.clipping import bookkeeping, whole_rows
+from secure_dbfed.core.guard import PrivacyGuard
+from secure_dbfed.core.plan import make_plans
+from secure_dbfed.stages.network.schedule import Schedule
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +44,7 @@ def test_a_step_with_a_tenth_of_its_noise_is_caught(plan, monkeypatch):
 def test_a_step_without_clipping_is_caught_in_either_engine(plan, monkeypatch, engine):
     monkeypatch.setattr(engine, "clip_factors", lambda norms, _: torch.ones_like(norms))
     # The check before training would stop this fault first, and the canaries must see it too.
-    monkeypatch.setattr("secure_dbfed.privacy.engine._verified", lambda clipper, *_: clipper)
+    monkeypatch.setattr("secure_dbfed.clipping.engine._verified", lambda clipper, *_: clipper)
     finding = canaries(plan, force_opacus=engine is whole_rows)
     assert finding["epsilon_lower_bound"] > 1 and finding["verdict"] == "leak"
 

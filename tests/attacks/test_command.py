@@ -6,11 +6,11 @@ import pytest
 
 import secure_dbfed
 from secure_dbfed.attacks.reconstruction import attack
-from secure_dbfed.reporting.audit.findings import counted, section_of
+from secure_dbfed.report.audit.findings import counted, section_of
 from tests.attacks.audited import pick, small_run, verdicts
 from tests.cli.calling import call, document, refusal, succeeds, training, words
+from tests.runs.small_runs import QUICK, contents
 from tests.samples import patients, triple
-from tests.workflows.small_runs import QUICK, contents
 
 HOSTILE = "<script>[red]east"
 FIELDS = {"attack", "view", "scenario", "score", "null_score", "control_score", "verdict"}

@@ -8,8 +8,8 @@ from secure_dbfed.attacks.group_inference import Sketcher, _apportion, moved_sli
 from secure_dbfed.attacks.group_trials import GroupTrials
 from secure_dbfed.attacks.replay import Replay
 from tests.attacks.audited import target_of
+from tests.runs.small_runs import QUICK
 from tests.samples import triple
-from tests.workflows.small_runs import QUICK
 
 DATA = triple(600, classes=3, groups=4)  # the groups are independent of all else
 

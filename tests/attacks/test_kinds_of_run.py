@@ -6,12 +6,12 @@ from torch import nn
 
 import secure_dbfed
 from secure_dbfed.attacks.reconstruction import attack
-from secure_dbfed.reporting.audit.findings import counted
+from secure_dbfed.report.audit.findings import counted
 from tests.attacks.audited import pick, small_run, verdicts
 from tests.cli.calling import document, refusal, succeeds
+from tests.runs.small_runs import QUICK, contents
 from tests.samples import COLUMNS, patients, triple
-from tests.sweep.sweeps import command, ledgers, read_json, repeated
-from tests.workflows.small_runs import QUICK, contents
+from tests.sweeps.sweeps import command, ledgers, read_json, repeated
 
 pytestmark = pytest.mark.slow
 ROWS = {"attack": "reconstruction", "scenario": "single-batch"}

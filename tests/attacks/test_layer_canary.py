@@ -4,11 +4,11 @@ import torch
 from torch import nn
 
 from secure_dbfed.attacks.layer_canary import layer_canary_finding, probe_layers
+from secure_dbfed.clipping import dense
+from secure_dbfed.clipping.bookkeeping import BookkeepingClipper
+from secure_dbfed.clipping.layer_rules import RULES
 from secure_dbfed.data.examples import Examples, TensorInputs
 from secure_dbfed.models.objective import Objective
-from secure_dbfed.privacy import dense
-from secure_dbfed.privacy.bookkeeping import BookkeepingClipper
-from secure_dbfed.privacy.layer_rules import RULES
 from tests.attacks.audited import small_run, target_of
 
 

@@ -9,9 +9,9 @@ import secure_dbfed
 from secure_dbfed.attacks import over_rounds
 from secure_dbfed.attacks.whitening import DenseLayers
 from secure_dbfed.attacks.whole_run import RunAudit
+from secure_dbfed.core.guard import PrivacyGuard
 from secure_dbfed.models.weights import get_weights
-from secure_dbfed.privacy.guard import PrivacyGuard
-from secure_dbfed.protocol.trainer import Trainer
+from secure_dbfed.stages.network.trainer import Trainer
 from tests.attacks.audited import target_of
 
 SETTINGS = {"clients": 3, "local_steps": 1, "rounds": 12, "model": "mlp", "device": "cpu"}

@@ -10,14 +10,14 @@ from secure_dbfed.attacks.reconstruction.attack import reconstruct
 from secure_dbfed.attacks.reconstruction.display import decode_rows
 from secure_dbfed.attacks.reconstruction.observation import CannotAttackError
 from secure_dbfed.attacks.reconstruction.spaces import Images, Vectors
+from secure_dbfed.clipping.engine import choose_clipper
+from secure_dbfed.core.guard import PrivacyGuard
+from secure_dbfed.core.ledger import Ledger
+from secure_dbfed.core.plan import PrivacyPlan
+from secure_dbfed.core.release import DP_SGD, Release
 from secure_dbfed.errors import InputError
 from secure_dbfed.models.networks import feature_head
 from secure_dbfed.models.objective import Objective
-from secure_dbfed.privacy.engine import choose_clipper
-from secure_dbfed.privacy.guard import PrivacyGuard
-from secure_dbfed.privacy.ledger import Ledger
-from secure_dbfed.privacy.plan import PrivacyPlan
-from secure_dbfed.privacy.release import DP_SGD, Release
 from tests.attacks.observed import PATIENTS, encoded, network_for, observe, pictures
 from tests.samples import patients
 

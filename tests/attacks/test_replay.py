@@ -3,11 +3,11 @@ import pytest
 
 import secure_dbfed
 from secure_dbfed.attacks.replay import mean_update
-from secure_dbfed.privacy.release import DP_SGD
+from secure_dbfed.core.release import DP_SGD
 from secure_dbfed.store.checkpoint import read_round_starts
 from secure_dbfed.store.folder import RunFolder
 from tests.attacks.audited import small_run, target_of
-from tests.workflows.small_runs import contents, on_file, train_until
+from tests.runs.small_runs import contents, on_file, train_until
 
 
 def flat(weights):

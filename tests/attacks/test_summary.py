@@ -1,6 +1,6 @@
 import pytest
 
-from secure_dbfed.reporting.audit.summary import summary_of
+from secure_dbfed.report.audit.summary import summary_of
 
 
 def entry_for(*findings):

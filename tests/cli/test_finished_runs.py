@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import secure_dbfed
-from secure_dbfed.reporting import wording
+from secure_dbfed.report import wording
 from tests.cli.calling import document, refusal, succeeds, training, words
 from tests.samples import patients
 

@@ -29,7 +29,7 @@ PREDICT = """
 import sys
 from secure_dbfed.cli.main import app
 assert not app(["predict", "run", "--data", "rows.csv"], standalone_mode=False)
-print({"scipy", "clevercsv", "secure_dbfed.protocol.session"} & sys.modules.keys())
+print({"scipy", "clevercsv", "secure_dbfed.federation.session"} & sys.modules.keys())
 """
 
 

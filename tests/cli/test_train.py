@@ -5,10 +5,10 @@ import sys
 import pytest
 import torch
 
-from secure_dbfed.workflows import training as library
+from secure_dbfed.runs import training as library
 from tests.cli.calling import call, document, refusal, succeeds, training, words
+from tests.runs.small_runs import contents, interrupt_at
 from tests.samples import patients
-from tests.workflows.small_runs import contents, interrupt_at
 
 FAIRNESS = {
     "skewed_error_ratio",

@@ -7,7 +7,7 @@ import tomli_w
 from secure_dbfed.aggregation.identities import Identity, Roster
 from secure_dbfed.aggregation.keys import Key
 from secure_dbfed.data.schema import Column, Schema
-from secure_dbfed.deploy.conductor import SilenceError, conduct
+from secure_dbfed.deploy.coordinator import SilenceError, coordinate
 from secure_dbfed.deploy.participant import Participant
 from secure_dbfed.deploy.policy import Policy
 from secure_dbfed.deploy.record import offer_of
@@ -134,7 +134,7 @@ class Attempt:
 
     def run(self, offer):
         try:
-            conduct(self, offer, self.told["coordinator"].append)
+            coordinate(self, offer, self.told["coordinator"].append)
         finally:
             for participant in self.participants.values():
                 participant.close()

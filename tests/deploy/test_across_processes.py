@@ -12,10 +12,10 @@ from safetensors.numpy import load_file
 
 import secure_dbfed
 from secure_dbfed.aggregation.keys import Key
+from secure_dbfed.core.accounting import epsilon_of
+from secure_dbfed.core.ledger import Ledger
 from secure_dbfed.data import adult
 from secure_dbfed.data.schema import Schema
-from secure_dbfed.privacy.accounting import epsilon_of
-from secure_dbfed.privacy.ledger import Ledger
 from tests.cli.calling import refusal
 from tests.deploy.parties import FIVE, SITES, set_policy, simulated, write_sharing_sites
 from tests.deploy.processes import Deployment

@@ -12,11 +12,11 @@ import pytest
 pytest.importorskip("nvflare")
 
 from secure_dbfed.cli import deploying
+from secure_dbfed.core.lifetime import LifetimeLedger
+from secure_dbfed.core.release import Release
 from secure_dbfed.deploy import kit
 from secure_dbfed.deploy.record import Record, offer_of, record_for
 from secure_dbfed.errors import InputError
-from secure_dbfed.privacy.lifetime import LifetimeLedger
-from secure_dbfed.privacy.release import Release
 from tests.cli.calling import call, document, refusal
 from tests.deploy.parties import QUICK, SCHEMA, SITES, offer_in, set_policy, write_sites
 from tests.deploy.processes import Deployment

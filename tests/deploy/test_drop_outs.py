@@ -7,11 +7,11 @@ import pytest
 
 import secure_dbfed
 from secure_dbfed import InputError, SecureDbfedError
-from secure_dbfed.deploy.conductor import FINISHED_WITHOUT, RegroupError, SilenceError
-from secure_dbfed.deploy.messages import Deal, Finish, Message
+from secure_dbfed.core.ledger import Ledger
+from secure_dbfed.deploy.coordinator import FINISHED_WITHOUT, RegroupError, SilenceError
+from secure_dbfed.deploy.messages import Finish, Message, PassOn
 from secure_dbfed.deploy.roll_call import RollCall
-from secure_dbfed.privacy.ledger import Ledger
-from secure_dbfed.protocol.messages import Begin, SitesNeededError
+from secure_dbfed.federation.messages import Begin, SitesNeededError
 from tests.cli.calling import succeeds, words
 from tests.deploy.parties import (
     FIVE,
@@ -183,8 +183,8 @@ def test_a_site_holds_to_the_rule_whatever_the_coordinator_says(
 ):
     offer = offer_in(five, SHARED, FIVE)
     breaks(five, offer, before("south", "evaluation", 7, "send"))
-    monkeypatch.setattr("secure_dbfed.deploy.conductor.fewest_sites", lambda offer: 2)
-    monkeypatch.setattr("secure_dbfed.protocol.driver._closing", lambda *_: lie["closing"])
+    monkeypatch.setattr("secure_dbfed.deploy.coordinator.fewest_sites", lambda offer: 2)
+    monkeypatch.setattr("secure_dbfed.federation.driver._closing", lambda *_: lie["closing"])
     with pytest.raises(InputError, match=cause):
         attempt(five, sites=without(*absent)).run(offer)
 
@@ -214,7 +214,7 @@ def test_a_run_that_needs_all_sites_passes_on_no_model(sites):
     line.participants["north"].close = lambda: None
     with pytest.raises(SilenceError):
         line.run(offer_in(sites, QUICK))
-    reply = line.participants["north"].answer(Message.of(Deal(after_round=-1)))
+    reply = line.participants["north"].answer(Message.of(PassOn(after_round=-1)))
     assert "passes on its model" in json.loads(reply.head)["content"]["reason"] and not reply.body
 
 

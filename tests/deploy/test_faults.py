@@ -6,13 +6,13 @@ import pytest
 
 import secure_dbfed
 from secure_dbfed import InputError, SecureDbfedError
-from secure_dbfed.deploy.conductor import SilenceError
+from secure_dbfed.deploy.coordinator import SilenceError
 from secure_dbfed.deploy.events import Event, EventFile
 from tests.cli.calling import refusal, succeeds
 from tests.deploy.parties import PRIVATE, SITES, attempt, offer_in
 from tests.deploy.test_recovery import before, break_off, charges
 from tests.disks import Disk, file_size_limit
-from tests.workflows.small_runs import contents
+from tests.runs.small_runs import contents
 
 SUMMED = PRIVATE | {"local_steps": 1, "rounds": 90}  # in blocks of three
 

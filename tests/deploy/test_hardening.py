@@ -23,7 +23,7 @@ from nvflare.fuel.utils.fobs.decomposer import DATA_CONTENT
 from nvflare.private.defs import RequestHeader
 from nvflare.private.fed.utils.fed_utils import fobs_initialize
 
-from secure_dbfed.deploy.conductor import JobSettings
+from secure_dbfed.deploy.coordinator import JobSettings
 from secure_dbfed.deploy.flare import admin, decoding, hardening, job, workspace
 from secure_dbfed.deploy.kit import Kit
 from secure_dbfed.deploy.provisioning import provision

@@ -10,9 +10,9 @@ from secure_dbfed import InputError, SecureDbfedError
 from secure_dbfed.aggregation import masks
 from secure_dbfed.aggregation.identities import Identity, Roster
 from secure_dbfed.aggregation.primitives import Stream, derive
-from secure_dbfed.deploy.conductor import SilenceError
+from secure_dbfed.deploy.coordinator import SilenceError
 from secure_dbfed.deploy.messages import Message, Prepare
-from secure_dbfed.protocol.messages import Begin, Turn
+from secure_dbfed.federation.messages import Begin, Turn
 from tests.cli.calling import document, refusal, succeeds
 from tests.deploy.parties import (
     QUICK,

@@ -8,10 +8,10 @@ from safetensors.numpy import load_file
 
 import secure_dbfed
 from secure_dbfed import InputError, SecureDbfedError
-from secure_dbfed.deploy.conductor import SilenceError
+from secure_dbfed.core.ledger import Ledger
+from secure_dbfed.deploy.coordinator import SilenceError
 from secure_dbfed.deploy.messages import Dismiss, Finish
-from secure_dbfed.privacy.ledger import Ledger
-from secure_dbfed.protocol.messages import Begin, Turn
+from secure_dbfed.federation.messages import Begin, Turn
 from tests.deploy.parties import PRIVATE, QUICK, SITES, attempt, offer_in, set_policy, simulated
 from tests.samples import patients
 

@@ -8,10 +8,10 @@ import pytest
 
 from secure_dbfed import InputError, SecureDbfedError
 from secure_dbfed.aggregation.keys import Key
-from secure_dbfed.deploy import conductor
-from secure_dbfed.deploy.messages import Deal, Message, Prepare, Refusal
-from secure_dbfed.protocol.messages import Begin, Turn
-from secure_dbfed.protocol.trainer import Trainer
+from secure_dbfed.deploy import coordinator
+from secure_dbfed.deploy.messages import Message, PassOn, Prepare, Refusal
+from secure_dbfed.federation.messages import Begin, Turn
+from secure_dbfed.stages.network.trainer import Trainer
 from tests.deploy.parties import PRIVATE, QUICK, SITES, Attempt, attempt, offer_in, set_policy
 
 ENCRYPTED = QUICK | {"encrypt": True}
@@ -106,7 +106,7 @@ def test_another_version_is_named_on_both_sides(sites):
     assert "The coordinator runs secure-dbfed 9.0" in line.failure_at("north")
     line.broadcast = lambda request, sites, briefly=False: {"north": from_release_9(reply)}
     with pytest.raises(InputError, match=r"'north' runs secure-dbfed 9\.0"):
-        conductor.conduct(line, offer_in(sites, QUICK), print)
+        coordinator.coordinate(line, offer_in(sites, QUICK), print)
 
 
 def test_a_cell_that_the_site_cannot_read_stays_there(sites):
@@ -139,7 +139,7 @@ def begun(folder, settings):
     line.broadcast(Message.of(Prepare(acceptances=acceptances)), SITES)
     dealt = None
     if settings.get("encrypt"):
-        dealt = line.broadcast(Message.of(Deal(after_round=-1)), ["north"])["north"].payload()
+        dealt = line.broadcast(Message.of(PassOn(after_round=-1)), ["north"])["north"].payload()
     begins = line.broadcast(Message.of(Begin(after_round=-1, forfeited=()), dealt), SITES)
     assert not isinstance(begins["north"].content(), Refusal)
     return line.participants["north"]
@@ -187,7 +187,7 @@ def test_a_run_that_was_finished_early_trains_no_further(sites):
             return super().broadcast(request, sites)
 
     offer, second_round = offer_in(sites, PRIVATE), Turn(exchange="update", round=2, phase="send")
-    with pytest.raises(conductor.SilenceError):
+    with pytest.raises(coordinator.SilenceError):
         attempt(sites, cut=lambda site, request: request == second_round).run(offer)
     Hurried(attempt(sites).site_settings).run(offer)
     ledger = sites / "run-north/ledger/client-0.json"

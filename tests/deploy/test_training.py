@@ -9,10 +9,10 @@ from PIL import Image
 from safetensors.numpy import load_file
 
 import secure_dbfed
+from secure_dbfed.core.accounting import epsilon_of
+from secure_dbfed.core.release import Release
 from secure_dbfed.data.schema import Column
 from secure_dbfed.deploy.messages import FinalMetrics
-from secure_dbfed.privacy.accounting import epsilon_of
-from secure_dbfed.privacy.release import Release
 from tests.cli.calling import succeeds, words
 from tests.deploy.parties import (
     PRIVATE,
@@ -25,9 +25,9 @@ from tests.deploy.parties import (
     simulated,
     write_sites,
 )
+from tests.runs.albums import timm_weights
+from tests.runs.small_runs import assert_same_groups
 from tests.samples import patients
-from tests.workflows.albums import timm_weights
-from tests.workflows.small_runs import assert_same_groups
 
 
 def weights_in(run):

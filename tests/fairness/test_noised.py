@@ -10,7 +10,7 @@ from secure_dbfed.fairness.assessment import Vocabulary, assess
 from secure_dbfed.fairness.criteria import Target
 from secure_dbfed.fairness.noised import margins_of
 from secure_dbfed.fairness.verdict import judge
-from secure_dbfed.reporting.wording import target_notes
+from secure_dbfed.report.wording import target_notes
 from secure_dbfed.storage import to_json
 
 NAMES = Vocabulary(["no", "yes"], ["women", "men"], 1)

@@ -4,7 +4,7 @@ import pytest
 from secure_dbfed.fairness.assessment import Vocabulary
 from secure_dbfed.fairness.criteria import CRITERIA, Target
 from secure_dbfed.fairness.verdict import gap_interval, judge, verdict_warnings
-from secure_dbfed.reporting import wording
+from secure_dbfed.report import wording
 
 NAMES = Vocabulary(["no", "yes"], ["women", "men"], 1)
 PARITY = Target("demographic-parity", 0.05)

@@ -8,20 +8,20 @@ import pytest
 import torch
 from torch import nn
 
+from secure_dbfed.adaptation.method import Adapt
+from secure_dbfed.clipping import bookkeeping, engine, precision
+from secure_dbfed.clipping.engine import choose_clipper
 from secure_dbfed.data.examples import Examples, TensorInputs
-from secure_dbfed.methods.adapt import Adapt
 from secure_dbfed.models.networks import build_network
 from secure_dbfed.models.objective import Objective
 from secure_dbfed.models.weights import get_weights
-from secure_dbfed.privacy import bookkeeping, engine, precision
-from secure_dbfed.privacy.engine import choose_clipper
-from secure_dbfed.protocol.optimizer import Optimizer
-from secure_dbfed.protocol.schedule import Schedule
-from secure_dbfed.protocol.trainer import Trainer, _Batches
-from tests.adapt.shifted import adapted
+from secure_dbfed.stages.network.optimizer import Optimizer
+from secure_dbfed.stages.network.schedule import Schedule
+from secure_dbfed.stages.network.trainer import Trainer, _Batches
+from tests.adaptation.shifted import adapted
+from tests.clipping.test_layers import BY_RULES, LENGTH, sentences
 from tests.gpu.pretend.device import pretend_gpu
 from tests.privacy.kit import guard_of
-from tests.privacy.test_layers import BY_RULES, LENGTH, sentences
 
 STEPS, ROWS = 4, 40
 NETWORKS = {
@@ -140,7 +140,7 @@ def test_a_tensor_left_on_the_cpu_is_caught(tmp_path, monkeypatch):
     with pytest.raises(RuntimeError, match="same device"), pretend_gpu():
         train = round_on_gpu(tmp_path, "mlp", private=False)
         on_cpu = lambda arrays, _: [*map(torch.from_numpy, arrays)]  # noqa: E731
-        monkeypatch.setattr("secure_dbfed.protocol.trainer.uploaded", on_cpu)
+        monkeypatch.setattr("secure_dbfed.stages.network.trainer.uploaded", on_cpu)
         train()
 
 

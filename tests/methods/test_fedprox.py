@@ -17,8 +17,8 @@ from tests.methods.reference import (
     pooled,
     weights,
 )
+from tests.runs.small_runs import on_file, train_until
 from tests.samples import triple
-from tests.workflows.small_runs import on_file, train_until
 
 CLIENTS = [triple(40, seed=1), triple(80, seed=2)]
 # So private a run is plain training, but for a little noise.

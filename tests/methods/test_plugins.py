@@ -13,8 +13,8 @@ from tests.cli.calling import document, refusal, succeeds, training
 from tests.deploy.parties import PRIVATE, SITES, attempt, offer_in, set_policy, write_sites
 from tests.methods.plugin import FILES, GUIDE
 from tests.methods.reference import assert_close, weights
+from tests.runs.small_runs import on_file, train_until
 from tests.samples import patients
-from tests.workflows.small_runs import on_file, train_until
 
 
 def with_proxy(rows):

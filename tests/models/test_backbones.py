@@ -11,7 +11,7 @@ from secure_dbfed import InputError
 from secure_dbfed.models import hub, pretrained
 from secure_dbfed.models.augmentation import augmented
 from secure_dbfed.models.backbone import Backbone
-from tests.workflows.albums import DEVIATION, MEAN, dinov2_weights, timm_weights
+from tests.runs.albums import DEVIATION, MEAN, dinov2_weights, timm_weights
 
 
 def parts(settings, pixels, depths=3):

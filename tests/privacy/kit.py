@@ -7,10 +7,10 @@ import pytest
 from scipy.optimize import brentq
 from scipy.stats import norm
 
-from secure_dbfed.privacy.guard import PrivacyGuard
-from secure_dbfed.privacy.ledger import Ledger
-from secure_dbfed.privacy.plan import PrivacyPlan
-from secure_dbfed.privacy.release import DP_SGD, Release
+from secure_dbfed.core.guard import PrivacyGuard
+from secure_dbfed.core.ledger import Ledger
+from secure_dbfed.core.plan import PrivacyPlan
+from secure_dbfed.core.release import DP_SGD, Release
 from tests.samples import triple
 
 COUNTS = "counts"

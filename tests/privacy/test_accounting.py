@@ -7,12 +7,12 @@ from hypothesis import strategies as st
 from opacus.accountants import PRVAccountant
 
 from secure_dbfed import TrainConfig
+from secure_dbfed.core.accounting import calibrate, epsilon_of, history_of, single_release_noise
+from secure_dbfed.core.plan import default_delta, make_plans
+from secure_dbfed.core.release import DP_SGD, Release
 from secure_dbfed.errors import InputError
 from secure_dbfed.methods.fairfed import FairFed
-from secure_dbfed.privacy.accounting import calibrate, epsilon_of, history_of, single_release_noise
-from secure_dbfed.privacy.plan import default_delta, make_plans
-from secure_dbfed.privacy.release import DP_SGD, Release
-from secure_dbfed.protocol.schedule import Schedule
+from secure_dbfed.stages.network.schedule import Schedule
 from tests.privacy.kit import gaussian_epsilon, slow
 
 

@@ -17,13 +17,13 @@ from secure_dbfed import (
     Train,
     train,
 )
+from secure_dbfed.core.rows import Mechanism
 from secure_dbfed.data.examples import Examples, TensorInputs
+from secure_dbfed.federation.stage import State
 from secure_dbfed.models.classifier import ModelSpec
 from secure_dbfed.models.weights import get_weights
-from secure_dbfed.protocol.mechanism import Mechanism
-from secure_dbfed.protocol.method import State
-from secure_dbfed.protocol.schedule import Schedule
-from secure_dbfed.protocol.trainer import Trainer
+from secure_dbfed.stages.network.schedule import Schedule
+from secure_dbfed.stages.network.trainer import Trainer
 from tests.privacy.kit import PRIVATE, guard_of, ledgers_of, two_clients
 from tests.samples import triple
 

@@ -4,8 +4,8 @@ import pytest
 from scipy.optimize import brentq
 from scipy.stats import norm
 
-from secure_dbfed.privacy.composition import compose, worst_total
-from secure_dbfed.privacy.release import Release
+from secure_dbfed.core.composition import compose, worst_total
+from secure_dbfed.core.release import Release
 
 DELTA = 1e-5
 

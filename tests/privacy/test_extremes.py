@@ -8,11 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from secure_dbfed.privacy import gram
-from secure_dbfed.privacy.bookkeeping import BookkeepingClipper
-from secure_dbfed.privacy.clipping import row_squares
-from secure_dbfed.privacy.dense import DenseClipper
-from secure_dbfed.privacy.whole_rows import OpacusClipper
+from secure_dbfed.clipping import gram
+from secure_dbfed.clipping.bookkeeping import BookkeepingClipper
+from secure_dbfed.clipping.contract import row_squares
+from secure_dbfed.clipping.dense import DenseClipper
+from secure_dbfed.clipping.whole_rows import OpacusClipper
 
 # A layer and the shape of its row, for each way in which a norm is found.
 PATHS = {

@@ -10,15 +10,15 @@ from torch import nn
 
 import secure_dbfed
 from secure_dbfed import InputError
+from secure_dbfed.core.ledger import Ledger
 from secure_dbfed.errors import WriteError
-from secure_dbfed.privacy.ledger import Ledger
-from secure_dbfed.protocol.method import Method
-from secure_dbfed.protocol.session import Session
-from secure_dbfed.protocol.trainer import Trainer
+from secure_dbfed.federation.session import Session
+from secure_dbfed.federation.stage import Method
+from secure_dbfed.stages.network.trainer import Trainer
 from tests.cli.calling import refusal
 from tests.disks import Disk, file_size_limit
+from tests.runs.small_runs import QUICK, contents, on_file, train_until
 from tests.samples import triple
-from tests.workflows.small_runs import QUICK, contents, on_file, train_until
 
 PRIVATE = QUICK | {"dp_epsilon": 8, "device": "cpu"}
 SUMMED = {"local_epochs": None, "local_steps": 1, "rounds": 60}
@@ -180,7 +180,7 @@ def test_resuming_a_failed_start_says_what_works(failed):
 
 
 def test_a_sweep_goes_on_after_each_write_that_fails(tmp_path, monkeypatch):
-    monkeypatch.setattr("secure_dbfed.workflows.sweep.results.sweep_files", lambda *_: {})
+    monkeypatch.setattr("secure_dbfed.sweeps.results.sweep_files", lambda *_: {})
     settings = on_file(tmp_path, method="dbfed", dp_epsilon=8, seeds=1)
     folder, too_large = tmp_path / "sweep", OSError(errno.EFBIG, "File too large")
     for write, advice in (3, "same command again"), (11, "sweep --resume"):

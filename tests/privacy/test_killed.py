@@ -17,7 +17,7 @@ from tests.samples import patients
 HELD_COMMAND = """
 import itertools, signal, sys
 from secure_dbfed.cli.main import main
-from secure_dbfed.privacy import guard
+from secure_dbfed.core import guard
 
 sample, steps = guard.poisson_sample, itertools.count(1)
 

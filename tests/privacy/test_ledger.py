@@ -11,11 +11,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from secure_dbfed.core import ledger as ledger_module
+from secure_dbfed.core.guard import PrivacyGuard
+from secure_dbfed.core.ledger import Ledger
+from secure_dbfed.core.release import DP_SGD
 from secure_dbfed.errors import BudgetError, InputError, WriteError
-from secure_dbfed.privacy import ledger as ledger_module
-from secure_dbfed.privacy.guard import PrivacyGuard
-from secure_dbfed.privacy.ledger import Ledger
-from secure_dbfed.privacy.release import DP_SGD
 from tests.privacy.kit import COUNTS, guard_of, plan_of
 
 

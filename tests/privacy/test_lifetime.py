@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 from opacus.accountants import RDPAccountant
 
 from secure_dbfed import BudgetError, InputError
-from secure_dbfed.privacy.accounting import epsilon_of, history_of
-from secure_dbfed.privacy.lifetime import LifetimeLedger, best_order
-from secure_dbfed.privacy.release import Release
+from secure_dbfed.core.accounting import epsilon_of, history_of
+from secure_dbfed.core.lifetime import LifetimeLedger, best_order
+from secure_dbfed.core.release import Release
 
 RUN = (
     Release(what="dp-sgd", noise_multiplier=1.5, sample_rate=0.05, count=300),

@@ -8,13 +8,13 @@ import torch
 from scipy import stats
 from torch import nn
 
+from secure_dbfed.clipping.engine import choose_clipper
+from secure_dbfed.core.noise import GaussianNoise, box_muller, poisson_sample, secure_generator
 from secure_dbfed.data.tensors import tensor_examples
 from secure_dbfed.models.objective import Objective
 from secure_dbfed.models.weights import get_weights
-from secure_dbfed.privacy.engine import choose_clipper
-from secure_dbfed.privacy.noise import GaussianNoise, box_muller, poisson_sample, secure_generator
-from secure_dbfed.protocol.schedule import Schedule
-from secure_dbfed.protocol.trainer import Trainer
+from secure_dbfed.stages.network.schedule import Schedule
+from secure_dbfed.stages.network.trainer import Trainer
 from tests.privacy.kit import COUNTS, guard_of
 from tests.samples import triple
 

@@ -7,20 +7,20 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from secure_dbfed import ClippedSum, Histogram, SideRelease, Train
+from secure_dbfed.clipping import bookkeeping, dense, whole_rows
+from secure_dbfed.clipping.bookkeeping import BookkeepingClipper
+from secure_dbfed.clipping.dense import DenseClipper
+from secure_dbfed.clipping.engine import choose_clipper
+from secure_dbfed.clipping.whole_rows import OpacusClipper
+from secure_dbfed.core.guard import PrivacyGuard
+from secure_dbfed.core.rows import Mechanism
+from secure_dbfed.core.units import People
 from secure_dbfed.data.examples import Examples, TensorInputs
+from secure_dbfed.federation.stage import State
 from secure_dbfed.models.classifier import ModelSpec
 from secure_dbfed.models.weights import get_weights
-from secure_dbfed.privacy import bookkeeping, dense, whole_rows
-from secure_dbfed.privacy.bookkeeping import BookkeepingClipper
-from secure_dbfed.privacy.dense import DenseClipper
-from secure_dbfed.privacy.engine import choose_clipper
-from secure_dbfed.privacy.guard import PrivacyGuard
-from secure_dbfed.privacy.people import People
-from secure_dbfed.privacy.whole_rows import OpacusClipper
-from secure_dbfed.protocol.mechanism import Mechanism
-from secure_dbfed.protocol.method import State
-from secure_dbfed.protocol.schedule import Schedule
-from secure_dbfed.protocol.trainer import Trainer
+from secure_dbfed.stages.network.schedule import Schedule
+from secure_dbfed.stages.network.trainer import Trainer
 from tests.privacy.kit import plan_of
 
 OTHERS, NORM, ROUNDING = 12, 0.05, 1.001
@@ -115,7 +115,7 @@ def test_without_the_bound_on_a_person_that_property_fails(kind, monkeypatch):
     for engine in bookkeeping, dense, whole_rows:
         monkeypatch.setattr(engine, "by_owner", lambda squared_norms, _: squared_norms)
     # The check before training would stop this fault first.
-    monkeypatch.setattr("secure_dbfed.privacy.engine._verified", lambda clipper, *_: clipper)
+    monkeypatch.setattr("secure_dbfed.clipping.engine._verified", lambda clipper, *_: clipper)
     assert influence(kind, 50, seed=0, alike=True) > 7
 
 

@@ -8,10 +8,10 @@ from opacus.accountants import PRVAccountant
 from safetensors.numpy import load_file
 
 from secure_dbfed import train
-from secure_dbfed.privacy import guard
-from secure_dbfed.privacy.release import DP_SGD
-from secure_dbfed.reporting.wording import epsilon_text
-from secure_dbfed.workflows.privacy_report import privacy_warnings
+from secure_dbfed.core import guard
+from secure_dbfed.core.release import DP_SGD
+from secure_dbfed.report.wording import epsilon_text
+from secure_dbfed.results.privacy import privacy_warnings
 from tests.privacy.kit import PLAIN, PRIVATE, guard_of, slow, two_clients
 from tests.samples import COLUMNS, patients, triple
 

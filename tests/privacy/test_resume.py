@@ -7,9 +7,9 @@ from collections import Counter
 import pytest
 
 from secure_dbfed import InputError, resume, train
-from secure_dbfed.privacy import guard, ledger
-from secure_dbfed.protocol.session import Session
-from secure_dbfed.workflows import training
+from secure_dbfed.core import guard, ledger
+from secure_dbfed.federation.session import Session
+from secure_dbfed.runs import training
 from tests.privacy.kit import PRIVATE, STEPS_PER_ROUND, ledgers_of, slow, two_clients
 
 

@@ -8,16 +8,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from secure_dbfed import train
+from secure_dbfed.clipping.engine import choose_clipper
+from secure_dbfed.core.guard import PrivacyGuard
 from secure_dbfed.data.examples import Examples, TensorInputs
 from secure_dbfed.data.schema import Column, Schema
+from secure_dbfed.federation.session import Session
 from secure_dbfed.models.networks import build_network
 from secure_dbfed.models.objective import Objective
 from secure_dbfed.models.weights import get_weights
-from secure_dbfed.privacy.engine import choose_clipper
-from secure_dbfed.privacy.guard import PrivacyGuard
-from secure_dbfed.protocol.schedule import Schedule
-from secure_dbfed.protocol.session import Session
-from secure_dbfed.protocol.trainer import Trainer
+from secure_dbfed.stages.network.schedule import Schedule
+from secure_dbfed.stages.network.trainer import Trainer
 from tests.privacy.kit import PRIVATE, slow
 from tests.samples import patients, triple
 

@@ -26,13 +26,13 @@ from secure_dbfed.aggregation.fixed_point import Packed, Stepped
 from secure_dbfed.attacks.canary import canary_finding
 from secure_dbfed.attacks.replay import replayed_guard
 from secure_dbfed.config.defaults import resolve
-from secure_dbfed.privacy import guard, sharing
-from secure_dbfed.privacy.accounting import epsilon_of
-from secure_dbfed.privacy.release import Release
-from secure_dbfed.protocol.mechanism import Mechanism
-from secure_dbfed.protocol.trainer import Trainer
-from secure_dbfed.workflows import encryption
-from secure_dbfed.workflows.assembly import plans_of
+from secure_dbfed.core import guard, sharing
+from secure_dbfed.core.accounting import epsilon_of
+from secure_dbfed.core.release import Release
+from secure_dbfed.core.rows import Mechanism
+from secure_dbfed.runs import encryption
+from secure_dbfed.runs.assembly import plans_of
+from secure_dbfed.stages.network.trainer import Trainer
 from tests.aggregation.cohort import keyring
 from tests.cli.calling import succeeds, words
 from tests.deploy import parties

@@ -8,9 +8,9 @@ import pytest
 from safetensors.numpy import load_file
 
 import secure_dbfed
+from secure_dbfed.core.ledger import Ledger
 from secure_dbfed.deploy.record import Record
-from secure_dbfed.privacy.ledger import Ledger
-from secure_dbfed.store.sweep import SweepFolder
+from secure_dbfed.sweeps.folder import SweepFolder
 from tests.cli.calling import document, succeeds, words
 from tests.deploy.parties import SITES, attempt
 from tests.methods.reference import assert_close, weights

@@ -9,7 +9,7 @@ from secure_dbfed import InputError
 from secure_dbfed.config.settings import settings_of
 from secure_dbfed.store.checksums import damaged_results
 from secure_dbfed.store.folder import RunFolder
-from tests.workflows.small_runs import contents
+from tests.runs.small_runs import contents
 
 
 def test_every_whole_config_is_read_and_every_result_is_sound(stored):

@@ -8,9 +8,9 @@ import pytest
 
 import secure_dbfed
 from secure_dbfed.aggregation.keys import Key
+from secure_dbfed.core.ledger import Ledger
 from secure_dbfed.deploy.policy import Policy
 from secure_dbfed.deploy.record import Record
-from secure_dbfed.privacy.ledger import Ledger
 from secure_dbfed.store.folder import RunFolder
 from secure_dbfed.store.membership import membership_of
 from tests.cli.calling import document, succeeds, words

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import secure_dbfed
-from secure_dbfed.privacy.ledger import Ledger
+from secure_dbfed.core.ledger import Ledger
 from tests.stored.archives import unpack
 
 

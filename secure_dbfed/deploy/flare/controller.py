@@ -1,4 +1,4 @@
-"""The class that the job names at the coordinator: the conductor, with FLARE as its channel."""
+"""The class that the job names at the coordinator. It drives the run over FLARE."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,13 +9,19 @@ from nvflare.apis.fl_constant import ReturnCode
 from nvflare.apis.impl.controller import Controller
 from nvflare.apis.shareable import Shareable
 
-from secure_dbfed.deploy.conductor import JobSettings, RegroupError, SilenceError, conduct, pause
+from secure_dbfed.deploy.coordinator import (
+    JobSettings,
+    RegroupError,
+    SilenceError,
+    coordinate,
+    pause,
+)
 from secure_dbfed.deploy.events import Event, EventFile
 from secure_dbfed.deploy.flare.job import NUDGE, PAUSE_SECONDS, TASK
 from secure_dbfed.deploy.flare.workspace import EVENTS, JOB_SETTINGS, SITE_IS_BACK
 from secure_dbfed.deploy.messages import Message
 from secure_dbfed.errors import SecureDbfedError, listing
-from secure_dbfed.protocol.messages import SitesNeededError
+from secure_dbfed.federation.messages import SitesNeededError
 
 _BRIEF_SECONDS = 10
 
@@ -89,7 +95,7 @@ class RunController(Controller):  # type: ignore[misc]
             pause(channel, job_settings.pause)
             return
         try:
-            conduct(channel, job_settings.offer, tell)
+            coordinate(channel, job_settings.offer, tell)
         except _JobLostError as error:
             tell(Event(kind="broken", text=str(error)))
         except RegroupError as error:

@@ -10,7 +10,7 @@ from secure_dbfed.deploy import kit as names
 from secure_dbfed.deploy.events import EventFile
 from secure_dbfed.deploy.flare.job import CONTROLLER, EXECUTOR
 from secure_dbfed.deploy.kit import ADMIN, COORDINATOR, Kit
-from secure_dbfed.room import naming
+from secure_dbfed.disk_space import errors_for
 from secure_dbfed.storage import Document, to_json, write_atomically
 
 # FLARE's processes run in the workspace. A job's id cannot name any of these.
@@ -45,7 +45,7 @@ def change_job(kit: Kit, job_settings: Document) -> None:
 
 
 def ask_to_regroup(kit: Kit) -> None:
-    with naming(kit.work / SITE_IS_BACK):
+    with errors_for(kit.work / SITE_IS_BACK):
         (kit.work / SITE_IS_BACK).touch()
 
 
@@ -159,7 +159,7 @@ def _prepare(
 def _write(folder: Path, documents: Mapping[str, Any]) -> None:
     for name, content in documents.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        with naming(folder / name):
+        with errors_for(folder / name):
             (folder / name).write_text(to_json(content))
 
 

@@ -81,7 +81,7 @@ class Kernels(TorchDispatchMode):
 def _is_clipping():
     return any(
         frame.f_code.co_name == "clipped_sum"
-        and frame.f_globals["__name__"].startswith("secure_dbfed.privacy")
+        and frame.f_globals["__name__"].startswith(("secure_dbfed.core", "secure_dbfed.clipping"))
         for frame, _ in traceback.walk_stack(None)
     )
 

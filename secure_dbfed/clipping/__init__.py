@@ -1,0 +1,1 @@
+"""Clipping the gradient of each row, by one of several engines behind one contract."""

@@ -1,0 +1,132 @@
+"""The only ways in which a private client's training rows may reach a message."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+from torch import Tensor
+
+from secure_dbfed.core.ledger import Ledger
+from secure_dbfed.core.noise import GaussianNoise, poisson_sample, secure_generator, seed_torch
+from secure_dbfed.core.release import DP_SGD, Release, spare
+from secure_dbfed.core.sharing import STEPS_IN_A_NORM, own_part
+from secure_dbfed.core.units import People
+from secure_dbfed.errors import BudgetError
+from secure_dbfed.storage import flushing_together
+
+# From row numbers and a clip norm to the flat sum of those rows' clipped gradients.
+# The rows of one person must share that norm.
+ClippedGradients = Callable[[np.ndarray, float], Tensor]
+
+
+class PrivacyGuard:
+    """Samples and noises by the ledger's plan, and charges the ledger first."""
+
+    def __init__(self, ledger: Ledger, generator: np.random.Generator | None = None) -> None:
+        self.ledger = ledger
+        self.plan = ledger.plan
+        self._generator = generator or secure_generator()  # only tests pass one
+        self._noise = GaussianNoise(self._generator)
+        self._prepaid: set[int] = set()  # never saved, so a crash forfeits these rounds
+        self.sites = 1  # in each sum. Until its masks vouch for more, a site adds all of the noise
+        self.absent: tuple[str, ...] = ()
+        self.closing: int | None = None  # once the closing sums have begun: 0, or 1 for the spare
+
+    @property
+    def shares_noise(self) -> bool:
+        return self.plan.colluding_sites is not None
+
+    def prepay(self, rounds: Sequence[int]) -> None:
+        """Charge for several rounds at once. Each can then be trained once, by this guard."""
+        self.prepay_all([self], rounds)
+
+    @staticmethod
+    def prepay_all(guards: "Sequence[PrivacyGuard]", rounds: Sequence[int]) -> None:
+        """Simulated sites share a folder. None may train until every charge in it is durable."""
+        with flushing_together():
+            for guard in guards:
+                guard.ledger.charge_training(*rounds)
+        for guard in guards:
+            guard._prepaid.update(rounds)
+
+    def histogram(self, what: str, round_: int, counts: np.ndarray) -> np.ndarray:
+        """Noise counts of which one row changes one cell by 1."""
+        if self.shares_noise:  # a part of the noise is too thin to be rounded to whole numbers
+            return self.clipped_sum(what, round_, counts, 1.0)
+        deviation = self.deviation(what)
+
+        def noised() -> np.ndarray:
+            # Whole numbers have no low bits through which floating-point noise could leak.
+            noise = np.rint(self._generator.normal(0.0, deviation, counts.shape))
+            return counts + noise.astype(np.int64)  # type: ignore[no-any-return]
+
+        return self._charged(what, round_, noised).reshape(counts.shape)
+
+    def clipped_sum(self, what: str, round_: int, total: np.ndarray, norm: float) -> np.ndarray:
+        """Noise a sum that one row moves by at most `norm`."""
+        deviation = self.deviation(what) * norm
+        # A power of two, so that the products below are exact and their sum shows no more.
+        step = 2.0 ** math.floor(math.log2(norm)) / STEPS_IN_A_NORM
+
+        def noised() -> np.ndarray:
+            # Rounded after the noise is added, which hides its low bits and costs no privacy.
+            noisy = total + self._generator.normal(0.0, deviation, total.shape)
+            return np.asarray(np.rint(noisy / step), np.int64)
+
+        steps = self._charged(what, round_, noised).reshape(total.shape)
+        return np.asarray(steps * step)
+
+    def deviation(self, what: str) -> float:
+        """Of this site's noise in a side release."""
+        return own_part(self.side_release(what), self.sites)
+
+    def side_release(self, what: str) -> Release:
+        """Training's noise counts on sampling, and is too little for one."""
+        if what == DP_SGD:
+            raise BudgetError(f"The budget of {what!r} is for training alone, so nothing was sent.")
+        return self.plan.release(spare(what) if self.closing else what)
+
+    def one_row_each(self, people: People) -> np.ndarray:
+        """Drawn afresh and in secret for each answer."""
+        return people.one_row_each(self._generator)
+
+    def gradients(
+        self, round_: int, units: int | People, clipped_sum: ClippedGradients
+    ) -> Iterator[Tensor]:
+        """One round of noisy mean gradients. Empty samples and unused weights are noised too.
+
+        `units` are what is sampled: so many rows, or people.
+        """
+        rows = len(units) if isinstance(units, People) else units
+        if rows != self.plan.rows:
+            raise BudgetError(
+                f"The privacy plan of {self.ledger.client} is for {self.plan.rows} rows or people, "
+                f"not {rows}. Changed data needs a new run."
+            )
+        if round_ not in self._prepaid:
+            self.prepay([round_])
+        self._prepaid.remove(round_)
+        step = self.plan.release(DP_SGD)
+        # Known dropout masks would let one row shift the masks, and gradients, of all others.
+        seed_torch(int(self._generator.integers(2**63)))
+        for sample in self._samples(step.sample_rate):
+            if isinstance(units, People):
+                sample = units.some_rows_each(self._generator, sample)
+            total = clipped_sum(sample, self.plan.clip_norm)
+            self._add_noise(total, own_part(step, self.sites) * self.plan.clip_norm)
+            yield total.div_(step.sample_rate * rows)  # the expected size; the real one is secret
+
+    def _charged(self, what: str, round_: int, noised: Callable[[], np.ndarray]) -> np.ndarray:
+        # In the rounds, an answer with all of its noise may be used at the site alone, many times.
+        absent = self.absent if self.shares_noise or self.closing is not None else None
+        return self.ledger.charge_histogram(self.side_release(what).what, round_, noised, absent)
+
+    def _samples(self, rate: float) -> Iterator[np.ndarray]:
+        """An epoch's worth at a time, which is quicker than drawing between the steps."""
+        steps, at_once = self.plan.steps_per_round, math.ceil(1 / rate)
+        for done in range(0, steps, at_once):
+            count = min(at_once, steps - done)
+            yield from [poisson_sample(self._generator, self.plan.rows, rate) for _ in range(count)]
+
+    def _add_noise(self, total: Tensor, deviation: float) -> None:
+        self._noise.add_to(total, deviation)

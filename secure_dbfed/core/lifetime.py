@@ -1,0 +1,144 @@
+"""A site's budget over all its runs, kept by a Rényi filter (Feldman and Zrnic, 2021).
+
+A coordinator may choose each run after it has seen the earlier ones, and the accountant of a single
+run does not allow for that. Rényi costs at one order, fixed before the first run, do add up.
+"""
+
+import hashlib
+import math
+from collections.abc import Iterable, Sequence
+from itertools import chain
+from pathlib import Path
+
+from filelock import FileLock
+from pydantic import Field
+
+from secure_dbfed.core.release import Release
+from secure_dbfed.core.sharing import colluders_assumed
+from secure_dbfed.core.units import ROW
+from secure_dbfed.errors import BudgetError, InputError
+from secure_dbfed.storage import Document, read_document, write_atomically
+
+_REMEDY = "Restore its newest copy: without it nobody can tell what this site has spent."
+
+
+class _Entry(Document):
+    key: str
+    run: str
+    cost: float = Field(ge=0)
+    releases: tuple[Release, ...]  # so that the cost can be worked out again
+
+
+class _Book(Document):
+    format_version: int = 2  # version 1 has no unit, and counts rows
+    unit: str = ROW
+    order: float = Field(gt=1)
+    entries: tuple[_Entry, ...] = ()
+    checksum: str = ""  # catches damage that still parses; it is no defence against the owner
+
+    def digest(self) -> str:
+        facts = self.order, [(entry.key, entry.run, entry.cost) for entry in self.entries]
+        unit = "" if self.unit == ROW else self.unit
+        return hashlib.sha256((ascii(facts) + unit).encode()).hexdigest()
+
+    @property
+    def spent(self) -> float:
+        return math.fsum(entry.cost for entry in self.entries)
+
+
+class LifetimeLedger:
+    """A run's whole plan is charged before the run begins, and is never given back."""
+
+    def __init__(self, path: Path, epsilon: float, delta: float, unit: str = ROW) -> None:
+        self.path, self.epsilon, self.delta, self.unit = path, epsilon, delta, unit
+
+    def balance(self) -> dict[str, float]:
+        """As a report shows it."""
+        book = self._read()
+        counted = book.spent + renyi_to_epsilon(book.order, self.delta) if book.entries else 0.0
+        budget = {"epsilon": self.epsilon, "delta": self.delta}
+        if colluders := colluders_assumed(r for entry in book.entries for r in entry.releases):
+            budget["colluding_sites"] = colluders
+        return budget | {"runs": len(book.entries), "counted_epsilon": max(counted, 0.0)}
+
+    def holds(self, key: str) -> bool:
+        return any(entry.key == key for entry in self._read().entries)
+
+    def costliest(self, clients: Iterable[Sequence[Release]]) -> Sequence[Release]:
+        """A row is at one client, but not at the same one in every run, so the worst counts."""
+        order = self._read().order
+        return max(dict.fromkeys(map(tuple, clients)), key=lambda one: renyi_cost(one, order))
+
+    def require_room(self, *runs: Iterable[Release]) -> None:
+        self._affordable_cost(self._read(), tuple(chain(*runs)), len(runs))
+
+    def charge(self, key: str, run: str, releases: Iterable[Release]) -> None:
+        """Charging the same `key` again costs nothing, so a resumed run pays once."""
+        with FileLock(self.path.with_suffix(".lock")):
+            book, planned = self._read(), tuple(releases)
+            if any(entry.key == key for entry in book.entries):
+                return
+            cost = self._affordable_cost(book, planned)
+            entry = _Entry(key=key, run=run, cost=cost, releases=planned)
+            grown = book.model_copy(update={"entries": (*book.entries, entry)})
+            signed = grown.model_copy(update={"checksum": grown.digest()})
+            write_atomically(self.path, signed.model_dump_json(indent=2) + "\n")
+
+    def _affordable_cost(self, book: _Book, releases: tuple[Release, ...], runs: int = 1) -> float:
+        if book.unit != self.unit:
+            raise BudgetError(
+                f"The lifetime ledger counts ε for {book.unit}, and this run's is for {self.unit}. "
+                "Those do not add up. Use --person in all of its runs or in none."
+            )
+        cost = renyi_cost(releases, book.order)
+        if not book.spent + cost <= _allowance(book.order, self.epsilon, self.delta):
+            total = book.spent + cost + renyi_to_epsilon(book.order, self.delta)
+            raise BudgetError(
+                f"With what is planned, the ledger's runs ({len(book.entries) + runs} in all) "
+                f"would count as ε={total:.3g}, over its lifetime budget of ε={self.epsilon:g}. "
+                "That count is more cautious than a single run's. Lower --dp-epsilon."
+            )
+        return cost
+
+    def _read(self) -> _Book:
+        if not self.path.exists():
+            return _Book(unit=self.unit, order=best_order(self.epsilon, self.delta))
+        book = read_document(self.path, _Book, _REMEDY)
+        if book.checksum != book.digest():
+            raise InputError(f"The lifetime ledger {self.path} was changed or damaged. {_REMEDY}")
+        return book
+
+
+def renyi_cost(releases: Iterable[Release], order: float) -> float:
+    from opacus.accountants.analysis.rdp import compute_rdp  # slow to import
+
+    return math.fsum(
+        compute_rdp(
+            q=r.sample_rate,
+            noise_multiplier=r.noise_multiplier,
+            steps=r.count,
+            orders=float(order),  # Opacus takes anything else for a list of orders
+        )
+        for r in releases
+    )
+
+
+def best_order(epsilon: float, delta: float) -> float:
+    """The order at which the budget buys the most Gaussian releases. No run has a say in it."""
+    from scipy.optimize import minimize_scalar  # slow to import
+
+    def loss(log_excess: float) -> float:
+        order = 1 + math.exp(log_excess)
+        return -_allowance(order, epsilon, delta) / order
+
+    best = minimize_scalar(loss, bounds=(-3, 8), method="bounded").x
+    return round(1 + math.exp(best), 2)
+
+
+def _allowance(order: float, epsilon: float, delta: float) -> float:
+    return epsilon - renyi_to_epsilon(order, delta)
+
+
+def renyi_to_epsilon(order: float, delta: float) -> float:
+    """What ε exceeds the Rényi cost by (Balle et al., 2020, Theorem 21)."""
+    return math.log((order - 1) / order) - math.log(delta * order) / (order - 1)

@@ -1,0 +1,29 @@
+"""Write a finished run's model as ONNX."""
+
+from pathlib import Path
+
+from secure_dbfed.errors import InputError
+from secure_dbfed.inference.loading import load
+from secure_dbfed.inference.run import Run
+from secure_dbfed.storage import write_atomically
+from secure_dbfed.store.folder import make_folder
+
+
+def export_onnx(run: Run | str | Path, out: str | Path, *, client: str | int | None = None) -> Path:
+    """Write one ONNX file with the encoding, the network, the calibration and the decision.
+
+    Scoring it needs onnxruntime alone. A run with its own `nn.Module` must be passed as a `Run`.
+    """
+    from secure_dbfed.export.graph import onnx_model  # slow to import
+
+    run, out = run if isinstance(run, Run) else load(run), Path(out)
+    if out.exists():
+        raise InputError(f"{out} already exists, and is never overwritten. Choose another --out.")
+    spec = run._stored.spec
+    is_table = run._reader.schema_path is not None and not spec.images
+    content = onnx_model(
+        spec, run._network(client).cpu(), run._reader._schema if is_table else None
+    )
+    make_folder(out.parent)
+    write_atomically(out, content)
+    return out

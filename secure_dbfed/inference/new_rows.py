@@ -1,0 +1,265 @@
+"""Rows that a finished model is applied to, read as its training rows were."""
+
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, pairwise
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from secure_dbfed.data.encoding import inputs_to_predict, width_of
+from secure_dbfed.data.examples import Examples, Inputs, Notices
+from secure_dbfed.data.grouping import Grouping
+from secure_dbfed.data.images.dataset import folder_table, images_to_predict, labelled_images
+from secure_dbfed.data.people import read_people
+from secure_dbfed.data.preparation import labelled_examples
+from secure_dbfed.data.reading import ReadOptions, read_table
+from secure_dbfed.data.roles import ABSENT, group_names, read_groups, read_roles, with_groups_of
+from secure_dbfed.data.schema import Schema
+from secure_dbfed.data.spelling import name_key
+from secure_dbfed.data.table import Table
+from secure_dbfed.data.tensors import is_array, tensor_examples, tensor_inputs
+from secure_dbfed.errors import InputError, listing
+from secure_dbfed.models.classifier import ModelSpec, encoding_digest
+from secure_dbfed.results.by_attribute import Attributes, attributes_of
+from secure_dbfed.storage import read_document
+from secure_dbfed.store.folder import DAMAGED
+
+_log = logging.getLogger(__name__)
+
+_KNOWN_GROUP = "This run's rule reads the true group (--known-group)"
+
+
+class Reading(NamedTuple):
+    encoding: str | None = None
+    decimal: str | None = None
+    sheet: str | None = None
+    missing: Sequence[str] = ()
+
+
+class Unlabelled(NamedTuple):
+    inputs: Inputs  # of the readable rows
+    readable: np.ndarray  # a mask over all rows; an image can be unreadable, or a group blank
+    groups: np.ndarray | None = None
+    kept: Mapping[str, list[str]] = {}  # columns that are copied to the output
+
+    def in_order(self, values: np.ndarray, gap: float | None) -> np.ndarray:
+        """One entry for every row, with `gap` for those that could not be read."""
+        if self.readable.all():
+            return values
+        shape = len(self.readable), *values.shape[1:]
+        spread = np.full(shape, gap, object if gap is None else values.dtype)
+        spread[self.readable] = values.tolist() if gap is None else values
+        return spread
+
+
+class Labelled(NamedTuple):
+    name: str
+    examples: Examples
+    groups: list[str]  # the model's, and then any others
+    rows_left_out: int
+    warnings: list[str]
+    attributes: Attributes
+    regrouped: bool = False  # the groups are by other columns than in training
+    rule_groups: np.ndarray | None = None  # then the model's own, if its rule reads them
+
+
+@dataclass
+class RowReader:
+    spec: ModelSpec
+    schema_path: Path | None  # a run on tensors has none
+    told: set[str] | None = None  # if given, each warning is logged once
+
+    def attributes(self) -> Attributes:
+        return attributes_of(self._schema if self.schema_path else None)
+
+    def needed_columns(self) -> list[str]:
+        """Those that a prediction reads. A run on tensors has none."""
+        if self.schema_path is None:
+            return []
+        images, schema = self.spec.images, self._schema
+        inputs = [images.column] if images else [column.name for column in schema.inputs]
+        return [*inputs, *(schema.sensitive if self.spec.needs_groups else ())]
+
+    def input_places(self) -> dict[str, slice]:
+        """Where each column lies among the network's inputs."""
+        if len(self.spec.input_shape) != 1:
+            raise InputError(
+                "--importance ranks the columns of a table, and this model takes images or other "
+                "rows without columns. Leave it out."
+            )
+        widths = dict.fromkeys(map(str, range(self.spec.input_shape[0])), 1)
+        if self.schema_path:
+            widths = {c.name: width_of(c, self.spec.scaling) for c in self._schema.inputs}
+        ends = pairwise(accumulate(widths.values(), initial=0))
+        return {name: slice(*pair) for name, pair in zip(widths, ends, strict=True)}
+
+    def unlabelled(
+        self, data: Any, reading: Reading, *, with_groups: bool = False, keep: Sequence[str] = ()
+    ) -> Unlabelled:
+        if with_groups and isinstance(data, tuple) and len(data) == 2:
+            rows = tensor_examples("the data", (data[0], np.zeros(len(data[0])), data[1]))
+            return Unlabelled(rows.inputs, np.ones(len(rows), bool), rows.groups)
+        if is_array(data):
+            return Unlabelled(tensor_inputs("the data", data), np.ones(len(data), bool))
+        read, schema = self._read(data, reading), self._schema.also_missing(reading.missing)
+        table = read.with_blank_records()
+        kept = dict(_copied(table, name) for name in keep)
+        # A blank record has no image, and no group for a rule to read.
+        skips = bool(with_groups or self.spec.images)
+        if read.blank_lines:
+            read.notes.append(
+                f"{read.name}: {len(read.blank_lines):,} record(s) hold no value, first row "
+                f"{read.blank_lines[0]}. "
+                + ("They get no prediction." if skips else "All their inputs count as missing.")
+            )
+        self._tell(read.notes)
+        if not skips:
+            return self._encoded(table, schema, with_groups)._replace(kept=kept)
+        found = self._encoded(read, schema, with_groups)
+        return found._replace(readable=np.isin(table.lines, read.lines[found.readable]), kept=kept)
+
+    def _encoded(self, table: Table, schema: Schema, with_groups: bool) -> Unlabelled:
+        readable = np.ones(len(table), bool)
+        notes: list[str] = []
+        inputs: Inputs
+        if images := self.spec.images:
+            inputs, readable, notes = images_to_predict(table, **images.model_dump())
+        else:
+            inputs = inputs_to_predict(table, schema, notes, self.spec.scaling)
+        self._tell(notes)
+        groups = _known_groups(table, schema)[readable] if with_groups else None
+        return Unlabelled(inputs, readable, groups)
+
+    def labelled(self, data: Any, reading: Reading, grouping: Grouping | None = None) -> Labelled:
+        if grouping and (grouping.sensitive or grouping.bins):
+            if self.schema_path is None or isinstance(data, tuple | list):
+                raise InputError(
+                    "Tensors have no columns for sensitive= or bins= to name. Pass the groups "
+                    "that you want compared as the third tensor."
+                )
+            if grouping.differs_from(self._schema):
+                return self._regrouped(data, reading, grouping)
+        rows = self._triple(data) if isinstance(data, tuple | list) else self._table(data, reading)
+        if unseen := [group for group in rows.groups if group not in self.spec.groups]:
+            if self.spec.needs_groups:
+                raise InputError(
+                    f"{_KNOWN_GROUP}, and has none for {listing(unseen)}. Leave those rows out."
+                )
+            rows.warnings.append(f"The groups {listing(unseen)} were not seen in training.")
+        return rows
+
+    def _triple(self, data: Any) -> Labelled:
+        examples, spec = tensor_examples("the data", data), self.spec
+        if examples.labels.max() >= len(spec.classes):
+            raise InputError(f"The labels must be below {len(spec.classes)}, as in training.")
+        others = map(str, range(len(spec.groups), examples.groups.max() + 1))
+        return Labelled("tensors", examples, [*spec.groups, *others], 0, [], {})
+
+    def _table(self, data: Any, reading: Reading) -> Labelled:
+        table, notices = self._read(data, reading), Notices()
+        if lacking := [name for name in self._schema.roles if name not in table]:
+            raise InputError(
+                f"{table.name} lacks the column(s) {listing(lacking)}. Evaluation needs the "
+                "target and the groups; predict needs neither."
+            )
+        schema = with_groups_of(table, self._schema.also_missing(reading.missing))
+        people = self._people(table, notices.warnings)
+        if images := self.spec.images:
+            examples = labelled_images(table, schema, notices, **images.model_dump(), people=people)
+        else:
+            examples, _ = labelled_examples([table], schema, notices, self.spec.scaling, people)
+        self._tell((*table.notes, *notices.private))
+        left_out, groups = len(table) - len(examples), group_names(schema)
+        return Labelled(
+            table.base_name, examples, groups, left_out, notices.warnings, attributes_of(schema)
+        )
+
+    def _regrouped(self, data: Any, reading: Reading, grouping: Grouping) -> Labelled:
+        """The model reads its own columns as ever, one of which may now also name the groups."""
+        table, trained = self._read(data, reading), self._schema.also_missing(reading.missing)
+        schema = grouping.schema(table, trained)
+        names, (labels, groups) = group_names(schema), read_roles(table, schema)
+        usable = (labels != ABSENT) & (groups != ABSENT)
+        if self.spec.needs_groups and all(name in table for name in trained.sensitive):
+            usable &= read_groups(table, trained) != ABSENT
+        if not usable.any():
+            raise InputError(
+                f"No row of {table.name} has all of {listing(schema.roles)}. Fill them in, or "
+                "choose another --sensitive column."
+            )
+        self._tell(table.notes)
+        rows = self._encoded(table.select(np.flatnonzero(usable)), trained, self.spec.needs_groups)
+        warnings: list[str] = []
+        columns = (
+            one for one in (labels, groups, self._people(table, warnings)) if one is not None
+        )
+        examples = Examples(rows.inputs, *(one[usable][rows.readable] for one in columns))
+        if not usable.all():
+            warnings.append(
+                f"{(~usable).sum():,} of {len(table):,} rows of {table.base_name} have no target "
+                "or no group, and are left out."
+            )
+        left_out, attributes = len(table) - len(examples), attributes_of(schema)
+        return Labelled(
+            table.base_name, examples, names, left_out, warnings, attributes, True, rows.groups
+        )
+
+    def _people(self, table: Table, warnings: list[str]) -> np.ndarray | None:
+        if (person := self._schema.person) and person not in table:
+            warnings.append(
+                f"{table.base_name} lacks the column {person!r}, so the intervals take each row "
+                "for another person."
+            )
+            return None
+        return read_people([table], self._schema)
+
+    def _tell(self, notes: Iterable[str]) -> None:
+        for note in notes:
+            if self.told is None or note not in self.told:
+                _log.warning("%s", note)
+            if self.told is not None:
+                self.told.add(note)
+
+    @cached_property
+    def _schema(self) -> Schema:
+        if self.schema_path is None:
+            raise InputError("This run was trained on tensors, so it takes tensors, in Python.")
+        schema = read_document(self.schema_path, Schema, DAMAGED)
+        if encoding_digest(schema) != self.spec.encoding_digest:
+            raise InputError(f"{self.schema_path} was changed after training. {DAMAGED}")
+        return schema
+
+    def _read(self, data: Any, reading: Reading) -> Table:
+        images = self.spec.images
+        if images and isinstance(data, str | Path) and _names_images(Path(data)):
+            return folder_table(Path(data), images.column)
+        options = ReadOptions(reading.encoding, reading.decimal, reading.sheet, self._schema.names)
+        return read_table(data, options)
+
+
+def _copied(table: Table, column: str) -> tuple[str, list[str]]:
+    """A column's name and its cells, as they are written in the file."""
+    cells = table[column]
+    return table.header[name_key(column)], cells.texts.take(cells.codes).to_pylist()
+
+
+def _known_groups(table: Table, schema: Schema) -> np.ndarray:
+    if absent := [name for name in schema.sensitive if name not in table]:
+        raise InputError(f"{_KNOWN_GROUP}, and {table.name} lacks {listing(absent)}. Add it.")
+    # The target need not be there, so a sensitive column stands in for it.
+    groups = read_roles(table, schema.model_copy(update={"target": schema.sensitive[0]}))[1]
+    if (lacking := groups == ABSENT).any():
+        raise InputError(
+            f"{_KNOWN_GROUP}, and {lacking.sum():,} row(s) of {table.name} have none. Fill in "
+            f"{listing(schema.sensitive)}, or use a run without that option."
+        )
+    return groups
+
+
+def _names_images(path: Path) -> bool:
+    return path.is_dir() or path.suffix.lower() in Image.registered_extensions()

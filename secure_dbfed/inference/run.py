@@ -1,0 +1,198 @@
+"""A finished run: its report, and its model applied to new data."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from torch import nn
+
+from secure_dbfed.config.settings import TrainConfig
+from secure_dbfed.data.grouping import Grouping
+from secure_dbfed.errors import InputError, command, listing
+from secure_dbfed.inference.importance import importance_of
+from secure_dbfed.inference.in_use import ModelInUse
+from secure_dbfed.inference.new_rows import Labelled, Reading, RowReader
+from secure_dbfed.models.classifier import ModelSpec
+from secure_dbfed.models.custom import CustomModel
+from secure_dbfed.models.devices import choose_device
+from secure_dbfed.models.predictor import logits_of
+from secure_dbfed.results.by_attribute import attribute_section, small_among
+from secure_dbfed.results.findings import CountedRows, findings_of, report_of
+from secure_dbfed.store.fit import Scored
+from secure_dbfed.store.folder import RunFolder
+from secure_dbfed.store.model import StoredModel, place_of
+from secure_dbfed.store.personal import personalized, read_personal
+from secure_dbfed.store.report import Provenance, Section
+
+if TYPE_CHECKING:
+    from secure_dbfed.inference.estimator import RunClassifier
+    from secure_dbfed.runs.callbacks import Metrics
+
+_OWN_CALIBRATION = "the site's own calibration, and every score and prediction that uses it"
+
+
+class Run:
+    """Get one from `train`, `adapt`, `resume` or `load`. `report` is the content of report.json.
+
+    Its methods take a file, a data frame or a tensor. A run on images also takes a folder of them.
+    `reading` stands for the options `encoding`, `decimal`, `sheet` and `missing`. `client` picks a
+    site's own model in a local run, and its own calibration after `personalize`.
+    """
+
+    def __init__(self, path: Path, model: CustomModel | None, device: str) -> None:
+        self.path = path
+        self._folder, self._model, self._device = RunFolder(path), model, device
+        self.report: dict[str, Any] = self._folder.read_report()
+
+    def __repr__(self) -> str:
+        return f"<Run {self.report['method']} in {self.path}>"
+
+    @property
+    def classes_(self) -> np.ndarray:
+        """The labels, in the order of the columns of `predict_proba`."""
+        return self._stored.spec.labels
+
+    def predict(self, data: Any, *, client: str | int | None = None, **reading: Any) -> np.ndarray:
+        """One label for each record, in order, and None for an image that cannot be read.
+
+        Labels are text, unless all classes are whole numbers, or are True and False.
+        A run with `known_group` also needs the sensitive columns, or (inputs, groups).
+        """
+        return self._in_use(client).apply(data, Reading(**reading)).labels()
+
+    def predict_proba(
+        self, data: Any, *, client: str | int | None = None, **reading: Any
+    ) -> np.ndarray:
+        """Probabilities [rows, classes], and NaN for an image that cannot be read.
+
+        `report["scores"]["calibrated"]` says whether they are calibrated. A cut-off or a fairness
+        rule changes `predict`, but not them.
+        """
+        return self._in_use(client).apply(data, Reading(**reading), decide=False).probabilities()
+
+    def estimator(self, *, client: str | int | None = None) -> "RunClassifier":
+        """A fitted scikit-learn classifier, for scorers and for `sklearn.inspection`."""
+        from secure_dbfed.inference.estimator import RunClassifier  # slow to import
+
+        # scikit-learn predicts many times over, which would repeat each warning.
+        reader = replace(self._reader, told=set())
+        return RunClassifier(replace(self._in_use(client), reader=reader))
+
+    def evaluate(
+        self,
+        data: Any,
+        *,
+        client: str | int | None = None,
+        metrics: "Metrics | None" = None,
+        sensitive: str | Sequence[str] = (),
+        bins: Mapping[str, Sequence[float]] | None = None,
+        importance: bool = False,
+        **reading: Any,
+    ) -> dict[str, Any]:
+        """The report's metrics, and any of your own, on labelled rows.
+
+        `sensitive` and `bins` compare the groups of any columns, in place of those of training.
+        `importance` ranks the input columns. Tensors are passed as (inputs, labels, groups).
+        """
+        from secure_dbfed.runs.callbacks import OwnMetrics  # it loads all of training
+
+        model, own = self._in_use(client), OwnMetrics(metrics)
+        chosen = TrainConfig(sensitive=sensitive or (), bins=bins or {})
+        places = self._reader.input_places() if importance else None
+        grouping = Grouping(chosen.sensitive, chosen.bins)
+        rows = self._reader.labelled(data, Reading(**reading), grouping)
+        spec, examples = model.spec, rows.examples
+        logits = logits_of(spec, model.network, examples.inputs)
+        scored = Scored(logits, examples.labels, examples.groups, rows.rule_groups, examples.people)
+        counts = CountedRows.exact(spec, scored, rows.groups)
+        further = own.section([(spec, scored)], rows.warnings, rows.groups)
+        further |= attribute_section(counts, rows.attributes)
+        if model.client:
+            further["client"] = model.client
+        if places:
+            further["importance"] = importance_of(spec, model.network, rows, places)
+        findings = (self._other_findings if rows.regrouped else self._findings)(spec, counts)
+        warnings = [*rows.warnings, *self._caveats(model, rows)]
+        made = self._provenance(model, rows)
+        return report_of(made, spec, findings, warnings, **further).content()
+
+    def features(
+        self, data: Any, *, client: str | int | None = None, **reading: Any
+    ) -> dict[str, np.ndarray]:
+        """The "invariant", "specific" and "random" part of each row, in a run of `adapt`."""
+        raise InputError(
+            f"{self.path} has no feature parts. Only the adapted model of adapt has them."
+        )
+
+    def _describe(self, name: str, rows: int, left_out: int) -> Section:
+        return {"name": name, "test_rows": rows, "rows_left_out": left_out}
+
+    def _provenance(self, model: ModelInUse, rows: Labelled) -> Provenance:
+        made = {name: self.report[name] for name in Provenance.model_fields}
+        made["data"] = made["data"] | self._describe(
+            rows.name, len(rows.examples), rows.rows_left_out
+        )
+        if "test_people" in made["data"]:
+            known = rows.examples.people is not None
+            made["data"]["test_people"] = rows.examples.size(private=True) if known else None
+        if rows.regrouped:
+            made["data"]["sensitive"] = list(rows.attributes)
+        if model.is_personalized and (privacy := made["privacy"]):
+            made["privacy"] = privacy | {"not_covered": [_OWN_CALIBRATION, *privacy["not_covered"]]}
+        return Provenance(**made)
+
+    def _caveats(self, model: ModelInUse, rows: Labelled) -> list[str]:
+        caveats = []
+        if model.is_personalized:
+            caveats.append(
+                f"These figures use the calibration of {model.client!r} alone, which no ε covers. "
+                "Keep them at the site."
+            )
+        if rows.regrouped and model.spec.rule:
+            caveats.append(
+                "The run's fairness rule was fitted for its own groups of "
+                f"{listing(self.report['data']['sensitive'])}, and promises nothing for these."
+            )
+        return caveats
+
+    def _findings(self, spec: ModelSpec, counts: CountedRows) -> Section:
+        target = self.report.get("fair_target")
+        unseen = [name for name in counts.names.groups if name not in spec.groups]
+        small = [*self.report.get("small_groups", ()), *unseen]
+        return findings_of(
+            spec, counts, (target["fit"], []) if target else None, small_groups=small
+        )
+
+    def _other_findings(self, spec: ModelSpec, counts: CountedRows) -> Section:
+        """No target was set for other groups than the run's own, so there is no verdict."""
+        small = small_among(counts.confusion[0], counts.names.groups)
+        return findings_of(spec, counts, small_groups=small)
+
+    @cached_property
+    def _stored(self) -> StoredModel:
+        return StoredModel.read(self._folder.model)
+
+    @cached_property
+    def _reader(self) -> RowReader:
+        has_schema = self.report["data"]["target"] is not None
+        return RowReader(self._stored.spec, self._folder.schema if has_schema else None)
+
+    def _network(self, client: str | int | None) -> nn.Sequential:
+        return self._stored.network(self._model, client).to(choose_device(self._device))
+
+    def _in_use(self, client: str | int | None) -> ModelInUse:
+        spec, folder = self._stored.spec, self._folder
+        if client is None or spec.clients or spec.adaptation:
+            return ModelInUse(spec, self._network(client), self._reader, self._stored.owner(client))
+        if not folder.personal.exists():
+            raise InputError(
+                "This run has one model for all sites. Leave out --client, or give each a "
+                f"calibration of its own with: {command('personalize', self.path)}"
+            )
+        sites = read_personal(folder, spec).sites
+        site = sites[place_of([site.name for site in sites], client)]
+        own = personalized(spec, site.offsets)
+        return ModelInUse(own, self._network(None), self._reader, site.name)

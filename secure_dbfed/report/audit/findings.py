@@ -1,0 +1,262 @@
+"""An audit's findings: how they are stored, counted and laid out in tables."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+from pydantic import BaseModel
+
+from secure_dbfed.report.wording import colluders_text, epsilon_text
+from secure_dbfed.storage import read_document
+
+Attack = Literal[
+    "group-inference",
+    "group-mix-over-rounds",
+    "group-counts",
+    "reconstruction",
+    "membership",
+    "membership-over-rounds",
+    "trap-weights",
+    "canary",
+    "layer-canary",
+]
+View = Literal["coordinator", "participant", "colluding"]
+Scenario = Literal["as-trained", "single-batch"]
+Verdict = Literal["leak", "inconclusive", "no-leak-found", "not-applicable"]  # the gravest first
+Finding = Mapping[str, Any]
+
+FORMAT_VERSION = 2
+VIEWS: tuple[str, ...] = get_args(View)
+SCENARIOS: tuple[str, ...] = get_args(Scenario)
+TITLES = {
+    "membership-over-rounds": "Membership over all rounds",
+    "membership": "Membership in the final model",
+    "known-row": "Membership in a single batch",
+    "reconstruction": "Reconstruction",
+    "group-inference": "Sensitive-group inference",
+    "group-mix-over-rounds": "Mix of groups over all rounds",
+    "group-counts": "Mix of groups from counts",
+    "trap-weights": "Trap weights",
+    "canary": "Canaries in the DP step",
+    "layer-canary": "Canaries in each layer",
+}
+_IN_BOTH_SCENARIOS = ("group-inference", "reconstruction")
+_BY_ROUND = (*_IN_BOTH_SCENARIOS, "known-row")
+_MOST_SITES_SHOWN = 10
+TERMS = (
+    "The coordinator is the server that adds up the sites' updates, and an update is the change to "
+    "the model that a site sends in a round. Differential privacy (DP) adds noise to it, and ε "
+    "says how much one person can still show through: lower is more private. A canary is a record "
+    "that is made to test that promise."
+)
+NO_PROOF = (
+    "“No leak found” means that this attack failed here and worked without the defences. "
+    "It is no proof of privacy: a stronger attack may succeed."
+)
+LIMITS = (
+    NO_PROOF,
+    "A leak is a signal that chance does not explain, however small. Under DP it need not "
+    "contradict ε, which bounds what is learnt of one record and does not hide a site's mix of "
+    "groups. Only the canaries test ε itself.",
+    "The only tampering that it tries is trap weights. It does not try a site that poisons the "
+    "model, and it does not attack the counts of test rows behind the report.",
+    "Its figures come from the training rows, and ε does not cover them.",
+)
+
+
+class _StoredFinding(BaseModel):
+    attack: Attack
+    view: View
+    scenario: Scenario
+    round: int | None = None
+    verdict: Verdict
+    client: str | None = None
+    same_as: View | None = None
+
+
+class _StoredAudit(BaseModel):
+    format_version: int = FORMAT_VERSION
+    findings: list[_StoredFinding]
+    client: str | None = None
+    epsilon: float | None = None
+    encrypted: bool = False
+
+
+def read_verdicts(path: Path) -> list[dict[str, Any]]:
+    """The verdicts of an audit.json without its scores. A run that was not audited has none."""
+    if not path.exists():
+        return []
+    stored = read_document(path, _StoredAudit, "Run `secure-dbfed attack` again, or delete it.")
+    # Version 1 audited one site, and marked neither its copies nor a canary without a DP step.
+    for finding in stored.findings if stored.format_version == 1 else ():
+        finding.client = stored.client
+        if finding.view == "colluding" and not stored.encrypted:
+            finding.same_as = "coordinator"
+        if finding.attack == "canary" and stored.epsilon is None:
+            finding.verdict = "not-applicable"
+    return [finding.model_dump() for finding in stored.findings]
+
+
+def counted(findings: Iterable[Finding]) -> list[Finding]:
+    """Each finding once, without those that cannot apply."""
+    return [f for f in findings if not f["same_as"] and f["verdict"] != "not-applicable"]
+
+
+def is_about_what_was_sent(finding: Finding) -> bool:
+    return finding["scenario"] == "as-trained" and finding["attack"] not in (
+        "membership",
+        "canary",
+        "layer-canary",
+    )
+
+
+def verdict_text(verdict: str) -> str:
+    return verdict.replace("-", " ")
+
+
+def score_text(score: float | None) -> str:
+    return "n/a" if score is None else f"{score:.{1 if abs(score) >= 10 else 3}f}"
+
+
+def section_of(finding: Finding) -> str:
+    """A key of TITLES."""
+    in_batch = (finding["attack"], finding["scenario"]) == ("membership", "single-batch")
+    return "known-row" if in_batch else str(finding["attack"])
+
+
+def in_section(findings: Iterable[Finding], section: str) -> list[Finding]:
+    return [finding for finding in findings if section_of(finding) == section]
+
+
+def gravest(findings: Sequence[Finding]) -> str:
+    """The gravest verdict, and how many of the findings have it."""
+    counts = Counter(finding["verdict"] for finding in findings)
+    worst = next((verdict for verdict in get_args(Verdict) if counts[verdict]), None)
+    if worst is None:
+        return "not tested"
+    share = f" ({counts[worst]} of {len(findings)})" if len(counts) > 1 else ""
+    return verdict_text(worst) + share
+
+
+def overview(findings: Sequence[Finding]) -> tuple[list[str], list[list[str]]]:
+    """A header and rows: each attack and scenario by view, over all sites and rounds."""
+    rows = []
+    for section, title in TITLES.items():
+        for scenario in SCENARIOS:
+            if own := [f for f in in_section(findings, section) if f["scenario"] == scenario]:
+                views = ([f for f in own if f["view"] == view] for view in VIEWS)
+                name = f"{title}, {scenario}" if section in _IN_BOTH_SCENARIOS else title
+                rows.append([name, *(gravest(seen) if seen else "" for seen in views)])
+    return ["", *(view.capitalize() for view in VIEWS)], rows
+
+
+def tables(audit: Mapping[str, Any]) -> Iterator[tuple[str, list[Finding]]]:
+    """A title and the findings of each table. Of many sites, those with leaks are shown first."""
+    for section, title in TITLES.items():
+        findings = [f for f in in_section(audit["findings"], section) if not f["same_as"]]
+        leaking = [finding["client"] for finding in findings if finding["verdict"] == "leak"]
+        sites = [*dict.fromkeys([*leaking, *(finding["client"] for finding in findings)])]
+        shown = sites[:_MOST_SITES_SHOWN]
+        if section in _BY_ROUND or (section == "membership" and sites != [None]):
+            for site in shown:
+                yield f"{title} at {site}", [f for f in findings if f["client"] == site]
+        elif findings:
+            note = f", at {len(shown)} of {len(sites)} sites" * (shown != sites)
+            yield title + note, [f for f in findings if f["client"] in shown]
+
+
+def details(findings: Sequence[Finding]) -> tuple[list[str], list[list[str]], int]:
+    """A header and rows for the findings of one attack, and how many columns are words."""
+
+    def scores(finding: Finding) -> list[str]:
+        return [score_text(finding[name]) for name in ("score", "null_score", "control_score")]
+
+    first, figures = findings[0], ["Score", "Null", "Control"]
+    if first["attack"] == "canary":
+        claimed = first["claimed_epsilon"]
+        row = [verdict_text(first["verdict"]), epsilon_text(claimed) if claimed else "none"]
+        return ["Verdict", "Claimed ε", "Bound at 95%", *figures[1:]], [row + scores(first)], 1
+    if section_of(first) == "membership":
+        rows = [
+            [
+                group.get("name", "All rows"),
+                verdict_text(group["verdict"]),
+                *scores(group),
+                score_text(group.get("true_positive_rate")),
+            ]
+            for group in (first, *first.get("groups", ()))
+        ]
+        return ["Group", "Verdict", *figures, "TPR at 1% FPR"], rows, 2
+
+    def beside(finding: Finding) -> list[str]:
+        if first["attack"] == "reconstruction":
+            rank = finding.get("lineup_rank")
+            return ["n/a" if rank is None else f"{rank:.0f}/{finding['lineup_size']}"]
+        return [score_text(finding.get(field)) for field in more.values()]
+
+    more = {
+        "reconstruction": {"Rank": "lineup_rank"},
+        "group-inference": {"Plain": "plain_head_score"},
+        "membership": {"TPR": "true_positive_rate"},
+        "membership-over-rounds": {"TPR": "true_positive_rate"},
+        "trap-weights": {"Whole": "recovered_share"},
+    }.get(first["attack"], {})
+    by_round = section_of(first) in _BY_ROUND
+    where = {"Scenario": "scenario", "Round": "round"} if by_round else {"Site": "client"}
+    rows = [
+        [str(f[field] or "") for field in (*where.values(), "view")]
+        + [verdict_text(f["verdict"]), *scores(f), *beside(f)]
+        for f in findings
+    ]
+    return [*where, "View", "Verdict", *figures, *more], rows, len(where) + 2
+
+
+def reasons(findings: Iterable[Finding]) -> list[str]:
+    given = (f for finding in findings for f in (finding, *finding.get("groups", ())))
+    texts = (
+        f"{verdict_text(f['verdict']).capitalize()}: {f['reason']}" for f in given if f["reason"]
+    )
+    return list(dict.fromkeys(texts))
+
+
+def setting(audit: Mapping[str, Any]) -> str:
+    privacy = f"ε = {epsilon_text(audit['epsilon'])}" if audit["epsilon"] else "no DP"
+    privacy += colluders_text(audit)
+    whose = f"{len(audit['clients'])} sites" if len(audit["clients"]) > 1 else audit["client"]
+    return f"Audit of {whose}: {privacy}, {'encrypted' if audit['encrypted'] else 'not encrypted'}"
+
+
+def coverage(audit: Mapping[str, Any]) -> str:
+    sites, in_depth = len(audit["clients"]), len(audit["clients_in_depth"])
+    if not audit["federated"]:
+        return "This run sends no updates, so only its model and any DP step were attacked."
+    text = (
+        f"The audit repeated the training of {'one site' if sites == 1 else 'every site'}, and "
+        "attacked messages like those that were sent."
+    )
+    worst = (
+        f
+        for f in in_section(audit["findings"], "membership-over-rounds")
+        if f["client"] == audit["client"]
+    )
+    if sites > 1 and any(finding["verdict"] == "leak" for finding in worst):
+        text += f" {audit['client']} is the most exposed."
+    if in_depth < sites:
+        text += (
+            f" The slower attacks covered {in_depth} of the {sites} sites. A longer --time-budget "
+            "covers more."
+        )
+    return text
+
+
+def legend(audit: Mapping[str, Any]) -> str:
+    return (
+        "Null: the same attack on updates from other rows. Control: the same rows without DP. "
+        "Plain: with one head for all groups. Rank: the true row's median place in a line-up. "
+        "TPR: the members found when 1% of non-members are accused, or one of them where there "
+        "are under a hundred. Whole: the rows recovered "
+        f"exactly. A single batch has {audit['batch_size']} rows. A party that sees the same as "
+        f"another is listed once. All {len(counted(audit['findings']))} verdicts together are at "
+        f"the {audit['significance']:.0%} level."
+    )

@@ -1,0 +1,1 @@
+"""From what a run found to its report and its files."""

@@ -1,0 +1,63 @@
+"""Fairness by each of several crossed attributes alone, from the counts of the crossed groups."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from secure_dbfed.data.roles import levels
+from secure_dbfed.data.schema import Schema
+from secure_dbfed.fairness.assessment import assess
+from secure_dbfed.fairness.confusion import Margins
+from secure_dbfed.fairness.groups import small_groups_by_test_rows
+from secure_dbfed.results.findings import CountedRows
+from secure_dbfed.store.report import Section
+
+Attributes = Mapping[str, Sequence[str]]  # each sensitive column, and the names of its groups
+
+_FIELDS = (
+    "fairness",
+    "fairness_among_large_groups",
+    "small_groups",
+    "intervals",
+    "true_labels",
+    "groups",
+)
+
+
+def attributes_of(schema: Schema | None) -> Attributes:
+    return {name: levels(schema.column(name)) for name in schema.sensitive} if schema else {}
+
+
+def small_among(confusion: np.ndarray, groups: Sequence[str]) -> list[str]:
+    """For groups whose training rows were never counted, the evaluated rows decide."""
+    return small_groups_by_test_rows(confusion, groups, int(confusion.sum().clip(0)), None)
+
+
+def attribute_section(counts: CountedRows, attributes: Attributes) -> Section:
+    """The report's `by_attribute`, if attributes are crossed."""
+    if len(attributes) < 2:
+        return {}
+    sizes, names = [len(groups) for groups in attributes.values()], counts.names
+    crossed = counts.confusion[0].reshape(*sizes, *counts.confusion.shape[2:])
+    entries = []
+    for axis, (column, groups) in enumerate(attributes.items()):
+        others = tuple(other for other in range(len(sizes)) if other != axis)
+        noise = counts.noise * math.sqrt(math.prod(sizes) / len(groups))
+        table = crossed.sum(others)
+        found = assess(
+            table,
+            replace(names, groups=groups),
+            noise,
+            small_groups=small_among(table, groups),
+            by_person=counts.by_person and _summed(counts.by_person, sizes, others),
+        )
+        entries.append({"name": column} | {field: found[field] for field in _FIELDS})
+    return {"by_attribute": entries}
+
+
+def _summed(resamples: Margins, sizes: Sequence[int], others: tuple[int, ...]) -> Margins:
+    parts = resamples.actual, resamples.predicted, resamples.correct
+    axes = tuple(1 + axis for axis in others)
+    return Margins(*(one.reshape(len(one), *sizes, -1).sum(axes) for one in parts))

@@ -1,0 +1,108 @@
+"""The one place where a report is built: for a finished run, for new rows, or for another rule."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from secure_dbfed.fairness.assessment import Vocabulary, assess, collapse_first
+from secure_dbfed.fairness.confusion import Margins
+from secure_dbfed.fairness.findings import describe_fit
+from secure_dbfed.fairness.scoring import ScoreCounts
+from secure_dbfed.fairness.verdict import judge, verdict_warnings
+from secure_dbfed.models.classifier import ModelSpec
+from secure_dbfed.stages.rule import LACKING, fitter_of
+from secure_dbfed.store.arrays import Arrays
+from secure_dbfed.store.fit import Scored
+from secure_dbfed.store.report import AdaptReport, Provenance, RunReport, Section
+
+FitSection = tuple[Section, list[str]]  # `fair_target.fit`, and its warnings
+
+
+@dataclass(frozen=True)
+class CountedRows:
+    """All that a report needs of the rows that a model is judged on."""
+
+    names: Vocabulary
+    confusion: np.ndarray  # as `confusion_tables` gives them
+    scores: ScoreCounts | None
+    noise: float = 0.0  # the deviation in each cell of `confusion`
+    by_person: Margins | None = None  # resamples of people, where one may have several rows
+    cell_sizes: Section | None = None
+
+    @classmethod
+    def exact(cls, spec: ModelSpec, rows: Scored, groups: Sequence[str] = ()) -> "CountedRows":
+        """New rows may have more `groups` than the model knows."""
+        names = Vocabulary(spec.classes, groups or spec.groups, spec.positive)
+        counts, scores = rows.counts(spec, len(groups)), rows.by_score(spec, len(groups))
+        return cls(names, counts, scores).with_people(spec, rows)
+
+    def with_people(self, spec: ModelSpec, rows: Scored) -> "CountedRows":
+        """`rows` are the ones that were counted."""
+        count = len(self.names.groups)
+        return replace(
+            self, by_person=rows.by_person(spec, count), cell_sizes=rows.cell_sizes(spec, count)
+        )
+
+
+def report_of(
+    made: Provenance, spec: ModelSpec, findings: Section, warnings: Sequence[str], **further: Any
+) -> AdaptReport:
+    """`findings` come from `findings_of`. Their own warnings join the given ones."""
+    kind = AdaptReport if spec.adaptation else RunReport
+    fields = {"format_version": 1, **describe_task(spec), "fair_target": None}
+    fields |= made.content() | findings | further
+    return kind.model_validate(fields | {"warnings": collapse_first(findings, warnings)})
+
+
+def describe_task(spec: ModelSpec) -> Section:
+    return {"classes": list(spec.classes), "positive_label": spec.classes[spec.positive]}
+
+
+def fit_section(spec: ModelSpec, sums: Arrays) -> FitSection | None:
+    if spec.rule is None:
+        return None
+    return describe_fit(fitter_of(spec, sums), spec.rule.target, sums[LACKING])
+
+
+def findings_of(
+    spec: ModelSpec,
+    counts: CountedRows,
+    fit: FitSection | None = None,
+    *,
+    small_groups: Collection[str] = (),
+    collapse_cause: str | None = None,
+) -> Section:
+    """Accuracy, fairness, the quality of the scores, and the verdict on any target."""
+    names, noise, tables = counts.names, counts.noise, counts.confusion
+    scores = counts.scores.overall() if counts.scores else None
+    findings = assess(
+        tables[0],
+        names,
+        noise,
+        small_groups=small_groups,
+        collapse_cause=collapse_cause,
+        by_person=counts.by_person,
+        auc=scores["auc"] if scores and _ranks_well(scores) else None,
+    )
+    findings["scores"] = scores and scores | {"calibrated": spec.calibration is not None}
+    if counts.cell_sizes:
+        findings["cell_sizes"] = counts.cell_sizes
+    by_group = counts.scores.by_group() if counts.scores else [None] * len(names.groups)
+    for group, own in zip(findings["groups"], by_group, strict=True):
+        group["scores"] = own
+    cut_off = None if spec.rule else spec.cut_off
+    findings["cut_off"] = cut_off and cut_off.model_dump(exclude={"log_odds"})
+    if spec.rule is None or fit is None:
+        return findings
+    target = judge(spec.rule.target, tables[1], tables[0], names, noise, counts.by_person)
+    target |= {"known_group": spec.known_group, "fit": fit[0]}
+    warnings = collapse_first(findings, [*fit[1], *verdict_warnings(target)])
+    return findings | {"fair_target": target, "warnings": warnings}
+
+
+def _ranks_well(scores: Section) -> bool:
+    """Whether the scores are surely better than chance."""
+    interval = scores["intervals"]["auc"]
+    return bool(interval and interval[0] > 0.55)

@@ -1,0 +1,59 @@
+"""What several runs on the same rows have spent together, from their reports."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from secure_dbfed.core.sharing import colluders_assumed
+from secure_dbfed.store.report import PrivacyReport, PrivacyTotal, Section, Training
+
+
+def trainings_behind(report: Section, path: Path) -> list[Training]:
+    """The run's own training, after those that its first weights came from."""
+    # A report from before runs had ids is told by its folder. A sweep's rules share a training.
+    source = path.resolve().with_name(report.get("derived_from") or path.resolve().name)
+    if not report["privacy"]:
+        return [Training(id=str(source), name=source.name, unit=None)]
+    privacy = PrivacyReport(**report["privacy"])
+    return [*privacy.earlier_runs, training_of(privacy, source.name, str(source))]
+
+
+def training_of(privacy: PrivacyReport, name: str, otherwise_id: str = "") -> Training:
+    return Training(
+        id=privacy.id or otherwise_id,
+        name=name,
+        unit=privacy.unit,
+        epsilon=privacy.epsilon,
+        delta=privacy.delta,
+        releases=tuple(dict.fromkeys(client.releases for client in privacy.clients)),
+    )
+
+
+def total_of(trainings: Iterable[Training]) -> PrivacyTotal:
+    distinct = list({one.id: one for one in trainings}.values())
+    if reason := _why_no_total(distinct):
+        return PrivacyTotal(runs=len(distinct), epsilon=None, no_guarantee=reason)
+    from secure_dbfed.core.composition import worst_total  # slow to import
+
+    delta = min(one.delta for one in distinct)
+    colluders = colluders_assumed(r for one in distinct for own in one.releases for r in own)
+    return PrivacyTotal(
+        runs=len(distinct),
+        epsilon=worst_total([one.releases for one in distinct], delta),
+        delta=delta,
+        epsilon_sum=sum(one.epsilon for one in distinct),
+        delta_sum=sum(one.delta for one in distinct),
+        **({"colluding_sites": colluders} if colluders else {}),
+    )
+
+
+def total_of_reports(reports: Mapping[Path, Section]) -> Section:
+    each = (trainings_behind(report, path) for path, report in reports.items())
+    return total_of(one for trainings in each for one in trainings).content()
+
+
+def _why_no_total(trainings: Sequence[Training]) -> str | None:
+    if exposed := [one.name for one in trainings if one.unit is None]:
+        return f"{', '.join(map(repr, exposed))} had no differential privacy"
+    if len({one.unit for one in trainings}) > 1:
+        return "ε is for a person in some of them and for a row in others, which do not add up"
+    return None

@@ -1,0 +1,164 @@
+"""What a config means: its method, its model and its privacy plans."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from secure_dbfed.adaptation.networks import Layout
+from secure_dbfed.config.defaults import resolve
+from secure_dbfed.config.settings import TrainConfig
+from secure_dbfed.core.plan import PrivacyPlan, SideRelease, make_plans
+from secure_dbfed.core.release import DP_SGD, TEST_COUNTS, TEST_SCORES, is_spare, spare
+from secure_dbfed.core.sharing import require_noise_above_rounding
+from secure_dbfed.data.examples import Dataset
+from secure_dbfed.data.pooling import pooled
+from secure_dbfed.errors import InputError, listing
+from secure_dbfed.federation.stage import Method
+from secure_dbfed.methods.wrapping import closing_releases
+from secure_dbfed.models.classifier import AdaptationSpec, ImageSpec, ModelSpec, encoding_digest
+from secure_dbfed.models.networks import TABLE_NETWORKS
+from secure_dbfed.registry import load_method
+from secure_dbfed.stages.calibration import WithCalibration
+from secure_dbfed.stages.network.learner import schedule_of
+from secure_dbfed.stages.rule import WithTargets
+from secure_dbfed.stages.standardising import WithStandardising
+
+_MOST_SIDE_SHARE = 0.9
+_SPARE_SHARE = 1 / 4  # of the first closing's budget, so a second one has twice its noise
+
+
+def method_of(config: TrainConfig, classes: int) -> Method:
+    method = load_method(config.method)(config)
+    if not isinstance(method, Method):
+        raise InputError(f"The method {config.method!r} must be a secure_dbfed.Method.")
+    if config.standardises_features and not config.init_from:  # whose weights bring their own
+        method = WithStandardising(method)
+    method = WithCalibration(method, classes) if config.calibrate else method
+    method = WithTargets(method, config.targets) if config.fair else method
+    sides = method.side_releases
+    names = [DP_SGD, TEST_COUNTS, TEST_SCORES, *(side.what for side in sides)]
+    if (
+        len(set(names)) < len(names)
+        or not all(side.count >= 1 and side.share > 0 for side in sides)
+        or sum(side.share for side in sides) > _MOST_SIDE_SHARE
+    ):
+        raise InputError(
+            f"The side releases of {config.method!r} need distinct names other than "
+            f"{listing(names[:3])}, counts from 1 up, and positive shares that add up to at most "
+            f"{_MOST_SIDE_SHARE}. They are {listing(sides)}."
+        )
+    return method
+
+
+def side_releases_of(
+    config: TrainConfig, classes: int, *, may_lose_sites: bool = False
+) -> list[SideRelease]:
+    """Noised test counts are charged beside the method's releases, so ε covers test rows too."""
+    method, tests, tables = method_of(config, classes), [], 1 + bool(config.fair)
+    if config.noise_test_counts:
+        tests.append(SideRelease(TEST_COUNTS, tables, share=0.03 * tables))
+    if config.noise_test_counts and config.calibrate:
+        tests.append(SideRelease(TEST_SCORES, 1, share=0.03))
+    again = (*closing_releases(method), *tests) if may_lose_sites else ()
+    spares = [SideRelease(spare(one.what), one.count, one.share * _SPARE_SHARE) for one in again]
+    return [*method.side_releases, *tests, *spares]
+
+
+def as_trained(config: TrainConfig, dataset: Dataset) -> Dataset:
+    """The clients that the method trains: `pooled` has one, with everyone's rows."""
+    if not config.pools_rows:
+        return dataset
+    return replace(dataset, clients={"pooled": pooled(*dataset.clients.values())})
+
+
+def spec_of(config: TrainConfig, dataset: Dataset, sites: Iterable[str] = ()) -> ModelSpec:
+    """`sites` are those of the whole federation, where the dataset holds only one."""
+    assert config.model is not None
+    if config.fair and len(dataset.groups) < 2:
+        raise InputError("--fair needs at least two groups to compare, and the data has one.")
+    method, shape = method_of(config, len(dataset.classes)), dataset.test.inputs.shape
+    images = ImageSpec(column=config.image_column, size=shape[-1]) if config.image_column else None
+    slices = len(dataset.groups) if method.slice_per_group else 1
+    # In an adaptation, running statistics would be a blend that suits no domain.
+    may_mix_rows = config.dp_epsilon is None and not config.adapts
+    is_shallow = config.model in TABLE_NETWORKS or config.standardises_features
+    return ModelSpec(
+        network=config.model,
+        input_shape=shape,
+        classes=tuple(dataset.classes),
+        groups=tuple(dataset.groups),
+        positive=dataset.positive,
+        slices=slices,
+        common_head=slices > 1 and config.local_steps == 1 and is_shallow,
+        slice_rule=config.slice_rule,
+        clients=tuple(dataset.clients) if config.trains_alone else (),
+        encoding_digest=encoding_digest(dataset.schema) if dataset.schema else None,
+        images=images,
+        # BatchNorm in training mode mixes rows, which no clipping can bound.
+        norm="batch" if may_mix_rows else "locked" if config.pretrained else "group",
+        frozen_backbone=config.caches_features,
+        group_outputs=len(dataset.groups) if config.fair else 0,
+        known_group=config.known_group,
+        adaptation=_adaptation_of(config, tuple(sites or dataset.clients))
+        if config.adapts
+        else None,
+    )
+
+
+def _adaptation_of(config: TrainConfig, domains: tuple[str, ...]) -> AdaptationSpec:
+    assert config.scaling is not None
+    layout: Layout = "deep" if config.dp_epsilon is None else "narrow"
+    return AdaptationSpec(layout=layout, scaling=config.scaling, domains=domains)
+
+
+def planned(stated: TrainConfig, dataset: Dataset) -> tuple[TrainConfig, list[PrivacyPlan]]:
+    """For a simulation: the config with every default filled in, and each client's plan."""
+    sizes = dataset.sizes(private=stated.dp_epsilon is not None)
+    images = len(dataset.test.inputs.shape) == 3
+    config = resolve(
+        stated, list(sizes.values()), images=images, columns=dataset.columns, codes=dataset.codes
+    )
+    return config, plans_of(config, sizes, sizes, len(dataset.classes))
+
+
+def plans_of(
+    config: TrainConfig,
+    site_rows: Mapping[str, int],
+    names: Iterable[str],
+    classes: int,
+    *,
+    may_lose_sites: bool = False,
+) -> list[PrivacyPlan]:
+    """One for each of the sites in `names`."""
+    if config.dp_epsilon is None:
+        return []
+    assert config.dp_delta is not None and config.dp_clip_norm is not None
+    schedule = schedule_of(config, site_rows.values())
+    plans = make_plans(
+        [site_rows[name] for name in names],
+        epsilon=config.dp_epsilon,
+        delta=config.dp_delta,
+        clip_norm=config.dp_clip_norm,
+        sample_rate=schedule.sample_rate,
+        steps=schedule.steps,
+        rounds=schedule.rounds,
+        side_releases=side_releases_of(config, classes, may_lose_sites=may_lose_sites),
+        colluding_sites=config.colluding_sites,
+    )
+    for plan in plans if config.shares_noise else ():
+        require_noise_above_rounding(plan, site_rows.values())
+    return plans
+
+
+def follows(plan: PrivacyPlan, config: TrainConfig, rows: int, classes: int) -> bool:
+    """Whether a stored plan is one that `plans_of` could have made."""
+    schedule = schedule_of(config)
+    counts = {side.what: side.count for side in side_releases_of(config, classes)}
+    counts[DP_SGD] = schedule.steps(rows) * schedule.rounds
+    return (
+        (plan.epsilon, plan.delta) == (config.dp_epsilon, config.dp_delta)
+        and (plan.rows, plan.steps_per_round) == (rows, schedule.steps(rows))
+        and plan.clip_norm == config.dp_clip_norm
+        and {release.what: release.count for release in plan.releases if not is_spare(release)}
+        == counts
+        and all(release.colluding_sites == config.colluding_sites for release in plan.releases)
+    )

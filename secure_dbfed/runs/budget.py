@@ -1,0 +1,69 @@
+"""One budget over many runs on the same rows, for `train`, `sweep` and `join`."""
+
+from collections.abc import Sequence
+
+from secure_dbfed.config.settings import TrainConfig
+from secure_dbfed.core.lifetime import LifetimeLedger
+from secure_dbfed.core.plan import PrivacyPlan
+from secure_dbfed.core.release import Release
+from secure_dbfed.core.units import PERSON, ROW
+from secure_dbfed.data.examples import Dataset
+from secure_dbfed.errors import BudgetError, InputError, listing
+from secure_dbfed.store.folder import RunFolder
+from secure_dbfed.store.report import Training
+
+LIFETIME_DELTA = 1e-5
+
+
+def unit_of(dataset: Dataset) -> str:
+    return PERSON if dataset.by_person else ROW
+
+
+def lifetime_of(config: TrainConfig, dataset: Dataset) -> LifetimeLedger | None:
+    if config.budget is None or config.lifetime_epsilon is None:
+        return None
+    if not config.budget.parent.is_dir():
+        raise InputError(f"The folder of the budget {config.budget} does not exist. Create it.")
+    return LifetimeLedger(config.budget, config.lifetime_epsilon, LIFETIME_DELTA, unit_of(dataset))
+
+
+def require_room(
+    lifetime: LifetimeLedger,
+    runs: Sequence[Sequence[PrivacyPlan]],
+    earlier: Sequence[Training] = (),
+) -> None:
+    """For all the `runs` together, and any `earlier` ones that the ledger does not hold yet."""
+    if others := [one.name for one in earlier if one.unit != lifetime.unit]:
+        raise BudgetError(
+            f"The first weights come from {listing(others)}, which had no ε for {lifetime.unit}. "
+            "That would void --budget. Start from other weights."
+        )
+    unpaid = [one.releases for one in earlier if not lifetime.holds(one.id)]
+    lifetime.require_room(*map(lifetime.costliest, [*unpaid, *map(_releases, runs)]))
+
+
+def pay(
+    lifetime: LifetimeLedger,
+    folder: RunFolder,
+    entry: str,
+    plans: Sequence[PrivacyPlan],
+    *,
+    name: str,
+    has_spent: bool,
+    earlier: Sequence[Training] = (),
+) -> None:
+    """Charge a run's whole plan before it sends anything. A resumed run pays once."""
+    if lifetime.holds(entry):
+        return
+    if has_spent:
+        raise InputError(
+            f"The lifetime ledger {lifetime.path} lacks the run in {folder.path}, "
+            "so it understates what was spent. Restore its newest copy."
+        )
+    for one in earlier:
+        lifetime.charge(one.id, one.name, lifetime.costliest(one.releases))
+    lifetime.charge(entry, name, lifetime.costliest(_releases(plans)))
+
+
+def _releases(plans: Sequence[PrivacyPlan]) -> list[Sequence[Release]]:
+    return [plan.releases for plan in plans]

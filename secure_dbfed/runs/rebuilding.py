@@ -1,0 +1,171 @@
+"""Make a finished run's damaged results again. Sound files stay as they are, and no ε is spent."""
+
+import logging
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from jinja2 import TemplateError
+
+from secure_dbfed.adaptation.report.page import adapt_page
+from secure_dbfed.adaptation.report.words import is_adaptation
+from secure_dbfed.config.settings import TrainConfig
+from secure_dbfed.data.examples import Dataset
+from secure_dbfed.disk_space import errors_for
+from secure_dbfed.errors import InputError
+from secure_dbfed.models.classifier import ModelSpec
+from secure_dbfed.report.audit.findings import read_verdicts
+from secure_dbfed.report.html import run_page
+from secure_dbfed.results.writing import write_predictions
+from secure_dbfed.runs.setup import first_spec
+from secure_dbfed.runs.sites import LocalSites
+from secure_dbfed.storage import to_json, write_atomically
+from secure_dbfed.store.arrays import read_arrays, under, write_arrays
+from secure_dbfed.store.checkpoint import Checkpoint
+from secure_dbfed.store.checksums import (
+    damaged_results,
+    digest,
+    note_results,
+    read_checksums,
+    rewrite_page,
+)
+from secure_dbfed.store.folder import RunFolder
+
+_log = logging.getLogger(__name__)
+
+
+def rebuild(folder: RunFolder, write: Callable[[RunFolder, Sequence[Path]], None]) -> bool:
+    """False if nothing was damaged. `write` makes those files anew, in the folder that it gets."""
+    damaged = damaged_results(folder)
+    if folder.report not in damaged and not _can_be_shown(folder):
+        damaged.append(folder.report)
+    if folder.membership.exists() and folder.targets in damaged:
+        damaged.remove(folder.targets)  # it came from the other sites' sums, and no site reads it
+    if not damaged:
+        return False
+    if wanted := [path for path in damaged if path != folder.page]:
+        try:
+            with scratch_in(folder.path) as fresh:
+                write(fresh, wanted)
+                _require_same_training(folder, fresh, damaged)
+                for path in wanted:
+                    (fresh.path / path.name).replace(path)
+        except InputError as error:
+            if folder.model in damaged or folder.report in damaged:
+                raise
+            # The run can be used as it is, and its private files may have been removed on purpose.
+            _log.warning("%s cannot be rebuilt. %s", " and ".join(map(str, wanted)), error)
+            if folder.page in damaged:
+                rewrite_page(folder, page_of(folder))
+            return True
+    if folder.page in damaged:
+        write_atomically(folder.page, page_of(folder))
+    note_results(folder)
+    names = ", ".join(path.name for path in damaged)
+    _log.warning("Rebuilt %s in %s. Nothing more was spent.", names, folder.path)
+    return True
+
+
+@contextmanager
+def scratch_in(folder: Path) -> Iterator[RunFolder]:
+    """It has one name, so whatever a killed process left is removed the next time."""
+    path = folder / ".rebuilding"
+    shutil.rmtree(path, ignore_errors=True)
+    try:
+        with errors_for(folder):
+            path.mkdir(parents=True)
+        yield RunFolder(path)
+    except OSError as error:
+        if error.filename and Path(error.filename).is_relative_to(path):
+            error.filename = str(folder / Path(error.filename).relative_to(path))
+        raise
+    finally:
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def write_at_site(
+    folder: RunFolder,
+    config: TrainConfig,
+    rows: Callable[[], Dataset],
+    fresh: RunFolder,
+    wanted: Sequence[Path],
+) -> None:
+    """A site asks nobody: it has the weights, and has kept what the closing sums gave."""
+    noted = read_checksums(folder)
+    if folder.report in wanted:
+        write_atomically(fresh.report, noted.report or "")
+        _require_as_noted(folder, fresh.report)
+    if folder.model not in wanted and folder.predictions not in wanted:
+        return
+    if config.adapts:
+        raise InputError(
+            "One site of an adaptation cannot rebuild its model or its predictions. Copy the model "
+            "from another site, and use predict."
+        )
+    spec = noted.spec or read_arrays(folder.model, ModelSpec, folder.remedy(folder.model))[1]
+    alone = config.model_copy(update={"encrypt": False, "key": None, "fewest_sites": None})
+    local = LocalSites(alone, rows(), first_spec(folder, folder.read_manifest()), None)
+    state = local.session.state
+    state.spec, state.weights = (
+        spec,
+        under("weights", read_arrays(folder.checkpoint, Checkpoint)[0]),
+    )
+    if folder.model in wanted:
+        write_arrays(fresh.model, local.model_arrays(), spec)
+        _require_as_noted(folder, fresh.model)
+    else:
+        stored = read_arrays(folder.model, ModelSpec)[0]
+        state.weights = {name: stored[name] for name in state.weights}
+    ((_, test),) = local.scored()
+    write_predictions(fresh, spec, test, {"prediction": test.predictions(spec)})
+
+
+def _require_as_noted(folder: RunFolder, made: Path) -> None:
+    if read_checksums(folder).files.get(made.name) != digest(made):
+        path = folder.path / made.name
+        raise InputError(f"{path} is damaged, and cannot be rebuilt. {folder.from_elsewhere(path)}")
+
+
+def _require_same_training(folder: RunFolder, fresh: RunFolder, damaged: Sequence[Path]) -> None:
+    """An older checkpoint would give another model, with the later rounds forfeited."""
+    if not (fresh.model.exists() and fresh.report.exists()):
+        return
+    if folder.model not in damaged:
+        (now, spec), (then, stored) = (read_arrays(one.model, ModelSpec) for one in (fresh, folder))
+        # A later release may fit another rule, and a report must describe the model that is used.
+        is_same = (spec.rule, now.keys()) == (stored.rule, then.keys()) and all(
+            now[name].tobytes() == then[name].tobytes() for name in now
+        )
+    elif folder.report not in damaged:
+        made, kept = fresh.read_report(), folder.read_report()
+        is_same = made["training"]["forfeited_rounds"] == kept["training"]["forfeited_rounds"]
+        is_same &= made["fairness"] == kept["fairness"]
+    else:
+        is_same = read_checksums(folder).files.get(fresh.model.name) in (None, digest(fresh.model))
+    if not is_same:
+        raise InputError(
+            f"{folder.checkpoint} does not give the model that the run finished with, so nothing "
+            "was rebuilt. Restore the newest checkpoint, or the damaged files, from a copy."
+        )
+
+
+def page_of(folder: RunFolder) -> str:
+    """With the audit's verdicts, since a page that is signed off must not hide a leak."""
+    verdicts, report = read_verdicts(folder.audit), folder.read_report()
+    audit, config = {"findings": verdicts} if verdicts else None, folder.config.read_text("utf-8")
+    if is_adaptation(report):
+        return adapt_page(report, config, folder.read_feature_plot(), audit)
+    return run_page(report, config, audit)
+
+
+def _can_be_shown(folder: RunFolder) -> bool:
+    if read_checksums(folder).files:  # they have vouched for it
+        return True
+    try:
+        report = folder.read_report()
+        to_json(report)
+        adapt_page(report, "", None) if is_adaptation(report) else run_page(report, "")
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, TemplateError):
+        return False
+    return True

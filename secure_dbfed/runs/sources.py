@@ -1,0 +1,129 @@
+"""From a config, and any data given in Python, to a federation's rows."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.utils.data import TensorDataset
+
+from secure_dbfed.adaptation.loading import load_domains
+from secure_dbfed.config.defaults import DEFAULT_CLIENTS, image_size, wants_fine_inputs
+from secure_dbfed.config.reading import column_choices, read_options
+from secure_dbfed.config.settings import TrainConfig
+from secure_dbfed.data import adult
+from secure_dbfed.data.examples import Dataset
+from secure_dbfed.data.images.dataset import (
+    PATH_COLUMN,
+    find_image_column,
+    image_dataset,
+    named_dataset,
+)
+from secure_dbfed.data.people import warn_of_overlap
+from secure_dbfed.data.reading import read_table
+from secure_dbfed.data.schema import Schema
+from secure_dbfed.data.site_names import name_sites
+from secure_dbfed.data.tabular import Split, tabular_dataset
+from secure_dbfed.data.tensors import is_array, is_triple, tensor_dataset
+from secure_dbfed.data.validation import set_aside
+from secure_dbfed.errors import InputError
+from secure_dbfed.models.custom import CustomModel
+from secure_dbfed.runs.callbacks import Callbacks
+
+
+@dataclass(frozen=True)
+class Supplied:
+    """What a Python caller passes beside the config, and a run folder cannot hold."""
+
+    data: Any = None  # in an adaptation, the sources
+    test: Any = None  # and there, the targets
+    model: CustomModel | None = None
+    callbacks: Callbacks = field(default_factory=Callbacks)
+
+
+def load_dataset(
+    config: TrainConfig, supplied: Supplied, schema: Schema | None = None, site: str | None = None
+) -> tuple[TrainConfig, Dataset]:
+    """The rows, and the config with what they settle. `schema` replaces the config's.
+
+    With `site`, they are that one site's part of a federation across machines.
+    """
+    if schema is None and config.schema_file:
+        schema = Schema.read(config.schema_file)
+    if config.adapts:
+        config, dataset = load_domains(config, supplied.data, supplied.test, schema, site)
+        warn_of_overlap(dataset)
+        return config, dataset
+    if supplied.data is not None and (config.data or config.dataset):
+        raise InputError("The data is given twice. Leave it out of the config, or omit data=.")
+    test = config.test if supplied.test is None else supplied.test
+    split = Split(config.clients or DEFAULT_CLIENTS, config.alpha, config.seed, site)
+    if config.dataset in (None, "adult"):
+        dataset, column = _from_sources(config, supplied.data, test, schema, split)
+    elif (
+        len(config.data) > 1
+        or test is not None
+        or config.schema_file
+        or config.image_column not in (None, PATH_COLUMN)
+    ):
+        raise InputError(
+            f"--dataset {config.dataset} has its own columns and test rows. Give one --data "
+            "folder, and leave out --test, --schema and --image-column."
+        )
+    else:
+        column = PATH_COLUMN
+        dataset = named_dataset(
+            config.dataset,
+            config.data[0] if config.data else None,
+            column_choices(config),
+            split,
+            size=image_size(config),
+            all_races=config.all_races,
+            options=read_options(config, None),
+        )
+    if config.clients not in (None, len(dataset.clients)):
+        raise InputError(
+            f"--clients is {config.clients}, but the data itself names {len(dataset.clients)} "
+            "sites. Leave out --clients."
+        )
+    warn_of_overlap(dataset)
+    dataset = set_aside(dataset, config.validation_share, config.seed)
+    if column is None:
+        return config, dataset
+    return config.changed(image_column=column, image_size=dataset.test.inputs.shape[-1]), dataset
+
+
+def _from_sources(
+    config: TrainConfig, data: Any, test: Any, schema: Schema | None, split: Split
+) -> tuple[Dataset, str | None]:
+    """The rows, and the column of image paths if there is one."""
+    if data is None and not config.data:
+        name, sites, test = "adult", {"adult": adult.TRAIN}, adult.TEST if test is None else test
+        schema = schema or Schema.read(adult.SCHEMA)
+    elif config.dataset:
+        raise InputError(f"--dataset {config.dataset} is embedded. Leave out it or --data.")
+    else:
+        sites = name_sites(config.data if data is None else data)
+        name = ", ".join(path.name for path in config.data) or "given in Python"
+
+    if len(sites) > 1 and config.partition != "iid":
+        raise InputError("Each --data file is already a site. Leave out --partition.")
+    if all(map(is_triple, sites.values())):
+        if config.person:
+            raise InputError(
+                "Tensors have no columns for person to name. Pass (inputs, labels, groups, people)."
+            )
+        if config.partition_column:
+            raise InputError("Tensors have no columns. Pass one triple for each site instead.")
+        return tensor_dataset(sites, test, config.positive_label, split), None
+
+    if any(is_array(source) or isinstance(source, TensorDataset) for source in sites.values()):
+        raise InputError("Pass tensors as one tuple of three: data=(inputs, labels, groups).")
+    options = read_options(config, schema)
+    tables = {site: read_table(source, options, site) for site, source in sites.items()}
+    test_table = None if test is None else read_table(test, options, "the test data")
+    if test is adult.TEST and test_table:
+        test_table.notes.clear()  # its first line is a comment, which is no news to anyone
+    arguments = name, tables, test_table, schema, column_choices(config), split
+    column = config.image_column or find_image_column(next(iter(tables.values())), config.drop)
+    if column is None:
+        return tabular_dataset(*arguments, fine_inputs=wants_fine_inputs(config)), None
+    return image_dataset(*arguments, column=column, size=image_size(config)), column

@@ -1,0 +1,269 @@
+"""Train a simulated federation into a run folder, from the start or from a checkpoint."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from secure_dbfed.adaptation.results import keep_source_only, write_adaptation
+from secure_dbfed.config.defaults import with_weights_named
+from secure_dbfed.config.files import is_cut
+from secure_dbfed.config.groups import MAY_CHANGE
+from secure_dbfed.config.settings import ConfigLike, TrainConfig, option, settings_of
+from secure_dbfed.data.examples import Dataset, Notices
+from secure_dbfed.data.schema import Schema
+from secure_dbfed.errors import InputError, WriteError, listing
+from secure_dbfed.federation.driver import drive
+from secure_dbfed.inference.loading import load
+from secure_dbfed.inference.run import Run
+from secure_dbfed.models.classifier import CUSTOM
+from secure_dbfed.models.custom import CustomModel
+from secure_dbfed.models.devices import choose_device
+from secure_dbfed.progress import showing_progress
+from secure_dbfed.results.privacy import privacy_warnings
+from secure_dbfed.results.writing import write_results
+from secure_dbfed.runs import assembly, budget
+from secure_dbfed.runs.callbacks import Callbacks, Metrics, OwnMetrics, RoundResult
+from secure_dbfed.runs.rebuilding import rebuild, write_at_site
+from secure_dbfed.runs.retraining import EarlierRun
+from secure_dbfed.runs.setup import first_spec, open_ledgers, require_same_data, set_up
+from secure_dbfed.runs.sites import LocalSites
+from secure_dbfed.runs.sources import Supplied, load_dataset
+from secure_dbfed.storage import read_document, write_atomically
+from secure_dbfed.store.checksums import note_results
+from secure_dbfed.store.folder import DAMAGED, Manifest, RunFolder, fresh_path
+from secure_dbfed.store.membership import membership_of
+
+_log = logging.getLogger(__name__)
+
+
+def train(
+    config: ConfigLike = None,
+    *,
+    out: str | Path | None = None,
+    data: Any = None,
+    test: Any = None,
+    model: CustomModel | None = None,
+    progress: bool = False,
+    on_round: Callable[[RoundResult], object] | None = None,
+    metrics: Metrics | None = None,
+) -> Run:
+    """Train, evaluate, and write a run folder at `out` (by default, a new one under `runs/`).
+
+    `config` is a TrainConfig, a mapping of its fields, or the path of a TOML file. `data` is a
+    data frame or an (inputs, labels, groups) triple to deal out, or a list or a dict of them
+    with one for each client. `test` is one more. `model` is an `nn.Module`, which is copied, or
+    a function (inputs, outputs) that builds one.
+
+    `on_round` is called after each round. `metrics` maps names to functions of the test rows'
+    (labels, predictions), whose values appear in the report.
+    """
+    settings = settings_of(config) | ({} if model is None else {"model": CUSTOM})
+    stated = TrainConfig(**settings)
+    choose_device(stated.device)
+    if stated.model == CUSTOM and model is None:
+        raise InputError("--model custom needs the network itself: pass model= in Python.")
+    if stated.adapts and (on_round or metrics):
+        raise InputError("An adaptation takes no on_round or metrics. Use evaluate on its run.")
+    if out is not None:
+        RunFolder(Path(out)).require_unused()
+    supplied = Supplied(data, test, model, Callbacks(on_round, OwnMetrics(metrics)))
+    with showing_progress(progress):
+        earlier = EarlierRun.read(stated.init_from) if stated.init_from else None
+        stated = earlier.inherited(stated) if earlier else stated
+        stated, dataset = load_dataset(stated, supplied, earlier.schema if earlier else None)
+        for warning in dataset.notices.private:
+            _log.warning("%s", warning)
+        folder = RunFolder(fresh_path(stated.method) if out is None else Path(out))
+        start(folder, stated, dataset, supplied, earlier=earlier)
+    return load(folder.path, model=model, device=stated.device)
+
+
+def resume(
+    path: str | Path,
+    config: ConfigLike = None,
+    *,
+    data: Any = None,
+    test: Any = None,
+    model: CustomModel | None = None,
+    progress: bool = False,
+    on_round: Callable[[RoundResult], object] | None = None,
+    metrics: Metrics | None = None,
+) -> Run:
+    """Finish an interrupted run, or rebuild a finished one's damaged results at no cost in ε.
+
+    Pass the `data`, `test` and `model` that it began with.
+    `config` may choose another device, micro-batch size or key. Any other change is refused.
+    """
+    folder = RunFolder(Path(path))
+    manifest = folder.read_manifest()
+    if folder.membership.exists() and not folder.is_finished:
+        raise InputError(
+            f"{path} is one site's part of a federation, which cannot go on alone. "
+            f"Continue it with{folder.how_to_continue}"
+        )
+    settled = TrainConfig(**manifest.settings)
+    if not is_cut(folder.config):
+        own = TrainConfig(**settings_of(folder.config))
+        _require_same(settled, own, f"{folder.config} changes")
+    wanted = with_weights_named(settled.changed(**settings_of(config)))
+    _require_same(settled, wanted, "A resumed run keeps its plan, but this changes")
+    supplied = Supplied(data, test, model, Callbacks(on_round, OwnMetrics(metrics)))
+    rows = partial(reload_dataset, folder, wanted, manifest, supplied)
+    with folder.locked(), showing_progress(progress):
+        if not continue_on(folder, wanted, manifest, rows, supplied):
+            _log.warning("The run in %s had already finished. Nothing more was spent.", path)
+    return load(folder.path, model=model, device=wanted.device)
+
+
+def start(
+    folder: RunFolder,
+    stated: TrainConfig,
+    dataset: Dataset,
+    supplied: Supplied,
+    before_spending: Callable[[], None] = lambda: None,
+    earlier: EarlierRun | None = None,
+) -> None:
+    """Set up a run on prepared rows, and train it."""
+    dataset = assembly.as_trained(stated, dataset)
+    config, plans = assembly.planned(stated, dataset)
+    spec, history = assembly.spec_of(config, dataset), earlier.trainings if earlier else []
+    if earlier:
+        dataset, spec = earlier.noted_in(dataset), earlier.fitting(spec)
+    if lifetime := budget.lifetime_of(config, dataset):
+        budget.require_room(lifetime, [plans], history)
+    simulation = LocalSites(config, dataset, spec, supplied.model)
+    if earlier:
+        simulation.session.state.weights = earlier.weights(simulation.session.state.weights)
+    # Nothing is written until every check and every slow preparation above has passed.
+    with folder.locked(), closing(simulation.session):
+        in_python = supplied.data is not None or supplied.test is not None
+        set_up(folder, simulation, plans, data_in_python=in_python, earlier=history)
+        for warning in privacy_warnings(simulation.session.ledgers, ()):  # while Ctrl-C still helps
+            _log.warning("%s", warning)
+        with _saying_how_to_continue(folder):
+            before_spending()
+            _run(folder, simulation, supplied.callbacks)
+            note_results(folder)
+
+
+def reload_dataset(
+    folder: RunFolder, config: TrainConfig, manifest: Manifest, supplied: Supplied
+) -> Dataset:
+    """The rows that a run began with, or a refusal."""
+    if folder.sweep:
+        raise InputError(
+            f"{folder.path} is part of a sweep, which has a split of its own. Resume the sweep "
+            "itself, or train a run with --config and this config.toml."
+        )
+    if manifest.data_in_python and supplied.data is None and supplied.test is None:
+        given = "source= and target_domain=" if config.adapts else "data="
+        raise InputError(f"This run's data was given in Python. Pass the same {given} there again.")
+    schema = read_document(folder.schema, Schema, DAMAGED) if folder.schema.exists() else None
+    member = membership_of(folder)
+    _, dataset = load_dataset(config, supplied, schema, site=member.site if member else None)
+    dataset = assembly.as_trained(config, dataset)
+    require_same_data(folder, manifest, dataset)
+    notices = Notices(manifest.warnings, manifest.private_warnings, manifest.not_covered)
+    return replace(dataset, notices=notices)
+
+
+def continue_on(
+    folder: RunFolder,
+    config: TrainConfig,
+    manifest: Manifest,
+    rows: Callable[[], Dataset],
+    supplied: Supplied,
+) -> bool:
+    """Go on from the checkpoint, with the rows that the run began with.
+
+    False if the run had finished, and all its results are sound.
+    """
+
+    def run(into: RunFolder, _: object = None) -> None:
+        dataset = rows()
+        ledgers = open_ledgers(folder, config, dataset)
+        simulation = LocalSites(config, dataset, first_spec(folder, manifest), supplied.model)
+        simulation.attach(folder, ledgers)
+        with closing(simulation.session):
+            _run(into, simulation, supplied.callbacks)
+
+    with _saying_how_to_continue(folder):
+        restore_config(folder)
+        if folder.is_finished:
+            is_site = folder.membership.exists()
+            return rebuild(folder, partial(write_at_site, folder, config, rows) if is_site else run)
+        run(folder)
+        note_results(folder)
+        return True
+
+
+def restore_config(folder: RunFolder) -> None:
+    if is_cut(folder.config):
+        write_atomically(folder.config, TrainConfig(**folder.read_manifest().settings).to_toml())
+        _log.warning("%s had lost its end, and was written again from run.json.", folder.config)
+
+
+def _run(results: RunFolder, simulation: LocalSites, callbacks: Callbacks) -> None:
+    session = simulation.session
+    if lifetime := budget.lifetime_of(simulation.config, simulation.dataset):
+        folder, ledgers = simulation.folder, session.ledgers
+        manifest, plans = folder.read_manifest(), [ledger.plan for ledger in ledgers]
+        budget.pay(
+            lifetime,
+            folder,
+            manifest.id or str(folder.path),
+            plans,
+            name=folder.path.name,
+            has_spent=any(ledger.charges() for ledger in ledgers),
+            earlier=manifest.earlier_runs,
+        )
+    on_round = partial(callbacks.after_round, session, simulation.scored)
+    with _keeping_source_only(simulation):
+        drive(
+            session,
+            session.adder,
+            title="Training rounds",
+            on_round=on_round,
+            has_stopped=lambda: session.has_stopped,
+        )
+    if simulation.config.adapts:
+        write_adaptation(results, simulation)
+    else:
+        write_results(results, simulation, callbacks.metrics)
+
+
+@contextmanager
+def _keeping_source_only(simulation: LocalSites) -> Iterator[None]:
+    """An adaptation that diverges or is interrupted still leaves the model of its first rounds."""
+    try:
+        yield
+    except (InputError, KeyboardInterrupt) as stop:
+        if not (kept := simulation.config.adapts and keep_source_only(simulation)):
+            raise
+        if isinstance(stop, InputError):
+            raise InputError(f"{stop} {kept}") from stop
+        stop.add_note(kept)
+        raise
+
+
+@contextmanager
+def _saying_how_to_continue(folder: RunFolder) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt as interruption:
+        interruption.add_note(f"Continue with{folder.how_to_continue}")
+        raise
+    except WriteError as error:
+        error.then = f"Then continue with{folder.how_to_continue}"
+        raise
+
+
+def _require_same(settled: TrainConfig, other: TrainConfig, what: str) -> None:
+    before, after = settled.settings(), other.settings()
+    changed = [n for n in sorted(before.keys() | after.keys()) if before.get(n) != after.get(n)]
+    if names := [option(name) for name in changed if name not in MAY_CHANGE]:
+        raise InputError(f"{what} {listing(names)}. Undo that, or start a new run.")

@@ -1,0 +1,1 @@
+"""The stages of a run. Each has its own settings, releases and result."""

@@ -1,0 +1,393 @@
+"""One client's round of local training, with or without DP-SGD."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from secure_dbfed.clipping.bookkeeping import BookkeepingClipper
+from secure_dbfed.clipping.contract import (
+    Clipper,
+    LossesWithGradients,
+    RowLosses,
+    UnsupportedNetworkError,
+    named_trainable,
+)
+from secure_dbfed.clipping.dense import DenseClipper
+from secure_dbfed.clipping.sparse import SparseRows
+from secure_dbfed.clipping.writes import WriteWatch, requiring_untouched
+from secure_dbfed.core.guard import PrivacyGuard
+from secure_dbfed.core.noise import own_randomness, seed_torch
+from secure_dbfed.core.plan import steps_per_epoch
+from secure_dbfed.core.queries import Penalty
+from secure_dbfed.core.units import People, whole_people
+from secure_dbfed.data.encoding import TableInputs
+from secure_dbfed.data.examples import Examples, Inputs
+from secure_dbfed.errors import InputError, SecureDbfedError
+from secure_dbfed.models.augmentation import augmented
+from secure_dbfed.models.devices import (
+    downloaded,
+    explaining_memory,
+    is_convolutional,
+    mixed_precision,
+    staged,
+    threads_for,
+    uploaded,
+)
+from secure_dbfed.models.inference import outputs_of
+from secure_dbfed.models.objective import Objective
+from secure_dbfed.models.weights import Weights, buffer_changes, set_weights
+from secure_dbfed.stages.network.optimizer import Optimizer, shared_step
+from secure_dbfed.stages.network.schedule import Schedule
+
+# Sound training stays orders of magnitude below both.
+_LARGEST_LOSS = 1e3
+_LARGEST_CHANGE = 1e3
+
+_MOST_VALUES_WHILE_CLIPPING = 2**28
+
+_LARGER_BATCHES = "Raise --batch-size, or lower --clients."
+
+
+@contextmanager
+def _explaining_one_row() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, ValueError, IndexError) as error:
+        raise InputError(
+            f"The network fails on a batch of one row: {error}. {_LARGER_BATCHES} Or name the "
+            "axis in every squeeze, as in squeeze(-1)."
+        ) from error
+
+
+def sparse_rows(clipper: Clipper, inputs: Inputs, rows: Tensor) -> SparseRows | None:
+    """These rows by their entries alone, where the table and the engine allow it."""
+    if not (isinstance(inputs, TableInputs) and inputs.is_sparse):
+        return None
+    if not (isinstance(clipper, DenseClipper) and clipper.takes_sparse_rows):
+        return None
+    slots = inputs.slots.index_select(0, rows).long()
+    return SparseRows(slots, inputs.values.index_select(0, rows), inputs.width)
+
+
+class _Batches:
+    """A client's rows on the way to the device, and their losses."""
+
+    def __init__(
+        self,
+        examples: Examples,
+        objective: Objective,
+        cell_weights: np.ndarray | None,
+        device: torch.device,
+    ) -> None:
+        self.source, self._objective, self._device = examples.inputs, objective, device
+        self._people = examples.people
+        self._labels, self._groups = uploaded([examples.labels, examples.groups], device)
+        self._weights = None
+        if cell_weights is not None:
+            weights = cell_weights[examples.groups, examples.labels]
+            (self._weights,) = uploaded([weights.astype(np.float32)], device)
+
+    def split(self, sample: np.ndarray, size: int) -> Iterator[tuple[Tensor, Tensor | None]]:
+        """Micro-batches of row numbers, and the rows' owners where people are known."""
+
+        def moved(values: np.ndarray) -> Tensor:
+            return staged(torch.from_numpy(values), self._device)
+
+        if not len(sample):
+            return
+        size = math.ceil(len(sample) / math.ceil(len(sample) / size))  # none is nearly empty
+        if self._people is None:
+            for start in range(0, len(sample), size):
+                yield moved(sample[start : start + size]), None
+            return
+        for rows, owners in whole_people(sample, self._people, size):
+            yield moved(rows), moved(owners).to(self._device, non_blocking=True)
+
+    def inputs(self, rows: Tensor) -> Tensor:
+        return staged(self.source.take(rows), self._device).to(self._device, non_blocking=True)
+
+    def losses(self, rows: Tensor) -> RowLosses:
+        objective, rows = self._objective, rows.to(self._device, non_blocking=True)
+        labels, groups = self._labels.index_select(0, rows), self._groups.index_select(0, rows)
+        weights = None if self._weights is None else self._weights.index_select(0, rows)
+
+        def losses(logits: Tensor) -> Tensor:
+            found = objective.losses(logits, labels, groups)
+            return found if weights is None else found * weights
+
+        def gradients(logits: Tensor) -> Tensor:
+            found = objective.gradients(logits, labels, groups)
+            return found if weights is None else found.mul_(weights.unsqueeze(1))
+
+        return LossesWithGradients(losses, gradients) if objective.has_known_gradients else losses
+
+
+class Trainer:
+    """Holds the one working network. Simulated clients take turns on it."""
+
+    def __init__(
+        self,
+        network: nn.Module,
+        objective: Objective,
+        schedule: Schedule,
+        clipper: Clipper | None = None,
+        micro_batch_size: int | None = None,
+    ) -> None:
+        self.network, self.objective, self.schedule = network, objective, schedule
+        self.clipper, self._watch = clipper, WriteWatch(network)
+        self._named = named_trainable(network)
+        self._parameters = list(self._named.values())
+        *starts, self._size = accumulate((p.numel() for p in self._parameters), initial=0)
+        self._layouts = [
+            (p.shape, torch.empty_like(p).stride(), start)
+            for p, start in zip(self._parameters, starts, strict=True)
+        ]
+        self._optimizer: Optimizer | None = None
+        self._has_batch_norm = any(isinstance(layer, _BatchNorm) for layer in network.modules())
+        self.device = self._parameters[0].device
+        self._micro_batch_size = micro_batch_size or self._rows_that_fit()
+
+    def train(
+        self,
+        start: Weights,
+        examples: Examples,
+        *,
+        round_: int,
+        client: int,
+        guard: PrivacyGuard | None = None,
+        cell_weights: np.ndarray | None = None,
+        objective: Objective | None = None,
+        penalty: Penalty | None = None,
+    ) -> Weights:
+        """The change in the weights. `queries.Train` describes the options.
+
+        In a summed step it is the negative gradient, on which all sites then step together.
+        """
+        set_weights(self.network, start)
+        self.network.train()
+        batches = _Batches(examples, objective or self.objective, cell_weights, self.device)
+        if (guard is None) != (self.clipper is None):
+            raise SecureDbfedError("A private run needs its ledger, so nothing was trained.")
+        count = examples.size(private=guard is not None)
+        if guard is None:
+            gradients = self._plain_gradients(batches, count, round_, client)
+        else:
+            units = count if examples.people is None else People(examples.people)
+            gradients = self._private_gradients(batches, units, round_, guard)
+        if penalty:
+            gradients = self._penalised(gradients, penalty, flat=guard is not None)
+        remedy = (
+            f"Resume with a --micro-batch-size below {self._micro_batch_size}."
+            if guard
+            else "Lower --batch-size or --image-size."
+        )
+        with (
+            own_randomness(),
+            threads_for(self.network),
+            explaining_memory(remedy),
+            self.watching(trained=True),
+        ):
+            if self.schedule.is_summed:
+                # The whole iterator is run, since it checks the loss after the step.
+                (gradient,) = map(self._flat, gradients)
+                return self._descent(gradient, start, round_)
+            weights = [self._as_one_tensor()] if guard else self._parameters
+            kind, decay = self.schedule.optimizer, self.schedule.weight_decay
+            optimizer = self._optimizer = Optimizer(kind, weights, decay, spent=self._optimizer)
+            steps = self.schedule.steps(count)
+            for step, each in enumerate(gradients):
+                optimizer.step(each, self.schedule.rate(round_, step / steps))
+        learnt = zip(self._named, downloaded(self._parameters), strict=True)
+        change = {name: np.asarray(now - start[name], order="C") for name, now in learnt}
+        self._require_small(change.values(), round_)
+        return self._with_buffers(change, start)
+
+    def step_together(
+        self, descent: Weights, weights: Weights, moments: Weights, round_: int
+    ) -> Weights:
+        """The change in the weights for the total of a summed step. `moments` are updated."""
+        learnt = {name: descent[name] for name in self._named}
+        change = shared_step(self.schedule, learnt, weights, moments, round_)
+        self._require_small(change.values(), round_)
+        return descent | change  # running statistics come as changes already
+
+    def outputs(self, weights: Weights, inputs: Inputs) -> Tensor:
+        set_weights(self.network, weights)
+        with self.watching():
+            return outputs_of(self.network, inputs)
+
+    def watching(self, *, trained: bool = False) -> AbstractContextManager[None]:
+        """A write that only real rows set off stops the run before anything is sent or saved."""
+        return self._watch.requiring_no_writes(trained=trained) if self.clipper else nullcontext()
+
+    def clipped_sum(
+        self, batches: _Batches, sample: np.ndarray, clip_norm: float, total: Tensor | None = None
+    ) -> Tensor:
+        """Rows or people are clipped one by one, so micro-batches add up to the whole sum.
+
+        It is flat, as `_parts` reads it. A given `total` is overwritten.
+        """
+        assert self.clipper is not None
+        total = self._new_flat() if total is None else total
+        if not len(sample):
+            return total.zero_()
+        for place, (rows, owners) in enumerate(batches.split(sample, self._micro_batch_size)):
+            seen: Any = sparse_rows(self.clipper, batches.source, rows) or self._seen(batches, rows)
+            sums = self.clipper.clipped_sum(seen, batches.losses(rows), clip_norm, owners)
+            write = Tensor.add_ if place else Tensor.copy_
+            for running, part in zip(self._parts(total), sums, strict=True):
+                write(running, part)
+        return total
+
+    def _new_flat(self) -> Tensor:
+        return self._parameters[0].new_empty(self._size)
+
+    def _parts(self, flat: Tensor) -> list[Tensor]:
+        """A view for each weight. Its values keep the order that they have in memory."""
+        return [flat.as_strided(*layout) for layout in self._layouts]
+
+    def _joined(self, parts: Sequence[Tensor | None]) -> Tensor:
+        flat = self._new_flat()
+        for view, part in zip(self._parts(flat), parts, strict=True):
+            view.zero_() if part is None else view.copy_(part.detach())
+        return flat
+
+    def _rows_that_fit(self) -> int:
+        rows = 8192
+        if is_convolutional(self.network):
+            rows = 128 if self.device.type == "cuda" else 32
+            # A Poisson sample with that mean is often larger, and should still take one pass.
+            rows += math.ceil(3 * math.sqrt(rows))
+            if isinstance(self.clipper, BookkeepingClipper):
+                return rows
+        if self.clipper is None:
+            return rows
+        return min(rows, max(1, _MOST_VALUES_WHILE_CLIPPING // self.clipper.values_per_row))
+
+    def _seen(self, batches: _Batches, rows: Tensor) -> Tensor:
+        return augmented(batches.inputs(rows), self.schedule.augment or ())
+
+    def _plain_gradients(
+        self, batches: _Batches, count: int, round_: int, client: int
+    ) -> Iterator[Sequence[Tensor | None]]:
+        # Seeded by round and client, so that a resumed run repeats an unbroken one exactly.
+        generator = np.random.default_rng([self.schedule.seed, round_, client])
+        seed_torch(int(generator.integers(2**32)))
+        precision = mixed_precision(self.network, self.device)
+        self.network.zero_grad()
+        for epoch in self._epochs(count, generator):
+            losses = []
+            for rows in epoch:
+                with self._needing_two(rows):
+                    with precision:
+                        logits = self.network(self._seen(batches, rows))
+                    loss = batches.losses(rows)(logits.float()).mean()
+                loss.backward()
+                losses.append(loss.detach())
+                yield [parameter.grad for parameter in self._parameters]
+                for parameter in self._parameters:
+                    parameter.grad = None
+            mean = torch.stack(losses).mean().item()
+            if not math.isfinite(mean) or mean > _LARGEST_LOSS:
+                raise self._diverged(round_)
+
+    def _needing_two(self, rows: Tensor) -> AbstractContextManager[None]:
+        if len(rows) < 2 and self._has_batch_norm:
+            raise InputError(f"BatchNorm needs two rows in every batch. {_LARGER_BATCHES}")
+        return nullcontext() if len(rows) > 1 else _explaining_one_row()
+
+    def _epochs(self, count: int, generator: np.random.Generator) -> Iterator[Sequence[Tensor]]:
+        """The row numbers of each batch, without DP. Local steps count as one epoch."""
+        schedule = self.schedule
+        if schedule.local_steps:
+            size = round(schedule.sample_rate(count) * count)
+            size = min(count, max(size, 1 + self._has_batch_norm))
+            drawn = [generator.choice(count, size, False) for _ in range(schedule.local_steps)]
+            yield staged(torch.from_numpy(np.stack(drawn)), self.device).unbind()
+            return
+        for _ in range(schedule.local_epochs or 1):
+            # Batches of even size: a last one of a single row would break BatchNorm.
+            order = staged(torch.from_numpy(generator.permutation(count)), self.device)
+            yield order.tensor_split(steps_per_epoch(count, schedule.batch_size))
+
+    def _private_gradients(
+        self, batches: _Batches, units: int | People, round_: int, guard: PrivacyGuard
+    ) -> Iterator[Sequence[Tensor | None]]:
+        total = self._new_flat()  # for all steps, since fresh memory is slow to touch
+
+        def clipped_sum(sample: np.ndarray, clip_norm: float) -> Tensor:
+            with requiring_untouched(self._named):
+                return self.clipped_sum(batches, sample, clip_norm, total)
+
+        try:
+            for gradient in guard.gradients(round_, units, clipped_sum):
+                yield [gradient]
+        except UnsupportedNetworkError as error:
+            raise InputError(
+                f"The network treats real rows otherwise than the made-up ones that it was checked "
+                f"on: {error}. Let every layer take all rows of a batch, whatever their values."
+            ) from error
+
+    def _penalised(
+        self, gradients: Iterator[Sequence[Tensor | None]], penalty: Penalty, *, flat: bool
+    ) -> Iterator[Sequence[Tensor | None]]:
+        """Added after the noise. The penalty gets copies, through which no row can be reached."""
+
+        def copies() -> dict[str, Tensor]:
+            return {name: p.detach().clone() for name, p in self._named.items()}
+
+        start = copies()
+        for gradient in gradients:
+            now = {name: values.requires_grad_() for name, values in copies().items()}
+            pull = torch.autograd.grad(penalty(now, start), [*now.values()], materialize_grads=True)
+            pull = (self._joined(pull),) if flat else pull
+            yield [p if g is None else g + p for g, p in zip(gradient, pull, strict=True)]
+
+    def _flat(self, gradient: Sequence[Tensor | None]) -> Tensor:
+        return gradient[0] if self.clipper and gradient[0] is not None else self._joined(gradient)
+
+    def _descent(self, gradient: Tensor, start: Weights, round_: int) -> Weights:
+        descent = gradient.neg().cpu()
+        values = descent.numpy()
+        largest = np.maximum(values.max(), -values.min())  # NaN if any value is
+        if not math.isfinite(largest):
+            raise self._diverged(round_)
+        bound = self.schedule.largest_gradient
+        if bound and largest > bound:  # after the noise, so it costs no privacy
+            values.clip(-bound, bound, out=values)
+        parts = (np.asarray(part.numpy(), order="C") for part in self._parts(descent))
+        return self._with_buffers(dict(zip(self._named, parts, strict=True)), start)
+
+    def _with_buffers(self, change: Weights, start: Weights) -> Weights:
+        if len(change) == len(start):
+            return change
+        change |= buffer_changes(self.network, start, private=self.clipper is not None)
+        return {name: change[name] for name in start}
+
+    def _require_small(self, changes: Iterable[np.ndarray], round_: int) -> None:
+        """Under DP this looks at noised weights only, so stopping here reveals nothing more."""
+        ends = (end for one in changes for end in (one.min(initial=0), one.max(initial=0)))
+        if not all(abs(end) < _LARGEST_CHANGE for end in ends):
+            raise self._diverged(round_)
+
+    def _as_one_tensor(self) -> Tensor:
+        """Make the weights views of one tensor, which a flat noisy gradient updates at once."""
+        flat = self._joined(self._parameters)
+        for parameter, view in zip(self._parameters, self._parts(flat), strict=True):
+            parameter.data = view
+        return flat
+
+    def _diverged(self, round_: int) -> InputError:
+        return InputError(
+            f"The loss diverged in round {round_}. Start a new run with an --lr well below "
+            f"{self.schedule.lr:g}. What was saved so far is kept, and any budget stays spent."
+        )

@@ -1,0 +1,89 @@
+"""Another rule for a finished run, from the sums that it has already paid for."""
+
+import shutil
+from pathlib import Path
+
+from secure_dbfed.config.settings import TrainConfig
+from secure_dbfed.errors import InputError
+from secure_dbfed.fairness.criteria import DEFAULT_GAP, Target
+from secure_dbfed.inference.run import Run
+from secure_dbfed.models.classifier import ModelSpec
+from secure_dbfed.results.by_attribute import attribute_section
+from secure_dbfed.results.by_site import SiteResults
+from secure_dbfed.results.findings import CountedRows, findings_of, fit_section, report_of
+from secure_dbfed.results.writing import write_predictions, write_report
+from secure_dbfed.runs.callbacks import OwnMetrics
+from secure_dbfed.stages.rule import fitter_of
+from secure_dbfed.storage import to_json, write_atomically
+from secure_dbfed.store.arrays import read_arrays, write_arrays
+from secure_dbfed.store.fit import StoredFit
+from secure_dbfed.store.folder import RunFolder
+from secure_dbfed.store.report import Provenance
+
+_OF_TRAINING = ("learning_curves", "early_stopping", "training_mix")
+
+
+def retarget(
+    run: Run,
+    out: Path,
+    criterion: str | None,
+    max_gap: float = DEFAULT_GAP,
+    metrics: OwnMetrics | None = None,
+) -> Run:
+    """A copy of a --fair run with another rule, or none. It reads no data and spends no ε."""
+    source, folder = RunFolder(run.path), RunFolder(out)
+    arrays, spec = read_arrays(source.model, ModelSpec)
+    if not spec.group_outputs:
+        raise InputError(
+            f"The run in {run.path} has no counts to fit a rule to. Train with --fair."
+        )
+    if run.report.get("test_count_noise"):
+        raise InputError("Another rule would be judged on exact test counts. Train again instead.")
+    stored, manifest = StoredFit.read(run.path), source.read_manifest()
+    config, fitter, rule = TrainConfig(**manifest.settings), fitter_of(spec, stored.sums), None
+    if criterion is None:
+        config = config.changed(fair=None, max_gap=None, fair_also=(), known_group=False)
+    else:
+        target = Target.parse(f"{criterion}:{max_gap}")
+        if not fitter.can_fit(target):
+            raise InputError(
+                f"With more than two classes each target needs counts of its own. Train again "
+                f"with --fair-also {target}."
+            )
+        rule = fitter.fit(target).rule
+        others = [str(other) for other in config.targets if other != target]
+        config = config.changed(
+            fair=criterion, max_gap=max_gap, fair_also=others, known_group=spec.known_group
+        )
+    spec = spec.model_copy(update={"rule": rule})
+    counted = CountedRows.exact(spec, stored.test)
+    by_site = SiteResults(spec, stored.test, stored.owners)
+    findings = findings_of(
+        spec, counted, fit_section(spec, stored.sums), small_groups=fitter.small_groups()
+    )
+    findings |= attribute_section(counted, run._reader.attributes()) | by_site.section(exact=True)
+    made = Provenance(**{name: run.report[name] for name in Provenance.model_fields})
+    further = {"training": run.report["training"], "test_count_noise": None}
+    further |= {name: run.report[name] for name in _OF_TRAINING if name in run.report}
+    warnings = list(stored.warnings)
+    further |= metrics.section([(spec, stored.test)], warnings) if metrics else {}
+    report = report_of(made, spec, findings, warnings, derived_from=run.path.name, **further)
+
+    folder.require_unused()
+    with folder.locked():
+        for path in (source.schema, source.checkpoint, source.curves, run.path / "README.txt"):
+            if path.exists():
+                shutil.copy(path, out)
+        if run.report["privacy"]:
+            shutil.copytree(source.ledger(0).parent, folder.ledger(0).parent)
+        stored.write(out)
+        write_atomically(folder.config, config.to_toml())
+        write_arrays(folder.model, arrays, spec)
+        predictions = {"prediction": stored.test.predictions(spec)}
+        write_predictions(folder, spec, stored.test, predictions)
+        write_atomically(folder.scores, by_site.scores_csv())
+        write_report(folder, report, config)
+        # After the report, so that a copy that was cut short is never resumed as a training run.
+        stated = manifest.model_dump(mode="json") | {"settings": config.settings()}
+        write_atomically(folder.manifest, to_json(stated))
+    return Run(out, run._model, run._device)

@@ -1,0 +1,219 @@
+"""Run a sweep into a folder, from the start or from where it stopped."""
+
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from secure_dbfed.config.groups import MAY_CHANGE
+from secure_dbfed.config.settings import ConfigLike, option, settings_of
+from secure_dbfed.data.examples import Dataset
+from secure_dbfed.data.schema import Schema
+from secure_dbfed.errors import InputError, SecureDbfedError, WriteError, command, listing
+from secure_dbfed.inference.loading import load
+from secure_dbfed.inference.run import Run
+from secure_dbfed.models.classifier import CUSTOM
+from secure_dbfed.models.custom import CustomModel
+from secure_dbfed.models.devices import choose_device
+from secure_dbfed.progress import showing_progress, track
+from secure_dbfed.report.wording import Report
+from secure_dbfed.runs import assembly, budget
+from secure_dbfed.runs.callbacks import Callbacks, Metrics, OwnMetrics, RoundResult
+from secure_dbfed.runs.sources import Supplied, load_dataset
+from secure_dbfed.storage import write_atomically
+from secure_dbfed.store.folder import fresh_path
+from secure_dbfed.store.starting import remove, starting
+from secure_dbfed.sweeps import trainings
+from secure_dbfed.sweeps.folder import GUIDE, Manifest, SweepFolder
+from secure_dbfed.sweeps.plan import SweepPlan, Training
+from secure_dbfed.sweeps.redrawing import dealt_for, require_dealt_rows
+from secure_dbfed.sweeps.results import origin_note, remove_results, write_results
+from secure_dbfed.sweeps.validation import Validator
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """A finished sweep. `report` is the content of its report.json, with an entry for each run."""
+
+    path: Path
+    report: dict[str, Any] = field(repr=False)
+    _model: CustomModel | None = field(default=None, repr=False)
+
+    @property
+    def runs(self) -> dict[str, Run]:
+        """By name, in the order of `report["runs"]`."""
+        folder, names = SweepFolder(self.path), (run["name"] for run in self.report["runs"])
+        return {name: load(folder.run(name).path, model=self._model) for name in names}
+
+
+def sweep(
+    config: ConfigLike = None,
+    *,
+    out: str | Path | None = None,
+    resume: str | Path | None = None,
+    data: Any = None,
+    test: Any = None,
+    model: CustomModel | None = None,
+    progress: bool = False,
+    on_round: Callable[[RoundResult], object] | None = None,
+    metrics: Metrics | None = None,
+) -> Sweep:
+    """Compare methods, privacy budgets and fairness targets on one split of the data.
+
+    The arguments are those of `train`. In `config`, the settings `method`, `dp_epsilon`, `fair`,
+    `max_gap`, `seed` and those of training may be lists, and an ε of None in a list means no
+    privacy. `resume` names a sweep whose unfinished and failed runs are to be finished, with the
+    same data and model.
+    """
+    settings = settings_of(config) | ({} if model is None else {"model": CUSTOM})
+    supplied = Supplied(data, test, model, Callbacks(on_round, OwnMetrics(metrics)))
+    if resume and out and Path(out).resolve() != Path(resume).resolve():
+        raise InputError("A resumed sweep stays in its folder. Leave out --out.")
+    folder = SweepFolder(Path(resume or out or fresh_path("sweep")))
+    with showing_progress(progress):
+        (_resume if resume else _start)(folder, settings, supplied)
+    return Sweep(folder.path, folder.read_report(), model)
+
+
+def _start(folder: SweepFolder, settings: Mapping[str, Any], supplied: Supplied) -> None:
+    plan = SweepPlan(settings)
+    folder.require_unused()
+    rows = _Rows.of(plan, supplied)
+    for warning in rows.dataset.notices.private:
+        _log.warning("%s", warning)
+    if lifetime := budget.lifetime_of(plan.data_config, rows.dataset):
+        configs = (training.config.changed(**rows.settled) for training in plan.trainings)
+        planned = [assembly.planned(c, assembly.as_trained(c, rows.dataset))[1] for c in configs]
+        budget.require_room(lifetime, planned)
+    with folder.locked():
+        remove(folder.require_unused())
+        manifest = Manifest(settings=plan.settings(), data_fingerprint=rows.dataset.fingerprint())
+        with starting(folder.path, _texts(folder, plan), [folder.manifest]):
+            folder.write_manifest(manifest)
+        _complete(folder, plan, rows)
+
+
+def _resume(folder: SweepFolder, settings: Mapping[str, Any], supplied: Supplied) -> None:
+    manifest = folder.read_manifest()
+    plan = SweepPlan(manifest.settings | dict(settings))
+    if changed := SweepPlan(manifest.settings).differences(plan) - MAY_CHANGE:
+        raise InputError(
+            f"A resumed sweep keeps its plan, but this changes "
+            f"{listing(map(option, sorted(changed)))}. Undo that, or start a new sweep."
+        )
+    with folder.locked():
+        _complete(folder, plan, _rows_as_before(folder, plan, supplied))
+
+
+def trained_rows(folder: SweepFolder, supplied: Supplied) -> Dataset:
+    """What the sweep's runs trained on, without its validation rows."""
+    return _rows_as_before(folder, SweepPlan(folder.read_manifest().settings), supplied).dataset
+
+
+def _rows_as_before(folder: SweepFolder, plan: SweepPlan, supplied: Supplied) -> "_Rows":
+    manifest = folder.read_manifest()
+    # A later release may draft another schema from the same rows.
+    drafted = (folder.run(name).schema for name in manifest.begun)
+    schema = next((Schema.read(path) for path in drafted if path.exists()), None)
+    rows = _Rows.of(plan, supplied)
+    if schema and rows.dataset.fingerprint() != manifest.data_fingerprint:
+        rows = _Rows.of(plan, supplied, schema)
+    if rows.dataset.fingerprint() != manifest.data_fingerprint:
+        raise InputError(
+            f"The data or the schema has changed since the sweep in {folder.path} began. "
+            "Restore it, or start a new sweep. Data that was given in Python must be again."
+        )
+    return rows
+
+
+@dataclass(frozen=True)
+class _Rows:
+    dataset: Dataset
+    settled: dict[str, Any]  # the settings that the rows decide
+    supplied: Supplied
+
+    @classmethod
+    def of(cls, plan: SweepPlan, supplied: Supplied, schema: Schema | None = None) -> "_Rows":
+        choose_device(plan.data_config.device)
+        config, dataset = load_dataset(plan.data_config, supplied, schema)
+        require_dealt_rows(plan, config, dataset)
+        settled = config.model_dump(include={"image_column", "image_size"})
+        return cls(trainings.with_origin_noted(dataset, origin_note(plan)), settled, supplied)
+
+
+@dataclass
+class _Outcome:
+    runs: list[Report] = field(default_factory=list)
+    errors: dict[str, Exception] = field(default_factory=dict)
+
+    @contextmanager
+    def surviving(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except WriteError:  # every later run would fail too
+            raise
+        except Exception as error:
+            self.errors[name] = error.with_traceback(None)  # its frames hold a network
+            _log.warning("The run %s failed, and the sweep goes on: %s", name, _message(error))
+
+
+def _texts(folder: SweepFolder, plan: SweepPlan) -> dict[Path, str]:
+    return {folder.path / "README.txt": GUIDE, folder.config: plan.to_toml()}
+
+
+def _complete(folder: SweepFolder, plan: SweepPlan, rows: _Rows) -> None:
+    outcome = _Outcome()
+    try:
+        remove_results(folder)  # they would understate the budget once more is spent
+        for path, text in _texts(folder, plan).items():
+            write_atomically(path, text)
+        for training in track(plan.trainings, "Trainings"):
+            with outcome.surviving(training.name):
+                own = replace(rows, dataset=dealt_for(plan, training.config.seed, rows.dataset))
+                _gather(folder, training, own, outcome)
+        failures = [{"name": n, "error": _shareable(e)} for n, e in outcome.errors.items()]
+        write_results(folder, plan, rows.dataset, outcome.runs, failures)
+    except KeyboardInterrupt:
+        interruption = KeyboardInterrupt()  # a run's own note would name the wrong command
+        interruption.add_note(f"Continue with: {command('sweep', '--resume', folder.path)}")
+        raise interruption from None
+    except WriteError as error:
+        error.then = f"Then continue with: {command('sweep', '--resume', folder.path)}"
+        raise
+    if not outcome.runs:
+        first = next(iter(outcome.errors.values()))
+        kind = InputError if isinstance(first, InputError) else SecureDbfedError
+        raise kind(f"Every run of the sweep in {folder.path} failed. {_message(first)}") from first
+
+
+def _gather(folder: SweepFolder, training: Training, rows: _Rows, outcome: _Outcome) -> None:
+    training = replace(training, config=training.config.changed(**rows.settled))
+    config, trained = (
+        training.config,
+        trainings.finish(folder, training, rows.dataset, rows.supplied),
+    )
+    validator = None
+    if (held := rows.dataset.validation) and not config.trains_alone:  # that has no one model
+        validator = Validator(trained, held, config.device, rows.supplied.model)
+    for target in training.targets:
+        name = training.run_name(target)
+        with outcome.surviving(name):
+            run = trained
+            if name != training.name:
+                run = trainings.derive(folder, training, target, rows.supplied.callbacks.metrics)
+            validation = validator.assess(run) if validator else None
+            named = {"name": name} | ({"variant": training.variant} if training.variant else {})
+            outcome.runs.append(named | run.read_report() | {"validation": validation})
+
+
+def _message(error: Exception) -> str:
+    return str(error) if isinstance(error, SecureDbfedError) else f"{type(error).__name__}: {error}"
+
+
+def _shareable(error: Exception) -> str:
+    """Another library's message might quote a row."""
+    return str(error) if isinstance(error, SecureDbfedError) else type(error).__name__

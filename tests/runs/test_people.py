@@ -1,0 +1,129 @@
+"""People with several rows: the split, the counts, the intervals and what the report says."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+from secure_dbfed import InputError, load, personalize, sweep, train
+from secure_dbfed.config.settings import TrainConfig
+from secure_dbfed.fairness.cell_sizes import cell_sizes
+from secure_dbfed.report.shareable import shareable
+from secure_dbfed.runs.sources import Supplied, load_dataset
+from tests.privacy.kit import PLAIN, PRIVATE, ledgers_of
+from tests.report.test_shareable import report_of
+from tests.samples import COLUMNS, patients, triple
+
+BY_PERSON = COLUMNS | {"person": "patient_nbr", "clients": 2}
+
+
+def visits(people=200, rows_each=10):
+    frame = patients(people).assign(patient_nbr=10_000 + 7 * np.arange(people))
+    return frame.loc[frame.index.repeat(rows_each)].sample(frac=1, random_state=0)
+
+
+def prepared(data, **settings):
+    return load_dataset(TrainConfig(**BY_PERSON, **settings), Supplied(data))[1]
+
+
+def test_copies_with_random_labels_are_at_chance_only_by_person(tmp_path):
+    generator = np.random.default_rng(0)
+    frame = pd.DataFrame(generator.normal(size=(400, 20))).add_prefix("x")
+    frame[["outcome", "sex"]] = generator.choice(["a", "b"], (400, 2))
+    frame = pd.concat([frame.assign(patient_nbr=1000 + frame.index)] * 10)
+    by_person = train(BY_PERSON, out=tmp_path / "people", data=frame).report
+    by_row = train(COLUMNS | {"clients": 2}, out=tmp_path / "rows", data=frame).report
+    low, high = by_person["intervals"]["accuracy"]
+    assert low < 0.5 < high and by_person["accuracy"] < 0.6 < 0.9 < by_row["accuracy"]
+    assert high - low > 0.17  # of 80 people; 800 independent rows would give 0.07
+
+
+@pytest.mark.parametrize("partition", ["iid", "dirichlet:0.5"])
+def test_nobody_is_in_two_parts(partition):
+    dataset = prepared(visits(), partition=partition)
+    parts = [set(rows.people) for rows in (*dataset.clients.values(), dataset.test)]
+    assert sum(map(len, parts)) == len(set.union(*parts)) == 200
+    assert "patient_nbr" not in [column.name for column in dataset.schema.inputs]
+
+
+def test_a_private_run_counts_and_charges_people(tmp_path):
+    report = train(PRIVATE | BY_PERSON, out=tmp_path / "run", data=visits(150)).report
+    assert [ledger.plan.rows for ledger in ledgers_of(tmp_path / "run")] == [60, 60]
+    assert report["privacy"]["unit"] == "one person, added or removed"
+    assert (report["data"]["training_rows"], report["data"]["test_people"]) == (120, 30)
+    assert "for a person" in (tmp_path / "run/report.html").read_text("utf-8")
+    assert len(load(tmp_path / "run").predict(patients(5))) == 5  # new rows need no person
+
+
+def test_without_the_option_the_column_is_left_out_and_named(tmp_path):
+    run = train(PRIVATE | COLUMNS | {"clients": 2}, out=tmp_path / "run", data=visits(100, 3))
+    (warning,) = [text for text in run.report["warnings"] if "patient_nbr" in text]
+    assert "has 3 rows" in warning and "--person patient_nbr" in warning
+    assert "patient_nbr" not in [column["name"] for column in run.report["card"]["inputs"]]
+    assert "for a row" in (tmp_path / "run/report.html").read_text("utf-8")
+
+
+@pytest.mark.parametrize("blank", [None, "", "NA"])
+def test_a_row_of_nobody_is_refused(tmp_path, blank):
+    frame = visits(50, 2).astype({"patient_nbr": object})
+    frame.iloc[3, frame.columns.get_loc("patient_nbr")] = blank
+    frame.to_csv(tmp_path / "visits.csv", index=False)
+    with pytest.raises(InputError, match=r"5.* names no person"):
+        train(PLAIN | BY_PERSON | {"data": tmp_path / "visits.csv"}, out=tmp_path / "run")
+
+
+def test_one_number_written_in_two_ways_is_one_person(tmp_path):
+    frame = visits(50, 2).astype({"patient_nbr": str}).reset_index(drop=True)
+    frame.loc[::2, "patient_nbr"] = " " + frame["patient_nbr"][::2] + ".0"
+    frame.to_csv(tmp_path / "visits.csv", index=False)
+    dataset = prepared(tmp_path / "visits.csv")
+    assert sum(len(set(rows.people)) for rows in (*dataset.clients.values(), dataset.test)) == 50
+
+
+def test_tensors_name_their_people_in_a_fourth_part(tmp_path):
+    def site(seed):
+        return *triple(180, seed=seed), 100 * seed + torch.arange(180) // 3
+
+    run = train(PRIVATE, out=tmp_path / "run", data=[site(1), site(2)], test=site(3))
+    assert [client["rows"] for client in run.report["data"]["clients"]] == [60, 60]
+    with pytest.raises(InputError, match="people"):
+        train(PRIVATE, out=tmp_path / "mixed", data=[site(1), triple(60)], test=site(3))
+
+
+def test_a_sweep_goes_by_person(tmp_path):
+    settings = PRIVATE | BY_PERSON | {"method": ["fedavg"], "seed": [0]}
+    report = sweep(settings, out=tmp_path / "sweep", data=visits(200, 4)).report
+    assert report["privacy"]["unit"] == "one person, added or removed"
+    assert report["data"]["validation_rows"] % 4 == 0
+    assert "144 people in training" in (tmp_path / "sweep/report.html").read_text("utf-8")
+
+
+@pytest.mark.parametrize("method", ["fedavg", "local"])
+def test_a_page_hides_the_many_rows_of_a_few_people(tmp_path, method):
+    def shown(rows_each, **settings):
+        test = patients(12, seed=1).assign(patient_nbr=np.arange(12))
+        test = test.loc[test.index.repeat(rows_each)]
+        out, settings = tmp_path / str(len(settings)), PLAIN | {"method": method} | settings
+        page = shareable(train(COLUMNS | settings, out=out, data=visits(), test=test).report)
+        figures = [group["base_rate"] for group in page["groups"]]
+        return [isinstance(one, float) for one in (*figures, page["majority_class_accuracy"])]
+
+    assert all(shown(50)) and not any(shown(50, person="patient_nbr"))
+
+
+def test_a_page_shows_cells_of_ten_people_beside_one_with_many_rows():
+    people = np.repeat(np.arange(81), [500] + [1] * 80)
+    cells = people % 8
+    rows = cells // 4, cells // 2 % 2, cells % 2
+    report = report_of(np.bincount(cells).reshape(2, 4))
+    report["cell_sizes"] = cell_sizes(people, *rows, group_count=2, positive=1)
+    assert shareable(report)["groups"] == report["groups"]
+
+
+def test_the_gain_of_a_site_is_as_uncertain_as_its_people(tmp_path):
+    def width(name, **settings):
+        rows = {"data": visits(100, 1), "test": visits(60, 25)}
+        run = train(PLAIN | COLUMNS | {"clients": 2} | settings, out=tmp_path / name, **rows)
+        return np.ptp(personalize(run, **rows)["overall"]["gain_interval"])
+
+    assert width("people", person="patient_nbr") > 3 * width("rows")
