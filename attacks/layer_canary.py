@@ -22,7 +22,7 @@ from secure_dbfed.clipping.contract import Clipper, UnsupportedNetworkError, tra
 from secure_dbfed.clipping.copies import copy_of
 from secure_dbfed.clipping.dense import DenseClipper
 from secure_dbfed.clipping.engine import without_dropout
-from secure_dbfed.core.noise import own_randomness
+from secure_dbfed.clipping.randomness import own_randomness
 from secure_dbfed.data.examples import Examples
 from secure_dbfed.data.pooling import at_most
 from secure_dbfed.models.objective import Objective

@@ -25,8 +25,8 @@ from secure_dbfed.clipping.contract import (
 from secure_dbfed.clipping.copies import NetworkCopy
 from secure_dbfed.clipping.layer_rules import RULES, Term
 from secure_dbfed.clipping.precision import full_precision
+from secure_dbfed.clipping.randomness import own_randomness
 from secure_dbfed.clipping.row_axes import RowAxis, row_axis
-from secure_dbfed.core.noise import own_randomness
 
 _Hook = Callable[[nn.Module, tuple[Any, ...], Tensor], Tensor | None]
 

@@ -22,12 +22,12 @@ from secure_dbfed.clipping.contract import (
 from secure_dbfed.clipping.copies import NetworkCopy
 from secure_dbfed.clipping.dense import DenseClipper, is_dense_stack
 from secure_dbfed.clipping.precision import full_precision
+from secure_dbfed.clipping.randomness import own_randomness, seed_torch
 from secure_dbfed.clipping.sorting import RotatedTies
 from secure_dbfed.clipping.sparse import SparseRows
 from secure_dbfed.clipping.stand_ins import UnsupportedLayerError
 from secure_dbfed.clipping.whole_rows import OpacusClipper, VmapClipper
 from secure_dbfed.clipping.writes import WriteWatch, requiring_untouched
-from secure_dbfed.core.noise import own_randomness, seed_torch
 from secure_dbfed.errors import InputError, SecureDbfedError
 
 _log = logging.getLogger(__name__)

@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 from torch import Tensor
 
+from secure_dbfed.clipping.randomness import seed_torch
 from secure_dbfed.core.ledger import Ledger
-from secure_dbfed.core.noise import GaussianNoise, poisson_sample, secure_generator, seed_torch
+from secure_dbfed.core.noise import GaussianNoise, poisson_sample, secure_generator
 from secure_dbfed.core.release import DP_SGD, Release, spare
 from secure_dbfed.core.sharing import STEPS_IN_A_NORM, own_part
 from secure_dbfed.core.units import People

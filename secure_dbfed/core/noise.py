@@ -2,7 +2,6 @@
 
 import math
 import secrets
-from contextlib import AbstractContextManager
 
 import numpy as np
 import torch
@@ -93,16 +92,3 @@ def box_muller(words: Tensor, fraction: float, out: Tensor | None = None) -> Ten
     angles.sin_().div_(radii)
     torch.div(cosines, radii, out=radii)
     return values
-
-
-def own_randomness() -> AbstractContextManager[None]:
-    """Leaves the generators that `seed_torch` seeds as they were."""
-    gpus = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
-    return torch.random.fork_rng(range(gpus))  # named, or several GPUs warn
-
-
-def seed_torch(seed: int) -> None:
-    """`torch.manual_seed` also queues a call and a traceback for each kind of absent device."""
-    torch.default_generator.manual_seed(seed)
-    if torch.cuda.is_initialized():
-        torch.cuda.manual_seed_all(seed)

@@ -20,10 +20,10 @@ from secure_dbfed.clipping.contract import (
     named_trainable,
 )
 from secure_dbfed.clipping.dense import DenseClipper
+from secure_dbfed.clipping.randomness import own_randomness, seed_torch
 from secure_dbfed.clipping.sparse import SparseRows
 from secure_dbfed.clipping.writes import WriteWatch, requiring_untouched
 from secure_dbfed.core.guard import PrivacyGuard
-from secure_dbfed.core.noise import own_randomness, seed_torch
 from secure_dbfed.core.plan import steps_per_epoch
 from secure_dbfed.core.queries import Penalty
 from secure_dbfed.core.units import People, whole_people
