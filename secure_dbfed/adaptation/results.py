@@ -1,6 +1,5 @@
 """What a finished adaptation leaves: both models, the sites' own networks, and the reports."""
 
-from collections.abc import Callable
 from copy import deepcopy
 from typing import Any
 
@@ -26,14 +25,13 @@ from secure_dbfed.fairness.assessment import COLLAPSED_SHARE
 from secure_dbfed.models.predictor import predictor_of
 from secure_dbfed.models.weights import Weights, set_weights
 from secure_dbfed.results.findings import report_of
+from secure_dbfed.results.one_site import with_federation
+from secure_dbfed.results.outcome import Outcome
 from secure_dbfed.results.writing import provenance_of, run_warnings, training_section
-from secure_dbfed.runs.sites import LocalSites
 from secure_dbfed.storage import to_csv, to_json, write_atomically
 from secure_dbfed.store.arrays import write_arrays
 from secure_dbfed.store.folder import RunFolder, make_folder
-from secure_dbfed.store.report import AdaptReport, Section
-
-Amend = Callable[[AdaptReport], AdaptReport]
+from secure_dbfed.store.report import Section
 
 _FALLBACK = "The folder source-only in the run holds that model, and predict takes it."
 _KEPT_AT_THE_SITE = (
@@ -42,48 +40,49 @@ _KEPT_AT_THE_SITE = (
 )
 
 
-def write_adaptation(folder: RunFolder, local: LocalSites, amend: Amend = lambda one: one) -> None:
-    """`amend` adds what only a site across machines has to say."""
-    results, state = _Results(local, amend), local.session.state
+def write_adaptation(folder: RunFolder, outcome: Outcome) -> None:
+    results, state = _Results(outcome), outcome.state
     plain = results.write_source_only()
     adapted = results.probabilities(state.weights, for_sources(state))
     further = results.comparison(adapted, plain) | results.disentangle()
     results.write(folder, "adapt", state.weights, adapted, plain, **further)
 
 
-def keep_source_only(local: LocalSites) -> str:
+def keep_source_only(outcome: Outcome) -> str:
     """For a run that stops early. It returns a sentence that says what was kept."""
-    if source_only(local.session.state) is None:
+    if source_only(outcome.state) is None:
         return ""
-    _Results(local, lambda one: one).write_source_only()
-    return f"The source-only model is kept in {local.folder.source_only}, and predict takes it."
+    _Results(outcome).write_source_only()
+    return f"The source-only model is kept in {outcome.folder.source_only}, and predict takes it."
 
 
 class _Results:
-    def __init__(self, local: LocalSites, amend: Amend) -> None:
-        self._local, self._amend, self._state = local, amend, local.session.state
-        self._domains = local.dataset.domains
-        self._inputs = [local.learner.prepare(one.rows).inputs for one in self._domains]
+    def __init__(self, outcome: Outcome) -> None:
+        self._outcome, self._state = outcome, outcome.state
+        self._domains = outcome.dataset.domains
+        self._inputs = [outcome.learner.prepare(one.rows).inputs for one in self._domains]
         # Under DP a report may be shared, so no exact figure in it rests on a training row.
-        self._truth = Truth.of(self._domains, held_out_only=bool(local.session.ledgers))
+        self._truth = Truth.of(self._domains, held_out_only=bool(outcome.ledgers))
 
     def probabilities(self, at_targets: Weights, at_sources: Weights) -> np.ndarray:
         """Of every row of every domain, in order."""
         logits = [
-            self._local.learner.trainer.outputs(at_sources if one.is_source else at_targets, inputs)
+            self._outcome.learner.trainer.outputs(
+                at_sources if one.is_source else at_targets, inputs
+            )
             for one, inputs in zip(self._domains, self._inputs, strict=True)
         ]
         return predictor_of(self._state.spec).predict_proba(torch.cat(logits))
 
     def write_source_only(self) -> np.ndarray:
         """It is a run of its own, so that every command takes it."""
-        local, weights = self._local, source_only(self._state)
-        assert weights is not None and local.dataset.schema is not None
-        inner, plain = RunFolder(local.folder.source_only), self.probabilities(weights, weights)
+        outcome, weights = self._outcome, source_only(self._state)
+        assert weights is not None and outcome.dataset.schema is not None
+        inner, plain = RunFolder(outcome.folder.source_only), self.probabilities(weights, weights)
         make_folder(inner.path)
         write_atomically(inner.path / "README.txt", SOURCE_ONLY_GUIDE)
-        write_atomically(inner.config, local.config.to_toml())
-        write_atomically(inner.schema, local.dataset.schema.to_toml())
+        write_atomically(inner.config, outcome.config.to_toml())
+        write_atomically(inner.schema, outcome.dataset.schema.to_toml())
         inner.mark_adaptation()
         self.write(inner, "source-only", weights, plain)
         return plain
@@ -113,7 +112,7 @@ class _Results:
         comparison["agreement"] = (
             float(np.equal(*predicted).mean()) if truth.targets.any() else None
         )
-        shift = None if self._local.config.same_class_mix else mixes[1] - mixes[0]
+        shift = None if self._outcome.config.same_class_mix else mixes[1] - mixes[0]
         signs = signs_of_harm(spec.classes, shift, predicted, comparison["source_held_out"])
         warnings = []
         if signs:
@@ -144,23 +143,26 @@ class _Results:
 
     def disentangle(self) -> Section:
         """Fit and keep each site's own networks, and measure the parts where that is allowed."""
-        local, shared = self._local, self._local.learner.trainer.network
+        outcome, shared = self._outcome, self._outcome.learner.trainer.network
         assert isinstance(shared, SharedNetwork)
         set_weights(shared, self._state.weights)
         one_class = torch.from_numpy(self._state.sums[ONE_CLASS])
-        networks = {
-            own.index: fit_local(local.config, shared, one_class, own.index, own.rows.inputs)
-            for own in (site.mechanism for site in local.session.sites)
-        }
-        write_local_networks(local.folder, networks)
-        if local.session.ledgers or len(networks) < len(local.site_rows):
+        networks = {}
+        for name, rows in outcome.dataset.clients.items():
+            index, inputs = (
+                list(outcome.site_rows).index(name),
+                outcome.learner.prepare(rows).inputs,
+            )
+            networks[index] = fit_local(outcome.config, shared, one_class, index, inputs)
+        write_local_networks(outcome.folder, networks)
+        if outcome.ledgers or len(networks) < len(outcome.site_rows):
             return {}  # the probes pool all sites' training rows
         from secure_dbfed.adaptation.measuring import measure  # slow to import
 
-        device = local.learner.trainer.device
+        device = outcome.learner.trainer.device
         splitters = [Splitter(shared, deepcopy(one).to(device)) for one in networks.values()]
-        measured, plot = measure(self._domains, self._inputs, splitters, local.config.seed)
-        write_atomically(local.folder.feature_plot, plot)
+        measured, plot = measure(self._domains, self._inputs, splitters, outcome.config.seed)
+        write_atomically(outcome.folder.feature_plot, plot)
         return measured
 
     def write(
@@ -172,25 +174,27 @@ class _Results:
         plain: np.ndarray | None = None,
         **further: Any,
     ) -> None:
-        local, spec, config = self._local, self._state.spec, self._local.config
+        outcome, spec, config = self._outcome, self._state.spec, self._outcome.config
         findings = self._truth.assess(probabilities, spec.vocabulary)
-        warnings = [*run_warnings(local), *self._unscored(), *further.pop("doubts", ())]
-        made = provenance_of(local, findings, [_KEPT_AT_THE_SITE])
+        warnings = [*run_warnings(outcome), *self._unscored(), *further.pop("doubts", ())]
+        made = provenance_of(outcome, findings, [_KEPT_AT_THE_SITE])
         data = {"test_rows": int(self._truth.scored.sum()), "clients": self._clients()}
-        data["held_out_only"] = bool(local.session.ledgers)
-        if local.dataset.by_person:
+        data["held_out_only"] = bool(outcome.ledgers)
+        if outcome.dataset.by_person:
             data["test_people"] = data["test_rows"]
         made = made.model_copy(update={"method": method, "data": made.data.model_copy(update=data)})
         own = config.model_dump(include=set(names_in(AdaptationSettings)))
-        further["training"] = training_section(local) | own
-        report = self._amend(report_of(made, spec, findings, warnings, **further)).content()
+        further["training"] = training_section(outcome) | own
+        report = with_federation(
+            report_of(made, spec, findings, warnings, **further), outcome
+        ).content()
 
-        set_weights(local.learner.trainer.network, weights)
+        set_weights(outcome.learner.trainer.network, weights)
         write_arrays(
-            folder.model, local.learner.trained_state() | local.learner.frozen_state(), spec
+            folder.model, outcome.learner.trained_state() | outcome.learner.frozen_state(), spec
         )
         self._write_rows(folder, probabilities, plain)
-        plot = local.folder.read_feature_plot() if "probes" in report else None
+        plot = outcome.folder.read_feature_plot() if "probes" in report else None
         write_atomically(folder.page, adapt_page(report, config.to_toml(), plot))
         write_atomically(folder.report, to_json(report))
 
@@ -217,20 +221,20 @@ class _Results:
             write_atomically(path, to_csv(list(columns), rows))
 
     def _clients(self) -> list[Section]:
-        local, session = self._local, self._local.session
+        outcome = self._outcome
         held_out = {one.name: int(one.held_out.sum()) for one in self._domains}
-        updates = session.rounds - len(session.forfeited)
+        updates = outcome.trained.rounds - len(outcome.forfeited)
         size = sum(values.nbytes for values in self._state.weights.values())
         sent = {"feature_rows": 0, "feature_bytes": 0, "updates": updates}
         return [
             {
                 "name": name,
-                "role": "target" if name in (local.config.unlabelled_site or ()) else "source",
+                "role": "target" if name in (outcome.config.unlabelled_site or ()) else "source",
                 "rows": rows,
                 "held_out_rows": held_out.get(name),
                 "sent": sent | {"update_bytes": updates * size},
             }
-            for name, rows in local.site_rows.items()
+            for name, rows in outcome.site_rows.items()
         ]
 
     def _unscored(self) -> list[str]:

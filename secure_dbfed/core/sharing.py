@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Iterable
 
+from secure_dbfed.aggregation.fixed_point import Packed, Stepped
 from secure_dbfed.core.plan import PrivacyPlan
 from secure_dbfed.core.release import DP_SGD, Release
 from secure_dbfed.errors import InputError
@@ -77,3 +78,17 @@ def require_noise_above_rounding(plan: PrivacyPlan, site_rows: Collection[int]) 
 def colluders_assumed(releases: Iterable[Release]) -> int | None:
     """The most colluding sites against which all of these hold. None if there is no limit."""
     return min((r.colluding_sites for r in releases if r.colluding_sites), default=None)
+
+
+def update_encoding(plan: PrivacyPlan, site_rows: Collection[int]) -> Packed | Stepped:
+    """All sites round to one step. An exact sum of floats would show its parts in its low bits."""
+    packed = Packed(gradient_bound(plan, site_rows))
+    coarsest = gradient_noise(plan, site_rows) / LEAST_NOISE_IN_STEPS
+    return packed if packed.step <= coarsest else Stepped(coarsest)
+
+
+def noise_in_steps(plan: PrivacyPlan, site_rows: Collection[int]) -> float:
+    """The least ratio of a site's shared noise to the step to which the site rounds."""
+    step = update_encoding(plan, site_rows).step
+    training = gradient_noise(plan, site_rows) / step
+    return min(training, side_noise_in_steps(plan, len(site_rows)))

@@ -12,6 +12,10 @@ ROW, PERSON = "one record, added or removed", "one person, added or removed"
 MOST_ROWS_IN_A_STEP = 8  # of one person, which bounds a step's time and memory
 
 
+def unit_of(by_person: bool) -> str:
+    return PERSON if by_person else ROW
+
+
 class People:
     """The rows of each person. People are numbered from 0, in the order of their codes."""
 

@@ -3,7 +3,6 @@
 import secrets
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from functools import partial
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from secure_dbfed.aggregation.base import Payload
 from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.core.ledger import Ledger
 from secure_dbfed.core.plan import PrivacyPlan
+from secure_dbfed.core.units import unit_of
 from secure_dbfed.data.examples import Dataset
 from secure_dbfed.deploy.events import Event
 from secure_dbfed.deploy.handshake import Handshake
@@ -21,21 +21,19 @@ from secure_dbfed.deploy.terms import differences, shared_settings
 from secure_dbfed.errors import BudgetError, listing
 from secure_dbfed.federation.handover import Handover
 from secure_dbfed.federation.messages import Begin, RefusedError, RemainingSums, Turn
-from secure_dbfed.report.attendance import attendance_warnings
+from secure_dbfed.results.outcome import OneSite
 from secure_dbfed.results.privacy import client_entry
 from secure_dbfed.results.writing import write_results
 from secure_dbfed.runs import assembly, budget
 from secure_dbfed.runs.setup import first_spec, open_ledgers, require_same_data, set_up
 from secure_dbfed.runs.sites import Federated, LocalSites
 from secure_dbfed.storage import to_json
-from secure_dbfed.store.attendance import attendance_of
 from secure_dbfed.store.checksums import note_results
 from secure_dbfed.store.membership import Membership, membership_of
-from secure_dbfed.store.report import AdaptReport, ClientPrivacy
+from secure_dbfed.store.report import ClientPrivacy
 
 _METRICS = ("accuracy", "fairness", "intervals")
 _HANDOVER = "handover"
-_CRAFTED_WEIGHTS = "rounding errors, if another party crafts the model's weights to magnify them"
 
 
 class SiteRun:
@@ -52,7 +50,7 @@ class SiteRun:
         self._site_settings, self._run, self._tell = site_settings, run, tell
         self._folder, self._lifetime = site_settings.folder(run), site_settings.policy.lifetime
         if self._lifetime:
-            self._lifetime.unit = budget.unit_of(dataset)
+            self._lifetime.unit = unit_of(dataset.by_person)
         self._resumed = self._folder.manifest.exists()
         spec = assembly.spec_of(config, dataset, federated.rows)
         if self._resumed:
@@ -140,7 +138,7 @@ class SiteRun:
             raise RefusedError("The coordinator changed the list of sites.")
         if not self._folder.is_finished:
             write = write_adaptation if self._local.config.adapts else write_results
-            write(self._folder, self._local, amend=partial(self._amend, request))
+            write(self._folder, self._local.outcome(self._lifetime, self._one_site(request)))
             note_results(self._folder)
         self._tell(Event(kind="finished", text=str(self._folder.path)))
         # In an adaptation, the figures are exact ones of this site's rows, and stay here.
@@ -149,36 +147,13 @@ class SiteRun:
         report = self._folder.read_report()
         return FinalMetrics(metrics={name: report[name] for name in _METRICS})
 
-    def _amend(self, request: Finish, report: AdaptReport) -> AdaptReport:
-        session = self._session
-        absent = session.attendance.absent
-        if privacy := report.privacy:
-            (own,) = privacy.clients  # from this site's ledger, whatever the coordinator says
-            known = {one.name: ClientPrivacy(**dict(one)) for one in request.spending} | {
-                own.name: own
-            }
-            # A site that has left stated nothing, and can have spent no more than its plan.
-            for name, plan in zip(absent, self._plans_of(absent), strict=True):
-                known[name] = ClientPrivacy(name=name, epsilon=plan.epsilon, releases=plan.releases)
-            clients = [known[name] for name in self._local.site_rows]
-            epsilon = max(one.epsilon or 0 for one in clients)
-            not_covered = [*privacy.not_covered, _CRAFTED_WEIGHTS]
-            changed = {"epsilon": epsilon, "clients": clients, "not_covered": not_covered}
-            privacy = privacy.model_copy(update=changed)
-        federation = {
-            "run": self._run,
-            "site": self._name,
-            "lifetime": self._lifetime.balance() if self._lifetime else None,
-            "own_test_rows": len(self._local.test),
-            "attendance": attendance_of(
-                [*self._local.site_rows], session.rounds, session.forfeited, session.absences
-            ),
-            "closing_sites": [*session.state.site_rows],
-        }
-        warnings = [*report.warnings, *attendance_warnings(federation, [*self._local.site_rows])]
-        return report.model_copy(
-            update={"privacy": privacy, "federation": federation, "warnings": warnings}
-        )
+    def _one_site(self, request: Finish) -> OneSite:
+        spending = [ClientPrivacy(**dict(one)) for one in request.spending if self._plans]
+        # A site that has left stated nothing, and can have spent no more than its plan.
+        absent = self._session.attendance.absent
+        for name, plan in zip(absent, self._plans_of(absent), strict=False):
+            spending.append(ClientPrivacy(name=name, epsilon=plan.epsilon, releases=plan.releases))
+        return OneSite(self._run, self._name, self._session.absences, spending)
 
     def _plans_of(self, names: Sequence[str]) -> list[PrivacyPlan]:
         return assembly.plans_of(

@@ -29,7 +29,7 @@ from secure_dbfed.store.report import Provenance, Section
 
 if TYPE_CHECKING:
     from secure_dbfed.inference.estimator import RunClassifier
-    from secure_dbfed.runs.callbacks import Metrics
+    from secure_dbfed.results.own_metrics import Metrics
 
 _OWN_CALIBRATION = "the site's own calibration, and every score and prediction that uses it"
 
@@ -97,7 +97,7 @@ class Run:
         `sensitive` and `bins` compare the groups of any columns, in place of those of training.
         `importance` ranks the input columns. Tensors are passed as (inputs, labels, groups).
         """
-        from secure_dbfed.runs.callbacks import OwnMetrics  # it loads all of training
+        from secure_dbfed.results.own_metrics import OwnMetrics
 
         model, own = self._in_use(client), OwnMetrics(metrics)
         chosen = TrainConfig(sensitive=sensitive or (), bins=bins or {})

@@ -6,10 +6,9 @@ from collections.abc import Collection, Iterable, Sequence
 from secure_dbfed.core.ledger import Ledger
 from secure_dbfed.core.lifetime import LifetimeLedger
 from secure_dbfed.core.release import Release
-from secure_dbfed.core.sharing import alone
+from secure_dbfed.core.sharing import alone, noise_in_steps
 from secure_dbfed.core.units import PERSON, ROW
 from secure_dbfed.results.totals import total_of, training_of
-from secure_dbfed.runs.encryption import noise_in_steps
 from secure_dbfed.store.folder import RunFolder
 from secure_dbfed.store.report import ClientPrivacy, PrivacyReport
 

@@ -1,6 +1,6 @@
 """What a finished run leaves: its model, its predictions and its report."""
 
-from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from secure_dbfed.config.groups import (
     names_in,
 )
 from secure_dbfed.config.settings import TrainConfig
+from secure_dbfed.core.units import unit_of
 from secure_dbfed.errors import listing
 from secure_dbfed.fairness.assessment import average
 from secure_dbfed.fairness.groups import small_groups_by_test_rows
@@ -19,6 +20,7 @@ from secure_dbfed.report.html import run_page
 from secure_dbfed.results.by_attribute import attribute_section, attributes_of
 from secure_dbfed.results.by_site import SiteResults, training_mix
 from secure_dbfed.results.card import card_of
+from secure_dbfed.results.encryption import encryption_section, encryption_warnings
 from secure_dbfed.results.findings import (
     CountedRows,
     FitSection,
@@ -26,17 +28,16 @@ from secure_dbfed.results.findings import (
     fit_section,
     report_of,
 )
+from secure_dbfed.results.learning import curves_csv, learning_section, stopping_warnings
+from secure_dbfed.results.one_site import with_federation
+from secure_dbfed.results.outcome import Outcome
+from secure_dbfed.results.own_metrics import Models, OwnMetrics
 from secure_dbfed.results.privacy import (
     privacy_section,
     privacy_warnings,
     with_noise_stated,
     with_other_runs,
 )
-from secure_dbfed.runs.budget import lifetime_of, unit_of
-from secure_dbfed.runs.callbacks import Models, OwnMetrics
-from secure_dbfed.runs.encryption import encryption_section, encryption_warnings
-from secure_dbfed.runs.learning import curves_csv, learning_section, stopping_warnings
-from secure_dbfed.runs.sites import LocalSites
 from secure_dbfed.stages.rule import fitter_of
 from secure_dbfed.storage import to_csv, to_json, write_atomically
 from secure_dbfed.store.arrays import write_arrays
@@ -49,76 +50,83 @@ _POOLED = (
     "All rows were pooled at one site, as a reference for what a federation could reach. Whoever "
     "holds that site sees every row."
 )
+_HEAD_SHOWS_GROUPS = (
+    "Without --dp-epsilon, DBFed and --fair give away the attribute that they protect: a site's "
+    "update shows which groups it holds and in what mix, and a small batch shows each row's "
+    "group. --dp-epsilon protects the rows, though not the mix. See what leaks with: "
+    "secure-dbfed attack RUN"
+)
 _OWN_METRICS = "your own metrics in this report, which are exact figures of the test rows"
 
 
 def write_results(
     folder: RunFolder,
-    local: LocalSites,
+    outcome: Outcome,
     metrics: OwnMetrics | None = None,
-    amend: Callable[[AdaptReport], AdaptReport] = lambda report: report,
 ) -> None:
-    """`amend` adds what only a site across machines has to say."""
-    config, session, models = local.config, local.session, local.scored()
-    spec, counts, test = session.state.spec, session.test_counts, models[0][1]
+    config, trained, models = outcome.config, outcome.trained, outcome.scored()
+    spec, counts, test = outcome.state.spec, outcome.evaluated, models[0][1]
     warnings = [
-        *run_warnings(local),
+        *run_warnings(outcome),
         *_slice_warnings(spec),
-        *stopping_warnings(session),
+        *stopping_warnings(trained),
     ]
     predictions, noise = {"prediction": test.predictions(spec)}, 0.0
-    by_site = SiteResults.of(spec, [rows for _, rows in models], local.dataset.ownership())
+    by_site = SiteResults.of(spec, [rows for _, rows in models], outcome.dataset.ownership())
     if counts is None:
         own = zip(spec.clients, models, strict=True)
         predictions |= {f"prediction:{name}": rows.predictions(spec) for name, (_, rows) in own}
-        findings = _findings_of_clients(local, models) | by_site.section(exact=True)
+        findings = _findings_of_clients(outcome, models) | by_site.section(exact=True)
     else:
-        noise, fit = float(np.sqrt(counts.variance or 0)), fit_section(spec, session.state.fitting)
-        counted = CountedRows(
-            spec.vocabulary, counts.values["confusion"], local.score_counts(), noise
-        )
-        if local.judges_own_rows:
-            counted = counted.with_people(spec, test)
-        findings = _findings(local, counted, fit)
-        findings |= attribute_section(counted, attributes_of(local.dataset.schema))
+        noise, fit = counts.noise, fit_section(spec, outcome.fit)
+        counted = CountedRows(spec.vocabulary, counts.confusion, counts.scores, noise)
+        if outcome.judges_own_rows:
+            counted = replace(counted, scores=test.by_score(spec)).with_people(spec, test)
+        findings = _findings(outcome, counted, fit)
+        findings |= attribute_section(counted, attributes_of(outcome.dataset.schema))
         everyone = counted.confusion[0].sum(-1)
         findings |= by_site.section(exact=not config.noise_test_counts, everyone=everyone)
     if spec.rule:
-        StoredFit(session.state.fitting, test, by_site.owners, list(warnings)).write(folder.path)
+        StoredFit(outcome.fit, test, by_site.owners, list(warnings)).write(folder.path)
     further = metrics.section(models, warnings) if metrics else {}
     further["test_count_noise"] = noise or None
-    further["training"] = training_section(local)
-    further |= learning_section(session, shows_test_rows=local.judges_own_rows)
-    if local.judges_own_rows and not session.ledgers:  # exact counts of training rows
-        further["training_mix"] = training_mix(local.dataset)
-    made = provenance_of(local, findings, [_OWN_METRICS] * bool(metrics))
-    if local.dataset.schema and not folder.schema.exists():  # a rebuild's folder; the card reads it
-        write_atomically(folder.schema, local.dataset.schema.to_toml())
-    write_arrays(folder.model, local.model_arrays(), spec)
+    further["training"] = training_section(outcome)
+    further |= learning_section(trained, shows_test_rows=outcome.judges_own_rows)
+    if outcome.judges_own_rows and not outcome.ledgers:  # exact counts of training rows
+        further["training_mix"] = training_mix(outcome.dataset)
+    made = provenance_of(outcome, findings, [_OWN_METRICS] * bool(metrics))
+    if (
+        outcome.dataset.schema and not folder.schema.exists()
+    ):  # a rebuild's folder; the card reads it
+        write_atomically(folder.schema, outcome.dataset.schema.to_toml())
+    write_arrays(folder.model, outcome.model_arrays(), spec)
     write_predictions(folder, spec, test, predictions)
     write_atomically(folder.scores, by_site.scores_csv())
-    if session.curves:
-        write_atomically(folder.curves, curves_csv(session.curves))
-    write_report(folder, amend(report_of(made, spec, findings, warnings, **further)), config)
+    if trained.curves:
+        write_atomically(folder.curves, curves_csv(trained.curves))
+    report = report_of(made, spec, findings, warnings, **further)
+    write_report(folder, with_federation(report, outcome), config)
 
 
-def run_warnings(local: LocalSites) -> list[str]:
-    config, session = local.config, local.session
+def run_warnings(outcome: Outcome) -> list[str]:
+    config = outcome.config
+    shows_groups = outcome.state.spec.slices > 1 or config.fair
     return [
-        *local.dataset.notices.warnings,
+        *outcome.dataset.notices.warnings,
+        *[_HEAD_SHOWS_GROUPS] * bool(shows_groups and config.dp_epsilon is None),
         *[_POOLED] * config.pools_rows,
-        *privacy_warnings(session.ledgers, session.forfeited),
+        *privacy_warnings(outcome.ledgers, outcome.forfeited),
         *encryption_warnings(config),
     ]
 
 
-def training_section(local: LocalSites) -> Section:
-    config, session = local.config, local.session
+def training_section(outcome: Outcome) -> Section:
+    config = outcome.config
     return config.model_dump(include=_REPORTED_SETTINGS) | {
         "schedule": "summed-step" if config.local_steps == 1 else "local-training",
-        "pretrained_revision": local.learner.revision,
-        "device": local.learner.trainer.device.type,
-        "forfeited_rounds": list(session.forfeited),
+        "pretrained_revision": outcome.learner.revision,
+        "device": outcome.learner.trainer.device.type,
+        "forfeited_rounds": list(outcome.forfeited),
     }
 
 
@@ -137,31 +145,35 @@ def write_report(folder: RunFolder, report: AdaptReport, config: TrainConfig) ->
     write_atomically(folder.report, to_json(content))
 
 
-def provenance_of(local: LocalSites, findings: Section, also_not_covered: list[str]) -> Provenance:
-    config, dataset, session = local.config, local.dataset, local.session
-    clipper, site_rows = local.learner.trainer.clipper, local.site_rows
+def provenance_of(outcome: Outcome, findings: Section, also_not_covered: list[str]) -> Provenance:
+    config, dataset = outcome.config, outcome.dataset
+    clipper, site_rows = outcome.learner.trainer.clipper, outcome.site_rows
     privacy = privacy_section(
-        session.ledgers,
+        outcome.ledgers,
         [*dataset.notices.not_covered, *also_not_covered],
         clipper.name if clipper else None,
         bool(config.noise_test_counts),
-        unit_of(dataset),
-        has_stopped=session.has_stopped,
+        unit_of(dataset.by_person),
+        has_stopped=outcome.trained.has_stopped,
     )
     if privacy:
-        privacy = with_noise_stated(privacy, session.ledgers, site_rows.values())
-        privacy = with_other_runs(privacy, local.folder, lifetime_of(config, dataset))
+        privacy = with_noise_stated(privacy, outcome.ledgers, site_rows.values())
+        privacy = with_other_runs(
+            privacy, outcome.folder, None if outcome.site else outcome.lifetime
+        )
     people: Section = {}
     if dataset.by_person:
         people = {"counted": "people" if privacy else "rows"}
         people["person"] = dataset.schema.person if dataset.schema else None
         # Unless the test rows are all here and exact, one of each person was counted.
         counted = sum(group["rows"] for group in findings["groups"])
-        people["test_people"] = local.test.size(private=True) if local.judges_own_rows else counted
+        people["test_people"] = (
+            dataset.test.size(private=True) if outcome.judges_own_rows else counted
+        )
     return Provenance(
         method=config.method,
         privacy=privacy,
-        encryption=encryption_section(config, session.meter, session.attendance.sent.keys),
+        encryption=encryption_section(config, outcome.meter, outcome.keys),
         data=DataReport(
             name=dataset.name,
             target=dataset.schema.target if dataset.schema else None,
@@ -175,11 +187,11 @@ def provenance_of(local: LocalSites, findings: Section, also_not_covered: list[s
     )
 
 
-def _findings(local: LocalSites, counts: CountedRows, fit: FitSection | None = None) -> Section:
-    state, config = local.session.state, local.config
+def _findings(outcome: Outcome, counts: CountedRows, fit: FitSection | None = None) -> Section:
+    state, config = outcome.state, outcome.config
     spec, rows = state.spec, sum(state.site_rows.values())
     if spec.rule:
-        small = fitter_of(spec, state.fitting).small_groups()
+        small = fitter_of(spec, outcome.fit).small_groups()
     elif spec.active_slices:
         small = _without_a_vote(spec)
     else:
@@ -200,10 +212,10 @@ def _likely_cause_of_collapse(config: TrainConfig, sites: int) -> str:
     return "The inputs may say little about the target, or --lr and --rounds may not suit them."
 
 
-def _findings_of_clients(local: LocalSites, models: Models) -> Section:
+def _findings_of_clients(outcome: Outcome, models: Models) -> Section:
     """The mean over the clients' own models."""
-    spec = local.session.state.spec
-    found = [_findings(local, CountedRows.exact(*model)) for model in models]
+    spec = outcome.state.spec
+    found = [_findings(outcome, CountedRows.exact(*model)) for model in models]
     for scores in (one["scores"] for own in found for one in (own, *own["groups"])):
         scores.update(intervals=None, curve=[])  # neither has a mean
     for own in found:

@@ -6,7 +6,7 @@ from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.core.lifetime import LifetimeLedger
 from secure_dbfed.core.plan import PrivacyPlan
 from secure_dbfed.core.release import Release
-from secure_dbfed.core.units import PERSON, ROW
+from secure_dbfed.core.units import unit_of
 from secure_dbfed.data.examples import Dataset
 from secure_dbfed.errors import BudgetError, InputError, listing
 from secure_dbfed.store.folder import RunFolder
@@ -15,16 +15,14 @@ from secure_dbfed.store.report import Training
 LIFETIME_DELTA = 1e-5
 
 
-def unit_of(dataset: Dataset) -> str:
-    return PERSON if dataset.by_person else ROW
-
-
 def lifetime_of(config: TrainConfig, dataset: Dataset) -> LifetimeLedger | None:
     if config.budget is None or config.lifetime_epsilon is None:
         return None
     if not config.budget.parent.is_dir():
         raise InputError(f"The folder of the budget {config.budget} does not exist. Create it.")
-    return LifetimeLedger(config.budget, config.lifetime_epsilon, LIFETIME_DELTA, unit_of(dataset))
+    return LifetimeLedger(
+        config.budget, config.lifetime_epsilon, LIFETIME_DELTA, unit_of(dataset.by_person)
+    )
 
 
 def require_room(

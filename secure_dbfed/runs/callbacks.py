@@ -1,29 +1,14 @@
-"""Code that a Python caller adds to a run: metrics of their own, and a call after each round."""
+"""The call that a Python caller gets after each round."""
 
-import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from inspect import Parameter, signature
-from typing import Any
 
 import numpy as np
 
-from secure_dbfed.errors import InputError, listing
-from secure_dbfed.fairness.assessment import number
+from secure_dbfed.errors import InputError
 from secure_dbfed.federation.session import Session
-from secure_dbfed.models.classifier import ModelSpec
-from secure_dbfed.models.predictor import predictor_of
 from secure_dbfed.models.weights import Weights
-from secure_dbfed.store.fit import Scored
-from secure_dbfed.store.report import Section
-
-_log = logging.getLogger(__name__)
-
-Metrics = Mapping[str, Callable[..., float]]
-Models = Sequence[tuple[ModelSpec, Scored]]  # one, or in a local run one for each client
-
-# What a metric gets beside the labels and the predictions, by the name of its parameter.
-_EXTRAS = ("groups", "sensitive_features", "probabilities")
+from secure_dbfed.results.own_metrics import Models, OwnMetrics
 
 
 @dataclass(frozen=True)
@@ -41,35 +26,6 @@ class RoundResult:
         Calibration and any rule come after the last round, so they are not yet applied.
         """
         return self._evaluate()
-
-
-class OwnMetrics:
-    """Checked at once, so that a wrong call spends no budget."""
-
-    def __init__(self, metrics: Metrics | None) -> None:
-        if not isinstance(metrics or {}, Mapping):
-            raise InputError("metrics= takes functions by name, as in {'f1': f1_score}.")
-        self._metrics = {str(n): (one, _extras(n, one)) for n, one in (metrics or {}).items()}
-
-    def __bool__(self) -> bool:
-        return bool(self._metrics)
-
-    def section(self, models: Models, warnings: list[str], groups: Sequence[str] = ()) -> Section:
-        """The report's `metrics`, if any. A failure adds to `warnings`, and never loses the run."""
-        if not self:
-            return {}
-        given = [_arguments(spec, rows, groups or spec.groups) for spec, rows in models]
-        values: dict[str, float | None] = {}
-        for name, (function, extras) in self._metrics.items():
-            try:
-                each = [function(*pair, **{n: more[n] for n in extras}) for pair, more in given]
-                values[name] = number(np.mean([float(value) for value in each]))
-            except Exception as error:
-                # Its message may quote a row, so it stays out of the report.
-                _log.warning("The metric %r failed: %s", name, error)
-                warnings.append(f"The metric {name!r} failed with {type(error).__name__}.")
-                values[name] = None
-        return {"metrics": values}
 
 
 @dataclass(frozen=True)
@@ -97,28 +53,3 @@ class Callbacks:
         weights = {name: values.copy() for name, values in session.state.weights.items()}
         self.on_round(RoundResult(round_, session.rounds, weights, evaluate))
         current = False
-
-
-def _arguments(
-    spec: ModelSpec, rows: Scored, groups: Sequence[str]
-) -> tuple[tuple[np.ndarray, np.ndarray], dict[str, np.ndarray]]:
-    named, probabilities = (
-        np.array(groups)[rows.groups],
-        predictor_of(spec).predict_proba(rows.logits),
-    )
-    extras = dict(zip(_EXTRAS, (named, named, probabilities), strict=True))
-    return (spec.labels[rows.labels], spec.labels[rows.predictions(spec)]), extras
-
-
-def _extras(name: str, function: Any) -> list[str]:
-    try:
-        parameters = signature(function)
-        further = list(parameters.parameters.values())[2:]
-        extras = [p.name for p in further if p.name in _EXTRAS and p.kind != Parameter.VAR_KEYWORD]
-        parameters.bind(None, None, **dict.fromkeys(extras))
-    except (TypeError, ValueError) as error:
-        raise InputError(
-            f"The metric {name!r} must be a function of (labels, predictions), and may also name "
-            f"{listing(_EXTRAS)} as parameters: {error}."
-        ) from error
-    return extras

@@ -20,13 +20,6 @@ from secure_dbfed.store.folder import DAMAGED, GUIDE, Manifest, RunFolder
 from secure_dbfed.store.report import Training
 from secure_dbfed.store.starting import starting
 
-_HEAD_SHOWS_GROUPS = (
-    "Without --dp-epsilon, DBFed and --fair give away the attribute that they protect: a site's "
-    "update shows which groups it holds and in what mix, and a small batch shows each row's "
-    "group. --dp-epsilon protects the rows, though not the mix. See what leaks with: "
-    "secure-dbfed attack RUN"
-)
-
 
 def set_up(
     folder: RunFolder,
@@ -40,8 +33,6 @@ def set_up(
     """The caller holds the folder's lock. `further` are texts to write beside the usual ones."""
     folder.claim()
     config, dataset = local.config, local.dataset
-    if (local.session.method.slice_per_group or config.fair) and config.dp_epsilon is None:
-        dataset.notices.warnings.append(_HEAD_SHOWS_GROUPS)
     manifest = Manifest(
         id=secrets.token_hex(8) if plans else None,
         earlier_runs=tuple(earlier),

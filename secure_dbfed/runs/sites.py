@@ -10,6 +10,7 @@ import torch
 from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.core.guard import PrivacyGuard
 from secure_dbfed.core.ledger import Ledger
+from secure_dbfed.core.lifetime import LifetimeLedger
 from secure_dbfed.core.release import TEST_SCORES
 from secure_dbfed.core.rows import Mechanism
 from secure_dbfed.data.examples import Dataset
@@ -22,11 +23,14 @@ from secure_dbfed.methods.local import own_weights
 from secure_dbfed.models.classifier import ModelSpec
 from secure_dbfed.models.custom import CustomModel
 from secure_dbfed.models.weights import Weights, get_weights, set_weights
+from secure_dbfed.results.outcome import OneSite, Outcome
+from secure_dbfed.results.own_metrics import Models
 from secure_dbfed.runs.assembly import method_of
-from secure_dbfed.runs.callbacks import Models
 from secure_dbfed.runs.encryption import encrypted_aggregation, simulated_keyring
 from secure_dbfed.runs.learning import watch
+from secure_dbfed.stages.evaluation import Evaluated
 from secure_dbfed.stages.network.learner import learner_of
+from secure_dbfed.stages.network.stage import Trained
 from secure_dbfed.store.arrays import Arrays, prefixed
 from secure_dbfed.store.checkpoint import Checkpoints
 from secure_dbfed.store.fit import Scored
@@ -84,11 +88,6 @@ class LocalSites:
         self.session = Session(method, state, sites, attendance=attendance)
         watch(self.session, config, dataset, learner)
 
-    @property
-    def judges_own_rows(self) -> bool:
-        """Whether the run's metrics are exact figures of the test rows in this process."""
-        return self._federated is None and not self.config.noise_test_counts
-
     def attach(self, folder: RunFolder, ledgers: Sequence[Ledger]) -> None:
         """From here on the sites save to the folder, and under DP they can pay for an answer."""
         self.folder = folder
@@ -128,7 +127,32 @@ class LocalSites:
         if bins := mechanism.score_bins(state, noised=noised):
             variance = mechanism.variance(TEST_SCORES) * len(state.site_rows) if noised else 0.0
             return ScoreCounts(bins.scores, session.test_counts.values["scores"], variance**0.5)
-        return None if noised else self.scored()[0][1].by_score(state.spec)
+        return None
+
+    def outcome(self, lifetime: LifetimeLedger | None, site: OneSite | None = None) -> Outcome:
+        session, evaluated = self.session, None
+        if counts := session.test_counts:
+            noise = float(np.sqrt(counts.variance or 0))
+            evaluated = Evaluated(counts.values["confusion"], noise, self.score_counts())
+        return Outcome(
+            self.config,
+            self.dataset,
+            self.folder,
+            self.site_rows,
+            self.learner,
+            session.state,
+            session.forfeited,
+            Trained(session.rounds, session.curves, session.stopping),
+            session.state.fitting,
+            evaluated,
+            self.scored,
+            self.model_arrays,
+            session.ledgers,
+            lifetime,
+            session.meter,
+            session.attendance.sent.keys,
+            site,
+        )
 
     def model_arrays(self) -> Arrays:
         def trained(weights: Weights) -> Arrays:

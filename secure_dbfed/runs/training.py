@@ -23,10 +23,11 @@ from secure_dbfed.models.classifier import CUSTOM
 from secure_dbfed.models.custom import CustomModel
 from secure_dbfed.models.devices import choose_device
 from secure_dbfed.progress import showing_progress
+from secure_dbfed.results.own_metrics import Metrics, OwnMetrics
 from secure_dbfed.results.privacy import privacy_warnings
 from secure_dbfed.results.writing import write_results
 from secure_dbfed.runs import assembly, budget
-from secure_dbfed.runs.callbacks import Callbacks, Metrics, OwnMetrics, RoundResult
+from secure_dbfed.runs.callbacks import Callbacks, RoundResult
 from secure_dbfed.runs.rebuilding import rebuild, write_at_site
 from secure_dbfed.runs.retraining import EarlierRun
 from secure_dbfed.runs.setup import first_spec, open_ledgers, require_same_data, set_up
@@ -231,9 +232,9 @@ def _run(results: RunFolder, simulation: LocalSites, callbacks: Callbacks) -> No
             has_stopped=lambda: session.has_stopped,
         )
     if simulation.config.adapts:
-        write_adaptation(results, simulation)
+        write_adaptation(results, simulation.outcome(lifetime))
     else:
-        write_results(results, simulation, callbacks.metrics)
+        write_results(results, simulation.outcome(lifetime), callbacks.metrics)
 
 
 @contextmanager
@@ -242,7 +243,7 @@ def _keeping_source_only(simulation: LocalSites) -> Iterator[None]:
     try:
         yield
     except (InputError, KeyboardInterrupt) as stop:
-        if not (kept := simulation.config.adapts and keep_source_only(simulation)):
+        if not (kept := simulation.config.adapts and keep_source_only(simulation.outcome(None))):
             raise
         if isinstance(stop, InputError):
             raise InputError(f"{stop} {kept}") from stop

@@ -11,8 +11,8 @@ from secure_dbfed.models.classifier import ModelSpec
 from secure_dbfed.results.by_attribute import attribute_section
 from secure_dbfed.results.by_site import SiteResults
 from secure_dbfed.results.findings import CountedRows, findings_of, fit_section, report_of
+from secure_dbfed.results.own_metrics import OwnMetrics
 from secure_dbfed.results.writing import write_predictions, write_report
-from secure_dbfed.runs.callbacks import OwnMetrics
 from secure_dbfed.stages.rule import fitter_of
 from secure_dbfed.storage import to_json, write_atomically
 from secure_dbfed.store.arrays import read_arrays, write_arrays

@@ -19,8 +19,9 @@ from secure_dbfed.models.custom import CustomModel
 from secure_dbfed.models.devices import choose_device
 from secure_dbfed.progress import showing_progress, track
 from secure_dbfed.report.wording import Report
+from secure_dbfed.results.own_metrics import Metrics, OwnMetrics
 from secure_dbfed.runs import assembly, budget
-from secure_dbfed.runs.callbacks import Callbacks, Metrics, OwnMetrics, RoundResult
+from secure_dbfed.runs.callbacks import Callbacks, RoundResult
 from secure_dbfed.runs.sources import Supplied, load_dataset
 from secure_dbfed.storage import write_atomically
 from secure_dbfed.store.folder import fresh_path

@@ -7,10 +7,11 @@ from typing import Any
 from secure_dbfed.core.composition import compose
 from secure_dbfed.core.ledger import Ledger
 from secure_dbfed.core.sharing import colluders_assumed
+from secure_dbfed.core.units import unit_of
 from secure_dbfed.data.examples import Dataset
 from secure_dbfed.errors import InputError, listing
 from secure_dbfed.results.privacy import always_not_covered, epsilon_alone
-from secure_dbfed.runs.budget import lifetime_of, unit_of
+from secure_dbfed.runs.budget import lifetime_of
 from secure_dbfed.sweeps.folder import SweepFolder
 from secure_dbfed.sweeps.plan import Training
 from secure_dbfed.sweeps.trainings import may_have_spent
@@ -59,12 +60,15 @@ def composed_privacy(
     return {
         "epsilon": max(one.epsilon for one in composed.values()),
         "delta": delta,
-        "unit": unit_of(dataset),
+        "unit": unit_of(dataset.by_person),
         "accountant": " and ".join(sorted({one.accountant for one in composed.values()})),
         "trainings": len(begun),
         **noise,
         **({"lifetime": lifetime.balance()} if lifetime else {}),
-        "not_covered": [*dataset.notices.not_covered, *always_not_covered(unit_of(dataset))],
+        "not_covered": [
+            *dataset.notices.not_covered,
+            *always_not_covered(unit_of(dataset.by_person)),
+        ],
         "clients": [
             {"name": name, "epsilon": epsilon, "releases": [r.model_dump() for r in releases]}
             for name, (epsilon, _, releases) in composed.items()

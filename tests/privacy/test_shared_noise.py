@@ -30,7 +30,6 @@ from secure_dbfed.core import guard, sharing
 from secure_dbfed.core.accounting import epsilon_of
 from secure_dbfed.core.release import Release
 from secure_dbfed.core.rows import Mechanism
-from secure_dbfed.runs import encryption
 from secure_dbfed.runs.assembly import plans_of
 from secure_dbfed.stages.network.trainer import Trainer
 from tests.aggregation.cohort import keyring
@@ -246,10 +245,10 @@ def test_thin_noise_is_never_cut_and_never_rounded_coarsely(tmp_path):
     plan = shared_plan(1, rate=0.25, noise=1.0, steps=1)
     assert sharing.gradient_bound(plan, [40, 4000]) > plan.clip_norm / 0.25  # all 40 rows, alike
     few, many = [1000] * 5, [50, *[200_000] * 99]
-    assert isinstance(encryption._encoding_under_shared_noise(plan, few), Packed)
-    assert isinstance(encryption._encoding_under_shared_noise(plan, many), Stepped)
+    assert isinstance(sharing.update_encoding(plan, few), Packed)
+    assert isinstance(sharing.update_encoding(plan, many), Stepped)
     for rows in few, many:
-        assert encryption.noise_in_steps(plan, rows) >= sharing.LEAST_NOISE_IN_STEPS
+        assert sharing.noise_in_steps(plan, rows) >= sharing.LEAST_NOISE_IN_STEPS
 
 
 def test_a_sum_in_whole_steps_has_no_lower_bits():
