@@ -15,10 +15,11 @@ if TYPE_CHECKING:
     from secure_dbfed.config.settings import TrainConfig
     from secure_dbfed.core.plan import SideRelease
     from secure_dbfed.core.queries import Answer, ClippedSum, Histogram, Total, Train
-    from secure_dbfed.federation.stage import Exchange, Method, SiteView, State
+    from secure_dbfed.federation.stage import Exchange, SiteView, State
     from secure_dbfed.inference.exporting import export_onnx
     from secure_dbfed.inference.loading import load
     from secure_dbfed.inference.run import Run
+    from secure_dbfed.methods.method import Method
     from secure_dbfed.registry import register_method
     from secure_dbfed.runs.callbacks import RoundResult
     from secure_dbfed.runs.personal import personalize
@@ -61,7 +62,8 @@ _HOMES = {
     "attacks.own_update": ["audit_update"],
     "config.settings": ["TrainConfig"],
     "core.plan": ["SideRelease"],
-    "federation.stage": ["Exchange", "Method", "SiteView", "State"],
+    "federation.stage": ["Exchange", "SiteView", "State"],
+    "methods.method": ["Method"],
     "core.queries": ["Answer", "ClippedSum", "Histogram", "Total", "Train"],
     "registry": ["register_method"],
     "adaptation.running": ["adapt"],

@@ -19,7 +19,8 @@ from secure_dbfed.adaptation.networks import CENTRE, CRITIC, fourier, loss_weigh
 from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.core.plan import SideRelease
 from secure_dbfed.core.queries import Answer, ClippedSum, Total, Train
-from secure_dbfed.federation.stage import Exchange, Method, SiteView, State
+from secure_dbfed.federation.stage import Exchange, SiteView, State
+from secure_dbfed.methods.method import Method
 from secure_dbfed.models.weights import Weights
 from secure_dbfed.stages.network.schedule import rounds_per_block
 

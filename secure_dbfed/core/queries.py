@@ -12,7 +12,7 @@ import numpy as np
 from torch import Tensor
 
 from secure_dbfed.errors import InputError
-from secure_dbfed.fairness.cells import Axis
+from secure_dbfed.fairness.confusion import Axis
 from secure_dbfed.models.weights import Weights
 
 Penalty = Callable[[Mapping[str, Tensor], Mapping[str, Tensor]], Tensor]

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from secure_dbfed.core.cells import count_by
 from secure_dbfed.core.guard import PrivacyGuard
 from secure_dbfed.core.per_row import per_row
 from secure_dbfed.core.plan import SideRelease
@@ -18,7 +19,6 @@ from secure_dbfed.core.release import DP_SGD, TEST_COUNTS, TEST_SCORES
 from secure_dbfed.core.units import People
 from secure_dbfed.data.examples import Examples
 from secure_dbfed.errors import InputError, listing
-from secure_dbfed.fairness.cells import count_by
 from secure_dbfed.fairness.scoring import Bins
 from secure_dbfed.federation.stage import State
 from secure_dbfed.models.inference import rows_at_once

@@ -1,8 +1,19 @@
 """Counts by group, true class and predicted class. They add up across sites."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
+
+# Of a histogram of rows.
+# ("label", c) says whether the label is c, and ("log-odds", c, edges) bins that class's score.
+# ("score", n) cuts the task score into n bins, and ("band", n) each group into n confidence levels.
+# ("probability", c, edges) bins the calibrated one. "unruled" is the prediction without any rule.
+Axis = (
+    Literal["group", "label", "prediction", "unruled", "correct"]
+    | tuple[Literal["label", "score", "band"], int]
+    | tuple[Literal["log-odds", "probability"], int, np.ndarray]
+)
 
 
 def count_cells(shape: tuple[int, ...], *codes: np.ndarray) -> np.ndarray:

@@ -11,8 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from secure_dbfed.fairness.assessment import Vocabulary
-from secure_dbfed.fairness.cells import Axis
-from secure_dbfed.fairness.confusion import Margins
+from secure_dbfed.fairness.confusion import Axis, Margins
 from secure_dbfed.fairness.criteria import Target
 from secure_dbfed.fairness.groups import default_min_group_size, small_groups
 from secure_dbfed.fairness.rules import Rule

@@ -8,8 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from secure_dbfed.fairness.cells import Axis
-from secure_dbfed.fairness.confusion import Margins
+from secure_dbfed.fairness.confusion import Axis, Margins
 from secure_dbfed.fairness.criteria import SELECTION, Target
 from secure_dbfed.fairness.fitting import CHECKS, Fit, Fitter, parts_and_bases
 from secure_dbfed.fairness.rules import OffsetRule

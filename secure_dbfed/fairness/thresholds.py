@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from secure_dbfed.fairness.cells import Axis
+from secure_dbfed.fairness.confusion import Axis
 from secure_dbfed.fairness.criteria import Target
 from secure_dbfed.fairness.fitting import CHECKS, Fit, Fitter
 from secure_dbfed.fairness.rules import ThresholdRule

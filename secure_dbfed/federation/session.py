@@ -31,7 +31,8 @@ from secure_dbfed.federation.messages import (
 from secure_dbfed.federation.meter import Meter
 from secure_dbfed.federation.reserve import Reserve
 from secure_dbfed.federation.site import Site, is_update, packed, unpacked
-from secure_dbfed.federation.stage import Contribution, Exchange, Method, SiteView, State
+from secure_dbfed.federation.stage import Contribution, Exchange, SiteView, State
+from secure_dbfed.methods.method import Method
 from secure_dbfed.stages.network.curves import LearningCurves
 from secure_dbfed.stages.network.stopping import EarlyStopping
 from secure_dbfed.stages.network.trainer import Trainer

@@ -12,7 +12,8 @@ from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.core.plan import SideRelease
 from secure_dbfed.core.queries import Answer, Histogram, Train
 from secure_dbfed.fairness.confusion import Margins
-from secure_dbfed.federation.stage import Exchange, Method, SiteView
+from secure_dbfed.federation.stage import Exchange, SiteView
+from secure_dbfed.methods.method import Method
 
 CONFUSION = "confusion-counts"
 CELLS = "reweighing-counts"

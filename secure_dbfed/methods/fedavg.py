@@ -1,6 +1,6 @@
 """FedAvg (McMahan et al., 2017): the model is the mean of the clients', weighted by rows."""
 
-from secure_dbfed.federation.stage import Method
+from secure_dbfed.methods.method import Method
 
 
 class FedAvg(Method):

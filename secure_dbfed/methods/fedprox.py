@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from secure_dbfed.core.queries import Train
-from secure_dbfed.federation.stage import Contribution, Method, SiteView
+from secure_dbfed.federation.stage import Contribution, SiteView
+from secure_dbfed.methods.method import Method
 
 DEFAULT_MU = 0.01
 

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from secure_dbfed.aggregation.base import Payload
 from secure_dbfed.core.queries import Train
-from secure_dbfed.federation.stage import Exchange, Method, SiteView
+from secure_dbfed.federation.stage import Exchange, SiteView
+from secure_dbfed.methods.method import Method
 from secure_dbfed.models.weights import Weights
 
 

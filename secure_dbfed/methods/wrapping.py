@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from secure_dbfed.core.plan import SideRelease
-from secure_dbfed.federation.stage import Exchange, Method, State
+from secure_dbfed.federation.stage import Exchange, State
+from secure_dbfed.methods.method import Method
 
 
 class Wrapper(Method):

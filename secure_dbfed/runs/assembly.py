@@ -12,7 +12,7 @@ from secure_dbfed.core.sharing import require_noise_above_rounding
 from secure_dbfed.data.examples import Dataset
 from secure_dbfed.data.pooling import pooled
 from secure_dbfed.errors import InputError, listing
-from secure_dbfed.federation.stage import Method
+from secure_dbfed.methods.method import Method
 from secure_dbfed.methods.wrapping import closing_releases
 from secure_dbfed.models.classifier import AdaptationSpec, ImageSpec, ModelSpec, encoding_digest
 from secure_dbfed.models.networks import TABLE_NETWORKS

@@ -8,8 +8,9 @@ from secure_dbfed.core.plan import SideRelease
 from secure_dbfed.core.queries import Answer, Histogram, Total
 from secure_dbfed.fairness import calibration
 from secure_dbfed.fairness.calibration import Calibration, Population
-from secure_dbfed.fairness.cells import Axis
-from secure_dbfed.federation.stage import Exchange, Method, SiteView, State
+from secure_dbfed.fairness.confusion import Axis
+from secure_dbfed.federation.stage import Exchange, SiteView, State
+from secure_dbfed.methods.method import Method
 from secure_dbfed.methods.wrapping import Wrapper
 from secure_dbfed.models.classifier import ModelSpec
 

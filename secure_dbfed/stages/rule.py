@@ -16,7 +16,8 @@ from secure_dbfed.fairness.fitting import CHECKS, Fitter
 from secure_dbfed.fairness.offsets import OffsetFitter
 from secure_dbfed.fairness.rules import Rule
 from secure_dbfed.fairness.thresholds import ThresholdFitter
-from secure_dbfed.federation.stage import Exchange, Method, SiteView, State
+from secure_dbfed.federation.stage import Exchange, SiteView, State
+from secure_dbfed.methods.method import Method
 from secure_dbfed.methods.wrapping import Wrapper
 from secure_dbfed.models.classifier import ModelSpec
 

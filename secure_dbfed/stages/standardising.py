@@ -14,8 +14,9 @@ from torch import Tensor
 
 from secure_dbfed.core.plan import SideRelease
 from secure_dbfed.core.queries import Answer, ClippedSum, Total
-from secure_dbfed.federation.stage import Exchange, Method, SiteView, State
+from secure_dbfed.federation.stage import Exchange, SiteView, State
 from secure_dbfed.methods.local import own_name, own_weights
+from secure_dbfed.methods.method import Method
 from secure_dbfed.methods.wrapping import Wrapper
 from secure_dbfed.models.standardising import standardised
 

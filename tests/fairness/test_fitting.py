@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.special import softmax
 
+from secure_dbfed.core.cells import count_by
 from secure_dbfed.fairness import metrics
 from secure_dbfed.fairness.assessment import Vocabulary
-from secure_dbfed.fairness.cells import count_by
 from secure_dbfed.fairness.confusion import Margins, count_confusion
 from secure_dbfed.fairness.criteria import CRITERIA, Target, metric_of
 from secure_dbfed.fairness.findings import describe_fit

@@ -13,7 +13,7 @@ from secure_dbfed import InputError
 from secure_dbfed.core.ledger import Ledger
 from secure_dbfed.errors import WriteError
 from secure_dbfed.federation.session import Session
-from secure_dbfed.federation.stage import Method
+from secure_dbfed.methods.method import Method
 from secure_dbfed.stages.network.trainer import Trainer
 from tests.cli.calling import refusal
 from tests.disks import Disk, file_size_limit

@@ -2,23 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Literal
 
 import numpy as np
 
 from secure_dbfed.errors import InputError
 from secure_dbfed.fairness.assessment import Vocabulary
 from secure_dbfed.fairness.calibration import log_odds_of
-from secure_dbfed.fairness.confusion import count_cells
+from secure_dbfed.fairness.confusion import Axis, count_cells
 from secure_dbfed.fairness.rules import Scores
-
-# ("label", c) says whether the label is c, and ("log-odds", c, edges) bins that class's score.
-# ("score", n) cuts the task score into n bins, and ("band", n) each group into n confidence levels.
-Axis = (
-    Literal["group", "label", "prediction", "correct"]
-    | tuple[Literal["label", "score", "band"], int]
-    | tuple[Literal["log-odds"], int, np.ndarray]
-)
 
 
 def count_by(
