@@ -18,7 +18,7 @@ from secure_dbfed.attacks.verdicts import NO_LABELS, Evidence, judge, untested
 from secure_dbfed.data.examples import Examples
 from secure_dbfed.data.pooling import at_most, pooled
 from secure_dbfed.models.devices import is_convolutional
-from secure_dbfed.models.weights import Weights
+from secure_dbfed.models.spec import Weights
 
 _MOST_ROWS = 20_000
 _MOST_PAIRS, _ROWS_IN_ALL_PAIRS = 8, 40_000  # of reference models, which halve the suspects

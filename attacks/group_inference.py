@@ -10,7 +10,7 @@ from sklearn.preprocessing import StandardScaler
 from torch import nn
 
 from secure_dbfed.models.objective import Objective
-from secure_dbfed.models.weights import Weights
+from secure_dbfed.models.spec import Weights
 
 _MOST_SAMPLED = 2048
 _PENALTIES = np.logspace(-1, 5, 7)

@@ -23,7 +23,7 @@ from secure_dbfed.attacks.whitening import DenseLayers, Whitener, likeness
 from secure_dbfed.data.examples import Examples
 from secure_dbfed.data.pooling import pooled
 from secure_dbfed.models.devices import is_convolutional
-from secure_dbfed.models.weights import Weights
+from secure_dbfed.models.spec import Weights
 from secure_dbfed.progress import track
 
 _BLOCKS = 6  # the updates of neighbouring rounds are added, and attacked as one

@@ -21,7 +21,8 @@ from secure_dbfed.data.tensors import tensor_examples, tensor_inputs
 from secure_dbfed.errors import InputError
 from secure_dbfed.models.inference import outputs_of
 from secure_dbfed.models.objective import Objective
-from secure_dbfed.models.weights import Weights, get_weights
+from secure_dbfed.models.spec import Weights
+from secure_dbfed.models.weights import get_weights
 from secure_dbfed.stages.network.schedule import Schedule
 from secure_dbfed.stages.network.trainer import Trainer
 

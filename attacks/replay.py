@@ -21,8 +21,7 @@ from secure_dbfed.federation.session import Session
 from secure_dbfed.federation.site import Site, update_name
 from secure_dbfed.federation.stage import State
 from secure_dbfed.methods.method import Method
-from secure_dbfed.models.classifier import ModelSpec
-from secure_dbfed.models.weights import Weights
+from secure_dbfed.models.spec import ModelSpec, Weights
 from secure_dbfed.stages.network.trainer import Trainer
 
 

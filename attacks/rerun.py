@@ -21,7 +21,7 @@ from secure_dbfed.federation.messages import Turn
 from secure_dbfed.federation.site import Site, packed
 from secure_dbfed.federation.stage import State
 from secure_dbfed.methods.local import own_weights
-from secure_dbfed.models.weights import Weights
+from secure_dbfed.models.spec import Weights
 from secure_dbfed.stages.network.trainer import Trainer
 
 # The round, the weights that it began with, the site's number, and the update that it sent.

@@ -15,7 +15,7 @@ from secure_dbfed.attacks.target import AuditedRun
 from secure_dbfed.attacks.verdicts import NO_UPDATE, Evidence, judge, not_applicable, untested
 from secure_dbfed.attacks.views import Finding, by_view
 from secure_dbfed.data.pooling import at_most
-from secure_dbfed.models.weights import Weights
+from secure_dbfed.models.spec import Weights
 
 BATCH = 32
 _TRIALS, _OWN_ROWS = 16, 2000

@@ -9,9 +9,8 @@ from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.core.plan import PrivacyPlan
 from secure_dbfed.data.examples import Dataset, Examples
 from secure_dbfed.errors import InputError, suggestion
-from secure_dbfed.models.classifier import ModelSpec
 from secure_dbfed.models.devices import choose_device
-from secure_dbfed.models.weights import Weights
+from secure_dbfed.models.spec import ModelSpec, Weights
 from secure_dbfed.runs.assembly import as_trained
 from secure_dbfed.runs.setup import first_spec, open_ledgers, require_same_data
 from secure_dbfed.runs.sites import LocalSites

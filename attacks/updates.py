@@ -17,7 +17,7 @@ from secure_dbfed.attacks.target import AuditedRun
 from secure_dbfed.attacks.verdicts import NO_UPDATE, attempted, judge, not_applicable, untested
 from secure_dbfed.attacks.views import BySum, Finding, by_view, labelled
 from secure_dbfed.models.devices import is_convolutional
-from secure_dbfed.models.weights import Weights
+from secure_dbfed.models.spec import Weights
 from secure_dbfed.report.audit.findings import SCENARIOS
 
 Case = tuple[str, str, int | None]  # attack, scenario and round

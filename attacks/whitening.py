@@ -16,7 +16,8 @@ from torch import Tensor, nn
 from secure_dbfed.attacks.reconstruction.observation import CannotAttackError
 from secure_dbfed.data.examples import Examples
 from secure_dbfed.models.inference import rows_at_once
-from secure_dbfed.models.weights import Weights, set_weights
+from secure_dbfed.models.spec import Weights
+from secure_dbfed.models.weights import set_weights
 from secure_dbfed.stages.network.trainer import Trainer
 
 _MOST_WEIGHTS = 2**19  # of the layers that are read, since every site's update to them is held

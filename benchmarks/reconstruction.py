@@ -28,7 +28,8 @@ from secure_dbfed.data.images.decoding import decode
 from secure_dbfed.data.images.named import AGE_BINS, AGE_CUTS
 from secure_dbfed.models.networks import build_network
 from secure_dbfed.models.objective import Objective
-from secure_dbfed.models.weights import Weights, get_weights
+from secure_dbfed.models.spec import Weights
+from secure_dbfed.models.weights import get_weights
 from secure_dbfed.runs.sources import Supplied, load_dataset
 from secure_dbfed.stages.network.schedule import Schedule
 from secure_dbfed.stages.network.trainer import Trainer

@@ -22,9 +22,9 @@ from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.core.guard import PrivacyGuard
 from secure_dbfed.core.ledger import Ledger
 from secure_dbfed.data.examples import Examples, TensorInputs
-from secure_dbfed.models.classifier import CUSTOM, ModelSpec
 from secure_dbfed.models.devices import mixed_precision
-from secure_dbfed.models.networks import IMAGE_NETWORKS, build_network
+from secure_dbfed.models.networks import build_network
+from secure_dbfed.models.spec import CUSTOM, IMAGE_NETWORKS, ModelSpec
 from secure_dbfed.models.weights import get_weights
 from secure_dbfed.runs.assembly import plans_of
 from secure_dbfed.stages.network.learner import learner_of

@@ -1,5 +1,6 @@
 """The methods, by name. Listing them imports none, so a coordinator runs no method's code."""
 
+import pkgutil
 import re
 from collections.abc import Callable
 from importlib.metadata import EntryPoint, entry_points
@@ -63,11 +64,10 @@ def load_method(name: str) -> Callable[..., Any]:
     require_known(name)
     if name in _registered:
         return _registered[name]
-    if name in BUILT_IN or name == ADAPT:
-        target = (
-            BUILT_IN[name].target if name in BUILT_IN else "secure_dbfed.adaptation.method:Adapt"
-        )
-        return EntryPoint(name, target, GROUP).load()  # type: ignore[no-any-return]
+    if name == ADAPT:
+        return from_adaptation("method:Adapt")
+    if name in BUILT_IN:
+        return _imported(BUILT_IN[name].target)
     offers = _installed()[name]
     if len(targets := {offer.value for offer in offers}) > 1:
         raise InputError(f"Several packages offer {name!r}: {listing(targets)}. Uninstall one.")
@@ -78,6 +78,16 @@ def load_method(name: str) -> Callable[..., Any]:
             f"The method {name!r} cannot be loaded from {offers[0].value}: {error}. "
             "Install its package again."
         ) from error
+
+
+def from_adaptation(target: str) -> Callable[..., Any]:
+    """Adaptation builds on the rest of the package, which so reaches it only by name."""
+    return _imported(f"secure_dbfed.adaptation.{target}")
+
+
+def _imported(target: str) -> Callable[..., Any]:
+    found: Callable[..., Any] = pkgutil.resolve_name(target)
+    return found
 
 
 def _installed() -> dict[str, list[EntryPoint]]:

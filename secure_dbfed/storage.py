@@ -1,22 +1,27 @@
 """Versioned documents on disk, written so that a crash never leaves half a file."""
 
+import hashlib
 import json
 import os
 import re
 import tempfile
 import tomllib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from csv import writer as csv_writer
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
+import pydantic_core
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from secure_dbfed.disk_space import errors_for, write_with_reserve
 from secure_dbfed.errors import InputError, NewerFormatError, suggestion
+
+Content = dict[str, Any]
+Upgrades = Mapping[int, Callable[[Content], Content]]  # by the version that each starts from
 
 _NUMBER_OR_SIGN = re.compile(r"[+-](\d+([.,]\d*)?([eE][+-]?\d+)?)?")
 _unflushed: ContextVar[set[Path] | None] = ContextVar("unflushed", default=None)
@@ -27,8 +32,10 @@ class Document(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
+    upgrades: ClassVar[Upgrades] = {}  # from `secure_dbfed.migrations`
 
-D = TypeVar("D", bound=BaseModel)
+
+D = TypeVar("D", bound=Document)
 
 
 def write_atomically(path: Path, content: bytes | str) -> None:
@@ -115,11 +122,50 @@ def read_document(path: Path, kind: type[D], remedy: str) -> D:
 
 
 def parse_document(content: Mapping[str, Any], kind: type[D], source: str, remedy: str) -> D:
-    require_known_version(content, kind.model_fields["format_version"].default, source)
+    current = in_current_form(content, kind, source, remedy)
     try:
-        return kind.model_validate(content)
+        return kind.model_validate(current)
     except ValidationError as error:
         raise InputError(f"{source} is not valid: {explain(error, kind)} {remedy}") from error
+
+
+def in_current_form(
+    content: Mapping[str, Any], kind: type[Document], source: str, remedy: str
+) -> Content:
+    newest = kind.model_fields["format_version"].default
+    require_known_version(content, newest, source)
+    try:
+        return upgraded(content, kind.upgrades, newest)
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise InputError(f"{source} was changed or damaged. {remedy}") from error
+
+
+def upgraded(content: Mapping[str, Any], steps: Upgrades, newest: int) -> Content:
+    """Content that states no version is taken to be of the newest."""
+    current = dict(content)
+    for version in range(content.get("format_version", newest), newest):
+        current = steps.get(version, dict)(current) | {"format_version": version + 1}
+    return current
+
+
+def with_checksum(content: Content) -> Content:
+    """The checksum catches damage that still parses. It is no defence against the file's owner."""
+    rest = {name: value for name, value in content.items() if name != "checksum"}
+    canonical = json.dumps(rest, sort_keys=True, separators=(",", ":"))
+    return rest | {"checksum": hashlib.sha256(canonical.encode()).hexdigest()}
+
+
+def checksummed_json(document: Document, indent: int | None = None) -> bytes:
+    content = with_checksum(document.model_dump(mode="json", exclude_none=True))
+    return pydantic_core.to_json(content, indent=indent) + b"\n"
+
+
+def read_checksummed(path: Path, kind: type[D], source: str, remedy: str) -> D:
+    content = in_current_form(read_mapping(path, remedy), kind, source, remedy)
+    if content != with_checksum(content):
+        raise InputError(f"{source} was changed or damaged. {remedy}")
+    del content["checksum"]
+    return parse_document(content, kind, source, remedy)
 
 
 def require_known_version(content: Mapping[str, Any], newest: int, source: str) -> None:

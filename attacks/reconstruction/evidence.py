@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from secure_dbfed.attacks.reconstruction.observation import CannotAttackError, Observation
-from secure_dbfed.models.weights import Weights
+from secure_dbfed.models.spec import Weights
 
 _ADAM_EPSILON = 1e-8  # PyTorch's default, which training keeps
 _FLOAT32_STEP = 2.0**-23

@@ -8,7 +8,7 @@ from torch import nn
 from secure_dbfed.clipping.contract import named_trainable
 from secure_dbfed.errors import InputError, SecureDbfedError
 from secure_dbfed.models.objective import Objective
-from secure_dbfed.models.weights import Weights
+from secure_dbfed.models.spec import Weights
 
 
 class CannotAttackError(SecureDbfedError):

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from secure_dbfed.models.objective import Objective
-from secure_dbfed.models.weights import Weights
+from secure_dbfed.models.spec import Weights
 
 _ROWS_OF_A_UNIT = 2.5  # on average; fewer would leave rows that no unit sees
 _QUIET = 1e-9  # so small a hidden layer leaves the logits, and each class's slope, as they were set

@@ -21,7 +21,7 @@ from secure_dbfed.core.plan import SideRelease
 from secure_dbfed.core.queries import Answer, ClippedSum, Total, Train
 from secure_dbfed.federation.stage import Exchange, SiteView, State
 from secure_dbfed.methods.method import Method
-from secure_dbfed.models.weights import Weights
+from secure_dbfed.models.spec import Weights
 from secure_dbfed.stages.network.schedule import rounds_per_block
 
 MEANS, MIX, ONE_CLASS = "input-means", "class-mix", "one-class"

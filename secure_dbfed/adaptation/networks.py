@@ -1,7 +1,7 @@
 """The networks of feature disentanglement: the one that sites share, and those that stay local."""
 
 import math
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,10 +12,7 @@ from secure_dbfed.data.examples import Inputs
 from secure_dbfed.models import vision
 from secure_dbfed.models.inference import outputs_of
 from secure_dbfed.models.networks import UnitVariance
-
-# "narrow" has one hidden layer, since every further weight takes noise under DP.
-# "first" is "deep" as the first release stored it, without a centre or a critic.
-Layout = Literal["first", "deep", "narrow"]
+from secure_dbfed.models.spec import RESNET_FEATURES, RESNETS, Layout, ModelSpec, Norm
 
 FEATURES = 32  # in each of the parts
 CENTRE, CRITIC = "centre", "critic."  # in the names of the weights
@@ -63,7 +60,7 @@ class SharedNetwork(nn.Module):
         name: str,
         row_shape: tuple[int, ...],
         classes: int,
-        norm: vision.Norm,
+        norm: Norm,
         layout: Layout,
         domains: int,
     ) -> None:
@@ -71,10 +68,10 @@ class SharedNetwork(nn.Module):
         self.backbone: nn.Module
         if len(row_shape) == 3 and name == "cnn":
             self.backbone, width = vision.cnn_backbone(min(row_shape[1:]))
-        elif len(row_shape) == 3 and name in vision.RESNETS:
-            self.backbone, width = vision.resnet_backbone(name, norm), vision.RESNET_FEATURES
-        elif name in vision.RESNETS and layout != "narrow":  # a frozen backbone's features
-            self.backbone, width = UnitVariance(), vision.RESNET_FEATURES
+        elif len(row_shape) == 3 and name in RESNETS:
+            self.backbone, width = vision.resnet_backbone(name, norm), RESNET_FEATURES
+        elif name in RESNETS and layout != "narrow":  # a frozen backbone's features
+            self.backbone, width = UnitVariance(), RESNET_FEATURES
         else:
             self.backbone, width = nn.Flatten(), math.prod(row_shape)
         self._is_narrow, self._confident = layout == "narrow", _CONFIDENT[layout]
@@ -134,6 +131,12 @@ class SharedNetwork(nn.Module):
                 rows = rows if isinstance(layer, _Dropout) else layer(rows)
             confidence, guesses = rows.softmax(1).max(1, keepdim=True)
         return -logits.log_softmax(1).gather(1, guesses) * (confidence > self._confident)
+
+
+def shared_network(spec: ModelSpec) -> SharedNetwork:
+    assert spec.adaptation is not None
+    own = spec.adaptation.layout, len(spec.adaptation.domains)
+    return SharedNetwork(spec.network, spec.trained_shape, len(spec.classes), spec.norm, *own)
 
 
 def _frozen(layers: nn.Sequential, rows: Tensor) -> Tensor:

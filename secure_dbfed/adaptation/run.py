@@ -10,8 +10,8 @@ from secure_dbfed.adaptation.scoring import adapt_assessment
 from secure_dbfed.errors import InputError, listing
 from secure_dbfed.inference.new_rows import Reading
 from secure_dbfed.inference.run import Run
-from secure_dbfed.models.classifier import ModelSpec
 from secure_dbfed.models.devices import choose_device
+from secure_dbfed.models.spec import ModelSpec
 from secure_dbfed.results.findings import CountedRows
 from secure_dbfed.store.model import place_of
 from secure_dbfed.store.report import Section

@@ -9,9 +9,8 @@ import numpy as np
 
 from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.core.plan import default_delta
-from secure_dbfed.errors import InputError
-from secure_dbfed.models.networks import TABLE_NETWORKS
-from secure_dbfed.models.pretrained import HUB_NAMES, is_hub_name
+from secure_dbfed.models.spec import HUB_NAMES, TABLE_NETWORKS, is_hub_name
+from secure_dbfed.registry import from_adaptation
 
 DEFAULT_CLIENTS = 5
 
@@ -26,19 +25,6 @@ PAPER = {
     "lr": 1e-4,
     "lr_schedule": "constant",
     "weight_decay": 3e-4,
-}
-_ADAPTATION: dict[str, Any] = {
-    "local_steps": 1,
-    "rounds": 600,
-    "batch_size": 128,
-    "lr": 1e-3,
-    "lr_schedule": "constant",  # the method lowers it in the second half
-    "weight_decay": 0.0,
-    "invariance_weight": 0.6,
-    "specificity_weight": 0.02,
-    "one_class_weight": 0.02,
-    "reconstruction_weight": 0.1,
-    "self_training_weight": 1.0,
 }
 
 
@@ -80,7 +66,8 @@ def resolve(
         config.require_honest_site(len(client_rows))
         config = config.changed(local_steps=1, colluding_sites=config.colluding_sites or 1)
     if config.adapts:
-        return _for_adaptation(config, client_rows, images=images)
+        own = from_adaptation("settings:defaults")(config, client_rows, images=images)
+        return with_weights_named(TrainConfig(**own | config.settings()))
     network = network_name(config, images=images)
     settings: dict[str, Any] = {"model": network, "local_epochs": 1, "lr_schedule": "linear"}
     if config.dp_epsilon is not None:
@@ -107,25 +94,6 @@ def resolve(
         settings["fewest_sites"] = config.fewest_among(len(client_rows))
     settings["calibrate"] = not config.trains_alone
     settings["fine_inputs"] = None if images else wants_fine_inputs(config)
-    return with_weights_named(TrainConfig(**settings | config.settings()))
-
-
-def _for_adaptation(
-    config: TrainConfig, client_rows: Sequence[int], *, images: bool
-) -> TrainConfig:
-    if config.fewest_sites not in (None, 2):
-        raise InputError("An adaptation needs all of its sites. Leave out --fewest-sites.")
-    settings = _ADAPTATION | {"model": network_name(config, images=images)}
-    if config.dp_epsilon is not None:
-        settings |= {
-            "dp_delta": default_delta(max(client_rows)),
-            "dp_clip_norm": 0.5,
-            "rounds": 120,
-            "batch_size": min(math.ceil(np.mean(client_rows) / 4), 8192),
-            "lr": 0.005 if images and not config.freeze_backbone else 0.04,
-        }
-    if config.encrypt:  # the least, since some sums hold the rows of only one side
-        settings["fewest_sites"] = 2
     return with_weights_named(TrainConfig(**settings | config.settings()))
 
 

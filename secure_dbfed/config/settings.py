@@ -19,16 +19,11 @@ LEAST_EPSILON, MOST_EPSILON = 0.01, 100.0
 _FEWEST_SITES = 3
 _VALIDATION = 0.1
 _WITH_WEIGHTS = None, "resnet18", "resnet34"
+_ONLY_FOR_ADAPTATION = groups.names_in(*groups.ADAPT_GROUPS)
 _NEED_OWN_NOISE = {
     "fairfed": "weighs each site by that site's own counts",
     "fedprox": "is made for local steps",
 }
-# A rule, a cut-off or calibration would need the targets' labels.
-_NOT_FOR_ADAPTATION = (
-    *("fair", "calibrate", "select_share", "min_recall", "noise_test_counts", "dataset", "test"),
-    *("clients", "init_from", "preset", "local_epochs", "validation", "patience"),
-    *("augment", "feature_depths", "train_last_blocks"),
-)
 
 
 class _Versioned(Document):
@@ -65,7 +60,10 @@ class TrainConfig(  # pydantic takes the fields from the last of these first
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
         registry.require_known(self.method)
-        self._require_fit_for_adaptation()
+        if self.adapts:
+            registry.from_adaptation("settings:require_fit")(self)
+        elif stray := [n for n in _ONLY_FOR_ADAPTATION if getattr(self, n) is not None]:
+            raise ValueError(f"{option(stray[0])} belongs to adapt. Leave it out.")
         if self.dp_epsilon is None:
             if self.dp_delta is not None or self.dp_clip_norm is not None:
                 raise ValueError("--dp-delta and --dp-clip-norm need --dp-epsilon. Add it.")
@@ -148,20 +146,6 @@ class TrainConfig(  # pydantic takes the fields from the last of these first
             if list(cuts) != sorted(set(cuts)):
                 raise ValueError(f"--bins for {name!r} must rise, as in {name}=30,50.")
         return self
-
-    def _require_fit_for_adaptation(self) -> None:
-        if not self.adapts:
-            names = groups.names_in(*groups.ADAPT_GROUPS)
-            if stray := [name for name in names if getattr(self, name) is not None]:
-                raise ValueError(f"{option(stray[0])} belongs to adapt. Leave it out.")
-            return
-        unfit = [name for name in _NOT_FOR_ADAPTATION if getattr(self, name, None)]
-        unfit += ["local_steps"] * (self.local_steps not in (None, 1))
-        unfit += ["partition"] * (self.partition != "iid")
-        if unfit:
-            raise ValueError(f"{unfit[0]!r} is no setting of adapt. Leave out {option(unfit[0])}.")
-        if self.model not in (None, "mlp", "cnn", "resnet18", "resnet34"):
-            raise ValueError("--model must be mlp or, for images, cnn, resnet18 or resnet34.")
 
     @property
     def adapts(self) -> bool:

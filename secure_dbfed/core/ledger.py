@@ -1,6 +1,5 @@
 """A client's durable record of what it has released. It only ever grows."""
 
-import hashlib
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -11,7 +10,8 @@ from filelock import FileLock
 from secure_dbfed.core.plan import PrivacyPlan
 from secure_dbfed.core.release import DP_SGD, Release
 from secure_dbfed.errors import BudgetError, InputError
-from secure_dbfed.storage import Document, read_document, write_atomically
+from secure_dbfed.migrations.ledgers import SITE_LEDGER
+from secure_dbfed.storage import Document, checksummed_json, read_checksummed, write_atomically
 
 _REMEDY = (
     "Without its ledger nobody can tell what budget was spent. Restore the newest copy, "
@@ -28,24 +28,12 @@ class Charge(Document):
 
 
 class _Book(Document):
-    format_version: int = 2  # version 1 has no shared noise and no absent sites
+    upgrades = SITE_LEDGER
+
+    format_version: int = 3
     client: str
     plan: PrivacyPlan
     charges: tuple[Charge, ...] = ()
-    checksum: str = ""  # catches damage that still parses; it is no defence against the owner
-
-    def digest(self) -> str:
-        facts = (
-            self.client,
-            (self.plan.epsilon, self.plan.delta, self.plan.rows, self.plan.clip_norm),
-            self.plan.steps_per_round,
-            [(r.what, r.noise_multiplier, r.sample_rate, r.count) for r in self.plan.releases],
-            [(c.what, c.round, c.count, c.answer) for c in self.charges],
-        )
-        shared = [r.colluding_sites for r in self.plan.releases if r.colluding_sites]
-        absent = [(c.what, c.round, c.absent) for c in self.charges if c.absent]
-        later = ascii((shared, absent)) if shared or absent else ""
-        return hashlib.sha256((ascii(facts) + later).encode()).hexdigest()
 
     def used(self, what: str) -> int:
         return sum(charge.count for charge in self.charges if charge.what == what)
@@ -152,14 +140,10 @@ class Ledger:
 
 
 def _read(path: Path) -> _Book:
-    book = read_document(path, _Book, _REMEDY)
-    if book.checksum != book.digest():
-        raise InputError(f"The ledger {path} was changed or damaged. {_REMEDY}")
-    return book
+    return read_checksummed(path, _Book, f"The ledger {path}", _REMEDY)
 
 
 def _write(path: Path, book: _Book) -> bytes:
-    signed = book.model_copy(update={"format_version": 2, "checksum": book.digest()})
-    content = signed.model_dump_json(exclude_none=True).encode() + b"\n"
+    content = checksummed_json(book)
     write_atomically(path, content)
     return content

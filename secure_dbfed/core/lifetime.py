@@ -4,7 +4,6 @@ A coordinator may choose each run after it has seen the earlier ones, and the ac
 run does not allow for that. Rényi costs at one order, fixed before the first run, do add up.
 """
 
-import hashlib
 import math
 from collections.abc import Iterable, Sequence
 from itertools import chain
@@ -16,8 +15,9 @@ from pydantic import Field
 from secure_dbfed.core.release import Release
 from secure_dbfed.core.sharing import colluders_assumed
 from secure_dbfed.core.units import ROW
-from secure_dbfed.errors import BudgetError, InputError
-from secure_dbfed.storage import Document, read_document, write_atomically
+from secure_dbfed.errors import BudgetError
+from secure_dbfed.migrations.ledgers import LIFETIME_LEDGER
+from secure_dbfed.storage import Document, checksummed_json, read_checksummed, write_atomically
 
 _REMEDY = "Restore its newest copy: without it nobody can tell what this site has spent."
 
@@ -30,16 +30,12 @@ class _Entry(Document):
 
 
 class _Book(Document):
-    format_version: int = 2  # version 1 has no unit, and counts rows
+    upgrades = LIFETIME_LEDGER
+
+    format_version: int = 3
     unit: str = ROW
     order: float = Field(gt=1)
     entries: tuple[_Entry, ...] = ()
-    checksum: str = ""  # catches damage that still parses; it is no defence against the owner
-
-    def digest(self) -> str:
-        facts = self.order, [(entry.key, entry.run, entry.cost) for entry in self.entries]
-        unit = "" if self.unit == ROW else self.unit
-        return hashlib.sha256((ascii(facts) + unit).encode()).hexdigest()
 
     @property
     def spent(self) -> float:
@@ -81,8 +77,7 @@ class LifetimeLedger:
             cost = self._affordable_cost(book, planned)
             entry = _Entry(key=key, run=run, cost=cost, releases=planned)
             grown = book.model_copy(update={"entries": (*book.entries, entry)})
-            signed = grown.model_copy(update={"checksum": grown.digest()})
-            write_atomically(self.path, signed.model_dump_json(indent=2) + "\n")
+            write_atomically(self.path, checksummed_json(grown, indent=2))
 
     def _affordable_cost(self, book: _Book, releases: tuple[Release, ...], runs: int = 1) -> float:
         if book.unit != self.unit:
@@ -103,10 +98,7 @@ class LifetimeLedger:
     def _read(self) -> _Book:
         if not self.path.exists():
             return _Book(unit=self.unit, order=best_order(self.epsilon, self.delta))
-        book = read_document(self.path, _Book, _REMEDY)
-        if book.checksum != book.digest():
-            raise InputError(f"The lifetime ledger {self.path} was changed or damaged. {_REMEDY}")
-        return book
+        return read_checksummed(self.path, _Book, f"The lifetime ledger {self.path}", _REMEDY)
 
 
 def renyi_cost(releases: Iterable[Release], order: float) -> float:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from secure_dbfed.errors import InputError
 from secure_dbfed.fairness.confusion import Axis
-from secure_dbfed.models.weights import Weights
+from secure_dbfed.models.spec import Weights
 
 Penalty = Callable[[Mapping[str, Tensor], Mapping[str, Tensor]], Tensor]
 

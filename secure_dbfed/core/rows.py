@@ -22,6 +22,7 @@ from secure_dbfed.errors import InputError, listing
 from secure_dbfed.fairness.scoring import Bins
 from secure_dbfed.federation.stage import State
 from secure_dbfed.models.inference import rows_at_once
+from secure_dbfed.models.objective import objective_of
 from secure_dbfed.models.predictor import confusion_tables, predictor_of
 from secure_dbfed.stages.network.trainer import Trainer
 
@@ -203,7 +204,7 @@ class Mechanism:
         """Kept until the weights change, since a fairness rule asks dozens of questions."""
         rows, version = self.test if test else self.rows, 0
         if not len(rows):
-            return torch.zeros(0, state.spec.objective.outputs)
+            return torch.zeros(0, objective_of(state.spec).outputs)
         for values in state.weights.values():
             version = zlib.crc32(np.ascontiguousarray(values).data, version)
         if test not in self._logits or self._logits[test][0] != version:

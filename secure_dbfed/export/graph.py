@@ -20,7 +20,7 @@ from secure_dbfed.data.schema import Column, Schema
 from secure_dbfed.data.spelling import value_key
 from secure_dbfed.errors import InputError, listing
 from secure_dbfed.export.scorer import Encoder, Scorer
-from secure_dbfed.models.classifier import ModelSpec
+from secure_dbfed.models.spec import ModelSpec
 
 _OPSET, _ML_OPSET = 18, 3
 _OWN = "secure_dbfed/"  # keeps the graph's inner names apart from the users' columns

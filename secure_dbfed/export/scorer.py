@@ -11,7 +11,8 @@ from secure_dbfed.data.scalings import Scaling
 from secure_dbfed.data.schema import Column
 from secure_dbfed.fairness.calibration import LARGEST_LOG_ODDS, Calibration, Curve
 from secure_dbfed.fairness.rules import OffsetRule, ThresholdRule
-from secure_dbfed.models.classifier import ModelSpec
+from secure_dbfed.models.objective import objective_of
+from secure_dbfed.models.spec import ModelSpec
 
 
 class Encoder(nn.Module):
@@ -74,14 +75,16 @@ class Scorer(nn.Module):
 
     def forward(self, rows: Tensor, known: Tensor | None = None) -> tuple[Tensor, Tensor]:
         spec, logits = self._spec, self.network(rows).double()
-        own = spec.objective.scores(logits)
+        own = objective_of(spec).scores(logits)
         scores = _calibrated(own, spec.calibration) if spec.calibration else own
         chosen = scores
         if isinstance(spec.rule, ThresholdRule):
-            selected = _above_threshold(spec.rule, own, spec.objective.group_scores(logits), known)
+            selected = _above_threshold(
+                spec.rule, own, objective_of(spec).group_scores(logits), known
+            )
             chosen = _with_decision(scores, spec.positive, selected)
         elif spec.rule:
-            chosen = _moved(spec.rule, own, spec.objective.group_scores(logits), known)
+            chosen = _moved(spec.rule, own, objective_of(spec).group_scores(logits), known)
         elif spec.cut_off:
             selected = _log_odds(own, spec.positive) >= _doubles(spec.cut_off.log_odds)
             chosen = _with_decision(scores, spec.positive, selected)

@@ -11,8 +11,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
 from secure_dbfed.federation.messages import RefusedError
-from secure_dbfed.models.classifier import ModelSpec
-from secure_dbfed.models.weights import Weights
+from secure_dbfed.models.spec import ModelSpec, Weights
 from secure_dbfed.store.arrays import Arrays, prefixed, under
 from secure_dbfed.store.checkpoint import Checkpoint
 

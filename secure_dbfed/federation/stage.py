@@ -7,8 +7,7 @@ import numpy as np
 
 from secure_dbfed.aggregation.base import Payload
 from secure_dbfed.core.queries import Answer, Query, Total
-from secure_dbfed.models.classifier import ModelSpec
-from secure_dbfed.models.weights import Weights
+from secure_dbfed.models.spec import ModelSpec, Weights
 
 
 @dataclass

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from secure_dbfed.data.examples import Inputs
 from secure_dbfed.fairness.scoring import auc_of
 from secure_dbfed.inference.new_rows import Labelled
-from secure_dbfed.models.classifier import ModelSpec
 from secure_dbfed.models.predictor import predictor_of
+from secure_dbfed.models.spec import ModelSpec
 from secure_dbfed.progress import track
 from secure_dbfed.store.report import Section
 

@@ -9,8 +9,8 @@ from torch import nn
 
 from secure_dbfed.fairness.rules import Scores
 from secure_dbfed.inference.new_rows import Reading, RowReader, Unlabelled
-from secure_dbfed.models.classifier import ModelSpec
 from secure_dbfed.models.predictor import predictor_of
+from secure_dbfed.models.spec import ModelSpec
 
 
 @dataclass(frozen=True)

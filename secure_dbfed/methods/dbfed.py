@@ -37,8 +37,7 @@ class DBFed(Method):
     def _count_groups(self, site: SiteView) -> Answer:
         spec = site.state.spec
         # A summed step has no skew to correct, and with more classes the offsets do harm.
-        # A run in the first format may already have paid for counts by group alone.
-        if self.config.local_steps == 1 or len(spec.classes) > 2 or spec.format_version == 1:
+        if self.config.local_steps == 1 or len(spec.classes) > 2 or spec.counts_groups_only:
             return site.ask(Histogram(GROUP_COUNTS, ["group"]))
         answer = site.ask(Histogram(GROUP_COUNTS, ["group", "label"]))
         site.memory[GROUP_COUNTS] = answer.values

@@ -6,7 +6,7 @@ from secure_dbfed.aggregation.base import Payload
 from secure_dbfed.core.queries import Train
 from secure_dbfed.federation.stage import Exchange, SiteView
 from secure_dbfed.methods.method import Method
-from secure_dbfed.models.weights import Weights
+from secure_dbfed.models.spec import Weights
 
 
 def own_name(weight: str) -> str:

@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -11,8 +11,8 @@ from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from secure_dbfed.errors import InputError
-from secure_dbfed.models.vision import Norm, Standardise, keep_layer_outputs
-from secure_dbfed.storage import Document
+from secure_dbfed.models.spec import BackboneSpec, Norm
+from secure_dbfed.models.vision import Standardise, keep_layer_outputs
 
 _GRID = 2  # an inner layer of a convolutional network keeps a little of where things are
 _LEFT_OUT = {
@@ -20,20 +20,6 @@ _LEFT_OUT = {
     *("backbone", "use_pretrained_backbone", "use_timm_backbone"),
     *("id2label", "label2id"),  # harmless, but a thousand names that no feature needs
 }
-
-
-class BackboneSpec(Document):
-    """All that builds it again without the hub. It names an architecture, and never code."""
-
-    library: Literal["timm", "transformers"]
-    architecture: str
-    settings: dict[str, Any]  # timm's image size, or transformers' config
-    size: int  # to which images are scaled
-    mean: tuple[float, float, float]
-    deviation: tuple[float, float, float]
-    depths: int = 1  # from which features are taken
-    trained_blocks: int | None = None  # None if all of it is trained
-    parts: tuple[int, ...] = ()  # the number of features in each
 
 
 class Backbone(nn.Module):

@@ -11,14 +11,14 @@ from secure_dbfed.errors import InputError
 from secure_dbfed.models import pretrained
 from secure_dbfed.models.backbone import (
     Backbone,
-    BackboneSpec,
     harmless,
     import_transformers,
     timm_body,
     transformers_config,
     vision_part,
 )
-from secure_dbfed.models.pretrained import HUB_NAMES, WEIGHTS, file_of
+from secure_dbfed.models.pretrained import WEIGHTS, file_of
+from secure_dbfed.models.spec import HUB_NAMES, BackboneSpec
 from secure_dbfed.storage import read_mapping
 
 _TIMM = "timm/"

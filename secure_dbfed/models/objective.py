@@ -2,13 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-SliceRule = Literal["mean-probability", "summed-logits"]
+from secure_dbfed.models.spec import ModelSpec, SliceRule
 
 GROUP_LOSS_WEIGHT = 0.5
 _OWN_PART = 0.5
@@ -113,6 +112,17 @@ class Objective:
         if self.rule == "summed-logits":
             return sliced.mean(1).softmax(-1)  # the sum's ranking, on one slice's scale
         return sliced.softmax(-1).mean(1)
+
+
+def objective_of(spec: ModelSpec) -> Objective:
+    return Objective(
+        len(spec.classes),
+        spec.slices,
+        spec.slice_rule,
+        spec.active_slices,
+        spec.group_outputs,
+        spec.common_head,
+    )
 
 
 def _errors(logits: Tensor, labels: Tensor) -> Tensor:

@@ -14,8 +14,9 @@ from secure_dbfed.errors import InputError, listing
 from secure_dbfed.fairness.calibration import Calibration, CutOff, log_odds_of
 from secure_dbfed.fairness.confusion import count_confusion
 from secure_dbfed.fairness.rules import Rule, Scores
-from secure_dbfed.models.classifier import ModelSpec
 from secure_dbfed.models.inference import outputs_of
+from secure_dbfed.models.objective import objective_of
+from secure_dbfed.models.spec import ModelSpec
 
 
 class Predictor(ABC):
@@ -45,7 +46,10 @@ class NetworkPredictor(Predictor):
 
     def scores(self, inputs: Any, groups: np.ndarray | None = None) -> Scores:
         # A row whose outputs overflow must still fall in exactly one cell of a histogram.
-        objective, logits = self.spec.objective, self.logits(inputs).float().nan_to_num().double()
+        objective, logits = (
+            objective_of(self.spec),
+            self.logits(inputs).float().nan_to_num().double(),
+        )
         return Scores(
             objective.scores(logits).numpy(),
             objective.group_scores(logits).numpy(),

@@ -8,15 +8,9 @@ from torch import Tensor, nn
 
 from secure_dbfed.data.examples import digest
 from secure_dbfed.errors import InputError
+from secure_dbfed.models.spec import HUB_NAMES, is_hub_name
 
-HUB_NAMES = {"resnet18": "timm/resnet18.a1_in1k", "resnet34": "timm/resnet34.a1_in1k"}
 WEIGHTS = "model.safetensors"
-
-
-def is_hub_name(source: str) -> bool:
-    path = Path(source)
-    has_file_suffix = path.suffix in {".safetensors", ".pt", ".pth", ".bin", ".ckpt"}
-    return not (has_file_suffix or path.is_absolute() or path.exists())
 
 
 def load_backbone(backbone: nn.Module, network: str, source: str) -> str | None:

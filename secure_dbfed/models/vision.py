@@ -3,15 +3,16 @@
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import Literal, Self
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 
-Norm = Literal["batch", "group", "locked"]
+from secure_dbfed.models.spec import (
+    RESNETS,  # noqa: F401
+    Norm,
+)
 
-RESNETS = ("resnet18", "resnet34")
-RESNET_FEATURES = 512
 IMAGENET_MEAN, IMAGENET_DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _CNN_CHANNELS = (3, 16, 32, 64)
 

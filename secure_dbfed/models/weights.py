@@ -6,8 +6,7 @@ from torch import Tensor, nn
 
 from secure_dbfed.clipping.contract import named_trainable
 from secure_dbfed.models.devices import downloaded, uploaded
-
-Weights = dict[str, np.ndarray]
+from secure_dbfed.models.spec import Weights
 
 
 def _changing(network: nn.Module) -> dict[str, Tensor]:

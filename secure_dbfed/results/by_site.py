@@ -10,7 +10,7 @@ from secure_dbfed.fairness.assessment import COLLAPSED_SHARE, number
 from secure_dbfed.fairness.confusion import count_cells
 from secure_dbfed.fairness.scoring import SMALLEST_SHOWN, auc_of
 from secure_dbfed.fairness.suppression import hidden_cells, hidden_rows
-from secure_dbfed.models.classifier import ModelSpec
+from secure_dbfed.models.spec import ModelSpec
 from secure_dbfed.storage import to_csv
 from secure_dbfed.store.fit import Scored
 from secure_dbfed.store.report import Section

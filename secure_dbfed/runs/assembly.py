@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from secure_dbfed.adaptation.networks import Layout
 from secure_dbfed.config.defaults import resolve
 from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.core.plan import PrivacyPlan, SideRelease, make_plans
@@ -14,8 +13,14 @@ from secure_dbfed.data.pooling import pooled
 from secure_dbfed.errors import InputError, listing
 from secure_dbfed.methods.method import Method
 from secure_dbfed.methods.wrapping import closing_releases
-from secure_dbfed.models.classifier import AdaptationSpec, ImageSpec, ModelSpec, encoding_digest
-from secure_dbfed.models.networks import TABLE_NETWORKS
+from secure_dbfed.models.spec import (
+    TABLE_NETWORKS,
+    AdaptationSpec,
+    ImageSpec,
+    Layout,
+    ModelSpec,
+    encoding_digest,
+)
 from secure_dbfed.registry import load_method
 from secure_dbfed.stages.calibration import WithCalibration
 from secure_dbfed.stages.network.learner import schedule_of

@@ -7,7 +7,7 @@ import numpy as np
 
 from secure_dbfed.errors import InputError
 from secure_dbfed.federation.session import Session
-from secure_dbfed.models.weights import Weights
+from secure_dbfed.models.spec import Weights
 from secure_dbfed.results.own_metrics import Models, OwnMetrics
 
 

@@ -14,7 +14,7 @@ from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.data.examples import Dataset
 from secure_dbfed.disk_space import errors_for
 from secure_dbfed.errors import InputError
-from secure_dbfed.models.classifier import ModelSpec
+from secure_dbfed.models.spec import ModelSpec
 from secure_dbfed.report.audit.findings import read_verdicts
 from secure_dbfed.report.html import run_page
 from secure_dbfed.results.writing import write_predictions

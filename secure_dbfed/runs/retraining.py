@@ -8,9 +8,7 @@ from secure_dbfed.config.settings import TrainConfig, option
 from secure_dbfed.data.examples import Dataset
 from secure_dbfed.data.schema import Schema
 from secure_dbfed.errors import InputError, listing
-from secure_dbfed.models.classifier import ModelSpec
-from secure_dbfed.models.vision import RESNETS
-from secure_dbfed.models.weights import Weights
+from secure_dbfed.models.spec import RESNETS, ModelSpec, Weights
 from secure_dbfed.results.totals import trainings_behind
 from secure_dbfed.storage import read_document
 from secure_dbfed.store.folder import DAMAGED, RunFolder

@@ -12,7 +12,7 @@ from secure_dbfed.data.examples import Dataset
 from secure_dbfed.disk_space import errors_for
 from secure_dbfed.errors import InputError
 from secure_dbfed.federation.messages import NOT_STARTED
-from secure_dbfed.models.classifier import ModelSpec
+from secure_dbfed.models.spec import ModelSpec
 from secure_dbfed.runs import assembly
 from secure_dbfed.runs.sites import LocalSites
 from secure_dbfed.storage import parse_document, to_json, write_atomically

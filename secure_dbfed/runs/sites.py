@@ -20,9 +20,9 @@ from secure_dbfed.federation.session import Session
 from secure_dbfed.federation.site import Site
 from secure_dbfed.federation.stage import State
 from secure_dbfed.methods.local import own_weights
-from secure_dbfed.models.classifier import ModelSpec
 from secure_dbfed.models.custom import CustomModel
-from secure_dbfed.models.weights import Weights, get_weights, set_weights
+from secure_dbfed.models.spec import ModelSpec, Weights
+from secure_dbfed.models.weights import get_weights, set_weights
 from secure_dbfed.results.outcome import OneSite, Outcome
 from secure_dbfed.results.own_metrics import Models
 from secure_dbfed.runs.assembly import method_of

@@ -19,9 +19,9 @@ from secure_dbfed.errors import InputError, WriteError, listing
 from secure_dbfed.federation.driver import drive
 from secure_dbfed.inference.loading import load
 from secure_dbfed.inference.run import Run
-from secure_dbfed.models.classifier import CUSTOM
 from secure_dbfed.models.custom import CustomModel
 from secure_dbfed.models.devices import choose_device
+from secure_dbfed.models.spec import CUSTOM
 from secure_dbfed.progress import showing_progress
 from secure_dbfed.results.own_metrics import Metrics, OwnMetrics
 from secure_dbfed.results.privacy import privacy_warnings

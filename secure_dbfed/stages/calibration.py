@@ -12,7 +12,7 @@ from secure_dbfed.fairness.confusion import Axis
 from secure_dbfed.federation.stage import Exchange, SiteView, State
 from secure_dbfed.methods.method import Method
 from secure_dbfed.methods.wrapping import Wrapper
-from secure_dbfed.models.classifier import ModelSpec
+from secure_dbfed.models.spec import ModelSpec
 
 SCORES, LABELS = "calibration-scores", "calibration-labels"
 

@@ -19,7 +19,7 @@ from secure_dbfed.fairness.thresholds import ThresholdFitter
 from secure_dbfed.federation.stage import Exchange, SiteView, State
 from secure_dbfed.methods.method import Method
 from secure_dbfed.methods.wrapping import Wrapper
-from secure_dbfed.models.classifier import ModelSpec
+from secure_dbfed.models.spec import ModelSpec
 
 HISTOGRAM = "fair-histogram"
 CHECK = "fair-checks"

@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from secure_dbfed.errors import InputError
-from secure_dbfed.storage import D, Document, parse_document, write_atomically
+from secure_dbfed.storage import D, Document, in_current_form, parse_document, write_atomically
 from secure_dbfed.store.folder import DAMAGED
 
 Arrays = dict[str, np.ndarray]
@@ -34,10 +34,10 @@ def read_arrays(path: Path, kind: type[D], remedy: str = DAMAGED) -> tuple[Array
     except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:
         raise InputError(f"Cannot read {path}: {error}. {remedy}") from error
     # The version comes first: a later format may have another checksum.
-    description = parse_document(content, kind, str(path), remedy)
+    current = in_current_form(content | {"arrays": arrays}, kind, str(path), remedy)
     if checksum != _checksum(arrays, text):
         raise InputError(f"Cannot read {path}: its checksum does not match. {remedy}")
-    return arrays, description
+    return current.pop("arrays"), parse_document(current, kind, str(path), remedy)
 
 
 def prefixed(prefix: str, arrays: Mapping[str, np.ndarray]) -> Arrays:

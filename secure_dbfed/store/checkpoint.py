@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from secure_dbfed.models.classifier import ModelSpec
-from secure_dbfed.models.weights import Weights
+from secure_dbfed.migrations.runs import CHECKPOINT
+from secure_dbfed.models.spec import ModelSpec, Weights
 from secure_dbfed.storage import Document
 from secure_dbfed.store.arrays import Arrays, read_arrays, write_arrays
 from secure_dbfed.store.attendance import Span
@@ -12,7 +12,9 @@ from secure_dbfed.store.folder import RunFolder
 
 
 class Checkpoint(Document):
-    format_version: int = 2  # version 1 has no absences
+    upgrades = CHECKPOINT
+
+    format_version: int = 3
     round: int  # 0 after the opening sums, and -1 before them
     forfeited: tuple[int, ...] = ()  # rounds that were paid for and lost
     spec: ModelSpec

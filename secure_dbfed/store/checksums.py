@@ -7,7 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from secure_dbfed.errors import InputError, NewerFormatError
-from secure_dbfed.models.classifier import ModelSpec
+from secure_dbfed.migrations.runs import CHECKSUMS
+from secure_dbfed.models.spec import ModelSpec
 from secure_dbfed.storage import Document, read_document, to_json, write_atomically
 from secure_dbfed.store.arrays import read_arrays
 from secure_dbfed.store.fit import StoredFit
@@ -15,7 +16,9 @@ from secure_dbfed.store.folder import RunFolder
 
 
 class Checksums(Document):
-    format_version: int = 1
+    upgrades = CHECKSUMS
+
+    format_version: int = 2
     files: dict[str, str] = {}  # noqa: RUF012
     # Only at a site, which cannot repeat the closing sums alone: what came of them.
     report: str | None = None
@@ -38,13 +41,13 @@ def note_results(folder: RunFolder) -> None:
     if folder.membership.exists():
         report, spec = folder.report.read_text("utf-8"), read_arrays(folder.model, ModelSpec)[1]
         noted = noted.model_copy(update={"report": report, "spec": spec})
-    write_atomically(folder.checksums, to_json(noted.model_dump(mode="json", exclude_unset=True)))
+    write_atomically(folder.checksums, to_json(noted.model_dump(mode="json")))
 
 
 def rewrite_page(folder: RunFolder, page: str) -> None:
     write_atomically(folder.page, page)
     if (noted := read_checksums(folder)).files:
-        content = noted.model_dump(mode="json", exclude_unset=True)
+        content = noted.model_dump(mode="json")
         content["files"][folder.page.name] = digest(folder.page)
         write_atomically(folder.checksums, to_json(content))
 

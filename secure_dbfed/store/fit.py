@@ -11,8 +11,9 @@ from secure_dbfed.fairness.cell_sizes import cell_sizes
 from secure_dbfed.fairness.confusion import Margins, count_confusion
 from secure_dbfed.fairness.person_bootstrap import resampled_margins
 from secure_dbfed.fairness.scoring import ScoreCounts
-from secure_dbfed.models.classifier import ModelSpec
+from secure_dbfed.migrations.runs import FIT
 from secure_dbfed.models.predictor import confusion_tables, predictor_of
+from secure_dbfed.models.spec import ModelSpec
 from secure_dbfed.storage import Document
 from secure_dbfed.store.arrays import Arrays, prefixed, read_arrays, under, write_arrays
 from secure_dbfed.store.folder import RunFolder
@@ -20,7 +21,9 @@ from secure_dbfed.store.report import Section
 
 
 class _Description(Document):
-    format_version: int = 2  # version 1 does not say whose the test rows are
+    upgrades = FIT
+
+    format_version: int = 2
     warnings: list[str]
     sites: tuple[str, ...] = ()
     own_test_rows: bool = False
@@ -112,6 +115,5 @@ class StoredFit:
             test["groups"],
             people=test.get("people"),
         )
-        codes = test.get("sites", np.full(len(scored.labels), -1))
-        owners = Ownership(description.sites, codes, description.own_test_rows)
+        owners = Ownership(description.sites, test["sites"], description.own_test_rows)
         return cls(under("sums", arrays), scored, owners, description.warnings)

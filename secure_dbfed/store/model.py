@@ -8,8 +8,9 @@ import torch
 from torch import nn
 
 from secure_dbfed.errors import InputError, listing, suggestion
-from secure_dbfed.models.classifier import ModelSpec
 from secure_dbfed.models.custom import CustomModel
+from secure_dbfed.models.networks import backbone_of, network_of
+from secure_dbfed.models.spec import ModelSpec
 from secure_dbfed.store.arrays import Arrays, read_arrays, under
 from secure_dbfed.store.folder import DAMAGED, RunFolder
 
@@ -44,9 +45,9 @@ class StoredModel:
         if owner := self.owner(client):
             arrays = under(f"client-{spec.clients.index(owner)}", self.arrays)
         with torch.random.fork_rng([]):
-            parts = [(spec.build(model), arrays)]
+            parts = [(network_of(spec, model), arrays)]
             if spec.frozen_backbone:
-                parts.insert(0, (spec.build_backbone(), under(FROZEN, self.arrays)))
+                parts.insert(0, (backbone_of(spec), under(FROZEN, self.arrays)))
         try:
             for network, own in parts:
                 network.load_state_dict({name: torch.from_numpy(v) for name, v in own.items()})

@@ -6,7 +6,7 @@ from typing import Literal
 from secure_dbfed.errors import InputError, command
 from secure_dbfed.fairness.calibration import Calibration
 from secure_dbfed.fairness.site_offsets import no_change, shifted
-from secure_dbfed.models.classifier import ModelSpec
+from secure_dbfed.models.spec import ModelSpec
 from secure_dbfed.storage import Document, read_document
 from secure_dbfed.store.folder import RunFolder
 

@@ -7,7 +7,7 @@ from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.errors import InputError
 from secure_dbfed.fairness.criteria import DEFAULT_GAP, Target
 from secure_dbfed.inference.run import Run
-from secure_dbfed.models.classifier import ModelSpec
+from secure_dbfed.models.spec import ModelSpec
 from secure_dbfed.results.by_attribute import attribute_section
 from secure_dbfed.results.by_site import SiteResults
 from secure_dbfed.results.findings import CountedRows, findings_of, fit_section, report_of

@@ -14,9 +14,9 @@ from secure_dbfed.data.schema import Schema
 from secure_dbfed.errors import InputError, SecureDbfedError, WriteError, command, listing
 from secure_dbfed.inference.loading import load
 from secure_dbfed.inference.run import Run
-from secure_dbfed.models.classifier import CUSTOM
 from secure_dbfed.models.custom import CustomModel
 from secure_dbfed.models.devices import choose_device
+from secure_dbfed.models.spec import CUSTOM
 from secure_dbfed.progress import showing_progress, track
 from secure_dbfed.report.wording import Report
 from secure_dbfed.results.own_metrics import Metrics, OwnMetrics

@@ -10,10 +10,10 @@ from secure_dbfed.data.examples import Examples
 from secure_dbfed.fairness import metrics
 from secure_dbfed.fairness.assessment import collapsed_to, number
 from secure_dbfed.fairness.confusion import Margins
-from secure_dbfed.models.classifier import ModelSpec
 from secure_dbfed.models.custom import CustomModel
 from secure_dbfed.models.inference import outputs_of
 from secure_dbfed.models.predictor import confusion_tables
+from secure_dbfed.models.spec import ModelSpec
 from secure_dbfed.stages.network.learner import learner_of
 from secure_dbfed.store.arrays import read_arrays
 from secure_dbfed.store.folder import RunFolder

@@ -10,6 +10,7 @@ from secure_dbfed.attacks import over_rounds
 from secure_dbfed.attacks.whitening import DenseLayers
 from secure_dbfed.attacks.whole_run import RunAudit
 from secure_dbfed.core.guard import PrivacyGuard
+from secure_dbfed.models.objective import objective_of
 from secure_dbfed.models.weights import get_weights
 from secure_dbfed.stages.network.trainer import Trainer
 from tests.attacks.audited import target_of
@@ -91,12 +92,12 @@ def test_a_layer_that_takes_several_vectors_a_row_is_left_out(plain):
     class Pairs(nn.Module):
         def __init__(self):
             super().__init__()
-            self.pairs, self.head = nn.Linear(2, 8), nn.Linear(8, plain.spec.objective.outputs)
+            self.pairs, self.head = nn.Linear(2, 8), nn.Linear(8, objective_of(plain.spec).outputs)
 
         def forward(self, rows):
             return self.head(self.pairs(rows.reshape(-1, 2)).view(len(rows), -1, 8).mean(1))
 
-    trainer = Trainer(Pairs(), plain.spec.objective, plain.simulation.learner.trainer.schedule)
+    trainer = Trainer(Pairs(), objective_of(plain.spec), plain.simulation.learner.trainer.schedule)
     weights = get_weights(trainer.network)
     (head,) = DenseLayers(trainer, weights, plain.rows).factors(weights, plain.rows, None)
     assert head.inputs.shape == (len(plain.rows), 9)

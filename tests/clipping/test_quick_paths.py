@@ -20,9 +20,9 @@ from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.core.guard import PrivacyGuard
 from secure_dbfed.data.encoding import encode_inputs
 from secure_dbfed.data.examples import Examples, TensorInputs
-from secure_dbfed.models.classifier import ModelSpec
 from secure_dbfed.models.networks import build_network
 from secure_dbfed.models.objective import Objective
+from secure_dbfed.models.spec import ModelSpec
 from secure_dbfed.models.weights import get_weights
 from secure_dbfed.stages.network.learner import learner_of
 from secure_dbfed.stages.network.schedule import Schedule

@@ -8,7 +8,8 @@ from huggingface_hub import constants, errors
 from torch import nn
 
 from secure_dbfed.errors import InputError
-from secure_dbfed.models.pretrained import HUB_NAMES, load_backbone
+from secure_dbfed.models.pretrained import load_backbone
+from secure_dbfed.models.spec import HUB_NAMES
 
 BUILT_IN = HUB_NAMES["resnet18"]
 

@@ -20,7 +20,9 @@ from secure_dbfed import (
 from secure_dbfed.core.rows import Mechanism
 from secure_dbfed.data.examples import Examples, TensorInputs
 from secure_dbfed.federation.stage import State
-from secure_dbfed.models.classifier import ModelSpec
+from secure_dbfed.models.networks import network_of
+from secure_dbfed.models.objective import objective_of
+from secure_dbfed.models.spec import ModelSpec
 from secure_dbfed.models.weights import get_weights
 from secure_dbfed.stages.network.schedule import Schedule
 from secure_dbfed.stages.network.trainer import Trainer
@@ -166,7 +168,7 @@ def noiseless(query, rows):
     names = {"classes": ("0", "1"), "groups": ("a", "b"), "positive": 1, "group_outputs": 2}
     spec = ModelSpec(network="mlp", input_shape=(6,), slices=2, slice_rule="summed-logits", **names)
     torch.manual_seed(0)
-    trainer = Trainer(spec.build(), spec.objective, Schedule(1, 1, 8, 0.1))
+    trainer = Trainer(network_of(spec), objective_of(spec), Schedule(1, 1, 8, 0.1))
     examples = Examples(TensorInputs(rows[0]), rows[1].numpy(), rows[2].numpy())
     mechanism = Mechanism(0, examples, examples, trainer, [SideRelease("mine", 1, 0.1)])
     return mechanism.answer(query, State(spec, get_weights(trainer.network), {}), 1, 1.0).values

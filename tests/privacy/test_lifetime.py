@@ -72,7 +72,7 @@ def test_a_changed_budget_keeps_the_order_and_what_was_spent(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "damage", [{"entries": []}, {"order": 30}, {"format_version": 3}, {"unit": "one person"}]
+    "damage", [{"entries": []}, {"order": 30}, {"format_version": 4}, {"unit": "one person"}]
 )
 def test_a_damaged_ledger_is_refused(tmp_path, damage):
     ledger = LifetimeLedger(tmp_path / "ledger.json", 9, 1e-5)

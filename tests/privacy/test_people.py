@@ -17,7 +17,9 @@ from secure_dbfed.core.rows import Mechanism
 from secure_dbfed.core.units import People
 from secure_dbfed.data.examples import Examples, TensorInputs
 from secure_dbfed.federation.stage import State
-from secure_dbfed.models.classifier import ModelSpec
+from secure_dbfed.models.networks import network_of
+from secure_dbfed.models.objective import objective_of
+from secure_dbfed.models.spec import ModelSpec
 from secure_dbfed.models.weights import get_weights
 from secure_dbfed.stages.network.schedule import Schedule
 from secure_dbfed.stages.network.trainer import Trainer
@@ -92,9 +94,9 @@ def influence(kind, rows_of_newcomer, seed, alike):
         kept = people < count
         rows = Examples(TensorInputs(inputs[kept]), labels[kept], groups[kept], people[kept])
         torch.manual_seed(0)
-        network = SPEC.build()
+        network = network_of(SPEC)
         clipper = choose_clipper(network, torch.randn(4, 4), force_opacus=force_opacus)
-        trainer = Trainer(network, SPEC.objective, Schedule(1, 1, 64, lr=0.1), clipper, 5)
+        trainer = Trainer(network, objective_of(SPEC), Schedule(1, 1, 64, lr=0.1), clipper, 5)
         guard = Noiseless(count, seed)
         mechanism = Mechanism(0, rows, rows, trainer, [SideRelease("mine", 1, 0.1)], guard)
         ask(mechanism, State(SPEC, get_weights(network), {"site": count}))
@@ -122,7 +124,7 @@ def test_without_the_bound_on_a_person_that_property_fails(kind, monkeypatch):
 @pytest.mark.parametrize("engine", [DenseClipper, BookkeepingClipper, OpacusClipper])
 def test_a_persons_rows_are_scaled_alike_until_their_norms_fit(engine, device):
     torch.manual_seed(0)
-    network, inputs = SPEC.build().to(device), torch.randn(6, 4, device=device)
+    network, inputs = network_of(SPEC).to(device), torch.randn(6, 4, device=device)
     owners = torch.tensor([0, 2, 0, 1, 0, 2], device=device)
 
     def losses(logits):

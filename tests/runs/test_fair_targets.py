@@ -12,7 +12,7 @@ from secure_dbfed.aggregation.plain import PlainSealer
 from secure_dbfed.core.ledger import Ledger
 from secure_dbfed.core.rows import Mechanism
 from secure_dbfed.fairness.fitting import CHECKS
-from secure_dbfed.models.classifier import ModelSpec
+from secure_dbfed.models.spec import ModelSpec
 from secure_dbfed.stages.rule import CHECK, HISTOGRAM
 from secure_dbfed.store.arrays import read_arrays
 from secure_dbfed.store.fit import StoredFit

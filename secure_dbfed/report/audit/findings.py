@@ -5,10 +5,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict
 
+from secure_dbfed.migrations.audits import AUDIT
 from secure_dbfed.report.wording import colluders_text, epsilon_text
-from secure_dbfed.storage import read_document
+from secure_dbfed.storage import Document, read_document
 
 Attack = Literal[
     "group-inference",
@@ -75,12 +76,12 @@ class _StoredFinding(BaseModel):
     same_as: View | None = None
 
 
-class _StoredAudit(BaseModel):
+class _StoredAudit(Document):
+    model_config = ConfigDict(extra="ignore")
+    upgrades = AUDIT
+
     format_version: int = FORMAT_VERSION
     findings: list[_StoredFinding]
-    client: str | None = None
-    epsilon: float | None = None
-    encrypted: bool = False
 
 
 def read_verdicts(path: Path) -> list[dict[str, Any]]:
@@ -88,13 +89,6 @@ def read_verdicts(path: Path) -> list[dict[str, Any]]:
     if not path.exists():
         return []
     stored = read_document(path, _StoredAudit, "Run `secure-dbfed attack` again, or delete it.")
-    # Version 1 audited one site, and marked neither its copies nor a canary without a DP step.
-    for finding in stored.findings if stored.format_version == 1 else ():
-        finding.client = stored.client
-        if finding.view == "colluding" and not stored.encrypted:
-            finding.same_as = "coordinator"
-        if finding.attack == "canary" and stored.epsilon is None:
-            finding.verdict = "not-applicable"
     return [finding.model_dump() for finding in stored.findings]
 
 

@@ -14,8 +14,8 @@ from secure_dbfed.data.examples import Inputs, TensorInputs
 from secure_dbfed.data.images.cache import cache_folder
 from secure_dbfed.data.images.inputs import ImageInputs
 from secure_dbfed.errors import InputError
-from secure_dbfed.models.backbone import BackboneSpec
 from secure_dbfed.models.inference import outputs_of
+from secure_dbfed.models.spec import BackboneSpec
 from secure_dbfed.storage import Document
 from secure_dbfed.store.arrays import read_arrays, write_arrays
 

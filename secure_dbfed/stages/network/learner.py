@@ -12,13 +12,14 @@ from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.data.examples import Examples
 from secure_dbfed.errors import InputError
 from secure_dbfed.models import hub
-from secure_dbfed.models.classifier import CUSTOM, ModelSpec
 from secure_dbfed.models.custom import CustomModel
 from secure_dbfed.models.devices import choose_device
 from secure_dbfed.models.inference import require_known_tokens
 from secure_dbfed.models.made_up import made_up_rows
-from secure_dbfed.models.networks import IMAGE_NETWORKS, TABLE_NETWORKS
+from secure_dbfed.models.networks import backbone_of, network_of
+from secure_dbfed.models.objective import objective_of
 from secure_dbfed.models.pretrained import load_backbone, weights_digest
+from secure_dbfed.models.spec import CUSTOM, IMAGE_NETWORKS, TABLE_NETWORKS, ModelSpec
 from secure_dbfed.stages.network.features import FeatureExtractor
 from secure_dbfed.stages.network.schedule import Schedule
 from secure_dbfed.stages.network.trainer import Trainer
@@ -87,9 +88,9 @@ def learner_of(
         if config.has_library_backbone:
             found, body, revision = _fetch(config, spec)
             spec = spec.model_copy(update={"backbone": spec.backbone or found})
-        network = spec.build(model, body)
+        network = network_of(spec, model, body)
         probe = torch.randn(4, *spec.trained_shape).to(device)
-        frozen = spec.build_backbone(body) if spec.frozen_backbone else None
+        frozen = backbone_of(spec, body) if spec.frozen_backbone else None
 
     if model is not None and config.dp_epsilon is not None:
         probe = made_up_rows(network, shape).to(device)
@@ -123,7 +124,7 @@ def learner_of(
     if config.encrypt and not clipper and spec.encoding_digest and spec.network in TABLE_NETWORKS:
         # A table's inputs lie within ±1, so gradients stay far below this. A bound packs them.
         schedule = replace(schedule, largest_gradient=4.0)
-    trainer = Trainer(network, spec.objective, schedule, clipper, config.micro_batch_size)
+    trainer = Trainer(network, objective_of(spec), schedule, clipper, config.micro_batch_size)
     return Learner(spec, trainer, extractor, revision)
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from secure_dbfed.models.weights import Weights
+from secure_dbfed.models.spec import Weights
 from secure_dbfed.stages.network.curves import VALIDATION, LearningCurves
 
 

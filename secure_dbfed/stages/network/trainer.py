@@ -42,7 +42,8 @@ from secure_dbfed.models.devices import (
 )
 from secure_dbfed.models.inference import outputs_of
 from secure_dbfed.models.objective import Objective
-from secure_dbfed.models.weights import Weights, buffer_changes, set_weights
+from secure_dbfed.models.spec import Weights
+from secure_dbfed.models.weights import buffer_changes, set_weights
 from secure_dbfed.stages.network.optimizer import Optimizer, shared_step
 from secure_dbfed.stages.network.schedule import Schedule
 
