@@ -29,9 +29,6 @@ def join(
     roster: Annotated[
         Path | None, typer.Option(help="All sites' public keys, from roster.")
     ] = None,
-    key: Annotated[
-        Path | None, typer.Option(help="A key that all sites share, in place of those two.")
-    ] = None,
     weights: Annotated[
         Path | None, typer.Option(help="A local copy of the ImageNet weights, if a run uses them.")
     ] = None,
@@ -47,7 +44,7 @@ def join(
     **settings: Any,
 ) -> None:
     """Take part in a federation as a site, on your own terms, to the end of one run."""
-    own = options.stated(settings | {"data": data, "schema": schema, "key": key})
+    own = options.stated(settings | {"data": data, "schema": schema})
     require_flare()
     from secure_dbfed.adaptation.report.terminal import show_any_report
     from secure_dbfed.deploy import joining
@@ -62,7 +59,6 @@ def join(
         own.get("test"),
         schema,
         policy,
-        key,
         identity,
         roster,
         rules.ledger,

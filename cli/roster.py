@@ -20,8 +20,7 @@ def roster(
     as_json: options.Json = False,
 ) -> None:
     """Put the sites' public keys into one roster, and show the fingerprint that they compare."""
-    from secure_dbfed.aggregation.identities import Roster
-    from secure_dbfed.aggregation.secret_files import write_new
+    from secure_dbfed.aggregation.identities import Roster, write_new
     from secure_dbfed.errors import InputError
     from secure_dbfed.storage import to_json
 

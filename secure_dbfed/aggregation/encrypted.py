@@ -43,7 +43,7 @@ class EncryptedSealer:
         for name, bound in bounds.items():
             if not 1e-300 < bound < math.inf:  # the scale is its inverse, and must be finite
                 raise InputError(f"The bound of {name!r} is {bound}. It must be finite and over 0.")
-        self._cipher, self._tags = Cipher(keyring.key.secret), TagKey(keyring.secret)
+        self._cipher, self._tags = Cipher(keyring.key), TagKey(keyring.secret)
         self._keyring, self._fewest_sites = keyring, fewest_sites
         self._sealed: set[tuple[bytes, int]] = set()
         self._updates: dict[str, Encoding] = {

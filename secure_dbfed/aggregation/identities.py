@@ -2,22 +2,28 @@
 
 import base64
 import hashlib
+import logging
+import os
 import re
+import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import tomli_w
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
 from secure_dbfed.aggregation.parameters import NAME_PATTERN
-from secure_dbfed.aggregation.primitives import SECRET_BYTES, extract
-from secure_dbfed.aggregation.secret_files import read_secret, write_secret
-from secure_dbfed.errors import InputError, listing
-from secure_dbfed.storage import Document, parse_document, read_mapping
+from secure_dbfed.aggregation.primitives import SECRET_BYTES
+from secure_dbfed.errors import InputError, listing, quoted
+from secure_dbfed.storage import Document, parse_document, read_mapping, require_known_version
 
 FORMAT_VERSION = 1
+
+_log = logging.getLogger(__name__)
+_MOST_BYTES = 100_000
 
 _NOTICE = "# A site's secret identity in secure-dbfed. It never leaves the site.\n"
 _REMEDY = "Restore it, or make a new one with `secure-dbfed keygen --site` and a new roster."
@@ -41,26 +47,39 @@ class Identity:
         return cls(site, Ed25519PrivateKey.generate().private_bytes_raw())
 
     @classmethod
-    def of_key_file(cls, site: str, secret: bytes) -> "Identity":
-        """Sites that share a key file all sign with it, so any of them can pose as another."""
-        return cls(site, extract(secret, b"", b"identity"))
+    def read(cls, path: Path) -> "Identity":
+        try:
+            with path.open("rb") as file:
+                content, mode = file.read(_MOST_BYTES), os.fstat(file.fileno()).st_mode
+        except OSError as error:
+            raise InputError(
+                f"Cannot read the identity {path}: {error.strerror}. {_REMEDY}"
+            ) from error
+        try:
+            identity = cls._parse(tomllib.loads(content.decode("utf-8-sig")), path)
+        except InputError:
+            raise
+        except (ValueError, KeyError, TypeError):  # not chained: these may quote the secret
+            raise InputError(f"{path} is damaged, or is not an identity file. {_REMEDY}") from None
+        if os.name == "posix" and mode & 0o077:
+            _log.warning(
+                "Other users have access to the identity %s. Run: chmod 600 %s", path, quoted(path)
+            )
+        return identity
 
     @classmethod
-    def read(cls, path: Path) -> "Identity":
-        def parse(fields: dict[str, Any]) -> Identity:
-            if "site" not in fields and "fingerprint" in fields:
-                raise InputError(f"{path} is a key that sites share. Give it as --key.")
-            if "sites" in fields:
-                raise InputError(f"{path} holds public keys. Give the site's .identity file.")
-            identity = cls(fields["site"], base64.b64decode(fields["secret"], validate=True))
-            if fields != identity._fields():
-                raise ValueError("the public key does not match")
-            return identity
-
-        return read_secret(path, "identity", FORMAT_VERSION, parse, _REMEDY)
+    def _parse(cls, fields: dict[str, Any], path: Path) -> "Identity":
+        require_known_version(fields, FORMAT_VERSION, str(path))
+        if "sites" in fields:
+            raise InputError(f"{path} holds public keys. Give the site's .identity file.")
+        identity = cls(fields["site"], base64.b64decode(fields["secret"], validate=True))
+        if fields != identity._fields():
+            raise ValueError("the public key does not match")
+        return identity
 
     def write(self, path: Path) -> None:
-        write_secret(path, _NOTICE, self._fields())
+        """The file is private from its first byte."""
+        write_new(path, _NOTICE + tomli_w.dumps(self._fields()), 0o600)
 
     @property
     def public_key(self) -> str:
@@ -143,3 +162,24 @@ def _keys_in(path: Path) -> Mapping[str, str]:
 
 def _text(raw: bytes) -> str:
     return base64.b64encode(raw).decode()
+
+
+def write_new(path: Path | str, text: str, mode: int = 0o644) -> None:
+    try:
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+    except FileExistsError:
+        raise InputError(
+            f"{path} already exists, and is never overwritten. Choose another --out."
+        ) from None
+    except OSError as error:
+        raise InputError(
+            f"Cannot create {path}: {error.strerror}. Choose another --out."
+        ) from error
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            file.write(text.encode())
+            file.flush()
+            os.fsync(file.fileno())
+    except BaseException:
+        Path(path).unlink()
+        raise

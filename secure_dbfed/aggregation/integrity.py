@@ -13,12 +13,8 @@ class IntegrityError(SecureDbfedError):
     """An encrypted message that cannot be trusted. The run must end."""
 
     def __str__(self) -> str:
-        # Whether a ciphertext opens tells its sender something about the key.
-        return (
-            f"Encrypted aggregation stopped: {self.args[0]}. "
-            "Make a new key with `secure-dbfed keygen` before you go on. Sites with a roster need "
-            "not: they agree a new one whenever they connect."
-        )
+        # Whether a ciphertext opens tells its sender about the key, which ends with this attempt.
+        return f"Encrypted aggregation stopped: {self.args[0]}. Find out why before you go on."
 
 
 def with_crc(content: bytes) -> np.ndarray:

@@ -11,8 +11,8 @@ import numpy as np
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 
 from secure_dbfed.aggregation.base import Payload
+from secure_dbfed.aggregation.bfv import new_secret
 from secure_dbfed.aggregation.integrity import IntegrityError
-from secure_dbfed.aggregation.keys import Key
 from secure_dbfed.aggregation.parameters import MOST_CLIENTS
 from secure_dbfed.aggregation.primitives import SECRET_BYTES, extract, lock, unlock
 from secure_dbfed.errors import InputError
@@ -24,19 +24,19 @@ _PARCEL = "parcel"
 class Keyring:
     """Sites are numbered by their place in the federation."""
 
-    key: Key  # of the encryption
+    key: bytes  # of the encryption
     secret: bytes  # of all sites, for the tags
     roster: tuple[int, ...]  # the sites whose uploads make a sum
     pair_secrets: Mapping[int, Mapping[int, bytes]]  # of each site in this process, by the other
 
     @classmethod
-    def simulated(cls, sites: int, key: Key | None = None) -> "Keyring":
+    def simulated(cls, sites: int, key: bytes | None = None) -> "Keyring":
         """For sites that are all in this process, and so have nobody to agree with."""
         require_site_count(sites)
         roster = tuple(range(sites))
         drawn = {(a, b): secrets.token_bytes(SECRET_BYTES) for b in roster for a in range(b)}
         pairs = {a: {b: drawn[min(a, b), max(a, b)] for b in roster if b != a} for a in roster}
-        return cls(key or Key.generate(), secrets.token_bytes(SECRET_BYTES), roster, pairs)
+        return cls(key or new_secret(), secrets.token_bytes(SECRET_BYTES), roster, pairs)
 
 
 def require_site_count(sites: int) -> None:
@@ -51,11 +51,11 @@ class Agreement:
     """One site's part in agreeing a keyring through the coordinator.
 
     Each pair of sites runs X25519. One site then deals the common secret to each of the others, and
-    under that secret a parcel for all: the key, unless they share a key file, and anything else.
+    under that secret a parcel for all: the key of the encryption, and anything else.
     """
 
-    def __init__(self, key: Key | None) -> None:
-        self._key, self._private = key, X25519PrivateKey.generate()
+    def __init__(self) -> None:
+        self._private = X25519PrivateKey.generate()
         self.public_key = self._private.public_key().public_bytes_raw()
         self._site, self._pairs = -1, dict[int, bytes]()
 
@@ -68,8 +68,7 @@ class Agreement:
             self._pairs[other] = extract(shared, attempt, pair)
 
     def deal(self, content: bytes) -> Payload:
-        secret = secrets.token_bytes(SECRET_BYTES)
-        key = b"" if self._key else Key.generate().secret
+        secret, key = secrets.token_bytes(SECRET_BYTES), new_secret()
         dealt = {str(other): lock(pair, b"deal", secret) for other, pair in self._pairs.items()}
         parcel = lock(secret, b"parcel", len(key).to_bytes(4) + key + content)
         return dealt | {_PARCEL: parcel, "dealer": np.array([self._site])}
@@ -88,5 +87,5 @@ class Agreement:
             )
         end = 4 + int.from_bytes(parcel[:4])
         others = {other: pair for other, pair in self._pairs.items() if other != self._site}
-        key, roster = self._key or Key(parcel[4:end]), tuple(sorted(self._pairs))
+        key, roster = parcel[4:end], tuple(sorted(self._pairs))
         return Keyring(key, secret, roster, {self._site: others}), parcel[end:]

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import tomllib
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -17,19 +16,6 @@ _log = logging.getLogger(__name__)
 # Comments, so that the file stays a plain config that every release reads.
 END = "# End of the settings."
 _START = "# Written by secure-dbfed. Keep the closing comment, which shows that nothing is lost."
-
-# The first release wrote no such comments, but always these keys in this order.
-_OLD_TRAIN = (
-    *("format_version", "all_races", "method", "model", "pretrained", "freeze_backbone"),
-    *("slice_rule", "fairfed_beta", "reweigh", "partition", "known_group", "rounds"),
-    *("local_epochs", "batch_size", "lr", "lr_schedule", "optimizer", "weight_decay", "dp_engine"),
-    *("encrypt", "device", "seed"),
-)
-_OLD_ADAPT = (
-    *("scaling", "invariance_weight", "specificity_weight", "one_class_weight"),
-    *("reconstruction_weight", "self_training_weight", "format_version", "model", "pretrained"),
-    *("freeze_backbone", "rounds", "batch_size", "lr", "device", "seed"),
-)
 
 
 def config_text(settings: Mapping[str, Any]) -> str:
@@ -59,7 +45,7 @@ def is_cut(path: Path) -> bool:
         return False
     if _START in lines or (text and _START.startswith(text)):
         return True
-    return _is_less_than_its_folder_says(path, text) or _is_cut_in_the_old_order(text)
+    return _is_less_than_its_folder_says(path, text)
 
 
 def _is_less_than_its_folder_says(path: Path, text: str) -> bool:
@@ -71,21 +57,6 @@ def _is_less_than_its_folder_says(path: Path, text: str) -> bool:
             return whole.startswith(text) and text.rstrip() != whole.rstrip()
     marks = ("report.json", "adapt.json")
     return not text and any(path.with_name(mark).exists() for mark in marks)
-
-
-def _is_cut_in_the_old_order(text: str) -> bool:
-    """It has that release's keys up to some point, and none of the last. Nobody types that."""
-    try:
-        stated = tomllib.loads(text)
-    except (ValueError, RecursionError):
-        return False
-    # Only UTKFace gives a person cause to write all_races, the first key that gives a run away.
-    fewest = _OLD_TRAIN.index("slice_rule") + 1 if stated.get("dataset") == "utkface" else 2
-    for order, least, last in (_OLD_TRAIN, fewest, "encrypt"), (_OLD_ADAPT, 7, "device"):
-        found = tuple(name for name in stated if name in order)
-        if least <= len(found) <= order.index(last) and found == order[: len(found)]:
-            return True
-    return False
 
 
 def _as_toml(settings: Mapping[str, Any]) -> str:

@@ -349,7 +349,6 @@ class MachineSettings(Group):
     micro_batch_size: int | None = _setting(
         None, "Rows clipped at once under DP; lower it to save memory.", ge=1
     )
-    key: FilePath | None = _setting(None, "A key from keygen. Default: one made in memory.")
 
 
 class CardSettings(Group):

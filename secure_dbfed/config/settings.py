@@ -12,7 +12,8 @@ from secure_dbfed.config import groups
 from secure_dbfed.config.files import config_text, require_whole
 from secure_dbfed.errors import InputError, listing
 from secure_dbfed.fairness.criteria import DEFAULT_GAP, Target
-from secure_dbfed.storage import Document, explain, read_mapping, require_known_version
+from secure_dbfed.migrations.settings import CONFIG
+from secure_dbfed.storage import Document, explain, in_current_form, read_mapping
 
 LEAST_EPSILON, MOST_EPSILON = 0.01, 100.0
 
@@ -27,7 +28,9 @@ _NEED_OWN_NOISE = {
 
 
 class _Versioned(Document):
-    format_version: int = 1
+    upgrades = CONFIG
+
+    format_version: int = 2
 
 
 class TrainConfig(  # pydantic takes the fields from the last of these first
@@ -104,8 +107,6 @@ class TrainConfig(  # pydantic takes the fields from the last of these first
             raise ValueError("--feature-depths is for a pretrained backbone. Add --pretrained.")
         if self.all_races and self.dataset != "utkface":
             raise ValueError("--all-races belongs to --dataset utkface. Leave it out.")
-        if self.key and not self.encrypt:
-            raise ValueError("--key needs --encrypt. Add it.")
         if self.fewest_sites and not self.is_federated:
             raise ValueError(f"--method {self.method} makes no sums. Leave out --fewest-sites.")
         if self.colluding_sites and not self.shares_noise:
@@ -199,9 +200,8 @@ class TrainConfig(  # pydantic takes the fields from the last of these first
 
     @property
     def names_local_training(self) -> bool:
-        """Without --local-steps, these options describe local epochs, and bring those defaults."""
-        named = self.rounds, self.local_epochs, self.batch_size, self.lr, self.preset
-        return not (self.local_steps or self.adapts) and (any(named) or self.optimizer != "adam")
+        """Such a run has the defaults of local epochs, which have no fine inputs."""
+        return bool(self.local_epochs or (self.preset and not self.local_steps))
 
     def require_honest_site(self, sites: int) -> None:
         if self.shares_noise and (colluders := self.colluding_sites or 1) >= sites:
@@ -274,16 +274,16 @@ def settings_of(config: ConfigLike) -> dict[str, Any]:
     """The settings that were stated, from a config, a mapping or a TOML file."""
     if isinstance(config, TrainConfig):
         return config.model_dump(by_alias=True, exclude_unset=True)
+    remedy = "A config is a TOML file like a run's config.toml."
     if not isinstance(config, str | Path):
-        return dict(config or {})
+        return in_current_form(config or {}, TrainConfig, "The config", remedy)
     path = Path(config)
     require_whole(path)
-    stated = read_mapping(path, "A config is a TOML file like a run's config.toml.")
-    require_known_version(stated, TrainConfig.model_fields["format_version"].default, str(path))
+    stated = in_current_form(read_mapping(path, remedy), TrainConfig, str(path), remedy)
     settings = {name.replace("-", "_"): value for name, value in stated.items()}
     # Paths are relative to the file.
     lists = {"data", "source", "target_domain"}
-    for name in settings.keys() & {*lists, "test", "schema", "key", "budget", "init_from"}:
+    for name in settings.keys() & {*lists, "test", "schema", "budget", "init_from"}:
         paths = groups.several(settings[name])
         if isinstance(paths, list | tuple):
             beside = [path.parent / Path(str(one)).expanduser() for one in paths]

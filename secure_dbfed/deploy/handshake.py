@@ -2,12 +2,10 @@
 
 import base64
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from secure_dbfed.aggregation.base import Payload
-from secure_dbfed.aggregation.identities import Identity, Roster
 from secure_dbfed.aggregation.keyring import Agreement, Keyring, require_site_count
-from secure_dbfed.aggregation.keys import Key
 from secure_dbfed.deploy.messages import Acceptance, Offer
 from secure_dbfed.deploy.site_settings import SiteSettings
 from secure_dbfed.errors import listing
@@ -18,37 +16,36 @@ from secure_dbfed.store.attendance import Keys
 class Handshake:
     """Each site signs a fresh X25519 key, with the offer and the rest of its answer to it."""
 
-    keys: Keys
+    keys: Keys = "roster"
 
     def __init__(self, site_settings: SiteSettings, offer: Offer) -> None:
         require_site_count(len(offer.sites))
-        self._offer, self._site, key = offer, site_settings.site, None
-        if site_settings.roster:
-            self._identity, self._roster = site_settings.read_identity(), site_settings.roster
-            self.keys, self.fingerprint = "roster", self._roster.fingerprint
-            if strangers := self._roster.lacks(offer.sites):
-                raise RefusedError(f"The site's roster does not know {listing(strangers)}.")
-        else:
-            self.keys, self.fingerprint = "key-file", site_settings.key_fingerprint()
-            key = Key.read(site_settings.own["key"])
-            self._identity = Identity.of_key_file(self._site, key.secret)
-            self._roster = Roster(sites=dict.fromkeys(offer.sites, self._identity.public_key))
-        self._agreement = Agreement(key)
+        if site_settings.roster is None:
+            raise RefusedError(
+                "The run is encrypted, and the site has no key. Join with --identity and --roster."
+            )
+        self._offer, self._site = offer, site_settings.site
+        self._identity, self._roster = site_settings.read_identity(), site_settings.roster
+        if strangers := self._roster.lacks(offer.sites):
+            raise RefusedError(f"The site's roster does not know {listing(strangers)}.")
+        self._agreement = Agreement()
 
     def signed(self, acceptance: Acceptance) -> Acceptance:
         fresh = base64.b64encode(self._agreement.public_key).decode()
         own = acceptance.model_copy(
-            update={"key_fingerprint": self.fingerprint, "fresh_key": fresh}
+            update={"key_fingerprint": self._roster.fingerprint, "fresh_key": fresh}
         )
         signature = self._identity.sign(self._statement(self._site, own))
         return own.model_copy(update={"signature": signature})
 
     def meet(self, acceptances: Mapping[str, Acceptance]) -> None:
         """The caller has checked that this site's own acceptance is among them."""
-        if others := [
-            n for n, one in acceptances.items() if one.key_fingerprint != self.fingerprint
-        ]:
-            raise RefusedError(self._mismatch(others))
+        own = self._roster.fingerprint
+        if others := [name for name, one in acceptances.items() if one.key_fingerprint != own]:
+            raise RefusedError(
+                f"The site's roster ({own}) is not that of {listing(others)}. All sites must join "
+                "with the same --roster, and compare its fingerprint."
+            )
         if forged := [
             name
             for name, one in acceptances.items()
@@ -74,14 +71,3 @@ class Handshake:
         said = acceptance.model_dump_json(exclude={"signature"})
         parts = "secure-dbfed acceptance", self._offer.model_dump_json(), site, said
         return hashlib.sha256(ascii(parts).encode()).digest()
-
-    def _mismatch(self, others: Sequence[str]) -> str:
-        if self.keys == "roster":
-            return (
-                f"The site's roster ({self.fingerprint}) is not that of {listing(others)}. All "
-                "sites must join with the same --roster, and compare its fingerprint."
-            )
-        return (
-            f"The site's key ({self.fingerprint}) is not that of {listing(others)}. "
-            "One site makes the key, and passes it to all others."
-        )

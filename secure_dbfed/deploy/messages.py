@@ -40,7 +40,7 @@ class Acceptance(Document):
     table_rows: int = Field(gt=0)
     closings: tuple[tuple[Name, ...], ...] = ()  # the sites with which it has begun closing sums
     is_finished: bool = False
-    key_fingerprint: str | None = None  # of the roster, or of the key file
+    key_fingerprint: str | None = None  # of the roster
     fresh_key: str | None = None
     signature: str | None = None
 

@@ -44,7 +44,7 @@ _log = logging.getLogger(__name__)
 _KEPT_HERE = "The cause is shown at the site, and does not leave it."
 _CANNOT_WRITE = "It cannot write to its disk, which may be full. The run can go on once it can."
 _WHILE = {
-    "Offer": f"It could not read its data, key or run folder. {_KEPT_HERE}",
+    "Offer": f"It could not read its data, identity or run folder. {_KEPT_HERE}",
     "Turn": f"Its training failed, as it does when the learning rate is too high. {_KEPT_HERE}",
 }
 
@@ -141,7 +141,6 @@ class Participant:
             raise RefusedError(
                 "The site's schema differs from the coordinator's. Give every party the same file."
             )
-        self._require_keys(config)
         handshake = Handshake(site_settings, offer) if config.encrypt else None
         config, dataset = load_dataset(
             config, Supplied(), site_settings.agreed_schema, site_settings.site
@@ -183,7 +182,6 @@ class Participant:
         table_rows = sum(acceptance.table_rows for acceptance in acceptances.values())
         config, schema = self._settle(accepted, list(rows.values()), table_rows)
         site_settings.policy.check(config, len(rows))
-        self._require_keys(config)  # again, since the folder may have settings that the offer omits
         dataset = accepted.dataset
         if schema and (dataset.schema is None or schema.inputs != dataset.schema.inputs):
             _, dataset = load_dataset(config, Supplied(), schema, site_settings.site)
@@ -195,19 +193,6 @@ class Participant:
             site_settings, offer.run, config, dataset, federated, accepted.handshake, self._tell
         )
         return self._run.prepare()
-
-    def _require_keys(self, config: TrainConfig) -> None:
-        roster = self._site_settings.roster
-        if config.shares_noise and not roster:
-            raise RefusedError(
-                "Shared noise needs to know who the other sites are, and a shared key cannot tell. "
-                "Join with --identity and --roster, or use --noise own."
-            )
-        if config.encrypt and not (roster or self._site_settings.own.get("key")):
-            raise RefusedError(
-                "The run is encrypted, and the site has no key. Join with --identity and --roster, "
-                "or with --key."
-            )
 
     def _settle(
         self, accepted: _Accepted, rows: list[int], table_rows: int
@@ -243,10 +228,7 @@ class Participant:
             return Message.of(Refusal(reason=_CANNOT_WRITE))
         if isinstance(error, RefusedError):
             return Message.of(Refusal(reason=str(error), by_choice=True))
-        if isinstance(error, IntegrityError) and self._accepted and self._accepted.handshake:
-            reason, handshake = "An encrypted sum failed its checks", self._accepted.handshake
-            if handshake.keys == "roster":  # whose key ends with this attempt
-                return Message.of(Refusal(reason=f"{reason}. Find out why before you go on."))
-            self._site_settings.retired(handshake.fingerprint).touch()
-            return Message.of(Refusal(reason=f"{reason}, so the sites need a new key to go on."))
+        if isinstance(error, IntegrityError):
+            reason = "An encrypted sum failed its checks. Find out why before you go on."
+            return Message.of(Refusal(reason=reason))
         return Message.of(Refusal(reason=_WHILE.get(kind, f"It could not go on. {_KEPT_HERE}")))

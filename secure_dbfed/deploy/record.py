@@ -12,17 +12,18 @@ from secure_dbfed.deploy import terms
 from secure_dbfed.deploy.messages import Offer
 from secure_dbfed.deploy.policy import Policy
 from secure_dbfed.errors import InputError, listing, quoted, suggestion
+from secure_dbfed.migrations.settings import COORDINATOR
 from secure_dbfed.storage import Document, read_document, to_json, write_atomically
 from secure_dbfed.store.folder import COORDINATOR_RECORD, make_folder
 from secure_dbfed.store.starting import require_empty
 
 _log = logging.getLogger(__name__)
 
-RECORD_VERSION = 2  # version 1 has no newest_sites
-
 
 class Record(Document):
-    format_version: int = RECORD_VERSION
+    upgrades = COORDINATOR
+
+    format_version: int = 3
     offer: Offer
     begun: bool = False  # until then no site has a folder, and the offer may change
     newest_sites: tuple[str, ...] = ()  # those that hold the newest model
@@ -40,11 +41,6 @@ class Record(Document):
 def offer_of(settings: Mapping[str, Any], sites: Sequence[str], invited: Sequence[str]) -> Offer:
     """`sites` are all that have a kit, and `invited` picks among them."""
     config = TrainConfig(**settings)
-    if config.key:
-        raise InputError(
-            "The key belongs to the sites, and a coordinator that has it can read every update. "
-            "Remove key from the config, and the file from this machine."
-        )
     if isinstance(config.pretrained, str):
         raise InputError(
             "Sites take no weights that a coordinator names. Set pretrained = true. A site may "

@@ -14,7 +14,7 @@ from secure_dbfed.deploy.events import Event
 from secure_dbfed.deploy.flare import admin, workspace
 from secure_dbfed.deploy.kit import Kit
 from secure_dbfed.deploy.messages import Pause
-from secure_dbfed.deploy.record import RECORD_VERSION, Record
+from secure_dbfed.deploy.record import Record
 from secure_dbfed.deploy.roll_call import RollCall
 from secure_dbfed.deploy.terms import describe, fewest_sites
 from secure_dbfed.errors import InputError, WriteError, listing
@@ -158,7 +158,7 @@ class _Supervisor:
                     return event
                 started = True
                 if event.kind == "began":
-                    self._save(begun=True, newest_sites=event.sites, format_version=RECORD_VERSION)
+                    self._save(begun=True, newest_sites=event.sites)
                     self.roll_call.newest = event.sites
                     self.roll_call.needed.clear()
                 self.fruitless *= event.kind != "round"

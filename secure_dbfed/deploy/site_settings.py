@@ -28,7 +28,7 @@ _log = logging.getLogger(__name__)
 
 class SiteSettings(Document):
     site: str
-    own: dict[str, Any]  # settings of a config: the data, how to read it, the key and the device
+    own: dict[str, Any]  # settings of a config: the data, how to read it, and the device
     agreed_schema: Schema
     policy: Policy
     table_rows: int  # or people, where the table says whose each row is
@@ -43,21 +43,6 @@ class SiteSettings(Document):
     def pinned_run(self) -> Path:
         """The name of the one run that this call of `join` has begun."""
         return self.notes / ".run"
-
-    def retired(self, fingerprint: str) -> Path:
-        """Marks a key with which a sum failed its checks."""
-        return self.notes / f"retired-key-{fingerprint}"
-
-    def key_fingerprint(self) -> str:
-        from secure_dbfed.aggregation.keys import Key
-
-        fingerprint = Key.read(self.own["key"]).fingerprint
-        if self.retired(fingerprint).exists():
-            raise InputError(
-                f"A sum failed its checks under the key {self.own['key']}, which can tell a "
-                "coordinator about the key. Make a new one with `secure-dbfed keygen`."
-            )
-        return fingerprint
 
     def read_identity(self) -> Identity:
         assert self.identity is not None and self.roster is not None
@@ -80,8 +65,6 @@ class SiteSettings(Document):
     def config(self, shared: dict[str, Any]) -> TrainConfig:
         """The coordinator's settings, on this site's data."""
         own = dict(self.own)
-        if not shared.get("encrypt"):
-            own.pop("key", None)
         if not shared.get("pretrained"):
             own.pop("pretrained", None)
         return TrainConfig(**shared | own)
@@ -99,19 +82,15 @@ def inspect(
     unlabelled: bool = False,
 ) -> SiteSettings:
     """Find what can be found before the other sites are kept waiting."""
-    config = TrainConfig(**own, encrypt="key" in own)
+    config = TrainConfig(**own)
     assert config.schema_file is not None
     schema = read_agreed_schema(config.schema_file)
-    if (identity is None) != (roster is None) or (roster and config.key):
+    if (identity is None) != (roster is None):
         raise InputError(
-            "Give --identity with --roster, or else --key alone. `secure-dbfed keygen --site NAME` "
-            "makes an identity."
+            "Give --identity with --roster. `secure-dbfed keygen --site NAME` makes an identity."
         )
-    if policy.require_encryption and not (roster or config.key):
-        raise InputError(
-            "The policy requires encryption, so give --identity and --roster, or the sites' key "
-            "with --key."
-        )
+    if policy.require_encryption and not roster:
+        raise InputError("The policy requires encryption, so give --identity and --roster.")
     if policy.ledger and not policy.ledger.parent.is_dir():
         raise InputError(f"The folder of the ledger {policy.ledger} does not exist. Create it.")
     options = read_options(config, schema)
@@ -148,8 +127,6 @@ def inspect(
     )
     if roster:
         site_settings.read_identity()
-    if config.key:
-        site_settings.key_fingerprint()
     return site_settings
 
 

@@ -29,3 +29,8 @@ MODEL: Upgrades = {1: _model_2}
 CHECKPOINT: Upgrades = {2: _with_model_2}
 CHECKSUMS: Upgrades = {1: _with_model_2}
 FIT: Upgrades = {1: _fit_2}
+
+
+def keys_so_far(noted: tuple[str, ...], *, has_sent: bool) -> tuple[str, ...]:
+    """A site notes its keys before it sends. If it has sent without, its release had no masks."""
+    return noted or ("unmasked",) * has_sent

@@ -19,10 +19,9 @@ if TYPE_CHECKING:
 def simulated_keyring(config: TrainConfig, sites: int) -> "Keyring":
     from secure_dbfed.aggregation.encrypted import require_fewest
     from secure_dbfed.aggregation.keyring import Keyring
-    from secure_dbfed.aggregation.keys import Key
 
     # No ciphertext outlives a round, so a resumed run can do with another key.
-    keyring = Keyring.simulated(sites, Key.read(config.key) if config.key else None)
+    keyring = Keyring.simulated(sites)
     require_fewest(config.fewest_among(sites), sites)
     return keyring
 

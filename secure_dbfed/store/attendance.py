@@ -8,7 +8,7 @@ from pydantic import Field
 
 from secure_dbfed.storage import Document
 
-Keys = Literal["roster", "key-file", "unmasked"]  # the strongest first
+Keys = Literal["roster", "key-file", "unmasked"]  # the strongest first; the last two are history
 
 
 class Span(Document):

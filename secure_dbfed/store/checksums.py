@@ -1,9 +1,7 @@
 """checksums.json: what a run's results were when it finished, so that damage to them shows."""
 
-import csv
 import hashlib
-import io
-from contextlib import suppress
+from collections.abc import Callable
 from pathlib import Path
 
 from secure_dbfed.errors import InputError, NewerFormatError
@@ -26,7 +24,7 @@ class Checksums(Document):
 
 
 def read_checksums(folder: RunFolder) -> Checksums:
-    """Empty for a run of an older release, and if the file is itself damaged."""
+    """Empty if the file is missing or is itself damaged."""
     try:
         return read_document(folder.checksums, Checksums, "")
     except NewerFormatError:
@@ -53,18 +51,22 @@ def rewrite_page(folder: RunFolder, page: str) -> None:
 
 
 def damaged_results(folder: RunFolder) -> list[Path]:
-    """Those that are missing too. Without checksums, a file is judged by its form."""
+    """Those that are missing, cannot be opened, or differ from their checksum."""
     noted = read_checksums(folder).files
+    readers: dict[Path, Callable[[], object]] = {
+        folder.model: lambda: read_arrays(folder.model, ModelSpec),
+        folder.targets: lambda: StoredFit.read(folder.path),
+        folder.report: folder.read_report,
+    }
 
     def is_sound(path: Path) -> bool:
         try:
-            if path in (folder.model, folder.targets, folder.report) or path.name not in noted:
-                _require_form(folder, path)
+            readers.get(path, path.stat)()
             # Arrays carry checksums of their own.
             return path.suffix == ".safetensors" or noted.get(path.name) in (None, digest(path))
         except NewerFormatError:
             raise
-        except (OSError, ValueError, csv.Error):
+        except (OSError, ValueError):
             return False
 
     has_rule = folder.targets.exists() or folder.targets.name in noted
@@ -75,29 +77,3 @@ def damaged_results(folder: RunFolder) -> list[Path]:
 def digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _require_form(folder: RunFolder, path: Path) -> None:
-    if path == folder.model:
-        read_arrays(path, ModelSpec)
-    elif path == folder.targets:
-        StoredFit.read(folder.path)
-    elif path == folder.report:
-        folder.read_report()
-    else:
-        text = path.read_text("utf-8")
-        is_whole = text.rstrip().endswith("</html>") if path == folder.page else text[-1:] == "\n"
-        if not is_whole or "\0" in text or (path != folder.page and _lacks_rows(folder, text)):
-            raise ValueError(path)
-
-
-def _lacks_rows(folder: RunFolder, predictions: str) -> bool:
-    header, *rows = csv.reader(io.StringIO(predictions))
-    expected = len(rows)
-    with suppress(InputError):
-        report = folder.read_report()
-        if site := report.get("federation"):
-            expected = site["own_test_rows"]
-        elif not report.get("test_count_noise"):  # or else the report's count is noised
-            expected = report["data"]["test_rows"]
-    return header[:3] != ["label", "group", "prediction"] or len(rows) != expected

@@ -13,6 +13,7 @@ from pydantic import ValidationError
 
 from secure_dbfed.disk_space import errors_for
 from secure_dbfed.errors import InputError, WriteError, command, quoted
+from secure_dbfed.migrations.settings import RUN
 from secure_dbfed.registry import ADAPT, ADAPT_TITLES
 from secure_dbfed.storage import (
     Document,
@@ -73,7 +74,9 @@ class AdaptMark(Document):
 class Manifest(Document):
     """run.json: what --resume must find unchanged. It is written last when a run is set up."""
 
-    format_version: int = 2  # version 1 has no id and no earlier runs
+    upgrades = RUN
+
+    format_version: int = 3
     id: str | None = None  # of a private run, in reports and in a lifetime ledger
     earlier_runs: tuple[Training, ...] = ()  # those that its first weights came from
     settings: dict[str, Any]

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from secure_dbfed.errors import InputError, command, quoted
+from secure_dbfed.migrations.settings import SWEEP
 from secure_dbfed.storage import (
     Document,
     read_document,
@@ -40,7 +41,9 @@ Keep at the site:
 class Manifest(Document):
     """sweep.json. `begun` tells a run folder that was deleted from one that was never made."""
 
-    format_version: int = 2
+    upgrades = SWEEP
+
+    format_version: int = 3
     settings: dict[str, Any]
     data_fingerprint: str
     begun: tuple[str, ...] = ()
@@ -90,14 +93,7 @@ class SweepFolder:
     def read_manifest(self) -> Manifest:
         if not self.manifest.exists():
             raise InputError(f"There is no sweep in {self.path}. Give the folder that sweep wrote.")
-        manifest = read_document(self.manifest, Manifest, DAMAGED)
-        if manifest.format_version > 1:
-            return manifest
-        # Local epochs were the only schedule then. Naming them brings the defaults of that time.
-        epochs = {} if "preset" in manifest.settings else {"local_epochs": 1}
-        depths = {"feature_depths": 1} if manifest.settings.get("freeze_backbone") else {}
-        settings = epochs | depths | manifest.settings
-        return manifest.model_copy(update={"format_version": 2, "settings": settings})
+        return read_document(self.manifest, Manifest, DAMAGED)
 
     def write_manifest(self, manifest: Manifest) -> None:
         write_atomically(self.manifest, to_json(manifest.model_dump()))

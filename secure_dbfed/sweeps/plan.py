@@ -66,6 +66,7 @@ class SweepPlan:
         self.seeds = _seeds(rest.pop("seed", None), rest.pop("seeds", None))
         self.targets = _targets(rest.pop("fair", None), rest.pop("max_gap", None))
         self.validation = _validation_share(rest.pop("validation", _VALIDATION))
+        self._with_sgd = rest.pop("with_sgd", {})  # further settings of those trainings
         self.redraw = rest.pop("redraw", False)
         if not isinstance(self.redraw, bool):
             raise InputError(f"redraw is true or false, not {self.redraw!r}.")
@@ -100,10 +101,11 @@ class SweepPlan:
             shared |= {name: v for name, v in config.settings().items() if name in self._shared}
         gaps = list(dict.fromkeys(target.max_gap for target in self.targets))
         return {
-            "format_version": 1,
+            "format_version": self.data_config.format_version,
             **{name: value for name, value in shared.items() if value not in ([], {})},
             **{name: list(values) for name, values in self._varied.items()},
             **({"redraw": True} if self.redraw else {}),
+            **({"with_sgd": self._with_sgd} if self._with_sgd else {}),
             "method": list(self.methods),
             "dp_epsilon": [NONE if epsilon is None else epsilon for epsilon in self.epsilons],
             "fair": self.criteria if self.targets else [NONE],
@@ -133,6 +135,7 @@ class SweepPlan:
         varied = dict(zip(self._varied, values, strict=True))
         settings = self._shared | varied | {"seed": seed, "method": method, "dp_epsilon": epsilon}
         settings["validation"] = self.validation
+        settings |= self._with_sgd if settings.get("optimizer") == "sgd" else {}
         # An option that this training does not read would only repeat it, and spend ε again.
         for name in varied.keys() & _only_for_others(method, epsilon):
             del varied[name], settings[name]
@@ -142,7 +145,7 @@ class SweepPlan:
             settings |= {"dp_delta": None, "dp_clip_norm": None} | _OWN_NOISE
         kind = TrainConfig(method=method)
         if not kind.is_federated and len(self.methods) > 1:
-            settings |= {"encrypt": False, "key": None, "fewest_sites": None} | _OWN_NOISE
+            settings |= {"encrypt": False, "fewest_sites": None} | _OWN_NOISE
             if kind.trains_alone:
                 settings |= {"known_group": False, "calibrate": None}
                 settings |= dict.fromkeys(("select_share", "min_recall", "patience", "monitor"))

@@ -5,13 +5,13 @@ from functools import cache
 
 import numpy as np
 
+from secure_dbfed.aggregation.bfv import new_secret
 from secure_dbfed.aggregation.encrypted import EncryptedAdder, EncryptedSealer
 from secure_dbfed.aggregation.keyring import Keyring
-from secure_dbfed.aggregation.keys import Key
 
 TOPIC = "update@1"
 
-shared_key = cache(Key.generate)
+shared_key = cache(new_secret)
 
 
 _agreed = cache(lambda clients, attempt: Keyring.simulated(clients, shared_key()))

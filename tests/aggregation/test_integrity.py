@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from secure_dbfed.aggregation.bfv import new_secret
 from secure_dbfed.aggregation.encrypted import LAYOUT, EncryptedAdder
 from secure_dbfed.aggregation.integrity import IntegrityError, with_crc, without_crc
-from secure_dbfed.aggregation.keys import Key
 from secure_dbfed.aggregation.parameters import MOST_CLIENTS
 from tests.aggregation.cohort import TOPIC, sealer, summed
 
@@ -24,7 +24,7 @@ def add(uploads):
 
 
 def refused(cause):
-    return pytest.raises(IntegrityError, match=f"({cause}).*Make a new key")
+    return pytest.raises(IntegrityError, match=f"({cause}).*Find out why")
 
 
 @pytest.fixture(scope="module")
@@ -70,12 +70,12 @@ def test_uploads_may_arrive_in_any_order(uploads):
 
 def test_a_reader_with_the_wrong_key(uploads):
     with refused("another key"):
-        sealer(key=Key.generate()).open(add(uploads), topic=TOPIC)
+        sealer(key=new_secret()).open(add(uploads), topic=TOPIC)
 
 
 def test_a_sender_with_the_wrong_key(uploads):
     with refused("another key"):
-        sealer().open(add([*uploads[:2], upload(2, key=Key.generate())]), topic=TOPIC)
+        sealer().open(add([*uploads[:2], upload(2, key=new_secret())]), topic=TOPIC)
 
 
 @pytest.mark.parametrize("part", PARTS)

@@ -7,7 +7,7 @@ from tests.samples import patients
 SCRIPT = """
 import sys
 from secure_dbfed.cli.main import app
-for words in ["schema", "rows.csv", "--out", "schema.toml"], ["keygen"]:
+for words in ["schema", "rows.csv", "--out", "schema.toml"], ["keygen", "--site", "north"]:
     assert not app(words, standalone_mode=False)
 print("torch" in sys.modules)
 app(["train", "--data", "rows.csv", "--schema", "schema.toml", "--rounds", "1", "--json",
@@ -44,6 +44,8 @@ def test_predict_on_plain_csv_imports_nothing_slow_that_it_does_not_use(tmp_path
 
 def test_without_tenseal_encryption_is_refused_in_one_line(tmp_path):
     code = "import sys; sys.modules['tenseal'] = None; import secure_dbfed.__main__"
-    command = [sys.executable, "-c", code, "keygen", "--out", str(tmp_path / "federation.key")]
+    command = [sys.executable, "-c", code, "train", "--encrypt", "--out", str(tmp_path / "run")]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert done.returncode == 1 and done.stderr.startswith("Error: Encryption needs TenSEAL")
+    assert done.returncode == 1 and done.stderr.splitlines()[-1].startswith(
+        "Error: Encryption needs TenSEAL"
+    )

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 import tomli_w
 
 from secure_dbfed.aggregation.identities import Identity, Roster
-from secure_dbfed.aggregation.keys import Key
 from secure_dbfed.data.schema import Column, Schema
 from secure_dbfed.deploy.coordinator import SilenceError, coordinate
 from secure_dbfed.deploy.participant import Participant
@@ -35,15 +34,14 @@ SCHEMA = Schema(
 
 
 def write_sites(folder, rows=(300, 300, 300)):
-    """Each site's rows and test rows, the schema, the key and a policy that allows anything."""
+    """Each site's rows, test rows, identity and lenient policy, the schema and the roster."""
     folder.mkdir(exist_ok=True)
     for seed, (site, count) in enumerate(zip(FIVE, rows, strict=False)):
         patients(count, seed).to_csv(folder / f"{site}.csv", index=False)
         patients(100, seed + 10).to_csv(folder / f"{site}-test.csv", index=False)
         set_policy(folder, site)
     (folder / "schema.toml").write_text(SCHEMA.to_toml())
-    Key.generate().write(folder / "sites.key")
-    return folder
+    return write_roster(folder, FIVE[: len(rows)])
 
 
 def set_policy(folder, site, **rules):
@@ -51,7 +49,6 @@ def set_policy(folder, site, **rules):
 
 
 def write_roster(folder, sites=SITES):
-    """From here on the sites join with their identities, and not with the key file."""
     for site in sites:
         (folder / f"{site}.identity").unlink(missing_ok=True)
         Identity.generate(site).write(folder / f"{site}.identity")
@@ -62,16 +59,14 @@ def write_roster(folder, sites=SITES):
 
 def write_sharing_sites(folder, sites=FIVE):
     """Of unequal sizes, with a roster and policies that allow shared noise."""
-    write_roster(write_sites(folder, (300, 120, 500, 200, 300)[: len(sites)]), sites)
+    write_sites(folder, (300, 120, 500, 200, 300)[: len(sites)])
     for site in sites:
         set_policy(folder, site, allow_shared_noise=True, colluding_sites=1)
     return folder
 
 
 def keys_of(folder, site):
-    if (folder / "roster.toml").exists():
-        return {"identity": folder / f"{site}.identity", "roster": folder / "roster.toml"}
-    return {"key": folder / "sites.key"}
+    return {"identity": folder / f"{site}.identity", "roster": folder / "roster.toml"}
 
 
 def settings_at(folder, site, out="run", **changed):
@@ -146,7 +141,7 @@ class Attempt:
 
 
 def attempt(folder, out="run", cut=None, sites=SITES, back_after=None, **changed_at):
-    """`north={"key": path}` changes what that site brings."""
+    """`north={"roster": path}` changes what that site brings."""
     sites = {site: settings_at(folder, site, out, **changed_at.get(site, {})) for site in sites}
     return Attempt(sites, cut, back_after)
 

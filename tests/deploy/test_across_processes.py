@@ -11,7 +11,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import secure_dbfed
-from secure_dbfed.aggregation.keys import Key
+from secure_dbfed.aggregation.identities import Identity
 from secure_dbfed.core.accounting import epsilon_of
 from secure_dbfed.core.ledger import Ledger
 from secure_dbfed.data import adult
@@ -89,12 +89,12 @@ def test_adult_with_privacy_encryption_and_a_target(sites, deployment):
         assert report["fairness"]["demographic_parity_gap"] < 0.05
     assert 7.85 < run.report["privacy"]["epsilon"] <= 8
 
-    # All that the coordinator stores is text, and holds no piece of the key or of the weights.
+    # All that the coordinator stores is text, and holds no piece of a secret or of the weights.
     homes = sites / "coordinator", deployment.kits["coordinator"]
     files = [c for home in homes for p in home.rglob("*") if p.is_file() for c in unpacked(p)]
     files += [ascii(coordinator.stdout + coordinator.stderr).encode()]
     largest = max(load_file(run.path / "model.safetensors").values(), key=np.size).ravel()
-    secret = Key.read(sites / "sites.key").secret
+    secret = Identity.read(sites / "north.identity").seed
     pieces = [secret[-32:], base64.b64encode(secret)[-64:], largest[:4].tobytes()]
     pieces += [f"{abs(weight):.12f}"[:9].encode() for weight in np.sort(largest)[-3:]]
     assert len(files) > 10 and all(content.isascii() for content in files)

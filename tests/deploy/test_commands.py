@@ -131,7 +131,7 @@ def test_an_unreachable_coordinator_ends_join_by_its_deadline(joining):
         ("max_epsilon = true", "max_epsilon"),
         ("max_epsilon = 8,5", "Cannot read"),
         ('require_encryption = "no"', "require_encryption"),
-        ("require_encryption = true", "--key"),
+        ("require_encryption = true", "--identity"),
         ('models = ["gpt"]', "models"),
         ('ledger = "spent.json"', "Add lifetime_epsilon"),
         ('lifetime_epsilon = 9\nledger = "nowhere/spent.json"', "does not exist"),
@@ -156,7 +156,7 @@ def test_join_says_what_the_lifetime_ledger_holds_or_will_miss(sites, joining):
 
 def test_join_checks_its_files_before_it_connects(sites, kits, joining):
     assert "inside the kit" in refusal(*joining, "--out", kits["north"] / "run")
-    assert "not a key file" in refusal(*joining, "--key", sites / "north.csv")
+    assert "No such option: --key" in refusal(*joining, "--key", sites / "sites.key")
     assert "not an empty folder" in refusal(*joining, "--out", sites)
     patients().replace({"Female": "F"}).to_csv(sites / "north.csv", index=False)
     assert "is none of 'Female', 'Male'" in refusal(*joining)
@@ -169,7 +169,7 @@ def test_join_checks_its_files_before_it_connects(sites, kits, joining):
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
-        ('encrypt = true\nkey = "sites.key"', "The key belongs to the sites"),
+        ('encrypt = true\nkey = "sites.key"', "'key' is not a known setting"),
         ('method = "local"', "needs no federation"),
         ('target = "ward"', "differ in 'target'"),
         ('drop = ["dose"]', "differ in 'drop'"),

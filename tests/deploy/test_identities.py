@@ -22,7 +22,6 @@ from tests.deploy.parties import (
     offer_in,
     set_policy,
     settings_at,
-    write_roster,
     write_sharing_sites,
 )
 from tests.deploy.test_recovery import before
@@ -90,11 +89,9 @@ def test_one_key_under_two_names_is_refused(tmp_path):
     ("changed", "cause"),
     [
         ({"identity": "south.identity"}, "identity of 'south'"),
-        ({"identity": "sites.key"}, "Give it as --key"),
+        ({"identity": "schema.toml"}, "is not an identity file"),
         ({"identity": "roster.toml"}, "holds public keys"),
         ({"identity": None}, "--identity with --roster"),
-        ({"key": "sites.key"}, "or else --key alone"),
-        ({"identity": None, "roster": None, "key": "north.identity"}, "Give it as --identity"),
     ],
 )
 def test_files_that_are_mixed_up_are_named(known, changed, cause):
@@ -102,20 +99,10 @@ def test_files_that_are_mixed_up_are_named(known, changed, cause):
         settings_at(known, "north", **{n: name and known / name for n, name in changed.items()})
 
 
-@pytest.mark.parametrize("keys", ["roster", "key-file"])
-def test_the_report_says_how_the_sites_knew_each_other(sites, keys):
-    attempt(write_roster(sites) if keys == "roster" else sites).run(offer_in(sites, ENCRYPTED))
+def test_the_report_says_how_the_sites_knew_each_other(sites):
+    attempt(sites).run(offer_in(sites, ENCRYPTED))
     encryption = secure_dbfed.load(sites / "run-west").report["encryption"]
-    assert encryption["keys"] == keys
-    assert ("weaker" in encryption["threat_model"]) == (keys == "key-file")
-
-
-def test_one_attempt_with_a_key_file_stays_in_the_report(sites):
-    offer = offer_in(sites, ENCRYPTED)
-    with pytest.raises(SilenceError):
-        attempt(sites, cut=before("north", "update", 2, "send")).run(offer)
-    attempt(write_roster(sites)).run(offer)
-    assert secure_dbfed.load(sites / "run-west").report["encryption"]["keys"] == "key-file"
+    assert encryption["keys"] == "roster" and "weaker" not in encryption["threat_model"]
 
 
 def test_sites_with_different_rosters_send_nothing(known):
@@ -131,14 +118,13 @@ def test_a_site_that_is_not_in_the_roster_is_refused(known):
         attempt(known).run(offer_in(known, ENCRYPTED, (*SITES, "ghost")))
 
 
-@pytest.mark.parametrize("keys", ["roster", "key-file"])
 @pytest.mark.parametrize("forged", [{"fresh_key": "A" * 42 + "E="}, {"rows": 10**6}])
-def test_the_coordinator_cannot_change_a_sites_key_or_size(sites, keys, forged):
+def test_the_coordinator_cannot_change_a_sites_key_or_size(sites, forged):
     def forge(request, payload):
         west = request.acceptances["west"].model_copy(update=forged)
         return (Prepare(acceptances=request.acceptances | {"west": west}),)
 
-    line = tampering(attempt(write_roster(sites) if keys == "roster" else sites), Prepare, forge)
+    line = tampering(attempt(sites), Prepare, forge)
     with pytest.raises(InputError, match="answers of 'west' do not bear their signatures"):
         line.run(offer_in(sites, ENCRYPTED))
 
@@ -194,10 +180,4 @@ def test_no_mask_comes_again_after_a_crash_or_a_restored_folder(known, monkeypat
 def test_a_policy_must_allow_shared_noise_by_name(known, policy, cause):
     set_policy(known, "south", **policy)
     with pytest.raises(InputError, match=cause):
-        attempt(known).run(offer_in(known, SHARED))
-
-
-def test_a_key_file_allows_no_shared_noise(known):
-    (known / "roster.toml").unlink()
-    with pytest.raises(InputError, match="Join with --identity and --roster, or use --noise own"):
         attempt(known).run(offer_in(known, SHARED))

@@ -7,7 +7,6 @@ import pandas as pd
 import pytest
 
 from secure_dbfed import InputError, SecureDbfedError
-from secure_dbfed.aggregation.keys import Key
 from secure_dbfed.deploy import coordinator
 from secure_dbfed.deploy.messages import Message, PassOn, Prepare, Refusal
 from secure_dbfed.federation.messages import Begin, Turn
@@ -54,7 +53,7 @@ def test_a_job_against_the_policy_is_refused_by_name(sites, rules, settings, cau
     [
         ({"data": ["other.csv"]}, "may not set 'data'"),
         ({"sensitive": ["ward"]}, "may not set 'sensitive'"),
-        ({"key": "known.key"}, "may not set 'key'"),
+        ({"device": "cpu"}, "may not set 'device'"),
         ({"pretrained": "someone/weights"}, "may not name a file or a hub"),
         ({"model": "custom"}, "allows the models"),
         ({"method": "local"}, "needs no federation"),
@@ -90,11 +89,9 @@ def test_another_schema_is_refused_and_only_the_site_sees_how(sites):
     assert "'west' refused" in line.told["north"][-1].text
 
 
-def test_another_key_or_none_is_found_before_round_one(sites):
-    Key.generate().write(sites / "other.key")
-    offer = offer_in(sites, ENCRYPTED)
-    assert "is not that of 'west'" in refused(sites, offer, west={"key": sites / "other.key"})
-    assert "'west' refused: The run is encrypted" in refused(sites, offer, west={"key": None})
+def test_a_site_without_an_identity_is_found_before_round_one(sites):
+    offer, west = offer_in(sites, ENCRYPTED), {"identity": None, "roster": None}
+    assert "'west' refused: The run is encrypted" in refused(sites, offer, west=west)
 
 
 def test_another_version_is_named_on_both_sides(sites):
@@ -197,7 +194,7 @@ def test_a_run_that_was_finished_early_trains_no_further(sites):
     assert ledger.read_bytes() == reported
 
 
-def test_a_key_under_which_a_sum_failed_is_not_used_again(sites):
+def test_a_run_goes_on_under_a_new_key_after_a_sum_failed(sites):
     class Replaying(Attempt):
         def broadcast(self, request, sites, *, briefly=False):
             if request.body and isinstance(request.content(), Turn):
@@ -206,10 +203,6 @@ def test_a_key_under_which_a_sum_failed_is_not_used_again(sites):
             return super().broadcast(request, sites)
 
     offer = offer_in(sites, ENCRYPTED)
-    with pytest.raises(SecureDbfedError, match="the sites need a new key"):
+    with pytest.raises(SecureDbfedError, match="failed its checks"):
         Replaying(attempt(sites).site_settings).run(offer)
-    with pytest.raises(InputError, match="Make a new one"):
-        attempt(sites)
-    (sites / "sites.key").unlink()
-    Key.generate().write(sites / "sites.key")
     assert attempt(sites).run(offer)["forfeited_rounds"] == []

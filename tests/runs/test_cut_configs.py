@@ -61,8 +61,7 @@ def test_an_edited_config_is_read(tmp_path, edit):
     "text",
     [
         "# Written by me\nrounds = 2",
-        'format_version = 1\nmethod = "dbfed"\nmodel = "mlp"\nrounds = 2\n',
-        'format_version = 1\ndataset = "utkface"\nall_races = true\nmethod = "dbfed"\n',
+        'format_version = 2\nmethod = "dbfed"\nmodel = "mlp"\nrounds = 2\n',
     ],
 )
 def test_a_config_written_by_hand_is_read(tmp_path, text):

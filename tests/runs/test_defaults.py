@@ -8,8 +8,10 @@ import torch
 import secure_dbfed
 from secure_dbfed import TrainConfig
 from secure_dbfed.config.defaults import resolve
+from secure_dbfed.config.settings import settings_of
 from secure_dbfed.data.schema import Schema
 from secure_dbfed.methods.dbfed import skew_correction
+from tests.cli.calling import document
 from tests.methods.reference import assert_close, weights
 from tests.samples import COLUMNS, patients, triple
 
@@ -19,15 +21,27 @@ def resolved(rows=(5000,) * 5, columns=10, **settings):
 
 
 @pytest.mark.parametrize("epsilon", [None, 1])
-@pytest.mark.parametrize(
-    "named",
-    [{"rounds": 30}, {"local_epochs": 1}, {"batch_size": 512}, {"lr": 0.02}, {"preset": "paper"}],
-    ids=lambda named: next(iter(named)),
-)
+@pytest.mark.parametrize("named", [{"local_epochs": 1}, {"preset": "paper"}], ids=str)
 def test_naming_the_schedule_keeps_local_epochs_and_their_defaults(named, epsilon):
     config = resolved(dp_epsilon=epsilon, **named)
     assert (config.local_steps, config.model, config.fine_inputs) == (None, "mlp", False)
     assert config.local_epochs and config.dp_clip_norm == (epsilon and 4)
+
+
+@pytest.mark.parametrize("epsilon", [None, 1])
+@pytest.mark.parametrize(
+    "named", [{"rounds": 30}, {"batch_size": 512}, {"lr": 0.5}, {"optimizer": "sgd"}], ids=str
+)
+def test_any_other_option_changes_nothing_but_itself(named, epsilon):
+    assert resolved(dp_epsilon=epsilon, **named) == resolved(dp_epsilon=epsilon).changed(**named)
+
+
+def test_rounds_alone_take_summed_steps(tmp_path):
+    patients().to_csv(tmp_path / "rows.csv", index=False)
+    data = "--data", tmp_path / "rows.csv", "--target", "outcome", "--sensitive", "sex"
+    report = document("train", *data, "--rounds", "50", "--out", tmp_path / "run")
+    assert (report["training"]["rounds"], report["training"]["local_steps"]) == (50, 1)
+    assert settings_of(tmp_path / "run/config.toml")["fine_inputs"] and report["accuracy"] > 0.7
 
 
 @pytest.mark.parametrize("method", ["dbfed", "fedavg", "pooled", "fedprox", "fairfed", "local"])
@@ -122,7 +136,9 @@ def test_a_slice_that_few_rows_trained_has_no_vote(tmp_path, least, voting):
 def test_a_collapse_is_the_first_warning_and_names_its_likely_cause(tmp_path):
     inputs, _, groups = triple(3000)
     labels = (torch.arange(3000) % 4 == 0).long()
-    report = secure_dbfed.train({"rounds": 3}, out=tmp_path, data=(inputs, labels, groups)).report
+    report = secure_dbfed.train(
+        {"rounds": 3, "local_epochs": 1}, out=tmp_path, data=(inputs, labels, groups)
+    ).report
     assert report["warnings"][0].startswith("The model has collapsed")
     assert report["warnings"][0].endswith("Try --local-steps 1.")
 

@@ -1,5 +1,6 @@
 """`train --encrypt`, end to end."""
 
+import base64
 import gc
 import types
 
@@ -12,9 +13,8 @@ from safetensors.numpy import load_file
 
 import secure_dbfed
 from secure_dbfed import InputError, SecureDbfedError
-from secure_dbfed.aggregation.bfv import Cipher
+from secure_dbfed.aggregation.bfv import Cipher, new_secret
 from secure_dbfed.aggregation.encrypted import EncryptedAdder, EncryptedSealer
-from secure_dbfed.aggregation.keys import Key
 from secure_dbfed.federation.session import Session
 from secure_dbfed.stages.network.schedule import Schedule
 from tests.runs.small_runs import assert_same_groups
@@ -118,8 +118,8 @@ def test_no_message_holds_an_update_or_a_statistic_in_clear(tmp_path, monkeypatc
 
 
 def test_the_coordinator_holds_no_key_and_the_run_saves_none(tmp_path, monkeypatch):
-    key, adders, real = Key.generate(), [], EncryptedAdder.add
-    monkeypatch.setattr(Key, "generate", lambda: key)
+    key, adders, real = new_secret(), [], EncryptedAdder.add
+    monkeypatch.setattr("secure_dbfed.aggregation.keyring.new_secret", lambda: key)
     monkeypatch.setattr(EncryptedAdder, "add", lambda a, p: adders.append(a) or real(a, p))
     run = train(tmp_path, encrypt=True)
 
@@ -129,12 +129,11 @@ def test_the_coordinator_holds_no_key_and_the_run_saves_none(tmp_path, monkeypat
         if id(one) not in reachable and not isinstance(one, type | types.ModuleType):
             reachable[id(one)] = one
             frontier += gc.get_referents(one)
-    assert not any(isinstance(one, Key | Cipher) for one in reachable.values())
-    key.write(tmp_path.parent / "same.key")
-    written = (tmp_path.parent / "same.key").read_bytes()
+    assert not any(one is key or isinstance(one, Cipher) for one in reachable.values())
+    written = base64.b64encode(key)
     for file in filter(lambda path: path.is_file(), run.path.rglob("*")):
         assert written[len(written) // 2 :][:64] not in file.read_bytes()
-        assert bytes(key.secret)[-200:-136] not in file.read_bytes()
+        assert key[-200:-136] not in file.read_bytes()
 
 
 def test_a_damaged_upload_ends_the_run_and_keeps_the_checkpoint(tmp_path, monkeypatch):
@@ -170,10 +169,8 @@ def test_fairfed_never_leaves_too_few_sites_in_a_sum(tmp_path, monkeypatch):
     assert all(np.count_nonzero(weights) == 4 for weights in shares.values())
 
 
-def test_two_sites_get_a_warning_and_a_key_file_is_used(tmp_path, monkeypatch):
-    Key.generate().write(tmp_path / "federation.key")
-    monkeypatch.delattr(Key, "generate")
-    run = train(tmp_path / "run", encrypt=True, clients=2, key=tmp_path / "federation.key")
+def test_two_sites_get_a_warning(tmp_path):
+    run = train(tmp_path / "run", encrypt=True, clients=2)
     assert any("two sites" in warning for warning in run.report["warnings"])
 
 
@@ -184,7 +181,6 @@ def test_two_sites_get_a_warning_and_a_key_file_is_used(tmp_path, monkeypatch):
         ({"clients": 129}, "2 to 128 sites"),
         ({"fewest_sites": 5}, "--fewest-sites"),
         ({"method": "local"}, "nothing to encrypt"),
-        ({"key": "absent.key"}, "absent.key"),
     ],
 )
 def test_refusals_leave_no_folder(tmp_path, settings, cause):

@@ -12,7 +12,7 @@ from secure_dbfed.core.ledger import Ledger
 from secure_dbfed.deploy.record import Record
 from secure_dbfed.sweeps.folder import SweepFolder
 from tests.cli.calling import document, succeeds, words
-from tests.deploy.parties import SITES, attempt
+from tests.deploy.parties import SITES, attempt, write_roster
 from tests.methods.reference import assert_close, weights
 
 METHODS = pytest.mark.parametrize("method", ["dbfed", "fedavg", "fairfed", "local"])
@@ -102,7 +102,7 @@ def test_an_older_sweep_on_a_frozen_backbone_keeps_to_one_depth(stored):
 
 
 def test_interrupted_sites_finish_and_pay_their_lifetime_ledgers_once(stored):
-    folder = stored / "federation"
+    folder = write_roster(stored / "federation")
     before = charges(folder)
     lifetimes = {path: path.read_bytes() for path in folder.glob("*-lifetime.json")}
     result = attempt(folder).run(Record.read(folder / "coordinator").offer)
@@ -110,6 +110,7 @@ def test_interrupted_sites_finish_and_pay_their_lifetime_ledgers_once(stored):
     assert_only_grown(before)
     assert len(lifetimes) == 3 and all(p.read_bytes() == old for p, old in lifetimes.items())
     assert len({(folder / f"run-{s}/model.safetensors").read_bytes() for s in SITES}) == 1
+    assert secure_dbfed.load(folder / "run-north").report["encryption"]["keys"] == "unmasked"
 
 
 def test_kits_open_until_they_expire(stored, monkeypatch):

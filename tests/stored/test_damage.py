@@ -19,10 +19,13 @@ def test_every_whole_config_is_read_and_every_result_is_sound(stored):
         assert not any(path.exists() for path in damaged_results(RunFolder(stored / name)))
 
 
-def test_predictions_that_lost_whole_lines_are_damaged(stored):
+def test_a_run_without_checksums_keeps_its_page_and_gets_lost_predictions_again(stored):
     folder = RunFolder(stored / "audited")
-    folder.predictions.write_text("".join(folder.predictions.read_text().splitlines(True)[:-1]))
-    assert folder.predictions in damaged_results(folder)
+    page, predictions = folder.page.read_bytes(), folder.predictions.read_text()
+    folder.predictions.unlink()
+    assert damaged_results(folder) == [folder.predictions]
+    secure_dbfed.resume(folder.path)
+    assert (folder.page.read_bytes(), folder.predictions.read_text()) == (page, predictions)
 
 
 @pytest.mark.parametrize("name", ["audited", "sweep"])
@@ -33,20 +36,6 @@ def test_a_config_in_its_folder_shows_a_cut_at_any_byte(stored, name):
         config.write_bytes(whole[:size])
         with pytest.raises(InputError, match="lost its end"):
             settings_of(config)
-
-
-@pytest.mark.parametrize(
-    ("name", "first", "last"),
-    [("audited", "method =", "encrypt ="), ("adapted", "target =", "device =")],
-)
-def test_a_copied_config_shows_a_cut_by_its_keys(stored, name, first, last):
-    whole, copy = (stored / name / "config.toml").read_text(), stored / "copy.toml"
-    for size in range(whole.index(first), whole.index(last) + 1):
-        copy.write_text(whole[:size])
-        with pytest.raises(InputError):
-            settings_of(copy)
-    copy.write_text(whole[: whole.index(last)].replace("seed", "") + whole[whole.index("seed =") :])
-    assert settings_of(copy)  # an edit, since its last key is there
 
 
 def test_a_model_and_a_report_are_rebuilt_from_the_stored_ledgers(stored):

@@ -7,7 +7,6 @@ import pandas as pd
 import pytest
 
 import secure_dbfed
-from secure_dbfed.aggregation.keys import Key
 from secure_dbfed.core.ledger import Ledger
 from secure_dbfed.deploy.policy import Policy
 from secure_dbfed.deploy.record import Record
@@ -40,12 +39,11 @@ def test_an_interrupted_run_goes_on_with_its_ledgers(stored):
     assert ledger.charges()[: len(before)] == before and run.report["privacy"]["epsilon"] <= 8
 
 
-def test_a_config_a_schema_and_a_key_train_again(stored):
-    files = ["--config", stored / "finished/config.toml", "--key", stored / "throwaway.key"]
+def test_a_config_and_a_schema_train_again(stored):
+    files = ["--config", stored / "finished/config.toml"]
     data = ["--data", stored / "patients.csv", "--schema", stored / "finished/schema.toml"]
     succeeds("train", *files, *data, "--out", stored / "again")
     assert secure_dbfed.load(stored / "again").report["encryption"]
-    assert Key.read(stored / "throwaway.key").fingerprint == expected(stored, "fingerprint")
 
 
 def test_a_federations_books_still_agree(stored):
