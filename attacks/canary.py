@@ -16,7 +16,7 @@ from scipy import stats
 from torch import Tensor, nn
 
 from secure_dbfed.attacks.layer_canary import NO_DP_STEP
-from secure_dbfed.attacks.replay import replayed_guard
+from secure_dbfed.attacks.replay import replayed_guard, replayed_rows
 from secure_dbfed.clipping.engine import choose_clipper
 from secure_dbfed.core.guard import PrivacyGuard
 from secure_dbfed.core.plan import PrivacyPlan
@@ -126,7 +126,7 @@ def _train(
     with torch.random.fork_rng([]):
         network, probe = nn.Linear(side, side, bias=False).to(device), torch.randn(4, side)
 
-    rounds, batch, clipper, guard, thresholds = 1, float(units), None, None, np.array([0.5])
+    rounds, batch, clipper, thresholds = 1, float(units), None, np.array([0.5])
     others: list[PrivacyGuard] = []
     if plan:
         step = plan.release(DP_SGD)
@@ -135,15 +135,16 @@ def _train(
         clipper = choose_clipper(network, probe.to(device), force_opacus=force_opacus)
         honest = max(1, sites - (plan.colluding_sites or sites))
         own = plan.model_copy(update={"rows": units})
-        guard, *others = (replayed_guard(own, sites) for _ in range(honest))
+        others = [replayed_guard(own, sites) for _ in range(honest - 1)]
         deviation = step.noise_multiplier * math.sqrt(rounds * plan.steps_per_round)
         thresholds = np.append(thresholds, deviation * _DEVIATIONS)
     schedule = Schedule(rounds, 1, len(rows), _LR / clip_norm, "constant", "sgd")
     trainer = Trainer(network, _OneOutput(side), schedule, clipper)
+    held = replayed_rows(rows, plan, sites)
     # The loss is linear, so every round can start from zero, where floats are finest.
     start, total = {"weight": np.zeros((side, side), np.float32)}, np.zeros(side**2)
     for round_ in track(range(1, rounds + 1), "Planting canaries" + " without DP" * (not plan)):
-        total += trainer.train(start, rows, round_=round_, client=0, guard=guard)["weight"].ravel()
+        total += trainer.train(start, held, round_=round_)["weight"].ravel()
         for other in others:  # they hold no canary, so all that they add is their noise
             for noise in other.gradients(round_, units, lambda *_: torch.zeros(side**2)):
                 total -= schedule.lr * noise.numpy()

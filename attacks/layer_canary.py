@@ -23,11 +23,11 @@ from secure_dbfed.clipping.copies import copy_of
 from secure_dbfed.clipping.dense import DenseClipper
 from secure_dbfed.clipping.engine import without_dropout
 from secure_dbfed.clipping.randomness import own_randomness
+from secure_dbfed.core.gradients import sparse_rows
 from secure_dbfed.data.examples import Examples
 from secure_dbfed.data.pooling import at_most
 from secure_dbfed.models.objective import Objective
 from secure_dbfed.models.weights import set_weights
-from secure_dbfed.stages.network.trainer import sparse_rows
 
 MEASURE = "largest influence of a row, in clip norms"
 NO_DP_STEP = "The run has no DP step."

@@ -16,6 +16,7 @@ from secure_dbfed.attacks.reconstruction.observation import CannotAttackError, O
 from secure_dbfed.attacks.reconstruction_trials import tensor_space
 from secure_dbfed.attacks.verdicts import SIGNIFICANCE, judge, untested
 from secure_dbfed.clipping.copies import copy_of
+from secure_dbfed.core.rows import ExactRows
 from secure_dbfed.data.examples import Examples
 from secure_dbfed.data.tensors import tensor_examples, tensor_inputs
 from secure_dbfed.errors import InputError
@@ -98,7 +99,7 @@ def audit_update(
         # Code differs on the sign of an update, and an attacker would simply try both.
         trials = [attack({n: sign * values for n, values in change.items()}) for sign in (1, -1)]
         control = attack(
-            Trainer(network, objective, schedule).train(start, rows, round_=1, client=0)
+            Trainer(network, objective, schedule).train(start, ExactRows(rows), round_=1)
         )
     except CannotAttackError as error:
         return where | untested(f"The attack could not run. {error}")

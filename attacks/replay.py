@@ -12,7 +12,8 @@ from secure_dbfed.core.guard import PrivacyGuard
 from secure_dbfed.core.ledger import Ledger
 from secure_dbfed.core.plan import PrivacyPlan
 from secure_dbfed.core.release import DP_SGD
-from secure_dbfed.core.rows import Mechanism
+from secure_dbfed.core.rows import ExactRows, PrivateRows, Rows
+from secure_dbfed.core.sharing import Cohort
 from secure_dbfed.data.examples import Examples
 from secure_dbfed.errors import InputError
 from secure_dbfed.federation.driver import drive
@@ -22,6 +23,8 @@ from secure_dbfed.federation.site import Site, update_name
 from secure_dbfed.federation.stage import State
 from secure_dbfed.methods.method import Method
 from secure_dbfed.models.spec import ModelSpec, Weights
+from secure_dbfed.stages.network.model import NetworkModel
+from secure_dbfed.stages.network.stage import Training
 from secure_dbfed.stages.network.trainer import Trainer
 
 
@@ -76,15 +79,15 @@ class Replay:
         if self.one_step:  # every row is in the batch, as if each were a sampled person's one
             rows = replace(rows, people=None)
         size = rows.size(private=bool(self.plans))
-        declared, guard = self.method.side_releases, self._guard(client, size)
-        site = Site("replay", Mechanism(client, rows, rows, self.trainer, declared, guard))
+        site = Site("replay", client, self._rows(client, rows), ExactRows(rows))
         state = State(self.spec, deepcopy(self.start), {site.name: size})
         replies: list[Payload] = []
 
         def overhear(turn: Turn, site: int, reply: Payload) -> None:
             replies.append(reply)
 
-        tap = Wiretap(self.method, state, [site], only_rounds=[self.round], overhear=overhear)
+        stages, model = [Training(self.method, self.trainer)], NetworkModel(self.trainer, state)
+        tap = Wiretap(stages, state, model, [site], only_rounds=[self.round], overhear=overhear)
         drive(tap, tap.adder)
         for reply in replies:
             if update := update_in(reply, self.start):
@@ -95,7 +98,7 @@ class Replay:
         """What weight decay alone does in as many steps. Anyone can work it out."""
         nothing = np.zeros((len(self.spec.groups), len(self.spec.classes)))
         return self.undefended().trainer.train(
-            self.start, rows, round_=self.round, client=0, cell_weights=nothing
+            self.start, ExactRows(rows), round_=self.round, cell_weights=nothing
         )
 
     def rates(self, rows: int) -> tuple[float, ...]:
@@ -131,20 +134,25 @@ class Replay:
         trainer = Trainer(trainer.network, trainer.objective, schedule, trainer.clipper)
         return replace(self, trainer=trainer, one_step=True)
 
-    def _guard(self, client: int, rows: int) -> PrivacyGuard | None:
-        if not self.plans:
-            return None
-        plan = self.plans[client].model_copy(update={"rows": rows})
-        if self.one_step:
+    def _rows(self, client: int, rows: Examples) -> Rows:
+        plan = self.plans[client] if self.plans else None
+        if plan and self.one_step:
             whole = tuple(r.model_copy(update={"sample_rate": 1.0}) for r in plan.releases)
             plan = plan.model_copy(update={"steps_per_round": 1, "releases": whole})
-        return replayed_guard(plan, self.sites)
+        return replayed_rows(rows, plan, self.sites)
+
+
+def replayed_rows(rows: Examples, plan: PrivacyPlan | None, sites: int) -> Rows:
+    """Clipped and noised as the plan says, however many they are."""
+    if plan is None:
+        return ExactRows(rows)
+    plan = plan.model_copy(update={"rows": rows.size(private=True)})
+    return PrivateRows(rows, ThrowawayLedger(plan), Cohort(sites))
 
 
 def replayed_guard(plan: PrivacyPlan, sites: int) -> PrivacyGuard:
-    guard = PrivacyGuard(ThrowawayLedger(plan))
-    guard.sites = sites
-    return guard
+    """The noise alone."""
+    return PrivacyGuard(ThrowawayLedger(plan), Cohort(sites))
 
 
 def mean_update(updates: Iterable[Weights], rows: Sequence[int]) -> Weights:

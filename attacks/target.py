@@ -12,7 +12,7 @@ from secure_dbfed.errors import InputError, suggestion
 from secure_dbfed.models.devices import choose_device
 from secure_dbfed.models.spec import ModelSpec, Weights
 from secure_dbfed.runs.assembly import as_trained
-from secure_dbfed.runs.setup import first_spec, open_ledgers, require_same_data
+from secure_dbfed.runs.attempt import first_spec, open_ledgers, require_same_data
 from secure_dbfed.runs.sites import LocalSites
 from secure_dbfed.runs.sources import Supplied
 from secure_dbfed.runs.training import reload_dataset
@@ -53,11 +53,11 @@ class AuditedRun:
 
     @property
     def rounds(self) -> int:
-        return self.stopped_after or self.simulation.session.rounds
+        return self.stopped_after or self.simulation.learner.trainer.schedule.rounds
 
     @property
     def first(self) -> Weights:
-        return self.starts.get(1, self.simulation.session.state.weights)
+        return self.starts.get(1, self.simulation.state.weights)
 
     @property
     def final(self) -> Weights:
@@ -65,7 +65,7 @@ class AuditedRun:
 
     @property
     def name(self) -> str:
-        return self.simulation.session.sites[self.client].name
+        return list(self.simulation.rows)[self.client]
 
     @property
     def spec(self) -> ModelSpec:
@@ -73,7 +73,7 @@ class AuditedRun:
 
     @property
     def sites(self) -> list[Examples]:
-        return [site.mechanism.rows for site in self.simulation.session.sites]
+        return list(self.simulation.rows.values())
 
     @property
     def rows(self) -> Examples:
@@ -83,7 +83,7 @@ class AuditedRun:
     def unlabelled(self) -> list[int]:
         """The targets of an adaptation."""
         names = self.simulation.config.unlabelled_site or ()
-        return [n for n, site in enumerate(self.simulation.session.sites) if site.name in names]
+        return [n for n, name in enumerate(self.simulation.rows) if name in names]
 
     @property
     def bystanders(self) -> list[int]:
@@ -97,7 +97,7 @@ class AuditedRun:
 
     def replay(self, round_: int, start: Weights | None = None) -> Replay:
         """By default from the weights that the round really began with."""
-        method, trainer = self.simulation.session.method, self.simulation.learner.trainer
+        method, trainer = self.simulation.method, self.simulation.learner.trainer
         start = start or self.starts[round_]
         return Replay(method, self.spec, trainer, self.plans, start, round_, sites=len(self.sites))
 
@@ -145,7 +145,7 @@ def open_target(
     finals = [under(f"client-{n}", final) for n in range(len(names))] if spec.clients else [final]
     starts = {} if spec.clients else read_round_starts(folder)
     for weights in (*finals, *starts.values()):
-        for name, values in simulation.session.state.weights.items():
+        for name, values in simulation.state.weights.items():
             if name not in weights or weights[name].shape != values.shape:
                 remedy = DAMAGED if supplied.model is None else "Pass the model that it used."
                 raise InputError(f"The weights in {path} do not fit the network. {remedy}")

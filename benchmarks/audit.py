@@ -31,6 +31,7 @@ from secure_dbfed.attacks.target import open_target
 from secure_dbfed.attacks.whole_run import RunAudit
 from secure_dbfed.clipping import bookkeeping
 from secure_dbfed.core.guard import PrivacyGuard
+from secure_dbfed.core.rows import ExactRows
 from secure_dbfed.data.examples import Examples, TensorInputs
 from secure_dbfed.report.audit.findings import counted
 from secure_dbfed.runs.sources import Supplied
@@ -124,9 +125,9 @@ def strangers(folder, _):
         return inputs, (inputs[:, 0] > 0).long().numpy(), GENERATOR.integers(2, size=count)
 
     def on_strangers(trainer, start, rows, **options):
-        if rows.inputs.shape == (8,):  # and not the canaries
-            inputs, labels, groups = made_up(len(rows))
-            rows = Examples(TensorInputs(inputs), labels, groups)
+        if rows.examples.inputs.shape == (8,):  # and not the canaries
+            inputs, labels, groups = made_up(len(rows.examples))
+            rows = ExactRows(Examples(TensorInputs(inputs), labels, groups))
         return train(trainer, start, rows, **options)
 
     settings = {"method": "fedavg", "clients": 3, "rounds": 1, "batch_size": 64, "device": "cpu"}

@@ -20,9 +20,9 @@ from secure_dbfed.attacks.reconstruction.observation import Observation
 from secure_dbfed.attacks.reconstruction.spaces import Images, Rows, Space
 from secure_dbfed.clipping.engine import choose_clipper
 from secure_dbfed.config.settings import TrainConfig
-from secure_dbfed.core.guard import PrivacyGuard
 from secure_dbfed.core.ledger import Ledger
 from secure_dbfed.core.plan import make_plans
+from secure_dbfed.core.rows import ExactRows, PrivateRows
 from secure_dbfed.data.examples import Examples, TensorInputs
 from secure_dbfed.data.images.decoding import decode
 from secure_dbfed.data.images.named import AGE_BINS, AGE_CUTS
@@ -97,11 +97,11 @@ def inputs_of(examples):
 
 
 def observe(setting, case, batch, scratch):
-    network, start, clipper, guard = setting.network, setting.start, None, None
+    network, start, clipper, rows = setting.network, setting.start, None, ExactRows(batch)
     if case.trained:
         warm_up = Trainer(network, setting.objective, Schedule(1, 3, 512, 0.01))
         others = setting.victims.select(np.arange(2000, len(setting.victims)))
-        learnt = warm_up.train(start, others, round_=1, client=0)
+        learnt = warm_up.train(start, ExactRows(others), round_=1)
         start = {name: start[name] + learnt[name] for name in start}
     if case.epsilon:
         # The whole budget goes on this one step, so a real run adds more noise to such a batch.
@@ -116,7 +116,7 @@ def observe(setting, case, batch, scratch):
         )
         device = next(network.parameters()).device
         clipper = choose_clipper(network, torch.randn(4, *setting.space.shape, device=device))
-        guard = PrivacyGuard(Ledger.create(scratch / "ledger.json", "victim", plan))
+        rows = PrivateRows(batch, Ledger.create(scratch / "ledger.json", "victim", plan))
     schedule = Schedule(
         1, case.steps, case.rows, case.lr, "constant", case.optimizer, case.weight_decay
     )
@@ -125,7 +125,7 @@ def observe(setting, case, batch, scratch):
         network=network,
         objective=setting.objective,
         start=start,
-        change=trainer.train(start, batch, round_=1, client=0, guard=guard),
+        change=trainer.train(start, rows, round_=1),
         rows=case.rows,
         rates=(case.lr,) * case.steps,
         optimizer=case.optimizer,

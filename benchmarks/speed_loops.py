@@ -19,8 +19,8 @@ import secure_dbfed
 from secure_dbfed.clipping.copies import NetworkCopy
 from secure_dbfed.config.defaults import resolve
 from secure_dbfed.config.settings import TrainConfig
-from secure_dbfed.core.guard import PrivacyGuard
 from secure_dbfed.core.ledger import Ledger
+from secure_dbfed.core.rows import ExactRows, PrivateRows
 from secure_dbfed.data.examples import Examples, TensorInputs
 from secure_dbfed.models.devices import mixed_precision
 from secure_dbfed.models.networks import build_network
@@ -148,14 +148,12 @@ def own_round(workload, device, rounds, ledger=None):
     )
     learner = learner_of(config, spec, workload.custom)
     examples = learner.prepare(Examples(TensorInputs(inputs), labels.numpy(), 0 * labels.numpy()))
-    guard = None
+    rows = ExactRows(examples)
     if ledger:
         (plan,) = plans_of(config, {"benchmark": len(inputs)}, ["benchmark"], CLASSES)
-        guard = PrivacyGuard(Ledger.create(ledger, "benchmark", plan))
+        rows = PrivateRows(examples, Ledger.create(ledger, "benchmark", plan))
     start, numbers = get_weights(learner.trainer.network), count(1)
-    return lambda: learner.trainer.train(
-        start, examples, round_=next(numbers), client=0, guard=guard
-    )
+    return lambda: learner.trainer.train(start, rows, round_=next(numbers))
 
 
 def own_federation(workload, device, clients, rounds):

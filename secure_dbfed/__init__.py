@@ -13,8 +13,9 @@ if TYPE_CHECKING:
     from secure_dbfed.attacks.audit import audit
     from secure_dbfed.attacks.own_update import audit_update
     from secure_dbfed.config.settings import TrainConfig
+    from secure_dbfed.core.answers import Answer, Total
     from secure_dbfed.core.plan import SideRelease
-    from secure_dbfed.core.queries import Answer, ClippedSum, Histogram, Total, Train
+    from secure_dbfed.core.queries import ClippedSum, Histogram, Train
     from secure_dbfed.federation.stage import Exchange, SiteView, State
     from secure_dbfed.inference.exporting import export_onnx
     from secure_dbfed.inference.loading import load
@@ -64,7 +65,8 @@ _HOMES = {
     "core.plan": ["SideRelease"],
     "federation.stage": ["Exchange", "SiteView", "State"],
     "methods.method": ["Method"],
-    "core.queries": ["Answer", "ClippedSum", "Histogram", "Total", "Train"],
+    "core.answers": ["Answer", "Total"],
+    "core.queries": ["ClippedSum", "Histogram", "Train"],
     "registry": ["register_method"],
     "adaptation.running": ["adapt"],
     "runs.callbacks": ["RoundResult"],

@@ -17,8 +17,9 @@ from torch.nn import functional
 
 from secure_dbfed.adaptation.networks import CENTRE, CRITIC, fourier, loss_weights
 from secure_dbfed.config.settings import TrainConfig
+from secure_dbfed.core.answers import Answer, Total
 from secure_dbfed.core.plan import SideRelease
-from secure_dbfed.core.queries import Answer, ClippedSum, Total, Train
+from secure_dbfed.core.queries import ClippedSum, Train
 from secure_dbfed.federation.stage import Exchange, SiteView, State
 from secure_dbfed.methods.method import Method
 from secure_dbfed.models.spec import Weights

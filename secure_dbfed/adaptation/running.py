@@ -3,10 +3,44 @@
 from pathlib import Path
 from typing import Any
 
-from secure_dbfed.config.settings import ConfigLike, adapt_settings
+from secure_dbfed.adaptation.folder import ADAPT_GUIDE
+from secure_dbfed.adaptation.loading import load_domains
+from secure_dbfed.adaptation.results import keep_source_only, write_adaptation
+from secure_dbfed.config.settings import ConfigLike, TrainConfig, adapt_settings
+from secure_dbfed.data.examples import Dataset
+from secure_dbfed.data.people import warn_of_overlap
+from secure_dbfed.data.schema import Schema
 from secure_dbfed.errors import InputError
 from secure_dbfed.inference.run import Run
+from secure_dbfed.results.outcome import Outcome
+from secure_dbfed.results.own_metrics import OwnMetrics
 from secure_dbfed.runs import training
+from secure_dbfed.runs.kinds import Kind
+from secure_dbfed.runs.sources import Supplied
+from secure_dbfed.store.folder import RunFolder
+
+
+class Adaptation(Kind):
+    guide = Kind.guide + ADAPT_GUIDE
+
+    def load(
+        self,
+        config: TrainConfig,
+        supplied: Supplied,
+        schema: Schema | None = None,
+        site: str | None = None,
+    ) -> tuple[TrainConfig, Dataset]:
+        if schema is None and config.schema_file:
+            schema = Schema.read(config.schema_file)
+        config, dataset = load_domains(config, supplied.data, supplied.test, schema, site)
+        warn_of_overlap(dataset)
+        return config, dataset
+
+    def write_results(self, folder: RunFolder, outcome: Outcome, metrics: OwnMetrics) -> None:
+        write_adaptation(folder, outcome)
+
+    def salvage(self, outcome: Outcome) -> str:
+        return keep_source_only(outcome)
 
 
 def adapt(

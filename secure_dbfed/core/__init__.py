@@ -1,1 +1,1 @@
-"""Differential privacy: the plan, its ledger, clipping and noise."""
+"""The only reader of a site's rows, and all that ε rests on beside the clipping engines."""

@@ -1,4 +1,4 @@
-"""The only ways in which a private client's training rows may reach a message."""
+"""The Gaussian mechanism behind `PrivateRows`, which is its only caller in a run."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -10,7 +10,7 @@ from secure_dbfed.clipping.randomness import seed_torch
 from secure_dbfed.core.ledger import Ledger
 from secure_dbfed.core.noise import GaussianNoise, poisson_sample, secure_generator
 from secure_dbfed.core.release import DP_SGD, Release, spare
-from secure_dbfed.core.sharing import STEPS_IN_A_NORM, own_part
+from secure_dbfed.core.sharing import ALONE, STEPS_IN_A_NORM, Cohort, own_part
 from secure_dbfed.core.units import People
 from secure_dbfed.errors import BudgetError
 from secure_dbfed.storage import flushing_together
@@ -23,23 +23,13 @@ ClippedGradients = Callable[[np.ndarray, float], Tensor]
 class PrivacyGuard:
     """Samples and noises by the ledger's plan, and charges the ledger first."""
 
-    def __init__(self, ledger: Ledger, generator: np.random.Generator | None = None) -> None:
-        self.ledger = ledger
-        self.plan = ledger.plan
+    def __init__(
+        self, ledger: Ledger, cohort: Cohort = ALONE, generator: np.random.Generator | None = None
+    ) -> None:
+        self.ledger, self.plan, self._cohort = ledger, ledger.plan, cohort
         self._generator = generator or secure_generator()  # only tests pass one
         self._noise = GaussianNoise(self._generator)
         self._prepaid: set[int] = set()  # never saved, so a crash forfeits these rounds
-        self.sites = 1  # in each sum. Until its masks vouch for more, a site adds all of the noise
-        self.absent: tuple[str, ...] = ()
-        self.closing: int | None = None  # once the closing sums have begun: 0, or 1 for the spare
-
-    @property
-    def shares_noise(self) -> bool:
-        return self.plan.colluding_sites is not None
-
-    def prepay(self, rounds: Sequence[int]) -> None:
-        """Charge for several rounds at once. Each can then be trained once, by this guard."""
-        self.prepay_all([self], rounds)
 
     @staticmethod
     def prepay_all(guards: "Sequence[PrivacyGuard]", rounds: Sequence[int]) -> None:
@@ -50,10 +40,15 @@ class PrivacyGuard:
         for guard in guards:
             guard._prepaid.update(rounds)
 
-    def histogram(self, what: str, round_: int, counts: np.ndarray) -> np.ndarray:
-        """Noise counts of which one row changes one cell by 1."""
-        if self.shares_noise:  # a part of the noise is too thin to be rounded to whole numbers
-            return self.clipped_sum(what, round_, counts, 1.0)
+    def histogram(
+        self, what: str, index: int, counts: np.ndarray, *, once: bool = False
+    ) -> np.ndarray:
+        """Noise counts of which one row changes one cell by 1.
+
+        With `once`, the answer is never given again for a sum with other sites.
+        """
+        if self.plan.colluding_sites:  # a part of the noise is too thin to be rounded
+            return self.clipped_sum(what, index, counts, 1.0)
         deviation = self.deviation(what)
 
         def noised() -> np.ndarray:
@@ -61,9 +56,11 @@ class PrivacyGuard:
             noise = np.rint(self._generator.normal(0.0, deviation, counts.shape))
             return counts + noise.astype(np.int64)  # type: ignore[no-any-return]
 
-        return self._charged(what, round_, noised).reshape(counts.shape)
+        return self._charged(what, index, noised, once).reshape(counts.shape)
 
-    def clipped_sum(self, what: str, round_: int, total: np.ndarray, norm: float) -> np.ndarray:
+    def clipped_sum(
+        self, what: str, index: int, total: np.ndarray, norm: float, *, once: bool = False
+    ) -> np.ndarray:
         """Noise a sum that one row moves by at most `norm`."""
         deviation = self.deviation(what) * norm
         # A power of two, so that the products below are exact and their sum shows no more.
@@ -74,18 +71,18 @@ class PrivacyGuard:
             noisy = total + self._generator.normal(0.0, deviation, total.shape)
             return np.asarray(np.rint(noisy / step), np.int64)
 
-        steps = self._charged(what, round_, noised).reshape(total.shape)
+        steps = self._charged(what, index, noised, once).reshape(total.shape)
         return np.asarray(steps * step)
 
     def deviation(self, what: str) -> float:
         """Of this site's noise in a side release."""
-        return own_part(self.side_release(what), self.sites)
+        return own_part(self.side_release(what), self._cohort.sites)
 
-    def side_release(self, what: str) -> Release:
+    def side_release(self, what: str, *, closing: bool = False) -> Release:
         """Training's noise counts on sampling, and is too little for one."""
         if what == DP_SGD:
             raise BudgetError(f"The budget of {what!r} is for training alone, so nothing was sent.")
-        return self.plan.release(spare(what) if self.closing else what)
+        return self.plan.release(spare(what) if closing and self._cohort.uses_spare else what)
 
     def one_row_each(self, people: People) -> np.ndarray:
         """Drawn afresh and in secret for each answer."""
@@ -105,7 +102,7 @@ class PrivacyGuard:
                 f"not {rows}. Changed data needs a new run."
             )
         if round_ not in self._prepaid:
-            self.prepay([round_])
+            self.prepay_all([self], [round_])
         self._prepaid.remove(round_)
         step = self.plan.release(DP_SGD)
         # Known dropout masks would let one row shift the masks, and gradients, of all others.
@@ -114,13 +111,14 @@ class PrivacyGuard:
             if isinstance(units, People):
                 sample = units.some_rows_each(self._generator, sample)
             total = clipped_sum(sample, self.plan.clip_norm)
-            self._add_noise(total, own_part(step, self.sites) * self.plan.clip_norm)
+            self._add_noise(total, own_part(step, self._cohort.sites) * self.plan.clip_norm)
             yield total.div_(step.sample_rate * rows)  # the expected size; the real one is secret
 
-    def _charged(self, what: str, round_: int, noised: Callable[[], np.ndarray]) -> np.ndarray:
-        # In the rounds, an answer with all of its noise may be used at the site alone, many times.
-        absent = self.absent if self.shares_noise or self.closing is not None else None
-        return self.ledger.charge_histogram(self.side_release(what).what, round_, noised, absent)
+    def _charged(
+        self, what: str, index: int, noised: Callable[[], np.ndarray], once: bool
+    ) -> np.ndarray:
+        absent = self._cohort.absent if once or self.plan.colluding_sites else None
+        return self.ledger.charge_histogram(what, index, noised, absent)
 
     def _samples(self, rate: float) -> Iterator[np.ndarray]:
         """An epoch's worth at a time, which is quicker than drawing between the steps."""

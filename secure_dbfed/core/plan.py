@@ -36,6 +36,10 @@ class PrivacyPlan(Document):
         """None unless the noise is shared."""
         return self.releases[0].colluding_sites
 
+    @property
+    def rounds(self) -> int:
+        return self.release(DP_SGD).count // self.steps_per_round
+
     def release(self, what: str) -> Release:
         for release in self.releases:
             if release.what == what:

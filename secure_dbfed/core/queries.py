@@ -1,21 +1,66 @@
-"""What a method may ask of a site's rows, and what it gets back.
+"""What may be asked of a site's rows. Each query states how far one row can move its answer.
 
 A query is a description. Functions in it are given weights, or are traced on a made-up row, so no
 code of a method ever sees a real one.
 """
 
+from __future__ import annotations
+
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from functools import cache
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
-from torch import Tensor
 
+from secure_dbfed.data.examples import Examples, Inputs
 from secure_dbfed.errors import InputError
-from secure_dbfed.fairness.confusion import Axis
+from secure_dbfed.fairness.calibration import log_odds_of
+from secure_dbfed.fairness.confusion import Axis, count_cells
 from secure_dbfed.models.spec import Weights
 
-Penalty = Callable[[Mapping[str, Tensor], Mapping[str, Tensor]], Tensor]
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from secure_dbfed.core.rows import Rows
+    from secure_dbfed.fairness.assessment import Vocabulary
+    from secure_dbfed.models.predictor import Predictor
+
+    Penalty = Callable[[Mapping[str, Tensor], Mapping[str, Tensor]], Tensor]
+
+
+class Model(Protocol):
+    """The shared model as it stands. ε relies on it to treat each row by itself."""
+
+    @property
+    def names(self) -> Vocabulary: ...
+
+    @property
+    def version(self) -> int:
+        """It changes with the weights."""
+
+    @property
+    def sends_gradients(self) -> bool:
+        """Whether an update is one step's gradient, with nothing done to it but scaling."""
+
+    def outputs(self, inputs: Inputs) -> Any:
+        """An array with a line for each row."""
+
+    def predictor(self, *, with_rule: bool = True) -> Predictor:
+        """Of those outputs."""
+
+    def update(self, query: Train, rows: Rows, round_: int, site: int) -> Weights:
+        """What one round of training on these rows changes."""
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The rows that go into one answer."""
+
+    rows: Examples
+    used: np.ndarray
+    outputs: Callable[[], Any]  # the model's, for all of the rows; called only if needed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,6 +101,51 @@ class Histogram:
     _: KW_ONLY
     index: int | None = None
 
+    @property
+    def sensitivity(self) -> float:
+        """Each row falls in one cell, which depends on that row alone."""
+        return 1.0
+
+    def total(self, sample: Sample, model: Model) -> np.ndarray:
+        if isinstance(self.by, str) or not self.by:
+            raise InputError("A histogram needs a list of axes, as in by=['group', 'label'].")
+        labels, groups = sample.rows.labels[sample.used], sample.rows.groups[sample.used]
+        (group_count, classes), predictor = model.names.shape, model.predictor()
+        scores = cache(lambda: predictor.scores(sample.outputs()[sample.used], groups))
+
+        def binned(values: np.ndarray, edges: np.ndarray) -> tuple[int, np.ndarray]:
+            return len(edges) + 1, np.digitize(values, np.sort(np.array(edges, float)))
+
+        def size_and_codes(axis: Axis) -> tuple[int, np.ndarray]:
+            match axis:
+                case "group":
+                    return group_count, groups
+                case "label":
+                    return classes, labels
+                case "prediction":
+                    return classes, predictor.decide(scores())
+                case "unruled":
+                    return classes, model.predictor(with_rule=False).decide(scores())
+                case "correct":
+                    return 2, predictor.decide(scores()) == labels
+                case ("label", int(label)):
+                    return 2, labels == int(label)
+                case ("log-odds", int(label), edges):
+                    return binned(log_odds_of(scores().classes, int(label)), edges)
+                case ("probability", int(label), edges):
+                    return binned(predictor.probabilities(scores())[:, int(label)], edges)
+                case ("score", int(bins)):
+                    return bins, (scores().task(model.names.positive) * int(bins)).astype(int)
+                case ("band", int(levels)):
+                    return group_count * levels, scores().bands(int(levels))
+            raise InputError(
+                f"A histogram has no axis {axis!r}. Use 'group', 'label', 'prediction' or "
+                "'correct'."
+            )
+
+        shape, codes = zip(*map(size_and_codes, self.by), strict=True)
+        return count_cells(shape, *codes)
+
 
 @dataclass(frozen=True)
 class ClippedSum:
@@ -73,45 +163,36 @@ class ClippedSum:
     index: int | None = None
     reads_outputs: bool = False
 
+    @property
+    def sensitivity(self) -> float:
+        """A row's result depends on that row alone, and is cut to this length."""
+        if not 0 < (norm := float(self.norm)) < math.inf:
+            raise InputError(f"The norm of {self.name!r} must be positive, not {norm}.")
+        return norm
+
+    def total(self, sample: Sample, model: Model) -> np.ndarray:
+        import torch  # a model that asks only for histograms runs without it
+        from torch.nn.functional import one_hot
+
+        from secure_dbfed.core.per_row import per_row
+        from secure_dbfed.models.inference import rows_at_once
+
+        norm, rows, (groups, classes) = self.sensitivity, sample.rows, model.names.shape
+        last = sample.outputs()
+        last = last if self.reads_outputs else model.predictor().predict_proba(last)
+        columns = (
+            one_hot(torch.from_numpy(rows.labels), classes).float(),
+            one_hot(torch.from_numpy(rows.groups), groups).float(),
+            torch.as_tensor(last).float(),
+        )
+        shapes = rows.inputs.shape, (classes,), (groups,), last.shape[1:]
+        function, sums = per_row(self.function, *map(torch.zeros, shapes)), []
+        for batch in torch.from_numpy(sample.used).split(rows_at_once(rows.inputs)):
+            found = function(rows.inputs.take(batch).cpu(), *(one[batch] for one in columns))
+            flat = found.detach().float().nan_to_num(0, 0, 0).double().reshape(len(batch), -1)
+            factors = norm / flat.norm(dim=1).clamp(min=norm)
+            sums.append((factors @ flat).reshape(found.shape[1:]))
+        return np.asarray(torch.stack(sums).sum(0).numpy())
+
 
 Query = Train | Histogram | ClippedSum
-
-
-@dataclass(frozen=True)
-class Answer:
-    """One site's answer. Under DP it has been noised and charged, so it may be sent or kept."""
-
-    values: Any  # an array, or for `Train` one array for each weight
-    variance: float | None  # of the noise in each value; None for `Train`
-    share: float | None = None  # for `Train`
-
-
-class SharedAnswer(Answer):
-    """An answer with only a part of the noise. It can go into a masked sum, and nowhere else."""
-
-    _values: Any
-    release: str  # sites get a sum only if all of them put in the same release
-    is_count: bool  # then the total is rounded to whole numbers
-
-    def __init__(self, answer: Answer, release: str, *, is_count: bool = False) -> None:
-        vars(self).update(vars(answer), release=release, is_count=is_count)
-        vars(self)["_values"] = vars(self).pop("values")
-
-    @property
-    def values(self) -> Any:
-        raise InputError(
-            "The method reads a site's own answer. With --noise shared that has too little noise, "
-            "and can only be returned as it is, to be summed. Use --noise own."
-        )
-
-    def __repr__(self) -> str:
-        return f"SharedAnswer({self.release!r})"
-
-
-@dataclass(frozen=True)
-class Total:
-    """The sum of what the sites sent, in the same form."""
-
-    values: Any
-    variance: float | None  # of the noise in each value; None unless the answers stated theirs
-    contributors: tuple[str, ...]  # the names of the sites in the sum

@@ -1,212 +1,174 @@
-"""The one holder of a site's rows. Under DP, every answer is noised and charged on its way out."""
+"""A site's rows, and the only way to an answer from them."""
 
-import math
-import zlib
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from copy import copy
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
-import torch
-from torch import Tensor
-from torch.nn import functional
 
-from secure_dbfed.core.cells import count_by
-from secure_dbfed.core.guard import PrivacyGuard
-from secure_dbfed.core.per_row import per_row
-from secure_dbfed.core.plan import SideRelease
-from secure_dbfed.core.queries import Answer, ClippedSum, Histogram, Query, SharedAnswer, Train
-from secure_dbfed.core.release import DP_SGD, TEST_COUNTS, TEST_SCORES
+from secure_dbfed.core.answers import Answer, SharedAnswer
+from secure_dbfed.core.ledger import Ledger
+from secure_dbfed.core.queries import ClippedSum, Histogram, Model, Query, Sample, Train
+from secure_dbfed.core.release import DP_SGD, Release
+from secure_dbfed.core.sharing import ALONE, Cohort
 from secure_dbfed.core.units import People
 from secure_dbfed.data.examples import Examples
-from secure_dbfed.errors import InputError, listing
-from secure_dbfed.fairness.scoring import Bins
-from secure_dbfed.federation.stage import State
-from secure_dbfed.models.inference import rows_at_once
-from secure_dbfed.models.objective import objective_of
-from secure_dbfed.models.predictor import confusion_tables, predictor_of
-from secure_dbfed.stages.network.trainer import Trainer
+from secure_dbfed.errors import InputError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from secure_dbfed.core.gradients import GradientSum
 
 
-@dataclass
-class Mechanism:
+@dataclass(frozen=True)
+class Occasion:
+    """When a query is asked, and of which model."""
+
+    model: Model
+    round: int
+    site: int = 0  # its place in the federation
+    share: float = 1.0  # the site's, of all rows
+
+
+class Rows(ABC):
     """No method is given this object, or anything from it but an `Answer`."""
 
-    index: int  # the site's place in the federation
-    rows: Examples
-    test: Examples
-    trainer: Trainer
-    side_releases: Sequence[SideRelease]  # those that the method has declared
-    guard: PrivacyGuard | None = None
-    is_simulated: bool = True  # then all test rows are at hand, and exact scores need no sum
-    _logits: dict[bool, tuple[int, Tensor]] = field(default_factory=dict, init=False)
+    def __init__(self, examples: Examples) -> None:
+        self._examples = examples
+        self._cached: tuple[int, Any] | None = None
 
-    def answer(self, query: Query, state: State, round_: int, share: float) -> Answer:
-        """`share` is the site's share of all rows."""
-        if isinstance(query, Train):
-            return self._train(query, state, round_, share if query.share is None else query.share)
-        if not isinstance(query, Histogram | ClippedSum):
-            raise InputError(f"A site answers Train, Histogram and ClippedSum, not {query!r}.")
-        declared = [release.what for release in self.side_releases]
-        if query.name not in declared:  # also without DP, so that the mistake shows early
-            raise InputError(
-                f"The method asks for {query.name!r}, and its side_releases are "
-                f"{listing(declared) or 'empty'}. Declare it there, so that it has a budget."
-            )
-        index = round_ if query.index is None else query.index
-        if isinstance(query, Histogram):
-            counts = self._released(query.name, index, self._count(query, state))
-            answer = Answer(counts, self.variance(query.name))
-            return self._withheld(answer, query.name, index, is_count=True)
-        total = self._clipped_sum(query, state)
-        if self.guard is None:
-            return Answer(total, 0.0)
-        noised = self.guard.clipped_sum(query.name, index, total, query.norm)
-        answer = Answer(noised, self.variance(query.name) * query.norm**2)
-        return self._withheld(answer, query.name, (index, float(query.norm)))
+    def answer(self, query: Query, at: Occasion) -> Answer:
+        # By exact type: a subclass would be shown the rows, and could misstate its sensitivity.
+        if type(query) is Train:
+            return self._train(query, at)
+        if type(query) is Histogram or type(query) is ClippedSum:
+            return self._sum(query, at)
+        raise InputError(f"A site answers Train, Histogram and ClippedSum, not {query!r}.")
 
-    def test_counts(self, state: State, *, noised: bool) -> Answer:
-        """Confusion tables, and counts by score where the test rows lie at several machines.
-
-        This is no query: exact counts of test rows are for the report alone.
-        """
-        spec, test, logits = state.spec, self.test, self.test_logits(state)
-        used = np.arange(len(test))
-        if noised:
-            used = self._used(test)
-        elif test.people is not None and not self.is_simulated:
-            # Intervals that are worked out from summed counts need rows that are independent.
-            used = People(test.people).one_row_each(np.random.default_rng(0))
-        logits, labels, groups = logits[used], test.labels[used], test.groups[used]
-        tables = confusion_tables(spec, logits, labels, groups)
-        if noised:
-            tables = np.stack([self._released(TEST_COUNTS, *t) for t in enumerate(tables)])
-        sent = {"confusion": tables}
-        if bins := self.score_bins(state, noised=noised):
-            scores = predictor_of(spec).predict_proba(logits)[:, spec.positive]
-            counts = bins.count(scores, labels == spec.positive, groups, len(spec.groups))
-            sent["scores"] = self._released(TEST_SCORES, 0, counts) if noised else counts
-        if not noised:
-            return Answer(sent, 0.0)
-        answer = Answer(sent, self.variance(TEST_COUNTS))
-        return self._withheld(answer, TEST_COUNTS, 0, is_count=True)
-
-    def score_bins(self, state: State, *, noised: bool) -> Bins | None:
-        """From public sizes and earlier sums only. A run without calibration has no budget here."""
-        if not noised:
-            return None if self.is_simulated else Bins.fine()
-        if state.spec.calibration is None:
-            return None
-        # The number of test rows is not known in advance, so a usual split stands in for it.
-        rows = sum(state.site_rows.values()) / 4 / len(state.spec.groups)
-        deviation = math.sqrt(self.variance(TEST_SCORES) * len(state.site_rows))
-        return Bins.coarse(state.spec.calibration.quantiles, rows, deviation)
-
-    def test_logits(self, state: State) -> Tensor:
-        return self._outputs(state, test=True)
-
-    def variance(self, name: str) -> float:
+    @abstractmethod
+    def variance(self, name: str, round_: int) -> float:
         """Of the noise that this site adds to each cell of a histogram."""
-        return self.guard.deviation(name) ** 2 if self.guard else 0.0
 
-    def _train(self, query: Train, state: State, round_: int, share: float) -> Answer:
-        if not 1 <= round_ <= self.trainer.schedule.rounds:
-            raise InputError("A method can train only in a round, not before or after them.")
-        if (
-            self.guard
-            and self.guard.shares_noise
-            and not (
-                self.trainer.schedule.is_summed and query.share is None and query.penalty is None
-            )
-        ):
+    @abstractmethod
+    def one_row_each(self) -> Self:
+        """One row of each person, so that several answers are about the very same rows."""
+
+    @abstractmethod
+    def _sum(self, query: Histogram | ClippedSum, at: Occasion) -> Answer: ...
+
+    def _train(self, query: Train, at: Occasion) -> Answer:
+        share = float(at.share if query.share is None else query.share)
+        change = at.model.update(query, self, at.round, at.site)
+        for values in change.values():
+            values *= share
+        return Answer(change, None, share)
+
+    def _total(self, query: Histogram | ClippedSum, used: np.ndarray, model: Model) -> np.ndarray:
+        return query.total(Sample(self._examples, used, lambda: self._outputs(model)), model)
+
+    def _outputs(self, model: Model) -> Any:
+        """Kept until the weights change, since a fairness rule asks dozens of questions."""
+        version = model.version
+        if self._cached is None or self._cached[0] != version:
+            self._cached = version, model.outputs(self._examples.inputs)
+        return self._cached[1]
+
+    def _only(self, used: np.ndarray) -> Self:
+        fewer = copy(self)
+        fewer._examples, fewer._cached = self._examples.select(used), None
+        return fewer
+
+
+class ExactRows(Rows):
+    """Rows that no ε covers. Their answers are exact, and whoever holds them may look."""
+
+    @property
+    def examples(self) -> Examples:
+        return self._examples
+
+    def outputs(self, model: Model) -> Any:
+        return self._outputs(model)
+
+    def variance(self, name: str, round_: int) -> float:
+        return 0.0
+
+    def one_row_each(self) -> Self:
+        if (people := self._examples.people) is None:
+            return self
+        return self._only(People(people).one_row_each(np.random.default_rng(0)))
+
+    def _sum(self, query: Histogram | ClippedSum, at: Occasion) -> Answer:
+        return Answer(self._total(query, np.arange(len(self._examples)), at.model), 0.0)
+
+
+class PrivateRows(Rows):
+    """Rows under ε. Whatever comes out has been charged to the ledger first, and noised."""
+
+    def __init__(self, examples: Examples, ledger: Ledger, cohort: Cohort = ALONE) -> None:
+        from secure_dbfed.core.guard import PrivacyGuard  # its noise needs torch
+
+        super().__init__(examples)
+        self.plan, self._guard = ledger.plan, PrivacyGuard(ledger, cohort)
+
+    @staticmethod
+    def prepay(sites: Iterable[PrivateRows], rounds: Sequence[int]) -> None:
+        """Charge for several rounds at once. Each can then be trained once, by these objects."""
+        if guards := [rows._guard for rows in sites]:
+            guards[0].prepay_all(guards, rounds)
+
+    def gradients(self, query: GradientSum, round_: int) -> Iterator[Tensor]:
+        """The noisy mean gradient of each step of a round, as one flat tensor."""
+        rows = self._examples
+        units = len(rows) if rows.people is None else People(rows.people)
+        return self._guard.gradients(round_, units, query.of(rows))
+
+    def variance(self, name: str, round_: int) -> float:
+        return self._guard.deviation(self._release(name, round_).what) ** 2
+
+    def one_row_each(self) -> Self:
+        return self if self._examples.people is None else self._only(self._used())
+
+    def _sum(self, query: Histogram | ClippedSum, at: Occasion) -> Answer:
+        release, norm = self._release(query.name, at.round), query.sensitivity
+        index = at.round if query.index is None else query.index
+        total, is_count = self._total(query, self._used(), at.model), type(query) is Histogram
+        # In the rounds, an answer with all of its noise may be used at the site alone, many times.
+        once = at.round > self.plan.rounds
+        if is_count:
+            noised = self._guard.histogram(release.what, index, total, once=once)
+        else:
+            noised = self._guard.clipped_sum(release.what, index, total, norm, once=once)
+        answer = Answer(noised, self.variance(query.name, at.round) * norm**2)
+        return self._withheld(answer, release, (index, norm), is_count=is_count)
+
+    def _train(self, query: Train, at: Occasion) -> Answer:
+        is_plain_step = at.model.sends_gradients and query.share is None and query.penalty is None
+        if self.plan.colluding_sites and not is_plain_step:
             raise InputError(
                 "With --noise shared, every site must send one step's gradient at the same scale, "
                 "so the method cannot choose a share or a penalty. Use --noise own."
             )
-        objective = self.trainer.objective
-        if query.loss:
-            made_up = torch.zeros(2, objective.classes, device=self.trainer.device)
-            objective = replace(objective, loss=per_row(query.loss, *made_up))
-        if query.cell_offsets is not None:
-            offsets = torch.from_numpy(np.array(query.cell_offsets, np.float32))
-            objective = replace(objective, offsets=offsets.to(self.trainer.device))
-        if query.terms is not None:
-            terms = torch.from_numpy(np.array(query.terms, np.float32))
-            objective = replace(objective, terms=terms.to(self.trainer.device))
-        change = self.trainer.train(
-            state.weights if query.start is None else query.start,
-            self.rows,
-            round_=round_,
-            client=self.index,
-            guard=self.guard,
-            # A plain copy, since indexing an object of the method's would show it the labels.
-            cell_weights=None
-            if query.cell_weights is None
-            else np.array(query.cell_weights, float),
-            objective=objective,
-            penalty=query.penalty,
-        )
-        for values in change.values():
-            values *= float(share)
-        return self._withheld(Answer(change, None, float(share)), DP_SGD, round_)
+        return self._withheld(super()._train(query, at), self.plan.release(DP_SGD), at.round)
 
-    def _withheld(self, answer: Answer, what: str, which: object, is_count: bool = False) -> Answer:
+    def _release(self, name: str, round_: int) -> Release:
+        return self._guard.side_release(name, closing=round_ > self.plan.rounds)
+
+    def _used(self) -> np.ndarray:
+        """The rows that go into one answer: only one of each person."""
+        if (people := self._examples.people) is None:
+            return np.arange(len(self._examples))
+        return self._guard.one_row_each(People(people))
+
+    def _withheld(
+        self, answer: Answer, release: Release, which: object, *, is_count: bool = False
+    ) -> Answer:
         """Under shared noise, no method may read an answer. `which` tells it from its like."""
-        if not (self.guard and self.guard.shares_noise):
+        if not self.plan.colluding_sites:
             return answer
-        plan = self.guard.plan
-        release = plan.release(what) if what == DP_SGD else self.guard.side_release(what)
-        described = f"{which} of {release.model_dump_json()}, clipped to {plan.clip_norm}"
+        described = f"{which} of {release.model_dump_json()}, clipped to {self.plan.clip_norm}"
         return SharedAnswer(answer, described, is_count=is_count)
-
-    def _count(self, query: Histogram, state: State) -> np.ndarray:
-        used, predictor = self._used(self.rows), predictor_of(state.spec)
-        groups = self.rows.groups[used]
-        return count_by(
-            query.by,
-            state.spec.vocabulary,
-            self.rows.labels[used],
-            groups,
-            lambda: predictor.scores(self._outputs(state)[used], groups),
-            predictor.decide,
-        )
-
-    def _used(self, rows: Examples) -> np.ndarray:
-        """The rows that go into one answer: under DP, only one of each person."""
-        if self.guard and rows.people is not None:
-            return self.guard.one_row_each(People(rows.people))
-        return np.arange(len(rows))
-
-    def _clipped_sum(self, query: ClippedSum, state: State) -> np.ndarray:
-        if not 0 < (norm := float(query.norm)) < math.inf:
-            raise InputError(f"The norm of {query.name!r} must be positive, not {norm}.")
-        rows, (groups, classes) = self.rows, state.spec.vocabulary.shape
-        last = self._outputs(state)
-        if not query.reads_outputs:
-            last = torch.from_numpy(predictor_of(state.spec).predict_proba(last))
-        columns = (
-            functional.one_hot(torch.from_numpy(rows.labels), classes).float(),
-            functional.one_hot(torch.from_numpy(rows.groups), groups).float(),
-            last.float(),
-        )
-        shapes = rows.inputs.shape, (classes,), (groups,), last.shape[1:]
-        function, sums = per_row(query.function, *map(torch.zeros, shapes)), []
-        for batch in torch.from_numpy(self._used(rows)).split(rows_at_once(rows.inputs)):
-            found = function(rows.inputs.take(batch).cpu(), *(one[batch] for one in columns))
-            flat = found.detach().float().nan_to_num(0, 0, 0).double().reshape(len(batch), -1)
-            factors = norm / flat.norm(dim=1).clamp(min=norm)
-            sums.append((factors @ flat).reshape(found.shape[1:]))
-        return np.asarray(torch.stack(sums).sum(0).numpy())
-
-    def _released(self, name: str, index: int, counts: np.ndarray) -> np.ndarray:
-        return self.guard.histogram(name, index, counts) if self.guard else counts
-
-    def _outputs(self, state: State, *, test: bool = False) -> Tensor:
-        """Kept until the weights change, since a fairness rule asks dozens of questions."""
-        rows, version = self.test if test else self.rows, 0
-        if not len(rows):
-            return torch.zeros(0, objective_of(state.spec).outputs)
-        for values in state.weights.values():
-            version = zlib.crc32(np.ascontiguousarray(values).data, version)
-        if test not in self._logits or self._logits[test][0] != version:
-            self._logits[test] = version, self.trainer.outputs(state.weights, rows.inputs)
-        return self._logits[test][1]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterable
+from dataclasses import dataclass
 
 from secure_dbfed.aggregation.fixed_point import Packed, Stepped
 from secure_dbfed.core.plan import PrivacyPlan
@@ -15,6 +16,18 @@ LEAST_NOISE_IN_STEPS = 64
 
 _FLOAT32_STEP = 2.0**-23
 _DEVIATIONS = 12  # exceeded with a probability of 1e-32
+
+
+@dataclass(frozen=True)
+class Cohort:
+    """Who is in the sums of one attempt at a run."""
+
+    sites: int = 1  # that the masks vouch for. Without masks, a site adds all of the noise
+    absent: tuple[str, ...] = ()
+    uses_spare: bool = False  # the closing sums are being made again, with other sites
+
+
+ALONE = Cohort()
 
 
 def own_part(release: Release, sites: int) -> float:

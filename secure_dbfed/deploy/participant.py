@@ -33,8 +33,9 @@ from secure_dbfed.deploy.terms import SHARED, describe, schema_differences, shar
 from secure_dbfed.errors import SecureDbfedError, WriteError, listing
 from secure_dbfed.federation.attendance import Attendance, read_sent
 from secure_dbfed.federation.messages import Begin, RefusedError, Turn
+from secure_dbfed.runs.kinds import kind_of
 from secure_dbfed.runs.sites import Federated
-from secure_dbfed.runs.sources import Supplied, load_dataset
+from secure_dbfed.runs.sources import Supplied
 from secure_dbfed.storage import read_document, write_atomically
 from secure_dbfed.store.folder import DAMAGED
 from secure_dbfed.store.membership import membership_of
@@ -96,7 +97,7 @@ class Participant:
             case Prepare() if accepted and not run:
                 return Message.of(self._prepare(accepted, content))
             case PassOn() if run:
-                return Message.of(Done(), run.deal(content))
+                return Message.of(Done(), run.pass_on(content))
             case Begin() if accepted and run:
                 write_atomically(self._site_settings.pinned_run, accepted.offer.run)
                 return Message.of(run.begin(content, request.payload()))
@@ -142,7 +143,7 @@ class Participant:
                 "The site's schema differs from the coordinator's. Give every party the same file."
             )
         handshake = Handshake(site_settings, offer) if config.encrypt else None
-        config, dataset = load_dataset(
+        config, dataset = kind_of(config).load(
             config, Supplied(), site_settings.agreed_schema, site_settings.site
         )
         for warning in dataset.notices.private:
@@ -184,15 +185,17 @@ class Participant:
         site_settings.policy.check(config, len(rows))
         dataset = accepted.dataset
         if schema and (dataset.schema is None or schema.inputs != dataset.schema.inputs):
-            _, dataset = load_dataset(config, Supplied(), schema, site_settings.site)
+            _, dataset = kind_of(config).load(config, Supplied(), schema, site_settings.site)
         fewest = len(rows) if config.adapts else config.fewest_among(len(rows))
         if len(here) < fewest:
             raise RefusedError(f"The run needs {fewest} sites, and only {len(here)} are there.")
-        federated = Federated(rows, Attendance(absent, fewest < len(rows), folder.attendance))
-        self._run = SiteRun(
-            site_settings, offer.run, config, dataset, federated, accepted.handshake, self._tell
+        federated = Federated(
+            offer.run, rows, Attendance(absent, fewest < len(rows), folder.attendance)
         )
-        return self._run.prepare()
+        self._run = SiteRun(
+            site_settings, config, dataset, federated, accepted.handshake, self._tell
+        )
+        return self._run.readiness()
 
     def _settle(
         self, accepted: _Accepted, rows: list[int], table_rows: int

@@ -1,13 +1,24 @@
-"""What a method is made of: sums over all sites, and what it learns from each."""
+"""What a run is made of: stages, each a list of sums over all sites."""
 
-from collections.abc import Callable, Mapping
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 import numpy as np
 
 from secure_dbfed.aggregation.base import Payload
-from secure_dbfed.core.queries import Answer, Query, Total
-from secure_dbfed.models.spec import ModelSpec, Weights
+from secure_dbfed.core.answers import Answer, Total
+
+if TYPE_CHECKING:
+    from secure_dbfed.core.plan import SideRelease
+    from secure_dbfed.core.queries import Query
+    from secure_dbfed.models.classifier import ModelSpec
+    from secure_dbfed.models.spec import Weights
+    from secure_dbfed.store.arrays import Arrays
+
+Result = TypeVar("Result")
 
 
 @dataclass
@@ -18,12 +29,11 @@ class State:
     weights: Weights
     site_rows: Mapping[str, int]  # the training rows of each site that is here, which is public
     sums: dict[str, np.ndarray] = field(default_factory=dict)  # the method's; checkpointed
-    fitting: dict[str, np.ndarray] = field(default_factory=dict)  # the sums behind a fairness rule
 
 
 @dataclass(frozen=True)
 class SiteView:
-    """All that a method has of a site. Its rows can be reached only through `ask`."""
+    """All that a method or a stage has of a site. Its rows can be reached only through `ask`."""
 
     name: str
     round: int
@@ -54,3 +64,64 @@ class Exchange:
     name: str
     contribute: Callable[[SiteView], Contribution]
     absorb: Callable[[State, Total], None] | None = None
+
+    def receive(self, state: State, total: Total) -> None:
+        if self.absorb:
+            self.absorb(state, total)
+        elif isinstance(total.values, np.ndarray):
+            state.sums[self.name] = total.values
+        else:
+            state.sums.update(total.values)
+
+
+class Stage(Generic[Result]):
+    """One part of a run. Each round has the sums of all stages, in the order of their list.
+
+    A stage gets its own settings when it is made, and serves one attempt at a run. Its closing
+    sums are not saved, since a resumed run makes them again from the ledgers' answers.
+    """
+
+    side_releases: Sequence[SideRelease] = ()  # each `Histogram` and `ClippedSum` that it asks for
+    reads_test_rows = False  # in place of the training rows
+    result: Result  # once its last sum has come back
+
+    def init(self, state: State) -> None:
+        """Before any sum, and before a checkpoint is restored."""
+
+    def opening(self) -> Sequence[Exchange]:
+        return ()
+
+    def exchanges(self, round_: int) -> Sequence[Exchange]:
+        return ()
+
+    def closing(self) -> Sequence[Exchange]:
+        return ()
+
+
+class Rounds(Stage[Result]):
+    """The one stage of a run that has rounds, and so says when a checkpoint is due."""
+
+    rounds = 0
+    rounds_per_checkpoint = 1
+    copies_of_weights = 1  # that a checkpoint holds once the rounds have begun
+
+    @property
+    def has_stopped(self) -> bool:
+        """Whether the rounds have ended early."""
+        return False
+
+    def may_stop_after(self, round_: int) -> bool:
+        return False
+
+    def before_checkpoint(self, state: State, round_: int) -> None:
+        """After the last sum of a round that is saved."""
+
+    def after_rounds(self, state: State) -> None:
+        """Before the closing sums."""
+
+    def arrays(self) -> Arrays:
+        """What a checkpoint holds beside the state."""
+        return {}
+
+    def restore(self, arrays: Arrays) -> None:
+        """From all the arrays of a checkpoint."""

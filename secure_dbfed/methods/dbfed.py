@@ -8,8 +8,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from secure_dbfed.core.answers import Answer, Total
 from secure_dbfed.core.plan import SideRelease
-from secure_dbfed.core.queries import Answer, Histogram, Total, Train
+from secure_dbfed.core.queries import Histogram, Train
 from secure_dbfed.fairness.groups import default_min_group_size
 from secure_dbfed.federation.stage import Exchange, SiteView, State
 from secure_dbfed.methods.method import Method

@@ -9,8 +9,9 @@ import numpy as np
 
 from secure_dbfed.aggregation.base import Payload
 from secure_dbfed.config.settings import TrainConfig
+from secure_dbfed.core.answers import Answer
 from secure_dbfed.core.plan import SideRelease
-from secure_dbfed.core.queries import Answer, Histogram, Train
+from secure_dbfed.core.queries import Histogram, Train
 from secure_dbfed.fairness.confusion import Margins
 from secure_dbfed.federation.stage import Exchange, SiteView
 from secure_dbfed.methods.method import Method

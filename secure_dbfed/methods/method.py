@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 from secure_dbfed.config.settings import TrainConfig
+from secure_dbfed.core.answers import Total
 from secure_dbfed.core.plan import SideRelease
-from secure_dbfed.core.queries import Total, Train
+from secure_dbfed.core.queries import Train
 from secure_dbfed.federation.stage import Contribution, Exchange, SiteView, State
 
 

@@ -1,7 +1,8 @@
-"""What a config means: its method, its model and its privacy plans."""
+"""What a config means: its stages, its model and its privacy plans."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from typing import Any
 
 from secure_dbfed.config.defaults import resolve
 from secure_dbfed.config.settings import TrainConfig
@@ -11,8 +12,8 @@ from secure_dbfed.core.sharing import require_noise_above_rounding
 from secure_dbfed.data.examples import Dataset
 from secure_dbfed.data.pooling import pooled
 from secure_dbfed.errors import InputError, listing
+from secure_dbfed.federation.stage import Stage
 from secure_dbfed.methods.method import Method
-from secure_dbfed.methods.wrapping import closing_releases
 from secure_dbfed.models.spec import (
     TABLE_NETWORKS,
     AdaptationSpec,
@@ -22,50 +23,78 @@ from secure_dbfed.models.spec import (
     encoding_digest,
 )
 from secure_dbfed.registry import load_method
-from secure_dbfed.stages.calibration import WithCalibration
+from secure_dbfed.stages.calibration import Calibrating
+from secure_dbfed.stages.evaluation import Evaluation
 from secure_dbfed.stages.network.learner import schedule_of
-from secure_dbfed.stages.rule import WithTargets
-from secure_dbfed.stages.standardising import WithStandardising
+from secure_dbfed.stages.rule import FittingRule
+from secure_dbfed.stages.standardising import Standardising
 
 _MOST_SIDE_SHARE = 0.9
 _SPARE_SHARE = 1 / 4  # of the first closing's budget, so a second one has twice its noise
 
 
-def method_of(config: TrainConfig, classes: int) -> Method:
+def method_of(config: TrainConfig) -> Method:
     method = load_method(config.method)(config)
     if not isinstance(method, Method):
         raise InputError(f"The method {config.method!r} must be a secure_dbfed.Method.")
-    if config.standardises_features and not config.init_from:  # whose weights bring their own
-        method = WithStandardising(method)
-    method = WithCalibration(method, classes) if config.calibrate else method
-    method = WithTargets(method, config.targets) if config.fair else method
-    sides = method.side_releases
-    names = [DP_SGD, TEST_COUNTS, TEST_SCORES, *(side.what for side in sides)]
-    if (
-        len(set(names)) < len(names)
-        or not all(side.count >= 1 and side.share > 0 for side in sides)
-        or sum(side.share for side in sides) > _MOST_SIDE_SHARE
-    ):
-        raise InputError(
-            f"The side releases of {config.method!r} need distinct names other than "
-            f"{listing(names[:3])}, counts from 1 up, and positive shares that add up to at most "
-            f"{_MOST_SIDE_SHARE}. They are {listing(sides)}."
-        )
     return method
+
+
+def stages_before(config: TrainConfig) -> list[Stage[Any]]:
+    """Those that come before the training."""
+    if config.standardises_features and not config.init_from:  # whose weights bring their own
+        return [Standardising(trains_alone=config.trains_alone)]
+    return []
+
+
+def stages_after(
+    config: TrainConfig, classes: int, *, across_machines: bool = False
+) -> list[Stage[Any]]:
+    stages: list[Stage[Any]] = []
+    if config.calibrate:
+        stages.append(Calibrating(classes, config.select_share, config.min_recall))
+    if config.fair:
+        rule = FittingRule(
+            config.targets,
+            min_group_size=config.min_group_size,
+            min_recall=config.min_recall,
+            shares_noise=config.shares_noise,
+        )
+        stages.append(rule)
+    if not (config.trains_alone or config.adapts):  # there each site judges by itself
+        noised = bool(config.noise_test_counts)
+        # Noised scores need the calibration's bins. Exact ones need no sum in one process.
+        by_score = bool(config.calibrate) if noised else across_machines
+        stages.append(Evaluation(noised=noised, has_rule=bool(config.fair), by_score=by_score))
+    return stages
 
 
 def side_releases_of(
     config: TrainConfig, classes: int, *, may_lose_sites: bool = False
 ) -> list[SideRelease]:
-    """Noised test counts are charged beside the method's releases, so ε covers test rows too."""
-    method, tests, tables = method_of(config, classes), [], 1 + bool(config.fair)
-    if config.noise_test_counts:
-        tests.append(SideRelease(TEST_COUNTS, tables, share=0.03 * tables))
-    if config.noise_test_counts and config.calibrate:
-        tests.append(SideRelease(TEST_SCORES, 1, share=0.03))
-    again = (*closing_releases(method), *tests) if may_lose_sites else ()
+    stages: list[Method | Stage[Any]] = [method_of(config), *stages_before(config)]
+    stages += stages_after(config, classes)
+    sides = [side for stage in stages for side in stage.side_releases]
+    own = [
+        side
+        for stage in stages
+        if not isinstance(stage, Evaluation)
+        for side in stage.side_releases
+    ]
+    names = [DP_SGD, TEST_COUNTS, TEST_SCORES, *(side.what for side in own)]
+    if (
+        len(set(names)) < len(names)
+        or not all(side.count >= 1 and side.share > 0 for side in own)
+        or sum(side.share for side in own) > _MOST_SIDE_SHARE
+    ):
+        raise InputError(
+            f"The side releases of {config.method!r} need distinct names other than "
+            f"{listing(names[:3])}, counts from 1 up, and positive shares that add up to at most "
+            f"{_MOST_SIDE_SHARE}. They are {listing(own)}."
+        )
+    again = (side for stage in stages if stage.closing() for side in stage.side_releases)
     spares = [SideRelease(spare(one.what), one.count, one.share * _SPARE_SHARE) for one in again]
-    return [*method.side_releases, *tests, *spares]
+    return sides + spares if may_lose_sites else sides
 
 
 def as_trained(config: TrainConfig, dataset: Dataset) -> Dataset:
@@ -80,7 +109,8 @@ def spec_of(config: TrainConfig, dataset: Dataset, sites: Iterable[str] = ()) ->
     assert config.model is not None
     if config.fair and len(dataset.groups) < 2:
         raise InputError("--fair needs at least two groups to compare, and the data has one.")
-    method, shape = method_of(config, len(dataset.classes)), dataset.test.inputs.shape
+    side_releases_of(config, len(dataset.classes))  # also without DP, so that a mistake shows early
+    method, shape = method_of(config), dataset.test.inputs.shape
     images = ImageSpec(column=config.image_column, size=shape[-1]) if config.image_column else None
     slices = len(dataset.groups) if method.slice_per_group else 1
     # In an adaptation, running statistics would be a blend that suits no domain.
@@ -115,13 +145,16 @@ def _adaptation_of(config: TrainConfig, domains: tuple[str, ...]) -> AdaptationS
     return AdaptationSpec(layout=layout, scaling=config.scaling, domains=domains)
 
 
-def planned(stated: TrainConfig, dataset: Dataset) -> tuple[TrainConfig, list[PrivacyPlan]]:
-    """For a simulation: the config with every default filled in, and each client's plan."""
-    sizes = dataset.sizes(private=stated.dp_epsilon is not None)
+def resolved(stated: TrainConfig, dataset: Dataset) -> TrainConfig:
+    """For a simulation: the config with every default filled in."""
+    sizes = list(dataset.sizes(private=stated.dp_epsilon is not None).values())
     images = len(dataset.test.inputs.shape) == 3
-    config = resolve(
-        stated, list(sizes.values()), images=images, columns=dataset.columns, codes=dataset.codes
-    )
+    return resolve(stated, sizes, images=images, columns=dataset.columns, codes=dataset.codes)
+
+
+def planned(stated: TrainConfig, dataset: Dataset) -> tuple[TrainConfig, list[PrivacyPlan]]:
+    """That config, and each site's plan."""
+    config, sizes = resolved(stated, dataset), dataset.sizes(private=True)
     return config, plans_of(config, sizes, sizes, len(dataset.classes))
 
 

@@ -148,7 +148,8 @@ def _train_alone(
     sizes, images = [len(*dataset.clients.values())], len(dataset.test.inputs.shape) == 3
     config = resolve(TrainConfig(**kept, method="local"), sizes, images=images)
     site = LocalSites(config, dataset, assembly.spec_of(config, dataset), model)
-    drive(site.session, site.session.adder)
+    session = site.session()
+    drive(session, session.adder)
     return site.scored()[0]
 
 

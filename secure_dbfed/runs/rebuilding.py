@@ -18,7 +18,7 @@ from secure_dbfed.models.spec import ModelSpec
 from secure_dbfed.report.audit.findings import read_verdicts
 from secure_dbfed.report.html import run_page
 from secure_dbfed.results.writing import write_predictions
-from secure_dbfed.runs.setup import first_spec
+from secure_dbfed.runs.attempt import first_spec
 from secure_dbfed.runs.sites import LocalSites
 from secure_dbfed.storage import to_json, write_atomically
 from secure_dbfed.store.arrays import read_arrays, under, write_arrays
@@ -106,7 +106,7 @@ def write_at_site(
     spec = noted.spec or read_arrays(folder.model, ModelSpec, folder.remedy(folder.model))[1]
     alone = config.model_copy(update={"encrypt": False, "key": None, "fewest_sites": None})
     local = LocalSites(alone, rows(), first_spec(folder, folder.read_manifest()), None)
-    state = local.session.state
+    state = local.state
     state.spec, state.weights = (
         spec,
         under("weights", read_arrays(folder.checkpoint, Checkpoint)[0]),

@@ -1,21 +1,18 @@
 """From a config and rows to the session of the sites that live in this process."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
 from secure_dbfed.config.settings import TrainConfig
-from secure_dbfed.core.guard import PrivacyGuard
-from secure_dbfed.core.ledger import Ledger
-from secure_dbfed.core.lifetime import LifetimeLedger
-from secure_dbfed.core.release import TEST_SCORES
-from secure_dbfed.core.rows import Mechanism
+from secure_dbfed.core.rows import ExactRows, PrivateRows, Rows
+from secure_dbfed.core.sharing import Cohort
 from secure_dbfed.data.examples import Dataset
-from secure_dbfed.fairness.scoring import ScoreCounts
 from secure_dbfed.federation.attendance import Attendance
+from secure_dbfed.federation.journal import Journal
+from secure_dbfed.federation.meter import Meter
 from secure_dbfed.federation.session import Session
 from secure_dbfed.federation.site import Site
 from secure_dbfed.federation.stage import State
@@ -23,27 +20,21 @@ from secure_dbfed.methods.local import own_weights
 from secure_dbfed.models.custom import CustomModel
 from secure_dbfed.models.spec import ModelSpec, Weights
 from secure_dbfed.models.weights import get_weights, set_weights
-from secure_dbfed.results.outcome import OneSite, Outcome
 from secure_dbfed.results.own_metrics import Models
-from secure_dbfed.runs.assembly import method_of
-from secure_dbfed.runs.encryption import encrypted_aggregation, simulated_keyring
+from secure_dbfed.runs import assembly
 from secure_dbfed.runs.learning import watch
-from secure_dbfed.stages.evaluation import Evaluated
 from secure_dbfed.stages.network.learner import learner_of
-from secure_dbfed.stages.network.stage import Trained
+from secure_dbfed.stages.network.model import NetworkModel
+from secure_dbfed.stages.network.stage import Training
 from secure_dbfed.store.arrays import Arrays, prefixed
-from secure_dbfed.store.checkpoint import Checkpoints
 from secure_dbfed.store.fit import Scored
-from secure_dbfed.store.folder import RunFolder
-
-if TYPE_CHECKING:
-    from secure_dbfed.aggregation.keyring import Keyring
 
 
 @dataclass(frozen=True)
 class Federated:
     """The whole federation, as a site on its own machine knows it."""
 
+    run: str  # the coordinator's name for it
     rows: dict[str, int]  # each site's training rows, in the federation's order
     attendance: Attendance
 
@@ -61,98 +52,69 @@ class LocalSites:
     ) -> None:
         self.config, self.dataset, self._federated = config, dataset, federated
         own = dataset.sizes(private=config.dp_epsilon is not None)
-        self.site_rows = site_rows = federated.rows if federated else own
-        self.learner = learner = learner_of(config, spec, model, site_rows.values())
-        self.test, method, trainer = (
-            learner.prepare(dataset.test),
-            method_of(config, len(spec.classes)),
-            learner.trainer,
-        )
+        self.site_rows: Mapping[str, int] = federated.rows if federated else own
+        self.learner = learner = learner_of(config, spec, model, self.site_rows.values())
+        self.method, trainer = assembly.method_of(config), learner.trainer
+        self.rows = {name: learner.prepare(rows) for name, rows in dataset.clients.items()}
+        self.test = learner.prepare(dataset.test)
         # Only the sum of the sites' test counts is used, so any dealing that keeps a person's rows
         # together gives the same result.
         units = np.arange(len(self.test)) if self.test.people is None else self.test.people
         shares = np.array_split(np.unique(units), len(own))
-        test_rows = [np.flatnonzero(np.isin(units, share)) for share in shares]
-        self._test_order = np.argsort(np.concatenate(test_rows))
-        sites = []
-        for (name, rows), held in zip(dataset.clients.items(), test_rows, strict=True):
-            index, test = list(site_rows).index(name), self.test.select(held)
-            mechanism = Mechanism(index, learner.prepare(rows), test, trainer, method.side_releases)
-            mechanism.is_simulated = federated is None
-            sites.append(Site(name, mechanism))
-        is_simulated = config.encrypt and not federated  # other sites agree their keys later
-        self._keyring = simulated_keyring(config, len(sites)) if is_simulated else None
-        attendance = federated.attendance if federated else Attendance()
-        here = {name: rows for name, rows in site_rows.items() if name not in attendance.absent}
-        state = State(learner.spec, get_weights(trainer.network), here)
-        self.session = Session(method, state, sites, attendance=attendance)
-        watch(self.session, config, dataset, learner)
+        held = [np.flatnonzero(np.isin(units, share)) for share in shares]
+        self._tests = [ExactRows(self.test.select(rows)) for rows in held]
+        self._test_order = np.argsort(np.concatenate(held))
+        absent = federated.attendance.absent if federated else ()
+        here = {name: rows for name, rows in self.site_rows.items() if name not in absent}
+        self.state = State(learner.spec, get_weights(trainer.network), here)
+        self._model, self._sites = NetworkModel(trainer, self.state), list[Site]()
+        validation = None if dataset.validation is None else learner.prepare(dataset.validation)
+        tests = [one.examples for one in self._tests]
+        watched = watch(config, trainer, [*self.rows.values()], validation, tests)
+        self._stages = [
+            *assembly.stages_before(config),
+            Training(self.method, trainer, *watched),
+            *assembly.stages_after(config, len(spec.classes), across_machines=bool(federated)),
+        ]
 
-    def attach(self, folder: RunFolder, ledgers: Sequence[Ledger]) -> None:
-        """From here on the sites save to the folder, and under DP they can pay for an answer."""
-        self.folder = folder
-        self.session.checkpoints = Checkpoints(folder, keep_earlier=self._federated is not None)
-        for site, ledger in zip(self.session.sites, ledgers, strict=False):
-            site.mechanism.guard = PrivacyGuard(ledger)
-        if self._keyring:
-            self.encrypt_with(self._keyring)
-
-    def encrypt_with(self, keyring: "Keyring") -> None:
-        """After `attach`, since the bound on an update can depend on the ledgers' plan."""
-        session = self.session
-        plan = session.ledgers[0].plan if session.ledgers else None
-        rows = session.state.site_rows.values()
-        session.meter = encrypted_aggregation(
-            self.config, keyring, self.learner.trainer, rows, plan
-        )
+    def session(
+        self,
+        journal: Journal | None = None,
+        meter: Meter | None = None,
+        *,
+        uses_spare: bool = False,
+    ) -> Session:
+        """Under DP it needs the journal, whose ledgers pay for each answer."""
+        absent = journal.attendance.absent if journal else ()
+        cohort = Cohort(meter.sites if meter else 1, absent, uses_spare)
+        for place, (name, examples) in enumerate(self.rows.items()):
+            exact = self._tests[place]
+            # Intervals that are worked out from summed counts need rows that are independent.
+            test: Rows = exact.one_row_each() if self._federated else exact
+            if self.config.dp_epsilon is None:
+                rows: Rows = ExactRows(examples)
+            else:
+                assert journal is not None
+                rows = PrivateRows(examples, journal.ledgers[place], cohort)
+                if self.config.noise_test_counts:
+                    test = PrivateRows(
+                        exact.examples, journal.ledgers[place], cohort
+                    ).one_row_each()
+            self._sites.append(Site(name, list(self.site_rows).index(name), rows, test))
+        return Session(self._stages, self.state, self._model, self._sites, meter, journal)
 
     def scored(self) -> Models:
-        """The test rows under the shared model, or all of them under each client's own."""
-        state, test = self.session.state, self.test
+        """The test rows under the shared model, or all of them under each site's own."""
+        state, test = self.state, self.test
         if state.spec.clients:
             each = [self.learner.trainer.outputs(own, test.inputs) for own in self._own_weights()]
         else:
-            parts = [site.mechanism.test_logits(state) for site in self.session.sites]
+            parts = [rows.outputs(self._model) for rows in self._tests]
             each = [torch.cat(parts)[self._test_order]]
         return [
             (state.spec, Scored(logits, test.labels, test.groups, people=test.people))
             for logits in each
         ]
-
-    def score_counts(self) -> ScoreCounts | None:
-        """Of all sites' test rows, once the run is complete."""
-        session, noised = self.session, bool(self.config.noise_test_counts)
-        mechanism, state = session.sites[0].mechanism, session.state
-        assert session.test_counts is not None
-        if bins := mechanism.score_bins(state, noised=noised):
-            variance = mechanism.variance(TEST_SCORES) * len(state.site_rows) if noised else 0.0
-            return ScoreCounts(bins.scores, session.test_counts.values["scores"], variance**0.5)
-        return None
-
-    def outcome(self, lifetime: LifetimeLedger | None, site: OneSite | None = None) -> Outcome:
-        session, evaluated = self.session, None
-        if counts := session.test_counts:
-            noise = float(np.sqrt(counts.variance or 0))
-            evaluated = Evaluated(counts.values["confusion"], noise, self.score_counts())
-        return Outcome(
-            self.config,
-            self.dataset,
-            self.folder,
-            self.site_rows,
-            self.learner,
-            session.state,
-            session.forfeited,
-            Trained(session.rounds, session.curves, session.stopping),
-            session.state.fitting,
-            evaluated,
-            self.scored,
-            self.model_arrays,
-            session.ledgers,
-            lifetime,
-            session.meter,
-            session.attendance.sent.keys,
-            site,
-        )
 
     def model_arrays(self) -> Arrays:
         def trained(weights: Weights) -> Arrays:
@@ -160,11 +122,11 @@ class LocalSites:
             return self.learner.trained_state()
 
         arrays = self.learner.frozen_state()
-        if not self.session.state.spec.clients:
-            return arrays | trained(self.session.state.weights)
+        if not self.state.spec.clients:
+            return arrays | trained(self.state.weights)
         for index, weights in enumerate(self._own_weights()):
             arrays |= prefixed(f"client-{index}", trained(weights))
         return arrays
 
-    def _own_weights(self) -> list[Weights]:
-        return [own_weights(self.session.state.weights, site.memory) for site in self.session.sites]
+    def _own_weights(self) -> Sequence[Weights]:
+        return [own_weights(self.state.weights, site.memory) for site in self._sites]

@@ -5,7 +5,6 @@ from typing import Any
 
 from torch.utils.data import TensorDataset
 
-from secure_dbfed.adaptation.loading import load_domains
 from secure_dbfed.config.defaults import DEFAULT_CLIENTS, image_size, wants_fine_inputs
 from secure_dbfed.config.reading import column_choices, read_options
 from secure_dbfed.config.settings import TrainConfig
@@ -48,10 +47,6 @@ def load_dataset(
     """
     if schema is None and config.schema_file:
         schema = Schema.read(config.schema_file)
-    if config.adapts:
-        config, dataset = load_domains(config, supplied.data, supplied.test, schema, site)
-        warn_of_overlap(dataset)
-        return config, dataset
     if supplied.data is not None and (config.data or config.dataset):
         raise InputError("The data is given twice. Leave it out of the config, or omit data=.")
     test = config.test if supplied.test is None else supplied.test

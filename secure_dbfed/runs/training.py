@@ -1,18 +1,18 @@
 """Train a simulated federation into a run folder, from the start or from a checkpoint."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from secure_dbfed.adaptation.results import keep_source_only, write_adaptation
 from secure_dbfed.config.defaults import with_weights_named
 from secure_dbfed.config.files import is_cut
 from secure_dbfed.config.groups import MAY_CHANGE
 from secure_dbfed.config.settings import ConfigLike, TrainConfig, option, settings_of
+from secure_dbfed.core.ledger import Ledger
 from secure_dbfed.data.examples import Dataset, Notices
 from secure_dbfed.data.schema import Schema
 from secure_dbfed.errors import InputError, WriteError, listing
@@ -25,16 +25,14 @@ from secure_dbfed.models.spec import CUSTOM
 from secure_dbfed.progress import showing_progress
 from secure_dbfed.results.own_metrics import Metrics, OwnMetrics
 from secure_dbfed.results.privacy import privacy_warnings
-from secure_dbfed.results.writing import write_results
 from secure_dbfed.runs import assembly, budget
+from secure_dbfed.runs.attempt import Attempt, require_same_data
 from secure_dbfed.runs.callbacks import Callbacks, RoundResult
+from secure_dbfed.runs.kinds import kind_of
 from secure_dbfed.runs.rebuilding import rebuild, write_at_site
 from secure_dbfed.runs.retraining import EarlierRun
-from secure_dbfed.runs.setup import first_spec, open_ledgers, require_same_data, set_up
-from secure_dbfed.runs.sites import LocalSites
-from secure_dbfed.runs.sources import Supplied, load_dataset
+from secure_dbfed.runs.sources import Supplied
 from secure_dbfed.storage import read_document, write_atomically
-from secure_dbfed.store.checksums import note_results
 from secure_dbfed.store.folder import DAMAGED, Manifest, RunFolder, fresh_path
 from secure_dbfed.store.membership import membership_of
 
@@ -75,7 +73,9 @@ def train(
     with showing_progress(progress):
         earlier = EarlierRun.read(stated.init_from) if stated.init_from else None
         stated = earlier.inherited(stated) if earlier else stated
-        stated, dataset = load_dataset(stated, supplied, earlier.schema if earlier else None)
+        stated, dataset = kind_of(stated).load(
+            stated, supplied, earlier.schema if earlier else None
+        )
         for warning in dataset.notices.private:
             _log.warning("%s", warning)
         folder = RunFolder(fresh_path(stated.method) if out is None else Path(out))
@@ -130,25 +130,26 @@ def start(
 ) -> None:
     """Set up a run on prepared rows, and train it."""
     dataset = assembly.as_trained(stated, dataset)
-    config, plans = assembly.planned(stated, dataset)
-    spec, history = assembly.spec_of(config, dataset), earlier.trainings if earlier else []
-    if earlier:
-        dataset, spec = earlier.noted_in(dataset), earlier.fitting(spec)
-    if lifetime := budget.lifetime_of(config, dataset):
-        budget.require_room(lifetime, [plans], history)
-    simulation = LocalSites(config, dataset, spec, supplied.model)
-    if earlier:
-        simulation.session.state.weights = earlier.weights(simulation.session.state.weights)
-    # Nothing is written until every check and every slow preparation above has passed.
-    with folder.locked(), closing(simulation.session):
-        in_python = supplied.data is not None or supplied.test is not None
-        set_up(folder, simulation, plans, data_in_python=in_python, earlier=history)
-        for warning in privacy_warnings(simulation.session.ledgers, ()):  # while Ctrl-C still helps
+    config = assembly.resolved(stated, dataset)
+
+    def announce(ledgers: Sequence[Ledger]) -> None:
+        for warning in privacy_warnings(ledgers, ()):  # while Ctrl-C still helps
             _log.warning("%s", warning)
-        with _saying_how_to_continue(folder):
-            before_spending()
-            _run(folder, simulation, supplied.callbacks)
-            note_results(folder)
+        before_spending()
+
+    lifetime = budget.lifetime_of(config, dataset)
+    attempt = Attempt(
+        folder,
+        config,
+        dataset,
+        supplied,
+        lifetime,
+        is_new=True,
+        earlier=earlier,
+        before_spending=announce,
+    )
+    with _saying_how_to_continue(folder):
+        _run(attempt, supplied.callbacks)
 
 
 def reload_dataset(
@@ -165,7 +166,9 @@ def reload_dataset(
         raise InputError(f"This run's data was given in Python. Pass the same {given} there again.")
     schema = read_document(folder.schema, Schema, DAMAGED) if folder.schema.exists() else None
     member = membership_of(folder)
-    _, dataset = load_dataset(config, supplied, schema, site=member.site if member else None)
+    _, dataset = kind_of(config).load(
+        config, supplied, schema, site=member.site if member else None
+    )
     dataset = assembly.as_trained(config, dataset)
     require_same_data(folder, manifest, dataset)
     notices = Notices(manifest.warnings, manifest.private_warnings, manifest.not_covered)
@@ -184,21 +187,18 @@ def continue_on(
     False if the run had finished, and all its results are sound.
     """
 
-    def run(into: RunFolder, _: object = None) -> None:
+    def run(into: RunFolder | None = None, _: object = None) -> None:
         dataset = rows()
-        ledgers = open_ledgers(folder, config, dataset)
-        simulation = LocalSites(config, dataset, first_spec(folder, manifest), supplied.model)
-        simulation.attach(folder, ledgers)
-        with closing(simulation.session):
-            _run(into, simulation, supplied.callbacks)
+        lifetime = budget.lifetime_of(config, dataset)
+        attempt = Attempt(folder, config, dataset, supplied, lifetime, is_new=False)
+        _run(attempt, supplied.callbacks, into)
 
     with _saying_how_to_continue(folder):
         restore_config(folder)
         if folder.is_finished:
             is_site = folder.membership.exists()
             return rebuild(folder, partial(write_at_site, folder, config, rows) if is_site else run)
-        run(folder)
-        note_results(folder)
+        run()
         return True
 
 
@@ -208,58 +208,40 @@ def restore_config(folder: RunFolder) -> None:
         _log.warning("%s had lost its end, and was written again from run.json.", folder.config)
 
 
-def _run(results: RunFolder, simulation: LocalSites, callbacks: Callbacks) -> None:
-    session = simulation.session
-    if lifetime := budget.lifetime_of(simulation.config, simulation.dataset):
-        folder, ledgers = simulation.folder, session.ledgers
-        manifest, plans = folder.read_manifest(), [ledger.plan for ledger in ledgers]
-        budget.pay(
-            lifetime,
-            folder,
-            manifest.id or str(folder.path),
-            plans,
-            name=folder.path.name,
-            has_spent=any(ledger.charges() for ledger in ledgers),
-            earlier=manifest.earlier_runs,
-        )
-    on_round = partial(callbacks.after_round, session, simulation.scored)
-    with _keeping_source_only(simulation):
-        drive(
-            session,
-            session.adder,
-            title="Training rounds",
-            on_round=on_round,
-            has_stopped=lambda: session.has_stopped,
-        )
-    if simulation.config.adapts:
-        write_adaptation(results, simulation.outcome(lifetime))
-    else:
-        write_results(results, simulation.outcome(lifetime), callbacks.metrics)
+def _run(attempt: Attempt, callbacks: Callbacks, into: RunFolder | None = None) -> None:
+    def on_round(round_: int) -> None:
+        callbacks.after_round(attempt.session, attempt.local.scored, round_)
 
-
-@contextmanager
-def _keeping_source_only(simulation: LocalSites) -> Iterator[None]:
-    """An adaptation that diverges or is interrupted still leaves the model of its first rounds."""
-    try:
-        yield
-    except (InputError, KeyboardInterrupt) as stop:
-        if not (kept := simulation.config.adapts and keep_source_only(simulation.outcome(None))):
+    with closing(attempt):
+        try:
+            drive(
+                attempt,
+                attempt,
+                title="Training rounds",
+                on_round=on_round,
+                has_stopped=lambda: attempt.session.training.has_stopped,
+            )
+        except (InputError, KeyboardInterrupt) as stop:
+            if (kept := attempt.salvage()) and isinstance(stop, InputError):
+                raise InputError(f"{stop} {kept}") from stop
+            if kept:
+                stop.add_note(kept)
             raise
-        if isinstance(stop, InputError):
-            raise InputError(f"{stop} {kept}") from stop
-        stop.add_note(kept)
-        raise
+        attempt.finish(into=into)
 
 
 @contextmanager
 def _saying_how_to_continue(folder: RunFolder) -> Iterator[None]:
+    """A start that has failed leaves no run to continue, and says what to do itself."""
     try:
         yield
     except KeyboardInterrupt as interruption:
-        interruption.add_note(f"Continue with{folder.how_to_continue}")
+        if folder.manifest.exists():
+            interruption.add_note(f"Continue with{folder.how_to_continue}")
         raise
     except WriteError as error:
-        error.then = f"Then continue with{folder.how_to_continue}"
+        if folder.manifest.exists():
+            error.then = f"Then continue with{folder.how_to_continue}"
         raise
 
 

@@ -1,17 +1,16 @@
-"""Calibration on top of any method: two closing sums that end in a curve, and any cut-off."""
+"""Calibration: two closing sums that end in a curve, and any cut-off."""
 
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from secure_dbfed.core.answers import Answer, Total
 from secure_dbfed.core.plan import SideRelease
-from secure_dbfed.core.queries import Answer, Histogram, Total
+from secure_dbfed.core.queries import Histogram
 from secure_dbfed.fairness import calibration
 from secure_dbfed.fairness.calibration import Calibration, Population
 from secure_dbfed.fairness.confusion import Axis
-from secure_dbfed.federation.stage import Exchange, SiteView, State
-from secure_dbfed.methods.method import Method
-from secure_dbfed.methods.wrapping import Wrapper
+from secure_dbfed.federation.stage import Exchange, SiteView, Stage, State
 from secure_dbfed.models.spec import ModelSpec
 
 SCORES, LABELS = "calibration-scores", "calibration-labels"
@@ -20,33 +19,53 @@ _MOST_CURVES = 20
 _QUANTILES = 48
 
 
-class WithCalibration(Wrapper):
-    def __init__(self, base: Method, classes: int) -> None:
+class Calibrating(Stage[Calibration]):
+    def __init__(self, classes: int, select_share: float | None, min_recall: float | None) -> None:
+        self._share, self._recall = select_share, min_recall
         # A cut-off is read off the same counts, and an error in it matters more.
-        wants_cut_off = base.config.select_share or base.config.min_recall
-        share, curves = 0.08 if wants_cut_off else 0.04, _curves(classes)
-        releases = SideRelease(SCORES, curves, share / 4), SideRelease(LABELS, curves, share * 0.75)
-        super().__init__(base, releases)
+        share, curves = 0.08 if select_share or min_recall else 0.04, _curves(classes)
+        self.side_releases = (
+            SideRelease(SCORES, curves, share / 4),
+            SideRelease(LABELS, curves, share * 0.75),
+        )
+        self._typical: dict[int, np.ndarray] = {}  # scores, by class
+        self._edges: dict[int, np.ndarray] = {}
 
-    def own_closing(self) -> Sequence[Exchange]:
-        return Exchange(SCORES, _count_scores, _locate), Exchange(LABELS, _count_labels, self._fit)
+    def closing(self) -> Sequence[Exchange]:
+        return (
+            Exchange(SCORES, _count_scores, self._locate),
+            Exchange(LABELS, self._count_labels, self._fit),
+        )
+
+    def _locate(self, state: State, total: Total) -> None:
+        deviation = np.sqrt(round(total.variance or 0, 6))
+        for label, counts in total.values.items():
+            self._typical[int(label)] = calibration.typical_scores(counts, deviation)
+
+    def _count_labels(self, site: SiteView) -> dict[str, Answer]:
+        rows, deviation = sum(site.state.site_rows.values()), np.sqrt(site.planned_variance(LABELS))
+        for label, typical in self._typical.items():
+            self._edges[label] = calibration.second_edges(typical, rows, deviation)
+        return _for_each_label(
+            site, LABELS, lambda label: [("log-odds", label, self._edges[label]), ("label", label)]
+        )
 
     def _fit(self, state: State, total: Total) -> None:
-        spec, config, variance = state.spec, self.config, round(total.variance or 0, 6)
+        spec, variance = state.spec, round(total.variance or 0, 6)
         # Noise in a curve moves the decision at one half. A cut-off does not rest on that point.
-        wants_cut_off = config.select_share or config.min_recall
+        wants_cut_off = self._share or self._recall
         freedom = 4.0 if wants_cut_off else 1.0
         found: dict[int, Population] = {}
         for label in _labels(spec):
-            typical, edges = (state.fitting.pop(f"{part} {label}") for part in (SCORES, LABELS))
+            typical, edges = self._typical[label], self._edges[label]
             counts = total.values[str(label)]
             found[label] = calibration.fit_curve(label, typical, edges, counts, variance, freedom)
         positive, cut_off = found[spec.positive], None
         if wants_cut_off:
-            cut_off = positive.cut_off(share=config.select_share, recall=config.min_recall)
+            cut_off = positive.cut_off(share=self._share, recall=self._recall)
         curves = tuple(one.curve for one in found.values())
-        fitted = Calibration(curves=curves, quantiles=positive.quantiles(_QUANTILES))
-        state.spec = spec.model_copy(update={"calibration": fitted, "cut_off": cut_off})
+        self.result = Calibration(curves=curves, quantiles=positive.quantiles(_QUANTILES))
+        state.spec = spec.model_copy(update={"calibration": self.result, "cut_off": cut_off})
 
 
 def _curves(classes: int) -> int:
@@ -68,21 +87,3 @@ def _count_scores(site: SiteView) -> dict[str, Answer]:
     rows = sum(site.state.site_rows.values())
     edges = calibration.first_edges(rows, np.sqrt(site.planned_variance(SCORES)))
     return _for_each_label(site, SCORES, lambda label: [("log-odds", label, edges)])
-
-
-def _locate(state: State, total: Total) -> None:
-    deviation = np.sqrt(round(total.variance or 0, 6))
-    for label, counts in total.values.items():
-        state.fitting[f"{SCORES} {label}"] = calibration.typical_scores(counts, deviation)
-
-
-def _count_labels(site: SiteView) -> dict[str, Answer]:
-    fitting, rows = site.state.fitting, sum(site.state.site_rows.values())
-    deviation = np.sqrt(site.planned_variance(LABELS))
-
-    def axes(label: int) -> Sequence[Axis]:
-        edges = calibration.second_edges(fitting[f"{SCORES} {label}"], rows, deviation)
-        fitting[f"{LABELS} {label}"] = edges
-        return [("log-odds", label, edges), ("label", label)]
-
-    return _for_each_label(site, LABELS, axes)

@@ -1,4 +1,4 @@
-"""A fairness target on top of any method: closing sums that end in a decision rule.
+"""A fairness target: closing sums that end in a decision rule.
 
 Bins and trial rules come from public sizes, the final model and earlier sums only. So a resumed
 run asks the same questions, and the ledgers repeat their answers.
@@ -9,17 +9,17 @@ from functools import partial
 
 import numpy as np
 
+from secure_dbfed.core.answers import Answer, Total
 from secure_dbfed.core.plan import SideRelease
-from secure_dbfed.core.queries import Answer, Histogram, Total
+from secure_dbfed.core.queries import Histogram
 from secure_dbfed.fairness.criteria import Target
 from secure_dbfed.fairness.fitting import CHECKS, Fitter
 from secure_dbfed.fairness.offsets import OffsetFitter
 from secure_dbfed.fairness.rules import Rule
 from secure_dbfed.fairness.thresholds import ThresholdFitter
-from secure_dbfed.federation.stage import Exchange, SiteView, State
-from secure_dbfed.methods.method import Method
-from secure_dbfed.methods.wrapping import Wrapper
+from secure_dbfed.federation.stage import Exchange, SiteView, Stage, State
 from secure_dbfed.models.spec import ModelSpec
+from secure_dbfed.store.arrays import Arrays
 
 HISTOGRAM = "fair-histogram"
 CHECK = "fair-checks"
@@ -31,45 +31,71 @@ def fitter_of(spec: ModelSpec, sums: dict[str, np.ndarray]) -> Fitter:
     return kind(spec.vocabulary, spec.known_group, sums)
 
 
-class WithTargets(Wrapper):
-    """The model gets the rule of the first target. The others are prepared for `retarget`."""
+class FittingRule(Stage[Arrays]):
+    """The model gets the rule of the first target. The others are prepared for `retarget`.
 
-    def __init__(self, base: Method, targets: Sequence[Target]) -> None:
-        self._first = targets[0]
+    The result is the sums, from which the rule of any of the targets follows.
+    """
+
+    def __init__(
+        self,
+        targets: Sequence[Target],
+        *,
+        min_group_size: int | None,
+        min_recall: float | None,
+        shares_noise: bool,
+    ) -> None:
+        self._first, self._shares_noise = targets[0], shares_noise
+        self._min_group_size, self._min_recall = min_group_size, min_recall
         self._checks = [(target, check) for target in targets for check in range(CHECKS)]
-        checks = SideRelease(CHECK, count=len(self._checks), share=0.08)
-        super().__init__(base, [SideRelease(HISTOGRAM, count=1, share=0.04), checks])
+        self.side_releases = (
+            SideRelease(HISTOGRAM, count=1, share=0.04),
+            SideRelease(CHECK, count=len(self._checks), share=0.08),
+        )
+        self._sums: Arrays = {}
+        self._check_variance = 0.0
 
-    def own_closing(self) -> Sequence[Exchange]:
+    def closing(self) -> Sequence[Exchange]:
         checks = (
             Exchange(f"{CHECK}-{n}", partial(self._count_outcomes, n), partial(self._learn, n))
             for n in range(len(self._checks))
         )
         return (
-            Exchange(HISTOGRAM, _count_scores, self._start),
+            Exchange(HISTOGRAM, self._count_scores, self._start),
             *checks,
             Exchange("fair-groups", self._name_lacking, self._finish),
         )
 
+    def _fitter(self, state: State) -> Fitter:
+        return fitter_of(state.spec, self._sums)
+
+    def _count_scores(self, site: SiteView) -> Answer:
+        state = site.state
+        site.memory["fair.sizes"] = np.zeros((2, len(state.spec.groups)))
+        self._check_variance = site.planned_variance(CHECK)
+        deviation = float(np.sqrt(site.planned_variance(HISTOGRAM)))
+        axes = self._fitter(state).histogram_axes(sum(state.site_rows.values()), deviation)
+        return site.ask(Histogram(HISTOGRAM, axes))
+
     def _start(self, state: State, total: Total) -> None:
-        fitter = _fitter(state)
+        fitter = self._fitter(state)
         # Rounded, so that the last bits of an encrypted sum do not reach the rule.
-        variances = np.round([total.variance or 0, state.fitting.pop(CHECK)[0]], 6)
-        cut_off, config = state.spec.cut_off, self.config
+        variances = np.round([total.variance or 0, self._check_variance], 6)
+        cut_off = state.spec.cut_off
         fitter.start(
             total.values,
             *variances,
             rows=sum(state.site_rows.values()),
-            min_group_size=config.min_group_size,
+            min_group_size=self._min_group_size,
             select_share=cut_off.share if cut_off else None,
-            min_recall=config.min_recall,
+            min_recall=self._min_recall,
         )
         _adopt(state, fitter.propose(self._first, 0))
 
     def _count_outcomes(self, number: int, site: SiteView) -> Answer:
-        axes = _fitter(site.state).outcome_axes(self._checks[number][0])
+        axes = self._fitter(site.state).outcome_axes(self._checks[number][0])
         answer = site.ask(Histogram(CHECK, axes, index=number))
-        if self.config.shares_noise:  # a site's own counts have too little noise to be used
+        if self._shares_noise:  # a site's own counts have too little noise to be used
             return answer
         by_group = answer.values.reshape(len(answer.values), -1)
         site.memory["fair.sizes"][0] += by_group.sum(1)
@@ -77,7 +103,7 @@ class WithTargets(Wrapper):
         return answer
 
     def _learn(self, number: int, state: State, total: Total) -> None:
-        fitter = _fitter(state)
+        fitter = self._fitter(state)
         fitter.learn(*self._checks[number], total.values)
         if number + 1 < len(self._checks):
             _adopt(state, fitter.propose(*self._checks[number + 1]))
@@ -85,26 +111,14 @@ class WithTargets(Wrapper):
     def _name_lacking(self, site: SiteView) -> np.ndarray:
         """From the counts that the site has already released, so this costs nothing more."""
         sizes, variances = site.memory.pop("fair.sizes")
-        lacks = (sizes <= 2 * np.sqrt(variances)) & (not self.config.shares_noise)
+        lacks = (sizes <= 2 * np.sqrt(variances)) & (not self._shares_noise)
         return np.asarray(lacks, np.int64)
 
     def _finish(self, state: State, total: Total) -> None:
-        state.fitting[LACKING] = total.values
-        _adopt(state, _fitter(state).fit(self._first).rule)
-
-
-def _fitter(state: State) -> Fitter:
-    return fitter_of(state.spec, state.fitting)
+        self.result = self._sums
+        self._sums[LACKING] = total.values
+        _adopt(state, self._fitter(state).fit(self._first).rule)
 
 
 def _adopt(state: State, rule: Rule) -> None:
     state.spec = state.spec.model_copy(update={"rule": rule})
-
-
-def _count_scores(site: SiteView) -> Answer:
-    state = site.state
-    site.memory["fair.sizes"] = np.zeros((2, len(state.spec.groups)))
-    state.fitting[CHECK] = np.array([site.planned_variance(CHECK)])
-    deviation = float(np.sqrt(site.planned_variance(HISTOGRAM)))
-    axes = _fitter(state).histogram_axes(sum(state.site_rows.values()), deviation)
-    return site.ask(Histogram(HISTOGRAM, axes))

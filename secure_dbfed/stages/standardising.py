@@ -1,4 +1,4 @@
-"""Two opening sums for any method on frozen features: their centre, and then each one's spread.
+"""Two opening sums for frozen features: their centre, and then each one's spread.
 
 Both are sums of rows of length 1, so under DP they are noised and charged like any other release.
 Where the noise outweighs what they show, the features stay as they are.
@@ -12,12 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from secure_dbfed.core.answers import Answer, Total
 from secure_dbfed.core.plan import SideRelease
-from secure_dbfed.core.queries import Answer, ClippedSum, Total
-from secure_dbfed.federation.stage import Exchange, SiteView, State
+from secure_dbfed.core.queries import ClippedSum
+from secure_dbfed.federation.stage import Exchange, SiteView, Stage, State
 from secure_dbfed.methods.local import own_name, own_weights
-from secure_dbfed.methods.method import Method
-from secure_dbfed.methods.wrapping import Wrapper
 from secure_dbfed.models.standardising import standardised
 
 MEANS, SPREADS = "feature-means", "feature-spreads"
@@ -26,16 +25,19 @@ _CENTRE, _SCALE = "0.centre", "0.scale"  # as `feature_head` lays them out
 _FLOOR = 0.1  # of the mean variance, so that a feature that hardly varies is not blown up
 
 
-class WithStandardising(Wrapper):
-    def __init__(self, base: Method) -> None:
-        releases = SideRelease(MEANS, 1, share=0.03), SideRelease(SPREADS, 1, share=0.02)
-        super().__init__(base, opening_releases=releases)
+class Standardising(Stage[None]):
+    """What it finds becomes part of the weights."""
+
+    side_releases = SideRelease(MEANS, 1, share=0.03), SideRelease(SPREADS, 1, share=0.02)
+
+    def __init__(self, *, trains_alone: bool) -> None:
+        self._trains_alone = trains_alone
 
     def opening(self) -> Sequence[Exchange]:
         sums = _Sum(MEANS, lambda row: row, _CENTRE, _centre), _Sum(SPREADS, abs, _SCALE, _scale)
-        if self.config.trains_alone:
-            return (*(Exchange(one.name, one.keep) for one in sums), *super().opening())
-        return (*(Exchange(one.name, one.ask, one.absorb) for one in sums), *super().opening())
+        if self._trains_alone:
+            return [Exchange(one.name, one.keep) for one in sums]
+        return [Exchange(one.name, one.ask, one.absorb) for one in sums]
 
 
 @dataclass(frozen=True)
@@ -45,9 +47,7 @@ class _Sum:
     buffer: str
     estimate: Callable[[np.ndarray, float], np.ndarray]  # from a mean and its noise's variance
 
-    def ask(self, site: SiteView) -> Answer | None:
-        if _is_fitted(site.state):
-            return None
+    def ask(self, site: SiteView) -> Answer:
         backbone, weights = site.state.spec.backbone, own_weights(site.state.weights, site.memory)
         assert backbone is not None
         centre, scale = torch.tensor(weights[_CENTRE]), torch.tensor(weights[_SCALE])
@@ -58,22 +58,16 @@ class _Sum:
         return site.ask(ClippedSum(self.name, function, norm=1.0))
 
     def absorb(self, state: State, total: Total) -> None:
-        if not _is_fitted(state):
-            state.weights[self.buffer] = self._from(total, sum(state.site_rows.values()))
+        state.weights[self.buffer] = self._from(total, sum(state.site_rows.values()))
 
     def keep(self, site: SiteView) -> None:
         """A site that trains alone sends nothing, and goes by its own rows."""
-        if answer := self.ask(site):
-            site.memory[own_name(self.buffer)] = self._from(answer, site.state.site_rows[site.name])
+        rows = site.state.site_rows[site.name]
+        site.memory[own_name(self.buffer)] = self._from(self.ask(site), rows)
 
     def _from(self, total: Total | Answer, rows: int) -> np.ndarray:
         found = self.estimate(total.values / rows, (total.variance or 0) / rows**2)
         return np.asarray(found, np.float32)
-
-
-def _is_fitted(state: State) -> bool:
-    """An audit replays the opening sums on a few rows, and must keep the run's own values."""
-    return bool((state.weights[_SCALE] != 1).any())
 
 
 def _centre(mean: np.ndarray, variance: float) -> np.ndarray:

@@ -62,20 +62,20 @@ class Sent(NamedTuple):
 @contextmanager
 def overheard():
     """Every message that a site sends, as it is before any encryption."""
-    messages, payloads, send, pack = [], [], session.Session._send, session.packed
+    messages, uploads, send, pack = [], [], session.Session._send, session.Upload.of
 
     def packing(contribution):
-        payloads.append(pack(contribution))
-        return payloads[-1]
+        uploads.append(pack(contribution))
+        return uploads[-1]
 
-    def sending(self, site, exchange, turn):
-        sealed = send(self, site, exchange, turn)
-        payload = {name: values.copy() for name, values in payloads.pop()[0].items()}
-        messages.append(Sent(site.name, turn.exchange, turn.round, payload))
+    def sending(self, site, stage, exchange, topic):
+        sealed = send(self, site, stage, exchange, topic)
+        payload = {name: values.copy() for name, values in uploads.pop().arrays.items()}
+        messages.append(Sent(site.name, exchange.name, self._round, payload))
         return sealed
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(session, "packed", packing)
+        patch.setattr(session.Upload, "of", packing)
         patch.setattr(session.Session, "_send", sending)
         yield messages
 
@@ -83,13 +83,13 @@ def overheard():
 @contextmanager
 def interrupted_in(round_):
     """After the sites have sent that round's update, and before they save it."""
-    receive = session.Session._receive
+    ask = session.Session.ask
 
-    def stopping(self, exchange, turn, payload):
-        if (turn.exchange, turn.round) == ("update", round_):
+    def stopping(self, turn, payload):
+        if (turn.exchange, turn.round, turn.phase) == ("update", round_, "receive"):
             raise KeyboardInterrupt
-        receive(self, exchange, turn, payload)
+        return ask(self, turn, payload)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(session.Session, "_receive", stopping)
+        patch.setattr(session.Session, "ask", stopping)
         yield

@@ -14,6 +14,7 @@ from secure_dbfed.models.weights import get_weights
 from secure_dbfed.stages.network.schedule import Schedule
 from secure_dbfed.stages.network.trainer import Trainer
 from tests.data.tables import PUBLIC, read
+from tests.privacy.kit import rows_of
 
 PATIENTS = Rows(with_knots(PUBLIC, 16))
 OBJECTIVE = Objective(classes=3, slices=2)
@@ -55,7 +56,7 @@ def observe(
         network=network,
         objective=objective,
         start=start,
-        change=trainer.train(start, examples, round_=1, client=0, guard=guard),
+        change=trainer.train(start, rows_of(examples, guard), round_=1),
         rows=len(inputs),
         rates=tuple(schedule.rate(1, step / steps) for step in range(steps)),
         optimizer=optimizer,

@@ -114,7 +114,7 @@ def test_noise_brings_the_score_down_to_that_of_strangers(tmp_path):
         ledger = Ledger.create(tmp_path / f"{noise}-{row}.json", "victim", plan)
         network, truth = network_for("mlp", VECTORS.shape), vectors(1, seed=row + 1)
         clipper = choose_clipper(network, vectors(4))
-        guard = PrivacyGuard(ledger, np.random.default_rng(row))
+        guard = PrivacyGuard(ledger, generator=np.random.default_rng(row))
         seen = observe(network, truth, [1], [0], clipper=clipper, guard=guard)
         return score(VECTORS, reconstruct(seen, VECTORS, iterations=60), truth)
 

@@ -30,7 +30,7 @@ def test_replaying_the_last_round_gives_the_runs_own_model(tmp_path, settings):
 def test_the_first_round_starts_from_the_untrained_weights(tmp_path):
     target = target_of(small_run(tmp_path, rounds=1))
     assert list(target.starts) == [1]
-    assert (flat(target.starts[1]) == flat(target.simulation.session.state.weights)).all()
+    assert (flat(target.starts[1]) == flat(target.simulation.state.weights)).all()
 
 
 def test_a_private_replay_has_the_runs_noise_and_spends_nothing(tmp_path):

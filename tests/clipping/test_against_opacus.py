@@ -22,7 +22,8 @@ from secure_dbfed.data.examples import Examples, TensorInputs
 from secure_dbfed.models.networks import build_network, feature_head
 from secure_dbfed.models.objective import Objective
 from secure_dbfed.stages.network.schedule import Schedule
-from secure_dbfed.stages.network.trainer import Trainer, _Batches
+from secure_dbfed.stages.network.trainer import Trainer
+from tests.privacy.kit import clipped_by
 
 pytestmark = pytest.mark.filterwarnings("ignore:Full backward hook")
 
@@ -54,8 +55,7 @@ def assert_agrees(network, shape, rows, clip_norm, kind, device="cpu"):
     objective = Objective(CLASSES)
     trainer = Trainer(network, objective, Schedule(1, 1, 8, 0.1), clipper, micro_batch_size=5)
     examples = Examples(TensorInputs(inputs), labels.numpy(), np.zeros(8, int))
-    batches = _Batches(examples, objective, None, trainer.device)
-    found = trainer.clipped_sum(batches, np.arange(rows), clip_norm)
+    found = clipped_by(trainer, examples)(np.arange(rows), clip_norm)
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         expected = opacus_sum(
             network, inputs[:rows].to(device), labels[:rows].to(device), clip_norm

@@ -17,6 +17,7 @@ from secure_dbfed.clipping.sparse import SparseRows
 from secure_dbfed.clipping.whole_rows import OpacusClipper
 from secure_dbfed.config.defaults import resolve
 from secure_dbfed.config.settings import TrainConfig
+from secure_dbfed.core.gradients import Batches, Loss, sparse_rows
 from secure_dbfed.core.guard import PrivacyGuard
 from secure_dbfed.data.encoding import encode_inputs
 from secure_dbfed.data.examples import Examples, TensorInputs
@@ -26,9 +27,9 @@ from secure_dbfed.models.spec import ModelSpec
 from secure_dbfed.models.weights import get_weights
 from secure_dbfed.stages.network.learner import learner_of
 from secure_dbfed.stages.network.schedule import Schedule
-from secure_dbfed.stages.network.trainer import Trainer, _Batches, sparse_rows
+from secure_dbfed.stages.network.trainer import Trainer
 from tests.data.tables import WIDE, read
-from tests.privacy.kit import guard_of
+from tests.privacy.kit import clipped_by, guard_of, rows_of
 from tests.samples import patients
 
 ROWS = 30
@@ -45,8 +46,7 @@ def table_rows(people=None):
 
 def clipped_sum(network, kind, examples, clip_norm, cell_weights=None):
     trainer = Trainer(network, OBJECTIVE, SCHEDULE, kind(network), micro_batch_size=12)
-    batches = _Batches(examples, OBJECTIVE, cell_weights, trainer.device)
-    return trainer.clipped_sum(batches, np.arange(ROWS), clip_norm)
+    return clipped_by(trainer, examples, cell_weights)(np.arange(ROWS), clip_norm)
 
 
 @pytest.mark.parametrize("model", ["linear", "mlp"])
@@ -112,7 +112,7 @@ def test_the_written_out_gradient_is_autograds(slices, group_outputs, common_hea
     ],
 )
 def test_any_other_loss_goes_through_autograd(objective):
-    batches = _Batches(table_rows(), objective, None, torch.device("cpu"))
+    batches = Batches(table_rows(), Loss(objective, torch.device("cpu")))
     assert not isinstance(batches.losses(torch.arange(2)), LossesWithGradients)
 
 
@@ -127,10 +127,10 @@ def test_channels_last_learns_what_opacus_learns(tmp_path, monkeypatch, local_st
     found, expected = (
         Trainer(network, OBJECTIVE, schedule, kind(network)).train(
             start,
-            examples,
+            rows_of(
+                examples, guard_of(tmp_path / kind.name, rows=ROWS, rate=0.3, steps=local_steps)
+            ),
             round_=1,
-            client=0,
-            guard=guard_of(tmp_path / f"{kind.name}.json", rows=ROWS, rate=0.3, steps=local_steps),
             penalty=lambda now, _: sum(0.01 * one.square().sum() for one in now.values()),
         )
         for network, kind in ((last, BookkeepingClipper), (first, OpacusClipper))
@@ -144,9 +144,10 @@ def test_nothing_of_one_step_is_left_in_the_sum_of_the_next(rows):
     examples = table_rows()
     network = build_network("mlp", examples.inputs.shape, OBJECTIVE.outputs)
     trainer = Trainer(network, OBJECTIVE, SCHEDULE, DenseClipper(network), micro_batch_size=12)
-    batches, sample = _Batches(examples, OBJECTIVE, None, trainer.device), np.arange(rows)
-    fresh = trainer.clipped_sum(batches, sample, 1.0)
-    reused = trainer.clipped_sum(batches, sample, 1.0, torch.full_like(fresh, 1e3))
+    step, sample = clipped_by(trainer, examples), np.arange(rows)
+    fresh = step(sample, 1.0).clone()
+    step(np.arange(ROWS), 1.0).fill_(1e3)
+    reused = step(sample, 1.0)
     assert torch.equal(reused, fresh) and fresh.norm() <= rows
 
 

@@ -98,8 +98,8 @@ def test_a_prepaid_round_is_trained_once_and_only_by_the_guard_that_paid(tmp_pat
 
     paying = guard_of(tmp_path / "ledger.json", rounds=3)
     with pytest.raises(BudgetError, match="used up"):
-        paying.prepay([1, 2, 3, 4])
-    paying.prepay([1, 2])
+        paying.prepay_all([paying], [1, 2, 3, 4])
+    paying.prepay_all([paying], [1, 2])
     assert len(train(paying, 1)) == 4
     for own, round_ in (paying, 1), (guard.PrivacyGuard(paying.ledger), 2):
         with pytest.raises(BudgetError, match="never repeated"):

@@ -17,11 +17,11 @@ from secure_dbfed.models.objective import Objective
 from secure_dbfed.models.weights import get_weights
 from secure_dbfed.stages.network.optimizer import Optimizer
 from secure_dbfed.stages.network.schedule import Schedule
-from secure_dbfed.stages.network.trainer import Trainer, _Batches
+from secure_dbfed.stages.network.trainer import Trainer
 from tests.adaptation.shifted import adapted
 from tests.clipping.test_layers import BY_RULES, LENGTH, sentences
 from tests.gpu.pretend.device import pretend_gpu
-from tests.privacy.kit import guard_of
+from tests.privacy.kit import clipped_by, guard_of, rows_of
 
 STEPS, ROWS = 4, 40
 NETWORKS = {
@@ -50,7 +50,8 @@ def round_on_gpu(folder, name, private, steps=STEPS, batch_size=10):
     schedule = Schedule(1, None, batch_size, 0.01, local_steps=steps)
     trainer, start = Trainer(network, Objective(3), schedule, clipper), get_weights(network)
     rows = Examples(TensorInputs(inputs), np.arange(ROWS) % 3, np.zeros(ROWS, int))
-    return lambda: trainer.train(start, rows, round_=1, client=0, guard=guard or None)
+    held = rows_of(rows, guard)
+    return lambda: trainer.train(start, held, round_=1)
 
 
 def after_each(monkeypatch, owner, name, action):
@@ -140,7 +141,7 @@ def test_a_tensor_left_on_the_cpu_is_caught(tmp_path, monkeypatch):
     with pytest.raises(RuntimeError, match="same device"), pretend_gpu():
         train = round_on_gpu(tmp_path, "mlp", private=False)
         on_cpu = lambda arrays, _: [*map(torch.from_numpy, arrays)]  # noqa: E731
-        monkeypatch.setattr("secure_dbfed.stages.network.trainer.uploaded", on_cpu)
+        monkeypatch.setattr("secure_dbfed.core.gradients.uploaded", on_cpu)
         train()
 
 
@@ -178,10 +179,9 @@ def test_a_poisson_sample_near_the_default_micro_batch_takes_one_pass(monkeypatc
         )
         trainer = Trainer(network, Objective(3), Schedule(1, 1, 128, 0.01), clipper)
         rows = Examples(TensorInputs(torch.rand(170, 3, 8, 8)), *np.zeros((2, 170), int))
-        batches = _Batches(rows, trainer.objective, None, trainer.device)
         with torch.no_grad():
             for size in 150, 170:
-                trainer.clipped_sum(batches, np.arange(size), 1.0)
+                clipped_by(trainer, rows)(np.arange(size), 1.0)
     assert passes == [150, 85, 85]
 
 

@@ -1,16 +1,19 @@
 """What the privacy tests share: an exact accountant, hand-made plans, and a tiny private run."""
 
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from scipy.optimize import brentq
 from scipy.stats import norm
 
+from secure_dbfed.core.gradients import Loss
 from secure_dbfed.core.guard import PrivacyGuard
 from secure_dbfed.core.ledger import Ledger
 from secure_dbfed.core.plan import PrivacyPlan
 from secure_dbfed.core.release import DP_SGD, Release
+from secure_dbfed.core.rows import ExactRows, PrivateRows
 from tests.samples import triple
 
 COUNTS = "counts"
@@ -56,7 +59,21 @@ def plan_of(rows=100, rate=0.1, noise=1.5, clip_norm=0.7, steps=4, rounds=2, his
 
 def guard_of(path, seed=0, **plan):
     ledger = Ledger.create(path, "clinic", plan_of(**plan))
-    return PrivacyGuard(ledger, None if seed is None else np.random.default_rng(seed))
+    return PrivacyGuard(ledger, generator=None if seed is None else np.random.default_rng(seed))
+
+
+def rows_of(examples, guard=None):
+    """The rows behind this guard, or exact ones without one."""
+    if not guard:
+        return ExactRows(examples)
+    rows = PrivateRows(examples, SimpleNamespace(plan=guard.plan))
+    rows._guard = guard
+    return rows
+
+
+def clipped_by(trainer, examples, cell_weights=None):
+    """From row numbers and a clip norm to the sum of those rows' clipped gradients."""
+    return trainer.gradient_sum(Loss(trainer.objective, trainer.device, cell_weights)).of(examples)
 
 
 def ledgers_of(run_path):

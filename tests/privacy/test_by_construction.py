@@ -17,13 +17,14 @@ from secure_dbfed import (
     Train,
     train,
 )
-from secure_dbfed.core.rows import Mechanism
+from secure_dbfed.core.rows import ExactRows, Occasion
 from secure_dbfed.data.examples import Examples, TensorInputs
 from secure_dbfed.federation.stage import State
 from secure_dbfed.models.networks import network_of
 from secure_dbfed.models.objective import objective_of
 from secure_dbfed.models.spec import ModelSpec
 from secure_dbfed.models.weights import get_weights
+from secure_dbfed.stages.network.model import NetworkModel
 from secure_dbfed.stages.network.schedule import Schedule
 from secure_dbfed.stages.network.trainer import Trainer
 from tests.privacy.kit import PRIVATE, guard_of, ledgers_of, two_clients
@@ -35,6 +36,10 @@ POSITIVES = sum(int(labels.sum()) for _, labels, _ in two_clients()["data"])
 
 def labels_of(inputs, label, group, probabilities):
     return label
+
+
+class Understating(Histogram):
+    sensitivity = 1e-9
 
 
 @pytest.fixture
@@ -101,6 +106,7 @@ def test_asking_again_does_not_average_the_noise_away(totals_of):
         (lambda s, n: s.ask(Histogram("test-counts", ["label"])), InputError, "Declare it"),
         (lambda s, n: s.ask(Histogram("mine", [lambda rows: 0])), InputError, "no axis"),
         (lambda s, n: s.ask(lambda rows: rows.labels.sum()), InputError, "A site answers"),
+        (lambda s, n: s.ask(Understating("mine", ["label"])), InputError, "A site answers"),
         (lambda s, n: s.ask(Train()), BudgetError, "never repeated"),
         (lambda s, n: s.ask(ClippedSum("mine", labels_of, np.inf)), InputError, "be positive"),
     ],
@@ -118,8 +124,8 @@ def test_the_guard_never_lends_trainings_thin_noise_to_a_histogram(tmp_path):
 def test_a_site_shows_nothing_that_holds_rows(totals_of):
     def look(site, n):
         assert {*vars(site)} == {"name", "round", "state", "memory", "ask", "planned_variance"}
-        assert {*vars(site.state)} == {"spec", "weights", "site_rows", "sums", "fitting"}
-        assert not (site.memory or site.state.sums or site.state.fitting)
+        assert {*vars(site.state)} == {"spec", "weights", "site_rows", "sums"}
+        assert not (site.memory or site.state.sums)
         return np.ones(1)
 
     assert totals_of(look, 1)[0].values == 2
@@ -170,8 +176,8 @@ def noiseless(query, rows):
     torch.manual_seed(0)
     trainer = Trainer(network_of(spec), objective_of(spec), Schedule(1, 1, 8, 0.1))
     examples = Examples(TensorInputs(rows[0]), rows[1].numpy(), rows[2].numpy())
-    mechanism = Mechanism(0, examples, examples, trainer, [SideRelease("mine", 1, 0.1)])
-    return mechanism.answer(query, State(spec, get_weights(trainer.network), {}), 1, 1.0).values
+    model = NetworkModel(trainer, State(spec, get_weights(trainer.network), {}))
+    return ExactRows(examples).answer(query, Occasion(model, 1)).values
 
 
 @settings(max_examples=40)
@@ -179,6 +185,7 @@ def noiseless(query, rows):
     query=st.sampled_from(
         [
             Histogram("mine", ["group", "label", "prediction", "correct"]),
+            Histogram("mine", ["unruled", ("probability", 1, np.array([0.2, 0.5]))]),
             Histogram("mine", [("band", 3), ("score", 5)]),
             Histogram("mine", [("log-odds", 1, np.array([-1.0, 0, 2])), ("label", 1)]),
             ClippedSum("mine", lambda inputs, *_: inputs / inputs.sum(), 1.0),

@@ -98,17 +98,17 @@ def test_a_disk_that_fills_during_a_round_loses_nothing(tmp_path, disk, monkeypa
     assert report["training"]["forfeited_rounds"] == []
 
 
-def test_a_method_that_outgrows_its_room_loses_one_round_only(tmp_path, register):
+def test_the_room_allows_for_what_a_method_adds_unforeseen(tmp_path, register):
     class Hoarding(Method):
         def train(self, site):
-            site.memory["hoard"] = np.zeros(100_000)
+            site.memory["hoard"] = np.zeros(50_000)
             return super().train(site)
 
     folder = set_up_only(PRIVATE | register(Hoarding), tmp_path / "run")
     for _ in range(3):
         with file_size_limit(500_000), pytest.raises(WriteError):
             secure_dbfed.resume(folder, **given())
-    assert paid(folder) == [[1], [1]]
+    assert paid(folder) == [[], []]
 
 
 def test_room_is_held_only_under_dp_and_only_while_rounds_remain(tmp_path, disk):

@@ -15,7 +15,7 @@ from secure_dbfed.models.objective import Objective
 from secure_dbfed.models.weights import get_weights
 from secure_dbfed.stages.network.schedule import Schedule
 from secure_dbfed.stages.network.trainer import Trainer
-from tests.privacy.kit import COUNTS, guard_of
+from tests.privacy.kit import COUNTS, guard_of, rows_of
 from tests.samples import triple
 
 
@@ -99,7 +99,7 @@ def test_an_update_is_noised_in_the_slice_of_an_absent_group(tmp_path, device, o
     schedule = Schedule(1, 1, 10, lr=rate, lr_schedule="constant", optimizer="sgd")
     guard = guard_of(tmp_path / "ledger.json", rows=10, rate=rate, noise=2, clip_norm=0.5, steps=1)
     change = Trainer(network, Objective(2, slices=2), schedule, clipper).train(
-        get_weights(network), examples, round_=1, client=0, guard=guard
+        get_weights(network), rows_of(examples, guard), round_=1
     )
     assert_gaussian(10 * change["weight"][2:], 2 * 0.5)
     assert_gaussian(10 * change["weight"][:2], 2 * 0.5)

@@ -6,14 +6,15 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from secure_dbfed import ClippedSum, Histogram, SideRelease, Train
+from secure_dbfed import ClippedSum, Histogram, Train
 from secure_dbfed.clipping import bookkeeping, dense, whole_rows
 from secure_dbfed.clipping.bookkeeping import BookkeepingClipper
 from secure_dbfed.clipping.dense import DenseClipper
 from secure_dbfed.clipping.engine import choose_clipper
 from secure_dbfed.clipping.whole_rows import OpacusClipper
 from secure_dbfed.core.guard import PrivacyGuard
-from secure_dbfed.core.rows import Mechanism
+from secure_dbfed.core.rows import Occasion
+from secure_dbfed.core.sharing import ALONE
 from secure_dbfed.core.units import People
 from secure_dbfed.data.examples import Examples, TensorInputs
 from secure_dbfed.federation.stage import State
@@ -21,9 +22,10 @@ from secure_dbfed.models.networks import network_of
 from secure_dbfed.models.objective import objective_of
 from secure_dbfed.models.spec import ModelSpec
 from secure_dbfed.models.weights import get_weights
+from secure_dbfed.stages.network.model import NetworkModel
 from secure_dbfed.stages.network.schedule import Schedule
 from secure_dbfed.stages.network.trainer import Trainer
-from tests.privacy.kit import plan_of
+from tests.privacy.kit import COUNTS, plan_of, rows_of
 
 OTHERS, NORM, ROUNDING = 12, 0.05, 1.001
 SPEC = ModelSpec(
@@ -43,7 +45,7 @@ class Noiseless(PrivacyGuard):
     def __init__(self, people, seed):
         self.plan = plan_of(rows=people, rate=1, clip_norm=NORM, steps=1)
         self._generator, self._prepaid, self.kept = np.random.default_rng(seed), {1}, []
-        self.sites = 1
+        self._cohort = ALONE
 
     def _samples(self, rate):
         yield np.arange(self.plan.rows)
@@ -51,7 +53,7 @@ class Noiseless(PrivacyGuard):
     def _add_noise(self, total, deviation):
         self.kept.append(total.numpy().ravel().copy())
 
-    def histogram(self, what, round_, counts, norm=None):
+    def histogram(self, what, round_, counts, norm=None, once=False):
         self.kept.append(counts.ravel())
         return counts
 
@@ -66,16 +68,20 @@ def everything(inputs, label, group, probabilities):
 
 
 def asks(query):
-    return lambda mechanism, state: mechanism.answer(query, state, 1, 1.0)
+    return lambda rows, model: rows.answer(query, Occasion(model, 1))
 
 
 # Each kind of query, its sensitivity, and the engine.
 KINDS = {
     "train": (asks(Train(cell_weights=np.full((2, 2), 9.0))), NORM, False),
     "train-with-opacus": (asks(Train()), NORM, True),
-    "histogram": (asks(Histogram("mine", ["group", "label", "prediction"])), 1, False),
-    "clipped-sum": (asks(ClippedSum("mine", everything, NORM)), NORM, False),
-    "test-counts": (lambda mechanism, state: mechanism.test_counts(state, noised=True), 1, False),
+    "histogram": (asks(Histogram(COUNTS, ["group", "label", "prediction"])), 1, False),
+    "clipped-sum": (asks(ClippedSum(COUNTS, everything, NORM)), NORM, False),
+    "test-counts": (
+        lambda rows, model: asks(Histogram(COUNTS, ["label"]))(rows.one_row_each(), model),
+        1,
+        False,
+    ),
 }
 
 
@@ -98,8 +104,7 @@ def influence(kind, rows_of_newcomer, seed, alike):
         clipper = choose_clipper(network, torch.randn(4, 4), force_opacus=force_opacus)
         trainer = Trainer(network, objective_of(SPEC), Schedule(1, 1, 64, lr=0.1), clipper, 5)
         guard = Noiseless(count, seed)
-        mechanism = Mechanism(0, rows, rows, trainer, [SideRelease("mine", 1, 0.1)], guard)
-        ask(mechanism, State(SPEC, get_weights(network), {"site": count}))
+        ask(rows_of(rows, guard), NetworkModel(trainer, State(SPEC, get_weights(network), {})))
         answers.append(guard.kept)
     return max(np.linalg.norm(b - a) for a, b in zip(*answers, strict=True)) / sensitivity
 

@@ -9,7 +9,7 @@ import pytest
 from secure_dbfed import InputError, resume, train
 from secure_dbfed.core import guard, ledger
 from secure_dbfed.federation.session import Session
-from secure_dbfed.runs import training
+from secure_dbfed.runs import kinds
 from tests.privacy.kit import PRIVATE, STEPS_PER_ROUND, ledgers_of, slow, two_clients
 
 
@@ -71,7 +71,7 @@ PHASES = {
     "after-the-checkpoint": ((Session, "save", 2, True), []),
     "first-round": ((guard, "poisson_sample", 2), [1]),
     "last-round": ((guard, "poisson_sample", 18), [3]),
-    "before-the-report": ((training, "write_results", 1), []),
+    "before-the-report": ((kinds, "write_results", 1), []),
 }
 
 

@@ -18,7 +18,7 @@ from secure_dbfed.models.objective import Objective
 from secure_dbfed.models.weights import get_weights
 from secure_dbfed.stages.network.schedule import Schedule
 from secure_dbfed.stages.network.trainer import Trainer
-from tests.privacy.kit import PRIVATE, slow
+from tests.privacy.kit import PRIVATE, plan_of, rows_of, slow
 from tests.samples import patients, triple
 
 ROUNDING = 1.001
@@ -46,13 +46,13 @@ class Observer:
     """
 
     def __init__(self, clip_norm):
-        self.clip_norm, self.sums, self.histograms = clip_norm, [], []
+        self.clip_norm, self.sums, self.histograms, self.plan = clip_norm, [], [], plan_of()
 
     def gradients(self, round_, rows, clipped_sum):
         self.sums.append(clipped_sum(np.arange(rows), self.clip_norm).cpu().clone())
         return iter(())
 
-    def histogram(self, what, round_, counts):
+    def histogram(self, what, index, counts, once):
         self.histograms.append(counts)
         return 1 + 40 * np.arange(counts.size).reshape(counts.shape)
 
@@ -127,10 +127,8 @@ def clipped_sum(inputs, labels, groups, engine, clip_norm, cell_weights=None, de
     observer = Observer(clip_norm)
     Trainer(network, objective, Schedule(1, 1, 64, lr=0.1), clipper, micro_batch_size=8).train(
         get_weights(network),
-        Examples(TensorInputs(inputs), labels.numpy(), groups.numpy()),
+        rows_of(Examples(TensorInputs(inputs), labels.numpy(), groups.numpy()), observer),
         round_=1,
-        client=0,
-        guard=observer,
         cell_weights=cell_weights,
     )
     return observer.sums[0]

@@ -28,10 +28,9 @@ from secure_dbfed.attacks.replay import replayed_guard
 from secure_dbfed.config.defaults import resolve
 from secure_dbfed.core import guard, sharing
 from secure_dbfed.core.accounting import epsilon_of
+from secure_dbfed.core.gradients import GradientSum
 from secure_dbfed.core.release import Release
-from secure_dbfed.core.rows import Mechanism
 from secure_dbfed.runs.assembly import plans_of
-from secure_dbfed.stages.network.trainer import Trainer
 from tests.aggregation.cohort import keyring
 from tests.cli.calling import succeeds, words
 from tests.deploy import parties
@@ -76,8 +75,13 @@ def test_so_it_has_in_what_real_sites_send_as_others_leave(tmp_path, monkeypatch
         return seal(sealer, values, topic=topic, client=client, share=share)
 
     monkeypatch.setattr(EncryptedSealer, "seal", noted)
-    monkeypatch.setattr(Trainer, "clipped_sum", lambda self, *_: torch.zeros(self._size))
-    monkeypatch.setattr(Mechanism, "_count", lambda *_: np.zeros(4000, np.int64))
+    monkeypatch.setattr(GradientSum, "of", lambda own, _: lambda *_: torch.zeros(own.layout.size))
+    total = Histogram.total
+    monkeypatch.setattr(
+        Histogram,
+        "total",
+        lambda own, *of: np.zeros(4000, int) if own.name == COUNTS else total(own, *of),
+    )
     settings = parties.SHARED | {"model": "mlp", "method": "noted", "calibrate": False, "rounds": 7}
 
     class Noted(Method):
@@ -221,9 +225,9 @@ def total_input(site, norm):
         (lambda site: replace(site.ask(Train()), share=0.25), "reads a site's own answer"),
         (lambda site: site.ask(Train(share=0.25)), "cannot choose a share"),
         (lambda site: site.ask(Train(penalty=lambda *_: 0)), "share or a penalty"),
-        (lambda site: count(site, int(site.share > 0.5)), "uploads do not match"),
+        (lambda site: count(site, int(site.share > 0.5)), "aggregation stopped"),
         (lambda site: count(site) if site.share > 0.5 else np.zeros(2), "uploads do not match"),
-        (lambda site: total_input(site, site.share), "uploads do not match"),
+        (lambda site: total_input(site, site.share), "aggregation stopped"),
     ],
 )
 def test_a_method_cannot_use_thin_noise_but_in_a_sum_of_like_answers(

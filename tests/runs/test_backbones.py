@@ -15,10 +15,11 @@ from safetensors.torch import save_file
 import secure_dbfed
 from secure_dbfed import InputError
 from secure_dbfed.attacks.target import open_target
+from secure_dbfed.core import gradients
 from secure_dbfed.inference.exporting import export_onnx
 from secure_dbfed.runs.sources import Supplied
-from secure_dbfed.stages.network import trainer
 from tests.cli.calling import succeeds
+from tests.privacy.kit import rows_of
 from tests.runs.albums import dinov2_weights, timm_weights, train, write_album
 
 FROZEN = {"freeze_backbone": True, "image_size": 32}
@@ -135,7 +136,7 @@ def test_the_audit_replays_a_round_with_the_runs_own_centre(album, resnet, tmp_p
     run = train(album, tmp_path, **resnet | SUMMED)
     target = open_target(run.path, Supplied(), None, "cpu")
     replay, row = target.replay(1).single_batch(1), target.rows.select(np.arange(1))
-    sent = replay.trainer.train(replay.start, row, round_=1, client=0)
+    sent = replay.trainer.train(replay.start, rows_of(row), round_=1)
     assert np.array_equal(replay.start["0.centre"], arrays(run)["0.centre"])
     assert np.allclose(replay.update(0, row)["1.weight"], sent["1.weight"], atol=1e-6)
 
@@ -165,8 +166,10 @@ def test_a_transformers_last_block_trains(album, dinov2, tmp_path, epsilon):
 
 @pytest.mark.parametrize("epsilon", [None, 8])
 def test_only_training_sees_augmented_images(album, resnet, tmp_path, monkeypatch, epsilon):
-    seen, real = [], trainer.augmented
-    monkeypatch.setattr(trainer, "augmented", lambda x, kinds: seen.append(kinds) or real(x, kinds))
+    seen, real = [], gradients.augmented
+    monkeypatch.setattr(
+        gradients, "augmented", lambda x, kinds: seen.append(kinds) or real(x, kinds)
+    )
     run = train(album, tmp_path, augment=["flip", "crop"], dp_epsilon=epsilon, **resnet)
     assert set(seen) == {("flip", "crop")}
     assert not moved(run, resnet)

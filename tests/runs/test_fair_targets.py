@@ -9,8 +9,8 @@ from torch import nn
 import secure_dbfed
 from secure_dbfed import InputError, TrainConfig
 from secure_dbfed.aggregation.plain import PlainSealer
+from secure_dbfed.core.guard import PrivacyGuard
 from secure_dbfed.core.ledger import Ledger
-from secure_dbfed.core.rows import Mechanism
 from secure_dbfed.fairness.fitting import CHECKS
 from secure_dbfed.models.spec import ModelSpec
 from secure_dbfed.stages.rule import CHECK, HISTOGRAM
@@ -54,18 +54,18 @@ def run(tmp_path_factory):
 @pytest.fixture(scope="module")
 def private(tmp_path_factory):
     """A private run, with the exact counts at its sites and what they sent, by topic."""
-    exact, sent, release = [], {}, Mechanism._released
+    exact, sent, release = [], {}, PrivacyGuard.histogram
 
-    def watch_release(site, what, round_, counts):
-        exact.append((what, site.index, counts))
-        return release(site, what, round_, counts)
+    def watch_release(guard, what, index, counts, **options):
+        exact.append((what, int(guard.ledger.client[-1]), counts))
+        return release(guard, what, index, counts, **options)
 
     def watch_seal(sealer, values, *, topic, client, share=1.0):
         sent.setdefault(topic.partition("@")[0], []).append(values)
         return values
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Mechanism, "_released", watch_release)
+        patch.setattr(PrivacyGuard, "histogram", watch_release)
         patch.setattr(PlainSealer, "seal", watch_seal)
         return train(tmp_path_factory.mktemp("private"), PRIVATE), exact, sent
 
@@ -130,16 +130,16 @@ def test_the_rule_is_inside_the_same_epsilon(private):
 
 
 def test_a_run_stopped_while_fitting_resumes_without_a_second_answer(tmp_path):
-    release = Mechanism._released
+    release = PrivacyGuard.histogram
 
-    def stop(site, what, round_, counts):
-        answer = release(site, what, round_, counts)
-        if (what, round_, site.index) == (CHECK, 11, 1):
+    def stop(guard, what, index, counts, **options):
+        answer = release(guard, what, index, counts, **options)
+        if (what, index, guard.ledger.client) == (CHECK, 11, "client-1"):
             raise KeyboardInterrupt
         return answer
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Mechanism, "_released", stop)
+        patch.setattr(PrivacyGuard, "histogram", stop)
         train(tmp_path, PRIVATE)
     paid = Ledger(tmp_path / "ledger/client-0.json").charges()
     report = secure_dbfed.resume(tmp_path, data=people(), test=people(6000, 1)).report

@@ -1,6 +1,7 @@
 """Training on images, from files to predictions."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -13,11 +14,11 @@ from typer.testing import CliRunner
 import secure_dbfed
 from secure_dbfed import InputError, SecureDbfedError
 from secure_dbfed.cli.main import app
+from secure_dbfed.core.gradients import GradientSum
 from secure_dbfed.models import pretrained
 from secure_dbfed.models.vision import resnet_backbone
 from secure_dbfed.stages.network import features
 from secure_dbfed.stages.network.optimizer import Optimizer
-from secure_dbfed.stages.network.trainer import Trainer
 from tests.runs.albums import JOB_SETTINGS, picture, train, write_album
 
 METHODS = ["dbfed", "fedavg", "fairfed", "local"]
@@ -140,14 +141,16 @@ def test_pretrained_stands_alone_or_takes_a_source(album, weights, tmp_path, mon
 
 
 def test_micro_batches_add_up_to_the_whole_batch(album, tmp_path, monkeypatch, device):
-    sums, real = [], Trainer.clipped_sum
+    sums, real = [], GradientSum.of
 
-    def both_ways(trainer, batches, sample, clip_norm, _):
-        for trainer._micro_batch_size in (5, 100):
-            sums.append(real(trainer, batches, sample, clip_norm))
-        return sums[-1].clone()
+    def both_ways(query, rows):
+        def clipped_sum(*step):
+            sums.extend(real(replace(query, micro_batch_size=n), rows)(*step) for n in (5, 100))
+            return sums[-1].clone()
 
-    monkeypatch.setattr(Trainer, "clipped_sum", both_ways)
+        return clipped_sum
+
+    monkeypatch.setattr(GradientSum, "of", both_ways)
     train(album, tmp_path, dp_epsilon=8, device=device)
     assert (sums[0] - sums[1]).norm() < 1e-3 * sums[1].norm()
 

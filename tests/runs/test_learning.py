@@ -13,12 +13,12 @@ from secure_dbfed.attacks.target import open_target
 from secure_dbfed.core.ledger import Ledger
 from secure_dbfed.data.pooling import pooled
 from secure_dbfed.data.validation import NOT_COVERED
-from secure_dbfed.federation.session import Session
 from secure_dbfed.report.hidden import Hidden
 from secure_dbfed.report.mix import REST, mix_of
 from secure_dbfed.report.shareable import shareable
 from secure_dbfed.report.totals import across_runs
 from secure_dbfed.runs.sources import Supplied, load_dataset
+from secure_dbfed.stages.evaluation import Evaluation
 from tests.report.pages import HOSTILE, Page
 from tests.runs.small_runs import QUICK, on_file, train_until
 from tests.samples import COLUMNS, patients, triple
@@ -119,7 +119,7 @@ def test_a_resumed_run_stops_where_an_unbroken_one_does(tmp_path, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Session, "_count_tests", interrupt)
+        patch.setattr(Evaluation, "_count", interrupt)
         secure_dbfed.train(settings, out=tmp_path / "closing")
     assert results(secure_dbfed.resume(tmp_path / "closing")) == results(unbroken)
 

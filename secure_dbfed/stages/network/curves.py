@@ -1,11 +1,14 @@
-"""Learning curves: the shared model's metrics at each checkpoint. No method can read them."""
+"""The shared model's metrics at each checkpoint, and early stopping. No method can read them."""
 
 import math
 from collections.abc import Mapping
+from copy import deepcopy
+from dataclasses import dataclass
 from statistics import fmean
 
 import numpy as np
 
+from secure_dbfed.core.rows import ExactRows
 from secure_dbfed.data.examples import Examples
 from secure_dbfed.fairness import metrics
 from secure_dbfed.fairness.assessment import number
@@ -13,6 +16,7 @@ from secure_dbfed.fairness.confusion import Margins, count_confusion
 from secure_dbfed.fairness.scoring import auc_of
 from secure_dbfed.federation.stage import State
 from secure_dbfed.models.predictor import predictor_of
+from secure_dbfed.models.spec import Weights
 from secure_dbfed.stages.network.trainer import Trainer
 from secure_dbfed.store.arrays import Arrays
 from secure_dbfed.store.report import Section
@@ -26,8 +30,8 @@ _LEAST_PROBABILITY = 1e-12
 class LearningCurves:
     """`rows` are named by their kind. The figures are exact, so under DP none is a training row."""
 
-    def __init__(self, trainer: Trainer, rows: Mapping[str, Examples]) -> None:
-        self.rows, self._trainer = rows, trainer
+    def __init__(self, trainer: Trainer, rows: Mapping[str, ExactRows]) -> None:
+        self.rows, self._trainer = {kind: own.examples for kind, own in rows.items()}, trainer
         self._block = trainer.schedule.rounds_per_checkpoint
         # Of their full size from the start, since room for a checkpoint is held before it is made.
         shape = math.ceil(trainer.schedule.rounds / self._block), 1 + len(MEASURES)
@@ -73,3 +77,37 @@ class LearningCurves:
             fmean(aucs) if aucs else math.nan,
             float(metrics.fairness(margins, spec.positive)["demographic_parity_gap"]),
         )
+
+
+@dataclass
+class EarlyStopping:
+    """Keeps the weights that did best on the validation rows, judged by the curves alone."""
+
+    curves: LearningCurves
+    monitor: str
+    patience: int  # in rounds
+    best_weights: Weights
+
+    @property
+    def best_round(self) -> int | None:
+        """The first of equals."""
+        rounds, values = self.curves.series(VALIDATION, self.monitor)
+        costs = np.nan_to_num(values if self.monitor == "loss" else -values, nan=np.inf)
+        return int(rounds[costs.argmin()]) if len(rounds) else None
+
+    @property
+    def last_round(self) -> int:
+        return int(self.curves.series(VALIDATION, self.monitor)[0].max(initial=0))
+
+    @property
+    def has_stopped(self) -> bool:
+        return self.may_stop_after(self.last_round)
+
+    def may_stop_after(self, round_: int) -> bool:
+        best = self.best_round
+        return best is not None and round_ - best >= self.patience
+
+    def consider(self, weights: Weights, round_: int) -> None:
+        """Call it once the curves hold this round."""
+        if self.best_round == round_:
+            self.best_weights = deepcopy(weights)

@@ -1,10 +1,9 @@
-"""One client's round of local training, with or without DP-SGD."""
+"""One site's round of local training, with or without DP-SGD."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from itertools import accumulate
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -14,23 +13,16 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from secure_dbfed.clipping.bookkeeping import BookkeepingClipper
 from secure_dbfed.clipping.contract import (
     Clipper,
-    LossesWithGradients,
-    RowLosses,
     UnsupportedNetworkError,
     named_trainable,
 )
-from secure_dbfed.clipping.dense import DenseClipper
 from secure_dbfed.clipping.randomness import own_randomness, seed_torch
-from secure_dbfed.clipping.sparse import SparseRows
-from secure_dbfed.clipping.writes import WriteWatch, requiring_untouched
-from secure_dbfed.core.guard import PrivacyGuard
+from secure_dbfed.clipping.writes import WriteWatch
+from secure_dbfed.core.gradients import Batches, GradientSum, Loss
 from secure_dbfed.core.plan import steps_per_epoch
-from secure_dbfed.core.queries import Penalty
-from secure_dbfed.core.units import People, whole_people
-from secure_dbfed.data.encoding import TableInputs
-from secure_dbfed.data.examples import Examples, Inputs
+from secure_dbfed.core.rows import ExactRows, PrivateRows, Rows
+from secure_dbfed.data.examples import Inputs
 from secure_dbfed.errors import InputError, SecureDbfedError
-from secure_dbfed.models.augmentation import augmented
 from secure_dbfed.models.devices import (
     downloaded,
     explaining_memory,
@@ -38,14 +30,17 @@ from secure_dbfed.models.devices import (
     mixed_precision,
     staged,
     threads_for,
-    uploaded,
 )
+from secure_dbfed.models.flat import FlatLayout
 from secure_dbfed.models.inference import outputs_of
 from secure_dbfed.models.objective import Objective
 from secure_dbfed.models.spec import Weights
 from secure_dbfed.models.weights import buffer_changes, set_weights
 from secure_dbfed.stages.network.optimizer import Optimizer, shared_step
 from secure_dbfed.stages.network.schedule import Schedule
+
+if TYPE_CHECKING:
+    from secure_dbfed.core.queries import Penalty
 
 # Sound training stays orders of magnitude below both.
 _LARGEST_LOSS = 1e3
@@ -69,71 +64,8 @@ def _explaining_one_row() -> Iterator[None]:
         ) from error
 
 
-def sparse_rows(clipper: Clipper, inputs: Inputs, rows: Tensor) -> SparseRows | None:
-    """These rows by their entries alone, where the table and the engine allow it."""
-    if not (isinstance(inputs, TableInputs) and inputs.is_sparse):
-        return None
-    if not (isinstance(clipper, DenseClipper) and clipper.takes_sparse_rows):
-        return None
-    slots = inputs.slots.index_select(0, rows).long()
-    return SparseRows(slots, inputs.values.index_select(0, rows), inputs.width)
-
-
-class _Batches:
-    """A client's rows on the way to the device, and their losses."""
-
-    def __init__(
-        self,
-        examples: Examples,
-        objective: Objective,
-        cell_weights: np.ndarray | None,
-        device: torch.device,
-    ) -> None:
-        self.source, self._objective, self._device = examples.inputs, objective, device
-        self._people = examples.people
-        self._labels, self._groups = uploaded([examples.labels, examples.groups], device)
-        self._weights = None
-        if cell_weights is not None:
-            weights = cell_weights[examples.groups, examples.labels]
-            (self._weights,) = uploaded([weights.astype(np.float32)], device)
-
-    def split(self, sample: np.ndarray, size: int) -> Iterator[tuple[Tensor, Tensor | None]]:
-        """Micro-batches of row numbers, and the rows' owners where people are known."""
-
-        def moved(values: np.ndarray) -> Tensor:
-            return staged(torch.from_numpy(values), self._device)
-
-        if not len(sample):
-            return
-        size = math.ceil(len(sample) / math.ceil(len(sample) / size))  # none is nearly empty
-        if self._people is None:
-            for start in range(0, len(sample), size):
-                yield moved(sample[start : start + size]), None
-            return
-        for rows, owners in whole_people(sample, self._people, size):
-            yield moved(rows), moved(owners).to(self._device, non_blocking=True)
-
-    def inputs(self, rows: Tensor) -> Tensor:
-        return staged(self.source.take(rows), self._device).to(self._device, non_blocking=True)
-
-    def losses(self, rows: Tensor) -> RowLosses:
-        objective, rows = self._objective, rows.to(self._device, non_blocking=True)
-        labels, groups = self._labels.index_select(0, rows), self._groups.index_select(0, rows)
-        weights = None if self._weights is None else self._weights.index_select(0, rows)
-
-        def losses(logits: Tensor) -> Tensor:
-            found = objective.losses(logits, labels, groups)
-            return found if weights is None else found * weights
-
-        def gradients(logits: Tensor) -> Tensor:
-            found = objective.gradients(logits, labels, groups)
-            return found if weights is None else found.mul_(weights.unsqueeze(1))
-
-        return LossesWithGradients(losses, gradients) if objective.has_known_gradients else losses
-
-
 class Trainer:
-    """Holds the one working network. Simulated clients take turns on it."""
+    """Holds the one working network. Simulated sites take turns on it."""
 
     def __init__(
         self,
@@ -147,11 +79,7 @@ class Trainer:
         self.clipper, self._watch = clipper, WriteWatch(network)
         self._named = named_trainable(network)
         self._parameters = list(self._named.values())
-        *starts, self._size = accumulate((p.numel() for p in self._parameters), initial=0)
-        self._layouts = [
-            (p.shape, torch.empty_like(p).stride(), start)
-            for p, start in zip(self._parameters, starts, strict=True)
-        ]
+        self._layout = FlatLayout(self._parameters)
         self._optimizer: Optimizer | None = None
         self._has_batch_norm = any(isinstance(layer, _BatchNorm) for layer in network.modules())
         self.device = self._parameters[0].device
@@ -160,14 +88,13 @@ class Trainer:
     def train(
         self,
         start: Weights,
-        examples: Examples,
+        rows: Rows,
         *,
         round_: int,
-        client: int,
-        guard: PrivacyGuard | None = None,
+        site: int = 0,
         cell_weights: np.ndarray | None = None,
         objective: Objective | None = None,
-        penalty: Penalty | None = None,
+        penalty: "Penalty | None" = None,
     ) -> Weights:
         """The change in the weights. `queries.Train` describes the options.
 
@@ -175,20 +102,20 @@ class Trainer:
         """
         set_weights(self.network, start)
         self.network.train()
-        batches = _Batches(examples, objective or self.objective, cell_weights, self.device)
-        if (guard is None) != (self.clipper is None):
-            raise SecureDbfedError("A private run needs its ledger, so nothing was trained.")
-        count = examples.size(private=guard is not None)
-        if guard is None:
-            gradients = self._plain_gradients(batches, count, round_, client)
+        augment, is_private = self.schedule.augment or (), isinstance(rows, PrivateRows)
+        loss = Loss(objective or self.objective, self.device, cell_weights, augment)
+        if isinstance(rows, PrivateRows) and self.clipper:
+            count, gradients = rows.plan.rows, self._private_gradients(rows, loss, round_)
+        elif isinstance(rows, ExactRows) and not self.clipper:
+            count, batches = len(rows.examples), Batches(rows.examples, loss)
+            gradients = self._plain_gradients(batches, count, round_, site)
         else:
-            units = count if examples.people is None else People(examples.people)
-            gradients = self._private_gradients(batches, units, round_, guard)
+            raise SecureDbfedError("A private run needs its ledger, so nothing was trained.")
         if penalty:
-            gradients = self._penalised(gradients, penalty, flat=guard is not None)
+            gradients = self._penalised(gradients, penalty, flat=is_private)
         remedy = (
             f"Resume with a --micro-batch-size below {self._micro_batch_size}."
-            if guard
+            if is_private
             else "Lower --batch-size or --image-size."
         )
         with (
@@ -201,7 +128,7 @@ class Trainer:
                 # The whole iterator is run, since it checks the loss after the step.
                 (gradient,) = map(self._flat, gradients)
                 return self._descent(gradient, start, round_)
-            weights = [self._as_one_tensor()] if guard else self._parameters
+            weights = [self._as_one_tensor()] if is_private else self._parameters
             kind, decay = self.schedule.optimizer, self.schedule.weight_decay
             optimizer = self._optimizer = Optimizer(kind, weights, decay, spent=self._optimizer)
             steps = self.schedule.steps(count)
@@ -230,37 +157,9 @@ class Trainer:
         """A write that only real rows set off stops the run before anything is sent or saved."""
         return self._watch.requiring_no_writes(trained=trained) if self.clipper else nullcontext()
 
-    def clipped_sum(
-        self, batches: _Batches, sample: np.ndarray, clip_norm: float, total: Tensor | None = None
-    ) -> Tensor:
-        """Rows or people are clipped one by one, so micro-batches add up to the whole sum.
-
-        It is flat, as `_parts` reads it. A given `total` is overwritten.
-        """
+    def gradient_sum(self, loss: Loss) -> GradientSum:
         assert self.clipper is not None
-        total = self._new_flat() if total is None else total
-        if not len(sample):
-            return total.zero_()
-        for place, (rows, owners) in enumerate(batches.split(sample, self._micro_batch_size)):
-            seen: Any = sparse_rows(self.clipper, batches.source, rows) or self._seen(batches, rows)
-            sums = self.clipper.clipped_sum(seen, batches.losses(rows), clip_norm, owners)
-            write = Tensor.add_ if place else Tensor.copy_
-            for running, part in zip(self._parts(total), sums, strict=True):
-                write(running, part)
-        return total
-
-    def _new_flat(self) -> Tensor:
-        return self._parameters[0].new_empty(self._size)
-
-    def _parts(self, flat: Tensor) -> list[Tensor]:
-        """A view for each weight. Its values keep the order that they have in memory."""
-        return [flat.as_strided(*layout) for layout in self._layouts]
-
-    def _joined(self, parts: Sequence[Tensor | None]) -> Tensor:
-        flat = self._new_flat()
-        for view, part in zip(self._parts(flat), parts, strict=True):
-            view.zero_() if part is None else view.copy_(part.detach())
-        return flat
+        return GradientSum(loss, self.clipper, self._named, self._layout, self._micro_batch_size)
 
     def _rows_that_fit(self) -> int:
         rows = 8192
@@ -274,14 +173,11 @@ class Trainer:
             return rows
         return min(rows, max(1, _MOST_VALUES_WHILE_CLIPPING // self.clipper.values_per_row))
 
-    def _seen(self, batches: _Batches, rows: Tensor) -> Tensor:
-        return augmented(batches.inputs(rows), self.schedule.augment or ())
-
     def _plain_gradients(
-        self, batches: _Batches, count: int, round_: int, client: int
+        self, batches: Batches, count: int, round_: int, site: int
     ) -> Iterator[Sequence[Tensor | None]]:
-        # Seeded by round and client, so that a resumed run repeats an unbroken one exactly.
-        generator = np.random.default_rng([self.schedule.seed, round_, client])
+        # Seeded by round and site, so that a resumed run repeats an unbroken one exactly.
+        generator = np.random.default_rng([self.schedule.seed, round_, site])
         seed_torch(int(generator.integers(2**32)))
         precision = mixed_precision(self.network, self.device)
         self.network.zero_grad()
@@ -290,7 +186,7 @@ class Trainer:
             for rows in epoch:
                 with self._needing_two(rows):
                     with precision:
-                        logits = self.network(self._seen(batches, rows))
+                        logits = self.network(batches.inputs(rows))
                     loss = batches.losses(rows)(logits.float()).mean()
                 loss.backward()
                 losses.append(loss.detach())
@@ -321,16 +217,10 @@ class Trainer:
             yield order.tensor_split(steps_per_epoch(count, schedule.batch_size))
 
     def _private_gradients(
-        self, batches: _Batches, units: int | People, round_: int, guard: PrivacyGuard
+        self, rows: PrivateRows, loss: Loss, round_: int
     ) -> Iterator[Sequence[Tensor | None]]:
-        total = self._new_flat()  # for all steps, since fresh memory is slow to touch
-
-        def clipped_sum(sample: np.ndarray, clip_norm: float) -> Tensor:
-            with requiring_untouched(self._named):
-                return self.clipped_sum(batches, sample, clip_norm, total)
-
         try:
-            for gradient in guard.gradients(round_, units, clipped_sum):
+            for gradient in rows.gradients(self.gradient_sum(loss), round_):
                 yield [gradient]
         except UnsupportedNetworkError as error:
             raise InputError(
@@ -339,7 +229,7 @@ class Trainer:
             ) from error
 
     def _penalised(
-        self, gradients: Iterator[Sequence[Tensor | None]], penalty: Penalty, *, flat: bool
+        self, gradients: Iterator[Sequence[Tensor | None]], penalty: "Penalty", *, flat: bool
     ) -> Iterator[Sequence[Tensor | None]]:
         """Added after the noise. The penalty gets copies, through which no row can be reached."""
 
@@ -350,11 +240,15 @@ class Trainer:
         for gradient in gradients:
             now = {name: values.requires_grad_() for name, values in copies().items()}
             pull = torch.autograd.grad(penalty(now, start), [*now.values()], materialize_grads=True)
-            pull = (self._joined(pull),) if flat else pull
+            pull = (self._layout.joined(pull),) if flat else pull
             yield [p if g is None else g + p for g, p in zip(gradient, pull, strict=True)]
 
     def _flat(self, gradient: Sequence[Tensor | None]) -> Tensor:
-        return gradient[0] if self.clipper and gradient[0] is not None else self._joined(gradient)
+        return (
+            gradient[0]
+            if self.clipper and gradient[0] is not None
+            else self._layout.joined(gradient)
+        )
 
     def _descent(self, gradient: Tensor, start: Weights, round_: int) -> Weights:
         descent = gradient.neg().cpu()
@@ -365,7 +259,7 @@ class Trainer:
         bound = self.schedule.largest_gradient
         if bound and largest > bound:  # after the noise, so it costs no privacy
             values.clip(-bound, bound, out=values)
-        parts = (np.asarray(part.numpy(), order="C") for part in self._parts(descent))
+        parts = (np.asarray(part.numpy(), order="C") for part in self._layout.parts(descent))
         return self._with_buffers(dict(zip(self._named, parts, strict=True)), start)
 
     def _with_buffers(self, change: Weights, start: Weights) -> Weights:
@@ -382,8 +276,8 @@ class Trainer:
 
     def _as_one_tensor(self) -> Tensor:
         """Make the weights views of one tensor, which a flat noisy gradient updates at once."""
-        flat = self._joined(self._parameters)
-        for parameter, view in zip(self._parameters, self._parts(flat), strict=True):
+        flat = self._layout.joined(self._parameters)
+        for parameter, view in zip(self._parameters, self._layout.parts(flat), strict=True):
             parameter.data = view
         return flat
 

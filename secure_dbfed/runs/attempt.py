@@ -1,0 +1,292 @@
+"""The life cycle of every run, whether `train` or `join` drives it."""
+
+import secrets
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from typing import TYPE_CHECKING
+
+from secure_dbfed.aggregation.base import Payload
+from secure_dbfed.config.settings import TrainConfig
+from secure_dbfed.core.ledger import Ledger
+from secure_dbfed.core.lifetime import LifetimeLedger
+from secure_dbfed.core.plan import PrivacyPlan
+from secure_dbfed.data.examples import Dataset
+from secure_dbfed.disk_space import errors_for
+from secure_dbfed.errors import InputError, SecureDbfedError
+from secure_dbfed.federation.attendance import Attendance
+from secure_dbfed.federation.handover import Handover
+from secure_dbfed.federation.journal import Journal, no_checkpoint
+from secure_dbfed.federation.messages import (
+    NOT_STARTED,
+    Begin,
+    Progress,
+    RefusedError,
+    RemainingSums,
+    Turn,
+)
+from secure_dbfed.federation.session import Session
+from secure_dbfed.models.spec import ModelSpec
+from secure_dbfed.results.outcome import OneSite, Outcome
+from secure_dbfed.runs import assembly, budget
+from secure_dbfed.runs.encryption import encrypted_aggregation, simulated_keyring
+from secure_dbfed.runs.kinds import kind_of
+from secure_dbfed.runs.retraining import EarlierRun
+from secure_dbfed.runs.sites import Federated, LocalSites
+from secure_dbfed.runs.sources import Supplied
+from secure_dbfed.stages.evaluation import Evaluation
+from secure_dbfed.stages.rule import FittingRule
+from secure_dbfed.storage import parse_document, to_json, write_atomically
+from secure_dbfed.store.checkpoint import Checkpoint, Checkpoints
+from secure_dbfed.store.checksums import note_results
+from secure_dbfed.store.folder import DAMAGED, Manifest, RunFolder
+from secure_dbfed.store.membership import Membership, membership_of
+from secure_dbfed.store.report import ClientPrivacy
+from secure_dbfed.store.starting import starting
+
+if TYPE_CHECKING:
+    from secure_dbfed.aggregation.keyring import Keyring
+
+
+class Attempt:
+    """One attempt at a run, by the sites in this process. It is the driver's way to them.
+
+    Making it checks and prepares all that it can, and writes nothing. `begin` sets up a new
+    folder, pays the lifetime budget and opens the session, and `finish` writes the results.
+    Whoever continues a run holds its folder's lock. A new folder is locked until `close`.
+    """
+
+    session: Session  # once it has begun
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        config: TrainConfig,
+        dataset: Dataset,
+        supplied: Supplied,
+        lifetime: LifetimeLedger | None,
+        *,
+        is_new: bool,
+        federated: Federated | None = None,
+        earlier: EarlierRun | None = None,
+        before_spending: Callable[[Sequence[Ledger]], None] = lambda ledgers: None,
+    ) -> None:
+        self.folder, self._config, self._supplied = folder, config, supplied
+        self._lifetime, self._federated, self._before_spending = (
+            lifetime,
+            federated,
+            before_spending,
+        )
+        self.attendance = federated.attendance if federated else Attendance()
+        self._site_rows = federated.rows if federated else dataset.sizes(private=True)
+        self._classes, self._kind = len(dataset.classes), kind_of(config)
+        self._exits, self._has_begun = ExitStack(), False
+        self._journal: Journal | None = None
+        if is_new:
+            folder.require_unused()
+            spec = assembly.spec_of(config, dataset, self._site_rows)
+            if earlier:
+                dataset, spec = earlier.noted_in(dataset), earlier.fitting(spec)
+            self.plans = self.plans_of(dataset.clients)
+            self._history = tuple(earlier.trainings) if earlier else ()
+        else:
+            manifest, ledgers = folder.read_manifest(), open_ledgers(folder, config, dataset)
+            spec, self._history = first_spec(folder, manifest), manifest.earlier_runs
+            self._journal, self.plans = self._journal_of(ledgers), [one.plan for one in ledgers]
+        self._settle_lifetime(for_real=False)
+        self._keyring = None  # sites across machines agree theirs later
+        if config.encrypt and not federated:
+            self._keyring = simulated_keyring(config, len(dataset.clients))
+        self.local = LocalSites(config, dataset, spec, supplied.model, federated)
+        if earlier:
+            self.local.state.weights = earlier.weights(self.local.state.weights)
+
+    @property
+    def ledgers(self) -> Sequence[Ledger]:
+        return self._journal.ledgers if self._journal else ()
+
+    def plans_of(self, names: Iterable[str]) -> list[PrivacyPlan]:
+        may_lose_sites = self.attendance.may_lose_sites
+        return assembly.plans_of(
+            self._config, self._site_rows, names, self._classes, may_lose_sites=may_lose_sites
+        )
+
+    def progress(self) -> Mapping[str, Progress]:
+        """The sites of one process save together, so the first speaks for all."""
+        progress = self._journal.progress() if self._journal else Progress()
+        return {next(iter(self.local.rows)): progress}
+
+    def handover(self, after: int) -> Handover:
+        if self._journal:
+            return self._journal.handover(after)
+        if after != NOT_STARTED:
+            raise no_checkpoint(after)
+        state = self.local.state
+        return Handover(Checkpoint(round=after, spec=state.spec, charges=()), state.weights, {})
+
+    def begin(
+        self, request: Begin, handover: Handover | None = None, keyring: "Keyring | None" = None
+    ) -> RemainingSums:
+        if self._has_begun:
+            raise RefusedError("The coordinator began the run twice.")
+        self._has_begun, self._keyring = True, keyring or self._keyring
+        if self._config.encrypt and not self._keyring:
+            raise SecureDbfedError("An encrypted run needs its keys, so nothing was sent.")
+        if self._journal:
+            self._open_session(self._journal, request)
+        else:
+            self._set_up(request)
+            self._before_spending(self.ledgers)
+        self._settle_lifetime(for_real=True)
+        return self.session.begin(request, handover)
+
+    def ask(self, turn: Turn, payload: Payload) -> Iterator[Payload]:
+        if not self._has_begun:
+            raise RefusedError("The coordinator asked for a step out of order.")
+        return self.session.ask(turn, payload)
+
+    def add(self, payloads: Iterable[Payload]) -> Payload:
+        """In a simulation, this process is the coordinator too."""
+        return self.session.adder.add(payloads)
+
+    @property
+    def is_complete(self) -> bool:
+        return self._has_begun and self.session.is_complete
+
+    def finish(self, spending: Sequence[ClientPrivacy] = (), into: RunFolder | None = None) -> None:
+        """`spending` is what other machines state. Results that are rebuilt go `into` a folder."""
+        metrics = self._supplied.callbacks.metrics
+        self._kind.write_results(into or self.folder, self._outcome(spending), metrics)
+        if into is None:
+            note_results(self.folder)
+
+    def salvage(self) -> str:
+        """For a run that stops early: a sentence on what was kept, if anything."""
+        return self._kind.salvage(self._outcome(())) if hasattr(self, "session") else ""
+
+    def close(self) -> None:
+        self._exits.close()
+
+    def _journal_of(self, ledgers: Sequence[Ledger]) -> Journal:
+        checkpoints = Checkpoints(self.folder, keep_earlier=self._federated is not None)
+        return Journal(checkpoints, ledgers, self.attendance)
+
+    def _open_session(self, journal: Journal, request: Begin) -> None:
+        local, meter = self.local, None
+        if self._keyring:
+            rows, plan = local.state.site_rows.values(), next(iter(self.plans), None)
+            trainer = local.learner.trainer
+            meter = encrypted_aggregation(self._config, self._keyring, trainer, rows, plan)
+        self.session = local.session(journal, meter, uses_spare=bool(request.closing))
+        self._exits.callback(self.session.close)
+
+    def _set_up(self, request: Begin) -> None:
+        folder, config, dataset = self.folder, self._config, self.local.dataset
+        self._exits.enter_context(folder.locked())
+        folder.claim()
+        manifest = Manifest(
+            id=secrets.token_hex(8) if self.plans else None,
+            earlier_runs=self._history,
+            settings=config.settings(),
+            data_fingerprint=dataset.fingerprint(),
+            data_in_python=self._supplied.data is not None or self._supplied.test is not None,
+            model=self.local.state.spec.model_dump(mode="json"),
+            warnings=dataset.notices.warnings,
+            private_warnings=dataset.notices.private,
+            not_covered=dataset.notices.not_covered,
+        )
+        texts = {folder.path / "README.txt": self._kind.guide, folder.config: config.to_toml()}
+        if federated := self._federated:
+            (site,), entry = dataset.clients, secrets.token_hex(8) if self._lifetime else None
+            member = Membership(
+                run=federated.run, site=site, rows=federated.rows, lifetime_entry=entry
+            )
+            texts[folder.membership] = to_json(member.model_dump())
+        if dataset.schema:
+            texts[folder.schema] = dataset.schema.to_toml()
+        paths = [folder.ledger(place) for place in range(len(self.plans))]
+        locks = [path.with_suffix(".lock") for path in paths]
+        with starting(folder.path, texts, [*paths, *locks, folder.checkpoint, folder.manifest]):
+            ledgers = []
+            for path, name, plan in zip(paths, dataset.clients, self.plans, strict=False):
+                with errors_for(path):
+                    ledgers.append(Ledger.create(path, name, plan))
+            self._journal = self._journal_of(ledgers)
+            self._open_session(self._journal, request)
+            self.session.save(NOT_STARTED)
+            self.session.hold_room([1])  # without room for a round, the start has failed
+            write_atomically(folder.manifest, to_json(manifest.model_dump(mode="json")))
+
+    def _settle_lifetime(self, *, for_real: bool) -> None:
+        """The entry is named by the folder, not by a coordinator, so a new folder pays anew."""
+        if (lifetime := self._lifetime) is None:
+            return
+        if self._journal is None:
+            budget.require_room(lifetime, [self.plans], self._history)
+            return
+        folder, member = self.folder, membership_of(self.folder)
+        named = member.lifetime_entry if member else folder.read_manifest().id
+        entry = named or str(folder.path)
+        # A site may have got its lifetime budget only after the run began.
+        has_spent = bool(named or not member) and any(one.charges() for one in self.ledgers)
+        if for_real or has_spent:
+            name = member.run if member else folder.path.name
+            budget.pay(
+                lifetime,
+                folder,
+                entry,
+                self.plans,
+                name=name,
+                has_spent=has_spent,
+                earlier=self._history,
+            )
+        elif not lifetime.holds(entry):
+            budget.require_room(lifetime, [self.plans], self._history)
+
+    def _outcome(self, spending: Sequence[ClientPrivacy]) -> Outcome:
+        local, session, site = self.local, self.session, None
+        if self._federated:
+            site = OneSite(self._federated.run, session.sites[0].name, session.absences, spending)
+        return Outcome(
+            config=self._config,
+            dataset=local.dataset,
+            folder=self.folder,
+            site_rows=local.site_rows,
+            learner=local.learner,
+            state=local.state,
+            forfeited=session.forfeited,
+            trained=session.training.result,
+            fit=session.result(FittingRule) or {},
+            evaluated=session.result(Evaluation),
+            scored=local.scored,
+            model_arrays=local.model_arrays,
+            ledgers=self.ledgers,
+            lifetime=self._lifetime,
+            meter=session.meter,
+            keys=self.attendance.sent.keys,
+            site=site,
+        )
+
+
+def open_ledgers(folder: RunFolder, config: TrainConfig, dataset: Dataset) -> list[Ledger]:
+    if config.dp_epsilon is None:
+        return []
+    ledgers = [Ledger(folder.ledger(i)) for i in range(len(dataset.clients))]
+    for ledger, (name, size) in zip(ledgers, dataset.sizes(private=True).items(), strict=True):
+        if ledger.client != name or not assembly.follows(
+            ledger.plan, config, size, len(dataset.classes)
+        ):
+            raise InputError(f"The ledger of {name} belongs to another plan. {DAMAGED}")
+        ledger.is_closed = folder.is_finished
+    return ledgers
+
+
+def require_same_data(folder: RunFolder, manifest: Manifest, dataset: Dataset) -> None:
+    if dataset.fingerprint() != manifest.data_fingerprint:
+        raise InputError(
+            f"The data or the schema has changed since the run in {folder.path} began. "
+            "Restore it, or start a new run."
+        )
+
+
+def first_spec(folder: RunFolder, manifest: Manifest) -> ModelSpec:
+    return parse_document(manifest.model, ModelSpec, str(folder.manifest), DAMAGED)

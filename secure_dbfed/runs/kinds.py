@@ -1,0 +1,41 @@
+"""What differs between the kinds of run. `adapt` brings its own from its folder."""
+
+from pkgutil import resolve_name
+
+from secure_dbfed.config.settings import TrainConfig
+from secure_dbfed.data.examples import Dataset
+from secure_dbfed.data.schema import Schema
+from secure_dbfed.results.outcome import Outcome
+from secure_dbfed.results.own_metrics import OwnMetrics
+from secure_dbfed.results.writing import write_results
+from secure_dbfed.runs.sources import Supplied, load_dataset
+from secure_dbfed.store.folder import GUIDE, RunFolder
+
+
+class Kind:
+    """As it stands, a run of `train`."""
+
+    guide = GUIDE  # the folder's README.txt
+
+    def load(
+        self,
+        config: TrainConfig,
+        supplied: Supplied,
+        schema: Schema | None = None,
+        site: str | None = None,
+    ) -> tuple[TrainConfig, Dataset]:
+        return load_dataset(config, supplied, schema, site)
+
+    def write_results(self, folder: RunFolder, outcome: Outcome, metrics: OwnMetrics) -> None:
+        write_results(folder, outcome, metrics)
+
+    def salvage(self, outcome: Outcome) -> str:
+        """Keep what a run that stops early is good for, and say so in a sentence."""
+        return ""
+
+
+def kind_of(config: TrainConfig) -> Kind:
+    kind: type[Kind] = Kind
+    if config.adapts:
+        kind = resolve_name("secure_dbfed.adaptation.running:Adaptation")
+    return kind()

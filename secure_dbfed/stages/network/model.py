@@ -1,0 +1,76 @@
+"""A network, as the core asks a model about rows."""
+
+import zlib
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from secure_dbfed.core.per_row import per_row
+from secure_dbfed.core.queries import Train
+from secure_dbfed.core.rows import Rows
+from secure_dbfed.data.examples import Inputs
+from secure_dbfed.errors import InputError
+from secure_dbfed.fairness.assessment import Vocabulary
+from secure_dbfed.federation.stage import State
+from secure_dbfed.models.predictor import Predictor, predictor_of
+from secure_dbfed.models.spec import Weights
+from secure_dbfed.stages.network.trainer import Trainer
+
+
+@dataclass(frozen=True)
+class NetworkModel:
+    trainer: Trainer
+    state: State
+
+    @property
+    def names(self) -> Vocabulary:
+        return self.state.spec.vocabulary
+
+    @property
+    def version(self) -> int:
+        version = 0
+        for values in self.state.weights.values():
+            version = zlib.crc32(np.ascontiguousarray(values).data, version)
+        return version
+
+    @property
+    def sends_gradients(self) -> bool:
+        return self.trainer.schedule.is_summed
+
+    def outputs(self, inputs: Inputs) -> Tensor:
+        if not len(inputs):
+            return torch.zeros(0, self.trainer.objective.outputs)
+        return self.trainer.outputs(self.state.weights, inputs)
+
+    def predictor(self, *, with_rule: bool = True) -> Predictor:
+        spec = self.state.spec
+        return predictor_of(spec if with_rule else spec.model_copy(update={"rule": None}))
+
+    def update(self, query: Train, rows: Rows, round_: int, site: int) -> Weights:
+        trainer, objective = self.trainer, self.trainer.objective
+        if not 1 <= round_ <= trainer.schedule.rounds:
+            raise InputError("A method can train only in a round, not before or after them.")
+
+        def moved(values: np.ndarray) -> Tensor:
+            return torch.from_numpy(np.array(values, np.float32)).to(trainer.device)
+
+        if query.loss:
+            made_up = torch.zeros(2, objective.classes, device=trainer.device)
+            objective = replace(objective, loss=per_row(query.loss, *made_up))
+        if query.cell_offsets is not None:
+            objective = replace(objective, offsets=moved(query.cell_offsets))
+        if query.terms is not None:
+            objective = replace(objective, terms=moved(query.terms))
+        # A plain copy, since indexing an object of the method's would show it the labels.
+        weights = None if query.cell_weights is None else np.array(query.cell_weights, float)
+        return trainer.train(
+            self.state.weights if query.start is None else query.start,
+            rows,
+            round_=round_,
+            site=site,
+            cell_weights=weights,
+            objective=objective,
+            penalty=query.penalty,
+        )
