@@ -78,7 +78,13 @@ def overfitted(folder, _):
     """A thousand of Adult's rows, learnt by heart."""
     header("Seed", "AUC by loss", "With references", "True positives by loss", "With references")
     frame, columns = census(None)
-    settings = columns | {"clients": 2, "rounds": 40, "batch_size": 64, "weight_decay": 0}
+    settings = columns | {
+        "clients": 2,
+        "rounds": 40,
+        "local_epochs": 1,
+        "batch_size": 64,
+        "weight_decay": 0,
+    }
     for seed in range(3):
         rows = frame.sample(2000, random_state=seed)
         target = target_of(folder, settings | {"lr": 0.02}, data=rows[:1000], test=rows[1000:])
@@ -130,7 +136,14 @@ def strangers(folder, _):
             rows = ExactRows(Examples(TensorInputs(inputs), labels, groups))
         return train(trainer, start, rows, **options)
 
-    settings = {"method": "fedavg", "clients": 3, "rounds": 1, "batch_size": 64, "device": "cpu"}
+    settings = {
+        "method": "fedavg",
+        "clients": 3,
+        "rounds": 1,
+        "local_epochs": 1,
+        "batch_size": 64,
+        "device": "cpu",
+    }
     quick = dict.fromkeys(attack.DEFAULT_ITERATIONS, 10)  # a verdict's level does not rest on them
     with patch.object(Trainer, "train", on_strangers), patch.dict(attack.DEFAULT_ITERATIONS, quick):
         for seed in range(100):

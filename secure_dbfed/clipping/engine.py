@@ -1,7 +1,6 @@
 """Check that a network can be trained privately, and choose how its rows are clipped."""
 
 import logging
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.nn.modules.dropout import _DropoutNd
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from secure_dbfed.clipping.bookkeeping import BookkeepingClipper
 from secure_dbfed.clipping.contract import (
@@ -32,6 +32,13 @@ from secure_dbfed.errors import InputError, SecureDbfedError
 
 _log = logging.getLogger(__name__)
 
+_Engine = Callable[[nn.Module], Clipper]
+
+# Our engines say why they cannot serve. Opacus and torch.vmap fail where they meet the layer.
+_UNSUPPORTED = (
+    UnsupportedNetworkError,
+    *(RuntimeError, ValueError, TypeError, LookupError, AttributeError, AssertionError),
+)
 _MIXES_ROWS = (
     "This network's output for one row depends on the other rows of the batch, "
     "which breaks the privacy guarantee. Remove operations over the batch axis, and check "
@@ -79,51 +86,68 @@ def choose_clipper(network: nn.Module, probe: Tensor, *, force_opacus: bool = Fa
 def _fastest_clipper(
     network: nn.Module, probe: Tensor, force_opacus: bool, *, sorts: bool
 ) -> Clipper:
-    kinds: list[Callable[[nn.Module], Clipper]] = [OpacusClipper]
+    def attempt(engine: _Engine) -> Clipper:
+        clipper = _verified(engine(network), network, probe)
+        if sorts:
+            # Keys that tie are now out of order, and so are those that happened to be sorted.
+            with RotatedTies():
+                _verified(clipper, network, probe.flip(0))
+        return clipper
+
+    engines: list[_Engine] = [OpacusClipper]
     if not force_opacus:
         quick = DenseClipper if is_dense_stack(network, probe) else BookkeepingClipper
-        kinds = [quick, OpacusClipper, VmapClipper]
-    failures: list[Exception] = []
-    for kind in kinds:
+        engines = [quick, OpacusClipper, VmapClipper]
+    failures: dict[_Engine, Exception] = {}
+    for engine in engines:
         try:
-            clipper = _verified(kind(network), network, probe)
-            if sorts:
-                # Keys that tie are now out of order, and so are those that happened to be sorted.
-                with RotatedTies():
-                    _verified(clipper, network, probe.flip(0))
+            clipper = attempt(engine)
         except torch.OutOfMemoryError:
             raise
-        except Exception as failure:  # a user's layer can fail in any way under hooks
-            failures.append(failure)
+        except _UNSUPPORTED as failure:
+            failures[engine] = failure
             continue
         if failures:
-            reason = _first_line(failures[0])
+            reason = _first_line(failures[engines[0]])
             _log.warning("Using %s for this network: %s.", _SLOWER[clipper.name], reason)
         return clipper
+
     # A stand-in that refuses knows more than an engine that fails before it gets there.
-    named = (one for one in failures if isinstance(one, UnsupportedLayerError))
-    cause = next(named, failures[-1])
-    raise InputError(_refusal(network, cause, force_opacus)) from cause
-
-
-def _refusal(network: nn.Module, failure: Exception, force_opacus: bool) -> str:
-    reason = _first_line(failure)
+    refused = (one for one in engines if isinstance(failures[one], UnsupportedLayerError))
+    engine = next(refused, engines[-1])
+    reason = _first_line(failures[engine])
     if force_opacus:
-        return (
+        raise InputError(
             f"Opacus cannot clip this network's gradients row by row: {reason}. Leave out "
             "--dp-engine opacus, since the other engines take more layers."
-        )
-    # The layers that were running, from the engine's copy of the network inwards.
-    frames = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(failure.__traceback__))
-    running = [layer for layer in frames if isinstance(layer, nn.Module)] or [network]
-    names = {layer: name for name, layer in running[0].named_modules()}
-    layer = next(one for one in reversed(running) if one in names)
-    name, layer = names[layer], vars(layer).get("stock", layer)
+        ) from failures[engine]
+    name, layer = _failing_layer(lambda: attempt(engine)) or ("", network)
     known = (text for kind, text in _REPLACEMENTS.items() if isinstance(layer, kind))
-    return (
+    raise InputError(
         f"No engine can clip gradients row by row in {described(name, layer)}: {reason}. "
         f"Replace it with {next(known, _ANY_REPLACEMENT)}."
-    )
+    ) from failures[engine]
+
+
+def _failing_layer(attempt: Callable[[], object]) -> tuple[str, nn.Module] | None:
+    """Repeat a failed attempt, and name the innermost layer that was entered and never left."""
+    running: list[nn.Module] = []
+
+    def leave(layer: nn.Module, *_: object) -> None:
+        del running[running.index(layer) :]
+
+    # Hooks on all modules, since the engines run copies and heed the hooks of each layer.
+    with (
+        register_module_forward_pre_hook(lambda layer, _: running.append(layer)),
+        register_module_forward_hook(leave),
+        suppress(*_UNSUPPORTED),
+    ):
+        attempt()
+    if not running:
+        return None
+    names = {layer: name for name, layer in running[0].named_modules()}
+    layer = next(one for one in reversed(running) if one in names)
+    return names[layer], vars(layer).get("stock", layer)
 
 
 def _first_line(error: Exception) -> str:

@@ -64,8 +64,8 @@ def test_a_damaged_result_comes_back_as_it_was(run, name, damage):
     assert contents(run) == before
 
 
-@pytest.mark.parametrize("name", RESULTS)
-def test_damage_is_found_without_checksums_too(run, name):
+@pytest.mark.parametrize("name", ["report.json", "model.safetensors"])
+def test_a_result_that_cannot_be_opened_is_found_without_checksums_too(run, name):
     before = contents(run)
     (run / "checksums.json").unlink()
     (run / name).write_bytes(before[name][:-3])
