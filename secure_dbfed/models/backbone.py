@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from secure_dbfed.errors import InputError
+from secure_dbfed.errors import InputError, listing
 from secure_dbfed.models.spec import BackboneSpec, Norm
-from secure_dbfed.models.vision import Standardise, keep_layer_outputs
+from secure_dbfed.models.vision import Standardise, keep_layer_outputs, timm_body
 
 _GRID = 2  # an inner layer of a convolutional network keeps a little of where things are
 _LEFT_OUT = {
@@ -126,18 +126,11 @@ def _blocks(module: nn.Module, in_a_stack: bool = False) -> Iterator[nn.Module]:
 
 def empty_body(spec: BackboneSpec) -> nn.Module:
     if spec.library == "timm":
+        if stray := spec.settings.keys() - {"img_size"}:  # another could name a file to load
+            raise InputError(f"A model may not set {listing(stray)} for timm. Train it again.")
         return timm_body(spec.architecture, **spec.settings)
     config = transformers_config(spec.architecture, spec.settings)
     return vision_part(import_transformers().AutoModel.from_config(config, trust_remote_code=False))
-
-
-def timm_body(architecture: str, **settings: Any) -> nn.Module:
-    import timm  # slow to import
-
-    if not timm.is_model(architecture) or settings.keys() - {"img_size"}:
-        raise InputError(f"timm {timm.__version__} has no model {architecture!r}. Check the name.")
-    body: nn.Module = timm.create_model(architecture, num_classes=0, **settings)
-    return body
 
 
 def harmless(settings: dict[str, Any]) -> dict[str, Any]:

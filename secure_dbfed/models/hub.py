@@ -1,11 +1,10 @@
 """From a model's name to its backbone: the architecture, the preprocessing and the weights."""
 
-import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from secure_dbfed.errors import InputError
 from secure_dbfed.models import pretrained
@@ -13,12 +12,12 @@ from secure_dbfed.models.backbone import (
     Backbone,
     harmless,
     import_transformers,
-    timm_body,
     transformers_config,
     vision_part,
 )
 from secure_dbfed.models.pretrained import WEIGHTS, file_of
 from secure_dbfed.models.spec import HUB_NAMES, BackboneSpec
+from secure_dbfed.models.vision import timm_body
 from secure_dbfed.storage import read_mapping
 
 _TIMM = "timm/"
@@ -75,10 +74,8 @@ def _from_timm(name: str, source: str | None, size: int) -> tuple[dict[str, Any]
             else "Check the name."
         )
         raise InputError(f"timm {timm.__version__} has no model {name!r}. {hint}")
-    weights = None
-    if source:
-        source = known.hf_hub_id if source == _TIMM + name and known.hf_hub_id else source
-        weights = file_of(source, WEIGHTS)
+    if source == _TIMM + name and known.hf_hub_id:
+        source = known.hf_hub_id
     settings = {}
     if known.fixed_input_size:  # its position embeddings are resampled as it loads
         with torch.device("meta"):
@@ -87,23 +84,10 @@ def _from_timm(name: str, source: str | None, size: int) -> tuple[dict[str, Any]
         size = _multiple(size, patch[0]) if patch else known.input_size[-1]
         settings = {"img_size": size} if patch else {}
     body = timm_body(name, **settings)
-    if weights and not _fill(body, pretrained.read_weights(weights), known.classifier or ()):
-        raise pretrained.unfit(str(source), name)
+    revision = source and pretrained.load_backbone(body, name, source, known.classifier or ())
     described = {"library": "timm", "architecture": name, "settings": settings, "size": size}
     scaling = {"mean": known.mean, "deviation": known.std}
-    return described | scaling | {"revision": weights and pretrained.revision_of(weights)}, body
-
-
-def _fill(body: nn.Module, stored: dict[str, Tensor], classifier: str | tuple[str, ...]) -> bool:
-    """Whether they fit. timm's own loader lets a missing weight pass once the head is cut off."""
-    convert = getattr(sys.modules[type(body).__module__], "checkpoint_filter_fn", None)
-    try:
-        found = body.load_state_dict(convert(stored, body) if convert else stored, strict=False)
-    except (RuntimeError, KeyError, ValueError, AssertionError):
-        return False
-    own = {name.partition(".")[0] for name in body.state_dict()}
-    strays = [name for name in found.unexpected_keys if not name.startswith(classifier)]
-    return not found.missing_keys and not any(name.partition(".")[0] in own for name in strays)
+    return described | scaling | {"revision": revision}, body
 
 
 def _from_transformers(

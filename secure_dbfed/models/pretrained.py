@@ -1,5 +1,6 @@
 """Pretrained weights, from the model hub or a file. Only safetensors: no pickle, and no code."""
 
+import sys
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -13,13 +14,23 @@ from secure_dbfed.models.spec import HUB_NAMES, is_hub_name
 WEIGHTS = "model.safetensors"
 
 
-def load_backbone(backbone: nn.Module, network: str, source: str) -> str | None:
-    """Fill a built-in ResNet, and return the weights' revision."""
+def load_backbone(
+    body: nn.Module, network: str, source: str, classifier: str | tuple[str, ...] = "fc"
+) -> str | None:
+    """Fill a network of timm's, and return the weights' revision.
+
+    timm's own loader lets a missing weight pass once the `classifier` is cut off.
+    """
     stored = read_weights(path := file_of(source, WEIGHTS))
+    convert = getattr(sys.modules[type(body).__module__], "checkpoint_filter_fn", None)
     try:
-        backbone.load_state_dict({n: t for n, t in stored.items() if not n.startswith("fc.")})
-    except RuntimeError as error:
+        found = body.load_state_dict(convert(stored, body) if convert else stored, strict=False)
+    except (RuntimeError, KeyError, ValueError, AssertionError) as error:
         raise unfit(source, network) from error
+    own = {name.partition(".")[0] for name in body.state_dict()}
+    strays = [name for name in found.unexpected_keys if not name.startswith(classifier)]
+    if found.missing_keys or any(name.partition(".")[0] in own for name in strays):
+        raise unfit(source, network)
     return revision_of(path)
 
 

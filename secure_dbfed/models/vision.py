@@ -3,11 +3,12 @@
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
+from secure_dbfed.errors import InputError
 from secure_dbfed.models.spec import (
     RESNETS,  # noqa: F401
     Norm,
@@ -69,14 +70,18 @@ def keep_layer_outputs(network: nn.Module) -> None:
             layer.drop_path = _Copy()
 
 
-def resnet_backbone(name: str, norm: Norm) -> nn.Sequential:
-    """timm's layers in a row, so that the weights have the names that torchvision gives them."""
+def timm_body(architecture: str, **settings: Any) -> nn.Module:
     import timm  # slow to import
 
-    def norm_layer(channels: int, **_: object) -> nn.Module:
-        return _NORMS[norm](channels)
+    if not timm.is_model(architecture):
+        raise InputError(f"timm {timm.__version__} has no model {architecture!r}. Check the name.")
+    body: nn.Module = timm.create_model(architecture, num_classes=0, **settings)
+    return body
 
-    resnet = timm.create_model(name, num_classes=0, norm_layer=norm_layer, zero_init_last=False)
+
+def resnet_backbone(name: str, norm: Norm) -> nn.Sequential:
+    """timm's layers in a row, so that the weights have the names that torchvision gives them."""
+    resnet = timm_body(name, norm_layer=lambda n, **_: _NORMS[norm](n), zero_init_last=False)
     keep_layer_outputs(resnet)
     return nn.Sequential(OrderedDict(standardise=Standardise(), **dict(resnet.named_children())))
 
@@ -88,6 +93,5 @@ def cnn_backbone(size: int) -> tuple[nn.Sequential, int]:
     for inputs, outputs in pairwise(_CNN_CHANNELS):
         layers += nn.Conv2d(inputs, outputs, 3, padding=1), _NORMS["group"](outputs)
         layers += nn.ReLU(), nn.AvgPool2d(2)
-    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(grid), nn.Flatten()), _CNN_CHANNELS[
-        -1
-    ] * grid**2
+    backbone = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(grid), nn.Flatten())
+    return backbone, _CNN_CHANNELS[-1] * grid**2
