@@ -7,7 +7,7 @@ import typer
 
 from secure_dbfed.cli import options
 from secure_dbfed.cli.options import described
-from secure_dbfed.cli.output import show, tell, warn
+from secure_dbfed.cli.output import show, tell, warn_of
 from secure_dbfed.config import groups
 
 _SETTINGS = {
@@ -57,5 +57,5 @@ def adapt(
 
     run = running.adapt(settings, out=out, resume=resume, progress=True)
     show(run.report, as_json, show_adaptation)
-    warn(run.report["warnings"])
+    warn_of(run.report)
     tell(f"Saved in {run.path}")

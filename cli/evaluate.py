@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from secure_dbfed.cli import options
-from secure_dbfed.cli.output import require_new, show, warn, write_new
+from secure_dbfed.cli.output import require_new, show, warn_of, write_new
 
 
 @options.with_settings(options.READING)
@@ -48,4 +48,4 @@ def evaluate(
     if out:
         write_new(out / "report.json", to_json(report))
     show(report, as_json, show_evaluation)
-    warn(report["warnings"])
+    warn_of(report)

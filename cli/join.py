@@ -7,7 +7,7 @@ import typer
 
 from secure_dbfed.cli import options
 from secure_dbfed.cli.deploying import KitPath, narrating, require_flare
-from secure_dbfed.cli.output import show, tell, warn
+from secure_dbfed.cli.output import show, tell, warn, warn_of
 from secure_dbfed.config.groups import MachineSettings, ReadingSettings, names_in
 from secure_dbfed.errors import InputError
 
@@ -81,7 +81,7 @@ def join(
         folder = joining.join(site, site_settings, wait, narrate)
     report = RunFolder(folder).read_report()
     show(report, as_json, show_any_report)
-    warn(report["warnings"])
+    warn_of(report)
     tell(f"Saved in {folder}")
 
 

@@ -9,11 +9,14 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import wraps
 from pathlib import Path
-from typing import Any, ParamSpec
+from typing import TYPE_CHECKING, Any, ParamSpec
 
 import typer
 
 from secure_dbfed.errors import InputError, SecureDbfedError, WriteError
+
+if TYPE_CHECKING:
+    from secure_dbfed.notices import Notice
 
 P = ParamSpec("P")
 _warned: set[str] = set()
@@ -27,14 +30,22 @@ def tell(message: str, style: str = "") -> None:
     Console(file=sys.stderr, soft_wrap=True).print(plain(message, style))
 
 
-def warn(warnings: Iterable[str]) -> None:
+def warn(warnings: Iterable["Notice | str"]) -> None:
     """A warning that was given before training is not repeated with the report."""
-    from secure_dbfed.report.notices import ranked
+    from secure_dbfed.notices import Notice, paragraphs
 
-    new = [warning for warning in warnings if warning not in _warned]
+    new = {str(one): one for one in warnings if str(one) not in _warned}
     _warned.update(new)
-    for warning in ranked(new):
-        tell(f"Warning: {warning}", "yellow")
+    notices = [one for one in new.values() if isinstance(one, Notice)]
+    plain = [one for one in new.values() if isinstance(one, str)]
+    for text in (*plain, *paragraphs(notices, exact=True)):
+        tell(f"Warning: {text}", "yellow")
+
+
+def warn_of(report: dict[str, Any]) -> None:
+    from secure_dbfed.store.report import notices_in
+
+    warn(notices_in(report))
 
 
 def show(result: Any, as_json: bool, render: Callable[[Any, Any], None]) -> None:

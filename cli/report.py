@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from secure_dbfed.cli import options
-from secure_dbfed.cli.output import show, warn, write_new
+from secure_dbfed.cli.output import show, warn, warn_of, write_new
 from secure_dbfed.errors import InputError
 
 
@@ -26,6 +26,7 @@ def report(
     from secure_dbfed.results.totals import total_of_reports
     from secure_dbfed.storage import to_json
     from secure_dbfed.store.folder import RunFolder
+    from secure_dbfed.store.report import notices_in
     from secure_dbfed.sweeps.folder import SweepFolder
 
     if len(runs) == 1 and SweepFolder(runs[0]).manifest.exists():
@@ -70,7 +71,7 @@ def report(
             write_new(out / "report.html", _page(runs[0], first, audits[names[0]]))
     show(result, as_json, render)
     for name, one in reports.items():
-        warn(warning if len(runs) == 1 else f"{name}: {warning}" for warning in one["warnings"])
+        warn(own if len(runs) == 1 else own.of_one(name) for own in notices_in(one))
 
 
 def _page(path: Path, report: dict[str, Any], verdicts: list[dict[str, Any]]) -> str:
@@ -104,4 +105,4 @@ def _report_sweep(path: Path, out: Path | None, as_json: bool) -> None:
             config = SweepFolder(path).config.read_text("utf-8")
             write_new(out / PAGE, str(shared_files(result, config)[PAGE]))
     show(result, as_json, show_sweep)
-    warn(result["warnings"])
+    warn_of(result)

@@ -7,7 +7,7 @@ import typer
 
 from secure_dbfed.cli import options
 from secure_dbfed.cli.options import described
-from secure_dbfed.cli.output import show, tell, warn
+from secure_dbfed.cli.output import show, tell, warn_of
 from secure_dbfed.config.groups import GROUPS, MAY_VARY, names_in
 from secure_dbfed.registry import BUILT_IN
 
@@ -90,5 +90,5 @@ def sweep(
 
         report = attack(done, device=settings.get("device", "auto"), progress=True)
     show(report, as_json, show_sweep)
-    warn(report["warnings"])
+    warn_of(report)
     tell(f"Saved in {done.path}. Open {done.path / 'report.html'}")

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from secure_dbfed.cli import options
-from secure_dbfed.cli.output import show, tell, warn
+from secure_dbfed.cli.output import show, tell, warn, warn_of
 from secure_dbfed.config.groups import GROUPS, names_in
 from secure_dbfed.errors import InputError
 
@@ -49,5 +49,5 @@ def train(
     else:
         run = training.resume(resume, settings, progress=True)
     show(run.report, as_json, show_report)
-    warn(run.report["warnings"])
+    warn_of(run.report)
     tell(f"Saved in {run.path}")

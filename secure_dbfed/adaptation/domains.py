@@ -22,6 +22,7 @@ from secure_dbfed.data.schema import Column, Schema
 from secure_dbfed.data.spelling import name_key, value_key
 from secure_dbfed.data.table import Table
 from secure_dbfed.errors import InputError, listing, suggestion
+from secure_dbfed.notices import Code
 
 FEWEST_ROWS = 50  # ten are then held out
 MOST_DOMAINS = 100
@@ -79,9 +80,10 @@ def prepare_domains(
         if name in sources:
             labels = roles.read_labels(table, schema)[places]
             if len(kept := np.flatnonzero(labels != roles.ABSENT)) < len(places):
-                _counting(schema, notices).append(
+                notices.add(
+                    Code.ROWS_LEFT_OUT,
                     f"{len(places) - len(kept):,} of {len(table):,} rows of {table.base_name} have "
-                    "no label, and are left out."
+                    "no label, and are left out.",
                 )
                 inputs, places, units = inputs.select(kept), places[kept], units[kept]
                 labels, groups = labels[kept], groups[kept]
@@ -121,11 +123,6 @@ def _with_any_value_but(label: str | None, table: Table) -> np.ndarray:
     return np.flatnonzero(np.any(others, axis=0)) if others else np.arange(len(table))
 
 
-def _counting(schema: Schema, notices: Notices) -> list[str]:
-    """With a public schema, no warning that is shared depends on what the cells hold."""
-    return notices.private if schema.public else notices.warnings
-
-
 def _require_enough(table: Table, rows: int, what: str) -> None:
     if rows < FEWEST_ROWS:
         raise InputError(
@@ -140,9 +137,10 @@ def _inputs(
     """The inputs of the readable rows, their places, and which of them are copies of one image."""
     if how.image_column is None:
         if empty := [column.name for column in schema.inputs if _is_empty(table, schema, column)]:
-            _counting(schema, notices).append(
+            notices.add(
+                Code.EMPTY_COLUMNS,
                 f"{table.base_name} has no value in {listing(empty)}, which other domains have. "
-                "Fill it in, or use --drop."
+                "Fill it in, or use --drop.",
             )
         places = np.arange(len(table))
         return (
@@ -151,9 +149,7 @@ def _inputs(
             places,
         )
     images, readable, notes = images_to_predict(table, column=how.image_column, size=how.image_size)
-    if notes:  # the first counts the unreadable images, and the last names them
-        notices.warnings.append(notes[0].replace(table.name, table.base_name))
-        notices.private.append(notes[-1])
+    notices.private.extend(notes)
     return images, np.flatnonzero(readable), np.asarray(images.store.units[images.rows])
 
 
@@ -277,9 +273,10 @@ def _truth(table: Table, schema: Schema, notices: Notices) -> tuple[np.ndarray, 
         known = schema.missing_keys(column) | set(map(value_key, roles.levels(column)))
         foreign = np.array([key not in known for key in cells.value_keys()])
         if foreign.any():
-            _counting(schema, notices).append(
+            notices.add(
+                Code.ROWS_LEFT_OUT,
                 f"{cells.counts[foreign].sum():,} of {len(table):,} rows of {table.base_name} have "
-                "a label that is no class of the sources, and are not scored."
+                "a label that is no class of the sources, and are not scored.",
             )
             notices.private.append(
                 f"{table.first(column.name, foreign)} is none of {listing(roles.levels(column))}. "

@@ -24,6 +24,7 @@ from secure_dbfed.data.roles import ABSENT
 from secure_dbfed.fairness.assessment import COLLAPSED_SHARE
 from secure_dbfed.models.predictor import predictor_of
 from secure_dbfed.models.weights import Weights, set_weights
+from secure_dbfed.notices import Code, Exact, Notice
 from secure_dbfed.results.findings import report_of
 from secure_dbfed.results.one_site import with_federation
 from secure_dbfed.results.outcome import Outcome
@@ -91,7 +92,7 @@ class _Results:
         truth, spec, sums = self._truth, self._state.spec, self._state.sums
         after, before = adapted.argmax(1), plain.argmax(1)
         baseline = truth.assess(plain, spec.vocabulary)
-        del baseline["warnings"]
+        del baseline["notices"]
         comparison: Section = {
             "target": truth.compare(truth.scored, after, before),
             "target_held_out": truth.compare(truth.scored & truth.held_out, after, before),
@@ -117,16 +118,23 @@ class _Results:
         warnings = []
         if signs:
             warnings.append(
-                f"Adaptation may have done harm. {' '.join(signs)} Use the source-only model, "
-                f"unless labelled target rows show that the adapted one is better. {_FALLBACK}"
+                Notice.of(
+                    Code.ADAPTATION_MAY_HARM,
+                    f"Adaptation may have done harm. {' '.join(signs)} Use the source-only model, "
+                    f"unless labelled target rows show that the adapted one is better. {_FALLBACK}",
+                )
             )
         if (ends := comparison["target"]["gain_interval"]) and ends[1] < 0:
-            warnings.append(f"The source-only model is better on the target. {_FALLBACK}")
+            text = f"The source-only model is better on the target. {_FALLBACK}"
+            warnings.append(Notice.of(Code.SOURCE_ONLY_IS_BETTER, text))
         for model, own in zip(("adapted", "source-only"), predicted, strict=True):
             if len(own) and (counts := np.bincount(own)).max() >= COLLAPSED_SHARE * len(own):
                 warnings.append(
-                    f"The {model} model predicts {spec.classes[counts.argmax()]!r} for nearly "
-                    f"all target rows{', which makes any gap small' * (len(spec.groups) > 1)}."
+                    Notice.of(
+                        Code.ONE_CLASS_ON_TARGET,
+                        f"The {model} model predicts {spec.classes[counts.argmax()]!r} for nearly "
+                        f"all target rows{', which makes any gap small' * (len(spec.groups) > 1)}.",
+                    )
                 )
         return {
             "source_only_accuracy": baseline["accuracy"],
@@ -237,9 +245,11 @@ class _Results:
             for name, rows in outcome.site_rows.items()
         ]
 
-    def _unscored(self) -> list[str]:
+    def _unscored(self) -> list[Notice]:
         rows, scored = int(self._truth.targets.sum()), int(self._truth.scored.sum())
         if scored in (0, rows):
             return []
         lacking = "no label or no group" if len(self._state.spec.groups) > 1 else "no label"
-        return [f"{rows - scored:,} of {rows:,} target rows have {lacking}, and are not scored."]
+        some = Exact(f"{rows - scored:,} of {rows:,}", "Some")
+        text = f" target rows have {lacking}, and are not scored."
+        return [Notice.of(Code.UNSCORED_TARGET_ROWS, some, text)]

@@ -8,7 +8,7 @@ import numpy as np
 
 from secure_dbfed.data.examples import Domain, Examples
 from secure_dbfed.data.roles import ABSENT, EVERYONE
-from secure_dbfed.fairness.assessment import Vocabulary, assess
+from secure_dbfed.fairness.assessment import Vocabulary, assess, no_better_than_guessing
 from secure_dbfed.fairness.bootstrap import RESAMPLES, percentile_interval, proportion_interval
 from secure_dbfed.fairness.confusion import count_confusion
 from secure_dbfed.fairness.scoring import ScoreCounts
@@ -36,7 +36,7 @@ def adapt_assessment(
         "intervals": {"accuracy": None},
         "true_labels": None,
         "groups": [],
-        "warnings": [],
+        "notices": [],
     }
     if not (rows := counts.sum()):
         return empty
@@ -54,10 +54,7 @@ def adapt_assessment(
         return found | {"intervals": found["intervals"] | {"accuracy": interval}}
     majority = float(counts.sum((0, 2)).max() / rows)
     if accuracy <= majority:
-        empty["warnings"].append(
-            f"The model is no more accurate than always predicting the majority class "
-            f"({majority:.3f})."
-        )
+        empty["notices"].append(no_better_than_guessing(majority))
     return empty | {
         "accuracy": accuracy,
         "majority_class_accuracy": majority,

@@ -25,6 +25,7 @@ from secure_dbfed.data.spelling import sort_key, value_key
 from secure_dbfed.data.table import Table
 from secure_dbfed.data.trimming import commonest, most_categories
 from secure_dbfed.errors import InputError, listing
+from secure_dbfed.notices import Code
 
 _AS_CODES = (
     ' If the column holds codes, give it type = "category" in a schema: `secure-dbfed schema` '
@@ -63,9 +64,10 @@ def complete(schema: Schema, tables: Sequence[Table], notices: Notices, faults: 
             "or leave them out with --drop."
         )
     if ignored := [f"{c.name!r} ({c.reason})" for c in drafted if c.reason not in (None, REPEATS)]:
-        notices.warnings.append(
+        notices.add(
+            Code.COLUMNS_LEFT_OUT,
             f"Columns left out: {', '.join(ignored)}. To use one, give it a type in a schema, and "
-            "a number also its min and max."
+            "a number also its min and max.",
         )
     return schema
 

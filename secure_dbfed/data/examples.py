@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Protocol
 import numpy as np
 
 from secure_dbfed.data.schema import Schema
+from secure_dbfed.notices import Code, Notice
 
 if TYPE_CHECKING:
     import torch
@@ -107,9 +108,16 @@ class Examples:
 class Notices:
     """What the user should know about their data."""
 
-    warnings: list[str] = field(default_factory=list)  # fit for a report that is shared
+    warnings: list[Notice] = field(default_factory=list)  # for the report
     private: list[str] = field(default_factory=list)  # these quote or count cells
     not_covered: list[str] = field(default_factory=list)  # read from the rows, outside ε
+
+    def add(self, code: Code, text: str) -> None:
+        """The code decides whether the report gets it, or only the terminal."""
+        if (notice := Notice.of(code, text)).may_be_shared:
+            self.warnings.append(notice)
+        else:
+            self.private.append(text)
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from secure_dbfed.data.roles import MOST_NUMERIC_LEVELS
 from secure_dbfed.data.schema import Schema
 from secure_dbfed.data.table import Table
 from secure_dbfed.errors import InputError, listing, quoted
+from secure_dbfed.notices import Code
 
 REPEATS = "looks like an identifier of people, some with several rows"
 _NAMES_THE_SITE = ("names the site", "names the client")  # stored schemas may say either
@@ -68,18 +69,17 @@ def warn_of_repeats(tables: Sequence[Table], schema: Schema, notices: Notices) -
     """Without --person, ε is for a row, and the same people sit on both sides of the split."""
     if schema.person:
         return
-    # A public schema promises that nothing in the report was read from the rows.
-    told = notices.private if schema.public else notices.warnings
     for column in schema.columns:
         if column.name in schema.roles or column.reason in _NAMES_THE_SITE:
             continue
         if most := most_rows_of_one(tables, column.name, schema.missing_keys(column)):
             use = "It is left out" if column.type == "ignore" else "The schema makes it an input"
-            told.append(
+            notices.add(
+                Code.REPEATED_IDENTIFIER,
                 f"The column {column.name!r} looks like an identifier of people, and one of them "
                 f"has {most:,} rows. {use}. As things stand, ε protects a row and not a person, "
                 "and the same people can be in both the training and the test rows, which "
-                f"flatters the model. If it names people, add --person {quoted(column.name)}"
+                f"flatters the model. If it names people, add --person {quoted(column.name)}",
             )
 
 

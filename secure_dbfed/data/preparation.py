@@ -18,6 +18,7 @@ from secure_dbfed.data.schema import Column, Schema
 from secure_dbfed.data.spelling import name_key
 from secure_dbfed.data.table import Cells, Table, require_few_columns
 from secure_dbfed.errors import InputError, listing
+from secure_dbfed.notices import Code
 
 DRAFTED_SCHEMA = "the schema: bounds, categories, classes and groups came from the data"
 
@@ -143,10 +144,10 @@ def labelled_examples(
                 "leave that file out."
             )
         if lacking.any():
-            # With a public schema, no warning that is shared depends on what the cells hold.
-            (notices.private if schema.public else notices.warnings).append(
+            notices.add(
+                Code.ROWS_LEFT_OUT,
                 f"{lacking.sum():,} of {len(table):,} rows of {table.base_name} have no target or "
-                "no group, and are left out."
+                "no group, and are left out.",
             )
         notices.private.extend(roles.common_but_pooled(table, schema))
     kept = np.flatnonzero((labels != roles.ABSENT) & (groups != roles.ABSENT))

@@ -21,6 +21,7 @@ from secure_dbfed.data.schema import FEWEST_ROWS, Schema
 from secure_dbfed.data.spelling import sort_key, value_key
 from secure_dbfed.data.table import Table
 from secure_dbfed.errors import InputError, listing
+from secure_dbfed.notices import Code
 
 
 @dataclass(frozen=True)
@@ -98,9 +99,10 @@ def tabular_dataset(
     if test is not None:
         file = Path(test.name).resolve()  # a data frame has a label instead
         if file in {Path(table.name).resolve() for table in tables} and file.is_file():
-            notices.warnings.append(
+            notices.add(
+                Code.TESTED_ON_TRAINING_ROWS,
                 f"{test.base_name} is both trained and tested on. Its metrics flatter the model, "
-                "and as exact figures on training rows they are not covered by any ε."
+                "and as exact figures on training rows they are not covered by any ε.",
             )
         test_examples, tested = labelled_examples([test], schema, notices, people=tests)
         left_out += len(test) - len(test_examples)

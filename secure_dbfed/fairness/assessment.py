@@ -1,6 +1,6 @@
 """One model's accuracy and fairness on labelled rows, as it is reported."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ from secure_dbfed.fairness.bootstrap import (
 from secure_dbfed.fairness.confusion import Margins
 from secure_dbfed.fairness.noised import margins_of, rate_interval, resample_with_noise
 from secure_dbfed.fairness.person_bootstrap import as_independent
+from secure_dbfed.notices import Code, Exact, Notice
 
 FEWEST_RELIABLE_ROWS = 30
 COLLAPSED_SHARE = 0.98
@@ -52,7 +53,7 @@ def assess(
     """`deviation` is that of the noise in each cell of the counts.
 
     Only `fairness_among_large_groups` leaves out the `small_groups`. If the model has collapsed,
-    `one_class` is set and the first warning says so. It ends with the sentence `collapse_cause`.
+    `one_class` is set and the first notice says so. It ends with the sentence `collapse_cause`.
     Pass the `auc` of scores that rank well: a rare outcome is then not judged by accuracy.
     `by_person` are resamples of people, which then take the place of resampled rows.
     """
@@ -75,19 +76,13 @@ def assess(
         "intervals": {name: list(ends) if ends else None for name, ends in intervals.items()},
         "true_labels": {name: number(value) for name, value in truth.items()},
         "groups": _groups(margins, names, deviation, by_person),
-        "warnings": [
+        "notices": [
             *_collapse(margins, names, collapse_cause, auc),
             *_undefined(margins, names),
             *_thin_cells(margins, names),
             *_swamped(margins, names, deviation),
         ],
     }
-
-
-def collapse_first(assessment: dict[str, Any], others: Sequence[str]) -> list[str]:
-    """A report's warnings: a collapse, then the `others`, then the rest of the assessment's."""
-    own, first = assessment["warnings"], int(assessment.get("one_class") is not None)
-    return [*own[:first], *others, *own[first:]]
 
 
 def average(assessments: Sequence[dict[str, Any]]) -> dict[str, Any]:
@@ -164,58 +159,63 @@ def collapsed_to(margins: Margins) -> int | None:
 
 def _collapse(
     margins: Margins, names: Vocabulary, cause: str | None, auc: float | None
-) -> list[str]:
+) -> Iterator[Notice]:
     shares, actual = _class_shares(margins)
     top, positive = collapsed_to(margins), names.positive
     if auc is not None and actual[positive] < RARE_SHARE and top != positive:
-        if top is None:
-            return []
-        return [
-            f"The outcome is rare, and the model gives {names.classes[positive]!r} to only "
-            f"{shares[positive]:.1%} of the rows, so its small gaps do not show fairness. Its "
-            f"scores do rank the rows, with an AUC of {auc:.3f}. Use them, or place the cut-off "
-            "with --min-recall or --select-share."
-        ]
-    if top is not None:
-        return [
-            f"The model has collapsed: it predicts {names.classes[top]!r} for {shares[top]:.1%} "
-            "of the rows. Its small gaps do not show fairness. The majority class alone has "
-            f"accuracy {actual.max():.3f}.{f' {cause}' if cause else ''}"
-        ]
-    if metrics.accuracy(margins) <= actual.max():
-        return [
-            "The model is no more accurate than always predicting the majority class "
-            f"({actual.max():.3f})."
-        ]
-    return []
+        if top is not None:
+            yield Notice.of(
+                Code.RARE_OUTCOME,
+                f"The outcome is rare, and the model gives {names.classes[positive]!r} to ",
+                Exact(f"only {shares[positive]:.1%}", "few"),
+                " of the rows, so its small gaps do not show fairness. Its scores do rank the rows",
+                Exact(f", with an AUC of {auc:.3f}"),
+                ". Use them, or place the cut-off with --min-recall or --select-share.",
+            )
+    elif top is not None:
+        yield Notice.of(
+            Code.COLLAPSED,
+            f"The model has collapsed: it predicts {names.classes[top]!r} for ",
+            Exact(f"{shares[top]:.1%}", "nearly all"),
+            " of the rows. Its small gaps do not show fairness.",
+            Exact(f" The majority class alone has accuracy {actual.max():.3f}."),
+            f" {cause}" if cause else "",
+        )
+    elif metrics.accuracy(margins) <= actual.max():
+        yield no_better_than_guessing(actual.max())
 
 
-def _undefined(margins: Margins, names: Vocabulary) -> list[str]:
+def no_better_than_guessing(majority: float) -> Notice:
+    text = "The model is no more accurate than always predicting the majority class"
+    return Notice.of(Code.NO_BETTER_THAN_GUESSING, text, Exact(f" ({majority:.3f})"), ".")
+
+
+def _undefined(margins: Margins, names: Vocabulary) -> Iterator[Notice]:
     """Say why a metric is missing, where its absence could be read as good news."""
+    flawless = [names.groups[group] for group in np.flatnonzero(margins.group_accuracy == 1)]
     if (margins.rows > 0).sum() < 2:
-        return ["Only one group has evaluated rows, so fairness cannot be measured."]
-    flawless = np.flatnonzero(margins.group_accuracy == 1).tolist()
-    if flawless and metrics.accuracy(margins) < 1:
-        return [
-            "The skewed error ratio is infinite, and so is not shown: some groups have errors, "
-            f"and these have none: {listing(names.groups[group] for group in flawless)}."
-        ]
-    return []
+        text = "Only one group has evaluated rows, so fairness cannot be measured."
+        yield Notice.of(Code.ONE_GROUP, text)
+    elif flawless and metrics.accuracy(margins) < 1:
+        yield Notice.of(
+            Code.GROUPS_WITHOUT_ERRORS,
+            "The skewed error ratio is infinite, and so is not shown: some groups have errors, ",
+            Exact(f"and these have none: {listing(flawless)}.", "and others have none."),
+        )
 
 
-def _swamped(margins: Margins, names: Vocabulary, deviation: float) -> list[str]:
+def _swamped(margins: Margins, names: Vocabulary, deviation: float) -> Iterator[Notice]:
     # A group's row count has `classes` deviations of noise. Ten of those leave rates a tenth off.
-    small = np.flatnonzero(margins.rows < 10 * deviation * len(names.classes)).tolist()
-    if not small:
-        return []
-    return [
-        f"The noise in the test counts is large beside the groups "
-        f"{listing(names.groups[group] for group in small)}, so their rates and the gaps say "
-        "little. Read the intervals, or use the evaluate command on rows that you hold."
-    ]
+    if small := np.flatnonzero(margins.rows < 10 * deviation * len(names.classes)).tolist():
+        yield Notice.of(
+            Code.NOISY_TEST_COUNTS,
+            f"The noise in the test counts is large beside the groups "
+            f"{listing(names.groups[group] for group in small)}, so their rates and the gaps say "
+            "little. Read the intervals, or use the evaluate command on rows that you hold.",
+        )
 
 
-def _thin_cells(margins: Margins, names: Vocabulary) -> list[str]:
+def _thin_cells(margins: Margins, names: Vocabulary) -> Iterator[Notice]:
     rows = dict(zip(names.groups, margins.rows.clip(0).tolist(), strict=True))
     cells = {
         f"{group} / {label}": count
@@ -224,18 +224,15 @@ def _thin_cells(margins: Margins, names: Vocabulary) -> list[str]:
         if rows[group]
     }
     few = f"fewer than {FEWEST_RELIABLE_ROWS} evaluated rows"
-    findings = {
-        "Groups with no evaluated rows are left out of every metric": [
-            group for group, count in rows.items() if not count
-        ],
-        f"Tiny groups, with {few}, make the gaps unreliable": [
-            group for group, count in rows.items() if 0 < count < FEWEST_RELIABLE_ROWS
-        ],
-        "Empty cells (group / class) are left out of the gaps, which may hide a larger one": [
-            cell for cell, count in cells.items() if not count
-        ],
-        f"Cells (group / class) with {few} make opportunity and odds gaps unreliable": [
-            cell for cell, count in cells.items() if 0 < count < FEWEST_RELIABLE_ROWS
-        ],
-    }
-    return [f"{finding}: {listing(found)}." for finding, found in findings.items() if found]
+    if found := [group for group, count in rows.items() if not count]:
+        text = f"Groups with no evaluated rows are left out of every metric: {listing(found)}."
+        yield Notice.of(Code.EMPTY_GROUPS, text)
+    if found := [group for group, count in rows.items() if 0 < count < FEWEST_RELIABLE_ROWS]:
+        text = f"Tiny groups, with {few}, make the gaps unreliable: {listing(found)}."
+        yield Notice.of(Code.TINY_GROUPS, text)
+    if found := [cell for cell, count in cells.items() if not count]:
+        text = "Empty cells (group / class) are left out of the gaps, which may hide a larger one"
+        yield Notice.of(Code.EMPTY_CELLS, text, Exact(f": {listing(found)}"), ".")
+    if found := [cell for cell, count in cells.items() if 0 < count < FEWEST_RELIABLE_ROWS]:
+        text = f"Cells (group / class) with {few} make opportunity and odds gaps unreliable"
+        yield Notice.of(Code.THIN_CELLS, text, Exact(f": {listing(found)}"), ".")

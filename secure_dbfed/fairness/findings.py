@@ -1,5 +1,6 @@
 """What a report says of a rule's fit: who was left out, what was missed, and what would help."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from secure_dbfed.fairness.assessment import Vocabulary
 from secure_dbfed.fairness.criteria import Target
 from secure_dbfed.fairness.fitting import Fit, Fitter
 from secure_dbfed.fairness.verdict import widest
+from secure_dbfed.notices import Code, Notice
 
 _ROUNDING = 1e-4
 _SHARE_TOLERANCE = 0.02
@@ -16,8 +18,8 @@ _SHARE_TOLERANCE = 0.02
 
 def describe_fit(
     fitter: Fitter, target: Target, lacking: np.ndarray
-) -> tuple[dict[str, Any], list[str]]:
-    """`fair_target.fit` in report.json, and its warnings.
+) -> tuple[dict[str, Any], list[Notice]]:
+    """`fair_target.fit` in report.json, and its notices.
 
     `lacking` counts, for each group, the sites that have no rows of it.
     """
@@ -35,18 +37,23 @@ def describe_fit(
         "share_selected": float(fit.shares[names.positive]),
         "share_without_rule": float(fit.own_shares[names.positive]),
     }
-    warnings = [
-        *[_miss(fitter, apart)] * missed,
+    notices = [
+        *[Notice.of(Code.TARGET_MISSED_IN_TRAINING, _miss(fitter, apart))] * missed,
         *_left_out(fitter, section["groups_left_out"]),
         *_uncertain(fit, names),
         *_doubtful_share(fitter, section["share_selected"]),
+        *_lacking([name for name, sites in zip(names.groups, lacking, strict=True) if sites]),
     ]
-    if absent := [name for name, sites in zip(names.groups, lacking, strict=True) if sites]:
-        warnings.append(
-            f"Some sites have no training rows of the groups {listing(absent)}, or too few to "
-            "tell from the noise. The target is for all sites' rows together, not for each one's."
+    return section, notices
+
+
+def _lacking(groups: list[str]) -> Iterator[Notice]:
+    if groups:
+        yield Notice.of(
+            Code.SITES_LACK_GROUPS,
+            f"Some sites have no training rows of the groups {listing(groups)}, or too few to "
+            "tell from the noise. The target is for all sites' rows together, not for each one's.",
         )
-    return section, warnings
 
 
 def _marked_groups(marked: np.ndarray, names: Vocabulary) -> list[str]:
@@ -75,48 +82,49 @@ def _miss(fitter: Fitter, apart: dict[str, Any] | None) -> str:
     )
 
 
-def _left_out(fitter: Fitter, left_out: list[str]) -> list[str]:
-    warnings = []
+def _left_out(fitter: Fitter, left_out: list[str]) -> Iterator[Notice]:
     if small := fitter.small_groups():
         judged = ", by the noised counts" if fitter.deviation else ""
-        warnings.append(
+        yield Notice.of(
+            Code.GROUPS_OUTSIDE_RULE,
             f"The groups {listing(small)} have too few training rows to steer the fairness rule: "
             f"under {fitter.min_group_size:,}{judged}. It does not hold them to the target, but "
-            "the gaps and the verdict still count them. Merge groups, or lower --min-group-size."
+            "the gaps and the verdict still count them. Merge groups, or lower --min-group-size.",
         )
     if thin := [name for name in left_out if name not in small]:
         remedy = ", or raise --dp-epsilon" if fitter.deviation else ""
-        warnings.append(
+        yield Notice.of(
+            Code.GROUPS_OUTSIDE_RULE,
             f"The groups {listing(thin)} have too few training rows, in all or in a class, to "
             "tell from the noise. The fairness rule leaves those rates out, and does not hold "
-            f"them to the target. Merge groups or classes{remedy}."
+            f"them to the target. Merge groups or classes{remedy}.",
         )
-    return warnings
 
 
-def _uncertain(fit: Fit, names: Vocabulary) -> list[str]:
+def _uncertain(fit: Fit, names: Vocabulary) -> Iterator[Notice]:
     if not (unsure := _marked_groups(fit.errors > fit.rule.max_gap, names)):
-        return []
-    return [
+        return
+    yield Notice.of(
+        Code.UNCERTAIN_RULE,
         f"The groups {listing(unsure)} are too small for a gap of {fit.rule.max_gap:g}: sampling "
         f"and noise leave their rates uncertain by up to {np.nanmax(fit.errors):.3f}. The rule is "
-        "the best that their counts allow."
-    ]
+        "the best that their counts allow.",
+    )
 
 
-def _doubtful_share(fitter: Fitter, selected: float) -> list[str]:
+def _doubtful_share(fitter: Fitter, selected: float) -> Iterator[Notice]:
     # As much noise as one trial's checks leave: a quarter of all, summed over the groups.
     noise = 2 * fitter.deviation * np.sqrt(len(fitter.names.groups)) / fitter.rows
     if 2 * noise > min(selected, 1 - selected):
-        return [
-            f"The noise hides how many people the rule selects: {selected:.1%} of the training "
-            f"rows, give or take {min(2 * noise, 1):.1%}. Read the rates on the test rows, or "
-            "raise --dp-epsilon."
-        ]
-    wanted = fitter.select_share
-    if wanted is None or abs(selected - wanted) <= _SHARE_TOLERANCE:
-        return []
-    return [
-        f"The rule selects about {selected:.1%} of the training rows, not the {wanted:.1%} that "
-        "the cut-off asks for. The counts were too coarse to come closer."
-    ]
+        yield Notice.of(
+            Code.DOUBTFUL_SHARE,
+            f"The noise hides how many people the rule selects: {selected:.1%} of the "
+            f"training rows, give or take {min(2 * noise, 1):.1%}. Read the rates on the test "
+            "rows, or raise --dp-epsilon.",
+        )
+    elif (wanted := fitter.select_share) and abs(selected - wanted) > _SHARE_TOLERANCE:
+        yield Notice.of(
+            Code.DOUBTFUL_SHARE,
+            f"The rule selects about {selected:.1%} of the training rows, not the {wanted:.1%} "
+            "that the cut-off asks for. The counts were too coarse to come closer.",
+        )

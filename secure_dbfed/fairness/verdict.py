@@ -1,5 +1,6 @@
 """Whether evaluated rows show a target as met, and what its rule cost."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from secure_dbfed.fairness.criteria import CRITERIA, Target, metric_of
 from secure_dbfed.fairness.fitting import parts_and_bases
 from secure_dbfed.fairness.noised import margins_of, may_be_empty, noise_in_change, rate_interval
 from secure_dbfed.fairness.person_bootstrap import as_independent
+from secure_dbfed.notices import Code, Exact, Notice
 
 
 def gap_interval(
@@ -108,19 +110,17 @@ def widest(rates: np.ndarray, names: Vocabulary) -> dict[str, Any] | None:
     }
 
 
-def verdict_warnings(section: dict[str, Any]) -> list[str]:
-    warnings = []
+def verdict_notices(section: dict[str, Any]) -> Iterator[Notice]:
     if section["one_class"] is not None:
-        warnings.append(
+        yield Notice.of(
+            Code.RULE_GIVES_ONE_CLASS,
             f"With the fairness rule, one class is predicted for nearly everyone: "
-            f"{section['one_class']!r}. Its gap does not show fairness. Try --select-share."
+            f"{section['one_class']!r}. Its gap does not show fairness. Try --select-share.",
         )
     if section["verdict"] == "missed":
-        warnings.append(
-            f"The fairness target was missed. The gap is {section['gap']:.3f}, between the groups "
-            f"{listing(section['widest']['groups'])}."
-        )
-    return warnings
+        groups = listing(section["widest"]["groups"])
+        where = Exact(f" The gap is {section['gap']:.3f}, between the groups {groups}.")
+        yield Notice.of(Code.TARGET_MISSED, "The fairness target was missed.", where)
 
 
 def _summary(margins: Margins, names: Vocabulary) -> dict[str, Any]:

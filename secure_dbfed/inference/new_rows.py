@@ -25,6 +25,7 @@ from secure_dbfed.data.table import Table
 from secure_dbfed.data.tensors import is_array, tensor_examples, tensor_inputs
 from secure_dbfed.errors import InputError, listing
 from secure_dbfed.models.classifier import ModelSpec, encoding_digest
+from secure_dbfed.notices import Code, Notice
 from secure_dbfed.results.by_attribute import Attributes, attributes_of
 from secure_dbfed.storage import read_document
 from secure_dbfed.store.folder import DAMAGED
@@ -62,7 +63,7 @@ class Labelled(NamedTuple):
     examples: Examples
     groups: list[str]  # the model's, and then any others
     rows_left_out: int
-    warnings: list[str]
+    warnings: list[Notice]
     attributes: Attributes
     regrouped: bool = False  # the groups are by other columns than in training
     rule_groups: np.ndarray | None = None  # then the model's own, if its rule reads them
@@ -150,7 +151,8 @@ class RowReader:
                 raise InputError(
                     f"{_KNOWN_GROUP}, and has none for {listing(unseen)}. Leave those rows out."
                 )
-            rows.warnings.append(f"The groups {listing(unseen)} were not seen in training.")
+            text = f"The groups {listing(unseen)} were not seen in training."
+            rows.warnings.append(Notice.of(Code.UNSEEN_GROUPS, text))
         return rows
 
     def _triple(self, data: Any) -> Labelled:
@@ -194,27 +196,26 @@ class RowReader:
             )
         self._tell(table.notes)
         rows = self._encoded(table.select(np.flatnonzero(usable)), trained, self.spec.needs_groups)
-        warnings: list[str] = []
+        warnings: list[Notice] = []
         columns = (
             one for one in (labels, groups, self._people(table, warnings)) if one is not None
         )
         examples = Examples(rows.inputs, *(one[usable][rows.readable] for one in columns))
         if not usable.all():
-            warnings.append(
-                f"{(~usable).sum():,} of {len(table):,} rows of {table.base_name} have no target "
-                "or no group, and are left out."
-            )
+            lacking = f"{(~usable).sum():,} of {len(table):,} rows of {table.base_name}"
+            self._tell([f"{lacking} have no target or no group, and are left out."])
         left_out, attributes = len(table) - len(examples), attributes_of(schema)
         return Labelled(
             table.base_name, examples, names, left_out, warnings, attributes, True, rows.groups
         )
 
-    def _people(self, table: Table, warnings: list[str]) -> np.ndarray | None:
+    def _people(self, table: Table, warnings: list[Notice]) -> np.ndarray | None:
         if (person := self._schema.person) and person not in table:
-            warnings.append(
+            text = (
                 f"{table.base_name} lacks the column {person!r}, so the intervals take each row "
                 "for another person."
             )
+            warnings.append(Notice.of(Code.PERSON_COLUMN_MISSING, text))
             return None
         return read_people([table], self._schema)
 

@@ -1,6 +1,6 @@
 """A finished run: its report, and its model applied to new data."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -19,6 +19,7 @@ from secure_dbfed.models.classifier import ModelSpec
 from secure_dbfed.models.custom import CustomModel
 from secure_dbfed.models.devices import choose_device
 from secure_dbfed.models.predictor import logits_of
+from secure_dbfed.notices import Code, Notice
 from secure_dbfed.results.by_attribute import attribute_section, small_among
 from secure_dbfed.results.findings import CountedRows, findings_of, report_of
 from secure_dbfed.store.fit import Scored
@@ -144,19 +145,19 @@ class Run:
             made["privacy"] = privacy | {"not_covered": [_OWN_CALIBRATION, *privacy["not_covered"]]}
         return Provenance(**made)
 
-    def _caveats(self, model: ModelInUse, rows: Labelled) -> list[str]:
-        caveats = []
+    def _caveats(self, model: ModelInUse, rows: Labelled) -> Iterator[Notice]:
         if model.is_personalized:
-            caveats.append(
+            yield Notice.of(
+                Code.OWN_CALIBRATION,
                 f"These figures use the calibration of {model.client!r} alone, which no ε covers. "
-                "Keep them at the site."
+                "Keep them at the site.",
             )
         if rows.regrouped and model.spec.rule:
-            caveats.append(
+            yield Notice.of(
+                Code.RULE_FOR_OTHER_GROUPS,
                 "The run's fairness rule was fitted for its own groups of "
-                f"{listing(self.report['data']['sensitive'])}, and promises nothing for these."
+                f"{listing(self.report['data']['sensitive'])}, and promises nothing for these.",
             )
-        return caveats
 
     def _findings(self, spec: ModelSpec, counts: CountedRows) -> Section:
         target = self.report.get("fair_target")

@@ -1,5 +1,6 @@
 """Earlier forms of a run's model description, its checkpoint and its fairness sums."""
 
+from secure_dbfed.migrations.reports import with_coded_warnings
 from secure_dbfed.storage import Content, Upgrades, upgraded
 
 
@@ -28,7 +29,7 @@ def _fit_2(content: Content) -> Content:
 MODEL: Upgrades = {1: _model_2}
 CHECKPOINT: Upgrades = {2: _with_model_2}
 CHECKSUMS: Upgrades = {1: _with_model_2}
-FIT: Upgrades = {1: _fit_2}
+FIT: Upgrades = {1: _fit_2, 2: with_coded_warnings}
 
 
 def keys_so_far(noted: tuple[str, ...], *, has_sent: bool) -> tuple[str, ...]:

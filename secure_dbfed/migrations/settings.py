@@ -1,5 +1,6 @@
 """Earlier settings: in config.toml, run.json, sweep.json and coordinator.json."""
 
+from secure_dbfed.migrations.reports import with_coded_warnings
 from secure_dbfed.storage import Content, Upgrades
 
 _LOCAL_EPOCHS = {"local_epochs": 1}
@@ -47,6 +48,6 @@ def _coordinator_3(record: Content) -> Content:
 
 
 CONFIG: Upgrades = {1: _config_2}
-RUN: Upgrades = {2: _with_config_2}
+RUN: Upgrades = {2: _with_config_2, 3: with_coded_warnings}
 SWEEP: Upgrades = {1: _sweep_2, 2: _with_config_2}
 COORDINATOR: Upgrades = {2: _coordinator_3}

@@ -5,11 +5,11 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from secure_dbfed.notices import paragraphs
 from secure_dbfed.report import card, curves, learning, scores, verdict, wording
 from secure_dbfed.report.attendance import attendance_table
 from secure_dbfed.report.audit.findings import overview
 from secure_dbfed.report.mix import mix_of
-from secure_dbfed.report.notices import ranked
 from secure_dbfed.report.shareable import shareable
 from secure_dbfed.report.terminal import plain
 from secure_dbfed.report.wording import Report
@@ -42,7 +42,7 @@ def _environment() -> Environment:
     environment.globals |= {"attendance_table": attendance_table}
     environment.globals |= {"learning": learning, "mix_of": mix_of}
     environment.filters |= {
-        "ranked": ranked,
+        "ranked": lambda notices: paragraphs(notices, exact=False),
         "figure": wording.figure,
         "epsilon": wording.epsilon_text,
         "delta": wording.delta_text,

@@ -15,8 +15,8 @@ from secure_dbfed.report.disclosure import (
     split_shown,
 )
 from secure_dbfed.report.hidden import Hidden
-from secure_dbfed.report.notices import without_cells
 from secure_dbfed.report.wording import Report
+from secure_dbfed.store.report import notices_in
 
 _SELECTED, _FOUND, _WRONGLY = "selection_rate", "true_positive_rate", "false_positive_rate"
 # The groups' rates that each metric could be solved for.
@@ -34,7 +34,7 @@ _MADE_OF = {
 def shareable(original: Report) -> Report:
     """Of a run of `train` or `adapt`. `Hidden` takes the place of each figure that is left out."""
     report, rows = deepcopy(original), _people(original, original["data"]["test_rows"])
-    report["warnings"] = list(map(without_cells, report["warnings"]))
+    report["notices"] = notices_in(original)
     if report["groups"]:
         _hide_groups(report)
     _hide_totals(report, rows)

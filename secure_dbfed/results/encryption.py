@@ -1,10 +1,11 @@
 """What a report says of encrypted aggregation."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from secure_dbfed.aggregation.parameters import SCHEME, SECURITY_BITS
 from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.federation.meter import Meter
+from secure_dbfed.notices import Code, Notice
 from secure_dbfed.store.attendance import Keys
 from secure_dbfed.store.report import EncryptionReport
 
@@ -39,16 +40,17 @@ def encryption_section(
     return EncryptionReport.model_validate({**fixed, **meter.summary(), **stated})
 
 
-def encryption_warnings(config: TrainConfig) -> list[str]:
+def encryption_warnings(config: TrainConfig) -> Iterator[Notice]:
     if config.encrypt and config.adapts:
-        return [
+        yield Notice.of(
+            Code.SUM_OF_FEW_SITES,
             "Some sums of an adaptation hold only the sources or only the targets. Where a side "
             "has one or two sites, other sites can work out what each sent. Encryption hides that "
-            "from the coordinator, and only --dp-epsilon protects records from the sites."
-        ]
-    if not config.encrypt or config.fewest_sites != 2:
-        return []
-    return [
-        "An encrypted sum may hold only two sites, and then each of them can work out the "
-        "other's update from it. Only --dp-epsilon protects records from that."
-    ]
+            "from the coordinator, and only --dp-epsilon protects records from the sites.",
+        )
+    elif config.encrypt and config.fewest_sites == 2:
+        yield Notice.of(
+            Code.SUM_OF_FEW_SITES,
+            "An encrypted sum may hold only two sites, and then each of them can work out the "
+            "other's update from it. Only --dp-epsilon protects records from that.",
+        )

@@ -1,23 +1,27 @@
 """The one place where a report is built: for a finished run, for new rows, or for another rule."""
 
-from collections.abc import Collection, Sequence
+import logging
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from secure_dbfed.fairness.assessment import Vocabulary, assess, collapse_first
+from secure_dbfed.fairness.assessment import Vocabulary, assess
 from secure_dbfed.fairness.confusion import Margins
 from secure_dbfed.fairness.findings import describe_fit
 from secure_dbfed.fairness.scoring import ScoreCounts
-from secure_dbfed.fairness.verdict import judge, verdict_warnings
+from secure_dbfed.fairness.verdict import judge, verdict_notices
 from secure_dbfed.models.classifier import ModelSpec
+from secure_dbfed.notices import Notice, gravest_first
 from secure_dbfed.stages.rule import LACKING, fitter_of
 from secure_dbfed.store.arrays import Arrays
 from secure_dbfed.store.fit import Scored
 from secure_dbfed.store.report import AdaptReport, Provenance, RunReport, Section
 
-FitSection = tuple[Section, list[str]]  # `fair_target.fit`, and its warnings
+_log = logging.getLogger(__name__)
+
+FitSection = tuple[Section, list[Notice]]  # `fair_target.fit`, and its notices
 
 
 @dataclass(frozen=True)
@@ -47,13 +51,22 @@ class CountedRows:
 
 
 def report_of(
-    made: Provenance, spec: ModelSpec, findings: Section, warnings: Sequence[str], **further: Any
+    made: Provenance, spec: ModelSpec, findings: Section, notices: Iterable[Notice], **further: Any
 ) -> AdaptReport:
-    """`findings` come from `findings_of`. Their own warnings join the given ones."""
+    """`findings` come from `findings_of`. Their own notices join the given ones.
+
+    This is the only way into a report. A notice from exact rows goes to the log instead.
+    """
     kind = AdaptReport if spec.adaptation else RunReport
     fields = {"format_version": 1, **describe_task(spec), "fair_target": None}
     fields |= made.content() | findings | further
-    return kind.model_validate(fields | {"warnings": collapse_first(findings, warnings)})
+    shared = []
+    for notice in gravest_first([*notices, *findings["notices"]]):
+        if notice.may_be_shared:
+            shared.append(notice)
+        else:
+            _log.warning("%s", notice)
+    return kind.model_validate(fields | {"notices": shared, "warnings": list(map(str, shared))})
 
 
 def describe_task(spec: ModelSpec) -> Section:
@@ -98,8 +111,8 @@ def findings_of(
         return findings
     target = judge(spec.rule.target, tables[1], tables[0], names, noise, counts.by_person)
     target |= {"known_group": spec.known_group, "fit": fit[0]}
-    warnings = collapse_first(findings, [*fit[1], *verdict_warnings(target)])
-    return findings | {"fair_target": target, "warnings": warnings}
+    notices = [*findings["notices"], *fit[1], *verdict_notices(target)]
+    return findings | {"fair_target": target, "notices": notices}
 
 
 def _ranks_well(scores: Section) -> bool:

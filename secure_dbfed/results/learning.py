@@ -3,6 +3,7 @@
 import numpy as np
 
 from secure_dbfed.data.examples import Examples
+from secure_dbfed.notices import Code, Notice
 from secure_dbfed.stages.network.curves import MEASURES, VALIDATION, LearningCurves
 from secure_dbfed.stages.network.stage import Trained
 from secure_dbfed.storage import to_csv
@@ -39,13 +40,16 @@ def learning_section(trained: Trained, *, shows_test_rows: bool) -> Section:
     return section
 
 
-def stopping_warnings(trained: Trained) -> list[str]:
+def stopping_warnings(trained: Trained) -> list[Notice]:
     if not trained.stopping:
         return []
     rows = len(trained.stopping.curves.rows[VALIDATION])
     return [
-        f"Early stopping chose the model by only {rows} validation rows, so its choice may be "
-        "luck. Raise --validation, or leave out --patience."
+        Notice.of(
+            Code.FEW_VALIDATION_ROWS,
+            f"Early stopping chose the model by only {rows} validation rows, so its choice may be "
+            "luck. Raise --validation, or leave out --patience.",
+        )
     ] * (rows < _FEWEST_VALIDATION_ROWS)
 
 

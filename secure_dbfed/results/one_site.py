@@ -1,6 +1,10 @@
 """What only the report of a site across machines has to say."""
 
-from secure_dbfed.report.attendance import attendance_warnings
+from collections.abc import Iterator
+
+from secure_dbfed.errors import listing
+from secure_dbfed.notices import Code, Notice
+from secure_dbfed.report.attendance import rounds_text
 from secure_dbfed.results.outcome import Outcome
 from secure_dbfed.store.attendance import attendance_of
 from secure_dbfed.store.report import AdaptReport
@@ -29,7 +33,24 @@ def with_federation(report: AdaptReport, outcome: Outcome) -> AdaptReport:
         "attendance": attendance_of(sites, rounds, outcome.forfeited, site.absences),
         "closing_sites": [*outcome.state.site_rows],
     }
-    warnings = [*report.warnings, *attendance_warnings(federation, sites)]
-    return report.model_copy(
-        update={"privacy": privacy, "federation": federation, "warnings": warnings}
-    )
+    return report.model_copy(update={"privacy": privacy, "federation": federation})
+
+
+def attendance_notices(outcome: Outcome) -> Iterator[Notice]:
+    if outcome.site is None:
+        return
+    sites, rounds = [*outcome.site_rows], outcome.trained.rounds
+    spans = attendance_of(sites, rounds, outcome.forfeited, outcome.site.absences)
+    for site in sites:
+        if missed := [rounds_text(span) for span in spans if site not in span["sites"]]:
+            yield Notice.of(
+                Code.SITE_WAS_ABSENT,
+                f"The site {site!r} was absent from {' and '.join(missed)}, so the model has "
+                "learnt less from its rows.",
+            )
+    if left := [site for site in sites if site not in outcome.state.site_rows]:
+        yield Notice.of(
+            Code.ENDED_WITHOUT_SITES,
+            f"The run ended without {listing(left)}. The calibration, any fairness rule and every "
+            "test figure rest on the other sites' rows alone, and may not hold there.",
+        )

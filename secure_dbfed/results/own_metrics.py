@@ -11,6 +11,7 @@ from secure_dbfed.errors import InputError, listing
 from secure_dbfed.fairness.assessment import number
 from secure_dbfed.models.classifier import ModelSpec
 from secure_dbfed.models.predictor import predictor_of
+from secure_dbfed.notices import Code, Notice
 from secure_dbfed.store.fit import Scored
 from secure_dbfed.store.report import Section
 
@@ -34,7 +35,9 @@ class OwnMetrics:
     def __bool__(self) -> bool:
         return bool(self._metrics)
 
-    def section(self, models: Models, warnings: list[str], groups: Sequence[str] = ()) -> Section:
+    def section(
+        self, models: Models, warnings: list[Notice], groups: Sequence[str] = ()
+    ) -> Section:
         """The report's `metrics`, if any. A failure adds to `warnings`, and never loses the run."""
         if not self:
             return {}
@@ -47,7 +50,8 @@ class OwnMetrics:
             except Exception as error:
                 # Its message may quote a row, so it stays out of the report.
                 _log.warning("The metric %r failed: %s", name, error)
-                warnings.append(f"The metric {name!r} failed with {type(error).__name__}.")
+                text = f"The metric {name!r} failed with {type(error).__name__}."
+                warnings.append(Notice.of(Code.METRIC_FAILED, text))
                 values[name] = None
         return {"metrics": values}
 

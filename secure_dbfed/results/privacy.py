@@ -1,13 +1,14 @@
 """The privacy part of a report, worked out from what the ledgers say was spent."""
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from secure_dbfed.core.ledger import Ledger
 from secure_dbfed.core.lifetime import LifetimeLedger
 from secure_dbfed.core.release import Release
 from secure_dbfed.core.sharing import alone, noise_in_steps
 from secure_dbfed.core.units import PERSON, ROW
+from secure_dbfed.notices import Code, Notice
 from secure_dbfed.results.totals import total_of, training_of
 from secure_dbfed.store.folder import RunFolder
 from secure_dbfed.store.report import ClientPrivacy, PrivacyReport
@@ -121,19 +122,19 @@ def client_entry(ledger: Ledger, *, has_stopped: bool = False) -> ClientPrivacy:
     return ClientPrivacy(name=ledger.client, epsilon=epsilon, releases=tuple(spent))
 
 
-def privacy_warnings(ledgers: Sequence[Ledger], forfeited: Sequence[int]) -> list[str]:
+def privacy_warnings(ledgers: Sequence[Ledger], forfeited: Sequence[int]) -> Iterator[Notice]:
     if not ledgers:
-        return []
-    warnings = []
+        return
     delta, rows = ledgers[0].plan.delta, max(ledger.plan.rows for ledger in ledgers)
     if delta > 1 / rows:
-        warnings.append(
+        yield Notice.of(
+            Code.DELTA_TOO_LARGE,
             f"δ={delta:g} is above 1/rows for a site with {rows:,} rows, which would even allow "
-            f"publishing a few records. Use a --dp-delta of {0.1 / rows:.1g} or less."
+            f"publishing a few records. Use a --dp-delta of {0.1 / rows:.1g} or less.",
         )
     if forfeited:
-        warnings.append(
+        yield Notice.of(
+            Code.FORFEITED_ROUNDS,
             f"Round(s) {', '.join(map(str, forfeited))} were interrupted. Their training is lost, "
-            "and their budget stays spent."
+            "and their budget stays spent.",
         )
-    return warnings

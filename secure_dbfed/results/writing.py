@@ -1,5 +1,6 @@
 """What a finished run leaves: its model, its predictions and its report."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -16,6 +17,7 @@ from secure_dbfed.errors import listing
 from secure_dbfed.fairness.assessment import average
 from secure_dbfed.fairness.groups import small_groups_by_test_rows
 from secure_dbfed.models.classifier import ModelSpec
+from secure_dbfed.notices import Code, Notice
 from secure_dbfed.report.html import run_page
 from secure_dbfed.results.by_attribute import attribute_section, attributes_of
 from secure_dbfed.results.by_site import SiteResults, training_mix
@@ -29,7 +31,7 @@ from secure_dbfed.results.findings import (
     report_of,
 )
 from secure_dbfed.results.learning import curves_csv, learning_section, stopping_warnings
-from secure_dbfed.results.one_site import with_federation
+from secure_dbfed.results.one_site import attendance_notices, with_federation
 from secure_dbfed.results.outcome import Outcome
 from secure_dbfed.results.own_metrics import Models, OwnMetrics
 from secure_dbfed.results.privacy import (
@@ -46,15 +48,17 @@ from secure_dbfed.store.folder import RunFolder
 from secure_dbfed.store.report import AdaptReport, DataReport, Provenance, Section
 
 _REPORTED_SETTINGS = {"partition", *names_in(NetworkSettings, TrainingSettings, ValidationSettings)}
-_POOLED = (
+_POOLED = Notice.of(
+    Code.POOLED,
     "All rows were pooled at one site, as a reference for what a federation could reach. Whoever "
-    "holds that site sees every row."
+    "holds that site sees every row.",
 )
-_HEAD_SHOWS_GROUPS = (
+_HEAD_SHOWS_GROUPS = Notice.of(
+    Code.UPDATES_SHOW_GROUPS,
     "Without --dp-epsilon, DBFed and --fair give away the attribute that they protect: a site's "
     "update shows which groups it holds and in what mix, and a small batch shows each row's "
     "group. --dp-epsilon protects the rows, though not the mix. See what leaks with: "
-    "secure-dbfed attack RUN"
+    "secure-dbfed attack RUN",
 )
 _OWN_METRICS = "your own metrics in this report, which are exact figures of the test rows"
 
@@ -108,7 +112,7 @@ def write_results(
     write_report(folder, with_federation(report, outcome), config)
 
 
-def run_warnings(outcome: Outcome) -> list[str]:
+def run_warnings(outcome: Outcome) -> list[Notice]:
     config = outcome.config
     shows_groups = outcome.state.spec.slices > 1 or config.fair
     return [
@@ -117,6 +121,7 @@ def run_warnings(outcome: Outcome) -> list[str]:
         *[_POOLED] * config.pools_rows,
         *privacy_warnings(outcome.ledgers, outcome.forfeited),
         *encryption_warnings(config),
+        *attendance_notices(outcome),
     ]
 
 
@@ -220,7 +225,7 @@ def _findings_of_clients(outcome: Outcome, models: Models) -> Section:
         scores.update(intervals=None, curve=[])  # neither has a mean
     for own in found:
         own.get("cell_sizes", {}).pop("people", None)  # nor do each model's cells
-    warnings = {name: own.pop("warnings") for name, own in zip(spec.clients, found, strict=True)}
+    warnings = {name: own.pop("notices") for name, own in zip(spec.clients, found, strict=True)}
     everywhere = [
         w for w in warnings[spec.clients[0]] if all(w in own for own in warnings.values())
     ]
@@ -229,8 +234,8 @@ def _findings_of_clients(outcome: Outcome, models: Models) -> Section:
             {"name": name} | {key: own[key] for key in ("accuracy", "fairness", "intervals")}
             for name, own in zip(spec.clients, found, strict=True)
         ],
-        "warnings": everywhere
-        + [f"{name}: {w}" for name, own in warnings.items() for w in own if w not in everywhere],
+        "notices": everywhere
+        + [w.of_one(name) for name, own in warnings.items() for w in own if w not in everywhere],
     }
 
 
@@ -239,11 +244,12 @@ def _without_a_vote(spec: ModelSpec) -> list[str]:
     return [name for group, name in enumerate(spec.groups) if group not in voting]
 
 
-def _slice_warnings(spec: ModelSpec) -> list[str]:
+def _slice_warnings(spec: ModelSpec) -> Iterator[Notice]:
     if not (absent := _without_a_vote(spec)):
-        return []
-    return [
+        return
+    yield Notice.of(
+        Code.GROUPS_NOT_DEBIASED,
         f"The groups {listing(absent)} have no training rows, fewer than --min-group-size, or too "
         "few to tell from the noise. DBFed leaves their slices out of its average, so it does not "
-        "debias for them."
-    ]
+        "debias for them.",
+    )

@@ -9,6 +9,7 @@ from secure_dbfed.data.examples import Dataset
 from secure_dbfed.data.schema import Schema
 from secure_dbfed.errors import InputError, listing
 from secure_dbfed.models.spec import RESNETS, ModelSpec, Weights
+from secure_dbfed.notices import Code, Notice
 from secure_dbfed.results.totals import trainings_behind
 from secure_dbfed.storage import read_document
 from secure_dbfed.store.folder import DAMAGED, RunFolder
@@ -99,8 +100,11 @@ class EarlierRun:
         manifest = self.folder.manifest.exists() and self.folder.read_manifest()
         if not manifest or manifest.data_fingerprint != dataset.fingerprint():
             warnings.append(
-                f"Training starts from the weights of {name!r}, which had other rows or another "
-                "split. Any test row that it trained on flatters this model."
+                Notice.of(
+                    Code.FIRST_WEIGHTS_FROM_OTHER_ROWS,
+                    f"Training starts from the weights of {name!r}, which had other rows or "
+                    "another split. Any test row that it trained on flatters this model.",
+                )
             )
         not_covered.append(f"the first weights, from the run {name!r}: see the total over both")
         not_covered.append(

@@ -14,6 +14,7 @@ from secure_dbfed.fairness.scoring import ScoreCounts
 from secure_dbfed.migrations.runs import FIT
 from secure_dbfed.models.predictor import confusion_tables, predictor_of
 from secure_dbfed.models.spec import ModelSpec
+from secure_dbfed.notices import Notice
 from secure_dbfed.storage import Document
 from secure_dbfed.store.arrays import Arrays, prefixed, read_arrays, under, write_arrays
 from secure_dbfed.store.folder import RunFolder
@@ -23,8 +24,8 @@ from secure_dbfed.store.report import Section
 class _Description(Document):
     upgrades = FIT
 
-    format_version: int = 2
-    warnings: list[str]
+    format_version: int = 3
+    warnings: list[Notice]
     sites: tuple[str, ...] = ()
     own_test_rows: bool = False
 
@@ -89,7 +90,7 @@ class StoredFit:
     sums: Arrays
     test: Scored
     owners: Ownership
-    warnings: list[str]  # those of the run that hold for any rule
+    warnings: list[Notice]  # those of the run that hold for any rule
 
     def write(self, run: Path) -> None:
         test = {"logits": self.test.logits.numpy(), "labels": self.test.labels}

@@ -14,6 +14,7 @@ from pydantic import ValidationError
 from secure_dbfed.disk_space import errors_for
 from secure_dbfed.errors import InputError, WriteError, command, quoted
 from secure_dbfed.migrations.settings import RUN
+from secure_dbfed.notices import Notice
 from secure_dbfed.registry import ADAPT, ADAPT_TITLES
 from secure_dbfed.storage import (
     Document,
@@ -76,14 +77,14 @@ class Manifest(Document):
 
     upgrades = RUN
 
-    format_version: int = 3
+    format_version: int = 4
     id: str | None = None  # of a private run, in reports and in a lifetime ledger
     earlier_runs: tuple[Training, ...] = ()  # those that its first weights came from
     settings: dict[str, Any]
     data_fingerprint: str
     data_in_python: bool
     model: dict[str, Any]
-    warnings: list[str]
+    warnings: list[Notice]
     private_warnings: list[str]
     not_covered: list[str]
 

@@ -5,6 +5,8 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict
 
 from secure_dbfed.core.release import Release
+from secure_dbfed.migrations.reports import upgraded_report
+from secure_dbfed.notices import Notice
 
 Section = dict[str, Any]
 
@@ -16,6 +18,11 @@ class _Part(BaseModel):
     def content(self) -> Section:
         """As it is stored, and as Python callers get it."""
         return self.model_dump(mode="json", exclude_unset=True)
+
+
+def notices_in(report: Section) -> list[Notice]:
+    """Of the content of any report.json."""
+    return [Notice.model_validate(one) for one in upgraded_report(report)["notices"]]
 
 
 class ClientPrivacy(_Part):
@@ -111,6 +118,7 @@ class AdaptReport(Provenance):
     fairness: dict[str, float | None] | None
     groups: list[Section]
     warnings: list[str]
+    notices: list[Notice] = []
 
 
 class RunReport(AdaptReport):

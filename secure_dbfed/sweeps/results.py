@@ -4,6 +4,7 @@ import shutil
 from collections.abc import Sequence
 
 from secure_dbfed.data.examples import Dataset
+from secure_dbfed.notices import Code, Notice
 from secure_dbfed.report.wording import Report
 from secure_dbfed.storage import to_json, write_atomically
 from secure_dbfed.store.folder import make_folder
@@ -16,12 +17,13 @@ from secure_dbfed.sweeps.report.files import LATEX, PAGE, PLOTS, TABLES, sweep_f
 from secure_dbfed.sweeps.spending import composed_privacy
 
 
-def origin_note(plan: SweepPlan) -> str:
+def origin_note(plan: SweepPlan) -> Notice:
     """For each run's own report, which may be read apart from the sweep's."""
-    return (
+    return Notice.of(
+        Code.PART_OF_SWEEP,
         "This run is part of a sweep, whose other runs on the same rows add to any ε stated here. "
         f"Its rows were split with seed {plan.seeds[0]}, and {100 * plan.validation:g}% of the "
-        "training rows were set aside for validation. To reproduce it, repeat the sweep."
+        "training rows were set aside for validation. To reproduce it, repeat the sweep.",
     )
 
 
@@ -45,6 +47,7 @@ def write_results(
     criterion = plan.criteria[0]
     goal = min((target.max_gap for target in plan.targets), default=None)
     validation_rows = len(dataset.validation or ())
+    notices = summary.sweep_notices(runs, failures)
     report = {
         "format_version": 1,
         "kind": "sweep",
@@ -59,7 +62,8 @@ def write_results(
         "settings": settings,
         "comparisons": paired_differences(runs),
         "failures": list(failures),
-        "warnings": summary.shared_warnings(runs, failures, besides=origin_note(plan)),
+        "warnings": list(map(str, notices)),
+        "notices": [notice.content() for notice in notices],
         "runs": list(runs),
     }
     _write(folder, plan, report)

@@ -10,6 +10,7 @@ from secure_dbfed.data.examples import Dataset
 from secure_dbfed.errors import InputError
 from secure_dbfed.fairness.criteria import Target
 from secure_dbfed.inference.loading import load
+from secure_dbfed.notices import Notice
 from secure_dbfed.results.own_metrics import OwnMetrics
 from secure_dbfed.runs.assembly import as_trained
 from secure_dbfed.runs.rebuilding import rebuild, scratch_in
@@ -87,7 +88,7 @@ def _move(path: Path, to: Path) -> None:
     path.replace(to)
 
 
-def with_origin_noted(dataset: Dataset, note: str) -> Dataset:
+def with_origin_noted(dataset: Dataset, note: Notice) -> Dataset:
     notices = replace(dataset.notices, warnings=[*dataset.notices.warnings, note])
     return replace(dataset, notices=notices)
 

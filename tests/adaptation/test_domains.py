@@ -50,8 +50,8 @@ def test_a_label_that_no_source_has_is_not_scored_and_not_quoted_in_the_report()
     target.loc[:9, "outcome"] = "secret"
     domains = prepared(clinic(), target)
     assert (domains.domains[1].truth[0] == ABSENT).tolist() == [True] * 10 + [False] * 110
-    assert "10 of 120 rows" in domains.notices.warnings[0]
-    assert "secret" not in str(domains.notices.warnings)
+    assert "10 of 120 rows" in domains.notices.private[0]
+    assert domains.notices.warnings == []
     assert "'secret' is none of 'ill', 'well'" in str(domains.notices.private)
 
 
@@ -67,7 +67,7 @@ def test_columns_are_matched_by_name():
 
 
 def test_a_column_that_one_domain_leaves_empty_gets_a_warning():
-    (warning,) = prepared(clinic(), elsewhere().assign(b=None, ward="?")).notices.warnings
+    (warning,) = prepared(clinic(), elsewhere().assign(b=None, ward="?")).notices.private
     assert "target-0 has no value in 'b', 'ward'" in warning
 
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from secure_dbfed.errors import InputError
+from secure_dbfed.notices import Code
 from tests.data.tables import PUBLIC, dataset
 from tests.samples import patients
 
@@ -74,4 +75,4 @@ def test_each_site_may_serve_one_group():
 
 def test_testing_on_a_training_file_is_reported(tmp_path):
     FIRST.to_csv(path := tmp_path / "t.csv", index=False)
-    assert "both trained and tested" in dataset(path, test=path).notices.warnings[0]
+    assert dataset(path, test=path).notices.warnings[0].code == Code.TESTED_ON_TRAINING_ROWS

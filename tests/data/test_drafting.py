@@ -36,7 +36,7 @@ def test_unusable_columns_are_named_and_left_out(name, cells, reason):
     column, notices = drafted(name, cells)
     assert column.type == "ignore"
     assert reason in column.reason
-    assert repr(name) in notices.warnings[0]
+    assert repr(name) in notices.warnings[0].text
 
 
 def test_a_measurement_named_index_is_kept():
@@ -79,7 +79,8 @@ def test_missing_inputs_keep_their_rows_and_missing_roles_are_counted(tmp_path):
     frame.loc[60:62, "sex"] = frame.loc[62:64, "outcome"] = "?"
     data = dataset(write(tmp_path / "t.csv", frame.to_csv(index=False)))
     assert sum(map(len, data.clients.values())) + len(data.test) == ROWS - 5
-    assert data.notices.warnings == [
+    assert data.notices.warnings == []
+    assert data.notices.private == [
         "5 of 200 rows of t.csv have no target or no group, and are left out."
     ]
 

@@ -3,7 +3,8 @@ import json
 import numpy as np
 import pytest
 
-from secure_dbfed.fairness.assessment import Vocabulary, assess, average, collapse_first
+from secure_dbfed.fairness.assessment import Vocabulary, assess, average
+from secure_dbfed.notices import Code
 
 SOUND = [[40, 10], [10, 40]]
 
@@ -13,8 +14,8 @@ def assessed(*groups, **options):
     return assess(np.array(groups), names, **options)
 
 
-def warnings_of(*groups):
-    return " ".join(assessed(*groups)["warnings"])
+def codes_of(*groups):
+    return [notice.code for notice in assessed(*groups)["notices"]]
 
 
 def test_groups_and_true_labels():
@@ -32,39 +33,40 @@ def test_groups_and_true_labels():
     assert result["majority_class_accuracy"] == pytest.approx(210 / 300)
     assert result["true_labels"]["demographic_parity_gap"] == pytest.approx(0.5 - 0.2)
     assert result["true_labels"]["equalized_odds_gap"] == 0
-    assert result["warnings"] == []
+    assert result["notices"] == []
 
 
 def test_a_collapsed_model_looks_fair_and_is_called_out():
     result = assessed([[70, 0], [30, 0]], [[60, 0], [40, 0]])
     assert result["fairness"]["demographic_parity_gap"] == 0
-    (warning,) = result["warnings"]
-    assert "collapsed" in warning and "'no'" in warning and "0.650" in warning
+    (notice,) = result["notices"]
+    assert notice.code == Code.COLLAPSED and "'no'" in notice.text
+    assert "0.650" in notice.details and "0.650" not in notice.text
 
 
 def test_a_good_model_of_a_rare_class_is_not_called_collapsed():
     rare = [[4940, 10], [10, 40]]
-    assert warnings_of(rare, rare) == ""
+    assert codes_of(rare, rare) == []
 
 
 def test_a_model_no_better_than_the_majority_class_is_called_out():
     guessing = [[30, 30], [20, 20]]
-    assert "no more accurate" in warnings_of(guessing, guessing)
+    assert Code.NO_BETTER_THAN_GUESSING in codes_of(guessing, guessing)
 
 
 @pytest.mark.parametrize(
-    ("third", "finding", "named"),
+    ("third", "code", "named"),
     [
-        ([[3, 1], [1, 1]], "Tiny groups", "'C'"),
-        ([[0, 0], [0, 0]], "no evaluated rows", "'C'"),
-        ([[45, 5], [0, 0]], "Empty cells", "'C / yes'"),
-        ([[45, 5], [2, 3]], "opportunity and odds gaps unreliable", "'C / yes'"),
-        ([[50, 0], [0, 50]], "ratio is infinite", "'C'"),
+        ([[3, 1], [1, 1]], Code.TINY_GROUPS, "'C'"),
+        ([[0, 0], [0, 0]], Code.EMPTY_GROUPS, "'C'"),
+        ([[45, 5], [0, 0]], Code.EMPTY_CELLS, "'C / yes'"),
+        ([[45, 5], [2, 3]], Code.THIN_CELLS, "'C / yes'"),
+        ([[50, 0], [0, 50]], Code.GROUPS_WITHOUT_ERRORS, "'C'"),
     ],
 )
-def test_a_weak_spot_is_named(third, finding, named):
+def test_a_weak_spot_is_named(third, code, named):
     result = assessed(SOUND, SOUND, third)
-    (warning,) = [text for text in result["warnings"] if finding in text]
+    (warning,) = [str(notice) for notice in result.pop("notices") if notice.code == code]
     assert warning.endswith(f": {named}.")
     assert json.loads(json.dumps(result, allow_nan=False)) == result
 
@@ -72,7 +74,7 @@ def test_a_weak_spot_is_named(third, finding, named):
 def test_one_group_gives_nulls_and_says_why():
     result = assessed(SOUND)
     assert set(result["fairness"].values()) == {None}
-    assert "fairness cannot be measured" in result["warnings"][0]
+    assert result["notices"][0].code == Code.ONE_GROUP
 
 
 def test_models_are_averaged_and_opposite_biases_do_not_cancel():
@@ -87,17 +89,16 @@ def test_models_are_averaged_and_opposite_biases_do_not_cancel():
 def test_the_minority_class_for_nearly_everyone_is_a_collapse_and_comes_first():
     flooded = [[5, 71], [0, 24]]
     result = assessed(flooded, flooded, [[0, 3], [0, 1]], collapse_cause="The sites differ.")
-    first, *rest = collapse_first(result, ["Another matter."])
-    assert result["one_class"] == "yes" and rest == ["Another matter.", *result["warnings"][1:]]
+    first, *rest = map(str, result["notices"])
+    assert result["one_class"] == "yes"
     assert first.startswith("The model has collapsed: it predicts 'yes' for 95.1%")
-    assert first.endswith("0.760. The sites differ.") and len(rest) > 1
+    assert first.endswith("0.760. The sites differ.") and rest
 
 
-def test_a_sound_model_gets_no_cause_and_keeps_the_order_of_warnings():
+def test_a_sound_model_gets_no_cause():
     common = [[50, 50], [10, 890]]  # 94% are rightly given the common class
     result = assessed(common, common, [[2, 1], [0, 9]], collapse_cause="The sites differ.")
-    assert result["one_class"] is None and "differ" not in " ".join(result["warnings"])
-    assert collapse_first(result, ["Another matter."])[0] == "Another matter."
+    assert result["one_class"] is None and "differ" not in str(result["notices"])
 
 
 def test_only_the_figures_for_large_groups_leave_out_the_small_ones():

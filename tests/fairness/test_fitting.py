@@ -147,7 +147,7 @@ def without_hints(classes, **options):
 
 def findings(fitter, target=PARITY):
     section, warnings = describe_fit(fitter, target, np.zeros(len(fitter.names.groups)))
-    return section, " ".join(warnings)
+    return section, " ".join(map(str, warnings))
 
 
 @pytest.mark.parametrize("deviation", [0, 2])

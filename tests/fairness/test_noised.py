@@ -10,6 +10,7 @@ from secure_dbfed.fairness.assessment import Vocabulary, assess
 from secure_dbfed.fairness.criteria import Target
 from secure_dbfed.fairness.noised import margins_of
 from secure_dbfed.fairness.verdict import judge
+from secure_dbfed.notices import Code
 from secure_dbfed.report.wording import target_notes
 from secure_dbfed.storage import to_json
 
@@ -67,10 +68,10 @@ def test_noise_in_many_empty_cells_is_not_counted_as_rows():
 def test_any_noised_table_gives_a_report_with_possible_rates_and_a_warning(cells):
     table = np.reshape(cells, (2, 2, 2))
     report = assess(table, NAMES, 15)
-    to_json(report)
+    to_json(report | {"notices": None})
     rates = [value for group in report["groups"] for value in group["by_class"]["yes"].values()]
     assert all(rate is None or 0 <= rate <= 1 for rate in [report["accuracy"], *rates])
-    assert "The noise in the test counts is large" in report["warnings"][-1]
+    assert report["notices"][-1].code == Code.NOISY_TEST_COUNTS
     assert judge(Target("demographic-parity", 0.5), table, table, NAMES, 15)["verdict"] != "met"
 
 

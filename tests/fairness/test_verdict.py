@@ -3,7 +3,8 @@ import pytest
 
 from secure_dbfed.fairness.assessment import Vocabulary
 from secure_dbfed.fairness.criteria import CRITERIA, Target
-from secure_dbfed.fairness.verdict import gap_interval, judge, verdict_warnings
+from secure_dbfed.fairness.verdict import gap_interval, judge, verdict_notices
+from secure_dbfed.notices import Code
 from secure_dbfed.report import wording
 
 NAMES = Vocabulary(["no", "yes"], ["women", "men"], 1)
@@ -45,7 +46,7 @@ def test_meeting_a_target_with_one_class_is_called_that():
     section = judge(PARITY, UNEVEN * 100, constant, NAMES)
     assert (section["verdict"], section["one_class"]) == ("met", "no")
     assert wording.verdict(section).startswith("Met only by predicting one class, 'no'")
-    assert "one class" in verdict_warnings(section)[0]
+    assert next(verdict_notices(section)).code == Code.RULE_GIVES_ONE_CLASS
 
 
 def test_the_price_and_what_got_worse_are_reported():
@@ -59,7 +60,7 @@ def test_the_price_and_what_got_worse_are_reported():
 
 
 def test_a_miss_names_the_groups():
-    assert "'men', 'women'" in verdict_warnings(judge(PARITY, UNEVEN, UNEVEN, NAMES))[0]
+    assert "'men', 'women'" in str(next(verdict_notices(judge(PARITY, UNEVEN, UNEVEN, NAMES))))
 
 
 def test_equalized_odds_looks_at_false_positives_too():

@@ -108,8 +108,8 @@ def test_a_delta_above_one_in_the_rows_is_warned_of(tmp_path):
 
 def test_the_largest_client_decides_the_delta_warning(tmp_path):
     small, large = (guard_of(tmp_path / f"{n}.json", rows=n).ledger for n in (99_000, 101_000))
-    assert privacy_warnings([small], []) == []
-    assert "101,000 rows" in privacy_warnings([small, large], [])[0]
+    assert not list(privacy_warnings([small], []))
+    assert "101,000 rows" in next(privacy_warnings([small, large], [])).text
 
 
 @pytest.mark.parametrize(("epsilon", "text"), [(7.9301, "7.94"), (8, "8.00"), (0.00991, "0.0100")])

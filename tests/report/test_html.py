@@ -3,6 +3,7 @@ import hashlib
 import pytest
 
 import secure_dbfed
+from secure_dbfed.notices import Code, Notice
 from secure_dbfed.report import verdict
 from secure_dbfed.report.html import run_page
 from secure_dbfed.report.shareable import shareable
@@ -74,7 +75,7 @@ def test_names_stay_text_and_nothing_is_fetched(run):
 
 
 def test_a_character_that_reverses_text_is_spelt_out(run):
-    page = run_page(run.report | {"warnings": ["\u202eten"]}, "")
+    page = run_page(run.report | {"notices": [Notice.of(Code.POOLED, "\u202eten").content()]}, "")
     assert "\u202e" not in page
     assert "\\u202eten" in page
 

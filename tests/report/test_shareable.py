@@ -3,8 +3,8 @@ from scipy.optimize import linprog
 
 from secure_dbfed.adaptation.report.plots import means_of_neighbours
 from secure_dbfed.fairness.assessment import Vocabulary, assess
+from secure_dbfed.notices import paragraphs
 from secure_dbfed.report.hidden import Hidden
-from secure_dbfed.report.notices import ranked
 from secure_dbfed.report.shareable import shareable
 from secure_dbfed.report.verdict import of_ranking
 
@@ -59,8 +59,9 @@ def test_one_person_shows_in_no_gap_and_no_warning():
     page = shareable(report)
     gap = page["fairness"]["demographic_parity_gap"]
     assert isinstance(gap, Hidden) and 0 < gap.at_least < 0.1
-    assert "g3 /" in str(report["warnings"]) and "g3 /" not in str(page["warnings"])
-    assert len(ranked(report["warnings"])) == 1 < len(report["warnings"])
+    assert "g3 /" in str(paragraphs(report["notices"], exact=True))
+    assert "g3 /" not in str(paragraphs(page["notices"], exact=False))
+    assert len(paragraphs(report["notices"], exact=True)) == 1 < len(report["notices"])
 
 
 def test_large_selected_counts_show_the_parity_gap_beside_few_errors():
@@ -83,10 +84,6 @@ def test_a_bound_by_people_never_exceeds_the_gap_by_rows():
     people = [[20, 20, 20, 400, 0], [200, 100, 20, 40, 0], [3, 0, 0, 0, 0]]
     page = shareable(report | {"cell_sizes": {"people": people, "rows_of_ten_people": 90}})
     assert page["fairness"]["demographic_parity_gap"] == Hidden()
-
-
-def test_the_gravest_warning_comes_first():
-    assert ranked(["Other.", "The model has collapsed."])[1] == "Other."
 
 
 def test_a_rare_outcome_is_judged_by_its_scores():

@@ -55,9 +55,10 @@ def test_a_private_run_counts_and_charges_people(tmp_path):
     assert len(load(tmp_path / "run").predict(patients(5))) == 5  # new rows need no person
 
 
-def test_without_the_option_the_column_is_left_out_and_named(tmp_path):
+def test_without_the_option_the_column_is_left_out_and_named(tmp_path, caplog):
     run = train(PRIVATE | COLUMNS | {"clients": 2}, out=tmp_path / "run", data=visits(100, 3))
-    (warning,) = [text for text in run.report["warnings"] if "patient_nbr" in text]
+    assert "patient_nbr" not in str(run.report)
+    (warning,) = [text for text in caplog.messages if "patient_nbr" in text]
     assert "has 3 rows" in warning and "--person patient_nbr" in warning
     assert "patient_nbr" not in [column["name"] for column in run.report["card"]["inputs"]]
     assert "for a row" in (tmp_path / "run/report.html").read_text("utf-8")

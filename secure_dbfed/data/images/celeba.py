@@ -14,6 +14,7 @@ from secure_dbfed.data.images.named import PATH_COLUMN, Layout, NamedSet, Reques
 from secure_dbfed.data.images.rows import ImageTable, first_few
 from secure_dbfed.data.table import Cells, Table
 from secure_dbfed.errors import InputError
+from secure_dbfed.notices import Code
 
 _TRAINING, _VALIDATION, _TEST = "012"
 _FLAGS = {"-1": 0, "1": 1}
@@ -38,8 +39,9 @@ def read_celeba(request: Request) -> NamedSet:
     names = files.texts.take(files.codes).to_pylist()
     partition = _read_partition(partition_file)
     if unplaced := [repr(name) for name in names if name not in partition]:
-        notices.warnings.append(
-            f"{len(unplaced):,} images are not in {partition_file}, and are left out."
+        notices.add(
+            Code.ROWS_LEFT_OUT,
+            f"{len(unplaced):,} images are not in {partition_file}, and are left out.",
         )
         notices.private.append(f"Images without a partition: {first_few(unplaced)}.")
 
@@ -74,9 +76,10 @@ def _read_attributes(path: Path, notices: Notices) -> tuple[Table, dict[str, tup
         lines.append(line)
         flags.extend(map(_FLAGS.__getitem__, values))
     if int(count[0]) != len(names):
-        notices.warnings.append(
+        notices.add(
+            Code.DAMAGED_DATA_SET,
             f"{path} announces {int(count[0]):,} images but lists {len(names):,}. "
-            "Unless you edited it, download it again."
+            "Unless you edited it, download it again.",
         )
     # Words, because a group called "-1 & 1" would mean nothing in a report.
     categories = {name: (f"not {name}", name) for name in attributes}

@@ -32,6 +32,7 @@ from secure_dbfed.data.spelling import name_key
 from secure_dbfed.data.table import Table
 from secure_dbfed.data.tabular import Split, named_owners, owners_by_column
 from secure_dbfed.errors import InputError, listing, suggestion
+from secure_dbfed.notices import Code
 
 __all__ = [
     "NAMED_SETS",
@@ -100,7 +101,9 @@ def image_dataset(
     mentioned = set(map(name_key, [column, *schema.roles, *choices.drop, choices.partition or ""]))
     unused = [c.name for c in schema.columns if c.reason == _NO_INPUT]
     if unused := [name for name in unused if name_key(name) not in mentioned]:
-        notices.warnings.append(f"The model sees only the images, and not {listing(unused)}.")
+        notices.add(
+            Code.COLUMNS_LEFT_OUT, f"The model sees only the images, and not {listing(unused)}."
+        )
     return _federate(name, parts, held, schema, choices, split, size, notices)
 
 
@@ -125,7 +128,7 @@ def images_to_predict(
     notices = Notices()
     store, (positions,) = read_images([_with_files(table, column)], size, notices)
     readable = positions != UNREAD
-    return ImageInputs(store, positions[readable]), readable, notices.warnings + notices.private
+    return ImageInputs(store, positions[readable]), readable, notices.private
 
 
 def image_schema(
@@ -135,7 +138,9 @@ def image_schema(
     written = {key: name for table in reversed(tables) for key, name in table.header.items()}
     mentioned = set(map(name_key, [column, *choices.drop]))
     if unused := [name for key, name in written.items() if key not in mentioned]:
-        notices.warnings.append(f"The model sees only the images, and not {listing(unused)}.")
+        notices.add(
+            Code.COLUMNS_LEFT_OUT, f"The model sees only the images, and not {listing(unused)}."
+        )
     return [Column(name=name, type="ignore", reason=_NO_INPUT) for name in written.values()]
 
 
@@ -229,8 +234,9 @@ def _without_test_images(
             "Every training image is also a test image. Give other rows as --test, or leave it out."
         )
     if leaked.any():
-        notices.warnings.append(
-            f"{leaked.sum():,} training images are identical to a test image, and are left out."
+        notices.add(
+            Code.ROWS_LEFT_OUT,
+            f"{leaked.sum():,} training images are identical to a test image, and are left out.",
         )
         rows = training[leaked]
         starts = np.searchsorted(images.tables, images.tables[rows])

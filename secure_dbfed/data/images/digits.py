@@ -10,6 +10,7 @@ from secure_dbfed.data.images.files import table_of
 from secure_dbfed.data.images.named import PATH_COLUMN, NamedSet, Request, public_schema
 from secure_dbfed.data.images.rows import ImageTable
 from secure_dbfed.errors import InputError
+from secure_dbfed.notices import Code, Notice
 
 INKS = {"black": (0, 0, 0), "blue": (70, 110, 230)}
 BLUE_SHARE = 0.3
@@ -44,7 +45,7 @@ def read_digits(request: Request) -> NamedSet:
         ImageTable(table_of("digits", columns), PATH_COLUMN, drawn),
         None,
         public_schema(categories, "digit", "ink"),
-        Notices(warnings=[warning]),
+        Notices([Notice.of(Code.SYNTHETIC_GROUPS, warning)]),
     )
 
 

@@ -23,6 +23,7 @@ from secure_dbfed.data.schema import MISSING_MARKERS
 from secure_dbfed.data.spelling import value_key
 from secure_dbfed.data.table import Cells, Table
 from secure_dbfed.errors import InputError, listing
+from secure_dbfed.notices import Code
 
 RACES = (
     "White",
@@ -83,8 +84,9 @@ def _ages(table: Table, notices: Notices) -> Cells:
             "'3-9' and '10-19' into dates: download the file again, and do not save it from one."
         )
     if restored := cells.counts[np.array(meant) != np.array(keys)].sum():
-        notices.warnings.append(
+        notices.add(
+            Code.DAMAGED_DATA_SET,
             f"A spreadsheet had turned {restored:,} ages in {table.name} into dates. "
-            "They were read as the bins '3-9' and '10-19'."
+            "They were read as the bins '3-9' and '10-19'.",
         )
     return Cells.of(pa.array(meant).take(cells.codes))

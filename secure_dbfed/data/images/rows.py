@@ -14,6 +14,7 @@ from secure_dbfed.data.images.store import UNREAD, ImageStore, Source, store_ima
 from secure_dbfed.data.schema import Schema
 from secure_dbfed.data.table import Table
 from secure_dbfed.errors import InputError, listing
+from secure_dbfed.notices import Code
 
 MOST_NAMED = 20
 
@@ -53,9 +54,10 @@ def read_images(
                 f"{part.column!r}, which start at the table's folder."
             )
         if unread:
-            notices.warnings.append(
+            notices.add(
+                Code.ROWS_LEFT_OUT,
                 f"{len(unread):,} of {len(table):,} images of {table.name} are missing or "
-                "unreadable, and are left out."
+                "unreadable, and are left out.",
             )
             named = [f"{part.describe(row)} is {stored.faults[start + row]}" for row in unread]
             notices.private.append(f"Images left out of {table.name}: {first_few(named)}.")
@@ -102,9 +104,10 @@ def read_labelled(
                 f"No row of {table.name} has a readable image and all of {listing(schema.roles)}."
             )
         if lacking := np.count_nonzero(read & ~has_roles):
-            notices.warnings.append(
+            notices.add(
+                Code.ROWS_LEFT_OUT,
                 f"{lacking:,} of {len(table):,} rows of {table.name} have no target or no group, "
-                "and are left out."
+                "and are left out.",
             )
     labels, groups = (np.concatenate(codes) for codes in zip(*coded, strict=True))
     tables = np.repeat(np.arange(len(parts)), [len(part.table) for part in parts])

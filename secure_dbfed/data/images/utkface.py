@@ -17,6 +17,7 @@ from secure_dbfed.data.images.named import (
 )
 from secure_dbfed.data.images.rows import ImageTable, first_few
 from secure_dbfed.data.schema import Column
+from secure_dbfed.notices import Code
 
 GENDERS = ("Male", "Female")
 RACES = ("White", "Black", "Asian", "Indian", "Others")
@@ -39,9 +40,10 @@ def read_utkface(request: Request) -> NamedSet:
 
     notices = Notices()
     if unlabelled := [repr(name) for name, match in matches.items() if not match]:
-        notices.warnings.append(
+        notices.add(
+            Code.ROWS_LEFT_OUT,
             f"{len(unlabelled):,} of {len(names):,} UTKFace images lack a label in their name, "
-            "and are left out."
+            "and are left out.",
         )
         notices.private.append(f"Names without age, gender and race: {first_few(unlabelled)}.")
 

@@ -5,14 +5,14 @@ from base64 import b64encode
 from secure_dbfed.report import scores, verdict
 from secure_dbfed.report.drawing import image
 from secure_dbfed.report.html import render
-from secure_dbfed.report.notices import without_cells
 from secure_dbfed.report.shareable import shareable
 from secure_dbfed.report.wording import METRICS, Report, metric_value
 from secure_dbfed.storage import to_csv
+from secure_dbfed.store.report import notices_in
 from secure_dbfed.sweeps.report import plots, words
 from secure_dbfed.sweeps.report.comparison import paired_differences
 from secure_dbfed.sweeps.report.latex import summary_table
-from secure_dbfed.sweeps.report.summary import GAPS, Setting, figures_by_setting, own_warnings
+from secure_dbfed.sweeps.report.summary import GAPS, Setting, figures_by_setting, own_notices
 
 PAGE, PLOTS, LATEX = "report.html", "plots", "summary.tex"
 _PARTS = ("mean", "deviation")
@@ -39,7 +39,7 @@ def shared_files(report: Report, config: str) -> dict[str, str | bytes]:
         "runs": runs,
         "settings": [exact | shown for exact, shown in pairs],
         "comparisons": paired_differences(runs),
-        "warnings": list(map(without_cells, report["warnings"])),
+        "notices": notices_in(report),
     }
     files: dict[str, str | bytes] = {LATEX: summary_table(report)}
     drawings = {}
@@ -60,7 +60,7 @@ def shared_files(report: Report, config: str) -> dict[str, str | bytes]:
         mix=plots.first_mix(report),
         setting_of=Setting.of_row,
         gaps=GAPS,
-        own_warnings=own_warnings(report["runs"]),
+        own_warnings=own_notices(report["runs"]),
     )
     return files
 

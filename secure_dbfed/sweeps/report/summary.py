@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 
 from secure_dbfed.errors import listing
 from secure_dbfed.fairness.criteria import CRITERIA, metric_of
+from secure_dbfed.notices import Code, Exact, Notice
 from secure_dbfed.registry import title_of
 from secure_dbfed.report import scores
 from secure_dbfed.report.hidden import Hidden
 from secure_dbfed.report.wording import Report, metric_value
+from secure_dbfed.store.report import notices_in
 
 GAPS = [metric_of(criterion) for criterion in CRITERIA]
 _SHORT = {
@@ -157,26 +159,29 @@ def _groups(runs: Sequence[Report], without_dp: Sequence[Report]) -> list[Report
     ]
 
 
-def shared_warnings(
-    runs: Sequence[Report], failures: Sequence[Report], *, besides: str
-) -> list[str]:
+def sweep_notices(runs: Sequence[Report], failures: Sequence[Report]) -> list[Notice]:
     """Failures, what every run warns of, and where to read the rest."""
-    warnings = [f"The run {one['name']} failed: {one['error']}" for one in failures]
+    # An error may quote a cell.
+    notices = [
+        Notice.of(Code.RUN_FAILED, f"The run {one['name']} failed", Exact(f": {one['error']}", "."))
+        for one in failures
+    ]
     if not runs:
-        return warnings
-    warnings += [warning for warning in _common(runs) if warning != besides]
-    if others := own_warnings(runs):
-        warnings.append(
+        return notices
+    notices += [notice for notice in _common(runs) if notice.code != Code.PART_OF_SWEEP]
+    if others := own_notices(runs):
+        text = (
             f"Some runs have warnings of their own, which the report lists: {listing(others, 3)}."
         )
-    return warnings
+        notices.append(Notice.of(Code.NOTICES_OF_SINGLE_RUNS, text))
+    return notices
 
 
-def own_warnings(runs: Sequence[Report]) -> dict[str, list[str]]:
+def own_notices(runs: Sequence[Report]) -> dict[str, list[Notice]]:
     common = _common(runs)
-    own = {run["name"]: [w for w in run["warnings"] if w not in common] for run in runs}
-    return {name: warnings for name, warnings in own.items() if warnings}
+    own = {run["name"]: [one for one in notices_in(run) if one not in common] for run in runs}
+    return {name: notices for name, notices in own.items() if notices}
 
 
-def _common(runs: Sequence[Report]) -> list[str]:
-    return [w for w in runs[0]["warnings"] if all(w in run["warnings"] for run in runs)]
+def _common(runs: Sequence[Report]) -> list[Notice]:
+    return [one for one in notices_in(runs[0]) if all(one in notices_in(run) for run in runs)]

@@ -8,6 +8,7 @@ from secure_dbfed.data.images.named import AGE_BINS
 from secure_dbfed.data.preparation import ColumnChoices
 from secure_dbfed.data.tabular import Split
 from secure_dbfed.errors import InputError
+from secure_dbfed.notices import Code
 from tests.data.images import layouts
 from tests.data.images.layouts import contents, drawn_labels, picture, pixels, training_rows
 
@@ -99,8 +100,8 @@ def test_utkface_names_without_a_label_are_skipped_and_irregular_ones_kept(tmp_p
         picture(folder / name, seed)
     dataset = load("utkface", tmp_path)
     assert (training_rows(dataset) + len(dataset.test), dataset.rows_left_out) == (74, 3)
-    assert dataset.notices.warnings[0].startswith("3 of 95 ")
-    assert all(name in dataset.notices.private[0] for name in unlabelled)
+    assert dataset.notices.private[0].startswith("3 of 95 ")
+    assert all(name in dataset.notices.private[1] for name in unlabelled)
 
 
 def test_utkface_copies_with_other_labels_stay_on_one_side(tmp_path):
@@ -129,7 +130,7 @@ def test_fairface_ages_that_became_dates_give_the_clean_result(tmp_path, child, 
     rewrite(tmp_path / "fairface_label_val.csv", ",10-19,", f",{teenager},")
     restored = load("fairface", tmp_path)
     assert restored.fingerprint() == clean.fingerprint()
-    assert "spreadsheet had turned 4 ages" in restored.notices.warnings[0]
+    assert "spreadsheet had turned 4 ages" in restored.notices.private[0]
 
 
 @pytest.mark.parametrize("date", ["44264", "2021-03-09", "09. Mrz"])
@@ -200,15 +201,15 @@ def test_celeba_lists_that_disagree_are_noticed(tmp_path):
     rewrite(tmp_path / "list_attr_celeba.txt", "64\r\n", "70\r\n")
     dataset = load("celeba", tmp_path)
     assert (training_rows(dataset), dataset.rows_left_out) == (39, 1)
-    assert "announces 70 images but lists 64" in dataset.notices.warnings[0]
-    assert "000002.jpg" in dataset.notices.private[0]
+    assert "announces 70 images but lists 64" in dataset.notices.private[0]
+    assert "000002.jpg" in dataset.notices.private[-1]
 
 
 def test_digits_have_a_visible_synthetic_group_that_says_nothing_of_the_label(tmp_path):
     dataset = load("digits", None)
     assert (dataset.classes, dataset.groups) == (list("0123456789"), ["black", "blue"])
     assert training_rows(dataset) + len(dataset.test) == 1797
-    assert "synthetic" in dataset.notices.warnings[0]
+    assert dataset.notices.warnings[0].code == Code.SYNTHETIC_GROUPS
     counts = np.zeros((10, 2))
     for rows in everything(dataset):
         np.add.at(counts, (rows.labels, rows.groups), 1)

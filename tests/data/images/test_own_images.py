@@ -68,7 +68,7 @@ def test_each_image_keeps_its_label(table):
 def test_other_columns_are_no_inputs_and_the_user_is_told(table):
     dataset = load(table, drop=["ward"])
     assert dataset.schema.inputs == []
-    assert dataset.notices.warnings == ["The model sees only the images, and not 'weight'."]
+    assert dataset.notices.warnings[0].text == "The model sees only the images, and not 'weight'."
     assert "the schema" in dataset.notices.not_covered[0]
 
 
@@ -79,7 +79,7 @@ def test_a_public_schema_needs_only_the_roles(table):
     dataset = load(table, schema=schema, target=None, sensitive=())
     assert (dataset.classes, dataset.groups) == (["lesion", "clear"], ["F", "M", "X"])
     assert dataset.notices.not_covered == []
-    assert "photo" not in " ".join(dataset.notices.warnings)
+    assert "photo" not in str(dataset.notices.warnings)
 
 
 def test_bins_the_positive_label_and_a_partition_column_work_as_for_tables(table):
@@ -125,8 +125,8 @@ def test_bad_images_are_skipped_counted_and_named_only_in_private(table, tmp_pat
     rewrite(table, "scans/9.png", "")
     dataset = load(table)
     assert dataset.rows_left_out == 3 == 40 - training_rows(dataset) - len(dataset.test)
-    shared, private = " ".join(dataset.notices.warnings), " ".join(dataset.notices.private)
-    assert "3 of 40 images" in shared
+    shared, private = str(dataset.notices.warnings), " ".join(dataset.notices.private)
+    assert "3 of 40 images" in private and "3 of 40" not in shared
     assert ".png" not in shared
     assert "'scans/4.png' (row 6) is missing" in private
     assert "'scans/7.png' (row 9) is not an image" in private
@@ -173,7 +173,7 @@ def test_a_given_test_set_stays_whole_and_its_copies_leave_training(table, tmp_p
     dataset = load(table, other, test=test)
     assert (training_rows(dataset), len(dataset.test), dataset.rows_left_out) == (59, 10, 1)
     assert not straddling(dataset)
-    assert "1 training images are identical to a test image" in " ".join(dataset.notices.warnings)
+    assert "1 training images are identical to a test image" in " ".join(dataset.notices.private)
     assert f"'scans/202.png' (row 4) of {other}" in " ".join(dataset.notices.private)
     with pytest.raises(InputError, match="Every training image is also a test image"):
         load(table, test=table)
@@ -210,7 +210,7 @@ def test_evaluating_uses_the_runs_classes(table, tmp_path):
     rows = labelled_images(read(other), schema, notices, column="photo", size=8)
     assert rows.labels.tolist() == drawn_labels(rows).tolist() == [1, 0, 1]
     assert rows.groups.tolist() == [0, 1, 1]
-    assert "1 of 4 images" in notices.warnings[0]
+    assert "1 of 4 images" in notices.private[0]
 
 
 def test_predicting_a_folder_keeps_its_sorted_order(tmp_path):
