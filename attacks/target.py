@@ -138,7 +138,7 @@ def open_target(
         raise InputError(f"{folder.report} lacks or garbles 'privacy'. {remedy}") from error
 
     # A decrypted sum is the plain one to within rounding, so the replay needs no key.
-    in_clear = {"encrypt": False, "key": None, "fewest_sites": None, "device": device}
+    in_clear = {"encrypt": False, "fewest_sites": None, "device": device}
     spec = first_spec(folder, manifest)
     simulation = LocalSites(config.model_copy(update=in_clear), dataset, spec, supplied.model)
     final = read_arrays(folder.model, ModelSpec, folder.remedy(folder.model))[0]

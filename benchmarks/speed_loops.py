@@ -81,7 +81,7 @@ class Workload:
     def config(self, device, **settings):
         fixed = {"method": "fedavg", "batch_size": self.batch_size, "lr": LR, "weight_decay": 0.0}
         model = CUSTOM if self.custom else self.model
-        return TrainConfig(model=model, device=device.type, **fixed, **settings)
+        return TrainConfig(model=model, device=device.type, local_epochs=1, **fixed, **settings)
 
 
 def plain_loop(workload, device, epochs=1):

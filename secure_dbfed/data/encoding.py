@@ -18,7 +18,7 @@ from secure_dbfed.data.examples import Inputs, TensorInputs, digest, fits
 from secure_dbfed.data.numbers import read_numbers
 from secure_dbfed.data.scalings import Scaling
 from secure_dbfed.data.schema import MOST_DEFAULT_KNOTS, MOST_INPUTS, SHARED_KNOTS, Column, Schema
-from secure_dbfed.data.spelling import bytes_aliases, value_key
+from secure_dbfed.data.spelling import category_places
 from secure_dbfed.data.table import Table
 from secure_dbfed.errors import InputError, listing
 
@@ -265,8 +265,7 @@ def _entries(
 def category_slots(column: Column, missing: set[str]) -> dict[str, int]:
     """By the key of a value. Any other value has the slot 1."""
     slot_of = dict.fromkeys(missing, 0)
-    slot_of |= {key: 2 + i for key, i in bytes_aliases(column.categories or ()).items()}
-    slot_of |= {value_key(name): 2 + i for i, name in enumerate(column.categories or ())}
+    slot_of |= {key: 2 + i for key, i in category_places(column.categories or ()).items()}
     return slot_of
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from secure_dbfed.data.numbers import read_numbers
 from secure_dbfed.data.schema import FEWEST_ROWS, MOST_CLASSES, MOST_GROUPS, POOLED, Column, Schema
-from secure_dbfed.data.spelling import bytes_aliases, sort_key, value_key
+from secure_dbfed.data.spelling import category_places, sort_key, value_key
 from secure_dbfed.data.table import Table
 from secure_dbfed.errors import InputError, listing, quoted, suggestion
 
@@ -149,7 +149,7 @@ def common_but_pooled(table: Table, schema: Schema) -> list[str]:
 
 
 def _unlisted(table: Table, schema: Schema, column: Column) -> Counter[str]:
-    listed = {*map(value_key, column.categories or ()), *bytes_aliases(column.categories or ())}
+    listed = set(category_places(column.categories or ()))
     return table[column.name].key_counts(schema.missing_keys(column) | listed)
 
 
@@ -160,8 +160,7 @@ def _codes(table: Table, schema: Schema, name: str) -> np.ndarray:
         numbers = read_numbers(table, name, missing)
         return np.where(np.isnan(numbers), ABSENT, np.searchsorted(column.cuts, numbers))
     names, cells = levels(column), table[name]
-    code_of = {value_key(level): code for code, level in enumerate(names)}
-    code_of = bytes_aliases(names) | code_of | dict.fromkeys(missing, ABSENT)
+    code_of = category_places(names) | dict.fromkeys(missing, ABSENT)
     unlisted = len(names) - 1 if column.pooled else len(names)
     codes = np.array([code_of.get(key, unlisted) for key in cells.value_keys()])
     if (codes == len(names)).any():

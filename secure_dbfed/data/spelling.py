@@ -1,11 +1,11 @@
 """When two spellings are the same column or the same value."""
 
-import ast
 import re
 import unicodedata
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Sequence
 from functools import lru_cache
+
+from secure_dbfed.migrations.schemas import category_text
 
 _NUMBER = re.compile(r"(?![+-]?[1-9]\d{0,2},\d{3}$)([+-]?\d{1,30})(?:[.,](\d*?)0*)?")
 _INVISIBLE = re.compile("[\u00ad\u200b\u200e\u200f\u2060\ufeff]")
@@ -26,18 +26,10 @@ def value_key(value: str) -> str:
     return text
 
 
-def bytes_aliases(categories: Iterable[str]) -> dict[str, int]:
-    """The place of each category like `b'yes'`, by the key of its text.
-
-    Release 0.2.0 wrote bytes cells into schemas that way, and its runs must still match them.
-    """
-    places = {}
-    for place, name in enumerate(categories):
-        if name.startswith(("b'", 'b"')):
-            with suppress(SyntaxError, ValueError):
-                if isinstance(raw := ast.literal_eval(name), bytes):
-                    places[value_key(raw.decode(errors="backslashreplace"))] = place
-    return places
+def category_places(categories: Sequence[str]) -> dict[str, int]:
+    """The place of each category, by the key of any cell that means it."""
+    spellings = enumerate(map(category_text, categories)), enumerate(categories)
+    return {value_key(name): place for names in spellings for place, name in names}
 
 
 def sort_key(value: str) -> list[tuple[int, float, str]]:

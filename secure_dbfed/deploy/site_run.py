@@ -17,6 +17,7 @@ from secure_dbfed.deploy.terms import differences, shared_settings
 from secure_dbfed.errors import BudgetError, listing
 from secure_dbfed.federation.handover import Handover
 from secure_dbfed.federation.messages import Begin, RefusedError, RemainingSums, Turn
+from secure_dbfed.migrations.sites import unnoted_keys
 from secure_dbfed.results.privacy import client_entry
 from secure_dbfed.runs.attempt import Attempt, require_same_data
 from secure_dbfed.runs.sites import Federated
@@ -137,9 +138,9 @@ class SiteRun:
 
     def _note_keys(self, handshake: Handshake) -> None:
         attendance = self._attempt.attendance
-        if not attendance.sent.keys and self._attempt.progress()[self._name].has_sent:
-            attendance.note_keys("unmasked")  # by a release that had none, for all that is known
-        attendance.note_keys(handshake.keys)
+        has_sent = self._attempt.progress()[self._name].has_sent
+        for keys in (*unnoted_keys(attendance.sent.keys, has_sent=has_sent), handshake.keys):
+            attendance.note_keys(keys)
 
     def _require_same_run(
         self, config: TrainConfig, dataset: Dataset, federated: Federated

@@ -93,14 +93,11 @@ class Fitter(ABC):
 
     @property
     def rows(self) -> int:
-        """Sums stored by an earlier release lack the count, and the settings below."""
-        return max(1, int(self.state.get("rows", self.state["histogram"]).sum()))
+        return int(self.state["rows"][0])
 
     @property
     def min_group_size(self) -> int:
-        if "min_group_size" in self.state:
-            return int(self.state["min_group_size"][0])
-        return default_min_group_size(self.rows, len(self.names.groups))
+        return int(self.state["min_group_size"][0])
 
     @property
     def select_share(self) -> float | None:

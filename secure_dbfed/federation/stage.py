@@ -14,8 +14,7 @@ from secure_dbfed.core.answers import Answer, Total
 if TYPE_CHECKING:
     from secure_dbfed.core.plan import SideRelease
     from secure_dbfed.core.queries import Query
-    from secure_dbfed.models.classifier import ModelSpec
-    from secure_dbfed.models.spec import Weights
+    from secure_dbfed.models.spec import ModelSpec, Weights
     from secure_dbfed.store.arrays import Arrays
 
 Result = TypeVar("Result")

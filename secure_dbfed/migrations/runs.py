@@ -21,17 +21,18 @@ def _with_model_2(content: Content) -> Content:
 def _fit_2(content: Content) -> Content:
     import numpy as np  # slow to import, and --help needs none of it
 
-    arrays = content["arrays"]
-    unknown_sites = np.full(len(arrays["test/labels"]), -1)
-    return content | {"arrays": {"test/sites": unknown_sites} | arrays}
+    arrays = {
+        n.replace("clients lacking", "sites lacking"): v for n, v in content["arrays"].items()
+    }
+    arrays["test/sites"] = np.full(len(arrays["test/labels"]), -1)  # nobody knows whose they are
+    # Where the public count of rows was not kept, the histogram's stands in.
+    histogram = arrays["sums/histogram"]
+    rows = arrays.setdefault("sums/rows", np.array([max(1, int(histogram.sum()))]))
+    arrays.setdefault("sums/min_group_size", (rows // (5 * histogram.shape[-2])).clip(1, 100))
+    return content | {"arrays": arrays}
 
 
 MODEL: Upgrades = {1: _model_2}
 CHECKPOINT: Upgrades = {2: _with_model_2}
 CHECKSUMS: Upgrades = {1: _with_model_2}
 FIT: Upgrades = {1: _fit_2, 2: with_coded_warnings}
-
-
-def keys_so_far(noted: tuple[str, ...], *, has_sent: bool) -> tuple[str, ...]:
-    """A site notes its keys before it sends. If it has sent without, its release had no masks."""
-    return noted or ("unmasked",) * has_sent

@@ -6,8 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from jinja2 import TemplateError
-
 from secure_dbfed.adaptation.report.page import adapt_page
 from secure_dbfed.adaptation.report.words import is_adaptation
 from secure_dbfed.config.settings import TrainConfig
@@ -20,7 +18,7 @@ from secure_dbfed.report.html import run_page
 from secure_dbfed.results.writing import write_predictions
 from secure_dbfed.runs.attempt import first_spec
 from secure_dbfed.runs.sites import LocalSites
-from secure_dbfed.storage import to_json, write_atomically
+from secure_dbfed.storage import write_atomically
 from secure_dbfed.store.arrays import read_arrays, under, write_arrays
 from secure_dbfed.store.checkpoint import Checkpoint
 from secure_dbfed.store.checksums import (
@@ -38,8 +36,6 @@ _log = logging.getLogger(__name__)
 def rebuild(folder: RunFolder, write: Callable[[RunFolder, Sequence[Path]], None]) -> bool:
     """False if nothing was damaged. `write` makes those files anew, in the folder that it gets."""
     damaged = damaged_results(folder)
-    if folder.report not in damaged and not _can_be_shown(folder):
-        damaged.append(folder.report)
     if folder.membership.exists() and folder.targets in damaged:
         damaged.remove(folder.targets)  # it came from the other sites' sums, and no site reads it
     if not damaged:
@@ -103,8 +99,10 @@ def write_at_site(
             "One site of an adaptation cannot rebuild its model or its predictions. Copy the model "
             "from another site, and use predict."
         )
-    spec = noted.spec or read_arrays(folder.model, ModelSpec, folder.remedy(folder.model))[1]
-    alone = config.model_copy(update={"encrypt": False, "key": None, "fewest_sites": None})
+    spec = (
+        noted.spec or read_arrays(folder.model, ModelSpec, folder.from_elsewhere(folder.model))[1]
+    )
+    alone = config.model_copy(update={"encrypt": False, "fewest_sites": None})
     local = LocalSites(alone, rows(), first_spec(folder, folder.read_manifest()), None)
     state = local.state
     state.spec, state.weights = (
@@ -157,15 +155,3 @@ def page_of(folder: RunFolder) -> str:
     if is_adaptation(report):
         return adapt_page(report, config, folder.read_feature_plot(), audit)
     return run_page(report, config, audit)
-
-
-def _can_be_shown(folder: RunFolder) -> bool:
-    if read_checksums(folder).files:  # they have vouched for it
-        return True
-    try:
-        report = folder.read_report()
-        to_json(report)
-        adapt_page(report, "", None) if is_adaptation(report) else run_page(report, "")
-    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, TemplateError):
-        return False
-    return True

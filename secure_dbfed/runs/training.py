@@ -97,7 +97,7 @@ def resume(
     """Finish an interrupted run, or rebuild a finished one's damaged results at no cost in ε.
 
     Pass the `data`, `test` and `model` that it began with.
-    `config` may choose another device, micro-batch size or key. Any other change is refused.
+    `config` may choose another device or micro-batch size. Any other change is refused.
     """
     folder = RunFolder(Path(path))
     manifest = folder.read_manifest()

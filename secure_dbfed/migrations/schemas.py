@@ -1,0 +1,13 @@
+"""Earlier spellings in a schema. They cannot be renamed, since a model holds their digest."""
+
+import ast
+from contextlib import suppress
+
+
+def category_text(name: str) -> str:
+    """Release 0.2.0 wrote a cell of bytes as `b'yes'`, and such a cell is now read as `yes`."""
+    if name.startswith(("b'", 'b"')):
+        with suppress(SyntaxError, ValueError):
+            if isinstance(raw := ast.literal_eval(name), bytes):
+                return raw.decode(errors="backslashreplace")
+    return name
