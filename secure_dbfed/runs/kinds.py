@@ -1,10 +1,9 @@
 """What differs between the kinds of run. `adapt` brings its own from its folder."""
 
-from pkgutil import resolve_name
-
 from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.data.examples import Dataset
 from secure_dbfed.data.schema import Schema
+from secure_dbfed.registry import from_adaptation
 from secure_dbfed.results.outcome import Outcome
 from secure_dbfed.results.own_metrics import OwnMetrics
 from secure_dbfed.results.writing import write_results
@@ -35,7 +34,5 @@ class Kind:
 
 
 def kind_of(config: TrainConfig) -> Kind:
-    kind: type[Kind] = Kind
-    if config.adapts:
-        kind = resolve_name("secure_dbfed.adaptation.running:Adaptation")
-    return kind()
+    kind: Kind = from_adaptation("running:Adaptation")() if config.adapts else Kind()
+    return kind
