@@ -23,7 +23,8 @@ from secure_dbfed.config.groups import AdaptationSettings, names_in
 from secure_dbfed.data.roles import ABSENT
 from secure_dbfed.fairness.assessment import COLLAPSED_SHARE
 from secure_dbfed.models.predictor import predictor_of
-from secure_dbfed.models.weights import Weights, set_weights
+from secure_dbfed.models.spec import Weights
+from secure_dbfed.models.weights import set_weights
 from secure_dbfed.notices import Code, Exact, Notice
 from secure_dbfed.results.findings import report_of
 from secure_dbfed.results.one_site import with_federation

@@ -24,7 +24,7 @@ from secure_dbfed.data.spelling import name_key
 from secure_dbfed.data.table import Table
 from secure_dbfed.data.tensors import is_array, tensor_examples, tensor_inputs
 from secure_dbfed.errors import InputError, listing
-from secure_dbfed.models.classifier import ModelSpec, encoding_digest
+from secure_dbfed.models.spec import ModelSpec, encoding_digest
 from secure_dbfed.notices import Code, Notice
 from secure_dbfed.results.by_attribute import Attributes, attributes_of
 from secure_dbfed.storage import read_document

@@ -15,10 +15,10 @@ from secure_dbfed.errors import InputError, command, listing
 from secure_dbfed.inference.importance import importance_of
 from secure_dbfed.inference.in_use import ModelInUse
 from secure_dbfed.inference.new_rows import Labelled, Reading, RowReader
-from secure_dbfed.models.classifier import ModelSpec
 from secure_dbfed.models.custom import CustomModel
 from secure_dbfed.models.devices import choose_device
 from secure_dbfed.models.predictor import logits_of
+from secure_dbfed.models.spec import ModelSpec
 from secure_dbfed.notices import Code, Notice
 from secure_dbfed.results.by_attribute import attribute_section, small_among
 from secure_dbfed.results.findings import CountedRows, findings_of, report_of

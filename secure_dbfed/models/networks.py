@@ -13,14 +13,7 @@ from secure_dbfed.models import vision
 from secure_dbfed.models.backbone import Backbone, empty_body
 from secure_dbfed.models.custom import CustomModel, adopt
 from secure_dbfed.models.objective import objective_of
-from secure_dbfed.models.spec import (
-    CUSTOM,
-    RESNET_FEATURES,
-    RESNETS,
-    TABLE_NETWORKS,  # noqa: F401
-    ModelSpec,
-    Norm,
-)
+from secure_dbfed.models.spec import CUSTOM, RESNET_FEATURES, RESNETS, ModelSpec, Norm
 from secure_dbfed.models.standardising import Standardised
 from secure_dbfed.registry import from_adaptation
 

@@ -9,10 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from secure_dbfed.errors import InputError
-from secure_dbfed.models.spec import (
-    RESNETS,  # noqa: F401
-    Norm,
-)
+from secure_dbfed.models.spec import Norm
 
 IMAGENET_MEAN, IMAGENET_DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _CNN_CHANNELS = (3, 16, 32, 64)

@@ -12,7 +12,7 @@ from secure_dbfed.fairness.confusion import Margins
 from secure_dbfed.fairness.findings import describe_fit
 from secure_dbfed.fairness.scoring import ScoreCounts
 from secure_dbfed.fairness.verdict import judge, verdict_notices
-from secure_dbfed.models.classifier import ModelSpec
+from secure_dbfed.models.spec import ModelSpec
 from secure_dbfed.notices import Notice, gravest_first
 from secure_dbfed.stages.rule import LACKING, fitter_of
 from secure_dbfed.store.arrays import Arrays

@@ -9,8 +9,8 @@ import numpy as np
 
 from secure_dbfed.errors import InputError, listing
 from secure_dbfed.fairness.assessment import number
-from secure_dbfed.models.classifier import ModelSpec
 from secure_dbfed.models.predictor import predictor_of
+from secure_dbfed.models.spec import ModelSpec
 from secure_dbfed.notices import Code, Notice
 from secure_dbfed.store.fit import Scored
 from secure_dbfed.store.report import Section

@@ -16,7 +16,7 @@ from secure_dbfed.core.units import unit_of
 from secure_dbfed.errors import listing
 from secure_dbfed.fairness.assessment import average
 from secure_dbfed.fairness.groups import small_groups_by_test_rows
-from secure_dbfed.models.classifier import ModelSpec
+from secure_dbfed.models.spec import ModelSpec
 from secure_dbfed.notices import Code, Notice
 from secure_dbfed.report.html import run_page
 from secure_dbfed.results.by_attribute import attribute_section, attributes_of
