@@ -68,6 +68,7 @@ class Code(StrEnum):
 
     FORFEITED_ROUNDS = "forfeited-rounds", "low", "settings"
     COLUMNS_LEFT_OUT = "columns-left-out", "low", "settings"
+    NOISY_SCHEMA = "noisy-schema", "low", "figures", "schema"
     SYNTHETIC_GROUPS = "synthetic-groups", "low", "settings"
     PART_OF_SWEEP = "part-of-sweep", "low", "settings"
     METRIC_FAILED = "metric-failed", "low", "settings"

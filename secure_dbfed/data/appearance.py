@@ -40,6 +40,10 @@ def counts_rows(values: np.ndarray) -> bool:
     return bool(np.diff(values).all() and expected_repeats > 10)
 
 
+def kind_of_text(key: str) -> str:
+    return "date" if _DATE.match(key) else "code" if _CODE.fullmatch(key) else "word"
+
+
 def are_dates(counts: Counter[str]) -> bool:
     return _mostly(_DATE.match, counts)
 

@@ -37,18 +37,16 @@ def complete(schema: Schema, tables: Sequence[Table], notices: Notices, faults: 
     """Fill in every column that lacks its type, bounds or categories."""
     roles = {schema.column(name).name for name in schema.roles}
     binned = [c for c in schema.columns if c.cuts and c.name in roles]
-    open_ = [c for c in schema.columns if not c.complete and c not in binned]
-    if schema.public:
-        if open_:
-            raise InputError(
-                f"The schema is declared public, but {listing(c.name for c in open_)} lack a type, "
-                "bounds or categories, which would be read from private rows. Complete them."
-            )
-        return schema
+    open_ = schema.open_columns
+    schema.require_complete_if_public()
+    if schema.public or (schema.private_draft and not open_):
+        return schema.with_roles_settled()
     drafts = [_Draft(c, schema, tables, notices, faults) for c in (*binned, *open_)]
     drafted = [draft.finish() for draft in drafts]
     inputs = [draft for draft in drafts if draft.common and not draft.is_role]
-    schema = schema.replacing(*drafted)
+    schema = schema.replacing(*drafted).with_roles_settled()
+    if drafts:
+        schema = schema.model_copy(update={"public": False, "private_draft": None})
     most = most_categories(schema, {draft.column.name for draft in inputs})
     if wide := [draft for draft in inputs if len(draft.common) > most]:
         schema = schema.replacing(*(draft.keeping(most) for draft in wide))
@@ -241,7 +239,7 @@ class _Draft:
         if self.column.type is None and integer and appearance.counts_rows(values):
             return self._ignored("looks like an identifier")
         skipped = max(FEWEST_ROWS - 1, len(values) // 2000)
-        low, high = _rounded_outward(values[skipped], values[-1 - skipped], integer)
+        low, high = rounded_outward(values[skipped], values[-1 - skipped], integer)
         upper_quartile = values[3 * len(values) // 4]
         skewed = high - low > 50 and upper_quartile - low < (high - low) / 8
         found = {
@@ -318,16 +316,20 @@ class _Draft:
         return Column(name=self.column.name, type="ignore", reason=reason)
 
     def _with(self, **found: Any) -> Column:
-        try:
-            return Column(**self.column.model_dump(exclude_none=True) | found)
-        except ValueError as error:
-            raise InputError(
-                f"The schema's bound for {self.column.name!r} lies beyond the data. "
-                "Give both its min and its max."
-            ) from error
+        return with_found(self.column, **found)
 
 
-def _rounded_outward(low: float, high: float, integer: bool) -> tuple[float, float]:
+def with_found(column: Column, **found: Any) -> Column:
+    try:
+        return Column(**column.model_dump(exclude_none=True) | found)
+    except ValueError as error:
+        raise InputError(
+            f"The schema's bound for {column.name!r} lies beyond the data. "
+            "Give both its min and its max."
+        ) from error
+
+
+def rounded_outward(low: float, high: float, integer: bool) -> tuple[float, float]:
     """Bounds with about two digits of the span, which single out nobody."""
     step = 10.0 ** math.floor(math.log10(max(high - low or abs(high) or 1, 1e-300)) - 0.5)
     step = max(step, 1.0) if integer else step

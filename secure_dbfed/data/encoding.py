@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from secure_dbfed.data.examples import Inputs, TensorInputs, digest, fits
-from secure_dbfed.data.numbers import read_numbers
+from secure_dbfed.data.numbers import read_leniently, read_numbers
 from secure_dbfed.data.scalings import Scaling
 from secure_dbfed.data.schema import MOST_DEFAULT_KNOTS, MOST_INPUTS, SHARED_KNOTS, Column, Schema
 from secure_dbfed.data.spelling import category_places
@@ -133,23 +133,31 @@ class ColumnInputs:
 
     @classmethod
     def read(
-        cls, tables: Sequence[Table], schema: Schema, notes: list[str], scaling: Scaling | None
+        cls,
+        tables: Sequence[Table],
+        schema: Schema,
+        notes: list[str],
+        scaling: Scaling | None,
+        *,
+        lenient: bool = False,
     ) -> "ColumnInputs":
         """The tables' rows, in turn. Cells that the schema did not foresee go to `notes`."""
-        columns, cells = schema.inputs, []
+        columns = schema.inputs
         for table in tables:
             if lacking := [column.name for column in columns if column.name not in table]:
                 raise InputError(
                     f"{table.name} lacks the column(s) {listing(lacking)}, which the model needs. "
                     f"It has {listing(table.header.values())}. Add or rename them."
                 )
-        number = partial(_scaled_numbers, scaling=scaling) if scaling else _unit_numbers
-        for column in columns:
-            read, missing = (
-                number if column.type == "number" else _slots,
-                schema.missing_keys(column),
-            )
-            cells.append(np.concatenate([read(table, column, missing, notes) for table in tables]))
+        numbers_of = partial(read_leniently, notes=notes) if lenient else read_numbers
+
+        def read(table: Table, column: Column) -> np.ndarray:
+            missing = schema.missing_keys(column)
+            if column.type != "number":
+                return _slots(table, column, missing, notes)
+            return _scaled(table, column, numbers_of(table, column.name, missing), notes, scaling)
+
+        cells = [np.concatenate([read(table, column) for table in tables]) for column in columns]
         return cls(columns, cells, scaling)
 
     @cached_property
@@ -194,7 +202,8 @@ def encode_inputs(
     tables: Sequence[Table], schema: Schema, notes: list[str], scaling: Scaling | None = None
 ) -> Inputs:
     """For rows that are taken many times, as in training."""
-    inputs = ColumnInputs.read(tables, schema, notes, scaling).encoded()
+    lenient = schema.private_draft is not None  # it could not foresee what few rows hold
+    inputs = ColumnInputs.read(tables, schema, notes, scaling, lenient=lenient).encoded()
     if inputs.hashed_whole and not inputs.is_sparse:
         return TensorInputs(inputs.take(torch.arange(len(inputs))))
     return inputs
@@ -215,10 +224,11 @@ def to_unit(column: Column, values: np.ndarray) -> np.ndarray:
     return np.asarray(np.log1p(above) / np.log1p(span) if column.scale == "log" else above / span)
 
 
-def _unit_numbers(table: Table, column: Column, missing: set[str], notes: list[str]) -> np.ndarray:
+def _unit_numbers(
+    table: Table, column: Column, numbers: np.ndarray, notes: list[str]
+) -> np.ndarray:
     """Each cell from 0 to 1, and NaN if it is missing."""
     assert column.min is not None and column.max is not None
-    numbers = read_numbers(table, column.name, missing)
     outside = (numbers < column.min) | (numbers > column.max)
     if outside.mean() > 0.1:  # a few are normal; many suggest another unit
         notes.append(
@@ -228,12 +238,14 @@ def _unit_numbers(table: Table, column: Column, missing: set[str], notes: list[s
     return to_unit(column, numbers)
 
 
-def _scaled_numbers(
-    table: Table, column: Column, missing: set[str], notes: list[str], *, scaling: Scaling
+def _scaled(
+    table: Table, column: Column, numbers: np.ndarray, notes: list[str], scaling: Scaling | None
 ) -> np.ndarray:
+    if scaling is None:
+        return _unit_numbers(table, column, numbers, notes)
     if scaling == "bounds":  # what is missing often depends on the domain
-        return np.asarray(np.nan_to_num(_unit_numbers(table, column, missing, notes), nan=0.5))
-    values = np.nan_to_num(read_numbers(table, column.name, missing))
+        return np.asarray(np.nan_to_num(_unit_numbers(table, column, numbers, notes), nan=0.5))
+    values = np.nan_to_num(numbers)
     if scaling != "unit-length":
         values = np.sign(values) * np.log1p(np.abs(values))
     return np.asarray(values.clip(-LARGEST_RAW, LARGEST_RAW))

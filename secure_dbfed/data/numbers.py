@@ -58,6 +58,39 @@ def read_numbers(table: Table, column: str, missing: set[str], advice: str = "")
     return np.asarray(values[cells.codes])
 
 
+def each_by_itself(table: Table, column: str, missing: set[str]) -> np.ndarray:
+    """For each distinct text, its number or NaN. No cell has a say in how another is read.
+
+    So the file's format settles what 1.234 and 1,234 mean: --decimal, or else its separator.
+    """
+    cells = table[column]
+    point, comma = cells.readings
+    by_comma = ~np.isfinite(point)
+    if table.decimal == "," and not cells.typed:
+        by_comma |= np.isfinite(comma)
+    elif not table.decimal and table.separator == ";":
+        by_comma |= np.isfinite(comma) & np.asarray(pc.match_substring(cells.texts, ","))
+    values = np.where(by_comma, comma, point)
+    return np.where(np.isfinite(values) & ~np.isin(values, missing_codes(missing)), values, np.nan)
+
+
+def read_leniently(table: Table, column: str, missing: set[str], notes: list[str]) -> np.ndarray:
+    """One float for each row. What `read_numbers` would refuse is only told of in `notes`."""
+    values = each_by_itself(table, column, missing)[table[column].codes]
+    try:
+        strict = read_numbers(table, column, missing)
+    except InputError as fault:
+        notes.append(f"{fault} For now each cell is read by itself, and text counts as missing.")
+        return np.asarray(values)
+    if not np.array_equal(strict, values, equal_nan=True):
+        raise InputError(
+            f"{table.name}, column {column!r}: a mark may set off decimals or thousands. Under "
+            "differential privacy other cells cannot settle that. State the file's decimal mark "
+            "with --decimal . or --decimal ,"
+        )
+    return np.asarray(values)
+
+
 def _require_one_scale(table: Table, column: str, values: np.ndarray) -> None:
     """Beside 12%, a bare 0.15 is a share, but a bare 15 has probably lost its sign."""
     percent = np.asarray(pc.ends_with(table[column].texts, "%")) & np.isfinite(values)

@@ -8,7 +8,7 @@ from itertools import pairwise, product
 
 import numpy as np
 
-from secure_dbfed.data.numbers import read_numbers
+from secure_dbfed.data.numbers import read_leniently, read_numbers
 from secure_dbfed.data.schema import FEWEST_ROWS, MOST_CLASSES, MOST_GROUPS, POOLED, Column, Schema
 from secure_dbfed.data.spelling import category_places, sort_key, value_key
 from secure_dbfed.data.table import Table
@@ -157,12 +157,16 @@ def _codes(table: Table, schema: Schema, name: str) -> np.ndarray:
     column = schema.column(name)
     missing = schema.missing_keys(column)
     if column.cuts:
-        numbers = read_numbers(table, name, missing)
+        if schema.private_draft:
+            numbers = read_leniently(table, name, missing, notes=[])
+        else:
+            numbers = read_numbers(table, name, missing)
         return np.where(np.isnan(numbers), ABSENT, np.searchsorted(column.cuts, numbers))
     names, cells = levels(column), table[name]
     code_of = category_places(names) | dict.fromkeys(missing, ABSENT)
-    unlisted = len(names) - 1 if column.pooled else len(names)
-    codes = np.array([code_of.get(key, unlisted) for key in cells.value_keys()])
+    # A private draft cannot know a rare class, so its rows are left out.
+    unlisted = len(names) - 1 if column.pooled else ABSENT if schema.private_draft else len(names)
+    codes = np.array([code_of.get(key, unlisted) for key in cells.value_keys()], np.int64)
     if (codes == len(names)).any():
         like_dates = [level for level in names if re.fullmatch(r"\d\d?[-/]\d\d?", level)]
         hint = f" A spreadsheet may have saved {like_dates[0]!r} as a date." if like_dates else ""

@@ -31,6 +31,11 @@ _HEADER = """\
 # outside ε. Set it to true once every bound and category below is known without those rows.
 
 """
+_PRIVATE_HEADER = """\
+# A secure-dbfed schema, drafted with differential privacy. It may be shared.
+# Add only what is known without the rows, and keep [private_draft], which says what it cost.
+
+"""
 
 
 def _texts(given: object) -> object:
@@ -90,11 +95,25 @@ class Column(Document):
         return self.type == "ignore" or (self.type == "category" and self.categories is not None)
 
 
+class PrivateDraft(Document):
+    """What a draft from noised histograms cost. All of them count as one Gaussian release."""
+
+    unit: str
+    noise_multiplier: float = Field(gt=0)
+    threshold_delta: float = Field(ge=0, lt=1)
+    # Only from the `schema` command. A run's own draft lies within that run's ε.
+    epsilon: float | None = None
+    delta: float | None = None
+
+
 class Schema(Document):
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
-    format_version: int = 1
-    public: bool = False
+    format_version: int = 2
+    # True if declared, and false if drafted from exact rows. Without it, what is stated was
+    # typed by hand or drafted privately, and what is open may still be drafted.
+    public: bool | None = None
+    private_draft: PrivateDraft | None = None
     target: str | None = None
     sensitive: Texts = ()
     person: str | None = None  # the column that says whose row it is
@@ -116,7 +135,8 @@ class Schema(Document):
     def to_toml(self) -> str:
         head = self.model_dump(exclude_none=True, exclude={"columns"})
         columns = (tomli_w.dumps(c.model_dump(exclude_defaults=True)) for c in self.columns)
-        return _HEADER + "\n[[columns]]\n".join([tomli_w.dumps(head), *columns])
+        header = _PRIVATE_HEADER if self.private_draft else _HEADER
+        return header + "\n[[columns]]\n".join([tomli_w.dumps(head), *columns])
 
     @property
     def names(self) -> list[str]:
@@ -130,6 +150,31 @@ class Schema(Document):
     def inputs(self) -> list[Column]:
         roles = set(map(name_key, [*self.roles, self.person or ""]))
         return [c for c in self.columns if c.type != "ignore" and name_key(c.name) not in roles]
+
+    @property
+    def open_columns(self) -> list[Column]:
+        """Those that lack a type, bounds or categories. A target or a group needs only its cuts."""
+        roles = set(map(name_key, self.roles))
+        return [
+            c for c in self.columns if not c.complete and not (c.cuts and name_key(c.name) in roles)
+        ]
+
+    @property
+    def is_from_exact_rows(self) -> bool:
+        return self.public is False
+
+    def require_complete_if_public(self) -> None:
+        if self.public and (open_ := self.open_columns):
+            raise InputError(
+                f"The schema is declared public, but {listing(c.name for c in open_)} lack a type, "
+                "bounds or categories, which would be read from private rows. Complete them."
+            )
+
+    def with_roles_settled(self) -> "Schema":
+        """A private draft pools every column in case a row needs it, but no class is "other"."""
+        if not (self.private_draft and self.target):
+            return self
+        return self.replacing(self.column(self.target).model_copy(update={"pooled": False}))
 
     def column(self, name: str) -> Column:
         key = name_key(name)
@@ -157,3 +202,14 @@ class Schema(Document):
         """A listed category is never missing: `NA` may be North America."""
         markers = set(map(value_key, (*self.missing, *column.missing)))
         return markers - set(map(value_key, column.categories or ())) | {""}
+
+
+def require_shareable(schema: Schema) -> None:
+    """Under differential privacy, a model may not carry bounds and categories from exact rows."""
+    if schema.is_from_exact_rows:
+        raise InputError(
+            "The schema was drafted from exact rows (public = false), so ε would not cover it. "
+            "Leave out --schema, and `train` drafts one within its ε. Or draft one with "
+            "`secure-dbfed schema --dp-epsilon E`. Or check that every bound and category in it "
+            "is known without the rows, and set public = true."
+        )

@@ -1,0 +1,311 @@
+"""Draft what a schema leaves open, from noised histograms alone, so that ε covers it."""
+
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from secure_dbfed.core.cell_queries import Bins, Extremes, Magnitudes, Values
+from secure_dbfed.core.cells import PrivateCells
+from secure_dbfed.data import roles
+from secure_dbfed.data.appearance import named_as_identifier
+from secure_dbfed.data.drafting import rounded_outward, with_found
+from secure_dbfed.data.examples import Notices
+from secure_dbfed.data.numbers import number_like
+from secure_dbfed.data.schema import (
+    MOST_CATEGORIES,
+    MOST_GROUPS,
+    POOLED,
+    Column,
+    PrivateDraft,
+    Schema,
+)
+from secure_dbfed.data.spelling import sort_key, value_key
+from secure_dbfed.data.table import Cells
+from secure_dbfed.data.trimming import most_categories
+from secure_dbfed.errors import InputError, listing
+from secure_dbfed.notices import Code
+from secure_dbfed.stages.ranges import LIKELY, SURE, Range, rough_range, shared_range
+
+_FOR_ROLES = 0.35  # of the allowance: a lost class or group costs more than a lost input
+_TEXT_WEIGHT = 3  # against a number's bins, since a threshold stands about five deviations high
+_FEWEST_ALIKE, _MOST_APART = 50, 200  # columns
+_ZOOMS = 3
+_IDENTIFIER = "looks like an identifier"
+
+
+def share_of(schema: Schema, epsilon: float, units: float) -> float:
+    """The share of a run's 1/σ² that the draft takes. `units` is a noised count."""
+    if not (columns := len(_open(schema))):
+        return 0.0
+    # The noise in a histogram against its rows. The root balances the draft against training.
+    noisiness = math.sqrt(min(columns, _MOST_APART)) / (epsilon * max(units, 1))
+    return round(min(max(0.9 * noisiness**0.25, 0.02), 0.3), 3)
+
+
+def draft_privately(schema: Schema, cells: PrivateCells, units: float, notices: Notices) -> Schema:
+    """Complete the schema. It and the notices follow from releases and the noised `units` alone."""
+    if not _open(schema):
+        return as_declared(schema)
+    drafted = _Draft(_typed(schema), cells, max(units, 1), notices).finish()
+    cost = PrivateDraft(
+        unit=cells.unit, noise_multiplier=cells.allowance**-0.5, threshold_delta=cells.delta
+    )
+    return drafted.model_copy(update={"public": None, "private_draft": cost}).with_roles_settled()
+
+
+def as_declared(schema: Schema) -> Schema:
+    """A schema of which `share_of` is 0, ready for use without a look at any row."""
+    schema.require_complete_if_public()
+    return _typed(schema).with_roles_settled()
+
+
+def _typed(schema: Schema) -> Schema:
+    """With the types that follow from what else is stated."""
+
+    def typed(column: Column) -> Column:
+        is_number = column.cuts or column.min is not None or column.max is not None
+        implied = "category" if column.categories is not None else "number" if is_number else None
+        return column.model_copy(update={"type": implied}) if implied else column
+
+    return schema.replacing(*(typed(column) for column in schema.columns if column.type is None))
+
+
+def _open(schema: Schema) -> list[Column]:
+    return [] if schema.public else _typed(schema).open_columns
+
+
+class _Draft:
+    """Magnitudes tell numbers from text. Bins then narrow numbers, and a threshold lists text."""
+
+    def __init__(self, schema: Schema, cells: PrivateCells, units: float, notices: Notices) -> None:
+        self.schema, self.cells, self.units, self.notices = schema, cells, units, notices
+        self.open = {column.name: column for column in schema.open_columns}
+        self.roles = [c.name for c in map(schema.column, schema.roles) if c.name in self.open]
+        self.inputs = [name for name in self.open if name not in self.roles]
+        self.ranges: dict[str, Range] = {}
+        self.numbers: dict[str, float] = defaultdict(float)  # how many cells of a column are
+        self.texts = [name for name in self.inputs if self.open[name].type == "category"]
+        self.codes: set[str] = set()  # columns in which numbers may be names
+        self.values: dict[str, Counter[str]] = {}
+        self.ignored: dict[str, str] = {}
+
+    def finish(self) -> Schema:
+        if self.roles:
+            share, delta_share = (_FOR_ROLES, 0.5) if self.inputs else (0.9, 1.0)
+            self._list(self.roles, share, delta_share)
+        self._share_ranges()
+        self._survey()
+        roles_ = [self._role(name) for name in self.roles]
+        self._narrow()
+        if self.texts:
+            self._list(self.texts, self.cells.unspent, 0.5 if self.roles else 1.0)
+        schema = self._within_limits(self.schema.replacing(*roles_, *map(self._input, self.inputs)))
+        self._tell(schema)
+        return schema
+
+    def _list(self, names: Sequence[str], share: float, delta_share: float) -> None:
+        found = self.cells.common_values(Values(self.schema, tuple(names)), share, delta_share)
+        self.values |= {name: _merged(counts) for name, counts in found.counts.items()}
+
+    def _share_ranges(self) -> None:
+        """Pixels and word counts are too many to be drafted one by one."""
+        names = [name for name in self.inputs if name not in self.texts]
+        by_stem = defaultdict(list)
+        for name in names:
+            by_stem[re.sub(r"\d+", "0", name)].append(name)
+        families = [family for family in by_stem.values() if len(family) >= _FEWEST_ALIKE]
+        rest = [n for family in by_stem.values() if len(family) < _FEWEST_ALIKE for n in family]
+        if len(rest) > _MOST_APART and self._deviation(len(rest), 0.25) > self.units / 20:
+            families.append(rest)
+        for family in families:
+            found = self.cells.histogram(Extremes(self.schema, tuple(family)), 0.25 / len(families))
+            least, greatest = found.counts["least"], found.counts["greatest"]
+            if shared := shared_range(least, greatest, self.units, found.deviation):
+                self.ranges |= dict.fromkeys(family, shared)
+
+    def _survey(self) -> None:
+        names = [n for n in self.open if n not in self.ranges and n not in self.texts]
+        self.to_narrow: list[str] = []
+        if not names:
+            return
+        # On many rows, a rough look is enough.
+        enough = (self._deviation(len(names), 1.0) / (self.units / 500)) ** 2
+        share = min(max(enough, 0.1), 0.55 * self.cells.unspent)
+        found = self.cells.histogram(Magnitudes(self.schema, tuple(names)), share)
+        for name, counts in found.counts.items():
+            rough, self.numbers[name] = rough_range(counts, self.units, found.deviation)
+            if rough:
+                self.ranges[name] = rough
+            if name not in self.roles:
+                self._sort(name, counts, found.deviation)
+
+    def _sort(self, name: str, counts: Mapping[str, int], deviation: float) -> None:
+        """Decide what else to ask of an input."""
+        rough, numbers = self.ranges.get(name), self.numbers[name]
+        bar = (SURE if rough else LIKELY) * deviation
+        words, codes, dates = (counts[k] * (counts[k] > bar) for k in ("word", "code", "date"))
+        text = words + codes + dates
+        if self.open[name].type is None:
+            distinct = round(min(rough.span, self.units)) if rough and rough.integer else 0
+            if named_as_identifier(name, distinct, round(self.units)):
+                self.ignored[name] = _IDENTIFIER
+                return
+            if dates > (text + numbers) / 2:
+                self.ignored[name] = "dates or times"
+                return
+            has_few_levels = rough and rough.integer and rough.span <= roles.MOST_NUMERIC_LEVELS
+            if codes or text > numbers * (0.05 if has_few_levels else 1):
+                self.codes.add(name)
+        if text:
+            self.texts.append(name)
+        if rough and not rough.is_settled and text <= numbers:
+            self.to_narrow.append(name)
+
+    def _narrow(self) -> None:
+        """Numbers that lie close together, such as years, take several looks."""
+        names = self.to_narrow
+        each = self.cells.unspent / max(1, _TEXT_WEIGHT * len(self.texts) + 1.4 * len(names))
+        spare = 1.399 * each * len(names)
+        for zoom in range(_ZOOMS):
+            if not names:
+                return
+            share = min(each * len(names), spare * (0.75 if zoom else 1))
+            spare -= share
+            deviation = self._deviation(len(names), share)
+            edges = {name: self.ranges[name].edges(self.numbers[name], deviation) for name in names}
+            found = self.cells.histogram(Bins(self.schema, tuple(names), edges), share)
+            names = []
+            for name, by_key in found.counts.items():
+                counts = np.array([by_key[str(place)] for place in range(len(by_key))])
+                wide = self.ranges[name]
+                close = self.ranges[name] = wide.narrowed(
+                    edges[name], counts, self.units, deviation
+                )
+                if self.open[name].type is None and close.counts_rows(
+                    counts, self.units, deviation
+                ):
+                    self.ignored[name] = _IDENTIFIER
+                elif close.span <= 3.01 * wide.span / len(counts) and not close.is_settled:
+                    names.append(name)
+
+    def _deviation(self, columns: int, share: float) -> float:
+        return math.sqrt(columns / (share * self.cells.allowance))
+
+    def _input(self, name: str) -> Column:
+        column, values = self.open[name], self.values.get(name, Counter())
+        words = _words(values)
+        if name not in self.ignored:
+            listed_numbers = values.total() - sum(values[word] for word in words)
+            # Amounts with a marker such as M99 repeat too seldom to be codes.
+            are_amounts = listed_numbers < self.numbers[name] / 5 and len(words) < 2
+            if values and (column.type == "category" or (name in self.codes and not are_amounts)):
+                return self._category(name, MOST_CATEGORIES)
+            if name in self.ranges and (
+                values or name not in self.codes or self.numbers[name] > self.units / 2
+            ):
+                return _number(column, self.ranges[name], words)
+        reason = self.ignored.get(name, "no value is common enough to show through the noise")
+        return Column(name=name, type="ignore", reason=reason)
+
+    def _category(self, name: str, most: int) -> Column:
+        kept = sorted((text for text, _ in self.values[name].most_common(most)), key=sort_key)
+        found = {"type": "category", "categories": kept, "pooled": True}
+        return with_found(self.open[name], **found)
+
+    def _role(self, name: str) -> Column:
+        values, rough = self.values[name], self.ranges.get(name)
+        is_target = name == self.schema.target
+        if self.open[name].type != "category" and rough and not _words(values):
+            keys = set(map(value_key, values))
+            runs = ({str(n + first) for n in range(len(keys))} for first in (0, 1))
+            if len(values) > roles.MOST_NUMERIC_LEVELS and not (is_target and keys in runs):
+                raise roles.continuous(name)
+            is_wide = not rough.integer or rough.span > 2 * roles.MOST_NUMERIC_LEVELS
+            if is_wide and values.total() < 0.7 * self.numbers[name]:
+                raise roles.continuous(name)
+        label = self.schema.positive_label
+        if (
+            is_target
+            and label
+            and len(values) < 2
+            and value_key(label) not in map(value_key, values)
+        ):
+            values[label] = 0
+        if len(values) < (2 if is_target else 1):
+            raise InputError(_too_few(name, list(values), is_target))
+        return self._category(name, MOST_CATEGORIES)
+
+    def _within_limits(self, schema: Schema) -> Schema:
+        """The rarest values join the others."""
+        listed = [name for name in self.texts if schema.column(name).type == "category"]
+        most = most_categories(schema, listed)
+        schema = schema.replacing(*(self._category(name, most) for name in listed))
+        sizes = {name: len(roles.levels(schema.column(name))) for name in schema.sensitive}
+        drafted = [name for name in sizes if name in self.roles]
+        while drafted and math.prod(sizes.values()) > MOST_GROUPS:
+            if sizes[widest := max(drafted, key=sizes.__getitem__)] <= 2:
+                break
+            sizes[widest] -= 1
+        return schema.replacing(*(self._category(name, sizes[name] - 1) for name in drafted))
+
+    def _tell(self, schema: Schema) -> None:
+        by_reason = defaultdict(list)
+        for column in map(schema.column, self.inputs):
+            if column.type == "ignore":
+                by_reason[column.reason].append(column.name)
+        if by_reason:
+            told = "; ".join(f"{listing(names, 30)} ({why})" for why, names in by_reason.items())
+            self.notices.add(
+                Code.COLUMNS_LEFT_OUT,
+                f"Columns left out: {told}. To use one, give it a type in a schema, with its "
+                "categories or its min and max.",
+            )
+        if schema.target in self.roles and self.values[schema.target].total() < 0.8 * self.units:
+            self.notices.add(
+                Code.NOISY_SCHEMA,
+                f"Only the classes {listing(self.values[schema.target])} showed through the noise. "
+                "Rows of any other are left out. To keep those, list the classes in a schema.",
+            )
+        if self._deviation(min(len(self.open), _MOST_APART), 0.25) > self.units / 50:
+            self.notices.add(
+                Code.NOISY_SCHEMA,
+                "At this ε the rows are few for drafting a schema, so bounds are rough and rarer "
+                "values are pooled. Declaring a schema with --schema would get accuracy back.",
+            )
+
+
+def _merged(counts: Mapping[str, int]) -> Counter[str]:
+    """Each value under the commonest of its released spellings."""
+    spellings: dict[str, str] = {}
+    merged: Counter[str] = Counter()
+    for text, count in Counter(counts).most_common():
+        if (key := value_key(text)) != POOLED:
+            merged[spellings.setdefault(key, text)] += count
+    return merged
+
+
+def _words(values: Counter[str]) -> list[str]:
+    cells = Cells.from_list(list(values))
+    return sorted(cells.texts.filter(~number_like(cells)).to_pylist()) if values else []
+
+
+def _number(column: Column, found: Range, markers: Sequence[str]) -> Column:
+    low, high = rounded_outward(found.low, found.high, found.integer)
+    facts: dict[str, Any] = {"min": low, "max": high, "integer": found.integer}
+    facts["scale"] = "log" if found.log else "linear"
+    facts |= column.model_dump(include=set(facts), exclude_unset=True, exclude_none=True)
+    return with_found(column, **facts, type="number", missing=(*column.missing, *markers))
+
+
+def _too_few(name: str, found: Sequence[str], is_target: bool) -> str:
+    what = "classes" if is_target else "groups"
+    seen = f"only {found[0]!r}" if found else "no value"
+    label = "Name the other class with --positive-label, or list" if found else "List"
+    return (
+        f"In the column {name!r}, {seen} is common enough to show through the noise of this ε. "
+        f"{label} the {what} as the column's categories in a schema, which costs no ε."
+    )
