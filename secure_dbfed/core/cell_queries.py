@@ -25,6 +25,16 @@ WHOLE, FRACTION = ([f"{kind} {end:g}" for end in OCTAVES] for kind in ("whole", 
 _KEYS = [*WHOLE, *FRACTION, *TEXTS]
 
 
+class Units:
+    """How many rows there are, or people."""
+
+    names = ("units",)
+    sensitivity = 1.0
+
+    def count(self, tables: Sequence[Table]) -> Counts:
+        return {("units", "all"): sum(map(len, tables))}
+
+
 @dataclass(frozen=True)
 class _EachColumn:
     """A row counts at most once in each column."""

@@ -13,15 +13,17 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import NormalDist
+from typing import get_args
 
 import numpy as np
 
-from secure_dbfed.core.cell_queries import Bins, Counts, Extremes, Magnitudes, Values
+from secure_dbfed.core.cell_queries import Bins, Counts, Extremes, Magnitudes, Units, Values
 from secure_dbfed.core.units import People, unit_of
 from secure_dbfed.data.table import Table
 from secure_dbfed.errors import BudgetError
 
 SCHEMA = "schema"  # the name of the release in a plan
+_Known = Units | Magnitudes | Extremes | Bins
 
 
 @dataclass(frozen=True)
@@ -54,10 +56,10 @@ class PrivateCells:
         """The share of the allowance that is left."""
         return self._unspent
 
-    def histogram(self, query: Magnitudes | Extremes | Bins, share: float) -> Noised:
+    def histogram(self, query: _Known, share: float) -> Noised:
         """Every key is known beforehand, and comes out whether or not a row has it."""
         # By exact type: a subclass would be shown the cells, and could misstate its sensitivity.
-        if type(query) not in (Magnitudes, Extremes, Bins):
+        if type(query) not in get_args(_Known):
             raise BudgetError(f"{type(query).__name__} is no histogram over known keys.")
         return self._answer(query, share, -math.inf)
 
@@ -70,9 +72,7 @@ class PrivateCells:
         rarity = -NormalDist().inv_cdf(self.delta * delta_share / len(query.names))
         return self._answer(query, share, rarity)
 
-    def _answer(
-        self, query: Magnitudes | Extremes | Bins | Values, share: float, rarity: float
-    ) -> Noised:
+    def _answer(self, query: _Known | Values, share: float, rarity: float) -> Noised:
         self._unspent = _less(self._unspent, share)
         multiplier = 1 / math.sqrt(self.allowance * share)
         exact: Counts = query.count(self._tables)

@@ -86,7 +86,9 @@ def record_for(offer: Offer, out: Path) -> Record:
     stored = record.offer
     changed = [option(name) for name in terms.differences(stored.settings, offer.settings)]
     changed += ["--site"] * (stored.sites != offer.sites)
-    changed += ["--schema"] * (stored.agreed_schema != offer.agreed_schema)
+    changed += ["--schema"] * bool(
+        terms.schema_differences(stored.agreed_schema, offer.agreed_schema)
+    )
     if changed and not record.begun:
         return Record(offer=offer)
     if changed:

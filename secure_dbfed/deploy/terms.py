@@ -108,7 +108,9 @@ def differences(one: Mapping[str, Any], other: Mapping[str, Any]) -> list[str]:
 def schema_differences(one: Schema, other: Schema) -> list[str]:
     def facts(schema: Schema) -> dict[str, Any]:
         columns = {f"column {c.name}": c.model_dump(exclude={"reason"}) for c in schema.columns}
-        return schema.model_dump(exclude={"columns"}) | columns
+        # An offer that an earlier release stored says false where the file says nothing.
+        head = schema.model_dump(exclude={"columns", "format_version"})
+        return head | {"public": bool(schema.public)} | columns
 
     found = differences(facts(one), facts(other))
     return found or ([] if one.names == other.names else ["the order of the columns"])

@@ -1,4 +1,8 @@
-"""Earlier spellings in a schema. They cannot be renamed, since a model holds their digest."""
+"""Earlier spellings in a schema. They cannot be renamed, since a model holds their digest.
+
+Version 1 needs no step. It lacks `private_draft`, and every release wrote `public` into its drafts,
+so a file without that key was typed by hand, as in version 2.
+"""
 
 import ast
 from contextlib import suppress

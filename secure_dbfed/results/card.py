@@ -24,7 +24,7 @@ def found_in(folder: RunFolder) -> Section:
     return {
         "model_sha256": fingerprint(folder),
         "inputs": schema and [{"name": c.name, "type": c.type} for c in schema.inputs],
-        "schema_public": schema and schema.public,
+        "schema_public": schema and bool(schema.public),
     }
 
 

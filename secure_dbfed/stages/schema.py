@@ -28,7 +28,7 @@ from secure_dbfed.data.table import Cells
 from secure_dbfed.data.trimming import most_categories
 from secure_dbfed.errors import InputError, listing
 from secure_dbfed.notices import Code
-from secure_dbfed.stages.ranges import LIKELY, SURE, Range, rough_range, shared_range
+from secure_dbfed.stages.ranges import CLEAR, SURE, Range, rough_range, shared_range
 
 _FOR_ROLES = 0.35  # of the allowance: a lost class or group costs more than a lost input
 _TEXT_WEIGHT = 3  # against a number's bins, since a threshold stands about five deviations high
@@ -146,7 +146,7 @@ class _Draft:
     def _sort(self, name: str, counts: Mapping[str, int], deviation: float) -> None:
         """Decide what else to ask of an input."""
         rough, numbers = self.ranges.get(name), self.numbers[name]
-        bar = (SURE if rough else LIKELY) * deviation
+        bar = (SURE if rough else CLEAR) * deviation
         words, codes, dates = (counts[k] * (counts[k] > bar) for k in ("word", "code", "date"))
         text = words + codes + dates
         if self.open[name].type is None:
@@ -182,14 +182,11 @@ class _Draft:
             for name, by_key in found.counts.items():
                 counts = np.array([by_key[str(place)] for place in range(len(by_key))])
                 wide = self.ranges[name]
-                close = self.ranges[name] = wide.narrowed(
-                    edges[name], counts, self.units, deviation
-                )
-                if self.open[name].type is None and close.counts_rows(
-                    counts, self.units, deviation
-                ):
+                close = wide.narrowed(edges[name], counts, self.numbers[name], deviation)
+                self.ranges[name], is_typed = close, self.open[name].type is not None
+                if not is_typed and close.counts_rows(counts, self.units, deviation):
                     self.ignored[name] = _IDENTIFIER
-                elif close.span <= 3.01 * wide.span / len(counts) and not close.is_settled:
+                elif close.span < wide.span / 3 and not close.is_settled:
                     names.append(name)
 
     def _deviation(self, columns: int, share: float) -> float:
