@@ -119,6 +119,7 @@ def open_target(
             )
             dataset = as_trained(config, dealt_for(plan, config.seed, rows))
             require_same_data(folder, manifest, dataset)
+            dataset = replace(dataset, survey=manifest.survey)
         else:
             dataset = reload_dataset(folder, config, manifest, supplied)
     except InputError as error:
@@ -126,7 +127,7 @@ def open_target(
     names, sizes = list(dataset.clients), [len(rows) for rows in dataset.clients.values()]
     if client is not None and client not in names:
         raise InputError(f"There is no site {client!r}. {suggestion(client, names)}")
-    index = sizes.index(min(sizes)) if client is None else names.index(client)
+    index = sizes.index(min(filter(None, sizes))) if client is None else names.index(client)
 
     private = config.dp_epsilon is not None
     plans = [ledger.plan for ledger in open_ledgers(folder, config, dataset)]

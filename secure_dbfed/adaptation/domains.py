@@ -14,7 +14,6 @@ from secure_dbfed.data import roles
 from secure_dbfed.data.encoding import encode_inputs, require_few_inputs
 from secure_dbfed.data.examples import Dataset, Domain, Examples, Inputs, Notices
 from secure_dbfed.data.images.dataset import image_schema, images_to_predict
-from secure_dbfed.data.partitions import hold_out, kept_together
 from secure_dbfed.data.people import read_people
 from secure_dbfed.data.preparation import DRAFTED_SCHEMA, ColumnChoices, settle_schema
 from secure_dbfed.data.scalings import Scaling
@@ -22,6 +21,7 @@ from secure_dbfed.data.schema import Column, Schema
 from secure_dbfed.data.spelling import name_key, value_key
 from secure_dbfed.data.table import Table
 from secure_dbfed.errors import InputError, listing, suggestion
+from secure_dbfed.migrations import splits
 from secure_dbfed.notices import Code
 
 FEWEST_ROWS = 50  # ten are then held out
@@ -93,9 +93,7 @@ def prepare_domains(
         _require_enough(table, len(np.unique(units)), "usable, distinct row(s)")
         generator = np.random.default_rng([how.seed, index])
         people = None if everyone is None else everyone[ends[index] - len(table) + places]
-        held_out = hold_out(
-            np.zeros(len(places), np.int64), generator, kept_together(people, units)
-        )
+        held_out = splits.held_out(np.zeros(len(places), np.int64), generator, people, units)
         rows = Examples(inputs, labels, groups, people)
         places = records[name][places] if name in records else places
         members.append(Domain(name, name in sources, rows, held_out, places, truth))

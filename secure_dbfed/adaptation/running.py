@@ -8,8 +8,9 @@ from secure_dbfed.adaptation.loading import load_domains
 from secure_dbfed.adaptation.results import keep_source_only, write_adaptation
 from secure_dbfed.config.settings import ConfigLike, TrainConfig, adapt_settings
 from secure_dbfed.data.examples import Dataset
-from secure_dbfed.data.people import warn_of_overlap
+from secure_dbfed.data.people import check_overlap
 from secure_dbfed.data.schema import Schema
+from secure_dbfed.data.survey import Survey
 from secure_dbfed.errors import InputError
 from secure_dbfed.inference.run import Run
 from secure_dbfed.results.outcome import Outcome
@@ -29,11 +30,12 @@ class Adaptation(Kind):
         supplied: Supplied,
         schema: Schema | None = None,
         site: str | None = None,
+        survey: Survey | None = None,
     ) -> tuple[TrainConfig, Dataset]:
         if schema is None and config.schema_file:
             schema = Schema.read(config.schema_file)
         config, dataset = load_domains(config, supplied.data, supplied.test, schema, site)
-        warn_of_overlap(dataset)
+        check_overlap(dataset, refuse=False)
         return config, dataset
 
     def write_results(self, folder: RunFolder, outcome: Outcome, metrics: OwnMetrics) -> None:

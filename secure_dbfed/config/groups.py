@@ -72,6 +72,10 @@ class DataSettings(Group):
     )
     all_races: bool = _setting(False, "Keep UTKFace's fifth race label.")
     clients: int | None = _setting(None, "Simulated sites to deal the rows to. Default: 5.", ge=1)
+    classes: int | None = _setting(
+        None, "How many classes tensors have. Stating it saves privacy budget.", ge=2, le=100
+    )
+    groups: int | None = _setting(None, "How many groups tensors have; likewise.", ge=1, le=100)
     partition: str = _setting("iid", "iid (default), dirichlet:ALPHA or column:NAME.")
 
 
@@ -95,7 +99,9 @@ class PersonSettings(Group):
     heading = "Columns"
 
     person: str | None = _setting(
-        None, "Whose row it is. The split, the partition and ε then go by person.", "COLUMN"
+        None,
+        "Whose row it is; the split and ε then go by person. With none, each row stands alone.",
+        "COLUMN",
     )
 
 

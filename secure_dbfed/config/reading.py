@@ -12,6 +12,7 @@ def read_options(config: TrainConfig, schema: Schema | None) -> ReadOptions:
 
 
 def column_choices(config: TrainConfig) -> ColumnChoices:
+    by_row = config.person == "none"
     return ColumnChoices(
         target=config.target,
         sensitive=config.sensitive,
@@ -20,5 +21,6 @@ def column_choices(config: TrainConfig) -> ColumnChoices:
         missing=config.missing,
         positive_label=config.positive_label,
         partition=config.partition_column,
-        person=config.person,
+        person=None if by_row else config.person,
+        by_row=by_row,
     )

@@ -95,24 +95,20 @@ class PrivacyGuard:
 
         `units` are what is sampled: so many rows, or people.
         """
-        rows = len(units) if isinstance(units, People) else units
-        if rows != self.plan.rows:
-            raise BudgetError(
-                f"The privacy plan of {self.ledger.client} is for {self.plan.rows} rows or people, "
-                f"not {rows}. Changed data needs a new run."
-            )
         if round_ not in self._prepaid:
             self.prepay_all([self], [round_])
         self._prepaid.remove(round_)
         step = self.plan.release(DP_SGD)
         # Known dropout masks would let one row shift the masks, and gradients, of all others.
         seed_torch(int(self._generator.integers(2**63)))
-        for sample in self._samples(step.sample_rate):
+        for sample in self._samples(
+            len(units) if isinstance(units, People) else units, step.sample_rate
+        ):
             if isinstance(units, People):
                 sample = units.some_rows_each(self._generator, sample)
             total = clipped_sum(sample, self.plan.clip_norm)
             self._add_noise(total, own_part(step, self._cohort.sites) * self.plan.clip_norm)
-            yield total.div_(step.sample_rate * rows)  # the expected size; the real one is secret
+            yield total.div_(step.sample_rate * self.plan.rows)  # the real size is secret
 
     def _charged(
         self, what: str, index: int, noised: Callable[[], np.ndarray], once: bool
@@ -120,12 +116,12 @@ class PrivacyGuard:
         absent = self._cohort.absent if once or self.plan.colluding_sites else None
         return self.ledger.charge_histogram(what, index, noised, absent)
 
-    def _samples(self, rate: float) -> Iterator[np.ndarray]:
+    def _samples(self, units: int, rate: float) -> Iterator[np.ndarray]:
         """An epoch's worth at a time, which is quicker than drawing between the steps."""
         steps, at_once = self.plan.steps_per_round, math.ceil(1 / rate)
         for done in range(0, steps, at_once):
             count = min(at_once, steps - done)
-            yield from [poisson_sample(self._generator, self.plan.rows, rate) for _ in range(count)]
+            yield from [poisson_sample(self._generator, units, rate) for _ in range(count)]
 
     def _add_noise(self, total: Tensor, deviation: float) -> None:
         self._noise.add_to(total, deviation)

@@ -8,7 +8,7 @@ import numpy as np
 from filelock import FileLock
 
 from secure_dbfed.core.plan import PrivacyPlan
-from secure_dbfed.core.release import DP_SGD, Release
+from secure_dbfed.core.release import DP_SGD, SCHEMA, Release
 from secure_dbfed.errors import BudgetError, InputError
 from secure_dbfed.migrations.ledgers import SITE_LEDGER
 from secure_dbfed.storage import Document, checksummed_json, read_checksummed, write_atomically
@@ -36,7 +36,7 @@ class _Book(Document):
     charges: tuple[Charge, ...] = ()
 
     def used(self, what: str) -> int:
-        return sum(charge.count for charge in self.charges if charge.what == what)
+        return (what == SCHEMA) + sum(one.count for one in self.charges if one.what == what)
 
     def find(self, what: str, round_: int) -> Charge | None:
         return next((c for c in self.charges if (c.what, c.round) == (what, round_)), None)

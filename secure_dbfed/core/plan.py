@@ -1,13 +1,13 @@
 """One frozen plan binds a client's sampling, clipping, noise and side releases to one ε."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from pydantic import Field
 
-from secure_dbfed.core.release import DP_SGD, Release
-from secure_dbfed.errors import BudgetError
+from secure_dbfed.core.release import DP_SGD, SCHEMA, Release
+from secure_dbfed.errors import BudgetError, InputError
 from secure_dbfed.storage import Document
 
 
@@ -26,10 +26,22 @@ class SideRelease:
 class PrivacyPlan(Document):
     epsilon: float = Field(gt=0)
     delta: float = Field(gt=0, lt=1)
-    rows: int = Field(gt=0)  # or people, where they are the unit
+    rows: int = Field(gt=0)  # or people, where they are the unit; a noisy count
     clip_norm: float = Field(gt=0)
     steps_per_round: int = Field(gt=0)
     releases: tuple[Release, ...]
+    # The part of `epsilon` and `delta` that was spent before the plan, outside the accountant.
+    extra_epsilon: float = Field(0.0, ge=0)
+    extra_delta: float = Field(0.0, ge=0)
+
+    def epsilon_of(self, releases: Iterable[Release]) -> float:
+        """The ε at the plan's δ, once these of its releases have been made."""
+        from secure_dbfed.core.accounting import epsilon_of
+
+        delta, budget = self.delta - self.extra_delta, self.epsilon - self.extra_epsilon
+        # A part of the plan costs no more than the whole, whatever the accountant's grid says.
+        own = min(epsilon_of(one, delta, budget=budget) for one in (self.releases, releases))
+        return own + self.extra_epsilon
 
     @property
     def colluding_sites(self) -> int | None:
@@ -66,15 +78,26 @@ def make_plans(
     rounds: int,
     side_releases: Sequence[SideRelease] = (),
     colluding_sites: int | None = None,
+    extra_epsilon: float = 0.0,
+    extra_delta: float = 0.0,
+    schema_noise: float | None = None,
 ) -> list[PrivacyPlan]:
     """Calibrate once for each client, over all rounds and all side releases together.
 
     `sample_rate` and the `steps` of a round follow from a client's number of rows.
+    `schema_noise` is that of a draft which has been made. All else shares the rest of the budget.
     """
     # Opacus takes seconds to import, and reading a stored plan needs none of it.
     from secure_dbfed.core.accounting import calibrate, centred, epsilon_of, single_release_noise
 
-    whole = single_release_noise(epsilon, delta)
+    stated = {"epsilon": epsilon, "delta": delta}
+    epsilon, delta = epsilon - extra_epsilon, delta - extra_delta
+    if min(epsilon, delta) <= 0:
+        raise InputError("Counting the rows leaves no budget. Raise --dp-delta or --dp-epsilon.")
+    whole, drafted = single_release_noise(epsilon, delta), []
+    if schema_noise:
+        drafted = [Release(what=SCHEMA, noise_multiplier=schema_noise, sample_rate=1.0, count=1)]
+        whole /= math.sqrt(1 - (whole / schema_noise) ** 2)
     sides = tuple(
         Release(
             what=side.what,
@@ -99,7 +122,7 @@ def make_plans(
                 count=n,
                 colluding_sites=colluding_sites,
             )
-            return training, *sides
+            return training, *drafted, *sides
 
         if (rate, count) not in calibrated:
             # The central-limit estimate, corrected by how far off it was for the last client.
@@ -109,8 +132,9 @@ def make_plans(
             correction = centred(noise, spent, epsilon) / estimate
             calibrated[rate, count] = releases_at(noise)
         plans[rows] = PrivacyPlan(
-            epsilon=epsilon,
-            delta=delta,
+            **stated,
+            extra_epsilon=extra_epsilon,
+            extra_delta=extra_delta,
             rows=rows,
             clip_norm=clip_norm,
             steps_per_round=steps(rows),

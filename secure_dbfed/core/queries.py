@@ -187,6 +187,8 @@ class ClippedSum:
         )
         shapes = rows.inputs.shape, (classes,), (groups,), last.shape[1:]
         function, sums = per_row(self.function, *map(torch.zeros, shapes)), []
+        if not len(sample.used):  # a site may hold no row, and must answer like any other
+            return np.zeros(function(*(torch.zeros(1, *one) for one in shapes)).shape[1:])
         for batch in torch.from_numpy(sample.used).split(rows_at_once(rows.inputs)):
             found = function(rows.inputs.take(batch).cpu(), *(one[batch] for one in columns))
             flat = found.detach().float().nan_to_num(0, 0, 0).double().reshape(len(batch), -1)

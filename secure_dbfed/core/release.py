@@ -7,6 +7,7 @@ from pydantic import Field, SerializerFunctionWrapHandler, model_serializer
 from secure_dbfed.storage import Document
 
 DP_SGD = "dp-sgd"
+SCHEMA = "schema"  # the private draft, which is made before the plan and its ledger
 TEST_COUNTS, TEST_SCORES = "test-counts", "test-scores"
 _SPARE = "spare-"
 

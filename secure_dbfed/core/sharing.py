@@ -15,6 +15,7 @@ STEPS_IN_A_NORM = 2**16  # at least, of the grid on which side releases are sent
 LEAST_NOISE_IN_STEPS = 64
 
 _FLOAT32_STEP = 2.0**-23
+_LAPLACE_SCALES = 30  # exceeded with a probability of 1e-13
 _DEVIATIONS = 12  # exceeded with a probability of 1e-32
 
 
@@ -55,11 +56,14 @@ def gradient_bound(plan: PrivacyPlan, site_rows: Iterable[int]) -> float:
     """
     rows, step = list(site_rows), plan.release(DP_SGD)
     expected = step.sample_rate * min(rows)
-    return 1.001 * plan.clip_norm * _largest_sum(step, min(rows), len(rows)) / expected
+    return 1.001 * plan.clip_norm * _largest_sum(plan, min(rows), len(rows)) / expected
 
 
-def _largest_sum(step: Release, rows: int, sites: int) -> float:
+def _largest_sum(plan: PrivacyPlan, rows: int, sites: int) -> float:
     """In clip norms, of a site's noisy gradients."""
+    if plan.extra_epsilon:  # the count is noisy, and the site may have more rows
+        rows += math.ceil(_LAPLACE_SCALES / plan.extra_epsilon)
+    step = plan.release(DP_SGD)
     expected = step.sample_rate * rows
     # By Bernstein's inequality, a larger sample is as rare as noise beyond that many deviations.
     sample = min(rows, expected + _DEVIATIONS * math.sqrt(expected) + _DEVIATIONS**2 / 3)
@@ -80,7 +84,7 @@ def side_noise_in_steps(plan: PrivacyPlan, sites: int) -> float:
 def require_noise_above_rounding(plan: PrivacyPlan, site_rows: Collection[int]) -> None:
     """With fewer sites each adds more noise, so what holds for all of them holds for the rest."""
     step, sites = plan.release(DP_SGD), len(site_rows)
-    training = own_part(step, sites) / (_largest_sum(step, max(site_rows), sites) * _FLOAT32_STEP)
+    training = own_part(step, sites) / (_largest_sum(plan, max(site_rows), sites) * _FLOAT32_STEP)
     if min(training, side_noise_in_steps(plan, sites)) < LEAST_NOISE_IN_STEPS:
         raise InputError(
             "With --noise shared, a site's part of the noise would be so small here that rounding "

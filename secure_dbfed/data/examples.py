@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Protocol
 import numpy as np
 
 from secure_dbfed.data.schema import Schema
+from secure_dbfed.data.survey import Survey
 from secure_dbfed.notices import Code, Notice
 
 if TYPE_CHECKING:
@@ -89,7 +90,7 @@ class Examples:
         return len(self.labels)
 
     def size(self, *, private: bool) -> int:
-        """The count that may be public. Under DP by person, it must not depend on the rows."""
+        """Exactly. Under DP by person, it counts the people."""
         return len(np.unique(self.people)) if private and self.people is not None else len(self)
 
     def select(self, rows: np.ndarray) -> Examples:
@@ -133,6 +134,25 @@ class Ownership:
 
 
 @dataclass(frozen=True)
+class Units:
+    """What places each row. Each number follows from that row's own cells."""
+
+    keys: np.ndarray  # shared by a person's rows, or else by the copies of an image
+    strata: np.ndarray  # of its class and its group
+    are_people: bool = False
+    copies: np.ndarray | None = None  # numbers of images, for a split by position
+
+    def select(self, rows: np.ndarray) -> Units:
+        copies = None if self.copies is None else self.copies[rows]
+        return Units(self.keys[rows], self.strata[rows], self.are_people, copies)
+
+    def one_row_each(self, marked: np.ndarray) -> np.ndarray:
+        """The marked rows, but only one of each person."""
+        rows = np.flatnonzero(marked)
+        return rows[np.unique(self.keys[rows], return_index=True)[1]] if self.are_people else rows
+
+
+@dataclass(frozen=True)
 class Domain:
     """One client of an adaptation, with all of its rows."""
 
@@ -164,6 +184,11 @@ class Dataset:
     test_owners: np.ndarray | None = None  # as `Ownership.codes`, where the data says
     domains: Sequence[Domain] = ()  # in an adaptation, which is scored on these and not on `test`
     validation: Examples | None = None  # set aside from the sites' training rows
+    survey: Survey = field(default_factory=Survey)
+    # The site that holds each test and validation row, by its place among the clients.
+    test_sites: np.ndarray | None = None
+    validation_sites: np.ndarray | None = None
+    units: Units | None = None  # of the clients' rows, one client after another
 
     def ownership(self) -> Ownership:
         sites, rows = list(self.clients), len(self.test)
@@ -171,16 +196,18 @@ class Dataset:
             return Ownership(sites, np.zeros(rows, np.int64), known=True)
         if self.test_owners is not None:
             return Ownership(sites, self.test_owners, known=True)
-        units = np.arange(rows) if self.test.people is None else self.test.people
-        distinct, unit_of_row = np.unique(units, return_inverse=True)
-        shares = np.random.default_rng(0).permutation(len(distinct)) % len(sites)
-        return Ownership(sites, shares[unit_of_row], known=False)
+        assert self.test_sites is not None
+        return Ownership(sites, self.test_sites, known=False)
 
     @property
     def by_person(self) -> bool:
         return self.test.people is not None
 
     def sizes(self, *, private: bool) -> dict[str, int]:
+        """Of each site. Under DP they are the noisy ones, unless the run began without those."""
+        if private and (noisy := self.survey.sizes):
+            is_pooled = len(self.clients) == 1
+            return dict.fromkeys(self.clients, sum(noisy.values())) if is_pooled else noisy
         return {name: rows.size(private=private) for name, rows in self.clients.items()}
 
     @property

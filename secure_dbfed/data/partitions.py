@@ -1,88 +1,259 @@
-"""Dealing rows to simulated clients, and holding out test rows."""
+"""Where each row goes: to which site, and to training, validation or testing.
+
+Each row or person is placed by itself, so one person more moves nobody else.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from secure_dbfed.errors import InputError
+from secure_dbfed.data.examples import Dataset, Examples, Notices, Units
+from secure_dbfed.data.hashing import one_for_each, text_hashes, uniform
+from secure_dbfed.data.spelling import sort_key, value_key
+from secure_dbfed.data.survey import Survey, Surveyor
+from secure_dbfed.errors import InputError, listing
+from secure_dbfed.migrations import splits
 
 TEST_SHARE = 0.2
 MOST_CLIENTS = 1000
+TRAINING, VALIDATION, TEST = range(3)
 
+_SITE = 3  # with the parts above, the salts of a unit's three draws
 _MOST_DRAWS = 1000
 
 
-def hold_out(
-    owners: np.ndarray, generator: np.random.Generator, units: np.ndarray | None = None
-) -> np.ndarray:
-    """Mark a fifth of each owner's rows as test rows. Rows of one unit stay on one side."""
-    units = np.arange(len(owners)) if units is None else units
-    _, first, unit_of_row = np.unique(units, return_index=True, return_inverse=True)
-    held = np.zeros(len(first), bool)
-    for owner in np.unique(owners):
-        own = np.flatnonzero(owners[first] == owner)
-        held[generator.permutation(own)[: round(TEST_SHARE * len(own))]] = True
-    if not held.any():
-        raise InputError("There are too few rows to hold any out. Add rows, or give --test.")
-    return held[unit_of_row]
+@dataclass(frozen=True)
+class Owners:
+    """The sites that the data names."""
+
+    names: Sequence[str]
+    codes: np.ndarray  # each row's place among them, or -1
+    are_public: bool = True  # otherwise they are a column's values, in every spelling
 
 
-def kept_together(people: np.ndarray | None, copies: np.ndarray | None) -> np.ndarray | None:
-    """Units for `hold_out` that part neither a person's rows nor the copies of an image."""
-    if people is None or copies is None:
-        return copies if people is None else people
-    from scipy import sparse  # slow to import
-    from scipy.sparse.csgraph import connected_components
+@dataclass(frozen=True)
+class Split:
+    clients: int
+    alpha: float | None  # of a Dirichlet partition
+    seed: int
+    site: str | None = None  # all rows are this site's, and other sites hold the rest
+    validation: float = 0.0
+    surveyor: Surveyor | None = None  # for a new private run
+    survey: Survey | None = None  # of a run that has begun
 
-    first, second = (np.unique(codes, return_inverse=True)[1] for codes in (people, copies))
-    size = first.max() + second.max() + 2
-    links = sparse.coo_array((np.ones(len(first)), (first, second + first.max() + 1)), (size, size))
-    return np.asarray(connected_components(links, directed=False)[1][first])
+    @property
+    def is_private(self) -> bool:
+        return bool(self.surveyor or (self.survey and self.survey.sizes))
 
+    @property
+    def by_position(self) -> bool:
+        return bool(self.survey and self.survey.by_position)
 
-def deal(
-    strata: np.ndarray,
-    clients: int,
-    alpha: float | None,
-    generator: np.random.Generator,
-    people: np.ndarray | None = None,
-) -> dict[str, np.ndarray]:
-    """Each client's row numbers: equal and random, or with Dirichlet shares of every stratum.
+    def require_variety(self, labels: np.ndarray, groups: np.ndarray) -> None:
+        """One site of several may well hold a single class or group."""
+        for codes, what in ((labels, "value of the target"), (groups, "group")):
+            if self.site is None and codes.min() == codes.max():
+                raise InputError(f"The rows hold only one {what}. Check the column and its --bins.")
 
-    With `people`, all rows of a person go where the first one does.
-    """
-    if people is not None:
-        _, first, person_of_row = np.unique(people, return_index=True, return_inverse=True)
-        dealt = deal(strata[first], clients, alpha, generator)
-        return {name: np.flatnonzero(np.isin(person_of_row, own)) for name, own in dealt.items()}
-    if clients > len(strata):
-        raise InputError(
-            f"There are more sites ({clients:,}) than training rows or people ({len(strata):,}). "
-            "Lower --clients."
+    def parts(self, keys: np.ndarray, *, holds_out: bool) -> np.ndarray:
+        is_test = uniform(keys, self.seed, TEST) < TEST_SHARE * holds_out
+        is_aside = uniform(keys, self.seed, VALIDATION) < self.validation
+        return np.select([is_test, is_aside], [TEST, VALIDATION], TRAINING)
+
+    def place(
+        self, units: Units, usable: np.ndarray, owners: Owners | None, *, holds_out: bool
+    ) -> "Placement":
+        """`usable` marks the rows that can be learnt from, as far as their own cells tell."""
+        parts = self.parts(units.keys, holds_out=holds_out)
+        trained = usable & (parts == TRAINING)
+        counted = units.one_row_each(trained)
+        if self.site:
+            owners = Owners([self.site], np.zeros(len(parts), np.int64))
+        survey, moved = self.survey, 0
+        if owners is None:
+            names = [f"client-{client}" for client in range(self.clients)]
+            sites = self.dealt(units, counted)
+        else:
+            if not self.by_position:
+                before, owners = owners.codes, _at_one_site(units, owners, usable)
+                moved = int((before != owners.codes)[usable].sum())
+            if not owners.are_public:
+                if self.surveyor:
+                    survey = self.surveyor.find_sites(owners.names, owners.codes[counted])
+                    survey = _by_value(survey)
+                owners = owners_among(list((survey and survey.sizes) or ()), owners)
+            names = list(owners.names)
+            sites = np.where(owners.codes < 0, self.evenly(units.keys, len(names)), owners.codes)
+        if survey is None:
+            survey = self.surveyor.count(names, sites[counted]) if self.surveyor else Survey()
+        return Placement(
+            self, units, names, sites, parts, trained, owners, survey, holds_out, moved
         )
-    require_few_clients(clients)
-    owners = np.empty(len(strata), np.int64)
-    if alpha is None:
-        owners[generator.permutation(len(strata))] = np.arange(len(strata)) % clients
-    else:
-        draws = (_dirichlet(strata, clients, alpha, generator) for _ in range(_MOST_DRAWS))
-        full = next((own for own in draws if np.bincount(own, minlength=clients).all()), None)
-        if full is None:
+
+    def evenly(self, keys: np.ndarray, sites: int, *salts: int) -> np.ndarray:
+        return (uniform(keys, self.seed, _SITE, *salts) * sites).astype(np.int64)
+
+    def dealt(self, units: Units, counted: np.ndarray) -> np.ndarray:
+        """Under DP a site may come out empty, since another draw would depend on the rows."""
+        if self.clients > len(counted):
             raise InputError(
-                f"Each of {_MOST_DRAWS} draws of the partition leaves a site empty, with no "
-                "rows. Raise the Dirichlet alpha, or lower --clients."
+                f"There are more sites ({self.clients:,}) than training rows or people "
+                f"({len(counted):,}). Lower --clients."
             )
-        owners = full
-    return {f"client-{client}": np.flatnonzero(owners == client) for client in range(clients)}
+        require_few_clients(self.clients)
+        for draw in range(_MOST_DRAWS):
+            sites = self._draw(units, draw)
+            is_full = np.bincount(sites[counted], minlength=self.clients).all()
+            if is_full or self.is_private or self.by_position:
+                return sites
+        raise InputError(
+            f"Each of {_MOST_DRAWS} draws of the partition leaves a site empty, with no "
+            "rows. Raise the Dirichlet alpha, or lower --clients."
+        )
+
+    def _draw(self, units: Units, draw: int = 0) -> np.ndarray:
+        """Even shares, or Dirichlet shares of each stratum that follow from its name alone."""
+        if self.alpha is None:
+            return self.evenly(units.keys, self.clients, draw)
+        strata = units.strata
+        if units.are_people:
+            strata = strata[one_for_each(units.keys, strata)]
+        chances, sites = (
+            uniform(units.keys, self.seed, _SITE, draw),
+            np.empty(len(strata), np.int64),
+        )
+        for stratum in np.unique(strata):
+            generator, rows = np.random.default_rng([self.seed, draw, stratum]), strata == stratum
+            ends = generator.dirichlet(np.full(self.clients, self.alpha)).cumsum()[:-1]
+            sites[rows] = np.searchsorted(ends, chances[rows], side="right")
+        return sites
 
 
-def _dirichlet(
-    strata: np.ndarray, clients: int, alpha: float, generator: np.random.Generator
-) -> np.ndarray:
-    owners = np.empty(len(strata), np.int64)
-    for stratum in np.unique(strata):
-        rows = np.flatnonzero(strata == stratum)
-        shares = generator.dirichlet(np.full(clients, alpha))
-        owners[rows] = generator.choice(clients, len(rows), p=shares)
-    return owners
+@dataclass(frozen=True)
+class Placement:
+    """Of all rows of the training files, usable or not."""
+
+    split: Split
+    units: Units
+    names: Sequence[str]
+    sites: np.ndarray
+    parts: np.ndarray
+    trained: np.ndarray  # marks the usable training rows
+    owners: Owners | None
+    survey: Survey
+    holds_out: bool  # there is no test file
+    moved: int  # rows, to the one site at which their person counts
+
+    @property
+    def all_units(self) -> int:
+        """Under DP, about how many rows or people the files hold."""
+        held = TEST_SHARE * self.holds_out
+        total = sum((self.survey.sizes or {}).values())
+        return round(total / (1 - held) / (1 - self.split.validation))
+
+    def dataset(
+        self,
+        examples: Examples,
+        kept: np.ndarray,
+        test: tuple[Examples, Units, np.ndarray | None] | None,
+        notices: Notices,
+        **described: Any,
+    ) -> Dataset:
+        """`examples` are the rows `kept`. A `test` file's come with any sites that they name."""
+        split, sites, parts = self.split, self.sites[kept], self.parts[kept]
+        if split.by_position:
+            sites, parts = self._by_position(examples, kept)
+        training = [
+            np.flatnonzero((parts == TRAINING) & (sites == n)) for n in range(len(self.names))
+        ]
+        empty = [name for name, rows in zip(self.names, training, strict=True) if not len(rows)]
+        if empty and (self.owners or not split.is_private):
+            raise InputError(f"No training rows are left for {listing(empty)}. Remove them.")
+        aside, held = np.flatnonzero(parts == VALIDATION), np.flatnonzero(parts == TEST)
+        if split.validation and not len(aside):
+            raise InputError(
+                "There are too few rows to set any aside. Use --validation 0, without --patience."
+            )
+        if test is None and not len(held):
+            raise InputError("There are too few rows to hold any out. Add rows, or give --test.")
+        if test is None:
+            tested, test_sites = examples.select(held), sites[held]
+            whose = test_sites if self.owners else None
+        else:
+            tested, units, whose = test
+            test_sites = split.evenly(units.keys, len(self.names))
+            if whose is not None:
+                named = Owners(self.names, np.where(whose < 0, test_sites, whose))
+                test_sites = _at_one_site(units, named, np.ones(len(whose), bool)).codes
+        if self.owners and (strays := int((self.owners.codes[kept] < 0).sum())):
+            notices.private.append(
+                f"{strays:,} rows name a site that is too small to be found under this ε, and are "
+                "dealt among the others. To keep such sites, list them as that column's categories "
+                "in a schema."
+            )
+        if self.moved:
+            notices.private.append(
+                "Some people have rows at several sites. Each counts at one of them, so "
+                f"{self.moved:,} rows were moved there."
+            )
+        return Dataset(
+            clients={
+                n: examples.select(rows) for n, rows in zip(self.names, training, strict=True)
+            },
+            test=tested,
+            test_sites=test_sites,
+            test_owners=whose,
+            validation=examples.select(aside) if len(aside) else None,
+            validation_sites=sites[aside],
+            units=self.units.select(kept[np.concatenate(training)]),
+            survey=self.survey,
+            notices=notices,
+            **described,
+        )
+
+    def _by_position(self, examples: Examples, kept: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        split, people, copies = self.split, examples.people, self.units.select(kept).copies
+        generator, parts = np.random.default_rng(split.seed), np.full(len(kept), TRAINING)
+        sites = self.sites[kept] * (self.owners is not None)
+        if self.holds_out:
+            parts[splits.held_out(sites, generator, people, copies)] = TEST
+        rest = np.flatnonzero(parts == TRAINING)
+        people = None if people is None else people[rest]
+        if self.owners is None:
+            strata = (examples.groups * (examples.labels.max() + 1) + examples.labels)[rest]
+            sites = split.evenly(self.units.keys[kept], split.clients)  # for the test rows
+            sites[rest] = splits.dealt(strata, split.clients, split.alpha, generator, people)
+        aside = splits.set_aside(sites[rest], split.validation, split.seed, people)
+        parts[rest[aside]] = VALIDATION
+        return sites, parts
+
+
+def owners_among(names: Sequence[str], written: Owners) -> Owners:
+    """The rows' sites by these names, however they are spelt."""
+    places = {value_key(name): place for place, name in enumerate(names)}
+    codes = np.array([*(places.get(value_key(name), -1) for name in written.names), -1])
+    return Owners(names, codes[written.codes])
+
+
+def _at_one_site(units: Units, owners: Owners, usable: np.ndarray) -> Owners:
+    """All the rows of a person go to one of their sites, so that they are charged once."""
+    if not units.are_people:
+        return owners
+    names = np.append(text_hashes(owners.names), np.uint64(0))
+    keys = np.where(usable, units.keys, ~units.keys)  # other rows have no say
+    return replace(owners, codes=owners.codes[one_for_each(keys, names[owners.codes])])
+
+
+def _by_value(survey: Survey) -> Survey:
+    """Spellings of one site are merged, and the sites are put in order."""
+    names: dict[str, str] = {}
+    sizes: dict[str, int] = {}
+    for name, size in sorted((survey.sizes or {}).items(), key=lambda one: sort_key(one[0])):
+        first = names.setdefault(value_key(name), name)
+        sizes[first] = sizes.get(first, 0) + size
+    return survey.model_copy(update={"sizes": sizes})
 
 
 def require_few_clients(clients: int) -> None:

@@ -2,13 +2,14 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from secure_dbfed.data.examples import Dataset, Notices
 from secure_dbfed.data.roles import MOST_NUMERIC_LEVELS
-from secure_dbfed.data.schema import Schema
+from secure_dbfed.data.schema import Column, Schema
+from secure_dbfed.data.spelling import name_key
 from secure_dbfed.data.table import Table
 from secure_dbfed.errors import InputError, listing, quoted
 from secure_dbfed.notices import Code
@@ -65,40 +66,45 @@ def most_rows_of_one(tables: Sequence[Table], name: str, missing: set[str]) -> i
     return most if (most := max(counts.values())) > 1 else None
 
 
-def warn_of_repeats(tables: Sequence[Table], schema: Schema, notices: Notices) -> None:
-    """Without --person, ε is for a row, and the same people sit on both sides of the split."""
-    if schema.person:
-        return
-    for column in schema.columns:
+def _repeating(tables: Sequence[Table], schema: Schema) -> Iterator[tuple[str, str]]:
+    """Columns of the files that look like identifiers of people, and what to say of each."""
+    stated = {name_key(column.name): column for column in schema.columns}
+    written = {key: name for table in tables for key, name in table.header.items()}
+    for key, name in () if schema.person else written.items():
+        column = stated.get(key, Column(name=name))
         if column.name in schema.roles or column.reason in _NAMES_THE_SITE:
             continue
-        if most := most_rows_of_one(tables, column.name, schema.missing_keys(column)):
-            use = "It is left out" if column.type == "ignore" else "The schema makes it an input"
-            notices.add(
-                Code.REPEATED_IDENTIFIER,
-                f"The column {column.name!r} looks like an identifier of people, and one of them "
-                f"has {most:,} rows. {use}. As things stand, ε protects a row and not a person, "
-                "and the same people can be in both the training and the test rows, which "
-                f"flatters the model. If it names people, add --person {quoted(column.name)}",
-            )
+        if most := most_rows_of_one(tables, name, schema.missing_keys(column)):
+            looks = f"The column {name!r} looks like an identifier of people"
+            yield name, f"{looks}, and one of them has {most:,} rows."
 
 
-def warn_of_overlap(dataset: Dataset) -> None:
-    """The counts come from the rows, so they are for the user alone."""
-    clients = [rows.people for rows in dataset.clients.values() if rows.people is not None]
-    test, notices = dataset.test.people, dataset.notices
-    if test is None:
+def require_people_named(tables: Sequence[Table], schema: Schema) -> None:
+    for name, finding in _repeating(tables, schema):
+        raise InputError(
+            f"{finding} ε would then protect a row and not a person. If it names people, add "
+            f"--person {quoted(name)}. If each row may stand for itself, add --person none."
+        )
+
+
+def warn_of_repeats(tables: Sequence[Table], schema: Schema, notices: Notices) -> None:
+    for name, finding in _repeating(tables, schema):
+        notices.add(
+            Code.REPEATED_IDENTIFIER,
+            f"{finding} The same people can be in both the training and the test rows, which "
+            f"flatters the model. If it names people, add --person {quoted(name)}",
+        )
+
+
+def check_overlap(dataset: Dataset, *, refuse: bool) -> None:
+    """Under DP each part has the whole ε, which holds only if nobody is in two of them."""
+    if (test := dataset.test.people) is None:
         return
-    everyone, sites = np.unique(
-        np.concatenate([np.unique(one) for one in clients]), return_counts=True
-    )
-    if (several := int((sites > 1).sum())) > 0:
-        notices.private.append(
-            f"{several:,} people have rows at several sites, one of them at {sites.max()}. Each "
-            "site's ε covers its own rows, so for such a person those add up."
-        )
-    if both := len(np.intersect1d(everyone, test)):
-        notices.private.append(
-            f"{both:,} people are in both the training and the test rows, which flatters the "
-            "model. Remove them from one, or leave out --test to split by person."
-        )
+    parts = [*dataset.clients.values(), dataset.validation]
+    others = [rows.people for rows in parts if rows is not None and rows.people is not None]
+    if both := len(np.intersect1d(np.concatenate(others), test)):
+        found = f"{both:,} people are in both the training and the test rows, which"
+        remedy = "Remove them from one, or leave out --test to split by person."
+        if refuse:
+            raise InputError(f"{found} would charge them twice. {remedy}")
+        dataset.notices.private.append(f"{found} flatters the model. {remedy}")

@@ -12,7 +12,7 @@ from secure_dbfed.data.drafting import complete
 from secure_dbfed.data.examples import Examples, Notices
 from secure_dbfed.data.faults import Faults
 from secure_dbfed.data.numbers import number_like, read_numbers
-from secure_dbfed.data.people import read_people, warn_of_repeats
+from secure_dbfed.data.people import read_people, require_people_named, warn_of_repeats
 from secure_dbfed.data.scalings import Scaling
 from secure_dbfed.data.schema import Column, Schema
 from secure_dbfed.data.spelling import name_key
@@ -35,6 +35,7 @@ class ColumnChoices:
     positive_label: str | None = None
     partition: str | None = None
     person: str | None = None
+    by_row: bool = False  # each row is protected by itself, whatever a column looks like
 
 
 def require_roles(table: Table, given: Schema | None, choices: ColumnChoices) -> None:
@@ -83,14 +84,14 @@ def settle_schema(
     test: Table | None = None,
     *,
     faults: Faults | None = None,
+    private: bool = False,
 ) -> Schema:
     """Apply the choices, check the files against each other, and draft what is left open.
 
-    Nothing is drafted from the `test` rows.
+    Nothing is drafted from the `test` rows. A `private` run drafts later, and with noise.
     """
     faults = faults or Faults()
-    files = [*tables, *([] if test is None else [test])]
-    notices.private.extend(note for table in files for note in table.notes)
+    notices.private.extend(note for table in filter(None, [*tables, test]) for note in table.notes)
     written = {key: name for table in reversed(tables) for key, name in table.header.items()}
     if given is None:
         keys = dict.fromkeys(key for table in tables for key in table.header)
@@ -104,8 +105,29 @@ def settle_schema(
     used = [column for column in schema.columns if column.type != "ignore"]
     with faults.checking():
         require_columns(tables, [column.name for column in used], schema.roles)
-
+    if private:
+        if not choices.by_row:
+            require_people_named(tables, schema)
+        return schema
     finished = complete(schema, tables, notices, faults)
+    compare_files(tables, test, schema, finished, notices, faults)
+    if not choices.by_row:
+        warn_of_repeats(tables, finished, notices)
+    if not finished.public:
+        notices.not_covered.append(DRAFTED_SCHEMA)
+    return finished
+
+
+def compare_files(
+    tables: Sequence[Table],
+    test: Table | None,
+    schema: Schema,
+    finished: Schema,
+    notices: Notices,
+    faults: Faults,
+) -> None:
+    """Whether all files mean the same by the columns, before and after they were drafted."""
+    files = [*tables, *([] if test is None else [test])]
     pairs = [
         (a, b) for a, b in zip(schema.columns, finished.columns, strict=True) if b.type != "ignore"
     ]
@@ -118,10 +140,6 @@ def settle_schema(
                 compare_numbers(holders, finished, column, notices)
             elif not stated.complete:
                 compare_categories(holders, finished, column, notices)
-    warn_of_repeats(tables, finished, notices)
-    if not finished.public:
-        notices.not_covered.append(DRAFTED_SCHEMA)
-    return finished
 
 
 def labelled_examples(
@@ -232,7 +250,7 @@ def _apply(schema: Schema, choices: ColumnChoices) -> Schema:
     if choices.partition and named(choices.partition) not in {target, *sensitive}:
         dropped[named(choices.partition)] = "names the site"
     changed = [Column(name=name, type="ignore", reason=why) for name, why in dropped.items()]
-    if person := choices.person or schema.person:
+    if person := None if choices.by_row else choices.person or schema.person:
         person = named(person)
         if person in (target, *sensitive):
             raise InputError(f"{person!r} is the target or sensitive, so it cannot name people.")

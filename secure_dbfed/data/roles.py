@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from itertools import pairwise, product
+from typing import Any
 
 import numpy as np
 
@@ -88,6 +89,28 @@ def positive_class(classes: Sequence[str], wanted: str | None) -> int:
             f"The positive label {wanted!r} is no class. {suggestion(wanted, classes)}"
         )
     return keys.index(value_key(wanted))
+
+
+def described(schema: Schema) -> dict[str, Any]:
+    """The fields of a data set that a finished schema settles. It then names its positive label."""
+    classes, groups = class_names(schema), group_names(schema)
+    positive = positive_class(classes, schema.positive_label)
+    schema = schema.model_copy(update={"positive_label": classes[positive]})
+    return {"classes": classes, "groups": groups, "positive": positive, "schema": schema}
+
+
+def are_present(table: Table, schema: Schema) -> np.ndarray:
+    """Whether each row has a target and a group. It needs no draft of their values."""
+    present = np.ones(len(table), bool)
+    for column in map(schema.column, schema.roles):
+        cells, missing = table[column.name], schema.missing_keys(column)
+        present &= np.array([key not in missing for key in cells.value_keys()])[cells.codes]
+    if not present.any():
+        raise InputError(
+            f"No row of {table.name} has all of {listing(schema.roles)}. Fill them in, or "
+            "leave that file out."
+        )
+    return present
 
 
 def read_roles(table: Table, schema: Schema) -> tuple[np.ndarray, np.ndarray]:

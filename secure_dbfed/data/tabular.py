@@ -1,73 +1,30 @@
 """A federation's rows from tables: one to partition, or one for each site."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from secure_dbfed.data import roles
 from secure_dbfed.data.encoding import at_resolution
-from secure_dbfed.data.examples import Dataset, Examples, Notices
-from secure_dbfed.data.partitions import deal, hold_out, kept_together, require_few_clients
+from secure_dbfed.data.examples import Dataset, Notices, Units
+from secure_dbfed.data.faults import Faults
+from secure_dbfed.data.hashing import cell_hashes, mixed, row_hashes
+from secure_dbfed.data.partitions import Owners, Placement, Split, owners_among, require_few_clients
 from secure_dbfed.data.people import read_people
 from secure_dbfed.data.preparation import (
     ColumnChoices,
+    compare_files,
     labelled_examples,
     require_roles,
     settle_schema,
 )
 from secure_dbfed.data.schema import FEWEST_ROWS, Schema
-from secure_dbfed.data.spelling import sort_key, value_key
+from secure_dbfed.data.spelling import name_key, sort_key
 from secure_dbfed.data.table import Table
-from secure_dbfed.errors import InputError, listing
+from secure_dbfed.errors import InputError
 from secure_dbfed.notices import Code
-
-
-@dataclass(frozen=True)
-class Split:
-    clients: int
-    alpha: float | None  # of a Dirichlet partition
-    seed: int
-    site: str | None = None  # all rows are this site's, and other sites hold the rest
-
-    def require_variety(self, labels: np.ndarray, groups: np.ndarray) -> None:
-        """One site of several may well hold a single class or group."""
-        for codes, what in ((labels, "value of the target"), (groups, "group")):
-            if self.site is None and codes.min() == codes.max():
-                raise InputError(f"The rows hold only one {what}. Check the column and its --bins.")
-
-    def apply(
-        self,
-        examples: Examples,
-        test: Examples | None,
-        owners: tuple[Sequence[str], np.ndarray] | None = None,
-        units: np.ndarray | None = None,
-    ) -> tuple[dict[str, Examples], Examples, np.ndarray | None]:
-        """Each client's rows, the test rows, and whose those are if that follows from `owners`.
-
-        `owners` are given names, and each row's.
-        """
-        generator = np.random.default_rng(self.seed)
-        if self.site:
-            owners = [self.site], np.zeros(len(examples), np.int64)
-        names, owner = owners or ((), np.zeros(len(examples), np.int64))
-        training, test_owners = np.arange(len(examples)), None
-        if test is None:
-            held = hold_out(owner, generator, kept_together(examples.people, units))
-            training, test = np.flatnonzero(~held), examples.select(np.flatnonzero(held))
-            test_owners = owner[held] if owners else None
-        if owners:
-            dealt = {name: np.flatnonzero(owner[training] == i) for i, name in enumerate(names)}
-            if empty := [name for name, rows in dealt.items() if not len(rows)]:
-                raise InputError(f"No training rows are left for {listing(empty)}. Remove them.")
-        else:
-            # Clients then differ in their mix of groups as well as of classes.
-            strata = examples.groups * (examples.labels.max() + 1) + examples.labels
-            people = None if examples.people is None else examples.people[training]
-            dealt = deal(strata[training], self.clients, self.alpha, generator, people)
-        clients = {name: examples.select(training[rows]) for name, rows in dealt.items()}
-        return clients, test, test_owners
 
 
 def tabular_dataset(
@@ -83,69 +40,128 @@ def tabular_dataset(
     tables, notices = list(sites.values()), Notices()
     require_roles(tables[0], given, choices)
     require_few_clients(len(tables))
-    schema = settle_schema(tables, given, choices, notices, test)
-    classes, groups = roles.class_names(schema), roles.group_names(schema)
-    positive = roles.positive_class(classes, schema.positive_label)
+    schema = settle_schema(tables, given, choices, notices, test, private=bool(split.surveyor))
     rows, people = sum(map(len, tables)), read_people([*tables, *filter(None, [test])], schema)
     own, tests = (None, None) if people is None else np.split(people, [rows])
+    usable = np.concatenate([roles.are_present(table, schema) for table in tables])
+    owners = owners_of(sites, usable, given, schema, choices, split)
+    placed = split.place(units_of(tables, schema, choices), usable, owners, holds_out=test is None)
+    placed, schema = drafted(placed, schema, tables, own, notices, test)
+    described = roles.described(schema)
     # The model's shape is public, so it must not depend on how many rows a person has.
-    schema = at_resolution(schema, rows if own is None else len(np.unique(own)), fine=fine_inputs)
-    schema = schema.model_copy(update={"positive_label": classes[positive]})
+    units = placed.all_units or (rows if own is None else len(np.unique(own)))
+    described["schema"] = schema = at_resolution(described["schema"], units, fine=fine_inputs)
 
     examples, kept = labelled_examples(tables, schema, notices, people=own)
     split.require_variety(examples.labels, examples.groups)
-    left_out = sum(map(len, tables)) - len(kept)
-    test_examples = None
+    left_out, held = rows - len(kept), None
     if test is not None:
-        file = Path(test.name).resolve()  # a data frame has a label instead
-        if file in {Path(table.name).resolve() for table in tables} and file.is_file():
-            notices.add(
-                Code.TESTED_ON_TRAINING_ROWS,
-                f"{test.base_name} is both trained and tested on. Its metrics flatter the model, "
-                "and as exact figures on training rows they are not covered by any ε.",
-            )
+        _check_apart(test, tables, notices, split)
         test_examples, tested = labelled_examples([test], schema, notices, people=tests)
         left_out += len(test) - len(test_examples)
-
-    owners = None
-    if len(tables) > 1:
-        owners = list(sites), np.repeat(np.arange(len(tables)), list(map(len, tables)))[kept]
-    elif choices.partition:
-        owners = owners_by_column(tables[0].select(kept), schema, choices.partition)
-        notices.not_covered.append("the sites' names, which came from the data")
-    clients, test_examples, whose = split.apply(examples, test_examples, owners)
-    if test is not None and choices.partition:
-        whose = named_owners(test.select(tested), choices.partition, list(clients))
-    return Dataset(
-        name, clients, test_examples, classes, groups, positive, schema, notices, left_out, whose
+        whose = named_owners(test.select(tested), choices.partition, placed.names)
+        held = test_examples, units_of([test], schema, choices).select(tested), whose
+    return placed.dataset(
+        examples, kept, held, notices, name=name, rows_left_out=left_out, **described
     )
 
 
-def named_owners(test: Table, column: str, clients: Sequence[str]) -> np.ndarray | None:
-    """The client that each test row names, or -1. None if no row names one."""
-    if column not in test:
+def units_of(
+    tables: Sequence[Table], schema: Schema, choices: ColumnChoices, keys: np.ndarray | None = None
+) -> Units:
+    """Rows are known by their cells unless they have other `keys`, and people by their names."""
+    if schema.person:
+        keys = np.concatenate([cell_hashes(table, schema.person) for table in tables])
+    elif keys is None:
+        keys = np.concatenate([row_hashes(table, choices.missing) for table in tables])
+    strata = np.zeros(len(keys), np.uint64)
+    for column in map(schema.column, schema.roles):
+        # By the cells, and not by what a draft makes of them, since the draft comes later.
+        own = [
+            np.searchsorted(column.cuts, np.fmin(*table[column.name].readings))[
+                table[column.name].codes
+            ]
+            if column.cuts
+            else cell_hashes(table, column.name)
+            for table in tables
+        ]
+        strata = mixed(strata, np.concatenate(own))
+    return Units(keys, strata, are_people=bool(schema.person))
+
+
+def drafted(
+    placed: Placement,
+    schema: Schema,
+    tables: Sequence[Table],
+    people: np.ndarray | None,
+    notices: Notices,
+    test: Table | None = None,
+) -> tuple[Placement, Schema]:
+    """In a new private run, what the schema leaves open is drafted from the training rows."""
+    if (surveyor := placed.split.surveyor) is None:
+        return placed, schema
+    marks = np.split(placed.trained, np.cumsum([len(table) for table in tables])[:-1])
+    training = [table.select(np.flatnonzero(own)) for table, own in zip(tables, marks, strict=True)]
+    people = None if people is None else people[placed.trained]
+    survey, finished, told = surveyor.draft(placed.survey, schema, training, people)
+    notices.warnings.extend(told)
+    compare_files(tables, test, schema, finished, notices, Faults())
+    return replace(placed, survey=survey), finished
+
+
+def owners_of(
+    sites: Mapping[str, Table],
+    usable: np.ndarray,
+    given: Schema | None,
+    schema: Schema,
+    choices: ColumnChoices,
+    split: Split,
+) -> Owners | None:
+    """The sites that the files or a column name."""
+    if len(sites) > 1:
+        sizes = [len(table) for table in sites.values()]
+        return Owners(list(sites), np.repeat(np.arange(len(sites)), sizes))
+    if not (column := choices.partition):
         return None
-    place, cells = {value_key(name): i for i, name in enumerate(clients)}, test[column]
-    owners = np.array([place.get(key, -1) for key in cells.value_keys()])[cells.codes]
+    (table,) = sites.values()
+    written, used = table[column], table.select(np.flatnonzero(usable))
+    keys = used[column].value_keys()
+    require_few_clients(len(set(keys)))
+    if (absent := np.isin(keys, list(schema.missing_keys(schema.column(column))))).any():
+        raise InputError(
+            f"{used.first(column, absent)} names no site. Fill it in, or remove the row."
+        )
+    spelt = Owners(written.texts.to_pylist(), written.codes, are_public=False)
+    if split.survey and split.survey.sizes:
+        return spelt
+    listed = (c for c in (given.columns if given else ()) if name_key(c.name) == name_key(column))
+    if split.is_private:
+        declared = next((c.categories for c in listed if c.categories), None)
+        return owners_among(declared, spelt) if declared else spelt
+    counts = used[column].key_counts(set())
+    if (rare := np.array([counts[key] < FEWEST_ROWS for key in keys])).any():
+        raise InputError(  # its name would single those people out in the report
+            f"{used.first(column, rare)} names a site with fewer than {FEWEST_ROWS} rows. "
+            "Correct its spelling, merge it with another, or remove its rows."
+        )
+    names = dict(zip(keys[::-1], used[column].texts.to_pylist()[::-1], strict=True))
+    return owners_among([names[key] for key in sorted(names, key=sort_key)], spelt)
+
+
+def named_owners(test: Table, column: str | None, clients: Sequence[str]) -> np.ndarray | None:
+    """The client that each test row names, or -1. None if no row names one."""
+    if not column or column not in test:
+        return None
+    cells = test[column]
+    owners = owners_among(clients, Owners(cells.texts.to_pylist(), cells.codes)).codes
     return owners if (owners >= 0).any() else None
 
 
-def owners_by_column(table: Table, schema: Schema, column: str) -> tuple[list[str], np.ndarray]:
-    """The clients that a column names, and the number of each row's client."""
-    cells = table[column]
-    keys = cells.value_keys()
-    require_few_clients(len(set(keys)))
-    absent = np.isin(keys, list(schema.missing_keys(schema.column(column))))
-    if absent.any():
-        raise InputError(
-            f"{table.first(column, absent)} names no site. Fill it in, or remove the row."
-        )
-    counts = cells.key_counts(set())
-    if (rare := np.array([counts[key] < FEWEST_ROWS for key in keys])).any():
-        raise InputError(  # its name would single those people out in the report
-            f"{table.first(column, rare)} names a site with fewer than {FEWEST_ROWS} rows. "
-            "Correct its spelling, merge it with another, or remove its rows."
-        )
-    written = dict(zip(keys[::-1], cells.texts.to_pylist()[::-1], strict=True))
-    place = {key: i for i, key in enumerate(sorted(written, key=sort_key))}
-    return [written[key] for key in place], np.array([place[key] for key in keys])[cells.codes]
+def _check_apart(test: Table, tables: Sequence[Table], notices: Notices, split: Split) -> None:
+    file = Path(test.name).resolve()  # a data frame has a label instead
+    if file not in {Path(table.name).resolve() for table in tables} or not file.is_file():
+        return
+    both = f"{test.base_name} is both trained and tested on"
+    if split.surveyor:
+        raise InputError(f"{both}, so its rows would be charged twice. Leave out --test.")
+    notices.add(Code.TESTED_ON_TRAINING_ROWS, f"{both}. Its metrics flatter the model.")

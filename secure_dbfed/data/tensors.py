@@ -1,16 +1,20 @@
 """A federation's rows from the user's own tensors, which need no preparation."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from secure_dbfed.data.examples import Dataset, Examples, Notices, TensorInputs
+from secure_dbfed.data.examples import Dataset, Examples, Notices, TensorInputs, Units
+from secure_dbfed.data.hashing import hashes, mixed, numbered
+from secure_dbfed.data.partitions import Owners, Split
 from secure_dbfed.data.roles import positive_class
-from secure_dbfed.data.schema import MOST_CLASSES, MOST_GROUPS
-from secure_dbfed.data.tabular import Split
+from secure_dbfed.data.schema import MOST_CLASSES, MOST_GROUPS, POOLED
 from secure_dbfed.errors import InputError
+
+_MOST_LEFT_OUT = 0.05
 
 
 def is_triple(data: Any) -> bool:
@@ -82,8 +86,15 @@ def _column(given: Any) -> np.ndarray:
 
 
 def tensor_dataset(
-    sites: Mapping[str, Any], test: Any, positive_label: str | None, split: Split
+    sites: Mapping[str, Any],
+    test: Any,
+    positive_label: str | None,
+    split: Split,
+    *,
+    classes: int | None = None,
+    groups: int | None = None,
 ) -> Dataset:
+    """A private run finds the numbers of `classes` and `groups` with noise, if they are open."""
     parts = [tensor_examples(name, triple) for name, triple in sites.items()]
     held = None if test is None else tensor_examples("the test data", test)
     everything = [*parts, held] if held else parts
@@ -92,8 +103,6 @@ def tensor_dataset(
     people = [part.people for part in everything if part.people is not None]
     if 0 < len(people) < len(everything):
         raise InputError("Some of the tensors say whose each row is. Give people for all, or none.")
-    classes = [str(i) for i in range(1 + max(part.labels.max() for part in everything))]
-    groups = [str(i) for i in range(1 + max(part.groups.max() for part in everything))]
     if len(np.unique(np.concatenate([part.labels for part in parts]))) < 2:
         raise InputError("The labels have only one value, so there is nothing to learn.")
     pooled = Examples(
@@ -102,15 +111,57 @@ def tensor_dataset(
         np.concatenate([part.groups for part in parts]),
         np.concatenate(people[: len(parts)]) if people else None,
     )
-    owners = list(sites), np.repeat(np.arange(len(parts)), list(map(len, parts)))
-    clients, held, whose = split.apply(pooled, held, owners if len(parts) > 1 else None)
-    notices = Notices(
-        not_covered=[
-            "the numbers of classes and groups, which came from the data",
-            "whatever was done to the tensors beforehand, such as scaling by their mean",
-        ]
+    codes = np.repeat(np.arange(len(parts)), list(map(len, parts)))
+    owners = Owners(list(sites), codes) if len(parts) > 1 else None
+    keys = np.concatenate([_units(part).keys for part in parts])
+    units, usable = _units(pooled, keys), np.ones(len(pooled), bool)
+    placed = split.place(units, usable, owners, holds_out=held is None)
+    if split.surveyor and not (classes and groups):
+        rows = pooled.select(np.flatnonzero(placed.trained))
+        survey = split.surveyor.find_shape(placed.survey, rows.labels, rows.groups, rows.people)
+        placed = replace(placed, survey=survey)
+    seen = [
+        1 + max(int(getattr(p, name).max()) for p in everything) for name in ("labels", "groups")
+    ]
+    found = placed.survey.shape or seen
+    class_names = [str(label) for label in range(classes or found[0])]
+    group_names = [str(group) for group in range(groups or found[1])]
+    if placed.survey.shape and not groups:
+        group_names.append(POOLED)
+    elif seen[1] > len(group_names):
+        raise InputError(f"The groups go up to {seen[1] - 1}, and groups={groups}. Raise it.")
+    notices = Notices()
+
+    def known(rows: Examples) -> tuple[Examples, np.ndarray]:
+        kept = np.flatnonzero(rows.labels < len(class_names))
+        if left_out := len(rows) - len(kept):
+            found = f"{left_out:,} rows have a label from {len(class_names)} up"
+            if classes or left_out > _MOST_LEFT_OUT * len(rows):
+                raise InputError(f"{found}. State the number of classes, as in classes={seen[0]}.")
+            notices.private.append(f"{found}, too rare to be found under this ε, and are left out.")
+            rows = rows.select(kept)
+        return replace(rows, groups=rows.groups.clip(max=len(group_names) - 1)), kept
+
+    examples, kept = known(pooled)
+    test = None if held is None else (tested := known(held)[0], _units(tested), None)
+    return placed.dataset(
+        examples,
+        kept,
+        test,
+        notices,
+        name="tensors",
+        classes=class_names,
+        groups=group_names,
+        positive=positive_class(class_names, positive_label),
+        schema=None,
     )
-    positive = positive_class(classes, positive_label)
-    return Dataset(
-        "tensors", clients, held, classes, groups, positive, None, notices, test_owners=whose
-    )
+
+
+def _units(rows: Examples, keys: np.ndarray | None = None) -> Units:
+    strata = mixed(rows.labels, 0, rows.groups)
+    if keys is None and rows.people is not None:
+        keys = mixed(rows.people, 0)
+    elif keys is None:
+        values = rows.inputs.take(torch.arange(len(rows))).flatten(1).numpy() + 0.0  # -0 is 0
+        keys = numbered(mixed(hashes(row.data for row in values), strata))
+    return Units(keys, strata, are_people=rows.people is not None)

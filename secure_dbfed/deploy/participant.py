@@ -143,16 +143,18 @@ class Participant:
                 "The site's schema differs from the coordinator's. Give every party the same file."
             )
         handshake = Handshake(site_settings, offer) if config.encrypt else None
+        folder = site_settings.folder(offer.run)
+        survey = folder.read_manifest().survey if folder.manifest.exists() else None
         config, dataset = kind_of(config).load(
-            config, Supplied(), site_settings.agreed_schema, site_settings.site
+            config, Supplied(), site_settings.agreed_schema, site_settings.site, survey
         )
         for warning in dataset.notices.private:
             self._tell(Event(kind="warning", text=warning))
-        folder = site_settings.folder(offer.run)
+        rows = dataset.sizes(private=config.dp_epsilon is not None)[site_settings.site]
         absences = list(read_sent(folder.attendance).closings.values())
         acceptance = Acceptance(
-            rows=dataset.sizes(private=config.dp_epsilon is not None)[site_settings.site],
-            table_rows=site_settings.table_rows,
+            rows=rows,
+            table_rows=rows if dataset.survey.sizes else site_settings.table_rows,
             closings=[
                 [site for site in offer.sites if site not in absent]
                 for absent in absences[-1 if folder.is_finished else 0 :]
@@ -185,7 +187,9 @@ class Participant:
         site_settings.policy.check(config, len(rows))
         dataset = accepted.dataset
         if schema and (dataset.schema is None or schema.inputs != dataset.schema.inputs):
-            _, dataset = kind_of(config).load(config, Supplied(), schema, site_settings.site)
+            _, dataset = kind_of(config).load(
+                config, Supplied(), schema, site_settings.site, dataset.survey
+            )
         fewest = len(rows) if config.adapts else config.fewest_among(len(rows))
         if len(here) < fewest:
             raise RefusedError(f"The run needs {fewest} sites, and only {len(here)} are there.")

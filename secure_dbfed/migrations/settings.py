@@ -47,7 +47,11 @@ def _coordinator_3(record: Content) -> Content:
     return record | {"offer": offer | {"settings": _with_schedule_named(offer["settings"])}}
 
 
+def _by_position(manifest: Content) -> Content:
+    return manifest | {"survey": {"by_position": True}}
+
+
 CONFIG: Upgrades = {1: _config_2}
-RUN: Upgrades = {2: _with_config_2, 3: with_coded_warnings}
-SWEEP: Upgrades = {1: _sweep_2, 2: _with_config_2}
+RUN: Upgrades = {2: _with_config_2, 3: with_coded_warnings, 4: _by_position}
+SWEEP: Upgrades = {1: _sweep_2, 2: _with_config_2, 3: _by_position}
 COORDINATOR: Upgrades = {2: _coordinator_3}

@@ -4,13 +4,16 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from secure_dbfed.config.defaults import resolve
 from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.core.plan import PrivacyPlan, SideRelease, make_plans
-from secure_dbfed.core.release import DP_SGD, TEST_COUNTS, TEST_SCORES, is_spare, spare
+from secure_dbfed.core.release import DP_SGD, SCHEMA, TEST_COUNTS, TEST_SCORES, is_spare, spare
 from secure_dbfed.core.sharing import require_noise_above_rounding
 from secure_dbfed.data.examples import Dataset
 from secure_dbfed.data.pooling import pooled
+from secure_dbfed.data.survey import Survey
 from secure_dbfed.errors import InputError, listing
 from secure_dbfed.federation.stage import Stage
 from secure_dbfed.methods.method import Method
@@ -81,7 +84,7 @@ def side_releases_of(
         if not isinstance(stage, Evaluation)
         for side in stage.side_releases
     ]
-    names = [DP_SGD, TEST_COUNTS, TEST_SCORES, *(side.what for side in own)]
+    names = [DP_SGD, SCHEMA, TEST_COUNTS, TEST_SCORES, *(side.what for side in own)]
     if (
         len(set(names)) < len(names)
         or not all(side.count >= 1 and side.share > 0 for side in own)
@@ -89,7 +92,7 @@ def side_releases_of(
     ):
         raise InputError(
             f"The side releases of {config.method!r} need distinct names other than "
-            f"{listing(names[:3])}, counts from 1 up, and positive shares that add up to at most "
+            f"{listing(names[:4])}, counts from 1 up, and positive shares that add up to at most "
             f"{_MOST_SIDE_SHARE}. They are {listing(own)}."
         )
     again = (side for stage in stages if stage.closing() for side in stage.side_releases)
@@ -101,7 +104,12 @@ def as_trained(config: TrainConfig, dataset: Dataset) -> Dataset:
     """The clients that the method trains: `pooled` has one, with everyone's rows."""
     if not config.pools_rows:
         return dataset
-    return replace(dataset, clients={"pooled": pooled(*dataset.clients.values())})
+    return replace(
+        dataset,
+        clients={"pooled": pooled(*dataset.clients.values())},
+        test_sites=np.zeros(len(dataset.test), np.int64),
+        validation_sites=np.zeros(len(dataset.validation or ()), np.int64),
+    )
 
 
 def spec_of(config: TrainConfig, dataset: Dataset, sites: Iterable[str] = ()) -> ModelSpec:
@@ -155,7 +163,7 @@ def resolved(stated: TrainConfig, dataset: Dataset) -> TrainConfig:
 def planned(stated: TrainConfig, dataset: Dataset) -> tuple[TrainConfig, list[PrivacyPlan]]:
     """That config, and each site's plan."""
     config, sizes = resolved(stated, dataset), dataset.sizes(private=True)
-    return config, plans_of(config, sizes, sizes, len(dataset.classes))
+    return config, plans_of(config, sizes, sizes, len(dataset.classes), dataset.survey)
 
 
 def plans_of(
@@ -163,6 +171,7 @@ def plans_of(
     site_rows: Mapping[str, int],
     names: Iterable[str],
     classes: int,
+    survey: Survey | None = None,
     *,
     may_lose_sites: bool = False,
 ) -> list[PrivacyPlan]:
@@ -170,7 +179,7 @@ def plans_of(
     if config.dp_epsilon is None:
         return []
     assert config.dp_delta is not None and config.dp_clip_norm is not None
-    schedule = schedule_of(config, site_rows.values())
+    schedule, survey = schedule_of(config, site_rows.values()), survey or Survey()
     plans = make_plans(
         [site_rows[name] for name in names],
         epsilon=config.dp_epsilon,
@@ -181,6 +190,9 @@ def plans_of(
         rounds=schedule.rounds,
         side_releases=side_releases_of(config, classes, may_lose_sites=may_lose_sites),
         colluding_sites=config.colluding_sites,
+        extra_epsilon=survey.epsilon,
+        extra_delta=survey.delta,
+        schema_noise=survey.schema_noise,
     )
     for plan in plans if config.shares_noise else ():
         require_noise_above_rounding(plan, site_rows.values())
@@ -192,11 +204,11 @@ def follows(plan: PrivacyPlan, config: TrainConfig, rows: int, classes: int) -> 
     schedule = schedule_of(config)
     counts = {side.what: side.count for side in side_releases_of(config, classes)}
     counts[DP_SGD] = schedule.steps(rows) * schedule.rounds
+    releases = [release for release in plan.releases if release.what != SCHEMA]
     return (
         (plan.epsilon, plan.delta) == (config.dp_epsilon, config.dp_delta)
         and (plan.rows, plan.steps_per_round) == (rows, schedule.steps(rows))
         and plan.clip_norm == config.dp_clip_norm
-        and {release.what: release.count for release in plan.releases if not is_spare(release)}
-        == counts
-        and all(release.colluding_sites == config.colluding_sites for release in plan.releases)
+        and {release.what: release.count for release in releases if not is_spare(release)} == counts
+        and all(release.colluding_sites == config.colluding_sites for release in releases)
     )

@@ -79,6 +79,7 @@ class Attempt:
         self.attendance = federated.attendance if federated else Attendance()
         self._site_rows = federated.rows if federated else dataset.sizes(private=True)
         self._classes, self._kind = len(dataset.classes), kind_of(config)
+        self._survey = dataset.survey
         self._exits, self._has_begun = ExitStack(), False
         self._journal: Journal | None = None
         if is_new:
@@ -107,7 +108,12 @@ class Attempt:
     def plans_of(self, names: Iterable[str]) -> list[PrivacyPlan]:
         may_lose_sites = self.attendance.may_lose_sites
         return assembly.plans_of(
-            self._config, self._site_rows, names, self._classes, may_lose_sites=may_lose_sites
+            self._config,
+            self._site_rows,
+            names,
+            self._classes,
+            self._survey,
+            may_lose_sites=may_lose_sites,
         )
 
     def progress(self) -> Mapping[str, Progress]:
@@ -187,6 +193,7 @@ class Attempt:
             id=secrets.token_hex(8) if self.plans else None,
             earlier_runs=self._history,
             settings=config.settings(),
+            survey=dataset.survey,
             data_fingerprint=dataset.fingerprint(),
             data_in_python=self._supplied.data is not None or self._supplied.test is not None,
             model=self.local.state.spec.model_dump(mode="json"),

@@ -3,6 +3,7 @@
 from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.data.examples import Dataset
 from secure_dbfed.data.schema import Schema
+from secure_dbfed.data.survey import Survey
 from secure_dbfed.registry import from_adaptation
 from secure_dbfed.results.outcome import Outcome
 from secure_dbfed.results.own_metrics import OwnMetrics
@@ -22,8 +23,9 @@ class Kind:
         supplied: Supplied,
         schema: Schema | None = None,
         site: str | None = None,
+        survey: Survey | None = None,
     ) -> tuple[TrainConfig, Dataset]:
-        return load_dataset(config, supplied, schema, site)
+        return load_dataset(config, supplied, schema, site, survey)
 
     def write_results(self, folder: RunFolder, outcome: Outcome, metrics: OwnMetrics) -> None:
         write_results(folder, outcome, metrics)

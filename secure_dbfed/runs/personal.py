@@ -111,7 +111,14 @@ def _personalize(
         if len(own):
             test = dataset.test.select(own)
             shared = Scored(logits_of(spec, network, test.inputs), test.labels, test.groups)
-            alone = replace(dataset, clients={name: rows}, test=test, test_owners=None)
+            alone = replace(
+                dataset,
+                clients={name: rows},
+                test=test,
+                test_owners=None,
+                test_sites=None,
+                validation=None,
+            )
             judged = [
                 _judge(*_train_alone(config, alone, supplied.model)),
                 _judge(spec, shared),

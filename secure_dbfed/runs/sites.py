@@ -57,11 +57,8 @@ class LocalSites:
         self.method, trainer = assembly.method_of(config), learner.trainer
         self.rows = {name: learner.prepare(rows) for name, rows in dataset.clients.items()}
         self.test = learner.prepare(dataset.test)
-        # Only the sum of the sites' test counts is used, so any dealing that keeps a person's rows
-        # together gives the same result.
-        units = np.arange(len(self.test)) if self.test.people is None else self.test.people
-        shares = np.array_split(np.unique(units), len(own))
-        held = [np.flatnonzero(np.isin(units, share)) for share in shares]
+        holders = np.zeros(len(self.test)) if dataset.test_sites is None else dataset.test_sites
+        held = [np.flatnonzero(holders == place) for place in range(len(own))]
         self._tests = [ExactRows(self.test.select(rows)) for rows in held]
         self._test_order = np.argsort(np.concatenate(held))
         absent = federated.attendance.absent if federated else ()

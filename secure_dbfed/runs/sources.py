@@ -16,16 +16,18 @@ from secure_dbfed.data.images.dataset import (
     image_dataset,
     named_dataset,
 )
-from secure_dbfed.data.people import warn_of_overlap
+from secure_dbfed.data.partitions import Split
+from secure_dbfed.data.people import check_overlap
 from secure_dbfed.data.reading import read_table
 from secure_dbfed.data.schema import Schema
 from secure_dbfed.data.site_names import name_sites
-from secure_dbfed.data.tabular import Split, tabular_dataset
+from secure_dbfed.data.survey import Survey
+from secure_dbfed.data.tabular import tabular_dataset
 from secure_dbfed.data.tensors import is_array, is_triple, tensor_dataset
-from secure_dbfed.data.validation import set_aside
 from secure_dbfed.errors import InputError
 from secure_dbfed.models.custom import CustomModel
 from secure_dbfed.runs.callbacks import Callbacks
+from secure_dbfed.runs.survey import PrivateSurveyor
 
 
 @dataclass(frozen=True)
@@ -39,18 +41,23 @@ class Supplied:
 
 
 def load_dataset(
-    config: TrainConfig, supplied: Supplied, schema: Schema | None = None, site: str | None = None
+    config: TrainConfig,
+    supplied: Supplied,
+    schema: Schema | None = None,
+    site: str | None = None,
+    survey: Survey | None = None,
 ) -> tuple[TrainConfig, Dataset]:
     """The rows, and the config with what they settle. `schema` replaces the config's.
 
     With `site`, they are that one site's part of a federation across machines.
+    A run that has begun passes its `survey`, and then nothing is released again.
     """
     if schema is None and config.schema_file:
         schema = Schema.read(config.schema_file)
     if supplied.data is not None and (config.data or config.dataset):
         raise InputError("The data is given twice. Leave it out of the config, or omit data=.")
     test = config.test if supplied.test is None else supplied.test
-    split = Split(config.clients or DEFAULT_CLIENTS, config.alpha, config.seed, site)
+    split = split_of(config, site, survey)
     if config.dataset in (None, "adult"):
         dataset, column = _from_sources(config, supplied.data, test, schema, split)
     elif (
@@ -79,11 +86,18 @@ def load_dataset(
             f"--clients is {config.clients}, but the data itself names {len(dataset.clients)} "
             "sites. Leave out --clients."
         )
-    warn_of_overlap(dataset)
-    dataset = set_aside(dataset, config.validation_share, config.seed)
+    check_overlap(dataset, refuse=bool(split.surveyor))
     if column is None:
         return config, dataset
     return config.changed(image_column=column, image_size=dataset.test.inputs.shape[-1]), dataset
+
+
+def split_of(config: TrainConfig, site: str | None = None, survey: Survey | None = None) -> Split:
+    surveyor = None
+    if config.dp_epsilon is not None and survey is None:
+        surveyor = PrivateSurveyor(config.dp_epsilon, config.dp_delta)
+    clients, share = config.clients or DEFAULT_CLIENTS, config.validation_share
+    return Split(clients, config.alpha, config.seed, site, share, surveyor, survey)
 
 
 def _from_sources(
@@ -102,16 +116,20 @@ def _from_sources(
     if len(sites) > 1 and config.partition != "iid":
         raise InputError("Each --data file is already a site. Leave out --partition.")
     if all(map(is_triple, sites.values())):
-        if config.person:
+        if column_choices(config).person:
             raise InputError(
                 "Tensors have no columns for person to name. Pass (inputs, labels, groups, people)."
             )
         if config.partition_column:
             raise InputError("Tensors have no columns. Pass one triple for each site instead.")
-        return tensor_dataset(sites, test, config.positive_label, split), None
+        return tensor_dataset(
+            sites, test, config.positive_label, split, classes=config.classes, groups=config.groups
+        ), None
 
     if any(is_array(source) or isinstance(source, TensorDataset) for source in sites.values()):
         raise InputError("Pass tensors as one tuple of three: data=(inputs, labels, groups).")
+    if config.classes or config.groups:
+        raise InputError("--classes and --groups are for tensors. List a table's in a schema.")
     options = read_options(config, schema)
     tables = {site: read_table(source, options, site) for site, source in sites.items()}
     test_table = None if test is None else read_table(test, options, "the test data")

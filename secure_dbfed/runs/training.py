@@ -167,7 +167,7 @@ def reload_dataset(
     schema = read_document(folder.schema, Schema, DAMAGED) if folder.schema.exists() else None
     member = membership_of(folder)
     _, dataset = kind_of(config).load(
-        config, supplied, schema, site=member.site if member else None
+        config, supplied, schema, member.site if member else None, manifest.survey
     )
     dataset = assembly.as_trained(config, dataset)
     require_same_data(folder, manifest, dataset)

@@ -11,6 +11,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 from pydantic import ValidationError
 
+from secure_dbfed.data.survey import Survey
 from secure_dbfed.disk_space import errors_for
 from secure_dbfed.errors import InputError, WriteError, command, quoted
 from secure_dbfed.migrations.settings import RUN
@@ -77,10 +78,11 @@ class Manifest(Document):
 
     upgrades = RUN
 
-    format_version: int = 4
+    format_version: int = 5
     id: str | None = None  # of a private run, in reports and in a lifetime ledger
     earlier_runs: tuple[Training, ...] = ()  # those that its first weights came from
     settings: dict[str, Any]
+    survey: Survey
     data_fingerprint: str
     data_in_python: bool
     model: dict[str, Any]

@@ -4,6 +4,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
+from secure_dbfed.data.survey import Survey
 from secure_dbfed.errors import InputError, command, quoted
 from secure_dbfed.migrations.settings import SWEEP
 from secure_dbfed.storage import (
@@ -43,8 +44,9 @@ class Manifest(Document):
 
     upgrades = SWEEP
 
-    format_version: int = 3
+    format_version: int = 4
     settings: dict[str, Any]
+    survey: Survey
     data_fingerprint: str
     begun: tuple[str, ...] = ()
 
@@ -63,6 +65,7 @@ class SweepFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.manifest = path / SWEEP_MANIFEST
+        self.schema = path / "schema.toml"
         self.config = path / "config.toml"
         self.report = path / "report.json"  # written last
 

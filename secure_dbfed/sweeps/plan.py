@@ -89,8 +89,16 @@ class SweepPlan:
 
     @property
     def data_config(self) -> TrainConfig:
-        """Its seed, the first, splits and deals the rows for every training."""
-        return self.trainings[0].config
+        """Its seed, the first, splits and deals the rows for every training.
+
+        They are counted and drafted once, at the smallest ε, which every training can afford.
+        """
+        first = self.trainings[0].config
+        private = [one.config for one in self.trainings if one.config.dp_epsilon is not None]
+        if not private:
+            return first
+        least = min(private, key=lambda config: config.dp_epsilon or 0)
+        return first.changed(dp_epsilon=least.dp_epsilon, dp_delta=least.dp_delta)
 
     def settings(self) -> dict[str, Any]:
         """With every default written out, so that a later release resumes the same sweep."""

@@ -11,6 +11,7 @@ from secure_dbfed.config.groups import MAY_CHANGE
 from secure_dbfed.config.settings import ConfigLike, option, settings_of
 from secure_dbfed.data.examples import Dataset
 from secure_dbfed.data.schema import Schema
+from secure_dbfed.data.survey import Survey
 from secure_dbfed.errors import InputError, SecureDbfedError, WriteError, command, listing
 from secure_dbfed.inference.loading import load
 from secure_dbfed.inference.run import Run
@@ -92,8 +93,17 @@ def _start(folder: SweepFolder, settings: Mapping[str, Any], supplied: Supplied)
         budget.require_room(lifetime, planned)
     with folder.locked():
         remove(folder.require_unused())
-        manifest = Manifest(settings=plan.settings(), data_fingerprint=rows.dataset.fingerprint())
-        with starting(folder.path, _texts(folder, plan), [folder.manifest]):
+        manifest = Manifest(
+            settings=plan.settings(),
+            survey=rows.dataset.survey,
+            data_fingerprint=rows.dataset.fingerprint(),
+        )
+        texts, schema = _texts(folder, plan), rows.dataset.schema
+        with starting(
+            folder.path,
+            texts | ({folder.schema: schema.to_toml()} if schema else {}),
+            [folder.manifest],
+        ):
             folder.write_manifest(manifest)
         _complete(folder, plan, rows)
 
@@ -117,12 +127,10 @@ def trained_rows(folder: SweepFolder, supplied: Supplied) -> Dataset:
 
 def _rows_as_before(folder: SweepFolder, plan: SweepPlan, supplied: Supplied) -> "_Rows":
     manifest = folder.read_manifest()
-    # A later release may draft another schema from the same rows.
-    drafted = (folder.run(name).schema for name in manifest.begun)
+    # A draft is never made twice. Older sweeps have it only in their runs' folders.
+    drafted = folder.schema, *(folder.run(name).schema for name in manifest.begun)
     schema = next((Schema.read(path) for path in drafted if path.exists()), None)
-    rows = _Rows.of(plan, supplied)
-    if schema and rows.dataset.fingerprint() != manifest.data_fingerprint:
-        rows = _Rows.of(plan, supplied, schema)
+    rows = _Rows.of(plan, supplied, schema, manifest.survey)
     if rows.dataset.fingerprint() != manifest.data_fingerprint:
         raise InputError(
             f"The data or the schema has changed since the sweep in {folder.path} began. "
@@ -138,9 +146,15 @@ class _Rows:
     supplied: Supplied
 
     @classmethod
-    def of(cls, plan: SweepPlan, supplied: Supplied, schema: Schema | None = None) -> "_Rows":
+    def of(
+        cls,
+        plan: SweepPlan,
+        supplied: Supplied,
+        schema: Schema | None = None,
+        survey: Survey | None = None,
+    ) -> "_Rows":
         choose_device(plan.data_config.device)
-        config, dataset = load_dataset(plan.data_config, supplied, schema)
+        config, dataset = load_dataset(plan.data_config, supplied, schema, survey=survey)
         require_dealt_rows(plan, config, dataset)
         settled = config.model_dump(include={"image_column", "image_size"})
         return cls(trainings.with_origin_noted(dataset, origin_note(plan)), settled, supplied)

@@ -101,7 +101,7 @@ def _continue(folder: RunFolder, wanted: TrainConfig, dataset: Dataset, supplied
         trained_on = as_trained(wanted, dataset)
         if manifest.data_fingerprint != trained_on.fingerprint():
             raise InputError(f"{folder.path} holds a run on other rows. {DAMAGED}")
-        return trained_on
+        return replace(trained_on, survey=manifest.survey)
 
     config = TrainConfig(**manifest.settings | wanted.model_dump(include=MAY_CHANGE))
     continue_on(folder, config, manifest, rows, supplied)

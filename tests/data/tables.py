@@ -4,10 +4,11 @@ import torch
 
 from secure_dbfed.data.encoding import with_knots
 from secure_dbfed.data.examples import Notices
+from secure_dbfed.data.partitions import Split
 from secure_dbfed.data.preparation import ColumnChoices, labelled_examples, settle_schema
 from secure_dbfed.data.reading import ReadOptions, read_table
 from secure_dbfed.data.schema import Column, Schema
-from secure_dbfed.data.tabular import Split, tabular_dataset
+from secure_dbfed.data.tabular import tabular_dataset
 
 PUBLIC = Schema(
     public=True,

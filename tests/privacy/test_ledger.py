@@ -91,10 +91,10 @@ def test_asking_for_a_histogram_again_cannot_average_its_noise_away(guard, path)
     assert spent(guard.ledger) == {COUNTS: 1}
 
 
-def test_another_number_of_rows_is_refused_free_of_charge(guard):
-    with pytest.raises(BudgetError, match="100 rows or people, not 101"):
-        next(guard.gradients(1, 101, untouched))
-    assert guard.ledger.spent() == []
+def test_all_rows_are_sampled_and_the_mean_is_over_the_noisy_count(path):
+    guard, seen = guard_of(path, rows=100, rate=1, noise=1e-9, steps=1), []
+    (mean,) = guard.gradients(1, 120, lambda sample, _: seen.extend(sample) or torch.ones(1))
+    assert sorted(seen) == list(range(120)) and float(mean) == pytest.approx(1 / 100)
 
 
 def test_a_ledger_is_never_created_over_another(guard, path):

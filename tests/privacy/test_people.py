@@ -47,8 +47,8 @@ class Noiseless(PrivacyGuard):
         self._generator, self._prepaid, self.kept = np.random.default_rng(seed), {1}, []
         self._cohort = ALONE
 
-    def _samples(self, rate):
-        yield np.arange(self.plan.rows)
+    def _samples(self, units, rate):
+        yield np.arange(units)
 
     def _add_noise(self, total, deviation):
         self.kept.append(total.numpy().ravel().copy())

@@ -32,6 +32,7 @@ def assert_only_grown(before):
 
 
 @METHODS
+@pytest.mark.usefixtures("released_split")
 def test_a_seeded_run_gives_the_released_weights(stored, method):
     run = secure_dbfed.train(stored / f"seeded-{method}/config.toml", out=stored / "again")
     assert_close(weights(run), released_weights(stored, method), 1e-4)  # processors round apart

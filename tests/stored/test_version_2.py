@@ -9,7 +9,14 @@ from secure_dbfed.deploy.record import Record
 from tests.cli.calling import document, succeeds, words
 from tests.deploy.parties import FIVE, SITES
 from tests.methods.reference import assert_close
-from tests.stored.version_2 import TOLERANCE, assert_same_weights, ledgers, read, unpacked
+from tests.stored.version_2 import (
+    NO_EXTRAS,
+    TOLERANCE,
+    assert_same_weights,
+    ledgers,
+    read,
+    unpacked,
+)
 
 FOUR = FIVE[:4]
 SEEDED = [
@@ -32,7 +39,7 @@ def assert_same_plans(folder, released):
             one | {"noise_multiplier": pytest.approx(one["noise_multiplier"])}
             for one in ledger["plan"]["releases"]
         ]
-        assert now[name]["plan"] == ledger["plan"] | {"releases": releases}
+        assert now[name]["plan"] == ledger["plan"] | NO_EXTRAS | {"releases": releases}
 
 
 def assert_predicts(run, folder, expected):
@@ -57,6 +64,7 @@ def test_finished_runs_predict_as_they_did_and_are_shown(tmp_path, name):
 
 
 @pytest.mark.parametrize("name", SEEDED)
+@pytest.mark.usefixtures("released_split")
 def test_a_seeded_run_gives_the_released_model(tmp_path, name):
     folder = unpacked("seeded", tmp_path)
     run = secure_dbfed.train(folder / name / "config.toml", out=folder / "again")
@@ -66,6 +74,7 @@ def test_a_seeded_run_gives_the_released_model(tmp_path, name):
 
 
 @pytest.mark.parametrize("name", ["defaults", *PRIVATE])
+@pytest.mark.usefixtures("released_split")
 def test_a_private_run_gets_the_released_plans(tmp_path, name):
     folder = unpacked("private", tmp_path)
     run = secure_dbfed.train(folder / name / "config.toml", out=folder / "again")
@@ -126,6 +135,7 @@ def test_an_audit_is_shown_with_its_run(tmp_path):
     assert verdicts and [one["verdict"] for one in document("report", folder)["audit"]] == verdicts
 
 
+@pytest.mark.usefixtures("released_split")
 def test_a_drafted_schema_trains_the_released_model(tmp_path):
     folder = unpacked("uses", tmp_path)
     files = ["--config", folder / "exported/config.toml", "--schema", folder / "drafted.toml"]

@@ -7,7 +7,7 @@ import secure_dbfed
 from secure_dbfed.deploy.record import Record
 from tests.cli.calling import document
 from tests.deploy.parties import FIVE, SITES, attempt
-from tests.stored.version_2 import assert_same_weights, ledgers, unpacked
+from tests.stored.version_2 import NO_EXTRAS, assert_same_weights, ledgers, unpacked
 
 FOUR = FIVE[:4]
 
@@ -22,7 +22,7 @@ def assert_only_grown(folder, before):
     now = ledgers(folder)
     assert now != before and any(old["charges"] for old in before.values())
     for name, old in before.items():
-        assert now[name]["plan"] == old["plan"]
+        assert NO_EXTRAS | now[name]["plan"] == NO_EXTRAS | old["plan"]
         assert now[name]["charges"][: len(old["charges"])] == old["charges"]
 
 

@@ -13,6 +13,7 @@ from tests.methods.reference import assert_close
 from tests.stored.archives import unpack
 
 TOLERANCE = 1e-4  # processors round apart
+NO_EXTRAS = {"extra_epsilon": 0, "extra_delta": 0}  # a plan that no noisy count came before
 
 
 def unpacked(name, folder):

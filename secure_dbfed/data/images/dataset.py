@@ -8,6 +8,7 @@ import numpy as np
 
 from secure_dbfed.data import roles
 from secure_dbfed.data.examples import Dataset, Examples, Notices
+from secure_dbfed.data.hashing import hashes
 from secure_dbfed.data.images.celeba import read_celeba
 from secure_dbfed.data.images.digits import read_digits
 from secure_dbfed.data.images.fairface import read_fairface
@@ -18,19 +19,19 @@ from secure_dbfed.data.images.rows import (
     ImageTable,
     LabelledImages,
     first_few,
+    labelled,
     read_images,
-    read_labelled,
 )
 from secure_dbfed.data.images.store import UNREAD
 from secure_dbfed.data.images.utkface import read_utkface
-from secure_dbfed.data.partitions import require_few_clients
+from secure_dbfed.data.partitions import Split, require_few_clients
 from secure_dbfed.data.people import read_people
 from secure_dbfed.data.preparation import ColumnChoices, require_roles, settle_schema
 from secure_dbfed.data.reading import ReadOptions
 from secure_dbfed.data.schema import Column, Schema
 from secure_dbfed.data.spelling import name_key
 from secure_dbfed.data.table import Table
-from secure_dbfed.data.tabular import Split, named_owners, owners_by_column
+from secure_dbfed.data.tabular import drafted, named_owners, owners_of, units_of
 from secure_dbfed.errors import InputError, listing, suggestion
 from secure_dbfed.notices import Code
 
@@ -76,9 +77,17 @@ def named_dataset(
                 f"--bins cuts numbers, but {name} gives {column.name!r} only as "
                 f"{listing(column.categories or (), 10)}. Leave --bins out."
             )
-    schema = _settle([found.training], found.schema, choices, found.notices)
+    schema = _settle([found.training], found.schema, choices, found.notices, split)
     dataset = _federate(
-        name, {name: found.training}, found.test, schema, choices, split, size, found.notices
+        name,
+        {name: found.training},
+        found.test,
+        found.schema,
+        schema,
+        choices,
+        split,
+        size,
+        found.notices,
     )
     return replace(dataset, rows_left_out=dataset.rows_left_out + found.left_out)
 
@@ -97,14 +106,14 @@ def image_dataset(
     parts = {site: _with_files(table, column) for site, table in sites.items()}
     held = None if test is None else _with_files(test, column)
     notices = Notices()
-    schema = _settle(list(parts.values()), given, choices, notices)
+    schema = _settle(list(parts.values()), given, choices, notices, split)
     mentioned = set(map(name_key, [column, *schema.roles, *choices.drop, choices.partition or ""]))
     unused = [c.name for c in schema.columns if c.reason == _NO_INPUT]
     if unused := [name for name in unused if name_key(name) not in mentioned]:
         notices.add(
             Code.COLUMNS_LEFT_OUT, f"The model sees only the images, and not {listing(unused)}."
         )
-    return _federate(name, parts, held, schema, choices, split, size, notices)
+    return _federate(name, parts, held, given, schema, choices, split, size, notices)
 
 
 def labelled_images(
@@ -117,7 +126,9 @@ def labelled_images(
     people: np.ndarray | None = None,
 ) -> Examples:
     """The rows that have an image, a class and a group."""
-    images = read_labelled([_with_files(table, column)], schema, size, notices)
+    parts = [_with_files(table, column)]
+    roles.read_roles(table, schema)  # a mistake in the labels should not wait for the decoding
+    images = labelled(parts, *read_images(parts, size, notices), schema, notices)
     return images.examples(np.flatnonzero(images.usable), people)
 
 
@@ -149,7 +160,11 @@ def _with_files(table: Table, column: str) -> ImageTable:
 
 
 def _settle(
-    parts: list[ImageTable], given: Schema | None, choices: ColumnChoices, notices: Notices
+    parts: list[ImageTable],
+    given: Schema | None,
+    choices: ColumnChoices,
+    notices: Notices,
+    split: Split,
 ) -> Schema:
     """A schema in which every column is a role or is ignored."""
     tables, path_column = [part.table for part in parts], parts[0].column
@@ -168,55 +183,63 @@ def _settle(
     kept = {given.column(name).name for name in chosen}
     others = [c.name for c in given.columns if c.name not in kept and c.type != "ignore"]
     given = given.replacing(*(Column(name=n, type="ignore", reason=_NO_INPUT) for n in others))
-    return settle_schema(tables, given, choices, notices)
+    return settle_schema(tables, given, choices, notices, private=bool(split.surveyor))
 
 
 def _federate(
     name: str,
     sites: Mapping[str, ImageTable],
     test: ImageTable | None,
+    given: Schema | None,
     schema: Schema,
     choices: ColumnChoices,
     split: Split,
     size: int,
     notices: Notices,
 ) -> Dataset:
-    classes, groups = roles.class_names(schema), roles.group_names(schema)
-    positive = roles.positive_class(classes, schema.positive_label)
-    schema = schema.model_copy(update={"positive_label": classes[positive]})
     require_few_clients(len(sites))
-    parts = list(sites.values())
+    parts, tables = list(sites.values()), {site: part.table for site, part in sites.items()}
     if test is not None:
         notices.private.extend(test.table.notes)
         parts.append(test)
+    if not split.surveyor:  # a mistake in the labels should not wait for the decoding
+        roles.described(schema)
+        for part in parts:
+            roles.read_roles(part.table, schema)
+    store, positions = read_images(parts, size, notices)
+    found, everyone = np.concatenate(positions), [part.table for part in parts]
+    own = np.arange(sum(map(len, tables.values())))
+    usable = np.concatenate([roles.are_present(table, schema) for table in everyone])
+    usable &= found != UNREAD
+    # Copies of an image share a key, and so stay on one side.
+    pixels = hashes(np.ascontiguousarray(image).data for image in store.pixels)
+    units = units_of(everyone, schema, choices, pixels[found])
+    units = replace(units, copies=store.units[found])
+    owners = owners_of(tables, usable[own], given, schema, choices, split)
+    placed = split.place(units.select(own), usable[own], owners, holds_out=test is None)
+    people = read_people(everyone, schema)
+    trained = None if people is None else people[own]
+    placed, schema = drafted(placed, schema, [*tables.values()], trained, notices)
+    described = roles.described(schema)
 
-    images = read_labelled(parts, schema, size, notices)
+    images = labelled(parts, store, positions, schema, notices)
     kept = np.flatnonzero(images.usable & (images.tables < len(sites)))
     held = np.flatnonzero(images.usable & (images.tables == len(sites)))
     kept = _without_test_images(images, parts, kept, held, notices)
-    people = read_people([part.table for part in parts], schema)
-    examples, units = images.examples(kept, people), images.units(kept)
+    examples, tested = images.examples(kept, people), None
     split.require_variety(examples.labels, examples.groups)
-    if repeats := len(units) - len(np.unique(units)):
+    if repeats := len(kept) - len(np.unique(images.units(kept))):
         notices.private.append(
             f"{repeats:,} rows repeat another row's image. Copies stay on one side of the split, "
-            "but ε covers them together only if --person gives them to one person."
+            "unless --person gives them to several people. ε covers them together only if it "
+            "gives them to one."
         )
-
-    owners = None
-    if len(sites) > 1:
-        owners = list(sites), images.tables[kept]
-    elif choices.partition:
-        owners = owners_by_column(parts[0].table.select(kept), schema, choices.partition)
-        notices.not_covered.append("the sites' names, which came from the data")
-    given_test = None if test is None else images.examples(held, people)
-    clients, test_examples, whose = split.apply(examples, given_test, owners, units)
-    if test is not None and choices.partition:
-        tested = test.table.select(held - len(parts[0].table))
-        whose = named_owners(tested, choices.partition, list(clients))
+    if test is not None:
+        whose = named_owners(test.table.select(held - len(own)), choices.partition, placed.names)
+        tested = images.examples(held, people), units.select(held), whose
     left_out = len(images.usable) - len(kept) - len(held)
-    return Dataset(
-        name, clients, test_examples, classes, groups, positive, schema, notices, left_out, whose
+    return placed.dataset(
+        examples, kept, tested, notices, name=name, rows_left_out=left_out, **described
     )
 
 

@@ -87,16 +87,18 @@ class LabelledImages:
         return np.asarray(self.store.units[self.positions[rows]])
 
 
-def read_labelled(
-    parts: Sequence[ImageTable], schema: Schema, size: int, notices: Notices
+def labelled(
+    parts: Sequence[ImageTable],
+    store: ImageStore,
+    positions: Sequence[np.ndarray],
+    schema: Schema,
+    notices: Notices,
 ) -> LabelledImages:
-    # Labels come first: a mistake in them should not wait for the decoding.
+    """Unlabelled rows' images are in the store too, so that another --target finds the same one."""
     coded = [roles.read_roles(part.table, schema) for part in parts]
-    labelled = [(labels != roles.ABSENT) & (groups != roles.ABSENT) for labels, groups in coded]
-    # Unlabelled rows' images are stored too, so that another --target finds the same store.
-    store, positions = read_images(parts, size, notices)
+    present = [(labels != roles.ABSENT) & (groups != roles.ABSENT) for labels, groups in coded]
     usable = []
-    for part, has_roles, own in zip(parts, labelled, positions, strict=True):
+    for part, has_roles, own in zip(parts, present, positions, strict=True):
         table, read = part.table, own != UNREAD
         usable.append(has_roles & read)
         if not usable[-1].any():

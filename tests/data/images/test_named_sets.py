@@ -5,8 +5,8 @@ import pytest
 
 from secure_dbfed.data.images.dataset import PATH_COLUMN, named_dataset
 from secure_dbfed.data.images.named import AGE_BINS
+from secure_dbfed.data.partitions import Split
 from secure_dbfed.data.preparation import ColumnChoices
-from secure_dbfed.data.tabular import Split
 from secure_dbfed.errors import InputError
 from secure_dbfed.notices import Code
 from tests.data.images import layouts

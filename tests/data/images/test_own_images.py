@@ -16,10 +16,10 @@ from secure_dbfed.data.images.dataset import (
     images_to_predict,
     labelled_images,
 )
+from secure_dbfed.data.partitions import Split
 from secure_dbfed.data.preparation import ColumnChoices
 from secure_dbfed.data.reading import ReadOptions, read_table
 from secure_dbfed.data.schema import Column, Schema
-from secure_dbfed.data.tabular import Split
 from secure_dbfed.errors import InputError
 from tests.data.images.layouts import (
     contents,

@@ -7,10 +7,10 @@ from secure_dbfed.data.images.celeba import read_celeba
 from secure_dbfed.data.images.dataset import named_dataset
 from secure_dbfed.data.images.fairface import read_fairface
 from secure_dbfed.data.images.named import Request
+from secure_dbfed.data.partitions import Split
 from secure_dbfed.data.preparation import ColumnChoices
 from secure_dbfed.data.reading import ReadOptions
 from secure_dbfed.data.roles import read_roles
-from secure_dbfed.data.tabular import Split
 from tests.data.images.layouts import contents, training_rows
 
 pytestmark = pytest.mark.slow

@@ -1,0 +1,74 @@
+"""A number for each row or person that follows from its own cells alone, however they are saved.
+
+The seed is public, and so is all of this. Privacy needs only that nobody's place depends on
+anybody else.
+"""
+
+from collections.abc import Iterable, Sequence
+from hashlib import blake2b
+
+import numpy as np
+import pyarrow.compute as pc
+
+from secure_dbfed.data.schema import MISSING_MARKERS
+from secure_dbfed.data.spelling import value_key
+from secure_dbfed.data.table import Table
+
+_OWN_KEY = r"^(0|-?[1-9]\d*|-?(0|[1-9]\d*)\.\d*[1-9])$"  # most numbers, found without a Python loop
+
+
+def hashes(contents: Iterable[bytes | memoryview]) -> np.ndarray:
+    digests = b"".join(blake2b(one, digest_size=8).digest() for one in contents)
+    return np.frombuffer(digests, "<u8").astype(np.uint64)
+
+
+def text_hashes(texts: Iterable[str]) -> np.ndarray:
+    return hashes(text.encode(errors="surrogatepass") for text in texts)
+
+
+def mixed(keys: np.ndarray, *salts: int | np.ndarray) -> np.ndarray:
+    """Other keys for every salt, by the last step of SplitMix64."""
+    keys = keys.astype(np.uint64)
+    for salt in salts:
+        keys = keys + np.uint64(0x9E3779B97F4A7C15) + np.asarray(salt).astype(np.uint64)
+        keys = (keys ^ (keys >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+        keys = (keys ^ (keys >> 27)) * np.uint64(0x94D049BB133111EB)
+        keys = keys ^ (keys >> 31)
+    return keys
+
+
+def uniform(keys: np.ndarray, *salts: int) -> np.ndarray:
+    """A number from 0 up to 1 for each key."""
+    return np.asarray((mixed(keys, 0, *salts) >> 11) * 2.0**-53)
+
+
+def cell_hashes(table: Table, column: str, missing: Sequence[str] = ()) -> np.ndarray:
+    """Of each row's value, whatever its spelling, and 0 where it is missing."""
+    cells, absent = table[column], {"", *map(value_key, missing)}
+    is_key = np.asarray(pc.match_substring_regex(cells.texts, _OWN_KEY)).tolist()
+    texts = zip(cells.texts.to_pylist(), is_key, strict=True)
+    keys = [text if as_it_is else value_key(text) for text, as_it_is in texts]
+    return np.asarray((text_hashes(keys) * np.array([k not in absent for k in keys]))[cells.codes])
+
+
+def row_hashes(table: Table, missing: Sequence[str] = ()) -> np.ndarray:
+    """They do not depend on the order of the rows or of the columns."""
+    total = np.zeros(len(table), np.uint64)
+    for column, salt in zip(table.columns, text_hashes(table.columns), strict=True):
+        own = cell_hashes(table, column, (*MISSING_MARKERS, *missing))
+        total += mixed(own, salt) * (own != 0)
+    return numbered(total)
+
+
+def numbered(keys: np.ndarray) -> np.ndarray:
+    """Equal rows are told apart by their number among their equals, or all would fall alike."""
+    order = np.argsort(keys, kind="stable")
+    numbers = np.empty(len(keys), np.int64)
+    numbers[order] = np.arange(len(keys)) - np.searchsorted(keys[order], keys[order])
+    return mixed(keys, 0, numbers)
+
+
+def one_for_each(keys: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """For each row, a row with the same key, chosen by its value and whatever their order."""
+    order = np.lexsort((mixed(keys, 0, values), keys))
+    return np.asarray(order[np.searchsorted(keys[order], keys)])
