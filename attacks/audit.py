@@ -24,7 +24,7 @@ from secure_dbfed.models.custom import CustomModel
 from secure_dbfed.progress import showing_progress, track
 from secure_dbfed.report.audit.findings import FORMAT_VERSION, LIMITS
 from secure_dbfed.report.audit.summary import summary_of
-from secure_dbfed.runs.rebuilding import page_of
+from secure_dbfed.results.pages import page_of
 from secure_dbfed.runs.sources import Supplied
 from secure_dbfed.storage import to_json, write_atomically
 from secure_dbfed.store.checksums import rewrite_page

@@ -27,8 +27,9 @@ from secure_dbfed import sweep
 from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.report.drawing import image
 from secure_dbfed.runs.sources import Supplied, load_dataset
-from secure_dbfed.sweeps.report import plots, words
-from secure_dbfed.sweeps.report.summary import Setting
+from secure_dbfed.sweeps.report import plots
+from secure_dbfed.sweeps.report.page import mean_text
+from secure_dbfed.sweeps.report.sections import SweepReport
 
 SHORT_SWEEP = {"method": "dbfed", "dp_epsilon": [8, "none"], "fair": "demographic-parity"}
 GRIDS = {
@@ -82,17 +83,17 @@ def fairlearn_references(settings):
 def print_table(name, report, references):
     print(f"\n| {name} | Budget | Accuracy | Parity gap | Most that a group loses to DP |")
     print("|---|---|---|---|---|")
-    for row in report["settings"]:
-        setting = Setting.of_row(row)
-        losses = {group["name"]: group["accuracy_lost_to_dp"]["mean"] for group in row["groups"]}
+    for row in report.settings:
+        setting = row.setting
+        losses = {group.name: group.accuracy_lost_to_dp.mean for group in row.groups}
         worst = max((g for g in losses if losses[g] is not None), key=losses.get, default=None)
-        cells = [words.mean_text(row[metric]) for metric in ("accuracy", "demographic_parity_gap")]
+        cells = [mean_text(row.accuracy), mean_text(row.demographic_parity_gap)]
         lost = f"{losses[worst]:.3f} ({worst})" if worst else ""
         print("|", " | ".join([setting.model, setting.budget, *cells, lost]), "|")
     for label, (gap, accuracy) in references.items():
         print(f"| {label} | no DP | {accuracy:.3f} | {gap:.3f} | |")
-    for failure in report["failures"]:
-        print(f"Failed: {failure['name']}: {failure['error']}")
+    for failure in report.failures:
+        print(f"Failed: {failure.name}: {failure.error}")
 
 
 def main():
@@ -114,7 +115,10 @@ def main():
             began = time.perf_counter(), time.process_time()
             done = sweep(settings | GRIDS[name] | {"seeds": arguments.seeds}, out=out / name)
             wall, processor = time.perf_counter() - began[0], time.process_time() - began[1]
-            report, references = done.report, fairlearn_references(settings)
+            report, references = (
+                SweepReport.model_validate(done.report),
+                fairlearn_references(settings),
+            )
             print_table(name, report, references)
             print(f"\nThe sweep took {wall:.0f} s, and {processor:.0f} s of CPU time.", flush=True)
             if name == "adult" and arguments.plot:

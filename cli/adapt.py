@@ -44,8 +44,8 @@ def adapt(
 
     Export the feature parts with: predict RUN --data PATH --features
     """
-    from secure_dbfed.adaptation.report.terminal import show_adaptation
     from secure_dbfed.config.settings import TrainConfig, adapt_settings
+    from secure_dbfed.results.pages import describe_report
 
     given |= {"model": model, "freeze_backbone": freeze_backbone}
     given |= {"rounds": rounds, "batch_size": batch_size, "lr": lr}
@@ -56,6 +56,6 @@ def adapt(
     from secure_dbfed.adaptation import running
 
     run = running.adapt(settings, out=out, resume=resume, progress=True)
-    show(run.report, as_json, show_adaptation)
+    show(run.report, as_json, describe_report)
     warn_of(run.report)
     tell(f"Saved in {run.path}")

@@ -41,9 +41,9 @@ def attack(
 ) -> None:
     """Audit what a run's updates and model leak, and what its defences stop."""
     from secure_dbfed.attacks.audit import audit, check_request
-    from secure_dbfed.report.audit.terminal import show_audit
+    from secure_dbfed.report.audit.sections import describe_audit
     from secure_dbfed.runs.training import train
-    from secure_dbfed.sweeps.report.terminal import show_sweep
+    from secure_dbfed.sweeps.report.page import describe_sweep
 
     check_request(out, batch_size, time_budget)
     if run is None:
@@ -60,10 +60,10 @@ def attack(
         progress=True,
     )
     if result.get("kind") == "sweep":
-        show(result, as_json, show_sweep)
+        show(result, as_json, describe_sweep)
         tell(f"Added the leakage to {run / 'report.html'}")
         return
-    show(result, as_json, show_audit)
+    show(result, as_json, describe_audit)
     tell(
         f"Wrote audit.json and two pages in {out or run}. audit.html holds real records, and "
         "audit-shareable.html holds none."

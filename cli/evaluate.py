@@ -38,7 +38,7 @@ def evaluate(
         require_new(out / "report.json")
     from secure_dbfed.inference.loading import load
     from secure_dbfed.progress import showing_progress
-    from secure_dbfed.report.evaluation import show_evaluation
+    from secure_dbfed.results.pages import describe_report
     from secure_dbfed.storage import to_json
 
     loaded = load(run, device=device or "auto")
@@ -47,5 +47,5 @@ def evaluate(
         report = loaded.evaluate(data, client=client, importance=importance, **asked)
     if out:
         write_new(out / "report.json", to_json(report))
-    show(report, as_json, show_evaluation)
+    show(report, as_json, describe_report)
     warn_of(report)

@@ -46,11 +46,11 @@ def join(
     """Take part in a federation as a site, on your own terms, to the end of one run."""
     own = options.stated(settings | {"data": data, "schema": schema})
     require_flare()
-    from secure_dbfed.adaptation.report.terminal import show_any_report
     from secure_dbfed.deploy import joining
     from secure_dbfed.deploy.kit import Kit
     from secure_dbfed.deploy.policy import Policy
     from secure_dbfed.deploy.site_settings import inspect
+    from secure_dbfed.results.pages import describe_report
     from secure_dbfed.store.folder import RunFolder
 
     site, rules = Kit.read(kit, "site"), Policy.read(policy)
@@ -80,14 +80,15 @@ def join(
     with narrating("The same join command continues the run.") as narrate:
         folder = joining.join(site, site_settings, wait, narrate)
     report = RunFolder(folder).read_report()
-    show(report, as_json, show_any_report)
+    show(report, as_json, describe_report)
     warn_of(report)
     tell(f"Saved in {folder}")
 
 
 def _tell_terms(path: Path, policy: "Policy", *, resuming: bool) -> None:
     from secure_dbfed.deploy.policy import USUAL_LEDGER
-    from secure_dbfed.report.wording import lifetime_text
+    from secure_dbfed.report.protection import lifetime_text
+    from secure_dbfed.store.report import Lifetime
 
     if not policy.needs_privacy:
         warn([f"{path} sets no ε, so this site accepts runs that can reveal its rows."])
@@ -96,7 +97,8 @@ def _tell_terms(path: Path, policy: "Policy", *, resuming: bool) -> None:
             warn([f"{path} sets no lifetime_epsilon, so {ledger} will not count this run."])
     elif not lifetime.path.exists():
         warn([f"{lifetime.path} is new. If this site has spent budget before, restore it now."])
-    elif (balance := lifetime.balance())["counted_epsilon"] > lifetime.epsilon and not resuming:
-        raise InputError(f"{lifetime_text(balance)} That leaves nothing for another run.")
     else:
+        balance = Lifetime.model_validate(lifetime.balance())
+        if balance.counted_epsilon > balance.epsilon and not resuming:
+            raise InputError(f"{lifetime_text(balance)} That leaves nothing for another run.")
         tell(lifetime_text(balance))

@@ -17,6 +17,7 @@ from secure_dbfed.errors import InputError, SecureDbfedError, WriteError
 
 if TYPE_CHECKING:
     from secure_dbfed.notices import Notice
+    from secure_dbfed.report.blocks import Block
 
 P = ParamSpec("P")
 _warned: set[str] = set()
@@ -43,20 +44,21 @@ def warn(warnings: Iterable["Notice | str"]) -> None:
 
 
 def warn_of(report: dict[str, Any]) -> None:
-    from secure_dbfed.store.report import notices_in
+    from secure_dbfed.store.report import Noticed
 
-    warn(notices_in(report))
+    warn(Noticed.model_validate(report).notices)
 
 
-def show(result: Any, as_json: bool, render: Callable[[Any, Any], None]) -> None:
+def show(result: Any, as_json: bool, describe: Callable[[Any], Iterable["Block"]]) -> None:
     from rich.console import Console
 
+    from secure_dbfed.report.terminal import draw
     from secure_dbfed.storage import to_json
 
     if as_json:
         sys.stdout.write(to_json(result))
     else:
-        render(Console(), result)
+        draw(Console(), describe(result))
 
 
 def write_new(path: Path, content: str) -> None:

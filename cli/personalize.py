@@ -16,12 +16,12 @@ def personalize(
     as_json: options.Json = False,
 ) -> None:
     """Show what joining gave each site, and fit a calibration that stays at the site."""
-    from secure_dbfed.report.sites import show_personal
+    from secure_dbfed.report.personal import describe_personal
     from secure_dbfed.runs.personal import personalize
     from secure_dbfed.store.folder import RunFolder
 
     result = personalize(run, device=device, progress=True)
-    show(result, as_json, show_personal)
+    show(result, as_json, describe_personal)
     warn(result["warnings"])
     use = command("predict", run, "--client", result["sites"][0]["name"], "--data", "FILE")
     tell(f"No ε covers these figures or {RunFolder(run).personal}. Keep both at the site.")

@@ -21,9 +21,9 @@ def provision(
     """Make the kits, with mutual TLS, for a coordinator and its sites."""
     require_flare()
     from secure_dbfed.deploy import provisioning
-    from secure_dbfed.report.terminal import table
+    from secure_dbfed.report.blocks import Table, word_columns
 
     kits = {n: str(p) for n, p in provisioning.provision(out, host, port, site, days).items()}
     result = {"format_version": 1, "host": host, "port": port, "days": days, "kits": kits}
-    show(result, as_json, lambda to, _: to.print(table(["Party", "Kit"], list(kits.items()), 2)))
+    show(result, as_json, lambda _: [Table(word_columns("Party", "Kit"), list(kits.items()))])
     tell("Give each site its own kit in private, and delete your copy: a kit is its identity.")

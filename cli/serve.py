@@ -59,7 +59,7 @@ def serve(
     from secure_dbfed.deploy import serving
     from secure_dbfed.deploy.kit import COORDINATOR, Kit
     from secure_dbfed.deploy.record import Record, offer_of, record_for
-    from secure_dbfed.report.federation import show_outcome
+    from secure_dbfed.report.federation import describe_federation
 
     own = Kit.read(kit, COORDINATOR)
     if resume is None:
@@ -84,5 +84,5 @@ def serve(
             raise
         except SecureDbfedError as error:
             raise SecureDbfedError(f"{error} {again}") from error
-    show(result, as_json, show_outcome)
+    show(result, as_json, describe_federation)
     tell(f"Saved in {folder}")

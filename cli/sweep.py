@@ -70,7 +70,7 @@ def sweep(
     """Compare methods, privacy budgets and fairness targets on one split of the data."""
     from secure_dbfed.config.settings import settings_of
     from secure_dbfed.sweeps.plan import SweepPlan
-    from secure_dbfed.sweeps.report.terminal import show_sweep
+    from secure_dbfed.sweeps.report.page import describe_sweep
 
     swept = {"method": method, "dp_epsilon": dp_epsilon, "fair": fair, "max_gap": max_gap}
     repeats = {"seed": seed, "seeds": seeds, "validation": validation, "redraw": redraw}
@@ -89,6 +89,6 @@ def sweep(
         from secure_dbfed.attacks.audit import audit as attack
 
         report = attack(done, device=settings.get("device", "auto"), progress=True)
-    show(report, as_json, show_sweep)
+    show(report, as_json, describe_sweep)
     warn_of(report)
     tell(f"Saved in {done.path}. Open {done.path / 'report.html'}")

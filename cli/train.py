@@ -28,7 +28,7 @@ def train(
 ) -> None:
     """Simulate a federation on one machine, and report fairness and privacy together."""
     from secure_dbfed.config.settings import TrainConfig, settings_of
-    from secure_dbfed.report.terminal import show_report
+    from secure_dbfed.results.pages import describe_report
     from secure_dbfed.store.folder import RunFolder
 
     settings = settings_of(config) | options.stated(given)
@@ -48,6 +48,6 @@ def train(
         run = training.train(settings, out=out, progress=True)
     else:
         run = training.resume(resume, settings, progress=True)
-    show(run.report, as_json, show_report)
+    show(run.report, as_json, describe_report)
     warn_of(run.report)
     tell(f"Saved in {run.path}")

@@ -33,9 +33,13 @@ Count = int | InstanceOf[Hidden]
 Interval = list[float] | InstanceOf[Hidden] | None
 
 
+def shown(value: float | Hidden | None) -> float | None:
+    return None if isinstance(value, Hidden) else value
+
+
 class Part(BaseModel):
     # Other releases may have written more fields. They are kept, and no page sees them.
-    model_config = ConfigDict(extra="allow", defer_build=True)
+    model_config = ConfigDict(extra="allow", defer_build=True, protected_namespaces=())
 
     def content(self) -> dict[str, Any]:
         """As it is stored, and as Python callers get it."""

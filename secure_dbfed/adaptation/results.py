@@ -33,7 +33,7 @@ from secure_dbfed.results.writing import provenance_of, run_warnings, training_s
 from secure_dbfed.storage import to_csv, to_json, write_atomically
 from secure_dbfed.store.arrays import write_arrays
 from secure_dbfed.store.folder import RunFolder, make_folder
-from secure_dbfed.store.report import Section
+from secure_dbfed.store.report import DataReport, Section
 
 _FALLBACK = "The folder source-only in the run holds that model, and predict takes it."
 _KEPT_AT_THE_SITE = (
@@ -191,7 +191,7 @@ class _Results:
         data["held_out_only"] = bool(outcome.ledgers)
         if outcome.dataset.by_person:
             data["test_people"] = data["test_rows"]
-        made = made.model_copy(update={"method": method, "data": made.data.model_copy(update=data)})
+        made.method, made.data = method, DataReport(**made.data.content() | data)
         own = config.model_dump(include=set(names_in(AdaptationSettings)))
         further["training"] = training_section(outcome) | own
         report = with_federation(

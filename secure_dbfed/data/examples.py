@@ -180,6 +180,10 @@ class Dataset:
     def by_person(self) -> bool:
         return self.test.people is not None
 
+    @property
+    def has_drafted_schema(self) -> bool:
+        return self.schema is not None and not self.schema.public
+
     def sizes(self, *, private: bool) -> dict[str, int]:
         return {name: rows.size(private=private) for name, rows in self.clients.items()}
 

@@ -26,7 +26,7 @@ from secure_dbfed.store.fit import Scored
 from secure_dbfed.store.folder import RunFolder
 from secure_dbfed.store.model import StoredModel, place_of
 from secure_dbfed.store.personal import personalized, read_personal
-from secure_dbfed.store.report import Provenance, Section
+from secure_dbfed.store.report import DataReport, Provenance, Report, Section
 
 if TYPE_CHECKING:
     from secure_dbfed.inference.estimator import RunClassifier
@@ -132,18 +132,19 @@ class Run:
         return {"name": name, "test_rows": rows, "rows_left_out": left_out}
 
     def _provenance(self, model: ModelInUse, rows: Labelled) -> Provenance:
-        made = {name: self.report[name] for name in Provenance.model_fields}
-        made["data"] = made["data"] | self._describe(
+        made = Report.model_validate(self.report).provenance()
+        data = made.data.content() | self._describe(
             rows.name, len(rows.examples), rows.rows_left_out
         )
-        if "test_people" in made["data"]:
+        made.data = DataReport(**data)
+        if "test_people" in data:
             known = rows.examples.people is not None
-            made["data"]["test_people"] = rows.examples.size(private=True) if known else None
+            made.data.test_people = rows.examples.size(private=True) if known else None
         if rows.regrouped:
-            made["data"]["sensitive"] = list(rows.attributes)
-        if model.is_personalized and (privacy := made["privacy"]):
-            made["privacy"] = privacy | {"not_covered": [_OWN_CALIBRATION, *privacy["not_covered"]]}
-        return Provenance(**made)
+            made.data.sensitive = list(rows.attributes)
+        if model.is_personalized and made.privacy:
+            made.privacy.not_covered.insert(0, _OWN_CALIBRATION)
+        return made
 
     def _caveats(self, model: ModelInUse, rows: Labelled) -> Iterator[Notice]:
         if model.is_personalized:

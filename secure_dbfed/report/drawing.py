@@ -30,8 +30,6 @@ _STYLE = {
     "errorbar.capsize": 3,
     "figure.constrained_layout.use": True,
 }
-# Okabe and Ito's colours, which the colour-blind can tell apart.
-COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 
 
 @contextmanager

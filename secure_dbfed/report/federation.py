@@ -1,51 +1,55 @@
 """How a run across machines ended, as far as its coordinator may know."""
 
-from rich.console import Console
-
+from secure_dbfed.fairness.sections import Estimated
+from secure_dbfed.parts import Part
 from secure_dbfed.registry import ADAPT, title_of
-from secure_dbfed.report import wording
-from secure_dbfed.report.attendance import attendance_rows
-from secure_dbfed.report.terminal import plain, table
-from secure_dbfed.report.wording import METRICS, Report, figure, noise_assumption
+from secure_dbfed.report.blocks import Blocks, Heading, Table, Text
+from secure_dbfed.report.fairness import uncertainty
+from secure_dbfed.report.protection import noise_assumption
+from secure_dbfed.report.sites import attendance
+from secure_dbfed.report.wording import METRICS, USUAL, epsilon_text, figure
+from secure_dbfed.store.report import Presence, Section, SiteRows
 
 
-def show_outcome(console: Console, result: Report) -> None:
-    settings, metrics = result["settings"], result["metrics"]
-    title = f"{title_of(settings['method'])} across {len(result['sites'])} sites"
-    console.print(plain(f"{title}: run {result['run']} is finished.", "bold"))
+class _Site(SiteRows):
+    epsilon: float | None
+
+
+class _Settings(Part):
+    method: str
+    colluding_sites: int | None = None
+
+
+class _Result(Presence):
+    run: str
+    settings: _Settings
+    sites: list[_Site]
+    forfeited_rounds: list[int]
+    metrics: Estimated | None
+
+
+def describe_federation(content: Section) -> Blocks:
+    result = _Result.model_validate(content)
+    settings, sites = result.settings, result.sites
+    title = f"{title_of(settings.method)} across {len(sites)} sites"
+    yield Heading(f"{title}: run {result.run} is finished.", 1)
     rows = [
-        [site["name"], f"{site['rows']:,}", _epsilon(site["epsilon"])] for site in result["sites"]
+        [s.name, f"{s.rows:,}", "no privacy" if s.epsilon is None else epsilon_text(s.epsilon)]
+        for s in sites
     ]
-    console.print(table(["Site", "Training rows", "ε spent"], rows))
-    if attendance := attendance_rows(result, [site["name"] for site in result["sites"]]):
-        console.print(
-            "A site that was not in the closing sums shows the most that it can have spent."
-        )
-        console.print(table(["When", "Sites"], attendance, 2))
-    if assumption := noise_assumption(settings):
-        console.print(plain(assumption))
-    if lost := result["forfeited_rounds"]:
-        console.print(
-            f"Interrupted, with their budget spent: round(s) {', '.join(map(str, lost))}."
-        )
-    console.print()
-    if metrics:
-        rows = [
-            [
-                metric.title,
-                figure(wording.metric_value(metrics, n)),
-                wording.uncertainty(metrics, n),
-            ]
-            for n, metric in METRICS.items()
-            if n == "accuracy" or n.endswith("_gap")
-        ]
-        console.print(table(["", "Model", "95% interval"], rows))
-    elif settings["method"] == ADAPT:
-        console.print("Each site scores its own rows, so the coordinator knows no metric.")
+    yield Table(["Site", "Training rows", "ε spent"], rows)
+    if presence := attendance(result, [site.name for site in sites]):
+        yield Text("A site that was not in the closing sums shows the most that it can have spent.")
+        yield presence
+    yield from map(Text, noise_assumption(settings.colluding_sites))
+    if lost := result.forfeited_rounds:
+        yield Text(f"Interrupted, with their budget spent: round(s) {', '.join(map(str, lost))}.")
+    yield Heading("Accuracy and fairness")
+    if found := result.metrics:
+        rows = [[METRICS[n].title, figure(found.metric(n)), uncertainty(found, n)] for n in USUAL]
+        yield Table(["", "Model", "95% interval"], rows)
+    elif settings.method == ADAPT:
+        yield Text("Each site scores its own rows, so the coordinator knows no metric.")
     else:
-        console.print("The sums were encrypted, so the coordinator knows no metric.")
-    console.print("Each site has the model and the full report.")
-
-
-def _epsilon(epsilon: float | None) -> str:
-    return "no privacy" if epsilon is None else wording.epsilon_text(epsilon)
+        yield Text("The sums were encrypted, so the coordinator knows no metric.")
+    yield Text("Each site has the model and the full report.")

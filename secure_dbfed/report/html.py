@@ -1,33 +1,25 @@
-"""report.html: one file, with no script and no network use, in which users' text stays text."""
+"""Blocks as a page: one file, with no script and no network use. Users' text stays text."""
 
+from base64 import b64encode
+from collections.abc import Iterable
 from functools import cache
-from typing import Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from secure_dbfed.notices import paragraphs
-from secure_dbfed.report import card, curves, learning, scores, verdict, wording
-from secure_dbfed.report.attendance import attendance_table
-from secure_dbfed.report.audit.findings import overview
-from secure_dbfed.report.mix import mix_of
-from secure_dbfed.report.shareable import shareable
+from secure_dbfed.report.blocks import COLOURS, Block
 from secure_dbfed.report.terminal import plain
-from secure_dbfed.report.wording import Report
+
+# Dashes tell lines apart on grey paper.
+_DASHES = ("none", "7 3", "2 2", "9 3 2 3", "4 4", "1 3", "12 3")
 
 
-def run_page(report: Report, config: str, audit: Report | None = None) -> str:
-    """`config` is the text of config.toml, and `audit` the content of audit.json."""
-    report = shareable(report)
-    verdicts = verdict.of_run(report, audit)
-    return render("run.html", report=report, config=config, audit=audit, verdicts=verdicts)
-
-
-def render(template: str, **values: Any) -> str:
-    return _environment().get_template(template).render(values)
+def page(title: str, blocks: Iterable[Block]) -> str:
+    return _template().render(title=title, blocks=list(blocks))
 
 
 @cache
-def _environment() -> Environment:
+def _template() -> Template:
     environment = Environment(
         loader=PackageLoader(__package__),
         autoescape=True,
@@ -37,15 +29,10 @@ def _environment() -> Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.globals |= {"wording": wording, "verdict": verdict, "overview": overview}
-    environment.globals |= {"scores": scores, "curves": curves, "about": card}
-    environment.globals |= {"attendance_table": attendance_table}
-    environment.globals |= {"learning": learning, "mix_of": mix_of}
     environment.filters |= {
-        "ranked": lambda notices: paragraphs(notices, exact=False),
-        "figure": wording.figure,
-        "epsilon": wording.epsilon_text,
-        "delta": wording.delta_text,
-        "thousands": "{:,}".format,
+        "kind": lambda block: type(block).__name__,
+        "base64": lambda content: b64encode(content).decode(),
+        "paragraphs": lambda notices: paragraphs(notices, exact=False),
     }
-    return environment
+    looks = list(zip(("#000", *COLOURS), _DASHES, strict=True))
+    return environment.get_template("page.html", globals={"looks": looks})

@@ -1,9 +1,35 @@
-"""What a report says of the scores, the cut-off and the sites, in the terminal and on the page."""
+"""What a report says of the scores and the cut-off, and its curves."""
 
-from secure_dbfed.report.hidden import Hidden
-from secure_dbfed.report.wording import Report, figure
+import math
+from collections.abc import Sequence
+from itertools import accumulate
 
-SCORES = {
+from secure_dbfed.fairness.sections import CurveStep, Scores
+from secure_dbfed.report.blocks import (
+    COLOURS,
+    Blocks,
+    Cell,
+    Chart,
+    Heading,
+    Line,
+    Note,
+    PageOnly,
+    Panel,
+    Points,
+    Table,
+)
+from secure_dbfed.report.wording import figure, group_title, interval_text
+from secure_dbfed.store.report import LearningCurve, RunReport
+
+MEASURES = {
+    "loss": "Log loss",
+    "accuracy": "Accuracy",
+    "auc": "AUC",
+    "demographic_parity_gap": "Demographic parity gap",
+}
+BEFORE_THE_CLOSING = "The curves come before calibration and any cut-off or fairness rule."
+
+_SCORES = {
     "auc": "AUC",
     "average_precision": "Average precision",
     "brier": "Brier score",
@@ -11,55 +37,114 @@ SCORES = {
 }
 
 
-def value(owner: Report, name: str) -> float | None:
-    """Of a report or a group. Older ones have no scores."""
-    found: float | None = (owner.get("scores") or {}).get(name)
-    return found
+def scores(report: RunReport) -> Blocks:
+    if not (overall := report.scores):
+        return
 
+    def cell(own: Scores, name: str) -> Cell:
+        ends = own.interval(name)
+        return Cell(figure(getattr(own, name)), interval_text(ends) if ends else "")
 
-def interval(owner: Report, name: str) -> str:
-    ends = ((owner.get("scores") or {}).get("intervals") or {}).get(name)
-    return " to ".join(map(figure, ends)) if ends else ""
-
-
-def owners(report: Report) -> list[tuple[str, Report]]:
-    return [("All test rows", report), *((group["name"], group) for group in report["groups"])]
-
-
-def meaning(report: Report) -> str:
-    intervals = "Below each figure is its 95% interval. " * bool(report["scores"]["intervals"])
-    calibrated = "were" if report["scores"].get("calibrated") else "were not"
-    return (
-        f"{intervals}The figures are for {report['positive_label']!r} against the rest. AUC is the "
+    owners = [("All test rows", overall)]
+    owners += [(group.name, group.scores or Scores()) for group in report.groups]
+    yield Heading("Scores" + ", mean of sites" * bool(report.spread))
+    yield Table(
+        [group_title(report), *_SCORES.values()],
+        [[title, *(cell(own, name) for name in _SCORES)] for title, own in owners],
+    )
+    yield Note(
+        "Below each figure is its 95% interval. "
+        * bool(overall.intervals)
+        + f"The figures are for {report.positive_label!r} against the rest. AUC is the "
         "chance that a positive row scores above another: 0.5 is guessing. Average precision is "
         "the share of positives among the top scores: guessing gives the actual rate. The Brier "
         "score is the mean squared error, and the calibration error is how far scores lie from "
-        f"observed rates: 0 is best for both. The scores {calibrated} calibrated in training."
+        "observed rates: 0 is best for both. The scores "
+        f"{'were' if overall.calibrated else 'were not'} calibrated in training."
+    )
+    if curves := [(name, own.curve) for name, own in owners if own.curve]:
+        yield _score_chart(curves, len(owners))
+
+
+def _score_chart(curves: list[tuple[str, Sequence[CurveStep]]], wanted: int) -> Chart:
+    """Of all rows, and of the largest groups that have enough rows for one."""
+    curves.sort(key=lambda curve: -sum(step.positives + step.others for step in curve[1]))
+    drawn = [
+        [Line(name, look, points) for points in _points(steps)]
+        for look, (name, steps) in enumerate(curves[: 1 + len(COLOURS)])
+    ]
+    roc, precision, calibration = map(list, zip(*drawn, strict=True))
+    # A rare outcome's scores are all low.
+    highest = max(max(point) for line in calibration for point in line.points)
+    end = max(1, math.ceil(highest * 5)) / 5
+    panels = [
+        Panel("ROC", "False positive rate", "True positive rate", 1, (0, 1), roc, diagonal=True),
+        Panel("Precision and recall", "Recall", "Precision", 1, (0, 1), precision),
+        Panel("Calibration", "Mean score", "Actual rate", end, (0, end), calibration, True),
+    ]
+    some = " Only the largest groups with enough such people are drawn." * (len(drawn) < wanted)
+    return Chart(
+        panels,
+        f"Each step holds at least ten people of either outcome, so the curves are coarse.{some} "
+        "The diagonal is guessing on the left, and perfect calibration on the right.",
     )
 
 
-def cut_off(report: Report) -> str | None:
-    label = repr(report["positive_label"])
-    if placed := report.get("cut_off"):
+def _points(steps: Sequence[CurveStep]) -> tuple[Points, Points, Points]:
+    found = list(accumulate(step.positives for step in reversed(steps)))
+    wrong = list(accumulate(step.others for step in reversed(steps)))
+    pairs = list(zip(found, wrong, strict=True))
+    return (
+        [(0, 0), *((w / wrong[-1], f / found[-1]) for f, w in pairs)],
+        [(f / found[-1], f / (f + w)) for f, w in pairs],
+        [(step.score, step.positives / (step.positives + step.others)) for step in steps],
+    )
+
+
+def cut_off(report: RunReport) -> str | None:
+    label = repr(report.positive_label)
+    if placed := report.cut_off:
         return (
-            f"Cut-off: rows that score about {placed['score']:.3f} or more get {label}. On the "
-            f"training rows it was estimated to select {placed['share']:.1%}, and to find "
-            f"{placed['recall']:.1%} of the positive ones. The groups' rates are from test rows."
+            f"Cut-off: rows that score about {placed.score:.3f} or more get {label}. On the "
+            f"training rows it was estimated to select {placed.share:.1%}, and to find "
+            f"{placed.recall:.1%} of the positive ones. The groups' rates are from test rows."
         )
-    fit = (report.get("fair_target") or {}).get("fit") or {}
-    if share := fit.get("select_share"):
+    fit = report.fair_target.fit if report.fair_target else None
+    if fit and (share := fit.select_share):
         return f"Cut-off: the fairness rule was asked to give {label} to {share:.1%} of the rows."
-    if recall := fit.get("min_recall"):
+    if fit and (recall := fit.min_recall):
         return f"Cut-off: the fairness rule was asked to find {recall:.1%} of the {label} rows."
     return None
 
 
-def site_row(site: Report) -> list[str]:
-    rows = "n/a" if site["test_rows"] is None else f"{site['test_rows']:,}"
-    return [site["name"], rows, figure(site["accuracy"]), figure(site["auc"])]
+def learning_curves(report: RunReport) -> Blocks:
+    kept = report.early_stopping.best_round if report.early_stopping else None
+    panels = []
+    for measure, title in MEASURES.items():
+        lines = [
+            Line(f"{curve.rows:,} {kind} rows", 2 if kind == "training" else 1, points)
+            for kind, curve in (report.learning_curves or {}).items()
+            if len(points := series(curve, measure)) > 1
+        ]
+        if values := [value for line in lines for _, value in line.points]:
+            # In fiftieths, so that the middle of the axis is a round number too.
+            low = math.floor(min(values) * 50)
+            ends = low / 50, max(math.ceil(max(values) * 50), low + 1) / 50
+            last = max(line.points[-1][0] for line in lines)
+            panels.append(Panel(title, "Round", "", last, ends, lines, upright=kept))
+    if panels:
+        caption = (
+            f"{BEFORE_THE_CLOSING} They may use only a sample of the rows, so they need not end at "
+            f"the figures above.{' The upright line marks the round that was kept.' * bool(kept)}"
+        )
+        yield PageOnly([Heading("Learning curves"), Chart(panels, caption)])
+    if report.hides_curves:
+        yield Note(
+            "Some learning curves rest on too few people to be shown. The run's curves.csv has "
+            "them all."
+        )
 
 
-def mix(shares: Report | None) -> str:
-    shown = {n: s for n, s in (shares or {}).items() if not isinstance(s, Hidden | None)}
-    rest = ["others hidden" if shown else "hidden"] * (len(shown) < len(shares or ()))
-    return ", ".join([*(f"{name} {share:.0%}" for name, share in shown.items()), *rest]) or "n/a"
+def series(curve: LearningCurve, measure: str) -> Points:
+    points = ((point.round, getattr(point, measure)) for point in curve.points)
+    return [(round_, value) for round_, value in points if isinstance(value, float)]

@@ -1,55 +1,113 @@
-"""What joining gave each site, in the terminal."""
+"""What a report says of the sites: their results, their mix, and who was there when."""
 
-from rich.console import Console
+from collections.abc import Sequence
 
-from secure_dbfed.report.terminal import heading, plain, table
-from secure_dbfed.report.wording import Report, figure
+from secure_dbfed.fairness.sections import Metrics
+from secure_dbfed.parts import Figure, shown
+from secure_dbfed.report.blocks import (
+    COLOURS,
+    Block,
+    Blocks,
+    Column,
+    Folded,
+    Heading,
+    Note,
+    PageOnly,
+    Segment,
+    StackedBars,
+    Table,
+    word_columns,
+)
+from secure_dbfed.report.wording import figure
+from secure_dbfed.store.report import Attendance, Presence, RunReport, SiteShares
 
-_MODELS = {"alone": "Alone", "federation": "Federation", "personalized": "Personalized"}
+MOST_LISTED, MOST_DRAWN = 10, 30
+REST = "Other or hidden"
 
-
-def show_personal(console: Console, result: Report) -> None:
-    sites, label = result["sites"], result["positive_label"]
-    whose = "its own test rows" if result["sites_own_test_rows"] else "a random share of test rows"
-    console.print(plain(f"What joining gave each site, on {whose}", "bold"))
-    legend = (
-        "Alone: the same network, trained on the site's rows only and without noise. Federation: "
-        "the shared model. Personalized: the shared model with the site's own calibration."
-    )
-    console.print(plain(legend, "dim"))
-    entries = [*sites, *[result["overall"] | {"name": "All sites"}] * (len(sites) > 1)]
-
-    heading(console, "Accuracy")
-    rows = [[s["name"], f"{s['test_rows']:,}", *_each(s, "accuracy"), _gain(s)] for s in entries]
-    console.print(table(["Site", "Rows", *_MODELS.values(), "Gain (95%)"], rows))
-    console.print(plain(_verdict(result)))
-
-    heading(console, f"AUC within a site, for {label!r}")
-    rows = [[s["name"], *_each(s, "auc")] for s in entries]
-    console.print(table(["Site", *_MODELS.values()], rows))
-
-    heading(console, "Demographic parity gap within a site")
-    rows = [[s["name"], *_each(s, "demographic_parity_gap")] for s in sites]
-    console.print(table(["Site", *_MODELS.values()], rows))
-
-
-def _each(site: Report, metric: str) -> list[str]:
-    return [figure(site[model][metric]) for model in _MODELS]
+_GREY = "#c5ccd6"
+_OWN_ROWS = (
+    "Each site is judged on its own test rows. A figure is n/a where the rows are too few for it, "
+    "or where their counts are kept private."
+)
+_RANDOM_ROWS = (
+    "The sites' test rows are only random shares of all test rows, so differences between sites "
+    "are chance."
+)
 
 
-def _gain(site: Report) -> str:
-    if site["gain"] is None:
-        return figure(None)
-    low, high = site["gain_interval"]
-    return f"{site['gain']:+.3f} ({low:+.2f}, {high:+.2f})"
+def by_site(report: RunReport) -> Blocks:
+    if not report.sites:
+        return
+    rows = [
+        [
+            site.name,
+            "n/a" if site.test_rows is None else f"{site.test_rows:,}",
+            *map(figure, (site.accuracy, site.auc)),
+            *map(_mix_text, (site.classes, site.groups)),
+        ]
+        for site in report.sites
+    ]
+    mixes = [Column(title, words=True, page_only=True) for title in ("Classes", "Groups")]
+    table = Table(["Site", "Test rows", "Accuracy", "AUC", *mixes], rows, dense=True)
+    own = bool(report.sites_own_test_rows)
+    blocks: list[Block] = [
+        Heading("By site"),
+        Note(_OWN_ROWS if own else _RANDOM_ROWS),
+        Folded("The figures of each site", [table], own or len(rows) <= MOST_LISTED),
+    ]
+    yield from blocks if own else [PageOnly(blocks)]
+    if mix := mix_of(report):
+        yield PageOnly([Heading("Each site's mix of classes and groups", 3), mix])
 
 
-def _verdict(result: Report) -> str:
-    low, high = result["overall"]["gain_interval"] or (0, 0)
-    meaning = "The gain is Personalized less Alone."
-    if result["decided_by"] != "likeliest class":
-        return f"{meaning} It includes the price of the run's {result['decided_by']}."
-    if low <= 0 <= high:
-        return f"{meaning} Taken together, these test rows cannot tell the two apart."
-    better = "joining" if low > 0 else "training alone"
-    return f"{meaning} Over all rows, {better} is more accurate."
+def _mix_text(shares: Metrics) -> str:
+    known = [f"{name} {share:.0%}" for name, share in shares.items() if isinstance(share, float)]
+    rest = ["others hidden" if known else "hidden"] * (len(known) < len(shares))
+    return ", ".join([*known, *rest]) or "n/a"
+
+
+def mix_of(report: RunReport) -> StackedBars | None:
+    """Of the training rows. Under DP they are not counted, and a site's own test rows stand in."""
+    sites: list[tuple[SiteShares, Figure]] = [(one, one.rows) for one in report.training_mix or ()]
+    kind = "training"
+    if not sites and report.sites_own_test_rows:
+        sites, kind = [(one, one.test_rows) for one in report.sites or ()], "test"
+    known = [(site, rows) for site, rows in sites if any(map(shown, site.classes.values()))]
+    if len(known) < 2:
+        return None
+    largest = sorted(range(len(known)), key=lambda place: -(shown(known[place][1]) or 0))
+    drawn = [known[place] for place in sorted(largest[:MOST_DRAWN])]
+    caption = f"The mix of each site's {kind} rows, with their number in brackets."
+    if hidden := len(sites) - len(known):
+        caption += f" {hidden} site(s) are left out, since their mix would show small counts."
+    if len(drawn) < len(known):
+        caption += f" Only the largest {len(drawn)} of {len(known)} sites are drawn."
+    panels = {
+        "Classes": _segments([site.classes for site, _ in drawn]),
+        "Groups": _segments([site.groups for site, _ in drawn]),
+    }
+    return StackedBars([f"{site.name} ({rows:,})" for site, rows in drawn], panels, caption)
+
+
+def _segments(sites: list[Metrics]) -> list[Segment]:
+    shares = {name: [shown(site[name]) or 0.0 for site in sites] for name in sites[0]}
+    common = sorted(shares, key=lambda name: -sum(shares[name]))[: len(COLOURS)]
+    names = [name for name in shares if name in common and any(shares[name])]
+    parts = [Segment(name, COLOURS[place], shares[name]) for place, name in enumerate(names)]
+    rest = [1 - sum(part.shares[site] for part in parts) for site in range(len(sites))]
+    return [*parts, Segment(REST, _GREY, rest)] if max(rest) > 1e-6 else parts
+
+
+def attendance(presence: Presence, sites: Sequence[str]) -> Table | None:
+    """There is no table if every site was there throughout."""
+    rows = [(rounds_text(span), span.sites) for span in presence.attendance]
+    rows.append(("closing sums", presence.closing_sites or list(sites)))
+    if all(len(there) == len(sites) for _, there in rows):
+        return None
+    cells = [[when.capitalize(), ", ".join(there)] for when, there in rows]
+    return Table(word_columns("When", "Sites"), cells)
+
+
+def rounds_text(span: Attendance) -> str:
+    first, last = span.first_round, span.last_round
+    return f"round {first}" if first == last else f"rounds {first} to {last}"

@@ -17,7 +17,7 @@ from secure_dbfed.notices import Notice, gravest_first
 from secure_dbfed.stages.rule import LACKING, fitter_of
 from secure_dbfed.store.arrays import Arrays
 from secure_dbfed.store.fit import Scored
-from secure_dbfed.store.report import AdaptReport, Provenance, RunReport, Section
+from secure_dbfed.store.report import Provenance, Report, RunReport, Section
 
 _log = logging.getLogger(__name__)
 
@@ -52,12 +52,12 @@ class CountedRows:
 
 def report_of(
     made: Provenance, spec: ModelSpec, findings: Section, notices: Iterable[Notice], **further: Any
-) -> AdaptReport:
+) -> Report:
     """`findings` come from `findings_of`. Their own notices join the given ones.
 
     This is the only way into a report. A notice from exact rows goes to the log instead.
     """
-    kind = AdaptReport if spec.adaptation else RunReport
+    kind = Report if spec.adaptation else RunReport
     fields = {"format_version": 1, **describe_task(spec), "fair_target": None}
     fields |= made.content() | findings | further
     shared = []

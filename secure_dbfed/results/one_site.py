@@ -4,15 +4,15 @@ from collections.abc import Iterator
 
 from secure_dbfed.errors import listing
 from secure_dbfed.notices import Code, Notice
-from secure_dbfed.report.attendance import rounds_text
-from secure_dbfed.results.outcome import Outcome
+from secure_dbfed.report.sites import rounds_text
+from secure_dbfed.results.outcome import OneSite, Outcome
 from secure_dbfed.store.attendance import attendance_of
-from secure_dbfed.store.report import AdaptReport
+from secure_dbfed.store.report import Attendance, Federation, Report
 
 _CRAFTED_WEIGHTS = "rounding errors, if another party crafts the model's weights to magnify them"
 
 
-def with_federation(report: AdaptReport, outcome: Outcome) -> AdaptReport:
+def with_federation(report: Report, outcome: Outcome) -> Report:
     if (site := outcome.site) is None:
         return report
     sites = [*outcome.site_rows]
@@ -24,25 +24,29 @@ def with_federation(report: AdaptReport, outcome: Outcome) -> AdaptReport:
         not_covered = [*privacy.not_covered, _CRAFTED_WEIGHTS]
         changed = {"epsilon": epsilon, "clients": clients, "not_covered": not_covered}
         privacy = privacy.model_copy(update=changed)
-    rounds = outcome.trained.rounds
-    federation = {
-        "run": site.run,
-        "site": site.name,
-        "lifetime": outcome.lifetime.balance() if outcome.lifetime else None,
-        "own_test_rows": len(outcome.dataset.test),
-        "attendance": attendance_of(sites, rounds, outcome.forfeited, site.absences),
-        "closing_sites": [*outcome.state.site_rows],
-    }
+    federation = Federation(
+        run=site.run,
+        site=site.name,
+        lifetime=outcome.lifetime and outcome.lifetime.balance(),
+        own_test_rows=len(outcome.dataset.test),
+        attendance=_attendance(outcome, site),
+        closing_sites=[*outcome.state.site_rows],
+    )
     return report.model_copy(update={"privacy": privacy, "federation": federation})
+
+
+def _attendance(outcome: Outcome, site: OneSite) -> list[Attendance]:
+    sites, rounds = [*outcome.site_rows], outcome.trained.rounds
+    spans = attendance_of(sites, rounds, outcome.forfeited, site.absences)
+    return [Attendance.model_validate(span) for span in spans]
 
 
 def attendance_notices(outcome: Outcome) -> Iterator[Notice]:
     if outcome.site is None:
         return
-    sites, rounds = [*outcome.site_rows], outcome.trained.rounds
-    spans = attendance_of(sites, rounds, outcome.forfeited, outcome.site.absences)
+    sites, spans = [*outcome.site_rows], _attendance(outcome, outcome.site)
     for site in sites:
-        if missed := [rounds_text(span) for span in spans if site not in span["sites"]]:
+        if missed := [rounds_text(span) for span in spans if site not in span.sites]:
             yield Notice.of(
                 Code.SITE_WAS_ABSENT,
                 f"The site {site!r} was absent from {' and '.join(missed)}, so the model has "

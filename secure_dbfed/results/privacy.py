@@ -11,7 +11,7 @@ from secure_dbfed.core.units import PERSON, ROW
 from secure_dbfed.notices import Code, Notice
 from secure_dbfed.results.totals import total_of, training_of
 from secure_dbfed.store.folder import RunFolder
-from secure_dbfed.store.report import ClientPrivacy, PrivacyReport
+from secure_dbfed.store.report import ClientPrivacy, Lifetime, PrivacyReport
 
 _EXACT_TEST = (
     "test rows: their metrics are exact, and predictions.csv and scores.csv hold their labels"
@@ -108,7 +108,11 @@ def with_other_runs(
     if earlier:
         total = total_of([*earlier, training_of(privacy, folder.path.name)])
         privacy = privacy.model_copy(update={"earlier_runs": earlier, "total": total})
-    return privacy.model_copy(update={"lifetime": lifetime.balance()}) if lifetime else privacy
+    return (
+        privacy.model_copy(update={"lifetime": Lifetime.model_validate(lifetime.balance())})
+        if lifetime
+        else privacy
+    )
 
 
 def client_entry(ledger: Ledger, *, has_stopped: bool = False) -> ClientPrivacy:

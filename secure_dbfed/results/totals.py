@@ -46,9 +46,9 @@ def total_of(trainings: Iterable[Training]) -> PrivacyTotal:
     )
 
 
-def total_of_reports(reports: Mapping[Path, Section]) -> Section:
+def total_of_reports(reports: Mapping[Path, Section]) -> PrivacyTotal:
     each = (trainings_behind(report, path) for path, report in reports.items())
-    return total_of(one for trainings in each for one in trainings).content()
+    return total_of(one for trainings in each for one in trainings)
 
 
 def _why_no_total(trainings: Sequence[Training]) -> str | None:

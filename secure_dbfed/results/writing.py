@@ -18,7 +18,7 @@ from secure_dbfed.fairness.assessment import average
 from secure_dbfed.fairness.groups import small_groups_by_test_rows
 from secure_dbfed.models.spec import ModelSpec
 from secure_dbfed.notices import Code, Notice
-from secure_dbfed.report.html import run_page
+from secure_dbfed.report.run import run_page
 from secure_dbfed.results.by_attribute import attribute_section, attributes_of
 from secure_dbfed.results.by_site import SiteResults, training_mix
 from secure_dbfed.results.card import card_of
@@ -45,7 +45,7 @@ from secure_dbfed.storage import to_csv, to_json, write_atomically
 from secure_dbfed.store.arrays import write_arrays
 from secure_dbfed.store.fit import Scored, StoredFit
 from secure_dbfed.store.folder import RunFolder
-from secure_dbfed.store.report import AdaptReport, DataReport, Provenance, Section
+from secure_dbfed.store.report import DataReport, Provenance, Report, Section, SiteRows
 
 _REPORTED_SETTINGS = {"partition", *names_in(NetworkSettings, TrainingSettings, ValidationSettings)}
 _POOLED = Notice.of(
@@ -144,7 +144,7 @@ def write_predictions(
     write_atomically(folder.predictions, to_csv(["label", "group", *predictions], rows))
 
 
-def write_report(folder: RunFolder, report: AdaptReport, config: TrainConfig) -> None:
+def write_report(folder: RunFolder, report: Report, config: TrainConfig) -> None:
     content = report.content() | {"card": card_of(folder, config.purpose)}
     write_atomically(folder.page, run_page(content, config.to_toml()))
     write_atomically(folder.report, to_json(content))
@@ -162,6 +162,7 @@ def provenance_of(outcome: Outcome, findings: Section, also_not_covered: list[st
         has_stopped=outcome.trained.has_stopped,
     )
     if privacy:
+        privacy.schema_drafted = dataset.has_drafted_schema
         privacy = with_noise_stated(privacy, outcome.ledgers, site_rows.values())
         privacy = with_other_runs(
             privacy, outcome.folder, None if outcome.site else outcome.lifetime
@@ -186,7 +187,7 @@ def provenance_of(outcome: Outcome, findings: Section, also_not_covered: list[st
             training_rows=sum(site_rows.values()),
             test_rows=sum(group["rows"] for group in findings["groups"]),
             rows_left_out=dataset.rows_left_out,
-            clients=[{"name": name, "rows": rows} for name, rows in site_rows.items()],
+            clients=[SiteRows(name=name, rows=rows) for name, rows in site_rows.items()],
             **people,
         ),
     )

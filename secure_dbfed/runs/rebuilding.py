@@ -6,15 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from secure_dbfed.adaptation.report.page import adapt_page
-from secure_dbfed.adaptation.report.words import is_adaptation
 from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.data.examples import Dataset
 from secure_dbfed.disk_space import errors_for
 from secure_dbfed.errors import InputError
 from secure_dbfed.models.spec import ModelSpec
-from secure_dbfed.report.audit.findings import read_verdicts
-from secure_dbfed.report.html import run_page
+from secure_dbfed.results.pages import page_of
 from secure_dbfed.results.writing import write_predictions
 from secure_dbfed.runs.attempt import first_spec
 from secure_dbfed.runs.sites import LocalSites
@@ -146,12 +143,3 @@ def _require_same_training(folder: RunFolder, fresh: RunFolder, damaged: Sequenc
             f"{folder.checkpoint} does not give the model that the run finished with, so nothing "
             "was rebuilt. Restore the newest checkpoint, or the damaged files, from a copy."
         )
-
-
-def page_of(folder: RunFolder) -> str:
-    """With the audit's verdicts, since a page that is signed off must not hide a leak."""
-    verdicts, report = read_verdicts(folder.audit), folder.read_report()
-    audit, config = {"findings": verdicts} if verdicts else None, folder.config.read_text("utf-8")
-    if is_adaptation(report):
-        return adapt_page(report, config, folder.read_feature_plot(), audit)
-    return run_page(report, config, audit)

@@ -24,7 +24,7 @@ from secure_dbfed.storage import (
     to_json,
     write_atomically,
 )
-from secure_dbfed.store.report import AdaptReport, RunReport, Training
+from secure_dbfed.store.report import Report, RunReport, Training
 from secure_dbfed.store.starting import MARK, remove, require_empty
 
 DAMAGED = "The run folder is damaged. Restore it from a copy, or train again with a new --out."
@@ -243,7 +243,7 @@ class RunFolder:
         remedy = self.remedy(self.report)
         report = read_mapping(self.report, remedy)
         require_known_version(report, 1, str(self.report))
-        kind = AdaptReport if str(report.get("method")) in ADAPT_TITLES else RunReport
+        kind = Report if str(report.get("method")) in ADAPT_TITLES else RunReport
         try:
             kind.model_validate(report)
         except ValidationError as error:

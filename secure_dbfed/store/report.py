@@ -1,37 +1,29 @@
-"""The fields of a run's report.json. docs/report-json.md says what each means."""
+"""The fields of a run's report.json. docs/report-json.md says what each means.
 
+Only a field that is declared `Shared` reaches a page.
+"""
+
+from collections.abc import Sequence
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import field_validator, model_validator
 
 from secure_dbfed.core.release import Release
+from secure_dbfed.fairness.sections import Assessment, Estimated, Metrics
 from secure_dbfed.migrations.reports import upgraded_report
 from secure_dbfed.notices import Notice
+from secure_dbfed.parts import Count, Figure, Part, Shared
 
-Section = dict[str, Any]
-
-
-class _Part(BaseModel):
-    # A report is read by later releases and by other programs, so unknown fields are kept.
-    model_config = ConfigDict(extra="allow", frozen=True, defer_build=True)
-
-    def content(self) -> Section:
-        """As it is stored, and as Python callers get it."""
-        return self.model_dump(mode="json", exclude_unset=True)
+Section = dict[str, Any]  # a part as it is stored
 
 
-def notices_in(report: Section) -> list[Notice]:
-    """Of the content of any report.json."""
-    return [Notice.model_validate(one) for one in upgraded_report(report)["notices"]]
+class ClientPrivacy(Part):
+    name: Shared[str]
+    epsilon: Shared[float | None]
+    releases: Shared[tuple[Release, ...]]
 
 
-class ClientPrivacy(_Part):
-    name: str
-    epsilon: float | None
-    releases: tuple[Release, ...]
-
-
-class Training(_Part):
+class Training(Part):
     """What one training spent. It has no `unit` if it had no differential privacy."""
 
     id: str
@@ -42,97 +34,244 @@ class Training(_Part):
     releases: tuple[tuple[Release, ...], ...] = ()  # of each client, without repeats
 
 
-class PrivacyTotal(_Part):
-    runs: int
-    epsilon: float | None  # by the accountant
-    delta: float | None = None
-    epsilon_sum: float | None = None  # which also holds if a run was planned after seeing another
-    delta_sum: float | None = None
-    no_guarantee: str | None = None
-    colluding_sites: int | None = None  # if any of the runs shared its noise
+class PrivacyTotal(Part):
+    runs: Shared[int]
+    epsilon: Shared[float | None]  # by the accountant
+    delta: Shared[float] = 0.0
+    epsilon_sum: Shared[float] = 0.0  # which also holds if a run was planned after seeing another
+    delta_sum: Shared[float] = 0.0
+    no_guarantee: Shared[str | None] = None
+    colluding_sites: Shared[int | None] = None  # if any of the runs shared its noise
 
 
-class PrivacyReport(_Part):
-    epsilon: float
-    delta: float
-    requested_epsilon: float
-    unit: str
-    accountant: str
+class Lifetime(Part):
+    epsilon: Shared[float]
+    delta: Shared[float]
+    colluding_sites: Shared[int | None] = None
+    runs: Shared[int]
+    counted_epsilon: Shared[float]
+
+
+class Guarantee(Part):
+    """Of one run, or of a sweep."""
+
+    epsilon: Shared[float]
+    delta: Shared[float]
+    unit: Shared[str]
+    accountant: Shared[str]
+    not_covered: Shared[list[str]]
+    schema_drafted: Shared[bool] = False  # from the rows, and outside ε
+    clients: Shared[list[ClientPrivacy]]
+    noise: Shared[str] = "own"
+    colluding_sites: Shared[int | None] = None
+    epsilon_alone: Shared[float | None] = None  # if a site's own upload were read
+    total: Shared[PrivacyTotal | None] = None
+    lifetime: Shared[Lifetime | None] = None
+
+
+class PrivacyReport(Guarantee):
+    requested_epsilon: Shared[float]
     accountant_error: float
     engine: str | None
     clip_norm: float
-    not_covered: list[str]
-    clients: list[ClientPrivacy]
-    noise: str = "own"
-    colluding_sites: int | None = None
-    epsilon_alone: float | None = None  # if a site's own upload were read
-    noise_in_rounding_steps: float | None = None
+    noise_in_rounding_steps: int | float | None = None
     id: str | None = None
     earlier_runs: tuple[Training, ...] = ()
-    total: PrivacyTotal | None = None
-    lifetime: dict[str, float | int] | None = None
 
 
-class EncryptionReport(_Part):
-    scheme: str
-    security_bits: int
-    upload_bytes: int
-    download_bytes: int
-    upload_bytes_per_parameter: float | None
-    download_bytes_per_parameter: float | None
-    seconds: float
-    fewest_sites: int
-    threat_model: str
-    keys: str = "unmasked"  # or how the sites knew each other: roster, key-file or simulated
+class EncryptionReport(Part):
+    scheme: Shared[str]
+    security_bits: Shared[int]
+    upload_bytes: Shared[int]
+    download_bytes: Shared[int]
+    upload_bytes_per_parameter: Shared[float | None]
+    download_bytes_per_parameter: Shared[float | None]
+    seconds: Shared[float]
+    fewest_sites: Shared[int]
+    threat_model: Shared[str]
+    keys: Shared[str] = "unmasked"  # or how the sites knew each other
 
 
-class DataReport(_Part):
-    name: str
-    target: str | None
-    sensitive: list[str]
-    training_rows: int
-    test_rows: int
+class SiteRows(Part):
+    name: Shared[str]
+    rows: Shared[int]
+
+
+class DataReport(Part):
+    name: Shared[str]
+    target: Shared[str | None]
+    sensitive: Shared[list[str]]
+    training_rows: Shared[int]
+    test_rows: Shared[int]
     rows_left_out: int
-    clients: list[Section]
-    counted: str = "rows"  # what `training_rows` and the clients' `rows` count: or "people"
-    person: str | None = None
-    test_people: int | None = None
+    clients: Shared[Sequence[SiteRows]]
+    counted: Shared[str] = "rows"  # what `training_rows` and the clients' `rows` count: or "people"
+    person: Shared[str | None] = None
+    test_people: Shared[int | None] = None
 
 
-class Provenance(_Part):
+class TrainingReport(Part):
+    """The settings that reports speak of. The others are kept as further fields."""
+
+    model: Shared[str]
+    image_size: Shared[int | None] = None
+    partition: Shared[str] = "iid"
+    schedule: Shared[str] = "local-training"
+    rounds: Shared[int]
+    local_epochs: Shared[int | None] = None
+    local_steps: Shared[int | None] = None
+    seed: Shared[int]
+    same_class_mix: Shared[bool | None] = None
+
+
+class CutOff(Part):
+    score: Shared[float]
+    share: Shared[float]
+    recall: Shared[float]
+
+
+class SiteShares(Part):
+    name: Shared[str]
+    classes: Shared[Metrics]
+    groups: Shared[Metrics]
+
+
+class SiteMix(SiteShares):
+    rows: Shared[int]
+
+
+class SiteResult(SiteShares):
+    test_rows: Shared[Count | None]
+    accuracy: Shared[Figure]
+    auc: Shared[Figure]
+
+
+class LearningPoint(Part):
+    round: Shared[int]
+    loss: Shared[Figure]
+    accuracy: Shared[Figure]
+    auc: Shared[Figure]
+    demographic_parity_gap: Shared[Figure]
+
+
+class LearningCurve(Part):
+    rows: Shared[int]
+    smallest_class: int  # these two count people, and decide what a page may draw
+    smallest_group: int
+    points: Shared[list[LearningPoint]]
+
+
+class EarlyStopping(Part):
+    monitor: Shared[str]
+    patience: int
+    best_round: Shared[int]
+    last_round: Shared[int]
+
+
+class Attendance(Part):
+    first_round: Shared[int]
+    last_round: Shared[int]
+    sites: Shared[list[str]]
+
+
+class Presence(Part):
+    attendance: Shared[Sequence[Attendance]] = ()
+    closing_sites: Shared[list[str] | None] = None
+
+
+class Federation(Presence):
+    run: Shared[str]
+    site: Shared[str]
+    lifetime: Shared[Lifetime | None]
+    own_test_rows: int
+
+
+class Input(Part):
+    name: Shared[str]
+    type: str | None
+
+
+class Card(Part):
+    model_sha256: Shared[str | None] = None
+    inputs: Shared[list[Input] | None] = None
+    schema_public: bool | None = None
+    date: Shared[str | None] = None
+    version: Shared[str | None] = None
+    purpose: Shared[str | None] = None
+
+
+class Attribute(Assessment):
+    """One of several crossed attributes alone."""
+
+    name: str
+    accuracy: Figure = None
+
+
+class OwnModel(Estimated):
+    name: str
+
+
+class Importance(Part):
+    column: str
+    auc_drop: float | None
+    auc_drop_deviation: float | None
+    accuracy_drop: float | None
+    accuracy_drop_deviation: float | None
+
+
+class Provenance(Part):
     """How a model was made. It holds for any rows that the model is judged on, and any rule."""
 
-    method: str
-    privacy: PrivacyReport | None
-    encryption: EncryptionReport | None
-    data: DataReport
+    method: Shared[str]
+    privacy: Shared[PrivacyReport | None]
+    encryption: Shared[EncryptionReport | None]
+    data: Shared[DataReport]
 
 
-class AdaptReport(Provenance):
-    """A target may have no labels, and adapt needs no sensitive column."""
+class Noticed(Part):
+    """A whole report.json, of any kind and of any release."""
 
     format_version: int
-    classes: list[str]
-    positive_label: str
-    accuracy: float | None
-    fairness: dict[str, float | None] | None
-    groups: list[Section]
-    warnings: list[str]
-    notices: list[Notice] = []
+    warnings: list[str]  # the notices, in their exact wording
+    notices: Shared[list[Notice]]
+
+    _upgraded = model_validator(mode="before")(upgraded_report)
+
+    @field_validator("notices")
+    @classmethod
+    def _none_from_exact_rows(cls, notices: list[Notice]) -> list[Notice]:
+        if refused := [notice.code.value for notice in notices if not notice.may_be_shared]:
+            raise ValueError(f"A report holds no notice from exact rows, such as {refused[0]!r}.")
+        return notices
 
 
-class RunReport(AdaptReport):
-    accuracy: float
-    fairness: dict[str, float | None]
-    scores: Section | None = None
-    cut_off: Section | None = None
-    sites: list[Section] | None = None  # `evaluate` has none
-    sites_own_test_rows: bool | None = None
-    by_attribute: list[Section] | None = None
-    cell_sizes: Section | None = None  # where a person may have several test rows
-    fair_target: Section | None = None
-    training: Section | None = None  # `evaluate` has none
-    training_mix: list[Section] | None = None
-    learning_curves: Section | None = None
-    early_stopping: Section | None = None
-    metrics: dict[str, float | None] | None = None  # the user's own
+class Report(Noticed, Assessment, Provenance):
+    """What the reports of `train`, `evaluate` and `adapt` have in common."""
+
+    classes: Shared[list[str]]
+    positive_label: Shared[str]
+    test_count_noise: Shared[float | None] = None
+    metrics: Shared[dict[str, float | None] | None] = None  # the user's own
+    training: Shared[TrainingReport | None] = None  # `evaluate` has none
+    federation: Shared[Federation | None] = None
+    client: Shared[str | None] = None  # whose model or calibration `evaluate` used
+    source_only_accuracy: Shared[Figure] = None  # of `adapt`
+    by_attribute: Sequence[Attribute] = ()
+    importance: list[Importance] | None = None
+
+    def provenance(self) -> Provenance:
+        return Provenance(**{name: getattr(self, name) for name in Provenance.model_fields})
+
+
+class RunReport(Report):
+    fairness: Shared[Metrics]
+    cut_off: Shared[CutOff | None] = None
+    clients: Sequence[OwnModel] = ()  # in a local run
+    sites: Shared[list[SiteResult] | None] = None  # `evaluate` has none
+    sites_own_test_rows: Shared[bool | None] = None
+    training_mix: Shared[list[SiteMix] | None] = None
+    learning_curves: Shared[dict[str, LearningCurve] | None] = None
+    hides_curves: Shared[bool] = False  # only ever in the copy for a page
+    early_stopping: Shared[EarlyStopping | None] = None
+    derived_from: str | None = None
+    card: Shared[Card] = Card.model_construct()

@@ -18,7 +18,7 @@ from secure_dbfed.storage import to_json, write_atomically
 from secure_dbfed.store.arrays import read_arrays, write_arrays
 from secure_dbfed.store.fit import StoredFit
 from secure_dbfed.store.folder import RunFolder
-from secure_dbfed.store.report import Provenance
+from secure_dbfed.store.report import Report
 
 _OF_TRAINING = ("learning_curves", "early_stopping", "training_mix")
 
@@ -62,7 +62,7 @@ def retarget(
         spec, counted, fit_section(spec, stored.sums), small_groups=fitter.small_groups()
     )
     findings |= attribute_section(counted, run._reader.attributes()) | by_site.section(exact=True)
-    made = Provenance(**{name: run.report[name] for name in Provenance.model_fields})
+    made = Report.model_validate(run.report).provenance()
     further = {"training": run.report["training"], "test_count_noise": None}
     further |= {name: run.report[name] for name in _OF_TRAINING if name in run.report}
     warnings = list(stored.warnings)

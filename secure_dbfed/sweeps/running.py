@@ -18,13 +18,13 @@ from secure_dbfed.models.custom import CustomModel
 from secure_dbfed.models.devices import choose_device
 from secure_dbfed.models.spec import CUSTOM
 from secure_dbfed.progress import showing_progress, track
-from secure_dbfed.report.wording import Report
 from secure_dbfed.results.own_metrics import Metrics, OwnMetrics
 from secure_dbfed.runs import assembly, budget
 from secure_dbfed.runs.callbacks import Callbacks, RoundResult
 from secure_dbfed.runs.sources import Supplied, load_dataset
 from secure_dbfed.storage import write_atomically
 from secure_dbfed.store.folder import fresh_path
+from secure_dbfed.store.report import Section
 from secure_dbfed.store.starting import remove, starting
 from secure_dbfed.sweeps import trainings
 from secure_dbfed.sweeps.folder import GUIDE, Manifest, SweepFolder
@@ -148,7 +148,7 @@ class _Rows:
 
 @dataclass
 class _Outcome:
-    runs: list[Report] = field(default_factory=list)
+    runs: list[Section] = field(default_factory=list)
     errors: dict[str, Exception] = field(default_factory=dict)
 
     @contextmanager

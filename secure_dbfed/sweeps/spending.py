@@ -12,14 +12,16 @@ from secure_dbfed.data.examples import Dataset
 from secure_dbfed.errors import InputError, listing
 from secure_dbfed.results.privacy import always_not_covered, epsilon_alone
 from secure_dbfed.runs.budget import lifetime_of
+from secure_dbfed.store.report import ClientPrivacy
 from secure_dbfed.sweeps.folder import SweepFolder
 from secure_dbfed.sweeps.plan import Training
+from secure_dbfed.sweeps.report.sections import SweepPrivacy
 from secure_dbfed.sweeps.trainings import may_have_spent
 
 
 def composed_privacy(
     sweep: SweepFolder, trainings: Sequence[Training], dataset: Dataset
-) -> tuple[dict[str, Any] | None, str | None]:
+) -> tuple[SweepPrivacy | None, str | None]:
     """The report's privacy section, or else None and the reason why there is no guarantee."""
     begun = [training for training in trainings if may_have_spent(sweep, training)]
     if not begun:
@@ -52,25 +54,26 @@ def composed_privacy(
         for name, own in ledgers.items()
     }
     releases = [one.releases for one in composed.values()]
-    noise: dict[str, Any] = {"noise": "own"}
+    further: dict[str, Any] = {"noise": "own"}
     if colluders := colluders_assumed(chain(*releases)):
         each = dict.fromkeys(map(tuple, releases))
-        noise = {"noise": "shared", "colluding_sites": colluders}
-        noise["epsilon_alone"] = max(epsilon_alone(own, len(ledgers), delta) for own in each)
-    return {
-        "epsilon": max(one.epsilon for one in composed.values()),
-        "delta": delta,
-        "unit": unit_of(dataset.by_person),
-        "accountant": " and ".join(sorted({one.accountant for one in composed.values()})),
-        "trainings": len(begun),
-        **noise,
-        **({"lifetime": lifetime.balance()} if lifetime else {}),
-        "not_covered": [
-            *dataset.notices.not_covered,
-            *always_not_covered(unit_of(dataset.by_person)),
+        further = {"noise": "shared", "colluding_sites": colluders}
+        further["epsilon_alone"] = max(epsilon_alone(own, len(ledgers), delta) for own in each)
+    if lifetime:
+        further["lifetime"] = lifetime.balance()
+    unit = unit_of(dataset.by_person)
+    privacy = SweepPrivacy(
+        epsilon=max(one.epsilon for one in composed.values()),
+        delta=delta,
+        unit=unit,
+        accountant=" and ".join(sorted({one.accountant for one in composed.values()})),
+        trainings=len(begun),
+        not_covered=[*dataset.notices.not_covered, *always_not_covered(unit)],
+        schema_drafted=dataset.has_drafted_schema,
+        clients=[
+            ClientPrivacy(name=name, epsilon=one.epsilon, releases=tuple(one.releases))
+            for name, one in composed.items()
         ],
-        "clients": [
-            {"name": name, "epsilon": epsilon, "releases": [r.model_dump() for r in releases]}
-            for name, (epsilon, _, releases) in composed.items()
-        ],
-    }, None
+        **further,
+    )
+    return privacy, None

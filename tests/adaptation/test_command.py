@@ -11,7 +11,8 @@ from fairlearn.metrics import demographic_parity_difference
 from sklearn.metrics import balanced_accuracy_score, roc_auc_score
 
 import secure_dbfed
-from secure_dbfed.report.hidden import Hidden
+from secure_dbfed.adaptation.report.sections import AdaptReport
+from secure_dbfed.parts import Hidden
 from secure_dbfed.report.shareable import shareable
 from tests.adaptation.shifted import adapting, clinic, elsewhere, interrupted_in
 from tests.cli.calling import call, document, refusal, succeeds, training, words
@@ -127,9 +128,9 @@ def test_the_page_hides_figures_that_would_give_a_small_count_away(folder):
     report |= {"smallest_cell": 10}
     report["source_only"]["smallest_cell"] = 9
     report["class_mix"]["source"] = {"ill": 3 / 96, "well": 93 / 96}
-    shown = shareable(report)
-    assert shown["balanced_accuracy"] == report["balanced_accuracy"]
-    hidden = shown["source_only"]["balanced_accuracy"], *shown["class_mix"]["source"].values()
+    shown = shareable(AdaptReport(**report))
+    assert shown.balanced_accuracy == report["balanced_accuracy"]
+    hidden = shown.source_only.balanced_accuracy, *shown.class_mix.source.values()
     assert all(isinstance(one, Hidden) for one in hidden)
 
 

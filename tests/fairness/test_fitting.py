@@ -1,5 +1,6 @@
 from dataclasses import replace
 from itertools import product
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -7,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.special import softmax
 
-from secure_dbfed.core.cells import count_by
+from secure_dbfed.core.queries import Histogram, Sample
 from secure_dbfed.fairness import metrics
 from secure_dbfed.fairness.assessment import Vocabulary
 from secure_dbfed.fairness.confusion import Margins, count_confusion
@@ -55,7 +56,10 @@ class Population:
         return fitter
 
     def count(self, axes, decide=None):
-        return count_by(axes, self.names, self.labels, self.groups, lambda: self.scores, decide)
+        predictor = SimpleNamespace(scores=lambda *_: self.scores, decide=decide)
+        model = SimpleNamespace(names=self.names, predictor=lambda: predictor)
+        sample = Sample(self, np.arange(len(self.labels)), lambda: self.labels)
+        return Histogram("fit", axes).total(sample, model)
 
     def result(self, predicted, criterion):
         margins = Margins.of(count_confusion(self.groups, self.labels, predicted, self.names.shape))

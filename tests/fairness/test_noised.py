@@ -9,9 +9,10 @@ from secure_dbfed.fairness import metrics
 from secure_dbfed.fairness.assessment import Vocabulary, assess
 from secure_dbfed.fairness.criteria import Target
 from secure_dbfed.fairness.noised import margins_of
+from secure_dbfed.fairness.sections import FairTarget
 from secure_dbfed.fairness.verdict import judge
 from secure_dbfed.notices import Code
-from secure_dbfed.report.wording import target_notes
+from secure_dbfed.report.fairness import target_verdict
 from secure_dbfed.storage import to_json
 
 NAMES = Vocabulary(["no", "yes"], ["women", "men"], 1)
@@ -79,10 +80,8 @@ def test_noise_is_not_reported_as_the_rules_effect():
     generator, exact = np.random.default_rng(0), (SHARES * 400).astype(int)
     pairs = exact + np.rint(generator.normal(0, 12, (200, 2, 2, 2, 2))).astype(int)
     sections = [judge(Target("demographic-parity", 0.05), *pair, NAMES, 12) for pair in pairs]
-    notes = [target_notes(section | {"known_group": False})[0] for section in sections]
+    notes = [target_verdict(FairTarget(**section)).detail for section in sections]
     assert np.mean([bool(section["worsened"]) for section in sections]) <= 0.05
     assert np.mean(["hides what the rule did" in note for note in notes]) >= 0.95
     real = judge(Target("demographic-parity", 0.05), exact * 99, exact[..., ::-1] * 99, NAMES, 12)
-    assert (
-        "cost 60.0 points of accuracy, give or take" in target_notes(real | {"known_group": 0})[0]
-    )
+    assert "cost 60.0 points of accuracy, give or take" in target_verdict(FairTarget(**real)).detail

@@ -3,9 +3,10 @@ import pytest
 
 from secure_dbfed.fairness.assessment import Vocabulary
 from secure_dbfed.fairness.criteria import CRITERIA, Target
+from secure_dbfed.fairness.sections import FairTarget
 from secure_dbfed.fairness.verdict import gap_interval, judge, verdict_notices
 from secure_dbfed.notices import Code
-from secure_dbfed.report import wording
+from secure_dbfed.report.fairness import target_verdict
 
 NAMES = Vocabulary(["no", "yes"], ["women", "men"], 1)
 PARITY = Target("demographic-parity", 0.05)
@@ -21,7 +22,7 @@ def test_the_verdict_comes_from_the_interval(counts, verdict):
     section = judge(PARITY, counts, counts, NAMES)
     assert section["verdict"] == verdict
     assert section["interval"][0] <= section["gap"] <= section["interval"][1]
-    assert wording.verdict(section).startswith(verdict.capitalize())
+    assert target_verdict(FairTarget(**section)).headline.startswith(verdict.capitalize())
 
 
 @pytest.mark.parametrize("criterion", CRITERIA)
@@ -30,7 +31,7 @@ def test_an_empty_cell_rules_out_met(criterion):
     counts[0] = [[0, 0], [35_000, 15_000]]
     section = judge(Target(criterion, 0.9), counts, counts, NAMES)
     assert (section["verdict"], section["empty_cells"]) == ("inconclusive", ["women / no"])
-    assert "'women / no'" in wording.verdict(section)
+    assert "'women / no'" in target_verdict(FairTarget(**section)).headline
 
 
 def test_an_absent_group_neither_meets_nor_hides_a_miss():
@@ -45,7 +46,9 @@ def test_meeting_a_target_with_one_class_is_called_that():
     constant = np.array([[[70, 0], [30, 0]]] * 2) * 100
     section = judge(PARITY, UNEVEN * 100, constant, NAMES)
     assert (section["verdict"], section["one_class"]) == ("met", "no")
-    assert wording.verdict(section).startswith("Met only by predicting one class, 'no'")
+    assert target_verdict(FairTarget(**section)).headline.startswith(
+        "Met only by predicting one class, 'no'"
+    )
     assert next(verdict_notices(section)).code == Code.RULE_GIVES_ONE_CLASS
 
 
@@ -55,7 +58,7 @@ def test_the_price_and_what_got_worse_are_reported():
     section = judge(PARITY, before, after, NAMES) | {"known_group": False}
     assert section["accuracy_paid"] == pytest.approx(0.1)
     assert section["worsened"] == ["equal_opportunity_gap", "equalized_odds_gap"]
-    notes = " ".join(wording.target_notes(section))
+    notes = target_verdict(FairTarget(**section)).detail
     assert "cost 10.0 points" in notes and "opportunity gap got worse: from 0.000 to 0.333" in notes
 
 

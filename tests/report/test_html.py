@@ -3,12 +3,13 @@ import hashlib
 import pytest
 
 import secure_dbfed
+from secure_dbfed.fairness.sections import FairTarget
 from secure_dbfed.notices import Code, Notice
-from secure_dbfed.report import verdict
-from secure_dbfed.report.html import run_page
-from secure_dbfed.report.shareable import shareable
+from secure_dbfed.report.fairness import target_verdict
+from secure_dbfed.report.run import run_page
 from secure_dbfed.report.wording import epsilon_text
 from tests.report.pages import HOSTILE, Page
+from tests.report.reports import for_a_page
 from tests.samples import COLUMNS, patients, triple
 
 QUICK = {"rounds": 2, "local_epochs": 1, "batch_size": 32, "lr": 0.03, "clients": 2}
@@ -41,13 +42,13 @@ def test_the_page_opens_with_the_verdict_and_holds_the_reports_figures(run):
         "Approval",
         "How to reproduce it",
     ]
-    report = shareable(report)
+    shown = for_a_page(report)
     expected = [
-        f"{report['accuracy']:.1%}",
+        f"{shown.accuracy:.1%}",
         f"ε = {epsilon_text(report['privacy']['epsilon'])}",
-        f"{report['fair_target']['before']['accuracy']:.3f}",
+        f"{shown.fair_target.before.accuracy:.3f}",
         f"{report['fair_target']['verdict'].capitalize()}",
-        *(f"{group['accuracy']:.3f}" for group in report["groups"]),
+        *(f"{group.accuracy:.3f}" for group in shown.groups),
         *report["privacy"]["not_covered"],
         report["encryption"]["threat_model"],
         "max_gap = 0.1",
@@ -91,7 +92,7 @@ def test_a_character_that_reverses_text_is_spelt_out(run):
 )
 def test_the_audit_shows_its_worst_verdict_and_no_record(run, outcomes, headline):
     findings = [finding(outcome, recovered="Jane, 54", same_as=None) for outcome in outcomes]
-    page = Page(run_page(run.report, "", {"format_version": 1, "findings": findings}))
+    page = Page(run_page(run.report, "", findings))
     assert f"Audit {headline}" in page.text
     assert ("Leakage audit" in page.headings) == bool(outcomes)
     assert "Jane" not in page.source
@@ -100,8 +101,8 @@ def test_the_audit_shows_its_worst_verdict_and_no_record(run, outcomes, headline
 
 def test_a_target_met_by_one_class_is_not_shown_as_good(run):
     met = run.report["fair_target"] | {"verdict": "met", "one_class": None}
-    assert verdict.of_target(met).tone == "good"
-    assert verdict.of_target(met | {"one_class": "no"}).tone == "bad"
+    assert target_verdict(FairTarget(**met)).tone == "good"
+    assert target_verdict(FairTarget(**met | {"one_class": "no"})).tone == "bad"
 
 
 def test_a_plain_local_run_claims_no_protection(tmp_path):

@@ -2,11 +2,11 @@ import numpy as np
 from scipy.optimize import linprog
 
 from secure_dbfed.adaptation.report.plots import means_of_neighbours
-from secure_dbfed.fairness.assessment import Vocabulary, assess
 from secure_dbfed.notices import paragraphs
-from secure_dbfed.report.hidden import Hidden
-from secure_dbfed.report.shareable import shareable
+from secure_dbfed.parts import Hidden
 from secure_dbfed.report.verdict import of_ranking
+from secure_dbfed.store.report import RunReport
+from tests.report.reports import for_a_page, report_of, shows_every_rate
 
 # The counts that each figure tells, over the cells TN, FP, FN and TP.
 TELLS = {
@@ -19,29 +19,23 @@ TELLS = {
 }
 
 
-def report_of(cells):
-    names = Vocabulary(["no", "yes"], [f"g{i}" for i in range(len(cells))], 1)
-    task = {"classes": ["no", "yes"], "data": {"test_rows": int(np.sum(cells))}}
-    return assess(np.reshape(cells, (-1, 2, 2)), names) | task
-
-
 def test_no_small_cell_can_be_solved_for():
     generator = np.random.default_rng(0)
     for _ in range(60):
         groups = generator.integers(2, 5)
         cells = generator.choice([0, 1, 4, 9, 10, 25, 60, 200], (groups, 4))
         cells[0, [0, 3]] += 30
-        page = shareable(report_of(cells))
-        totals = {"rows": 1, "accuracy": page["accuracy"]}
-        totals["base_rate"] = page["majority_class_accuracy"]
+        page = for_a_page(report_of(cells))
+        totals = {"rows": 1, "accuracy": page.accuracy}
+        totals["base_rate"] = page.majority_class_accuracy
         told = [
             np.kron(whose, TELLS[name])
             for whose, owner in [
                 (np.ones(groups), totals),
-                *zip(np.eye(groups), page["groups"], strict=True),
+                *zip(np.eye(groups), page.groups, strict=True),
             ]
             for name in TELLS
-            if isinstance(owner.get(name), int | float)
+            if isinstance(dict(owner).get(name), int | float)
         ]
         known, flat = np.concatenate(told), cells.ravel()
         for cell in np.eye(flat.size)[(flat > 0) & (flat < 10)]:
@@ -51,46 +45,46 @@ def test_no_small_cell_can_be_solved_for():
 
 def test_large_cells_are_all_shown():
     report = report_of([[50, 10, 12, 30], [80, 20, 15, 40]])
-    assert shareable(report)["groups"] == report["groups"]
+    assert shows_every_rate(report)
 
 
 def test_one_person_shows_in_no_gap_and_no_warning():
     report = report_of([[50, 10, 12, 30], [80, 20, 15, 40], [30, 10, 10, 10], [0, 0, 0, 1]])
-    page = shareable(report)
-    gap = page["fairness"]["demographic_parity_gap"]
+    page = for_a_page(report)
+    gap = page.fairness["demographic_parity_gap"]
     assert isinstance(gap, Hidden) and 0 < gap.at_least < 0.1
     assert "g3 /" in str(paragraphs(report["notices"], exact=True))
-    assert "g3 /" not in str(paragraphs(page["notices"], exact=False))
+    assert "g3 /" not in str(paragraphs(page.notices, exact=False))
     assert len(paragraphs(report["notices"], exact=True)) == 1 < len(report["notices"])
 
 
 def test_large_selected_counts_show_the_parity_gap_beside_few_errors():
     report = report_of([[25, 5, 2, 10], [45, 14, 11, 73]])
-    gaps = shareable(report)["fairness"]
+    gaps = for_a_page(report).fairness
     assert gaps["demographic_parity_gap"] == report["fairness"]["demographic_parity_gap"]
     assert gaps["equal_opportunity_gap"] == Hidden()
 
 
 def test_a_tiny_group_does_not_hide_a_wide_gap_between_large_ones():
-    page = shareable(report_of([[800, 40, 40, 80], [500, 90, 90, 320], [0, 0, 0, 3]]))
-    assert page["groups"][0]["selection_rate"] == page["groups"][0]["accuracy_interval"] == Hidden()
-    assert f"{page['fairness']['demographic_parity_gap']:.1f}" == "≥ 0.2"
-    few = shareable(report_of([[900, 3, 60, 2], [500, 90, 90, 320]]))
-    assert few["fairness"]["demographic_parity_gap"] == Hidden()
+    page = for_a_page(report_of([[800, 40, 40, 80], [500, 90, 90, 320], [0, 0, 0, 3]]))
+    assert page.groups[0].selection_rate == page.groups[0].accuracy_interval == Hidden()
+    assert f"{page.fairness['demographic_parity_gap']:.1f}" == "≥ 0.2"
+    few = for_a_page(report_of([[900, 3, 60, 2], [500, 90, 90, 320]]))
+    assert few.fairness["demographic_parity_gap"] == Hidden()
 
 
 def test_a_bound_by_people_never_exceeds_the_gap_by_rows():
     report = report_of([[600, 100, 100, 200], [600, 100, 100, 200], [0, 0, 0, 3]])
     people = [[20, 20, 20, 400, 0], [200, 100, 20, 40, 0], [3, 0, 0, 0, 0]]
-    page = shareable(report | {"cell_sizes": {"people": people, "rows_of_ten_people": 90}})
-    assert page["fairness"]["demographic_parity_gap"] == Hidden()
+    page = for_a_page(report | {"cell_sizes": {"people": people, "rows_of_ten_people": 90}})
+    assert page.fairness["demographic_parity_gap"] == Hidden()
 
 
 def test_a_rare_outcome_is_judged_by_its_scores():
     report = report_of([[500, 0, 40, 0], [400, 0, 50, 0]])
     for low, tone in (0.7, "caution"), (0.49, "bad"):
         scores = {"auc": 0.75, "intervals": {"auc": [low, 0.8]}}
-        assert of_ranking(report | {"scores": scores}).tone == tone
+        assert of_ranking(RunReport(**report, scores=scores)).tone == tone
 
 
 def test_a_dot_stands_for_ten_records_or_more():

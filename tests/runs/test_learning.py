@@ -13,13 +13,14 @@ from secure_dbfed.attacks.target import open_target
 from secure_dbfed.core.ledger import Ledger
 from secure_dbfed.data.pooling import pooled
 from secure_dbfed.data.validation import NOT_COVERED
-from secure_dbfed.report.hidden import Hidden
-from secure_dbfed.report.mix import REST, mix_of
-from secure_dbfed.report.shareable import shareable
-from secure_dbfed.report.totals import across_runs
+from secure_dbfed.parts import Hidden
+from secure_dbfed.report.protection import across_runs
+from secure_dbfed.report.sites import REST, mix_of
 from secure_dbfed.runs.sources import Supplied, load_dataset
 from secure_dbfed.stages.evaluation import Evaluation
+from secure_dbfed.store.report import PrivacyReport
 from tests.report.pages import HOSTILE, Page
+from tests.report.reports import for_a_page
 from tests.runs.small_runs import QUICK, on_file, train_until
 from tests.samples import COLUMNS, patients, triple
 
@@ -129,7 +130,7 @@ def test_a_later_run_says_that_held_out_rows_chose_its_first_weights(tmp_path):
     assert any("only 32 validation rows" in warning for warning in first.report["warnings"])
     run = secure_dbfed.train(on_file(tmp_path, init_from=first.path, **PRIVATE), out=tmp_path / "b")
     assert any("validated on" in item for item in run.report["privacy"]["not_covered"])
-    assert "or validation rows" in across_runs(run.report["privacy"])[0]
+    assert "or validation rows" in across_runs(PrivacyReport(**run.report["privacy"]))[0]
 
 
 def test_a_person_at_several_sites_is_set_aside_at_all_of_them():
@@ -189,7 +190,7 @@ def test_the_mix_is_that_of_the_training_rows_without_small_cells(tmp_path):
     run = secure_dbfed.train(
         QUICK | COLUMNS | {"clients": None}, data=sites, test=patients(), out=tmp_path / "run"
     )
-    drawn = mix_of(shareable(run.report))
+    drawn = mix_of(for_a_page(run.report))
     assert [part.shares for part in drawn.panels["Classes"]] == [
         pytest.approx([np.mean(rows["outcome"] == label) for rows in sites.values()])
         for label in ("no", "yes")
@@ -207,11 +208,11 @@ def test_a_page_draws_no_curve_of_a_small_group_or_class(tmp_path):
     curve, gap = report["learning_curves"]["test"], "demographic_parity_gap"
 
     def shown():
-        return shareable(report)["learning_curves"]
+        return for_a_page(report).learning_curves
 
-    assert shown()["test"] == curve
+    assert [vars(point) for point in shown()["test"].points] == curve["points"]
     curve["smallest_group"] = 29
-    assert {point[gap] for point in shown()["test"]["points"]} == {Hidden()}
+    assert {getattr(point, gap) for point in shown()["test"].points} == {Hidden()}
     curve["smallest_class"] = 9
     assert list(shown()) == ["training"]
 

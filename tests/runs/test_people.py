@@ -8,10 +8,9 @@ import torch
 from secure_dbfed import InputError, load, personalize, sweep, train
 from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.fairness.cell_sizes import cell_sizes
-from secure_dbfed.report.shareable import shareable
 from secure_dbfed.runs.sources import Supplied, load_dataset
 from tests.privacy.kit import PLAIN, PRIVATE, ledgers_of
-from tests.report.test_shareable import report_of
+from tests.report.reports import for_a_page, report_of, shows_every_rate
 from tests.samples import COLUMNS, patients, triple
 
 BY_PERSON = COLUMNS | {"person": "patient_nbr", "clients": 2}
@@ -105,9 +104,9 @@ def test_a_page_hides_the_many_rows_of_a_few_people(tmp_path, method):
         test = patients(12, seed=1).assign(patient_nbr=np.arange(12))
         test = test.loc[test.index.repeat(rows_each)]
         out, settings = tmp_path / str(len(settings)), PLAIN | {"method": method} | settings
-        page = shareable(train(COLUMNS | settings, out=out, data=visits(), test=test).report)
-        figures = [group["base_rate"] for group in page["groups"]]
-        return [isinstance(one, float) for one in (*figures, page["majority_class_accuracy"])]
+        page = for_a_page(train(COLUMNS | settings, out=out, data=visits(), test=test).report)
+        figures = [group.base_rate for group in page.groups]
+        return [isinstance(one, float) for one in (*figures, page.majority_class_accuracy)]
 
     assert all(shown(50)) and not any(shown(50, person="patient_nbr"))
 
@@ -118,7 +117,7 @@ def test_a_page_shows_cells_of_ten_people_beside_one_with_many_rows():
     rows = cells // 4, cells // 2 % 2, cells % 2
     report = report_of(np.bincount(cells).reshape(2, 4))
     report["cell_sizes"] = cell_sizes(people, *rows, group_count=2, positive=1)
-    assert shareable(report)["groups"] == report["groups"]
+    assert shows_every_rate(report)
 
 
 def test_the_gain_of_a_site_is_as_uncertain_as_its_people(tmp_path):

@@ -68,4 +68,4 @@ def test_an_adaptation_keeps_its_features_and_its_warning(stored):
     run = secure_dbfed.load(stored / "adapted")
     assert run.features(stored / "new.csv")["specific"].shape == (40, 32)
     shown = words(succeeds("report", run.path).stdout)
-    assert "No ε and no encryption covers this run" in shown and "Feature rows" in shown
+    assert "No ε and no encryption covers this run" in shown and "feature rows" in shown

@@ -3,6 +3,9 @@
 import csv
 import json
 
+from secure_dbfed.fairness.sections import FairTarget, Group
+from secure_dbfed.store.report import PrivacyReport, TrainingReport
+from secure_dbfed.sweeps.report.sections import SweptRun, Validation
 from tests.cli.calling import training
 
 
@@ -36,20 +39,22 @@ def made_up_run(name, *, method="dbfed", epsilon=None, max_gap=None, seed=0, **f
         return {"accuracy": accuracy, "fairness": dict.fromkeys(names, gap)}
 
     target = {"criterion": "demographic-parity", "max_gap": max_gap, "verdict": "met"}
-    return {
-        "name": name,
-        "method": method,
-        "privacy": epsilon and {"requested_epsilon": epsilon},
-        "fair_target": max_gap and target | {"one_class": figures.get("one_class")},
-        "training": {"seed": seed},
+    return SweptRun.model_construct(
+        name=name,
+        method=method,
+        privacy=epsilon and PrivacyReport.model_construct(requested_epsilon=epsilon),
+        fair_target=max_gap
+        and FairTarget.model_construct(**target, one_class=figures.get("one_class")),
+        one_class=figures.get("one_class"),
+        training=TrainingReport.model_construct(seed=seed),
         **scores(*figures.get("test", (0.8, 0.1))),
-        "groups": [
-            {"name": f"group-{index}", "rows": 0 if accuracy is None else 9, "accuracy": accuracy}
-            for index, accuracy in enumerate(figures.get("groups", (0.8, 0.8)))
+        groups=[
+            Group.model_construct(name=f"group-{i}", rows=0 if own is None else 9, accuracy=own)
+            for i, own in enumerate(figures.get("groups", (0.8, 0.8)))
         ],
-        "validation": scores(*figures.get("validation", (0.8, 0.1)))
-        | {
-            "trivial": figures.get("trivial", False),
-            "groups_without_rows": figures.get("absent", []),
-        },
-    }
+        validation=Validation(
+            **scores(*figures.get("validation", (0.8, 0.1))),
+            trivial=figures.get("trivial", False),
+            groups_without_rows=figures.get("absent", []),
+        ),
+    )

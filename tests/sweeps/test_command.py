@@ -14,6 +14,7 @@ from secure_dbfed.data.validation import NOT_COVERED, set_aside
 from secure_dbfed.report.drawing import image
 from secure_dbfed.runs.sources import Supplied, load_dataset
 from secure_dbfed.sweeps.report import plots
+from secure_dbfed.sweeps.report.sections import SweepReport
 from tests.cli.calling import call, document, refusal, succeeds, words
 from tests.report.pages import HOSTILE, Page
 from tests.samples import COLUMNS, patients
@@ -109,7 +110,9 @@ def test_names_stay_text_in_the_page_the_plots_and_the_tables(swept):
     assert page.is_inert
     assert (page.headings[0], page.tags.count("img")) == ("Verdict", 6)
     assert all(name in page.text for name in HOSTILE)
-    drawing = ElementTree.fromstring(image(plots.figures(report)["accuracy-lost"], "svg"))
+    drawing = ElementTree.fromstring(
+        image(plots.figures(SweepReport(**report))["accuracy-lost"], "svg")
+    )
     assert set(HOSTILE) <= set(drawing.itertext())
     names = {row["group"] for row in read_csv(folder / "groups.csv")}
     assert names == {HOSTILE[0], "'" + HOSTILE[1], HOSTILE[2]}
@@ -120,7 +123,13 @@ def test_names_stay_text_in_the_page_the_plots_and_the_tables(swept):
 
 def test_error_bars_span_one_deviation(swept):
     report = swept[1]
-    bars = plots.figures(report)["accuracy"].axes[0].containers[0].lines[2][0].get_segments()
+    bars = (
+        plots.figures(SweepReport(**report))["accuracy"]
+        .axes[0]
+        .containers[0]
+        .lines[2][0]
+        .get_segments()
+    )
     mean, deviation = report["settings"][0]["accuracy"].values()
     assert bars[0][:, 1] == pytest.approx([mean - deviation, mean + deviation])
 

@@ -4,11 +4,12 @@ import pytest
 from scipy import stats
 
 from secure_dbfed import InputError
-from secure_dbfed.report.hidden import Hidden
+from secure_dbfed.parts import Hidden
 from secure_dbfed.sweeps.plan import SweepPlan
 from secure_dbfed.sweeps.report.choice import recommendations
-from secure_dbfed.sweeps.report.comparison import difference_text, paired_differences
 from secure_dbfed.sweeps.report.latex import _cell, _text
+from secure_dbfed.sweeps.report.page import difference_text
+from secure_dbfed.sweeps.report.summary import paired_differences
 from tests.cli.calling import call, refusal, succeeds, words
 from tests.samples import patients
 from tests.sweeps.sweeps import command, ledgers, made_up_run, read_csv, read_json, repeated
@@ -37,10 +38,10 @@ def test_the_interval_is_that_of_a_paired_test_and_a_hidden_figure_stays_hidden(
     ]
     (row,) = paired_differences([*runs[:3], *runs[:2:-1]])
     expected = stats.ttest_rel(own, other).confidence_interval()
-    assert row["baseline"] == "fedavg" and row["accuracy"]["mean"] == pytest.approx(0.02)
-    assert row["accuracy"]["interval"] == pytest.approx(list(expected))
-    runs[0]["accuracy"] = Hidden(0.5)
-    assert difference_text(paired_differences(runs)[0]["accuracy"]) == "hidden"
+    assert row.baseline == "fedavg" and row.accuracy.mean == pytest.approx(0.02)
+    assert row.accuracy.interval == pytest.approx(list(expected))
+    runs[0].accuracy = Hidden(0.5)
+    assert difference_text(paired_differences(runs)[0].accuracy) == "hidden"
 
 
 def test_a_name_cannot_become_a_latex_command():
@@ -85,7 +86,7 @@ def test_a_sign_is_set_as_one_in_latex():
 def test_pooling_is_recommended_only_where_nothing_else_was_trained():
     pooled = made_up_run("pooled", method="pooled", validation=(0.9, 0.1))
     for runs, best in ([pooled, made_up_run("dbfed")], "dbfed"), ([pooled], "pooled"):
-        assert [one["run"] for one in recommendations(runs, "demographic-parity", None)] == [best]
+        assert [one.run for one in recommendations(runs, "demographic-parity", None)] == [best]
 
 
 def test_sites_that_the_data_gives_cannot_be_redrawn(tmp_path):

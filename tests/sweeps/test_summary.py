@@ -10,7 +10,7 @@ PARITY = "demographic-parity"
 
 
 def chosen(runs, goal=0.02):
-    return [(one["run"], one["within_goal"]) for one in recommendations(runs, PARITY, goal)]
+    return [(one.run, one.within_goal) for one in recommendations(runs, PARITY, goal)]
 
 
 @given(st.lists(st.tuples(*[st.integers(0, 3)] * 3), min_size=1, max_size=12))
@@ -27,10 +27,10 @@ def test_privacy_counts_on_the_front_and_one_class_is_never_on_it():
         run("private", epsilon=1, test=(0.8, 0.1)),
         run("beaten", epsilon=8, test=(0.79, 0.1)),
         run("constant", epsilon=1, max_gap=0.01, test=(0.7, 0.0), one_class="no"),
-        run("collapsed", epsilon=0.5, test=(0.7, 0.0)) | {"one_class": "no"},
+        run("collapsed", epsilon=0.5, test=(0.7, 0.0), one_class="no"),
         run("unmeasured", method="fedavg", test=(0.95, None)),
     ]
-    front = [row["runs"] for row in summarise(runs, [PARITY]) if row["pareto"]]
+    front = [row.runs for row in summarise(runs, [PARITY]) if row.pareto]
     assert front == [["private"], ["open"]]
 
 
@@ -44,7 +44,7 @@ def test_a_groups_loss_is_paired_by_seed_within_its_method():
         run("no twin", method="fedavg", epsilon=1, groups=(0.5, 0.5, None)),
     ]
     private, alone, exact = (
-        [tuple(group["accuracy_lost_to_dp"].values()) for group in row["groups"]]
+        [tuple(group.accuracy_lost_to_dp.content().values()) for group in row.groups]
         for row in summarise(runs, [PARITY])
     )
     assert private == [pytest.approx((0.1, 0)), pytest.approx((0.2, 0.02**0.5)), (None, None)]

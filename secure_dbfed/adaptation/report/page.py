@@ -1,25 +1,336 @@
-"""The report.html of `adapt`."""
+"""What a report of `adapt` says, in the terminal and on its page."""
 
-from base64 import b64encode
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-from secure_dbfed.adaptation.report import words
-from secure_dbfed.report.html import render
+from secure_dbfed.adaptation.report.sections import (
+    AdaptReport,
+    BothModels,
+    Comparison,
+    OnTarget,
+)
+from secure_dbfed.parts import Figure, Hidden, Interval
+from secure_dbfed.registry import ADAPT_TITLES
+from secure_dbfed.report import protection
+from secure_dbfed.report.audit.findings import Finding
+from secure_dbfed.report.audit.sections import audit_verdict
+from secure_dbfed.report.blocks import Blocks, Cell, Heading, Image, Table, Text, Tone, Verdict
+from secure_dbfed.report.fairness import fairness
+from secure_dbfed.report.html import page
+from secure_dbfed.report.run import origin
 from secure_dbfed.report.shareable import shareable
-from secure_dbfed.report.verdict import of_audit
-from secure_dbfed.report.wording import Report
+from secure_dbfed.report.verdict import accuracy_tone, verdict_section
+from secure_dbfed.report.wording import GAPS, METRICS, figure, interval_text, share_text, size_text
+from secure_dbfed.store.report import Section
 
 # In the PNG's description. An older plot lacks it, and has a dot for each record.
 MEANS = "Each dot is the mean of at least ten records."
 
+_PARTS = {
+    "extracted": "Extracted, before the split",
+    "invariant": "Invariant",
+    "specific": "Specific",
+    "random": "Random, the left-over",
+}
+_NO_PROTECTION = "No ε and no encryption covers this run."
+_FIRST_RELEASE = Verdict(
+    "Privacy",
+    "bad",
+    _NO_PROTECTION,
+    "The first release made it, and its coordinator read each site's feature rows, which reveal "
+    "records. All its figures are in the report.html and the report.json of its own folder.",
+)
 
-def adapt_page(report: Report, config: str, plot: bytes | None, audit: Report | None = None) -> str:
+
+def describe_adaptation(content: Section) -> Blocks:
+    report = AdaptReport.model_validate(content)
+    yield _setting(report)
+    if not _is_of_first_release(report):
+        yield from _results(report)
+        yield from _protections(report)
+        return
+    if report.data.evaluated:
+        yield from _results(report)
+    else:
+        yield Text(f"Accuracy on the target: {figure(report.accuracy)}.")
+    yield _FIRST_RELEASE
+
+
+def adapt_page(
+    content: Section, config: str, plot: bytes | None, audit: Sequence[Finding] = ()
+) -> str:
     """`config` is the text of config.toml, and `plot` the content of features.png."""
-    report = shareable(report)
-    return render(
-        "adapt.html",
-        report=report,
-        config=config,
-        words=words,
-        verdicts=[*words.verdicts(report), *[of_audit(audit)] * bool(audit and audit["findings"])],
-        plot=b64encode(plot).decode() if plot and MEANS.encode() in plot else None,
+    report = shareable(AdaptReport.model_validate(content))
+    if _is_of_first_release(report):
+        return page("Adaptation report", [_setting(report), _FIRST_RELEASE])
+    verdicts = [*_verdicts(report), *[audit_verdict(audit)] * bool(audit)]
+    blocks = [_setting(report), *verdict_section(verdicts, report.notices), *_results(report)]
+    if plot and MEANS.encode() in plot:
+        caption = (
+            "The invariant, the specific and the random features, coloured by domain. Each dot is "
+            "the mean of at least ten held-out records. Two components can hide a difference that "
+            "the probes find."
+        )
+        blocks.append(Image("png", plot, caption))
+    blocks += [*_protections(report), *origin(report, "adapt", config)]
+    return page("Adaptation report", blocks)
+
+
+def _is_of_first_release(report: AdaptReport) -> bool:
+    return any(domain.sent.feature_rows for domain in report.data.clients)
+
+
+def _setting(report: AdaptReport) -> Heading:
+    data = report.data
+    sources, targets = (", ".join(data.names(role)) for role in ("source", "target"))
+    task = f"{ADAPT_TITLES[report.method]} model for {data.target}"
+    where = f" Evaluated on {data.name}." if data.evaluated else ""
+    return Heading(f"{task}. Source: {sources}. Target: {targets}.{where}", 1)
+
+
+def _results(report: AdaptReport) -> Blocks:
+    yield Heading("Accuracy")
+    if report.comparison:
+        yield _both_models(report, report.comparison)
+    elif report.accuracy is not None:
+        accuracy = _within(report.accuracy, report.interval("accuracy"))
+        yield Table(["", "Rows", "Accuracy"], [["Scored", f"{report.data.test_rows:,}", accuracy]])
+    yield Text(_scoring(report))
+    if report.comparison:
+        yield from map(Text, _comparison_notes(report, report.comparison))
+    yield from _ranking(report)
+    yield from _class_mix(report)
+    if report.fairness:
+        yield Heading("Fairness on the target")
+        yield from fairness(report)
+    if report.source_only:
+        yield from (_gaps if report.fairness else _parity)(report, report.source_only)
+    yield from _disentanglement(report)
+
+
+def _both_models(report: AdaptReport, both: Comparison) -> Table:
+    cases = [] if report.data.held_out_only else [("Target", both.target)]
+    if len(both.by_target) > 1:
+        cases += [(f"- {one.name}", one) for one in both.by_target]
+    cases += [
+        ("Target, held out", both.target_held_out),
+        ("Source, held out", both.source_held_out),
+    ]
+    rows: list[list[str | Cell]] = [
+        [
+            name,
+            f"{one.rows:,}",
+            _within(one.accuracy, one.accuracy_interval),
+            _within(one.source_only_accuracy, one.source_only_accuracy_interval),
+            _gain(one),
+        ]
+        for name, one in cases
+        if one.rows
+    ]
+    return Table(["", "Rows", "Adapted", "Source-only", "Gain, points"], rows)
+
+
+def _comparison_notes(report: AdaptReport, both: Comparison) -> Iterator[str]:
+    part = " It had only a part of the budget, so the gain overstates what adapting adds."
+    yield (
+        "Training never saw the held-out fifth of each domain. The source-only model is the "
+        f"network as it was before the targets joined in.{part * bool(report.privacy)} "
+        "Brackets are 95% intervals over rows; another --seed varies the training too."
     )
+    if report.privacy and both.source_held_out.rows:
+        yield (
+            "A table's source rows are scored around the sources' mean. The saved model uses the "
+            "targets' mean, so use the source-only model for source rows."
+        )
+    if report.data.person:
+        yield "One row of each person is scored."
+
+
+def _ranking(report: AdaptReport) -> Blocks:
+    if report.balanced_accuracy is None:
+        return
+    models = [(report.method, report), ("source-only", report.source_only)]
+    rows = [[ADAPT_TITLES[n], figure(m.balanced_accuracy), figure(m.auc)] for n, m in models if m]
+    yield Heading("On the target")
+    yield Table(["Model", "Balanced accuracy", "AUC"], rows)
+    yield Text(
+        "Balanced accuracy is the mean over the classes of the share that is found. AUC is for "
+        f"{report.positive_label!r} against the rest. Neither rewards always naming one class."
+    )
+
+
+def _class_mix(report: AdaptReport) -> Blocks:
+    if not (mix := report.class_mix):
+        return
+    rows = [[n, share_text(v), share_text(mix.target_estimate[n])] for n, v in mix.source.items()]
+    weighed = not (report.training and report.training.same_class_mix)
+    yield Heading("Mix of classes")
+    yield Table(["Class", "Sources", "Target, estimated"], rows)
+    yield Text(
+        "The estimate comes from the source-only model's predictions, and is drawn about halfway "
+        "towards the sources' mix. It uses no target label."
+        + " Training weighs the classes by it, if one differs by over ten points."
+        * weighed
+    )
+
+
+def _gaps(*both: OnTarget) -> Blocks:
+    rows: list[list[str | Cell]] = [
+        [METRICS[name].title, *(_within(one.metric(name), one.interval(name)) for one in both)]
+        for name in GAPS
+    ]
+    yield Heading("Gaps on the target")
+    yield Table(["", "Adapted", "Source-only"], rows)
+    yield Text("Adaptation sets no fairness target, and can widen a gap or narrow it.")
+
+
+def _parity(report: AdaptReport, plain: OnTarget) -> Blocks:
+    if not (report.parity and plain.parity):
+        return
+    rows: list[list[str | Cell]] = [
+        [
+            f"{own.name} ({own.rows:,} rows)",
+            figure(own.selection_rate),
+            figure(other.selection_rate),
+        ]
+        for own, other in zip(report.parity.groups, plain.parity.groups, strict=True)
+    ]
+    gaps = (_within(p.demographic_parity_gap, p.interval) for p in (report.parity, plain.parity))
+    yield Heading("Parity on the target")
+    yield Table(["Group", "Adapted", "Source-only"], [*rows, ["Parity gap", *gaps]])
+    yield Text(
+        f"How often each group is predicted as {report.positive_label!r}. The gap is the "
+        "highest rate minus the lowest, for the worst class. The other metrics need labels."
+    )
+
+
+def _disentanglement(report: AdaptReport) -> Blocks:
+    if (probes := report.probes) is None or (rebuilt := report.reconstruction) is None:
+        return
+    yield Heading("Disentanglement")
+    yield Table(
+        ["Features", "Domain guessed right"],
+        [[title, _within(probes[n].accuracy, probes[n].interval)] for n, title in _PARTS.items()],
+    )
+    yield Text(
+        f"Fresh classifiers guessed the domain of {probes['specific'].rows:,} held-out rows, "
+        f"as many from each, so chance is {probes['specific'].chance:.3f}. Lower is better for "
+        "the invariant part, and higher for the specific one. The specific and random parts come "
+        "from each site's own networks, which can mark a domain even where the data are alike."
+    )
+    yield Text(
+        f"The reconstructor explains {share_text(rebuilt.variance_explained)} of the extracted "
+        "features' variance within a domain. Its mean squared error is "
+        f"{rebuilt.mean_squared_error:.4f}."
+    )
+
+
+def _protections(report: AdaptReport) -> Blocks:
+    rows = [
+        [
+            f"{one.name} ({one.role})",
+            f"{one.rows:,}",
+            f"{one.sent.updates:,} ({size_text(one.sent.update_bytes)})",
+        ]
+        for one in report.data.clients
+    ]
+    yield Heading("What left each site")
+    yield Table(["Site", f"Training {report.data.counted}", "Weight updates"], rows)
+    if not (report.privacy or report.encryption):
+        yield Text(_NO_PROTECTION)
+    yield Text(
+        "Only sums leave a site: one batch's gradient in each round, and sums of its inputs, its "
+        "predictions and its features. Sizes are before any encryption."
+        + " Without --dp-epsilon, such a sum can reveal the rows in it."
+        * (not report.privacy)
+    )
+    yield Text("The sites also share their row counts and the schema.")
+    if len(rows) == 2:
+        yield Text("With two sites, each can work out the other's part of a sum.")
+    if report.input_recovery:
+        rows = [
+            [
+                one.name,
+                f"{one.rows:,}",
+                *map(
+                    share_text, (one.variance_explained, one.identified, one.identified_by_chance)
+                ),
+            ]
+            for one in report.input_recovery
+        ]
+        yield Heading("What the feature rows give away, if you export them")
+        yield Table(["Site", "Held-out rows", "Variance rebuilt", "Singled out", "By chance"], rows)
+        yield Text(
+            "A decoder, fitted on other rows of the site, rebuilt inputs from the feature rows. "
+            "Guessing the mean row rebuilds 0%. A record is singled out when its rebuilt row "
+            "points to it among the held-out rows. A stronger attacker may do better."
+        )
+    yield from protection.privacy_section(report)
+    yield from protection.encryption_section(report)
+
+
+def _verdicts(report: AdaptReport) -> Iterator[Verdict]:
+    yield _accuracy_verdict(report)
+    if signs := report.signs_of_harm:
+        yield Verdict("Harm", "bad", "The source-only model is recommended", " ".join(signs))
+    elif signs is not None:
+        detail = (
+            "These signs need no target labels. Only labelled rows can show that there is none."
+        )
+        if report.federation:
+            detail += " A site can check only some of them, since it holds only one side's rows."
+        yield Verdict("Harm", "neutral", "No sign that adapting did harm", detail)
+    yield protection.privacy_verdict(report.privacy)
+    encryption = protection.encryption_verdict(report)
+    detail = (
+        "The coordinator alone can read nothing, and every sum is verified. But some sums hold "
+        "only the sources or only the targets, so other sites can read what a lone one sent."
+    )
+    yield (
+        replace(encryption, tone="caution", detail=detail)
+        if encryption.tone == "good"
+        else encryption
+    )
+
+
+def _accuracy_verdict(report: AdaptReport) -> Verdict:
+    if report.accuracy is None:
+        return Verdict("Accuracy", "caution", "Unknown on the target", _scoring(report))
+    headline, usual = f"{report.accuracy:.1%} of the target rows are right", accuracy_tone(report)
+    if not (report.comparison and (ends := report.comparison.target.gain_interval)):
+        return Verdict("Accuracy", usual, headline, _scoring(report))
+    (low, high), gain = ends, _gain(report.comparison.target)
+    tone: Tone = "bad" if high < 0 or usual == "bad" else "good" if low > 0 else "caution"
+    outcome = "helped" if low > 0 else "did harm" if high < 0 else "made no clear difference"
+    detail = f"The source-only model has {report.source_only_accuracy:.1%}, so adaptation {outcome}"
+    detail += f": {gain.text} {gain.below} points." if gain.below else "."
+    return Verdict("Accuracy", tone, headline, detail)
+
+
+def _scoring(report: AdaptReport) -> str:
+    if report.accuracy is None:
+        if report.federation and report.federation.site in report.data.names("source"):
+            return "This site is a source. Only a target site has the figures of the target's rows."
+        return (
+            "The target has no labels to score, so the accuracy there cannot be measured. "
+            "Label some of its rows, and run evaluate on them."
+        )
+    majority = f"Always predicting the majority class scores {report.majority_class_accuracy:.3f}."
+    if report.data.evaluated:
+        return majority
+    rows = "Every labelled target row is scored"
+    if report.data.held_out_only:
+        rows = "Only held-out rows are scored, since ε would not cover exact figures of the others"
+    return f"{rows}. Those labels had no part in training. {majority}"
+
+
+def _within(value: Figure, ends: Interval) -> Cell:
+    has_interval = ends and not isinstance(value, Hidden)
+    return Cell(figure(value), f"({interval_text(ends)})" if has_interval else "")
+
+
+def _gain(both: BothModels) -> Cell:
+    if not (isinstance(both.gain, float) and both.gain_interval):
+        return Cell(figure(both.gain))
+    low, high = both.gain_interval
+    return Cell(f"{100 * both.gain:+.1f}", f"({100 * low:+.1f} to {100 * high:+.1f})")

@@ -8,7 +8,8 @@ from matplotlib.lines import Line2D
 
 from secure_dbfed.adaptation.report.page import MEANS
 from secure_dbfed.fairness.scoring import SMALLEST_SHOWN
-from secure_dbfed.report.drawing import COLOURS, image, styled
+from secure_dbfed.report.blocks import COLOURS
+from secure_dbfed.report.drawing import image, styled
 from secure_dbfed.report.terminal import plain
 
 _TITLES = {

@@ -8,7 +8,8 @@ from typing import Any, Literal, get_args
 from pydantic import BaseModel, ConfigDict
 
 from secure_dbfed.migrations.audits import AUDIT
-from secure_dbfed.report.wording import colluders_text, epsilon_text
+from secure_dbfed.report.blocks import Cell, Table, word_columns
+from secure_dbfed.report.wording import epsilon_text
 from secure_dbfed.storage import Document, read_document
 
 Attack = Literal[
@@ -45,12 +46,6 @@ TITLES = {
 _IN_BOTH_SCENARIOS = ("group-inference", "reconstruction")
 _BY_ROUND = (*_IN_BOTH_SCENARIOS, "known-row")
 _MOST_SITES_SHOWN = 10
-TERMS = (
-    "The coordinator is the server that adds up the sites' updates, and an update is the change to "
-    "the model that a site sends in a round. Differential privacy (DP) adds noise to it, and ε "
-    "says how much one person can still show through: lower is more private. A canary is a record "
-    "that is made to test that promise."
-)
 NO_PROOF = (
     "“No leak found” means that this attack failed here and worked without the defences. "
     "It is no proof of privacy: a stronger attack may succeed."
@@ -66,7 +61,9 @@ LIMITS = (
 )
 
 
-class _StoredFinding(BaseModel):
+class Judged(BaseModel):
+    """All of a finding that may be shared. Its other fields are dropped."""
+
     attack: Attack
     view: View
     scenario: Scenario
@@ -81,7 +78,7 @@ class _StoredAudit(Document):
     upgrades = AUDIT
 
     format_version: int = FORMAT_VERSION
-    findings: list[_StoredFinding]
+    findings: list[Judged]
 
 
 def read_verdicts(path: Path) -> list[dict[str, Any]]:
@@ -123,32 +120,36 @@ def in_section(findings: Iterable[Finding], section: str) -> list[Finding]:
     return [finding for finding in findings if section_of(finding) == section]
 
 
-def gravest(findings: Sequence[Finding]) -> str:
+def gravest(findings: Sequence[Finding]) -> Cell:
     """The gravest verdict, and how many of the findings have it."""
     counts = Counter(finding["verdict"] for finding in findings)
     worst = next((verdict for verdict in get_args(Verdict) if counts[verdict]), None)
     if worst is None:
-        return "not tested"
+        return Cell("not tested")
     share = f" ({counts[worst]} of {len(findings)})" if len(counts) > 1 else ""
-    return verdict_text(worst) + share
+    return _verdict_cell(worst, share)
 
 
-def overview(findings: Sequence[Finding]) -> tuple[list[str], list[list[str]]]:
-    """A header and rows: each attack and scenario by view, over all sites and rounds."""
-    rows = []
+def _verdict_cell(verdict: str, more: str = "") -> Cell:
+    return Cell(verdict_text(verdict) + more, tone="bad" if verdict == "leak" else None)
+
+
+def overview(findings: Sequence[Finding]) -> Table:
+    """Each attack and scenario by view, over all sites and rounds."""
+    rows: list[list[str | Cell]] = []
     for section, title in TITLES.items():
         for scenario in SCENARIOS:
             if own := [f for f in in_section(findings, section) if f["scenario"] == scenario]:
                 views = ([f for f in own if f["view"] == view] for view in VIEWS)
                 name = f"{title}, {scenario}" if section in _IN_BOTH_SCENARIOS else title
                 rows.append([name, *(gravest(seen) if seen else "" for seen in views)])
-    return ["", *(view.capitalize() for view in VIEWS)], rows
+    return Table(word_columns("", *(view.capitalize() for view in VIEWS)), rows)
 
 
-def tables(audit: Mapping[str, Any]) -> Iterator[tuple[str, list[Finding]]]:
+def tables(every: Sequence[Finding]) -> Iterator[tuple[str, list[Finding]]]:
     """A title and the findings of each table. Of many sites, those with leaks are shown first."""
     for section, title in TITLES.items():
-        findings = [f for f in in_section(audit["findings"], section) if not f["same_as"]]
+        findings = [f for f in in_section(every, section) if not f["same_as"]]
         leaking = [finding["client"] for finding in findings if finding["verdict"] == "leak"]
         sites = [*dict.fromkeys([*leaking, *(finding["client"] for finding in findings)])]
         shown = sites[:_MOST_SITES_SHOWN]
@@ -160,8 +161,8 @@ def tables(audit: Mapping[str, Any]) -> Iterator[tuple[str, list[Finding]]]:
             yield title + note, [f for f in findings if f["client"] in shown]
 
 
-def details(findings: Sequence[Finding]) -> tuple[list[str], list[list[str]], int]:
-    """A header and rows for the findings of one attack, and how many columns are words."""
+def details(findings: Sequence[Finding]) -> Table:
+    """Of the findings of one attack."""
 
     def scores(finding: Finding) -> list[str]:
         return [score_text(finding[name]) for name in ("score", "null_score", "control_score")]
@@ -169,19 +170,21 @@ def details(findings: Sequence[Finding]) -> tuple[list[str], list[list[str]], in
     first, figures = findings[0], ["Score", "Null", "Control"]
     if first["attack"] == "canary":
         claimed = first["claimed_epsilon"]
-        row = [verdict_text(first["verdict"]), epsilon_text(claimed) if claimed else "none"]
-        return ["Verdict", "Claimed ε", "Bound at 95%", *figures[1:]], [row + scores(first)], 1
+        row = _verdict_cell(first["verdict"]), epsilon_text(claimed) if claimed else "none"
+        return Table(
+            ["Verdict", "Claimed ε", "Bound at 95%", *figures[1:]], [[*row, *scores(first)]]
+        )
     if section_of(first) == "membership":
-        rows = [
+        rows: list[list[str | Cell]] = [
             [
                 group.get("name", "All rows"),
-                verdict_text(group["verdict"]),
+                _verdict_cell(group["verdict"]),
                 *scores(group),
                 score_text(group.get("true_positive_rate")),
             ]
             for group in (first, *first.get("groups", ()))
         ]
-        return ["Group", "Verdict", *figures, "TPR at 1% FPR"], rows, 2
+        return Table([*word_columns("Group", "Verdict"), *figures, "TPR at 1% FPR"], rows)
 
     def beside(finding: Finding) -> list[str]:
         if first["attack"] == "reconstruction":
@@ -199,11 +202,15 @@ def details(findings: Sequence[Finding]) -> tuple[list[str], list[list[str]], in
     by_round = section_of(first) in _BY_ROUND
     where = {"Scenario": "scenario", "Round": "round"} if by_round else {"Site": "client"}
     rows = [
-        [str(f[field] or "") for field in (*where.values(), "view")]
-        + [verdict_text(f["verdict"]), *scores(f), *beside(f)]
+        [
+            *(str(f[field] or "") for field in (*where.values(), "view")),
+            _verdict_cell(f["verdict"]),
+            *scores(f),
+            *beside(f),
+        ]
         for f in findings
     ]
-    return [*where, "View", "Verdict", *figures, *more], rows, len(where) + 2
+    return Table([*word_columns(*where, "View", "Verdict"), *figures, *more], rows)
 
 
 def reasons(findings: Iterable[Finding]) -> list[str]:
@@ -212,45 +219,3 @@ def reasons(findings: Iterable[Finding]) -> list[str]:
         f"{verdict_text(f['verdict']).capitalize()}: {f['reason']}" for f in given if f["reason"]
     )
     return list(dict.fromkeys(texts))
-
-
-def setting(audit: Mapping[str, Any]) -> str:
-    privacy = f"ε = {epsilon_text(audit['epsilon'])}" if audit["epsilon"] else "no DP"
-    privacy += colluders_text(audit)
-    whose = f"{len(audit['clients'])} sites" if len(audit["clients"]) > 1 else audit["client"]
-    return f"Audit of {whose}: {privacy}, {'encrypted' if audit['encrypted'] else 'not encrypted'}"
-
-
-def coverage(audit: Mapping[str, Any]) -> str:
-    sites, in_depth = len(audit["clients"]), len(audit["clients_in_depth"])
-    if not audit["federated"]:
-        return "This run sends no updates, so only its model and any DP step were attacked."
-    text = (
-        f"The audit repeated the training of {'one site' if sites == 1 else 'every site'}, and "
-        "attacked messages like those that were sent."
-    )
-    worst = (
-        f
-        for f in in_section(audit["findings"], "membership-over-rounds")
-        if f["client"] == audit["client"]
-    )
-    if sites > 1 and any(finding["verdict"] == "leak" for finding in worst):
-        text += f" {audit['client']} is the most exposed."
-    if in_depth < sites:
-        text += (
-            f" The slower attacks covered {in_depth} of the {sites} sites. A longer --time-budget "
-            "covers more."
-        )
-    return text
-
-
-def legend(audit: Mapping[str, Any]) -> str:
-    return (
-        "Null: the same attack on updates from other rows. Control: the same rows without DP. "
-        "Plain: with one head for all groups. Rank: the true row's median place in a line-up. "
-        "TPR: the members found when 1% of non-members are accused, or one of them where there "
-        "are under a hundred. Whole: the rows recovered "
-        f"exactly. A single batch has {audit['batch_size']} rows. A party that sees the same as "
-        f"another is listed once. All {len(counted(audit['findings']))} verdicts together are at "
-        f"the {audit['significance']:.0%} level."
-    )

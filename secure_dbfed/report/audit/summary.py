@@ -39,15 +39,6 @@ def summary_of(audit: Audit) -> list[dict[str, Any]]:
     return sorted(entries, key=lambda entry: SEVERITIES.index(entry["severity"]))
 
 
-def severity_text(severity: str) -> str:
-    names = {
-        "high": "Yes, and it is serious",
-        "low": "Yes, but it is less serious",
-        "untested": "Not shown either way",
-    }
-    return names.get(severity, "No leak found")
-
-
 def _entry(topic: _Topic, with_copies: Sequence[Finding], audit: Audit) -> dict[str, Any]:
     findings = counted(with_copies) or list(with_copies)
     leaks = [finding for finding in with_copies if finding["verdict"] == "leak"]

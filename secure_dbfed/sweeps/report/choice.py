@@ -5,64 +5,63 @@ from statistics import fmean
 from typing import NamedTuple
 
 from secure_dbfed.fairness.criteria import metric_of
-from secure_dbfed.report.wording import Report
-from secure_dbfed.sweeps.report.summary import Setting, by_setting
+from secure_dbfed.sweeps.report.sections import Recommendation, Setting, SweptRun
+from secure_dbfed.sweeps.report.summary import by_setting
 
 # Where no gap is within the goal, accuracy decides among those this close to the smallest.
 NEAR_SMALLEST = 0.005
 
 
-class _Candidate(NamedTuple):
+class _Seed(NamedTuple):
     accuracy: float
     gap: float
-    runs: Sequence[Report]
+    name: str
+    saw_all_groups: bool
 
 
-def recommendations(runs: Sequence[Report], criterion: str, goal: float | None) -> list[Report]:
+def recommendations(
+    runs: Sequence[SweptRun], criterion: str, goal: float | None
+) -> list[Recommendation]:
     """ε is the owner's decision, which no measurement can make. So each ε gets its own."""
-    metric = metric_of(criterion)
-
-    def candidate(own: Sequence[Report]) -> _Candidate:
-        scores = [run["validation"] for run in own]
-        accuracy = fmean(score["accuracy"] for score in scores)
-        return _Candidate(accuracy, fmean(score["fairness"][metric] for score in scores), own)
-
-    by_epsilon: dict[float | None, list[_Candidate]] = {}
+    by_epsilon: dict[float | None, dict[Setting, list[_Seed]]] = {}
     for setting, own in by_setting(runs).items():
-        if all(_is_eligible(run["validation"], metric) for run in own):
-            by_epsilon.setdefault(setting.dp_epsilon, []).append(candidate(own))
+        seeds = [seed for run in own if (seed := _eligible(run, metric_of(criterion)))]
+        if len(seeds) == len(own):
+            by_epsilon.setdefault(setting.dp_epsilon, {})[setting] = seeds
     chosen = []
     for every in by_epsilon.values():
         # Pooling is a reference, which sites that cannot share their rows could not use.
-        candidates = [one for one in every if one.runs[0]["method"] != "pooled"] or every
+        usable = [setting for setting in every if setting.method != "pooled"] or list(every)
         # A rule has seen all the training rows. A gap on the few validation rows may be luck.
-        fitted = [
-            one for one in candidates if Setting.of_run(one.runs[0]).target == (criterion, goal)
-        ]
-        seeds = _best(fitted or candidates, goal).runs
-        accuracy, gap, (run,) = _best([candidate([run]) for run in seeds], goal)
-        credible = bool(fitted) and not run["validation"]["groups_without_rows"]
+        fitted = [setting for setting in usable if setting.target == (criterion, goal)]
+        settings = fitted or usable
+        setting = settings[_best([every[one] for one in settings], goal)]
+        best = every[setting][_best([[seed] for seed in every[setting]], goal)]
+        credible = bool(fitted) and best.saw_all_groups
         chosen.append(
-            Setting.of_run(run)._asdict()
-            | {
-                "run": run["name"],
-                "validation_accuracy": accuracy,
-                "validation_gap": gap,
-                "within_goal": None if goal is None else credible and gap <= goal,
-            }
+            Recommendation(
+                **setting._asdict(),
+                run=best.name,
+                validation_accuracy=best.accuracy,
+                validation_gap=best.gap,
+                within_goal=None if goal is None else credible and best.gap <= goal,
+            )
         )
     return chosen
 
 
-def _is_eligible(validation: Report | None, metric: str) -> bool:
-    return bool(
-        validation and not validation["trivial"] and validation["fairness"][metric] is not None
-    )
+def _eligible(run: SweptRun, metric: str) -> _Seed | None:
+    if not run.validation or run.validation.trivial:
+        return None
+    accuracy, gap = run.validation.accuracy, run.validation.metric(metric)
+    if not (isinstance(accuracy, float) and isinstance(gap, float)):
+        return None
+    return _Seed(accuracy, gap, run.name, not run.validation.groups_without_rows)
 
 
-def _best(candidates: Sequence[_Candidate], goal: float | None) -> _Candidate:
-    if goal is not None:
-        smallest = min(one.gap for one in candidates)
-        limit = goal if smallest <= goal else smallest + NEAR_SMALLEST
-        candidates = [one for one in candidates if one.gap <= limit]
-    return max(candidates, key=lambda one: one.accuracy)
+def _best(candidates: Sequence[Sequence[_Seed]], goal: float | None) -> int:
+    """The place of the best candidate, by the means over its seeds."""
+    gaps = [fmean(seed.gap for seed in seeds) for seeds in candidates]
+    limit = max(gaps) if goal is None else goal if min(gaps) <= goal else min(gaps) + NEAR_SMALLEST
+    within = [place for place, gap in enumerate(gaps) if gap <= limit]
+    return max(within, key=lambda place: fmean(seed.accuracy for seed in candidates[place]))

@@ -1,124 +1,102 @@
 """The tables, plots and page of a sweep, all made from its report."""
 
-from base64 import b64encode
+from collections.abc import Iterator
 
-from secure_dbfed.report import scores, verdict
+from secure_dbfed.fairness.criteria import metric_of
+from secure_dbfed.parts import Hidden, Part, only_shared
 from secure_dbfed.report.drawing import image
-from secure_dbfed.report.html import render
+from secure_dbfed.report.html import page
 from secure_dbfed.report.shareable import shareable
-from secure_dbfed.report.wording import METRICS, Report, metric_value
+from secure_dbfed.report.wording import METRICS, USUAL
 from secure_dbfed.storage import to_csv
-from secure_dbfed.store.report import notices_in
-from secure_dbfed.sweeps.report import plots, words
-from secure_dbfed.sweeps.report.comparison import paired_differences
+from secure_dbfed.sweeps.report import plots
 from secure_dbfed.sweeps.report.latex import summary_table
-from secure_dbfed.sweeps.report.summary import GAPS, Setting, figures_by_setting, own_notices
+from secure_dbfed.sweeps.report.page import sweep_page
+from secure_dbfed.sweeps.report.sections import SweepReport
+from secure_dbfed.sweeps.report.summary import figures_by_setting, paired_differences
 
 PAGE, PLOTS, LATEX = "report.html", "plots", "summary.tex"
-_PARTS = ("mean", "deviation")
+
+_Row = dict[str, object]
 
 
-def sweep_files(report: Report, config: str) -> dict[str, str | bytes]:
+def sweep_files(report: SweepReport, config: str) -> dict[str, str | bytes]:
     """Each file's content, by its path in the folder. `config` is the text of config.toml."""
     files: dict[str, str | bytes] = {}
     for name, rows_of in TABLES.items():
-        # Last, so that the other columns keep their places.
-        rows = [
-            dict(sorted(row.items(), key=lambda cell: cell[0] == "variant"))
-            for row in rows_of(report)
-        ]
+        rows = list(rows_of(report))
+        for row in rows:
+            row["variant"] = row.pop("variant")  # last, so that the other columns keep their places
         files[name] = to_csv(list(rows[0]), (list(row.values()) for row in rows))
     return files | shared_files(report, config)
 
 
-def shared_files(report: Report, config: str) -> dict[str, str | bytes]:
-    """The page and the plots, from runs whose small cells are hidden."""
-    runs = [shareable(run) for run in report["runs"]]
-    pairs = zip(report["settings"], figures_by_setting(runs), strict=True)
-    report = report | {
-        "runs": runs,
-        "settings": [exact | shown for exact, shown in pairs],
-        "comparisons": paired_differences(runs),
-        "notices": notices_in(report),
-    }
+def shared_files(exact: SweepReport, config: str) -> dict[str, str | bytes]:
+    """The page, the plots and the table for LaTeX."""
+    report = shareable_sweep(exact)
     files: dict[str, str | bytes] = {LATEX: summary_table(report)}
     drawings = {}
     for name, figure in plots.figures(report).items():
         drawn = {kind: image(figure, kind) for kind in ("png", "svg", "pdf")}
         files |= {f"{PLOTS}/{name}.{kind}": content for kind, content in drawn.items()}
-        drawings[name] = b64encode(drawn["svg"]).decode()
-    verdicts = [*words.verdicts(report), verdict.of_encryption(_federated(report))]
-    files[PAGE] = render(
-        "sweep.html",
-        report=report,
-        config=config,
-        verdicts=verdicts,
-        drawings=drawings,
-        federated=_federated(report),
-        runs={run["name"]: run for run in report["runs"]},
-        words=words,
-        mix=plots.first_mix(report),
-        setting_of=Setting.of_row,
-        gaps=GAPS,
-        own_warnings=own_notices(report["runs"]),
-    )
-    return files
+        drawings[name] = drawn["svg"]
+    return files | {PAGE: page("Sweep report", sweep_page(report, config, drawings))}
 
 
-def _federated(report: Report) -> Report:
-    """A run that speaks for the encryption of all: local runs send nothing to encrypt."""
-    runs: list[Report] = report["runs"]
-    return next((run for run in runs if run["method"] != "local"), runs[0])
+def shareable_sweep(exact: SweepReport) -> SweepReport:
+    """Its figures are worked out again, from runs whose small cells are hidden."""
+    report = only_shared(exact)
+    report.runs = list(map(shareable, exact.runs))
+    settings = figures_by_setting(report.runs)
+    for row, stated in zip(settings, report.settings, strict=True):
+        row.pareto, row.leakage = stated.pareto, stated.leakage
+    report.settings, report.comparisons = settings, paired_differences(report.runs)
+    for choice in report.recommendations:
+        if isinstance(report.run(choice.run).metric(metric_of(report.goal.criterion)), Hidden):
+            choice.validation_gap = Hidden()
+    return only_shared(report)
 
 
-def _runs(report: Report) -> list[Report]:
-    recommended = {choice["run"] for choice in report["recommendations"]}
-    on_front = {name for row in report["settings"] if row["pareto"] for name in row["runs"]}
-    return [
-        {
-            "name": run["name"],
-            **Setting.of_run(run)._asdict(),
-            "seed": run["training"]["seed"],
-            "epsilon_spent": run["privacy"] and run["privacy"]["epsilon"],
-            **{name: metric_value(run, name) for name in METRICS},
-            "verdict": (run.get("fair_target") or {}).get("verdict"),
-            "one_class": (run.get("fair_target") or {}).get("one_class"),
-            **{
-                f"validation_{name}": run["validation"] and metric_value(run["validation"], name)
-                for name in ("accuracy", *GAPS)
-            },
-            "pareto": run["name"] in on_front,
-            "recommended": run["name"] in recommended,
-            "auc": scores.value(run, "auc"),
-            "leakage": run.get("leakage", {}).get("auc"),
+def _runs(report: SweepReport) -> Iterator[_Row]:
+    recommended = {choice.run for choice in report.recommendations}
+    on_front = {name for row in report.settings if row.pareto for name in row.runs}
+    for run in report.runs:
+        yield {
+            "name": run.name,
+            **run.setting._asdict(),
+            "seed": run.training.seed,
+            "epsilon_spent": run.privacy and run.privacy.epsilon,
+            **{name: run.metric(name) for name in METRICS},
+            "verdict": run.fair_target and run.fair_target.verdict,
+            "one_class": run.fair_target and run.fair_target.one_class,
+            **{f"validation_{n}": run.validation and run.validation.metric(n) for n in USUAL},
+            "pareto": run.name in on_front,
+            "recommended": run.name in recommended,
+            "auc": run.auc,
+            "leakage": run.leakage and run.leakage.auc,
         }
-        for run in report["runs"]
-    ]
 
 
-def _settings(report: Report) -> list[Report]:
-    return [
-        Setting.of_row(row)._asdict()
-        | {"seeds": len(row["runs"])}
-        | _spreads(row, "accuracy", *GAPS)
-        | {"pareto": row["pareto"]}
-        | _spreads(row, "auc", "leakage")
-        for row in report["settings"]
-    ]
+def _settings(report: SweepReport) -> Iterator[_Row]:
+    for row in report.settings:
+        yield {
+            **row.setting._asdict(),
+            "seeds": len(row.runs),
+            **_spreads(row, *USUAL),
+            "pareto": row.pareto,
+            **_spreads(row, "auc", "leakage"),
+        }
 
 
-def _groups(report: Report) -> list[Report]:
-    return [
-        Setting.of_row(row)._asdict()
-        | {"group": group["name"], "rows": group["rows"]}
-        | _spreads(group, "accuracy", "accuracy_lost_to_dp", "auc")
-        for row in report["settings"]
-        for group in row["groups"]
-    ]
+def _groups(report: SweepReport) -> Iterator[_Row]:
+    for row in report.settings:
+        for group in row.groups:
+            spreads = _spreads(group, "accuracy", "accuracy_lost_to_dp", "auc")
+            yield {**row.setting._asdict(), "group": group.name, "rows": group.rows, **spreads}
 
 
-def _spreads(row: Report, *names: str) -> Report:
-    return {f"{name}_{part}": row[name][part] for name in names for part in _PARTS}
+def _spreads(row: Part, *names: str) -> _Row:
+    return {f"{name}_{part}": value for name in names for part, value in getattr(row, name)}
 
 
 TABLES = {"runs.csv": _runs, "summary.csv": _settings, "groups.csv": _groups}

@@ -2,10 +2,10 @@
 
 import re
 
-from secure_dbfed.fairness.criteria import metric_of
-from secure_dbfed.report.wording import METRICS, Report
-from secure_dbfed.sweeps.report import words
-from secure_dbfed.sweeps.report.summary import Setting
+from secure_dbfed.report.blocks import Table
+from secure_dbfed.report.wording import METRICS
+from secure_dbfed.sweeps.report.page import comparison_table, mean_text, setting, spread_meaning
+from secure_dbfed.sweeps.report.sections import SweepReport
 
 _ESCAPES = {symbol: f"\\{symbol}" for symbol in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
@@ -20,21 +20,27 @@ _ESCAPES = {symbol: f"\\{symbol}" for symbol in "&%$#_{}"} | {
 }
 
 
-def summary_table(report: Report) -> str:
+def summary_table(report: SweepReport) -> str:
     """The figures of each setting, and then any differences between methods."""
-    shown = ["accuracy", *map(metric_of, report["criteria"])]
+    shown = ["accuracy", *report.gaps]
     header = ["Budget", "Model", *(METRICS[name].title for name in shown), "AUC"]
     rows = [
-        [Setting.of_row(row).budget, Setting.of_row(row).model]
-        + [words.mean_text(row[name]) for name in (*shown, "auc")]
-        for row in report["settings"]
+        [
+            row.setting.budget,
+            row.setting.model,
+            *(mean_text(row.spread(n)) for n in (*shown, "auc")),
+        ]
+        for row in report.settings
     ]
-    tables = [(f"{words.setting(report)} {words.spread_meaning(report)}", header, rows)]
-    tables += filter(None, [words.comparison_table(report)])
+    tables = [(f"{setting(report)} {spread_meaning(report)}", Table(header, rows))]
+    if report.comparisons:
+        tables.append(comparison_table(report))
     return "\n".join(_table(*table) for table in tables)
 
 
-def _table(caption: str, header: list[str], rows: list[list[str]]) -> str:
+def _table(caption: str, table: Table) -> str:
+    header = [column.title for column in table.columns]
+    rows = [[cell.text for cell in row] for row in table.cells]
     first, *others = (" & ".join(map(_cell, row)) + r" \\" for row in (header, *rows))
     lines = [r"\begin{table}", r"\centering", r"\small", rf"\caption{{{_text(caption)}}}"]
     lines += [rf"\begin{{tabular}}{{ll{'r' * (len(header) - 2)}}}", r"\toprule", first, r"\midrule"]

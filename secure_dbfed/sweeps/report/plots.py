@@ -1,7 +1,7 @@
 """A sweep's figures."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,14 +11,15 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from secure_dbfed.fairness.criteria import metric_of
-from secure_dbfed.report import learning
-from secure_dbfed.report.drawing import COLOURS, styled
-from secure_dbfed.report.hidden import Hidden
-from secure_dbfed.report.mix import Mix, mix_of
+from secure_dbfed.parts import Hidden
+from secure_dbfed.report.blocks import COLOURS, StackedBars
+from secure_dbfed.report.drawing import styled
+from secure_dbfed.report.scores import MEASURES, series
 from secure_dbfed.report.terminal import plain
-from secure_dbfed.report.wording import METRICS, Report
-from secure_dbfed.sweeps.report.summary import Setting, by_setting, is_audited
+from secure_dbfed.report.wording import METRICS
+from secure_dbfed.sweeps.report.page import first_mix
+from secure_dbfed.sweeps.report.sections import Setting, SettingResult, Spread, SweepReport
+from secure_dbfed.sweeps.report.summary import by_setting
 
 MOST_GROUPS, MOST_COLUMNS = 20, 3
 
@@ -27,28 +28,28 @@ _DASHES = ("-", "--", "-.", ":")
 _RING: dict[str, Any] = {"marker": "o", "ms": 14, "mfc": "none", "mew": 0.6, "c": "k", "ls": ""}
 _BUDGET = "Privacy budget of one training (more private to the left)"
 
-Rows = Mapping[Setting, Report]
+Rows = Mapping[Setting, SettingResult]
 
 
-def figures(report: Report) -> dict[str, Figure]:
+def figures(report: SweepReport) -> dict[str, Figure]:
     rows = _rows(report)
     with styled():
         drawn = {
             "tradeoff": tradeoff(report),
             "accuracy": _against_epsilon(rows, ["accuracy"]),
-            "gap": _against_epsilon(rows, list(map(metric_of, report["criteria"]))),
+            "gap": _against_epsilon(rows, report.gaps),
         }
         if any(_losses(row) for row in rows.values()):
             drawn["accuracy-lost"] = _accuracy_lost(rows)
-        if is_audited(rows.values()):
-            drawn["leakage"] = _beside_leakage(rows, metric_of(report["criteria"][0]))
-        lost = [group["accuracy_lost_to_dp"] for row in rows.values() for group in row["groups"]]
-        gaps = [row[metric_of(name)] for row in rows.values() for name in report["criteria"]]
-        accuracies = [row["accuracy"] for row in rows.values()]
+        if report.is_audited:
+            drawn["leakage"] = _beside_leakage(rows, report.gaps[0])
+        lost = [group.accuracy_lost_to_dp for row in rows.values() for group in row.groups]
+        gaps = [row.spread(name) for row in rows.values() for name in report.gaps]
+        accuracies = [row.accuracy for row in rows.values()]
         drawn_from = {"tradeoff": accuracies + gaps, "accuracy": accuracies, "gap": gaps}
         drawn_from["leakage"] = accuracies + gaps
         for name, figure in drawn.items():
-            if any(isinstance(one["mean"], Hidden) for one in drawn_from.get(name, lost)):
+            if any(isinstance(one.mean, Hidden) for one in drawn_from.get(name, lost)):
                 figure.suptitle("Points that rest on under ten people are left out.", size=9)
         if curves := _learning_curves(report, _looks(rows)):
             drawn["learning-curves"] = curves
@@ -57,25 +58,21 @@ def figures(report: Report) -> dict[str, Figure]:
     return drawn
 
 
-def first_mix(report: Report) -> Mix | None:
-    """A run without DP has counted its training rows, and the first seed's comes first."""
-    runs = sorted(report["runs"], key=lambda run: not run.get("training_mix"))
-    return next(filter(None, map(mix_of, runs)), None)
-
-
-def tradeoff(report: Report, references: Mapping[str, tuple[float, float]] | None = None) -> Figure:
+def tradeoff(
+    report: SweepReport, references: Mapping[str, tuple[float, float]] | None = None
+) -> Figure:
     """Accuracy against the gap, at each ε. `references` are further (gap, accuracy) by name."""
-    rows, metric = _rows(report), metric_of(report["criteria"][0])
+    rows, metric = _rows(report), report.gaps[0]
     looks, budgets = _looks(rows), _budgets(rows)
     legend: dict[str, dict[str, Any]] = {model: look | {"ls": ""} for model, look in looks.items()}
     with styled():
         figure, panels = _panels(len(budgets), sharex=True)
         for setting, row in rows.items():
             axes = panels[budgets.index(setting.budget)]
-            (x,), (dx,) = _values([row[metric]])
-            (y,), (dy,) = _values([row["accuracy"]])
+            (x,), (dx,) = _values([row.spread(metric)])
+            (y,), (dy,) = _values([row.accuracy])
             axes.errorbar(x, y, xerr=dx, yerr=dy, **legend[setting.model])
-            if row["pareto"]:
+            if row.pareto:
                 axes.plot(x, y, **_RING)
         legend["Pareto front"] = _RING
         for index, (name, point) in enumerate((references or {}).items()):
@@ -101,8 +98,8 @@ def _against_epsilon(rows: Rows, metrics: Sequence[str], *, sharey: bool = True)
     figure, panels = _panels(len(metrics), sharey=sharey)
     for axes, metric in zip(panels, metrics, strict=True):
         for place, (model, look) in enumerate(looks.items()):
-            series = {s.budget: row[metric] for s, row in rows.items() if s.model == model}
-            _draw(axes, budgets, series, place / len(looks), look)
+            points = {s.budget: row.spread(metric) for s, row in rows.items() if s.model == model}
+            _draw(axes, budgets, points, place / len(looks), look)
         axes.set_title("Leakage (0.5 is none)" if metric == "leakage" else METRICS[metric].title)
     if metrics != ["accuracy"]:
         panels[-1].set_ylim(bottom=0)
@@ -115,7 +112,7 @@ def _accuracy_lost(rows: Rows) -> Figure:
     models, budgets = list(dict.fromkeys(s.model for s in losses)), _budgets(losses)
     groups = list(dict.fromkeys(group for lost in losses.values() for group in lost))
     worst = sorted(
-        groups, key=lambda g: -max(one[g]["mean"] for one in losses.values() if g in one)
+        groups, key=lambda g: -max(_values([one[g] for one in losses.values() if g in one])[0])
     )
     shown = [group for group in groups if group in worst[:MOST_GROUPS]]
     colours = _palette(len(shown))
@@ -125,8 +122,8 @@ def _accuracy_lost(rows: Rows) -> Figure:
         axes.axhline(0, color="black", linewidth=0.6)
         for place, (group, look) in enumerate(looks.items()):
             own = {s: lost for s, lost in losses.items() if s.model == model and group in lost}
-            series = {s.budget: lost[group] for s, lost in own.items()}
-            _draw(axes, budgets, series, place / len(looks), look)
+            points = {s.budget: lost[group] for s, lost in own.items()}
+            _draw(axes, budgets, points, place / len(looks), look)
         axes.set_title(model)
     figure.supylabel("Accuracy lost to DP", size=10)
     title = f"The {len(shown)} of {len(groups)} that lose most" if shown != groups else None
@@ -134,11 +131,11 @@ def _accuracy_lost(rows: Rows) -> Figure:
     return figure
 
 
-def _learning_curves(report: Report, looks: Mapping[str, dict[str, Any]]) -> Figure | None:
+def _learning_curves(report: SweepReport, looks: Mapping[str, dict[str, Any]]) -> Figure | None:
     """A line of panels for each budget. The rules of one training share its curves."""
     curves = {}
-    for setting, runs in by_setting(report["runs"]).items():
-        each = [(run.get("learning_curves") or {}) for run in runs]
+    for setting, runs in by_setting(report.runs).items():
+        each = [run.learning_curves or {} for run in runs]
         held_out = [one for own in each if (one := own.get("validation") or own.get("test"))]
         if held_out and not setting.fair:
             curves[setting] = held_out
@@ -146,13 +143,13 @@ def _learning_curves(report: Report, looks: Mapping[str, dict[str, Any]]) -> Fig
         return None
     budgets = list(dict.fromkeys(setting.budget for setting in curves))
     figure = Figure(figsize=(10, 1 + 2.1 * len(budgets)))
-    grid = figure.subplots(len(budgets), len(learning.TITLES), sharey="col", squeeze=False)
+    grid = figure.subplots(len(budgets), len(MEASURES), sharey="col", squeeze=False)
     for setting, own in curves.items():
         line, colour = grid[budgets.index(setting.budget)], looks[setting.model]["color"]
         line[0].set_ylabel(setting.budget)
-        for axes, measure in zip(line, learning.TITLES, strict=True):
+        for axes, measure in zip(line, MEASURES, strict=True):
             # Seeds that stop early end at different rounds, and a mean needs them all.
-            seeds = [dict(learning.series(curve, measure)) for curve in own]
+            seeds = [dict(series(curve, measure)) for curve in own]
             rounds = sorted(set(seeds[0]).intersection(*seeds))
             values = np.array([[seed[round_] for round_ in rounds] for seed in seeds])
             means, spread = values.mean(0), values.std(0, ddof=len(seeds) > 1)
@@ -163,14 +160,14 @@ def _learning_curves(report: Report, looks: Mapping[str, dict[str, Any]]) -> Fig
         if not any(len(line.get_xydata()) for line in axes.lines):  # or it would read as zero
             axes.tick_params(labelleft=False, labelbottom=False)
             axes.text(0.5, 0.5, "Too few people\nto show", ha="center", transform=axes.transAxes)
-    for axes, title in zip(grid[0], learning.TITLES.values(), strict=True):
+    for axes, title in zip(grid[0], MEASURES.values(), strict=True):
         axes.set_title(title)
     _finish(figure, "Round", {s.model: {"color": looks[s.model]["color"]} for s in curves})
     return figure
 
 
-def _sites(mix: Mix) -> Figure:
-    figure, places = Figure(figsize=(10, 1.6 + 0.26 * len(mix.sites))), range(len(mix.sites))
+def _sites(mix: StackedBars) -> Figure:
+    figure, places = Figure(figsize=(10, 1.6 + 0.26 * len(mix.names))), range(len(mix.names))
     for axes, (title, parts) in zip(
         figure.subplots(1, 2, sharey=True), mix.panels.items(), strict=True
     ):
@@ -181,22 +178,22 @@ def _sites(mix: Mix) -> Figure:
         names = [_label(part.name) for part in parts]
         axes.legend(bars, names, title=title, ncols=2, loc="lower center", bbox_to_anchor=(0.5, 1))
         axes.set(xlim=(0, 1), xlabel="Share of the site's rows", ylim=(len(places) - 0.5, -0.5))
-        axes.set_yticks(places, list(map(_label, mix.sites)))
+        axes.set_yticks(places, list(map(_label, mix.names)))
         axes.grid(axis="y", visible=False)
     return figure
 
 
-def _rows(report: Report) -> Rows:
-    return {Setting.of_row(row): row for row in report["settings"]}
+def _rows(report: SweepReport) -> Rows:
+    return {row.setting: row for row in report.settings}
 
 
-def _budgets(rows: Rows) -> list[str]:
+def _budgets(rows: Iterable[Setting]) -> list[str]:
     return list(dict.fromkeys(setting.budget for setting in rows))
 
 
-def _losses(row: Report) -> dict[str, Report]:
-    losses = {group["name"]: group["accuracy_lost_to_dp"] for group in row["groups"]}
-    return {name: lost for name, lost in losses.items() if isinstance(lost["mean"], float)}
+def _losses(row: SettingResult) -> dict[str, Spread]:
+    losses = {group.name: group.accuracy_lost_to_dp for group in row.groups}
+    return {name: lost for name, lost in losses.items() if isinstance(lost.mean, float)}
 
 
 def _looks(rows: Rows) -> dict[str, dict[str, Any]]:
@@ -233,24 +230,18 @@ def _panels(count: int, *, sharex: bool = False, sharey: bool = True) -> tuple[F
     return figure, grid[:count]
 
 
-def _values(spreads: Sequence[Report]) -> tuple[list[float], list[float]]:
+def _values(spreads: Sequence[Spread]) -> tuple[list[float], list[float]]:
     """Means and deviations. matplotlib leaves out what is NaN."""
-    means, deviations = (
-        [
-            math.nan if isinstance(spread[part], Hidden | None) else spread[part]
-            for spread in spreads
-        ]
-        for part in ("mean", "deviation")
-    )
-    return means, deviations
+    means = [one.mean if isinstance(one.mean, float) else math.nan for one in spreads]
+    return means, [math.nan if one.deviation is None else one.deviation for one in spreads]
 
 
 def _draw(
-    axes: Axes, budgets: list[str], series: dict[str, Report], place: float, look: dict[str, Any]
+    axes: Axes, budgets: list[str], points: dict[str, Spread], place: float, look: dict[str, Any]
 ) -> None:
     """`place`, from 0 to 1, shifts a series a little, so that error bars do not hide each other."""
-    positions = [budgets.index(budget) + 0.16 * (place - 0.4) for budget in series]
-    means, deviations = _values(list(series.values()))
+    positions = [budgets.index(budget) + 0.16 * (place - 0.4) for budget in points]
+    means, deviations = _values(list(points.values()))
     axes.errorbar(positions, means, yerr=deviations, linewidth=1.2, markersize=5, **look)
     axes.set_xticks(range(len(budgets)), budgets, rotation=45 if len(budgets) > 5 else 0)
     axes.set_xlim(-0.4, len(budgets) - 0.6)

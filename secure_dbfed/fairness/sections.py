@@ -1,0 +1,133 @@
+"""A model's accuracy, scores and fairness, as a report states them."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from pydantic import InstanceOf
+
+from secure_dbfed.parts import Count, Figure, Hidden, Interval, Part, Shared
+
+Metrics = dict[str, Figure]  # by the names that `metrics.fairness` gives them
+
+
+class CurveStep(Part):
+    score: Shared[float]
+    positives: Shared[int | float]
+    others: Shared[int | float]
+
+
+class Scores(Part):
+    auc: Shared[Figure] = None
+    average_precision: Shared[Figure] = None
+    brier: Shared[Figure] = None
+    calibration_error: Shared[Figure] = None
+    mean_score: float | None = None
+    intervals: Shared[dict[str, list[float] | None] | None] = None
+    curve: Shared[Sequence[CurveStep]] = ()
+    calibrated: Shared[bool | None] = None
+
+    def interval(self, name: str) -> list[float] | None:
+        return (self.intervals or {}).get(name)
+
+
+class ClassRates(Part):
+    base_rate: Figure
+    selection_rate: Shared[Figure]
+    true_positive_rate: Figure
+    false_positive_rate: Figure
+
+
+class GroupAccuracy(Part):
+    name: Shared[str]
+    accuracy: Shared[Figure]
+
+
+class Group(GroupAccuracy):
+    rows: Shared[Count]
+    accuracy_interval: Shared[Interval]
+    base_rate: Shared[Figure]
+    selection_rate: Shared[Figure]
+    true_positive_rate: Shared[Figure]
+    false_positive_rate: Shared[Figure]
+    by_class: Shared[dict[str, ClassRates]]
+    scores: Shared[Scores | None] = None
+
+
+class Measured(Part):
+    """The target of an adaptation may have no labels, and needs no groups."""
+
+    accuracy: Shared[Figure]
+    fairness: Shared[Metrics | None]
+
+    def metric(self, name: str) -> Figure:
+        if name == "accuracy":
+            return self.accuracy
+        return None if self.fairness is None else self.fairness[name]
+
+
+class Summary(Measured):
+    groups: Shared[Sequence[GroupAccuracy]]
+
+
+class RuleFit(Part):
+    """What the training rows say of a fairness rule."""
+
+    aimed_gap: float
+    training_gap: float | None
+    missed: bool | None = None
+    groups_left_out: list[str]
+    min_group_size: int | None = None
+    select_share: Shared[float | None] = None
+    min_recall: Shared[float | None] = None
+    share_selected: float | None = None
+    share_without_rule: float | None = None
+
+
+class FairTarget(Part):
+    criterion: Shared[str]
+    metric: Shared[str]
+    max_gap: Shared[float]
+    verdict: Shared[Literal["met", "inconclusive", "missed"]]
+    gap: Shared[Figure]
+    interval: Shared[list[float] | InstanceOf[Hidden]]
+    one_class: Shared[str | None]
+    empty_cells: Shared[list[str] | InstanceOf[Hidden]]
+    widest: dict[str, Any] | None  # with a field named `class`
+    before: Shared[Summary]
+    after: Shared[Summary]
+    accuracy_paid: Shared[float | InstanceOf[Hidden]]
+    accuracy_paid_noise: Shared[float | None] = None
+    worsened: Shared[list[str]]
+    known_group: Shared[bool] = False
+    fit: Shared[RuleFit | None] = None
+
+
+class Estimated(Measured):
+    """With what is known of the uncertainty."""
+
+    intervals: Shared[dict[str, Interval] | None]
+    spread: Shared[Metrics | None] = None  # over the sites' own models, in place of intervals
+    fair_target: Shared[FairTarget | None] = None
+
+    def interval(self, name: str) -> Interval:
+        return (self.intervals or {}).get(name)
+
+
+class CellSizes(Part):
+    people: list[list[float]] | None = None
+    rows_of_ten_people: int
+
+
+class Assessment(Estimated):
+    majority_class_accuracy: Shared[Figure] = None
+    one_class: Shared[str | None] = None
+    fairness_among_large_groups: Shared[Metrics | None] = None
+    small_groups: Shared[Sequence[str]] = ()
+    true_labels: Shared[Metrics | None]
+    groups: Shared[list[Group]]
+    scores: Shared[Scores | None] = None
+    cell_sizes: CellSizes | None = None  # where a person may have several test rows
+
+    @property
+    def auc(self) -> Figure:
+        return self.scores.auc if self.scores else None

@@ -1,0 +1,181 @@
+"""An audit as blocks: its own report, and its verdicts within a run's."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from secure_dbfed.parts import Part, Shared, only_shared
+from secure_dbfed.report.audit import findings as words
+from secure_dbfed.report.audit.findings import TITLES, Finding, counted, section_of
+from secure_dbfed.report.blocks import (
+    Blocks,
+    Bullets,
+    Callout,
+    Cell,
+    Heading,
+    Note,
+    PageOnly,
+    Table,
+    Text,
+    Tone,
+    Verdict,
+    word_columns,
+)
+from secure_dbfed.report.wording import colluders_text, epsilon_text
+
+_SEVERITIES: dict[str, tuple[Tone, str]] = {
+    "high": ("bad", "Yes, and it is serious"),
+    "low": ("caution", "Yes, but it is less serious"),
+    "untested": ("neutral", "Not shown either way"),
+    "none-found": ("good", "No leak found"),
+}
+_TERMS = (
+    "The coordinator is the server that adds up the sites' updates, and an update is the change to "
+    "the model that a site sends in a round. Differential privacy (DP) adds noise to it, and ε "
+    "says how much one person can still show through: lower is more private. A canary is a record "
+    "that is made to test that promise."
+)
+
+
+class _Entry(Part):
+    what: Shared[str]
+    severity: Shared[str]
+    who: Shared[str]
+    client: Shared[str | None]
+    how_much: Shared[str]
+    remedy: Shared[str | None]
+
+
+class _Audit(Part):
+    """What the summary is drawn from. Of each finding, that is its verdict alone."""
+
+    summary: Shared[list[_Entry]]
+    client: Shared[str]
+    clients: Shared[list[str]]
+    clients_in_depth: Shared[list[str]]
+    epsilon: Shared[float | None]
+    colluding_sites: Shared[int | None] = None
+    federated: Shared[bool]
+    encrypted: Shared[bool]
+    masked: Shared[bool]
+    findings: Shared[list[words.Judged]]
+    limits: Shared[list[str]]
+
+
+def describe_audit(content: Mapping[str, Any]) -> Blocks:
+    yield from audit_summary(content)
+    yield from audit_details(content)
+
+
+def audit_summary(content: Mapping[str, Any]) -> Blocks:
+    """It holds no record and no figure for a group, so it may be shared."""
+    audit = only_shared(_Audit.model_validate(content))
+    findings = [finding.model_dump() for finding in audit.findings]
+    privacy = f"ε = {epsilon_text(audit.epsilon)}" if audit.epsilon else "no DP"
+    privacy += colluders_text(audit.colluding_sites)
+    whose = f"{len(audit.clients)} sites" if len(audit.clients) > 1 else audit.client
+    yield Heading(f"Audit of {whose}: {privacy}, {'not ' * (not audit.encrypted)}encrypted", 1)
+    yield PageOnly([Heading("Summary")])
+    yield Text(_coverage(audit, findings))
+    yield Note(_TERMS)
+    for entry in audit.summary:
+        tone, answer = _SEVERITIES[entry.severity]
+        lines = [entry.how_much]
+        if entry.remedy:
+            worst = [f"Worst at: {entry.client}"] if entry.client else []
+            lines = [f"To whom: {entry.who}.", *lines, *worst, f"Remedy: {entry.remedy}"]
+        yield Callout(tone, f"{entry.what} {answer}.", lines)
+    together = (
+        "Masks hide each update, so even together they see only the sum of the other sites."
+        if audit.masked
+        else "Together they can read one site's update."
+    )
+    views = Note(
+        "Each cell gives its gravest verdict over all sites and rounds. The coordinator sees each "
+        f"site's message, and a participant, which is any other site, sees their sum. {together}"
+    )
+    yield PageOnly([Heading("Verdicts"), words.overview(findings), views])
+    yield Heading("Limits")
+    yield Bullets(audit.limits)
+
+
+def _coverage(audit: _Audit, findings: Sequence[Finding]) -> str:
+    sites, in_depth = len(audit.clients), len(audit.clients_in_depth)
+    if not audit.federated:
+        return "This run sends no updates, so only its model and any DP step were attacked."
+    text = (
+        f"The audit repeated the training of {'one site' if sites == 1 else 'every site'}, and "
+        "attacked messages like those that were sent."
+    )
+    over_rounds = words.in_section(findings, "membership-over-rounds")
+    if sites > 1 and any(
+        (f["client"], f["verdict"]) == (audit.client, "leak") for f in over_rounds
+    ):
+        text += f" {audit.client} is the most exposed."
+    if in_depth < sites:
+        text += (
+            f" The slower attacks covered {in_depth} of the {sites} sites. A longer --time-budget "
+            "covers more."
+        )
+    return text
+
+
+def audit_details(audit: Mapping[str, Any]) -> Blocks:
+    """Every score, also those of small groups. They are not for a page that is shared."""
+    yield Heading("Details")
+    for title, findings in words.tables(audit["findings"]):
+        yield Heading(f"{title}: {findings[0]['measure']}", 3)
+        if any(finding["score"] is not None for finding in counted(findings)):
+            yield words.details(findings)
+        yield from map(Note, words.reasons(findings))
+    yield Heading("How to read the tables")
+    yield Text(
+        "Null: the same attack on updates from other rows. Control: the same rows without DP. "
+        "Plain: with one head for all groups. Rank: the true row's median place in a line-up. "
+        "TPR: the members found when 1% of non-members are accused, or one of them where there "
+        "are under a hundred. Whole: the rows recovered "
+        f"exactly. A single batch has {audit['batch_size']} rows. A party that sees the same as "
+        f"another is listed once. All {len(counted(audit['findings']))} verdicts together are at "
+        f"the {audit['significance']:.0%} level."
+    )
+
+
+def audit_verdict(verdicts: Sequence[Finding]) -> Verdict:
+    if not verdicts:
+        return Verdict("Audit", "neutral", "Not audited", "The run's folder holds no audit.")
+    findings = counted(verdicts)
+    if leaks := [finding for finding in findings if finding["verdict"] == "leak"]:
+        kinds = {section_of(leak): TITLES[section_of(leak)].lower() for leak in leaks}
+        sent = {section_of(leak) for leak in leaks if words.is_about_what_was_sent(leak)}
+        detail = (
+            f"They are: {', '.join(kinds.values())}. {len(sent)} of them succeeded on what the "
+            "sites really sent. The audit's own page says how serious each is."
+        )
+        return Verdict("Audit", "bad", f"Leaks found by {len(kinds)} of the attacks", detail)
+    detail = "A failed attack is no proof of safety: a stronger one may succeed."
+    if unsure := sum(finding["verdict"] != "no-leak-found" for finding in findings):
+        headline = f"{unsure} of {len(findings)} attacks are inconclusive or could not be tried"
+        return Verdict("Audit", "caution", headline, detail)
+    return Verdict("Audit", "good", "No leak found", detail)
+
+
+def verdicts_section(verdicts: Sequence[Finding]) -> Blocks:
+    if verdicts:
+        yield Heading("Leakage audit")
+        yield words.overview(verdicts)
+        yield Note(
+            "Each cell gives its gravest verdict over all sites and rounds. An attack that could "
+            f"not be tried is inconclusive. {words.NO_PROOF} Scores and recovered records are left "
+            "out here, since they come from private rows. The verdicts too lie outside ε."
+        )
+
+
+def verdicts_compared(audits: Mapping[str, Sequence[Finding]]) -> Blocks:
+    if any(audits.values()):
+        each = [[f for f in findings if not f["same_as"]] for findings in audits.values()]
+        rows: list[list[str | Cell]] = [
+            [title, *(words.gravest(words.in_section(findings, section)) for findings in each)]
+            for section, title in TITLES.items()
+        ]
+        yield Heading("Leakage audit")
+        yield Table(word_columns("", *audits), rows)
+        yield Note(f"Each cell gives its gravest verdict. {words.NO_PROOF}")

@@ -1,0 +1,223 @@
+"""What a report says of accuracy, of the groups, and of a fairness target."""
+
+import math
+from collections.abc import Iterable
+
+from secure_dbfed.errors import listing
+from secure_dbfed.fairness.sections import Assessment, Estimated, FairTarget, Group
+from secure_dbfed.parts import Figure, Hidden, shown
+from secure_dbfed.report.blocks import (
+    Blocks,
+    Cell,
+    Column,
+    Heading,
+    Note,
+    PageOnly,
+    Table,
+    Text,
+    Tone,
+    Verdict,
+)
+from secure_dbfed.report.wording import GAPS, METRICS, USUAL, figure, group_title, interval_text
+from secure_dbfed.store.report import Attribute, Report
+
+_CRITERIA = {
+    "demographic-parity": "a demographic parity",
+    "equal-opportunity": "an equal opportunity",
+    "equalized-odds": "an equalised odds",
+}
+_PAPER = {
+    "skewed_error_ratio": "the highest group's error rate over the lowest's.",
+    "equal_opportunity_variance": "how much the groups' true positive rates vary.",
+    "demographic_parity_variance": "how much the groups' predicted rates vary.",
+    "bias_amplification": "how far one group dominates the predictions. Size raises it too.",
+}
+_TONES: dict[str, Tone] = {"met": "good", "inconclusive": "caution", "missed": "bad"}
+
+
+def fairness(report: Report) -> Blocks:
+    """The metrics, what any rule did to them, and the groups."""
+    yield _metrics(report, USUAL)
+    majority = f"Always predicting the majority class scores {report.majority_class_accuracy:.3f}."
+    yield Note(" ".join([majority, _gap_meaning(report), *_without_small_groups(report)]))
+    if report.fair_target:
+        yield from _rule(report.fair_target, noised=bool(report.test_count_noise))
+    yield Heading("By group", 3)
+    yield from by_group(report)
+    yield Heading("The DBFed paper's metrics", 3)
+    yield _metrics(report, _PAPER)
+    yield from (Note(f"{METRICS[name].title}: {line}") for name, line in _PAPER.items())
+
+
+def uncertainty(found: Estimated, name: str) -> str:
+    digits = METRICS[name].digits
+    if found.spread:
+        return "± " + figure(found.spread[name], digits)
+    if found.fair_target and found.fair_target.metric == name:
+        return _target_interval(found.fair_target)  # the one that the verdict rests on
+    return interval_text(found.interval(name), digits)
+
+
+def _metrics(report: Report, names: Iterable[str]) -> Table:
+    rows = [
+        [
+            METRICS[name].title,
+            figure(report.metric(name), METRICS[name].digits),
+            uncertainty(report, name),
+            figure((report.true_labels or {}).get(name, 1.0), METRICS[name].digits),
+            METRICS[name].best,
+        ]
+        for name in names
+    ]
+    doubt = "Sites' spread" if report.spread else "95% interval"
+    return Table(["On test rows", "Model", doubt, "True labels", "Ideal"], rows)
+
+
+def _gap_meaning(report: Report) -> str:
+    subject = "a class (the worst class is shown)"
+    if len(report.classes) == 2:
+        subject = repr(report.positive_label)
+    return (
+        f"A gap is the highest group's rate minus the lowest's. Parity compares how often "
+        f"{subject} is predicted, opportunity how often it is found where true, and odds also how "
+        "often it is predicted wrongly. 'True labels' is what a perfect predictor would score."
+    )
+
+
+def gaps_text(gaps: dict[str, Figure]) -> str:
+    return "; ".join(f"{METRICS[name].title.lower()} {figure(gaps[name])}" for name in GAPS)
+
+
+def _without_small_groups(found: Assessment) -> list[str]:
+    small = [
+        group.name for group in found.groups if group.rows and group.name in found.small_groups
+    ]
+    if not (small and (large := found.fairness_among_large_groups)):
+        return []
+    return [f"Without the small groups {listing(small)}: {gaps_text(large)}."]
+
+
+def by_group(report: Report) -> Blocks:
+    yield _groups(group_title(report), report.groups)
+    yield Note(
+        f"The four rates are for the class {report.positive_label!r}: how often it is true, "
+        "predicted, found where true, and predicted where false."
+    )
+    if len(report.classes) > 2:
+        rows: list[list[str | Cell]] = [
+            [group.name, *(_rate(group.by_class[name].selection_rate) for name in report.classes)]
+            for group in report.groups
+        ]
+        title = Heading("How often each class is predicted", 3)
+        yield PageOnly([title, Table(["Group", *report.classes], rows)])
+
+
+def _groups(title: str, groups: Iterable[Group]) -> Table:
+    rows: list[list[str | Cell]] = [
+        [
+            one.name,
+            f"{one.rows:,}",
+            _rate(one.accuracy),
+            interval_text(one.accuracy_interval if one.rows else None),
+            *map(_rate, (one.base_rate, one.selection_rate)),
+            *map(_rate, (one.true_positive_rate, one.false_positive_rate)),
+        ]
+        for one in groups
+    ]
+    interval = Column("95% interval", page_only=True)
+    rates = "Actual", "Predicted", "True pos.", "False pos."
+    return Table([title, "Rows", "Accuracy", interval, *rates], rows)
+
+
+def _rate(value: Figure) -> Cell:
+    return Cell(figure(value), bar=shown(value))
+
+
+def by_attribute(attribute: Attribute) -> Blocks:
+    yield Heading(f"By {attribute.name!r} alone")
+    yield _groups("Group", attribute.groups)
+    for name in GAPS:
+        ends = attribute.interval(name)
+        interval = f" (95% interval {interval_text(ends)})" if ends else ""
+        yield Text(f"{METRICS[name].title}: {figure(attribute.metric(name))}{interval}")
+    yield from map(Note, _without_small_groups(attribute))
+
+
+def _rule(target: FairTarget, *, noised: bool) -> Blocks:
+    def change(title: str, was: Figure, now: Figure, *, worse: bool = False) -> list[str | Cell]:
+        if isinstance(was, float) and isinstance(now, float):
+            text = "worse, " * worse + f"{now - was:+.3f}"
+        else:
+            text = "worse" if worse else "n/a" if None in (was, now) else "hidden"
+        return [title, figure(was), figure(now), Cell(text, tone="bad" if worse else None)]
+
+    before, after, rows = target.before, target.after, []
+    for name in USUAL:
+        title = METRICS[name].title + " (the target)" * (name == target.metric)
+        worse = name in target.worsened
+        rows.append(change(title, before.metric(name), after.metric(name), worse=worse))
+    for old, new in zip(before.groups, after.groups, strict=True):
+        rows.append(change(f"Accuracy for {old.name}", old.accuracy, new.accuracy))
+    yield Heading("What the fairness rule changed", 3)
+    yield Table(["On test rows", "Without the rule", "With it", "Change"], rows)
+    if noised:
+        yield Note("Each column has noise of its own, so a change here may be noise alone.")
+
+
+def target_verdict(target: FairTarget) -> Verdict:
+    tone = _TONES[target.verdict] if target.one_class is None else "bad"
+    return Verdict("Fairness", tone, _headline(target), " ".join(_target_notes(target)))
+
+
+def _headline(target: FairTarget) -> str:
+    goal = f"{_CRITERIA[target.criterion]} gap of at most {target.max_gap:g}"
+    found = f"The test rows show {figure(target.gap)}"
+    if not isinstance(target.gap, Hidden):
+        found += f", with a 95% interval of {_target_interval(target)}"
+    elif not target.gap.at_least:
+        found = "The gap is hidden here, since it rests on a few people"
+    outcome, doubt = target.verdict.capitalize(), ""
+    if target.one_class is not None:
+        link = " only by" if target.verdict == "met" else ", and the rule is"
+        outcome += f"{link} predicting one class, {target.one_class!r}, for nearly everyone"
+    if target.verdict == "inconclusive" and (empty := target.empty_cells):
+        cells = "Cells too small for the noise" if target.accuracy_paid_noise else "Empty cells"
+        which = "" if isinstance(empty, Hidden) else f": {listing(empty)}"
+        doubt = f" {cells} (group / class) rule out 'met'{which}."
+    elif target.verdict == "inconclusive":
+        doubt = " That reaches both sides of the target, so it takes more test rows to tell."
+    return f"{outcome}: the target is {goal}. {found}.{doubt}"
+
+
+def _target_interval(target: FairTarget) -> str:
+    if isinstance(target.interval, Hidden):
+        return figure(target.interval)
+    low, high = target.interval
+    # Rounded outwards, so that the figures never seem to contradict the verdict.
+    return interval_text([math.floor(low * 1000) / 1000, math.ceil(high * 1000) / 1000])
+
+
+def _target_notes(target: FairTarget) -> Iterable[str]:
+    """What the rule cost, and what it acts on."""
+    before, after, paid = target.before, target.after, target.accuracy_paid
+    change, noise = "Accuracy", None
+    if not isinstance(paid, Hidden):
+        points = f"{100 * abs(paid):.1f} points of accuracy"
+        change = f"The rule {'cost' if paid >= 0 else 'gained'} {points}"
+        if noise := target.accuracy_paid_noise:
+            change += f", give or take {100 * noise:.1f} for noise"
+            if abs(paid) <= noise:
+                change = "The noise in the counts hides what the rule did to the accuracy"
+    yield f"{change}: {figure(before.accuracy)} without it, {figure(after.accuracy)} with it."
+    if noise:
+        yield "Each figure has noise of its own, so a gap may seem to change, or not to."
+    for name in target.worsened:
+        was, now = before.metric(name), after.metric(name)
+        how = "" if isinstance(now, Hidden) else f": from {figure(was)} to {figure(now)}"
+        yield f"The {METRICS[name].title.lower()} got worse{how}."
+    yield (
+        "The rule reads each row's true group, so predict needs the sensitive columns."
+        if target.known_group
+        else "The rule needs no sensitive column, but it acts on the model's estimate of the group."
+    )
+    yield "Check that this is lawful where you use it."

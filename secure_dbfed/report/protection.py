@@ -1,0 +1,234 @@
+"""What a report says of differential privacy and of encryption."""
+
+import math
+from decimal import ROUND_CEILING, Context
+
+from secure_dbfed.core.units import PERSON
+from secure_dbfed.report.blocks import (
+    Blocks,
+    Bullets,
+    Column,
+    Facts,
+    Folded,
+    Heading,
+    PageOnly,
+    Table,
+    Text,
+    Verdict,
+)
+from secure_dbfed.report.wording import (
+    budget_text,
+    colluders_text,
+    counted,
+    delta_text,
+    epsilon_text,
+    figure,
+    size_text,
+)
+from secure_dbfed.store.report import (
+    EncryptionReport,
+    Guarantee,
+    Lifetime,
+    PrivacyTotal,
+    Report,
+)
+
+_HELD_OUT = "That does not cover the exact figures of any run's test or validation rows."
+_DRAFTED = (
+    "The schema was drafted from the private rows: its bounds, categories, classes and groups lie "
+    "outside ε. Check that each is known without those rows, set public = true, and train again."
+)
+
+
+def unit_of(privacy: Guarantee) -> str:
+    return "person" if privacy.unit == PERSON else "row"
+
+
+def privacy_section(report: Report) -> Blocks:
+    yield Heading("Privacy")
+    if privacy := report.privacy:
+        yield PageOnly([Text(_in_plain_words(unit_of(privacy)))])
+        yield Text(_meaning(privacy))
+        yield from map(Text, [*across_runs(privacy), *[_DRAFTED] * privacy.schema_drafted])
+        yield from what_was_spent(privacy)
+    else:
+        yield Text(
+            "No differential privacy: the model and the sites' updates can reveal training rows. "
+            "Add --dp-epsilon 8 to bound that."
+        )
+    if report.federation and report.federation.lifetime:
+        yield Text(lifetime_text(report.federation.lifetime))
+
+
+def what_was_spent(privacy: Guarantee) -> Blocks:
+    yield Heading("ε does not cover", 3)
+    yield Bullets(privacy.not_covered)
+    rows = [
+        [
+            "" if place else site.name,
+            "" if place or site.epsilon is None else epsilon_text(site.epsilon),
+            *(one.what, str(one.noise_multiplier), figure(one.sample_rate, 6), f"{one.count:,}"),
+        ]
+        for site in privacy.clients
+        for place, one in enumerate(site.releases)
+    ]
+    release = Column("Release", words=True), "Noise multiplier", "Sample rate", "Count"
+    summary = f"What each site released, to recompute ε ({privacy.accountant} accountant)"
+    yield Folded(summary, [Table(["Site", "Its ε in all", *release], rows)])
+
+
+def _in_plain_words(unit: str) -> str:
+    return (
+        "In plain words: training added random noise, so that the model would come out much the "
+        f"same with or without any one {unit}. ε (epsilon) limits how much difference one {unit} "
+        "can make: 0 would be none, about 1 is a strong limit, and 8 or more is weak. δ (delta) is "
+        "a small allowance by which that limit may be exceeded. Neither stops the model from "
+        "learning what holds for many people, and neither says that the data is anonymous in law."
+    )
+
+
+def _meaning(privacy: Guarantee) -> str:
+    epsilon, delta, unit = privacy.epsilon, privacy.delta, unit_of(privacy)
+    rounded_up = float(Context(3, ROUND_CEILING).create_decimal(repr(math.exp(epsilon))))
+    factor = f"{rounded_up:,.0f}" if 100 <= rounded_up < 1e6 else f"{rounded_up:.3g}"
+    caught = min(1.0, math.exp(epsilon) * 0.01 + delta, 1 - math.exp(-epsilon) * (0.99 - delta))
+    whole = "one training row" if unit == "row" else "one person, with all their training rows,"
+    example = (
+        f"A test for one {unit} that wrongly accuses 1% of outsiders catches at most "
+        f"{math.ceil(caught * 100)}% of members."
+        if caught < 0.95
+        else "At this size that is a loose worst-case bound; near ε = 1 it is a strong one."
+    )
+    shared = noise_assumption(privacy.colluding_sites, privacy.epsilon_alone)
+    sent = "the sums show" if shared else "a site sends"
+    meaning = (
+        f"{budget_text(epsilon, delta)} for each site over the whole run (lower is more private). "
+        f"Adding or removing {whole} changes the chance of anything that {sent} by a factor of at "
+        f"most e^ε ≈ {factor}, plus δ."
+    )
+    return " ".join([meaning, example, *shared])
+
+
+def noise_assumption(colluders: int | None, alone: float | None = None) -> list[str]:
+    """The sentences on which an ε under shared noise rests."""
+    if not colluders:
+        return []
+    sentences = [
+        f"The sites share the noise, so ε holds only{colluders_text(colluders)[1:]} with the "
+        "coordinator, and all others add their part."
+    ]
+    if alone:
+        left = epsilon_text(alone)
+        sentences.append(f"If that fails and a site's own upload is read, ε = {left} is left.")
+    return sentences
+
+
+def total_text(total: PrivacyTotal) -> str:
+    runs = counted(total.runs, "training")
+    if total.epsilon is None:
+        return f"no ε covers the {runs} together, since {total.no_guarantee}."
+    return (
+        f"the total over {runs} is {budget_text(total.epsilon, total.delta)}"
+        f"{colluders_text(total.colluding_sites)}. If one was planned after seeing another, take "
+        f"the plain sum, ε = {epsilon_text(total.epsilon_sum)} and δ = "
+        f"{delta_text(total.delta_sum)}. {_HELD_OUT}"
+    )
+
+
+def across_runs(privacy: Guarantee) -> list[str]:
+    """For a run with earlier weights or a budget file."""
+    lines = []
+    if privacy.total:
+        lines.append(f"With the runs that its first weights came from, {total_text(privacy.total)}")
+    if privacy.lifetime:
+        lines.append(f"In the budget file, {_counted_runs(privacy.lifetime, 'of')} {_HELD_OUT}")
+    return lines
+
+
+def lifetime_text(lifetime: Lifetime) -> str:
+    return f"This site's {_counted_runs(lifetime, 'towards its lifetime budget of')}"
+
+
+def _counted_runs(lifetime: Lifetime, of: str) -> str:
+    runs = f"{lifetime.runs} run{'s count' if lifetime.runs != 1 else ' counts'}"
+    return (
+        f"{runs} as ε = {epsilon_text(lifetime.counted_epsilon)} {of} {lifetime.epsilon:g}"
+        f"{colluders_text(lifetime.colluding_sites)}, by a more cautious accountant than one run's."
+    )
+
+
+def privacy_verdict(privacy: Guarantee | None) -> Verdict:
+    if privacy is None:
+        detail = "The model and the sites' updates can reveal training rows."
+        return Verdict("Privacy", "bad", "No differential privacy", detail)
+    unit = unit_of(privacy)
+    headline = f"{budget_text(privacy.epsilon, privacy.delta)} for a {unit}"
+    headline += colluders_text(privacy.colluding_sites)
+    sentences = [
+        "Over this whole run, and lower is more private.",
+        "A person with several rows has less protection than that."
+        if unit == "row"
+        else "It covers all of a person's training rows at one site.",
+        *noise_assumption(privacy.colluding_sites, privacy.epsilon_alone),
+        *across_runs(privacy),
+        "Read below what it leaves out.",
+    ]
+    if total := privacy.total:
+        # The model carries what its first weights knew, so this run's own ε would flatter it.
+        if total.epsilon is None:
+            headline = "No ε covers this model's first weights"
+            return Verdict("Privacy", "bad", headline, " ".join(sentences))
+        headline = (
+            f"{budget_text(total.epsilon, total.delta)} for a {unit}, "
+            f"with earlier runs{colluders_text(total.colluding_sites)}; "
+            f"this run alone has ε = {epsilon_text(privacy.epsilon)}"
+        )
+    return guarantee_verdict(privacy, headline, sentences)
+
+
+def guarantee_verdict(privacy: Guarantee, headline: str, sentences: list[str]) -> Verdict:
+    if privacy.schema_drafted:
+        detail = " ".join([*sentences, _DRAFTED])
+        return Verdict("Privacy", "caution", f"{headline}, but not for the schema", detail)
+    return Verdict("Privacy", "neutral", headline, " ".join(sentences))
+
+
+def encryption_verdict(report: Report) -> Verdict:
+    if report.encryption:
+        detail = "The coordinator adds the sites' updates without being able to read them."
+        if report.encryption.keys in ("unmasked", "key-file"):
+            detail += " That can fail if any one site gives it the key that the sites share."
+            return Verdict("Encryption", "caution", "Updates are encrypted, under one key", detail)
+        detail += " Masks hide each update even if other sites help it, and every sum is verified."
+        return Verdict("Encryption", "good", "Updates are encrypted", detail)
+    if report.method == "pooled":
+        return Verdict("Encryption", "bad", "Rows are pooled", "One site holds everyone's rows.")
+    if report.method == "local":
+        return Verdict("Encryption", "neutral", "Not needed", "No site sends a model update.")
+    detail = "The coordinator can read each site's update."
+    return Verdict("Encryption", "caution", "Updates are not encrypted", detail)
+
+
+def encryption_section(report: Report) -> Blocks:
+    if encryption := report.encryption:
+        yield Heading("Encryption")
+        yield Text(encryption.threat_model)
+        yield Facts(encryption_facts(encryption))
+    else:
+        yield PageOnly([Heading("Encryption"), Text(f"None. {encryption_verdict(report).detail}")])
+
+
+def encryption_facts(encryption: EncryptionReport) -> dict[str, str]:
+    def traffic(size: int, each: float | None) -> str:
+        return f"{size_text(size)} in all; {figure(each, 1)} bytes per parameter of an update"
+
+    return {
+        "Scheme": f"{encryption.scheme}, {encryption.security_bits}-bit security",
+        "A site's upload": traffic(encryption.upload_bytes, encryption.upload_bytes_per_parameter),
+        "A site's download": traffic(
+            encryption.download_bytes, encryption.download_bytes_per_parameter
+        ),
+        "Time": f"{encryption.seconds:,.1f} s",
+        "Masks and verified sums": "no" if encryption.keys == "unmasked" else "yes",
+        "Fewest sites in a sum": str(encryption.fewest_sites),
+    }

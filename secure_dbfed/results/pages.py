@@ -1,0 +1,37 @@
+"""The report of any run, as blocks and as a page. An adaptation's comes from its own folder."""
+
+from typing import Any
+
+from secure_dbfed.registry import ADAPT_TITLES, from_adaptation
+from secure_dbfed.report.audit.findings import read_verdicts
+from secure_dbfed.report.blocks import Blocks, Heading
+from secure_dbfed.report.run import describe_run, evaluation_sections, run_page
+from secure_dbfed.store.folder import RunFolder
+from secure_dbfed.store.report import Report, Section
+
+
+def describe_report(content: Section) -> Blocks:
+    """Of `train`, `adapt` or `evaluate`, for the terminal."""
+    yield from (_of_adaptation(content, "describe_adaptation") or describe_run)(content)
+    yield from evaluation_sections(Report.model_validate(content))
+
+
+def setting_of(content: Section) -> str:
+    return next(block.text for block in describe_report(content) if isinstance(block, Heading))
+
+
+def page_of(folder: RunFolder) -> str:
+    """With the audit's verdicts, since a page that is signed off must not hide a leak."""
+    content, audit = folder.read_report(), read_verdicts(folder.audit)
+    config = folder.config.read_text("utf-8")
+    if adapt_page := _of_adaptation(content, "adapt_page"):
+        return str(adapt_page(content, config, folder.read_feature_plot(), audit))
+    if "card" not in content:
+        from secure_dbfed.results.card import found_in  # slow to import
+
+        content = content | {"card": found_in(folder)}
+    return run_page(content, config, audit)
+
+
+def _of_adaptation(content: Section, name: str) -> Any:
+    return content["method"] in ADAPT_TITLES and from_adaptation(f"report.page:{name}")

@@ -1,0 +1,336 @@
+"""What a report of a sweep says, in the terminal and on its page."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+from secure_dbfed.fairness.criteria import metric_of
+from secure_dbfed.registry import title_of
+from secure_dbfed.report import protection
+from secure_dbfed.report.blocks import (
+    Blocks,
+    Bullets,
+    Column,
+    Folded,
+    Heading,
+    Image,
+    Note,
+    StackedBars,
+    Table,
+    Text,
+    Tone,
+    Verbatim,
+    Verdict,
+    Warnings,
+    word_columns,
+)
+from secure_dbfed.report.fairness import by_group, target_verdict
+from secure_dbfed.report.scores import BEFORE_THE_CLOSING
+from secure_dbfed.report.sites import mix_of
+from secure_dbfed.report.verdict import verdict_section
+from secure_dbfed.report.wording import (
+    GAPS,
+    METRICS,
+    budget_text,
+    colluders_text,
+    counted,
+    figure,
+    sizes,
+)
+from secure_dbfed.store.report import Section
+from secure_dbfed.sweeps.report.sections import (
+    Difference,
+    Recommendation,
+    SettingResult,
+    Spread,
+    SweepReport,
+)
+from secure_dbfed.sweeps.report.summary import own_notices
+
+_LEAKAGE = (
+    "Leakage is how often an attacker who has the updates of all rounds tells a record that a site "
+    "trained on from one that it did not, as the mean over the sites. Guessing gives 0.5. It comes "
+    "from the training rows, so ε does not cover it, and a low figure is no proof of privacy."
+)
+_PARETO = (
+    "★ marks the Pareto front: no other setting is as good in accuracy, gap and ε, and better in "
+    "one. It describes the test rows, and plays no part in a recommendation."
+)
+
+
+def describe_sweep(content: Section) -> Blocks:
+    """For the terminal, where nothing is hidden."""
+    report = SweepReport.model_validate(content)
+    if not report.runs:
+        yield Text("No run of this sweep has finished.")
+        return
+    yield Heading(setting(report), 1)
+    yield from _figures(report, {})
+    yield Heading("Recommendation")
+    yield from _choices(report)
+    yield from _choice_meaning(report)
+    yield from _privacy(report)
+
+
+def sweep_page(report: SweepReport, config: str, plots: Mapping[str, bytes]) -> Blocks:
+    """`report` is the shareable copy, and `plots` are its SVG files by name."""
+    # Local runs send nothing to encrypt, so another speaks for the encryption of all.
+    federated = next((run for run in report.runs if run.method != "local"), report.runs[0])
+    verdicts = *_choices(report), _guarantee(report), protection.encryption_verdict(federated)
+    yield Heading(setting(report), 1)
+    yield from verdict_section(verdicts, report.notices)
+    yield from _choice_meaning(report)
+    yield from _figures(report, plots)
+    if "learning-curves" in plots:
+        yield Heading("Learning curves")
+        yield Image("svg+xml", plots["learning-curves"], _curves_meaning(report))
+    if mix := first_mix(report):
+        own = " This is the partition of one seed, and each has its own." * report.redraw
+        yield Heading("The sites")
+        yield Image("svg+xml", plots["sites"], mix.caption + own)
+    if "leakage" in plots:
+        caption = "Measured leakage against ε, beside accuracy and fairness."
+        yield Heading("Leakage")
+        yield from _plot(report, plots, "leakage", caption)
+    yield from _groups(report, plots)
+    yield from _privacy(report)
+    yield from protection.encryption_section(federated)
+    if federated.encryption:
+        yield Note(f"The traffic and the time are those of one training, {federated.name}.")
+    yield Heading("How to reproduce it")
+    yield Verbatim("secure-dbfed sweep --config config.toml")
+    yield Text(
+        f"The first seed fixes the split{' and the partition' * (not report.redraw)} for all runs. "
+        "The noise of differential privacy is never seeded, so private figures will differ a "
+        "little, and a repeat on the same rows adds to ε. The sweep's config.toml:"
+    )
+    yield Verbatim(config)
+
+
+def first_mix(report: SweepReport) -> StackedBars | None:
+    """A run without DP has counted its training rows, and the first seed's comes first."""
+    runs = sorted(report.runs, key=lambda run: not run.training_mix)
+    return next(filter(None, map(mix_of, runs)), None)
+
+
+def setting(report: SweepReport) -> str:
+    assert report.data is not None
+    run = max(report.runs, key=lambda one: len(one.data.clients))  # not a pooled one
+    data, partition = report.data, run.training.partition
+    training, test = sizes(data)
+    sites = counted(len(run.data.clients), "site") + f" ({partition})" * (partition != "iid")
+    return (
+        f"{counted(len(report.runs), 'run')} on {data.name}: {data.target} by "
+        f"{' and '.join(data.sensitive)}. {sites}, {training}, {data.validation_rows:,} "
+        f"validation rows, {test}, {counted(len(report.seeds), 'seed')}."
+    )
+
+
+def _plot(report: SweepReport, plots: Mapping[str, bytes], name: str, caption: str) -> Blocks:
+    if name in plots:
+        yield Image("svg+xml", plots[name], f"{caption} {spread_meaning(report)}")
+
+
+def _figures(report: SweepReport, plots: Mapping[str, bytes]) -> Blocks:
+    chosen = {choice.run for choice in report.recommendations}
+    columns = {"auc": Column("AUC"), "accuracy": Column("Accuracy")}
+    columns |= {n: Column(METRICS[n].title, page_only=n not in report.gaps) for n in GAPS}
+    if report.is_audited:
+        columns["leakage"] = Column("Leakage")
+    rows = [
+        [
+            row.setting.budget,
+            row.setting.model + (" ★" if row.pareto else " (one class)" * row.one_class),
+            str(len(row.runs)),
+            *(mean_text(row.spread(name)) for name in columns),
+            _outcomes(row),
+        ]
+        for row in report.settings
+    ]
+    seeds, target = Column("Seeds", page_only=True), Column("Its target", True, page_only=True)
+    marked = [place for place, row in enumerate(report.settings) if chosen & set(row.runs)]
+    shaded = " Shaded rows hold a recommended run." * bool(marked and plots)
+    yield Heading("Accuracy and fairness")
+    caption = "Accuracy against the gap at each budget. The best lie at the top left."
+    yield from _plot(report, plots, "tradeoff", caption)
+    header = [*word_columns("Budget", "Model"), seeds, *columns.values(), target]
+    yield Table(header, rows, dense=True, marked=marked)
+    gap = "A gap is the highest group's rate minus the lowest's."
+    yield Note(f"{spread_meaning(report)} {_PARETO}{shaded} {gap}")
+    if report.is_audited:
+        yield Note(_LEAKAGE)
+    yield from _plot(report, plots, "accuracy", "Accuracy against ε.")
+    yield from _plot(report, plots, "gap", "The gap against ε. Lower is fairer.")
+    if report.comparisons:
+        meaning, table = comparison_table(report)
+        yield Heading("Differences between methods")
+        yield table
+        yield Note(meaning)
+
+
+def mean_text(spread: Spread) -> str:
+    deviation = "" if spread.deviation is None else f" ± {figure(spread.deviation)}"
+    return figure(spread.mean) + deviation
+
+
+def difference_text(difference: Difference) -> str:
+    if not isinstance(difference.mean, float):
+        return figure(difference.mean)
+    ends = " ({:+z.3f} to {:+z.3f})".format(*difference.interval) if difference.interval else ""
+    return f"{difference.mean:+z.3f}{ends}"
+
+
+def _outcomes(row: SettingResult) -> str:
+    """How the seeds of a setting fared against their target."""
+    tally = Counter(row.verdicts).items()
+    counts = [f"{count}\N{NO-BREAK SPACE}{verdict}" for verdict, count in tally]
+    return ", ".join([*counts, *["predicts one class"] * row.one_class])
+
+
+def spread_meaning(report: SweepReport) -> str:
+    if len(report.seeds) == 1:
+        return "With one seed there are no error bars: each run's own report has intervals."
+    partition = "and the partition, but not" if report.redraw else "but not the partition or"
+    return (
+        "Figures are means over seeds on test rows. ± and error bars are one standard deviation "
+        f"between seeds. They cover the start, the batches and the noise, {partition} the choice "
+        "of test rows: each run's own report has intervals for that."
+    )
+
+
+def _curves_meaning(report: SweepReport) -> str:
+    rows = "the validation" if _has_validation_rows(report) else "a sample of the test"
+    partition = "and the partition" if report.redraw else "but not the partition"
+    bands = (
+        " A line is the mean over seeds, until the first of them stops. A band is one standard "
+        f"deviation between seeds, which covers the start, the batches and the noise, {partition}."
+    )
+    return (
+        f"The shared model by round, on {rows} rows. {BEFORE_THE_CLOSING} A round of one method "
+        f"may hold more training than that of another.{bands * (len(report.seeds) > 1)}"
+    )
+
+
+def _has_validation_rows(report: SweepReport) -> bool:
+    return bool(report.data and report.data.validation_rows)
+
+
+def comparison_table(report: SweepReport) -> tuple[str, Table]:
+    """With a sentence that explains it. A sweep of one method has none."""
+    metrics = ["accuracy", *report.gaps]
+    meaning = (
+        f"Each method less {title_of(report.comparisons[0].baseline)} with the same seed, as the "
+        "mean over seeds. From two seeds up, the brackets hold its 95% interval, which covers what "
+        "the error bars cover. An interval that includes 0 shows no difference."
+    )
+    rows = [
+        [
+            row.setting.budget,
+            row.setting.model,
+            *(difference_text(getattr(row, n)) for n in metrics),
+        ]
+        for row in report.comparisons
+    ]
+    titles = [METRICS[name].title for name in metrics]
+    return meaning, Table([*word_columns("Budget", "Model"), *titles], rows, dense=True)
+
+
+def _groups(report: SweepReport, plots: Mapping[str, bytes]) -> Blocks:
+    lost = "What each group loses to differential privacy"
+    yield Heading("By group")
+    if "accuracy-lost" in plots:
+        how = (
+            "its accuracy without it, less its accuracy with it, for the same method, rule and seed"
+        )
+        yield from _plot(report, plots, "accuracy-lost", f"{lost}: {how}.")
+    else:
+        needs = "a finished run with an ε and one with --dp-epsilon none"
+        yield Text(f"{lost} is not shown. That takes {needs}.")
+    for choice in report.recommendations:
+        run, chosen = report.run(choice.run), choice.setting
+        yield Heading(
+            f"Recommended with {chosen.budget}: {chosen.model}, seed {run.training.seed}", 3
+        )
+        if run.fair_target:
+            yield Text(target_verdict(run.fair_target).detail)
+        yield from by_group(run)
+    if own := own_notices(report.runs):
+        lists = [one for name in own for one in (Heading(name, 3), Warnings(own[name]))]
+        yield Folded("Warnings of single runs", lists)
+
+
+def _privacy(report: SweepReport) -> Blocks:
+    guarantee = _guarantee(report)
+    yield Heading("Privacy")
+    yield Text(f"{guarantee.headline}. {guarantee.detail}")
+    if report.privacy:
+        yield Text("Rules that share a training share its budget, which is counted once.")
+        yield from protection.what_was_spent(report.privacy)
+    elif private := next(filter(None, (run.privacy for run in report.runs)), None):
+        yield Heading("A single run's ε does not cover", 3)
+        yield Bullets(private.not_covered)
+
+
+def _guarantee(report: SweepReport) -> Verdict:
+    if not (spent := report.privacy):
+        headline = "The sweep as a whole has no privacy guarantee"
+        return Verdict("Privacy", "bad", headline, report.no_guarantee or "")
+    budget = budget_text(spent.epsilon, spent.delta) + colluders_text(spent.colluding_sites)
+    sentences = [
+        f"For a {protection.unit_of(spent)} at one site, over "
+        f"{counted(spent.trainings, 'training')}, any that failed included.",
+        "Quote this, in place of its own ε, for a model picked from the sweep.",
+        *protection.noise_assumption(spent.colluding_sites, spent.epsilon_alone),
+        *protection.across_runs(spent),
+    ]
+    return protection.guarantee_verdict(spent, f"Composed {budget}", sentences)
+
+
+def _choice_meaning(report: SweepReport) -> Blocks:
+    if not report.recommendations:
+        return
+    gap = METRICS[metric_of(report.goal.criterion)].title.lower()
+    wanted = (
+        "the most accurate run, however unfair, since no fairness target was set"
+        if report.goal.max_gap is None
+        else f"a run fitted for the strictest target, {gap} {report.goal.max_gap:g}: the most "
+        "accurate within that gap, or else nearest it"
+    )
+    yield Note(
+        f"For each ε the sweep recommends {wanted}. It chooses on validation rows, whose exact "
+        "figures lie outside ε, as do those of the test rows."
+    )
+
+
+def _choices(report: SweepReport) -> Iterator[Verdict]:
+    yield from (_recommended(report, choice) for choice in report.recommendations)
+    served = {choice.setting.budget for choice in report.recommendations}
+    budgets = dict.fromkeys(row.setting.budget for row in report.settings)
+    reason = (
+        "On the validation rows, no shared model beats guessing and has a gap that can be measured."
+        if _has_validation_rows(report)
+        else "No rows were set aside for validation, and test rows must not choose a model."
+    )
+    for topic in [f"At {one}" for one in budgets if one not in served] if served else ["Choice"]:
+        yield Verdict(topic, "caution", "No run is recommended", reason)
+
+
+def _recommended(report: SweepReport, choice: Recommendation) -> Verdict:
+    run, chosen = report.run(choice.run), choice.setting
+    criterion, goal = report.goal.criterion, report.goal.max_gap
+    metric, detail = metric_of(criterion), f"Accuracy on test rows: {figure(run.accuracy)}. "
+    tone: Tone = "neutral"
+    if run.fair_target:
+        verdict = target_verdict(run.fair_target)
+        tone, detail = verdict.tone, f"{detail}{verdict.headline} "
+    if chosen.fair != criterion:
+        detail += f"{METRICS[metric].title}: {figure(run.metric(metric))}. "
+    if choice.within_goal is False:
+        tone = "bad" if tone == "bad" else "caution"
+        detail += (
+            f"The validation rows do not show it within the goal of {goal:g} for all groups: "
+            f"its gap there is {figure(choice.validation_gap)}. "
+            if chosen.target == (criterion, goal)
+            else f"It was not fitted for the goal of {goal:g}: no such run gave a useful model. "
+        )
+    topic = f"Best at {chosen.budget}" if chosen.dp_epsilon else "Best without DP"
+    return Verdict(topic, tone, chosen.model, f"{detail}Folder: runs/{run.name}")

@@ -1,0 +1,177 @@
+"""The fields of a sweep's report.json. Only a field that is declared `Shared` reaches its page."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from secure_dbfed.fairness.criteria import metric_of
+from secure_dbfed.fairness.sections import Measured
+from secure_dbfed.parts import Count, Figure, Part, Shared
+from secure_dbfed.registry import title_of
+from secure_dbfed.store.report import DataReport, Guarantee, Noticed, RunReport, TrainingReport
+
+_SHORT = {
+    "demographic-parity": "parity",
+    "equal-opportunity": "opportunity",
+    "equalized-odds": "odds",
+}
+
+
+class Setting(NamedTuple):
+    method: str
+    dp_epsilon: float | None  # as requested
+    fair: str | None
+    max_gap: float | None
+    variant: str = ""  # the values of any other options that the sweep varies
+
+    @property
+    def target(self) -> tuple[str | None, float | None]:
+        return self.fair, self.max_gap
+
+    @property
+    def budget(self) -> str:
+        return "no DP" if self.dp_epsilon is None else f"ε = {self.dp_epsilon:g}"
+
+    @property
+    def rule(self) -> str:
+        return f"{_SHORT[self.fair]} target {self.max_gap:g}" if self.fair else "no rule"
+
+    @property
+    def model(self) -> str:
+        parts = title_of(self.method), self.variant, self.fair and self.rule
+        return ", ".join(filter(None, parts))
+
+
+class Validation(Measured):
+    trivial: bool
+    groups_without_rows: list[str]
+
+
+class Leakage(Part):
+    auc: float | None = None
+
+
+class SweptRun(RunReport):
+    name: Shared[str]
+    variant: Shared[str] = ""
+    training: Shared[TrainingReport]
+    validation: Validation | None
+    leakage: Leakage | None = None
+
+    @property
+    def setting(self) -> Setting:
+        epsilon = self.privacy.requested_epsilon if self.privacy else None
+        rule = self.fair_target
+        target = (rule.criterion, rule.max_gap) if rule else (None, None)
+        return Setting(self.method, epsilon, *target, self.variant)
+
+
+class OfSetting(Part):
+    method: Shared[str]
+    dp_epsilon: Shared[float | None]
+    fair: Shared[str | None]
+    max_gap: Shared[float | None]
+    variant: Shared[str] = ""
+
+    @property
+    def setting(self) -> Setting:
+        return Setting(self.method, self.dp_epsilon, self.fair, self.max_gap, self.variant)
+
+
+class Spread(Part):
+    """Over the seeds."""
+
+    mean: Shared[Figure] = None
+    deviation: Shared[float | None] = None
+
+
+class GroupSpreads(Part):
+    name: Shared[str]
+    rows: Shared[Count]
+    accuracy: Shared[Spread]
+    auc: Shared[Spread] = Spread()
+    accuracy_lost_to_dp: Shared[Spread]
+
+
+class SettingResult(OfSetting):
+    runs: Shared[list[str]]
+    accuracy: Shared[Spread]
+    demographic_parity_gap: Shared[Spread]
+    equal_opportunity_gap: Shared[Spread]
+    equalized_odds_gap: Shared[Spread]
+    auc: Shared[Spread] = Spread()
+    verdicts: Shared[list[str]]
+    one_class: Shared[bool]
+    groups: Shared[list[GroupSpreads]]
+    pareto: Shared[bool] = False
+    leakage: Shared[Spread] = Spread()
+
+    def spread(self, metric: str) -> Spread:
+        found: Spread = getattr(self, metric)
+        return found
+
+
+class Difference(Part):
+    mean: Shared[Figure]
+    interval: Shared[list[float] | None]
+
+
+class Comparison(OfSetting):
+    baseline: Shared[str]
+    seeds: Shared[int]
+    accuracy: Shared[Difference]
+    demographic_parity_gap: Shared[Difference]
+    equal_opportunity_gap: Shared[Difference]
+    equalized_odds_gap: Shared[Difference]
+
+
+class Recommendation(OfSetting):
+    run: Shared[str]
+    validation_accuracy: float
+    validation_gap: Shared[Figure]
+    within_goal: Shared[bool | None]
+
+
+class Goal(Part):
+    criterion: Shared[str]
+    max_gap: Shared[float | None]
+
+
+class Failure(Part):
+    name: str
+    error: str  # it may quote a cell
+
+
+class SweepData(DataReport):
+    validation_rows: Shared[int]
+
+
+class SweepPrivacy(Guarantee):
+    trainings: Shared[int]
+
+
+class SweepReport(Noticed):
+    kind: str
+    data: Shared[SweepData | None]  # None if no run has finished
+    seeds: Shared[list[int]]
+    redraw: Shared[bool] = False
+    criteria: Shared[list[str]]
+    privacy: Shared[SweepPrivacy | None]
+    no_guarantee: Shared[str | None]
+    goal: Shared[Goal]
+    recommendations: Shared[list[Recommendation]]
+    settings: Shared[list[SettingResult]]
+    comparisons: Shared[Sequence[Comparison]] = ()
+    failures: list[Failure]
+    runs: Shared[list[SweptRun]]
+
+    @property
+    def gaps(self) -> list[str]:
+        """The metrics of its criteria."""
+        return list(map(metric_of, self.criteria))
+
+    @property
+    def is_audited(self) -> bool:
+        return any(row.leakage.mean is not None for row in self.settings)
+
+    def run(self, name: str) -> SweptRun:
+        return next(run for run in self.runs if run.name == name)
