@@ -15,9 +15,10 @@ from tests.samples import patients
 
 SITES = ("north", "south", "west")
 FIVE = (*SITES, "east", "centre")
-QUICK = {"rounds": 3, "batch_size": 64, "lr": 0.03}
+QUICK = {"rounds": 3, "local_epochs": 1, "batch_size": 64, "lr": 0.03}
 PRIVATE = QUICK | {"dp_epsilon": 8}
-SHARED = PRIVATE | {"rounds": 6, "local_steps": 1, "encrypt": True, "noise": "shared"}
+SUMMED = PRIVATE | {"local_epochs": None, "local_steps": 1}
+SHARED = SUMMED | {"rounds": 6, "encrypt": True, "noise": "shared"}
 
 SCHEMA = Schema(
     public=True,

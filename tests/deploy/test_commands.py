@@ -156,7 +156,7 @@ def test_join_says_what_the_lifetime_ledger_holds_or_will_miss(sites, joining):
 
 def test_join_checks_its_files_before_it_connects(sites, kits, joining):
     assert "inside the kit" in refusal(*joining, "--out", kits["north"] / "run")
-    assert "No such option: --key" in refusal(*joining, "--key", sites / "sites.key")
+    assert "No such option" in call(*joining, "--key", sites / "sites.key").stderr
     assert "not an empty folder" in refusal(*joining, "--out", sites)
     patients().replace({"Female": "F"}).to_csv(sites / "north.csv", index=False)
     assert "is none of 'Female', 'Male'" in refusal(*joining)

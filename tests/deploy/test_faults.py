@@ -14,7 +14,7 @@ from tests.deploy.test_recovery import before, break_off, charges
 from tests.disks import Disk, file_size_limit
 from tests.runs.small_runs import contents
 
-SUMMED = PRIVATE | {"local_steps": 1, "rounds": 90}  # in blocks of three
+SUMMED = PRIVATE | {"local_epochs": None, "local_steps": 1, "rounds": 90}  # in blocks of three
 
 
 @pytest.fixture

@@ -193,7 +193,7 @@ def test_a_sweep_shares_noise_where_it_can(tmp_path):
         ({"dp_epsilon": None}, "needs --dp-epsilon"),
         ({"local_steps": 2}, "only with one step"),
         ({"local_epochs": 1}, "only with one step"),
-        ({"rounds": 50}, "only with one step"),
+        ({"preset": "paper"}, "only with one step"),
         ({"method": "fairfed"}, "own counts"),
         ({"method": "fedprox"}, "local steps"),
         ({"method": "pooled", "encrypt": False}, "makes no sums"),

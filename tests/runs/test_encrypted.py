@@ -20,7 +20,13 @@ from secure_dbfed.stages.network.schedule import Schedule
 from tests.runs.small_runs import assert_same_groups
 from tests.samples import COLUMNS, patients, triple
 
-JOB_SETTINGS = COLUMNS | {"clients": 4, "rounds": 3, "lr": 0.01, "batch_size": 32}
+JOB_SETTINGS = COLUMNS | {
+    "clients": 4,
+    "rounds": 3,
+    "local_epochs": 1,
+    "lr": 0.01,
+    "batch_size": 32,
+}
 
 
 def train(out, **settings):
