@@ -203,6 +203,10 @@ class Dataset:
     def by_person(self) -> bool:
         return self.test.people is not None
 
+    @property
+    def has_drafted_schema(self) -> bool:
+        return self.schema is not None and not self.schema.public
+
     def sizes(self, *, private: bool) -> dict[str, int]:
         """Of each site. Under DP they are the noisy ones, unless the run began without those."""
         if private and (noisy := self.survey.sizes):
