@@ -150,8 +150,7 @@ class Placement:
     def all_units(self) -> int:
         """Under DP, about how many rows or people the files hold."""
         held = TEST_SHARE * self.holds_out
-        total = sum((self.survey.sizes or {}).values())
-        return round(total / (1 - held) / (1 - self.split.validation))
+        return round(self.survey.total / (1 - held) / (1 - self.split.validation))
 
     def dataset(
         self,

@@ -1,14 +1,16 @@
 """What a run learns of its rows before it is planned. Under DP all of that is noised."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
 from secure_dbfed.data.schema import Schema
 from secure_dbfed.data.table import Table
-from secure_dbfed.notices import Notice
 from secure_dbfed.storage import Document
+
+if TYPE_CHECKING:
+    from secure_dbfed.data.examples import Notices
 
 
 class Survey(Document):
@@ -21,6 +23,10 @@ class Survey(Document):
     shape: tuple[int, int] | None = None  # the classes and groups that were found in tensors
     by_position: bool = False  # the run began with a release that split by position
 
+    @property
+    def total(self) -> int:
+        return sum((self.sizes or {}).values())
+
 
 class Surveyor(Protocol):
     """The private core, as reading the rows needs it. Each unit is one row, or one person."""
@@ -32,8 +38,13 @@ class Surveyor(Protocol):
         """Likewise for names that came from the rows. Only those of many units come out."""
 
     def draft(
-        self, survey: Survey, schema: Schema, tables: Sequence[Table], people: np.ndarray | None
-    ) -> tuple[Survey, Schema, Sequence[Notice]]:
+        self,
+        survey: Survey,
+        schema: Schema,
+        tables: Sequence[Table],
+        people: np.ndarray | None,
+        notices: "Notices",
+    ) -> tuple[Survey, Schema]:
         """Complete the schema from these training rows."""
 
     def find_shape(

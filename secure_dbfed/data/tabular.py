@@ -103,8 +103,7 @@ def drafted(
     marks = np.split(placed.trained, np.cumsum([len(table) for table in tables])[:-1])
     training = [table.select(np.flatnonzero(own)) for table, own in zip(tables, marks, strict=True)]
     people = None if people is None else people[placed.trained]
-    survey, finished, told = surveyor.draft(placed.survey, schema, training, people)
-    notices.warnings.extend(told)
+    survey, finished = surveyor.draft(placed.survey, schema, training, people, notices)
     compare_files(tables, test, schema, finished, notices, Faults())
     return replace(placed, survey=survey), finished
 

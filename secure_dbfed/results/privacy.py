@@ -65,7 +65,9 @@ def privacy_section(
         requested_epsilon=plan.epsilon,
         unit=unit,
         accountant="Opacus PRV",
-        accountant_error=accountant_error(plan.epsilon),
+        accountant_error=accountant_error(plan.epsilon - plan.extra_epsilon),
+        extra_epsilon=plan.extra_epsilon,
+        extra_delta=plan.extra_delta,
         engine=engine,
         clip_norm=plan.clip_norm,
         not_covered=[*not_covered, *always_not_covered(unit, noised_tests=noised_tests)],
@@ -117,13 +119,9 @@ def with_other_runs(
 
 def client_entry(ledger: Ledger, *, has_stopped: bool = False) -> ClientPrivacy:
     """When a run stops early depends on its rows, so only its whole plan gives a guarantee."""
-    from secure_dbfed.core.accounting import epsilon_of
-
     plan = ledger.plan
     spent = plan.releases if has_stopped else ledger.spent()
-    # A part of the plan costs no more than the whole, whatever the accountant's grid makes of it.
-    epsilon = min(epsilon_of(r, plan.delta, budget=plan.epsilon) for r in (plan.releases, spent))
-    return ClientPrivacy(name=ledger.client, epsilon=epsilon, releases=tuple(spent))
+    return ClientPrivacy(name=ledger.client, epsilon=plan.epsilon_of(spent), releases=tuple(spent))
 
 
 def privacy_warnings(ledgers: Sequence[Ledger], forfeited: Sequence[int]) -> Iterator[Notice]:

@@ -6,16 +6,21 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from secure_dbfed.core.cell_queries import Values
+from secure_dbfed.core.cells import PrivateCells
 from secure_dbfed.core.counts import common_names, noisy_counts
-from secure_dbfed.data.schema import Schema
+from secure_dbfed.core.plan import default_delta
+from secure_dbfed.data.examples import Notices
+from secure_dbfed.data.schema import Column, Schema, require_shareable
 from secure_dbfed.data.survey import Survey
-from secure_dbfed.data.table import Table
+from secure_dbfed.data.table import Cells, Table
 from secure_dbfed.errors import InputError
-from secure_dbfed.notices import Notice
+from secure_dbfed.stages.schema import as_declared, draft_privately, share_of
 
 _COUNT_SHARE, _MOST_FOR_COUNTS = 0.04, 0.2  # of ε; at the most, a count is off by about 7
 _NAME_FACTOR = 4  # a site must stand out from the noise to be named
 _DELTA_OF_NAMES = 1e-9
+_THRESHOLD_SHARE = 0.02  # of δ
 
 
 @dataclass(frozen=True)
@@ -39,18 +44,46 @@ class PrivateSurveyor:
         return Survey(sizes=sizes, epsilon=epsilon, delta=delta)
 
     def draft(
-        self, survey: Survey, schema: Schema, tables: Sequence[Table], people: np.ndarray | None
-    ) -> tuple[Survey, Schema, Sequence[Notice]]:
-        from secure_dbfed.data.drafting import complete
-        from secure_dbfed.data.examples import Notices
-        from secure_dbfed.data.faults import Faults
-
-        return survey, complete(schema, tables, Notices(), Faults()), ()  # TEMPORARY
+        self,
+        survey: Survey,
+        schema: Schema,
+        tables: Sequence[Table],
+        people: np.ndarray | None,
+        notices: Notices,
+    ) -> tuple[Survey, Schema]:
+        require_shareable(schema)
+        if not (share := share_of(schema, self.epsilon, survey.total)):
+            return survey, as_declared(schema)
+        survey, cells = self._cells(survey, tables, people, share)
+        return survey, draft_privately(schema, cells, survey.total, notices)
 
     def find_shape(
         self, survey: Survey, labels: np.ndarray, groups: np.ndarray, people: np.ndarray | None
     ) -> Survey:
-        return survey  # TEMPORARY
+        names, columns = (
+            ("label", "group"),
+            [Cells.from_list(c.astype(str).tolist()) for c in (labels, groups)],
+        )
+        schema = Schema(columns=tuple(Column(name=name) for name in names))
+        table = Table.of("tensors", names, columns, np.arange(len(labels)))
+        share = share_of(schema, self.epsilon, survey.total) / 2
+        survey, cells = self._cells(survey, [table], people, share)
+        found = cells.common_values(Values(schema, names), 1.0, 1.0).counts
+        # Two of each are taken for granted.
+        classes, count = (1 + max([1, *map(int, found[name])]) for name in names)
+        return survey.model_copy(update={"shape": (classes, count)})
+
+    def _cells(
+        self, survey: Survey, tables: Sequence[Table], people: np.ndarray | None, share: float
+    ) -> tuple[Survey, PrivateCells]:
+        """With `share` of the run's 1/σ², which the survey then records as spent."""
+        from secure_dbfed.core.accounting import single_release_noise  # slow to import
+
+        delta = self.delta or default_delta(survey.total)
+        whole = single_release_noise(self.epsilon - survey.epsilon, delta)
+        noise, threshold = float(f"{whole / math.sqrt(share):.4g}"), _THRESHOLD_SHARE * delta
+        spent = {"schema_noise": noise, "delta": survey.delta + threshold}
+        return survey.model_copy(update=spent), PrivateCells(tables, people, noise**-2, threshold)
 
     @property
     def _for_counts(self) -> float:

@@ -71,6 +71,8 @@ class Guarantee(Part):
 
 class PrivacyReport(Guarantee):
     requested_epsilon: Shared[float]
+    extra_epsilon: Shared[float] = 0.0  # added to the accountant's by basic composition
+    extra_delta: Shared[float] = 0.0
     accountant_error: float
     engine: str | None
     clip_norm: float
