@@ -7,7 +7,7 @@ from itertools import combinations
 import numpy as np
 
 from secure_dbfed.data.examples import Notices
-from secure_dbfed.data.numbers import read_numbers
+from secure_dbfed.data.numbers import each_by_itself, read_numbers
 from secure_dbfed.data.schema import FEWEST_ROWS, Column, Schema
 from secure_dbfed.data.table import Table
 from secure_dbfed.errors import InputError, listing
@@ -61,7 +61,11 @@ def compare_numbers(
     """Tell of files whose numbers differ by as much as another unit would make them."""
     middles = []
     for table in tables:
-        sizes = np.abs(read_numbers(table, column.name, schema.missing_keys(column)))
+        name, missing = column.name, schema.missing_keys(column)
+        if schema.private_draft:
+            sizes = np.abs(each_by_itself(table, name, missing)[table[name].codes])
+        else:
+            sizes = np.abs(read_numbers(table, name, missing))
         sizes = sizes[sizes > 0]
         if len(sizes) >= max(FEWEST_ROWS, len(table) / 2):
             middles.append((float(np.median(sizes)), table.name))

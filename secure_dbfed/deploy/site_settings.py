@@ -136,7 +136,7 @@ def _check_cells(tables: list[Table], agreed: Schema, config: TrainConfig) -> np
     schema = settle_schema(tables[:1], agreed, column_choices(config), notices, *tables[1:])
     for table in tables:
         (read_roles if schema.target else read_groups)(table, schema)
-        for column in (column for column in schema.inputs if column.type == "number"):
+        for column in (c for c in schema.inputs if c.type == "number" and not schema.private_draft):
             read_numbers(table, column.name, schema.missing_keys(column))
     for note in notices.private:
         _log.warning("%s", note)

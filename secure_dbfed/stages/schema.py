@@ -22,6 +22,7 @@ from secure_dbfed.data.schema import (
     Column,
     PrivateDraft,
     Schema,
+    require_shareable,
 )
 from secure_dbfed.data.spelling import sort_key, value_key
 from secure_dbfed.data.table import Cells
@@ -48,17 +49,20 @@ def share_of(schema: Schema, epsilon: float, units: float) -> float:
 
 def draft_privately(schema: Schema, cells: PrivateCells, units: float, notices: Notices) -> Schema:
     """Complete the schema. It and the notices follow from releases and the noised `units` alone."""
+    declared = as_declared(schema)
     if not _open(schema):
-        return as_declared(schema)
-    drafted = _Draft(_typed(schema), cells, max(units, 1), notices).finish()
-    cost = PrivateDraft(
+        return declared
+    drafted = _Draft(declared, cells, max(units, 1), notices).finish()
+    # An earlier draft keeps its record, since a run's own cost is in its plan.
+    cost = schema.private_draft or PrivateDraft(
         unit=cells.unit, noise_multiplier=cells.allowance**-0.5, threshold_delta=cells.delta
     )
-    return drafted.model_copy(update={"public": None, "private_draft": cost}).with_roles_settled()
+    return drafted.model_copy(update={"private_draft": cost}).with_roles_settled()
 
 
 def as_declared(schema: Schema) -> Schema:
     """A schema of which `share_of` is 0, ready for use without a look at any row."""
+    require_shareable(schema)
     schema.require_complete_if_public()
     return _typed(schema).with_roles_settled()
 
