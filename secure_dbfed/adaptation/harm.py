@@ -1,11 +1,14 @@
 """The signs that an adaptation has done harm. None of them reads a target's label."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
+from secure_dbfed.adaptation.report.sections import (
+    BothModels,
+)
 from secure_dbfed.fairness.assessment import COLLAPSED_SHARE
+from secure_dbfed.parts import shown
 
 _LARGEST_MIX_SHIFT = 0.15  # in the share of any one class
 _LARGEST_SOURCE_LOSS = 0.1  # of accuracy
@@ -15,7 +18,7 @@ def signs_of_harm(
     classes: Sequence[str],
     mix_shift: np.ndarray | None,
     predicted: tuple[np.ndarray, np.ndarray],
-    on_sources: dict[str, Any],
+    on_sources: BothModels,
 ) -> list[str]:
     """`mix_shift` is the estimated change in each class's share, unless the user rules one out.
 
@@ -29,9 +32,8 @@ def signs_of_harm(
             "of classes, and the correction undoes only a part of that. Shifted inputs can look "
             "the same: if you know that the mix does not differ, give --same-class-mix."
         )
-    if on_sources["rows"] and (
-        on_sources["gain"] < -_LARGEST_SOURCE_LOSS and on_sources["gain_interval"][1] < 0
-    ):
+    lost, ends = -(shown(on_sources.gain) or 0), on_sources.gain_interval
+    if lost > _LARGEST_SOURCE_LOSS and ends and ends[1] < 0:
         signs.append(
             "The adversarial training may have diverged: on the sources' held-out rows it lost "
             "over ten points of accuracy. Lower --invariance-weight or --lr."

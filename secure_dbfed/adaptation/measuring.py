@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from secure_dbfed.adaptation import probes
 from secure_dbfed.adaptation.networks import Parts, Splitter, parts_of
 from secure_dbfed.adaptation.report.plots import feature_plot
+from secure_dbfed.adaptation.report.sections import (
+    AdaptReport,
+)
 from secure_dbfed.data.examples import Domain, Inputs
 
 Features = dict[str, np.ndarray]
@@ -32,9 +34,13 @@ def _sample(inputs: Inputs, network: Splitter, marked: np.ndarray, seed: int) ->
 
 
 def measure(
-    domains: Sequence[Domain], inputs: Sequence[Inputs], networks: Sequence[Splitter], seed: int
-) -> tuple[dict[str, Any], bytes]:
-    """The report's fields, and the plot. `inputs` are as the networks take them."""
+    report: AdaptReport,
+    domains: Sequence[Domain],
+    inputs: Sequence[Inputs],
+    networks: Sequence[Splitter],
+    seed: int,
+) -> bytes:
+    """Add the report's fields, and return the plot. `inputs` are as the networks take them."""
     each = list(zip(domains, inputs, networks, strict=True))
     training = [_sample(rows, network, ~one.held_out, seed) for one, rows, network in each]
     held_out = [_sample(rows, network, one.held_out, seed) for one, rows, network in each]
@@ -44,17 +50,15 @@ def measure(
     def part(samples: Sequence[Sample], name: str) -> list[np.ndarray]:
         return [one.parts[name] for one in samples]
 
-    return {
-        "probes": {
-            name: probes.domain_probe(part(training, name), part(held_out, name))
-            for name in Parts._fields
-        },
-        "reconstruction": probes.reconstruction(
-            part(held_out, "extracted"), part(held_out, "random")
-        ),
-        "input_recovery": [
-            {"name": domain.name}
-            | probes.input_recovery(domain.rows.inputs, known.shared, secret.shared)
-            for domain, known, secret in zip(domains, training, held_out, strict=True)
-        ],
-    }, plot
+    report.probes = {
+        name: probes.domain_probe(part(training, name), part(held_out, name))
+        for name in Parts._fields
+    }
+    report.reconstruction = probes.reconstruction(
+        part(held_out, "extracted"), part(held_out, "random")
+    )
+    report.input_recovery = [
+        probes.input_recovery(domain.name, domain.rows.inputs, known.shared, secret.shared)
+        for domain, known, secret in zip(domains, training, held_out, strict=True)
+    ]
+    return plot

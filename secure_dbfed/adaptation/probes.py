@@ -4,7 +4,6 @@ rows that neither it nor the networks have seen.
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,6 +14,11 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC
 
+from secure_dbfed.adaptation.report.sections import (
+    InputRecovery,
+    Probe,
+    Reconstruction,
+)
 from secure_dbfed.adaptation.scoring import proportion
 from secure_dbfed.data.examples import Inputs
 from secure_dbfed.fairness.assessment import number
@@ -25,7 +29,7 @@ _MOST_INPUT_VALUES = 10_000_000
 _LANDMARKS = 500
 
 
-def domain_probe(training: Sequence[np.ndarray], held_out: Sequence[np.ndarray]) -> dict[str, Any]:
+def domain_probe(training: Sequence[np.ndarray], held_out: Sequence[np.ndarray]) -> Probe:
     """How often the better of two classifiers tells a row's domain. Rows come in random order."""
     fitting, (rows, domains) = _balanced(training), _balanced(held_out)
     probes = {"linear": LogisticRegression(max_iter=1000), "kernel": SVC(C=10)}
@@ -34,13 +38,13 @@ def domain_probe(training: Sequence[np.ndarray], held_out: Sequence[np.ndarray])
         for name, probe in probes.items()
     }
     accuracy, interval = proportion(max(hits.values(), key=np.mean))
-    return {
-        "accuracy": accuracy,
-        "interval": interval,
-        "chance": 1 / len(held_out),
-        "rows": len(rows),
-        "by_probe": {name: float(own.mean()) for name, own in hits.items()},
-    }
+    return Probe(
+        accuracy=accuracy,
+        interval=interval,
+        chance=1 / len(held_out),
+        rows=len(rows),
+        by_probe={name: float(own.mean()) for name, own in hits.items()},
+    )
 
 
 def _balanced(by_domain: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
@@ -49,19 +53,22 @@ def _balanced(by_domain: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     return rows, np.repeat(np.arange(len(by_domain)), each)
 
 
-def reconstruction(extracted: Sequence[np.ndarray], left: Sequence[np.ndarray]) -> dict[str, Any]:
+def reconstruction(extracted: Sequence[np.ndarray], left: Sequence[np.ndarray]) -> Reconstruction:
     """The variance is taken within each domain: a local network gets a domain's mean for free."""
     spread = np.concatenate([rows - rows.mean(0) for rows in extracted])
     error = np.concatenate(left)
-    return {
-        "mean_squared_error": float(np.mean(error**2)),
-        "variance_explained": _explained(error, spread),
-    }
+    return Reconstruction(
+        mean_squared_error=float(np.mean(error**2)),
+        variance_explained=_explained(error, spread),
+    )
 
 
 def input_recovery(
-    inputs: Inputs, training: tuple[np.ndarray, np.ndarray], held_out: tuple[np.ndarray, np.ndarray]
-) -> dict[str, Any]:
+    name: str,
+    inputs: Inputs,
+    training: tuple[np.ndarray, np.ndarray],
+    held_out: tuple[np.ndarray, np.ndarray],
+) -> InputRecovery:
     """Rebuild inputs from their features. Each side is (row numbers, features).
 
     The attacker has rows like the client's and the shared weights, and so can fit a decoder.
@@ -81,14 +88,15 @@ def input_recovery(
     mean = known.mean(0)
     # Decoders shrink towards the mean, so a row is matched by its direction from there.
     nearest = pairwise_distances_argmin(rebuilt - mean, secret - mean, metric="cosine")
-    return {
-        "rows": len(secret),
-        "variance_explained": _explained(secret - rebuilt, secret - mean),
-        "mean_squared_error": float(np.mean((secret - rebuilt) ** 2)),
-        "mean_row_squared_error": float(np.mean((secret - mean) ** 2)),
-        "identified": float((secret[nearest] == secret).all(1).mean()),
-        "identified_by_chance": _chance_of_a_match(secret),
-    }
+    return InputRecovery(
+        name=name,
+        rows=len(secret),
+        variance_explained=_explained(secret - rebuilt, secret - mean),
+        mean_squared_error=float(np.mean((secret - rebuilt) ** 2)),
+        mean_row_squared_error=float(np.mean((secret - mean) ** 2)),
+        identified=float((secret[nearest] == secret).all(1).mean()),
+        identified_by_chance=_chance_of_a_match(secret),
+    )
 
 
 def _chance_of_a_match(rows: np.ndarray) -> float:

@@ -1,7 +1,7 @@
 """What a finished adaptation leaves: both models, the sites' own networks, and the reports."""
 
+from collections.abc import Iterator
 from copy import deepcopy
-from typing import Any
 
 import numpy as np
 import torch
@@ -17,6 +17,15 @@ from secure_dbfed.adaptation.method import (
 )
 from secure_dbfed.adaptation.networks import SharedNetwork, Splitter
 from secure_dbfed.adaptation.report.page import adapt_page
+from secure_dbfed.adaptation.report.sections import (
+    AdaptData,
+    AdaptReport,
+    BothModels,
+    ClassMix,
+    Comparison,
+    DomainRows,
+    Sent,
+)
 from secure_dbfed.adaptation.scoring import Truth
 from secure_dbfed.adaptation.specific import fit_local
 from secure_dbfed.config.groups import AdaptationSettings, names_in
@@ -27,13 +36,12 @@ from secure_dbfed.models.spec import Weights
 from secure_dbfed.models.weights import set_weights
 from secure_dbfed.notices import Code, Exact, Notice
 from secure_dbfed.results.findings import report_of
-from secure_dbfed.results.one_site import with_federation
+from secure_dbfed.results.one_site import add_federation
 from secure_dbfed.results.outcome import Outcome
 from secure_dbfed.results.writing import provenance_of, run_warnings, training_section
 from secure_dbfed.storage import to_csv, to_json, write_atomically
 from secure_dbfed.store.arrays import write_arrays
 from secure_dbfed.store.folder import RunFolder, make_folder
-from secure_dbfed.store.report import DataReport, Section
 
 _FALLBACK = "The folder source-only in the run holds that model, and predict takes it."
 _KEPT_AT_THE_SITE = (
@@ -46,8 +54,9 @@ def write_adaptation(folder: RunFolder, outcome: Outcome) -> None:
     results, state = _Results(outcome), outcome.state
     plain = results.write_source_only()
     adapted = results.probabilities(state.weights, for_sources(state))
-    further = results.comparison(adapted, plain) | results.disentangle()
-    results.write(folder, "adapt", state.weights, adapted, plain, **further)
+    report = results.compared(adapted, plain)
+    plot = results.disentangle(report)
+    results.write(folder, report, state.weights, adapted, plain, plot)
 
 
 def keep_source_only(outcome: Outcome) -> str:
@@ -86,71 +95,64 @@ class _Results:
         write_atomically(inner.config, outcome.config.to_toml())
         write_atomically(inner.schema, outcome.dataset.schema.to_toml())
         inner.mark_adaptation()
-        self.write(inner, "source-only", weights, plain)
+        self.write(inner, self._report("source-only", plain), weights, plain)
         return plain
 
-    def comparison(self, adapted: np.ndarray, plain: np.ndarray) -> Section:
+    def compared(self, adapted: np.ndarray, plain: np.ndarray) -> AdaptReport:
+        """The adapted model's report, with the source-only model beside it."""
         truth, spec, sums = self._truth, self._state.spec, self._state.sums
         after, before = adapted.argmax(1), plain.argmax(1)
-        baseline = truth.assess(plain, spec.vocabulary)
-        del baseline["notices"]
-        comparison: Section = {
-            "target": truth.compare(truth.scored, after, before),
-            "target_held_out": truth.compare(truth.scored & truth.held_out, after, before),
-            "source_held_out": truth.compare(
-                truth.is_source & truth.held_out & truth.used, after, before
-            ),
-            "by_target": [
-                {"name": one.name}
-                | truth.compare(truth.scored & (truth.domains == index), after, before)
+        predicted = after[truth.targets], before[truth.targets]
+
+        def on(rows: np.ndarray) -> BothModels:
+            return truth.compare(rows, after, before)
+
+        comparison = Comparison(
+            target=on(truth.scored),
+            target_held_out=on(truth.scored & truth.held_out),
+            source_held_out=on(truth.is_source & truth.held_out & truth.used),
+            by_target=[
+                on(truth.scored & (truth.domains == index)).model_copy(update={"name": one.name})
                 for index, one in enumerate(self._domains)
                 if not one.is_source
             ],
-        }
-        mixes, predicted = (
-            (sums[SOURCE_MIX], sums[TARGET_MIX]),
-            (after[truth.targets], before[truth.targets]),
+            agreement=float(np.equal(*predicted).mean()) if truth.targets.any() else None,
         )
-        comparison["agreement"] = (
-            float(np.equal(*predicted).mean()) if truth.targets.any() else None
+        shift = None if self._outcome.config.same_class_mix else sums[TARGET_MIX] - sums[SOURCE_MIX]
+        signs = signs_of_harm(spec.classes, shift, predicted, comparison.source_held_out)
+        report = self._report("adapt", adapted, *self._doubts(signs, comparison, predicted))
+        report.source_only = truth.assess(plain, spec.vocabulary)
+        report.source_only_accuracy, report.comparison = report.source_only.accuracy, comparison
+        source, target = (
+            dict(zip(spec.classes, sums[mix].tolist(), strict=True))
+            for mix in (SOURCE_MIX, TARGET_MIX)
         )
-        shift = None if self._outcome.config.same_class_mix else mixes[1] - mixes[0]
-        signs = signs_of_harm(spec.classes, shift, predicted, comparison["source_held_out"])
-        warnings = []
+        report.class_mix = ClassMix(source=source, target_estimate=target)
+        report.signs_of_harm, report.recommended = signs, "source-only" if signs else "adapted"
+        return report
+
+    def _doubts(
+        self, signs: list[str], comparison: Comparison, predicted: tuple[np.ndarray, np.ndarray]
+    ) -> Iterator[Notice]:
+        spec = self._state.spec
         if signs:
-            warnings.append(
-                Notice.of(
-                    Code.ADAPTATION_MAY_HARM,
-                    f"Adaptation may have done harm. {' '.join(signs)} Use the source-only model, "
-                    f"unless labelled target rows show that the adapted one is better. {_FALLBACK}",
-                )
+            yield Notice.of(
+                Code.ADAPTATION_MAY_HARM,
+                f"Adaptation may have done harm. {' '.join(signs)} Use the source-only model, "
+                f"unless labelled target rows show that the adapted one is better. {_FALLBACK}",
             )
-        if (ends := comparison["target"]["gain_interval"]) and ends[1] < 0:
+        if (ends := comparison.target.gain_interval) and ends[1] < 0:
             text = f"The source-only model is better on the target. {_FALLBACK}"
-            warnings.append(Notice.of(Code.SOURCE_ONLY_IS_BETTER, text))
+            yield Notice.of(Code.SOURCE_ONLY_IS_BETTER, text)
         for model, own in zip(("adapted", "source-only"), predicted, strict=True):
             if len(own) and (counts := np.bincount(own)).max() >= COLLAPSED_SHARE * len(own):
-                warnings.append(
-                    Notice.of(
-                        Code.ONE_CLASS_ON_TARGET,
-                        f"The {model} model predicts {spec.classes[counts.argmax()]!r} for nearly "
-                        f"all target rows{', which makes any gap small' * (len(spec.groups) > 1)}.",
-                    )
+                yield Notice.of(
+                    Code.ONE_CLASS_ON_TARGET,
+                    f"The {model} model predicts {spec.classes[counts.argmax()]!r} for nearly "
+                    f"all target rows{', which makes any gap small' * (len(spec.groups) > 1)}.",
                 )
-        return {
-            "source_only_accuracy": baseline["accuracy"],
-            "source_only": baseline,
-            "comparison": comparison,
-            "class_mix": {
-                side: dict(zip(spec.classes, mix.tolist(), strict=True))
-                for side, mix in zip(("source", "target_estimate"), mixes, strict=True)
-            },
-            "signs_of_harm": signs,
-            "recommended": "source-only" if signs else "adapted",
-            "doubts": warnings,
-        }
 
-    def disentangle(self) -> Section:
+    def disentangle(self, report: AdaptReport) -> bytes | None:
         """Fit and keep each site's own networks, and measure the parts where that is allowed."""
         outcome, shared = self._outcome, self._outcome.learner.trainer.network
         assert isinstance(shared, SharedNetwork)
@@ -158,54 +160,52 @@ class _Results:
         one_class = torch.from_numpy(self._state.sums[ONE_CLASS])
         networks = {}
         for name, rows in outcome.dataset.clients.items():
-            index, inputs = (
-                list(outcome.site_rows).index(name),
-                outcome.learner.prepare(rows).inputs,
-            )
+            index = list(outcome.site_rows).index(name)
+            inputs = outcome.learner.prepare(rows).inputs
             networks[index] = fit_local(outcome.config, shared, one_class, index, inputs)
         write_local_networks(outcome.folder, networks)
         if outcome.ledgers or len(networks) < len(outcome.site_rows):
-            return {}  # the probes pool all sites' training rows
+            return None  # the probes pool all sites' training rows
         from secure_dbfed.adaptation.measuring import measure  # slow to import
 
         device = outcome.learner.trainer.device
         splitters = [Splitter(shared, deepcopy(one).to(device)) for one in networks.values()]
-        measured, plot = measure(self._domains, self._inputs, splitters, outcome.config.seed)
+        plot = measure(report, self._domains, self._inputs, splitters, outcome.config.seed)
         write_atomically(outcome.folder.feature_plot, plot)
-        return measured
+        return plot
+
+    def _report(self, method: str, probabilities: np.ndarray, *doubts: Notice) -> AdaptReport:
+        outcome, spec = self._outcome, self._state.spec
+        findings = self._truth.assess(probabilities, spec.vocabulary)
+        made = provenance_of(outcome, findings, [_KEPT_AT_THE_SITE])
+        data = AdaptData(**made.data.content() | {"clients": self._clients()})
+        data.test_rows, data.held_out_only = int(self._truth.scored.sum()), bool(outcome.ledgers)
+        if outcome.dataset.by_person:
+            data.test_people = data.test_rows
+        made.method, made.data = method, data
+        notices = [*run_warnings(outcome), *self._unscored(), *doubts]
+        report = report_of(AdaptReport, made, spec, findings, notices)
+        report.training = training_section(outcome, names_in(AdaptationSettings))
+        add_federation(report, outcome)
+        return report
 
     def write(
         self,
         folder: RunFolder,
-        method: str,
+        report: AdaptReport,
         weights: Weights,
         probabilities: np.ndarray,
         plain: np.ndarray | None = None,
-        **further: Any,
+        plot: bytes | None = None,
     ) -> None:
-        outcome, spec, config = self._outcome, self._state.spec, self._outcome.config
-        findings = self._truth.assess(probabilities, spec.vocabulary)
-        warnings = [*run_warnings(outcome), *self._unscored(), *further.pop("doubts", ())]
-        made = provenance_of(outcome, findings, [_KEPT_AT_THE_SITE])
-        data = {"test_rows": int(self._truth.scored.sum()), "clients": self._clients()}
-        data["held_out_only"] = bool(outcome.ledgers)
-        if outcome.dataset.by_person:
-            data["test_people"] = data["test_rows"]
-        made.method, made.data = method, DataReport(**made.data.content() | data)
-        own = config.model_dump(include=set(names_in(AdaptationSettings)))
-        further["training"] = training_section(outcome) | own
-        report = with_federation(
-            report_of(made, spec, findings, warnings, **further), outcome
-        ).content()
-
-        set_weights(outcome.learner.trainer.network, weights)
+        learner, content = self._outcome.learner, report.content()
+        set_weights(learner.trainer.network, weights)
         write_arrays(
-            folder.model, outcome.learner.trained_state() | outcome.learner.frozen_state(), spec
+            folder.model, learner.trained_state() | learner.frozen_state(), self._state.spec
         )
         self._write_rows(folder, probabilities, plain)
-        plot = outcome.folder.read_feature_plot() if "probes" in report else None
-        write_atomically(folder.page, adapt_page(report, config.to_toml(), plot))
-        write_atomically(folder.report, to_json(report))
+        write_atomically(folder.page, adapt_page(content, self._outcome.config.to_toml(), plot))
+        write_atomically(folder.report, to_json(content))
 
     def _write_rows(self, folder: RunFolder, scores: np.ndarray, plain: np.ndarray | None) -> None:
         """Every usable target row, in order. A label or a group that it lacks is left empty."""
@@ -229,20 +229,20 @@ class _Results:
             rows = zip(*(own[~truth.is_source].tolist() for own in columns.values()), strict=True)
             write_atomically(path, to_csv(list(columns), rows))
 
-    def _clients(self) -> list[Section]:
+    def _clients(self) -> list[DomainRows]:
         outcome = self._outcome
         held_out = {one.name: int(one.held_out.sum()) for one in self._domains}
         updates = outcome.trained.rounds - len(outcome.forfeited)
         size = sum(values.nbytes for values in self._state.weights.values())
-        sent = {"feature_rows": 0, "feature_bytes": 0, "updates": updates}
+        sent = Sent(feature_rows=0, feature_bytes=0, updates=updates, update_bytes=updates * size)
         return [
-            {
-                "name": name,
-                "role": "target" if name in (outcome.config.unlabelled_site or ()) else "source",
-                "rows": rows,
-                "held_out_rows": held_out.get(name),
-                "sent": sent | {"update_bytes": updates * size},
-            }
+            DomainRows(
+                name=name,
+                role="target" if name in (outcome.config.unlabelled_site or ()) else "source",
+                rows=rows,
+                held_out_rows=held_out.get(name),
+                sent=sent,
+            )
             for name, rows in outcome.site_rows.items()
         ]
 

@@ -6,18 +6,28 @@ import numpy as np
 
 from secure_dbfed.adaptation.folder import read_local_network
 from secure_dbfed.adaptation.networks import SharedNetwork, Splitter, parts_of
+from secure_dbfed.adaptation.report.sections import (
+    AdaptReport,
+)
 from secure_dbfed.adaptation.scoring import adapt_assessment
 from secure_dbfed.errors import InputError, listing
-from secure_dbfed.inference.new_rows import Reading
+from secure_dbfed.fairness.sections import (
+    Findings,
+)
+from secure_dbfed.inference.in_use import ModelInUse
+from secure_dbfed.inference.new_rows import Labelled, Reading
 from secure_dbfed.inference.run import Run
 from secure_dbfed.models.devices import choose_device
 from secure_dbfed.models.spec import ModelSpec
 from secure_dbfed.results.findings import CountedRows
 from secure_dbfed.store.model import place_of
-from secure_dbfed.store.report import Section
+from secure_dbfed.store.report import Provenance
 
 
 class AdaptRun(Run):
+    _kind = AdaptReport
+    _stated: AdaptReport
+
     def features(
         self, data: Any, *, client: str | int | None = None, **reading: Any
     ) -> dict[str, np.ndarray]:
@@ -26,10 +36,11 @@ class AdaptRun(Run):
         An image that cannot be read gives NaN.
         """
         adaptation = self._stored.spec.adaptation
-        if self.report["method"] != "adapt" or not adaptation:
+        if self._stated.method != "adapt" or not adaptation:
             return super().features(data)
-        targets = [c["name"] for c in self.report["data"]["clients"] if c["role"] == "target"]
-        if site := self.report.get("federation", {}).get("site"):
+        targets = self._stated.data.names("target")
+        if self._stated.federation:
+            site = self._stated.federation.site
             if (
                 client is not None
                 and adaptation.domains[place_of(adaptation.domains, client)] != site
@@ -50,8 +61,10 @@ class AdaptRun(Run):
         found = parts_of(network.to(choose_device(self._device)), rows.inputs)
         return {n: rows.in_order(found[n], np.nan) for n in ("invariant", "specific", "random")}
 
-    def _describe(self, name: str, rows: int, left_out: int) -> Section:
-        return super()._describe(name, rows, left_out) | {"evaluated": True, "held_out_only": False}
+    def _provenance(self, model: ModelInUse, rows: Labelled) -> Provenance:
+        made = super()._provenance(model, rows)
+        made.data = made.data.model_copy(update={"evaluated": True, "held_out_only": False})
+        return made
 
-    def _findings(self, spec: ModelSpec, counts: CountedRows) -> Section:
+    def _findings(self, spec: ModelSpec, counts: CountedRows) -> Findings:
         return adapt_assessment(counts.confusion[0], counts.names, counts.scores)

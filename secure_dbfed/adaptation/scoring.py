@@ -2,16 +2,23 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
+from secure_dbfed.adaptation.report.sections import (
+    BothModels,
+    OnTarget,
+    Parity,
+    Selected,
+)
 from secure_dbfed.data.examples import Domain, Examples
 from secure_dbfed.data.roles import ABSENT, EVERYONE
 from secure_dbfed.fairness.assessment import Vocabulary, assess, no_better_than_guessing
 from secure_dbfed.fairness.bootstrap import RESAMPLES, percentile_interval, proportion_interval
 from secure_dbfed.fairness.confusion import count_confusion
 from secure_dbfed.fairness.scoring import ScoreCounts
+
+_COMPARED = BothModels.model_fields.keys() - {"name", "rows"}
 
 
 def proportion(hits: np.ndarray) -> tuple[float, list[float]]:
@@ -20,46 +27,37 @@ def proportion(hits: np.ndarray) -> tuple[float, list[float]]:
     return float(hits.mean()), [float(end) for end in ends]
 
 
-def adapt_assessment(
-    counts: np.ndarray, names: Vocabulary, scores: ScoreCounts | None
-) -> dict[str, Any]:
+def adapt_assessment(counts: np.ndarray, names: Vocabulary, scores: ScoreCounts | None) -> OnTarget:
     """As in `train`, but with null for what lacks the labels or the groups."""
-    empty: dict[str, Any] = {
-        "accuracy": None,
-        "balanced_accuracy": None,
-        "smallest_cell": None,
-        "scores": None,
-        "majority_class_accuracy": None,
-        "fairness": None,
-        "fairness_among_large_groups": None,
-        "small_groups": [],
-        "intervals": {"accuracy": None},
-        "true_labels": None,
-        "groups": [],
-        "notices": [],
-    }
+    unknown = [
+        "accuracy",
+        "balanced_accuracy",
+        "majority_class_accuracy",
+        "smallest_cell",
+        "scores",
+    ]
+    unknown += ["fairness", "fairness_among_large_groups", "true_labels"]
+    found = OnTarget(
+        **dict.fromkeys(unknown), small_groups=[], intervals={"accuracy": None}, groups=[]
+    )
     if not (rows := counts.sum()):
-        return empty
+        return found
     accuracy, interval = proportion(np.arange(rows) < np.trace(counts.sum(0)))
     sizes, right = counts.sum((0, 2)), counts.sum(0).diagonal()
+    if list(names.groups) != [EVERYONE]:
+        by_group = assess(counts, names)
+        found = OnTarget(**by_group.content(), notices=by_group.notices)
+    else:
+        majority = float(sizes.max() / rows)
+        found.accuracy, found.majority_class_accuracy = accuracy, majority
+        found.notices = [no_better_than_guessing(majority)] * (accuracy <= majority)
+    found.intervals = (found.intervals or {}) | {"accuracy": interval}
+    found.balanced_accuracy = float(np.mean(right[sizes > 0] / sizes[sizes > 0]))
     # With two classes, the accuracy and the balanced accuracy together give all four cells away.
     cells = counts.sum(0) if len(sizes) == 2 else sizes
-    empty |= {
-        "balanced_accuracy": float(np.mean(right[sizes > 0] / sizes[sizes > 0])),
-        "smallest_cell": int(cells[cells > 0].min()),
-        "scores": scores and scores.overall() | {"calibrated": False},
-    }
-    if list(names.groups) != [EVERYONE]:
-        found = empty | assess(counts, names)
-        return found | {"intervals": found["intervals"] | {"accuracy": interval}}
-    majority = float(counts.sum((0, 2)).max() / rows)
-    if accuracy <= majority:
-        empty["notices"].append(no_better_than_guessing(majority))
-    return empty | {
-        "accuracy": accuracy,
-        "majority_class_accuracy": majority,
-        "intervals": {"accuracy": interval},
-    }
+    found.smallest_cell = int(cells[cells > 0].min())
+    found.scores = scores.overall().model_copy(update={"calibrated": False}) if scores else None
+    return found
 
 
 def _one_row_each(rows: Examples) -> np.ndarray:
@@ -105,42 +103,43 @@ class Truth:
         """Marks the targets' rows that have a label and a group."""
         return np.asarray(self.targets & (self.labels != ABSENT) & (self.groups != ABSENT))
 
-    def assess(self, probabilities: np.ndarray, names: Vocabulary) -> dict[str, Any]:
+    def assess(self, probabilities: np.ndarray, names: Vocabulary) -> OnTarget:
         groups, labels, own = (v[self.scored] for v in (self.groups, self.labels, probabilities))
         counts = count_confusion(groups, labels, own.argmax(1), names.shape)
         outcomes = labels == names.positive
         scores = ScoreCounts.exact(own[:, names.positive], outcomes, groups, len(names.groups))
-        parity = self.parity(probabilities.argmax(1), names)
-        return adapt_assessment(counts, names, scores) | {"parity": parity}
+        found = adapt_assessment(counts, names, scores)
+        found.parity = self.parity(probabilities.argmax(1), names)
+        return found
 
-    def parity(self, predicted: np.ndarray, names: Vocabulary) -> dict[str, Any] | None:
+    def parity(self, predicted: np.ndarray, names: Vocabulary) -> Parity | None:
         """The one gap that needs no labels, on every target row that has a group."""
         rows = self.targets & (self.groups != ABSENT)
         if list(names.groups) == [EVERYONE] or not rows.any():
             return None
         own = predicted[rows]
         found = assess(count_confusion(self.groups[rows], own, own, names.shape), names)
-        return {
-            "demographic_parity_gap": found["fairness"]["demographic_parity_gap"],
-            "interval": found["intervals"]["demographic_parity_gap"],
-            "groups": [
-                {field: group[field] for field in ("name", "rows", "selection_rate")}
-                for group in found["groups"]
+        return Parity(
+            demographic_parity_gap=found.metric("demographic_parity_gap"),
+            interval=found.interval("demographic_parity_gap"),
+            groups=[
+                Selected(name=group.name, rows=group.rows, selection_rate=group.selection_rate)
+                for group in found.groups
             ],
-        }
+        )
 
-    def compare(self, rows: np.ndarray, adapted: np.ndarray, plain: np.ndarray) -> dict[str, Any]:
+    def compare(self, rows: np.ndarray, adapted: np.ndarray, plain: np.ndarray) -> BothModels:
         """Both models on the marked rows. The gain's interval resamples the rows in pairs."""
-        found: dict[str, Any] = {"rows": int(rows.sum())}
-        hits = {"accuracy": adapted, "source_only_accuracy": plain}
-        hits = {name: (own == self.labels)[rows] for name, own in hits.items()}
+        found = BothModels(rows=int(rows.sum()), **dict.fromkeys(_COMPARED))
         if not rows.any():
-            return found | {n + end: None for n in (*hits, "gain") for end in ("", "_interval")}
-        for name, own in hits.items():
-            found[name], found[f"{name}_interval"] = proportion(own)
-        change = hits["accuracy"].astype(int) - hits["source_only_accuracy"]
+            return found
+        after, before = ((own == self.labels)[rows] for own in (adapted, plain))
+        found.accuracy, found.accuracy_interval = proportion(after)
+        found.source_only_accuracy, found.source_only_accuracy_interval = proportion(before)
+        change = after.astype(int) - before
         # Half a row of each outcome, so that two models that always agree are not sure to.
         shares = np.bincount(change + 1, minlength=3) + 0.5
         draws = np.random.default_rng(0).multinomial(len(change), shares / shares.sum(), RESAMPLES)
         ends = percentile_interval((draws[:, 2] - draws[:, 0]) / len(change))
-        return found | {"gain": float(change.mean()), "gain_interval": list(ends or ())}
+        found.gain, found.gain_interval = float(change.mean()), list(ends or ())
+        return found

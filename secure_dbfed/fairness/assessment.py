@@ -1,6 +1,6 @@
 """One model's accuracy and fairness on labelled rows, as it is reported."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,13 @@ from secure_dbfed.fairness.bootstrap import (
 from secure_dbfed.fairness.confusion import Margins
 from secure_dbfed.fairness.noised import margins_of, rate_interval, resample_with_noise
 from secure_dbfed.fairness.person_bootstrap import as_independent
+from secure_dbfed.fairness.sections import (
+    CellSizes,
+    ClassRates,
+    Findings,
+    Group,
+    OwnModel,
+)
 from secure_dbfed.notices import Code, Exact, Notice
 
 FEWEST_RELIABLE_ROWS = 30
@@ -49,7 +56,7 @@ def assess(
     collapse_cause: str | None = None,
     auc: float | None = None,
     by_person: Margins | None = None,
-) -> dict[str, Any]:
+) -> Findings:
     """`deviation` is that of the noise in each cell of the counts.
 
     Only `fairness_among_large_groups` leaves out the `small_groups`. If the model has collapsed,
@@ -66,27 +73,27 @@ def assess(
     among_large = dict.fromkeys(values, np.array(np.nan))
     if large.sum() > 1 and counts[large].sum() > 0:
         among_large = metrics.fairness(margins_of(counts[large]), names.positive)
-    return {
-        "accuracy": number(metrics.accuracy(margins)),
-        "majority_class_accuracy": number(_class_shares(margins)[1].max()),
-        "one_class": None if (top := collapsed_to(margins)) is None else names.classes[top],
-        "fairness": {name: number(value) for name, value in values.items()},
-        "fairness_among_large_groups": {name: number(value) for name, value in among_large.items()},
-        "small_groups": [name for name in names.groups if name in small_groups],
-        "intervals": {name: list(ends) if ends else None for name, ends in intervals.items()},
-        "true_labels": {name: number(value) for name, value in truth.items()},
-        "groups": _groups(margins, names, deviation, by_person),
-        "notices": [
+    return Findings(
+        accuracy=number(metrics.accuracy(margins)),
+        majority_class_accuracy=number(_class_shares(margins)[1].max()),
+        one_class=None if (top := collapsed_to(margins)) is None else names.classes[top],
+        fairness={name: number(value) for name, value in values.items()},
+        fairness_among_large_groups={name: number(value) for name, value in among_large.items()},
+        small_groups=[name for name in names.groups if name in small_groups],
+        intervals={name: list(ends) if ends else None for name, ends in intervals.items()},
+        true_labels={name: number(value) for name, value in truth.items()},
+        groups=_groups(margins, names, deviation, by_person),
+        notices=[
             *_collapse(margins, names, collapse_cause, auc),
             *_undefined(margins, names),
             *_thin_cells(margins, names),
             *_swamped(margins, names, deviation),
         ],
-    }
+    )
 
 
-def average(assessments: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """The mean and the sample deviation over several models that saw the same rows."""
+def average(by_site: Mapping[str, Findings]) -> Findings:
+    """The mean and the sample deviation over the sites' own models, on the same rows."""
 
     def combine(items: Sequence[Any], statistic: Any) -> Any:
         if isinstance(items[0], dict):
@@ -101,20 +108,37 @@ def average(assessments: Sequence[dict[str, Any]]) -> dict[str, Any]:
     def deviation(items: Sequence[float]) -> float | None:
         return float(np.std(items, ddof=1)) if len(items) > 1 else None
 
-    headline = [{"accuracy": one["accuracy"], **one["fairness"]} for one in assessments]
-    return combine(assessments, mean) | {  # type: ignore[no-any-return]
-        "intervals": None,
-        "spread": combine(headline, deviation),
-        "groups": [
-            combine(versions, mean) | {"accuracy_interval": None}
-            for versions in zip(*(one["groups"] for one in assessments), strict=True)
-        ],
-    }
+    found = list(by_site.values())
+    groups = zip(*([group.content() for group in one.groups] for one in found), strict=True)
+    merged = combine([one.content() for one in found], mean)
+    together = Findings.model_validate(merged | {"groups": [combine(own, mean) for own in groups]})
+    # Intervals, curves and each model's cells have no mean.
+    together.intervals = None
+    for group in together.groups:
+        group.accuracy_interval = None
+    for scores in filter(None, (together.scores, *(group.scores for group in together.groups))):
+        scores.intervals, scores.curve = None, []
+    if sizes := together.cell_sizes:
+        together.cell_sizes = CellSizes(rows_of_ten_people=sizes.rows_of_ten_people)
+    headlines = [{"accuracy": one.accuracy, **(one.fairness or {})} for one in found]
+    together.spread = combine(headlines, deviation)
+    together.clients = [
+        OwnModel(name=name, accuracy=own.accuracy, fairness=own.fairness, intervals=own.intervals)
+        for name, own in by_site.items()
+    ]
+    common = [notice for notice in found[0].notices if all(notice in one.notices for one in found)]
+    together.notices = common + [
+        notice.of_one(name)
+        for name, own in by_site.items()
+        for notice in own.notices
+        if notice not in common
+    ]
+    return together
 
 
 def _groups(
     margins: Margins, names: Vocabulary, deviation: float, by_person: Margins | None
-) -> list[dict[str, Any]]:
+) -> list[Group]:
     rates = {
         "base_rate": margins.base_rates,
         "selection_rate": margins.selection_rates,
@@ -130,14 +154,16 @@ def _groups(
         return {name: number(values[group, label]) for name, values in rates.items()}
 
     return [
-        {
-            "name": name,
-            "rows": max(0, int(margins.rows[group])),
-            "accuracy": number(margins.group_accuracy[group]),
-            "accuracy_interval": [float(low[group]), float(high[group])],
+        Group(
+            name=name,
+            rows=max(0, int(margins.rows[group])),
+            accuracy=number(margins.group_accuracy[group]),
+            accuracy_interval=[float(low[group]), float(high[group])],
             **rates_of(group, names.positive),
-            "by_class": {label: rates_of(group, i) for i, label in enumerate(names.classes)},
-        }
+            by_class={
+                label: ClassRates(**rates_of(group, i)) for i, label in enumerate(names.classes)
+            },
+        )
         for group, name in enumerate(names.groups)
     ]
 
@@ -192,7 +218,7 @@ def no_better_than_guessing(majority: float) -> Notice:
 
 def _undefined(margins: Margins, names: Vocabulary) -> Iterator[Notice]:
     """Say why a metric is missing, where its absence could be read as good news."""
-    flawless = [names.groups[group] for group in np.flatnonzero(margins.group_accuracy == 1)]
+    flawless = [names.groups[g] for g in np.flatnonzero(margins.group_accuracy == 1).tolist()]
     if (margins.rows > 0).sum() < 2:
         text = "Only one group has evaluated rows, so fairness cannot be measured."
         yield Notice.of(Code.ONE_GROUP, text)

@@ -1,10 +1,11 @@
 """How few people the cells of a report may hold, where a person has several rows."""
 
-from typing import Any
-
 import numpy as np
 
 from secure_dbfed.fairness.scoring import SMALLEST_SHOWN
+from secure_dbfed.fairness.sections import (
+    CellSizes,
+)
 
 
 def cell_sizes(
@@ -15,7 +16,7 @@ def cell_sizes(
     *,
     group_count: int,
     positive: int,
-) -> dict[str, Any]:
+) -> CellSizes:
     """The report's `cell_sizes`, by which pages hide small cells.
 
     Each person weighs 1 in all, so cells that weigh ten together hold at least ten people.
@@ -26,7 +27,7 @@ def cell_sizes(
     cells = np.select([true & selected, selected, true, labels == predicted], range(4), 4)
     weights = np.bincount(5 * groups + cells, 1 / sizes[person], 5 * group_count)
     most_of_nine = int(np.sort(sizes)[1 - SMALLEST_SHOWN :].sum())
-    return {
-        "people": weights.reshape(-1, 5).tolist(),
-        "rows_of_ten_people": max(most_of_nine + 1, SMALLEST_SHOWN),
-    }
+    return CellSizes(
+        people=weights.reshape(-1, 5).tolist(),
+        rows_of_ten_people=max(most_of_nine + 1, SMALLEST_SHOWN),
+    )

@@ -9,6 +9,9 @@ from secure_dbfed.errors import listing
 from secure_dbfed.fairness.assessment import Vocabulary
 from secure_dbfed.fairness.criteria import Target
 from secure_dbfed.fairness.fitting import Fit, Fitter
+from secure_dbfed.fairness.sections import (
+    RuleFit,
+)
 from secure_dbfed.fairness.verdict import widest
 from secure_dbfed.notices import Code, Notice
 
@@ -18,7 +21,7 @@ _SHARE_TOLERANCE = 0.02
 
 def describe_fit(
     fitter: Fitter, target: Target, lacking: np.ndarray
-) -> tuple[dict[str, Any], list[Notice]]:
+) -> tuple[RuleFit, list[Notice]]:
     """`fair_target.fit` in report.json, and its notices.
 
     `lacking` counts, for each group, the sites that have no rows of it.
@@ -26,22 +29,22 @@ def describe_fit(
     fit, names = fitter.fit(target), fitter.names
     apart = widest(fit.rates, names)
     missed = apart is None or apart["gap"] > target.max_gap + _ROUNDING
-    section: dict[str, Any] = {
-        "aimed_gap": fit.aimed_gap,
-        "training_gap": apart["gap"] if apart else None,
-        "missed": missed,
-        "groups_left_out": _marked_groups(np.isnan(fit.rates), names),
-        "min_group_size": fitter.min_group_size,
-        "select_share": fitter.select_share,
-        "min_recall": fitter.min_recall,
-        "share_selected": float(fit.shares[names.positive]),
-        "share_without_rule": float(fit.own_shares[names.positive]),
-    }
+    section = RuleFit(
+        aimed_gap=fit.aimed_gap,
+        training_gap=apart["gap"] if apart else None,
+        missed=missed,
+        groups_left_out=_marked_groups(np.isnan(fit.rates), names),
+        min_group_size=fitter.min_group_size,
+        select_share=fitter.select_share,
+        min_recall=fitter.min_recall,
+        share_selected=float(fit.shares[names.positive]),
+        share_without_rule=float(fit.own_shares[names.positive]),
+    )
     notices = [
         *[Notice.of(Code.TARGET_MISSED_IN_TRAINING, _miss(fitter, apart))] * missed,
-        *_left_out(fitter, section["groups_left_out"]),
+        *_left_out(fitter, section.groups_left_out),
         *_uncertain(fit, names),
-        *_doubtful_share(fitter, section["share_selected"]),
+        *_doubtful_share(fitter, float(fit.shares[names.positive])),
         *_lacking([name for name, sites in zip(names.groups, lacking, strict=True) if sites]),
     ]
     return section, notices

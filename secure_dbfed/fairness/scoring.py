@@ -6,7 +6,7 @@ figures are exact. With fixed bins the counts add up across sites, and may carry
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,10 @@ from secure_dbfed.fairness.assessment import number
 from secure_dbfed.fairness.bootstrap import CONFIDENCE, percentile_interval
 from secure_dbfed.fairness.confusion import count_cells, ratio
 from secure_dbfed.fairness.person_bootstrap import resample_people
+from secure_dbfed.fairness.sections import (
+    CurveStep,
+    Scores,
+)
 
 SMALLEST_SHOWN = 10  # people in a cell of anything that may be shared
 
@@ -84,11 +88,11 @@ class ScoreCounts:
         rows = None if people is None else Rows(groups, places, outcomes.astype(int), people)
         return cls(distinct, counts, rows=rows)
 
-    def overall(self) -> dict[str, Any]:
+    def overall(self) -> Scores:
         noise = self.deviation * np.sqrt(len(self.counts))
         return _section(self.scores, self.counts.sum(0), noise, self.rows)
 
-    def by_group(self) -> list[dict[str, Any]]:
+    def by_group(self) -> list[Scores]:
         def rows_of(group: int) -> Rows | None:
             return self.rows and Rows(*(part[self.rows.groups == group] for part in self.rows))
 
@@ -121,9 +125,7 @@ def _excess_by_tenth(scores: np.ndarray, counts: np.ndarray) -> np.ndarray:
     return ratio(excess, rows.sum(-1, keepdims=True))
 
 
-def _section(
-    scores: np.ndarray, counts: np.ndarray, deviation: float, rows: Rows | None
-) -> dict[str, Any]:
+def _section(scores: np.ndarray, counts: np.ndarray, deviation: float, rows: Rows | None) -> Scores:
     if not deviation:
         filled = counts.any(1)
         scores, counts = scores[filled], counts[filled]
@@ -134,10 +136,11 @@ def _section(
         _, person, sizes = np.unique(rows.people, return_inverse=True, return_counts=True)
         cells = 2 * rows.places + rows.outcomes
         weights = np.bincount(cells, 1 / sizes[person], counts.size).reshape(counts.shape)
-    return values | {
-        "intervals": _intervals(values, scores, counts, deviation, rows),
-        "curve": _curve(scores, counts, weights, max(SMALLEST_SHOWN, 2 * deviation)),
-    }
+    return Scores(
+        **values,
+        intervals=_intervals(values, scores, counts, deviation, rows),
+        curve=_curve(scores, counts, weights, max(SMALLEST_SHOWN, 2 * deviation)),
+    )
 
 
 def _intervals(
@@ -181,7 +184,7 @@ def _intervals(
 
 def _curve(
     scores: np.ndarray, counts: np.ndarray, weights: np.ndarray, least: float
-) -> list[dict[str, Any]]:
+) -> list[CurveStep]:
     """Steps from the lowest scores up, each with at least the weight `least` of either outcome.
 
     ROC, precision-recall and calibration curves all follow from these.
@@ -199,7 +202,7 @@ def _curve(
     if len(starts) == 1:
         return []
     return [
-        {"score": float(f"{score:.3g}"), "positives": int(step[1]), "others": int(step[0])}
+        CurveStep(score=float(f"{score:.3g}"), positives=int(step[1]), others=int(step[0]))
         for score, step in zip(*_merged(scores, counts, np.array(starts)), strict=True)
     ]
 

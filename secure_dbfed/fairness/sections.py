@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from pydantic import InstanceOf
+from pydantic import Field, InstanceOf
 
+from secure_dbfed.notices import Notice
 from secure_dbfed.parts import Count, Figure, Hidden, Interval, Part, Shared
 
 Metrics = dict[str, Figure]  # by the names that `metrics.fairness` gives them
@@ -131,3 +132,21 @@ class Assessment(Estimated):
     @property
     def auc(self) -> Figure:
         return self.scores.auc if self.scores else None
+
+
+class CutOff(Part):
+    score: Shared[float]
+    share: Shared[float]
+    recall: Shared[float]
+
+
+class OwnModel(Estimated):
+    name: str
+
+
+class Findings(Assessment):
+    """All that a report takes from the rows that a model is judged on."""
+
+    cut_off: Shared[CutOff | None] = None
+    clients: Sequence[OwnModel] = ()  # in a local run
+    notices: list[Notice] = Field([], exclude=True)  # a report sorts them in with its others

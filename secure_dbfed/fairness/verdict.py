@@ -14,6 +14,11 @@ from secure_dbfed.fairness.criteria import CRITERIA, Target, metric_of
 from secure_dbfed.fairness.fitting import parts_and_bases
 from secure_dbfed.fairness.noised import margins_of, may_be_empty, noise_in_change, rate_interval
 from secure_dbfed.fairness.person_bootstrap import as_independent
+from secure_dbfed.fairness.sections import (
+    FairTarget,
+    GroupAccuracy,
+    Summary,
+)
 from secure_dbfed.notices import Code, Exact, Notice
 
 
@@ -48,7 +53,7 @@ def judge(
     names: Vocabulary,
     deviation: float = 0.0,
     by_person: Margins | None = None,
-) -> dict[str, Any]:
+) -> FairTarget:
     """`before` and `after` are the same rows' confusion counts without and with the rule.
 
     `deviation` is that of the noise in each of their cells. `by_person` are resamples of the people
@@ -71,27 +76,27 @@ def judge(
     collapsed = collapsed_to(margins)
 
     def worsened(name: str) -> bool:
-        was, now = old["fairness"][name], new["fairness"][name]
-        return None not in (was, now) and now - was > noise_in_change(margins, deviation, name)
+        was, now = old.metric(name), new.metric(name)
+        if not (isinstance(was, float) and isinstance(now, float)):
+            return False
+        return now - was > noise_in_change(margins, deviation, name)
 
-    return {
-        "criterion": target.criterion,
-        "metric": metric,
-        "max_gap": target.max_gap,
-        "verdict": "met" if met else "missed" if low > target.max_gap else "inconclusive",
-        "gap": new["fairness"][metric],
-        "interval": [low, high],
-        "one_class": None if collapsed is None else names.classes[collapsed],
-        "empty_cells": empty,
-        "widest": widest(margins.rate(hits, rows), names),
-        "before": old,
-        "after": new,
-        "accuracy_paid": old["accuracy"] - new["accuracy"],
-        "accuracy_paid_noise": noise_in_change(margins, deviation, "accuracy")
-        if deviation
-        else None,
-        "worsened": [name for name in others if worsened(name)],
-    }
+    return FairTarget(
+        criterion=target.criterion,
+        metric=metric,
+        max_gap=target.max_gap,
+        verdict="met" if met else "missed" if low > target.max_gap else "inconclusive",
+        gap=new.metric(metric),
+        interval=[low, high],
+        one_class=None if collapsed is None else names.classes[collapsed],
+        empty_cells=empty,
+        widest=widest(margins.rate(hits, rows), names),
+        before=old,
+        after=new,
+        accuracy_paid=float(metrics.accuracy(margins_of(before)) - metrics.accuracy(margins)),
+        accuracy_paid_noise=noise_in_change(margins, deviation, "accuracy") if deviation else None,
+        worsened=[name for name in others if worsened(name)],
+    )
 
 
 def widest(rates: np.ndarray, names: Vocabulary) -> dict[str, Any] | None:
@@ -110,26 +115,26 @@ def widest(rates: np.ndarray, names: Vocabulary) -> dict[str, Any] | None:
     }
 
 
-def verdict_notices(section: dict[str, Any]) -> Iterator[Notice]:
-    if section["one_class"] is not None:
+def verdict_notices(section: FairTarget) -> Iterator[Notice]:
+    if section.one_class is not None:
         yield Notice.of(
             Code.RULE_GIVES_ONE_CLASS,
             f"With the fairness rule, one class is predicted for nearly everyone: "
-            f"{section['one_class']!r}. Its gap does not show fairness. Try --select-share.",
+            f"{section.one_class!r}. Its gap does not show fairness. Try --select-share.",
         )
-    if section["verdict"] == "missed":
-        groups = listing(section["widest"]["groups"])
-        where = Exact(f" The gap is {section['gap']:.3f}, between the groups {groups}.")
+    if section.verdict == "missed" and section.widest:
+        groups = listing(section.widest["groups"])
+        where = Exact(f" The gap is {section.gap:.3f}, between the groups {groups}.")
         yield Notice.of(Code.TARGET_MISSED, "The fairness target was missed.", where)
 
 
-def _summary(margins: Margins, names: Vocabulary) -> dict[str, Any]:
+def _summary(margins: Margins, names: Vocabulary) -> Summary:
     values = metrics.fairness(margins, names.positive)
-    return {
-        "accuracy": number(metrics.accuracy(margins)),
-        "fairness": {name: number(value) for name, value in values.items()},
-        "groups": [
-            {"name": name, "accuracy": number(accuracy)}
+    return Summary(
+        accuracy=number(metrics.accuracy(margins)),
+        fairness={name: number(value) for name, value in values.items()},
+        groups=[
+            GroupAccuracy(name=name, accuracy=number(accuracy))
             for name, accuracy in zip(names.groups, margins.group_accuracy, strict=True)
         ],
-    }
+    )

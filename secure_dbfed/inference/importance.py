@@ -8,12 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from secure_dbfed.data.examples import Inputs
+from secure_dbfed.fairness.assessment import number
 from secure_dbfed.fairness.scoring import auc_of
 from secure_dbfed.inference.new_rows import Labelled
 from secure_dbfed.models.predictor import predictor_of
 from secure_dbfed.models.spec import ModelSpec
 from secure_dbfed.progress import track
-from secure_dbfed.store.report import Section
+from secure_dbfed.store.report import Importance
 
 REPEATS = 5
 
@@ -41,7 +42,7 @@ class _Shuffled:
 
 def importance_of(
     spec: ModelSpec, network: nn.Module, rows: Labelled, columns: Mapping[str, slice]
-) -> list[Section]:
+) -> list[Importance]:
     """The columns, with the most important first. `columns` are their places among the inputs."""
     predictor, examples = predictor_of(spec, network), rows.examples
     groups = examples.groups if rows.rule_groups is None else rows.rule_groups
@@ -57,12 +58,16 @@ def importance_of(
     entries = []
     for name in track(list(columns), "Shuffling columns"):
         drops = [whole - quality(_Shuffled(examples.inputs, columns[name], o)) for o in orders]
-        entry: Section = {"column": name}
-        for metric, own in zip(("auc", "accuracy"), np.transpose(drops), strict=True):
-            known = not np.isnan(own).any()
-            entry[f"{metric}_drop"] = float(own.mean()) if known else None
-            entry[f"{metric}_drop_deviation"] = float(own.std(ddof=1)) if known else None
-        entries.append(entry)
+        (auc, accuracy), deviations = np.mean(drops, 0), np.std(drops, 0, ddof=1)
+        entries.append(
+            Importance(
+                column=name,
+                auc_drop=number(auc),
+                auc_drop_deviation=number(deviations[0]),
+                accuracy_drop=number(accuracy),
+                accuracy_drop_deviation=number(deviations[1]),
+            )
+        )
     # Accuracy hardly moves for a rare outcome, and the AUC speaks for one class of many.
     by_auc = len(spec.classes) == 2 and not np.isnan(whole[0])
-    return sorted(entries, key=lambda entry: -entry["auc_drop" if by_auc else "accuracy_drop"])
+    return sorted(entries, key=lambda one: -((one.auc_drop if by_auc else one.accuracy_drop) or 0))

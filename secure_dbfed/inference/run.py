@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 from torch import nn
@@ -12,6 +12,9 @@ from torch import nn
 from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.data.grouping import Grouping
 from secure_dbfed.errors import InputError, command, listing
+from secure_dbfed.fairness.sections import (
+    Findings,
+)
 from secure_dbfed.inference.importance import importance_of
 from secure_dbfed.inference.in_use import ModelInUse
 from secure_dbfed.inference.new_rows import Labelled, Reading, RowReader
@@ -20,13 +23,13 @@ from secure_dbfed.models.devices import choose_device
 from secure_dbfed.models.predictor import logits_of
 from secure_dbfed.models.spec import ModelSpec
 from secure_dbfed.notices import Code, Notice
-from secure_dbfed.results.by_attribute import attribute_section, small_among
+from secure_dbfed.results.by_attribute import add_attributes, small_among
 from secure_dbfed.results.findings import CountedRows, findings_of, report_of
 from secure_dbfed.store.fit import Scored
 from secure_dbfed.store.folder import RunFolder
 from secure_dbfed.store.model import StoredModel, place_of
 from secure_dbfed.store.personal import personalized, read_personal
-from secure_dbfed.store.report import DataReport, Provenance, Report, Section
+from secure_dbfed.store.report import Provenance, Report, RunReport
 
 if TYPE_CHECKING:
     from secure_dbfed.inference.estimator import RunClassifier
@@ -42,6 +45,8 @@ class Run:
     `reading` stands for the options `encoding`, `decimal`, `sheet` and `missing`. `client` picks a
     site's own model in a local run, and its own calibration after `personalize`.
     """
+
+    _kind: ClassVar[type[Report]] = RunReport
 
     def __init__(self, path: Path, model: CustomModel | None, device: str) -> None:
         self.path = path
@@ -109,16 +114,18 @@ class Run:
         logits = logits_of(spec, model.network, examples.inputs)
         scored = Scored(logits, examples.labels, examples.groups, rows.rule_groups, examples.people)
         counts = CountedRows.exact(spec, scored, rows.groups)
-        further = own.section([(spec, scored)], rows.warnings, rows.groups)
-        further |= attribute_section(counts, rows.attributes)
-        if model.client:
-            further["client"] = model.client
-        if places:
-            further["importance"] = importance_of(spec, model.network, rows, places)
+        notices = [*rows.warnings, *self._caveats(model, rows)]
+        own_metrics = own.values([(spec, scored)], notices, rows.groups)
         findings = (self._other_findings if rows.regrouped else self._findings)(spec, counts)
-        warnings = [*rows.warnings, *self._caveats(model, rows)]
-        made = self._provenance(model, rows)
-        return report_of(made, spec, findings, warnings, **further).content()
+        report = report_of(self._kind, self._provenance(model, rows), spec, findings, notices)
+        add_attributes(report, counts, rows.attributes)
+        if own_metrics:
+            report.metrics = own_metrics
+        if model.client:
+            report.client = model.client
+        if places:
+            report.importance = importance_of(spec, model.network, rows, places)
+        return report.content()
 
     def features(
         self, data: Any, *, client: str | int | None = None, **reading: Any
@@ -128,16 +135,11 @@ class Run:
             f"{self.path} has no feature parts. Only the adapted model of adapt has them."
         )
 
-    def _describe(self, name: str, rows: int, left_out: int) -> Section:
-        return {"name": name, "test_rows": rows, "rows_left_out": left_out}
-
     def _provenance(self, model: ModelInUse, rows: Labelled) -> Provenance:
-        made = Report.model_validate(self.report).provenance()
-        data = made.data.content() | self._describe(
-            rows.name, len(rows.examples), rows.rows_left_out
-        )
-        made.data = DataReport(**data)
-        if "test_people" in data:
+        made = self._stated.provenance().model_copy(deep=True)
+        made.data.name, made.data.test_rows = rows.name, len(rows.examples)
+        made.data.rows_left_out = rows.rows_left_out
+        if "test_people" in made.data.model_fields_set:
             known = rows.examples.people is not None
             made.data.test_people = rows.examples.size(private=True) if known else None
         if rows.regrouped:
@@ -157,21 +159,23 @@ class Run:
             yield Notice.of(
                 Code.RULE_FOR_OTHER_GROUPS,
                 "The run's fairness rule was fitted for its own groups of "
-                f"{listing(self.report['data']['sensitive'])}, and promises nothing for these.",
+                f"{listing(self._stated.data.sensitive)}, and promises nothing for these.",
             )
 
-    def _findings(self, spec: ModelSpec, counts: CountedRows) -> Section:
-        target = self.report.get("fair_target")
+    def _findings(self, spec: ModelSpec, counts: CountedRows) -> Findings:
+        target = self._stated.fair_target
         unseen = [name for name in counts.names.groups if name not in spec.groups]
-        small = [*self.report.get("small_groups", ()), *unseen]
-        return findings_of(
-            spec, counts, (target["fit"], []) if target else None, small_groups=small
-        )
+        small = [*self._stated.small_groups, *unseen]
+        return findings_of(spec, counts, (target.fit, []) if target else None, small_groups=small)
 
-    def _other_findings(self, spec: ModelSpec, counts: CountedRows) -> Section:
+    def _other_findings(self, spec: ModelSpec, counts: CountedRows) -> Findings:
         """No target was set for other groups than the run's own, so there is no verdict."""
         small = small_among(counts.confusion[0], counts.names.groups)
         return findings_of(spec, counts, small_groups=small)
+
+    @cached_property
+    def _stated(self) -> Report:
+        return self._kind.model_validate(self.report)
 
     @cached_property
     def _stored(self) -> StoredModel:
@@ -179,7 +183,7 @@ class Run:
 
     @cached_property
     def _reader(self) -> RowReader:
-        has_schema = self.report["data"]["target"] is not None
+        has_schema = self._stated.data.target is not None
         return RowReader(self._stored.spec, self._folder.schema if has_schema else None)
 
     def _network(self, client: str | int | None) -> nn.Sequential:

@@ -135,8 +135,10 @@ def _hide_groups(report: Report) -> None:
         if not visible["base_rate"][index]:
             hide_scores(group)
     hidden = dict.fromkeys(_hide_metrics(report.fairness or {}, groups, rough), Hidden())
-    for uncertainty in filter(None, (report.intervals, report.spread)):
-        uncertainty.update(hidden)
+    if report.intervals:
+        report.intervals.update(hidden)
+    if report.spread:
+        report.spread.update(hidden)
     large = [i for i, group in enumerate(groups) if group.name not in report.small_groups]
     among = report.fairness_among_large_groups or {}
     _hide_metrics(among, [groups[i] for i in large], [rough[i] for i in large])

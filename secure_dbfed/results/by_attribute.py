@@ -12,18 +12,11 @@ from secure_dbfed.fairness.assessment import assess
 from secure_dbfed.fairness.confusion import Margins
 from secure_dbfed.fairness.groups import small_groups_by_test_rows
 from secure_dbfed.results.findings import CountedRows
-from secure_dbfed.store.report import Section
+from secure_dbfed.store.report import Attribute, Report
 
 Attributes = Mapping[str, Sequence[str]]  # each sensitive column, and the names of its groups
 
-_FIELDS = (
-    "fairness",
-    "fairness_among_large_groups",
-    "small_groups",
-    "intervals",
-    "true_labels",
-    "groups",
-)
+_OF_ALL_ROWS = {"accuracy", "majority_class_accuracy", "one_class"}
 
 
 def attributes_of(schema: Schema | None) -> Attributes:
@@ -35,10 +28,10 @@ def small_among(confusion: np.ndarray, groups: Sequence[str]) -> list[str]:
     return small_groups_by_test_rows(confusion, groups, int(confusion.sum().clip(0)), None)
 
 
-def attribute_section(counts: CountedRows, attributes: Attributes) -> Section:
-    """The report's `by_attribute`, if attributes are crossed."""
+def add_attributes(report: Report, counts: CountedRows, attributes: Attributes) -> None:
+    """Only crossed attributes are also reported alone."""
     if len(attributes) < 2:
-        return {}
+        return
     sizes, names = [len(groups) for groups in attributes.values()], counts.names
     crossed = counts.confusion[0].reshape(*sizes, *counts.confusion.shape[2:])
     entries = []
@@ -53,8 +46,10 @@ def attribute_section(counts: CountedRows, attributes: Attributes) -> Section:
             small_groups=small_among(table, groups),
             by_person=counts.by_person and _summed(counts.by_person, sizes, others),
         )
-        entries.append({"name": column} | {field: found[field] for field in _FIELDS})
-    return {"by_attribute": entries}
+        entries.append(
+            Attribute(name=column, **found.model_dump(exclude_unset=True, exclude=_OF_ALL_ROWS))
+        )
+    report.by_attribute = entries
 
 
 def _summed(resamples: Margins, sizes: Sequence[int], others: tuple[int, ...]) -> Margins:

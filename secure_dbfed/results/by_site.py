@@ -13,7 +13,7 @@ from secure_dbfed.fairness.suppression import hidden_cells, hidden_rows
 from secure_dbfed.models.spec import ModelSpec
 from secure_dbfed.storage import to_csv
 from secure_dbfed.store.fit import Scored
-from secure_dbfed.store.report import Section
+from secure_dbfed.store.report import RunReport, SiteMix, SiteResult
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class SiteResults:
         header = ["label", "group", "site", *score_columns(spec.classes)]
         return to_csv(header, zip(*columns, strict=True))
 
-    def section(self, *, exact: bool, everyone: np.ndarray | None = None) -> Section:
+    def add_to(self, report: RunReport, *, exact: bool, everyone: np.ndarray | None = None) -> None:
         """Unless the run's test counts are `exact`, no figure is shown: none here is noised.
 
         `everyone` is counts[group, class] over the federation, where other machines hold some.
@@ -70,19 +70,19 @@ class SiteResults:
             ranked = shown and rarer >= SMALLEST_SHOWN
             telling = one_class and None in classes[site].values()
             entries.append(
-                {
-                    "name": name,
-                    "test_rows": len(own) if shown else None,
-                    "accuracy": float(right[own].mean()) if shown and not telling else None,
-                    "auc": auc_of(scores[own], outcomes[own]) if ranked else None,
-                    "classes": classes[site],
-                    "groups": groups[site],
-                }
+                SiteResult(
+                    name=name,
+                    test_rows=len(own) if shown else None,
+                    accuracy=float(right[own].mean()) if shown and not telling else None,
+                    auc=auc_of(scores[own], outcomes[own]) if ranked else None,
+                    classes=classes[site],
+                    groups=groups[site],
+                )
             )
-        return {"sites": entries, "sites_own_test_rows": self.owners.known}
+        report.sites, report.sites_own_test_rows = entries, self.owners.known
 
 
-def training_mix(dataset: Dataset) -> list[Section]:
+def training_mix(dataset: Dataset) -> list[SiteMix]:
     """Each site's shares of the classes and the groups, without the small cells."""
     shape, counts, people = (len(dataset.groups), len(dataset.classes)), [], []
     for rows in dataset.clients.values():
@@ -96,7 +96,7 @@ def training_mix(dataset: Dataset) -> list[Section]:
         for axis, names in ((1, dataset.classes), (2, dataset.groups))
     )
     return [
-        {"name": name, "rows": len(rows), "classes": classes[site], "groups": groups[site]}
+        SiteMix(name=name, rows=len(rows), classes=classes[site], groups=groups[site])
         for site, (name, rows) in enumerate(dataset.clients.items())
     ]
 

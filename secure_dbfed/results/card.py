@@ -6,26 +6,25 @@ from importlib.metadata import version
 
 from secure_dbfed.data.schema import Schema
 from secure_dbfed.store.folder import RunFolder
-from secure_dbfed.store.report import Section
+from secure_dbfed.store.report import Card, Input
 
 
-def card_of(folder: RunFolder, purpose: str | None) -> Section:
+def card_of(folder: RunFolder, purpose: str | None) -> Card:
     """For a run that has just written its model."""
-    return found_in(folder) | {
-        "date": datetime.now(UTC).date().isoformat(),
-        "version": version("secure-dbfed"),
-        "purpose": purpose,
-    }
+    card = found_in(folder)
+    card.date = datetime.now(UTC).date().isoformat()
+    card.version, card.purpose = version("secure-dbfed"), purpose
+    return card
 
 
-def found_in(folder: RunFolder) -> Section:
+def found_in(folder: RunFolder) -> Card:
     """What the folder itself tells, also where its report has no card."""
     schema = Schema.read(folder.schema) if folder.schema.exists() else None
-    return {
-        "model_sha256": fingerprint(folder),
-        "inputs": schema and [{"name": c.name, "type": c.type} for c in schema.inputs],
-        "schema_public": schema and schema.public,
-    }
+    return Card(
+        model_sha256=fingerprint(folder),
+        inputs=schema and [Input(name=column.name, type=column.type) for column in schema.inputs],
+        schema_public=schema and schema.public,
+    )
 
 
 def fingerprint(folder: RunFolder) -> str | None:

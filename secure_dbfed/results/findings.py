@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
@@ -11,17 +11,26 @@ from secure_dbfed.fairness.assessment import Vocabulary, assess
 from secure_dbfed.fairness.confusion import Margins
 from secure_dbfed.fairness.findings import describe_fit
 from secure_dbfed.fairness.scoring import ScoreCounts
+from secure_dbfed.fairness.sections import (
+    CellSizes,
+    CutOff,
+    Findings,
+    RuleFit,
+    Scores,
+)
 from secure_dbfed.fairness.verdict import judge, verdict_notices
 from secure_dbfed.models.spec import ModelSpec
 from secure_dbfed.notices import Notice, gravest_first
+from secure_dbfed.parts import shown
 from secure_dbfed.stages.rule import LACKING, fitter_of
 from secure_dbfed.store.arrays import Arrays
 from secure_dbfed.store.fit import Scored
-from secure_dbfed.store.report import Provenance, Report, RunReport, Section
+from secure_dbfed.store.report import Provenance, Report
 
 _log = logging.getLogger(__name__)
 
-FitSection = tuple[Section, list[Notice]]  # `fair_target.fit`, and its notices
+R = TypeVar("R", bound=Report)
+FitSection = tuple[RuleFit | None, list[Notice]]  # `fair_target.fit`, and its notices
 
 
 @dataclass(frozen=True)
@@ -33,7 +42,7 @@ class CountedRows:
     scores: ScoreCounts | None
     noise: float = 0.0  # the deviation in each cell of `confusion`
     by_person: Margins | None = None  # resamples of people, where one may have several rows
-    cell_sizes: Section | None = None
+    cell_sizes: CellSizes | None = None
 
     @classmethod
     def exact(cls, spec: ModelSpec, rows: Scored, groups: Sequence[str] = ()) -> "CountedRows":
@@ -51,26 +60,27 @@ class CountedRows:
 
 
 def report_of(
-    made: Provenance, spec: ModelSpec, findings: Section, notices: Iterable[Notice], **further: Any
-) -> Report:
-    """`findings` come from `findings_of`. Their own notices join the given ones.
+    kind: type[R], made: Provenance, spec: ModelSpec, findings: Findings, notices: Iterable[Notice]
+) -> R:
+    """The findings' own notices join the given ones. The caller adds any further sections.
 
-    This is the only way into a report. A notice from exact rows goes to the log instead.
+    This is the only way into a report for a notice. One from exact rows goes to the log instead.
     """
-    kind = Report if spec.adaptation else RunReport
-    fields = {"format_version": 1, **describe_task(spec), "fair_target": None}
-    fields |= made.content() | findings | further
     shared = []
-    for notice in gravest_first([*notices, *findings["notices"]]):
+    for notice in gravest_first([*notices, *findings.notices]):
         if notice.may_be_shared:
             shared.append(notice)
         else:
             _log.warning("%s", notice)
-    return kind.model_validate(fields | {"notices": shared, "warnings": list(map(str, shared))})
-
-
-def describe_task(spec: ModelSpec) -> Section:
-    return {"classes": list(spec.classes), "positive_label": spec.classes[spec.positive]}
+    return kind(
+        **dict(made),
+        **{"fair_target": None} | findings.content(),
+        format_version=1,
+        classes=list(spec.classes),
+        positive_label=spec.classes[spec.positive],
+        warnings=list(map(str, shared)),
+        notices=shared,
+    )
 
 
 def fit_section(spec: ModelSpec, sums: Arrays) -> FitSection | None:
@@ -86,7 +96,7 @@ def findings_of(
     *,
     small_groups: Collection[str] = (),
     collapse_cause: str | None = None,
-) -> Section:
+) -> Findings:
     """Accuracy, fairness, the quality of the scores, and the verdict on any target."""
     names, noise, tables = counts.names, counts.noise, counts.confusion
     scores = counts.scores.overall() if counts.scores else None
@@ -97,25 +107,28 @@ def findings_of(
         small_groups=small_groups,
         collapse_cause=collapse_cause,
         by_person=counts.by_person,
-        auc=scores["auc"] if scores and _ranks_well(scores) else None,
+        auc=_auc_above_chance(scores),
     )
-    findings["scores"] = scores and scores | {"calibrated": spec.calibration is not None}
+    findings.scores = scores
+    if scores:
+        scores.calibrated = spec.calibration is not None
     if counts.cell_sizes:
-        findings["cell_sizes"] = counts.cell_sizes
+        findings.cell_sizes = counts.cell_sizes
     by_group = counts.scores.by_group() if counts.scores else [None] * len(names.groups)
-    for group, own in zip(findings["groups"], by_group, strict=True):
-        group["scores"] = own
-    cut_off = None if spec.rule else spec.cut_off
-    findings["cut_off"] = cut_off and cut_off.model_dump(exclude={"log_odds"})
-    if spec.rule is None or fit is None:
-        return findings
-    target = judge(spec.rule.target, tables[1], tables[0], names, noise, counts.by_person)
-    target |= {"known_group": spec.known_group, "fit": fit[0]}
-    notices = [*findings["notices"], *fit[1], *verdict_notices(target)]
-    return findings | {"fair_target": target, "notices": notices}
+    for group, own in zip(findings.groups, by_group, strict=True):
+        group.scores = own
+    placed = None if spec.rule else spec.cut_off
+    findings.cut_off = CutOff(**placed.model_dump(exclude={"log_odds"})) if placed else None
+    if spec.rule and fit:
+        target = judge(spec.rule.target, tables[1], tables[0], names, noise, counts.by_person)
+        target.known_group, target.fit = spec.known_group, fit[0]
+        findings.fair_target = target
+        findings.notices += [*fit[1], *verdict_notices(target)]
+    return findings
 
 
-def _ranks_well(scores: Section) -> bool:
-    """Whether the scores are surely better than chance."""
-    interval = scores["intervals"]["auc"]
-    return bool(interval and interval[0] > 0.55)
+def _auc_above_chance(scores: Scores | None) -> float | None:
+    """The AUC, if the scores surely rank better than chance."""
+    if scores and (interval := scores.interval("auc")) and interval[0] > 0.55:
+        return shown(scores.auc)
+    return None

@@ -7,7 +7,7 @@ from secure_dbfed.notices import Code, Notice
 from secure_dbfed.stages.network.curves import MEASURES, VALIDATION, LearningCurves
 from secure_dbfed.stages.network.stage import Trained
 from secure_dbfed.storage import to_csv
-from secure_dbfed.store.report import Section
+from secure_dbfed.store.report import EarlyStopping, LearningCurve, RunReport, Section
 
 _FEWEST_VALIDATION_ROWS = 100
 
@@ -21,23 +21,22 @@ def curves_csv(curves: LearningCurves) -> str:
     return to_csv(["round", "rows", *MEASURES], lines)
 
 
-def learning_section(trained: Trained, *, shows_test_rows: bool) -> Section:
+def add_learning(report: RunReport, trained: Trained, *, shows_test_rows: bool) -> None:
     """Where the test counts are noised or lie at several machines, curves.csv alone has them."""
-    curves, stopping, section = trained.curves, trained.stopping, Section()
+    curves, stopping = trained.curves, trained.stopping
     if curves and (shows_test_rows or VALIDATION in curves.rows):
-        section["learning_curves"] = {
-            kind: _sizes(rows) | {"points": points}
+        report.learning_curves = {
+            kind: _curve(rows, points)
             for kind, rows in curves.rows.items()
             if (points := curves.points(kind))
         }
     if stopping and stopping.best_round:
-        section["early_stopping"] = {
-            "monitor": stopping.monitor,
-            "patience": stopping.patience,
-            "best_round": stopping.best_round,
-            "last_round": stopping.last_round if stopping.has_stopped else trained.rounds,
-        }
-    return section
+        report.early_stopping = EarlyStopping(
+            monitor=stopping.monitor,
+            patience=stopping.patience,
+            best_round=stopping.best_round,
+            last_round=stopping.last_round if stopping.has_stopped else trained.rounds,
+        )
 
 
 def stopping_warnings(trained: Trained) -> list[Notice]:
@@ -53,15 +52,15 @@ def stopping_warnings(trained: Trained) -> list[Notice]:
     ] * (rows < _FEWEST_VALIDATION_ROWS)
 
 
-def _sizes(rows: Examples) -> Section:
-    """The smallest counts are of people, and decide what a page that is shared may draw."""
+def _curve(rows: Examples, points: list[Section]) -> LearningCurve:
     people = np.arange(len(rows)) if rows.people is None else rows.people
 
     def smallest(codes: np.ndarray) -> int:
         return min(len(np.unique(people[codes == code])) for code in np.unique(codes))
 
-    return {
-        "rows": len(rows),
-        "smallest_class": smallest(rows.labels),
-        "smallest_group": smallest(rows.groups),
-    }
+    return LearningCurve(
+        rows=len(rows),
+        smallest_class=smallest(rows.labels),
+        smallest_group=smallest(rows.groups),
+        points=points,
+    )

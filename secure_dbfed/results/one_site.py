@@ -12,19 +12,17 @@ from secure_dbfed.store.report import Attendance, Federation, Report
 _CRAFTED_WEIGHTS = "rounding errors, if another party crafts the model's weights to magnify them"
 
 
-def with_federation(report: Report, outcome: Outcome) -> Report:
+def add_federation(report: Report, outcome: Outcome) -> None:
     if (site := outcome.site) is None:
-        return report
+        return
     sites = [*outcome.site_rows]
     if privacy := report.privacy:
         # This site's own entry is from its ledger, whatever the coordinator says.
         known = {one.name: one for one in (*site.spending, *privacy.clients)}
-        clients = [known[name] for name in sites]
-        epsilon = max(one.epsilon or 0 for one in clients)
-        not_covered = [*privacy.not_covered, _CRAFTED_WEIGHTS]
-        changed = {"epsilon": epsilon, "clients": clients, "not_covered": not_covered}
-        privacy = privacy.model_copy(update=changed)
-    federation = Federation(
+        privacy.clients = [known[name] for name in sites]
+        privacy.epsilon = max(one.epsilon or 0 for one in privacy.clients)
+        privacy.not_covered.append(_CRAFTED_WEIGHTS)
+    report.federation = Federation(
         run=site.run,
         site=site.name,
         lifetime=outcome.lifetime and outcome.lifetime.balance(),
@@ -32,7 +30,6 @@ def with_federation(report: Report, outcome: Outcome) -> Report:
         attendance=_attendance(outcome, site),
         closing_sites=[*outcome.state.site_rows],
     )
-    return report.model_copy(update={"privacy": privacy, "federation": federation})
 
 
 def _attendance(outcome: Outcome, site: OneSite) -> list[Attendance]:

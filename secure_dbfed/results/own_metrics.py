@@ -13,7 +13,6 @@ from secure_dbfed.models.predictor import predictor_of
 from secure_dbfed.models.spec import ModelSpec
 from secure_dbfed.notices import Code, Notice
 from secure_dbfed.store.fit import Scored
-from secure_dbfed.store.report import Section
 
 _log = logging.getLogger(__name__)
 
@@ -35,10 +34,10 @@ class OwnMetrics:
     def __bool__(self) -> bool:
         return bool(self._metrics)
 
-    def section(
+    def values(
         self, models: Models, warnings: list[Notice], groups: Sequence[str] = ()
-    ) -> Section:
-        """The report's `metrics`, if any. A failure adds to `warnings`, and never loses the run."""
+    ) -> dict[str, float | None]:
+        """A failure adds to `warnings`, and never loses the run."""
         if not self:
             return {}
         given = [_arguments(spec, rows, groups or spec.groups) for spec, rows in models]
@@ -53,7 +52,7 @@ class OwnMetrics:
                 text = f"The metric {name!r} failed with {type(error).__name__}."
                 warnings.append(Notice.of(Code.METRIC_FAILED, text))
                 values[name] = None
-        return {"metrics": values}
+        return values
 
 
 def _arguments(

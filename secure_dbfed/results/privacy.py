@@ -1,16 +1,15 @@
 """The privacy part of a report, worked out from what the ledgers say was spent."""
 
 import math
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from secure_dbfed.core.ledger import Ledger
-from secure_dbfed.core.lifetime import LifetimeLedger
 from secure_dbfed.core.release import Release
 from secure_dbfed.core.sharing import alone, noise_in_steps
-from secure_dbfed.core.units import PERSON, ROW
+from secure_dbfed.core.units import PERSON, ROW, unit_of
 from secure_dbfed.notices import Code, Notice
+from secure_dbfed.results.outcome import Outcome
 from secure_dbfed.results.totals import total_of, training_of
-from secure_dbfed.store.folder import RunFolder
 from secure_dbfed.store.report import ClientPrivacy, Lifetime, PrivacyReport
 
 _EXACT_TEST = (
@@ -42,77 +41,50 @@ def always_not_covered(unit: str, *, noised_tests: bool = False) -> list[str]:
     ]
 
 
-def privacy_section(
-    ledgers: Sequence[Ledger],
-    not_covered: Sequence[str],
-    engine: str | None,
-    noised_tests: bool = False,
-    unit: str = ROW,
-    *,
-    has_stopped: bool = False,
-) -> PrivacyReport | None:
-    if not ledgers:
+def privacy_section(outcome: Outcome, also_not_covered: Sequence[str]) -> PrivacyReport | None:
+    if not (ledgers := outcome.ledgers):
         return None
     from secure_dbfed.core.accounting import accountant_error
 
-    plan, clients = (
-        ledgers[0].plan,
-        [client_entry(ledger, has_stopped=has_stopped) for ledger in ledgers],
-    )
-    return PrivacyReport(
-        epsilon=max(client.epsilon or 0 for client in clients),
+    dataset, plan, clipper = outcome.dataset, ledgers[0].plan, outcome.learner.trainer.clipper
+    clients = [client_entry(one, has_stopped=outcome.trained.has_stopped) for one in ledgers]
+    epsilon, unit = max(client.epsilon or 0 for client in clients), unit_of(dataset.by_person)
+    always = always_not_covered(unit, noised_tests=bool(outcome.config.noise_test_counts))
+    manifest = outcome.folder.read_manifest()
+    privacy = PrivacyReport(
+        id=manifest.id,
+        epsilon=epsilon,
         delta=plan.delta,
         requested_epsilon=plan.epsilon,
         unit=unit,
         accountant="Opacus PRV",
         accountant_error=accountant_error(plan.epsilon),
-        engine=engine,
+        engine=clipper.name if clipper else None,
         clip_norm=plan.clip_norm,
-        not_covered=[*not_covered, *always_not_covered(unit, noised_tests=noised_tests)],
+        not_covered=[*dataset.notices.not_covered, *also_not_covered, *always],
+        schema_drafted=dataset.has_drafted_schema,
         clients=clients,
+        noise="own" if plan.colluding_sites is None else "shared",
+        colluding_sites=plan.colluding_sites,
+        epsilon_alone=epsilon,
     )
-
-
-def with_noise_stated(
-    privacy: PrivacyReport, ledgers: Sequence[Ledger], site_rows: Collection[int]
-) -> PrivacyReport:
-    """Whose noise ε rests on, and what is left of it without the other sites' noise."""
-    plan = ledgers[0].plan
-    if plan.colluding_sites is None:
-        own = {"noise": "own", "colluding_sites": None, "epsilon_alone": privacy.epsilon}
-        return privacy.model_copy(update=own)
-    # The whole plan, with every site there, since that is when each adds least.
-    shared = {
-        "noise": "shared",
-        "colluding_sites": plan.colluding_sites,
-        "epsilon_alone": max(
-            privacy.epsilon, epsilon_alone(plan.releases, len(site_rows), plan.delta)
-        ),
-        "noise_in_rounding_steps": math.floor(noise_in_steps(plan, site_rows)),
-    }
-    return privacy.model_copy(update=shared)
+    if plan.colluding_sites is not None:
+        # The whole plan, with every site there, since that is when each adds least.
+        rows = outcome.site_rows.values()
+        privacy.epsilon_alone = max(epsilon, epsilon_alone(plan.releases, len(rows), plan.delta))
+        privacy.noise_in_rounding_steps = math.floor(noise_in_steps(plan, rows))
+    if earlier := manifest.earlier_runs:
+        privacy.total = total_of([*earlier, training_of(privacy, outcome.folder.path.name)])
+        privacy.earlier_runs = earlier
+    if outcome.lifetime and not outcome.site:  # a site's own is stated with its federation
+        privacy.lifetime = Lifetime.model_validate(outcome.lifetime.balance())
+    return privacy
 
 
 def epsilon_alone(releases: Iterable[Release], sites: int, delta: float) -> float:
     from secure_dbfed.core.composition import compose  # slow to import
 
     return compose(alone(releases, sites), delta).epsilon
-
-
-def with_other_runs(
-    privacy: PrivacyReport, folder: RunFolder, lifetime: LifetimeLedger | None
-) -> PrivacyReport:
-    """Add the run's id, the total with those that its first weights came from, and any budget."""
-    manifest = folder.read_manifest()
-    privacy, earlier = privacy.model_copy(update={"id": manifest.id}), manifest.earlier_runs
-    if earlier:
-        total = total_of([*earlier, training_of(privacy, folder.path.name)])
-        privacy = privacy.model_copy(update={"earlier_runs": earlier, "total": total})
-    return (
-        privacy.model_copy(update={"lifetime": Lifetime.model_validate(lifetime.balance())})
-        if lifetime
-        else privacy
-    )
 
 
 def client_entry(ledger: Ledger, *, has_stopped: bool = False) -> ClientPrivacy:

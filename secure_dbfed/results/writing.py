@@ -1,6 +1,6 @@
 """What a finished run leaves: its model, its predictions and its report."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -12,14 +12,17 @@ from secure_dbfed.config.groups import (
     names_in,
 )
 from secure_dbfed.config.settings import TrainConfig
-from secure_dbfed.core.units import unit_of
 from secure_dbfed.errors import listing
 from secure_dbfed.fairness.assessment import average
 from secure_dbfed.fairness.groups import small_groups_by_test_rows
+from secure_dbfed.fairness.sections import (
+    Findings,
+)
 from secure_dbfed.models.spec import ModelSpec
 from secure_dbfed.notices import Code, Notice
+from secure_dbfed.parts import shown
 from secure_dbfed.report.run import run_page
-from secure_dbfed.results.by_attribute import attribute_section, attributes_of
+from secure_dbfed.results.by_attribute import add_attributes, attributes_of
 from secure_dbfed.results.by_site import SiteResults, training_mix
 from secure_dbfed.results.card import card_of
 from secure_dbfed.results.encryption import encryption_section, encryption_warnings
@@ -30,22 +33,26 @@ from secure_dbfed.results.findings import (
     fit_section,
     report_of,
 )
-from secure_dbfed.results.learning import curves_csv, learning_section, stopping_warnings
-from secure_dbfed.results.one_site import attendance_notices, with_federation
+from secure_dbfed.results.learning import add_learning, curves_csv, stopping_warnings
+from secure_dbfed.results.one_site import add_federation, attendance_notices
 from secure_dbfed.results.outcome import Outcome
 from secure_dbfed.results.own_metrics import Models, OwnMetrics
 from secure_dbfed.results.privacy import (
     privacy_section,
     privacy_warnings,
-    with_noise_stated,
-    with_other_runs,
 )
 from secure_dbfed.stages.rule import fitter_of
 from secure_dbfed.storage import to_csv, to_json, write_atomically
 from secure_dbfed.store.arrays import write_arrays
 from secure_dbfed.store.fit import Scored, StoredFit
 from secure_dbfed.store.folder import RunFolder
-from secure_dbfed.store.report import DataReport, Provenance, Report, Section, SiteRows
+from secure_dbfed.store.report import (
+    DataReport,
+    Provenance,
+    RunReport,
+    SiteRows,
+    TrainingReport,
+)
 
 _REPORTED_SETTINGS = {"partition", *names_in(NetworkSettings, TrainingSettings, ValidationSettings)}
 _POOLED = Notice.of(
@@ -63,53 +70,63 @@ _HEAD_SHOWS_GROUPS = Notice.of(
 _OWN_METRICS = "your own metrics in this report, which are exact figures of the test rows"
 
 
-def write_results(
-    folder: RunFolder,
-    outcome: Outcome,
-    metrics: OwnMetrics | None = None,
-) -> None:
-    config, trained, models = outcome.config, outcome.trained, outcome.scored()
-    spec, counts, test = outcome.state.spec, outcome.evaluated, models[0][1]
-    warnings = [
-        *run_warnings(outcome),
-        *_slice_warnings(spec),
-        *stopping_warnings(trained),
-    ]
-    predictions, noise = {"prediction": test.predictions(spec)}, 0.0
+def write_results(folder: RunFolder, outcome: Outcome, metrics: OwnMetrics | None = None) -> None:
+    spec, schema, models = outcome.state.spec, outcome.dataset.schema, outcome.scored()
+    test, curves = models[0][1], outcome.trained.curves
+    notices = [*run_warnings(outcome), *_slice_warnings(spec), *stopping_warnings(outcome.trained)]
     by_site = SiteResults.of(spec, [rows for _, rows in models], outcome.dataset.ownership())
-    if counts is None:
+    if spec.rule:
+        StoredFit(outcome.fit, test, by_site.owners, list(notices)).write(folder.path)
+    own_metrics = metrics.values(models, notices) if metrics else {}
+    report = _report(outcome, models, by_site, notices, [_OWN_METRICS] * bool(own_metrics))
+    if own_metrics:
+        report.metrics = own_metrics
+
+    predictions = {"prediction": test.predictions(spec)}
+    if outcome.evaluated is None:
         own = zip(spec.clients, models, strict=True)
         predictions |= {f"prediction:{name}": rows.predictions(spec) for name, (_, rows) in own}
-        findings = _findings_of_clients(outcome, models) | by_site.section(exact=True)
-    else:
-        noise, fit = counts.noise, fit_section(spec, outcome.fit)
-        counted = CountedRows(spec.vocabulary, counts.confusion, counts.scores, noise)
-        if outcome.judges_own_rows:
-            counted = replace(counted, scores=test.by_score(spec)).with_people(spec, test)
-        findings = _findings(outcome, counted, fit)
-        findings |= attribute_section(counted, attributes_of(outcome.dataset.schema))
-        everyone = counted.confusion[0].sum(-1)
-        findings |= by_site.section(exact=not config.noise_test_counts, everyone=everyone)
-    if spec.rule:
-        StoredFit(outcome.fit, test, by_site.owners, list(warnings)).write(folder.path)
-    further = metrics.section(models, warnings) if metrics else {}
-    further["test_count_noise"] = noise or None
-    further["training"] = training_section(outcome)
-    further |= learning_section(trained, shows_test_rows=outcome.judges_own_rows)
-    if outcome.judges_own_rows and not outcome.ledgers:  # exact counts of training rows
-        further["training_mix"] = training_mix(outcome.dataset)
-    made = provenance_of(outcome, findings, [_OWN_METRICS] * bool(metrics))
-    if (
-        outcome.dataset.schema and not folder.schema.exists()
-    ):  # a rebuild's folder; the card reads it
-        write_atomically(folder.schema, outcome.dataset.schema.to_toml())
+    if schema and not folder.schema.exists():  # a rebuild's folder; the card reads it
+        write_atomically(folder.schema, schema.to_toml())
     write_arrays(folder.model, outcome.model_arrays(), spec)
     write_predictions(folder, spec, test, predictions)
     write_atomically(folder.scores, by_site.scores_csv())
-    if trained.curves:
-        write_atomically(folder.curves, curves_csv(trained.curves))
-    report = report_of(made, spec, findings, warnings, **further)
-    write_report(folder, with_federation(report, outcome), config)
+    if curves:
+        write_atomically(folder.curves, curves_csv(curves))
+    write_report(folder, report, outcome.config)
+
+
+def _report(
+    outcome: Outcome,
+    models: Models,
+    by_site: SiteResults,
+    notices: list[Notice],
+    also_not_covered: list[str],
+) -> RunReport:
+    spec, counts, test = outcome.state.spec, outcome.evaluated, models[0][1]
+    if counts is None:  # each site has a model of its own
+        each = (_findings(outcome, CountedRows.exact(*model)) for model in models)
+        counted, findings = None, average(dict(zip(spec.clients, each, strict=True)))
+    else:
+        counted = CountedRows(spec.vocabulary, counts.confusion, counts.scores, counts.noise)
+        if outcome.judges_own_rows:
+            counted = replace(counted, scores=test.by_score(spec)).with_people(spec, test)
+        findings = _findings(outcome, counted, fit_section(spec, outcome.fit))
+    made = provenance_of(outcome, findings, also_not_covered)
+    report = report_of(RunReport, made, spec, findings, notices)
+    report.test_count_noise = counted.noise if counted and counted.noise else None
+    report.training = training_section(outcome)
+    if counted:
+        add_attributes(report, counted, attributes_of(outcome.dataset.schema))
+        everyone = counted.confusion[0].sum(-1)
+        by_site.add_to(report, exact=not outcome.config.noise_test_counts, everyone=everyone)
+    else:
+        by_site.add_to(report, exact=True)
+    add_learning(report, outcome.trained, shows_test_rows=outcome.judges_own_rows)
+    if outcome.judges_own_rows and not outcome.ledgers:  # exact counts of training rows
+        report.training_mix = training_mix(outcome.dataset)
+    add_federation(report, outcome)
+    return report
 
 
 def run_warnings(outcome: Outcome) -> list[Notice]:
@@ -125,14 +142,15 @@ def run_warnings(outcome: Outcome) -> list[Notice]:
     ]
 
 
-def training_section(outcome: Outcome) -> Section:
+def training_section(outcome: Outcome, further_settings: Iterable[str] = ()) -> TrainingReport:
     config = outcome.config
-    return config.model_dump(include=_REPORTED_SETTINGS) | {
-        "schedule": "summed-step" if config.local_steps == 1 else "local-training",
-        "pretrained_revision": outcome.learner.revision,
-        "device": outcome.learner.trainer.device.type,
-        "forfeited_rounds": list(outcome.forfeited),
-    }
+    return TrainingReport(
+        **config.model_dump(include={*_REPORTED_SETTINGS, *further_settings}),
+        schedule="summed-step" if config.local_steps == 1 else "local-training",
+        pretrained_revision=outcome.learner.revision,
+        device=outcome.learner.trainer.device.type,
+        forfeited_rounds=list(outcome.forfeited),
+    )
 
 
 def write_predictions(
@@ -144,56 +162,36 @@ def write_predictions(
     write_atomically(folder.predictions, to_csv(["label", "group", *predictions], rows))
 
 
-def write_report(folder: RunFolder, report: Report, config: TrainConfig) -> None:
-    content = report.content() | {"card": card_of(folder, config.purpose)}
+def write_report(folder: RunFolder, report: RunReport, config: TrainConfig) -> None:
+    report.card = card_of(folder, config.purpose)
+    content = report.content()
     write_atomically(folder.page, run_page(content, config.to_toml()))
     write_atomically(folder.report, to_json(content))
 
 
-def provenance_of(outcome: Outcome, findings: Section, also_not_covered: list[str]) -> Provenance:
-    config, dataset = outcome.config, outcome.dataset
-    clipper, site_rows = outcome.learner.trainer.clipper, outcome.site_rows
-    privacy = privacy_section(
-        outcome.ledgers,
-        [*dataset.notices.not_covered, *also_not_covered],
-        clipper.name if clipper else None,
-        bool(config.noise_test_counts),
-        unit_of(dataset.by_person),
-        has_stopped=outcome.trained.has_stopped,
+def provenance_of(outcome: Outcome, findings: Findings, also_not_covered: list[str]) -> Provenance:
+    config, dataset, schema = outcome.config, outcome.dataset, outcome.dataset.schema
+    privacy = privacy_section(outcome, also_not_covered)
+    data = DataReport(
+        name=dataset.name,
+        target=schema.target if schema else None,
+        sensitive=list(schema.sensitive) if schema else [],
+        training_rows=sum(outcome.site_rows.values()),
+        test_rows=sum(shown(group.rows) or 0 for group in findings.groups),
+        rows_left_out=dataset.rows_left_out,
+        clients=[SiteRows(name=name, rows=rows) for name, rows in outcome.site_rows.items()],
     )
-    if privacy:
-        privacy.schema_drafted = dataset.has_drafted_schema
-        privacy = with_noise_stated(privacy, outcome.ledgers, site_rows.values())
-        privacy = with_other_runs(
-            privacy, outcome.folder, None if outcome.site else outcome.lifetime
-        )
-    people: Section = {}
     if dataset.by_person:
-        people = {"counted": "people" if privacy else "rows"}
-        people["person"] = dataset.schema.person if dataset.schema else None
+        data.counted = "people" if privacy else "rows"
+        data.person = schema.person if schema else None
         # Unless the test rows are all here and exact, one of each person was counted.
-        counted = sum(group["rows"] for group in findings["groups"])
-        people["test_people"] = (
-            dataset.test.size(private=True) if outcome.judges_own_rows else counted
-        )
-    return Provenance(
-        method=config.method,
-        privacy=privacy,
-        encryption=encryption_section(config, outcome.meter, outcome.keys),
-        data=DataReport(
-            name=dataset.name,
-            target=dataset.schema.target if dataset.schema else None,
-            sensitive=list(dataset.schema.sensitive) if dataset.schema else [],
-            training_rows=sum(site_rows.values()),
-            test_rows=sum(group["rows"] for group in findings["groups"]),
-            rows_left_out=dataset.rows_left_out,
-            clients=[SiteRows(name=name, rows=rows) for name, rows in site_rows.items()],
-            **people,
-        ),
-    )
+        exact = outcome.judges_own_rows
+        data.test_people = dataset.test.size(private=True) if exact else data.test_rows
+    encryption = encryption_section(config, outcome.meter, outcome.keys)
+    return Provenance(method=config.method, privacy=privacy, encryption=encryption, data=data)
 
 
-def _findings(outcome: Outcome, counts: CountedRows, fit: FitSection | None = None) -> Section:
+def _findings(outcome: Outcome, counts: CountedRows, fit: FitSection | None = None) -> Findings:
     state, config = outcome.state, outcome.config
     spec, rows = state.spec, sum(state.site_rows.values())
     if spec.rule:
@@ -216,28 +214,6 @@ def _likely_cause_of_collapse(config: TrainConfig, sites: int) -> str:
     if config.dp_epsilon:
         return "The likely cause is too much noise for these rows. Raise --dp-epsilon, or add rows."
     return "The inputs may say little about the target, or --lr and --rounds may not suit them."
-
-
-def _findings_of_clients(outcome: Outcome, models: Models) -> Section:
-    """The mean over the clients' own models."""
-    spec = outcome.state.spec
-    found = [_findings(outcome, CountedRows.exact(*model)) for model in models]
-    for scores in (one["scores"] for own in found for one in (own, *own["groups"])):
-        scores.update(intervals=None, curve=[])  # neither has a mean
-    for own in found:
-        own.get("cell_sizes", {}).pop("people", None)  # nor do each model's cells
-    warnings = {name: own.pop("notices") for name, own in zip(spec.clients, found, strict=True)}
-    everywhere = [
-        w for w in warnings[spec.clients[0]] if all(w in own for own in warnings.values())
-    ]
-    return average(found) | {
-        "clients": [
-            {"name": name} | {key: own[key] for key in ("accuracy", "fairness", "intervals")}
-            for name, own in zip(spec.clients, found, strict=True)
-        ],
-        "notices": everywhere
-        + [w.of_one(name) for name, own in warnings.items() for w in own if w not in everywhere],
-    }
 
 
 def _without_a_vote(spec: ModelSpec) -> list[str]:

@@ -47,7 +47,7 @@ class Callbacks:
                 raise InputError("Call evaluate() inside on_round: the model has moved on since.")
             models = scored()
             right = [np.mean(rows.predictions(spec) == rows.labels) for spec, rows in models]
-            own = self.metrics.section(models, []).get("metrics", {})
+            own = self.metrics.values(models, [])
             return {"accuracy": float(np.mean(right)), **own}
 
         weights = {name: values.copy() for name, values in session.state.weights.items()}

@@ -11,6 +11,9 @@ from secure_dbfed.fairness.cell_sizes import cell_sizes
 from secure_dbfed.fairness.confusion import Margins, count_confusion
 from secure_dbfed.fairness.person_bootstrap import resampled_margins
 from secure_dbfed.fairness.scoring import ScoreCounts
+from secure_dbfed.fairness.sections import (
+    CellSizes,
+)
 from secure_dbfed.migrations.runs import FIT
 from secure_dbfed.models.predictor import confusion_tables, predictor_of
 from secure_dbfed.models.spec import ModelSpec
@@ -18,7 +21,6 @@ from secure_dbfed.notices import Notice
 from secure_dbfed.storage import Document
 from secure_dbfed.store.arrays import Arrays, prefixed, read_arrays, under, write_arrays
 from secure_dbfed.store.folder import RunFolder
-from secure_dbfed.store.report import Section
 
 
 class _Description(Document):
@@ -62,7 +64,7 @@ class Scored:
             self.people, self.groups, self.labels, self.predictions(spec), shape
         )
 
-    def cell_sizes(self, spec: ModelSpec, group_count: int = 0) -> Section | None:
+    def cell_sizes(self, spec: ModelSpec, group_count: int = 0) -> CellSizes | None:
         if self.people is None:
             return None
         rows = self.people, self.groups, self.labels, self.predictions(spec)

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import field_validator, model_validator
 
 from secure_dbfed.core.release import Release
-from secure_dbfed.fairness.sections import Assessment, Estimated, Metrics
+from secure_dbfed.fairness.sections import Assessment, Findings, Metrics
 from secure_dbfed.migrations.reports import upgraded_report
 from secure_dbfed.notices import Notice
 from secure_dbfed.parts import Count, Figure, Part, Shared
@@ -111,7 +111,7 @@ class DataReport(Part):
 
 
 class TrainingReport(Part):
-    """The settings that reports speak of. The others are kept as further fields."""
+    """The other settings of the training are kept as further fields."""
 
     model: Shared[str]
     image_size: Shared[int | None] = None
@@ -122,12 +122,9 @@ class TrainingReport(Part):
     local_steps: Shared[int | None] = None
     seed: Shared[int]
     same_class_mix: Shared[bool | None] = None
-
-
-class CutOff(Part):
-    score: Shared[float]
-    share: Shared[float]
-    recall: Shared[float]
+    pretrained_revision: str | None = None
+    device: str | None = None
+    forfeited_rounds: Sequence[int] = ()
 
 
 class SiteShares(Part):
@@ -207,10 +204,6 @@ class Attribute(Assessment):
     accuracy: Figure = None
 
 
-class OwnModel(Estimated):
-    name: str
-
-
 class Importance(Part):
     column: str
     auc_drop: float | None
@@ -245,7 +238,7 @@ class Noticed(Part):
         return notices
 
 
-class Report(Noticed, Assessment, Provenance):
+class Report(Noticed, Findings, Provenance):
     """What the reports of `train`, `evaluate` and `adapt` have in common."""
 
     classes: Shared[list[str]]
@@ -265,8 +258,6 @@ class Report(Noticed, Assessment, Provenance):
 
 class RunReport(Report):
     fairness: Shared[Metrics]
-    cut_off: Shared[CutOff | None] = None
-    clients: Sequence[OwnModel] = ()  # in a local run
     sites: Shared[list[SiteResult] | None] = None  # `evaluate` has none
     sites_own_test_rows: Shared[bool | None] = None
     training_mix: Shared[list[SiteMix] | None] = None

@@ -8,7 +8,7 @@ from secure_dbfed.errors import InputError
 from secure_dbfed.fairness.criteria import DEFAULT_GAP, Target
 from secure_dbfed.inference.run import Run
 from secure_dbfed.models.spec import ModelSpec
-from secure_dbfed.results.by_attribute import attribute_section
+from secure_dbfed.results.by_attribute import add_attributes
 from secure_dbfed.results.by_site import SiteResults
 from secure_dbfed.results.findings import CountedRows, findings_of, fit_section, report_of
 from secure_dbfed.results.own_metrics import OwnMetrics
@@ -18,9 +18,9 @@ from secure_dbfed.storage import to_json, write_atomically
 from secure_dbfed.store.arrays import read_arrays, write_arrays
 from secure_dbfed.store.fit import StoredFit
 from secure_dbfed.store.folder import RunFolder
-from secure_dbfed.store.report import Report
+from secure_dbfed.store.report import RunReport
 
-_OF_TRAINING = ("learning_curves", "early_stopping", "training_mix")
+_OF_TRAINING = {"training", "learning_curves", "early_stopping", "training_mix", "test_count_noise"}
 
 
 def retarget(
@@ -37,7 +37,8 @@ def retarget(
         raise InputError(
             f"The run in {run.path} has no counts to fit a rule to. Train with --fair."
         )
-    if run.report.get("test_count_noise"):
+    first = RunReport.model_validate(run.report)
+    if first.test_count_noise:
         raise InputError("Another rule would be judged on exact test counts. Train again instead.")
     stored, manifest = StoredFit.read(run.path), source.read_manifest()
     config, fitter, rule = TrainConfig(**manifest.settings), fitter_of(spec, stored.sums), None
@@ -61,20 +62,23 @@ def retarget(
     findings = findings_of(
         spec, counted, fit_section(spec, stored.sums), small_groups=fitter.small_groups()
     )
-    findings |= attribute_section(counted, run._reader.attributes()) | by_site.section(exact=True)
-    made = Report.model_validate(run.report).provenance()
-    further = {"training": run.report["training"], "test_count_noise": None}
-    further |= {name: run.report[name] for name in _OF_TRAINING if name in run.report}
-    warnings = list(stored.warnings)
-    further |= metrics.section([(spec, stored.test)], warnings) if metrics else {}
-    report = report_of(made, spec, findings, warnings, derived_from=run.path.name, **further)
+    notices = list(stored.warnings)
+    own_metrics = metrics.values([(spec, stored.test)], notices) if metrics else {}
+    report = report_of(RunReport, first.provenance(), spec, findings, notices)
+    report.derived_from = run.path.name
+    add_attributes(report, counted, run._reader.attributes())
+    by_site.add_to(report, exact=True)
+    for name in _OF_TRAINING & first.model_fields_set:
+        setattr(report, name, getattr(first, name))
+    if own_metrics:
+        report.metrics = own_metrics
 
     folder.require_unused()
     with folder.locked():
         for path in (source.schema, source.checkpoint, source.curves, run.path / "README.txt"):
             if path.exists():
                 shutil.copy(path, out)
-        if run.report["privacy"]:
+        if first.privacy:
             shutil.copytree(source.ledger(0).parent, folder.ledger(0).parent)
         stored.write(out)
         write_atomically(folder.config, config.to_toml())

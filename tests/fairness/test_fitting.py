@@ -162,9 +162,9 @@ def test_a_small_group_does_not_steer_unless_the_user_asks(classes, deviation):
     predicted = fitter.fit(PARITY).rule.decide(people.scores)
     assert np.mean(predicted == people.scores.classes.argmax(1)) > 0.95
     section, warnings = findings(fitter)
-    assert fitter.small_groups() == section["groups_left_out"] == ["c"] and not section["missed"]
+    assert fitter.small_groups() == section.groups_left_out == ["c"] and not section.missed
     assert "'c' have too few training rows to steer the fairness rule: under 100" in warnings
-    assert findings(people.fitter(PARITY, deviation, min_group_size=30))[0]["groups_left_out"] == []
+    assert findings(people.fitter(PARITY, deviation, min_group_size=30))[0].groups_left_out == []
 
 
 @pytest.mark.parametrize("classes", [2, 3])
@@ -195,7 +195,7 @@ def test_a_gap_is_not_bought_by_selecting_nobody_or_everybody(positive):
     fitter = people.fitter(PARITY, 5)
     assert people.shares(fitter.fit(PARITY).rule) == pytest.approx(people.shares(), abs=0.08)
     section, warnings = findings(fitter)
-    assert section["missed"] and section["training_gap"] > 0.05
+    assert section.missed and section.training_gap > 0.05
     assert warnings.startswith("The fairness target is missed")
     assert "--known-group" in warnings and "--dp-epsilon" in warnings
 
@@ -225,7 +225,7 @@ def test_the_users_share_replaces_the_models(classes, positive, share):
     rule = again.fit(PARITY).rule
     assert people.shares(rule)[positive] == pytest.approx(share, abs=0.02)
     assert people.result(rule.decide(people.scores), PARITY.criterion)[1] <= 0.05
-    assert findings(again)[0]["share_selected"] == pytest.approx(share, abs=0.02)
+    assert findings(again)[0].share_selected == pytest.approx(share, abs=0.02)
 
 
 @pytest.mark.parametrize("classes", [2, 3])
@@ -234,7 +234,7 @@ def test_with_no_two_groups_to_compare_the_target_is_called_missed(classes):
     fitter = people.fitter(PARITY, min_group_size=10**6)
     assert people.shares(fitter.fit(PARITY).rule) == pytest.approx(people.shares(), abs=0.01)
     section, warnings = findings(fitter)
-    assert section["missed"] and section["training_gap"] is None
+    assert section.missed and section.training_gap is None
     assert "closes no gap" in warnings and "a lower --min-group-size" in warnings
 
 
@@ -263,7 +263,7 @@ def test_a_gap_that_crowded_scores_leave_open_is_not_reported_as_closed(spread):
     )
     fitter = people.fitter(PARITY)
     gap = people.result(fitter.fit(PARITY).rule.decide(people.scores), PARITY.criterion)[1]
-    assert findings(fitter)[0]["training_gap"] == pytest.approx(gap, abs=0.02)
+    assert findings(fitter)[0].training_gap == pytest.approx(gap, abs=0.02)
 
 
 @pytest.mark.parametrize(("deviation", "hidden"), [(2, False), (100, True)])

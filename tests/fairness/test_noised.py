@@ -9,7 +9,6 @@ from secure_dbfed.fairness import metrics
 from secure_dbfed.fairness.assessment import Vocabulary, assess
 from secure_dbfed.fairness.criteria import Target
 from secure_dbfed.fairness.noised import margins_of
-from secure_dbfed.fairness.sections import FairTarget
 from secure_dbfed.fairness.verdict import judge
 from secure_dbfed.notices import Code
 from secure_dbfed.report.fairness import target_verdict
@@ -30,20 +29,20 @@ def noised_tables(rows, deviation, count):
 def test_a_target_just_under_the_true_gap_is_hardly_ever_met(rows, deviation):
     target = Target("demographic-parity", 0.099)
     sections = [judge(target, t, t, NAMES, deviation) for t in noised_tables(rows, deviation, 300)]
-    assert np.mean([section["verdict"] == "met" for section in sections]) <= 0.025
-    assert np.mean([s["interval"][0] <= 0.1 <= s["interval"][1] for s in sections]) >= 0.94
+    assert np.mean([section.verdict == "met" for section in sections]) <= 0.025
+    assert np.mean([s.interval[0] <= 0.1 <= s.interval[1] for s in sections]) >= 0.94
 
 
 def test_without_the_widening_it_would_be():
     target = Target("demographic-parity", 0.099)
     sections = [judge(target, table, table, NAMES) for table in noised_tables(4000, 60, 300)]
-    assert np.mean([section["verdict"] == "met" for section in sections]) > 0.08
+    assert np.mean([section.verdict == "met" for section in sections]) > 0.08
 
 
 def test_the_reports_intervals_cover_the_truth():
     reports = [assess(table, NAMES, 60) for table in noised_tables(4000, 60, 60)]
     for name, truth in (("accuracy", 0.8), ("demographic_parity_gap", 0.1)):
-        ends = np.array([report["intervals"][name] for report in reports])
+        ends = np.array([report.intervals[name] for report in reports])
         assert np.mean((ends[:, 0] <= truth) & (truth <= ends[:, 1])) >= 0.88
 
 
@@ -69,19 +68,19 @@ def test_noise_in_many_empty_cells_is_not_counted_as_rows():
 def test_any_noised_table_gives_a_report_with_possible_rates_and_a_warning(cells):
     table = np.reshape(cells, (2, 2, 2))
     report = assess(table, NAMES, 15)
-    to_json(report | {"notices": None})
-    rates = [value for group in report["groups"] for value in group["by_class"]["yes"].values()]
-    assert all(rate is None or 0 <= rate <= 1 for rate in [report["accuracy"], *rates])
-    assert report["notices"][-1].code == Code.NOISY_TEST_COUNTS
-    assert judge(Target("demographic-parity", 0.5), table, table, NAMES, 15)["verdict"] != "met"
+    to_json(report.content())
+    rates = [value for group in report.groups for value in group.by_class["yes"].content().values()]
+    assert all(rate is None or 0 <= rate <= 1 for rate in [report.accuracy, *rates])
+    assert report.notices[-1].code == Code.NOISY_TEST_COUNTS
+    assert judge(Target("demographic-parity", 0.5), table, table, NAMES, 15).verdict != "met"
 
 
 def test_noise_is_not_reported_as_the_rules_effect():
     generator, exact = np.random.default_rng(0), (SHARES * 400).astype(int)
     pairs = exact + np.rint(generator.normal(0, 12, (200, 2, 2, 2, 2))).astype(int)
     sections = [judge(Target("demographic-parity", 0.05), *pair, NAMES, 12) for pair in pairs]
-    notes = [target_verdict(FairTarget(**section)).detail for section in sections]
-    assert np.mean([bool(section["worsened"]) for section in sections]) <= 0.05
+    notes = [target_verdict(section).detail for section in sections]
+    assert np.mean([bool(section.worsened) for section in sections]) <= 0.05
     assert np.mean(["hides what the rule did" in note for note in notes]) >= 0.95
     real = judge(Target("demographic-parity", 0.05), exact * 99, exact[..., ::-1] * 99, NAMES, 12)
-    assert "cost 60.0 points of accuracy, give or take" in target_verdict(FairTarget(**real)).detail
+    assert "cost 60.0 points of accuracy, give or take" in target_verdict(real).detail

@@ -28,7 +28,7 @@ def reference(scores, outcomes):
 
 
 def values(section):
-    return {name: section[name] for name in METRICS}
+    return {name: getattr(section, name) for name in METRICS}
 
 
 @given(st.integers(150, 600), st.integers(0, 99), st.sampled_from([1, 2, 12]))
@@ -66,7 +66,7 @@ def test_intervals_cover_the_truth(noise, bias):
     for seed in range(1, 101):
         counts = bins.count(*sample(2000, seed, bias=bias), 2)
         counts += generator.normal(0, noise, counts.shape).round().astype(int)
-        ends = ScoreCounts(bins.scores, counts, noise).overall()["intervals"]
+        ends = ScoreCounts(bins.scores, counts, noise).overall().intervals
         covered.append([ends[name][0] <= truth[name] <= ends[name][1] for name in METRICS])
     assert (np.mean(covered, 0) >= 0.88).all(), np.mean(covered, 0)
 
@@ -74,14 +74,14 @@ def test_intervals_cover_the_truth(noise, bias):
 @given(st.integers(1, 900), st.integers(0, 99))
 def test_no_step_of_a_curve_is_small(rows, seed):
     scores, outcomes, groups = sample(rows, seed)
-    curve = ScoreCounts.exact(scores, outcomes, groups, 2).overall()["curve"]
-    assert all(min(step["positives"], step["others"]) >= SMALLEST_SHOWN for step in curve)
+    curve = ScoreCounts.exact(scores, outcomes, groups, 2).overall().curve
+    assert all(min(step.positives, step.others) >= SMALLEST_SHOWN for step in curve)
     assert curve or rows < 300
-    assert sum(step["positives"] for step in curve) in (0, outcomes.sum())
+    assert sum(step.positives for step in curve) in (0, outcomes.sum())
 
 
 def test_a_group_without_rows_or_without_positives_has_no_auc():
     counts = ScoreCounts.exact(np.array([0.2, 0.3]), np.zeros(2, bool), np.zeros(2, int), 2)
     negatives, nobody = counts.by_group()
-    assert negatives["auc"] is None and negatives["brier"] == pytest.approx(0.065)
-    assert set(values(nobody).values()) == {None} == set(nobody["intervals"].values())
+    assert negatives.auc is None and negatives.brier == pytest.approx(0.065)
+    assert set(values(nobody).values()) == {None} == set(nobody.intervals.values())

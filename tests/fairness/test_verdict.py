@@ -3,7 +3,6 @@ import pytest
 
 from secure_dbfed.fairness.assessment import Vocabulary
 from secure_dbfed.fairness.criteria import CRITERIA, Target
-from secure_dbfed.fairness.sections import FairTarget
 from secure_dbfed.fairness.verdict import gap_interval, judge, verdict_notices
 from secure_dbfed.notices import Code
 from secure_dbfed.report.fairness import target_verdict
@@ -20,9 +19,9 @@ UNEVEN = np.array([[[70, 0], [20, 10]], [[50, 20], [0, 30]]])
 )
 def test_the_verdict_comes_from_the_interval(counts, verdict):
     section = judge(PARITY, counts, counts, NAMES)
-    assert section["verdict"] == verdict
-    assert section["interval"][0] <= section["gap"] <= section["interval"][1]
-    assert target_verdict(FairTarget(**section)).headline.startswith(verdict.capitalize())
+    assert section.verdict == verdict
+    assert section.interval[0] <= section.gap <= section.interval[1]
+    assert target_verdict(section).headline.startswith(verdict.capitalize())
 
 
 @pytest.mark.parametrize("criterion", CRITERIA)
@@ -30,8 +29,8 @@ def test_an_empty_cell_rules_out_met(criterion):
     counts = EVEN * 1000
     counts[0] = [[0, 0], [35_000, 15_000]]
     section = judge(Target(criterion, 0.9), counts, counts, NAMES)
-    assert (section["verdict"], section["empty_cells"]) == ("inconclusive", ["women / no"])
-    assert "'women / no'" in target_verdict(FairTarget(**section)).headline
+    assert (section.verdict, section.empty_cells) == ("inconclusive", ["women / no"])
+    assert "'women / no'" in target_verdict(section).headline
 
 
 def test_an_absent_group_neither_meets_nor_hides_a_miss():
@@ -39,26 +38,24 @@ def test_an_absent_group_neither_meets_nor_hides_a_miss():
     for counts, verdict in (EVEN, "inconclusive"), (UNEVEN, "missed"):
         three = np.concatenate([counts * 1000, np.zeros((1, 2, 2), int)])
         section = judge(PARITY, three, three, names)
-        assert (section["verdict"], section["interval"][1]) == (verdict, 1)
+        assert (section.verdict, section.interval[1]) == (verdict, 1)
 
 
 def test_meeting_a_target_with_one_class_is_called_that():
     constant = np.array([[[70, 0], [30, 0]]] * 2) * 100
     section = judge(PARITY, UNEVEN * 100, constant, NAMES)
-    assert (section["verdict"], section["one_class"]) == ("met", "no")
-    assert target_verdict(FairTarget(**section)).headline.startswith(
-        "Met only by predicting one class, 'no'"
-    )
+    assert (section.verdict, section.one_class) == ("met", "no")
+    assert target_verdict(section).headline.startswith("Met only by predicting one class, 'no'")
     assert next(verdict_notices(section)).code == Code.RULE_GIVES_ONE_CLASS
 
 
 def test_the_price_and_what_got_worse_are_reported():
     before = np.array([[[90, 0], [0, 10]], [[70, 0], [0, 30]]])
     after = np.array([[[80, 10], [0, 10]], [[70, 0], [10, 20]]])
-    section = judge(PARITY, before, after, NAMES) | {"known_group": False}
-    assert section["accuracy_paid"] == pytest.approx(0.1)
-    assert section["worsened"] == ["equal_opportunity_gap", "equalized_odds_gap"]
-    notes = target_verdict(FairTarget(**section)).detail
+    section = judge(PARITY, before, after, NAMES)
+    assert section.accuracy_paid == pytest.approx(0.1)
+    assert section.worsened == ["equal_opportunity_gap", "equalized_odds_gap"]
+    notes = target_verdict(section).detail
     assert "cost 10.0 points" in notes and "opportunity gap got worse: from 0.000 to 0.333" in notes
 
 
@@ -68,7 +65,7 @@ def test_a_miss_names_the_groups():
 
 def test_equalized_odds_looks_at_false_positives_too():
     counts = np.array([[[70, 0], [10, 20]], [[40, 30], [10, 20]]]) * 100
-    verdicts = [judge(Target(name, 0.05), counts, counts, NAMES)["verdict"] for name in CRITERIA]
+    verdicts = [judge(Target(name, 0.05), counts, counts, NAMES).verdict for name in CRITERIA]
     assert verdicts == ["missed", "met", "missed"]
 
 

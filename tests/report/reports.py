@@ -14,7 +14,8 @@ def report_of(cells):
     data |= {"training_rows": 0, "test_rows": int(np.sum(cells)), "rows_left_out": 0}
     made = {"method": "fedavg", "privacy": None, "encryption": None, "data": data}
     task = {"format_version": 1, "classes": ["no", "yes"], "positive_label": "yes", "warnings": []}
-    return assess(np.reshape(cells, (-1, 2, 2)), names) | made | task
+    findings = assess(np.reshape(cells, (-1, 2, 2)), names)
+    return findings.content() | {"notices": findings.notices} | made | task
 
 
 def for_a_page(content):

@@ -6,6 +6,9 @@ import pytest
 from pydantic import ValidationError
 
 from secure_dbfed.data.examples import Notices
+from secure_dbfed.fairness.sections import (
+    Findings,
+)
 from secure_dbfed.notices import Code, Exact, Notice, paragraphs
 from secure_dbfed.parts import Shared
 from secure_dbfed.report.run import run_page
@@ -25,8 +28,10 @@ def content():
 
 def written_with(content, *notices):
     """Through the door that every command uses."""
-    spec = SimpleNamespace(classes=content["classes"], positive=1, adaptation=None)
-    return report_of(RunReport(**content).provenance(), spec, content, notices).content()
+    stated = RunReport(**content)
+    findings = Findings(**{name: content[name] for name in content.keys() & Findings.model_fields})
+    spec = SimpleNamespace(classes=content["classes"], positive=1)
+    return report_of(RunReport, stated.provenance(), spec, findings, notices).content()
 
 
 def test_a_notice_from_exact_rows_goes_to_the_log_and_never_to_a_report(content, caplog):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from secure_dbfed.fairness.sections import Assessment, Metrics
+from secure_dbfed.fairness.sections import Findings, Metrics
 from secure_dbfed.parts import Count, Figure, Hidden, Interval, Part, Shared, shown
 from secure_dbfed.report.disclosure import is_small, split_shown
 from secure_dbfed.report.shareable import (
@@ -52,7 +52,7 @@ class Parity(Part):
     groups: Shared[list[Selected]]
 
 
-class OnTarget(Assessment):
+class OnTarget(Findings):
     balanced_accuracy: Shared[Figure] = None
     smallest_cell: int | None = None
     parity: Shared[Parity | None] = None

@@ -175,8 +175,8 @@ def mean_text(spread: Spread) -> str:
 def difference_text(difference: Difference) -> str:
     if not isinstance(difference.mean, float):
         return figure(difference.mean)
-    ends = " ({:+z.3f} to {:+z.3f})".format(*difference.interval) if difference.interval else ""
-    return f"{difference.mean:+z.3f}{ends}"
+    ends = " to ".join(f"{end:+z.3f}" for end in difference.interval or ())
+    return f"{difference.mean:+z.3f}" + f" ({ends})" * bool(ends)
 
 
 def _outcomes(row: SettingResult) -> str:

@@ -61,8 +61,8 @@ class SweptRun(RunReport):
     def setting(self) -> Setting:
         epsilon = self.privacy.requested_epsilon if self.privacy else None
         rule = self.fair_target
-        target = (rule.criterion, rule.max_gap) if rule else (None, None)
-        return Setting(self.method, epsilon, *target, self.variant)
+        fair, max_gap = (rule.criterion, rule.max_gap) if rule else (None, None)
+        return Setting(self.method, epsilon, fair, max_gap, self.variant)
 
 
 class OfSetting(Part):
