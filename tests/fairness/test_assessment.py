@@ -84,7 +84,7 @@ def test_models_are_averaged_and_opposite_biases_do_not_cancel():
     )
     assert mean.accuracy == pytest.approx((0.7 + 0.7 + 0.8) / 3)
     assert mean.fairness["equal_opportunity_gap"] == pytest.approx((0.4 + 0.4 + 0) / 3)
-    assert mean.spread.accuracy == pytest.approx(np.std([0.7, 0.7, 0.8], ddof=1))
+    assert mean.spread["accuracy"] == pytest.approx(np.std([0.7, 0.7, 0.8], ddof=1))
     assert mean.intervals is None
 
 
