@@ -58,12 +58,12 @@ class OffsetFitter(Fitter):
 
     @property
     def min_group_size(self) -> int:
-        return 0 if self._from_earlier_release else super().min_group_size
+        return 0 if self._is_without_limits else super().min_group_size
 
     @property
-    def _from_earlier_release(self) -> bool:
-        """Its checks measured trials that had no limits on groups or shares. A refit must too."""
-        return "rows" not in self.state
+    def _is_without_limits(self) -> bool:
+        """Whether its checks measured trials with no limits on groups or shares, as a refit must."""
+        return "without_limits" in self.state
 
     def _rule(self, target: Target, offsets: np.ndarray) -> OffsetRule:
         return OffsetRule(**target._asdict(), offsets=offsets.round(6).tolist())
@@ -103,7 +103,7 @@ class OffsetFitter(Fitter):
             measured.append(parts[target.rates] / bases)
             rates = np.nan_to_num(measured[-1]).clip(-1, 2)
             tilts.move_to(_moved(tilts.values, rates, weights, tilts.step * trust, aim))
-            if not self._from_earlier_release:
+            if not self._is_without_limits:
                 shares, (low, high) = self._shares(target, check), self._share_limits(target)
                 # A level grows while its share is beyond a limit, and returns to 0 within them.
                 up, down = (levels.values + levels.step * (end - shares) for end in (low, high))

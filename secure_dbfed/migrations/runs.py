@@ -25,6 +25,8 @@ def _fit_2(content: Content) -> Content:
         n.replace("clients lacking", "sites lacking"): v for n, v in content["arrays"].items()
     }
     arrays["test/sites"] = np.full(len(arrays["test/labels"]), -1)  # nobody knows whose they are
+    if "sums/rows" not in arrays:  # its checks measured trials without limits on groups or shares
+        arrays["sums/without_limits"] = np.ones(1, np.int64)
     # Where the public count of rows was not kept, the histogram's stands in.
     histogram = arrays["sums/histogram"]
     rows = arrays.setdefault("sums/rows", np.array([max(1, int(histogram.sum()))]))

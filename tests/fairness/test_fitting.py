@@ -19,6 +19,8 @@ from secure_dbfed.fairness.offsets import OffsetFitter
 from secure_dbfed.fairness.rules import Scores
 from secure_dbfed.fairness.threshold_problem import ThresholdProblem
 from secure_dbfed.fairness.thresholds import ThresholdFitter
+from secure_dbfed.migrations.runs import FIT
+from secure_dbfed.store.arrays import prefixed, under
 
 PARITY = Target("demographic-parity", 0.05)
 
@@ -238,17 +240,23 @@ def test_with_no_two_groups_to_compare_the_target_is_called_missed(classes):
     assert "closes no gap" in warnings and "a lower --min-group-size" in warnings
 
 
+def as_first_stored(fitter):
+    del fitter.state["rows"], fitter.state["min_group_size"]
+    arrays = prefixed("sums", fitter.state) | {"test/labels": np.zeros(1)}
+    fitter.state.update(under("sums", FIT[1]({"arrays": arrays})["arrays"]))
+
+
 @pytest.mark.parametrize("classes", [2, 3])
 def test_sums_without_the_newer_settings_still_refit(classes):
     people = Population(classes, [0.4, 0.6])
     fitter = people.fitter(PARITY)
-    del fitter.state["rows"], fitter.state["min_group_size"]
+    as_first_stored(fitter)
     assert people.result(fitter.fit(PARITY).rule.decide(people.scores), PARITY.criterion)[1] < 0.06
 
 
 def test_checks_that_were_made_without_limits_are_replayed_without_them():
     fitter = without_hints(3).fitter(PARITY)
-    del fitter.state["rows"], fitter.state["min_group_size"]
+    as_first_stored(fitter)
     # With no level to hold a share, each class's offsets cancel over the rows.
     assert fitter.group_sizes() @ np.array(fitter.fit(PARITY).rule.offsets)[0] == pytest.approx(
         0, abs=1
