@@ -19,6 +19,8 @@ from secure_dbfed.fairness.offsets import OffsetFitter
 from secure_dbfed.fairness.rules import Scores
 from secure_dbfed.fairness.threshold_problem import ThresholdProblem
 from secure_dbfed.fairness.thresholds import ThresholdFitter
+from secure_dbfed.migrations.runs import FIT
+from secure_dbfed.store.arrays import prefixed, under
 
 PARITY = Target("demographic-parity", 0.05)
 
@@ -162,9 +164,9 @@ def test_a_small_group_does_not_steer_unless_the_user_asks(classes, deviation):
     predicted = fitter.fit(PARITY).rule.decide(people.scores)
     assert np.mean(predicted == people.scores.classes.argmax(1)) > 0.95
     section, warnings = findings(fitter)
-    assert fitter.small_groups() == section["groups_left_out"] == ["c"] and not section["missed"]
+    assert fitter.small_groups() == section.groups_left_out == ["c"] and not section.missed
     assert "'c' have too few training rows to steer the fairness rule: under 100" in warnings
-    assert findings(people.fitter(PARITY, deviation, min_group_size=30))[0]["groups_left_out"] == []
+    assert findings(people.fitter(PARITY, deviation, min_group_size=30))[0].groups_left_out == []
 
 
 @pytest.mark.parametrize("classes", [2, 3])
@@ -195,7 +197,7 @@ def test_a_gap_is_not_bought_by_selecting_nobody_or_everybody(positive):
     fitter = people.fitter(PARITY, 5)
     assert people.shares(fitter.fit(PARITY).rule) == pytest.approx(people.shares(), abs=0.08)
     section, warnings = findings(fitter)
-    assert section["missed"] and section["training_gap"] > 0.05
+    assert section.missed and section.training_gap > 0.05
     assert warnings.startswith("The fairness target is missed")
     assert "--known-group" in warnings and "--dp-epsilon" in warnings
 
@@ -225,7 +227,7 @@ def test_the_users_share_replaces_the_models(classes, positive, share):
     rule = again.fit(PARITY).rule
     assert people.shares(rule)[positive] == pytest.approx(share, abs=0.02)
     assert people.result(rule.decide(people.scores), PARITY.criterion)[1] <= 0.05
-    assert findings(again)[0]["share_selected"] == pytest.approx(share, abs=0.02)
+    assert findings(again)[0].share_selected == pytest.approx(share, abs=0.02)
 
 
 @pytest.mark.parametrize("classes", [2, 3])
@@ -234,21 +236,27 @@ def test_with_no_two_groups_to_compare_the_target_is_called_missed(classes):
     fitter = people.fitter(PARITY, min_group_size=10**6)
     assert people.shares(fitter.fit(PARITY).rule) == pytest.approx(people.shares(), abs=0.01)
     section, warnings = findings(fitter)
-    assert section["missed"] and section["training_gap"] is None
+    assert section.missed and section.training_gap is None
     assert "closes no gap" in warnings and "a lower --min-group-size" in warnings
+
+
+def as_first_stored(fitter):
+    del fitter.state["rows"], fitter.state["min_group_size"]
+    arrays = prefixed("sums", fitter.state) | {"test/labels": np.zeros(1)}
+    fitter.state.update(under("sums", FIT[1]({"arrays": arrays})["arrays"]))
 
 
 @pytest.mark.parametrize("classes", [2, 3])
 def test_sums_without_the_newer_settings_still_refit(classes):
     people = Population(classes, [0.4, 0.6])
     fitter = people.fitter(PARITY)
-    del fitter.state["rows"], fitter.state["min_group_size"]
+    as_first_stored(fitter)
     assert people.result(fitter.fit(PARITY).rule.decide(people.scores), PARITY.criterion)[1] < 0.06
 
 
 def test_checks_that_were_made_without_limits_are_replayed_without_them():
     fitter = without_hints(3).fitter(PARITY)
-    del fitter.state["rows"], fitter.state["min_group_size"]
+    as_first_stored(fitter)
     # With no level to hold a share, each class's offsets cancel over the rows.
     assert fitter.group_sizes() @ np.array(fitter.fit(PARITY).rule.offsets)[0] == pytest.approx(
         0, abs=1
@@ -263,7 +271,7 @@ def test_a_gap_that_crowded_scores_leave_open_is_not_reported_as_closed(spread):
     )
     fitter = people.fitter(PARITY)
     gap = people.result(fitter.fit(PARITY).rule.decide(people.scores), PARITY.criterion)[1]
-    assert findings(fitter)[0]["training_gap"] == pytest.approx(gap, abs=0.02)
+    assert findings(fitter)[0].training_gap == pytest.approx(gap, abs=0.02)
 
 
 @pytest.mark.parametrize(("deviation", "hidden"), [(2, False), (100, True)])
