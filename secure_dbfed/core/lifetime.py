@@ -2,6 +2,7 @@
 
 A coordinator may choose each run after it has seen the earlier ones, and the accountant of a single
 run does not allow for that. Rényi costs at one order, fixed before the first run, do add up.
+So do the δ of thresholds, for which a fixed part of the lifetime δ is kept.
 """
 
 import math
@@ -19,6 +20,7 @@ from secure_dbfed.errors import BudgetError
 from secure_dbfed.migrations.ledgers import LIFETIME_LEDGER
 from secure_dbfed.storage import Document, checksummed_json, read_checksummed, write_atomically
 
+FOR_THRESHOLDS = 0.2  # of δ
 _REMEDY = "Restore its newest copy: without it nobody can tell what this site has spent."
 
 
@@ -47,11 +49,14 @@ class LifetimeLedger:
 
     def __init__(self, path: Path, epsilon: float, delta: float, unit: str = ROW) -> None:
         self.path, self.epsilon, self.delta, self.unit = path, epsilon, delta, unit
+        self._renyi_delta = (1 - FOR_THRESHOLDS) * delta
 
     def balance(self) -> dict[str, float]:
         """As a report shows it."""
         book = self._read()
-        counted = book.spent + renyi_to_epsilon(book.order, self.delta) if book.entries else 0.0
+        counted = (
+            book.spent + renyi_to_epsilon(book.order, self._renyi_delta) if book.entries else 0.0
+        )
         budget = {"epsilon": self.epsilon, "delta": self.delta}
         if colluders := colluders_assumed(r for entry in book.entries for r in entry.releases):
             budget["colluding_sites"] = colluders
@@ -85,9 +90,15 @@ class LifetimeLedger:
                 f"The lifetime ledger counts ε for {book.unit}, and this run's is for {self.unit}. "
                 "Those do not add up. Use --person in all of its runs or in none."
             )
+        charged = (*releases, *(release for entry in book.entries for release in entry.releases))
+        if sum(one.threshold_delta or 0 for one in charged) > FOR_THRESHOLDS * self.delta:
+            raise BudgetError(
+                "The lifetime budget has no δ left for finding names and categories in the rows. "
+                "Give a complete --schema, such as an earlier run's, or lower --dp-delta."
+            )
         cost = renyi_cost(releases, book.order)
-        if not book.spent + cost <= _allowance(book.order, self.epsilon, self.delta):
-            total = book.spent + cost + renyi_to_epsilon(book.order, self.delta)
+        if not book.spent + cost <= _allowance(book.order, self.epsilon, self._renyi_delta):
+            total = book.spent + cost + renyi_to_epsilon(book.order, self._renyi_delta)
             raise BudgetError(
                 f"With what is planned, the ledger's runs ({len(book.entries) + runs} in all) "
                 f"would count as ε={total:.3g}, over its lifetime budget of ε={self.epsilon:g}. "
@@ -97,7 +108,7 @@ class LifetimeLedger:
 
     def _read(self) -> _Book:
         if not self.path.exists():
-            return _Book(unit=self.unit, order=best_order(self.epsilon, self.delta))
+            return _Book(unit=self.unit, order=best_order(self.epsilon, self._renyi_delta))
         return read_checksummed(self.path, _Book, f"The lifetime ledger {self.path}", _REMEDY)
 
 

@@ -1,5 +1,6 @@
 """The one kind of release that the accountant knows."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from pydantic import Field, SerializerFunctionWrapHandler, model_serializer
@@ -26,10 +27,23 @@ class Release(Document):
     count: int = Field(ge=0)
     # If set, the noise is shared: this is the noise in the sum of all sites but so many.
     colluding_sites: int | None = Field(None, ge=1)
+    # Only in a lifetime ledger: the chance that a threshold let one person's value through.
+    threshold_delta: float | None = Field(None, ge=0)
 
     @model_serializer(mode="wrap")
     def _without_assumption(self, serialise: SerializerFunctionWrapHandler) -> dict[str, Any]:
         return {name: value for name, value in serialise(self).items() if value is not None}
+
+
+def with_extras(releases: Iterable[Release], epsilon: float, delta: float) -> tuple[Release, ...]:
+    """For Rényi accounting, in which a pure ε costs no more than Gaussian noise of 1/ε does."""
+    if not epsilon and not delta:
+        return tuple(releases)
+    noise, count = (1 / epsilon, 1) if epsilon else (1.0, 0)
+    extra = Release(
+        what="counts", noise_multiplier=noise, sample_rate=1, count=count, threshold_delta=delta
+    )
+    return *releases, extra
 
 
 def is_spare(release: Release) -> bool:

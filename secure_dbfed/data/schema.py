@@ -102,6 +102,7 @@ class PrivateDraft(Document):
     noise_multiplier: float = Field(gt=0)
     threshold_delta: float = Field(ge=0, lt=1)
     # Only from the `schema` command. A run's own draft lies within that run's ε.
+    id: str | None = None  # by which a total or a budget file counts it once
     epsilon: float | None = None
     delta: float | None = None
 

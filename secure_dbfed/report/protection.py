@@ -20,7 +20,6 @@ from secure_dbfed.report.wording import (
     budget_text,
     colluders_text,
     counted,
-    delta_text,
     epsilon_text,
     figure,
     size_text,
@@ -129,9 +128,7 @@ def total_text(total: PrivacyTotal) -> str:
         return f"no ε covers the {runs} together, since {total.no_guarantee}."
     return (
         f"the total over {runs} is {budget_text(total.epsilon, total.delta)}"
-        f"{colluders_text(total.colluding_sites)}. If one was planned after seeing another, take "
-        f"the plain sum, ε = {epsilon_text(total.epsilon_sum)} and δ = "
-        f"{delta_text(total.delta_sum)}. {_HELD_OUT}"
+        f"{colluders_text(total.colluding_sites)}. {_HELD_OUT}"
     )
 
 
@@ -139,7 +136,9 @@ def across_runs(privacy: Guarantee) -> list[str]:
     """For a run with earlier weights or a budget file."""
     lines = []
     if privacy.total:
-        lines.append(f"With the runs that its first weights came from, {total_text(privacy.total)}")
+        lines.append(
+            f"With what its first weights or its schema cost before, {total_text(privacy.total)}"
+        )
     if privacy.lifetime:
         lines.append(f"In the budget file, {_counted_runs(privacy.lifetime, 'of')} {_HELD_OUT}")
     return lines

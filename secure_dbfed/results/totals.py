@@ -3,7 +3,9 @@
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
+from secure_dbfed.core.release import SCHEMA, Release, with_extras
 from secure_dbfed.core.sharing import colluders_assumed
+from secure_dbfed.data.schema import Schema
 from secure_dbfed.store.report import PrivacyReport, PrivacyTotal, Section, Training
 
 
@@ -18,30 +20,46 @@ def trainings_behind(report: Section, path: Path) -> list[Training]:
 
 
 def training_of(privacy: PrivacyReport, name: str, otherwise_id: str = "") -> Training:
+    each = (client.releases for client in privacy.clients)
+    extras = privacy.extra_epsilon, privacy.extra_delta
     return Training(
         id=privacy.id or otherwise_id,
         name=name,
         unit=privacy.unit,
         epsilon=privacy.epsilon,
         delta=privacy.delta,
-        releases=tuple(dict.fromkeys(client.releases for client in privacy.clients)),
+        releases=tuple(dict.fromkeys(with_extras(own, *extras) for own in each)),
     )
+
+
+def drafts_behind(schema: Schema | None) -> list[Training]:
+    """What `schema --dp-epsilon` spent on the schema that a run was given."""
+    if not (schema and (draft := schema.private_draft) and draft.epsilon and draft.delta):
+        return []
+    release = Release(
+        what=SCHEMA,
+        noise_multiplier=draft.noise_multiplier,
+        sample_rate=1,
+        count=1,
+        threshold_delta=draft.threshold_delta,
+    )
+    spent = {"unit": draft.unit, "epsilon": draft.epsilon, "delta": draft.delta}
+    return [Training(id=f"schema {draft.id}", name="the schema", releases=((release,),), **spent)]
 
 
 def total_of(trainings: Iterable[Training]) -> PrivacyTotal:
     distinct = list({one.id: one for one in trainings}.values())
     if reason := _why_no_total(distinct):
         return PrivacyTotal(runs=len(distinct), epsilon=None, no_guarantee=reason)
-    from secure_dbfed.core.composition import worst_total  # slow to import
-
-    delta = min(one.delta for one in distinct)
+    # Each run may have been planned after seeing the others, which only the plain sum allows for.
+    epsilon, delta = sum(one.epsilon for one in distinct), sum(one.delta for one in distinct)
     colluders = colluders_assumed(r for one in distinct for own in one.releases for r in own)
     return PrivacyTotal(
         runs=len(distinct),
-        epsilon=worst_total([one.releases for one in distinct], delta),
+        epsilon=epsilon,
         delta=delta,
-        epsilon_sum=sum(one.epsilon for one in distinct),
-        delta_sum=sum(one.delta for one in distinct),
+        epsilon_sum=epsilon,
+        delta_sum=delta,
         **({"colluding_sites": colluders} if colluders else {}),
     )
 

@@ -27,6 +27,7 @@ from secure_dbfed.federation.messages import (
 from secure_dbfed.federation.session import Session
 from secure_dbfed.models.spec import ModelSpec
 from secure_dbfed.results.outcome import OneSite, Outcome
+from secure_dbfed.results.totals import drafts_behind
 from secure_dbfed.runs import assembly, budget
 from secure_dbfed.runs.encryption import encrypted_aggregation, simulated_keyring
 from secure_dbfed.runs.kinds import kind_of
@@ -88,7 +89,8 @@ class Attempt:
             if earlier:
                 dataset, spec = earlier.noted_in(dataset), earlier.fitting(spec)
             self.plans = self.plans_of(dataset.clients)
-            self._history = tuple(earlier.trainings) if earlier else ()
+            before = [*drafts_behind(dataset.schema), *(earlier.trainings if earlier else ())]
+            self._history = tuple({one.id: one for one in before}.values())
         else:
             manifest, ledgers = folder.read_manifest(), open_ledgers(folder, config, dataset)
             spec, self._history = first_spec(folder, manifest), manifest.earlier_runs

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.core.lifetime import LifetimeLedger
 from secure_dbfed.core.plan import PrivacyPlan
-from secure_dbfed.core.release import Release
+from secure_dbfed.core.release import Release, with_extras
 from secure_dbfed.core.units import unit_of
 from secure_dbfed.data.examples import Dataset
 from secure_dbfed.errors import BudgetError, InputError, listing
@@ -33,8 +33,8 @@ def require_room(
     """For all the `runs` together, and any `earlier` ones that the ledger does not hold yet."""
     if others := [one.name for one in earlier if one.unit != lifetime.unit]:
         raise BudgetError(
-            f"The first weights come from {listing(others)}, which had no ε for {lifetime.unit}. "
-            "That would void --budget. Start from other weights."
+            f"The first weights or the schema come from {listing(others)}, which had no ε for {lifetime.unit}. "
+            "That would void --budget. Start without them."
         )
     unpaid = [one.releases for one in earlier if not lifetime.holds(one.id)]
     lifetime.require_room(*map(lifetime.costliest, [*unpaid, *map(_releases, runs)]))
@@ -64,4 +64,4 @@ def pay(
 
 
 def _releases(plans: Sequence[PrivacyPlan]) -> list[Sequence[Release]]:
-    return [plan.releases for plan in plans]
+    return [with_extras(one.releases, one.extra_epsilon, one.extra_delta) for one in plans]

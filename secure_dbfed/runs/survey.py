@@ -20,7 +20,7 @@ from secure_dbfed.stages.schema import as_declared, draft_privately, share_of
 _COUNT_SHARE, _MOST_FOR_COUNTS = 0.04, 0.2  # of ε; at the most, a count is off by about 7
 _NAME_FACTOR = 4  # a site must stand out from the noise to be named
 _DELTA_OF_NAMES = 1e-9
-_THRESHOLD_SHARE = 0.02  # of δ
+_THRESHOLD_SHARE = 0.01  # of δ
 
 
 @dataclass(frozen=True)

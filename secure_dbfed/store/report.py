@@ -36,9 +36,9 @@ class Training(Part):
 
 class PrivacyTotal(Part):
     runs: Shared[int]
-    epsilon: Shared[float | None]  # by the accountant
+    epsilon: Shared[float | None]
     delta: Shared[float] = 0.0
-    epsilon_sum: Shared[float] = 0.0  # which also holds if a run was planned after seeing another
+    epsilon_sum: Shared[float] = 0.0  # the same as `epsilon`
     delta_sum: Shared[float] = 0.0
     no_guarantee: Shared[str | None] = None
     colluding_sites: Shared[int | None] = None  # if any of the runs shared its noise

@@ -4,7 +4,7 @@ import pytest
 from scipy.optimize import brentq
 from scipy.stats import norm
 
-from secure_dbfed.core.composition import compose, worst_total
+from secure_dbfed.core.composition import compose
 from secure_dbfed.core.release import Release
 
 DELTA = 1e-5
@@ -31,12 +31,3 @@ def test_it_bounds_the_exact_epsilon_closely_however_large(noises):
 
 def test_nothing_released_costs_nothing():
     assert compose([], DELTA).epsilon == 0
-
-
-def test_runs_with_unequal_clients_have_a_total():
-    def step(rate):
-        return [Release(what="dp-sgd", noise_multiplier=1.5, sample_rate=rate, count=100)]
-
-    total = worst_total([[step(0.1), step(0.2)]] * 2, 1e-5)
-    worst = compose(step(0.2) * 2, 1e-5).epsilon
-    assert worst <= total < 1.15 * worst

@@ -8,7 +8,7 @@ from opacus.accountants import RDPAccountant
 from secure_dbfed import BudgetError, InputError
 from secure_dbfed.core.accounting import epsilon_of, history_of
 from secure_dbfed.core.lifetime import LifetimeLedger, best_order
-from secure_dbfed.core.release import Release
+from secure_dbfed.core.release import Release, with_extras
 
 RUN = (
     Release(what="dp-sgd", noise_multiplier=1.5, sample_rate=0.05, count=300),
@@ -29,7 +29,7 @@ def filled(path, epsilon, run):
 def opacus_epsilon(releases, order):
     accountant = RDPAccountant()
     accountant.history = list(history_of(releases))
-    return accountant.get_epsilon(1e-5, alphas=[order])
+    return accountant.get_epsilon(0.8e-5, alphas=[order])
 
 
 @pytest.mark.filterwarnings("ignore:Optimal order")
@@ -39,7 +39,7 @@ def test_it_admits_exactly_the_runs_that_opacus_finds_within_the_budget(
 ):
     run = [Release(what="dp-sgd", noise_multiplier=noise, sample_rate=rate, count=200)]
     runs = filled(tmp_path_factory.mktemp("site") / "ledger.json", epsilon, run)
-    order = best_order(epsilon, 1e-5)
+    order = best_order(epsilon, 0.8e-5)
     assert opacus_epsilon(run * (runs + 1), order) > epsilon
     assert runs == 0 or opacus_epsilon(run * runs, order) <= epsilon
 
@@ -80,3 +80,9 @@ def test_a_damaged_ledger_is_refused(tmp_path, damage):
     ledger.path.write_text(json.dumps(json.loads(ledger.path.read_text()) | damage))
     with pytest.raises(InputError, match=r"damaged|Upgrade"):
         ledger.require_room(RUN)
+
+
+def test_noisy_counts_and_thresholds_are_charged_too(tmp_path):
+    plain = filled(tmp_path / "plain.json", 10, RUN)
+    assert filled(tmp_path / "counts.json", 10, with_extras(RUN, 0.8, 0)) < plain / 2
+    assert filled(tmp_path / "names.json", 10, with_extras(RUN, 0, 0.9e-6)) == 2 < plain

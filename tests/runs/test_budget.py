@@ -10,7 +10,6 @@ from typer.testing import CliRunner
 
 from secure_dbfed import BudgetError, InputError, sweep, train
 from secure_dbfed.cli.main import app
-from secure_dbfed.core.accounting import epsilon_of
 from tests.methods.reference import assert_close, weights
 from tests.privacy.kit import PLAIN, PRIVATE, ledgers_of, two_clients
 from tests.privacy.test_killed import HELD_COMMAND, OPTIONS
@@ -65,11 +64,8 @@ def test_retraining_starts_from_the_weights_and_carries_their_epsilon(run, tmp_p
     assert_close(weights(second), weights(first), 1e-6)
 
     third = run("third", init_from=second.path).report["privacy"]
-    releases = [
-        r for n in ("first", "second", "third") for r in ledgers_of(tmp_path / n)[0].spent()
-    ]
     assert third["total"]["runs"] == 3
-    assert third["total"]["epsilon"] == pytest.approx(epsilon_of(releases, 1e-5), abs=0.05)
+    assert third["total"]["epsilon"] == pytest.approx(3 * third["epsilon"], rel=0.02)
     assert "with earlier runs" in (tmp_path / "third/report.html").read_text("utf-8")
 
     shown = CliRunner().invoke(app, ["report", str(first.path), str(second.path), "--json"])
