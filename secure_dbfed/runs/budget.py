@@ -33,8 +33,8 @@ def require_room(
     """For all the `runs` together, and any `earlier` ones that the ledger does not hold yet."""
     if others := [one.name for one in earlier if one.unit != lifetime.unit]:
         raise BudgetError(
-            f"The first weights or the schema come from {listing(others)}, which had no ε for {lifetime.unit}. "
-            "That would void --budget. Start without them."
+            f"The first weights or the schema come from {listing(others)}, which had no ε for "
+            f"{lifetime.unit}. That would void --budget. Start without them."
         )
     unpaid = [one.releases for one in earlier if not lifetime.holds(one.id)]
     lifetime.require_room(*map(lifetime.costliest, [*unpaid, *map(_releases, runs)]))

@@ -6,7 +6,7 @@ from typing import Any
 
 from secure_dbfed.config.settings import TrainConfig, option
 from secure_dbfed.data.examples import Dataset
-from secure_dbfed.data.schema import Schema
+from secure_dbfed.data.schema import POOLED, Schema
 from secure_dbfed.errors import InputError, listing
 from secure_dbfed.models.spec import RESNETS, ModelSpec, Weights
 from secure_dbfed.notices import Code, Notice
@@ -69,6 +69,9 @@ class EarlierRun:
             [option(n) for n in _LAYOUT if getattr(stated, n) and getattr(stated, n) != used[n]]
         )
         open_ = {name: value for name, value in used.items() if not getattr(stated, name)}
+        if (spec := self.model.spec).encoding_digest is None:  # tensors have no schema to say it
+            open_["classes"] = stated.classes or len(spec.classes)
+            open_["groups"] = stated.groups or (None if POOLED in spec.groups else len(spec.groups))
         return stated.changed(**open_, fine_inputs=False)  # its schema has all the knots it needs
 
     def fitting(self, spec: ModelSpec) -> ModelSpec:

@@ -19,7 +19,7 @@ from secure_dbfed.data.images.dataset import (
 from secure_dbfed.data.partitions import Split
 from secure_dbfed.data.people import check_overlap
 from secure_dbfed.data.reading import read_table
-from secure_dbfed.data.schema import Schema
+from secure_dbfed.data.schema import Schema, require_shareable
 from secure_dbfed.data.site_names import name_sites
 from secure_dbfed.data.survey import Survey
 from secure_dbfed.data.tabular import tabular_dataset
@@ -58,6 +58,8 @@ def load_dataset(
         raise InputError("The data is given twice. Leave it out of the config, or omit data=.")
     test = config.test if supplied.test is None else supplied.test
     split = split_of(config, site, survey)
+    if split.surveyor and schema and not config.init_from:
+        require_shareable(schema)
     if config.dataset in (None, "adult"):
         dataset, column = _from_sources(config, supplied.data, test, schema, split)
     elif (

@@ -11,7 +11,8 @@ from secure_dbfed.core.cells import PrivateCells
 from secure_dbfed.core.counts import common_names, noisy_counts
 from secure_dbfed.core.plan import default_delta
 from secure_dbfed.data.examples import Notices
-from secure_dbfed.data.schema import Column, Schema, require_shareable
+from secure_dbfed.data.preparation import DRAFTED_SCHEMA
+from secure_dbfed.data.schema import Column, Schema
 from secure_dbfed.data.survey import Survey
 from secure_dbfed.data.table import Cells, Table
 from secure_dbfed.errors import InputError
@@ -51,7 +52,8 @@ class PrivateSurveyor:
         people: np.ndarray | None,
         notices: Notices,
     ) -> tuple[Survey, Schema]:
-        require_shareable(schema)
+        if schema.is_from_exact_rows:  # that of an earlier run, whose weights need it
+            notices.not_covered.append(DRAFTED_SCHEMA)
         if not (share := share_of(schema, self.epsilon, survey.total)):
             return survey, as_declared(schema)
         survey, cells = self._cells(survey, tables, people, share)

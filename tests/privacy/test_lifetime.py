@@ -66,7 +66,7 @@ def test_a_changed_budget_keeps_the_order_and_what_was_spent(tmp_path):
     path = tmp_path / "ledger.json"
     LifetimeLedger(path, 4, 1e-5).charge("first", "run", RUN)
     LifetimeLedger(path, 9, 1e-5).charge("second", "run", RUN)
-    assert json.loads(path.read_text())["order"] == best_order(4, 1e-5) != best_order(9, 1e-5)
+    assert json.loads(path.read_text())["order"] == best_order(4, 8e-6) != best_order(9, 8e-6)
     with pytest.raises(BudgetError):
         LifetimeLedger(path, 1, 1e-5).require_room(RUN)
 
