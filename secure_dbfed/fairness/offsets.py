@@ -62,7 +62,7 @@ class OffsetFitter(Fitter):
 
     @property
     def _is_without_limits(self) -> bool:
-        """Whether its checks measured trials with no limits on groups or shares, as a refit must."""
+        """Its checks measured trials that had no limits on groups or shares. A refit must too."""
         return "without_limits" in self.state
 
     def _rule(self, target: Target, offsets: np.ndarray) -> OffsetRule:

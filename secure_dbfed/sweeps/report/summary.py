@@ -104,6 +104,11 @@ def _less(first: Figure, second: Figure) -> Figure:
     return None if first is None or second is None else first - second
 
 
+def _spread_of(differences: Sequence[Figure]) -> Spread:
+    """A hidden difference may be negative, so the others give no bound on the mean."""
+    return spread([Hidden()] if Hidden() in differences else differences)
+
+
 def _groups(runs: Sequence[SweptRun], without_dp: Sequence[SweptRun]) -> list[GroupSpreads]:
     """What a group loses to DP is measured against the same method, rule and seed without it."""
     pairs = _by_seed([run for run in runs if run.privacy], without_dp)
@@ -116,7 +121,7 @@ def _groups(runs: Sequence[SweptRun], without_dp: Sequence[SweptRun]) -> list[Gr
             rows=group.rows,
             accuracy=spread([one.accuracy for one in own]),
             auc=spread([one.scores.auc if one.scores else None for one in own]),
-            accuracy_lost_to_dp=spread(lost),
+            accuracy_lost_to_dp=_spread_of(lost),
         )
 
     return [spreads(index, group) for index, group in enumerate(runs[0].groups)]
@@ -141,7 +146,7 @@ def _mean(differences: Sequence[Figure]) -> Difference:
     """With Student's interval at 95%."""
     from scipy import stats  # slow to import
 
-    found, count = spread(differences), len(differences)
+    found, count = _spread_of(differences), len(differences)
     if found.deviation is None or not isinstance(found.mean, float):
         return Difference(mean=found.mean, interval=None)
     half = float(stats.t.ppf(0.975, count - 1)) * found.deviation / math.sqrt(count)
