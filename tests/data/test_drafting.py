@@ -62,8 +62,8 @@ def test_one_repeated_word_among_numbers_is_missing_with_one_warning():
     frame = patients(ROWS).assign(outcome=cycle(10, 90, 20, "N"), kids=cycle(0, 1, 2, "N", 4))
     data = dataset(frame, bins={"outcome": [50]})
     assert data.schema.column("kids").type == "number"
-    assert data.rows_left_out == 50
-    [warning] = data.notices.private
+    warning, left_out = data.notices.private
+    assert data.rows_left_out == 50 and left_out.startswith("50 of ")
     assert "row 4, column 'outcome': 'N'" in warning
     assert "'kids'" in warning
 
