@@ -10,7 +10,8 @@ import pytest
 import secure_dbfed
 from secure_dbfed.config.settings import TrainConfig, adapt_settings
 from secure_dbfed.federation import session
-from secure_dbfed.runs.sources import Supplied, load_dataset
+from secure_dbfed.runs.kinds import kind_of
+from secure_dbfed.runs.sources import Supplied
 
 BRIEF = {"target": "outcome", "rounds": 8, "batch_size": 32, "device": "cpu"}
 
@@ -41,7 +42,7 @@ def adapted(out, source=None, target=None, **settings):
 
 def prepared(source, target, /, **settings):
     config = TrainConfig(**adapt_settings(BRIEF | settings))
-    return load_dataset(config, Supplied(source, target))[1]
+    return kind_of(config).load(config, Supplied(source, target))[1]
 
 
 def adapting(folder, source=None, target=None):

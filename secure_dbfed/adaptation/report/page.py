@@ -85,6 +85,8 @@ def _setting(report: AdaptReport) -> Heading:
     sources, targets = (", ".join(data.names(role)) for role in ("source", "target"))
     task = f"{ADAPT_TITLES[report.method]} model for {data.target}"
     where = f" Evaluated on {data.name}." if data.evaluated else ""
+    if report.federation and not data.evaluated:
+        where = f" The figures are of the rows of {report.federation.site} alone."
     return Heading(f"{task}. Source: {sources}. Target: {targets}.{where}", 1)
 
 
