@@ -144,9 +144,6 @@ class RunFolder:
         if self.adaptation.exists():
             again = command("adapt", "--config", self.config)
             return f"Restore it from a copy, or adapt again: {again}"
-        is_old_site = self.membership.exists() and not self.checksums.exists()
-        if is_old_site and result in (self.model, self.report):
-            return self.from_elsewhere(result)
         if not self.sweep and not (self.manifest.exists() and self.checkpoint.exists()):
             return "Copy it again from the run's own folder, where --resume can also rebuild it."
         return f"Rebuild it, at no cost in ε, with: {self._resuming()}"

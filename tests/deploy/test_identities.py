@@ -142,7 +142,8 @@ def test_what_the_coordinator_alters_ends_the_run(known, kind, part):
 def test_a_site_with_another_model_makes_no_sum(known):
     def mislead(request, payload):
         if (request.round, request.phase) == (2, "send"):
-            next(iter(line.participants["west"]._run._session.state.weights.values()))[0] += 1e-3
+            state = line.participants["west"]._run._attempt.local.state
+            next(iter(state.weights.values()))[0] += 1e-3
         return request, payload
 
     line = tampering(attempt(known), Turn, mislead)
