@@ -11,6 +11,7 @@ from secure_dbfed.config.reading import column_choices, read_options
 from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.data.examples import Dataset
 from secure_dbfed.data.images.dataset import find_image_column, folder_table
+from secure_dbfed.data.partitions import Split
 from secure_dbfed.data.reading import read_table
 from secure_dbfed.data.schema import Schema
 from secure_dbfed.data.site_names import name_sites
@@ -23,10 +24,10 @@ _NEEDED = {
 
 
 def load_domains(
-    config: TrainConfig, source: Any, target: Any, schema: Schema | None, site: str | None
+    config: TrainConfig, source: Any, target: Any, schema: Schema | None, split: Split
 ) -> tuple[TrainConfig, Dataset]:
-    """The rows, and the config with what they settle. With `site`, they are that site's alone."""
-    if site:
+    """The rows, and the config with what they settle. A site on its own machine has one side."""
+    if site := split.site:
         own = {site: config.data[0]}
         sources, targets = ({}, own) if site in (config.unlabelled_site or ()) else (own, {})
     elif config.data:
@@ -53,7 +54,7 @@ def load_domains(
             raise InputError("--scaling is for a table's numbers, not for images. Leave it out.")
         config = config.changed(image_column=column, image_size=image_size(config))
     choices, private = column_choices(config), config.dp_epsilon is not None
-    how = Preparation(choices, scaling, column, image_size(config), config.seed, private)
+    how = Preparation(choices, scaling, column, image_size(config), split, private)
     dataset = prepare_domains(tables, target_tables, schema, how)
     assert dataset.schema is not None
     return config.changed(scaling=how.scaling_for(dataset.schema)), dataset

@@ -8,14 +8,13 @@ from secure_dbfed.adaptation.loading import load_domains
 from secure_dbfed.adaptation.results import keep_source_only, write_adaptation
 from secure_dbfed.config.settings import ConfigLike, TrainConfig, adapt_settings
 from secure_dbfed.data.examples import Dataset
-from secure_dbfed.data.people import check_overlap
 from secure_dbfed.data.schema import Schema
 from secure_dbfed.data.survey import Survey
 from secure_dbfed.errors import InputError
 from secure_dbfed.inference.run import Run
 from secure_dbfed.results.outcome import Outcome
 from secure_dbfed.results.own_metrics import OwnMetrics
-from secure_dbfed.runs import training
+from secure_dbfed.runs import sources, training
 from secure_dbfed.runs.kinds import Kind
 from secure_dbfed.runs.sources import Supplied
 from secure_dbfed.store.folder import RunFolder
@@ -32,11 +31,9 @@ class Adaptation(Kind):
         site: str | None = None,
         survey: Survey | None = None,
     ) -> tuple[TrainConfig, Dataset]:
-        if schema is None and config.schema_file:
-            schema = Schema.read(config.schema_file)
-        config, dataset = load_domains(config, supplied.data, supplied.test, schema, site)
-        check_overlap(dataset, refuse=False)
-        return config, dataset
+        split = sources.split_of(config, site, survey)
+        schema = sources.schema_of(config, schema, split)
+        return load_domains(config, supplied.data, supplied.test, schema, split)
 
     def write_results(self, folder: RunFolder, outcome: Outcome, metrics: OwnMetrics) -> None:
         write_adaptation(folder, outcome)

@@ -160,12 +160,13 @@ class Domain:
     is_source: bool
     rows: Examples  # every usable row, in order; every group and a target's labels are 0
     held_out: np.ndarray  # marks the rows that training never sees
+    counted: np.ndarray  # under DP, a person counts in only one domain
     places: np.ndarray  # of the rows in their file
     truth: tuple[np.ndarray, np.ndarray] | None = None  # a target's labels and groups, for scoring
 
     @property
     def training(self) -> Examples:
-        return self.rows.select(np.flatnonzero(~self.held_out))
+        return self.rows.select(np.flatnonzero(self.counted & ~self.held_out))
 
 
 @dataclass(frozen=True)
@@ -205,7 +206,7 @@ class Dataset:
 
     @property
     def has_drafted_schema(self) -> bool:
-        return self.schema is not None and not self.schema.public
+        return self.schema is not None and self.schema.is_from_exact_rows
 
     def sizes(self, *, private: bool) -> dict[str, int]:
         """Of each site. Under DP they are the noisy ones, unless the run began without those."""

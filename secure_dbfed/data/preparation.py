@@ -113,7 +113,7 @@ def settle_schema(
     compare_files(tables, test, schema, finished, notices, faults)
     if not choices.by_row:
         warn_of_repeats(tables, finished, notices)
-    if not finished.public:
+    if finished.is_from_exact_rows:
         notices.not_covered.append(DRAFTED_SCHEMA)
     return finished
 

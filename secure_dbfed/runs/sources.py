@@ -52,14 +52,11 @@ def load_dataset(
     With `site`, they are that one site's part of a federation across machines.
     A run that has begun passes its `survey`, and then nothing is released again.
     """
-    if schema is None and config.schema_file:
-        schema = Schema.read(config.schema_file)
     if supplied.data is not None and (config.data or config.dataset):
         raise InputError("The data is given twice. Leave it out of the config, or omit data=.")
     test = config.test if supplied.test is None else supplied.test
     split = split_of(config, site, survey)
-    if split.surveyor and schema and not config.init_from:
-        require_shareable(schema)
+    schema = schema_of(config, schema, split)
     if config.dataset in (None, "adult"):
         dataset, column = _from_sources(config, supplied.data, test, schema, split)
     elif (
@@ -100,6 +97,13 @@ def split_of(config: TrainConfig, site: str | None = None, survey: Survey | None
         surveyor = PrivateSurveyor(config.dp_epsilon, config.dp_delta)
     clients, share = config.clients or DEFAULT_CLIENTS, config.validation_share
     return Split(clients, config.alpha, config.seed, site, share, surveyor, survey)
+
+
+def schema_of(config: TrainConfig, given: Schema | None, split: Split) -> Schema | None:
+    schema = given or (Schema.read(config.schema_file) if config.schema_file else None)
+    if split.surveyor and schema and not config.init_from:  # whose weights need their own
+        require_shareable(schema)
+    return schema
 
 
 def _from_sources(

@@ -92,6 +92,7 @@ class _Draft:
         self.inputs = [name for name in self.open if name not in self.roles]
         self.ranges: dict[str, Range] = {}
         self.numbers: dict[str, float] = defaultdict(float)  # how many cells of a column are
+        self.missing: dict[str, float] = defaultdict(float)
         self.texts = [name for name in self.inputs if self.open[name].type == "category"]
         self.codes: set[str] = set()  # columns in which numbers may be names
         self.values: dict[str, Counter[str]] = {}
@@ -142,6 +143,7 @@ class _Draft:
         found = self.cells.histogram(Magnitudes(self.schema, tuple(names)), share)
         for name, counts in found.counts.items():
             rough, self.numbers[name] = rough_range(counts, self.units, found.deviation)
+            self.missing[name] = counts["missing"] * (counts["missing"] > SURE * found.deviation)
             if rough:
                 self.ranges[name] = rough
             if name not in self.roles:
@@ -265,7 +267,8 @@ class _Draft:
                 f"Columns left out: {told}. To use one, give it a type in a schema, with its "
                 "categories or its min and max.",
             )
-        if schema.target in self.roles and self.values[schema.target].total() < 0.8 * self.units:
+        labelled = self.units - self.missing[schema.target or ""]
+        if schema.target in self.roles and self.values[schema.target].total() < 0.8 * labelled:
             self.notices.add(
                 Code.NOISY_SCHEMA,
                 f"Only the classes {listing(self.values[schema.target])} showed through the noise. "

@@ -8,7 +8,6 @@ import numpy as np
 
 from secure_dbfed.data import roles
 from secure_dbfed.data.examples import Dataset, Examples, Notices
-from secure_dbfed.data.hashing import hashes
 from secure_dbfed.data.images.celeba import read_celeba
 from secure_dbfed.data.images.digits import read_digits
 from secure_dbfed.data.images.fairface import read_fairface
@@ -212,8 +211,7 @@ def _federate(
     usable = np.concatenate([roles.are_present(table, schema) for table in everyone])
     usable &= found != UNREAD
     # Copies of an image share a key, and so stay on one side.
-    pixels = hashes(np.ascontiguousarray(image).data for image in store.pixels)
-    units = units_of(everyone, schema, choices, pixels[found])
+    units = units_of(everyone, schema, choices, store.hashes[found])
     units = replace(units, copies=store.units[found])
     owners = owners_of(tables, usable[own], given, schema, choices, split)
     placed = split.place(units.select(own), usable[own], owners, holds_out=test is None)

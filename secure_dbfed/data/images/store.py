@@ -12,6 +12,7 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import cached_property
 from io import BufferedReader, BytesIO
 from itertools import chain
 from pathlib import Path
@@ -20,6 +21,7 @@ from typing import TypeVar
 import numpy as np
 from filelock import FileLock
 
+from secure_dbfed.data.hashing import hashes
 from secure_dbfed.data.images import decoding
 from secure_dbfed.data.images.cache import cache_folder, unwritable
 from secure_dbfed.errors import InputError
@@ -42,6 +44,11 @@ class ImageStore:
     key: str  # of the sources' bytes, the size and the decoder
     pixels: np.ndarray = field(repr=False)  # uint8 [N, 3, S, S], on disk
     units: np.ndarray = field(repr=False)  # equal where the pixels are equal
+
+    @cached_property
+    def hashes(self) -> np.ndarray:
+        """Of each image's pixels."""
+        return hashes(image.data for image in self.pixels)
 
     def __len__(self) -> int:
         return len(self.pixels)
