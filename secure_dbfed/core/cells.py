@@ -22,7 +22,6 @@ from secure_dbfed.core.units import People, unit_of
 from secure_dbfed.data.table import Table
 from secure_dbfed.errors import BudgetError
 
-SCHEMA = "schema"  # the name of the release in a plan
 _Known = Units | Magnitudes | Extremes | Bins
 
 

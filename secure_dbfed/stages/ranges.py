@@ -50,7 +50,8 @@ class Range:
             return self
         first, last = np.flatnonzero(filled)[[0, -1]]
         # Tails that are too thin to be seen may well matter.
-        margin = int(deviation > numbers / 100) + (last - first) // 8
+        are_codes = self.integer and edges[1] - edges[0] == 1 and first < last
+        margin = int(deviation > numbers / 100 and not are_codes) + (last - first) // 8
         low, high = edges[max(first - margin, 0)], edges[min(last + margin + 1, len(counts))]
         if self.integer:
             low, high = low + 0.5, max(high - 0.5, low + 1.5)
@@ -91,9 +92,10 @@ def rough_range(
     high = OCTAVES[last] / 4 if last < ZERO else OCTAVES[last] * 2
     if integer:
         low, high = math.floor(low), math.ceil(high)
-    if integer and first >= ZERO and high <= 8 and (high <= 2 or deviation > units / 100):
+    if integer and first >= ZERO and high <= (16 if deviation > units / 100 else 2):
         # Small codes end where they are seen to end. Beside zeros, any other number counts as 1.
-        low, high = 0, max(high / 2, 1)
+        low = OCTAVES[first] // 2 + 1 if ZERO < first < last else 0
+        high = max(OCTAVES[last], 1)
     quartile = OCTAVES[np.searchsorted(rows.cumsum(), 0.75 * rows.sum())]
     log = high - low > 100 and quartile - low <= (high - low) / 16
     return Range(float(low), float(high), bool(integer), bool(log)), float(rows.sum())

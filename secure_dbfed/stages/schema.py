@@ -52,6 +52,7 @@ def draft_privately(schema: Schema, cells: PrivateCells, units: float, notices: 
     declared = as_declared(schema)
     if not _open(schema):
         return declared
+    require_shareable(schema)
     drafted = _Draft(declared, cells, max(units, 1), notices).finish()
     # An earlier draft keeps its record, since a run's own cost is in its plan.
     cost = schema.private_draft or PrivateDraft(
@@ -62,7 +63,6 @@ def draft_privately(schema: Schema, cells: PrivateCells, units: float, notices: 
 
 def as_declared(schema: Schema) -> Schema:
     """A schema of which `share_of` is 0, ready for use without a look at any row."""
-    require_shareable(schema)
     schema.require_complete_if_public()
     return _typed(schema).with_roles_settled()
 
