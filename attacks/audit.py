@@ -28,8 +28,8 @@ from secure_dbfed.results.pages import page_of
 from secure_dbfed.runs.sources import Supplied
 from secure_dbfed.storage import to_json, write_atomically
 from secure_dbfed.store.checksums import rewrite_page
-from secure_dbfed.store.folder import RunFolder, make_folder
-from secure_dbfed.sweeps.folder import SweepFolder
+from secure_dbfed.store.folder import RunFolder, is_sweep
+from secure_dbfed.store.private import make_folder
 from secure_dbfed.sweeps.running import Sweep
 
 _IMAGES_IN_A_BATCH, _ROWS_IN_A_BATCH = 1, 8
@@ -65,7 +65,7 @@ def audit(
     Given a sweep, it measures each training's leakage, and returns the sweep's report with that.
     """
     path = run.path if isinstance(run, Run | Sweep) else Path(run)
-    if SweepFolder(path).manifest.exists():
+    if is_sweep(path):
         if (out, batch_size, client, time_budget) != (None,) * 4:
             raise InputError(
                 "A whole sweep takes no --out, --batch-size, --client or --time-budget. To use "
@@ -73,7 +73,7 @@ def audit(
             )
         with showing_progress(progress):
             return audit_sweep(path, Supplied(data, test, model), device)
-    folder = path if out is None else Path(out)
+    folder = RunFolder(path).private if out is None else Path(out)
     check_request(None if out is None else folder, batch_size, time_budget)
     began = time.monotonic()
     with showing_progress(progress):

@@ -63,6 +63,7 @@ def join(
         roster,
         rules.ledger,
         out or Path("runs"),
+        own.get("private_out"),
     )
     site_settings = inspect(
         site.card.name,

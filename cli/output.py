@@ -63,7 +63,7 @@ def show(result: Any, as_json: bool, describe: Callable[[Any], Iterable["Block"]
 
 def write_new(path: Path, content: str) -> None:
     from secure_dbfed.storage import write_atomically
-    from secure_dbfed.store.folder import make_folder
+    from secure_dbfed.store.private import make_folder
 
     require_new(path)
     make_folder(path.parent)

@@ -24,11 +24,10 @@ def report(
     from secure_dbfed.results.pages import describe_report, page_of
     from secure_dbfed.results.totals import total_of_reports
     from secure_dbfed.storage import to_json
-    from secure_dbfed.store.folder import RunFolder
+    from secure_dbfed.store.folder import RunFolder, is_sweep
     from secure_dbfed.store.report import Noticed
-    from secure_dbfed.sweeps.folder import SweepFolder
 
-    if len(runs) == 1 and SweepFolder(runs[0]).manifest.exists():
+    if len(runs) == 1 and is_sweep(runs[0]):
         _report_sweep(runs[0], out, as_json)
         return
     short = [path.resolve().name for path in runs]

@@ -33,9 +33,9 @@ def train(
 
     settings = settings_of(config) | options.stated(given)
     if resume is None:
-        TrainConfig(**settings)  # refuse a bad call before torch takes seconds to load
+        stated = TrainConfig(**settings)  # refuse a bad call before torch takes seconds to load
         if out is not None:
-            RunFolder(out).require_unused()
+            RunFolder(out, stated.private_out).prepare(split=stated.dp_epsilon is not None)
     elif out is not None and out.resolve() != resume.resolve():
         raise InputError("A resumed run stays in its folder. Leave out --out.")
 

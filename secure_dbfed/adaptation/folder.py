@@ -12,16 +12,14 @@ from secure_dbfed.store.arrays import Arrays, prefixed, read_arrays, under, writ
 from secure_dbfed.store.folder import DAMAGED, RunFolder
 
 ADAPT_GUIDE = """\
-  local.safetensors       each site's specific disentangler and reconstructor, without noise
 
 This run is an adaptation. Its predictions.csv and scores.csv hold every target row.
   source-only/            the model from before the targets joined in, as a run of its own
-  features.png            the page's plot; each dot is the mean of at least ten records
+  features.png            without DP, the page's plot; each dot is the mean of at least ten records
 """
 SOURCE_ONLY_GUIDE = """\
 This folder holds the source-only model of the adapt run above it. Open report.html.
-Any ε is that of the whole run. Without --dp-epsilon nothing here is protected.
-Keep predictions.csv, scores.csv and report.json at the site.
+Any ε is that of the whole run. The README.txt above says what may be handed on.
 """
 
 
@@ -38,6 +36,7 @@ def write_local_networks(folder: RunFolder, networks: Mapping[int, LocalNetwork]
 
 
 def read_local_network(folder: RunFolder, client: int) -> LocalNetwork:
+    folder.require_private()
     arrays = under(f"client-{client}", read_arrays(folder.local_networks, _LocalNetworks)[0])
     with torch.random.fork_rng([]):
         network = LocalNetwork()

@@ -41,7 +41,7 @@ from secure_dbfed.results.outcome import Outcome
 from secure_dbfed.results.writing import provenance_of, run_warnings, training_section
 from secure_dbfed.storage import to_csv, to_json, write_atomically
 from secure_dbfed.store.arrays import write_arrays
-from secure_dbfed.store.folder import RunFolder, make_folder
+from secure_dbfed.store.folder import RunFolder
 
 _FALLBACK = "The folder source-only in the run holds that model, and predict takes it."
 _KEPT_AT_THE_SITE = (
@@ -90,7 +90,7 @@ class _Results:
         outcome, weights = self._outcome, source_only(self._state)
         assert weights is not None and outcome.dataset.schema is not None
         inner, plain = RunFolder(outcome.folder.source_only), self.probabilities(weights, weights)
-        make_folder(inner.path)
+        inner.make_like(outcome.folder)
         write_atomically(inner.path / "README.txt", SOURCE_ONLY_GUIDE)
         write_atomically(inner.config, outcome.config.to_toml())
         write_atomically(inner.schema, outcome.dataset.schema.to_toml())

@@ -21,7 +21,7 @@ from secure_dbfed.store.folder import RunFolder
 
 
 class Adaptation(Kind):
-    guide = Kind.guide + ADAPT_GUIDE
+    guide = ADAPT_GUIDE
 
     def load(
         self,

@@ -355,6 +355,13 @@ class MachineSettings(Group):
     micro_batch_size: int | None = _setting(
         None, "Rows clipped at once under DP; lower it to save memory.", ge=1
     )
+    # Like --out it belongs to one run, so no config that a run writes holds it.
+    private_out: FilePath | None = _setting(
+        None,
+        "Under DP, the folder for exact data and ledgers. Default: RUN.private.",
+        "DIR",
+        exclude=True,
+    )
 
 
 class CardSettings(Group):

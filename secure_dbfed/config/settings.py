@@ -273,7 +273,8 @@ ConfigLike = TrainConfig | Mapping[str, Any] | str | Path | None
 def settings_of(config: ConfigLike) -> dict[str, Any]:
     """The settings that were stated, from a config, a mapping or a TOML file."""
     if isinstance(config, TrainConfig):
-        return config.model_dump(by_alias=True, exclude_unset=True)
+        unwritten = {"private_out": config.private_out} if config.private_out else {}
+        return config.model_dump(by_alias=True, exclude_unset=True) | unwritten
     remedy = "A config is a TOML file like a run's config.toml."
     if not isinstance(config, str | Path):
         return in_current_form(config or {}, TrainConfig, "The config", remedy)
@@ -283,7 +284,7 @@ def settings_of(config: ConfigLike) -> dict[str, Any]:
     settings = {name.replace("-", "_"): value for name, value in stated.items()}
     # Paths are relative to the file.
     lists = {"data", "source", "target_domain"}
-    for name in settings.keys() & {*lists, "test", "schema", "budget", "init_from"}:
+    for name in settings.keys() & {*lists, "test", "schema", "budget", "init_from", "private_out"}:
         paths = groups.several(settings[name])
         if isinstance(paths, list | tuple):
             beside = [path.parent / Path(str(one)).expanduser() for one in paths]

@@ -19,7 +19,7 @@ from pydantic import Field
 from secure_dbfed.deploy.messages import Name
 from secure_dbfed.errors import InputError
 from secure_dbfed.storage import Document, read_document
-from secure_dbfed.store.folder import locked_folder
+from secure_dbfed.store.private import locked_folder
 
 COORDINATOR = "coordinator"
 CARD, AUTHORITY, CERTIFICATE, PRIVATE_KEY = "kit.toml", "ca.crt", "own.crt", "own.key"

@@ -14,7 +14,7 @@ from secure_dbfed.deploy.flare.certificates import issue
 from secure_dbfed.deploy.kit import COORDINATOR, Card
 from secure_dbfed.errors import InputError, listing
 from secure_dbfed.storage import write_atomically
-from secure_dbfed.store.folder import make_folder
+from secure_dbfed.store.private import make_folder
 from secure_dbfed.store.starting import remove, require_empty, starting
 
 MOST_DAYS = 360  # FLARE signs no party's certificate for longer

@@ -14,7 +14,8 @@ from secure_dbfed.deploy.policy import Policy
 from secure_dbfed.errors import InputError, listing, quoted, suggestion
 from secure_dbfed.migrations.settings import COORDINATOR
 from secure_dbfed.storage import Document, read_document, to_json, write_atomically
-from secure_dbfed.store.folder import COORDINATOR_RECORD, make_folder
+from secure_dbfed.store.folder import COORDINATOR_RECORD
+from secure_dbfed.store.private import make_folder
 from secure_dbfed.store.starting import require_empty
 
 _log = logging.getLogger(__name__)

@@ -22,6 +22,7 @@ from secure_dbfed.deploy.terms import read_agreed_schema
 from secure_dbfed.errors import InputError, listing
 from secure_dbfed.storage import Document
 from secure_dbfed.store.folder import RunFolder
+from secure_dbfed.store.starting import MARK
 
 _log = logging.getLogger(__name__)
 
@@ -34,6 +35,7 @@ class SiteSettings(Document):
     table_rows: int  # or people, where the table says whose each row is
     out: Path  # the run folder, or with `named_by_run` the folder that holds it
     named_by_run: bool
+    private_out: Path | None = None
     notes: Path  # a folder for what must outlast a job
     identity: Path | None = None
     roster: Roster | None = None  # as it was when its fingerprint was shown
@@ -60,7 +62,8 @@ class SiteSettings(Document):
         return identity
 
     def folder(self, run: str) -> RunFolder:
-        return RunFolder(self.out / f"{run}-{self.site}" if self.named_by_run else self.out)
+        path = self.out / f"{run}-{self.site}" if self.named_by_run else self.out
+        return RunFolder(path, self.private_out)
 
     def config(self, shared: dict[str, Any]) -> TrainConfig:
         """The coordinator's settings, on this site's data."""
@@ -109,12 +112,17 @@ def inspect(
             "is: as person in the agreed schema, or with --person at every site."
         )
     people = _check_cells(tables, needed, config)
-    if out is not None and not RunFolder(out).membership.exists():
-        RunFolder(out).require_unused()
+    if out is not None:
+        folder = RunFolder(out, config.private_out)
+        if folder.is_split and not (out / MARK).exists():
+            folder.require_private()
+        if not folder.membership.exists():
+            folder.prepare(split=policy.needs_privacy)
     stated = config.settings()
     site_settings = SiteSettings(
         site=site,
-        own={name: stated[name] for name in own},
+        own={name: stated[name] for name in own if name != "private_out"},
+        private_out=config.private_out,
         agreed_schema=schema,
         policy=policy,
         table_rows=len(tables[0]) if people is None else len(np.unique(people[: len(tables[0])])),

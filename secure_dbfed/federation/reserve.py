@@ -23,7 +23,7 @@ _UNFORESEEN = 2**20  # what a user's method may add in one round
 class Reserve:
     def __init__(self, journal: Journal) -> None:
         self._folder, self._ledgers = journal.checkpoints.folder, journal.ledgers
-        self._room = ReservedSpace(self._folder.path)
+        self._room = ReservedSpace(self._folder.private)
 
     def hold(
         self, block: Sequence[int], training: Rounds[Any], state: State, saved: Payload

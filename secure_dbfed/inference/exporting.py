@@ -6,7 +6,7 @@ from secure_dbfed.errors import InputError
 from secure_dbfed.inference.loading import load
 from secure_dbfed.inference.run import Run
 from secure_dbfed.storage import write_atomically
-from secure_dbfed.store.folder import make_folder
+from secure_dbfed.store.private import make_folder
 
 
 def export_onnx(run: Run | str | Path, out: str | Path, *, client: str | int | None = None) -> Path:

@@ -40,9 +40,10 @@ from secure_dbfed.storage import parse_document, to_json, write_atomically
 from secure_dbfed.store.checkpoint import Checkpoint, Checkpoints
 from secure_dbfed.store.checksums import note_results
 from secure_dbfed.store.folder import DAMAGED, Manifest, RunFolder
+from secure_dbfed.store.guides import ONE_FOLDER_GUIDE, SHARED_GUIDE, UNPROTECTED_GUIDE
 from secure_dbfed.store.membership import Membership, membership_of
+from secure_dbfed.store.private import Folder
 from secure_dbfed.store.report import ClientPrivacy
-from secure_dbfed.store.starting import starting
 
 if TYPE_CHECKING:
     from secure_dbfed.aggregation.keyring import Keyring
@@ -84,7 +85,9 @@ class Attempt:
         self._exits, self._has_begun = ExitStack(), False
         self._journal: Journal | None = None
         if is_new:
-            folder.require_unused()
+            # A sweep that began with an earlier release keeps its one folder.
+            may_split = not folder.sweep or Folder(folder.sweep).is_split
+            folder.prepare(split=config.dp_epsilon is not None and may_split)
             spec = assembly.spec_of(config, dataset, self._site_rows)
             if earlier:
                 dataset, spec = earlier.noted_in(dataset), earlier.fitting(spec)
@@ -190,7 +193,6 @@ class Attempt:
     def _set_up(self, request: Begin) -> None:
         folder, config, dataset = self.folder, self._config, self.local.dataset
         self._exits.enter_context(folder.locked())
-        folder.claim()
         manifest = Manifest(
             id=secrets.token_hex(8) if self.plans else None,
             earlier_runs=self._history,
@@ -203,7 +205,7 @@ class Attempt:
             private_warnings=dataset.notices.private,
             not_covered=dataset.notices.not_covered,
         )
-        texts = {folder.path / "README.txt": self._kind.guide, folder.config: config.to_toml()}
+        texts = {folder.path / "README.txt": self._guide(), folder.config: config.to_toml()}
         if federated := self._federated:
             (site,), entry = dataset.clients, secrets.token_hex(8) if self._lifetime else None
             member = Membership(
@@ -214,7 +216,9 @@ class Attempt:
             texts[folder.schema] = dataset.schema.to_toml()
         paths = [folder.ledger(place) for place in range(len(self.plans))]
         locks = [path.with_suffix(".lock") for path in paths]
-        with starting(folder.path, texts, [*paths, *locks, folder.checkpoint, folder.manifest]):
+        with folder.starting(
+            manifest.id, texts, [*paths, *locks, folder.checkpoint, folder.manifest]
+        ):
             ledgers = []
             for path, name, plan in zip(paths, dataset.clients, self.plans, strict=False):
                 with errors_for(path):
@@ -224,6 +228,10 @@ class Attempt:
             self.session.save(NOT_STARTED)
             self.session.hold_room([1])  # without room for a round, the start has failed
             write_atomically(folder.manifest, to_json(manifest.model_dump(mode="json")))
+
+    def _guide(self) -> str:
+        one_folder = ONE_FOLDER_GUIDE if self.plans else UNPROTECTED_GUIDE
+        return (SHARED_GUIDE if self.folder.is_split else one_folder) + self._kind.guide
 
     def _settle_lifetime(self, *, for_real: bool) -> None:
         """The entry is named by the folder, not by a coordinator, so a new folder pays anew."""

@@ -9,13 +9,13 @@ from secure_dbfed.results.outcome import Outcome
 from secure_dbfed.results.own_metrics import OwnMetrics
 from secure_dbfed.results.writing import write_results
 from secure_dbfed.runs.sources import Supplied, load_dataset
-from secure_dbfed.store.folder import GUIDE, RunFolder
+from secure_dbfed.store.folder import RunFolder
 
 
 class Kind:
     """As it stands, a run of `train`."""
 
-    guide = GUIDE  # the folder's README.txt
+    guide = ""  # what it adds to the folder's README.txt
 
     def load(
         self,

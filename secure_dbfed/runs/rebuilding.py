@@ -1,6 +1,7 @@
 """Make a finished run's damaged results again. Sound files stay as they are, and no ε is spent."""
 
 import logging
+import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -29,6 +30,8 @@ from secure_dbfed.store.folder import RunFolder
 
 _log = logging.getLogger(__name__)
 
+_SCRATCH = ".rebuilding"
+
 
 def rebuild(folder: RunFolder, write: Callable[[RunFolder, Sequence[Path]], None]) -> bool:
     """False if nothing was damaged. `write` makes those files anew, in the folder that it gets."""
@@ -39,11 +42,11 @@ def rebuild(folder: RunFolder, write: Callable[[RunFolder, Sequence[Path]], None
         return False
     if wanted := [path for path in damaged if path != folder.page]:
         try:
-            with scratch_in(folder.path) as fresh:
+            with scratch_in(folder) as fresh:
                 write(fresh, wanted)
                 _require_same_training(folder, fresh, damaged)
                 for path in wanted:
-                    (fresh.path / path.name).replace(path)
+                    (path.parent / _SCRATCH / path.name).replace(path)
         except InputError as error:
             if folder.model in damaged or folder.report in damaged:
                 raise
@@ -61,20 +64,26 @@ def rebuild(folder: RunFolder, write: Callable[[RunFolder, Sequence[Path]], None
 
 
 @contextmanager
-def scratch_in(folder: Path) -> Iterator[RunFolder]:
+def scratch_in(folder: RunFolder) -> Iterator[RunFolder]:
     """It has one name, so whatever a killed process left is removed the next time."""
-    path = folder / ".rebuilding"
-    shutil.rmtree(path, ignore_errors=True)
+
+    def clear() -> None:
+        for place in (folder.path, folder.private):
+            shutil.rmtree(place / _SCRATCH, ignore_errors=True)
+
+    clear()
     try:
-        with errors_for(folder):
-            path.mkdir(parents=True)
-        yield RunFolder(path)
+        fresh = RunFolder(folder.path / _SCRATCH)
+        with errors_for(folder.path):
+            fresh.path.mkdir(parents=True)
+        fresh.make_like(folder)
+        yield fresh
     except OSError as error:
-        if error.filename and Path(error.filename).is_relative_to(path):
-            error.filename = str(folder / Path(error.filename).relative_to(path))
+        if error.filename:
+            error.filename = str(error.filename).replace(f"{os.sep}{_SCRATCH}", "")
         raise
     finally:
-        shutil.rmtree(path, ignore_errors=True)
+        clear()
 
 
 def write_at_site(

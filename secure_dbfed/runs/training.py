@@ -67,8 +67,13 @@ def train(
         raise InputError("--model custom needs the network itself: pass model= in Python.")
     if stated.adapts and (on_round or metrics):
         raise InputError("An adaptation takes no on_round or metrics. Use evaluate on its run.")
+    private_out, is_private = stated.private_out, stated.dp_epsilon is not None
+    if private_out and not is_private:
+        _log.warning(
+            "Without --dp-epsilon all files stay in the run folder, despite --private-out."
+        )
     if out is not None:
-        RunFolder(Path(out)).require_unused()
+        RunFolder(Path(out), private_out).prepare(split=is_private)
     supplied = Supplied(data, test, model, Callbacks(on_round, OwnMetrics(metrics)))
     with showing_progress(progress):
         earlier = EarlierRun.read(stated.init_from) if stated.init_from else None
@@ -78,7 +83,7 @@ def train(
         )
         for warning in dataset.notices.private:
             _log.warning("%s", warning)
-        folder = RunFolder(fresh_path(stated.method) if out is None else Path(out))
+        folder = RunFolder(fresh_path(stated.method) if out is None else Path(out), private_out)
         start(folder, stated, dataset, supplied, earlier=earlier)
     return load(folder.path, model=model, device=stated.device)
 
@@ -97,9 +102,11 @@ def resume(
     """Finish an interrupted run, or rebuild a finished one's damaged results at no cost in ε.
 
     Pass the `data`, `test` and `model` that it began with.
-    `config` may choose another device or micro-batch size. Any other change is refused.
+    `config` may choose another device or micro-batch size, and say where the private folder is.
+    Any other change is refused.
     """
-    folder = RunFolder(Path(path))
+    settings = settings_of(config)
+    folder = RunFolder(Path(path), settings.get("private_out"))
     manifest = folder.read_manifest()
     if folder.membership.exists() and not folder.is_finished:
         raise InputError(
@@ -110,7 +117,7 @@ def resume(
     if not is_cut(folder.config):
         own = TrainConfig(**settings_of(folder.config))
         _require_same(settled, own, f"{folder.config} changes")
-    wanted = with_weights_named(settled.changed(**settings_of(config)))
+    wanted = with_weights_named(settled.changed(**settings))
     _require_same(settled, wanted, "A resumed run keeps its plan, but this changes")
     supplied = Supplied(data, test, model, Callbacks(on_round, OwnMetrics(metrics)))
     rows = partial(reload_dataset, folder, wanted, manifest, supplied)

@@ -48,7 +48,7 @@ class Checkpoints:
         return read_arrays(self.by_round()[round_], Checkpoint)
 
     def restore(self, round_: int) -> tuple[Arrays, Checkpoint]:
-        self.folder.start_mark.unlink(missing_ok=True)  # a set-up may be killed at its very end
+        self.folder.forget_start()
         if self.keep_earlier and (path := self.by_round()[round_]) != self.folder.checkpoint:
             path.replace(self.folder.checkpoint)  # another site did not finish the later one
         return read_arrays(self.folder.checkpoint, Checkpoint)

@@ -1,19 +1,16 @@
 """The run folder: where each file lies, and whether the folder can be used."""
 
-import errno
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Collection
+from contextlib import suppress
 from datetime import datetime
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from filelock import FileLock, Timeout
 from pydantic import ValidationError
 
 from secure_dbfed.data.survey import Survey
-from secure_dbfed.disk_space import errors_for
-from secure_dbfed.errors import InputError, WriteError, command, quoted
+from secure_dbfed.errors import InputError, command
 from secure_dbfed.migrations.settings import RUN
 from secure_dbfed.notices import Notice
 from secure_dbfed.registry import ADAPT, ADAPT_TITLES
@@ -25,8 +22,9 @@ from secure_dbfed.storage import (
     to_json,
     write_atomically,
 )
+from secure_dbfed.store.private import Folder, PrivateFile, SharedFile, read_link
 from secure_dbfed.store.report import Report, RunReport, Training
-from secure_dbfed.store.starting import MARK, remove, require_empty
+from secure_dbfed.store.starting import MARK
 
 DAMAGED = "The run folder is damaged. Restore it from a copy, or train again with a new --out."
 
@@ -35,35 +33,7 @@ SWEEP_MANIFEST = "sweep.json"
 
 _SET_UP_FILES = ("README.txt", "config.toml", "schema.toml", "checkpoint.safetensors")
 
-GUIDE = """\
-This folder holds one run of secure-dbfed.
-
-May be shared, once you accept what report.json lists under privacy.not_covered.
-Without --dp-epsilon nothing here is protected.
-  model.safetensors       the model
-  report.html             the model card; it hides counts of under ten people
-  schema.toml             the columns; a drafted one came from the data
-  config.toml             the settings, with the paths of the data
-
-Keep at the site:
-  report.json             every figure, even of a group of one person
-  predictions.csv         the test rows' labels and groups
-  scores.csv              the same, with each row's site and probabilities
-  curves.csv              the learning curves, as exact figures
-  personal.json           after `secure-dbfed personalize`: each site's own calibration
-  run.json                a hash of the data, and warnings that quote cells
-  checksums.json          by which --resume finds damaged results, to rebuild them
-  checkpoint.safetensors  each site's own state
-  federation.json, attendance.json, checkpoint-earlier.safetensors
-                          after `secure-dbfed join`: the sites, who was there when, and the round
-                          before the last
-  targets.safetensors     with --fair, summed counts and the test rows' outputs and labels
-  round-first.safetensors, round-last.safetensors
-                          the global weights as those rounds began, for `secure-dbfed attack`
-  audit.json, audit.html  what `secure-dbfed attack` found; the page holds real records
-  audit-shareable.html    the audit's summary, without any record
-  ledger/                 the privacy budget spent; never edit, delete or roll it back
-"""
+Part = Literal["training", "test", "validation"]
 
 
 class AdaptMark(Document):
@@ -91,49 +61,49 @@ class Manifest(Document):
     not_covered: list[str]
 
 
-class RunFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.manifest = path / "run.json"
-        self.config = path / "config.toml"
-        self.schema = path / "schema.toml"
-        self.checkpoint = path / "checkpoint.safetensors"
-        self.first_round = path / "round-first.safetensors"
-        self.last_round = path / "round-last.safetensors"
-        self.audit = path / "audit.json"
-        self.membership = path / "federation.json"
-        self.attendance = path / "attendance.json"
-        self.earlier_checkpoint = path / "checkpoint-earlier.safetensors"
-        self.model = path / "model.safetensors"
-        self.predictions = path / "predictions.csv"
-        self.scores = path / "scores.csv"
-        self.curves = path / "curves.csv"
-        self.personal = path / "personal.json"
-        self.page = path / "report.html"
-        self.report = path / "report.json"  # written last: a run with one is finished
-        self.targets = path / "targets.safetensors"
-        self.results = self.model, self.targets, self.predictions, self.page, self.report
-        self.checksums = path / "checksums.json"
-        self.shortage = path / ".shortage.json"
-        self.start_mark = path / MARK
-        self.adaptation = path / "adapt.json"
-        self.source_only = path / "source-only"
-        self.local_networks = path / "local.safetensors"
-        self.feature_plot = path / "features.png"
+class RunFolder(Folder):
+    config = SharedFile("config.toml")
+    schema = SharedFile("schema.toml")
+    model = SharedFile("model.safetensors")
+    page = SharedFile("report.html")
+    report = SharedFile("report.json")  # written last: a run with one is finished
+    adaptation = SharedFile("adapt.json")
+    source_only = SharedFile("source-only")
+    feature_plot = SharedFile("features.png")  # only without DP
 
-    def ledger(self, client: int) -> Path:
-        return self.path / "ledger" / f"client-{client}.json"
+    checkpoint = PrivateFile("checkpoint.safetensors")
+    earlier_checkpoint = PrivateFile("checkpoint-earlier.safetensors")
+    first_round = PrivateFile("round-first.safetensors")
+    last_round = PrivateFile("round-last.safetensors")
+    membership = PrivateFile("federation.json")
+    attendance = PrivateFile("attendance.json")
+    predictions = PrivateFile("predictions.csv")
+    scores = PrivateFile("scores.csv")
+    curves = PrivateFile("curves.csv")
+    targets = PrivateFile("targets.safetensors")
+    checksums = PrivateFile("checksums.json")
+    personal = PrivateFile("personal.json")
+    local_networks = PrivateFile("local.safetensors")
+    audit = PrivateFile("audit.json")
+    ledgers = PrivateFile("ledger")
+
+    def ledger(self, site: int, part: Part = "training") -> Path:
+        return self.ledgers / f"{'client' if part == 'training' else part}-{site}.json"
+
+    @property
+    def results(self) -> tuple[Path, ...]:
+        return self.model, self.targets, self.predictions, self.page, self.report
 
     @property
     def is_finished(self) -> bool:
         """Its results may have been damaged or lost since."""
-        return self.report.exists() or self.checksums.exists()
+        return self.report.exists() or (self.has_private and self.checksums.exists())
 
     @property
     def sweep(self) -> Path | None:
         """The folder of the sweep that this run is part of."""
         above = self.path.resolve().parent.parent
-        return above if (above / SWEEP_MANIFEST).exists() else None
+        return above if is_sweep(above) else None
 
     @property
     def how_to_continue(self) -> str:
@@ -172,28 +142,17 @@ class RunFolder:
                 return f"secure_dbfed.resume({str(self.path)!r}, {', '.join(given)})"
         return command("train", "--resume", self.path)
 
-    def require_unused(self) -> list[Path]:
-        """It may hold what a failed start left, which is returned."""
-        if self.manifest.exists():
-            resume = f", or continue it with --resume {quoted(self.path)}"
-            raise InputError(
-                f"{self.path} already exists and holds a run, which is never overwritten. "
-                f"Choose another --out{'.' if self.report.exists() else resume}"
-            )
-        if self.first_round.exists() or self._has_charges():
-            raise InputError(f"{self.path} holds a run that has lost its run.json. {DAMAGED}")
-        known: list[str] = []
-        if self.sweep or self.membership.exists():  # no user has made this folder
-            ledgers = (f"ledger/{path.name}" for path in self.path.glob("ledger/client-*"))
-            known = [*_SET_UP_FILES, self.manifest.name, self.membership.name, *ledgers]
-        return require_empty(self.path, known)
+    def require_unused(self, known: Collection[str] = ()) -> list[Path]:
+        if not self.is_split and not self.manifest.exists():
+            if self.first_round.exists() or self.has_charges():
+                raise InputError(f"{self.path} holds a run that has lost its run.json. {DAMAGED}")
+            if self.sweep or self.membership.exists():  # no user has made this folder
+                ledgers = (f"ledger/{path.name}" for path in self.ledgers.glob("client-*"))
+                known = [*_SET_UP_FILES, self.manifest.name, self.membership.name, *ledgers]
+        return super().require_unused(known)
 
-    def claim(self) -> None:
-        """Empty the folder of a failed start. The caller holds the lock."""
-        remove(self.require_unused())
-
-    def _has_charges(self) -> bool:
-        if not (paths := list(self.path.glob("ledger/client-*.json"))):
+    def has_charges(self) -> bool:
+        if not (paths := list(self.ledgers.glob("*.json"))):
             return False
         from secure_dbfed.core.ledger import Ledger  # NumPy is slow to load
 
@@ -207,7 +166,7 @@ class RunFolder:
                 f"{self.path} is a coordinator's folder, which holds no model and no report. "
                 "Use the folder that join wrote at a site."
             )
-        if self.start_mark.exists() and not self.manifest.exists():
+        if (self.path / MARK).exists() and not self.manifest.exists():
             raise InputError(
                 f"The run in {self.path} stopped while it was being set up, and spent nothing. "
                 "Run the command that began it again."
@@ -222,11 +181,13 @@ class RunFolder:
                 f"{self.path} was written by adapt without a checkpoint, so it cannot be resumed "
                 f"or attacked. To run it anew: secure-dbfed adapt --config {self.config}"
             )
+        self.require_private()
         return read_document(self.manifest, Manifest, DAMAGED)
 
     def read_report(self) -> dict[str, Any]:
         self.require_existing()
-        if not self.is_finished and self.manifest.exists():
+        is_set_up = self.manifest.exists() or (self.is_split and not self.adaptation.exists())
+        if is_set_up and not self.is_finished:
             raise InputError(
                 f"The run in {self.path} has no report.json: it has not finished. "
                 f"Continue it with{self.how_to_continue}"
@@ -256,38 +217,13 @@ class RunFolder:
     def read_feature_plot(self) -> bytes | None:
         return self.feature_plot.read_bytes() if self.feature_plot.exists() else None
 
-    def locked(self) -> AbstractContextManager[None]:
-        return locked_folder(self.path, f"Another process is training in {self.path}. Let it end.")
 
-
-@contextmanager
-def locked_folder(path: Path, when_busy: str) -> Iterator[None]:
-    """The operating system frees the lock when its holder dies."""
-    make_folder(path)
-    lock = FileLock(path / ".lock", timeout=0)
-    with errors_for(path / ".lock"):
-        try:
-            lock.acquire()
-        except Timeout:
-            raise InputError(when_busy) from None
-    try:
-        yield
-    finally:
-        lock.release()
-
-
-def make_folder(path: Path) -> None:
-    try:
-        path.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            raise WriteError.of(error, path) from error
-        raise InputError(
-            f"Cannot create {path}: {error.strerror}. Choose another --out."
-        ) from error
+def is_sweep(path: Path) -> bool:
+    link = read_link(path)
+    return link.kind == "sweep" if link else (path / SWEEP_MANIFEST).exists()
 
 
 def fresh_path(label: str) -> Path:
     name = f"{datetime.now():%Y%m%d-%H%M%S}-{label}"
     paths = (Path("runs", f"{name}-{n}" if n > 1 else name) for n in count(1))
-    return next(path for path in paths if not path.exists())
+    return next(path for path in paths if not (path.exists() or Path(f"{path}.private").exists()))

@@ -1,11 +1,10 @@
 """The sweep folder: where each file lies, and which trainings have begun."""
 
-from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 from secure_dbfed.data.survey import Survey
-from secure_dbfed.errors import InputError, command, quoted
+from secure_dbfed.errors import InputError, command
 from secure_dbfed.migrations.settings import SWEEP
 from secure_dbfed.storage import (
     Document,
@@ -16,27 +15,33 @@ from secure_dbfed.storage import (
     write_atomically,
 )
 from secure_dbfed.store.folder import SWEEP_MANIFEST, RunFolder
-from secure_dbfed.store.starting import require_empty
+from secure_dbfed.store.private import Folder, SharedFile
 
 DAMAGED = "The sweep folder is damaged. Restore it from a copy, or sweep again with a new --out."
 
-GUIDE = """\
-This folder holds one sweep of secure-dbfed. Open report.html.
-
-May be shared, once you accept what report.json lists under privacy.not_covered.
-If privacy is null there, nothing here is protected.
-  report.html, plots/       the results; they hide counts of under ten people
+_FILES = """\
+  report.html, plots/       the results
   summary.tex               the page's main table, for LaTeX
-  config.toml               the settings, with the paths of the data
-
-Keep at the site:
-  report.json               every figure of every run, even of a group of one person
-  runs.csv, summary.csv     a row for each run and for each setting, with nothing hidden
-  groups.csv                accuracy and AUC by group, with nothing hidden
-  sweep.json                a hash of the data, and the trainings that have begun
-  runs/                     a folder for each run, with its own README.txt; their ledgers
-                            record the privacy budget spent, so never edit or delete them
+  report.json               every figure of every run
+  runs.csv, summary.csv     a row for each run and for each setting
+  groups.csv                accuracy and AUC by group
+  config.toml, schema.toml  the settings, with the paths of the data, and the columns
+  runs/                     a folder for each run, with its own README.txt
 """
+SHARED_GUIDE = f"""\
+This folder holds one sweep of secure-dbfed under differential privacy. Open report.html.
+It may be handed on whole, once you accept what report.json lists under privacy.not_covered.
+The exact data and the ledgers are in a private folder, which stays with its owner. That lies
+beside this one with the ending .private, unless --private-out moved it.
+
+{_FILES}"""
+GUIDE = f"""\
+This folder holds one sweep of secure-dbfed. Open report.html. Do not hand the folder on whole.
+Runs without --dp-epsilon are unprotected: their models and figures can reveal rows, and their
+folders hold exact data. The page and the plots hide counts of under ten people, and the other
+files hide nothing. Never edit or delete a run's ledgers, which record the privacy budget spent.
+
+{_FILES}"""
 
 
 class Manifest(Document):
@@ -61,19 +66,18 @@ class Leakage(Document):
     reason: str | None = None  # why it could not be measured
 
 
-class SweepFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.manifest = path / SWEEP_MANIFEST
-        self.schema = path / "schema.toml"
-        self.config = path / "config.toml"
-        self.report = path / "report.json"  # written last
+class SweepFolder(Folder):
+    kind, manifest_name = "sweep", SWEEP_MANIFEST
+
+    schema = SharedFile("schema.toml")
+    config = SharedFile("config.toml")
+    report = SharedFile("report.json")  # written last
 
     def run(self, name: str) -> RunFolder:
         return RunFolder(self.path / "runs" / name)
 
     def leakage(self, name: str) -> Path:
-        return self.run(name).path / "leakage.json"
+        return self.run(name).private / "leakage.json"
 
     def read_leakage(self, name: str) -> Leakage | None:
         path = self.leakage(name)
@@ -81,19 +85,8 @@ class SweepFolder:
             read_document(path, Leakage, "Delete it, and audit again.") if path.exists() else None
         )
 
-    def locked(self) -> AbstractContextManager[None]:
-        return RunFolder(self.path).locked()
-
-    def require_unused(self) -> list[Path]:
-        """It may hold what a failed start left, which is returned."""
-        if self.manifest.exists():
-            raise InputError(
-                f"{self.path} already holds a sweep, which is never overwritten. "
-                f"Choose another --out, or continue it with --resume {quoted(self.path)}"
-            )
-        return require_empty(self.path)
-
     def read_manifest(self) -> Manifest:
+        self.require_private()
         if not self.manifest.exists():
             raise InputError(f"There is no sweep in {self.path}. Give the folder that sweep wrote.")
         return read_document(self.manifest, Manifest, DAMAGED)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from secure_dbfed.data.examples import Dataset
 from secure_dbfed.notices import Code, Notice
 from secure_dbfed.storage import to_json, write_atomically
-from secure_dbfed.store.folder import make_folder
+from secure_dbfed.store.private import make_folder
 from secure_dbfed.store.report import Section
 from secure_dbfed.sweeps.folder import SweepFolder
 from secure_dbfed.sweeps.plan import SweepPlan

@@ -25,13 +25,13 @@ _OF_TRAINING = {"training", "learning_curves", "early_stopping", "training_mix",
 
 def retarget(
     run: Run,
-    out: Path,
+    out: Path | RunFolder,
     criterion: str | None,
     max_gap: float = DEFAULT_GAP,
     metrics: OwnMetrics | None = None,
 ) -> Run:
     """A copy of a --fair run with another rule, or none. It reads no data and spends no ε."""
-    source, folder = RunFolder(run.path), RunFolder(out)
+    source, folder = RunFolder(run.path), out if isinstance(out, RunFolder) else RunFolder(out)
     arrays, spec = read_arrays(source.model, ModelSpec)
     if not spec.group_outputs:
         raise InputError(
@@ -73,14 +73,18 @@ def retarget(
     if own_metrics:
         report.metrics = own_metrics
 
-    folder.require_unused()
+    if folder is not out:
+        folder.prepare(split=source.is_split)
+        folder.make_like(source)
     with folder.locked():
-        for path in (source.schema, source.checkpoint, source.curves, run.path / "README.txt"):
+        copies = {source.schema: folder.path, run.path / "README.txt": folder.path}
+        copies |= dict.fromkeys([source.checkpoint, source.curves], folder.private)
+        for path, to in copies.items():
             if path.exists():
-                shutil.copy(path, out)
+                shutil.copy(path, to)
         if first.privacy:
-            shutil.copytree(source.ledger(0).parent, folder.ledger(0).parent)
-        stored.write(out)
+            shutil.copytree(source.ledgers, folder.ledgers)
+        stored.write(folder.path)
         write_atomically(folder.config, config.to_toml())
         write_arrays(folder.model, arrays, spec)
         predictions = {"prediction": stored.test.predictions(spec)}
@@ -90,4 +94,4 @@ def retarget(
         # After the report, so that a copy that was cut short is never resumed as a training run.
         stated = manifest.model_dump(mode="json") | {"settings": config.settings()}
         write_atomically(folder.manifest, to_json(stated))
-    return Run(out, run._model, run._device)
+    return Run(folder.path, run._model, run._device)

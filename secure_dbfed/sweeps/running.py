@@ -1,6 +1,7 @@
 """Run a sweep into a folder, from the start or from where it stopped."""
 
 import logging
+import secrets
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -26,9 +27,8 @@ from secure_dbfed.runs.sources import Supplied, load_dataset
 from secure_dbfed.storage import write_atomically
 from secure_dbfed.store.folder import fresh_path
 from secure_dbfed.store.report import Section
-from secure_dbfed.store.starting import remove, starting
 from secure_dbfed.sweeps import trainings
-from secure_dbfed.sweeps.folder import GUIDE, Manifest, SweepFolder
+from secure_dbfed.sweeps.folder import GUIDE, SHARED_GUIDE, Manifest, SweepFolder
 from secure_dbfed.sweeps.plan import SweepPlan, Training
 from secure_dbfed.sweeps.redrawing import dealt_for, require_dealt_rows
 from secure_dbfed.sweeps.results import origin_note, remove_results, write_results
@@ -75,7 +75,8 @@ def sweep(
     supplied = Supplied(data, test, model, Callbacks(on_round, OwnMetrics(metrics)))
     if resume and out and Path(out).resolve() != Path(resume).resolve():
         raise InputError("A resumed sweep stays in its folder. Leave out --out.")
-    folder = SweepFolder(Path(resume or out or fresh_path("sweep")))
+    path = Path(resume or out or fresh_path("sweep"))
+    folder = SweepFolder(path, settings.pop("private_out", None))
     with showing_progress(progress):
         (_resume if resume else _start)(folder, settings, supplied)
     return Sweep(folder.path, folder.read_report(), model)
@@ -83,7 +84,7 @@ def sweep(
 
 def _start(folder: SweepFolder, settings: Mapping[str, Any], supplied: Supplied) -> None:
     plan = SweepPlan(settings)
-    folder.require_unused()
+    folder.prepare(split=any(one.config.dp_epsilon for one in plan.trainings))
     rows = _Rows.of(plan, supplied)
     for warning in rows.dataset.notices.private:
         _log.warning("%s", warning)
@@ -92,15 +93,14 @@ def _start(folder: SweepFolder, settings: Mapping[str, Any], supplied: Supplied)
         planned = [assembly.planned(c, assembly.as_trained(c, rows.dataset))[1] for c in configs]
         budget.require_room(lifetime, planned)
     with folder.locked():
-        remove(folder.require_unused())
         manifest = Manifest(
             settings=plan.settings(),
             survey=rows.dataset.survey,
             data_fingerprint=rows.dataset.fingerprint(),
         )
         texts, schema = _texts(folder, plan), rows.dataset.schema
-        with starting(
-            folder.path,
+        with folder.starting(
+            secrets.token_hex(8),
             texts | ({folder.schema: schema.to_toml()} if schema else {}),
             [folder.manifest],
         ):
@@ -177,12 +177,14 @@ class _Outcome:
 
 
 def _texts(folder: SweepFolder, plan: SweepPlan) -> dict[Path, str]:
-    return {folder.path / "README.txt": GUIDE, folder.config: plan.to_toml()}
+    guide = SHARED_GUIDE if folder.is_split and plan.is_private else GUIDE
+    return {folder.path / "README.txt": guide, folder.config: plan.to_toml()}
 
 
 def _complete(folder: SweepFolder, plan: SweepPlan, rows: _Rows) -> None:
     outcome = _Outcome()
     try:
+        folder.forget_start()
         remove_results(folder)  # they would understate the budget once more is spent
         for path, text in _texts(folder, plan).items():
             write_atomically(path, text)

@@ -1,11 +1,9 @@
 """One training of a sweep, taken as far as it goes. Budget that was spent is never spent again."""
 
 from dataclasses import replace
-from pathlib import Path
 
 from secure_dbfed.config.groups import MAY_CHANGE
 from secure_dbfed.config.settings import TrainConfig
-from secure_dbfed.core.ledger import Ledger
 from secure_dbfed.data.examples import Dataset
 from secure_dbfed.errors import InputError
 from secure_dbfed.fairness.criteria import Target
@@ -17,7 +15,8 @@ from secure_dbfed.runs.rebuilding import rebuild, scratch_in
 from secure_dbfed.runs.sources import Supplied
 from secure_dbfed.runs.training import continue_on, restore_config, start
 from secure_dbfed.store.checksums import note_results
-from secure_dbfed.store.folder import DAMAGED, RunFolder, make_folder
+from secure_dbfed.store.folder import DAMAGED, RunFolder
+from secure_dbfed.store.private import make_folder
 from secure_dbfed.sweeps.folder import SweepFolder
 from secure_dbfed.sweeps.plan import Training
 from secure_dbfed.sweeps.retarget import retarget
@@ -51,7 +50,7 @@ def may_have_spent(sweep: SweepFolder, training: Training) -> bool:
     if any(file.exists() for file in (folder.manifest, folder.model, folder.report)):
         return True
     try:
-        return any(Ledger(path).charges() for path in folder.ledger(0).parent.glob("*.json"))
+        return folder.has_charges()
     except InputError:
         return True
 
@@ -65,27 +64,25 @@ def derive(
     def write(into: RunFolder, _: object = None) -> None:
         trained = load(sweep.run(training.name).path, device=training.config.device)
         if target is None:
-            retarget(trained, into.path, None, metrics=metrics)
+            retarget(trained, into, None, metrics=metrics)
         else:
-            retarget(trained, into.path, target.criterion, target.max_gap, metrics)
+            retarget(trained, into, target.criterion, target.max_gap, metrics)
 
     if folder.manifest.exists():
         restore_config(folder)
         rebuild(folder, write)
         return folder
-    with scratch_in(folder.path) as fresh:
+    folder.make_like(sweep.run(training.name))
+    with scratch_in(folder) as fresh:
         write(fresh)
         note_results(fresh)
         # The manifest goes last, since it marks a whole copy.
-        made = (path for path in fresh.path.rglob("*") if path.is_file())
-        for path in sorted(made, key=fresh.manifest.__eq__):
-            _move(path, folder.path / path.relative_to(fresh.path))
+        for source, to in {fresh.path: folder.path, fresh.private: folder.private}.items():
+            made = (path for path in source.rglob("*") if path.is_file())
+            for path in sorted(made, key=fresh.manifest.__eq__):
+                make_folder((to / path.relative_to(source)).parent)
+                path.replace(to / path.relative_to(source))
     return folder
-
-
-def _move(path: Path, to: Path) -> None:
-    make_folder(to.parent)
-    path.replace(to)
 
 
 def with_origin_noted(dataset: Dataset, note: Notice) -> Dataset:

@@ -14,6 +14,7 @@ from secure_dbfed.core.ledger import Ledger
 from secure_dbfed.core.plan import PrivacyPlan
 from secure_dbfed.core.release import DP_SGD, Release
 from secure_dbfed.core.rows import ExactRows, PrivateRows
+from tests.folders import private
 from tests.samples import triple
 
 COUNTS = "counts"
@@ -77,4 +78,4 @@ def clipped_by(trainer, examples, cell_weights=None):
 
 
 def ledgers_of(run_path):
-    return [Ledger(path) for path in sorted((run_path / "ledger").glob("*.json"))]
+    return [Ledger(path) for path in sorted(private(run_path).glob("ledger/client-*.json"))]
