@@ -27,6 +27,7 @@ from secure_dbfed.clipping.layer_rules import RULES, Term
 from secure_dbfed.clipping.precision import full_precision
 from secure_dbfed.clipping.randomness import own_randomness
 from secure_dbfed.clipping.row_axes import RowAxis, row_axis
+from secure_dbfed.clipping.sorting import OrderCheck
 
 _Hook = Callable[[nn.Module, tuple[Any, ...], Tensor], Tensor | None]
 
@@ -41,6 +42,7 @@ class _Call(NamedTuple):
 
 class BookkeepingClipper:
     name = "book-keeping"
+    checks_order = False
 
     def __init__(self, network: nn.Module) -> None:
         self._copy, self._parameters = NetworkCopy(network), trainable(network)
@@ -66,10 +68,12 @@ class BookkeepingClipper:
         self, inputs: Tensor, losses: RowLosses, clip_norm: float, owners: Tensor | None = None
     ) -> list[Tensor]:
         with full_precision(inputs.device):
-            terms = {term.parameter: term for term in self._terms(inputs, losses)}
-            if not terms:
-                raise UnsupportedNetworkError("no trainable layer reaches the output")
-            squared_norms = reduce(torch.add, (term.squared_norms for term in terms.values()))
+            check = self.checks_order and OrderCheck(
+                lambda scaled: self._norms(inputs, scaled)[0], losses, inputs
+            )
+            squared_norms, terms = self._norms(inputs, losses)
+            if check:
+                check.require(squared_norms)
             squared_norms = by_owner(squared_norms, owners)
             factors, clean = clip_factors(squared_norms, clip_norm), cleaner(squared_norms)
             return [
@@ -78,6 +82,12 @@ class BookkeepingClipper:
                 else torch.zeros_like(p)
                 for p in self._parameters
             ]
+
+    def _norms(self, inputs: Tensor, losses: RowLosses) -> tuple[Tensor, dict[Tensor, Term]]:
+        terms: dict[Tensor, Term] = {term.parameter: term for term in self._terms(inputs, losses)}
+        if not terms:
+            raise UnsupportedNetworkError("no trainable layer reaches the output")
+        return reduce(torch.add, (term.squared_norms for term in terms.values())), terms
 
     def _terms(self, inputs: Tensor, losses: RowLosses) -> Iterator[Term]:
         if self._axes is None:

@@ -23,7 +23,7 @@ from secure_dbfed.clipping.copies import NetworkCopy
 from secure_dbfed.clipping.dense import DenseClipper, is_dense_stack
 from secure_dbfed.clipping.precision import full_precision
 from secure_dbfed.clipping.randomness import own_randomness, seed_torch
-from secure_dbfed.clipping.sorting import RotatedTies
+from secure_dbfed.clipping.sorting import RotatedTies, with_lengths
 from secure_dbfed.clipping.sparse import SparseRows
 from secure_dbfed.clipping.stand_ins import UnsupportedLayerError
 from secure_dbfed.clipping.whole_rows import OpacusClipper, VmapClipper
@@ -75,7 +75,7 @@ def choose_clipper(network: nn.Module, probe: Tensor, *, force_opacus: bool = Fa
                     _logits(network, probe)
             # Every step checks this, but only after its budget is charged.
             with requiring_untouched(named_trainable(network)):
-                return _fastest_clipper(network, probe, force_opacus, sorts=ties.has_sorted)
+                return _fastest_clipper(network, probe, force_opacus, may_reorder=ties.may_reorder)
     except torch.OutOfMemoryError as error:
         raise SecureDbfedError(
             f"The GPU ran out of memory while the network was checked on {len(probe)} rows. "
@@ -84,14 +84,19 @@ def choose_clipper(network: nn.Module, probe: Tensor, *, force_opacus: bool = Fa
 
 
 def _fastest_clipper(
-    network: nn.Module, probe: Tensor, force_opacus: bool, *, sorts: bool
+    network: nn.Module, probe: Tensor, force_opacus: bool, *, may_reorder: bool
 ) -> Clipper:
     def attempt(engine: _Engine) -> Clipper:
         clipper = _verified(engine(network), network, probe)
-        if sorts:
+        if may_reorder and isinstance(clipper, BookkeepingClipper | OpacusClipper):
             # Keys that tie are now out of order, and so are those that happened to be sorted.
             with RotatedTies():
                 _verified(clipper, network, probe.flip(0))
+            with torch.no_grad():
+                is_usable = _logits(network, ragged := with_lengths(probe)).isfinite().all()
+            if is_usable:
+                _verified(clipper, network, ragged)
+            clipper.checks_order = True
         return clipper
 
     engines: list[_Engine] = [OpacusClipper]

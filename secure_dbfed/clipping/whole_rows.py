@@ -17,9 +17,12 @@ from secure_dbfed.clipping.contract import (
 )
 from secure_dbfed.clipping.copies import NetworkCopy
 from secure_dbfed.clipping.precision import full_precision
+from secure_dbfed.clipping.sorting import OrderCheck
 
 
 class _WholeRows:
+    checks_order = False
+
     def __init__(self, network: nn.Module) -> None:
         self._copy, self._parameters = NetworkCopy(network, apart=True), trainable(network)
         self.values_per_row = sum(parameter.numel() for parameter in self._parameters)
@@ -28,13 +31,21 @@ class _WholeRows:
         self, inputs: Tensor, losses: RowLosses, clip_norm: float, owners: Tensor | None = None
     ) -> list[Tensor]:
         with full_precision(inputs.device):
-            rows = [part.reshape(len(inputs), -1) for part in self._row_gradients(inputs, losses)]
-            squared_norms = torch.stack([row_squares(row) for row in rows]).sum(0)
+            check = self.checks_order and OrderCheck(
+                lambda scaled: self._norms(inputs, scaled)[0], losses, inputs
+            )
+            squared_norms, rows = self._norms(inputs, losses)
+            if check:
+                check.require(squared_norms)
             factors = clip_factors(by_owner(squared_norms, owners), clip_norm)
             return [
                 (factors @ row.contiguous().nan_to_num_(0.0, 0.0, 0.0)).view(parameter.shape)
                 for row, parameter in zip(rows, self._parameters, strict=True)
             ]
+
+    def _norms(self, inputs: Tensor, losses: RowLosses) -> tuple[Tensor, list[Tensor]]:
+        rows = [part.reshape(len(inputs), -1) for part in self._row_gradients(inputs, losses)]
+        return torch.stack([row_squares(row) for row in rows]).sum(0), rows
 
     def _row_gradients(self, inputs: Tensor, losses: RowLosses) -> Sequence[Tensor]:
         raise NotImplementedError

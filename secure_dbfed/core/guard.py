@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 from torch import Tensor
 
-from secure_dbfed.clipping.randomness import seed_torch
+from secure_dbfed.clipping.randomness import seed_torch_secretly
 from secure_dbfed.core.ledger import Ledger
 from secure_dbfed.core.noise import GaussianNoise, poisson_sample, secure_generator
 from secure_dbfed.core.release import DP_SGD, Release, spare
@@ -100,7 +100,7 @@ class PrivacyGuard:
         self._prepaid.remove(round_)
         step = self.plan.release(DP_SGD)
         # Known dropout masks would let one row shift the masks, and gradients, of all others.
-        seed_torch(int(self._generator.integers(2**63)))
+        seed_torch_secretly(self._generator)
         for sample in self._samples(
             len(units) if isinstance(units, People) else units, step.sample_rate
         ):

@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn import functional
 
 from secure_dbfed import InputError, train
+from secure_dbfed.clipping.contract import UnsupportedNetworkError
 from secure_dbfed.clipping.engine import choose_clipper
 from secure_dbfed.clipping.writes import WriteWatch
 from tests.privacy.kit import PLAIN, PRIVATE, two_clients
@@ -298,3 +299,44 @@ def test_a_sort_that_leaves_the_made_up_rows_in_order_still_clips_each_row_by_it
         return torch.cat([part.flatten() for part in parts])
 
     torch.testing.assert_close(total(rows), sum(total(row[None]) for row in rows))
+
+
+def by_python(keys):
+    return torch.tensor(sorted(range(len(keys)), key=lambda row: -int(keys[row])))
+
+
+def largest_influence(clipper, rows):
+    def total(kept):
+        parts = clipper.clipped_sum(kept.clone(), lambda z: 5 * (z.logsumexp(1) - z[:, 0]), 1.0)
+        return torch.cat([part.flatten() for part in parts])
+
+    return max((total(rows) - total(rows[torch.arange(len(rows)) != n])).norm() for n in range(20))
+
+
+@pytest.mark.parametrize("force_opacus", [False, True])
+@pytest.mark.parametrize(
+    "order",
+    [
+        lambda rows: (rows != 0).sum(1, keepdim=True).argsort(dim=0, stable=True)[:, 0],
+        lambda rows: by_python((rows != 0).sum(1)),
+        lambda rows: by_python((rows > 5).sum(1)),  # no made-up row has such a value
+    ],
+    ids=["a column", "python", "real rows alone"],
+)
+def test_however_a_network_reorders_its_batch_the_clip_norm_holds(order, force_opacus):
+    torch.manual_seed(0)
+    rows = 3 * torch.randn(200, 6) * (torch.arange(6) < torch.randint(1, 7, (200, 1)))
+    try:
+        clipper = choose_clipper(Sorting(order), torch.randn(4, 6), force_opacus=force_opacus)
+        assert largest_influence(clipper, rows) <= 1.001
+    except (InputError, UnsupportedNetworkError) as refusal:
+        assert "row by row" in str(refusal) or "in order" in str(refusal)
+
+
+def test_a_network_that_indexes_without_reordering_keeps_the_fast_engine():
+    torch.manual_seed(0)
+    network = Sorting(lambda rows: torch.arange(len(rows)))
+    network.body = nn.Sequential(network.body, nn.Dropout(0.3))
+    clipper = choose_clipper(network, torch.randn(4, 6))
+    assert (clipper.name, clipper.checks_order) == ("book-keeping", True)
+    assert clipper.clipped_sum(100 * torch.randn(500, 6), lambda z: z.logsumexp(1), 1.0)

@@ -9,6 +9,7 @@ from scipy import stats
 from torch import nn
 
 from secure_dbfed.clipping.engine import choose_clipper
+from secure_dbfed.clipping.randomness import own_randomness, seed_torch_secretly
 from secure_dbfed.core.noise import GaussianNoise, box_muller, poisson_sample, secure_generator
 from secure_dbfed.data.tensors import tensor_examples
 from secure_dbfed.models.objective import Objective
@@ -177,3 +178,14 @@ def test_noise_in_reused_memory_is_the_plain_transform_of_the_cipher_stream(monk
     for part in found.tensor_split([100, 200, 200_000]):
         noise.add_to(part, 3.0)
     assert np.allclose(found, true.numpy() + 3 * np.concatenate(expected), rtol=0, atol=1e-9)
+
+
+def test_dropout_draws_from_a_whole_secret_state_and_not_from_32_bits():
+    with own_randomness():
+        seed_torch_secretly(np.random.default_rng(0))
+        drawn = torch.empty(700, dtype=torch.int32).random_()
+    source, twister = np.random.default_rng(0), np.random.MT19937()
+    source.integers(2**63)
+    words = source.integers(2**32, size=624)
+    twister.state = {"bit_generator": "MT19937", "state": {"key": words, "pos": 624}}
+    assert drawn.tolist() == (twister.random_raw(700) % 2**31).tolist()
