@@ -46,7 +46,10 @@ class Range:
         """Without the outer bins that hold next to nothing."""
         few = numbers / 2000
         filled = _grown(counts > few + CLEAR * deviation, counts > few + deviation)
-        if not filled.any():
+        fullest = int(counts.argmax())
+        # An outer bin also takes all that lies beyond it, so it says little of where that is.
+        overflows = (fullest == 0 and self.low) or (fullest == len(counts) - 1 and self.high)
+        if overflows or not filled.any():
             return self
         first, last = np.flatnonzero(filled)[[0, -1]]
         # Tails that are too thin to be seen may well matter.
@@ -88,11 +91,8 @@ def rough_range(
     rows = np.where(seen, (whole + (0 if integer else fraction)).clip(1), 0)
     first, last = np.flatnonzero(seen)[[0, -1]]
     # An octave is named for its end that is further from zero. Thin tails reach one further.
-    low = OCTAVES[first] / 4 if first > ZERO else OCTAVES[first] * 2
-    high = OCTAVES[last] / 4 if last < ZERO else OCTAVES[last] * 2
-    if integer:
-        low, high = math.floor(low), math.ceil(high)
-    if integer and first >= ZERO and high <= (16 if deviation > units / 100 else 2):
+    low, high = min(2 * OCTAVES[first], 0), max(2 * OCTAVES[last], 0)
+    if integer and first >= ZERO and high <= (16 if deviation > units / 60 else 2):
         # Small codes end where they are seen to end. Beside zeros, any other number counts as 1.
         low = OCTAVES[first] // 2 + 1 if ZERO < first < last else 0
         high = max(OCTAVES[last], 1)

@@ -32,10 +32,12 @@ from secure_dbfed.notices import Code
 from secure_dbfed.stages.ranges import CLEAR, SURE, Range, rough_range, shared_range
 
 _FOR_ROLES = 0.35  # of the allowance: a lost class or group costs more than a lost input
-_TEXT_WEIGHT = 3  # against a number's bins, since a threshold stands about five deviations high
+# Against one look at a number's bins. Some numbers need more looks, and a threshold stands high.
+_NUMBER_WEIGHT, _TEXT_WEIGHT = 1.4, 3
 _FEWEST_ALIKE, _MOST_APART = 50, 200  # columns
 _ZOOMS = 3
 _IDENTIFIER = "looks like an identifier"
+_TOO_RARE = "no value is common enough to show through the noise"
 
 
 def share_of(schema: Schema, epsilon: float, units: float) -> float:
@@ -91,10 +93,12 @@ class _Draft:
         self.roles = [c.name for c in map(schema.column, schema.roles) if c.name in self.open]
         self.inputs = [name for name in self.open if name not in self.roles]
         self.ranges: dict[str, Range] = {}
-        self.numbers: dict[str, float] = defaultdict(float)  # how many cells of a column are
-        self.missing: dict[str, float] = defaultdict(float)
+        self.numbers: dict[str, float] = defaultdict(float)  # how many cells are numbers
+        self.missing: dict[str, float] = defaultdict(float)  # and how many are missing
         self.texts = [name for name in self.inputs if self.open[name].type == "category"]
-        self.codes: set[str] = set()  # columns in which numbers may be names
+        self.categorical: set[str] = set()  # any numbers in these are names, such as codes
+        self.to_narrow: list[str] = []
+        self.alike: set[str] = set()
         self.values: dict[str, Counter[str]] = {}
         self.ignored: dict[str, str] = {}
 
@@ -131,10 +135,10 @@ class _Draft:
             least, greatest = found.counts["least"], found.counts["greatest"]
             if shared := shared_range(least, greatest, self.units, found.deviation):
                 self.ranges |= dict.fromkeys(family, shared)
+                self.alike.update(family)
 
     def _survey(self) -> None:
-        names = [n for n in self.open if n not in self.ranges and n not in self.texts]
-        self.to_narrow: list[str] = []
+        names = [n for n in self.open if n not in self.alike and n not in self.texts]
         if not names:
             return
         # On many rows, a rough look is enough.
@@ -165,7 +169,7 @@ class _Draft:
                 return
             has_few_levels = rough and rough.integer and rough.span <= roles.MOST_NUMERIC_LEVELS
             if codes or text > numbers * (0.05 if has_few_levels else 1):
-                self.codes.add(name)
+                self.categorical.add(name)
         if text:
             self.texts.append(name)
         if rough and not rough.is_settled and text <= numbers:
@@ -174,12 +178,13 @@ class _Draft:
     def _narrow(self) -> None:
         """Numbers that lie close together, such as years, take several looks."""
         names = self.to_narrow
-        each = self.cells.unspent / max(1, _TEXT_WEIGHT * len(self.texts) + 1.4 * len(names))
-        spare = 1.399 * each * len(names)
-        for zoom in range(_ZOOMS):
+        weight = _NUMBER_WEIGHT * len(names)
+        each = self.cells.unspent / max(1, _TEXT_WEIGHT * len(self.texts) + weight)
+        spare = each * weight  # what the looks leave goes to the text
+        for _ in range(_ZOOMS):
             if not names:
                 return
-            share = min(each * len(names), spare * (0.75 if zoom else 1))
+            share = min(each * len(names), 0.75 * spare)
             spare -= share
             deviation = self._deviation(len(names), share)
             edges = {name: self.ranges[name].edges(self.numbers[name], deviation) for name in names}
@@ -199,20 +204,18 @@ class _Draft:
         return math.sqrt(columns / (share * self.cells.allowance))
 
     def _input(self, name: str) -> Column:
+        if name in self.ignored:
+            return Column(name=name, type="ignore", reason=self.ignored[name])
         column, values = self.open[name], self.values.get(name, Counter())
-        words = _words(values)
-        if name not in self.ignored:
-            listed_numbers = values.total() - sum(values[word] for word in words)
-            # Amounts with a marker such as M99 repeat too seldom to be codes.
-            are_amounts = listed_numbers < self.numbers[name] / 5 and len(words) < 2
-            if values and (column.type == "category" or (name in self.codes and not are_amounts)):
-                return self._category(name, MOST_CATEGORIES)
-            if name in self.ranges and (
-                values or name not in self.codes or self.numbers[name] > self.units / 2
-            ):
-                return _number(column, self.ranges[name], words)
-        reason = self.ignored.get(name, "no value is common enough to show through the noise")
-        return Column(name=name, type="ignore", reason=reason)
+        words, numbers = _words(values), self.numbers[name]
+        listed_numbers = values.total() - sum(values[word] for word in words)
+        # Amounts with a marker such as M99 repeat too seldom to be codes.
+        are_amounts = numbers > self.units / 2 and listed_numbers < numbers / 5 and len(words) < 2
+        if name in self.ranges and (are_amounts or name not in self.categorical):
+            return _number(column, self.ranges[name], words)
+        if values and column.type != "number":
+            return self._category(name, MOST_CATEGORIES)
+        return Column(name=name, type="ignore", reason=_TOO_RARE)
 
     def _category(self, name: str, most: int) -> Column:
         kept = sorted((text for text, _ in self.values[name].most_common(most)), key=sort_key)
@@ -274,7 +277,7 @@ class _Draft:
                 f"Only the classes {listing(self.values[schema.target])} showed through the noise. "
                 "Rows of any other are left out. To keep those, list the classes in a schema.",
             )
-        if self._deviation(min(len(self.open), _MOST_APART), 0.25) > self.units / 50:
+        if self._deviation(len(self.open) - len(self.alike), 0.25) > self.units / 50:
             self.notices.add(
                 Code.NOISY_SCHEMA,
                 "At this ε the rows are few for drafting a schema, so bounds are rough and rarer "
