@@ -30,6 +30,7 @@ from secure_dbfed.storage import to_json, write_atomically
 from secure_dbfed.store.checksums import rewrite_page
 from secure_dbfed.store.folder import RunFolder, is_sweep
 from secure_dbfed.store.private import make_folder
+from secure_dbfed.sweeps.folder import SweepFolder
 from secure_dbfed.sweeps.running import Sweep
 
 _IMAGES_IN_A_BATCH, _ROWS_IN_A_BATCH = 1, 8
@@ -47,6 +48,7 @@ def audit(
     run: Run | Sweep | str | Path,
     *,
     out: str | Path | None = None,
+    private_out: str | Path | None = None,
     batch_size: int | None = None,
     client: str | None = None,
     time_budget: float | None = None,
@@ -58,9 +60,10 @@ def audit(
 ) -> dict[str, Any]:
     """Attack a finished run, write audit.json and two pages, and return the first's content.
 
-    They go to `out`, or else to the run's folder, where they replace an earlier audit. Pass the
-    `data`, `test` and `model` that the run was given in Python. Every site is attacked, or only
-    `client`. The slower attacks begin no further site after `time_budget` seconds.
+    They go to `out`, or else to the run's folder, where they replace an earlier audit. Under DP
+    that is its private folder, which `private_out` names if it was moved. Pass the `data`, `test`
+    and `model` that the run was given in Python. Every site is attacked, or only `client`.
+    The slower attacks begin no further site after `time_budget` seconds.
 
     Given a sweep, it measures each training's leakage, and returns the sweep's report with that.
     """
@@ -72,12 +75,18 @@ def audit(
                 "them, audit one of the folders under its runs/."
             )
         with showing_progress(progress):
-            return audit_sweep(path, Supplied(data, test, model), device)
-    folder = RunFolder(path).private if out is None else Path(out)
+            return audit_sweep(SweepFolder(path, private_out), Supplied(data, test, model), device)
+    audited = RunFolder(path, private_out)
+    folder = audited.private if out is None else Path(out)
+    is_inside = folder.resolve().is_relative_to(path.resolve())
+    if audited.is_split and is_inside:
+        raise InputError(
+            f"An audit shows exact rows, and {path} may be handed on. Choose an --out outside it."
+        )
     check_request(None if out is None else folder, batch_size, time_budget)
     began = time.monotonic()
     with showing_progress(progress):
-        target = open_target(path, Supplied(data, test, model), client, device)
+        target = open_target(audited, Supplied(data, test, model), client, device)
         _batch_size(target, batch_size)  # a refusal before the slow work
         make_folder(folder)
         if not os.access(folder, os.W_OK):
@@ -85,12 +94,12 @@ def audit(
         if time_budget is None:  # sites that were dealt evenly at random differ only by chance
             time_budget = 0.0 if _are_alike(target) else _TIME_BUDGET
         result, displays = _attack(target, batch_size, client is None, began + time_budget)
-    report = RunFolder(path).read_report()
+    report = audited.read_report()
     pages = render_page(result, report, displays), render_page(result, report)
     for name, content in zip(_FILES, (to_json(result), *pages), strict=True):
         write_atomically(folder / name, content)
     if folder.resolve() == path.resolve():
-        rewrite_page(RunFolder(path), page_of(RunFolder(path)))
+        rewrite_page(audited, page_of(audited))
     return result
 
 

@@ -1,6 +1,5 @@
 """The leakage of every training of a sweep, by the strongest attack on what the sites sent."""
 
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,16 +16,16 @@ from secure_dbfed.sweeps.results import add_leakage
 from secure_dbfed.sweeps.running import trained_rows
 
 
-def audit_sweep(path: Path, supplied: Supplied, device: str) -> dict[str, Any]:
+def audit_sweep(folder: SweepFolder, supplied: Supplied, device: str) -> dict[str, Any]:
     """The sweep's new report. A training that has been measured is not measured again."""
-    folder = SweepFolder(path)
+    folder.require_private()
     with folder.locked():
         finished = {run["name"] for run in folder.read_report()["runs"]}
         plan, rows = SweepPlan(folder.read_manifest().settings), trained_rows(folder, supplied)
         for training in track(plan.trainings, "Measuring leakage"):
             name = training.name
             if name in finished and not folder.leakage(name).exists():
-                target = open_target(folder.run(name).path, supplied, None, device, rows)
+                target = open_target(folder.run(name), supplied, None, device, rows)
                 write_atomically(folder.leakage(name), to_json(_leakage(target).model_dump()))
         return add_leakage(folder, plan)
 

@@ -103,10 +103,16 @@ class AuditedRun:
 
 
 def open_target(
-    path: Path, supplied: Supplied, client: str | None, device: str, swept: Dataset | None = None
+    run: RunFolder | Path,
+    supplied: Supplied,
+    client: str | None,
+    device: str,
+    swept: Dataset | None = None,
 ) -> AuditedRun:
     """`swept` are the rows of the run's sweep, if they have been loaded already."""
-    folder = _where_trained(RunFolder(path))
+    run = run if isinstance(run, RunFolder) else RunFolder(run)
+    run.require_private()
+    folder = _where_trained(run)
     report, manifest = folder.read_report(), folder.read_manifest()
     choose_device(device)
     config = TrainConfig(**manifest.settings)
@@ -149,7 +155,7 @@ def open_target(
         for name, values in simulation.state.weights.items():
             if name not in weights or weights[name].shape != values.shape:
                 remedy = DAMAGED if supplied.model is None else "Pass the model that it used."
-                raise InputError(f"The weights in {path} do not fit the network. {remedy}")
+                raise InputError(f"The weights in {run.path} do not fit the network. {remedy}")
     masked = (report.get("encryption") or {}).get("keys", "unmasked") != "unmasked"
     is_site = folder.membership.exists()
     at_sources = {}

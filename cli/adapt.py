@@ -7,7 +7,7 @@ import typer
 
 from secure_dbfed.cli import options
 from secure_dbfed.cli.options import described
-from secure_dbfed.cli.output import show, tell, warn_of
+from secure_dbfed.cli.output import show, tell_saved, warn_of
 from secure_dbfed.config import groups
 
 _SETTINGS = {
@@ -58,4 +58,4 @@ def adapt(
     run = running.adapt(settings, out=out, resume=resume, progress=True)
     show(run.report, as_json, describe_report)
     warn_of(run.report)
-    tell(f"Saved in {run.path}")
+    tell_saved(run.path, settings.get("private_out"))

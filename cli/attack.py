@@ -34,8 +34,13 @@ def attack(
         ),
     ] = None,
     out: Annotated[
-        Path | None, typer.Option(help="A folder for audit.json and its two pages. Default: RUN.")
+        Path | None,
+        typer.Option(
+            help="A folder for audit.json and its two pages. Default: RUN, or under DP "
+            "its private folder."
+        ),
     ] = None,
+    private_out: options.PrivateOut = None,
     device: options.Device = None,
     as_json: options.Json = False,
 ) -> None:
@@ -43,16 +48,19 @@ def attack(
     from secure_dbfed.attacks.audit import audit, check_request
     from secure_dbfed.report.audit.sections import describe_audit
     from secure_dbfed.runs.training import train
+    from secure_dbfed.store.folder import RunFolder
+    from secure_dbfed.sweeps.folder import SweepFolder
     from secure_dbfed.sweeps.report.page import describe_sweep
 
     check_request(out, batch_size, time_budget)
     if run is None:
-        settings = _QUICK_RUN | {"device": device or "auto"}
+        settings = _QUICK_RUN | {"device": device or "auto", "private_out": private_out}
         run = train(settings, out=out / "run" if out else None, progress=True).path
         tell(f"Trained a quick run on Adult in {run}.")
     result = audit(
         run,
         out=out,
+        private_out=private_out,
         batch_size=batch_size,
         client=client,
         time_budget=time_budget,
@@ -61,10 +69,11 @@ def attack(
     )
     if result.get("kind") == "sweep":
         show(result, as_json, describe_sweep)
-        tell(f"Added the leakage to {run / 'report.html'}")
+        tell(f"Added the leakage to {SweepFolder(run, private_out).audited / 'report.html'}")
         return
     show(result, as_json, describe_audit)
+    folder = out or RunFolder(run, private_out).private
     tell(
-        f"Wrote audit.json and two pages in {out or run}. audit.html holds real records, and "
+        f"Wrote audit.json and two pages in {folder}. audit.html holds real records, and "
         "audit-shareable.html holds none."
     )

@@ -7,7 +7,7 @@ import typer
 
 from secure_dbfed.cli import options
 from secure_dbfed.cli.deploying import KitPath, narrating, require_flare
-from secure_dbfed.cli.output import show, tell, warn, warn_of
+from secure_dbfed.cli.output import show, tell, tell_saved, warn, warn_of
 from secure_dbfed.config.groups import MachineSettings, ReadingSettings, names_in
 from secure_dbfed.errors import InputError
 
@@ -77,13 +77,17 @@ def join(
     )
     if site_settings.roster:
         tell(f"The roster's fingerprint is {site_settings.roster.fingerprint}.")
-    _tell_terms(policy, rules, resuming=RunFolder(site_settings.out).membership.exists())
+    _tell_terms(
+        policy,
+        rules,
+        resuming=RunFolder(site_settings.out, site_settings.private_out).membership.exists(),
+    )
     with narrating("The same join command continues the run.") as narrate:
         folder = joining.join(site, site_settings, wait, narrate)
     report = RunFolder(folder).read_report()
     show(report, as_json, describe_report)
     warn_of(report)
-    tell(f"Saved in {folder}")
+    tell_saved(folder, site_settings.private_out)
 
 
 def _tell_terms(path: Path, policy: "Policy", *, resuming: bool) -> None:

@@ -23,6 +23,9 @@ Client = Annotated[
     typer.Option(help="Whose model to use in a local run, or whose calibration after personalize."),
 ]
 Config = Annotated[Path | None, typer.Option(help="A TOML file; options override it.")]
+PrivateOut = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="The run's private folder, if it was moved.")
+]
 Device = Annotated[
     Literal["auto", "cpu", "cuda"] | None, typer.Option(help="Default: a GPU if there is one.")
 ]

@@ -61,6 +61,22 @@ def show(result: Any, as_json: bool, describe: Callable[[Any], Iterable["Block"]
         draw(Console(), describe(result))
 
 
+def tell_saved(path: Path, private_out: Path | None = None) -> None:
+    """Where a run or a sweep lies, and what of it may be handed on."""
+    from secure_dbfed.store.folder import RunFolder, is_sweep
+    from secure_dbfed.sweeps.folder import SweepFolder
+
+    folder = (SweepFolder if is_sweep(path) else RunFolder)(path, private_out)
+    if folder.is_split:
+        tell(f"Keep {folder.private} to yourself: it holds exact data and the ledgers.")
+        if isinstance(folder, SweepFolder) and not folder.is_shareable:
+            tell(f"The runs without --dp-epsilon are unprotected, so do not hand {path} on.")
+        else:
+            tell(f"You may hand on {path} whole, given what its report lists as not covered.")
+    opening = f". Open {path / 'report.html'}" * isinstance(folder, SweepFolder)
+    tell(f"Saved in {path}{opening}")
+
+
 def write_new(path: Path, content: str) -> None:
     from secure_dbfed.storage import write_atomically
     from secure_dbfed.store.private import make_folder

@@ -12,6 +12,7 @@ from secure_dbfed.errors import command
 
 def personalize(
     run: Annotated[Path, typer.Argument(metavar="RUN", help="A folder that train or join wrote.")],
+    private_out: options.PrivateOut = None,
     device: options.Device = None,
     as_json: options.Json = False,
 ) -> None:
@@ -20,9 +21,10 @@ def personalize(
     from secure_dbfed.runs.personal import personalize
     from secure_dbfed.store.folder import RunFolder
 
-    result = personalize(run, device=device, progress=True)
+    result = personalize(run, device=device, private_out=private_out, progress=True)
     show(result, as_json, describe_personal)
     warn(result["warnings"])
     use = command("predict", run, "--client", result["sites"][0]["name"], "--data", "FILE")
-    tell(f"No ε covers these figures or {RunFolder(run).personal}. Keep both at the site.")
+    stored = RunFolder(run, private_out).personal
+    tell(f"No ε covers these figures or {stored}. Keep both at the site.")
     tell(f"Use a site's calibration with: {use}")

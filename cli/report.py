@@ -13,6 +13,7 @@ from secure_dbfed.errors import InputError
 def report(
     runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders.")],
     out: Annotated[Path | None, typer.Option(help="A folder to write the report to.")] = None,
+    private_out: options.PrivateOut = None,
     as_json: options.Json = False,
 ) -> None:
     """Show a run again, or several side by side."""
@@ -34,10 +35,11 @@ def report(
     names = short if len(set(short)) == len(runs) else [str(path) for path in runs]
     if len(set(names)) < len(runs):
         raise InputError("A run is given twice. Name each folder once.")
-    reports = {name: RunFolder(path).read_report() for name, path in zip(names, runs, strict=True)}
-    audits = {n: read_verdicts(RunFolder(path).audit) for n, path in zip(names, runs, strict=True)}
+    folders = {name: RunFolder(path, private_out) for name, path in zip(names, runs, strict=True)}
+    reports = {name: folder.read_report() for name, folder in folders.items()}
+    audits = {n: read_verdicts(f.audit) if f.has_private else [] for n, f in folders.items()}
     for name, verdicts in audits.items():
-        if verdicts:
+        if verdicts and not folders[name].is_split:
             reports[name]["audit"] = verdicts
     first = reports[names[0]]
     result: dict[str, Any]
@@ -55,13 +57,17 @@ def report(
             blocks += verdicts_compared(audits)
         text = to_json(result)
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
-        where = " or ".join(str(RunFolder(path).report) for path in runs)
-        remedies = " ".join(RunFolder(path).remedy(RunFolder(path).report) for path in runs)
+        where = " or ".join(str(folder.report) for folder in folders.values())
+        remedies = " ".join(folder.remedy(folder.report) for folder in folders.values())
         raise InputError(f"{where} lacks or garbles a field ({error}). {remedies}") from error
     if out:
         write_new(out / "report.json", text)
         if len(runs) == 1:
-            write_new(out / "report.html", page_of(RunFolder(runs[0])))
+            write_new(out / "report.html", page_of(folders[names[0]]))
+    # A private run's verdicts come from exact rows, so they are shown but never written.
+    for name, verdicts in audits.items():
+        if verdicts:
+            reports[name]["audit"] = verdicts
     show(result, as_json, lambda _: blocks)
     for name, one in reports.items():
         notices = Noticed.model_validate(one).notices

@@ -7,7 +7,7 @@ import typer
 
 from secure_dbfed.cli import options
 from secure_dbfed.cli.options import described
-from secure_dbfed.cli.output import show, tell, warn_of
+from secure_dbfed.cli.output import show, tell, tell_saved, warn_of
 from secure_dbfed.config.groups import GROUPS, MAY_VARY, names_in
 from secure_dbfed.registry import BUILT_IN
 
@@ -69,6 +69,7 @@ def sweep(
 ) -> None:
     """Compare methods, privacy budgets and fairness targets on one split of the data."""
     from secure_dbfed.config.settings import settings_of
+    from secure_dbfed.sweeps.folder import SweepFolder
     from secure_dbfed.sweeps.plan import SweepPlan
     from secure_dbfed.sweeps.report.page import describe_sweep
 
@@ -91,4 +92,6 @@ def sweep(
         report = attack(done, device=settings.get("device", "auto"), progress=True)
     show(report, as_json, describe_sweep)
     warn_of(report)
-    tell(f"Saved in {done.path}. Open {done.path / 'report.html'}")
+    if audit and (folder := SweepFolder(done.path)).is_shareable:
+        tell(f"No ε covers the leakage, so it is only in {folder.audited / 'report.html'}")
+    tell_saved(done.path, settings.get("private_out"))

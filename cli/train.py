@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from secure_dbfed.cli import options
-from secure_dbfed.cli.output import show, tell, warn, warn_of
+from secure_dbfed.cli.output import show, tell_saved, warn, warn_of
 from secure_dbfed.config.groups import GROUPS, names_in
 from secure_dbfed.errors import InputError
 
@@ -50,4 +50,4 @@ def train(
         run = training.resume(resume, settings, progress=True)
     show(run.report, as_json, describe_report)
     warn_of(run.report)
-    tell(f"Saved in {run.path}")
+    tell_saved(run.path, settings.get("private_out"))

@@ -129,7 +129,7 @@ class RowReader:
         notes: list[str] = []
         inputs: Inputs
         if images := self.spec.images:
-            inputs, readable, notes = images_to_predict(table, **images.model_dump())
+            inputs, readable, notes = images_to_predict(table, **images.model_dump(), keep=False)
         else:
             inputs = inputs_to_predict(table, schema, notes, self.spec.scaling)
         self._tell(notes)

@@ -193,6 +193,7 @@ class Run:
         spec, folder = self._stored.spec, self._folder
         if client is None or spec.clients or spec.adaptation:
             return ModelInUse(spec, self._network(client), self._reader, self._stored.owner(client))
+        folder.require_private()
         if not folder.personal.exists():
             raise InputError(
                 "This run has one model for all sites. Leave out --client, or give each a "

@@ -21,8 +21,11 @@ def setting_of(content: Section) -> str:
 
 
 def page_of(folder: RunFolder) -> str:
-    """With the audit's verdicts, since a page that is signed off must not hide a leak."""
-    content, audit = folder.read_report(), read_verdicts(folder.audit)
+    """With the audit's verdicts, since a page that is signed off must not hide a leak.
+
+    They come from exact rows, so they stay out of a folder that may be handed on.
+    """
+    content, audit = folder.read_report(), [] if folder.is_split else read_verdicts(folder.audit)
     config = folder.config.read_text("utf-8")
     if adapt_page := _of_adaptation(content, "adapt_page"):
         return str(adapt_page(content, config, folder.read_feature_plot(), audit))

@@ -90,7 +90,8 @@ class Attempt:
             folder.prepare(split=config.dp_epsilon is not None and may_split)
             spec = assembly.spec_of(config, dataset, self._site_rows)
             if earlier:
-                dataset, spec = earlier.noted_in(dataset), earlier.fitting(spec)
+                dataset = earlier.noted_in(dataset, is_private=config.dp_epsilon is not None)
+                spec = earlier.fitting(spec)
             self.plans = self.plans_of(dataset.clients)
             before = [*drafts_behind(dataset.schema), *(earlier.trainings if earlier else ())]
             self._history = tuple({one.id: one for one in before}.values())

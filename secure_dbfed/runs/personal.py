@@ -57,24 +57,26 @@ def personalize(
     test: Any = None,
     model: CustomModel | None = None,
     device: str | None = None,
+    private_out: str | Path | None = None,
     progress: bool = False,
 ) -> dict[str, Any]:
     """Fit each site's own calibration, and compare with a model that the site trains alone.
 
-    The result is written to personal.json in the run folder, where `client=` finds it. It spends
-    no ε, and no ε covers it. A second call returns what the first wrote. Pass the `data`, `test`
-    and `model` that the run was given in Python.
+    The result is written to personal.json in the run folder, or under DP in its private folder,
+    where `client=` finds it. It spends no ε, and no ε covers it. A second call returns what the
+    first wrote. Pass the `data`, `test` and `model` that the run was given in Python.
     """
     if isinstance(run, Run):
         model, device = run._model if model is None else model, device or run._device
         run = run.path
-    folder, device = RunFolder(Path(run)), device or "auto"
+    folder, device = RunFolder(Path(run), private_out), device or "auto"
     method = folder.read_report()["method"]
     if method in ("local", "pooled", "adapt") or folder.adaptation.exists():
         raise InputError(
             f"{run} is a run of {method}, and personalize compares a federation's shared model "
             "with its sites' own. Give a run of train or join with a method such as dbfed."
         )
+    folder.require_private()
     stored = StoredModel.read(folder.model)
     if not folder.personal.exists():
         with showing_progress(progress):

@@ -1,5 +1,6 @@
 """Start from the weights of an earlier run, whose ε then counts towards the total."""
 
+import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,8 @@ from secure_dbfed.storage import read_document
 from secure_dbfed.store.folder import DAMAGED, RunFolder
 from secure_dbfed.store.model import StoredModel
 from secure_dbfed.store.report import Section, Training
+
+_log = logging.getLogger(__name__)
 
 _LAYOUT = ("freeze_backbone", "feature_depths", "train_last_blocks")
 _INHERITED = ("model", "pretrained", "image_size", "augment", *_LAYOUT)
@@ -97,18 +100,23 @@ class EarlierRun:
             raise InputError(f"{self.model.path} does not fit the network. Pass the same model=.")
         return {name: arrays[name].copy() for name in like}
 
-    def noted_in(self, dataset: Dataset) -> Dataset:
+    def _had(self, dataset: Dataset) -> bool:
+        if not (self.folder.has_private and self.folder.manifest.exists()):
+            return False
+        return self.folder.read_manifest().data_fingerprint == dataset.fingerprint()
+
+    def noted_in(self, dataset: Dataset, *, is_private: bool) -> Dataset:
         notices, name = dataset.notices, self.folder.path.name
         warnings, not_covered = list(notices.warnings), list(notices.not_covered)
-        manifest = self.folder.manifest.exists() and self.folder.read_manifest()
-        if not manifest or manifest.data_fingerprint != dataset.fingerprint():
-            warnings.append(
-                Notice.of(
-                    Code.FIRST_WEIGHTS_FROM_OTHER_ROWS,
-                    f"Training starts from the weights of {name!r}, which had other rows or "
-                    "another split. Any test row that it trained on flatters this model.",
-                )
+        if not self._had(dataset):
+            text = (
+                f"Training starts from the weights of {name!r}, which may have had other rows or "
+                "another split. Any test row that it trained on flatters this model."
             )
+            if is_private:  # whether two files are equal is an exact fact about their rows
+                _log.warning("%s", text)
+            else:
+                warnings.append(Notice.of(Code.FIRST_WEIGHTS_FROM_OTHER_ROWS, text))
         not_covered.append(f"the first weights, from the run {name!r}: see the total over both")
         not_covered.append(
             "rows that an earlier run tested or validated on, even if this run trains on them: "

@@ -116,6 +116,8 @@ class RunFolder(Folder):
         if self.adaptation.exists():
             again = command("adapt", "--config", self.config)
             return f"Restore it from a copy, or adapt again: {again}"
+        if not (self.sweep or self.has_private):
+            return f"Copy it again. Its owner can rebuild it with --resume and {self.private}."
         if not self.sweep and not (self.manifest.exists() and self.checkpoint.exists()):
             return "Copy it again from the run's own folder, where --resume can also rebuild it."
         return f"Rebuild it, at no cost in ε, with: {self._resuming()}"

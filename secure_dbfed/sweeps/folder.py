@@ -16,6 +16,7 @@ from secure_dbfed.storage import (
 )
 from secure_dbfed.store.folder import SWEEP_MANIFEST, RunFolder
 from secure_dbfed.store.private import Folder, SharedFile
+from secure_dbfed.sweeps.plan import NONE
 
 DAMAGED = "The sweep folder is damaged. Restore it from a copy, or sweep again with a new --out."
 
@@ -72,6 +73,16 @@ class SweepFolder(Folder):
     schema = SharedFile("schema.toml")
     config = SharedFile("config.toml")
     report = SharedFile("report.json")  # written last
+
+    @property
+    def is_shareable(self) -> bool:
+        """Whether it may be handed on whole, which takes DP in every training."""
+        return self.is_split and NONE not in self.read_manifest().settings["dp_epsilon"]
+
+    @property
+    def audited(self) -> Path:
+        """The folder for the results with their leakage."""
+        return self.private if self.is_shareable else self.path
 
     def run(self, name: str) -> RunFolder:
         return RunFolder(self.path / "runs" / name)

@@ -131,10 +131,6 @@ class SweepPlan:
         """The training whose weights a run has."""
         return next((one for one in self.trainings if run in map(one.run_name, one.targets)), None)
 
-    @property
-    def is_private(self) -> bool:
-        return all(training.config.dp_epsilon for training in self.trainings)
-
     def to_toml(self) -> str:
         return config_text(self.settings())
 

@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Sequence
+from pathlib import Path
 
 from secure_dbfed.data.examples import Dataset
 from secure_dbfed.notices import Code, Notice
@@ -72,16 +73,20 @@ def write_results(
         notices=notices,
         runs=runs,
     )
-    _write(folder, plan, report)
+    if not folder.is_shareable:  # the leakage is an exact figure of the rows
+        _note_leakage(folder, plan, report)
+    _write(folder.path, plan, report)
 
 
 def add_leakage(folder: SweepFolder, plan: SweepPlan) -> Section:
     """Write the results again with what an audit has measured. No run is trained or retried."""
-    _write(folder, plan, SweepReport.model_validate(folder.read_report()))
-    return folder.read_report()
+    report = SweepReport.model_validate(folder.read_report())
+    _note_leakage(folder, plan, report)
+    _write(folder.audited, plan, report)
+    return report.content()
 
 
-def _write(folder: SweepFolder, plan: SweepPlan, report: SweepReport) -> None:
+def _note_leakage(folder: SweepFolder, plan: SweepPlan, report: SweepReport) -> None:
     measured = {}
     for run in report.runs:
         if (training := plan.training_of(run.name)) and (own := folder.read_leakage(training.name)):
@@ -89,10 +94,13 @@ def _write(folder: SweepFolder, plan: SweepPlan, report: SweepReport) -> None:
         measured[run.name] = run.leakage.auc if run.leakage else None
     for row in report.settings:
         row.leakage = summary.spread([measured[name] for name in row.runs])
+
+
+def _write(to: Path, plan: SweepPlan, report: SweepReport) -> None:
     for name, content in (sweep_files(report, plan.to_toml()) if report.runs else {}).items():
-        make_folder((folder.path / name).parent)
-        write_atomically(folder.path / name, content)
-    write_atomically(folder.report, to_json(report.content()))
+        make_folder((to / name).parent)
+        write_atomically(to / name, content)
+    write_atomically(to / "report.json", to_json(report.content()))
 
 
 def remove_results(folder: SweepFolder) -> None:

@@ -84,7 +84,7 @@ def sweep(
 
 def _start(folder: SweepFolder, settings: Mapping[str, Any], supplied: Supplied) -> None:
     plan = SweepPlan(settings)
-    folder.prepare(split=any(one.config.dp_epsilon for one in plan.trainings))
+    folder.prepare(split=any(plan.epsilons))
     rows = _Rows.of(plan, supplied)
     for warning in rows.dataset.notices.private:
         _log.warning("%s", warning)
@@ -177,7 +177,7 @@ class _Outcome:
 
 
 def _texts(folder: SweepFolder, plan: SweepPlan) -> dict[Path, str]:
-    guide = SHARED_GUIDE if folder.is_split and plan.is_private else GUIDE
+    guide = SHARED_GUIDE if folder.is_split and None not in plan.epsilons else GUIDE
     return {folder.path / "README.txt": guide, folder.config: plan.to_toml()}
 
 

@@ -127,16 +127,16 @@ def labelled_images(
     """The rows that have an image, a class and a group."""
     parts = [_with_files(table, column)]
     roles.read_roles(table, schema)  # a mistake in the labels should not wait for the decoding
-    images = labelled(parts, *read_images(parts, size, notices), schema, notices)
+    images = labelled(parts, *read_images(parts, size, notices, keep=False), schema, notices)
     return images.examples(np.flatnonzero(images.usable), people)
 
 
 def images_to_predict(
-    table: Table, *, column: str, size: int
+    table: Table, *, column: str, size: int, keep: bool = True
 ) -> tuple[ImageInputs, np.ndarray, list[str]]:
     """The readable images, a mask of their rows, and notes on the others."""
     notices = Notices()
-    store, (positions,) = read_images([_with_files(table, column)], size, notices)
+    store, (positions,) = read_images([_with_files(table, column)], size, notices, keep=keep)
     readable = positions != UNREAD
     return ImageInputs(store, positions[readable]), readable, notices.private
 

@@ -37,10 +37,12 @@ def first_few(names: Sequence[str]) -> str:
 
 
 def read_images(
-    parts: Sequence[ImageTable], size: int, notices: Notices
+    parts: Sequence[ImageTable], size: int, notices: Notices, *, keep: bool = True
 ) -> tuple[ImageStore, list[np.ndarray]]:
     """One store for all the tables, and each row's position in it, or UNREAD."""
-    stored = store_images(list(chain.from_iterable(part.sources for part in parts)), size)
+    stored = store_images(
+        list(chain.from_iterable(part.sources for part in parts)), size, keep=keep
+    )
     positions, start = [], 0
     for part in parts:
         table, own = part.table, stored.positions[start : start + len(part.table)]

@@ -1,12 +1,14 @@
 """Images decoded once into a memory-mapped file, which is named after what the sources hold.
 
-A store is two files: `KEY.pixels`, the raw uint8 images, and `KEY.json`, their index.
+A store is two files: `KEY.pixels`, the raw uint8 images, and `KEY.json`, their index. Images that
+are only predicted on go to a nameless file, which the system removes with its last use.
 """
 
 import errno
 import hashlib
 import os
 import shutil
+import tempfile
 import warnings
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -16,7 +18,7 @@ from functools import cached_property
 from io import BufferedReader, BytesIO
 from itertools import chain
 from pathlib import Path
-from typing import TypeVar
+from typing import IO, TypeVar
 
 import numpy as np
 from filelock import FileLock
@@ -70,7 +72,7 @@ class _Index(Document):
         return zlib.crc32(self.model_dump_json(exclude={"checksum"}).encode(), pixels)
 
 
-def store_images(sources: Sequence[Source], size: int) -> StoredImages:
+def store_images(sources: Sequence[Source], size: int, *, keep: bool = True) -> StoredImages:
     """Every source is hashed on every call, so a changed file can never meet its old pixels."""
     if not 1 <= size <= LARGEST_SIZE:
         raise InputError(f"--image-size must be between 1 and {LARGEST_SIZE}, not {size}.")
@@ -80,14 +82,17 @@ def store_images(sources: Sequence[Source], size: int) -> StoredImages:
     key = hashlib.sha256("\n".join([decoding.DECODER, str(size), *digests]).encode()).hexdigest()
 
     folder = cache_folder() / "images"
-    path = folder / f"{key}.pixels"
+    path, distinct = folder / f"{key}.pixels", [(d, by_digest[d]) for d in digests]
     try:
         folder.mkdir(mode=0o700, exist_ok=True)
-        with FileLock(path.with_suffix(".lock")):  # a second run waits, and then finds it ready
-            index = _intact_index(path) or _build(path, [(d, by_digest[d]) for d in digests], size)
-            shape = (len(index.units), 3, size, size)
-            # An empty file cannot be mapped.
-            pixels = np.memmap(path, np.uint8, "r", 0, shape) if index.units else np.empty(shape)
+        if keep:
+            with FileLock(path.with_suffix(".lock")):  # a second run waits, and finds it ready
+                index = _intact_index(path) or _build(path, distinct, size)
+                pixels = _mapped(path, index, size)
+        else:
+            with tempfile.TemporaryFile(dir=folder) as file:  # /tmp may be held in memory
+                index = _decode_into(file, folder, distinct, size)
+                pixels = _mapped(file, index, size)
     except OSError as error:
         raise unwritable(folder, error) from error
 
@@ -134,38 +139,50 @@ def _intact_index(path: Path) -> _Index | None:
     return index if index.checksum == index.checksum_from(checksum) else None
 
 
+def _mapped(file: Path | IO[bytes], index: _Index, size: int) -> np.ndarray:
+    shape = (len(index.units), 3, size, size)
+    # An empty file cannot be mapped.
+    return np.memmap(file, np.uint8, "r", 0, shape) if index.units else np.empty(shape)
+
+
 def _build(path: Path, sources: Sequence[tuple[str, Source]], size: int) -> _Index:
-    draft = path.with_suffix(
-        ".tmp"
-    )  # under the lock, one name serves, and a killed run's is reused
+    draft = path.with_suffix(".tmp")  # under the lock one name serves, and a killed run's is reused
     for unusable in (path, draft):
         unusable.unlink(missing_ok=True)
+    try:
+        draft.touch(0o600)
+        with draft.open("wb") as file:
+            index = _decode_into(file, path.parent, sources, size)
+        draft.replace(path)  # no fsync: after a power cut the checksum would fail
+    finally:
+        draft.unlink(missing_ok=True)
+    write_atomically(path.with_suffix(".json"), index.model_dump_json())
+    return index
+
+
+def _decode_into(
+    file: IO[bytes], folder: Path, sources: Sequence[tuple[str, Source]], size: int
+) -> _Index:
     needed = len(sources) * 3 * size**2
-    if needed > shutil.disk_usage(path.parent).free:
+    if needed > shutil.disk_usage(folder).free:
         cause = f"at --image-size {size} the images need {needed / 1e9:.1f} GB, more than is free"
         raise OSError(errno.ENOSPC, cause)
 
     faults, units, checksum = {}, [], 0
     unit_of: dict[bytes, int] = {}
-    try:
-        draft.touch(0o600)
-        with draft.open("wb") as file, warnings.catch_warnings():
-            warnings.filterwarnings("ignore", module="PIL")  # of odd metadata, naming no file
-            decoded = _in_threads(lambda pair: _decode(*pair, size), sources, "Decoding images")
-            for (digest, _), pixels in zip(sources, decoded, strict=True):
-                if isinstance(pixels, str):
-                    faults[digest] = pixels
-                    continue
-                file.write(pixels)
-                checksum = zlib.crc32(pixels, checksum)
-                units.append(unit_of.setdefault(hashlib.sha256(pixels).digest(), len(unit_of)))
-        draft.replace(path)  # no fsync: after a power cut the checksum would fail
-    finally:
-        draft.unlink(missing_ok=True)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module="PIL")  # of odd metadata, naming no file
+        decoded = _in_threads(lambda pair: _decode(*pair, size), sources, "Decoding images")
+        for (digest, _), pixels in zip(sources, decoded, strict=True):
+            if isinstance(pixels, str):
+                faults[digest] = pixels
+                continue
+            file.write(pixels)
+            checksum = zlib.crc32(pixels, checksum)
+            units.append(unit_of.setdefault(hashlib.sha256(pixels).digest(), len(unit_of)))
+    file.flush()
     index = _Index(faults=faults, units=units, checksum=0)
-    index = index.model_copy(update={"checksum": index.checksum_from(checksum)})
-    write_atomically(path.with_suffix(".json"), index.model_dump_json())
-    return index
+    return index.model_copy(update={"checksum": index.checksum_from(checksum)})
 
 
 def _decode(digest: str, source: Source, size: int) -> bytes | str:

@@ -45,6 +45,17 @@ def test_celeba_is_learned_from_its_official_layout(tmp_path):
     assert tested.tolist() == pd.read_csv(run / "predictions.csv")["prediction"].tolist()
 
 
+def test_predict_and_evaluate_leave_nothing_in_the_cache(tmp_path, monkeypatch):
+    table, run = layouts.own_table(tmp_path), tmp_path / "run"
+    roles = ["--target", "finding", "--sensitive", "sex"]
+    command("train", "--data", table, *roles, "--rounds", 1, "--out", run, *TRAINING)
+    monkeypatch.setenv("SECURE_DBFED_CACHE", str(tmp_path / "cache"))
+    command("predict", run, "--data", tmp_path / "scans", "--out", tmp_path / "out.csv")
+    command("evaluate", run, "--data", table)
+    assert pd.read_csv(tmp_path / "out.csv")["prediction"].notna().sum() == 40
+    assert not [path for path in (tmp_path / "cache").rglob("*") if path.is_file()]
+
+
 def test_a_missing_image_is_named_to_the_user_but_not_in_the_report(tmp_path):
     table, run = layouts.own_table(tmp_path), tmp_path / "run"
     (tmp_path / "scans/3.png").unlink()
