@@ -24,6 +24,7 @@ from sklearn.model_selection import train_test_split
 
 import secure_dbfed
 from secure_dbfed.fairness.scoring import Bins, score_metrics
+from secure_dbfed.store.folder import RunFolder
 
 CASES = {
     "Adult, ε=8, parity target": (census, PARITY | {"dp_epsilon": 8}),
@@ -69,7 +70,7 @@ def elsewhere(python, program, given):
 def metric_errors(run):
     """The largest distance from scikit-learn's: exact, binned, and binned in any one group."""
     label, exact, binned = run.report["positive_label"], [], []
-    table, bins = pd.read_csv(run.path / "scores.csv"), Bins.fine()
+    table, bins = pd.read_csv(RunFolder(run.path).scores), Bins.fine()
     owners = [(run.report, table)]
     owners += [(group, table[table.group == group["name"]]) for group in run.report["groups"]]
     for owner, rows in owners:

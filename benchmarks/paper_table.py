@@ -17,6 +17,7 @@ import numpy as np
 import torch
 
 import secure_dbfed
+from secure_dbfed.store.folder import RunFolder
 
 METHODS = {"fedavg": "FedAvg", "local": "Local", "dbfed": "DBFed", "fairfed": "FairFed"}
 METRICS = {  # a short name, and the decimals shown
@@ -59,7 +60,7 @@ def frozen(backbone):
 def finished(settings, out, *names, on_round=None):
     """The run of these settings, which is trained only if `out` lacks it."""
     folder = out / "-".join(map(str, names)).replace("/", "-")
-    if (folder / "run.json").exists():
+    if RunFolder(folder).manifest.exists():
         return secure_dbfed.resume(folder, settings, progress=True, on_round=on_round)
     return secure_dbfed.train(settings, out=folder, progress=True, on_round=on_round)
 

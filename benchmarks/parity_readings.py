@@ -67,7 +67,7 @@ def main():
         for seed in range(arguments.seeds):
             own, names = {"method": "fedavg", "seed": seed}, (BACKBONE, name, "fedavg", seed)
             run = finished(settings | own, arguments.out, *names, *variant)
-            yield pd.read_csv(run.path / "predictions.csv")
+            yield pd.read_csv(RunFolder(run.path).predictions)
 
     print(f"| Test rows | The paper | {' | '.join(READINGS)} |\n{'|---' * (len(READINGS) + 2)}|")
     show("celeba", "true labels", [celeba_test_rows(arguments.data / "celeba")], "label")

@@ -87,7 +87,7 @@ def test_the_tutorial_ends_with_a_private_and_fairer_model_in_onnxruntime(tutori
     plain, fair = (secure_dbfed.load(folder / "runs" / run).report for run in ("private", "fair"))
     assert all(2.8 < report["privacy"]["epsilon"] <= 3 for report in (plain, fair))
     assert fair["fair_target"]["gap"] < 0.1 < plain["fairness"]["demographic_parity_gap"]
-    assert (folder / "runs/fair/audit.html").exists()
+    assert (folder / "runs/fair.private/audit.html").exists()
 
     predicted = pd.read_csv(folder / "predictions.csv")
     assert list(names["labels"]) == list(predicted["prediction"])

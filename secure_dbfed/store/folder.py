@@ -145,10 +145,13 @@ class RunFolder(Folder):
         return command("train", "--resume", self.path)
 
     def require_unused(self, known: Collection[str] = ()) -> list[Path]:
-        if not self.is_split and not self.manifest.exists():
+        if not self.manifest.exists():
             if self.first_round.exists() or self.has_charges():
-                raise InputError(f"{self.path} holds a run that has lost its run.json. {DAMAGED}")
-            if self.sweep or self.membership.exists():  # no user has made this folder
+                raise InputError(
+                    f"{self.private} holds a run that has lost its run.json. {DAMAGED}"
+                )
+            # An earlier release left no mark of a start. No user has made such a folder.
+            if not self.is_split and (self.sweep or self.membership.exists()):
                 ledgers = (f"ledger/{path.name}" for path in self.ledgers.glob("client-*"))
                 known = [*_SET_UP_FILES, self.manifest.name, self.membership.name, *ledgers]
         return super().require_unused(known)

@@ -12,6 +12,7 @@ from secure_dbfed import InputError
 from secure_dbfed.deploy.messages import FinalMetrics
 from tests.deploy import parties
 from tests.deploy.parties import SITES, offer_in, set_policy, write_roster, write_sites
+from tests.folders import private
 
 ADAPT = {"method": "adapt", "unlabelled_site": ["west"], "rounds": 4}
 
@@ -52,7 +53,7 @@ def test_each_site_gets_the_model_and_keeps_its_figures(sites, protection):
     for site in (west, north):
         is_told = "check only some" in (site.path / "report.html").read_text(encoding="utf-8")
         assert is_told == (not site.report["signs_of_harm"])
-    stored = pd.read_csv(west.path / "predictions.csv")["prediction"]
+    stored = pd.read_csv(private(west.path) / "predictions.csv")["prediction"]
     assert west.predict(sites / "west.csv").tolist() == stored.tolist()
     assert north.features(sites / "north.csv")["specific"].shape == (300, 32)
     with pytest.raises(InputError, match="Only the networks of 'north'"):

@@ -14,6 +14,7 @@ from secure_dbfed.clipping.engine import choose_clipper
 from secure_dbfed.core.guard import PrivacyGuard
 from secure_dbfed.models.objective import Objective
 from tests.adaptation.shifted import BRIEF, adapted, clinic, elsewhere, interrupted_in, overheard
+from tests.folders import private as private_of
 from tests.privacy.kit import gaussian_epsilon, ledgers_of
 from tests.report.pages import Page
 
@@ -63,7 +64,7 @@ def test_an_exact_accountant_agrees_with_epsilon(private):
 
 def test_no_exact_figure_of_a_training_row_is_in_the_report(private):
     run = private[0]
-    rows = pd.read_csv(run.path / "predictions.csv").query("held_out == 1")
+    rows = pd.read_csv(private_of(run.path) / "predictions.csv").query("held_out == 1")
     assert run.report["accuracy"] == (rows["label"] == rows["prediction"]).mean()
     for report in run.report, secure_dbfed.load(run.path / "source-only").report:
         assert report["data"]["test_rows"] == len(rows) == 24
@@ -76,7 +77,7 @@ def test_no_exact_figure_of_a_training_row_is_in_the_report(private):
 
 def test_the_private_model_predicts_and_exports_its_parts(private):
     run = private[0]
-    stored = pd.read_csv(run.path / "scores.csv").filter(like="score:")
+    stored = pd.read_csv(private_of(run.path) / "scores.csv").filter(like="score:")
     np.testing.assert_allclose(run.predict_proba(elsewhere()), stored, atol=1e-5)
     assert run.features(elsewhere())["specific"].shape == (120, 32)
 
@@ -113,7 +114,7 @@ def test_epsilon_and_the_split_go_by_person(tmp_path, monkeypatch):
     assert run.report["privacy"]["unit"] == "one person, added or removed"
     assert sampled == {client["rows"] for client in run.report["data"]["clients"]} == {96}
     assert run.report["data"]["test_rows"] == 24
-    held_out = pd.read_csv(run.path / "predictions.csv")["held_out"]
+    held_out = pd.read_csv(private_of(run.path) / "predictions.csv")["held_out"]
     assert (held_out.groupby(target["patient"]).nunique() == 1).all()
     assert run.predict(target.drop(columns="patient")).shape == (360,)
 

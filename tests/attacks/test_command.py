@@ -187,7 +187,7 @@ def test_without_a_run_it_audits_a_quick_one_on_adult(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     result = call("attack", "--json")
     audit = json.loads(result.stdout)
-    assert len(list(tmp_path.glob("runs/*/audit.html"))) == 1
+    assert len(list(tmp_path.glob("runs/*.private/audit.html"))) == 1
     (rows,) = pick(
         audit, attack="reconstruction", scenario="single-batch", round=1, view="colluding"
     )

@@ -9,6 +9,7 @@ from secure_dbfed.attacks.reconstruction import attack
 from secure_dbfed.report.audit.findings import counted
 from tests.attacks.audited import pick, small_run, verdicts
 from tests.cli.calling import document, refusal, succeeds
+from tests.folders import private
 from tests.runs.small_runs import QUICK, contents
 from tests.samples import COLUMNS, patients, triple
 from tests.sweeps.sweeps import command, ledgers, read_json, repeated
@@ -99,7 +100,7 @@ def test_sites_that_differ_are_all_examined_and_a_page_shows_only_their_own_rows
 
     audit = secure_dbfed.audit(run, data=rows, batch_size=2, client="1")
     assert {finding["client"] for finding in audit["findings"]} == {"1", None}
-    page = (run.path / "audit.html").read_text("utf-8")
+    page = (private(run.path) / "audit.html").read_text("utf-8")
     assert set(re.findall(r'class="original">(of-ward-.)', page)) == {"of-ward-1"}
 
 

@@ -19,6 +19,7 @@ from secure_dbfed.data.schema import Schema
 from tests.cli.calling import refusal
 from tests.deploy.parties import FIVE, SITES, set_policy, simulated, write_sharing_sites
 from tests.deploy.processes import Deployment
+from tests.folders import private
 
 pytestmark = pytest.mark.slow
 
@@ -118,7 +119,7 @@ def test_adult_with_privacy_encryption_and_a_target(sites, deployment):
 
 def test_a_run_outlives_a_killed_site_a_killed_coordinator_and_a_deadline(sites, deployment):
     def charges(site):
-        return Ledger(sites / f"run-{site}/ledger/client-0.json").charges()
+        return Ledger(private(sites / f"run-{site}") / "ledger/client-0.json").charges()
 
     def in_a_round(site):
         """Just after the site has paid for one."""
@@ -203,7 +204,7 @@ def test_of_five_sites_one_is_killed_for_good_and_another_comes_back(tmp_path):
     lost = set(result["forfeited_rounds"])
     assert len(lost) <= 10
     for site in FIVE:
-        ledger = Ledger(folder / f"run-{site}/ledger/client-0.json")
+        ledger = Ledger(private(folder / f"run-{site}") / "ledger/client-0.json")
         own = (entry for entry in result["attendance"] if site in entry["sites"])
         took_part = {r for one in own for r in range(one["first_round"], one["last_round"] + 1)}
         paid = ledger.trained_rounds()

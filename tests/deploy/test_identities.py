@@ -1,6 +1,5 @@
 """Identities and rosters: no secret passes between sites, and the coordinator can pose as none."""
 
-import shutil
 import stat
 
 import pytest
@@ -25,6 +24,7 @@ from tests.deploy.parties import (
     write_sharing_sites,
 )
 from tests.deploy.test_recovery import before
+from tests.folders import copy_run
 
 ENCRYPTED = QUICK | {"encrypt": True}
 
@@ -164,7 +164,7 @@ def test_no_mask_comes_again_after_a_crash_or_a_restored_folder(known, monkeypat
     with pytest.raises(SilenceError):
         attempt(known, cut=before("north", "update", 2, "receive")).run(offer)
     for site in SITES:
-        shutil.copytree(known / f"run-{site}", known / f"restored-{site}")
+        copy_run(known / f"run-{site}", known / f"restored-{site}")
     for folder in "run", "restored":  # both send round 2 again, with the very same update
         attempt(known, folder).run(offer)
     assert len(used) > 50 and all(used.count(key) == 2 for key in used)  # once by each of a pair

@@ -13,6 +13,7 @@ from secure_dbfed.deploy.coordinator import SilenceError
 from secure_dbfed.deploy.messages import Dismiss, Finish
 from secure_dbfed.federation.messages import Begin, Turn
 from tests.deploy.parties import PRIVATE, QUICK, SITES, attempt, offer_in, set_policy, simulated
+from tests.folders import private
 from tests.samples import patients
 
 
@@ -44,7 +45,7 @@ def break_off(folder, offer, cut):
 
 
 def charges(folder):
-    paths = (folder / f"run-{site}/ledger/client-0.json" for site in SITES)
+    paths = (private(folder / f"run-{site}") / "ledger/client-0.json" for site in SITES)
     return [Ledger(path).charges() if path.exists() else () for path in paths]
 
 
@@ -65,7 +66,7 @@ def test_a_private_run_forfeits_what_was_paid_for_and_rewinds_no_ledger(sites, w
     runs = [secure_dbfed.load(sites / f"run-{site}") for site in SITES]
     assert len({(run.path / "model.safetensors").read_bytes() for run in runs}) == 1
     assert all(run.report["privacy"]["epsilon"] <= 8 for run in runs)
-    assert all((run.path / "round-last.safetensors").exists() for run in runs)
+    assert all((private(run.path) / "round-last.safetensors").exists() for run in runs)
     assert all((sites / f"{site}.json").read_text().count('"cost"') == 1 for site in SITES)
 
 
@@ -112,8 +113,8 @@ def test_a_site_that_lost_its_folder_in_round_one_does_not_start_afresh(sites):
 @pytest.mark.parametrize(
     ("lost", "cause"),
     [
-        ("run-north/ledger/client-0.json", "Without its ledger"),
-        ("run-north/run.json", "lost its run.json"),
+        ("run-north.private/ledger/client-0.json", "Without its ledger"),
+        ("run-north.private/run.json", "lost its run.json"),
         ("lifetime-ledger.json", "lacks the run"),
     ],
 )

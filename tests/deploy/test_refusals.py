@@ -12,6 +12,7 @@ from secure_dbfed.deploy.messages import Message, PassOn, Prepare, Refusal
 from secure_dbfed.federation.messages import Begin, Turn
 from secure_dbfed.stages.network.trainer import Trainer
 from tests.deploy.parties import PRIVATE, QUICK, SITES, Attempt, attempt, offer_in, set_policy
+from tests.folders import private
 
 ENCRYPTED = QUICK | {"encrypt": True}
 
@@ -187,7 +188,7 @@ def test_a_run_that_was_finished_early_trains_no_further(sites):
     with pytest.raises(coordinator.SilenceError):
         attempt(sites, cut=lambda site, request: request == second_round).run(offer)
     Hurried(attempt(sites).site_settings).run(offer)
-    ledger = sites / "run-north/ledger/client-0.json"
+    ledger = private(sites / "run-north") / "ledger/client-0.json"
     reported = ledger.read_bytes()
     with pytest.raises(InputError, match="trains no further"):
         attempt(sites).run(offer)

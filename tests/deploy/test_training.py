@@ -25,6 +25,7 @@ from tests.deploy.parties import (
     simulated,
     write_sites,
 )
+from tests.folders import private as private_of
 from tests.runs.albums import timm_weights
 from tests.runs.small_runs import assert_same_groups
 from tests.samples import patients
@@ -57,7 +58,7 @@ def test_sites_end_with_the_simulations_model_and_metrics(tmp_path, settings):
             assert run.report[field] == expected.report[field]
         assert_same_groups(run.report, expected.report, 0.003)
         assert run.report["data"]["clients"] == expected.report["data"]["clients"]
-        own = pd.read_csv(run.path / "predictions.csv")
+        own = pd.read_csv(private_of(run.path) / "predictions.csv")
         assert own["prediction"].tolist() == run.predict(folder / f"{site}-test.csv").tolist()
 
 
@@ -87,10 +88,12 @@ def test_the_metrics_are_the_sum_of_the_noised_counts_that_the_ledgers_hold(priv
     folder, _, _ = private
     sent, exact = 0, 0
     for site in SITES:
-        charges = json.loads((folder / f"run-{site}/ledger/client-0.json").read_text())["charges"]
+        charges = json.loads(
+            (private_of(folder / f"run-{site}") / "ledger/client-0.json").read_text()
+        )["charges"]
         (answer,) = [c["answer"] for c in charges if (c["what"], c["round"]) == ("test-counts", 0)]
         sent += np.reshape(answer, (2, 2, 2))
-        rows = pd.read_csv(folder / f"run-{site}/predictions.csv")
+        rows = pd.read_csv(private_of(folder / f"run-{site}") / "predictions.csv")
         exact += rows.groupby(["group", "label", "prediction"]).size()
     report = secure_dbfed.load(folder / "run-west").report
     assert [group["rows"] for group in report["groups"]] == sent.sum((1, 2)).tolist()
@@ -108,7 +111,10 @@ def test_under_encryption_the_coordinator_is_sent_no_metric_and_no_number_in_cle
 
 
 def test_a_sites_learning_curve_is_of_its_own_test_rows_and_in_no_report(private):
-    west, north = (pd.read_csv(private[0] / f"run-{site}/curves.csv") for site in ("west", "north"))
+    west, north = (
+        pd.read_csv(private_of(private[0] / f"run-{site}") / "curves.csv")
+        for site in ("west", "north")
+    )
     assert set(west["rows"]) == {"test"} and west["loss"].tolist() != north["loss"].tolist()
     assert "learning_curves" not in secure_dbfed.load(private[0] / "run-west").report
 

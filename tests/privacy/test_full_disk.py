@@ -17,6 +17,7 @@ from secure_dbfed.methods.method import Method
 from secure_dbfed.stages.network.trainer import Trainer
 from tests.cli.calling import refusal
 from tests.disks import Disk, file_size_limit
+from tests.folders import private
 from tests.runs.small_runs import QUICK, contents, on_file, train_until
 from tests.samples import triple
 
@@ -36,7 +37,10 @@ def given():
 
 
 def paid(folder):
-    return [Ledger(path).trained_rounds() for path in sorted(folder.glob("ledger/*.json"))]
+    return [
+        Ledger(path).trained_rounds()
+        for path in sorted(private(folder).glob("ledger/client-*.json"))
+    ]
 
 
 def set_up_only(settings, folder):
@@ -51,7 +55,7 @@ def set_up_only(settings, folder):
 
 @pytest.fixture
 def disk(tmp_path, monkeypatch):
-    return Disk(tmp_path / "run", monkeypatch)
+    return Disk(tmp_path, monkeypatch)
 
 
 @pytest.mark.parametrize("cause", ["limit", "full"])
@@ -63,7 +67,7 @@ def test_twenty_resumes_on_a_full_disk_forfeit_no_further_round(tmp_path, disk, 
         with file_size_limit(8192 if cause == "limit" else -1), pytest.raises(WriteError) as caught:
             secure_dbfed.resume(folder, **given())
     assert contents(folder) == before
-    assert f"Cannot write {folder / 'checkpoint.safetensors'}: " in str(caught.value)
+    assert f"Cannot write {private(folder) / 'checkpoint.safetensors'}: " in str(caught.value)
     assert ("ulimit -f" if cause == "limit" else "Free") in str(caught.value)
     disk.free()
     assert secure_dbfed.resume(folder, **given()).report["training"]["forfeited_rounds"] == [2]
@@ -72,7 +76,7 @@ def test_twenty_resumes_on_a_full_disk_forfeit_no_further_round(tmp_path, disk, 
 @GROWING
 def test_the_room_allows_for_state_that_the_first_round_adds(tmp_path, settings):
     folder = set_up_only(PRIVATE | settings, tmp_path / "run")
-    first = (folder / "checkpoint.safetensors").stat().st_size
+    first = (private(folder) / "checkpoint.safetensors").stat().st_size
     with file_size_limit(first + 100), pytest.raises(WriteError):
         secure_dbfed.resume(folder, **given())
     if settings != {"method": "fairfed"}:
@@ -144,7 +148,7 @@ def failing_at(patch, write, error):
     patch.setattr(os, "replace", replacing)
 
 
-@pytest.mark.parametrize("write", range(8))
+@pytest.mark.parametrize("write", range(12))
 def test_a_start_that_fails_at_any_file_is_made_again_by_the_same_call(tmp_path, write):
     settings, folder = on_file(tmp_path, dp_epsilon=8, rounds=1), tmp_path / "run"
     with pytest.MonkeyPatch.context() as patch, pytest.raises(OSError, match="same command again"):
@@ -157,7 +161,7 @@ def test_a_start_that_fails_at_any_file_is_made_again_by_the_same_call(tmp_path,
 @pytest.fixture
 def failed(tmp_path):
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        failing_at(patch, 7, KeyboardInterrupt())
+        failing_at(patch, 11, KeyboardInterrupt())
         secure_dbfed.train(on_file(tmp_path, dp_epsilon=8), out=tmp_path / "run")
     return tmp_path / "run"
 
@@ -165,9 +169,9 @@ def failed(tmp_path):
 @pytest.mark.parametrize("own", ["notes.txt", "config.toml", "ledger/mine.json", "a charge"])
 def test_a_new_start_never_removes_a_users_file_or_a_charge(tmp_path, failed, own):
     if own == "a charge":
-        Ledger(failed / "ledger/client-1.json").charge_training(1)
+        Ledger(private(failed) / "ledger/client-1.json").charge_training(1)
     else:
-        (failed / own).write_text("mine")
+        (failed if own == "config.toml" else private(failed)).joinpath(own).write_text("mine")
     before = contents(failed)
     with pytest.raises(InputError, match="--out"):
         secure_dbfed.train(on_file(tmp_path, dp_epsilon=8), out=failed)
@@ -183,10 +187,10 @@ def test_a_sweep_goes_on_after_each_write_that_fails(tmp_path, monkeypatch):
     monkeypatch.setattr("secure_dbfed.sweeps.results.sweep_files", lambda *_: {})
     settings = on_file(tmp_path, method="dbfed", dp_epsilon=8, seeds=1)
     folder, too_large = tmp_path / "sweep", OSError(errno.EFBIG, "File too large")
-    for write, advice in (3, "same command again"), (11, "sweep --resume"):
+    for write, advice in (3, "same command again"), (19, "sweep --resume"):
         with pytest.MonkeyPatch.context() as patch, pytest.raises(WriteError, match=advice):
             failing_at(patch, write, too_large)
             secure_dbfed.sweep(settings, out=folder)
-    assert list(folder.glob("runs/*/ledger/*.json"))
+    assert list(private(folder).glob("runs/*/ledger/*.json"))
     (run,) = secure_dbfed.sweep(resume=folder).report["runs"]
     assert run["training"]["forfeited_rounds"] == []

@@ -10,6 +10,7 @@ from secure_dbfed import InputError, resume, train
 from secure_dbfed.core import guard, ledger
 from secure_dbfed.federation.session import Session
 from secure_dbfed.runs import kinds
+from tests.folders import private
 from tests.privacy.kit import PRIVATE, STEPS_PER_ROUND, ledgers_of, slow, two_clients
 
 
@@ -119,7 +120,7 @@ def test_interrupting_every_round_never_buys_another(tmp_path, steps_taken):
 def stopped(tmp_path):
     """Stopped after round 2, with `early` beside it: a copy from after round 1."""
     path = stopped_run(tmp_path / "run", Session, "save", 1, True)
-    shutil.copytree(path, tmp_path / "early")
+    shutil.copytree(private(path), tmp_path / "early")
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
         interrupt(patch, Session, "save", 1, True)
         resume(path, **two_clients())
@@ -128,7 +129,7 @@ def stopped(tmp_path):
 
 def assert_refused(path, message, config=None, **data):
     def ledger_files():
-        return {file: file.read_bytes() for file in path.glob("ledger/*.json")}
+        return {file: file.read_bytes() for file in private(path).glob("ledger/*.json")}
 
     before = ledger_files()
     with pytest.raises(InputError, match=message):
@@ -138,7 +139,7 @@ def assert_refused(path, message, config=None, **data):
 
 
 def test_an_old_checkpoint_does_not_rewind_the_budget(stopped, tmp_path):
-    shutil.copy(tmp_path / "early" / "checkpoint.safetensors", stopped)
+    shutil.copy(tmp_path / "early" / "checkpoint.safetensors", private(stopped))
     assert resume(stopped, **two_clients()).report["training"]["forfeited_rounds"] == [2]
     assert [one.trained_rounds() for one in ledgers_of(stopped)] == [[1, 2, 3]] * 2
 
@@ -153,31 +154,33 @@ def test_resuming_a_finished_run_spends_nothing(stopped, steps_taken):
 
 
 def test_a_missing_ledger_refuses(stopped):
-    (stopped / "ledger" / "client-1.json").unlink()
+    (private(stopped) / "ledger" / "client-1.json").unlink()
     assert_refused(stopped, "Without its ledger")
-    shutil.rmtree(stopped / "ledger")
+    shutil.rmtree(private(stopped) / "ledger")
     assert_refused(stopped, "Without its ledger")
 
 
 def test_a_rewound_ledger_refuses(stopped, tmp_path):
-    shutil.copy(tmp_path / "early" / "ledger" / "client-1.json", stopped / "ledger")
+    shutil.copy(tmp_path / "early" / "ledger" / "client-1.json", private(stopped) / "ledger")
     assert_refused(stopped, "older than the checkpoint")
 
 
 def test_a_damaged_ledger_refuses(stopped):
-    file = stopped / "ledger" / "client-1.json"
+    file = private(stopped) / "ledger" / "client-1.json"
     file.write_text(file.read_text().replace('"round":2', '"round":7'))
     assert_refused(stopped, "changed or damaged")
 
 
 def test_another_clients_ledger_refuses(stopped):
-    shutil.copy(stopped / "ledger" / "client-0.json", stopped / "ledger" / "client-1.json")
+    shutil.copy(
+        private(stopped) / "ledger" / "client-0.json", private(stopped) / "ledger" / "client-1.json"
+    )
     assert_refused(stopped, "another plan")
 
 
 def test_the_ledgers_of_a_run_with_other_noise_refuse(stopped, tmp_path):
     other = stopped_run(tmp_path / "other", Session, "save", 2, True, rounds=6)
-    shutil.copytree(other / "ledger", stopped / "ledger", dirs_exist_ok=True)
+    shutil.copytree(private(other) / "ledger", private(stopped) / "ledger", dirs_exist_ok=True)
     assert_refused(stopped, "another plan")
 
 
@@ -196,7 +199,7 @@ def test_privacy_cannot_be_edited_out_of_the_config(stopped):
 
 
 def test_more_rounds_written_into_every_setting_are_still_not_granted(stopped):
-    config, manifest = stopped / "config.toml", stopped / "run.json"
+    config, manifest = stopped / "config.toml", private(stopped) / "run.json"
     config.write_text(config.read_text().replace("rounds = 3", "rounds = 5"))
     content = json.loads(manifest.read_text())
     content["settings"]["rounds"] = 5

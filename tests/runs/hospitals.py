@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 
 import secure_dbfed
+from tests.folders import private
 from tests.samples import COLUMNS, patients
 
 SHIFTS = {"high": 2.0, "low": -2.0, "mid": 0.0}
@@ -30,4 +31,4 @@ def federation(folder, rows=None, test=None, **settings):
 
 
 def scores_of(run):
-    return pd.read_csv(run.path / "scores.csv", keep_default_na=False)
+    return pd.read_csv(private(run.path) / "scores.csv", keep_default_na=False)

@@ -6,6 +6,7 @@ import pytest
 
 import secure_dbfed
 from secure_dbfed.stages.network.trainer import Trainer
+from tests.folders import private
 from tests.samples import COLUMNS, patients
 
 QUICK = {"rounds": 3, "local_epochs": 1, "batch_size": 32, "lr": 0.03, "clients": 2}
@@ -38,8 +39,13 @@ def train_until(turn, settings, out, **supplied):
 
 
 def contents(folder):
-    files = (path for path in folder.rglob("*") if path.is_file() and path.name != ".lock")
-    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+    """With the files of its private folder."""
+    return {
+        path.relative_to(place).as_posix(): path.read_bytes()
+        for place in (private(folder), folder)
+        for path in place.rglob("*")
+        if path.is_file() and path.name != ".lock"
+    }
 
 
 def assert_same_groups(report, other, tolerance):

@@ -8,6 +8,7 @@ from sklearn.metrics import roc_auc_score
 import secure_dbfed
 from secure_dbfed.sweeps.retarget import retarget
 from tests.deploy.parties import QUICK, SITES, attempt, offer_in, write_sites
+from tests.folders import private
 from tests.runs.hospitals import SETTINGS, federation, hospitals, scores_of
 from tests.samples import patients, triple
 
@@ -93,7 +94,7 @@ def test_another_rule_has_its_own_figures_by_site(tmp_path):
     run = federation(tmp_path, fair="demographic-parity", sensitive=["sex", "ward"])
     derived = retarget(run, tmp_path / "derived", "equal-opportunity", 0.3)
     pd.testing.assert_frame_equal(scores_of(derived), scores_of(run))
-    rows = pd.read_csv(derived.path / "predictions.csv")
+    rows = pd.read_csv(private(derived.path) / "predictions.csv")
     right = (rows.label == rows.prediction).groupby(scores_of(run).site).mean().to_dict()
     assert {site["name"]: site["accuracy"] for site in derived.report["sites"]} == right
     for report in run.report, derived.report:

@@ -18,6 +18,7 @@ from secure_dbfed.store.arrays import read_arrays
 from secure_dbfed.store.fit import StoredFit
 from secure_dbfed.sweeps.retarget import retarget
 from tests.cli.calling import refusal, succeeds, training, words
+from tests.folders import private as private_of
 from tests.runs.small_runs import contents
 from tests.samples import COLUMNS, patients
 
@@ -89,7 +90,9 @@ def test_it_works_on_every_method_and_with_more_classes(tmp_path, method, classe
 def test_predict_and_evaluate_use_the_saved_rule_without_the_group(run):
     loaded, rows = secure_dbfed.load(run.path), people(6000, 1)
     predicted = loaded.predict(rows[0])
-    np.testing.assert_array_equal(predicted, pd.read_csv(run.path / "predictions.csv").prediction)
+    np.testing.assert_array_equal(
+        predicted, pd.read_csv(private_of(run.path) / "predictions.csv").prediction
+    )
     np.testing.assert_array_equal(loaded.predict(rows[0][:50].flip(0)), predicted[:50][::-1])
     assert loaded.evaluate(rows)["fair_target"] == run.report["fair_target"]
     assert loaded.evaluate(people(40, 2))["fair_target"]["verdict"] == "inconclusive"
@@ -105,7 +108,7 @@ def test_test_rows_play_no_part(tmp_path, classes):
 def test_every_count_is_noised_and_charged_before_it_is_sent(private):
     run, exact, sent = private
     for client in range(3):
-        ledger = Ledger(run.path / f"ledger/client-{client}.json")
+        ledger = Ledger(private_of(run.path) / f"ledger/client-{client}.json")
         for what, topics in (
             (HISTOGRAM, [HISTOGRAM]),
             (CHECK, [f"{CHECK}-{n}" for n in range(CHECKS)]),
@@ -141,9 +144,9 @@ def test_a_run_stopped_while_fitting_resumes_without_a_second_answer(tmp_path):
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(PrivacyGuard, "histogram", stop)
         train(tmp_path, PRIVATE)
-    paid = Ledger(tmp_path / "ledger/client-0.json").charges()
+    paid = Ledger(private_of(tmp_path) / "ledger/client-0.json").charges()
     report = secure_dbfed.resume(tmp_path, data=people(), test=people(6000, 1)).report
-    charges = Ledger(tmp_path / "ledger/client-0.json").charges()
+    charges = Ledger(private_of(tmp_path) / "ledger/client-0.json").charges()
     assert charges[: len(paid)] == paid and len(charges) == len(paid) + CHECKS - 12
     assert report["privacy"]["epsilon"] <= 8 and report["fair_target"]["gap"] < 0.15
 
@@ -152,7 +155,7 @@ def test_a_run_stopped_while_fitting_resumes_without_a_second_answer(tmp_path):
 def test_under_encryption_no_count_travels_in_clear_and_the_sum_is_exact(tmp_path, monkeypatch):
     monkeypatch.delattr(PlainSealer, "seal")
     run = train(tmp_path, PRIVATE | {"encrypt": True})
-    ledgers = [Ledger(path) for path in (tmp_path / "ledger").glob("*.json")]
+    ledgers = [Ledger(path) for path in (private_of(tmp_path) / "ledger").glob("*.json")]
     answers = [c.answer for ledger in ledgers for c in ledger.charges() if c.what == HISTOGRAM]
     np.testing.assert_array_equal(
         StoredFit.read(tmp_path).sums["histogram"].ravel(), np.sum(answers, 0)
@@ -195,7 +198,9 @@ def test_a_known_group_is_read_at_prediction(tmp_path):
     settings = FAIR | COLUMNS | {"known_group": True}
     run = secure_dbfed.train(settings, data=rows, test=test, out=tmp_path)
     predicted = run.predict(test.drop(columns="outcome"))
-    np.testing.assert_array_equal(predicted, pd.read_csv(tmp_path / "predictions.csv").prediction)
+    np.testing.assert_array_equal(
+        predicted, pd.read_csv(private_of(tmp_path) / "predictions.csv").prediction
+    )
     assert (run.predict(test.assign(sex="Female")) != run.predict(test.assign(sex="Male"))).any()
     with pytest.raises(InputError, match="lacks 'sex'"):
         run.predict(test.drop(columns="sex"))
@@ -207,7 +212,7 @@ def test_a_known_group_is_read_at_prediction(tmp_path):
 
 def test_a_known_group_comes_beside_tensors(tmp_path):
     run, (inputs, _, groups) = train(tmp_path, FAIR | {"known_group": True}), people(6000, 1)
-    stored = pd.read_csv(tmp_path / "predictions.csv").prediction
+    stored = pd.read_csv(private_of(tmp_path) / "predictions.csv").prediction
     np.testing.assert_array_equal(run.predict((inputs, groups)), stored)
     with pytest.raises(InputError, match=r"\(inputs, groups\)"):
         run.predict(inputs)

@@ -19,6 +19,7 @@ from secure_dbfed.report.sites import REST, mix_of
 from secure_dbfed.runs.sources import Supplied, load_dataset
 from secure_dbfed.stages.evaluation import Evaluation
 from secure_dbfed.store.report import PrivacyReport
+from tests.folders import private
 from tests.report.pages import HOSTILE, Page
 from tests.report.reports import for_a_page
 from tests.runs.small_runs import QUICK, on_file, train_until
@@ -31,7 +32,7 @@ PRIVATE = {"dp_epsilon": 2}
 
 
 def curves_in(run):
-    return pd.read_csv(run.path / "curves.csv")
+    return pd.read_csv(private(run.path) / "curves.csv")
 
 
 def results(run):
@@ -41,7 +42,7 @@ def results(run):
 
 def test_the_last_point_is_the_uncalibrated_models_figure(tmp_path):
     run = secure_dbfed.train(on_file(tmp_path, calibrate=False), out=tmp_path / "run")
-    curves, scores = curves_in(run), pd.read_csv(run.path / "scores.csv")
+    curves, scores = curves_in(run), pd.read_csv(private(run.path) / "scores.csv")
     assert list(zip(curves["rows"], curves["round"], strict=True)) == [
         (kind, round_) for kind in ("training", "test") for round_ in (1, 2, 3)
     ]
@@ -93,7 +94,7 @@ def test_the_best_round_on_the_validation_rows_is_kept(tmp_path, monitor, best_o
 )
 def test_a_private_run_that_stops_early_reports_its_whole_plan(tmp_path, settings):
     run = secure_dbfed.train(on_file(tmp_path, **settings, **PRIVATE), out=tmp_path / "run")
-    privacy, ledger = run.report["privacy"], Ledger(run.path / "ledger/client-0.json")
+    privacy, ledger = run.report["privacy"], Ledger(private(run.path) / "ledger/client-0.json")
     assert run.report["early_stopping"]["last_round"] < settings["rounds"]
     planned = [release.model_dump(mode="json") for release in ledger.plan.releases]
     assert [(r["what"], r["count"]) for r in privacy["clients"][0]["releases"]] == [
@@ -143,7 +144,7 @@ def test_a_person_at_several_sites_is_set_aside_at_all_of_them():
 
 def test_the_auc_of_several_classes_is_the_mean_over_them(tmp_path):
     run = secure_dbfed.train(QUICK | {"calibrate": False}, data=triple(400, 3), out=tmp_path / "a")
-    scores = pd.read_csv(run.path / "scores.csv")
+    scores = pd.read_csv(private(run.path) / "scores.csv")
     expected = roc_auc_score(scores["label"], scores.filter(like="score:"), multi_class="ovr")
     assert curves_in(run)["auc"].iloc[-1] == pytest.approx(expected)
 

@@ -12,6 +12,7 @@ from scipy.special import softmax
 import secure_dbfed
 from secure_dbfed.fairness.site_offsets import fit_offsets, no_change, shifted
 from tests.cli.calling import document, refusal, succeeds, words
+from tests.folders import private
 from tests.runs.hospitals import SETTINGS, federation, hospitals
 from tests.runs.small_runs import contents
 from tests.samples import triple
@@ -99,9 +100,9 @@ def test_refusals(personalized, tmp_path):
     assert "mid 0 n/a" in words(succeeds("personalize", run.path).stdout)
     shutil.copy(personalized[0].path / "personal.json", run.path)
     assert "belongs to another model" in refusal(*using)
-    (run.path / "personal.json").write_text('{"format_version": 2}')
+    (private(run.path) / "personal.json").write_text('{"format_version": 2}')
     assert "Upgrade" in refusal(*using)
-    (run.path / "personal.json").unlink()
+    (private(run.path) / "personal.json").unlink()
     hospitals(seed=5).to_csv(tmp_path / "data.csv", index=False)
     assert "has changed" in refusal("personalize", run.path)
     local = secure_dbfed.train(SETTINGS | {"method": "local"}, data=TEST, out=tmp_path / "local")

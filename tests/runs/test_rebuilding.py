@@ -13,6 +13,7 @@ from secure_dbfed.store.checksums import rewrite_page
 from secure_dbfed.store.folder import RunFolder
 from secure_dbfed.sweeps import results
 from tests.cli.calling import refusal, succeeds
+from tests.folders import copy_run, file_of, private
 from tests.runs.small_runs import QUICK, contents, on_file
 from tests.samples import triple
 
@@ -39,7 +40,7 @@ def finished(tmp_path_factory):
 
     def keeping(session, round_):
         save(session, round_)
-        shutil.copytree(folder / "run", folder / f"after-{round_}")
+        shutil.copytree(private(folder / "run"), folder / f"after-{round_}")
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Session, "save", keeping)
@@ -48,7 +49,7 @@ def finished(tmp_path_factory):
 
 @pytest.fixture
 def run(finished, tmp_path):
-    return shutil.copytree(finished, tmp_path / "run")
+    return copy_run(finished, tmp_path / "run")
 
 
 def follow(advice):
@@ -59,7 +60,7 @@ def follow(advice):
 @pytest.mark.parametrize("damage", [lose, cut, change_a_byte])
 def test_a_damaged_result_comes_back_as_it_was(run, name, damage):
     before = contents(run)
-    damage(run / name)
+    damage(file_of(run, name))
     secure_dbfed.resume(run)
     assert contents(run) == before
 
@@ -67,15 +68,15 @@ def test_a_damaged_result_comes_back_as_it_was(run, name, damage):
 @pytest.mark.parametrize("name", ["report.json", "model.safetensors"])
 def test_a_result_that_cannot_be_opened_is_found_without_checksums_too(run, name):
     before = contents(run)
-    (run / "checksums.json").unlink()
-    (run / name).write_bytes(before[name][:-3])
+    (private(run) / "checksums.json").unlink()
+    (file_of(run, name)).write_bytes(before[name][:-3])
     secure_dbfed.resume(run)
     assert contents(run) == before
 
 
 def test_a_run_whose_private_files_were_removed_still_opens(run, caplog):
     for name in ("predictions.csv", "checkpoint.safetensors", "report.html"):
-        lose(run / name)
+        lose(file_of(run, name))
     assert secure_dbfed.resume(run).report and (run / "report.html").exists()
     assert "predictions.csv cannot be rebuilt" in caplog.text
 
@@ -83,7 +84,7 @@ def test_a_run_whose_private_files_were_removed_still_opens(run, caplog):
 def test_all_results_come_back_at_once(run):
     before = contents(run)
     for name in RESULTS:
-        lose(run / name)
+        lose(file_of(run, name))
     secure_dbfed.resume(run)
     assert contents(run) == before
 
@@ -99,7 +100,7 @@ def test_all_results_come_back_at_once(run):
 @pytest.mark.parametrize("damage", [lose, cut])
 def test_the_advice_works_when_followed(run, finished, command, name, damage):
     call = [command, run, *["--data", finished.parent / "patients.csv"] * (command != "report")]
-    damage(run / name)
+    damage(file_of(run, name))
     assert f"Rebuilt {name}" in follow(refusal(*call)).stderr
     succeeds(*call)
 
@@ -113,7 +114,7 @@ def test_a_run_on_data_from_python_is_advised_in_python(tmp_path):
 
 
 def test_a_ledger_that_lacks_the_closing_answers_gives_no_new_ones(run, finished):
-    shutil.copytree(finished.parent / "after-3/ledger", run / "ledger", dirs_exist_ok=True)
+    shutil.copytree(finished.parent / "after-3/ledger", private(run) / "ledger", dirs_exist_ok=True)
     lose(run / "report.json")
     before = contents(run)
     with pytest.raises(InputError, match="lacks one of its answers"):
@@ -123,21 +124,24 @@ def test_a_ledger_that_lacks_the_closing_answers_gives_no_new_ones(run, finished
 
 @pytest.mark.parametrize("lost", [RESULTS[:1], RESULTS[-1:], RESULTS])
 def test_an_older_checkpoint_rebuilds_nothing(run, finished, lost):
-    shutil.copy(finished.parent / "after-1/checkpoint.safetensors", run)
+    shutil.copy(finished.parent / "after-1/checkpoint.safetensors", private(run))
     for name in lost:
-        lose(run / name)
+        lose(file_of(run, name))
     before = contents(run)
     with pytest.raises(InputError, match="does not give the model"):
         secure_dbfed.resume(run)
     assert contents(run) == before
 
 
-def test_an_audited_page_is_no_damage_and_is_rebuilt_with_its_leak(run):
+def test_an_audited_page_is_no_damage_and_is_rebuilt_with_its_leak(tmp_path):
+    run = secure_dbfed.train(on_file(tmp_path), out=tmp_path / "run").path
     rewrite_page(RunFolder(run), "audited")
     secure_dbfed.resume(run)
     assert (run / "report.html").read_text() == "audited"
     finding = {"attack": "canary", "view": "coordinator", "scenario": "as-trained", "round": None}
-    (run / "audit.json").write_text(json.dumps({"findings": [finding | {"verdict": "leak"}]}))
+    (private(run) / "audit.json").write_text(
+        json.dumps({"findings": [finding | {"verdict": "leak"}]})
+    )
     lose(run / "report.html")
     secure_dbfed.resume(run)
     assert "Canaries" in (run / "report.html").read_text("utf-8")
@@ -151,8 +155,8 @@ def test_a_sweep_rebuilds_its_trained_and_its_derived_runs(tmp_path, monkeypatch
     (derived / "notes.txt").write_text("mine")
     before = contents(folder)
     for name in RESULTS:
-        cut(trained / name)
-        lose(derived / name)
+        cut(file_of(trained, name))
+        lose(file_of(derived, name))
     follow(refusal("report", derived))
     assert contents(folder) == before
     cut(folder / "report.json")

@@ -7,6 +7,7 @@ from secure_dbfed.fairness.sections import FairTarget, Group
 from secure_dbfed.store.report import PrivacyReport, TrainingReport
 from secure_dbfed.sweeps.report.sections import SweptRun, Validation
 from tests.cli.calling import training
+from tests.folders import private
 
 
 def command(folder, *options, rows=None):
@@ -28,7 +29,7 @@ def read_csv(path):
 
 
 def ledgers(sweep):
-    return {path: path.read_bytes() for path in sweep.glob("runs/*/ledger/*.json")}
+    return {path: path.read_bytes() for path in private(sweep).glob("runs/*/ledger/*.json")}
 
 
 def made_up_run(name, *, method="dbfed", epsilon=None, max_gap=None, seed=0, **figures):

@@ -15,6 +15,7 @@ from secure_dbfed.runs.sources import Supplied, load_dataset
 from secure_dbfed.sweeps.report import plots
 from secure_dbfed.sweeps.report.sections import SweepReport
 from tests.cli.calling import call, document, refusal, succeeds, words
+from tests.folders import copy_run
 from tests.report.pages import HOSTILE, Page
 from tests.samples import COLUMNS, patients
 from tests.sweeps.sweeps import command, ledgers, read_csv, read_json, repeated
@@ -133,7 +134,7 @@ def test_error_bars_span_one_deviation(swept):
 
 
 def test_a_finished_sweep_is_never_overwritten_and_resumes_for_nothing(swept, tmp_path):
-    folder = shutil.copytree(swept[0], tmp_path / "moved")
+    folder = copy_run(swept[0], tmp_path / "moved")
     spent = ledgers(folder)
     assert "--resume" in refusal("sweep", "--out", folder)
     assert "'--dp-epsilon', '--rounds'" in refusal(
