@@ -15,6 +15,8 @@ import numpy as np
 import pandas as pd
 from paper_table import BACKBONE, OUT, PAPER, finished, frozen
 
+from secure_dbfed.store.folder import RunFolder
+
 AGE_CUTS = {  # the last year of each bin
     "2 in the second bin": [1, 9, 19, 29, 39, 49, 59, 69],
     "round ages in the lower bin": [2, 10, 20, 30, 40, 50, 60, 70],

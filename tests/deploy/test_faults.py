@@ -12,6 +12,7 @@ from tests.cli.calling import refusal, succeeds
 from tests.deploy.parties import PRIVATE, SITES, attempt, offer_in
 from tests.deploy.test_recovery import before, break_off, charges
 from tests.disks import Disk, file_size_limit
+from tests.folders import file_of
 from tests.runs.small_runs import contents
 
 SUMMED = PRIVATE | {"local_epochs": None, "local_steps": 1, "rounds": 90}  # in blocks of three
@@ -38,7 +39,7 @@ def test_no_site_pays_while_one_has_a_full_disk(sites, disk, settings):
         with pytest.raises(SecureDbfedError, match="'west' stopped"):
             line.run(offer)
     assert charges(sites) == spent
-    assert "run-west/checkpoint.safetensors: No space left" in line.failure_at("west")
+    assert "run-west.private/checkpoint.safetensors: No space left" in line.failure_at("west")
     assert "'west' stopped: It cannot write" in line.told["north"][-1].text
     assert not any(str(sites) in reply.head for reply in line.replies)
     disk.free()
@@ -90,19 +91,19 @@ def test_a_site_rebuilds_its_results_alone(sites):
     names = ["report.json", "report.html", "predictions.csv", "model.safetensors"]
     for lost in (*([name] for name in names[1:]), names):
         for name in lost:
-            (folder / name).unlink()
+            file_of(folder, name).unlink()
         if lost == names:
             succeeds(*shlex.split(refusal("report", folder).partition("with: secure-dbfed ")[2]))
         else:
             secure_dbfed.resume(folder)
         assert contents(folder) == whole
 
-    (folder / "checksums.json").unlink()  # as an earlier release left it
+    file_of(folder, "checksums.json").unlink()  # as an earlier release left it
     (folder / "model.safetensors").write_bytes(b"")
     with pytest.raises(InputError, match="Copy it from another site"):
         secure_dbfed.resume(folder)
     (folder / "model.safetensors").write_bytes((sites / "run-west/model.safetensors").read_bytes())
-    (folder / "predictions.csv").unlink()
+    file_of(folder, "predictions.csv").unlink()
     secure_dbfed.resume(folder)
     assert contents(folder) == whole
 

@@ -15,7 +15,7 @@ from secure_dbfed.runs.sources import Supplied, load_dataset
 from secure_dbfed.sweeps.report import plots
 from secure_dbfed.sweeps.report.sections import SweepReport
 from tests.cli.calling import call, document, refusal, succeeds, words
-from tests.folders import copy_run
+from tests.folders import copy_run, private
 from tests.report.pages import HOSTILE, Page
 from tests.samples import COLUMNS, patients
 from tests.sweeps.sweeps import command, ledgers, read_csv, read_json, repeated
@@ -49,7 +49,10 @@ def test_only_the_rule_differing_takes_no_training(swept):
 
 def test_all_seeds_share_the_split_and_the_partition_but_not_the_model(swept):
     runs = swept[0] / "runs"
-    assert len({read_json(path)["data_fingerprint"] for path in runs.glob("*/run.json")}) == 1
+    assert (
+        len({read_json(private(run) / "run.json")["data_fingerprint"] for run in runs.iterdir()})
+        == 1
+    )
     models = runs.glob("dbfed-eps-none-seed-?/model.safetensors")
     assert len({path.read_bytes() for path in models}) == 2
 
