@@ -37,6 +37,8 @@ def report(
         raise InputError("A run is given twice. Name each folder once.")
     folders = {name: RunFolder(path, private_out) for name, path in zip(names, runs, strict=True)}
     reports = {name: folder.read_report() for name, folder in folders.items()}
+    if private_out and not any(folder.has_private for folder in folders.values()):
+        folders[names[0]].require_private()
     audits = {n: read_verdicts(f.audit) if f.has_private else [] for n, f in folders.items()}
     for name, verdicts in audits.items():
         if verdicts and not folders[name].is_split:
