@@ -1,4 +1,4 @@
-"""A network may reorder its batch, as by length, and hooks would then clip one row by another's norm.
+"""A network may reorder its batch, and hooks would then clip one row by another's norm.
 
 Made-up rows cannot rule that out, so a network that has the means is checked in every step.
 """

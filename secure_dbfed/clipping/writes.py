@@ -21,10 +21,16 @@ class WriteWatch:
         """Where the network is `trained` meanwhile, its trainable parameters may change."""
         marked = self._marks()
         before = {name: self._copy(value) for name, value in self._state(trained).items()}
-        yield
-        for name, (tensor, *mark) in self._marks().items():
-            if name not in marked or tensor is not marked[name][0] or mark != [*marked[name][1:]]:
-                raise _refusal(name)
+        try:
+            yield
+        finally:  # a write also explains whatever else went wrong
+            for name, (tensor, *mark) in self._marks().items():
+                if (
+                    name not in marked
+                    or tensor is not marked[name][0]
+                    or mark != [*marked[name][1:]]
+                ):
+                    raise _refusal(name)
         _require_equal(before, self._state(trained))
 
     def _marks(self) -> dict[str, tuple[Tensor, *tuple[int, ...]]]:

@@ -109,12 +109,16 @@ def _rdp_at(orders: Sequence[float], history: History, delta: float) -> float:
         return float(accountant.get_epsilon(delta, alphas=orders))
 
 
-class _Accountant(PRVAccountant):  # type: ignore[misc]
+class Accountant(PRVAccountant):  # type: ignore[misc]
     """Opacus' accountant on a grid that is as fine as its own, and a little wider.
 
     It sizes the grid by RDP at 151 orders, which takes most of its time. A few of those orders
     can only give a larger bound, and the size is then rounded up to one that suits the FFT.
     """
+
+    def domain_for(self, counts: list[int], eps_error: float, delta_error: float) -> Domain:
+        prvs = [PoissonSubsampledGaussianPRV(rate, noise) for noise, rate, _ in self.history]
+        return self._get_domain(prvs, counts, eps_error, delta_error)
 
     def _get_domain(
         self,
@@ -147,7 +151,7 @@ def prv_epsilon(history: History, delta: float, error: float) -> float:
             f"δ={delta:g} is too small for the privacy accountant, whose rounding would understate "
             f"ε. Use a --dp-delta of at least {10.0 ** math.ceil(math.log10(2 * blur)):g}."
         )
-    accountant = _Accountant()
+    accountant = Accountant()
     accountant.history = list(history)
     try:
         with warnings.catch_warnings(action="ignore"):  # log(0) at a sample rate of 1

@@ -9,7 +9,7 @@ from secure_dbfed.core.accounting import accountant_error, history_of, prv_epsil
 from secure_dbfed.core.release import Release
 from secure_dbfed.errors import InputError
 
-_LARGEST_FOR_PRV = 200  # e^ε leaves float64 soon after
+LARGEST_FOR_PRV = 200  # e^ε leaves float64 soon after
 
 
 class Composition(NamedTuple):
@@ -27,7 +27,7 @@ def compose(releases: Iterable[Release], delta: float) -> Composition:
     history = history_of(merged)
     loose = rdp_epsilon(history, delta) if history else 0.0
     bounds = [(loose, "Opacus RDP")]
-    if loose <= _LARGEST_FOR_PRV:
+    if loose <= LARGEST_FOR_PRV:
         # PRV's grid grows with ε over its error, which it adds to the bound.
         error = max(accountant_error(loose / 2), loose / 1000)
         with suppress(InputError):

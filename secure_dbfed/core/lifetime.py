@@ -13,7 +13,7 @@ from pathlib import Path
 from filelock import FileLock
 from pydantic import Field
 
-from secure_dbfed.core.release import Release
+from secure_dbfed.core.release import COUNTS, Release
 from secure_dbfed.core.sharing import colluders_assumed
 from secure_dbfed.core.units import ROW
 from secure_dbfed.errors import BudgetError
@@ -40,6 +40,11 @@ class _Book(Document):
     entries: tuple[_Entry, ...] = ()
 
     @property
+    def runs(self) -> int:
+        """A site's count, which is paid for before its run, is none."""
+        return sum(any(r.what != COUNTS for r in entry.releases) for entry in self.entries)
+
+    @property
     def spent(self) -> float:
         return math.fsum(entry.cost for entry in self.entries)
 
@@ -60,7 +65,7 @@ class LifetimeLedger:
         budget = {"epsilon": self.epsilon, "delta": self.delta}
         if colluders := colluders_assumed(r for entry in book.entries for r in entry.releases):
             budget["colluding_sites"] = colluders
-        return budget | {"runs": len(book.entries), "counted_epsilon": max(counted, 0.0)}
+        return budget | {"runs": book.runs, "counted_epsilon": max(counted, 0.0)}
 
     def holds(self, key: str) -> bool:
         return any(entry.key == key for entry in self._read().entries)
@@ -100,7 +105,7 @@ class LifetimeLedger:
         if not book.spent + cost <= _allowance(book.order, self.epsilon, self._renyi_delta):
             total = book.spent + cost + renyi_to_epsilon(book.order, self._renyi_delta)
             raise BudgetError(
-                f"With what is planned, the ledger's runs ({len(book.entries) + runs} in all) "
+                f"With what is planned, the ledger's runs ({book.runs + runs} in all) "
                 f"would count as ε={total:.3g}, over its lifetime budget of ε={self.epsilon:g}. "
                 "That count is more cautious than a single run's. Lower --dp-epsilon."
             )

@@ -9,6 +9,7 @@ from secure_dbfed.storage import Document
 
 DP_SGD = "dp-sgd"
 SCHEMA = "schema"  # the private draft, which is made before the plan and its ledger
+COUNTS = "counts"  # the noisy sizes of the sites, likewise
 TEST_COUNTS, TEST_SCORES = "test-counts", "test-scores"
 _SPARE = "spare-"
 
@@ -41,7 +42,7 @@ def with_extras(releases: Iterable[Release], epsilon: float, delta: float) -> tu
         return tuple(releases)
     noise, count = (1 / epsilon, 1) if epsilon else (1.0, 0)
     extra = Release(
-        what="counts", noise_multiplier=noise, sample_rate=1, count=count, threshold_delta=delta
+        what=COUNTS, noise_multiplier=noise, sample_rate=1, count=count, threshold_delta=delta
     )
     return *releases, extra
 

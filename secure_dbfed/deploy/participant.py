@@ -2,11 +2,12 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from secure_dbfed.aggregation.integrity import IntegrityError
 from secure_dbfed.config.defaults import resolve, with_weights_named
 from secure_dbfed.config.settings import TrainConfig
+from secure_dbfed.core.units import unit_of
 from secure_dbfed.data.encoding import at_resolution
 from secure_dbfed.data.examples import Dataset
 from secure_dbfed.data.schema import Schema
@@ -27,7 +28,7 @@ from secure_dbfed.deploy.messages import (
     Readiness,
     Refusal,
 )
-from secure_dbfed.deploy.site_run import SiteRun
+from secure_dbfed.deploy.site_run import SiteRun, refusing_over_budget
 from secure_dbfed.deploy.site_settings import SiteSettings
 from secure_dbfed.deploy.terms import SHARED, describe, schema_differences, shared_settings
 from secure_dbfed.errors import SecureDbfedError, WriteError, listing
@@ -148,6 +149,12 @@ class Participant:
         config, dataset = kind_of(config).load(
             config, Supplied(), site_settings.agreed_schema, site_settings.site, survey
         )
+        if survey is None and dataset.survey.sizes:
+            with refusing_over_budget():
+                survey = site_settings.first_count(
+                    offer.run, dataset.survey, unit_of(dataset.by_person)
+                )
+            dataset = replace(dataset, survey=survey)
         for warning in dataset.notices.private:
             self._tell(Event(kind="warning", text=warning))
         rows = dataset.sizes(private=config.dp_epsilon is not None)[site_settings.site]

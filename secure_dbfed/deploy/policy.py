@@ -1,7 +1,7 @@
 """A site's own rules for the runs that it takes part in."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Self
+from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, StrictBool, model_validator
 
@@ -22,11 +22,11 @@ Network = Annotated[str, AfterValidator(network_name)]
 class Policy(Document):
     format_version: int = 1
     max_epsilon: float | None = Field(None, gt=0, strict=True)  # of one run
-    lifetime_epsilon: float | None = Field(None, gt=0, strict=True)
+    lifetime_epsilon: Annotated[float, Field(gt=0, strict=True)] | Literal["none"] | None = None
     max_delta: float = Field(1e-5, gt=0, lt=1)  # of one run, and the lifetime budget's δ
     ledger: Path | None = None
     allow_exact_test_counts: StrictBool = False
-    require_encryption: StrictBool = False
+    require_encryption: StrictBool | None = None  # see `with_defaults`
     require_person: StrictBool = False
     fewest_sites: int = Field(2, ge=2, strict=True)
     allow_shared_noise: StrictBool = False
@@ -37,9 +37,9 @@ class Policy(Document):
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
-        if self.ledger and self.lifetime_epsilon is None:
+        if self.ledger and self._limit is None:
             raise ValueError("ledger is the record of a lifetime budget. Add lifetime_epsilon.")
-        if self.allow_exact_test_counts and self.lifetime_epsilon is not None:
+        if self.allow_exact_test_counts and self._limit is not None:
             raise ValueError(
                 "exact test counts would void lifetime_epsilon, since one run's test rows may be "
                 "another's training rows. Remove one of the two."
@@ -53,25 +53,39 @@ class Policy(Document):
 
     @classmethod
     def read(cls, path: Path) -> "Policy":
-        policy = read_document(path, cls, "A policy is a TOML file, as in: max_epsilon = 8")
-        if policy.lifetime_epsilon is None:
+        policy = read_document(path, cls, "A policy is a TOML file, as in: lifetime_epsilon = 20")
+        if policy._limit is None:
             return policy
         ledger = policy.ledger.expanduser() if policy.ledger else Path(USUAL_LEDGER)
         if ledger.suffix != ".json":
             raise InputError(f"The ledger in {path} must be a file that ends in .json.")
         return policy.model_copy(update={"ledger": (path.resolve().parent / ledger)})
 
+    def with_defaults(self) -> "Policy":
+        """A lifetime budget and encryption are required, unless the policy waives them in words."""
+        if self.lifetime_epsilon is None:
+            raise InputError(
+                "The policy sets no lifetime_epsilon, so a coordinator could repeat runs until "
+                "their noise averages out. Set one, such as lifetime_epsilon = 20, or waive it "
+                'with lifetime_epsilon = "none".'
+            )
+        return self.model_copy(update={"require_encryption": self.require_encryption is not False})
+
+    @property
+    def _limit(self) -> float | None:
+        return None if self.lifetime_epsilon == "none" else self.lifetime_epsilon
+
     @property
     def needs_privacy(self) -> bool:
-        return self.max_epsilon is not None or self.lifetime_epsilon is not None
+        return self.max_epsilon is not None or self._limit is not None
 
     @property
     def lifetime(self) -> "LifetimeLedger | None":
-        if self.ledger is None or self.lifetime_epsilon is None:
+        if self.ledger is None or self._limit is None:
             return None
         from secure_dbfed.core.lifetime import LifetimeLedger
 
-        return LifetimeLedger(self.ledger, self.lifetime_epsilon, self.max_delta)
+        return LifetimeLedger(self.ledger, self._limit, self.max_delta)
 
     def check_method(self, name: object) -> None:
         if name not in self.methods:
@@ -94,7 +108,10 @@ class Policy(Document):
                 f"The site's policy allows the models {listing(self.models)}, not {config.model!r}."
             )
         if self.require_encryption and not config.encrypt:
-            raise RefusedError("The site's policy requires encryption. Add --encrypt.")
+            raise RefusedError(
+                "The site's policy requires encryption. Add --encrypt, or have the site set "
+                "require_encryption = false."
+            )
         if self.require_encryption and config.adapts and config.dp_epsilon is None:
             raise RefusedError(
                 "The site's policy requires encryption, and in an adaptation that does not hide a "

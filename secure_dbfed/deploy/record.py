@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from secure_dbfed.config.settings import TrainConfig, option
+from secure_dbfed.data.schema import require_shareable
 from secure_dbfed.deploy import terms
 from secure_dbfed.deploy.messages import Offer
 from secure_dbfed.deploy.policy import Policy
@@ -59,6 +60,8 @@ def offer_of(settings: Mapping[str, Any], sites: Sequence[str], invited: Sequenc
     config.require_both_sides(chosen)
     schema = terms.read_agreed_schema(config.schema_file)
     terms.require_choices_in_schema(config, schema)
+    if config.dp_epsilon is not None:
+        require_shareable(schema)
     if config.validation_share:
         raise InputError(
             "Validation rows and early stopping work only in a simulation. Leave validation and "

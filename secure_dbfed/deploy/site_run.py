@@ -45,7 +45,7 @@ class SiteRun:
         self._saved: int | None = None  # a round that other sites may not have saved yet
         if lifetime := site_settings.policy.lifetime:
             lifetime.unit = unit_of(dataset.by_person)
-        with ExitStack() as exits, _refusing_over_budget():
+        with ExitStack() as exits, refusing_over_budget():
             if is_resumed := folder.manifest.exists():
                 self._require_same_run(config, dataset, federated)
                 exits.enter_context(folder.locked())
@@ -88,7 +88,7 @@ class SiteRun:
         if self._handshake:
             keyring, content = self._handshake.accept(passed)
         handover = Handover.from_bytes(content) if content else None
-        with _refusing_over_budget():
+        with refusing_over_budget():
             remaining = attempt.begin(request, handover, keyring)
         if self._handshake:
             self._note_keys(self._handshake)
@@ -168,7 +168,7 @@ class SiteRun:
 
 
 @contextmanager
-def _refusing_over_budget() -> Iterator[None]:
+def refusing_over_budget() -> Iterator[None]:
     try:
         yield
     except BudgetError as error:

@@ -1,6 +1,7 @@
 """What a site brings to a federation. The coordinator has no say in any of it."""
 
 import logging
+import secrets
 from pathlib import Path
 from typing import Any
 
@@ -9,22 +10,30 @@ import numpy as np
 from secure_dbfed.aggregation.identities import Identity, Roster
 from secure_dbfed.config.reading import column_choices, read_options
 from secure_dbfed.config.settings import TrainConfig
+from secure_dbfed.core.release import with_extras
 from secure_dbfed.data.examples import Notices
 from secure_dbfed.data.numbers import read_numbers
-from secure_dbfed.data.people import read_people
+from secure_dbfed.data.people import read_people, require_people_named
 from secure_dbfed.data.preparation import settle_schema
 from secure_dbfed.data.reading import read_table
 from secure_dbfed.data.roles import read_groups, read_roles
-from secure_dbfed.data.schema import Schema
+from secure_dbfed.data.schema import Schema, require_shareable
+from secure_dbfed.data.survey import Survey
 from secure_dbfed.data.table import Table
 from secure_dbfed.deploy.policy import Policy
 from secure_dbfed.deploy.terms import read_agreed_schema
 from secure_dbfed.errors import InputError, listing
-from secure_dbfed.storage import Document
+from secure_dbfed.storage import Document, read_document, write_atomically
 from secure_dbfed.store.folder import RunFolder
 from secure_dbfed.store.starting import MARK
 
 _log = logging.getLogger(__name__)
+
+
+class _Count(Document):
+    format_version: int = 1
+    run: str
+    survey: Survey
 
 
 class SiteSettings(Document):
@@ -45,6 +54,22 @@ class SiteSettings(Document):
     def pinned_run(self) -> Path:
         """The name of the one run that this call of `join` has begun."""
         return self.notes / ".run"
+
+    def first_count(self, run: str, drawn: Survey, unit: str) -> Survey:
+        """The noisy count that this site states for a run, however often it is offered.
+
+        It leaves the site before there is a plan, so the lifetime budget pays for it at once.
+        """
+        path = self.notes / ".count.json"
+        if path.exists():
+            sent = read_document(path, _Count, "Remove it, and count that as one more run.")
+            if (sent.run, sent.survey.epsilon) == (run, drawn.epsilon):
+                return sent.survey
+        if lifetime := self.policy.lifetime:
+            lifetime.unit = unit
+            lifetime.charge(secrets.token_hex(8), run, with_extras((), drawn.epsilon, 0))
+        write_atomically(path, _Count(run=run, survey=drawn).model_dump_json())
+        return drawn
 
     def read_identity(self) -> Identity:
         assert self.identity is not None and self.roster is not None
@@ -88,12 +113,19 @@ def inspect(
     config = TrainConfig(**own)
     assert config.schema_file is not None
     schema = read_agreed_schema(config.schema_file)
+    if is_new := not _began_by_position(out, config):  # such a run keeps the terms that it had
+        policy = policy.with_defaults()
+        if policy.needs_privacy:
+            require_shareable(schema)
     if (identity is None) != (roster is None):
         raise InputError(
             "Give --identity with --roster. `secure-dbfed keygen --site NAME` makes an identity."
         )
     if policy.require_encryption and not roster:
-        raise InputError("The policy requires encryption, so give --identity and --roster.")
+        raise InputError(
+            "The policy requires encryption, so give --identity and --roster. Or waive that "
+            "with require_encryption = false."
+        )
     if policy.ledger and not policy.ledger.parent.is_dir():
         raise InputError(f"The folder of the ledger {policy.ledger} does not exist. Create it.")
     options = read_options(config, schema)
@@ -106,12 +138,13 @@ def inspect(
                 f"{table.name} lacks {listing(lacking)}, which the schema has. "
                 f"It has {listing(table.header.values(), 20)}. Rename its columns."
             )
-    if policy.require_person and not (config.person or schema.person):
+    choices = column_choices(config)
+    if policy.require_person and (choices.by_row or not (choices.person or schema.person)):
         raise InputError(
             "The policy requires that ε is for a person. Name the column that says whose row it "
             "is: as person in the agreed schema, or with --person at every site."
         )
-    people = _check_cells(tables, needed, config)
+    people = _check_cells(tables, needed, config, private=policy.needs_privacy and is_new)
     if out is not None:
         folder = RunFolder(out, config.private_out)
         if folder.is_split and not (out / MARK).exists():
@@ -138,10 +171,19 @@ def inspect(
     return site_settings
 
 
-def _check_cells(tables: list[Table], agreed: Schema, config: TrainConfig) -> np.ndarray | None:
+def _began_by_position(out: Path | None, config: TrainConfig) -> bool:
+    folder = out and RunFolder(out, config.private_out)
+    return bool(folder and folder.manifest.exists() and folder.read_manifest().survey.by_position)
+
+
+def _check_cells(
+    tables: list[Table], agreed: Schema, config: TrainConfig, *, private: bool
+) -> np.ndarray | None:
     """It returns the person of each row, if a column names them."""
     notices = Notices()
     schema = settle_schema(tables[:1], agreed, column_choices(config), notices, *tables[1:])
+    if private and not column_choices(config).by_row:
+        require_people_named(tables, schema)
     for table in tables:
         (read_roles if schema.target else read_groups)(table, schema)
         for column in (c for c in schema.inputs if c.type == "number" and not schema.private_draft):

@@ -11,6 +11,7 @@ from secure_dbfed.config.groups import (
     PersonSettings,
     names_in,
 )
+from secure_dbfed.config.reading import column_choices
 from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.data.schema import Column, Schema
 from secure_dbfed.data.spelling import name_key, value_key
@@ -57,7 +58,7 @@ def sites_own(config: TrainConfig) -> list[str]:
 def read_agreed_schema(path: Path) -> Schema:
     """Each site would fill a gap from its own rows, and so build another model."""
     schema = Schema.read(path)
-    remedy = "Draft one with `secure-dbfed schema --target ... --sensitive ...`, and review it."
+    remedy = "Draft one with `secure-dbfed schema --dp-epsilon 1 --target ... --sensitive ...`."
     if not schema.target or not schema.sensitive:
         raise InputError(f"{path} must name the target and the sensitive column. {remedy}")
     roles = [schema.column(name) for name in schema.roles]
@@ -87,7 +88,7 @@ def require_choices_in_schema(config: TrainConfig, schema: Schema) -> None:
     listed = keys(*schema.names)
     same = {
         "target": keys(config.target) in ([], keys(schema.target)),
-        "person": keys(config.person) in ([], keys(schema.person)),
+        "person": keys(column_choices(config).person) in ([], keys(schema.person)),
         "sensitive": keys(*config.sensitive) in ([], keys(*schema.sensitive)),
         "positive_label": value_key(config.positive_label or "")
         in ("", value_key(schema.positive_label or "")),

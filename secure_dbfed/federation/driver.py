@@ -86,7 +86,7 @@ def _closing(sites: Mapping[str, Progress], absent: Sequence[str]) -> int | None
         why = f"its closing sums are final. {listing(done)} can give the others a copy of the model"
         raise SitesNeededError(absent, why)
     if absent:
-        raise SitesNeededError(absent, "no budget is left to make its closing sums with others")
+        raise SitesNeededError(absent, "closing sums without it would give its own counts away")
     raise InputError("The sites began their closing sums with other sites. Start a new run.")
 
 

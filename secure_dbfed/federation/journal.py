@@ -39,7 +39,9 @@ class Journal:
         past = (
             self.checkpoints.read(newest)[1].absences if saved and attendance.may_lose_sites else ()
         )
-        has_spare = all(any(map(is_spare, ledger.plan.releases)) for ledger in self.ledgers)
+        # Without noise, two sums that differ by one site would show that site's exact counts.
+        spares = [any(map(is_spare, ledger.plan.releases)) for ledger in self.ledgers]
+        has_spare = bool(spares) and all(spares)
         return Progress(
             checkpoints=saved,
             paid=paid | attendance.rounds_with_others(),

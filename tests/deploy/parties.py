@@ -20,6 +20,8 @@ PRIVATE = QUICK | {"dp_epsilon": 8}
 SUMMED = PRIVATE | {"local_epochs": None, "local_steps": 1}
 SHARED = SUMMED | {"rounds": 6, "encrypt": True, "noise": "shared"}
 
+WAIVERS = {"lifetime_epsilon": "none", "require_encryption": False}
+
 SCHEMA = Schema(
     public=True,
     target="outcome",
@@ -46,7 +48,7 @@ def write_sites(folder, rows=(300, 300, 300)):
 
 
 def set_policy(folder, site, **rules):
-    (folder / f"{site}-policy.toml").write_text(tomli_w.dumps(rules))
+    (folder / f"{site}-policy.toml").write_text(tomli_w.dumps(WAIVERS | rules))
 
 
 def write_roster(folder, sites=SITES):

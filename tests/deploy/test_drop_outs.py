@@ -127,12 +127,21 @@ def test_closing_sums_for_a_second_roster_are_fresh_and_charged(five, kind):
     assert one_model(five, without("centre")) and report["fair_target"]
 
 
+@pytest.mark.parametrize("kind", ["plain", "encrypted"])
+def test_without_noise_closing_sums_are_never_repeated_with_a_site_fewer(five, kind):
+    offer = offer_in(five, RUNS[kind], FIVE)
+    breaks(five, offer, before("south", "evaluation", 7, "send"))
+    with pytest.raises(SitesNeededError, match="needs 'centre', since closing sums"):
+        attempt(five, sites=without("centre")).run(offer)
+    assert run(five, offer)["closing_sites"] == [*FIVE]
+
+
 def test_a_third_roster_waits_for_one_of_the_first_two(five):
     offer = offer_in(five, SHARED, FIVE)
     breaks(five, offer, before("south", "evaluation", 7, "send"))
     breaks(five, offer, before("south", "evaluation", 7, "send"), "centre")
     paid = ledger(five, "north").charges()
-    with pytest.raises(SitesNeededError, match="needs 'east', since no budget"):
+    with pytest.raises(SitesNeededError, match="needs 'east', since closing sums"):
         attempt(five, sites=without("centre", "east")).run(offer)
     run(five, offer, "centre")
     assert ledger(five, "north").charges() == paid

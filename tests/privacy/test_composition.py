@@ -6,6 +6,8 @@ from scipy.stats import norm
 
 from secure_dbfed.core.composition import compose
 from secure_dbfed.core.release import Release
+from secure_dbfed.core.two_sites import at_two_sites
+from tests.privacy.kit import gaussian_epsilon
 
 DELTA = 1e-5
 
@@ -31,3 +33,18 @@ def test_it_bounds_the_exact_epsilon_closely_however_large(noises):
 
 def test_nothing_released_costs_nothing():
     assert compose([], DELTA).epsilon == 0
+
+
+@pytest.mark.parametrize("colluders", [None, 1])
+def test_a_person_at_two_sites_has_the_exact_epsilon_of_two_gaussian_releases(colluders):
+    own = [Release(what="n", noise_multiplier=4, sample_rate=1, count=3, colluding_sites=colluders)]
+    exact = gaussian_epsilon(2, 3, DELTA) if colluders else gaussian_epsilon(4, 6, DELTA)
+    assert exact <= at_two_sites([own, own], DELTA) <= exact + 0.05
+
+
+def test_under_shared_noise_two_sampled_rows_cost_what_dp_accounting_finds():
+    """Its mixture of Gaussians gives 16.983, where one row has 7.176."""
+    step = Release(
+        what="dp-sgd", noise_multiplier=1.85, sample_rate=0.25, count=100, colluding_sites=1
+    )
+    assert 16.98 <= at_two_sites([[step]], 1e-5) <= 17.2
