@@ -12,6 +12,7 @@ import typer
 from secure_dbfed.cli.help import PlainHelpCommand
 from secure_dbfed.cli.output import warn
 from secure_dbfed.config.groups import ADAPT_GROUPS, GROUPS
+from secure_dbfed.config.settings import with_test_counts
 from secure_dbfed.errors import InputError
 
 Command = Callable[..., None]
@@ -115,7 +116,7 @@ def stated(options: dict[str, Any]) -> dict[str, Any]:
         settings["bins"] = dict(map(_cuts, settings["bins"]))
     if settings.get("pretrained") == _USUAL_WEIGHTS:
         settings["pretrained"] = True
-    return settings
+    return with_test_counts(settings)
 
 
 def _cuts(text: str) -> tuple[str, list[float]]:

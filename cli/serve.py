@@ -7,7 +7,6 @@ import typer
 
 from secure_dbfed.cli import options
 from secure_dbfed.cli.deploying import KitPath, narrating, require_flare
-from secure_dbfed.cli.options import described
 from secure_dbfed.cli.output import show, tell
 from secure_dbfed.config.groups import SHARED_GROUPS, AdaptationSettings, names_in
 from secure_dbfed.errors import InputError, SecureDbfedError, command
@@ -22,14 +21,6 @@ def serve(
     schema: Annotated[Path | None, typer.Option(help="The schema that every site has.")] = None,
     site: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="Who takes part. Default: all.")
-    ] = None,
-    exact_test_counts: Annotated[
-        bool | None,
-        described(
-            "Privacy",
-            "Under DP, test counts are noised unless you ask for this.",
-            "--exact-test-counts",
-        ),
     ] = None,
     wait: Annotated[
         int, typer.Option(min=1, metavar="SECONDS", help="How long a site may be away.")
@@ -52,8 +43,6 @@ def serve(
 ) -> None:
     """Coordinate a federation across machines, to the end of one run."""
     given = options.stated(settings | {"schema": schema})
-    if exact_test_counts:
-        given["noise_test_counts"] = False
     require_flare()
     from secure_dbfed.config.settings import settings_of
     from secure_dbfed.deploy import serving

@@ -72,6 +72,7 @@ def resolve(
     settings: dict[str, Any] = {"model": network, "local_epochs": 1, "lr_schedule": "linear"}
     if config.dp_epsilon is not None:
         settings |= {"dp_delta": default_delta(max(client_rows)), "dp_clip_norm": 1.0}
+        settings["noise_test_counts"] = True
     if config.freeze_backbone:
         config = config.changed(feature_depths=config.feature_depths or _FEATURE_DEPTHS)
     if config.caches_features:

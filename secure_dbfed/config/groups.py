@@ -145,7 +145,11 @@ class PrivacySettings(Group):
         "auto", "opacus forces Opacus' own per-row gradients."
     )
     noise_test_counts: bool | None = _setting(
-        None, "Cover the test rows' metrics by ε too, as serve does."
+        None, "Cover the test rows by ε too. It is the default under DP."
+    )
+    # Another way to say noise_test_counts = false, which is all that a config keeps of it.
+    exact_test_counts: bool | None = _setting(
+        None, "Declare that the test rows need no protection, and report exact figures."
     )
     encrypt: bool = _setting(False, "The coordinator adds updates that it cannot read.")
     fewest_sites: int | None = _setting(

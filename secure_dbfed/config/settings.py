@@ -56,7 +56,7 @@ class TrainConfig(  # pydantic takes the fields from the last of these first
 
     def __init__(self, /, **settings: Any) -> None:
         try:
-            super().__init__(**settings)
+            super().__init__(**with_test_counts(settings))
         except ValidationError as error:
             raise InputError(_as_option(error)) from None
 
@@ -117,8 +117,6 @@ class TrainConfig(  # pydantic takes the fields from the last of these first
             raise ValueError(
                 f"--method {self.method} sends nothing to encrypt. Leave out --encrypt."
             )
-        if self.noise_test_counts and self.trains_alone:
-            raise ValueError("--method local sends no counts. Leave out --noise-test-counts.")
         if not self.fair and (self.max_gap is not None or self.fair_also or self.known_group):
             raise ValueError(
                 "--max-gap, --fair-also and --known-group need a criterion. Add one, such as "
@@ -277,7 +275,7 @@ def settings_of(config: ConfigLike) -> dict[str, Any]:
         return config.model_dump(by_alias=True, exclude_unset=True) | unwritten
     remedy = "A config is a TOML file like a run's config.toml."
     if not isinstance(config, str | Path):
-        return in_current_form(config or {}, TrainConfig, "The config", remedy)
+        return with_test_counts(in_current_form(config or {}, TrainConfig, "The config", remedy))
     path = Path(config)
     require_whole(path)
     stated = in_current_form(read_mapping(path, remedy), TrainConfig, str(path), remedy)
@@ -291,7 +289,19 @@ def settings_of(config: ConfigLike) -> dict[str, Any]:
             settings[name] = beside if name in lists or len(beside) != 1 else beside[0]
     if isinstance(weights := settings.get("pretrained"), str) and (path.parent / weights).exists():
         settings["pretrained"] = path.parent / weights
-    return settings
+    return with_test_counts(settings)
+
+
+def with_test_counts(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """With `exact_test_counts` stated as its opposite, `noise_test_counts`."""
+    rest = dict(settings)
+    if (exact := rest.pop("exact_test_counts", None)) is None:
+        return rest
+    if not isinstance(exact, bool) or rest.get("noise_test_counts") == exact:
+        raise InputError(
+            "Give --exact-test-counts or --noise-test-counts, and not both."
+        )
+    return rest | {"noise_test_counts": False} if exact else rest
 
 
 def adapt_settings(config: ConfigLike) -> dict[str, Any]:

@@ -50,7 +50,8 @@ class PrivacyPlan(Document):
 
     @property
     def rounds(self) -> int:
-        return self.release(DP_SGD).count // self.steps_per_round
+        """The plan of test or validation rows has none."""
+        return sum(one.count for one in self.releases if one.what == DP_SGD) // self.steps_per_round
 
     def release(self, what: str) -> Release:
         for release in self.releases:
@@ -141,3 +142,28 @@ def make_plans(
             releases=calibrated[rate, count],
         )
     return [plans[rows] for rows in client_rows]
+
+
+def held_out_plan(
+    training: PrivacyPlan, sides: Sequence[SideRelease], rows: int, colluding_sites: int | None
+) -> PrivacyPlan:
+    """Nobody is both trained on and held out, so `sides` share the whole of the same budget."""
+    from secure_dbfed.core.accounting import calibrate, single_release_noise
+
+    whole = sum(side.share for side in sides)
+
+    def releases_at(noise: float) -> tuple[Release, ...]:
+        return tuple(
+            Release(
+                what=side.what,
+                noise_multiplier=float(f"{noise * math.sqrt(side.count * whole / side.share):.5g}"),
+                sample_rate=1.0,
+                count=side.count,
+                colluding_sites=colluding_sites,
+            )
+            for side in sides
+        )
+
+    budget = training.epsilon - training.extra_epsilon, training.delta - training.extra_delta
+    noise = calibrate(releases_at, *budget, start=1.01 * single_release_noise(*budget))
+    return training.model_copy(update={"rows": max(rows, 1), "releases": releases_at(noise)})

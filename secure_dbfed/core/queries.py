@@ -128,6 +128,8 @@ class Histogram:
                     return classes, model.predictor(with_rule=False).decide(scores())
                 case "correct":
                     return 2, predictor.decide(scores()) == labels
+                case "unruled-correct":
+                    return 2, model.predictor(with_rule=False).decide(scores()) == labels
                 case ("label", int(label)):
                     return 2, labels == int(label)
                 case ("log-odds", int(label), edges):

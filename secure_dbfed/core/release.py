@@ -11,6 +11,7 @@ DP_SGD = "dp-sgd"
 SCHEMA = "schema"  # the private draft, which is made before the plan and its ledger
 COUNTS = "counts"  # the noisy sizes of the sites, likewise
 TEST_COUNTS, TEST_SCORES = "test-counts", "test-scores"
+TEST_TOTALS, TEST_GROUP_SCORES, TEST_RANGE = "test-totals", "test-group-scores", "test-range"
 _SPARE = "spare-"
 
 

@@ -73,6 +73,8 @@ class Spending(Document):
     name: Name
     epsilon: float | None = None
     releases: tuple[Release, ...] = ()
+    test_releases: tuple[Release, ...] = ()
+    validation_releases: tuple[Release, ...] = ()
 
 
 class Finish(Document):

@@ -18,7 +18,6 @@ from secure_dbfed.errors import BudgetError, listing
 from secure_dbfed.federation.handover import Handover
 from secure_dbfed.federation.messages import Begin, RefusedError, RemainingSums, Turn
 from secure_dbfed.migrations.sites import unnoted_keys
-from secure_dbfed.results.privacy import client_entry
 from secure_dbfed.runs.attempt import Attempt, require_same_data
 from secure_dbfed.runs.sites import Federated
 from secure_dbfed.runs.sources import Supplied
@@ -110,8 +109,8 @@ class SiteRun:
         return reply
 
     def spending(self) -> Spending:
-        ledgers = self._attempt.ledgers
-        return Spending(**client_entry(ledgers[0]).content() if ledgers else {"name": self._name})
+        own = self._attempt.spending()
+        return Spending(**own[0].content() if own else {"name": self._name})
 
     def finish(self, request: Finish) -> FinalMetrics:
         attempt, config = self._attempt, self._attempt.local.config
@@ -130,10 +129,18 @@ class SiteRun:
 
     def _all_spending(self, request: Finish) -> list[ClientPrivacy]:
         """A site that has left stated nothing, and can have spent no more than its plan."""
-        absent = self._attempt.attendance.absent
+        attempt = self._attempt
+        absent = attempt.attendance.absent
+        plans = attempt.plans_of(absent)
+        tests = attempt.held_out_plans(plans, attempt.local.dataset).get("test")
         return [ClientPrivacy(**dict(one)) for one in request.spending] + [
-            ClientPrivacy(name=name, epsilon=plan.epsilon, releases=plan.releases)
-            for name, plan in zip(absent, self._attempt.plans_of(absent), strict=True)
+            ClientPrivacy(
+                name=name,
+                epsilon=plan.epsilon,
+                releases=plan.releases,
+                test_releases=tests[place].releases if tests else (),
+            )
+            for place, (name, plan) in enumerate(zip(absent, plans, strict=True))
         ]
 
     def _note_keys(self, handshake: Handshake) -> None:

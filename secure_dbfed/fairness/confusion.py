@@ -10,7 +10,7 @@ import numpy as np
 # ("score", n) cuts the task score into n bins, and ("band", n) each group into n confidence levels.
 # ("probability", c, edges) bins the calibrated one. "unruled" is the prediction without any rule.
 Axis = (
-    Literal["group", "label", "prediction", "unruled", "correct"]
+    Literal["group", "label", "prediction", "unruled", "correct", "unruled-correct"]
     | tuple[Literal["label", "score", "band"], int]
     | tuple[Literal["log-odds", "probability"], int, np.ndarray]
 )

@@ -3,10 +3,19 @@
 `deviation` is that of one cell's noise. With 0, each function gives the plain result.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
 from secure_dbfed.fairness.bootstrap import CONFIDENCE, RESAMPLES, proportion_interval, resample
 from secure_dbfed.fairness.confusion import Margins, ratio
+
+
+class Totals(NamedTuple):
+    """Of all groups together."""
+
+    counts: np.ndarray  # [true class, whether it was predicted]
+    deviation: float
 
 
 class _NoisedMargins(Margins):

@@ -51,6 +51,22 @@ class Bins:
         points = np.interp(places, np.arange(len(known)), known)
         return cls(points[8:-1:8], ((points[1:] + points[:-1]) / 2).reshape(count, 8).mean(1))
 
+    @classmethod
+    def for_noise(cls, quantiles: Sequence[float], rarer: float, deviation: float) -> "Bins":
+        """As many as balance the noise in an AUC against the ties that wide bins make.
+
+        `rarer` is the number of rows with the rarer outcome. Each outcome decides on half of the
+        edges, so that a rare one keeps its order.
+        """
+        count = int(np.clip(2 * (max(rarer, 1) / deviation) ** 0.4, 3, 24))
+        known = np.array([0, *quantiles, 1])
+        points = np.interp(np.arange(0.5, 2000) / 2000, np.linspace(0, 1, len(known)), known)
+        points = points.clip(1e-9, 1 - 1e-9)
+        passed = sum(one.cumsum() / one.sum() for one in (points, 1 - points)) / 2
+        starts = np.unique(np.searchsorted(passed, np.arange(count) / count))
+        sizes = np.diff([*starts, len(points)])
+        return cls(points[starts[1:]], np.add.reduceat(points, starts) / sizes)
+
     def count(
         self, scores: np.ndarray, outcomes: np.ndarray, groups: np.ndarray, group_count: int
     ) -> np.ndarray:

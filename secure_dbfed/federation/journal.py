@@ -1,7 +1,7 @@
 """What the sites in this process keep on disk, and how a session comes back from it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from secure_dbfed.core.ledger import Ledger
 from secure_dbfed.core.release import is_spare
@@ -14,9 +14,12 @@ from secure_dbfed.federation.stage import State
 from secure_dbfed.store.arrays import Arrays, prefixed, under
 from secure_dbfed.store.attendance import Span
 from secure_dbfed.store.checkpoint import Checkpoint, Checkpoints
-from secure_dbfed.store.folder import DAMAGED
+from secure_dbfed.store.folder import DAMAGED, Part
 
 FINISHED = "The site has finished this run, and trains no further in it."
+
+# The ledgers of rows that are not trained on: each site's test rows, and all validation rows.
+HeldOut = Mapping[Part, Sequence[Ledger]]
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ class Journal:
     checkpoints: Checkpoints
     ledgers: Sequence[Ledger]  # one for each site, or none without DP
     attendance: Attendance
+    held_out: HeldOut = field(default_factory=dict)
 
     @property
     def is_finished(self) -> bool:
@@ -40,7 +44,8 @@ class Journal:
             self.checkpoints.read(newest)[1].absences if saved and attendance.may_lose_sites else ()
         )
         # Without noise, two sums that differ by one site would show that site's exact counts.
-        spares = [any(map(is_spare, ledger.plan.releases)) for ledger in self.ledgers]
+        closing = self.held_out.get("test") or self.ledgers
+        spares = [any(map(is_spare, ledger.plan.releases)) for ledger in closing]
         has_spare = bool(spares) and all(spares)
         return Progress(
             checkpoints=saved,

@@ -24,9 +24,10 @@ class Site:
     rows: Rows
     test: Rows
     memory: dict[str, np.ndarray] = field(default_factory=dict)
+    tested: Model | None = None  # for the test rows, if it is not the shared model
 
     def view(self, state: State, model: Model, round_: int, *, of_test_rows: bool) -> SiteView:
-        rows = self.test if of_test_rows else self.rows
+        rows, model = (self.test, self.tested or model) if of_test_rows else (self.rows, model)
 
         def ask(query: Query) -> Answer:
             return rows.answer(query, Occasion(model, round_, self.index, view.share))

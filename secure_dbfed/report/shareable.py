@@ -243,6 +243,8 @@ def _hide_curves(report: RunReport) -> None:
     """A curve must not show, for an earlier round, what the page hides for the last."""
     gap, curves = report.metric("demographic_parity_gap"), report.learning_curves or {}
     for kind, curve in list(curves.items()):
+        if curve.noise:
+            continue
         if isinstance(report.accuracy, Hidden) or is_small(curve.smallest_class):
             del curves[kind]
         elif isinstance(gap, Hidden) or is_small(curve.smallest_group / 3):

@@ -3,8 +3,9 @@
 import numpy as np
 
 from secure_dbfed.data.examples import Examples
+from secure_dbfed.fairness.assessment import number
 from secure_dbfed.notices import Code, Notice
-from secure_dbfed.stages.network.curves import MEASURES, VALIDATION, LearningCurves
+from secure_dbfed.stages.network.curves import MEASURES, NOISED, VALIDATION, LearningCurves
 from secure_dbfed.stages.network.stage import Trained
 from secure_dbfed.storage import to_csv
 from secure_dbfed.store.report import EarlyStopping, LearningCurve, RunReport, Section
@@ -22,9 +23,14 @@ def curves_csv(curves: LearningCurves) -> str:
 
 
 def add_learning(report: RunReport, trained: Trained, *, shows_test_rows: bool) -> None:
-    """Where the test counts are noised or lie at several machines, curves.csv alone has them."""
+    """Exact curves of rows that ε covers, or that lie at several machines, are in curves.csv."""
     curves, stopping = trained.curves, trained.stopping
-    if curves and (shows_test_rows or VALIDATION in curves.rows):
+    if curves and curves.noised:
+        if points := curves.points(NOISED):
+            noise = {name: number(np.median(curves.noise(name))) for name in MEASURES}
+            curve = LearningCurve(rows=curves.validation_rows, points=points, noise=noise)
+            report.learning_curves = {VALIDATION: curve}
+    elif curves and (shows_test_rows or VALIDATION in curves.rows):
         report.learning_curves = {
             kind: _curve(rows, points)
             for kind, rows in curves.rows.items()
@@ -42,14 +48,21 @@ def add_learning(report: RunReport, trained: Trained, *, shows_test_rows: bool) 
 def stopping_warnings(trained: Trained) -> list[Notice]:
     if not trained.stopping:
         return []
-    rows = len(trained.stopping.curves.rows[VALIDATION])
-    return [
-        Notice.of(
-            Code.FEW_VALIDATION_ROWS,
-            f"Early stopping chose the model by only {rows} validation rows, so its choice may be "
-            "luck. Raise --validation, or leave out --patience.",
+    curves, monitor = trained.stopping.curves, trained.stopping.monitor
+    rows, remedy = curves.validation_rows, "Raise --validation, or leave out --patience."
+    if curves.noised and np.isnan(curves.series(NOISED, monitor)[1]).any():
+        text = (
+            "The noise hides how the model did on the validation rows in some or all rounds, and "
+            "early stopping took those for as good as the best."
         )
-    ] * (rows < _FEWEST_VALIDATION_ROWS)
+    elif rows < _FEWEST_VALIDATION_ROWS:
+        text = (
+            f"Early stopping chose the model by only {'about ' * bool(curves.noised)}{rows} "
+            "validation rows, so its choice may be luck."
+        )
+    else:
+        return []
+    return [Notice.of(Code.FEW_VALIDATION_ROWS, f"{text} {remedy}")]
 
 
 def _curve(rows: Examples, points: list[Section]) -> LearningCurve:

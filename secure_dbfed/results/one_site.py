@@ -9,8 +9,6 @@ from secure_dbfed.results.outcome import OneSite, Outcome
 from secure_dbfed.store.attendance import attendance_of
 from secure_dbfed.store.report import Attendance, Federation, Report
 
-_CRAFTED_WEIGHTS = "rounding errors, if another party crafts the model's weights to magnify them"
-
 
 def add_federation(report: Report, outcome: Outcome) -> None:
     if (site := outcome.site) is None:
@@ -21,7 +19,6 @@ def add_federation(report: Report, outcome: Outcome) -> None:
         known = {one.name: one for one in (*site.spending, *privacy.clients)}
         privacy.clients = [known[name] for name in sites]
         privacy.epsilon = max(one.epsilon or 0 for one in privacy.clients)
-        privacy.not_covered.append(_CRAFTED_WEIGHTS)
     report.federation = Federation(
         run=site.run,
         site=site.name,

@@ -7,6 +7,7 @@ from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.core.ledger import Ledger
 from secure_dbfed.core.lifetime import LifetimeLedger
 from secure_dbfed.data.examples import Dataset
+from secure_dbfed.federation.journal import HeldOut
 from secure_dbfed.federation.meter import Meter
 from secure_dbfed.federation.stage import State
 from secure_dbfed.results.own_metrics import Models
@@ -44,6 +45,8 @@ class Outcome:
     scored: Callable[[], Models]  # the exact test rows in this process
     model_arrays: Callable[[], Arrays]
     ledgers: Sequence[Ledger]
+    held_out: HeldOut
+    has_test_file: bool
     lifetime: LifetimeLedger | None
     meter: Meter | None  # under encryption
     keys: Sequence[Keys]

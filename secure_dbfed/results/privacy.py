@@ -12,33 +12,50 @@ from secure_dbfed.results.outcome import Outcome
 from secure_dbfed.results.totals import total_of, training_of
 from secure_dbfed.store.report import ClientPrivacy, Lifetime, PrivacyReport
 
-_EXACT_TEST = (
-    "test rows: their metrics are exact, and predictions.csv and scores.csv hold their labels"
-)
-_NOISED_TEST = (
-    "test rows in predictions.csv, scores.csv, curves.csv and the evaluate command, which are "
-    "exact. The counts behind the training run's own metrics were noised and charged"
-)
-_COUNTS = {
-    ROW: "row counts: each site's number of training and test rows, and how many were left out",
-    PERSON: "each site's number of people, the number of test rows, and how many were left out",
-}
 _SEVERAL = {
     ROW: "a person with several rows, who is protected only row by row, unless you give --person",
     PERSON: "a person with rows at several sites, who is charged at each: those ε add up",
 }
+_TEST_FILE = ". The test file is assumed to hold other people than the training files"
+_CRAFTED_WEIGHTS = ", or rounding errors, if another party crafts the weights to magnify them"
+EXACT_TESTS = "the test rows, whose figures are exact"
+EXACT_VALIDATION = "the validation rows, whose figures are exact"
+_EARLIER_RELEASE = (
+    "the split by position, with which this run began in an earlier release: one person more "
+    "moves others between sites and parts, so the promise starts from each site's training rows",
+    "counts: each site's exact number of rows or people",
+)
 
 
-def always_not_covered(unit: str, *, noised_tests: bool = False) -> list[str]:
+def always_not_covered(
+    unit: str, *, has_test_file: bool = False, across_machines: bool = False
+) -> list[str]:
     return [
-        _COUNTS[unit],
-        _NOISED_TEST if noised_tests else _EXACT_TEST,
-        "the split into test rows and sites: the promise starts from each site's training rows",
-        "other runs on the same rows, including those that chose the settings: their ε adds up",
-        "what many rows share, such as a site's mix of groups, which its updates can show",
+        "the names of the columns, the file's format, the settings and a declared schema",
+        "whether a file is refused as malformed, and how long a site takes to answer"
+        + _CRAFTED_WEIGHTS * across_machines,
+        "other runs on the same rows, including those that chose the settings: their ε adds up"
+        + _TEST_FILE * has_test_file,
+        "what many people share, such as a site's mix of groups, which its updates can show",
         _SEVERAL[unit],
-        "how long a site takes to answer, and whether its data is refused as malformed",
     ]
+
+
+def _not_covered(outcome: Outcome) -> Iterator[str]:
+    dataset = outcome.dataset
+    if dataset.survey.by_position:
+        yield from _EARLIER_RELEASE
+    if not outcome.config.noise_test_counts:
+        yield EXACT_TESTS
+    if not outcome.folder.is_split:
+        yield "the test rows in predictions.csv, scores.csv and curves.csv, which are exact"
+    if dataset.validation is not None and "validation" not in outcome.held_out:
+        yield EXACT_VALIDATION
+    yield from always_not_covered(
+        unit_of(dataset.by_person),
+        has_test_file=outcome.has_test_file and bool(outcome.config.noise_test_counts),
+        across_machines=outcome.site is not None,
+    )
 
 
 def privacy_section(outcome: Outcome, also_not_covered: Sequence[str]) -> PrivacyReport | None:
@@ -47,9 +64,8 @@ def privacy_section(outcome: Outcome, also_not_covered: Sequence[str]) -> Privac
     from secure_dbfed.core.accounting import accountant_error
 
     dataset, plan, clipper = outcome.dataset, ledgers[0].plan, outcome.learner.trainer.clipper
-    clients = [client_entry(one, has_stopped=outcome.trained.has_stopped) for one in ledgers]
+    clients = client_entries(outcome)
     epsilon, unit = max(client.epsilon or 0 for client in clients), unit_of(dataset.by_person)
-    always = always_not_covered(unit, noised_tests=bool(outcome.config.noise_test_counts))
     manifest = outcome.folder.read_manifest()
     privacy = PrivacyReport(
         id=manifest.id,
@@ -63,7 +79,7 @@ def privacy_section(outcome: Outcome, also_not_covered: Sequence[str]) -> Privac
         extra_delta=plan.extra_delta,
         engine=clipper.name if clipper else None,
         clip_norm=plan.clip_norm,
-        not_covered=[*dataset.notices.not_covered, *also_not_covered, *always],
+        not_covered=[*dataset.notices.not_covered, *also_not_covered, *_not_covered(outcome)],
         schema_drafted=dataset.has_drafted_schema,
         clients=clients,
         noise="own" if plan.colluding_sites is None else "shared",
@@ -73,7 +89,10 @@ def privacy_section(outcome: Outcome, also_not_covered: Sequence[str]) -> Privac
     if plan.colluding_sites is not None:
         # The whole plan, with every site there, since that is when each adds least.
         rows = outcome.site_rows.values()
-        privacy.epsilon_alone = max(epsilon, epsilon_alone(plan.releases, len(rows), plan.delta))
+        plans = plan, *(one.plan for one in outcome.held_out.get("test", ())[:1])
+        delta = plan.delta - plan.extra_delta
+        own = max(epsilon_alone(one.releases, len(rows), delta) for one in plans)
+        privacy.epsilon_alone = max(epsilon, own + plan.extra_epsilon)
         privacy.noise_in_rounding_steps = math.floor(noise_in_steps(plan, rows))
     if earlier := manifest.earlier_runs:
         privacy.total = total_of([*earlier, training_of(privacy, outcome.folder.path.name)])
@@ -89,11 +108,31 @@ def epsilon_alone(releases: Iterable[Release], sites: int, delta: float) -> floa
     return compose(alone(releases, sites), delta).epsilon
 
 
-def client_entry(ledger: Ledger, *, has_stopped: bool = False) -> ClientPrivacy:
-    """When a run stops early depends on its rows, so only its whole plan gives a guarantee."""
-    plan = ledger.plan
-    spent = plan.releases if has_stopped else ledger.spent()
-    return ClientPrivacy(name=ledger.client, epsilon=plan.epsilon_of(spent), releases=tuple(spent))
+def client_entries(outcome: Outcome) -> list[ClientPrivacy]:
+    """When a run stops early depends on its rows, so only its whole plan gives a guarantee.
+
+    The validation rows' whole plan counts too, since a sweep draws on it after the run has ended.
+    """
+    tests, has_stopped = outcome.held_out.get("test"), outcome.trained.has_stopped
+    aside = [one.plan for one in outcome.held_out.get("validation", ())]
+    validation = aside[0].releases if aside else ()
+    entries = []
+    for place, ledger in enumerate(outcome.ledgers):
+        plan = ledger.plan
+        spent = plan.releases if has_stopped else tuple(ledger.spent())
+        tested = tuple(tests[place].spent()) if tests else ()
+        epsilons = [plan.epsilon_of(spent), *(one.epsilon_of(validation) for one in aside)]
+        epsilons += [tests[place].plan.epsilon_of(tested)] if tests else []
+        entries.append(
+            ClientPrivacy(
+                name=ledger.client,
+                epsilon=max(epsilons),
+                releases=spent,
+                test_releases=tested,
+                validation_releases=validation,
+            )
+        )
+    return entries
 
 
 def privacy_warnings(ledgers: Sequence[Ledger], forfeited: Sequence[int]) -> Iterator[Notice]:

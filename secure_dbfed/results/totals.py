@@ -20,7 +20,7 @@ def trainings_behind(report: Section, path: Path) -> list[Training]:
 
 
 def training_of(privacy: PrivacyReport, name: str, otherwise_id: str = "") -> Training:
-    each = (client.releases for client in privacy.clients)
+    each = (own for client in privacy.clients for own in client.parts.values())
     extras = privacy.extra_epsilon, privacy.extra_delta
     return Training(
         id=privacy.id or otherwise_id,

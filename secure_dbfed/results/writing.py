@@ -178,7 +178,7 @@ def provenance_of(outcome: Outcome, findings: Findings, also_not_covered: list[s
         sensitive=list(schema.sensitive) if schema else [],
         training_rows=sum(outcome.site_rows.values()),
         test_rows=sum(shown(group.rows) or 0 for group in findings.groups),
-        rows_left_out=dataset.rows_left_out,
+        rows_left_out=None if privacy else dataset.rows_left_out,
         clients=[SiteRows(name=name, rows=rows) for name, rows in outcome.site_rows.items()],
     )
     if dataset.by_person:

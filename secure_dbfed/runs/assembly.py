@@ -1,6 +1,7 @@
 """What a config means: its stages, its model and its privacy plans."""
 
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from secure_dbfed.config.defaults import resolve
 from secure_dbfed.config.settings import TrainConfig
-from secure_dbfed.core.plan import PrivacyPlan, SideRelease, make_plans
+from secure_dbfed.core.plan import PrivacyPlan, SideRelease, held_out_plan, make_plans
 from secure_dbfed.core.release import DP_SGD, SCHEMA, TEST_COUNTS, TEST_SCORES, is_spare, spare
 from secure_dbfed.core.sharing import require_noise_above_rounding
 from secure_dbfed.data.examples import Dataset
@@ -27,10 +28,12 @@ from secure_dbfed.models.spec import (
 )
 from secure_dbfed.registry import load_method
 from secure_dbfed.stages.calibration import Calibrating
-from secure_dbfed.stages.evaluation import Evaluation
+from secure_dbfed.stages.evaluation import Evaluation, PrivateEvaluation
 from secure_dbfed.stages.network.learner import schedule_of
+from secure_dbfed.stages.network.validation import validation_releases
 from secure_dbfed.stages.rule import FittingRule
 from secure_dbfed.stages.standardising import Standardising
+from secure_dbfed.store.folder import Part
 
 _MOST_SIDE_SHARE = 0.9
 _SPARE_SHARE = 1 / 4  # of the first closing's budget, so a second one has twice its noise
@@ -51,7 +54,7 @@ def stages_before(config: TrainConfig) -> list[Stage[Any]]:
 
 
 def stages_after(
-    config: TrainConfig, classes: int, *, across_machines: bool = False
+    config: TrainConfig, classes: int, *, across_machines: bool = False, by_position: bool = False
 ) -> list[Stage[Any]]:
     stages: list[Stage[Any]] = []
     if config.calibrate:
@@ -64,7 +67,9 @@ def stages_after(
             shares_noise=config.shares_noise,
         )
         stages.append(rule)
-    if not (config.trains_alone or config.adapts):  # there each site judges by itself
+    if config.noise_test_counts and not (by_position or config.adapts):
+        stages.append(_private_evaluation(config))
+    elif not (config.trains_alone or config.adapts):  # there each site judges by itself
         noised = bool(config.noise_test_counts)
         # Noised scores need the calibration's bins. Exact ones need no sum in one process.
         by_score = bool(config.calibrate) if noised else across_machines
@@ -72,11 +77,17 @@ def stages_after(
     return stages
 
 
+def _private_evaluation(config: TrainConfig) -> PrivateEvaluation:
+    return PrivateEvaluation(has_rule=bool(config.fair), is_calibrated=bool(config.calibrate))
+
+
 def side_releases_of(
-    config: TrainConfig, classes: int, *, may_lose_sites: bool = False
+    config: TrainConfig, classes: int, *, may_lose_sites: bool = False, by_position: bool = False
 ) -> list[SideRelease]:
+    """Those that the training rows' ledger pays for."""
     stages: list[Method | Stage[Any]] = [method_of(config), *stages_before(config)]
-    stages += stages_after(config, classes)
+    after = stages_after(config, classes, by_position=by_position)
+    stages += [stage for stage in after if not isinstance(stage, PrivateEvaluation)]
     sides = [side for stage in stages for side in stage.side_releases]
     own = [
         side
@@ -96,8 +107,11 @@ def side_releases_of(
             f"{_MOST_SIDE_SHARE}. They are {listing(own)}."
         )
     again = (side for stage in stages if stage.closing() for side in stage.side_releases)
-    spares = [SideRelease(spare(one.what), one.count, one.share * _SPARE_SHARE) for one in again]
-    return sides + spares if may_lose_sites else sides
+    return sides + _spares(again) * may_lose_sites
+
+
+def _spares(sides: Iterable[SideRelease]) -> list[SideRelease]:
+    return [SideRelease(spare(one.what), one.count, one.share * _SPARE_SHARE) for one in sides]
 
 
 def as_trained(config: TrainConfig, dataset: Dataset) -> Dataset:
@@ -157,13 +171,17 @@ def resolved(stated: TrainConfig, dataset: Dataset) -> TrainConfig:
     """For a simulation: the config with every default filled in."""
     sizes = list(dataset.sizes(private=stated.dp_epsilon is not None).values())
     images = len(dataset.test.inputs.shape) == 3
+    if dataset.survey.by_position:  # a sweep of an earlier release goes on as it began
+        stated = stated.changed(noise_test_counts=False)
     return resolve(stated, sizes, images=images, columns=dataset.columns, codes=dataset.codes)
 
 
 def planned(stated: TrainConfig, dataset: Dataset) -> tuple[TrainConfig, list[PrivacyPlan]]:
-    """That config, and each site's plan."""
+    """That config, and every plan under which a row can take part."""
     config, sizes = resolved(stated, dataset), dataset.sizes(private=True)
-    return config, plans_of(config, sizes, sizes, len(dataset.classes), dataset.survey)
+    plans = plans_of(config, sizes, sizes, len(dataset.classes), dataset.survey)
+    held_out = held_out_plans(config, plans, dataset)
+    return config, [*plans, *(plan for part in held_out.values() for plan in part)]
 
 
 def plans_of(
@@ -188,7 +206,9 @@ def plans_of(
         sample_rate=schedule.sample_rate,
         steps=schedule.steps,
         rounds=schedule.rounds,
-        side_releases=side_releases_of(config, classes, may_lose_sites=may_lose_sites),
+        side_releases=side_releases_of(
+            config, classes, may_lose_sites=may_lose_sites, by_position=survey.by_position
+        ),
         colluding_sites=config.colluding_sites,
         extra_epsilon=survey.epsilon,
         extra_delta=survey.delta,
@@ -199,10 +219,50 @@ def plans_of(
     return plans
 
 
-def follows(plan: PrivacyPlan, config: TrainConfig, rows: int, classes: int) -> bool:
+def held_out_releases(config: TrainConfig, dataset: Dataset) -> dict[Part, list[SideRelease]]:
+    """What the test rows and the validation rows release, if they have ledgers of their own."""
+    parts: dict[Part, list[SideRelease]] = {}
+    if config.dp_epsilon is None or dataset.survey.by_position or config.adapts:
+        return parts
+    if config.noise_test_counts:
+        parts["test"] = [*_private_evaluation(config).side_releases]
+    if dataset.validation is not None:
+        schedule = schedule_of(config)
+        points = math.ceil(schedule.rounds / schedule.rounds_per_checkpoint)
+        monitor = config.monitored if config.patience else None
+        parts["validation"] = validation_releases(
+            0 if config.trains_alone else points, monitor, len(config.targets)
+        )
+    return parts
+
+
+def held_out_plans(
+    config: TrainConfig,
+    plans: Sequence[PrivacyPlan],
+    dataset: Dataset,
+    *,
+    may_lose_sites: bool = False,
+) -> dict[Part, list[PrivacyPlan]]:
+    """Beside the sites' `plans`: one for each site's test rows, and one for all validation rows."""
+    parts, found = held_out_releases(config, dataset), dict[Part, list[PrivacyPlan]]()
+    if sides := parts.get("test"):
+        sides = sides + _spares(sides) * may_lose_sites
+        colluders = config.colluding_sites
+        found["test"] = [held_out_plan(one, sides, one.rows // 4, colluders) for one in plans]
+    if sides := parts.get("validation"):
+        rows = sum(one.rows for one in plans)
+        share = config.validation_share
+        found["validation"] = [
+            held_out_plan(plans[0], sides, int(rows * share / (1 - share)), None)
+        ]
+    return found
+
+
+def follows(plan: PrivacyPlan, config: TrainConfig, rows: int, dataset: Dataset) -> bool:
     """Whether a stored plan is one that `plans_of` could have made."""
     schedule = schedule_of(config)
-    counts = {side.what: side.count for side in side_releases_of(config, classes)}
+    sides = side_releases_of(config, len(dataset.classes), by_position=dataset.survey.by_position)
+    counts = {side.what: side.count for side in sides}
     counts[DP_SGD] = schedule.steps(rows) * schedule.rounds
     releases = [release for release in plan.releases if release.what != SCHEMA]
     return (

@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from itertools import chain
 from typing import TYPE_CHECKING
 
 from secure_dbfed.aggregation.base import Payload
@@ -10,12 +11,13 @@ from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.core.ledger import Ledger
 from secure_dbfed.core.lifetime import LifetimeLedger
 from secure_dbfed.core.plan import PrivacyPlan
+from secure_dbfed.core.release import is_spare
 from secure_dbfed.data.examples import Dataset
 from secure_dbfed.disk_space import errors_for
 from secure_dbfed.errors import InputError, SecureDbfedError
 from secure_dbfed.federation.attendance import Attendance
 from secure_dbfed.federation.handover import Handover
-from secure_dbfed.federation.journal import Journal, no_checkpoint
+from secure_dbfed.federation.journal import HeldOut, Journal, no_checkpoint
 from secure_dbfed.federation.messages import (
     NOT_STARTED,
     Begin,
@@ -27,6 +29,7 @@ from secure_dbfed.federation.messages import (
 from secure_dbfed.federation.session import Session
 from secure_dbfed.models.spec import ModelSpec
 from secure_dbfed.results.outcome import OneSite, Outcome
+from secure_dbfed.results.privacy import client_entries
 from secure_dbfed.results.totals import drafts_behind
 from secure_dbfed.runs import assembly, budget
 from secure_dbfed.runs.encryption import encrypted_aggregation, simulated_keyring
@@ -34,12 +37,12 @@ from secure_dbfed.runs.kinds import kind_of
 from secure_dbfed.runs.retraining import EarlierRun
 from secure_dbfed.runs.sites import Federated, LocalSites
 from secure_dbfed.runs.sources import Supplied
-from secure_dbfed.stages.evaluation import Evaluation
+from secure_dbfed.stages.evaluation import Evaluation, PrivateEvaluation
 from secure_dbfed.stages.rule import FittingRule
 from secure_dbfed.storage import parse_document, to_json, write_atomically
 from secure_dbfed.store.checkpoint import Checkpoint, Checkpoints
 from secure_dbfed.store.checksums import note_results
-from secure_dbfed.store.folder import DAMAGED, Manifest, RunFolder
+from secure_dbfed.store.folder import DAMAGED, Manifest, Part, RunFolder
 from secure_dbfed.store.guides import ONE_FOLDER_GUIDE, SHARED_GUIDE, UNPROTECTED_GUIDE
 from secure_dbfed.store.membership import Membership, membership_of
 from secure_dbfed.store.private import Folder
@@ -93,12 +96,16 @@ class Attempt:
                 dataset = earlier.noted_in(dataset, is_private=config.dp_epsilon is not None)
                 spec = earlier.fitting(spec)
             self.plans = self.plans_of(dataset.clients)
+            self._held_out = self.held_out_plans(self.plans, dataset)
             before = [*drafts_behind(dataset.schema), *(earlier.trainings if earlier else ())]
             self._history = tuple({one.id: one for one in before}.values())
         else:
             manifest, ledgers = folder.read_manifest(), open_ledgers(folder, config, dataset)
             spec, self._history = first_spec(folder, manifest), manifest.earlier_runs
-            self._journal, self.plans = self._journal_of(ledgers), [one.plan for one in ledgers]
+            held_out = open_held_out(folder, config, dataset)
+            self._journal = self._journal_of(ledgers, held_out)
+            self.plans = [one.plan for one in ledgers]
+            self._held_out = {part: [one.plan for one in own] for part, own in held_out.items()}
         self._settle_lifetime(for_real=False)
         self._keyring = None  # sites across machines agree theirs later
         if config.encrypt and not federated:
@@ -121,6 +128,16 @@ class Attempt:
             self._survey,
             may_lose_sites=may_lose_sites,
         )
+
+    def held_out_plans(
+        self, plans: Sequence[PrivacyPlan], dataset: Dataset
+    ) -> dict[Part, list[PrivacyPlan]]:
+        may_lose_sites = self.attendance.may_lose_sites
+        return assembly.held_out_plans(self._config, plans, dataset, may_lose_sites=may_lose_sites)
+
+    def spending(self) -> list[ClientPrivacy]:
+        """Of the sites in this process."""
+        return client_entries(self._outcome(()))
 
     def progress(self) -> Mapping[str, Progress]:
         """The sites of one process save together, so the first speaks for all."""
@@ -178,9 +195,9 @@ class Attempt:
     def close(self) -> None:
         self._exits.close()
 
-    def _journal_of(self, ledgers: Sequence[Ledger]) -> Journal:
+    def _journal_of(self, ledgers: Sequence[Ledger], held_out: HeldOut) -> Journal:
         checkpoints = Checkpoints(self.folder, keep_earlier=self._federated is not None)
-        return Journal(checkpoints, ledgers, self.attendance)
+        return Journal(checkpoints, ledgers, self.attendance, held_out)
 
     def _open_session(self, journal: Journal, request: Begin) -> None:
         local, meter = self.local, None
@@ -215,16 +232,18 @@ class Attempt:
             texts[folder.membership] = to_json(member.model_dump())
         if dataset.schema:
             texts[folder.schema] = dataset.schema.to_toml()
-        paths = [folder.ledger(place) for place in range(len(self.plans))]
+        parts: dict[Part, list[PrivacyPlan]] = {"training": self.plans, **self._held_out}
+        paths = [folder.ledger(n, part) for part, own in parts.items() for n in range(len(own))]
         locks = [path.with_suffix(".lock") for path in paths]
         with folder.starting(
             manifest.id, texts, [*paths, *locks, folder.checkpoint, folder.manifest]
         ):
-            ledgers = []
-            for path, name, plan in zip(paths, dataset.clients, self.plans, strict=False):
-                with errors_for(path):
-                    ledgers.append(Ledger.create(path, name, plan))
-            self._journal = self._journal_of(ledgers)
+            ledgers: dict[Part, list[Ledger]] = {part: [] for part in parts}
+            for part, plans in parts.items():
+                for place, (name, plan) in enumerate(zip(dataset.clients, plans, strict=False)):
+                    with errors_for(path := folder.ledger(place, part)):
+                        ledgers[part].append(Ledger.create(path, name, plan))
+            self._journal = self._journal_of(ledgers.pop("training"), ledgers)
             self._open_session(self._journal, request)
             self.session.save(NOT_STARTED)
             self.session.hold_room([1])  # without room for a round, the start has failed
@@ -238,8 +257,9 @@ class Attempt:
         """The entry is named by the folder, not by a coordinator, so a new folder pays anew."""
         if (lifetime := self._lifetime) is None:
             return
+        plans = [*self.plans, *chain(*self._held_out.values())]
         if self._journal is None:
-            budget.require_room(lifetime, [self.plans], self._history)
+            budget.require_room(lifetime, [plans], self._history)
             return
         folder, member = self.folder, membership_of(self.folder)
         named = member.lifetime_entry if member else folder.read_manifest().id
@@ -252,13 +272,13 @@ class Attempt:
                 lifetime,
                 folder,
                 entry,
-                self.plans,
+                plans,
                 name=name,
                 has_spent=has_spent,
                 earlier=self._history,
             )
         elif not lifetime.holds(entry):
-            budget.require_room(lifetime, [self.plans], self._history)
+            budget.require_room(lifetime, [plans], self._history)
 
     def _outcome(self, spending: Sequence[ClientPrivacy]) -> Outcome:
         local, session, site = self.local, self.session, None
@@ -274,10 +294,12 @@ class Attempt:
             forfeited=session.forfeited,
             trained=session.training.result,
             fit=session.result(FittingRule) or {},
-            evaluated=session.result(Evaluation),
+            evaluated=session.result(PrivateEvaluation) or session.result(Evaluation),
             scored=local.scored,
             model_arrays=local.model_arrays,
             ledgers=self.ledgers,
+            held_out=self._journal.held_out if self._journal else {},
+            has_test_file=bool(self._config.test) or self._supplied.test is not None,
             lifetime=self._lifetime,
             meter=session.meter,
             keys=self.attendance.sent.keys,
@@ -290,12 +312,29 @@ def open_ledgers(folder: RunFolder, config: TrainConfig, dataset: Dataset) -> li
         return []
     ledgers = [Ledger(folder.ledger(i)) for i in range(len(dataset.clients))]
     for ledger, (name, size) in zip(ledgers, dataset.sizes(private=True).items(), strict=True):
-        if ledger.client != name or not assembly.follows(
-            ledger.plan, config, size, len(dataset.classes)
-        ):
+        if ledger.client != name or not assembly.follows(ledger.plan, config, size, dataset):
             raise InputError(f"The ledger of {name} belongs to another plan. {DAMAGED}")
         ledger.is_closed = folder.is_finished
     return ledgers
+
+
+def open_held_out(folder: RunFolder, config: TrainConfig, dataset: Dataset) -> HeldOut:
+    found: dict[Part, list[Ledger]] = {}
+    for part, sides in assembly.held_out_releases(config, dataset).items():
+        names = [*dataset.clients][: 1 if part == "validation" else None]
+        found[part] = [Ledger(folder.ledger(place, part)) for place in range(len(names))]
+        for ledger, name in zip(found[part], names, strict=True):
+            plan, planned = ledger.plan, {(side.what, side.count) for side in sides}
+            own = {(one.what, one.count) for one in plan.releases if not is_spare(one)}
+            budget = plan.epsilon, plan.delta
+            if (ledger.client, budget, own) != (
+                name,
+                (config.dp_epsilon, config.dp_delta),
+                planned,
+            ):
+                raise InputError(f"The {part} ledger of {name} belongs to another plan. {DAMAGED}")
+            ledger.is_closed = folder.is_finished
+    return found
 
 
 def require_same_data(folder: RunFolder, manifest: Manifest, dataset: Dataset) -> None:

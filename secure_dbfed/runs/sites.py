@@ -23,9 +23,11 @@ from secure_dbfed.models.weights import get_weights, set_weights
 from secure_dbfed.results.own_metrics import Models
 from secure_dbfed.runs import assembly
 from secure_dbfed.runs.learning import watch
+from secure_dbfed.stages.network.curves import VALIDATION
 from secure_dbfed.stages.network.learner import learner_of
-from secure_dbfed.stages.network.model import NetworkModel
+from secure_dbfed.stages.network.model import NetworkModel, OwnModels
 from secure_dbfed.stages.network.stage import Training
+from secure_dbfed.stages.network.validation import NoisedMeasures
 from secure_dbfed.store.arrays import Arrays, prefixed
 from secure_dbfed.store.fit import Scored
 
@@ -67,11 +69,17 @@ class LocalSites:
         self._model, self._sites = NetworkModel(trainer, self.state), list[Site]()
         validation = None if dataset.validation is None else learner.prepare(dataset.validation)
         tests = [one.examples for one in self._tests]
-        watched = watch(config, trainer, [*self.rows.values()], validation, tests)
+        self._curves, stopping = watch(config, trainer, [*self.rows.values()], validation, tests)
+        after = assembly.stages_after(
+            config,
+            len(spec.classes),
+            across_machines=bool(federated),
+            by_position=dataset.survey.by_position,
+        )
         self._stages = [
             *assembly.stages_before(config),
-            Training(self.method, trainer, *watched),
-            *assembly.stages_after(config, len(spec.classes), across_machines=bool(federated)),
+            Training(self.method, trainer, self._curves, stopping),
+            *after,
         ]
 
     def session(
@@ -84,6 +92,12 @@ class LocalSites:
         """Under DP it needs the journal, whose ledgers pay for each answer."""
         absent = journal.attendance.absent if journal else ()
         cohort = Cohort(meter.sites if meter else 1, absent, uses_spare)
+        trainer, tested = self.learner.trainer, None
+        if self.config.trains_alone:
+            tested = OwnModels(trainer, self.state, self._own_weights)
+        if journal and self._curves and (ledgers := journal.held_out.get("validation")):
+            validation = PrivateRows(self._curves.rows[VALIDATION], ledgers[0])
+            self._curves.protect(NoisedMeasures(validation, self._model))
         for place, (name, examples) in enumerate(self.rows.items()):
             exact = self._tests[place]
             # Intervals that are worked out from summed counts need rows that are independent.
@@ -94,10 +108,11 @@ class LocalSites:
                 assert journal is not None
                 rows = PrivateRows(examples, journal.ledgers[place], cohort)
                 if self.config.noise_test_counts:
-                    test = PrivateRows(
-                        exact.examples, journal.ledgers[place], cohort
-                    ).one_row_each()
-            self._sites.append(Site(name, list(self.site_rows).index(name), rows, test))
+                    # A run that began with an earlier release has one ledger for both parts.
+                    ledger = journal.held_out.get("test", journal.ledgers)[place]
+                    test = PrivateRows(exact.examples, ledger, cohort).one_row_each()
+            index = list(self.site_rows).index(name)
+            self._sites.append(Site(name, index, rows, test, tested=tested))
         return Session(self._stages, self.state, self._model, self._sites, meter, journal)
 
     def scored(self) -> Models:

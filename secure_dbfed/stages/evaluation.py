@@ -1,16 +1,24 @@
-"""The last sum of a run: the model's errors on the test rows. No method sees it."""
+"""The last sums of a run: the model's errors on the test rows. No method sees them."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from secure_dbfed.core.answers import Answer, Total
+from secure_dbfed.core.answers import Answer, SharedAnswer, Total
 from secure_dbfed.core.plan import SideRelease
 from secure_dbfed.core.queries import Histogram
-from secure_dbfed.core.release import TEST_COUNTS, TEST_SCORES
+from secure_dbfed.core.release import (
+    TEST_COUNTS,
+    TEST_GROUP_SCORES,
+    TEST_RANGE,
+    TEST_SCORES,
+    TEST_TOTALS,
+)
+from secure_dbfed.fairness import calibration
 from secure_dbfed.fairness.confusion import Axis
+from secure_dbfed.fairness.noised import Totals
 from secure_dbfed.fairness.scoring import Bins, ScoreCounts
 from secure_dbfed.federation.stage import Exchange, SiteView, Stage, State
 
@@ -21,17 +29,23 @@ class Evaluated:
 
     confusion: np.ndarray  # [table, group, true, predicted]: with any rule, and then without it
     noise: float  # the deviation in each of its cells
-    scores: ScoreCounts | None
+    scores: ScoreCounts | None  # by group
+    # A sum over the groups would have the noise of each, so these are counted apart.
+    totals: Sequence[Totals] = ()  # for each table
+    all_scores: ScoreCounts | None = None
+    by_site: Mapping[str, "Evaluated"] = field(default_factory=dict)  # with all of their noise
 
 
 class Evaluation(Stage[Evaluated]):
+    """Exact counts, or noised ones as a run that began with an earlier release planned them."""
+
     reads_test_rows = True
 
     def __init__(self, *, noised: bool, has_rule: bool, by_score: bool) -> None:
         """`by_score` also counts the rows by their scores, from which the AUC follows."""
         self._noised, self._by_score = noised, by_score
         self._decisions: list[Axis] = ["prediction", "unruled"] if has_rule else ["prediction"]
-        if noised:  # charged beside the other releases, so that ε covers the test rows too
+        if noised:  # charged beside the training
             tables = len(self._decisions)
             self.side_releases = [
                 SideRelease(TEST_COUNTS, tables, share=0.03 * tables),
@@ -56,8 +70,7 @@ class Evaluation(Stage[Evaluated]):
             rows = sum(site.state.site_rows.values()) / 4 / len(spec.groups)
             self._deviation = math.sqrt(site.planned_variance(TEST_SCORES))
             self._bins = Bins.coarse(spec.calibration.quantiles, rows, self._deviation)
-        score: Axis = "probability", spec.positive, self._bins.edges
-        scores = Histogram(TEST_SCORES, ["group", score, ("label", spec.positive)], index=0)
+        scores = Histogram(TEST_SCORES, ["group", *by_score(spec.positive, self._bins)], index=0)
         return answers | {"scores": site.ask(scores)}
 
     def _keep(self, state: State, total: Total) -> None:
@@ -65,3 +78,110 @@ class Evaluation(Stage[Evaluated]):
         if self._by_score:
             scores = ScoreCounts(self._bins.scores, total.values["scores"], self._deviation)
         self.result = Evaluated(confusion, math.sqrt(total.variance or 0), scores)
+
+
+class PrivateEvaluation(Stage[Evaluated]):
+    """Noised counts, for which the test rows have a whole budget of their own.
+
+    The first sum tells how many rows there are, and the second counts their scores in as many
+    bins as those rows bear.
+    """
+
+    reads_test_rows = True
+
+    def __init__(self, *, has_rule: bool, is_calibrated: bool) -> None:
+        self._tables: list[tuple[Axis, Axis]] = [("prediction", "correct")]
+        self._tables += [("unruled", "unruled-correct")] * has_rule
+        tables = len(self._tables)
+        self.side_releases = [
+            SideRelease(TEST_COUNTS, tables, share=0.4 * tables),
+            SideRelease(TEST_TOTALS, tables, share=0.12 * tables),
+            SideRelease(TEST_SCORES, 1, share=0.33),
+            SideRelease(TEST_GROUP_SCORES, 1, share=0.15),
+            *[SideRelease(TEST_RANGE, 1, share=0.1)] * (not is_calibrated),
+        ]
+        self._deviations: dict[str, float] = {}  # in the sums
+        self._sums: dict[str, np.ndarray] = {}
+        self._own: dict[str, dict[str, np.ndarray]] = {}  # by site
+        self._bins: dict[str, Bins] = {}
+
+    def closing(self) -> Sequence[Exchange]:
+        return (
+            Exchange("evaluation", self._count, self._choose_bins),
+            Exchange("evaluation-scores", self._count_scores, self._keep),
+        )
+
+    def _count(self, site: SiteView) -> dict[str, Answer]:
+        spec = site.state.spec
+        for side in self.side_releases:
+            self._deviations[side.what] = math.sqrt(site.planned_variance(side.what))
+        queries = []
+        for index, (decision, correct) in enumerate(self._tables):
+            queries.append(Histogram(TEST_COUNTS, ["group", "label", decision], index=index))
+            queries.append(Histogram(TEST_TOTALS, ["label", correct], index=index))
+        if deviation := self._deviations.get(TEST_RANGE):
+            edges = calibration.first_edges(sum(site.state.site_rows.values()) // 4, deviation)
+            queries.append(Histogram(TEST_RANGE, [("log-odds", spec.positive, edges)], index=0))
+        return self._ask(site, queries)
+
+    def _choose_bins(self, state: State, total: Total) -> None:
+        self._sums |= total.values
+        spec, labels = state.spec, self._sums[f"{TEST_TOTALS}-0"].sum(1)
+        if spec.calibration:
+            quantiles = spec.calibration.quantiles
+        else:
+            quantiles = located(self._sums[f"{TEST_RANGE}-0"], self._deviations[TEST_RANGE])
+        rarer = min(labels[spec.positive], labels.sum() - labels[spec.positive])
+        for name, parts in ((TEST_SCORES, 1), (TEST_GROUP_SCORES, len(spec.groups))):
+            self._bins[name] = Bins.for_noise(quantiles, rarer / parts, self._deviations[name])
+
+    def _count_scores(self, site: SiteView) -> dict[str, Answer]:
+        everyone, each = (by_score(site.state.spec.positive, one) for one in self._bins.values())
+        queries = [
+            Histogram(TEST_SCORES, everyone, index=0),
+            Histogram(TEST_GROUP_SCORES, ["group", *each], index=0),
+        ]
+        return self._ask(site, queries)
+
+    def _ask(self, site: SiteView, queries: Sequence[Histogram]) -> dict[str, Answer]:
+        answers = {f"{query.name}-{query.index}": site.ask(query) for query in queries}
+        for name, answer in answers.items():
+            if not isinstance(answer, SharedAnswer):
+                self._own.setdefault(site.name, {})[name] = answer.values
+        return answers
+
+    def _keep(self, state: State, total: Total) -> None:
+        part = 1 / math.sqrt(len(state.site_rows))
+        by_site = {site: self._evaluated(own, part, {}) for site, own in self._own.items()}
+        self.result = self._evaluated(self._sums | total.values, 1, by_site)
+
+    def _evaluated(
+        self, counts: Mapping[str, np.ndarray], part: float, by_site: Mapping[str, Evaluated]
+    ) -> Evaluated:
+        """The counts have `part` of the sums' deviation."""
+        noise = {name: part * deviation for name, deviation in self._deviations.items()}
+
+        def scores(name: str) -> ScoreCounts:
+            own = counts[f"{name}-0"]
+            return ScoreCounts(
+                self._bins[name].scores, own.reshape(-1, *own.shape[-2:]), noise[name]
+            )
+
+        tables = range(len(self._tables))
+        return Evaluated(
+            confusion=np.stack([counts[f"{TEST_COUNTS}-{n}"] for n in tables]),
+            noise=noise[TEST_COUNTS],
+            scores=scores(TEST_GROUP_SCORES),
+            totals=[Totals(counts[f"{TEST_TOTALS}-{n}"], noise[TEST_TOTALS]) for n in tables],
+            all_scores=scores(TEST_SCORES),
+            by_site=by_site,
+        )
+
+
+def by_score(positive: int, bins: Bins) -> list[Axis]:
+    return [("probability", positive, bins.edges), ("label", positive)]
+
+
+def located(counts: np.ndarray, deviation: float) -> tuple[float, ...]:
+    """Quantiles of scores that were never calibrated, from a noised count of their log-odds."""
+    return tuple(1 / (1 + np.exp(-calibration.typical_scores(counts, deviation))))

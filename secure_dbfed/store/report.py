@@ -20,7 +20,16 @@ Section = dict[str, Any]  # a part as it is stored
 class ClientPrivacy(Part):
     name: Shared[str]
     epsilon: Shared[float | None]
-    releases: Shared[tuple[Release, ...]]
+    releases: Shared[tuple[Release, ...]]  # of the training rows
+    test_releases: Shared[tuple[Release, ...]] = ()
+    validation_releases: Shared[tuple[Release, ...]] = ()
+
+    @property
+    def parts(self) -> dict[str, tuple[Release, ...]]:
+        """A row takes part in one of these ways, so ε is that of the costliest."""
+        each = self.releases, self.validation_releases, self.test_releases
+        named = zip(("training", "validation", "test"), each, strict=True)
+        return {part: releases for part, releases in named if releases}
 
 
 class Training(Part):
@@ -105,7 +114,7 @@ class DataReport(Part):
     sensitive: Shared[list[str]]
     training_rows: Shared[int]
     test_rows: Shared[int]
-    rows_left_out: int
+    rows_left_out: int | None
     clients: Shared[Sequence[SiteRows]]
     counted: Shared[str] = "rows"  # what `training_rows` and the clients' `rows` count: or "people"
     person: Shared[str | None] = None
@@ -155,8 +164,9 @@ class LearningPoint(Part):
 
 class LearningCurve(Part):
     rows: Shared[int]
-    smallest_class: int  # these two count people, and decide what a page may draw
-    smallest_group: int
+    smallest_class: int = 0  # these two count people, and decide what a page may draw
+    smallest_group: int = 0
+    noise: Shared[dict[str, float | None] | None] = None  # under ε, the usual deviation of a point
     points: Shared[list[LearningPoint]]
 
 

@@ -142,7 +142,7 @@ class SweepPlan:
     def _training(self, seed: int, method: str, epsilon: float | None, *values: Any) -> Training:
         varied = dict(zip(self._varied, values, strict=True))
         settings = self._shared | varied | {"seed": seed, "method": method, "dp_epsilon": epsilon}
-        settings["validation"] = self.validation
+        settings |= {"validation": self.validation, "noise_test_counts": False}
         settings |= self._with_sgd if settings.get("optimizer") == "sgd" else {}
         # An option that this training does not read would only repeat it, and spend ε again.
         for name in varied.keys() & _only_for_others(method, epsilon):

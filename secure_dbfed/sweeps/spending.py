@@ -10,7 +10,12 @@ from secure_dbfed.core.sharing import colluders_assumed
 from secure_dbfed.core.units import unit_of
 from secure_dbfed.data.examples import Dataset
 from secure_dbfed.errors import InputError, listing
-from secure_dbfed.results.privacy import always_not_covered, epsilon_alone
+from secure_dbfed.results.privacy import (
+    EXACT_TESTS,
+    EXACT_VALIDATION,
+    always_not_covered,
+    epsilon_alone,
+)
 from secure_dbfed.runs.budget import lifetime_of
 from secure_dbfed.store.report import ClientPrivacy
 from secure_dbfed.sweeps.folder import SweepFolder
@@ -68,7 +73,12 @@ def composed_privacy(
         unit=unit,
         accountant=" and ".join(sorted({one.accountant for one in composed.values()})),
         trainings=len(begun),
-        not_covered=[*dataset.notices.not_covered, *always_not_covered(unit)],
+        not_covered=[
+            *dataset.notices.not_covered,
+            EXACT_TESTS,
+            EXACT_VALIDATION,
+            *always_not_covered(unit),
+        ],
         schema_drafted=dataset.has_drafted_schema,
         clients=[
             ClientPrivacy(name=name, epsilon=one.epsilon, releases=tuple(one.releases))

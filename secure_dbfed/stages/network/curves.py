@@ -18,28 +18,58 @@ from secure_dbfed.federation.stage import State
 from secure_dbfed.models.predictor import predictor_of
 from secure_dbfed.models.spec import Weights
 from secure_dbfed.stages.network.trainer import Trainer
+from secure_dbfed.stages.network.validation import NoisedMeasures
 from secure_dbfed.store.arrays import Arrays
 from secure_dbfed.store.report import Section
 
 TRAINING, VALIDATION, TEST = "training", "validation", "test"
+NOISED = "noised"  # the validation rows, as far as ε lets them be seen
 MEASURES = ("loss", "accuracy", "auc", "demographic_parity_gap")
 
 _LEAST_PROBABILITY = 1e-12
+_NOISE = "noise"  # for each noised point: the rows that it counted, and each measure's deviation
+_MOST_NOISE = 0.05  # beyond which a point says nothing
 
 
 class LearningCurves:
-    """`rows` are named by their kind. The figures are exact, so under DP none is a training row."""
+    """`rows` are named by their kind, and their figures are exact.
+
+    Where ε covers the validation rows, reports and choices rest on the `NOISED` curve alone.
+    """
 
     def __init__(self, trainer: Trainer, rows: Mapping[str, ExactRows]) -> None:
         self.rows, self._trainer = {kind: own.examples for kind, own in rows.items()}, trainer
         self._block = trainer.schedule.rounds_per_checkpoint
         # Of their full size from the start, since room for a checkpoint is held before it is made.
-        shape = math.ceil(trainer.schedule.rounds / self._block), 1 + len(MEASURES)
-        self._tables = {kind: np.full(shape, np.nan) for kind in rows}
+        self._shape = math.ceil(trainer.schedule.rounds / self._block), 1 + len(MEASURES)
+        self._tables = {kind: np.full(self._shape, np.nan) for kind in rows}
+        self.noised: NoisedMeasures | None = None
+
+    def protect(self, measures: NoisedMeasures) -> None:
+        self.noised = measures
+        self._tables |= {kind: np.full(self._shape, np.nan) for kind in (NOISED, _NOISE)}
 
     def record(self, state: State, round_: int) -> None:
+        place = (round_ - 1) // self._block
         for kind, rows in self.rows.items():
-            self._tables[kind][(round_ - 1) // self._block] = round_, *self._measure(state, rows)
+            self._tables[kind][place] = round_, *self._measure(state, rows)
+        if self.noised:
+            count, estimates = self.noised.at(round_)
+            values, noise = np.array(estimates).T
+            self._tables[NOISED][place] = round_, *np.where(noise <= _MOST_NOISE, values, np.nan)
+            self._tables[_NOISE][place] = count, *noise
+
+    def noise(self, measure: str) -> np.ndarray:
+        """The deviation in each point of the noised curve."""
+        return self.series(_NOISE, measure)[1]
+
+    @property
+    def validation_rows(self) -> int:
+        """Under ε, the mean of the noised counts."""
+        if not self.noised:
+            return len(self.rows[VALIDATION])
+        counts = self.series(_NOISE, "loss")[0]
+        return max(0, round(counts.mean())) if len(counts) else 0
 
     def points(self, kind: str) -> list[Section]:
         table = self._tables[kind]
@@ -90,14 +120,23 @@ class EarlyStopping:
 
     @property
     def best_round(self) -> int | None:
-        """The first of equals."""
-        rounds, values = self.curves.series(VALIDATION, self.monitor)
+        """The first of equals. With noise, the last that may well be as good as the best."""
+        rounds, values = self.curves.series(self._kind, self.monitor)
+        if not len(rounds):
+            return None
         costs = np.nan_to_num(values if self.monitor == "loss" else -values, nan=np.inf)
-        return int(rounds[costs.argmin()]) if len(rounds) else None
+        if not self.curves.noised:
+            return int(rounds[costs.argmin()])
+        is_close = costs <= costs.min() + self.curves.noise(self.monitor)
+        return int(rounds[is_close | np.isnan(values)][-1])
+
+    @property
+    def _kind(self) -> str:
+        return NOISED if self.curves.noised else VALIDATION
 
     @property
     def last_round(self) -> int:
-        return int(self.curves.series(VALIDATION, self.monitor)[0].max(initial=0))
+        return int(self.curves.series(self._kind, self.monitor)[0].max(initial=0))
 
     @property
     def has_stopped(self) -> bool:

@@ -1,6 +1,7 @@
 """A network, as the core asks a model about rows."""
 
 import zlib
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -74,3 +75,22 @@ class NetworkModel:
             objective=objective,
             penalty=query.penalty,
         )
+
+
+@dataclass(frozen=True)
+class OwnModels(NetworkModel):
+    """Where each site has its own, a row is scored by the one that a hash of its inputs picks.
+
+    One count of the test rows then speaks for the sites' models on average, on all sites' rows.
+    """
+
+    weights: Callable[[], Sequence[Weights]]
+
+    def outputs(self, inputs: Inputs) -> Tensor:
+        each, found = self.weights(), torch.zeros(len(inputs), self.trainer.objective.outputs)
+        rows = (inputs.take(row[None]).cpu().numpy() for row in torch.arange(len(inputs)))
+        picks = np.array([zlib.crc32(row.tobytes()) % len(each) for row in rows], np.int64)
+        for site in np.unique(picks):
+            own = np.flatnonzero(picks == site)
+            found[own] = self.trainer.outputs(each[site], inputs.select(own))
+        return found

@@ -1,0 +1,285 @@
+"""A model's accuracy and fairness from noised counts. A figure that is mostly noise is withheld.
+
+Gaps compare only the rates that are shown, and the findings name the groups that this leaves out.
+"""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from secure_dbfed.errors import listing
+from secure_dbfed.fairness import metrics
+from secure_dbfed.fairness.assessment import Vocabulary, collapse_notices, collapsed_to, number
+from secure_dbfed.fairness.bootstrap import fairness_intervals
+from secure_dbfed.fairness.criteria import CRITERIA, Target, metric_of
+from secure_dbfed.fairness.fitting import parts_and_bases
+from secure_dbfed.fairness.groups import is_catch_all
+from secure_dbfed.fairness.noised import (
+    MOST_REACH,
+    USEFUL_REACH,
+    NoisedMargins,
+    Rates,
+    Totals,
+    count_or_none,
+    deviations,
+    noised_margins,
+    rate_deviations,
+    resample_with_noise,
+    rows_needed,
+    shares_of,
+)
+from secure_dbfed.fairness.sections import (
+    ClassRates,
+    FairTarget,
+    Findings,
+    Group,
+    GroupAccuracy,
+    Summary,
+)
+from secure_dbfed.fairness.verdict import gap_interval, widest
+from secure_dbfed.notices import Code, Notice
+
+_RATES = "selection_rate", "true_positive_rate", "false_positive_rate"  # as in `Margins.rates`
+_WIDEST_GAP = 2 * MOST_REACH
+_SURELY_MOST = 0.85  # the least that the share of a class must be, for a collapse to be stated
+
+Estimates = dict[str, tuple[float, list[float]]]  # the metrics that are shown, with their intervals
+
+
+@dataclass(frozen=True)
+class NoisedTable:
+    counts: np.ndarray  # [group, true, predicted]
+    deviation: float  # of the noise in each of those cells
+    totals: Totals
+    names: Vocabulary
+
+    @cached_property
+    def margins(self) -> NoisedMargins:
+        return noised_margins(self.counts)
+
+    @cached_property
+    def rates(self) -> Rates:
+        """Each is [rate, group, class]. A group that may be empty has none."""
+        classes = len(self.names.classes)
+        noise = rate_deviations(self.deviation, classes)
+        return Rates.of(*parts_and_bases(self.margins), noise, classes)
+
+    @cached_property
+    def accuracy(self) -> Rates:
+        right, classes = self.margins.correct.sum(-1), len(self.names.classes)
+        return Rates.of(right, self.margins.rows, self.deviation, classes)
+
+    @cached_property
+    def sizes(self) -> list[int | None]:
+        noise = self.deviation * len(self.names.classes)
+        return [count_or_none(rows, noise) for rows in self.margins.rows]
+
+    @cached_property
+    def estimates(self) -> Estimates:
+        return self.among(self.names.groups)
+
+    @property
+    def judged(self) -> list[int]:
+        classes = len(self.names.classes)
+        return [self.names.positive] if classes == 2 else list(range(classes))
+
+    def compared(self, groups: Collection[str]) -> tuple[np.ndarray, np.ndarray]:
+        """The counts of those groups that show a rate, and which of their rates are withheld."""
+        withheld = np.isnan(self.rates.values)
+        kept = ~withheld.all((0, 2)) & [name in groups for name in self.names.groups]
+        return self.counts[kept], withheld[:, kept]
+
+    def among(self, groups: Collection[str]) -> Estimates:
+        counts, withheld = self.compared(groups)
+        if len(counts) < 2:
+            return {}
+        margins, positive = noised_margins(counts, withheld), self.names.positive
+        values = metrics.fairness(margins, positive)
+        drawn = resample_with_noise(counts, self.deviation, withheld)
+        return {
+            name: (float(values[name]), list(ends))
+            for name, ends in fairness_intervals(margins, drawn, positive).items()
+            if ends and _says_something(name, *ends)
+        }
+
+    def unmeasured(self, target: Target) -> list[str]:
+        """The groups of which a rate that this gap compares is withheld."""
+        lacking = np.isnan(self.rates.values[target.rates][..., self.judged]).any((0, 2))
+        return [name for name, lacks in zip(self.names.groups, lacking, strict=True) if lacks]
+
+    def expected(self, groups: Sequence[str]) -> list[str]:
+        """Without a group of the unlisted values in which no rows are seen."""
+        sizes = dict(zip(self.names.groups, self.sizes, strict=True))
+        return [name for name in groups if sizes[name] or not is_catch_all(name)]
+
+    def overall(self) -> tuple[NoisedMargins, bool]:
+        """Of all rows as one group, and whether most of them surely get one class."""
+        (wrong, right), groups = self.totals.counts.T, len(self.counts)
+        if len(right) == 2:
+            table, noise = np.diag(right) + np.diag(wrong)[:, ::-1], self.totals.deviation
+        else:
+            table, noise = self.counts.sum(0), self.deviation * np.sqrt(groups)
+        shares = shares_of(table.sum(0), noise * np.sqrt(len(table)))
+        return noised_margins(table[None]), bool((shares.low >= _SURELY_MOST).any())
+
+
+def assess_noised(
+    table: NoisedTable,
+    *,
+    small_groups: Collection[str] = (),
+    collapse_cause: str | None = None,
+    auc: float | None = None,
+) -> Findings:
+    """As `assess` does for exact counts."""
+    names, accuracy, found = table.names, table.totals.accuracy(), table.estimates
+    every = metrics.fairness(table.margins, names.positive).keys()
+    large = [name for name in names.groups if name not in small_groups]
+    is_same = len(table.compared(large)[0]) == len(table.compared(names.groups)[0])
+    among_large = found if is_same else table.among(large)
+    truth = {}
+    if found:
+        perfect = noised_margins(table.compared(names.groups)[0]).with_perfect_predictions()
+        truth = metrics.fairness(perfect, names.positive)
+    shares = table.totals.class_shares().values
+    majority = number(shares[table.totals.counts.sum(1).argmax()])
+    overall, is_one_class = table.overall()
+    top = collapsed_to(overall) if is_one_class else None
+    notices = list(_withheld_notices(table))
+    if top is not None:
+        notices += collapse_notices(overall, names, collapse_cause, auc, is_exact=False)
+    elif majority is not None and accuracy.values <= majority:
+        text = "The model is not shown to be more accurate than predicting the majority class."
+        notices.append(Notice.of(Code.NO_BETTER_THAN_GUESSING, text))
+    return Findings(
+        accuracy=number(accuracy.values),
+        majority_class_accuracy=majority,
+        one_class=None if top is None else names.classes[top],
+        fairness={name: found[name][0] if name in found else None for name in every},
+        fairness_among_large_groups={
+            name: among_large[name][0] if name in among_large else None for name in every
+        },
+        small_groups=[name for name in names.groups if name in small_groups],
+        intervals={name: found[name][1] if name in found else None for name in every}
+        | {"accuracy": _interval(accuracy)},
+        true_labels={name: number(truth[name]) if name in found else None for name in every},
+        groups=_groups(table),
+        unmeasured_groups={metric_of(one): table.unmeasured(Target(one)) for one in CRITERIA},
+        test_rows_needed=rows_needed(table.deviation, len(names.classes)),
+        notices=notices,
+    )
+
+
+def judge_noised(target: Target, before: NoisedTable, after: NoisedTable) -> FairTarget:
+    """As `judge` does for exact counts. A group that could not be measured rules out "met"."""
+    names, metric, judged = after.names, metric_of(target.criterion), after.judged
+    old, new, classes = _summary(before), _summary(after), len(names.classes)
+    rates = after.rates.values[target.rates][..., judged]
+    low, high = 0.0, 1.0
+    if metric in after.estimates:
+        hits, rows = (part[target.rates][..., judged] for part in parts_and_bases(after.margins))
+        noise = rate_deviations(after.deviation, classes)[target.rates]
+        low, high = gap_interval(hits, rows, noise, classes, compared=~np.isnan(rates))
+    lacking = after.expected(after.unmeasured(target))
+    met = high <= target.max_gap and not lacking
+    overall, is_one_class = after.overall()
+    top = collapsed_to(overall) if is_one_class else None
+    was, now = before.totals.accuracy().values, after.totals.accuracy().values
+    # Both are of the same rows, so only their noise can set them apart by chance.
+    spread = after.totals.deviation * np.sqrt(2 * classes) / max(after.totals.counts.sum(), 1)
+
+    def worsened(name: str) -> bool:
+        first, second = before.estimates.get(name), after.estimates.get(name)
+        return bool(first and second and second[1][0] > first[1][1])
+
+    return FairTarget(
+        criterion=target.criterion,
+        metric=metric,
+        max_gap=target.max_gap,
+        verdict="met" if met else "missed" if low > target.max_gap else "inconclusive",
+        gap=new.metric(metric),
+        interval=[low, high],
+        one_class=None if top is None else names.classes[top],
+        empty_cells=lacking,
+        unmeasured_groups=after.unmeasured(target),
+        widest=widest(rates, names) if metric in after.estimates else None,
+        before=old,
+        after=new,
+        accuracy_paid=number(was - now),
+        accuracy_paid_noise=float(deviations() * spread),
+        worsened=[name for name in map(metric_of, CRITERIA) if name != metric and worsened(name)],
+    )
+
+
+def _says_something(metric: str, low: float, high: float) -> bool:
+    if metric == "skewed_error_ratio":
+        return high <= 4 * low
+    if metric.endswith("_variance"):  # of two rates, it is half of their gap's square
+        low, high = (2 * low) ** 0.5, (2 * high) ** 0.5
+    return high - low <= _WIDEST_GAP
+
+
+def _interval(rates: Rates, *place: int) -> list[float] | None:
+    ends = [float(rates.low[place]), float(rates.high[place])]
+    return None if np.isnan(ends[0]) else ends
+
+
+def _groups(table: NoisedTable) -> list[Group]:
+    names, margins, rates = table.names, table.margins, table.rates
+    base = Rates.of(margins.actual, margins.rows[:, None], table.deviation, len(names.classes))
+
+    def rates_of(group: int, label: int) -> dict[str, float | None]:
+        values = base.values[group, label], *rates.values[:, group, label]
+        return dict(zip(("base_rate", *_RATES), map(number, values), strict=True))
+
+    return [
+        Group(
+            name=name,
+            rows=table.sizes[group],
+            accuracy=number(table.accuracy.values[group]),
+            accuracy_interval=_interval(table.accuracy, group),
+            **rates_of(group, names.positive),
+            intervals={"base_rate": _interval(base, group, names.positive)}
+            | {rate: _interval(rates, n, group, names.positive) for n, rate in enumerate(_RATES)},
+            by_class={
+                label: ClassRates(**rates_of(group, n)) for n, label in enumerate(names.classes)
+            },
+        )
+        for group, name in enumerate(names.groups)
+    ]
+
+
+def _summary(table: NoisedTable) -> Summary:
+    every, found = metrics.fairness(table.margins, table.names.positive), table.estimates
+    return Summary(
+        accuracy=number(table.totals.accuracy().values),
+        fairness={name: found[name][0] if name in found else None for name in every},
+        groups=[
+            GroupAccuracy(name=name, accuracy=number(accuracy))
+            for name, accuracy in zip(table.names.groups, table.accuracy.values, strict=True)
+        ],
+    )
+
+
+def _withheld_notices(table: NoisedTable) -> Iterator[Notice]:
+    classes = len(table.names.classes)
+    lacking = {name for one in CRITERIA for name in table.unmeasured(Target(one))}
+    groups = table.expected([name for name in table.names.groups if name in lacking])
+    gaps = [metric_of(one) for one in CRITERIA if metric_of(one) not in table.estimates]
+    if not (groups or gaps):
+        return
+    found = "Some gaps are withheld, since the test rows are too few for the noise."
+    if groups:
+        found = (
+            f"The groups {listing(groups)} have too few test rows for the noise, in all or of one "
+            "outcome. Some of their rates are withheld, so the gaps may be wider than shown."
+        )
+    in_a_class = rows_needed(table.deviation / np.sqrt(classes), classes)
+    yield Notice.of(
+        Code.NOISY_TEST_COUNTS,
+        f"{found} To know a rate within {USEFUL_REACH:g} would take about "
+        f"{rows_needed(table.deviation, classes):,} test rows in a group, and {in_a_class:,} of an "
+        "outcome for the rates within it. Add rows, raise --dp-epsilon, or use the evaluate "
+        "command on rows that you hold.",
+    )
