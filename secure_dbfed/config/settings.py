@@ -298,9 +298,7 @@ def with_test_counts(settings: Mapping[str, Any]) -> dict[str, Any]:
     if (exact := rest.pop("exact_test_counts", None)) is None:
         return rest
     if not isinstance(exact, bool) or rest.get("noise_test_counts") == exact:
-        raise InputError(
-            "Give --exact-test-counts or --noise-test-counts, and not both."
-        )
+        raise InputError("Give --exact-test-counts or --noise-test-counts, and not both.")
     return rest | {"noise_test_counts": False} if exact else rest
 
 

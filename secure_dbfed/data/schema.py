@@ -11,6 +11,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
 from secure_dbfed.data.spelling import name_key, value_key
 from secure_dbfed.errors import InputError, listing, suggestion
+from secure_dbfed.fairness.groups import OTHER
 from secure_dbfed.storage import Document, read_document
 
 MOST_COLUMNS = 5000
@@ -23,7 +24,7 @@ MOST_DEFAULT_KNOTS, SHARED_KNOTS = 32, 2000  # for one number, and for all of th
 # A value is written into a drafted schema only if this many rows share it, or lie beyond it.
 FEWEST_ROWS = 5
 
-POOLED = "(other)"
+POOLED = OTHER
 MISSING_MARKERS = ("?", "NA", "n/a", "#N/A", "NaN", "null")
 
 _HEADER = """\

@@ -24,7 +24,7 @@ from secure_dbfed.runs.sources import Supplied
 from secure_dbfed.store.membership import membership_of
 from secure_dbfed.store.report import ClientPrivacy
 
-_METRICS = ("accuracy", "fairness", "intervals")
+_METRICS = "accuracy", "fairness", "intervals", "unmeasured_groups"
 _HANDOVER = "handover"
 
 
@@ -125,7 +125,7 @@ class SiteRun:
         if config.encrypt or config.adapts:
             return FinalMetrics(metrics=None)
         report = self._folder.read_report()
-        return FinalMetrics(metrics={name: report[name] for name in _METRICS})
+        return FinalMetrics(metrics={name: report[name] for name in _METRICS if name in report})
 
     def _all_spending(self, request: Finish) -> list[ClientPrivacy]:
         """A site that has left stated nothing, and can have spent no more than its plan."""

@@ -11,9 +11,10 @@ from secure_dbfed.fairness import metrics
 from secure_dbfed.fairness.bootstrap import (
     fairness_intervals,
     percentile_interval,
+    proportion_interval,
+    resample,
 )
 from secure_dbfed.fairness.confusion import Margins
-from secure_dbfed.fairness.noised import margins_of, rate_interval, resample_with_noise
 from secure_dbfed.fairness.person_bootstrap import as_independent
 from secure_dbfed.fairness.sections import (
     CellSizes,
@@ -50,21 +51,20 @@ def number(value: Any) -> float | None:
 def assess(
     counts: np.ndarray,
     names: Vocabulary,
-    deviation: float = 0.0,
     *,
     small_groups: Collection[str] = (),
     collapse_cause: str | None = None,
     auc: float | None = None,
     by_person: Margins | None = None,
 ) -> Findings:
-    """`deviation` is that of the noise in each cell of the counts.
+    """Of exact counts.
 
     Only `fairness_among_large_groups` leaves out the `small_groups`. If the model has collapsed,
     `one_class` is set and the first notice says so. It ends with the sentence `collapse_cause`.
     Pass the `auc` of scores that rank well: a rare outcome is then not judged by accuracy.
     `by_person` are resamples of people, which then take the place of resampled rows.
     """
-    margins, resampled = margins_of(counts), by_person or resample_with_noise(counts, deviation)
+    margins, resampled = Margins.of(counts), by_person or resample(counts)
     values = metrics.fairness(margins, names.positive)
     intervals = fairness_intervals(margins, resampled, names.positive)
     intervals["accuracy"] = percentile_interval(metrics.accuracy(resampled))
@@ -72,7 +72,7 @@ def assess(
     large = np.array([name not in small_groups for name in names.groups])
     among_large = dict.fromkeys(values, np.array(np.nan))
     if large.sum() > 1 and counts[large].sum() > 0:
-        among_large = metrics.fairness(margins_of(counts[large]), names.positive)
+        among_large = metrics.fairness(Margins.of(counts[large]), names.positive)
     return Findings(
         accuracy=number(metrics.accuracy(margins)),
         majority_class_accuracy=number(_class_shares(margins)[1].max()),
@@ -82,12 +82,11 @@ def assess(
         small_groups=[name for name in names.groups if name in small_groups],
         intervals={name: list(ends) if ends else None for name, ends in intervals.items()},
         true_labels={name: number(value) for name, value in truth.items()},
-        groups=_groups(margins, names, deviation, by_person),
+        groups=_groups(margins, names, by_person),
         notices=[
-            *_collapse(margins, names, collapse_cause, auc),
+            *collapse_notices(margins, names, collapse_cause, auc),
             *_undefined(margins, names),
             *_thin_cells(margins, names),
-            *_swamped(margins, names, deviation),
         ],
     )
 
@@ -136,9 +135,7 @@ def average(by_site: Mapping[str, Findings]) -> Findings:
     return together
 
 
-def _groups(
-    margins: Margins, names: Vocabulary, deviation: float, by_person: Margins | None
-) -> list[Group]:
+def _groups(margins: Margins, names: Vocabulary, by_person: Margins | None) -> list[Group]:
     rates = {
         "base_rate": margins.base_rates,
         "selection_rate": margins.selection_rates,
@@ -148,7 +145,7 @@ def _groups(
     right, rows = margins.correct.sum(-1), margins.rows
     if by_person:
         right, rows = as_independent(right, rows, by_person.correct.sum(-1), by_person.rows)
-    low, high = rate_interval(right, rows, deviation, len(names.classes))
+    low, high = proportion_interval(right, rows)
 
     def rates_of(group: int, label: int) -> dict[str, float | None]:
         return {name: number(values[group, label]) for name, values in rates.items()}
@@ -156,7 +153,7 @@ def _groups(
     return [
         Group(
             name=name,
-            rows=max(0, int(margins.rows[group])),
+            rows=int(margins.rows[group]),
             accuracy=number(margins.group_accuracy[group]),
             accuracy_interval=[float(low[group]), float(high[group])],
             **rates_of(group, names.positive),
@@ -183,9 +180,17 @@ def collapsed_to(margins: Margins) -> int | None:
     return top if crowded or overrun else None
 
 
-def _collapse(
-    margins: Margins, names: Vocabulary, cause: str | None, auc: float | None
+def collapse_notices(
+    margins: Margins,
+    names: Vocabulary,
+    cause: str | None,
+    auc: float | None,
+    *,
+    is_exact: bool = True,
 ) -> Iterator[Notice]:
+    def told(exact: str, rough: str = "") -> str | Exact:
+        return Exact(exact, rough) if is_exact else rough
+
     shares, actual = _class_shares(margins)
     top, positive = collapsed_to(margins), names.positive
     if auc is not None and actual[positive] < RARE_SHARE and top != positive:
@@ -193,18 +198,18 @@ def _collapse(
             yield Notice.of(
                 Code.RARE_OUTCOME,
                 f"The outcome is rare, and the model gives {names.classes[positive]!r} to ",
-                Exact(f"only {shares[positive]:.1%}", "few"),
+                told(f"only {shares[positive]:.1%}", "few"),
                 " of the rows, so its small gaps do not show fairness. Its scores do rank the rows",
-                Exact(f", with an AUC of {auc:.3f}"),
+                told(f", with an AUC of {auc:.3f}"),
                 ". Use them, or place the cut-off with --min-recall or --select-share.",
             )
     elif top is not None:
         yield Notice.of(
             Code.COLLAPSED,
             f"The model has collapsed: it predicts {names.classes[top]!r} for ",
-            Exact(f"{shares[top]:.1%}", "nearly all"),
+            told(f"{shares[top]:.1%}", "nearly all"),
             " of the rows. Its small gaps do not show fairness.",
-            Exact(f" The majority class alone has accuracy {actual.max():.3f}."),
+            told(f" The majority class alone has accuracy {actual.max():.3f}."),
             f" {cause}" if cause else "",
         )
     elif metrics.accuracy(margins) <= actual.max():
@@ -230,22 +235,11 @@ def _undefined(margins: Margins, names: Vocabulary) -> Iterator[Notice]:
         )
 
 
-def _swamped(margins: Margins, names: Vocabulary, deviation: float) -> Iterator[Notice]:
-    # A group's row count has `classes` deviations of noise. Ten of those leave rates a tenth off.
-    if small := np.flatnonzero(margins.rows < 10 * deviation * len(names.classes)).tolist():
-        yield Notice.of(
-            Code.NOISY_TEST_COUNTS,
-            f"The noise in the test counts is large beside the groups "
-            f"{listing(names.groups[group] for group in small)}, so their rates and the gaps say "
-            "little. Read the intervals, or use the evaluate command on rows that you hold.",
-        )
-
-
 def _thin_cells(margins: Margins, names: Vocabulary) -> Iterator[Notice]:
-    rows = dict(zip(names.groups, margins.rows.clip(0).tolist(), strict=True))
+    rows = dict(zip(names.groups, margins.rows.tolist(), strict=True))
     cells = {
         f"{group} / {label}": count
-        for group, counts in zip(names.groups, margins.actual.clip(0).tolist(), strict=True)
+        for group, counts in zip(names.groups, margins.actual.tolist(), strict=True)
         for label, count in zip(names.classes, counts, strict=True)
         if rows[group]
     }

@@ -9,6 +9,7 @@ from secure_dbfed.errors import listing
 from secure_dbfed.fairness.assessment import Vocabulary
 from secure_dbfed.fairness.criteria import Target
 from secure_dbfed.fairness.fitting import Fit, Fitter
+from secure_dbfed.fairness.groups import is_catch_all
 from secure_dbfed.fairness.sections import (
     RuleFit,
 )
@@ -40,12 +41,15 @@ def describe_fit(
         share_selected=float(fit.shares[names.positive]),
         share_without_rule=float(fit.own_shares[names.positive]),
     )
+    # Under DP a group of unlisted values is always there. That it has few rows is no news.
+    usual = [name for name in fitter.small_groups() if fitter.deviation and is_catch_all(name)]
+    lacks = [name for name, sites in zip(names.groups, lacking, strict=True) if sites]
     notices = [
         *[Notice.of(Code.TARGET_MISSED_IN_TRAINING, _miss(fitter, apart))] * missed,
-        *_left_out(fitter, section.groups_left_out),
+        *_left_out(fitter, section.groups_left_out, usual),
         *_uncertain(fit, names),
         *_doubtful_share(fitter, float(fit.shares[names.positive])),
-        *_lacking([name for name, sites in zip(names.groups, lacking, strict=True) if sites]),
+        *_lacking([name for name in lacks if name not in usual]),
     ]
     return section, notices
 
@@ -85,8 +89,8 @@ def _miss(fitter: Fitter, apart: dict[str, Any] | None) -> str:
     )
 
 
-def _left_out(fitter: Fitter, left_out: list[str]) -> Iterator[Notice]:
-    if small := fitter.small_groups():
+def _left_out(fitter: Fitter, left_out: list[str], usual: list[str]) -> Iterator[Notice]:
+    if small := [name for name in fitter.small_groups() if name not in usual]:
         judged = ", by the noised counts" if fitter.deviation else ""
         yield Notice.of(
             Code.GROUPS_OUTSIDE_RULE,
@@ -94,7 +98,7 @@ def _left_out(fitter: Fitter, left_out: list[str]) -> Iterator[Notice]:
             f"under {fitter.min_group_size:,}{judged}. It does not hold them to the target, but "
             "the gaps and the verdict still count them. Merge groups, or lower --min-group-size.",
         )
-    if thin := [name for name in left_out if name not in small]:
+    if thin := [name for name in left_out if name not in (*small, *usual)]:
         remedy = ", or raise --dp-epsilon" if fitter.deviation else ""
         yield Notice.of(
             Code.GROUPS_OUTSIDE_RULE,

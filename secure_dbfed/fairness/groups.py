@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+OTHER = "(other)"  # the group of all values that a schema does not list
+
 # On fewer rows, a rate's standard error can exceed 0.05.
 _ENOUGH_ROWS = 100
 _PART_OF_AN_EQUAL_SHARE = 5
@@ -28,3 +30,8 @@ def small_groups_by_test_rows(
         min_group_size = default_min_group_size(training_rows, len(groups))
     sizes = counts.sum((1, 2)).clip(0)
     return small_groups(training_rows * sizes / max(sizes.sum(), 1), groups, min_group_size)
+
+
+def is_catch_all(group: str) -> bool:
+    """Under DP such a group exists whether or not any row needs it, and it is usually empty."""
+    return OTHER in group.split(" & ")

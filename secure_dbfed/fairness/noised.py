@@ -1,14 +1,19 @@
-"""Margins and intervals from confusion counts with Gaussian noise in every cell.
+"""Rates and intervals from confusion counts with Gaussian noise in every cell.
 
-`deviation` is that of one cell's noise. With 0, each function gives the plain result.
+`deviation` is that of one cell's noise.
 """
 
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from secure_dbfed.fairness.bootstrap import CONFIDENCE, RESAMPLES, proportion_interval, resample
 from secure_dbfed.fairness.confusion import Margins, ratio
+
+MOST_REACH = 0.2  # a rate whose interval reaches further to either side is withheld
+USEFUL_REACH = 0.1
 
 
 class Totals(NamedTuple):
@@ -17,24 +22,85 @@ class Totals(NamedTuple):
     counts: np.ndarray  # [true class, whether it was predicted]
     deviation: float
 
+    @classmethod
+    def summed(cls, counts: np.ndarray, deviation: float) -> "Totals":
+        """For want of counts of their own. The deviation is that of the noisiest cell."""
+        table, (groups, classes, _) = counts.sum(0), counts.shape
+        right = table.diagonal()
+        noise = deviation * np.sqrt(groups * (classes - 1))
+        return cls(np.stack([table.sum(1) - right, right], 1), float(noise))
 
-class _NoisedMargins(Margins):
+    @property
+    def rows(self) -> int | None:
+        return count_or_none(self.counts.sum(), self.deviation * np.sqrt(self.counts.size))
+
+    def accuracy(self) -> "Rates":
+        scale = np.sqrt(len(self.counts) / 2)
+        return Rates.of(self.counts[:, 1].sum(), self.counts.sum(), self.deviation * scale, 2)
+
+    def class_shares(self) -> "Rates":
+        return shares_of(self.counts.sum(1), self.deviation * np.sqrt(2))
+
+
+class Rates(NamedTuple):
+    """With their intervals. All three are NaN where a rate is withheld."""
+
+    values: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+
+    @classmethod
+    def of(
+        cls, hits: np.ndarray, rows: np.ndarray, deviation: float | np.ndarray, classes: int
+    ) -> "Rates":
+        values = ratio(hits, rows).clip(0, 1)
+        low, high = rate_interval(hits, rows, deviation, classes)
+        says_something = np.maximum(values - low, high - values) <= MOST_REACH
+        return cls(*(np.where(says_something, one, np.nan) for one in (values, low, high)))
+
+
+def shares_of(counts: np.ndarray, deviation: float) -> Rates:
+    """Each count's share of them all."""
+    return Rates.of(counts, counts.sum(), deviation / np.sqrt(len(counts)), len(counts))
+
+
+def count_or_none(count: float, deviation: float) -> int | None:
+    """None for a count that may be mostly noise, as that of no rows is."""
+    return int(count) if count >= 4 * deviation else None
+
+
+def rate_deviations(deviation: float, classes: int) -> np.ndarray:
+    """For each of `Margins.rates`, since a rate among one class sums fewer cells."""
+    return np.asarray(deviation * np.sqrt([1, 1 / classes, 1 - 1 / classes])[:, None, None])
+
+
+@dataclass(frozen=True)
+class NoisedMargins(Margins):
     """Only a finished rate is clipped. Clipping counts would turn noise into rows and errors."""
+
+    withheld: Sequence[np.ndarray | bool] = (False,) * 3  # marks [group, class] in each of `rates`
 
     def rate(self, part: np.ndarray, whole: np.ndarray) -> np.ndarray:
         return np.asarray(ratio(part, whole).clip(0, 1))
 
+    @property
+    def rates(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        each = zip(super().rates, self.withheld, strict=True)
+        first, second, third = (np.where(withheld, np.nan, own) for own, withheld in each)
+        return first, second, third
 
-def margins_of(counts: np.ndarray) -> Margins:
-    # Where noise has swallowed every row, a flat table stands for knowing nothing.
-    return _NoisedMargins.of(counts if counts.sum() > 0 else np.ones_like(counts))
+
+def noised_margins(counts: np.ndarray, withheld: np.ndarray | None = None) -> NoisedMargins:
+    plain = Margins.of(counts)
+    margins = NoisedMargins(plain.actual, plain.predicted, plain.correct)
+    return margins if withheld is None else replace(margins, withheld=list(withheld))
 
 
-def resample_with_noise(counts: np.ndarray, deviation: float) -> Margins:
+def resample_with_noise(
+    counts: np.ndarray, deviation: float, withheld: np.ndarray
+) -> NoisedMargins:
     """Each resample differs from the counts by a draw of rows and by a draw of noise."""
-    if not deviation:
-        return resample(counts)
-    table = counts.clip(0) if (counts > 0).any() else np.ones_like(counts)
+    table = counts.clip(0)
     drawn, centre = resample(table), Margins.of(counts - table)
     generator = np.random.default_rng(1)
     noise = [Margins.of(generator.normal(0, deviation, counts.shape)) for _ in range(RESAMPLES)]
@@ -43,23 +109,23 @@ def resample_with_noise(counts: np.ndarray, deviation: float) -> Margins:
         draws = np.stack([getattr(one, name).copy() for one in noise])
         return np.asarray(getattr(drawn, name) + getattr(centre, name) + draws)
 
-    return _NoisedMargins(moved("actual"), moved("predicted"), moved("correct"))
+    return NoisedMargins(moved("actual"), moved("predicted"), moved("correct"), list(withheld))
 
 
 def rate_interval(
     hits: np.ndarray,
     rows: np.ndarray,
-    deviation: float,
-    classes: int,
+    deviation: float | np.ndarray = 0.0,
+    classes: int = 2,
     confidence: float = CONFIDENCE,
 ) -> tuple[np.ndarray, np.ndarray]:
     """The exact interval for hits / rows, widened by the noise in both."""
     rows = rows.clip(0)
     hits = hits.clip(0, rows)
     low, high = proportion_interval(hits, rows, confidence)
-    if not deviation:
+    if not np.any(deviation):
         return low, high
-    reach = deviation * _deviations(confidence)
+    reach = deviation * deviations(confidence)
     rate = np.nan_to_num(ratio(hits, rows), nan=0.5)
     # Of any rate, at most `classes` cells are hits, and the rest of a group's cells are misses.
     spread = reach * np.sqrt(classes * ((1 - rate) ** 2 + (classes - 1) * rate**2))
@@ -68,22 +134,14 @@ def rate_interval(
     return (rate - down).clip(0, 1), (rate + up).clip(0, 1)
 
 
-def noise_in_change(margins: Margins, deviation: float, metric: str) -> float:
-    """How far noise alone may put the accuracy or a gap apart in two tables of the same rows."""
-    groups, classes = margins.actual.shape
-    spread = deviation * np.sqrt(2 * classes * (classes - 1)) * _deviations(CONFIDENCE)
-    if metric == "accuracy":
-        return float(spread * np.sqrt(groups) / margins.rows.sum())
-    bases = margins.rows if metric == "demographic_parity_gap" else margins.actual
-    return float(spread * np.sqrt(2) / max(bases.min(), 1))
+def rows_needed(deviation: float, classes: int) -> int:
+    """For a rate among them to be known to within `USEFUL_REACH`, to two digits."""
+    rows = np.geomspace(100, 1e9, 400)
+    low, high = rate_interval(rows / 2, rows, deviation, classes)
+    return int(float(f"{rows[(high - low <= 2 * USEFUL_REACH).argmax()]:.2g}"))
 
 
-def may_be_empty(margins: Margins, deviation: float) -> np.ndarray:
-    """The cells [group, class] whose rows cannot be told from noise."""
-    return np.asarray(margins.actual <= 2 * deviation * np.sqrt(margins.actual.shape[-1]))
-
-
-def _deviations(confidence: float) -> float:
+def deviations(confidence: float = CONFIDENCE) -> float:
     from scipy.special import ndtri  # slow to import
 
     return -float(ndtri((1 - confidence) / 2))

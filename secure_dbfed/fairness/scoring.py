@@ -24,6 +24,14 @@ SMALLEST_SHOWN = 10  # people in a cell of anything that may be shared
 _RESAMPLES = 400
 _BINS_FOR_INTERVALS = 100
 _MOST_STEPS = 20  # of a curve
+# With noise, a figure whose interval is wider is withheld.
+_WIDEST = {
+    "auc": 0.3,
+    "average_precision": 0.4,
+    "brier": 0.15,
+    "calibration_error": 0.2,
+    "mean_score": 0.2,
+}
 _TENTHS = np.arange(1, 10) / 10
 
 
@@ -118,20 +126,23 @@ class ScoreCounts:
 
 def score_metrics(scores: np.ndarray, counts: np.ndarray) -> dict[str, np.ndarray]:
     """Of `counts[..., score, whether positive]`. Ties count as scikit-learn counts them."""
+    return {name: values.clip(0, 1) for name, values in _unclipped(scores, counts).items()}
+
+
+def _unclipped(scores: np.ndarray, counts: np.ndarray) -> dict[str, np.ndarray]:
     others, positives, rows = counts[..., 0], counts[..., 1], counts.sum(-1)
     all_others, all_positives, all_rows = others.sum(-1), positives.sum(-1), rows.sum(-1)
     beaten = others.cumsum(-1) - others / 2
     found, selected = (one[..., ::-1].cumsum(-1)[..., ::-1] for one in (positives, rows))
     precision = np.nan_to_num(ratio(found, selected)).clip(0, 1)
     pairs = all_positives.clip(0) * all_others.clip(0)
-    metrics = {
+    return {
         "auc": ratio((positives * beaten).sum(-1), pairs),
         "average_precision": ratio((positives * precision).sum(-1), all_positives),
         "brier": ratio(positives @ (1 - scores) ** 2 + others @ scores**2, all_rows),
         "calibration_error": np.abs(_excess_by_tenth(scores, counts)).sum(-1),
         "mean_score": ratio(rows @ scores, all_rows),
     }
-    return {name: values.clip(0, 1) for name, values in metrics.items()}
 
 
 def _excess_by_tenth(scores: np.ndarray, counts: np.ndarray) -> np.ndarray:
@@ -142,10 +153,11 @@ def _excess_by_tenth(scores: np.ndarray, counts: np.ndarray) -> np.ndarray:
 
 
 def _section(scores: np.ndarray, counts: np.ndarray, deviation: float, rows: Rows | None) -> Scores:
-    if not deviation:
-        filled = counts.any(1)
-        scores, counts = scores[filled], counts[filled]
-        rows = rows and rows._replace(places=(filled.cumsum() - 1)[rows.places])
+    if deviation:
+        return _noised_section(scores, counts, deviation)
+    filled = counts.any(1)
+    scores, counts = scores[filled], counts[filled]
+    rows = rows and rows._replace(places=(filled.cumsum() - 1)[rows.places])
     values = {name: number(value) for name, value in score_metrics(scores, counts).items()}
     weights = counts
     if rows:  # each person weighs 1 in all, so a step of weight ten holds at least ten people
@@ -154,9 +166,54 @@ def _section(scores: np.ndarray, counts: np.ndarray, deviation: float, rows: Row
         weights = np.bincount(cells, 1 / sizes[person], counts.size).reshape(counts.shape)
     return Scores(
         **values,
-        intervals=_intervals(values, scores, counts, deviation, rows),
-        curve=_curve(scores, counts, weights, max(SMALLEST_SHOWN, 2 * deviation)),
+        intervals={
+            name: ends and np.clip(ends, 0, 1).tolist()
+            for name, ends in _intervals(values, scores, counts, 0.0, rows).items()
+        },
+        curve=_curve(scores, counts, weights, SMALLEST_SHOWN),
     )
+
+
+def _noised_section(scores: np.ndarray, counts: np.ndarray, deviation: float) -> Scores:
+    """A figure is judged before it is clipped, since an AUC of 1.3 would else seem a sure 1."""
+    values: dict[str, float | None] = dict.fromkeys(_WIDEST)
+    intervals: dict[str, list[float] | None] = dict.fromkeys(_WIDEST)
+    if counts.sum() >= 4 * deviation * np.sqrt(counts.size):
+        raw = {name: number(value) for name, value in _unclipped(scores, counts).items()}
+        if counts.sum(0).min() < max(4 * deviation * np.sqrt(len(counts)), SMALLEST_SHOWN):
+            raw |= {"auc": None, "average_precision": None}
+        blur = _blur(scores, counts)
+        for name, ends in _intervals(raw, scores, counts, deviation, None).items():
+            ends = ends and [end + more for end, more in zip(ends, blur[name], strict=True)]
+            if ends and ends[1] - ends[0] <= _WIDEST[name]:
+                values[name], intervals[name] = (
+                    min(max(raw[name] or 0, 0), 1),
+                    np.clip(ends, 0, 1).tolist(),
+                )
+    least = max(SMALLEST_SHOWN, 3 * deviation)
+    curve = _curve(scores, counts, counts, least) if values["auc"] is not None else []
+    return Scores(**values, intervals=intervals, curve=curve)
+
+
+def _blur(scores: np.ndarray, counts: np.ndarray) -> dict[str, tuple[float, float]]:
+    """How far each figure may lie below and above that of a few wide bins.
+
+    These are estimates for smooth scores, and no bounds.
+    """
+    filled = counts.clip(0)
+    others, positives = (filled / filled.sum(0).clip(1)).T
+    found, selected = (one[::-1].cumsum()[::-1] for one in (filled[:, 1], filled.sum(1)))
+    precision = found / selected.clip(1)
+    rise = np.abs(np.diff([*precision, 1]))  # from each bin's lower edge to its upper one
+    widths = np.gradient(scores) if len(scores) > 1 else np.ones(1)
+    spread = float(np.average(widths**2, weights=filled.sum(1)) / 12)
+    return {
+        "auc": (0, float(others @ positives) / 8),
+        "average_precision": (0, float(positives @ rise) * 0.6),
+        "brier": (-2 * spread, spread),
+        "calibration_error": (0, spread**0.5 / 2),
+        "mean_score": (-(spread**0.5) / 4, spread**0.5 / 4),
+    }
 
 
 def _intervals(
@@ -166,7 +223,7 @@ def _intervals(
     deviation: float,
     rows: Rows | None,
 ) -> dict[str, list[float] | None]:
-    """From resampled rows or people, and fresh noise. Bins are merged first, to stay quick."""
+    """Unclipped, from resampled rows or people and fresh noise. Bins are merged to stay quick."""
     if not (counts > 0).any():
         return dict.fromkeys(values)
     if len(scores) > _BINS_FOR_INTERVALS:
@@ -183,7 +240,7 @@ def _intervals(
         flat = generator.multinomial(table.sum(), table.ravel() / table.sum(), _RESAMPLES)
     draws = flat.reshape(-1, *counts.shape) + (counts - table)
     draws = draws + generator.normal(0, deviation, draws.shape)
-    drawn, centre = score_metrics(scores, draws), score_metrics(scores, counts)
+    drawn, centre = _unclipped(scores, draws), _unclipped(scores, counts)
     # Chance inflates a calibration error, by at most the error that chance alone produces.
     moved = _excess_by_tenth(scores, draws) - _excess_by_tenth(scores, counts)
     chance = np.quantile(np.nan_to_num(np.abs(moved).sum(-1), nan=1.0), CONFIDENCE)
@@ -194,7 +251,7 @@ def _intervals(
             intervals[name] = None
             continue
         low = -chance if name == "calibration_error" else ends[0]
-        intervals[name] = np.clip([value + min(low, 0), value + max(ends[1], 0)], 0, 1).tolist()
+        intervals[name] = [value + min(low, 0), value + max(ends[1], 0)]
     return intervals
 
 

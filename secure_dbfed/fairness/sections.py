@@ -44,12 +44,13 @@ class GroupAccuracy(Part):
 
 
 class Group(GroupAccuracy):
-    rows: Shared[Count]
+    rows: Shared[Count | None]
     accuracy_interval: Shared[Interval]
     base_rate: Shared[Figure]
     selection_rate: Shared[Figure]
     true_positive_rate: Shared[Figure]
     false_positive_rate: Shared[Figure]
+    intervals: Shared[dict[str, list[float] | None] | None] = None  # of noised rates
     by_class: Shared[dict[str, ClassRates]]
     scores: Shared[Scores | None] = None
 
@@ -93,10 +94,11 @@ class FairTarget(Part):
     interval: Shared[list[float] | InstanceOf[Hidden]]
     one_class: Shared[str | None]
     empty_cells: Shared[list[str] | InstanceOf[Hidden]]
+    unmeasured_groups: Shared[Sequence[str]] = ()
     widest: dict[str, Any] | None  # with a field named `class`
     before: Shared[Summary]
     after: Shared[Summary]
-    accuracy_paid: Shared[float | InstanceOf[Hidden]]
+    accuracy_paid: Shared[Figure]
     accuracy_paid_noise: Shared[float | None] = None
     worsened: Shared[list[str]]
     known_group: Shared[bool] = False
@@ -109,6 +111,13 @@ class Estimated(Measured):
     intervals: Shared[dict[str, Interval] | None]
     spread: Shared[Metrics | None] = None  # over the sites' own models, in place of intervals
     fair_target: Shared[FairTarget | None] = None
+    # With noised counts: for each gap, the groups that it leaves out.
+    unmeasured_groups: Shared[dict[str, list[str]] | None] = None
+
+    @property
+    def withholds(self) -> bool:
+        """Whether the figures are noised, and withheld where they would be mostly noise."""
+        return self.unmeasured_groups is not None
 
     def interval(self, name: str) -> Interval:
         return (self.intervals or {}).get(name)
@@ -127,6 +136,7 @@ class Assessment(Estimated):
     true_labels: Shared[Metrics | None]
     groups: Shared[list[Group]]
     scores: Shared[Scores | None] = None
+    test_rows_needed: Shared[int | None] = None  # in a group, to know its rates within a tenth
     cell_sizes: CellSizes | None = None  # where a person may have several test rows
 
     @property

@@ -12,7 +12,7 @@ from secure_dbfed.fairness.bootstrap import CONFIDENCE
 from secure_dbfed.fairness.confusion import Margins, ratio
 from secure_dbfed.fairness.criteria import CRITERIA, Target, metric_of
 from secure_dbfed.fairness.fitting import parts_and_bases
-from secure_dbfed.fairness.noised import margins_of, may_be_empty, noise_in_change, rate_interval
+from secure_dbfed.fairness.noised import rate_interval
 from secure_dbfed.fairness.person_bootstrap import as_independent
 from secure_dbfed.fairness.sections import (
     FairTarget,
@@ -23,25 +23,31 @@ from secure_dbfed.notices import Code, Exact, Notice
 
 
 def gap_interval(
-    hits: np.ndarray, rows: np.ndarray, deviation: float = 0.0, classes: int = 2
+    hits: np.ndarray,
+    rows: np.ndarray,
+    deviation: float | np.ndarray = 0.0,
+    classes: int = 2,
+    compared: np.ndarray | None = None,
 ) -> tuple[float, float]:
     """Bounds on the largest difference between groups in hits / rows, both [..., group, class].
 
     Every difference gets Newcombe's interval from exact Clopper–Pearson limits, and all of them
-    hold together, by Bonferroni. An empty cell could have any rate.
+    hold together, by Bonferroni. An empty cell could have any rate. Only the cells that are marked
+    as `compared` count, which by default are all.
     """
-    groups = rows.shape[-2]
-    if groups < 2:
+    compared = np.ones(rows.shape, bool) if compared is None else compared
+    first, second = np.nonzero(~np.eye(rows.shape[-2], dtype=bool))
+    by_group = np.moveaxis(compared, -2, 0)
+    pairs = by_group[first] & by_group[second]
+    if not (comparisons := pairs.sum() // 2):
         return 0.0, 1.0
-    comparisons = rows.size * (groups - 1) // 2
     low, high = rate_interval(hits, rows, deviation, classes, 1 - (1 - CONFIDENCE) / comparisons)
     rates = np.nan_to_num(ratio(hits, rows), nan=0.5).clip(0, 1)
-    first, second = np.nonzero(~np.eye(groups, dtype=bool))
     rates, up, down = (np.moveaxis(a, -2, 0) for a in (rates, high - rates, rates - low))
     difference = rates[first] - rates[second]
-    least = difference - np.hypot(down[first], up[second])
-    most = difference + np.hypot(up[first], down[second])
-    if not (rows > 0).all():
+    least = (difference - np.hypot(down[first], up[second]))[pairs]
+    most = (difference + np.hypot(up[first], down[second]))[pairs]
+    if not (rows > 0)[compared].all():
         return max(0.0, float(least.max())), 1.0
     return max(0.0, float(least.max())), min(1.0, float(most.max()))
 
@@ -51,15 +57,13 @@ def judge(
     before: np.ndarray,
     after: np.ndarray,
     names: Vocabulary,
-    deviation: float = 0.0,
     by_person: Margins | None = None,
 ) -> FairTarget:
-    """`before` and `after` are the same rows' confusion counts without and with the rule.
+    """`before` and `after` are the same rows' exact confusion counts without and with the rule.
 
-    `deviation` is that of the noise in each of their cells. `by_person` are resamples of the people
-    behind `after`.
+    `by_person` are resamples of the people behind `after`.
     """
-    margins, metric = margins_of(after), metric_of(target.criterion)
+    margins, metric = Margins.of(after), metric_of(target.criterion)
     judged = [names.positive] if len(names.classes) == 2 else list(range(len(names.classes)))
     hits, rows = (part[target.rates][..., judged] for part in parts_and_bases(margins))
     if by_person:
@@ -67,19 +71,17 @@ def judge(
             part[target.rates][..., judged].swapaxes(0, 1) for part in parts_and_bases(by_person)
         )
         hits, rows = as_independent(hits, rows, *drawn)
-    low, high = gap_interval(hits, rows, deviation, len(names.classes))
-    cells = np.argwhere(may_be_empty(margins, deviation))
+    low, high = gap_interval(hits, rows)
+    cells = np.argwhere(margins.actual == 0)
     empty = [f"{names.groups[group]} / {names.classes[label]}" for group, label in cells]
     met = high <= target.max_gap and not empty
-    old, new = _summary(margins_of(before), names), _summary(margins, names)
+    old, new = _summary(Margins.of(before), names), _summary(margins, names)
     others = [metric_of(criterion) for criterion in CRITERIA if criterion != target.criterion]
     collapsed = collapsed_to(margins)
 
     def worsened(name: str) -> bool:
         was, now = old.metric(name), new.metric(name)
-        if not (isinstance(was, float) and isinstance(now, float)):
-            return False
-        return now - was > noise_in_change(margins, deviation, name)
+        return isinstance(was, float) and isinstance(now, float) and now > was
 
     return FairTarget(
         criterion=target.criterion,
@@ -93,8 +95,8 @@ def judge(
         widest=widest(margins.rate(hits, rows), names),
         before=old,
         after=new,
-        accuracy_paid=float(metrics.accuracy(margins_of(before)) - metrics.accuracy(margins)),
-        accuracy_paid_noise=noise_in_change(margins, deviation, "accuracy") if deviation else None,
+        accuracy_paid=float(metrics.accuracy(Margins.of(before)) - metrics.accuracy(margins)),
+        accuracy_paid_noise=None,
         worsened=[name for name in others if worsened(name)],
     )
 

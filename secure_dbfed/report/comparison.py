@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from secure_dbfed.registry import title_of
 from secure_dbfed.report.blocks import Blocks, Heading, Note, Table
 from secure_dbfed.report.protection import encryption_facts
-from secure_dbfed.report.wording import METRICS, delta_text, epsilon_text, figure
+from secure_dbfed.report.wording import METRICS, count_text, delta_text, epsilon_text, figure
 from secure_dbfed.store.report import Report, Section
 
 
@@ -15,7 +15,7 @@ def describe_comparison(contents: Mapping[str, Section]) -> Blocks:
     rows = [
         ["Method", *(title_of(run.method) for run in runs)],
         ["Data", *(run.data.name for run in runs)],
-        ["Test rows", *(f"{run.data.test_rows:,}" for run in runs)],
+        ["Test rows", *(count_text(run.data.test_rows) for run in runs)],
         ["Positive label", *(run.positive_label for run in runs)],
         ["ε (lower is more private)", *(epsilon_text(p.epsilon) if p else "none" for p in spent)],
         ["δ", *(delta_text(one.delta) if one else "none" for one in spent)],
@@ -31,6 +31,11 @@ def describe_comparison(contents: Mapping[str, Section]) -> Blocks:
             unadapted = (figure(run.source_only_accuracy) for run in runs)
             rows.append(["Source-only accuracy", *unadapted])
     yield Table(["", *contents], rows)
+    if any(run.withholds for run in runs):
+        yield Note(
+            "A private run's figures are noised, and its gaps leave out the groups that it could "
+            "not measure. A difference between runs may be noise alone."
+        )
     yield Note(
         "Higher AUC and accuracy are better; for the rest, lower. Runs on the same rows add up "
         "their ε, and one without ε leaves no guarantee. Show a run alone for its intervals and "

@@ -1,11 +1,11 @@
 """What a report says of accuracy, of the groups, and of a fairness target."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from secure_dbfed.errors import listing
 from secure_dbfed.fairness.sections import Assessment, Estimated, FairTarget, Group
-from secure_dbfed.parts import Figure, Hidden, shown
+from secure_dbfed.parts import Figure, Hidden, Interval, shown
 from secure_dbfed.report.blocks import (
     Blocks,
     Cell,
@@ -18,7 +18,15 @@ from secure_dbfed.report.blocks import (
     Tone,
     Verdict,
 )
-from secure_dbfed.report.wording import GAPS, METRICS, USUAL, figure, group_title, interval_text
+from secure_dbfed.report.wording import (
+    GAPS,
+    METRICS,
+    USUAL,
+    count_text,
+    figure,
+    group_title,
+    interval_text,
+)
 from secure_dbfed.store.report import Attribute, Report
 
 _CRITERIA = {
@@ -32,14 +40,23 @@ _PAPER = {
     "demographic_parity_variance": "how much the groups' predicted rates vary.",
     "bias_amplification": "how far one group dominates the predictions. Size raises it too.",
 }
+WITHHELD = (
+    "The test rows are counted with noise, so every figure of them is an estimate. One that would "
+    "be mostly noise is withheld, and shown as n/a."
+)
+_RATES = "base_rate", "selection_rate", "true_positive_rate", "false_positive_rate"
 _TONES: dict[str, Tone] = {"met": "good", "inconclusive": "caution", "missed": "bad"}
 
 
 def fairness(report: Report) -> Blocks:
     """The metrics, what any rule did to them, and the groups."""
     yield _metrics(report, USUAL)
-    majority = f"Always predicting the majority class scores {report.majority_class_accuracy:.3f}."
-    yield Note(" ".join([majority, _gap_meaning(report), *_without_small_groups(report)]))
+    majority = (
+        f"Always predicting the majority class scores {figure(report.majority_class_accuracy)}."
+    )
+    notes = [majority] * (report.majority_class_accuracy is not None)
+    notes += [_gap_meaning(report), *unmeasured(report), *_without_small_groups(report)]
+    yield Note(" ".join(notes + [WITHHELD] * report.withholds))
     if report.fair_target:
         yield from _rule(report.fair_target, noised=bool(report.test_count_noise))
     yield Heading("By group", 3)
@@ -54,6 +71,8 @@ def uncertainty(found: Estimated, name: str) -> str:
     if found.spread:
         return "± " + figure(found.spread[name], digits)
     if found.fair_target and found.fair_target.metric == name:
+        if found.withholds and found.fair_target.gap is None:
+            return figure(None)
         return _target_interval(found.fair_target)  # the one that the verdict rests on
     return interval_text(found.interval(name), digits)
 
@@ -88,6 +107,17 @@ def gaps_text(gaps: dict[str, Figure]) -> str:
     return "; ".join(f"{METRICS[name].title.lower()} {figure(gaps[name])}" for name in GAPS)
 
 
+def unmeasured(found: Estimated) -> Iterator[str]:
+    """For each set of groups that a gap leaves out, a sentence."""
+    gaps: dict[str, list[str]] = {}
+    for name, groups in (found.unmeasured_groups or {}).items():
+        if groups and found.metric(name) is not None:
+            gaps.setdefault(listing(groups, 20), []).append(METRICS[name].title.lower())
+    for named, titles in gaps.items():
+        which = "the gaps" if len(titles) == len(GAPS) else f"the {' and the '.join(titles)}"
+        yield f"Left out of {which}, for too few test rows to measure: {named}."
+
+
 def _without_small_groups(found: Assessment) -> list[str]:
     small = [
         group.name for group in found.groups if group.rows and group.name in found.small_groups
@@ -102,6 +132,8 @@ def by_group(report: Report) -> Blocks:
     yield Note(
         f"The four rates are for the class {report.positive_label!r}: how often it is true, "
         "predicted, found where true, and predicted where false."
+        + " Below each is its 95% interval."
+        * report.withholds
     )
     if len(report.classes) > 2:
         rows: list[list[str | Cell]] = [
@@ -116,11 +148,10 @@ def _groups(title: str, groups: Iterable[Group]) -> Table:
     rows: list[list[str | Cell]] = [
         [
             one.name,
-            f"{one.rows:,}",
-            _rate(one.accuracy),
+            count_text(one.rows),
+            _rate(one.accuracy, one.accuracy_interval if one.intervals else None),
             interval_text(one.accuracy_interval if one.rows else None),
-            *map(_rate, (one.base_rate, one.selection_rate)),
-            *map(_rate, (one.true_positive_rate, one.false_positive_rate)),
+            *(_rate(getattr(one, name), (one.intervals or {}).get(name)) for name in _RATES),
         ]
         for one in groups
     ]
@@ -129,8 +160,9 @@ def _groups(title: str, groups: Iterable[Group]) -> Table:
     return Table([title, "Rows", "Accuracy", interval, *rates], rows)
 
 
-def _rate(value: Figure) -> Cell:
-    return Cell(figure(value), bar=shown(value))
+def _rate(value: Figure, ends: Interval = None) -> Cell:
+    below = f"{ends[0]:.2f}-{ends[1]:.2f}" if isinstance(ends, list) else ""
+    return Cell(figure(value), below, bar=shown(value))
 
 
 def by_attribute(attribute: Attribute) -> Blocks:
@@ -140,7 +172,7 @@ def by_attribute(attribute: Attribute) -> Blocks:
         ends = attribute.interval(name)
         interval = f" (95% interval {interval_text(ends)})" if ends else ""
         yield Text(f"{METRICS[name].title}: {figure(attribute.metric(name))}{interval}")
-    yield from map(Note, _without_small_groups(attribute))
+    yield from map(Note, [*unmeasured(attribute), *_without_small_groups(attribute)])
 
 
 def _rule(target: FairTarget, *, noised: bool) -> Blocks:
@@ -172,6 +204,8 @@ def target_verdict(target: FairTarget) -> Verdict:
 def _headline(target: FairTarget) -> str:
     goal = f"{_CRITERIA[target.criterion]} gap of at most {target.max_gap:g}"
     found = f"The test rows show {figure(target.gap)}"
+    if target.gap is None and target.accuracy_paid_noise:
+        return f"Inconclusive: the target is {goal}. The test rows are too few to measure the gap."
     if not isinstance(target.gap, Hidden):
         found += f", with a 95% interval of {_target_interval(target)}"
     elif not target.gap.at_least:
@@ -180,7 +214,11 @@ def _headline(target: FairTarget) -> str:
     if target.one_class is not None:
         link = " only by" if target.verdict == "met" else ", and the rule is"
         outcome += f"{link} predicting one class, {target.one_class!r}, for nearly everyone"
-    if target.verdict == "inconclusive" and (empty := target.empty_cells):
+    if left_out := target.unmeasured_groups:
+        found += f". That leaves out {listing(left_out, 20)}, for too few test rows to measure"
+    if target.verdict == "inconclusive" and left_out and target.empty_cells:
+        doubt = " The target cannot count as met while a group is not measured."
+    elif target.verdict == "inconclusive" and (empty := target.empty_cells):
         cells = "Cells too small for the noise" if target.accuracy_paid_noise else "Empty cells"
         which = "" if isinstance(empty, Hidden) else f": {listing(empty)}"
         doubt = f" {cells} (group / class) rule out 'met'{which}."
@@ -201,7 +239,7 @@ def _target_notes(target: FairTarget) -> Iterable[str]:
     """What the rule cost, and what it acts on."""
     before, after, paid = target.before, target.after, target.accuracy_paid
     change, noise = "Accuracy", None
-    if not isinstance(paid, Hidden):
+    if isinstance(paid, float):
         points = f"{100 * abs(paid):.1f} points of accuracy"
         change = f"The rule {'cost' if paid >= 0 else 'gained'} {points}"
         if noise := target.accuracy_paid_noise:

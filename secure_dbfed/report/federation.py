@@ -4,7 +4,7 @@ from secure_dbfed.fairness.sections import Estimated
 from secure_dbfed.parts import Part
 from secure_dbfed.registry import ADAPT, title_of
 from secure_dbfed.report.blocks import Blocks, Heading, Table, Text
-from secure_dbfed.report.fairness import uncertainty
+from secure_dbfed.report.fairness import WITHHELD, uncertainty, unmeasured
 from secure_dbfed.report.protection import noise_assumption
 from secure_dbfed.report.sites import attendance
 from secure_dbfed.report.wording import METRICS, USUAL, epsilon_text, figure
@@ -48,6 +48,7 @@ def describe_federation(content: Section) -> Blocks:
     if found := result.metrics:
         rows = [[METRICS[n].title, figure(found.metric(n)), uncertainty(found, n)] for n in USUAL]
         yield Table(["", "Model", "95% interval"], rows)
+        yield from map(Text, [*unmeasured(found), *[WITHHELD] * found.withholds])
     elif settings.method == ADAPT:
         yield Text("Each site scores its own rows, so the coordinator knows no metric.")
     else:

@@ -7,14 +7,15 @@ from secure_dbfed.core.units import PERSON
 from secure_dbfed.report.blocks import (
     Blocks,
     Bullets,
-    Column,
     Facts,
     Folded,
     Heading,
+    Note,
     PageOnly,
     Table,
     Text,
     Verdict,
+    word_columns,
 )
 from secure_dbfed.report.wording import (
     budget_text,
@@ -32,7 +33,11 @@ from secure_dbfed.store.report import (
     Report,
 )
 
-_HELD_OUT = "That does not cover the exact figures of any run's test or validation rows."
+_HELD_OUT = "That does not cover a run's test or validation rows where it gave their exact figures."
+_LARGEST_PART = (
+    "A row is trained on, validated on or tested on, so a site's ε is the largest of those parts', "
+    "plus what counting the rows cost."
+)
 _DRAFTED = (
     "The schema was drafted from the private rows: its bounds, categories, classes and groups lie "
     "outside ε. Check that each is known without those rows, set public = true, and train again."
@@ -43,11 +48,17 @@ def unit_of(privacy: Guarantee) -> str:
     return "person" if privacy.unit == PERSON else "row"
 
 
+def covers_test_rows(privacy: Guarantee) -> bool:
+    return any(site.test_releases for site in privacy.clients)
+
+
 def privacy_section(report: Report) -> Blocks:
     yield Heading("Privacy")
     if privacy := report.privacy:
         yield PageOnly([Text(_in_plain_words(unit_of(privacy)))])
         yield Text(_meaning(privacy))
+        if covers_test_rows(privacy) and not report.withholds:
+            yield Text("The figures above are exact ones of the evaluated rows, and lie outside ε.")
         yield from map(Text, [*across_runs(privacy), *[_DRAFTED] * privacy.schema_drafted])
         yield from what_was_spent(privacy)
     else:
@@ -66,19 +77,23 @@ def what_was_spent(privacy: Guarantee) -> Blocks:
         [
             "" if place else site.name,
             "" if place or site.epsilon is None else epsilon_text(site.epsilon),
+            part,
             *(one.what, str(one.noise_multiplier), figure(one.sample_rate, 6), f"{one.count:,}"),
         ]
         for site in privacy.clients
-        for place, one in enumerate(site.releases)
+        for place, (part, one) in enumerate(
+            (part, one) for part, releases in site.parts.items() for one in releases
+        )
     ]
-    release = Column("Release", words=True), "Noise multiplier", "Sample rate", "Count"
+    release = *word_columns("Rows", "Release"), "Noise multiplier", "Sample rate", "Count"
     summary = f"What each site released, to recompute ε ({privacy.accountant} accountant)"
-    yield Folded(summary, [Table(["Site", "Its ε in all", *release], rows)])
+    table = Table(["Site", "Its ε in all", *release], rows)
+    yield Folded(summary, [Note(_LARGEST_PART), table])
 
 
 def _in_plain_words(unit: str) -> str:
     return (
-        "In plain words: training added random noise, so that the model would come out much the "
+        "In plain words: the run added random noise, so that its results would come out much the "
         f"same with or without any one {unit}. ε (epsilon) limits how much difference one {unit} "
         "can make: 0 would be none, about 1 is a strong limit, and 8 or more is weak. δ (delta) is "
         "a small allowance by which that limit may be exceeded. Neither stops the model from "
@@ -91,7 +106,8 @@ def _meaning(privacy: Guarantee) -> str:
     rounded_up = float(Context(3, ROUND_CEILING).create_decimal(repr(math.exp(epsilon))))
     factor = f"{rounded_up:,.0f}" if 100 <= rounded_up < 1e6 else f"{rounded_up:.3g}"
     caught = min(1.0, math.exp(epsilon) * 0.01 + delta, 1 - math.exp(-epsilon) * (0.99 - delta))
-    whole = "one training row" if unit == "row" else "one person, with all their training rows,"
+    rows = "row" if covers_test_rows(privacy) else "training row"
+    whole = f"one {rows}" if unit == "row" else f"one person, with all their {rows}s,"
     example = (
         f"A test for one {unit} that wrongly accuses 1% of outsiders catches at most "
         f"{math.ceil(caught * 100)}% of members."
@@ -105,7 +121,12 @@ def _meaning(privacy: Guarantee) -> str:
         f"Adding or removing {whole} changes the chance of anything that {sent} by a factor of at "
         f"most e^ε ≈ {factor}, plus δ."
     )
-    return " ".join([meaning, example, *shared])
+    everyone = (
+        "That holds for anyone in the data that the run read, whether they were trained on, "
+        "validated on or tested on. It covers the model and the run's report, so counts in it are "
+        "approximate."
+    )
+    return " ".join([meaning, *[everyone] * covers_test_rows(privacy), example, *shared])
 
 
 def noise_assumption(colluders: int | None, alone: float | None = None) -> list[str]:
@@ -163,11 +184,12 @@ def privacy_verdict(privacy: Guarantee | None) -> Verdict:
     unit = unit_of(privacy)
     headline = f"{budget_text(privacy.epsilon, privacy.delta)} for a {unit}"
     headline += colluders_text(privacy.colluding_sites)
+    rows = "rows" if covers_test_rows(privacy) else "training rows"
     sentences = [
         "Over this whole run, and lower is more private.",
         "A person with several rows has less protection than that."
         if unit == "row"
-        else "It covers all of a person's training rows at one site.",
+        else f"It covers all of a person's {rows} at one site.",
         *noise_assumption(privacy.colluding_sites, privacy.epsilon_alone),
         *across_runs(privacy),
         "Read below what it leaves out.",

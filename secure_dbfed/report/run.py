@@ -51,6 +51,11 @@ def run_page(content: Section, config: str, audit: Sequence[Finding] = ()) -> st
 
 
 def _results(report: RunReport) -> Blocks:
+    if report.method == "local" and report.withholds:
+        yield Text(
+            "Each test row is scored by the model of one site, picked at random. The figures are "
+            "those of that mixture, and no site's own model is measured."
+        )
     yield from scores.scores(report)
     yield Heading("Accuracy and fairness" + ", mean of the sites' own models" * bool(report.spread))
     if cut_off := scores.cut_off(report):
@@ -116,7 +121,7 @@ def _card(report: RunReport, config: str, audit: Sequence[Finding]) -> Blocks:
         protection.encryption_verdict(report),
         audit_verdict(audit),
     ]
-    yield from verdict.verdict_section(verdicts, report.notices)
+    yield from verdict.verdict_section(verdicts, report.notices, withholds=report.withholds)
     yield Heading("The model")
     yield _model(report)
     yield from _results(report)
@@ -189,10 +194,12 @@ def _schedule(report: RunReport) -> Iterator[str]:
     if stop := report.early_stopping:
         early = stop.last_round != training.rounds
         ended = f"stopped after round {stop.last_round:,}" if early else "did not stop early"
+        is_noised = any(curve.noise for curve in (report.learning_curves or {}).values())
+        noised = ", as far as the noise lets one tell" * is_noised
         charged = " ε is that of all planned rounds, since the time to stop depends on the rows."
         yield (
             f"Training {ended}. The model is that of round {stop.best_round:,}, which had the best "
-            f"{_MONITORED[stop.monitor]} on the validation rows."
+            f"{_MONITORED[stop.monitor]} on the validation rows{noised}."
             + charged
             * bool(early and report.privacy)
         )

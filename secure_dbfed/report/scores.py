@@ -63,10 +63,12 @@ def scores(report: RunReport) -> Blocks:
         f"{'were' if overall.calibrated else 'were not'} calibrated in training."
     )
     if curves := [(name, own.curve) for name, own in owners if own.curve]:
-        yield _score_chart(curves, len(owners))
+        yield _score_chart(curves, len(owners), noised=report.withholds)
 
 
-def _score_chart(curves: list[tuple[str, Sequence[CurveStep]]], wanted: int) -> Chart:
+def _score_chart(
+    curves: list[tuple[str, Sequence[CurveStep]]], wanted: int, *, noised: bool
+) -> Chart:
     """Of all rows, and of the largest groups that have enough rows for one."""
     curves.sort(key=lambda curve: -sum(step.positives + step.others for step in curve[1]))
     drawn = [
@@ -82,10 +84,15 @@ def _score_chart(curves: list[tuple[str, Sequence[CurveStep]]], wanted: int) -> 
         Panel("Precision and recall", "Recall", "Precision", 1, (0, 1), precision),
         Panel("Calibration", "Mean score", "Actual rate", end, (0, end), calibration, True),
     ]
-    some = " Only the largest groups with enough such people are drawn." * (len(drawn) < wanted)
+    some = " Only the largest groups with enough people are drawn." * (len(drawn) < wanted)
+    steps = (
+        "is a noised count of many rows"
+        if noised
+        else "holds at least ten people of either outcome"
+    )
     return Chart(
         panels,
-        f"Each step holds at least ten people of either outcome, so the curves are coarse.{some} "
+        f"Each step {steps}, so the curves are coarse.{some} "
         "The diagonal is guessing on the left, and perfect calibration on the right.",
     )
 
@@ -122,7 +129,11 @@ def learning_curves(report: RunReport) -> Blocks:
     panels = []
     for measure, title in MEASURES.items():
         lines = [
-            Line(f"{curve.rows:,} {kind} rows", 2 if kind == "training" else 1, points)
+            Line(
+                f"{'about ' * bool(curve.noise)}{curve.rows:,} {kind} rows",
+                2 if kind == "training" else 1,
+                points,
+            )
             for kind, curve in (report.learning_curves or {}).items()
             if len(points := series(curve, measure)) > 1
         ]
@@ -137,6 +148,10 @@ def learning_curves(report: RunReport) -> Blocks:
             f"{BEFORE_THE_CLOSING} They may use only a sample of the rows, so they need not end at "
             f"the figures above.{' The upright line marks the round that was kept.' * bool(kept)}"
         )
+        for curve in (report.learning_curves or {}).values():
+            if noise := {name: size for name, size in (curve.noise or {}).items() if size}:
+                sizes = (f"{MEASURES[name]} ±{2 * size:.3f}" for name, size in noise.items())
+                caption += f" Each point has noise of its own: {'; '.join(sizes)}."
         yield PageOnly([Heading("Learning curves"), Chart(panels, caption)])
     if report.hides_curves:
         yield Note(

@@ -37,6 +37,8 @@ _MADE_OF = {
 def shareable(original: R) -> R:
     """`Hidden` takes the place of each figure that is left out."""
     report = original.model_copy(deep=True)
+    if report.withholds:  # noise hides the small cells
+        return only_shared(report)
     if report.groups:
         _hide_groups(report)
     _hide_totals(report)

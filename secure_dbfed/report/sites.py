@@ -18,7 +18,7 @@ from secure_dbfed.report.blocks import (
     Table,
     word_columns,
 )
-from secure_dbfed.report.wording import figure
+from secure_dbfed.report.wording import count_text, figure
 from secure_dbfed.store.report import Attendance, Presence, RunReport, SiteShares
 
 MOST_LISTED, MOST_DRAWN = 10, 30
@@ -28,6 +28,9 @@ _GREY = "#c5ccd6"
 _OWN_ROWS = (
     "Each site is judged on its own test rows. A figure is n/a where the rows are too few for it, "
     "or where their counts are kept private."
+)
+_NOISED = (
+    " Each site's figures are noised, and may be off by up to 0.2, so a difference may be noise."
 )
 _RANDOM_ROWS = (
     "The sites' test rows are only random shares of all test rows, so differences between sites "
@@ -41,9 +44,9 @@ def by_site(report: RunReport) -> Blocks:
     rows = [
         [
             site.name,
-            "n/a" if site.test_rows is None else f"{site.test_rows:,}",
+            count_text(site.test_rows),
             *map(figure, (site.accuracy, site.auc)),
-            *map(_mix_text, (site.classes, site.groups)),
+            *(_mix_text(own, report.withholds) for own in (site.classes, site.groups)),
         ]
         for site in report.sites
     ]
@@ -52,7 +55,7 @@ def by_site(report: RunReport) -> Blocks:
     own = bool(report.sites_own_test_rows)
     blocks: list[Block] = [
         Heading("By site"),
-        Note(_OWN_ROWS if own else _RANDOM_ROWS),
+        Note((_OWN_ROWS if own else _RANDOM_ROWS) + _NOISED * report.withholds),
         Folded("The figures of each site", [table], own or len(rows) <= MOST_LISTED),
     ]
     yield from blocks if own else [PageOnly(blocks)]
@@ -60,9 +63,9 @@ def by_site(report: RunReport) -> Blocks:
         yield PageOnly([Heading("Each site's mix of classes and groups", 3), mix])
 
 
-def _mix_text(shares: Metrics) -> str:
+def _mix_text(shares: Metrics, noised: bool) -> str:
     known = [f"{name} {share:.0%}" for name, share in shares.items() if isinstance(share, float)]
-    rest = ["others hidden" if known else "hidden"] * (len(known) < len(shares))
+    rest = ["others hidden" if known else "hidden"] * (len(known) < len(shares) and not noised)
     return ", ".join([*known, *rest]) or "n/a"
 
 
@@ -72,14 +75,17 @@ def mix_of(report: RunReport) -> StackedBars | None:
     kind = "training"
     if not sites and report.sites_own_test_rows:
         sites, kind = [(one, one.test_rows) for one in report.sites or ()], "test"
-    known = [(site, rows) for site, rows in sites if any(map(shown, site.classes.values()))]
+    known = [
+        (site, rows) for site, rows in sites if rows and any(map(shown, site.classes.values()))
+    ]
     if len(known) < 2:
         return None
     largest = sorted(range(len(known)), key=lambda place: -(shown(known[place][1]) or 0))
     drawn = [known[place] for place in sorted(largest[:MOST_DRAWN])]
     caption = f"The mix of each site's {kind} rows, with their number in brackets."
+    caption += " All are noised." * report.withholds
     if hidden := len(sites) - len(known):
-        caption += f" {hidden} site(s) are left out, since their mix would show small counts."
+        caption += f" {hidden} site(s) are left out, since they have too few rows."
     if len(drawn) < len(known):
         caption += f" Only the largest {len(drawn)} of {len(known)} sites are drawn."
     panels = {

@@ -6,9 +6,9 @@ from secure_dbfed.fairness.assessment import RARE_SHARE
 from secure_dbfed.notices import Code, Notice
 from secure_dbfed.parts import Hidden, shown
 from secure_dbfed.report.blocks import Blocks, Heading, Note, Tone, Verdict, Warnings
-from secure_dbfed.report.fairness import gaps_text, target_verdict
+from secure_dbfed.report.fairness import WITHHELD, gaps_text, target_verdict, unmeasured
 from secure_dbfed.report.scores import cut_off
-from secure_dbfed.report.wording import figure, interval_text
+from secure_dbfed.report.wording import GAPS, METRICS, figure, interval_text, share_text
 from secure_dbfed.store.report import Report, RunReport
 
 _HIDDEN = (
@@ -19,14 +19,16 @@ _HIDDEN = (
 )
 
 
-def verdict_section(verdicts: Iterable[Verdict], notices: Sequence[Notice]) -> Blocks:
+def verdict_section(
+    verdicts: Iterable[Verdict], notices: Sequence[Notice], *, withholds: bool = False
+) -> Blocks:
     """How every page of results begins."""
     yield Heading("Verdict")
     yield from verdicts
     if notices:
         yield Heading("Warnings", 3)
         yield Warnings(notices)
-    yield Note(_HIDDEN)
+    yield Note(WITHHELD if withholds else _HIDDEN)
 
 
 def of_ranking(report: RunReport) -> Verdict | None:
@@ -41,7 +43,7 @@ def of_ranking(report: RunReport) -> Verdict | None:
     detail = (
         f"Average precision is {figure(scores.average_precision)}, and the calibration error "
         f"{figure(scores.calibration_error)}. Accuracy says little {why}: it is "
-        f"{report.accuracy:.1%}, and the majority class scores {majority:.1%}."
+        f"{share_text(report.accuracy)}, and the majority class scores {share_text(majority)}."
     )
     if report.one_class is not None:
         detail += " Nearly everyone gets the same label, so the labels are of little use."
@@ -67,6 +69,8 @@ def accuracy_tone(report: Report) -> Tone:
 
 def of_accuracy(report: RunReport) -> Verdict:
     accuracy = report.accuracy
+    if report.withholds:
+        return _of_noised_accuracy(report)
     detail = f"Always predicting the majority class scores {report.majority_class_accuracy:.1%}."
     groups = [group for group in report.groups if group.rows and group.accuracy is not None]
     if any(isinstance(group.accuracy, Hidden) for group in groups):
@@ -81,8 +85,31 @@ def of_accuracy(report: RunReport) -> Verdict:
     return Verdict("Accuracy", tone, f"{accuracy:.1%} of test rows are right", detail)
 
 
+def _of_noised_accuracy(report: RunReport) -> Verdict:
+    ends, majority = report.interval("accuracy"), shown(report.majority_class_accuracy)
+    if not isinstance(ends, list):
+        detail = "The noise would outweigh it. Add rows, or raise --dp-epsilon."
+        return Verdict("Accuracy", "caution", "Too few test rows to measure it", detail)
+    found = f"About {report.accuracy:.1%} of test rows are right ({ends[0]:.1%} to {ends[1]:.1%})"
+    if majority is None:
+        return Verdict("Accuracy", "caution", found, "The noise hides what guessing would score.")
+    detail = f"Always predicting the majority class scores about {majority:.1%}."
+    if ends[0] > majority:
+        return Verdict("Accuracy", "neutral", found, detail)
+    tone: Tone = "bad" if accuracy_tone(report) == "bad" else "caution"
+    return Verdict("Accuracy", tone, f"{found}: not shown to beat guessing", detail)
+
+
 def of_fairness(report: RunReport) -> Verdict:
     if report.fair_target:
         return target_verdict(report.fair_target)
     detail = f"Measured on test rows: {gaps_text(report.fairness)}. A gap of 0 means equal rates."
+    if report.withholds:
+        gaps = (
+            f"{METRICS[name].title.lower()} "
+            + (f"{figure(report.metric(name))} ({interval_text(ends)})" if ends else "withheld")
+            for name, ends in zip(GAPS, map(report.interval, GAPS), strict=True)
+        )
+        estimated = f"Estimated on test rows: {'; '.join(gaps)}. A gap of 0 means equal rates."
+        detail = " ".join([estimated, *unmeasured(report)])
     return Verdict("Fairness", "caution", "No target was set", detail)

@@ -4,7 +4,7 @@ import math
 from decimal import ROUND_CEILING, Context
 from typing import NamedTuple
 
-from secure_dbfed.parts import Figure, Hidden, Interval
+from secure_dbfed.parts import Count, Figure, Hidden, Interval
 from secure_dbfed.registry import title_of
 from secure_dbfed.store.report import DataReport, Report
 
@@ -36,6 +36,10 @@ def figure(value: Figure, digits: int = 3) -> str:
 
 def share_text(value: Figure) -> str:
     return "n/a" if value is None else f"{value:.1%}"
+
+
+def count_text(count: Count | None) -> str:
+    return "n/a" if count is None else f"{count:,}"
 
 
 def interval_text(ends: Interval, digits: int = 3) -> str:
@@ -78,6 +82,8 @@ def size_text(size: float) -> str:
 def sizes(data: DataReport) -> tuple[str, str]:
     """Of the training part and of the test part."""
     unit = "people in training" if data.counted == "people" else "training rows"
+    if data.test_rows is None:
+        return f"{data.training_rows:,} {unit}", "too few test rows to count through the noise"
     whose = f" of {data.test_people:,} people" if data.test_people else ""
     return f"{data.training_rows:,} {unit}", f"{data.test_rows:,} test rows{whose}"
 
@@ -90,9 +96,12 @@ def setting(report: Report) -> str:
     if report.federation:
         seen_by = f", as the site {report.federation.site!r}"
         rows += " at all sites together"
+    if report.privacy and report.privacy.extra_epsilon:
+        training = f"about {training}"
     if noise := report.test_count_noise:
-        rows = f"about {rows}"
-        noised = f" Each test count carries noise of ±{noise:.2g}, which the intervals include."
+        rows = rows if data.test_rows is None else f"about {rows}"
+        size = f"{noise:.2g}" if noise < 10 else f"{noise:,.0f}"
+        noised = f" Each test count by group carries noise of ±{size}, which the intervals include."
     return (
         f"{title_of(report.method)}{whose} on {data.name}{seen_by}{task}. "
         f"{counted(len(data.clients), 'site')}, {training}, {rows}.{noised}"

@@ -11,6 +11,7 @@ from secure_dbfed.data.schema import Schema
 from secure_dbfed.fairness.assessment import assess
 from secure_dbfed.fairness.confusion import Margins
 from secure_dbfed.fairness.groups import small_groups_by_test_rows
+from secure_dbfed.fairness.withholding import NoisedTable, assess_noised
 from secure_dbfed.results.findings import CountedRows
 from secure_dbfed.store.report import Attribute, Report
 
@@ -39,13 +40,13 @@ def add_attributes(report: Report, counts: CountedRows, attributes: Attributes) 
         others = tuple(other for other in range(len(sizes)) if other != axis)
         noise = counts.noise * math.sqrt(math.prod(sizes) / len(groups))
         table = crossed.sum(others)
-        found = assess(
-            table,
-            replace(names, groups=groups),
-            noise,
-            small_groups=small_among(table, groups),
-            by_person=counts.by_person and _summed(counts.by_person, sizes, others),
-        )
+        own, small = replace(names, groups=groups), small_among(table, groups)
+        if noise:
+            noised = NoisedTable(table, noise, counts.noised().totals, own)
+            found = assess_noised(noised, small_groups=small)
+        else:
+            by_person = counts.by_person and _summed(counts.by_person, sizes, others)
+            found = assess(table, own, small_groups=small, by_person=by_person)
         entries.append(
             Attribute(name=column, **found.model_dump(exclude_unset=True, exclude=_OF_ALL_ROWS))
         )

@@ -6,11 +6,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from secure_dbfed.data.examples import Dataset, Ownership
-from secure_dbfed.fairness.assessment import COLLAPSED_SHARE, number
+from secure_dbfed.fairness.assessment import COLLAPSED_SHARE, Vocabulary, number
 from secure_dbfed.fairness.confusion import count_cells
+from secure_dbfed.fairness.noised import shares_of
 from secure_dbfed.fairness.scoring import SMALLEST_SHOWN, auc_of
 from secure_dbfed.fairness.suppression import hidden_cells, hidden_rows
 from secure_dbfed.models.spec import ModelSpec
+from secure_dbfed.results.findings import CountedRows
+from secure_dbfed.stages.evaluation import Evaluated
 from secure_dbfed.storage import to_csv
 from secure_dbfed.store.fit import Scored
 from secure_dbfed.store.report import RunReport, SiteMix, SiteResult
@@ -38,8 +41,8 @@ class SiteResults:
         header = ["label", "group", "site", *score_columns(spec.classes)]
         return to_csv(header, zip(*columns, strict=True))
 
-    def add_to(self, report: RunReport, *, exact: bool, everyone: np.ndarray | None = None) -> None:
-        """Unless the run's test counts are `exact`, no figure is shown: none here is noised.
+    def add_to(self, report: RunReport, everyone: np.ndarray | None = None) -> None:
+        """Exact figures, for test rows that no ε covers.
 
         `everyone` is counts[group, class] over the federation, where other machines hold some.
         """
@@ -50,11 +53,11 @@ class SiteResults:
         counts, people = (
             count_cells(shape, *own) for own in (cells, cells[:, test.one_row_each()])
         )
-        if everyone is not None and exact:
+        if everyone is not None:
             elsewhere = (everyone - counts[:-1].sum(0)).clip(0)
             counts[-1] = elsewhere
             people[-1] = elsewhere if test.people is None else np.minimum(elsewhere, people[-1])
-        hidden = hidden_rows(people.sum((1, 2))) | (not exact)
+        hidden = hidden_rows(people.sum((1, 2)))
         classes = _shares(counts.sum(1), people.sum(1), hidden, spec.classes)
         groups = _shares(counts.sum(2), people.sum(2), hidden, spec.groups)
         predicted = test.predictions(spec)
@@ -80,6 +83,24 @@ class SiteResults:
                 )
             )
         report.sites, report.sites_own_test_rows = entries, self.owners.known
+
+
+def noised_site(name: str, own: Evaluated, names: Vocabulary) -> SiteResult:
+    """From what the site has released by itself, with all of the noise."""
+    totals, cells = own.totals[0], len(names.classes)
+    groups = shares_of(own.confusion[0].sum((1, 2)), own.noise * cells)
+    seen = CountedRows.of(names, own).noised().sizes
+    return SiteResult(
+        name=name,
+        test_rows=totals.rows,
+        accuracy=number(totals.accuracy().values),
+        auc=own.all_scores.overall().auc if own.all_scores else None,
+        classes=dict(zip(names.classes, map(number, totals.class_shares().values), strict=True)),
+        groups={
+            group: number(share) if rows else None
+            for group, share, rows in zip(names.groups, groups.values, seen, strict=True)
+        },
+    )
 
 
 def training_mix(dataset: Dataset) -> list[SiteMix]:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from secure_dbfed.fairness.assessment import Vocabulary, assess
 from secure_dbfed.fairness.confusion import Margins
 from secure_dbfed.fairness.findings import describe_fit
+from secure_dbfed.fairness.noised import Totals
 from secure_dbfed.fairness.scoring import ScoreCounts
 from secure_dbfed.fairness.sections import (
     CellSizes,
@@ -19,9 +21,11 @@ from secure_dbfed.fairness.sections import (
     Scores,
 )
 from secure_dbfed.fairness.verdict import judge, verdict_notices
+from secure_dbfed.fairness.withholding import NoisedTable, assess_noised, judge_noised
 from secure_dbfed.models.spec import ModelSpec
 from secure_dbfed.notices import Notice, gravest_first
 from secure_dbfed.parts import shown
+from secure_dbfed.stages.evaluation import Evaluated
 from secure_dbfed.stages.rule import LACKING, fitter_of
 from secure_dbfed.store.arrays import Arrays
 from secure_dbfed.store.fit import Scored
@@ -43,6 +47,28 @@ class CountedRows:
     noise: float = 0.0  # the deviation in each cell of `confusion`
     by_person: Margins | None = None  # resamples of people, where one may have several rows
     cell_sizes: CellSizes | None = None
+    totals: Sequence[Totals] = ()  # with noise, for each table, if they were counted apart
+    all_scores: ScoreCounts | None = None  # likewise
+
+    @classmethod
+    def of(cls, names: Vocabulary, sums: Evaluated) -> "CountedRows":
+        return cls(
+            names,
+            sums.confusion,
+            sums.scores,
+            sums.noise,
+            totals=sums.totals,
+            all_scores=sums.all_scores,
+        )
+
+    def noised(self, table: int = 0) -> NoisedTable:
+        counts = self.confusion[table]
+        totals = self.totals[table] if self.totals else Totals.summed(counts, self.noise)
+        return NoisedTable(counts, self.noise, totals, self.names)
+
+    def overall(self) -> Scores | None:
+        scores = self.all_scores or self.scores
+        return scores.overall() if scores else None
 
     @classmethod
     def exact(cls, spec: ModelSpec, rows: Scored, groups: Sequence[str] = ()) -> "CountedRows":
@@ -98,16 +124,15 @@ def findings_of(
     collapse_cause: str | None = None,
 ) -> Findings:
     """Accuracy, fairness, the quality of the scores, and the verdict on any target."""
-    names, noise, tables = counts.names, counts.noise, counts.confusion
-    scores = counts.scores.overall() if counts.scores else None
-    findings = assess(
-        tables[0],
-        names,
-        noise,
-        small_groups=small_groups,
-        collapse_cause=collapse_cause,
-        by_person=counts.by_person,
-        auc=_auc_above_chance(scores),
+    names, tables, scores = counts.names, counts.confusion, counts.overall()
+    noised = counts.noised() if counts.noise else None
+    assessed = (
+        partial(assess_noised, noised)
+        if noised
+        else partial(assess, tables[0], names, by_person=counts.by_person)
+    )
+    findings = assessed(
+        small_groups=small_groups, collapse_cause=collapse_cause, auc=_auc_above_chance(scores)
     )
     findings.scores = scores
     if scores:
@@ -120,7 +145,10 @@ def findings_of(
     placed = None if spec.rule else spec.cut_off
     findings.cut_off = CutOff(**placed.model_dump(exclude={"log_odds"})) if placed else None
     if spec.rule and fit:
-        target = judge(spec.rule.target, tables[1], tables[0], names, noise, counts.by_person)
+        if noised:
+            target = judge_noised(spec.rule.target, counts.noised(1), noised)
+        else:
+            target = judge(spec.rule.target, tables[1], tables[0], names, counts.by_person)
         target.known_group, target.fit = spec.known_group, fit[0]
         findings.fair_target = target
         findings.notices += [*fit[1], *verdict_notices(target)]

@@ -23,10 +23,17 @@ def add_federation(report: Report, outcome: Outcome) -> None:
         run=site.run,
         site=site.name,
         lifetime=outcome.lifetime and outcome.lifetime.balance(),
-        own_test_rows=len(outcome.dataset.test),
+        own_test_rows=_own_test_rows(outcome, site),
         attendance=_attendance(outcome, site),
         closing_sites=[*outcome.state.site_rows],
     )
+
+
+def _own_test_rows(outcome: Outcome, site: OneSite) -> int | None:
+    if not (outcome.evaluated and outcome.evaluated.noise):
+        return len(outcome.dataset.test)
+    own = outcome.evaluated.by_site.get(site.name)
+    return own.totals[0].rows if own else None
 
 
 def _attendance(outcome: Outcome, site: OneSite) -> list[Attendance]:

@@ -1,6 +1,6 @@
 """What a finished run leaves: its model, its predictions and its report."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -14,7 +14,7 @@ from secure_dbfed.config.groups import (
 from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.errors import listing
 from secure_dbfed.fairness.assessment import average
-from secure_dbfed.fairness.groups import small_groups_by_test_rows
+from secure_dbfed.fairness.groups import is_catch_all, small_groups_by_test_rows
 from secure_dbfed.fairness.sections import (
     Findings,
 )
@@ -23,7 +23,7 @@ from secure_dbfed.notices import Code, Notice
 from secure_dbfed.parts import shown
 from secure_dbfed.report.run import run_page
 from secure_dbfed.results.by_attribute import add_attributes, attributes_of
-from secure_dbfed.results.by_site import SiteResults, training_mix
+from secure_dbfed.results.by_site import SiteResults, noised_site, training_mix
 from secure_dbfed.results.card import card_of
 from secure_dbfed.results.encryption import encryption_section, encryption_warnings
 from secure_dbfed.results.findings import (
@@ -67,19 +67,25 @@ _HEAD_SHOWS_GROUPS = Notice.of(
     "group. --dp-epsilon protects the rows, though not the mix. See what leaks with: "
     "secure-dbfed attack RUN",
 )
-_OWN_METRICS = "your own metrics in this report, which are exact figures of the test rows"
 
 
 def write_results(folder: RunFolder, outcome: Outcome, metrics: OwnMetrics | None = None) -> None:
     spec, schema, models = outcome.state.spec, outcome.dataset.schema, outcome.scored()
     test, curves = models[0][1], outcome.trained.curves
-    notices = [*run_warnings(outcome), *_slice_warnings(spec), *stopping_warnings(outcome.trained)]
+    notices = [
+        *run_warnings(outcome),
+        *_slice_warnings(outcome),
+        *stopping_warnings(outcome.trained),
+    ]
     by_site = SiteResults.of(spec, [rows for _, rows in models], outcome.dataset.ownership())
     if spec.rule:
         StoredFit(outcome.fit, test, by_site.owners, list(notices)).write(folder.path)
-    own_metrics = metrics.values(models, notices) if metrics else {}
-    report = _report(outcome, models, by_site, notices, [_OWN_METRICS] * bool(own_metrics))
-    if own_metrics:
+    is_protected = outcome.config.noise_test_counts  # then not even a metric's failure may show
+    own_metrics = metrics.values(models, [] if is_protected else notices) if metrics else {}
+    report = _report(outcome, models, by_site, notices)
+    if own_metrics and is_protected:
+        write_atomically(folder.metrics, to_json(own_metrics))
+    elif own_metrics:
         report.metrics = own_metrics
 
     predictions = {"prediction": test.predictions(spec)}
@@ -97,31 +103,28 @@ def write_results(folder: RunFolder, outcome: Outcome, metrics: OwnMetrics | Non
 
 
 def _report(
-    outcome: Outcome,
-    models: Models,
-    by_site: SiteResults,
-    notices: list[Notice],
-    also_not_covered: list[str],
+    outcome: Outcome, models: Models, by_site: SiteResults, notices: list[Notice]
 ) -> RunReport:
     spec, counts, test = outcome.state.spec, outcome.evaluated, models[0][1]
     if counts is None:  # each site has a model of its own
         each = (_findings(outcome, CountedRows.exact(*model)) for model in models)
         counted, findings = None, average(dict(zip(spec.clients, each, strict=True)))
     else:
-        counted = CountedRows(spec.vocabulary, counts.confusion, counts.scores, counts.noise)
+        counted = CountedRows.of(spec.vocabulary, counts)
         if outcome.judges_own_rows:
             counted = replace(counted, scores=test.by_score(spec)).with_people(spec, test)
         findings = _findings(outcome, counted, fit_section(spec, outcome.fit))
-    made = provenance_of(outcome, findings, also_not_covered)
+    made = provenance_of(outcome, findings)
     report = report_of(RunReport, made, spec, findings, notices)
     report.test_count_noise = counted.noise if counted and counted.noise else None
     report.training = training_section(outcome)
     if counted:
         add_attributes(report, counted, attributes_of(outcome.dataset.schema))
-        everyone = counted.confusion[0].sum(-1)
-        by_site.add_to(report, exact=not outcome.config.noise_test_counts, everyone=everyone)
-    else:
-        by_site.add_to(report, exact=True)
+    if not (counts and counts.noise):
+        by_site.add_to(report, counts.confusion[0].sum(-1) if counts else None)
+    elif counts.by_site and not spec.clients:  # there a row's model need not be its site's
+        report.sites = [noised_site(*own, spec.vocabulary) for own in counts.by_site.items()]
+        report.sites_own_test_rows = by_site.owners.known
     add_learning(report, outcome.trained, shows_test_rows=outcome.judges_own_rows)
     if outcome.judges_own_rows and not outcome.ledgers:  # exact counts of training rows
         report.training_mix = training_mix(outcome.dataset)
@@ -169,7 +172,9 @@ def write_report(folder: RunFolder, report: RunReport, config: TrainConfig) -> N
     write_atomically(folder.report, to_json(content))
 
 
-def provenance_of(outcome: Outcome, findings: Findings, also_not_covered: list[str]) -> Provenance:
+def provenance_of(
+    outcome: Outcome, findings: Findings, also_not_covered: Sequence[str] = ()
+) -> Provenance:
     config, dataset, schema = outcome.config, outcome.dataset, outcome.dataset.schema
     privacy = privacy_section(outcome, also_not_covered)
     data = DataReport(
@@ -181,6 +186,8 @@ def provenance_of(outcome: Outcome, findings: Findings, also_not_covered: list[s
         rows_left_out=None if privacy else dataset.rows_left_out,
         clients=[SiteRows(name=name, rows=rows) for name, rows in outcome.site_rows.items()],
     )
+    if (counts := outcome.evaluated) and counts.noise:
+        data.test_rows = CountedRows.of(outcome.state.spec.vocabulary, counts).noised().totals.rows
     if dataset.by_person:
         data.counted = "people" if privacy else "rows"
         data.person = schema.person if schema else None
@@ -221,8 +228,9 @@ def _without_a_vote(spec: ModelSpec) -> list[str]:
     return [name for group, name in enumerate(spec.groups) if group not in voting]
 
 
-def _slice_warnings(spec: ModelSpec) -> Iterator[Notice]:
-    if not (absent := _without_a_vote(spec)):
+def _slice_warnings(outcome: Outcome) -> Iterator[Notice]:
+    absent = _without_a_vote(outcome.state.spec)
+    if not (absent := [name for name in absent if not (outcome.ledgers and is_catch_all(name))]):
         return
     yield Notice.of(
         Code.GROUPS_NOT_DEBIASED,

@@ -32,7 +32,7 @@ from secure_dbfed.runs.kinds import kind_of
 from secure_dbfed.runs.rebuilding import rebuild, write_at_site
 from secure_dbfed.runs.retraining import EarlierRun
 from secure_dbfed.runs.sources import Supplied
-from secure_dbfed.storage import read_document, write_atomically
+from secure_dbfed.storage import read_document, read_mapping, write_atomically
 from secure_dbfed.store.folder import DAMAGED, Manifest, RunFolder, fresh_path
 from secure_dbfed.store.membership import membership_of
 
@@ -58,7 +58,8 @@ def train(
     a function (inputs, outputs) that builds one.
 
     `on_round` is called after each round. `metrics` maps names to functions of the test rows'
-    (labels, predictions), whose values appear in the report.
+    (labels, predictions), whose values appear in `Run.report`. They are exact, so report.json
+    has them only if no ε covers those rows.
     """
     settings = settings_of(config) | ({} if model is None else {"model": CUSTOM})
     stated = TrainConfig(**settings)
@@ -85,7 +86,7 @@ def train(
             _log.warning("%s", warning)
         folder = RunFolder(fresh_path(stated.method) if out is None else Path(out), private_out)
         start(folder, stated, dataset, supplied, earlier=earlier)
-    return load(folder.path, model=model, device=stated.device)
+    return _finished(folder, supplied, stated.device)
 
 
 def resume(
@@ -124,7 +125,15 @@ def resume(
     with folder.locked(), showing_progress(progress):
         if not continue_on(folder, wanted, manifest, rows, supplied):
             _log.warning("The run in %s had already finished. Nothing more was spent.", path)
-    return load(folder.path, model=model, device=wanted.device)
+    return _finished(folder, supplied, wanted.device)
+
+
+def _finished(folder: RunFolder, supplied: Supplied, device: str) -> Run:
+    """Exact metrics of protected rows go to the caller who asked for them, and into no report."""
+    run = load(folder.path, model=supplied.model, device=device)
+    if supplied.callbacks.metrics and folder.metrics.exists():
+        run.report["metrics"] = read_mapping(folder.metrics, DAMAGED)
+    return run
 
 
 def start(

@@ -80,6 +80,7 @@ class RunFolder(Folder):
     predictions = PrivateFile("predictions.csv")
     scores = PrivateFile("scores.csv")
     curves = PrivateFile("curves.csv")
+    metrics = PrivateFile("metrics.json")  # the user's own, where ε covers the test rows
     targets = PrivateFile("targets.safetensors")
     checksums = PrivateFile("checksums.json")
     personal = PrivateFile("personal.json")

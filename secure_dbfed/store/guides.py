@@ -12,6 +12,7 @@ _EXACT_FILES = """\
   predictions.csv         the test rows' labels and groups
   scores.csv              the same, with each row's site and probabilities
   curves.csv              the learning curves, as exact figures
+  metrics.json            your own metrics, where ε covers the test rows
   personal.json           after `secure-dbfed personalize`: each site's own calibration
   run.json                a hash of the data, and warnings that quote cells
   checksums.json          by which --resume finds damaged results, to rebuild them

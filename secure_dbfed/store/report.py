@@ -113,7 +113,7 @@ class DataReport(Part):
     target: Shared[str | None]
     sensitive: Shared[list[str]]
     training_rows: Shared[int]
-    test_rows: Shared[int]
+    test_rows: Shared[int | None]
     rows_left_out: int | None
     clients: Shared[Sequence[SiteRows]]
     counted: Shared[str] = "rows"  # what `training_rows` and the clients' `rows` count: or "people"
@@ -192,7 +192,7 @@ class Federation(Presence):
     run: Shared[str]
     site: Shared[str]
     lifetime: Shared[Lifetime | None]
-    own_test_rows: int
+    own_test_rows: int | None
 
 
 class Input(Part):

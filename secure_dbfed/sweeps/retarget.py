@@ -67,7 +67,7 @@ def retarget(
     report = report_of(RunReport, first.provenance(), spec, findings, notices)
     report.derived_from = run.path.name
     add_attributes(report, counted, run._reader.attributes())
-    by_site.add_to(report, exact=True)
+    by_site.add_to(report)
     for name in _OF_TRAINING & first.model_fields_set:
         setattr(report, name, getattr(first, name))
     if own_metrics:
