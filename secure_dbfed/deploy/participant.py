@@ -200,6 +200,8 @@ class Participant:
         fewest = len(rows) if config.adapts else config.fewest_among(len(rows))
         if len(here) < fewest:
             raise RefusedError(f"The run needs {fewest} sites, and only {len(here)} are there.")
+        if not folder.manifest.exists():  # where its files will lie depends on DP
+            folder.prepare(split=config.dp_epsilon is not None)
         federated = Federated(
             offer.run, rows, Attendance(absent, fewest < len(rows), folder.attendance)
         )
