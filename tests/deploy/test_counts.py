@@ -1,0 +1,33 @@
+"""What a site says of its rows before a run has a plan."""
+
+import pytest
+
+from secure_dbfed import InputError
+from secure_dbfed.deploy.messages import Acceptance, Message
+from tests.deploy.parties import PRIVATE, SCHEMA, attempt, offer_in, set_policy
+
+
+def stated(sites, offer):
+    reply = attempt(sites).participants["north"].answer(Message.of(offer))
+    return Acceptance.model_validate(reply.content()(Acceptance))
+
+
+def test_a_sites_count_is_noisy_is_drawn_once_for_a_run_and_is_paid_for_at_once(sites):
+    set_policy(sites, "north", lifetime_epsilon=20)
+    lifetime = attempt(sites).site_settings["north"].policy.lifetime
+    offer = offer_in(sites, PRIVATE | {"dp_epsilon": 0.5})
+    first, spent = stated(sites, offer), lifetime.balance()
+    assert spent["counted_epsilon"] > 0 and spent["runs"] == 0 and first.table_rows == first.rows
+    assert [stated(sites, offer).rows for _ in range(3)] == [first.rows] * 3
+    assert lifetime.balance() == spent
+    others = {stated(sites, offer.model_copy(update={"run": f"run-{n}"})).rows for n in range(4)}
+    assert len(others) > 2 and lifetime.balance()["counted_epsilon"] > spent["counted_epsilon"]
+
+
+def test_a_schema_from_exact_rows_is_refused_by_a_private_site_and_by_the_coordinator(sites):
+    (sites / "schema.toml").write_text(SCHEMA.model_copy(update={"public": False}).to_toml())
+    with pytest.raises(InputError, match="drafted from exact rows"):
+        offer_in(sites, PRIVATE)
+    set_policy(sites, "north", max_epsilon=8)
+    with pytest.raises(InputError, match="drafted from exact rows"):
+        attempt(sites)
