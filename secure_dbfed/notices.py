@@ -99,7 +99,7 @@ class Notice(Part):
         text = "".join(one.on_a_page if isinstance(one, Exact) else one for one in words)
         whole = "".join(one.words if isinstance(one, Exact) else one for one in words)
         details = None if whole == text else whole
-        return cls(code=code, severity=code.severity, text=text, details=details)
+        return cls(code=code, severity=code.severity, text=text, details=details, about=None)
 
     @property
     def may_be_shared(self) -> bool:

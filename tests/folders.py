@@ -15,6 +15,11 @@ def file_of(run, name):
     return run / name if (run / name).exists() else private(run) / name
 
 
+def remove_run(run):
+    for folder in {private(run), run}:
+        shutil.rmtree(folder)
+
+
 def copy_run(run, to):
     """With its private folder, if it has one."""
     if private(run) != run:

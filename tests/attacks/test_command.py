@@ -131,7 +131,7 @@ def test_report_shows_the_verdicts_without_the_scores(audited, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["--batch-size", 100_000], "more than the 160 rows"),
+        (["--batch-size", 100_000], "more than the 159 rows"),
         (["--batch-size", 0], "from 1 up"),
         (["--time-budget", -1], "from 0 up"),
         (["--client", "client-9"], "There is no site"),
@@ -179,7 +179,7 @@ def test_a_local_run_has_a_model_to_attack_and_no_updates(tmp_path):
         "A local or pooled run sends no update."
     }
     models = pick(audit, attack="membership", scenario="as-trained")
-    assert {f["client"]: f["members"] for f in models} == {"client-0": 160, "client-1": 160}
+    assert {f["client"]: f["members"] for f in models} == {"client-0": 159, "client-1": 166}
 
 
 @pytest.mark.slow

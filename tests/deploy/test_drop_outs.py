@@ -1,7 +1,6 @@
 """Sites leave and come back. Nothing is sent for two rosters, and all keep one model."""
 
 import json
-import shutil
 
 import pytest
 
@@ -57,7 +56,7 @@ def breaks(folder, offer, cut, *absent):
 
 
 def ledger(folder, site):
-    return Ledger(folder / f"run-{site}/ledger/client-0.json")
+    return Ledger(private(folder / f"run-{site}") / "ledger/client-0.json")
 
 
 def one_model(folder, sites):
@@ -102,7 +101,7 @@ def test_the_coordinator_cannot_read_the_model_that_is_passed_on(five):
     offer = offer_in(five, SHARED, FIVE)
     breaks(five, offer, before("north", "update", 3, "send"))
     run(five, offer, "west", back_after=4, stops=RegroupError)
-    weights = (five / "run-north/checkpoint.safetensors").read_bytes()[-64:]
+    weights = (private(five / "run-north") / "checkpoint.safetensors").read_bytes()[-64:]
     line = breaks(five, offer, before_a(Begin, "north"))
     dealt = line.replies[-1].body
     assert len(dealt) > 30_000 and weights[:16] not in dealt and b"weights/" not in dealt
@@ -202,7 +201,7 @@ def test_the_ledger_alone_stops_a_repeat_for_another_roster(five):
     offer = offer_in(five, SHARED, FIVE)
     breaks(five, offer, before("south", "evaluation", 7, "send"))
     for site in FIVE:
-        (five / f"run-{site}/attendance.json").unlink()
+        (private(five / f"run-{site}") / "attendance.json").unlink()
     line = run(five, offer, "centre", stops=SecureDbfedError)
     assert "for a sum with other sites" in line.failure_at("north")
 
@@ -210,11 +209,11 @@ def test_the_ledger_alone_stops_a_repeat_for_another_roster(five):
 def test_a_site_cannot_catch_up_from_a_restored_folder(five):
     offer = offer_in(five, SHARED, FIVE)
     breaks(five, offer, before("north", "update", 2, "send"))
-    shutil.copytree(five / "run-west", five / "backup")
+    copy_run(five / "run-west", five / "backup")
     breaks(five, offer, before("north", "update", 4, "send"))
     run(five, offer, "west", back_after=5, stops=RegroupError)
-    shutil.rmtree(five / "run-west")
-    (five / "backup").rename(five / "run-west")
+    remove_run(five / "run-west")
+    copy_run(five / "backup", five / "run-west")
     assert "understates" in run(five, offer, stops=SecureDbfedError).failure_at("west")
 
 

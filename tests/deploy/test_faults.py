@@ -20,7 +20,7 @@ SUMMED = PRIVATE | {"local_epochs": None, "local_steps": 1, "rounds": 90}  # in 
 
 @pytest.fixture
 def disk(sites, monkeypatch):
-    return Disk(sites / "run-west", monkeypatch)
+    return Disk(sites / "run-west.private", monkeypatch)
 
 
 @pytest.mark.parametrize("settings", [PRIVATE, SUMMED], ids=["rounds", "blocks"])

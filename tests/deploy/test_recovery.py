@@ -1,7 +1,5 @@
 """A run that breaks anywhere goes on from the last round that every site finished."""
 
-import shutil
-
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
@@ -13,7 +11,7 @@ from secure_dbfed.deploy.coordinator import SilenceError
 from secure_dbfed.deploy.messages import Dismiss, Finish
 from secure_dbfed.federation.messages import Begin, Turn
 from tests.deploy.parties import PRIVATE, QUICK, SITES, attempt, offer_in, set_policy, simulated
-from tests.folders import private
+from tests.folders import private, remove_run
 from tests.samples import patients
 
 
@@ -96,7 +94,7 @@ def broken(sites):
 
 
 def test_a_site_that_lost_its_folder_is_named_and_pays_nothing(sites, broken):
-    shutil.rmtree(sites / "run-west")
+    remove_run(sites / "run-west")
     with pytest.raises(InputError, match="'west' has lost its part"):
         attempt(sites).run(broken)
     assert not (sites / "run-west").exists()
@@ -105,7 +103,7 @@ def test_a_site_that_lost_its_folder_is_named_and_pays_nothing(sites, broken):
 def test_a_site_that_lost_its_folder_in_round_one_does_not_start_afresh(sites):
     offer = offer_in(sites, PRIVATE)
     break_off(sites, offer, before("south", "update", 1, "send"))
-    shutil.rmtree(sites / "run-north")
+    remove_run(sites / "run-north")
     with pytest.raises(InputError, match="'north' has lost its part"):
         attempt(sites).run(offer)
 

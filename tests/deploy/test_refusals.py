@@ -1,7 +1,6 @@
 """The site is in charge, and says no more than it must."""
 
 import json
-import shutil
 
 import pandas as pd
 import pytest
@@ -12,7 +11,7 @@ from secure_dbfed.deploy.messages import Message, PassOn, Prepare, Refusal
 from secure_dbfed.federation.messages import Begin, Turn
 from secure_dbfed.stages.network.trainer import Trainer
 from tests.deploy.parties import PRIVATE, QUICK, SITES, Attempt, attempt, offer_in, set_policy
-from tests.folders import private
+from tests.folders import private, remove_run
 
 ENCRYPTED = QUICK | {"encrypt": True}
 
@@ -74,7 +73,7 @@ def test_the_lifetime_budget_holds_across_runs_and_a_reused_name(sites):
     report = json.loads((sites / "run-north/report.json").read_text())
     assert report["privacy"]["epsilon"] < report["federation"]["lifetime"]["counted_epsilon"] < 12
     for site in SITES:
-        shutil.rmtree(sites / f"run-{site}")
+        remove_run(sites / f"run-{site}")
     assert "runs (2 in all) would count" in refused(sites, offer)
 
 

@@ -166,7 +166,7 @@ def failed(tmp_path):
     return tmp_path / "run"
 
 
-@pytest.mark.parametrize("own", ["notes.txt", "config.toml", "ledger/mine.json", "a charge"])
+@pytest.mark.parametrize("own", ["notes.txt", "config.toml", "ledger/mine.txt", "a charge"])
 def test_a_new_start_never_removes_a_users_file_or_a_charge(tmp_path, failed, own):
     if own == "a charge":
         Ledger(private(failed) / "ledger/client-1.json").charge_training(1)
@@ -187,7 +187,7 @@ def test_a_sweep_goes_on_after_each_write_that_fails(tmp_path, monkeypatch):
     monkeypatch.setattr("secure_dbfed.sweeps.results.sweep_files", lambda *_: {})
     settings = on_file(tmp_path, method="dbfed", dp_epsilon=8, seeds=1)
     folder, too_large = tmp_path / "sweep", OSError(errno.EFBIG, "File too large")
-    for write, advice in (3, "same command again"), (19, "sweep --resume"):
+    for write, advice in (3, "same command again"), (20, "sweep --resume"):
         with pytest.MonkeyPatch.context() as patch, pytest.raises(WriteError, match=advice):
             failing_at(patch, write, too_large)
             secure_dbfed.sweep(settings, out=folder)

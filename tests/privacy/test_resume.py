@@ -7,11 +7,17 @@ from collections import Counter
 import pytest
 
 from secure_dbfed import InputError, resume, train
-from secure_dbfed.core import guard, ledger
+from secure_dbfed.core import counts, guard, ledger
 from secure_dbfed.federation.session import Session
 from secure_dbfed.runs import kinds
 from tests.folders import private
 from tests.privacy.kit import PRIVATE, STEPS_PER_ROUND, ledgers_of, slow, two_clients
+
+
+@pytest.fixture(autouse=True)
+def exact_counts(monkeypatch):
+    """The phases below count steps, whose number follows from the sites' noisy sizes."""
+    monkeypatch.setattr(counts, "laplace", lambda exact, _: exact)
 
 
 def interrupt(patch, owner, name, call, after=False):
