@@ -22,6 +22,7 @@ from tests.deploy.parties import (
     write_sharing_sites,
 )
 from tests.deploy.test_recovery import before, before_a
+from tests.folders import copy_run, private, remove_run
 from tests.privacy.kit import slow
 
 SIX = {"rounds": 6}
