@@ -42,7 +42,8 @@ def describe_fit(
         share_without_rule=float(fit.own_shares[names.positive]),
     )
     # Under DP a group of unlisted values is always there. That it has few rows is no news.
-    usual = [name for name in fitter.small_groups() if fitter.deviation and is_catch_all(name)]
+    few = *fitter.small_groups(), *section.groups_left_out
+    usual = [name for name in few if fitter.deviation and is_catch_all(name)]
     lacks = [name for name, sites in zip(names.groups, lacking, strict=True) if sites]
     notices = [
         *[Notice.of(Code.TARGET_MISSED_IN_TRAINING, _miss(fitter, apart))] * missed,

@@ -184,19 +184,17 @@ def _noised_section(scores: np.ndarray, counts: np.ndarray, deviation: float) ->
             raw |= {"auc": None, "average_precision": None}
         blur = _blur(scores, counts)
         for name, ends in _intervals(raw, scores, counts, deviation, None).items():
-            ends = ends and [end + more for end, more in zip(ends, blur[name], strict=True)]
-            if ends and ends[1] - ends[0] <= _WIDEST[name]:
-                values[name], intervals[name] = (
-                    min(max(raw[name] or 0, 0), 1),
-                    np.clip(ends, 0, 1).tolist(),
-                )
+            below, shift, above = blur[name]
+            if ends and (high := ends[1] + above) - (low := ends[0] + below) <= _WIDEST[name]:
+                low, value, high = np.clip([low, (raw[name] or 0) + shift, high], 0, 1).tolist()
+                values[name], intervals[name] = value, [low, high]
     least = max(SMALLEST_SHOWN, 3 * deviation)
     curve = _curve(scores, counts, counts, least) if values["auc"] is not None else []
     return Scores(**values, intervals=intervals, curve=curve)
 
 
-def _blur(scores: np.ndarray, counts: np.ndarray) -> dict[str, tuple[float, float]]:
-    """How far each figure may lie below and above that of a few wide bins.
+def _blur(scores: np.ndarray, counts: np.ndarray) -> dict[str, tuple[float, float, float]]:
+    """How far each figure lies from that of a few wide bins: at least, likely and at most.
 
     These are estimates for smooth scores, and no bounds.
     """
@@ -204,15 +202,15 @@ def _blur(scores: np.ndarray, counts: np.ndarray) -> dict[str, tuple[float, floa
     others, positives = (filled / filled.sum(0).clip(1)).T
     found, selected = (one[::-1].cumsum()[::-1] for one in (filled[:, 1], filled.sum(1)))
     precision = found / selected.clip(1)
-    rise = np.abs(np.diff([*precision, 1]))  # from each bin's lower edge to its upper one
+    rise = float(positives @ np.abs(np.diff([*precision, 1])))  # of the precision within a bin
     widths = np.gradient(scores) if len(scores) > 1 else np.ones(1)
     spread = float(np.average(widths**2, weights=filled.sum(1)) / 12)
     return {
-        "auc": (0, float(others @ positives) / 8),
-        "average_precision": (0, float(positives @ rise) * 0.6),
-        "brier": (-2 * spread, spread),
-        "calibration_error": (0, spread**0.5 / 2),
-        "mean_score": (-(spread**0.5) / 4, spread**0.5 / 4),
+        "auc": (0, 0, float(others @ positives) / 8),
+        "average_precision": (0, 0.3 * rise, 0.6 * rise),
+        "brier": (-2 * spread, 0, spread),
+        "calibration_error": (0, 0, spread**0.5 / 2),
+        "mean_score": (-(spread**0.5) / 4, 0, spread**0.5 / 4),
     }
 
 

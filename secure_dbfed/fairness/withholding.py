@@ -43,6 +43,7 @@ from secure_dbfed.notices import Code, Notice
 
 _RATES = "selection_rate", "true_positive_rate", "false_positive_rate"  # as in `Margins.rates`
 _WIDEST_GAP = 2 * MOST_REACH
+_PLAIN_GAP = 0.1  # a gap that is surely this large is told, however wide its interval
 _SURELY_MOST = 0.85  # the least that the share of a class must be, for a collapse to be stated
 
 Estimates = dict[str, tuple[float, list[float]]]  # the metrics that are shown, with their intervals
@@ -85,24 +86,33 @@ class NoisedTable:
         classes = len(self.names.classes)
         return [self.names.positive] if classes == 2 else list(range(classes))
 
-    def compared(self, groups: Collection[str]) -> tuple[np.ndarray, np.ndarray]:
-        """The counts of those groups that show a rate, and which of their rates are withheld."""
-        withheld = np.isnan(self.rates.values)
-        kept = ~withheld.all((0, 2)) & [name in groups for name in self.names.groups]
-        return self.counts[kept], withheld[:, kept]
+    def compared(self, groups: Collection[str]) -> np.ndarray:
+        """Marks those of the groups that show any rate."""
+        shows_one = ~np.isnan(self.rates.values).all((0, 2))
+        return np.asarray(shows_one & [name in groups for name in self.names.groups])
 
     def among(self, groups: Collection[str]) -> Estimates:
-        counts, withheld = self.compared(groups)
-        if len(counts) < 2:
+        if (kept := self.compared(groups)).sum() < 2:
             return {}
+        counts, withheld = self.counts[kept], np.isnan(self.rates.values[:, kept])
         margins, positive = noised_margins(counts, withheld), self.names.positive
-        values = metrics.fairness(margins, positive)
+        values, classes = metrics.fairness(margins, positive), len(self.names.classes)
         drawn = resample_with_noise(counts, self.deviation, withheld)
-        return {
+        intervals = fairness_intervals(margins, drawn, positive)
+        # Resampling is too sure of a gap where the noise is large beside a group.
+        parts = *parts_and_bases(margins), ~withheld
+        for target in map(Target, CRITERIA):
+            hits, rows, shown = (one[target.rates][..., self.judged] for one in parts)
+            noise = rate_deviations(self.deviation, classes)[target.rates]
+            ends = gap_interval(hits, rows, noise, classes, compared=shown)
+            intervals[metric_of(target.criterion)] = ends
+        found = {
             name: (float(values[name]), list(ends))
-            for name, ends in fairness_intervals(margins, drawn, positive).items()
-            if ends and _says_something(name, *ends)
+            for name, ends in intervals.items()
+            if ends and np.isfinite(values[name]) and _says_something(name, *ends)
         }
+        # Without its gap, a variance would be of the other classes' rates alone.
+        return {n: one for n, one in found.items() if n.replace("_variance", "_gap") in found}
 
     def unmeasured(self, target: Target) -> list[str]:
         """The groups of which a rate that this gap compares is withheld."""
@@ -136,11 +146,13 @@ def assess_noised(
     names, accuracy, found = table.names, table.totals.accuracy(), table.estimates
     every = metrics.fairness(table.margins, names.positive).keys()
     large = [name for name in names.groups if name not in small_groups]
-    is_same = len(table.compared(large)[0]) == len(table.compared(names.groups)[0])
+    is_same = (table.compared(large) == table.compared(names.groups)).all()
     among_large = found if is_same else table.among(large)
     truth = {}
     if found:
-        perfect = noised_margins(table.compared(names.groups)[0]).with_perfect_predictions()
+        perfect = noised_margins(
+            table.counts[table.compared(names.groups)]
+        ).with_perfect_predictions()
         truth = metrics.fairness(perfect, names.positive)
     shares = table.totals.class_shares().values
     majority = number(shares[table.totals.counts.sum(1).argmax()])
@@ -176,11 +188,7 @@ def judge_noised(target: Target, before: NoisedTable, after: NoisedTable) -> Fai
     names, metric, judged = after.names, metric_of(target.criterion), after.judged
     old, new, classes = _summary(before), _summary(after), len(names.classes)
     rates = after.rates.values[target.rates][..., judged]
-    low, high = 0.0, 1.0
-    if metric in after.estimates:
-        hits, rows = (part[target.rates][..., judged] for part in parts_and_bases(after.margins))
-        noise = rate_deviations(after.deviation, classes)[target.rates]
-        low, high = gap_interval(hits, rows, noise, classes, compared=~np.isnan(rates))
+    low, high = after.estimates[metric][1] if metric in after.estimates else (0.0, 1.0)
     lacking = after.expected(after.unmeasured(target))
     met = high <= target.max_gap and not lacking
     overall, is_one_class = after.overall()
@@ -217,7 +225,7 @@ def _says_something(metric: str, low: float, high: float) -> bool:
         return high <= 4 * low
     if metric.endswith("_variance"):  # of two rates, it is half of their gap's square
         low, high = (2 * low) ** 0.5, (2 * high) ** 0.5
-    return high - low <= _WIDEST_GAP
+    return high - low <= _WIDEST_GAP or low >= _PLAIN_GAP
 
 
 def _interval(rates: Rates, *place: int) -> list[float] | None:
@@ -273,7 +281,7 @@ def _withheld_notices(table: NoisedTable) -> Iterator[Notice]:
     if groups:
         found = (
             f"The groups {listing(groups)} have too few test rows for the noise, in all or of one "
-            "outcome. Some of their rates are withheld, so the gaps may be wider than shown."
+            "outcome. Some of their rates are withheld, so a gap may be missing or too small."
         )
     in_a_class = rows_needed(table.deviation / np.sqrt(classes), classes)
     yield Notice.of(

@@ -1,7 +1,7 @@
 """What a report says of accuracy, of the groups, and of a fairness target."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from secure_dbfed.errors import listing
 from secure_dbfed.fairness.sections import Assessment, Estimated, FairTarget, Group
@@ -128,7 +128,9 @@ def _without_small_groups(found: Assessment) -> list[str]:
 
 
 def by_group(report: Report) -> Blocks:
-    yield _groups(group_title(report), report.groups)
+    yield _groups(
+        group_title(report), report.groups, (report.test_count_noise or 0) * len(report.classes)
+    )
     yield Note(
         f"The four rates are for the class {report.positive_label!r}: how often it is true, "
         "predicted, found where true, and predicted where false."
@@ -144,20 +146,22 @@ def by_group(report: Report) -> Blocks:
         yield PageOnly([title, Table(["Group", *report.classes], rows)])
 
 
-def _groups(title: str, groups: Iterable[Group]) -> Table:
+def _groups(title: str, groups: Sequence[Group], noise: float = 0.0) -> Table:
+    """`noise` is the deviation in a group's number of rows."""
+    apart = not any(one.intervals for one in groups)  # else each rate has its interval below it
     rows: list[list[str | Cell]] = [
         [
             one.name,
-            count_text(one.rows),
+            Cell(count_text(one.rows), f"±{2 * noise:,.0f}" if noise and one.rows else ""),
             _rate(one.accuracy, one.accuracy_interval if one.intervals else None),
-            interval_text(one.accuracy_interval if one.rows else None),
+            *[interval_text(one.accuracy_interval if one.rows else None)] * apart,
             *(_rate(getattr(one, name), (one.intervals or {}).get(name)) for name in _RATES),
         ]
         for one in groups
     ]
     interval = Column("95% interval", page_only=True)
     rates = "Actual", "Predicted", "True pos.", "False pos."
-    return Table([title, "Rows", "Accuracy", interval, *rates], rows)
+    return Table([title, "Rows", "Accuracy", *[interval] * apart, *rates], rows)
 
 
 def _rate(value: Figure, ends: Interval = None) -> Cell:

@@ -12,7 +12,6 @@ from secure_dbfed.attacks.rerun import rerun
 from secure_dbfed.attacks.target import open_target
 from secure_dbfed.core.ledger import Ledger
 from secure_dbfed.data.pooling import pooled
-from secure_dbfed.data.validation import NOT_COVERED
 from secure_dbfed.parts import Hidden
 from secure_dbfed.report.protection import across_runs
 from secure_dbfed.report.sites import REST, mix_of
@@ -36,8 +35,12 @@ def curves_in(run):
 
 
 def results(run):
-    names = "model.safetensors", "curves.csv", "report.json"
-    return {name: (run.path / name).read_bytes() for name in names}
+    paths = (
+        run.path / "model.safetensors",
+        private(run.path) / "curves.csv",
+        run.path / "report.json",
+    )
+    return {path.name: path.read_bytes() for path in paths}
 
 
 def test_the_last_point_is_the_uncalibrated_models_figure(tmp_path):
@@ -59,16 +62,17 @@ def test_the_last_point_is_the_uncalibrated_models_figure(tmp_path):
 
 
 def test_under_dp_nothing_exact_is_said_of_the_training_rows(tmp_path):
-    run = secure_dbfed.train(on_file(tmp_path, **PRIVATE), out=tmp_path / "run")
+    run = secure_dbfed.train(
+        on_file(tmp_path, exact_test_counts=True, **PRIVATE), out=tmp_path / "run"
+    )
     assert set(curves_in(run)["rows"]) == set(run.report["learning_curves"]) == {"test"}
     assert "training_mix" not in run.report
 
 
 def test_with_noised_test_counts_the_curves_stay_out_of_the_report(tmp_path):
-    settings = on_file(tmp_path, noise_test_counts=True, **PRIVATE)
+    settings = on_file(tmp_path, **PRIVATE)
     run = secure_dbfed.train(settings, out=tmp_path / "run")
     assert "learning_curves" not in run.report and len(curves_in(run)) == 3
-    assert any("curves.csv" in item for item in run.report["privacy"]["not_covered"])
 
 
 @pytest.mark.parametrize(("monitor", "best_of"), [("loss", min), ("accuracy", max), ("auc", max)])
@@ -101,7 +105,7 @@ def test_a_private_run_that_stops_early_reports_its_whole_plan(tmp_path, setting
         (r["what"], r["count"]) for r in planned
     ]
     assert 1.95 < privacy["epsilon"] <= 2
-    assert NOT_COVERED in privacy["not_covered"] and not run.report["training"]["forfeited_rounds"]
+    assert len(privacy["not_covered"]) == 5 and not run.report["training"]["forfeited_rounds"]
 
     before = results(run)
     (run.path / "model.safetensors").unlink()
