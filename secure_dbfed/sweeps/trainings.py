@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from secure_dbfed.config.groups import MAY_CHANGE
 from secure_dbfed.config.settings import TrainConfig
-from secure_dbfed.data.examples import Dataset
+from secure_dbfed.data.examples import Dataset, Notices
 from secure_dbfed.errors import InputError
 from secure_dbfed.fairness.criteria import Target
 from secure_dbfed.inference.loading import load
@@ -98,7 +98,8 @@ def _continue(folder: RunFolder, wanted: TrainConfig, dataset: Dataset, supplied
         trained_on = as_trained(wanted, dataset)
         if manifest.data_fingerprint != trained_on.fingerprint():
             raise InputError(f"{folder.path} holds a run on other rows. {DAMAGED}")
-        return replace(trained_on, survey=manifest.survey)
+        notices = Notices(manifest.warnings, manifest.private_warnings, manifest.not_covered)
+        return replace(trained_on, survey=manifest.survey, notices=notices)
 
     config = TrainConfig(**manifest.settings | wanted.model_dump(include=MAY_CHANGE))
     continue_on(folder, config, manifest, rows, supplied)

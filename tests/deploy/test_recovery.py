@@ -65,7 +65,8 @@ def test_a_private_run_forfeits_what_was_paid_for_and_rewinds_no_ledger(sites, w
     assert len({(run.path / "model.safetensors").read_bytes() for run in runs}) == 1
     assert all(run.report["privacy"]["epsilon"] <= 8 for run in runs)
     assert all((private(run.path) / "round-last.safetensors").exists() for run in runs)
-    assert all((sites / f"{site}.json").read_text().count('"cost"') == 1 for site in SITES)
+    # The noisy count and the plan are each paid once.
+    assert all((sites / f"{site}.json").read_text().count('"cost"') == 2 for site in SITES)
 
 
 @pytest.mark.parametrize("where", ["after-one-site-trained", "after-one-site-saved"])
