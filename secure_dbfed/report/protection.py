@@ -85,9 +85,9 @@ def what_was_spent(privacy: Guarantee) -> Blocks:
             (part, one) for part, releases in site.parts.items() for one in releases
         )
     ]
-    release = *word_columns("Rows", "Release"), "Noise multiplier", "Sample rate", "Count"
+    release = "Noise multiplier", "Sample rate", "Count"
     summary = f"What each site released, to recompute ε ({privacy.accountant} accountant)"
-    table = Table(["Site", "Its ε in all", *release], rows)
+    table = Table(["Site", "Its ε in all", *word_columns("Rows", "Release"), *release], rows)
     yield Folded(summary, [Note(_LARGEST_PART), table])
 
 

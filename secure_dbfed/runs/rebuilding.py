@@ -144,7 +144,8 @@ def _require_same_training(folder: RunFolder, fresh: RunFolder, damaged: Sequenc
     elif folder.report not in damaged:
         made, kept = fresh.read_report(), folder.read_report()
         is_same = made["training"]["forfeited_rounds"] == kept["training"]["forfeited_rounds"]
-        is_same &= made["fairness"] == kept["fairness"]
+        # Noised counts come from the ledger, whatever the model.
+        is_same &= bool(kept.get("test_count_noise")) or made["fairness"] == kept["fairness"]
     else:
         is_same = read_checksums(folder).files.get(fresh.model.name) in (None, digest(fresh.model))
     if not is_same:

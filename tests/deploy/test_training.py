@@ -76,9 +76,12 @@ def test_the_report_states_every_sites_spending_with_the_test_counts_in_it(priva
     privacy = report["privacy"]
     assert [client["name"] for client in privacy["clients"]] == list(SITES)
     for client, told in zip(privacy["clients"], result["sites"], strict=True):
-        releases = {one["what"]: Release(**one) for one in client["releases"]}
+        releases = {one["what"]: Release(**one) for one in client["test_releases"]}
         assert releases["test-counts"].count == 2
-        assert client["epsilon"] == told["epsilon"] == epsilon_of(releases.values(), 1e-5, budget=8)
+        trained = [Release(**one) for one in client["releases"]]
+        extra = privacy["extra_epsilon"]
+        each = (epsilon_of(one, 1e-5, budget=8 - extra) for one in (trained, releases.values()))
+        assert client["epsilon"] == told["epsilon"] == max(each) + extra
     assert 7.85 < privacy["epsilon"] <= 8
     noise = releases["test-counts"].noise_multiplier
     assert report["test_count_noise"] == pytest.approx(noise * 3**0.5)
@@ -89,7 +92,7 @@ def test_the_metrics_are_the_sum_of_the_noised_counts_that_the_ledgers_hold(priv
     sent, exact = 0, 0
     for site in SITES:
         charges = json.loads(
-            (private_of(folder / f"run-{site}") / "ledger/client-0.json").read_text()
+            (private_of(folder / f"run-{site}") / "ledger/test-0.json").read_text()
         )["charges"]
         (answer,) = [c["answer"] for c in charges if (c["what"], c["round"]) == ("test-counts", 0)]
         sent += np.reshape(answer, (2, 2, 2))

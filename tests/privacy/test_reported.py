@@ -26,11 +26,16 @@ SIDE_RELEASES = {
 
 
 def recomputed(privacy, client):
-    accountant = PRVAccountant()
-    accountant.history = [
-        (one["noise_multiplier"], one["sample_rate"], one["count"]) for one in client["releases"]
-    ]
-    return accountant.get_epsilon(privacy["delta"], eps_error=privacy["accountant_error"])
+    def epsilon(releases):
+        accountant = PRVAccountant()
+        accountant.history = [
+            (r["noise_multiplier"], r["sample_rate"], r["count"]) for r in releases
+        ]
+        delta = privacy["delta"] - privacy["extra_delta"]
+        return accountant.get_epsilon(delta, eps_error=privacy["accountant_error"])
+
+    parts = (client[part] for part in ("releases", "test_releases", "validation_releases"))
+    return max(map(epsilon, filter(None, parts))) + privacy["extra_epsilon"]
 
 
 @pytest.mark.filterwarnings("ignore:divide by zero", "ignore:Optimal order")

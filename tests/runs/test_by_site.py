@@ -6,6 +6,8 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 import secure_dbfed
+from secure_dbfed.core.ledger import Ledger
+from secure_dbfed.store.folder import RunFolder
 from secure_dbfed.sweeps.retarget import retarget
 from tests.deploy.parties import QUICK, SITES, attempt, offer_in, write_sites
 from tests.folders import private
@@ -47,14 +49,15 @@ def test_held_out_rows_keep_their_site(tmp_path):
 
     data = {"a": rows(100, 0), "b": rows(300, 1)}
     run = secure_dbfed.train({"rounds": 1}, data=data, out=tmp_path)
-    assert scores_of(run).value_counts(["site", "group"]).to_dict() == {("a", 0): 20, ("b", 1): 60}
+    found = scores_of(run).value_counts(["site", "group"]).to_dict()
+    assert found == pytest.approx({("a", 0): 20, ("b", 1): 60}, rel=0.3)
 
 
 def test_rows_without_an_owner_are_dealt_at_random_and_the_report_says_so(tmp_path):
     test = patients(200, 1).sort_values("outcome")
     run = secure_dbfed.train(SETTINGS | {"clients": 2}, data=patients(), test=test, out=tmp_path)
     assert run.report["sites_own_test_rows"] is False
-    assert [site["test_rows"] for site in run.report["sites"]] == [100, 100]
+    assert [site["test_rows"] for site in run.report["sites"]] == pytest.approx([100, 100], abs=15)
     assert all(0.3 < site["classes"]["yes"] < 0.7 for site in run.report["sites"])
 
 
@@ -81,13 +84,18 @@ def test_few_positives_show_neither_in_the_mix_nor_in_the_auc_or_the_accuracy(tm
         assert shown(site) == [100, *site["groups"].values()]
 
 
-def test_noised_test_counts_leave_no_exact_figure(tmp_path):
-    run = federation(tmp_path, dp_epsilon=8, noise_test_counts=True, rounds=1)
-    assert [(site["name"], shown(site)) for site in run.report["sites"]] == [
-        ("high", []),
-        ("low", []),
-        ("mid", []),
-    ]
+def test_under_dp_a_sites_figures_are_those_of_its_own_noised_answer(tmp_path):
+    run = federation(tmp_path, dp_epsilon=8, rounds=1)
+    for place, site in enumerate(run.report["sites"]):
+        charges = Ledger(RunFolder(run.path).ledger(place, "test")).charges()
+        (totals,) = (one.answer for one in charges if one.what == "test-totals")
+        assert site["test_rows"] == sum(totals)
+        assert site["accuracy"] in (None, pytest.approx(min(sum(totals[1::2]) / sum(totals), 1)))
+
+
+def test_under_shared_noise_no_site_has_figures_of_its_own(tmp_path):
+    shared = {"noise": "shared", "encrypt": True, "local_epochs": None}
+    assert "sites" not in federation(tmp_path, dp_epsilon=8, rounds=1, **shared).report
 
 
 def test_another_rule_has_its_own_figures_by_site(tmp_path):

@@ -26,7 +26,8 @@ def train(out, settings=(), **options):
 
 
 def test_metrics_get_the_test_rows_as_predict_gives_them(tmp_path):
-    run = train(tmp_path, {"fair": "demographic-parity", "dp_epsilon": 8}, metrics=METRICS)
+    settings = {"fair": "demographic-parity", "dp_epsilon": 8, "exact_test_counts": True}
+    run = train(tmp_path, settings, metrics=METRICS)
     probabilities = run.predict_proba(TEST)
     assert run.classes_.tolist() == ["no", "yes"]
     np.testing.assert_allclose(probabilities.sum(1), 1)
@@ -37,7 +38,7 @@ def test_metrics_get_the_test_rows_as_predict_gives_them(tmp_path):
     ]
     assert list(run.report["metrics"].values()) == pytest.approx(expected)
     assert run.evaluate(TEST, metrics=METRICS)["metrics"] == pytest.approx(run.report["metrics"])
-    assert any("your own metrics" in line for line in run.report["privacy"]["not_covered"])
+    assert any("the test rows" in line for line in run.report["privacy"]["not_covered"])
     assert "&lt;b&gt;women" in (tmp_path / "report.html").read_text("utf-8")
     assert f"{expected[0]:.3f}" in succeeds("report", tmp_path).stdout
 

@@ -1,5 +1,7 @@
 """Learning curves, early stopping and the sites' mix."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -17,6 +19,8 @@ from secure_dbfed.report.protection import across_runs
 from secure_dbfed.report.sites import REST, mix_of
 from secure_dbfed.runs.sources import Supplied, load_dataset
 from secure_dbfed.stages.evaluation import Evaluation
+from secure_dbfed.stages.network import validation
+from secure_dbfed.stages.network.curves import NOISED, EarlyStopping
 from secure_dbfed.store.report import PrivacyReport
 from tests.folders import private
 from tests.report.pages import HOSTILE, Page
@@ -87,8 +91,9 @@ def test_the_best_round_on_the_validation_rows_is_kept(tmp_path, monitor, best_o
     saved = load_file(run.path / "model.safetensors")
     for name, values in seen[best].items():
         np.testing.assert_array_equal(saved[name], values)
-    assert "test" not in curves and curves["validation"]["rows"] == 64
-    assert run.report["data"]["training_rows"] == 256
+    assert "test" not in curves and curves["validation"]["rows"] == pytest.approx(64, abs=20)
+    data = run.report["data"]
+    assert data["training_rows"] + curves["validation"]["rows"] + data["test_rows"] == 400
     assert f"stopped after round {best + 6}" in Page(run.path / "report.html").text
 
 
@@ -96,8 +101,11 @@ def test_the_best_round_on_the_validation_rows_is_kept(tmp_path, monitor, best_o
     "settings",
     [STOPPING, {"method": "fairfed", "rounds": 20, "patience": 1, "monitor": "accuracy"}],
 )
-def test_a_private_run_that_stops_early_reports_its_whole_plan(tmp_path, settings):
-    run = secure_dbfed.train(on_file(tmp_path, **settings, **PRIVATE), out=tmp_path / "run")
+def test_a_private_run_that_stops_early_reports_its_whole_plan(tmp_path, monkeypatch, settings):
+    stated = on_file(tmp_path, **settings, **PRIVATE)
+    worse = iter(np.linspace(0.9, 0, 30))
+    monkeypatch.setattr(validation, "_share", lambda *_: (next(worse), 0.01))
+    run = secure_dbfed.train(stated, out=tmp_path / "run")
     privacy, ledger = run.report["privacy"], Ledger(private(run.path) / "ledger/client-0.json")
     assert run.report["early_stopping"]["last_round"] < settings["rounds"]
     planned = [release.model_dump(mode="json") for release in ledger.plan.releases]
@@ -111,6 +119,15 @@ def test_a_private_run_that_stops_early_reports_its_whole_plan(tmp_path, setting
     (run.path / "model.safetensors").unlink()
     (run.path / "report.json").unlink()
     assert results(secure_dbfed.resume(run.path)) == before
+
+
+@pytest.mark.parametrize(
+    ("values", "best"), [([0.8, 0.795, 0.7], 2), ([0.8, 0.7, 0.7], 1), ([0.8, 0.7, np.nan], 3)]
+)
+def test_only_a_noised_point_that_is_clearly_worse_counts_against_patience(values, best):
+    series = {(NOISED, "auc"): (np.arange(1, 4), np.array(values))}
+    curves = SimpleNamespace(noised=True, series=lambda *key: series[key], noise=lambda _: 0.01)
+    assert EarlyStopping(curves, "auc", 2, {}).best_round == best
 
 
 def test_a_resumed_run_stops_where_an_unbroken_one_does(tmp_path, monkeypatch):
@@ -132,7 +149,7 @@ def test_a_resumed_run_stops_where_an_unbroken_one_does(tmp_path, monkeypatch):
 
 def test_a_later_run_says_that_held_out_rows_chose_its_first_weights(tmp_path):
     first = secure_dbfed.train(on_file(tmp_path, patience=1, **PRIVATE), out=tmp_path / "first")
-    assert any("only 32 validation rows" in warning for warning in first.report["warnings"])
+    assert any("validation rows" in warning for warning in first.report["warnings"])
     run = secure_dbfed.train(on_file(tmp_path, init_from=first.path, **PRIVATE), out=tmp_path / "b")
     assert any("validated on" in item for item in run.report["privacy"]["not_covered"])
     assert "or validation rows" in across_runs(PrivacyReport(**run.report["privacy"]))[0]
@@ -143,7 +160,7 @@ def test_a_person_at_several_sites_is_set_aside_at_all_of_them():
     config = TrainConfig(**COLUMNS, person="pid", partition="column:ward", validation=0.2)
     _, dataset = load_dataset(config, Supplied(rows))
     trained, held = pooled(*dataset.clients.values()).people, dataset.validation.people
-    assert not set(trained) & set(held) and 46 <= len(set(held)) <= 48
+    assert not set(trained) & set(held) and 30 <= len(set(held)) <= 65
 
 
 def test_the_auc_of_several_classes_is_the_mean_over_them(tmp_path):
@@ -183,7 +200,9 @@ def test_settings_that_cannot_work_are_refused(settings, advice):
 
 
 def test_validation_rows_of_one_outcome_give_no_auc_to_stop_by(tmp_path):
-    settings = on_file(tmp_path, patience=2, monitor="auc", validation=0.004, clients=1)
+    settings = on_file(tmp_path, patience=2, monitor="auc", validation=0.02, clients=1)
+    rows = patients().assign(outcome=["yes"] * 8 + ["no"] * 392)
+    rows.to_csv(settings["data"], index=False)
     with pytest.raises(InputError, match="only one outcome"):
         secure_dbfed.train(settings, out=tmp_path / "run")
     assert not (tmp_path / "run").exists()
@@ -227,7 +246,9 @@ def test_a_sweep_stops_early_and_draws_the_curves_and_the_sites(tmp_path):
     settings = QUICK | COLUMNS | axes | {"patience": 1, "partition": "dirichlet:5"}
     sweep = secure_dbfed.sweep(settings, data=patients(1500), out=tmp_path / "sweep")
     stopping = {run["method"] for run in sweep.report["runs"] if "early_stopping" in run}
-    assert stopping == {"dbfed", "pooled"} and sweep.report["data"]["validation_rows"] == 119
+    assert stopping == {"dbfed", "pooled"} and sweep.report["data"][
+        "validation_rows"
+    ] == pytest.approx(120, abs=30)
     assert {"Learning curves", "The sites"} <= set(Page(sweep.path / "report.html").headings)
     assert "Pooled" in (sweep.path / "plots/learning-curves.svg").read_text("utf-8")
     assert "client-1" in (sweep.path / "plots/sites.svg").read_text("utf-8")

@@ -85,7 +85,7 @@ def test_sites_calibrate_together_and_their_test_scores_are_noised_and_charged(t
     assert np.mean(runs[0].predict(sites / "south.csv") == "yes") == pytest.approx(0.3, abs=0.04)
     scores = runs[0].report["scores"]
     assert all(run.report["scores"] == scores for run in runs) and scores["auc"] > 0.8
-    assert "test-scores" in str(runs[0].report["privacy"]["clients"][0]["releases"])
+    assert "test-scores" in str(runs[0].report["privacy"]["clients"][0]["test_releases"])
     exact = runs[0].evaluate(sites / "north-test.csv")["scores"]
     assert np.ptp(scores["intervals"]["auc"]) > np.ptp(exact["intervals"]["auc"])
 
