@@ -8,6 +8,8 @@ from pydantic import BaseModel, ConfigDict, InstanceOf
 
 T = TypeVar("T")
 
+OTHER = "(other)"  # how a report names all values that a schema does not list
+
 _FIT_TO_SHARE = object()
 # Declares a field fit for a page that is passed on. No other field reaches one.
 Shared = Annotated[T, _FIT_TO_SHARE]

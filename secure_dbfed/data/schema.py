@@ -11,7 +11,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
 from secure_dbfed.data.spelling import name_key, value_key
 from secure_dbfed.errors import InputError, listing, suggestion
-from secure_dbfed.fairness.groups import OTHER
+from secure_dbfed.parts import OTHER
 from secure_dbfed.storage import Document, read_document
 
 MOST_COLUMNS = 5000

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-OTHER = "(other)"  # the group of all values that a schema does not list
+from secure_dbfed.parts import OTHER
 
 # On fewer rows, a rate's standard error can exceed 0.05.
 _ENOUGH_ROWS = 100

@@ -61,7 +61,7 @@ def test_the_report_lists_every_release_and_epsilon_follows_from_them(
         assert 0.95 * 2 <= client["epsilon"] <= 2
         assert client["epsilon"] == pytest.approx(recomputed(privacy, client), abs=1e-6)
         releases = {one["what"]: one for one in client["releases"]}
-        steps = releases.pop(DP_SGD)
+        steps, _ = releases.pop(DP_SGD), releases.pop("schema")
         assert draws.pop((sizes[client["name"]], steps["sample_rate"])) == steps["count"]
         assert {what: one["count"] for what, one in releases.items()} == SIDE_RELEASES[method]
     assert not draws
