@@ -37,6 +37,8 @@ def test_an_interrupted_run_goes_on_with_its_ledgers(stored):
     run = secure_dbfed.resume(stored / "interrupted", data=pd.read_csv(stored / "patients.csv"))
     assert run.report["training"]["forfeited_rounds"] == [2]
     assert ledger.charges()[: len(before)] == before and run.report["privacy"]["epsilon"] <= 8
+    uncovered = " ".join(run.report["privacy"]["not_covered"])
+    assert all(one in uncovered for one in ("by position", "counts: ", "figures are exact"))
 
 
 def test_a_config_and_a_schema_train_again(stored):
