@@ -29,6 +29,7 @@ from secure_dbfed.store.report import (
     EncryptionReport,
     Guarantee,
     Lifetime,
+    PrivacyReport,
     PrivacyTotal,
     Report,
 )
@@ -126,7 +127,17 @@ def _meaning(privacy: Guarantee) -> str:
         "validated on or tested on. It covers the model and the run's report, so counts in it are "
         "approximate."
     )
-    return " ".join([meaning, *[everyone] * covers_test_rows(privacy), example, *shared])
+    sentences = [meaning, *[everyone] * covers_test_rows(privacy), example]
+    return " ".join([*sentences, *_at_two_sites(privacy), *shared])
+
+
+def _at_two_sites(privacy: Guarantee) -> list[str]:
+    if not isinstance(privacy, PrivacyReport) or privacy.epsilon_at_two_sites is None:
+        return []
+    both = epsilon_text(privacy.epsilon_at_two_sites)
+    return [
+        f"For a {unit_of(privacy)} at two sites, ε = {both}, and it grows with each further site."
+    ]
 
 
 def noise_assumption(colluders: int | None, alone: float | None = None) -> list[str]:
@@ -190,6 +201,7 @@ def privacy_verdict(privacy: Guarantee | None) -> Verdict:
         "A person with several rows has less protection than that."
         if unit == "row"
         else f"It covers all of a person's {rows} at one site.",
+        *_at_two_sites(privacy),
         *noise_assumption(privacy.colluding_sites, privacy.epsilon_alone),
         *across_runs(privacy),
         "Read below what it leaves out.",

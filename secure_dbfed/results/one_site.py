@@ -7,7 +7,7 @@ from secure_dbfed.notices import Code, Notice
 from secure_dbfed.report.sites import rounds_text
 from secure_dbfed.results.outcome import OneSite, Outcome
 from secure_dbfed.store.attendance import attendance_of
-from secure_dbfed.store.report import Attendance, Federation, Report
+from secure_dbfed.store.report import Attendance, Federation, PrivacyReport, Report
 
 
 def add_federation(report: Report, outcome: Outcome) -> None:
@@ -19,6 +19,7 @@ def add_federation(report: Report, outcome: Outcome) -> None:
         known = {one.name: one for one in (*site.spending, *privacy.clients)}
         privacy.clients = [known[name] for name in sites]
         privacy.epsilon = max(one.epsilon or 0 for one in privacy.clients)
+        privacy.epsilon_at_two_sites = _at_two_sites(privacy)
     report.federation = Federation(
         run=site.run,
         site=site.name,
@@ -27,6 +28,13 @@ def add_federation(report: Report, outcome: Outcome) -> None:
         attendance=_attendance(outcome, site),
         closing_sites=[*outcome.state.site_rows],
     )
+
+
+def _at_two_sites(privacy: PrivacyReport) -> float:
+    from secure_dbfed.core.two_sites import at_two_sites  # slow to import
+
+    parts = (releases for site in privacy.clients for releases in site.parts.values())
+    return at_two_sites(parts, privacy.delta - 2 * privacy.extra_delta) + 2 * privacy.extra_epsilon
 
 
 def _own_test_rows(outcome: Outcome, site: OneSite) -> int | None:

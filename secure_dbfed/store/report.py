@@ -82,6 +82,7 @@ class PrivacyReport(Guarantee):
     requested_epsilon: Shared[float]
     extra_epsilon: Shared[float] = 0.0  # added to the accountant's by basic composition
     extra_delta: Shared[float] = 0.0
+    epsilon_at_two_sites: Shared[float | None] = None  # across machines only
     accountant_error: float
     engine: str | None
     clip_norm: float

@@ -135,7 +135,10 @@ def test_an_unreachable_coordinator_ends_join_by_its_deadline(joining):
         ("lifetime_epsilon = 9", "--identity"),
         ('models = ["gpt"]', "models"),
         ('ledger = "spent.json"', "Add lifetime_epsilon"),
-        ('lifetime_epsilon = 9\nrequire_encryption = false\nledger = "nowhere/spent.json"', "does not exist"),
+        (
+            'lifetime_epsilon = 9\nrequire_encryption = false\nledger = "nowhere/spent.json"',
+            "does not exist",
+        ),
         ("lifetime_epsilon = 9\nallow_exact_test_counts = true", "would void"),
         ("format_version = 2", "Upgrade"),
     ],

@@ -1,15 +1,27 @@
 """What a site says of its rows before a run has a plan."""
 
+import json
+
 import pytest
 
 from secure_dbfed import InputError
-from secure_dbfed.deploy.messages import Acceptance, Message
-from tests.deploy.parties import PRIVATE, SCHEMA, attempt, offer_in, set_policy
+from secure_dbfed.deploy.messages import Message
+from secure_dbfed.report.wording import epsilon_text
+from tests.deploy.parties import (
+    FIVE,
+    PRIVATE,
+    SCHEMA,
+    SHARED,
+    attempt,
+    offer_in,
+    set_policy,
+    write_sharing_sites,
+)
 
 
 def stated(sites, offer):
     reply = attempt(sites).participants["north"].answer(Message.of(offer))
-    return Acceptance.model_validate(reply.content()(Acceptance))
+    return reply.content()
 
 
 def test_a_sites_count_is_noisy_is_drawn_once_for_a_run_and_is_paid_for_at_once(sites):
@@ -31,3 +43,13 @@ def test_a_schema_from_exact_rows_is_refused_by_a_private_site_and_by_the_coordi
     set_policy(sites, "north", max_epsilon=8)
     with pytest.raises(InputError, match="drafted from exact rows"):
         attempt(sites)
+
+
+@pytest.mark.parametrize(("settings", "least", "most"), [(PRIVATE, 1.2, 2.0), (SHARED, 2.0, 3.5)])
+def test_a_sites_card_gives_the_epsilon_at_two_sites(tmp_path, settings, least, most):
+    folder = write_sharing_sites(tmp_path)
+    attempt(folder, sites=FIVE).run(offer_in(folder, settings | {"dp_epsilon": 3}, FIVE))
+    privacy = json.loads((folder / "run-north" / "report.json").read_text())["privacy"]
+    assert least < privacy["epsilon_at_two_sites"] / privacy["epsilon"] < most
+    stated = f"at two sites, ε = {epsilon_text(privacy['epsilon_at_two_sites'])}"
+    assert stated in (folder / "run-north" / "report.html").read_text()

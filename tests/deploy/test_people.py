@@ -25,7 +25,9 @@ def test_sites_send_numbers_of_people_and_claim_epsilon_for_a_person(sites):
     set_policy(sites, "south", require_person=True, lifetime_epsilon=20)
     attempt(sites, **dict.fromkeys(SITES, NAMED)).run(offer_in(sites, PRIVATE))
     report = json.loads((sites / "run-south/report.json").read_text())
-    assert [client["rows"] for client in report["data"]["clients"]] == pytest.approx([75] * 3, abs=30)
+    assert [client["rows"] for client in report["data"]["clients"]] == pytest.approx(
+        [75] * 3, abs=30
+    )
     assert report["privacy"]["unit"] == "one person, added or removed"
 
 
