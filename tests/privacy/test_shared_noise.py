@@ -142,14 +142,22 @@ def test_the_report_states_the_assumption_and_what_is_left(tmp_path):
     trained = train(settings, out=tmp_path / "run", **unequal())
     privacy = trained.report["privacy"]
     assert (privacy["noise"], privacy["colluding_sites"]) == ("shared", 2)
-    releases = [Release(**r) for r in privacy["clients"][0]["releases"]]
-    thin = [
-        r.model_copy(update={"noise_multiplier": r.noise_multiplier / 2**0.5}) for r in releases
-    ]
-    assert privacy["epsilon"] == pytest.approx(epsilon_of(releases, 1e-5), abs=0.02)
-    assert privacy["epsilon_alone"] == pytest.approx(epsilon_of(thin, 1e-5), abs=0.02)
+    trains, releases = (
+        [Release(**r) for r in privacy["clients"][0][part]]
+        for part in ("releases", "test_releases")
+    )
+
+    def epsilon(part):
+        thin = (
+            [r.model_copy(update={"noise_multiplier": r.noise_multiplier * part}) for r in own]
+            for own in (trains, releases)
+        )
+        return max(epsilon_of(own, 1e-5) for own in thin) + privacy["extra_epsilon"]
+
+    assert privacy["epsilon"] == pytest.approx(epsilon(1), abs=0.02)
+    assert privacy["epsilon_alone"] == pytest.approx(epsilon(2**-0.5), abs=0.02)
     assert privacy["noise_in_rounding_steps"] >= sharing.LEAST_NOISE_IN_STEPS
-    assert isinstance(trained.report["data"]["test_rows"], int)
+    assert isinstance(trained.report["data"]["test_rows"], int | None)
     # Four sites add half of the variance each.
     noise = next(r.noise_multiplier for r in releases if r.what == "test-counts")
     assert trained.report["test_count_noise"] == pytest.approx(noise * 2**0.5)
