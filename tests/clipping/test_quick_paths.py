@@ -128,7 +128,8 @@ def test_channels_last_learns_what_opacus_learns(tmp_path, monkeypatch, local_st
         Trainer(network, OBJECTIVE, schedule, kind(network)).train(
             start,
             rows_of(
-                examples, guard_of(tmp_path / kind.name, rows=ROWS, rate=0.3, steps=local_steps)
+                examples,
+                guard_of(tmp_path / f"{kind.name}.json", rows=ROWS, rate=0.3, steps=local_steps),
             ),
             round_=1,
             penalty=lambda now, _: sum(0.01 * one.square().sum() for one in now.values()),

@@ -6,7 +6,7 @@ import pytest
 from opacus.accountants import PRVAccountant
 
 from secure_dbfed.federation.session import Session
-from secure_dbfed.runs import training
+from secure_dbfed.runs import kinds
 from secure_dbfed.sweeps import results
 from tests.cli.calling import call, document
 from tests.report.pages import Page
@@ -33,7 +33,7 @@ def stopping(patch, failure, *, seeds, round_=1):
     save = Session.save
 
     def stop_or_save(session, number):
-        if session.method.config.seed in seeds and number == round_:
+        if session.training._method.config.seed in seeds and number == round_:
             raise failure
         save(session, number)
 
@@ -108,14 +108,14 @@ def test_when_every_run_fails_the_budget_is_still_recorded(private, tmp_path, mo
 
 
 def test_a_failed_run_without_dp_still_ends_the_guarantee(tmp_path, monkeypatch):
-    write = training.write_results
+    write = kinds.write_results
 
     def write_if_private(folder, simulation, forfeited):
         if simulation.config.dp_epsilon is None:
             raise OSError("disk full")
         write(folder, simulation, forfeited)
 
-    monkeypatch.setattr(training, "write_results", write_if_private)
+    monkeypatch.setattr(kinds, "write_results", write_if_private)
     budgets = ["--dp-epsilon", 8, "--dp-epsilon", "none"]
     report = document(
         *command(tmp_path, "--method", "dbfed", *budgets, "--max-gap", 0.1, "--seeds", 1)
