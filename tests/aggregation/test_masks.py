@@ -21,7 +21,7 @@ VALUES = {"update": np.full(6 * DATA_WORDS, 0.01, np.float32)}  # three full chu
 
 
 def decrypted(*uploads):
-    total, cipher = EncryptedAdder().add(uploads), Cipher(shared_key().secret)
+    total, cipher = EncryptedAdder().add(uploads), Cipher(shared_key())
     with scratch_file() as scratch:
         chunks = (blob for name, blob in total.items() if name.startswith("chunk"))
         return np.stack([cipher.decrypt(blob, scratch) for blob in chunks])

@@ -229,7 +229,7 @@ def test_the_command_prints_the_verdict_and_the_price(tmp_path):
     result = succeeds(*training(tmp_path), *options)
     shown = words(result.stdout)
     assert "the target is an equalised odds gap of at most 0.01" in shown
-    assert "Before the rule" in shown and "estimate of the group" in shown
+    assert "Without the rule" in shown and "estimate of the group" in shown
     assert "'Female', 'Male' are too small for a gap of 0.01" in words(result.stderr)
     assert json.loads((tmp_path / "run/report.json").read_text())["fair_target"]["verdict"] != "met"
 

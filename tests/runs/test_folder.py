@@ -154,7 +154,7 @@ def test_an_edited_schema_is_refused(copy):
 
 
 def test_the_manual_names_every_field_of_the_report(run):
-    manual = (Path(__file__).parents[2] / "docs/run-folder.md").read_text(encoding="utf-8")
+    manual = (Path(__file__).parents[2] / "docs/report-json.md").read_text(encoding="utf-8")
     report = run.report
     fields = [
         *report,
