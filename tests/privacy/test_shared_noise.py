@@ -149,7 +149,12 @@ def test_the_report_states_the_assumption_and_what_is_left(tmp_path):
 
     def epsilon(part):
         thin = (
-            [r.model_copy(update={"noise_multiplier": r.noise_multiplier * part}) for r in own]
+            [
+                r.model_copy(update={"noise_multiplier": r.noise_multiplier * part})
+                if r.colluding_sites
+                else r
+                for r in own
+            ]
             for own in (trains, releases)
         )
         return max(epsilon_of(own, 1e-5) for own in thin) + privacy["extra_epsilon"]
