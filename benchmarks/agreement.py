@@ -52,13 +52,14 @@ ACCOUNTANT = """
 import json, sys
 import dp_accounting as dp
 privacy, spent = json.load(sys.stdin), []
-for releases in {json.dumps(client["releases"]) for client in privacy["clients"]}:
+parts = "releases", "validation_releases", "test_releases"
+for releases in {json.dumps(own.get(part, [])) for own in privacy["clients"] for part in parts}:
     accountant = dp.pld.PLDAccountant()
     for one in json.loads(releases):
         noise = dp.GaussianDpEvent(one["noise_multiplier"])
         accountant.compose(dp.PoissonSampledDpEvent(one["sample_rate"], noise), one["count"])
-    spent.append(accountant.get_epsilon(privacy["delta"]))
-print(max(spent))
+    spent.append(accountant.get_epsilon(privacy["delta"] - privacy["extra_delta"]))
+print(max(spent) + privacy["extra_epsilon"])
 """
 
 

@@ -42,7 +42,7 @@ class PrivateCells:
 
         self.allowance, self.delta, self.unit = allowance, delta, unit_of(people is not None)
         self._unspent, self._unspent_delta = 1.0, 1.0
-        self._generator = guard.secure_generator()  # type: ignore[attr-defined]
+        self._generator = guard.secure_generator()
         self._tables = list(tables)
         if people is not None:
             drawn = np.zeros(len(people), bool)

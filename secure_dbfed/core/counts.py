@@ -25,7 +25,7 @@ def common_names(
     A name that only one unit has passes the threshold with a probability below `delta`.
     """
     exact = np.bincount(sites, minlength=len(names))
-    present = sorted(np.flatnonzero(exact), key=names.__getitem__)
+    present = sorted(np.flatnonzero(exact).tolist(), key=names.__getitem__)
     noisy, least = laplace(exact[present], epsilon), 1 + math.log(1 / delta) / epsilon
     return {names[place]: int(n) for place, n in zip(present, noisy, strict=True) if n >= least}
 

@@ -15,6 +15,8 @@ from secure_dbfed.core.units import People
 from secure_dbfed.errors import BudgetError
 from secure_dbfed.storage import flushing_together
 
+__all__ = ["ClippedGradients", "PrivacyGuard", "secure_generator"]
+
 # From row numbers and a clip norm to the flat sum of those rows' clipped gradients.
 # The rows of one person must share that norm.
 ClippedGradients = Callable[[np.ndarray, float], Tensor]

@@ -93,7 +93,7 @@ class Split:
         )
 
     def evenly(self, keys: np.ndarray, sites: int, *salts: int) -> np.ndarray:
-        return (uniform(keys, self.seed, _SITE, *salts) * sites).astype(np.int64)
+        return np.asarray(uniform(keys, self.seed, _SITE, *salts) * sites, np.int64)
 
     def dealt(self, units: Units, counted: np.ndarray) -> np.ndarray:
         """Under DP a site may come out empty, since another draw would depend on the rows."""
