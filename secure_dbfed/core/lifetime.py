@@ -45,6 +45,10 @@ class _Book(Document):
         return sum(any(r.what != COUNTS for r in entry.releases) for entry in self.entries)
 
     @property
+    def releases(self) -> list[Release]:
+        return [release for entry in self.entries for release in entry.releases]
+
+    @property
     def spent(self) -> float:
         return math.fsum(entry.cost for entry in self.entries)
 
@@ -54,16 +58,14 @@ class LifetimeLedger:
 
     def __init__(self, path: Path, epsilon: float, delta: float, unit: str = ROW) -> None:
         self.path, self.epsilon, self.delta, self.unit = path, epsilon, delta, unit
-        self._renyi_delta = (1 - FOR_THRESHOLDS) * delta
 
     def balance(self) -> dict[str, float]:
         """As a report shows it."""
         book = self._read()
-        counted = (
-            book.spent + renyi_to_epsilon(book.order, self._renyi_delta) if book.entries else 0.0
-        )
+        excess = renyi_to_epsilon(book.order, self._renyi_delta(book.releases))
+        counted = book.spent + excess if book.entries else 0.0
         budget = {"epsilon": self.epsilon, "delta": self.delta}
-        if colluders := colluders_assumed(r for entry in book.entries for r in entry.releases):
+        if colluders := colluders_assumed(book.releases):
             budget["colluding_sites"] = colluders
         return budget | {"runs": book.runs, "counted_epsilon": max(counted, 0.0)}
 
@@ -95,15 +97,15 @@ class LifetimeLedger:
                 f"The lifetime ledger counts ε for {book.unit}, and this run's is for {self.unit}. "
                 "Those do not add up. Use --person in all of its runs or in none."
             )
-        charged = (*releases, *(release for entry in book.entries for release in entry.releases))
+        charged = (*releases, *book.releases)
         if sum(one.threshold_delta or 0 for one in charged) > FOR_THRESHOLDS * self.delta:
             raise BudgetError(
                 "The lifetime budget has no δ left for finding names and categories in the rows. "
                 "Give a complete --schema, such as an earlier run's, or lower --dp-delta."
             )
         cost = renyi_cost(releases, book.order)
-        if not book.spent + cost <= _allowance(book.order, self.epsilon, self._renyi_delta):
-            total = book.spent + cost + renyi_to_epsilon(book.order, self._renyi_delta)
+        total = book.spent + cost + renyi_to_epsilon(book.order, self._renyi_delta(charged))
+        if not total <= self.epsilon:
             raise BudgetError(
                 f"With what is planned, the ledger's runs ({book.runs + runs} in all) "
                 f"would count as ε={total:.3g}, over its lifetime budget of ε={self.epsilon:g}. "
@@ -111,9 +113,15 @@ class LifetimeLedger:
             )
         return cost
 
+    def _renyi_delta(self, charged: Iterable[Release]) -> float:
+        """Every run begins with a count, but for those of releases that kept no δ aside."""
+        is_kept = any(one.what == COUNTS or one.threshold_delta for one in charged)
+        return (1 - FOR_THRESHOLDS * is_kept) * self.delta
+
     def _read(self) -> _Book:
         if not self.path.exists():
-            return _Book(unit=self.unit, order=best_order(self.epsilon, self._renyi_delta))
+            order = best_order(self.epsilon, (1 - FOR_THRESHOLDS) * self.delta)
+            return _Book(unit=self.unit, order=order)
         return read_checksummed(self.path, _Book, f"The lifetime ledger {self.path}", _REMEDY)
 
 
