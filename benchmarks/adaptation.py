@@ -37,8 +37,10 @@ def measure(data, task, settings, validation):
     source, target = (data / pattern.format(name) for name in task.split("-"))
     with tempfile.TemporaryDirectory() as folder:
         settings = columns | settings | {"device": "cpu"}
-        run = secure_dbfed.adapt(settings, source=source, target_domain=target, out=folder)
-        rows, scores = (pd.read_csv(Path(folder, f"{n}.csv")) for n in ("predictions", "scores"))
+        out = Path(folder, "run")
+        run = secure_dbfed.adapt(settings, source=source, target_domain=target, out=out)
+        exact = Path(folder, "run.private") if run.report["privacy"] else out
+        rows, scores = (pd.read_csv(exact / f"{n}.csv") for n in ("predictions", "scores"))
     scored = ((rows["row"] - 1) % 10 < 3) == validation
     rows, scores = rows[scored], scores[scored].filter(like="score:")
     labels = rows["label"].astype(str)

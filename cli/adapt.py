@@ -14,7 +14,7 @@ _SETTINGS = {
     *groups.names_in(*groups.ADAPT_GROUPS, groups.ColumnSettings, groups.PersonSettings),
     *groups.names_in(groups.ReadingSettings, groups.PrivacySettings, groups.MachineSettings),
     *("schema", "image_column", "pretrained", "image_size", "seed", "budget", "lifetime_epsilon"),
-} - {"unlabelled_site", "noise_test_counts", "fewest_sites"}
+} - {"unlabelled_site", "fewest_sites"}
 
 
 @options.with_settings(_SETTINGS)

@@ -11,7 +11,7 @@ from secure_dbfed.cli.output import show, tell, tell_saved, warn_of
 from secure_dbfed.config.groups import GROUPS, MAY_VARY, names_in
 from secure_dbfed.registry import BUILT_IN
 
-_ONLY_FOR_TRAIN = {"fair_also", "noise_test_counts", "init_from"}
+_ONLY_FOR_TRAIN = {"fair_also", "init_from"}
 
 
 def _repeating(text: str, metavar: str) -> Any:
@@ -30,7 +30,9 @@ def sweep(
     ] = None,
     dp_epsilon: Annotated[
         list[str] | None,
-        _repeating("Each site's budget for one training. Default: 1, 8 and none.", "E|none"),
+        _repeating(
+            "Each site's budget for one training. On built-in data: 1, 8 and none.", "E|none"
+        ),
     ] = None,
     fair: Annotated[
         list[str] | None,

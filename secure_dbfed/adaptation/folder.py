@@ -13,7 +13,7 @@ from secure_dbfed.store.folder import DAMAGED, RunFolder
 
 ADAPT_GUIDE = """\
 
-This run is an adaptation. Its predictions.csv and scores.csv hold every target row.
+This run is an adaptation. Its exact files, predictions.csv and scores.csv, hold every target row.
   source-only/            the model from before the targets joined in, as a run of its own
   features.png            without DP, the page's plot; each dot is the mean of at least ten records
 """

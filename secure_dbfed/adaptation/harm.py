@@ -4,10 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from secure_dbfed.adaptation.report.sections import (
-    BothModels,
-)
-from secure_dbfed.fairness.assessment import COLLAPSED_SHARE
+from secure_dbfed.adaptation.scoring import ADAPTED, PLAIN, Figures
 from secure_dbfed.parts import shown
 
 _LARGEST_MIX_SHIFT = 0.15  # in the share of any one class
@@ -15,15 +12,11 @@ _LARGEST_SOURCE_LOSS = 0.1  # of accuracy
 
 
 def signs_of_harm(
-    classes: Sequence[str],
-    mix_shift: np.ndarray | None,
-    predicted: tuple[np.ndarray, np.ndarray],
-    on_sources: BothModels,
+    classes: Sequence[str], mix_shift: np.ndarray | None, figures: Figures
 ) -> list[str]:
-    """`mix_shift` is the estimated change in each class's share, unless the user rules one out.
-
-    `predicted` are the adapted and the source-only model's classes for the targets' rows.
-    """
+    """`mix_shift` is the estimated change in each class's share, unless the user rules one out."""
+    assert figures.comparison is not None
+    on_sources = figures.comparison.source_held_out
     signs = []
     if mix_shift is not None and np.abs(mix_shift).max() > _LARGEST_MIX_SHIFT:
         signs.append(
@@ -38,11 +31,9 @@ def signs_of_harm(
             "The adversarial training may have diverged: on the sources' held-out rows it lost "
             "over ten points of accuracy. Lower --invariance-weight or --lr."
         )
-    if len(predicted[0]):
-        after, before = (np.bincount(one).max() / len(one) for one in predicted)
-        if after >= COLLAPSED_SHARE > before:
-            signs.append(
-                "The adapted model gives nearly every target row one class, and the source-only "
-                "model does not."
-            )
+    if ADAPTED in figures.one_class and PLAIN not in figures.one_class:
+        signs.append(
+            "The adapted model gives nearly every target row one class, and the source-only "
+            "model does not."
+        )
     return signs

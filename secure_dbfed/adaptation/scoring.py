@@ -1,24 +1,48 @@
-"""The final score: the only place that reads a target's labels."""
+"""The final score, from exact rows. Only scoring reads a target's labels."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from secure_dbfed.adaptation.report.sections import (
     BothModels,
+    Comparison,
     OnTarget,
     Parity,
     Selected,
 )
-from secure_dbfed.data.examples import Domain, Examples
+from secure_dbfed.data.examples import Domain
 from secure_dbfed.data.roles import ABSENT, EVERYONE
-from secure_dbfed.fairness.assessment import Vocabulary, assess, no_better_than_guessing
+from secure_dbfed.fairness.assessment import (
+    COLLAPSED_SHARE,
+    Vocabulary,
+    assess,
+    no_better_than_guessing,
+)
 from secure_dbfed.fairness.bootstrap import RESAMPLES, percentile_interval, proportion_interval
 from secure_dbfed.fairness.confusion import count_confusion
 from secure_dbfed.fairness.scoring import ScoreCounts
+from secure_dbfed.notices import Code, Exact, Notice
 
-_COMPARED = BothModels.model_fields.keys() - {"name", "rows"}
+ADAPTED, PLAIN = "adapt", "source-only"  # the two models, as `method` names them in a report
+
+
+@dataclass
+class Figures:
+    """All that a report takes from the rows that the models are judged on."""
+
+    models: dict[str, OnTarget]
+    comparison: Comparison | None = None
+    rows: int | None = None  # the targets' rows that were scored
+    one_class: dict[str, str] = field(default_factory=dict)  # by model, for nearly all those rows
+    held_out: dict[str, int] = field(default_factory=dict)  # each domain's rows, if exact
+    noise: float | None = None  # in each count by group
+    notices: list[Notice] = field(default_factory=list)
+
+    @classmethod
+    def withheld(cls) -> "Figures":
+        return cls({model: unscored(withholds=True) for model in (PLAIN, ADAPTED)})
 
 
 def proportion(hits: np.ndarray) -> tuple[float, list[float]]:
@@ -27,19 +51,18 @@ def proportion(hits: np.ndarray) -> tuple[float, list[float]]:
     return float(hits.mean()), [float(end) for end in ends]
 
 
-def adapt_assessment(counts: np.ndarray, names: Vocabulary, scores: ScoreCounts | None) -> OnTarget:
-    """As in `train`, but with null for what lacks the labels or the groups."""
-    unknown = [
-        "accuracy",
-        "balanced_accuracy",
-        "majority_class_accuracy",
-        "smallest_cell",
-        "scores",
-    ]
-    unknown += ["fairness", "fairness_among_large_groups", "true_labels"]
+def unscored(*, withholds: bool = False) -> OnTarget:
+    unknown = ["accuracy", "balanced_accuracy", "majority_class_accuracy", "smallest_cell"]
+    unknown += ["scores", "fairness", "fairness_among_large_groups", "true_labels"]
     found = OnTarget(
         **dict.fromkeys(unknown), small_groups=[], intervals={"accuracy": None}, groups=[]
     )
+    return found.model_copy(update={"unmeasured_groups": {}}) if withholds else found
+
+
+def adapt_assessment(counts: np.ndarray, names: Vocabulary, scores: ScoreCounts | None) -> OnTarget:
+    """As in `train`, but with null for what lacks the labels or the groups."""
+    found = unscored()
     if not (rows := counts.sum()):
         return found
     accuracy, interval = proportion(np.arange(rows) < np.trace(counts.sum(0)))
@@ -60,11 +83,11 @@ def adapt_assessment(counts: np.ndarray, names: Vocabulary, scores: ScoreCounts 
     return found
 
 
-def _one_row_each(rows: Examples) -> np.ndarray:
+def _one_row_each(domain: Domain) -> np.ndarray:
     """Marks each person's first row. Intervals need rows that are independent."""
-    places = np.arange(len(rows))
-    people = places if rows.people is None else rows.people
-    return np.isin(places, np.unique(people, return_index=True)[1])
+    places = np.arange(len(domain.rows))
+    people = places if domain.rows.people is None else domain.rows.people
+    return np.asarray(domain.counted & np.isin(places, np.unique(people, return_index=True)[1]))
 
 
 @dataclass(frozen=True)
@@ -84,7 +107,7 @@ class Truth:
         known = [one.truth or (one.rows.labels, one.rows.groups) for one in domains]
         labels, groups = (np.concatenate(codes) for codes in zip(*known, strict=True))
         held_out = np.concatenate([one.held_out for one in domains])
-        used = np.concatenate([_one_row_each(one.rows) for one in domains])
+        used = np.concatenate([_one_row_each(one) for one in domains])
         return cls(
             labels,
             groups,
@@ -130,7 +153,7 @@ class Truth:
 
     def compare(self, rows: np.ndarray, adapted: np.ndarray, plain: np.ndarray) -> BothModels:
         """Both models on the marked rows. The gain's interval resamples the rows in pairs."""
-        found = BothModels(rows=int(rows.sum()), **dict.fromkeys(_COMPARED))
+        found = BothModels.of_none(int(rows.sum()))
         if not rows.any():
             return found
         after, before = ((own == self.labels)[rows] for own in (adapted, plain))
@@ -143,3 +166,42 @@ class Truth:
         ends = percentile_interval((draws[:, 2] - draws[:, 0]) / len(change))
         found.gain, found.gain_interval = float(change.mean()), list(ends or ())
         return found
+
+
+def exact_figures(
+    truth: Truth, domains: Sequence[Domain], scores: Mapping[str, np.ndarray], names: Vocabulary
+) -> Figures:
+    """`scores` are the probabilities of one model or both, for every row of every domain."""
+    rows, scored = int(truth.targets.sum()), int(truth.scored.sum())
+    found = Figures(
+        {model: truth.assess(own, names) for model, own in scores.items()},
+        rows=scored,
+        held_out={one.name: int(one.held_out.sum()) for one in domains},
+    )
+    if 0 < scored < rows:
+        lacking = "no label or no group" if len(names.groups) > 1 else "no label"
+        some = Exact(f"{rows - scored:,} of {rows:,}", "Some")
+        text = f" target rows have {lacking}, and are not scored."
+        found.notices = [Notice.of(Code.UNSCORED_TARGET_ROWS, some, text)]
+    if ADAPTED not in scores:
+        return found
+    after, before = scores[ADAPTED].argmax(1), scores[PLAIN].argmax(1)
+    for model, own in ((ADAPTED, after), (PLAIN, before)) if rows else ():
+        if (counts := np.bincount(own[truth.targets])).max() >= COLLAPSED_SHARE * rows:
+            found.one_class[model] = names.classes[counts.argmax()]
+
+    def on(marked: np.ndarray) -> BothModels:
+        return truth.compare(marked, after, before)
+
+    found.comparison = Comparison(
+        target=on(truth.scored),
+        target_held_out=on(truth.scored & truth.held_out),
+        source_held_out=on(truth.is_source & truth.held_out & truth.used),
+        by_target=[
+            on(truth.scored & (truth.domains == index)).model_copy(update={"name": one.name})
+            for index, one in enumerate(domains)
+            if not one.is_source
+        ],
+        agreement=float((after == before)[truth.targets].mean()) if rows else None,
+    )
+    return found

@@ -7,8 +7,11 @@ from typing import Any
 
 from secure_dbfed.config.defaults import network_name
 from secure_dbfed.config.settings import TrainConfig, option
-from secure_dbfed.core.plan import default_delta
+from secure_dbfed.core.plan import SideRelease, default_delta
+from secure_dbfed.core.release import TEST_COUNTS, TEST_RANGE, TEST_SCORES, TEST_TOTALS
 from secure_dbfed.errors import InputError
+
+TEST_PREDICTIONS = "test-predictions"
 
 _DEFAULTS: dict[str, Any] = {
     "local_steps": 1,
@@ -25,7 +28,7 @@ _DEFAULTS: dict[str, Any] = {
 }
 # A rule, a cut-off or calibration would need the targets' labels.
 _UNFIT = (
-    *("fair", "calibrate", "select_share", "min_recall", "noise_test_counts", "dataset", "test"),
+    *("fair", "calibrate", "select_share", "min_recall", "dataset", "test"),
     *("clients", "init_from", "preset", "local_epochs", "validation", "patience"),
     *("augment", "feature_depths", "train_last_blocks"),
 )
@@ -49,6 +52,7 @@ def defaults(config: TrainConfig, site_rows: Sequence[int], *, images: bool) -> 
         settings |= {
             "dp_delta": default_delta(max(site_rows)),
             "dp_clip_norm": 0.5,
+            "noise_test_counts": True,
             "rounds": 120,
             "batch_size": min(math.ceil(fmean(site_rows) / 4), 8192),
             "lr": 0.005 if images and not config.freeze_backbone else 0.04,
@@ -56,3 +60,14 @@ def defaults(config: TrainConfig, site_rows: Sequence[int], *, images: bool) -> 
     if config.encrypt:  # the least, since some sums hold the rows of only one side
         settings["fewest_sites"] = 2
     return settings
+
+
+def held_out_releases(groups: int) -> list[SideRelease]:
+    """Of a domain's held-out rows: one table for both models, and the others for each."""
+    return [
+        SideRelease(TEST_TOTALS, 1, share=0.4),
+        SideRelease(TEST_PREDICTIONS, 2, share=0.2),
+        SideRelease(TEST_RANGE, 2, share=0.05),
+        SideRelease(TEST_SCORES, 2, share=0.2),
+        *[SideRelease(TEST_COUNTS, 2, share=0.4)] * (groups > 1),
+    ]

@@ -69,7 +69,7 @@ def offer_of(settings: Mapping[str, Any], sites: Sequence[str], invited: Sequenc
         )
     if own := terms.sites_own(config):
         _log.warning("Each site decides for itself, so these are not used: %s.", listing(own, 20))
-    if config.dp_epsilon is not None and config.noise_test_counts is None and not config.adapts:
+    if config.dp_epsilon is not None and config.noise_test_counts is None:
         config = config.changed(noise_test_counts=True)
     lenient = Policy(allow_shared_noise=True, colluding_sites=1)
     if config.names_hub_model:  # each site decides whether it allows that one

@@ -121,7 +121,7 @@ class SiteRun:
         if not self._folder.is_finished:
             attempt.finish(self._all_spending(request) if attempt.plans else ())
         self._tell(Event(kind="finished", text=str(self._folder.path)))
-        # In an adaptation, the figures are exact ones of this site's rows, and stay here.
+        # In an adaptation, the figures are of this site's own rows, and stay here.
         if config.encrypt or config.adapts:
             return FinalMetrics(metrics=None)
         report = self._folder.read_report()

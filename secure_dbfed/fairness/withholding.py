@@ -44,7 +44,7 @@ from secure_dbfed.notices import Code, Notice
 _RATES = "selection_rate", "true_positive_rate", "false_positive_rate"  # as in `Margins.rates`
 _WIDEST_GAP = 2 * MOST_REACH
 _PLAIN_GAP = 0.1  # a gap that is surely this large is told, however wide its interval
-_SURELY_MOST = 0.85  # the least that the share of a class must be, for a collapse to be stated
+SURELY_MOST = 0.85  # the least that the share of a class must be, for a collapse to be stated
 
 Estimates = dict[str, tuple[float, list[float]]]  # the metrics that are shown, with their intervals
 
@@ -132,7 +132,7 @@ class NoisedTable:
         else:
             table, noise = self.counts.sum(0), self.deviation * np.sqrt(groups)
         shares = shares_of(table.sum(0), noise * np.sqrt(len(table)))
-        return noised_margins(table[None]), bool((shares.low >= _SURELY_MOST).any())
+        return noised_margins(table[None]), bool((shares.low >= SURELY_MOST).any())
 
 
 def assess_noised(
@@ -162,8 +162,7 @@ def assess_noised(
     if top is not None:
         notices += collapse_notices(overall, names, collapse_cause, auc, is_exact=False)
     elif majority is not None and accuracy.values <= majority:
-        text = "The model is not shown to be more accurate than predicting the majority class."
-        notices.append(Notice.of(Code.NO_BETTER_THAN_GUESSING, text))
+        notices.append(not_shown_better())
     return Findings(
         accuracy=number(accuracy.values),
         majority_class_accuracy=majority,
@@ -174,13 +173,18 @@ def assess_noised(
         },
         small_groups=[name for name in names.groups if name in small_groups],
         intervals={name: found[name][1] if name in found else None for name in every}
-        | {"accuracy": _interval(accuracy)},
+        | {"accuracy": interval_of(accuracy)},
         true_labels={name: number(truth[name]) if name in found else None for name in every},
         groups=_groups(table),
         unmeasured_groups={metric_of(one): table.unmeasured(Target(one)) for one in CRITERIA},
         test_rows_needed=rows_needed(table.deviation, len(names.classes)),
         notices=notices,
     )
+
+
+def not_shown_better() -> Notice:
+    text = "The model is not shown to be more accurate than predicting the majority class."
+    return Notice.of(Code.NO_BETTER_THAN_GUESSING, text)
 
 
 def judge_noised(target: Target, before: NoisedTable, after: NoisedTable) -> FairTarget:
@@ -228,7 +232,7 @@ def _says_something(metric: str, low: float, high: float) -> bool:
     return high - low <= _WIDEST_GAP or low >= _PLAIN_GAP
 
 
-def _interval(rates: Rates, *place: int) -> list[float] | None:
+def interval_of(rates: Rates, *place: int) -> list[float] | None:
     ends = [float(rates.low[place]), float(rates.high[place])]
     return None if np.isnan(ends[0]) else ends
 
@@ -246,10 +250,10 @@ def _groups(table: NoisedTable) -> list[Group]:
             name=name,
             rows=table.sizes[group],
             accuracy=number(table.accuracy.values[group]),
-            accuracy_interval=_interval(table.accuracy, group),
+            accuracy_interval=interval_of(table.accuracy, group),
             **rates_of(group, names.positive),
-            intervals={"base_rate": _interval(base, group, names.positive)}
-            | {rate: _interval(rates, n, group, names.positive) for n, rate in enumerate(_RATES)},
+            intervals={"base_rate": interval_of(base, group, names.positive)}
+            | {rate: interval_of(rates, n, group, names.positive) for n, rate in enumerate(_RATES)},
             by_class={
                 label: ClassRates(**rates_of(group, n)) for n, label in enumerate(names.classes)
             },

@@ -164,10 +164,27 @@ def total_text(total: PrivacyTotal) -> str:
     )
 
 
+def of_sweep(privacy: Guarantee | None) -> Blocks:
+    """The card of a sweep's run begins with it, since all trainings read the same rows."""
+    if not (privacy and (total := privacy.total) and total.sweep):
+        return
+    trainings = counted(total.runs, "training")
+    if total.epsilon is None:
+        detail = f"It has {trainings}, and {total.no_guarantee}. Do not hand its folder on."
+        yield Verdict("Sweep", "bad", "The sweep as a whole has no privacy guarantee", detail)
+        return
+    headline = f"The sweep's total is {budget_text(total.epsilon, total.delta)}"
+    detail = (
+        f"This run is part of a sweep of {trainings} on the same rows. Quote the total for any "
+        f"model from it. This run alone has ε = {epsilon_text(privacy.epsilon)}."
+    )
+    yield Verdict("Sweep", "neutral", headline + colluders_text(total.colluding_sites), detail)
+
+
 def across_runs(privacy: Guarantee) -> list[str]:
     """For a run with earlier weights or a budget file."""
     lines = []
-    if privacy.total:
+    if privacy.total and not privacy.total.sweep:
         lines.append(
             f"With what its first weights or its schema cost before, {total_text(privacy.total)}"
         )
@@ -207,13 +224,17 @@ def privacy_verdict(privacy: Guarantee | None) -> Verdict:
         "Read below what it leaves out.",
     ]
     if total := privacy.total:
-        # The model carries what its first weights knew, so this run's own ε would flatter it.
+        # The model carries what earlier weights or a choice knew, so its own ε would flatter it.
         if total.epsilon is None:
-            headline = "No ε covers this model's first weights"
+            headline = "No ε covers this model's " + ("sweep" if total.sweep else "first weights")
+            sentences.insert(
+                0, f"This run alone has {budget_text(privacy.epsilon, privacy.delta)}."
+            )
             return Verdict("Privacy", "bad", headline, " ".join(sentences))
+        over = "over the whole sweep" if total.sweep else "with earlier runs"
         headline = (
             f"{budget_text(total.epsilon, total.delta)} for a {unit}, "
-            f"with earlier runs{colluders_text(total.colluding_sites)}; "
+            f"{over}{colluders_text(total.colluding_sites)}; "
             f"this run alone has ε = {epsilon_text(privacy.epsilon)}"
         )
     return guarantee_verdict(privacy, headline, sentences)

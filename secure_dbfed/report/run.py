@@ -37,6 +37,7 @@ def describe_run(content: Section) -> Blocks:
     """For the terminal, where nothing is hidden."""
     report = RunReport.model_validate(content)
     yield Heading(setting(report), 1)
+    yield from protection.of_sweep(report.privacy)
     yield from map(Text, _schedule(report))
     if ranking := verdict.of_ranking(report):
         yield ranking
@@ -104,6 +105,7 @@ def _card(report: RunReport, config: str, audit: Sequence[Finding]) -> Blocks:
     card = report.card
     unstated = f"It predicts {report.data.target or 'a class'}. Its intended use is not stated."
     yield Heading(setting(report), 1)
+    yield from protection.of_sweep(report.privacy)
     yield Facts(
         {
             "Purpose": card.purpose or unstated,

@@ -85,6 +85,15 @@ class SiteResults:
         report.sites, report.sites_own_test_rows = entries, self.owners.known
 
 
+def add_noised_sites(
+    report: RunReport, counts: Evaluated, names: Vocabulary, owners: Ownership
+) -> None:
+    """Under shared noise a site has no figures of its own."""
+    if counts.by_site:
+        report.sites = [noised_site(*own, names) for own in counts.by_site.items()]
+        report.sites_own_test_rows = owners.known
+
+
 def noised_site(name: str, own: Evaluated, names: Vocabulary) -> SiteResult:
     """From what the site has released by itself, with all of the noise."""
     totals, cells = own.totals[0], len(names.classes)

@@ -17,7 +17,7 @@ from secure_dbfed.stages.network.stage import Trained
 from secure_dbfed.store.arrays import Arrays
 from secure_dbfed.store.attendance import Keys, Span
 from secure_dbfed.store.folder import RunFolder
-from secure_dbfed.store.report import ClientPrivacy
+from secure_dbfed.store.report import ClientPrivacy, PrivacyTotal
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,7 @@ class Outcome:
     meter: Meter | None  # under encryption
     keys: Sequence[Keys]
     site: OneSite | None
+    sweep_total: PrivacyTotal | None
 
     @property
     def judges_own_rows(self) -> bool:

@@ -1,12 +1,13 @@
 """The privacy part of a report, worked out from what the ledgers say was spent."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from secure_dbfed.core.ledger import Ledger
 from secure_dbfed.core.release import Release
 from secure_dbfed.core.sharing import alone, noise_in_steps
 from secure_dbfed.core.units import PERSON, ROW, unit_of
+from secure_dbfed.data.examples import Dataset
 from secure_dbfed.notices import Code, Notice
 from secure_dbfed.results.outcome import Outcome
 from secure_dbfed.results.totals import total_of, training_of
@@ -18,8 +19,6 @@ _SEVERAL = {
 }
 _TEST_FILE = ". The test file is assumed to hold other people than the training files"
 _CRAFTED_WEIGHTS = ", or rounding errors, if another party crafts the weights to magnify them"
-EXACT_TESTS = "the test rows, whose figures are exact"
-EXACT_VALIDATION = "the validation rows, whose figures are exact"
 _EARLIER_RELEASE = (
     "the split by position, with which this run began in an earlier release: one person more "
     "moves others between sites and parts, so the promise starts from each site's training rows",
@@ -27,35 +26,32 @@ _EARLIER_RELEASE = (
 )
 
 
-def always_not_covered(
-    unit: str, *, has_test_file: bool = False, across_machines: bool = False
+def not_covered(
+    dataset: Dataset,
+    *,
+    protected: Collection[str],
+    is_split: bool,
+    has_test_file: bool,
+    across_machines: bool = False,
 ) -> list[str]:
+    """Of a run or a sweep. `protected` names the held-out parts whose figures are noised."""
+    items = [*dataset.notices.not_covered, *_EARLIER_RELEASE * dataset.survey.by_position]
+    if "test" not in protected:
+        items.append("the test rows, whose figures are exact")
+    if not is_split:
+        items.append("the test rows in predictions.csv, scores.csv and curves.csv, which are exact")
+    if dataset.validation is not None and "validation" not in protected:
+        items.append("the validation rows, whose figures are exact")
     return [
+        *items,
         "the names of the columns, the file's format, the settings and a declared schema",
         "whether a file is refused as malformed, and how long a site takes to answer"
         + _CRAFTED_WEIGHTS * across_machines,
         "other runs on the same rows, including those that chose the settings: their ε adds up"
-        + _TEST_FILE * has_test_file,
+        + _TEST_FILE * (has_test_file and "test" in protected),
         "what many people share, such as a site's mix of groups, which its updates can show",
-        _SEVERAL[unit],
+        _SEVERAL[unit_of(dataset.by_person)],
     ]
-
-
-def _not_covered(outcome: Outcome) -> Iterator[str]:
-    dataset = outcome.dataset
-    if dataset.survey.by_position:
-        yield from _EARLIER_RELEASE
-    if not outcome.config.noise_test_counts:
-        yield EXACT_TESTS
-    if not outcome.folder.is_split:
-        yield "the test rows in predictions.csv, scores.csv and curves.csv, which are exact"
-    if dataset.validation is not None and "validation" not in outcome.held_out:
-        yield EXACT_VALIDATION
-    yield from always_not_covered(
-        unit_of(dataset.by_person),
-        has_test_file=outcome.has_test_file and bool(outcome.config.noise_test_counts),
-        across_machines=outcome.site is not None,
-    )
 
 
 def privacy_section(outcome: Outcome, also_not_covered: Sequence[str]) -> PrivacyReport | None:
@@ -67,6 +63,13 @@ def privacy_section(outcome: Outcome, also_not_covered: Sequence[str]) -> Privac
     clients = client_entries(outcome)
     epsilon, unit = max(client.epsilon or 0 for client in clients), unit_of(dataset.by_person)
     manifest = outcome.folder.read_manifest()
+    uncovered = not_covered(
+        dataset,
+        protected=[*outcome.held_out, *["test"] * bool(outcome.config.noise_test_counts)],
+        is_split=outcome.folder.is_split,
+        has_test_file=outcome.has_test_file,
+        across_machines=outcome.site is not None,
+    )
     privacy = PrivacyReport(
         id=manifest.id,
         epsilon=epsilon,
@@ -79,7 +82,7 @@ def privacy_section(outcome: Outcome, also_not_covered: Sequence[str]) -> Privac
         extra_delta=plan.extra_delta,
         engine=clipper.name if clipper else None,
         clip_norm=plan.clip_norm,
-        not_covered=[*dataset.notices.not_covered, *also_not_covered, *_not_covered(outcome)],
+        not_covered=[*also_not_covered, *uncovered],
         schema_drafted=dataset.has_drafted_schema,
         clients=clients,
         noise="own" if plan.colluding_sites is None else "shared",
@@ -97,6 +100,8 @@ def privacy_section(outcome: Outcome, also_not_covered: Sequence[str]) -> Privac
     if earlier := manifest.earlier_runs:
         privacy.total = total_of([*earlier, training_of(privacy, outcome.folder.path.name)])
         privacy.earlier_runs = earlier
+    if outcome.sweep_total:
+        privacy.total = outcome.sweep_total
     if outcome.lifetime and not outcome.site:  # a site's own is stated with its federation
         privacy.lifetime = Lifetime.model_validate(outcome.lifetime.balance())
     return privacy

@@ -16,7 +16,12 @@ def trainings_behind(report: Section, path: Path) -> list[Training]:
     if not report["privacy"]:
         return [Training(id=str(source), name=source.name, unit=None)]
     privacy = PrivacyReport(**report["privacy"])
-    return [*privacy.earlier_runs, training_of(privacy, source.name, str(source))]
+    own = training_of(privacy, source.name, str(source))
+    if (total := privacy.total) and total.sweep and total.epsilon is not None:
+        # It was picked from a sweep, whose total has the schema's cost in it.
+        spent = total.model_dump(include={"epsilon", "delta", "runs"})
+        return [own.model_copy(update=spent | {"sweep": total.id})]
+    return [*privacy.earlier_runs, own]
 
 
 def training_of(privacy: PrivacyReport, name: str, otherwise_id: str = "") -> Training:
@@ -48,14 +53,15 @@ def drafts_behind(schema: Schema | None) -> list[Training]:
 
 
 def total_of(trainings: Iterable[Training]) -> PrivacyTotal:
-    distinct = list({one.id: one for one in trainings}.values())
+    distinct = list({one.sweep or one.id: one for one in trainings}.values())
+    runs = sum(one.runs for one in distinct)
     if reason := _why_no_total(distinct):
-        return PrivacyTotal(runs=len(distinct), epsilon=None, no_guarantee=reason)
+        return PrivacyTotal(runs=runs, epsilon=None, no_guarantee=reason)
     # Each run may have been planned after seeing the others, which only the plain sum allows for.
     epsilon, delta = sum(one.epsilon for one in distinct), sum(one.delta for one in distinct)
     colluders = colluders_assumed(r for one in distinct for own in one.releases for r in own)
     return PrivacyTotal(
-        runs=len(distinct),
+        runs=runs,
         epsilon=epsilon,
         delta=delta,
         epsilon_sum=epsilon,

@@ -23,7 +23,7 @@ from secure_dbfed.notices import Code, Notice
 from secure_dbfed.parts import shown
 from secure_dbfed.report.run import run_page
 from secure_dbfed.results.by_attribute import add_attributes, attributes_of
-from secure_dbfed.results.by_site import SiteResults, noised_site, training_mix
+from secure_dbfed.results.by_site import SiteResults, add_noised_sites, training_mix
 from secure_dbfed.results.card import card_of
 from secure_dbfed.results.encryption import encryption_section, encryption_warnings
 from secure_dbfed.results.findings import (
@@ -79,7 +79,12 @@ def write_results(folder: RunFolder, outcome: Outcome, metrics: OwnMetrics | Non
     ]
     by_site = SiteResults.of(spec, [rows for _, rows in models], outcome.dataset.ownership())
     if spec.rule:
-        StoredFit(outcome.fit, test, by_site.owners, list(notices)).write(folder.path)
+        fit = StoredFit(outcome.fit, test, by_site.owners, list(notices))
+        if outcome.evaluated and "test" in outcome.held_out:
+            first, *others = outcome.config.targets
+            tables = tuple(map(str, (first, None, *others)))
+            fit = replace(fit, counts=outcome.evaluated.arrays(), tables=tables)
+        fit.write(folder.path)
     is_protected = outcome.config.noise_test_counts  # then not even a metric's failure may show
     own_metrics = metrics.values(models, [] if is_protected else notices) if metrics else {}
     report = _report(outcome, models, by_site, notices)
@@ -122,9 +127,8 @@ def _report(
         add_attributes(report, counted, attributes_of(outcome.dataset.schema))
     if not (counts and counts.noise):
         by_site.add_to(report, counts.confusion[0].sum(-1) if counts else None)
-    elif counts.by_site and not spec.clients:  # there a row's model need not be its site's
-        report.sites = [noised_site(*own, spec.vocabulary) for own in counts.by_site.items()]
-        report.sites_own_test_rows = by_site.owners.known
+    elif not spec.clients:  # there a row's model need not be its site's
+        add_noised_sites(report, counts, spec.vocabulary, by_site.owners)
     add_learning(report, outcome.trained, shows_test_rows=outcome.judges_own_rows)
     if outcome.judges_own_rows and not outcome.ledgers:  # exact counts of training rows
         report.training_mix = training_mix(outcome.dataset)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,7 @@ from secure_dbfed.models.spec import (
     ModelSpec,
     encoding_digest,
 )
-from secure_dbfed.registry import load_method
+from secure_dbfed.registry import from_adaptation, load_method
 from secure_dbfed.stages.calibration import Calibrating
 from secure_dbfed.stages.evaluation import Evaluation, PrivateEvaluation
 from secure_dbfed.stages.network.learner import schedule_of
@@ -57,6 +58,7 @@ def stages_after(
     config: TrainConfig, classes: int, *, across_machines: bool = False, by_position: bool = False
 ) -> list[Stage[Any]]:
     stages: list[Stage[Any]] = []
+    further = []
     if config.calibrate:
         stages.append(Calibrating(classes, config.select_share, config.min_recall))
     if config.fair:
@@ -67,18 +69,18 @@ def stages_after(
             shares_noise=config.shares_noise,
         )
         stages.append(rule)
+        further = [partial(rule.rule_for, target) for target in config.targets[1:]]
     if config.noise_test_counts and not (by_position or config.adapts):
-        stages.append(_private_evaluation(config))
+        evaluation = PrivateEvaluation(
+            has_rule=bool(config.fair), is_calibrated=bool(config.calibrate), further_rules=further
+        )
+        stages.append(evaluation)
     elif not (config.trains_alone or config.adapts):  # there each site judges by itself
         noised = bool(config.noise_test_counts)
         # Noised scores need the calibration's bins. Exact ones need no sum in one process.
         by_score = bool(config.calibrate) if noised else across_machines
         stages.append(Evaluation(noised=noised, has_rule=bool(config.fair), by_score=by_score))
     return stages
-
-
-def _private_evaluation(config: TrainConfig) -> PrivateEvaluation:
-    return PrivateEvaluation(has_rule=bool(config.fair), is_calibrated=bool(config.calibrate))
 
 
 def side_releases_of(
@@ -176,12 +178,11 @@ def resolved(stated: TrainConfig, dataset: Dataset) -> TrainConfig:
     return resolve(stated, sizes, images=images, columns=dataset.columns, codes=dataset.codes)
 
 
-def planned(stated: TrainConfig, dataset: Dataset) -> tuple[TrainConfig, list[PrivacyPlan]]:
-    """That config, and every plan under which a row can take part."""
+def planned(stated: TrainConfig, dataset: Dataset) -> dict[Part, list[PrivacyPlan]]:
+    """Every plan under which a row can take part."""
     config, sizes = resolved(stated, dataset), dataset.sizes(private=True)
     plans = plans_of(config, sizes, sizes, len(dataset.classes), dataset.survey)
-    held_out = held_out_plans(config, plans, dataset)
-    return config, [*plans, *(plan for part in held_out.values() for plan in part)]
+    return {"training": plans, **held_out_plans(config, plans, dataset)}
 
 
 def plans_of(
@@ -222,10 +223,12 @@ def plans_of(
 def held_out_releases(config: TrainConfig, dataset: Dataset) -> dict[Part, list[SideRelease]]:
     """What the test rows and the validation rows release, if they have ledgers of their own."""
     parts: dict[Part, list[SideRelease]] = {}
-    if config.dp_epsilon is None or dataset.survey.by_position or config.adapts:
+    if config.dp_epsilon is None or dataset.survey.by_position:
         return parts
-    if config.noise_test_counts:
-        parts["test"] = [*_private_evaluation(config).side_releases]
+    if config.noise_test_counts and config.adapts:
+        parts["test"] = from_adaptation("settings:held_out_releases")(len(dataset.groups))
+    elif config.noise_test_counts:
+        parts["test"] = [*stages_after(config, len(dataset.classes))[-1].side_releases]
     if dataset.validation is not None:
         schedule = schedule_of(config)
         points = math.ceil(schedule.rounds / schedule.rounds_per_checkpoint)
@@ -247,7 +250,7 @@ def held_out_plans(
     parts, found = held_out_releases(config, dataset), dict[Part, list[PrivacyPlan]]()
     if sides := parts.get("test"):
         sides = sides + _spares(sides) * may_lose_sites
-        colluders = config.colluding_sites
+        colluders = None if config.adapts else config.colluding_sites  # there no count is sent
         found["test"] = [held_out_plan(one, sides, one.rows // 4, colluders) for one in plans]
     if sides := parts.get("validation"):
         rows = sum(one.rows for one in plans)

@@ -282,6 +282,7 @@ class Attempt:
 
     def _outcome(self, spending: Sequence[ClientPrivacy]) -> Outcome:
         local, session, site = self.local, self.session, None
+        has_test_file = bool(self._config.test) or self._supplied.test is not None
         if self._federated:
             site = OneSite(self._federated.run, session.sites[0].name, session.absences, spending)
         return Outcome(
@@ -299,11 +300,12 @@ class Attempt:
             model_arrays=local.model_arrays,
             ledgers=self.ledgers,
             held_out=self._journal.held_out if self._journal else {},
-            has_test_file=bool(self._config.test) or self._supplied.test is not None,
+            has_test_file=has_test_file and not self._config.adapts,
             lifetime=self._lifetime,
             meter=session.meter,
             keys=self.attendance.sent.keys,
             site=site,
+            sweep_total=self._supplied.sweep_total,
         )
 
 

@@ -28,6 +28,7 @@ from secure_dbfed.errors import InputError
 from secure_dbfed.models.custom import CustomModel
 from secure_dbfed.runs.callbacks import Callbacks
 from secure_dbfed.runs.survey import PrivateSurveyor
+from secure_dbfed.store.report import PrivacyTotal
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Supplied:
     test: Any = None  # and there, the targets
     model: CustomModel | None = None
     callbacks: Callbacks = field(default_factory=Callbacks)
+    sweep_total: PrivacyTotal | None = None  # from the sweep that the run is part of
 
 
 def load_dataset(

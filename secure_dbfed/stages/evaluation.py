@@ -1,7 +1,7 @@
 """The last sums of a run: the model's errors on the test rows. No method sees them."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -19,21 +19,51 @@ from secure_dbfed.core.release import (
 from secure_dbfed.fairness import calibration
 from secure_dbfed.fairness.confusion import Axis
 from secure_dbfed.fairness.noised import Totals
+from secure_dbfed.fairness.rules import Rule
 from secure_dbfed.fairness.scoring import Bins, ScoreCounts
 from secure_dbfed.federation.stage import Exchange, SiteView, Stage, State
+from secure_dbfed.models.spec import ModelSpec
+from secure_dbfed.store.arrays import Arrays, prefixed, under
 
 
 @dataclass(frozen=True)
 class Evaluated:
     """Counts of all sites' test rows."""
 
-    confusion: np.ndarray  # [table, group, true, predicted]: with any rule, and then without it
+    confusion: np.ndarray  # [table, group, true, predicted]: any rule, none, and further rules
     noise: float  # the deviation in each of its cells
     scores: ScoreCounts | None  # by group
     # A sum over the groups would have the noise of each, so these are counted apart.
     totals: Sequence[Totals] = ()  # for each table
     all_scores: ScoreCounts | None = None
     by_site: Mapping[str, "Evaluated"] = field(default_factory=dict)  # with all of their noise
+
+    def arrays(self) -> Arrays:
+        """Of a `PrivateEvaluation`."""
+        assert self.scores and self.all_scores
+        scores = {"scores": self.scores, "all": self.all_scores}
+        noise = self.noise, self.totals[0].deviation, *(one.deviation for one in scores.values())
+        arrays = {"confusion": self.confusion, "noise": np.array(noise)}
+        arrays["totals"] = np.stack([one.counts for one in self.totals])
+        for name, one in scores.items():
+            arrays |= {name: one.counts, f"{name}-bins": one.scores}
+        for place, own in enumerate(self.by_site.values()):
+            arrays |= prefixed(f"site-{place}", own.arrays())
+        return arrays
+
+    @classmethod
+    def of(cls, arrays: Arrays, tables: list[int], sites: Sequence[str] = ()) -> "Evaluated":
+        """From those arrays, with only these `tables`."""
+        noise, in_totals, in_scores, in_all = arrays["noise"].tolist()
+        each = ((site, under(f"site-{place}", arrays)) for place, site in enumerate(sites))
+        return cls(
+            arrays["confusion"][tables],
+            noise,
+            ScoreCounts(arrays["scores-bins"], arrays["scores"], in_scores),
+            [Totals(one, in_totals) for one in arrays["totals"][tables]],
+            ScoreCounts(arrays["all-bins"], arrays["all"], in_all),
+            {site: cls.of(own, tables) for site, own in each if own},
+        )
 
 
 class Evaluation(Stage[Evaluated]):
@@ -89,10 +119,17 @@ class PrivateEvaluation(Stage[Evaluated]):
 
     reads_test_rows = True
 
-    def __init__(self, *, has_rule: bool, is_calibrated: bool) -> None:
+    def __init__(
+        self,
+        *,
+        has_rule: bool,
+        is_calibrated: bool,
+        further_rules: Sequence[Callable[[ModelSpec], Rule]] = (),
+    ) -> None:
         self._tables: list[tuple[Axis, Axis]] = [("prediction", "correct")]
         self._tables += [("unruled", "unruled-correct")] * has_rule
-        tables = len(self._tables)
+        self._further, self._specs = further_rules, list[ModelSpec]()
+        self._table_count = tables = len(self._tables) + len(further_rules)
         self.side_releases = [
             SideRelease(TEST_COUNTS, tables, share=0.4 * tables),
             SideRelease(TEST_TOTALS, tables, share=0.12 * tables),
@@ -116,13 +153,22 @@ class PrivateEvaluation(Stage[Evaluated]):
         for side in self.side_releases:
             self._deviations[side.what] = math.sqrt(site.planned_variance(side.what))
         queries = []
-        for index, (decision, correct) in enumerate(self._tables):
-            queries.append(Histogram(TEST_COUNTS, ["group", "label", decision], index=index))
-            queries.append(Histogram(TEST_TOTALS, ["label", correct], index=index))
+        for index, axes in enumerate(self._tables):
+            queries += _table(index, *axes)
         if deviation := self._deviations.get(TEST_RANGE):
             edges = calibration.first_edges(sum(site.state.site_rows.values()) // 4, deviation)
             queries.append(Histogram(TEST_RANGE, [("log-odds", spec.positive, edges)], index=0))
-        return self._ask(site, queries)
+        answers = self._ask(site, queries)
+        self._specs = self._specs or [
+            spec.model_copy(update={"rule": fitted(spec)}) for fitted in self._further
+        ]
+        try:
+            for index, ruled in enumerate(self._specs, len(self._tables)):
+                site.state.spec = ruled
+                answers |= self._ask(site, _table(index, "prediction", "correct"))
+        finally:
+            site.state.spec = spec
+        return answers
 
     def _choose_bins(self, state: State, total: Total) -> None:
         self._sums |= total.values
@@ -167,7 +213,7 @@ class PrivateEvaluation(Stage[Evaluated]):
                 self._bins[name].scores, own.reshape(-1, *own.shape[-2:]), noise[name]
             )
 
-        tables = range(len(self._tables))
+        tables = range(self._table_count)
         return Evaluated(
             confusion=np.stack([counts[f"{TEST_COUNTS}-{n}"] for n in tables]),
             noise=noise[TEST_COUNTS],
@@ -176,6 +222,13 @@ class PrivateEvaluation(Stage[Evaluated]):
             all_scores=scores(TEST_SCORES),
             by_site=by_site,
         )
+
+
+def _table(index: int, decision: Axis, correct: Axis) -> list[Histogram]:
+    return [
+        Histogram(TEST_COUNTS, ["group", "label", decision], index=index),
+        Histogram(TEST_TOTALS, ["label", correct], index=index),
+    ]
 
 
 def by_score(positive: int, bins: Bins) -> list[Axis]:

@@ -66,6 +66,10 @@ class FittingRule(Stage[Arrays]):
             Exchange("fair-groups", self._name_lacking, self._finish),
         )
 
+    def rule_for(self, target: Target, spec: ModelSpec) -> Rule:
+        """Once all the sums have come back."""
+        return fitter_of(spec, self._sums).fit(target).rule
+
     def _fitter(self, state: State) -> Fitter:
         return fitter_of(state.spec, self._sums)
 
@@ -117,7 +121,7 @@ class FittingRule(Stage[Arrays]):
     def _finish(self, state: State, total: Total) -> None:
         self.result = self._sums
         self._sums[LACKING] = total.values
-        _adopt(state, self._fitter(state).fit(self._first).rule)
+        _adopt(state, self.rule_for(self._first, state.spec))
 
 
 def _adopt(state: State, rule: Rule) -> None:

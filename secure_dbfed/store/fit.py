@@ -1,6 +1,6 @@
 """targets.safetensors: what a --fair run keeps in order to fit other rules."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -30,6 +30,7 @@ class _Description(Document):
     warnings: list[Notice]
     sites: tuple[str, ...] = ()
     own_test_rows: bool = False
+    tables: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,8 @@ class StoredFit:
     test: Scored
     owners: Ownership
     warnings: list[Notice]  # those of the run that hold for any rule
+    counts: Arrays = field(default_factory=dict)  # the noised ones of protected test rows
+    tables: tuple[str, ...] = ()  # the target that each table of those was counted for
 
     def write(self, run: Path) -> None:
         test = {"logits": self.test.logits.numpy(), "labels": self.test.labels}
@@ -100,11 +103,14 @@ class StoredFit:
         if self.test.people is not None:
             test["people"] = self.test.people
         description = _Description(
-            warnings=self.warnings, sites=tuple(self.owners.sites), own_test_rows=self.owners.known
+            warnings=self.warnings,
+            sites=tuple(self.owners.sites),
+            own_test_rows=self.owners.known,
+            tables=self.tables,
         )
         write_arrays(
             RunFolder(run).targets,
-            prefixed("test", test) | prefixed("sums", self.sums),
+            prefixed("test", test) | prefixed("sums", self.sums) | prefixed("counts", self.counts),
             description,
         )
 
@@ -119,4 +125,5 @@ class StoredFit:
             people=test.get("people"),
         )
         owners = Ownership(description.sites, test["sites"], description.own_test_rows)
-        return cls(under("sums", arrays), scored, owners, description.warnings)
+        sums, counts = under("sums", arrays), under("counts", arrays)
+        return cls(sums, scored, owners, description.warnings, counts, description.tables)

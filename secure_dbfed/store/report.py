@@ -41,6 +41,9 @@ class Training(Part):
     epsilon: float = 0.0
     delta: float = 0.0
     releases: tuple[tuple[Release, ...], ...] = ()  # of each client, without repeats
+    # For a training of a sweep: that sweep's id and trainings. ε and δ are then its total.
+    sweep: str | None = None
+    runs: int = 1
 
 
 class PrivacyTotal(Part):
@@ -51,6 +54,8 @@ class PrivacyTotal(Part):
     delta_sum: Shared[float] = 0.0
     no_guarantee: Shared[str | None] = None
     colluding_sites: Shared[int | None] = None  # if any of the runs shared its noise
+    sweep: Shared[bool] = False  # it is the total of the sweep that the run is part of
+    id: str | None = None  # of that sweep
 
 
 class Lifetime(Part):

@@ -16,6 +16,7 @@ from secure_dbfed.storage import (
 )
 from secure_dbfed.store.folder import SWEEP_MANIFEST, RunFolder
 from secure_dbfed.store.private import Folder, SharedFile
+from secure_dbfed.store.report import PrivacyTotal
 from secure_dbfed.sweeps.plan import NONE
 
 DAMAGED = "The sweep folder is damaged. Restore it from a copy, or sweep again with a new --out."
@@ -53,6 +54,8 @@ class Manifest(Document):
     format_version: int = 4
     settings: dict[str, Any]
     survey: Survey
+    recounts: dict[int, Survey] = {}  # noqa: RUF012  # with --redraw, for each later seed
+    total: PrivacyTotal | None = None  # as planned, for the runs' cards
     data_fingerprint: str
     begun: tuple[str, ...] = ()
 
@@ -103,7 +106,7 @@ class SweepFolder(Folder):
         return read_document(self.manifest, Manifest, DAMAGED)
 
     def write_manifest(self, manifest: Manifest) -> None:
-        write_atomically(self.manifest, to_json(manifest.model_dump()))
+        write_atomically(self.manifest, to_json(manifest.model_dump(mode="json")))
 
     def has_begun(self, name: str) -> bool:
         return name in self.read_manifest().begun

@@ -49,14 +49,19 @@ class Training:
 class SweepPlan:
     """Every training's settings are checked here, before any budget is spent."""
 
-    def __init__(self, settings: Mapping[str, Any]) -> None:
+    def __init__(self, settings: Mapping[str, Any], *, has_own_rows: bool = False) -> None:
         rest = {name: value for name, value in settings.items() if value is not None}
         if rest.pop("fair_also", None):
             raise InputError("A sweep takes no fair_also. Repeat --fair and --max-gap instead.")
         if rest.get("init_from"):
             raise InputError("A sweep compares runs that start afresh. Leave out init_from.")
-        if rest.get("noise_test_counts"):
-            raise InputError("A sweep compares exact test counts. Leave out noise_test_counts.")
+        has_own_rows |= bool(rest.get("test") or (rest.get("data") and not rest.get("dataset")))
+        if has_own_rows and "dp_epsilon" not in rest:
+            raise InputError(
+                "Every training of a sweep reads your rows, and their ε adds up, so name the "
+                "budgets, as in: --dp-epsilon 1 --dp-epsilon 4. To train without privacy, give "
+                "--dp-epsilon none. The sweep as a whole then has no guarantee."
+            )
         if not rest.keys() & {"method", "dp_epsilon", "fair", "max_gap"}:
             rest["max_gap"] = _TOUR_GAPS
         self.methods = _checked("method", rest.pop("method", _METHODS))
@@ -142,7 +147,7 @@ class SweepPlan:
     def _training(self, seed: int, method: str, epsilon: float | None, *values: Any) -> Training:
         varied = dict(zip(self._varied, values, strict=True))
         settings = self._shared | varied | {"seed": seed, "method": method, "dp_epsilon": epsilon}
-        settings |= {"validation": self.validation, "noise_test_counts": False}
+        settings["validation"] = self.validation
         settings |= self._with_sgd if settings.get("optimizer") == "sgd" else {}
         # An option that this training does not read would only repeat it, and spend ε again.
         for name in varied.keys() & _only_for_others(method, epsilon):
@@ -150,7 +155,9 @@ class SweepPlan:
         variant = ", ".join(f"{option(n).lstrip('-')} {_exact(v)}" for n, v in varied.items())
         # A setting that suits no training stays in, and is refused as `train` would refuse it.
         if epsilon is None and len(self.epsilons) > 1:
-            settings |= {"dp_delta": None, "dp_clip_norm": None} | _OWN_NOISE
+            settings |= (
+                dict.fromkeys(("dp_delta", "dp_clip_norm", "noise_test_counts")) | _OWN_NOISE
+            )
         kind = TrainConfig(method=method)
         if not kind.is_federated and len(self.methods) > 1:
             settings |= {"encrypt": False, "fewest_sites": None} | _OWN_NOISE

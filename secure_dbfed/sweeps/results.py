@@ -1,5 +1,6 @@
 """What a sweep leaves: its report, tables, plots and page."""
 
+import math
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -22,7 +23,7 @@ from secure_dbfed.sweeps.report.sections import (
     SweepReport,
     SweptRun,
 )
-from secure_dbfed.sweeps.spending import composed_privacy
+from secure_dbfed.sweeps.spending import spent_privacy
 
 
 def origin_note(plan: SweepPlan) -> Notice:
@@ -41,19 +42,16 @@ def write_results(
     dataset: Dataset,
     finished: Sequence[Section],
     failed: Sequence[Section],
+    has_test_file: bool,
 ) -> None:
     runs = [SweptRun.model_validate(run) for run in finished]
     failures = [Failure.model_validate(failure) for failure in failed]
-    privacy, no_guarantee = composed_privacy(folder, plan.trainings, dataset)
-    if privacy and plan.redraw and len(plan.seeds) > 1:
-        privacy = None
-        no_guarantee = (
-            "Its seeds moved rows between sites, so no site's ledgers add up to what a row has "
-            "spent. A run's own ε speaks for that run alone."
-        )
+    privacy, no_guarantee = spent_privacy(folder, plan, dataset, has_test_file=has_test_file)
     criterion = plan.criteria[0]
     goal = min((target.max_gap for target in plan.targets), default=None)
     validation_rows = len(dataset.validation or ())
+    if counted := dataset.survey.total:  # under DP, what the noisy training rows suggest
+        validation_rows = math.ceil(counted * plan.validation / (1 - plan.validation))
     notices = summary.sweep_notices(runs, failures)
     report = SweepReport(
         format_version=1,

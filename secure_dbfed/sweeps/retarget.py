@@ -9,10 +9,11 @@ from secure_dbfed.fairness.criteria import DEFAULT_GAP, Target
 from secure_dbfed.inference.run import Run
 from secure_dbfed.models.spec import ModelSpec
 from secure_dbfed.results.by_attribute import add_attributes
-from secure_dbfed.results.by_site import SiteResults
+from secure_dbfed.results.by_site import SiteResults, add_noised_sites
 from secure_dbfed.results.findings import CountedRows, findings_of, fit_section, report_of
 from secure_dbfed.results.own_metrics import OwnMetrics
 from secure_dbfed.results.writing import write_predictions, write_report
+from secure_dbfed.stages.evaluation import Evaluated
 from secure_dbfed.stages.rule import fitter_of
 from secure_dbfed.storage import to_json, write_atomically
 from secure_dbfed.store.arrays import read_arrays, write_arrays
@@ -38,8 +39,6 @@ def retarget(
             f"The run in {run.path} has no counts to fit a rule to. Train with --fair."
         )
     first = RunReport.model_validate(run.report)
-    if first.test_count_noise:
-        raise InputError("Another rule would be judged on exact test counts. Train again instead.")
     stored, manifest = StoredFit.read(run.path), source.read_manifest()
     config, fitter, rule = TrainConfig(**manifest.settings), fitter_of(spec, stored.sums), None
     if criterion is None:
@@ -57,20 +56,29 @@ def retarget(
             fair=criterion, max_gap=max_gap, fair_also=others, known_group=spec.known_group
         )
     spec = spec.model_copy(update={"rule": rule})
-    counted = CountedRows.exact(spec, stored.test)
-    by_site = SiteResults(spec, stored.test, stored.owners)
+    by_site, noised = SiteResults(spec, stored.test, stored.owners), None
+    if first.test_count_noise:
+        noised = _noised_counts(stored, rule and rule.target)
+    counted = (
+        CountedRows.of(spec.vocabulary, noised) if noised else CountedRows.exact(spec, stored.test)
+    )
     findings = findings_of(
         spec, counted, fit_section(spec, stored.sums), small_groups=fitter.small_groups()
     )
     notices = list(stored.warnings)
-    own_metrics = metrics.values([(spec, stored.test)], notices) if metrics else {}
+    own_metrics = (
+        metrics.values([(spec, stored.test)], [] if noised else notices) if metrics else {}
+    )
     report = report_of(RunReport, first.provenance(), spec, findings, notices)
     report.derived_from = run.path.name
     add_attributes(report, counted, run._reader.attributes())
-    by_site.add_to(report)
+    if noised:
+        add_noised_sites(report, noised, spec.vocabulary, stored.owners)
+    else:
+        by_site.add_to(report)
     for name in _OF_TRAINING & first.model_fields_set:
         setattr(report, name, getattr(first, name))
-    if own_metrics:
+    if own_metrics and not noised:
         report.metrics = own_metrics
 
     if folder is not out:
@@ -85,6 +93,8 @@ def retarget(
         if first.privacy:
             shutil.copytree(source.ledgers, folder.ledgers)
         stored.write(folder.path)
+        if own_metrics and noised:
+            write_atomically(folder.metrics, to_json(own_metrics))
         write_atomically(folder.config, config.to_toml())
         write_arrays(folder.model, arrays, spec)
         predictions = {"prediction": stored.test.predictions(spec)}
@@ -95,3 +105,14 @@ def retarget(
         stated = manifest.model_dump(mode="json") | {"settings": config.settings()}
         write_atomically(folder.manifest, to_json(stated))
     return Run(folder.path, run._model, run._device)
+
+
+def _noised_counts(stored: StoredFit, target: Target | None) -> Evaluated:
+    """Protected test rows were counted for the rules that the run had planned, and for none."""
+    if str(target) not in stored.tables:
+        raise InputError(
+            "The test rows were counted with noise, and not for this rule. Train again with "
+            f"--fair-also {target}, or with --exact-test-counts."
+        )
+    tables = dict.fromkeys(stored.tables.index(str(one)) for one in (target, None))
+    return Evaluated.of(stored.counts, list(tables), stored.owners.sites)

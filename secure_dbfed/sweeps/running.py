@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -30,8 +31,9 @@ from secure_dbfed.store.report import Section
 from secure_dbfed.sweeps import trainings
 from secure_dbfed.sweeps.folder import GUIDE, SHARED_GUIDE, Manifest, SweepFolder
 from secure_dbfed.sweeps.plan import SweepPlan, Training
-from secure_dbfed.sweeps.redrawing import dealt_for, require_dealt_rows
+from secure_dbfed.sweeps.redrawing import dealt_for, recounts, require_dealt_rows
 from secure_dbfed.sweeps.results import origin_note, remove_results, write_results
+from secure_dbfed.sweeps.spending import planned_total
 from secure_dbfed.sweeps.validation import Validator
 
 _log = logging.getLogger(__name__)
@@ -67,9 +69,9 @@ def sweep(
     """Compare methods, privacy budgets and fairness targets on one split of the data.
 
     The arguments are those of `train`. In `config`, the settings `method`, `dp_epsilon`, `fair`,
-    `max_gap`, `seed` and those of training may be lists, and an ε of None in a list means no
-    privacy. `resume` names a sweep whose unfinished and failed runs are to be finished, with the
-    same data and model.
+    `max_gap`, `seed` and those of training may be lists. Your own data needs `dp_epsilon`, in
+    which "none" means no privacy. `resume` names a sweep whose unfinished and failed runs are to
+    be finished, with the same data and model.
     """
     settings = settings_of(config) | ({} if model is None else {"model": CUSTOM})
     supplied = Supplied(data, test, model, Callbacks(on_round, OwnMetrics(metrics)))
@@ -83,24 +85,29 @@ def sweep(
 
 
 def _start(folder: SweepFolder, settings: Mapping[str, Any], supplied: Supplied) -> None:
-    plan = SweepPlan(settings)
+    plan = SweepPlan(settings, has_own_rows=supplied.data is not None or supplied.test is not None)
     folder.prepare(split=any(plan.epsilons))
     rows = _Rows.of(plan, supplied)
     for warning in rows.dataset.notices.private:
         _log.warning("%s", warning)
+    id_, surveys, plans = secrets.token_hex(8), recounts(plan, rows.dataset), []
+    for training in plan.trainings if all(plan.epsilons) else ():
+        config = training.config.changed(**rows.settled)
+        dealt = dealt_for(plan, config.seed, rows.dataset, surveys)
+        plans.append(assembly.planned(config, assembly.as_trained(config, dealt)))
     if lifetime := budget.lifetime_of(plan.data_config, rows.dataset):
-        configs = (training.config.changed(**rows.settled) for training in plan.trainings)
-        planned = [assembly.planned(c, assembly.as_trained(c, rows.dataset))[1] for c in configs]
-        budget.require_room(lifetime, planned)
+        budget.require_room(lifetime, [[*chain(*own.values())] for own in plans])
     with folder.locked():
         manifest = Manifest(
             settings=plan.settings(),
             survey=rows.dataset.survey,
+            recounts=surveys,
+            total=planned_total(plan, plans, rows.dataset, id_) if any(plan.epsilons) else None,
             data_fingerprint=rows.dataset.fingerprint(),
         )
         texts, schema = _texts(folder, plan), rows.dataset.schema
         with folder.starting(
-            secrets.token_hex(8),
+            id_,
             texts | ({folder.schema: schema.to_toml()} if schema else {}),
             [folder.manifest],
         ):
@@ -182,7 +189,8 @@ def _texts(folder: SweepFolder, plan: SweepPlan) -> dict[Path, str]:
 
 
 def _complete(folder: SweepFolder, plan: SweepPlan, rows: _Rows) -> None:
-    outcome = _Outcome()
+    outcome, manifest = _Outcome(), folder.read_manifest()
+    rows = replace(rows, supplied=replace(rows.supplied, sweep_total=manifest.total))
     try:
         folder.forget_start()
         remove_results(folder)  # they would understate the budget once more is spent
@@ -190,10 +198,11 @@ def _complete(folder: SweepFolder, plan: SweepPlan, rows: _Rows) -> None:
             write_atomically(path, text)
         for training in track(plan.trainings, "Trainings"):
             with outcome.surviving(training.name):
-                own = replace(rows, dataset=dealt_for(plan, training.config.seed, rows.dataset))
-                _gather(folder, training, own, outcome)
-        failures = [{"name": n, "error": _shareable(e)} for n, e in outcome.errors.items()]
-        write_results(folder, plan, rows.dataset, outcome.runs, failures)
+                dealt = dealt_for(plan, training.config.seed, rows.dataset, manifest.recounts)
+                _gather(folder, training, replace(rows, dataset=dealt), outcome)
+        failures = [{"name": n, "error": _stored(e, folder)} for n, e in outcome.errors.items()]
+        has_test_file = bool(plan.data_config.test) or rows.supplied.test is not None
+        write_results(folder, plan, rows.dataset, outcome.runs, failures, has_test_file)
     except KeyboardInterrupt:
         interruption = KeyboardInterrupt()  # a run's own note would name the wrong command
         interruption.add_note(f"Continue with: {command('sweep', '--resume', folder.path)}")
@@ -214,15 +223,15 @@ def _gather(folder: SweepFolder, training: Training, rows: _Rows, outcome: _Outc
         trainings.finish(folder, training, rows.dataset, rows.supplied),
     )
     validator = None
-    if (held := rows.dataset.validation) and not config.trains_alone:  # that has no one model
-        validator = Validator(trained, held, config.device, rows.supplied.model)
-    for target in training.targets:
+    if rows.dataset.validation and not config.trains_alone:  # that has no one model
+        validator = Validator(trained, rows.dataset, config.device, rows.supplied.model)
+    for index, target in enumerate(training.targets):
         name = training.run_name(target)
         with outcome.surviving(name):
             run = trained
             if name != training.name:
                 run = trainings.derive(folder, training, target, rows.supplied.callbacks.metrics)
-            validation = validator.assess(run) if validator else None
+            validation = validator.assess(run, index) if validator else None
             named = {"name": name} | ({"variant": training.variant} if training.variant else {})
             outcome.runs.append(named | run.read_report() | {"validation": validation})
 
@@ -231,6 +240,7 @@ def _message(error: Exception) -> str:
     return str(error) if isinstance(error, SecureDbfedError) else f"{type(error).__name__}: {error}"
 
 
-def _shareable(error: Exception) -> str:
-    """Another library's message might quote a row."""
-    return str(error) if isinstance(error, SecureDbfedError) else type(error).__name__
+def _stored(error: Exception, folder: SweepFolder) -> str:
+    """Another library's message might quote a row, and our own might count some."""
+    is_told = isinstance(error, SecureDbfedError) and not folder.is_shareable
+    return str(error) if is_told else type(error).__name__

@@ -17,6 +17,7 @@ from secure_dbfed.models.vision import resnet_backbone
 from secure_dbfed.stages.network.trainer import Trainer
 from tests.adaptation.shifted import adapted, clinic, elsewhere, overheard
 from tests.data.images import layouts
+from tests.folders import private
 
 
 @pytest.mark.slow
@@ -141,7 +142,7 @@ def test_images_are_adapted_under_privacy(tmp_path, scans):
     settings = {"target": "finding", "image_size": 8, "rounds": 4, "dp_epsilon": 8}
     run = secure_dbfed.adapt(settings, source=scans[0], target_domain=scans[1], out=tmp_path)
     assert run.report["privacy"]["epsilon"] <= 8
-    stored = pd.read_csv(run.path / "predictions.csv")["prediction"]
+    stored = pd.read_csv(private(run.path) / "predictions.csv")["prediction"]
     assert run.predict(scans[1]).tolist() == stored.tolist()
 
 

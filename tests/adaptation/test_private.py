@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 import torch
 from safetensors.numpy import load_file
+from sklearn.metrics import roc_auc_score
 
 import secure_dbfed
 from secure_dbfed.adaptation.networks import SharedNetwork, loss_weights
@@ -18,7 +19,7 @@ from tests.folders import private as private_of
 from tests.privacy.kit import gaussian_epsilon, ledgers_of
 from tests.report.pages import Page
 
-PRIVATE = {"dp_epsilon": 4, "batch_size": 96}  # every row is in every batch
+PRIVATE = {"dp_epsilon": 16, "batch_size": 200}  # every row is in every batch
 SIDE_RELEASES = {"input-means": 1, "class-mix": 1, "one-class": 1}
 
 
@@ -36,20 +37,22 @@ def test_whatever_leaves_a_site_is_zero_or_has_been_charged(private):
             for one in messages
             if one.site == client["name"] and any(values.any() for values in one.payload.values())
         )
-        assert sent == {release["what"]: release["count"] for release in client["releases"]}
+        charged = {release["what"]: release["count"] for release in client["releases"]}
+        assert charged.pop("schema") == 1 and sent == charged
         assert sent == SIDE_RELEASES | {"dp-sgd": 8 if client["name"] == "source-0" else 5}
 
 
 def test_what_leaves_a_site_has_the_noise_that_the_report_states(private):
     run, messages = private
-    for client, other_side in zip(run.report["privacy"]["clients"], (-1, 0), strict=True):
+    clients = run.report["privacy"]["clients"], run.report["data"]["clients"], (-1, 0)
+    for client, counted, other_side in zip(*clients, strict=True):
         stated = {release["what"]: release["noise_multiplier"] for release in client["releases"]}
         own = {one.exchange: one.payload for one in messages if one.site == client["name"]}
         assert own["input-means"]["variance"] == pytest.approx(stated["input-means"] ** 2)
         assert own["input-means"]["values"][other_side].std() > stated["input-means"] / 4
         assert own["one-class"]["values"].std() == pytest.approx(stated["one-class"], rel=0.25)
         share = 0.67 if other_side else 0.33
-        deviation = own["update"]["update/critic.0.weight"].std() * 96 / share / 0.5
+        deviation = own["update"]["update/critic.0.weight"].std() * counted["rows"] / share / 0.5
         assert deviation == pytest.approx(stated["dp-sgd"], rel=0.2)
 
 
@@ -58,21 +61,64 @@ def test_an_exact_accountant_agrees_with_epsilon(private):
     for client in privacy["clients"]:
         assert {release["sample_rate"] for release in client["releases"]} == {1}
         precision = sum(r["count"] / r["noise_multiplier"] ** 2 for r in client["releases"])
-        exact = gaussian_epsilon(precision**-0.5, 1, privacy["delta"])
-        assert exact <= client["epsilon"] <= min(4, exact + 0.1)
+        delta = privacy["delta"] - privacy["extra_delta"]
+        tested = sum(r["count"] / r["noise_multiplier"] ** 2 for r in client["test_releases"])
+        exact = (
+            gaussian_epsilon(max(precision, tested) ** -0.5, 1, delta) + privacy["extra_epsilon"]
+        )
+        assert exact <= client["epsilon"] <= min(16, exact + 0.3)
 
 
-def test_no_exact_figure_of_a_training_row_is_in_the_report(private):
+def test_the_report_has_no_exact_count_and_leaves_out_only_the_usual(private):
     run = private[0]
-    rows = pd.read_csv(private_of(run.path) / "predictions.csv").query("held_out == 1")
-    assert run.report["accuracy"] == (rows["label"] == rows["prediction"]).mean()
     for report in run.report, secure_dbfed.load(run.path / "source-only").report:
-        assert report["data"]["test_rows"] == len(rows) == 24
-        assert sum(group["rows"] for group in report["parity"]["groups"]) == 24
-        assert "local.safetensors" in str(report["privacy"]["not_covered"])
+        assert [one["held_out_rows"] for one in report["data"]["clients"]] == [None, None]
+        assert len(report["privacy"]["not_covered"]) == 5
+        assert "test file" not in str(report["privacy"]["not_covered"])
     assert not {"probes", "reconstruction", "input_recovery"} & run.report.keys()
+    assert run.report["fairness"] is None or not any(run.report["fairness"].values())  # few rows
     page = Page(run.path / "report.html")
     assert "img" not in page.tags and "ε does not cover" in page.text
+
+
+@pytest.mark.parametrize("sensitive", ["sex", None])
+def test_noised_figures_are_near_those_of_the_held_out_rows(tmp_path, sensitive):
+    targets = {"east": elsewhere(4000), "west": elsewhere(3000, 2)}
+    settings = {"dp_epsilon": 16, "rounds": 12, "batch_size": 500, "sensitive": sensitive}
+    run = adapted(tmp_path, clinic(2000), targets, **settings)
+    report, exact = run.report, private_of(run.path)
+    rows = pd.read_csv(exact / "predictions.csv").join(
+        pd.read_csv(exact / "scores.csv")["score:well"]
+    )
+    rows, both = rows.query("held_out == 1"), report["comparison"]["target"]
+    after, before = (rows[n] == rows["label"] for n in ("prediction", "prediction:source-only"))
+    found = (
+        report["accuracy"],
+        report["source_only_accuracy"],
+        both["gain"],
+        report["scores"]["auc"],
+    )
+    auc = roc_auc_score(rows["label"] == "well", rows["score:well"])
+    gain = after.mean() - before.mean()
+    assert found == pytest.approx((after.mean(), before.mean(), gain, auc), abs=0.03)
+    assert both["gain_interval"][0] < both["gain"] < both["gain_interval"][1]
+    assert both["accuracy"] == report["accuracy"]
+    assert report["balanced_accuracy"] == pytest.approx(
+        after.groupby(rows["label"]).mean().mean(), abs=0.02
+    )
+    assert report["data"]["test_rows"] == pytest.approx(len(rows), abs=30)
+    if sensitive:
+        rates = (rows["prediction"] == "well").groupby(rows["group"]).mean()
+        gaps = [report[part]["demographic_parity_gap"] for part in ("fairness", "parity")]
+        assert gaps == pytest.approx([np.ptp(rates)] * 2, abs=0.04)
+    assert "from noised counts" in Page(run.path / "report.html").text
+
+
+def test_exact_test_counts_rest_on_held_out_rows_and_are_owned_up_to(tmp_path):
+    run = adapted(tmp_path, exact_test_counts=True, **PRIVATE)
+    rows = pd.read_csv(private_of(run.path) / "predictions.csv").query("held_out == 1")
+    assert run.report["accuracy"] == (rows["label"] == rows["prediction"]).mean()
+    assert "the test rows, whose figures are exact" in run.report["privacy"]["not_covered"]
 
 
 def test_the_private_model_predicts_and_exports_its_parts(private):
@@ -112,10 +158,11 @@ def test_epsilon_and_the_split_go_by_person(tmp_path, monkeypatch):
     )
     run = adapted(tmp_path, source, target, person="patient", **PRIVATE)
     assert run.report["privacy"]["unit"] == "one person, added or removed"
-    assert sampled == {client["rows"] for client in run.report["data"]["clients"]} == {96}
-    assert run.report["data"]["test_rows"] == 24
     held_out = pd.read_csv(private_of(run.path) / "predictions.csv")["held_out"]
     assert (held_out.groupby(target["patient"]).nunique() == 1).all()
+    trained = 120 - held_out.sum() // 3
+    assert trained in sampled and max(sampled) < 120
+    assert run.report["data"]["clients"][1]["rows"] == pytest.approx(trained, abs=70)
     assert run.predict(target.drop(columns="patient")).shape == (360,)
 
 
@@ -128,7 +175,7 @@ def test_a_crash_in_the_round_of_the_estimate_spends_no_more(tmp_path):
     assert [m.round for m in messages if m.exchange == "class-mix" and m.payload] == [5, 5]
     for ledger in ledgers_of(run.path):
         spent = {release.what: release.count for release in ledger.spent()}
-        assert spent.pop("dp-sgd") <= BRIEF["rounds"] and spent == SIDE_RELEASES
+        assert spent.pop("dp-sgd") <= BRIEF["rounds"] and spent == SIDE_RELEASES | {"schema": 1}
 
 
 def test_encryption_gives_the_plain_model(tmp_path):
@@ -145,10 +192,12 @@ def test_under_shared_noise_a_waiting_target_adds_its_part(tmp_path):
     with overheard() as messages:
         run = adapted(tmp_path, sources, encrypt=True, noise="shared", **PRIVATE)
     privacy = run.report["privacy"]
-    assert privacy["epsilon"] <= 4 < privacy["epsilon_alone"]
+    assert privacy["epsilon"] <= 16 < privacy["epsilon_alone"]
     first = next(m for m in messages if (m.site, m.exchange) == ("target-0", "update"))
     part = privacy["clients"][-1]["releases"][0]["noise_multiplier"] / 2**0.5
-    assert first.payload["update/critic.0.weight"].std() * 3 * 96 / 0.5 == pytest.approx(
+    rows = run.report["data"]["training_rows"]
+    assert first.payload["update/critic.0.weight"].std() * rows / 0.5 == pytest.approx(
         part, rel=0.15
     )
+    assert not any("colluding_sites" in one for one in privacy["clients"][-1]["test_releases"])
     assert np.isfinite(load_file(run.path / "model.safetensors")["centre"]).all()

@@ -1,6 +1,5 @@
 """One sweep over every axis, looked at from all sides, and a few with odd data."""
 
-import shutil
 from xml.etree import ElementTree
 
 import pandas as pd
@@ -10,12 +9,13 @@ from PIL import Image
 
 import secure_dbfed
 from secure_dbfed.config.settings import TrainConfig
+from secure_dbfed.data.schema import Schema
 from secure_dbfed.report.drawing import image
 from secure_dbfed.runs.sources import Supplied, load_dataset
 from secure_dbfed.sweeps.report import plots
 from secure_dbfed.sweeps.report.sections import SweepReport
 from tests.cli.calling import call, document, refusal, succeeds, words
-from tests.folders import copy_run, private
+from tests.folders import copy_run, private, remove_run
 from tests.report.pages import HOSTILE, Page
 from tests.samples import COLUMNS, patients
 from tests.sweeps.sweeps import command, ledgers, read_csv, read_json, repeated
@@ -79,12 +79,14 @@ def test_no_row_is_both_trained_and_validated_on():
 def test_validation_figures_are_those_of_the_saved_model_and_rule(swept):
     folder, report = swept
     config = TrainConfig(**COLUMNS, data=folder.parent / "rows.csv", clients=2)
-    rows = load_dataset(config.changed(validation=0.1), Supplied())[1].validation
+    schema = Schema.read(folder / "schema.toml")
+    rows = load_dataset(config.changed(validation=0.1), Supplied(), schema)[1].validation
     for run in report["runs"]:
         saved = secure_dbfed.load(folder / "runs" / run["name"])
         predicted = saved.predict(rows.inputs.take(torch.arange(len(rows))))
         right = sum(predicted == [run["classes"][label] for label in rows.labels])
-        assert run["validation"]["accuracy"] == pytest.approx(right / len(rows))
+        slack = 0.12 if run["privacy"] else 1e-9
+        assert run["validation"]["accuracy"] == pytest.approx(right / len(rows), abs=slack)
 
 
 def test_one_run_without_dp_leaves_no_guarantee(swept):
@@ -117,7 +119,7 @@ def test_names_stay_text_in_the_page_the_plots_and_the_tables(swept):
     )
     assert set(HOSTILE) <= set(drawing.itertext())
     names = {row["group"] for row in read_csv(folder / "groups.csv")}
-    assert names == {HOSTILE[0], "'" + HOSTILE[1], HOSTILE[2]}
+    assert names == {HOSTILE[0], "'" + HOSTILE[1], HOSTILE[2], "(other)"}
     for name in ("tradeoff", "accuracy", "gap", "accuracy-lost"):
         with Image.open(folder / "plots" / f"{name}.png") as picture:
             assert picture.width > 1000
@@ -143,7 +145,7 @@ def test_a_finished_sweep_is_never_overwritten_and_resumes_for_nothing(swept, tm
     assert "'--dp-epsilon', '--rounds'" in refusal(
         "sweep", "--resume", folder, "--rounds", 3, "--dp-epsilon", 1
     )
-    shutil.rmtree(folder / "runs/dbfed-eps-8-seed-0")  # derived, so it is made again for free
+    remove_run(folder / "runs/dbfed-eps-8-seed-0")  # derived, so it is made again for free
     shown = words(succeeds("sweep", "--resume", folder, "--device", "cpu", "--seeds", 2).stdout)
     assert (read_json(folder / "report.json"), ledgers(folder)) == (swept[1], spent)
     assert all(part in shown for part in ("Pareto front", "validation rows", "no privacy guar"))
@@ -151,20 +153,30 @@ def test_a_finished_sweep_is_never_overwritten_and_resumes_for_nothing(swept, tm
 
 def test_its_config_file_repeats_it_and_options_override_that(swept, tmp_path):
     config = ["--config", swept[0] / "config.toml"]
-    again = document("sweep", *config, *ONE_TRAINING, "--out", tmp_path)
+    schema = ["--schema", swept[0] / "schema.toml"]  # a private draft never comes out the same
+    again = document("sweep", *config, *schema, *ONE_TRAINING, "--out", tmp_path)
     before = [run for run in swept[1]["runs"] if run["name"].startswith("dbfed-eps-none-seed-0")]
-    assert again["runs"] == before
+    for name in ("name", "accuracy", "fairness", "validation"):
+        assert [run[name] for run in again["runs"]] == [run[name] for run in before]
+
+
+def test_own_rows_need_their_budgets_named(tmp_path):
+    assert "--dp-epsilon none" in refusal(*command(tmp_path))
+    with pytest.raises(secure_dbfed.InputError, match="name the budgets"):
+        secure_dbfed.sweep(COLUMNS | {"dp_epsilon": None}, data=patients(), out=tmp_path / "sweep")
+    assert not (tmp_path / "sweep").exists()
 
 
 def test_without_validation_rows_nothing_is_recommended(tmp_path):
     report = document(*command(tmp_path, *ONE_TRAINING, "--method", "local", "--validation", 0))
-    assert (report["recommendations"], report["data"]["training_rows"]) == ([], 320)
+    data = report["data"]
+    assert (report["recommendations"], data["training_rows"] + data["test_rows"]) == ([], 400)
     assert [run["method"] for run in report["runs"]] == ["dbfed", "local"]
     assert "No run is recommended" in Page(tmp_path / "sweep/report.html").text
 
 
 def test_bad_data_or_a_wrong_folder_leaves_nothing_behind(tmp_path):
-    assert "outcome" in refusal(*command(tmp_path, "--drop", "outcom"))
+    assert "outcome" in refusal(*command(tmp_path, *ONE_TRAINING, "--drop", "outcom"))
     assert "no sweep" in refusal("sweep", "--resume", tmp_path)
     assert not (tmp_path / "sweep").exists()
 

@@ -51,7 +51,7 @@ def test_a_name_cannot_become_a_latex_command():
 
 
 @pytest.mark.slow
-def test_seeds_redraw_the_partition_and_the_sweep_claims_no_total(tmp_path):
+def test_seeds_redraw_the_partition_and_their_totals_are_added(tmp_path):
     options = [*repeated("--method", "dbfed", "fedavg"), "--dp-epsilon", 8, "--seeds", 2]
     options += ["--partition", "dirichlet:1", "--redraw", "--lr", 0.01]  # beside the usual one
     shown = words(succeeds(*command(tmp_path, *options)).stdout)
@@ -62,8 +62,10 @@ def test_seeds_redraw_the_partition_and_the_sweep_claims_no_total(tmp_path):
         for run in report["runs"]
     }
     assert len(report["runs"]) == 8 and len(sizes) == len({size[1:] for size in sizes}) == 2
-    assert len({sum(size[1:]) for size in sizes}) == 1
-    assert report["privacy"] is None and "moved rows" in report["no_guarantee"]
+    first, last = (report["runs"][n]["privacy"] for n in (0, -1))
+    assert report["privacy"]["extra_epsilon"] == last["extra_epsilon"] == 2 * first["extra_epsilon"]
+    # The four trainings of a seed compose to over 16.
+    assert 2 * 16 < report["privacy"]["epsilon"] == first["total"]["epsilon"] < 8 * 8
     assert "and the partition, but not" in shown and "Differences between methods" in shown
     assert {row["variant"] for row in read_csv(sweep / "summary.csv")} == {"lr 0.01", "lr 0.03"}
     assert (sweep / "plots/tradeoff.pdf").read_bytes().startswith(b"%PDF")
@@ -92,5 +94,13 @@ def test_pooling_is_recommended_only_where_nothing_else_was_trained():
 def test_sites_that_the_data_gives_cannot_be_redrawn(tmp_path):
     files = ["--data", tmp_path / "patients.csv", "--target", "outcome", "--sensitive", "sex"]
     patients().to_csv(files[1], index=False)
-    options = ["--partition", "column:ward", "--redraw", "--out", tmp_path / "sweep"]
+    options = [
+        "--partition",
+        "column:ward",
+        "--redraw",
+        "--dp-epsilon",
+        "none",
+        "--out",
+        tmp_path / "sweep",
+    ]
     assert "given by the data" in refusal("sweep", *files, *options)

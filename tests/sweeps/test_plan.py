@@ -74,6 +74,8 @@ def test_its_config_file_gives_the_same_trainings(settings):
         ({"seed": [3, 9], "seeds": 2}, "one --seed"),
         ({"seeds": 1000}, "fewer"),
         ({"validation": 0.9}, "--validation"),
+        ({"data": "loans.csv"}, "--dp-epsilon none"),
+        ({"test": "loans.csv", "method": "dbfed"}, "name the budgets"),
         ({"round": 3}, "rounds"),
     ],
 )

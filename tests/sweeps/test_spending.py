@@ -1,17 +1,21 @@
 """Interruptions, failures and lost files never hide budget, or spend it twice."""
 
-import shutil
-
+import numpy as np
+import pandas as pd
 import pytest
 from opacus.accountants import PRVAccountant
 
+from secure_dbfed import InputError, load
 from secure_dbfed.federation.session import Session
+from secure_dbfed.results.totals import total_of_reports
 from secure_dbfed.runs import kinds
 from secure_dbfed.sweeps import results
-from tests.cli.calling import call, document
+from secure_dbfed.sweeps.retarget import retarget
+from tests.cli.calling import call, document, succeeds, training, words
+from tests.folders import file_of, remove_run
 from tests.report.pages import Page
 from tests.samples import patients
-from tests.sweeps.sweeps import command, ledgers, read_json
+from tests.sweeps.sweeps import command, ledgers, read_json, repeated
 
 FIRST, SECOND = (f"dbfed-eps-8-seed-{seed}-demographic-parity-0.1" for seed in (0, 1))
 
@@ -33,7 +37,8 @@ def stopping(patch, failure, *, seeds, round_=1):
     save = Session.save
 
     def stop_or_save(session, number):
-        if session.training._method.config.seed in seeds and number == round_:
+        folder = session.journal.checkpoints.folder.path.name
+        if any(f"seed-{seed}" in folder for seed in seeds) and number == round_:
             raise failure
         save(session, number)
 
@@ -50,18 +55,60 @@ def test_the_page_states_the_epsilon_of_every_training_counted_once(private, tmp
     report = document(*private)
     trained = [run["privacy"] for run in report["runs"] if "derived_from" not in run]
     assert (len(report["runs"]), len(trained), report["privacy"]["trainings"]) == (4, 2, 2)
-    accountant = PRVAccountant()
-    accountant.history = [
-        (release["noise_multiplier"], release["sample_rate"], release["count"])
-        for privacy in trained
-        for release in privacy["clients"][0]["releases"]
-    ]
-    epsilon = report["privacy"]["clients"][0]["epsilon"]
-    assert epsilon == pytest.approx(accountant.get_epsilon(report["privacy"]["delta"]), abs=0.02)
-    assert 8 < epsilon <= report["privacy"]["epsilon"] < 16
-    text = Page(tmp_path / "sweep/report.html").text
-    assert "Composed ε = " in text
-    assert "validation rows: nothing is trained on them" in text
+    total, client = report["privacy"], report["privacy"]["clients"][0]
+    epsilons = []
+    for part in ("releases", "test_releases", "validation_releases"):
+        made = [one for privacy in trained for one in privacy["clients"][0][part]]
+        if part == "releases":  # both list the one draft
+            made.remove(next(one for one in made if one["what"] == "schema"))
+        assert sum(one["count"] for one in client[part]) == sum(one["count"] for one in made)
+        accountant = PRVAccountant()
+        accountant.history = [
+            (r["noise_multiplier"], r["sample_rate"], r["count"]) for r in client[part]
+        ]
+        epsilons.append(accountant.get_epsilon(total["delta"] - total["extra_delta"]))
+    assert total["extra_epsilon"] == trained[0]["extra_epsilon"] > 0
+    assert client["epsilon"] == pytest.approx(max(epsilons) + total["extra_epsilon"], abs=0.03)
+    assert 8 < client["epsilon"] <= total["epsilon"] < 16
+    assert len(total["not_covered"]) == 5
+    assert "Composed ε = " in Page(tmp_path / "sweep/report.html").text
+    for run in report["runs"]:
+        assert run["privacy"]["total"]["epsilon"] == total["epsilon"]
+    folder = tmp_path / "sweep/runs" / FIRST
+    for text in Page(folder / "report.html").text, words(succeeds("report", folder).stdout):
+        assert text.index("The sweep's total is ε") < text.index("Accuracy")
+
+
+def test_runs_from_one_sweep_count_as_that_sweep_and_later_ones_are_added(private, tmp_path):
+    report, runs = document(*private), tmp_path / "sweep/runs"
+    reports = {runs / run["name"]: run for run in report["runs"]}
+    assert total_of_reports(reports).epsilon == report["privacy"]["epsilon"]
+    options = ["--dp-epsilon", 8, "--fair", "demographic-parity", "--init-from", runs / FIRST]
+    later = document(*training(tmp_path), *options, "--out", tmp_path / "later")["privacy"]
+    assert later["total"]["runs"] == 3
+    assert later["total"]["epsilon"] == report["privacy"]["epsilon"] + later["epsilon"]
+
+
+def test_each_rule_is_judged_on_noised_counts_of_its_own(tmp_path):
+    rows = patients(6000)
+    rows.loc[(rows["sex"] == "Male") & (rows.index % 2 == 0), "outcome"] = "yes"
+    rows["ward"] = rows["sex"]
+    options = ["--method", "dbfed", "--dp-epsilon", 50, "--seeds", 1, "--rounds", 8]
+    gaps = repeated("--max-gap", 0.01, 0.15)
+    report, measured = document(*command(tmp_path, *options, *gaps, rows=rows)), []
+    for run in report["runs"]:
+        exact = pd.read_csv(file_of(tmp_path / "sweep/runs" / run["name"], "predictions.csv"))
+        measured.append(np.ptp((exact["prediction"] == "yes").groupby(exact["group"]).mean()))
+        assert run["fairness"]["demographic_parity_gap"] == pytest.approx(measured[-1], abs=0.02)
+        assert (
+            run["test_count_noise"]
+            and run["sites"]
+            and run["scores"] == report["runs"][0]["scores"]
+        )
+    assert min(np.diff(measured)) > 0.04
+    trained = load(tmp_path / "sweep/runs" / report["runs"][0]["name"])
+    with pytest.raises(InputError, match="not for this rule"):
+        retarget(trained, tmp_path / "another", "demographic-parity", 0.07)
 
 
 def test_an_interrupted_sweep_forfeits_one_round_and_keeps_the_rest(private, tmp_path):
@@ -110,10 +157,10 @@ def test_when_every_run_fails_the_budget_is_still_recorded(private, tmp_path, mo
 def test_a_failed_run_without_dp_still_ends_the_guarantee(tmp_path, monkeypatch):
     write = kinds.write_results
 
-    def write_if_private(folder, simulation, forfeited):
-        if simulation.config.dp_epsilon is None:
+    def write_if_private(folder, outcome, metrics):
+        if outcome.config.dp_epsilon is None:
             raise OSError("disk full")
-        write(folder, simulation, forfeited)
+        write(folder, outcome, metrics)
 
     monkeypatch.setattr(kinds, "write_results", write_if_private)
     budgets = ["--dp-epsilon", 8, "--dp-epsilon", "none"]
@@ -121,7 +168,9 @@ def test_a_failed_run_without_dp_still_ends_the_guarantee(tmp_path, monkeypatch)
         *command(tmp_path, "--method", "dbfed", *budgets, "--max-gap", 0.1, "--seeds", 1)
     )
     assert report["runs"]
-    assert all(run["privacy"] for run in report["runs"])
+    assert all(run["privacy"]["total"]["epsilon"] is None for run in report["runs"])
+    card = Page(tmp_path / "sweep/runs" / FIRST / "report.html").text
+    assert "The sweep as a whole has no privacy guarantee" in card
     assert report["privacy"] is None
 
 
@@ -140,7 +189,7 @@ def test_a_crash_in_the_set_up_spent_nothing_so_the_run_starts_again(private, tm
 
 def test_a_deleted_run_is_not_trained_again_and_leaves_no_guarantee(private, tmp_path):
     document(*private)
-    shutil.rmtree(tmp_path / "sweep/runs" / SECOND)
+    remove_run(tmp_path / "sweep/runs" / SECOND)
     spent = ledgers(tmp_path / "sweep")
     report = document("sweep", "--resume", tmp_path / "sweep")
     assert ledgers(tmp_path / "sweep") == spent
@@ -162,7 +211,7 @@ def test_other_data_is_refused_on_resume(private, tmp_path):
 def test_an_emptied_folder_is_never_trained_again(private, tmp_path):
     call(*private)
     emptied = tmp_path / "sweep/runs" / FIRST
-    shutil.rmtree(emptied)
+    remove_run(emptied)
     emptied.mkdir()
     (tmp_path / "sweep/report.json").unlink()
     call("sweep", "--resume", tmp_path / "sweep")

@@ -98,3 +98,11 @@ def test_test_rows_cannot_change_the_recommendation(figures):
         for (method, own), test in zip(validation.items(), figures, strict=True)
     ]
     assert chosen(runs) == [("fedavg", True)]
+
+
+def test_a_withheld_gap_is_never_within_the_goal_and_loses_to_a_known_one():
+    withheld = run("withheld", max_gap=0.02, validation=(0.9, None))
+    assert chosen([withheld]) == [("withheld", False)]
+    known = run("known", method="fedavg", max_gap=0.02, validation=(0.8, 0.1))
+    assert chosen([withheld, known]) == [("known", False)]
+    assert chosen([run("unknown", validation=(None, None))]) == []

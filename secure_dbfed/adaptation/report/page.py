@@ -20,7 +20,15 @@ from secure_dbfed.report.html import page
 from secure_dbfed.report.run import origin
 from secure_dbfed.report.shareable import shareable
 from secure_dbfed.report.verdict import accuracy_tone, verdict_section
-from secure_dbfed.report.wording import GAPS, METRICS, figure, interval_text, share_text, size_text
+from secure_dbfed.report.wording import (
+    GAPS,
+    METRICS,
+    count_text,
+    figure,
+    interval_text,
+    share_text,
+    size_text,
+)
 from secure_dbfed.store.report import Section
 
 # In the PNG's description. An older plot lacks it, and has a dot for each record.
@@ -64,7 +72,8 @@ def adapt_page(
     if _is_of_first_release(report):
         return page("Adaptation report", [_setting(report), _FIRST_RELEASE])
     verdicts = [*_verdicts(report), *[audit_verdict(audit)] * bool(audit)]
-    blocks = [_setting(report), *verdict_section(verdicts, report.notices), *_results(report)]
+    opening = verdict_section(verdicts, report.notices, withholds=report.withholds)
+    blocks = [_setting(report), *opening, *_results(report)]
     if plot and MEANS.encode() in plot:
         caption = (
             "The invariant, the specific and the random features, coloured by domain. Each dot is "
@@ -96,7 +105,8 @@ def _results(report: AdaptReport) -> Blocks:
         yield _both_models(report, report.comparison)
     elif report.accuracy is not None:
         accuracy = _within(report.accuracy, report.interval("accuracy"))
-        yield Table(["", "Rows", "Accuracy"], [["Scored", f"{report.data.test_rows:,}", accuracy]])
+        rows = count_text(report.data.test_rows)
+        yield Table(["", "Rows", "Accuracy"], [["Scored", rows, accuracy]])
     yield Text(_scoring(report))
     if report.comparison:
         yield from map(Text, _comparison_notes(report, report.comparison))
@@ -121,7 +131,7 @@ def _both_models(report: AdaptReport, both: Comparison) -> Table:
     rows: list[list[str | Cell]] = [
         [
             name,
-            f"{one.rows:,}",
+            count_text(one.rows),
             _within(one.accuracy, one.accuracy_interval),
             _within(one.source_only_accuracy, one.source_only_accuracy_interval),
             _gain(one),
@@ -149,7 +159,7 @@ def _comparison_notes(report: AdaptReport, both: Comparison) -> Iterator[str]:
 
 
 def _ranking(report: AdaptReport) -> Blocks:
-    if report.balanced_accuracy is None:
+    if report.balanced_accuracy is None and report.auc is None:
         return
     models = [(report.method, report), ("source-only", report.source_only)]
     rows = [[ADAPT_TITLES[n], figure(m.balanced_accuracy), figure(m.auc)] for n, m in models if m]
@@ -191,7 +201,7 @@ def _parity(report: AdaptReport, plain: OnTarget) -> Blocks:
         return
     rows: list[list[str | Cell]] = [
         [
-            f"{own.name} ({own.rows:,} rows)",
+            f"{own.name} ({count_text(own.rows)} rows)",
             figure(own.selection_rate),
             figure(other.selection_rate),
         ]
@@ -246,7 +256,8 @@ def _protections(report: AdaptReport) -> Blocks:
         + " Without --dp-epsilon, such a sum can reveal the rows in it."
         * (not report.privacy)
     )
-    yield Text("The sites also share their row counts and the schema.")
+    noisy = "noisy " * bool(report.privacy and report.privacy.extra_epsilon)
+    yield Text(f"The sites also share their {noisy}row counts and the schema.")
     if len(rows) == 2:
         yield Text("With two sites, each can work out the other's part of a sum.")
     if report.input_recovery:
@@ -279,6 +290,8 @@ def _verdicts(report: AdaptReport) -> Iterator[Verdict]:
         detail = (
             "These signs need no target labels. Only labelled rows can show that there is none."
         )
+        if report.withholds:
+            detail += " With few held-out rows, the noise can hide them."
         if report.federation:
             detail += " A site can check only some of them, since it holds only one side's rows."
         yield Verdict("Harm", "neutral", "No sign that adapting did harm", detail)
@@ -298,7 +311,8 @@ def _verdicts(report: AdaptReport) -> Iterator[Verdict]:
 def _accuracy_verdict(report: AdaptReport) -> Verdict:
     if report.accuracy is None:
         return Verdict("Accuracy", "caution", "Unknown on the target", _scoring(report))
-    headline, usual = f"{report.accuracy:.1%} of the target rows are right", accuracy_tone(report)
+    headline = f"{'About ' * report.withholds}{report.accuracy:.1%} of the target rows are right"
+    usual = accuracy_tone(report)
     if not (report.comparison and (ends := report.comparison.target.gain_interval)):
         return Verdict("Accuracy", usual, headline, _scoring(report))
     (low, high), gain = ends, _gain(report.comparison.target)
@@ -313,15 +327,25 @@ def _scoring(report: AdaptReport) -> str:
     if report.accuracy is None:
         if report.federation and report.federation.site in report.data.names("source"):
             return "This site is a source. Only a target site has the figures of the target's rows."
+        if report.withholds:
+            return (
+                "Once the run has finished, the targets' labelled held-out rows are counted with "
+                "noise. There are none or too few, so the accuracy is withheld. Run evaluate on "
+                "labelled rows that you hold."
+            )
         return (
             "The target has no labels to score, so the accuracy there cannot be measured. "
             "Label some of its rows, and run evaluate on them."
         )
-    majority = f"Always predicting the majority class scores {report.majority_class_accuracy:.3f}."
+    majority = (
+        f"Always predicting the majority class scores {figure(report.majority_class_accuracy)}."
+    )
     if report.data.evaluated:
         return majority
     rows = "Every labelled target row is scored"
-    if report.data.held_out_only:
+    if report.withholds:
+        rows = "Only held-out rows are scored, from noised counts, and the intervals include that"
+    elif report.data.held_out_only:
         rows = "Only held-out rows are scored, since ε would not cover exact figures of the others"
     return f"{rows}. Those labels had no part in training. {majority}"
 

@@ -42,7 +42,7 @@ class AdaptData(DataReport):
 
 class Selected(Part):
     name: Shared[str]
-    rows: Shared[Count]
+    rows: Shared[Count | None]
     selection_rate: Shared[Figure]
 
 
@@ -60,13 +60,18 @@ class OnTarget(Findings):
 
 class BothModels(Part):
     name: Shared[str] = ""
-    rows: Shared[int]
+    rows: Shared[int | None]
     accuracy: Shared[Figure] = None
     accuracy_interval: Shared[Interval] = None
     source_only_accuracy: Shared[Figure] = None
     source_only_accuracy_interval: Shared[Interval] = None
     gain: Shared[Figure] = None
     gain_interval: Shared[list[float] | None] = None
+
+    @classmethod
+    def of_none(cls, rows: int | None) -> "BothModels":
+        """With each figure stated as null."""
+        return cls(rows=rows, **dict.fromkeys(cls.model_fields.keys() - {"name", "rows"}))
 
 
 class Comparison(Part):
@@ -157,10 +162,10 @@ def _hide_parity(parity: Parity) -> None:
 
 def _hide_accuracies(cases: list[BothModels]) -> None:
     for name in ("accuracy", "source_only_accuracy"):
-        values, rows = [getattr(one, name) for one in cases], [one.rows for one in cases]
+        values, rows = [getattr(one, name) for one in cases], [one.rows or 0 for one in cases]
         visible = shares_shown(values, rows, [True] * len(cases))
         for one, value, is_visible in zip(cases, values, visible, strict=True):
-            kept = hidden_share(value, one.rows) if len(cases) == 1 else Hidden()
+            kept = hidden_share(value, one.rows or 0) if len(cases) == 1 else Hidden()
             if not is_visible and isinstance(kept, Hidden):
                 setattr(one, name, kept)
                 setattr(one, f"{name}_interval", None)

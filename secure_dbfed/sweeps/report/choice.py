@@ -5,6 +5,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from secure_dbfed.fairness.criteria import metric_of
+from secure_dbfed.parts import shown
 from secure_dbfed.sweeps.report.sections import Recommendation, Setting, SweptRun
 from secure_dbfed.sweeps.report.summary import by_setting
 
@@ -14,7 +15,7 @@ NEAR_SMALLEST = 0.005
 
 class _Seed(NamedTuple):
     accuracy: float
-    gap: float
+    gap: float | None  # it may be withheld
     name: str
     saw_all_groups: bool
 
@@ -44,7 +45,7 @@ def recommendations(
                 run=best.name,
                 validation_accuracy=best.accuracy,
                 validation_gap=best.gap,
-                within_goal=None if goal is None else credible and best.gap <= goal,
+                within_goal=None if goal is None else credible and _at_most(best) <= goal,
             )
         )
     return chosen
@@ -53,15 +54,19 @@ def recommendations(
 def _eligible(run: SweptRun, metric: str) -> _Seed | None:
     if not run.validation or run.validation.trivial:
         return None
-    accuracy, gap = run.validation.accuracy, run.validation.metric(metric)
-    if not (isinstance(accuracy, float) and isinstance(gap, float)):
+    accuracy, gap = shown(run.validation.accuracy), shown(run.validation.metric(metric))
+    if accuracy is None:
         return None
     return _Seed(accuracy, gap, run.name, not run.validation.groups_without_rows)
 
 
+def _at_most(seed: _Seed) -> float:
+    return 1.0 if seed.gap is None else seed.gap
+
+
 def _best(candidates: Sequence[Sequence[_Seed]], goal: float | None) -> int:
     """The place of the best candidate, by the means over its seeds."""
-    gaps = [fmean(seed.gap for seed in seeds) for seeds in candidates]
+    gaps = [fmean(map(_at_most, seeds)) for seeds in candidates]
     limit = max(gaps) if goal is None else goal if min(gaps) <= goal else min(gaps) + NEAR_SMALLEST
     within = [place for place, gap in enumerate(gaps) if gap <= limit]
     return max(within, key=lambda place: fmean(seed.accuracy for seed in candidates[place]))

@@ -64,6 +64,7 @@ def describe_sweep(content: Section) -> Blocks:
         yield Text("No run of this sweep has finished.")
         return
     yield Heading(setting(report), 1)
+    yield _guarantee(report)
     yield from _figures(report, {})
     yield Heading("Recommendation")
     yield from _choices(report)
@@ -75,9 +76,9 @@ def sweep_page(report: SweepReport, config: str, plots: Mapping[str, bytes]) -> 
     """`report` is the shareable copy, and `plots` are its SVG files by name."""
     # Local runs send nothing to encrypt, so another speaks for the encryption of all.
     federated = next((run for run in report.runs if run.method != "local"), report.runs[0])
-    verdicts = *_choices(report), _guarantee(report), protection.encryption_verdict(federated)
+    verdicts = _guarantee(report), *_choices(report), protection.encryption_verdict(federated)
     yield Heading(setting(report), 1)
-    yield from verdict_section(verdicts, report.notices)
+    yield from verdict_section(verdicts, report.notices, withholds=_is_noised(report))
     yield from _choice_meaning(report)
     yield from _figures(report, plots)
     if "learning-curves" in plots:
@@ -122,6 +123,8 @@ def setting(report: SweepReport) -> str:
         f"{counted(len(report.runs), 'run')} on {data.name}: {data.target} by "
         f"{' and '.join(data.sensitive)}. {sites}, {training}, {data.validation_rows:,} "
         f"validation rows, {test}, {counted(len(report.seeds), 'seed')}."
+        + " Under DP, these counts are approximate."
+        * _is_noised(report)
     )
 
 
@@ -210,6 +213,10 @@ def _curves_meaning(report: SweepReport) -> str:
     )
 
 
+def _is_noised(report: SweepReport) -> bool:
+    return any(run.privacy and run.privacy.extra_epsilon for run in report.runs)
+
+
 def _has_validation_rows(report: SweepReport) -> bool:
     return bool(report.data and report.data.validation_rows)
 
@@ -282,6 +289,8 @@ def _guarantee(report: SweepReport) -> Verdict:
         *protection.noise_assumption(spent.colluding_sites, spent.epsilon_alone),
         *protection.across_runs(spent),
     ]
+    if (total := spent.total) and total.epsilon is not None:
+        budget += f"; with the schema, {budget_text(total.epsilon, total.delta)}"
     return protection.guarantee_verdict(spent, f"Composed {budget}", sentences)
 
 
@@ -296,8 +305,8 @@ def _choice_meaning(report: SweepReport) -> Blocks:
         "accurate within that gap, or else nearest it"
     )
     yield Note(
-        f"For each ε the sweep recommends {wanted}. It chooses on validation rows, whose exact "
-        "figures lie outside ε, as do those of the test rows."
+        f"For each ε the sweep recommends {wanted}. It chooses on validation rows"
+        + (", from noised counts under DP." if _is_noised(report) else ", by their exact figures.")
     )
 
 
@@ -306,7 +315,7 @@ def _choices(report: SweepReport) -> Iterator[Verdict]:
     served = {choice.setting.budget for choice in report.recommendations}
     budgets = dict.fromkeys(row.setting.budget for row in report.settings)
     reason = (
-        "On the validation rows, no shared model beats guessing and has a gap that can be measured."
+        "On the validation rows, no shared model is seen to beat guessing."
         if _has_validation_rows(report)
         else "No rows were set aside for validation, and test rows must not choose a model."
     )
@@ -316,7 +325,7 @@ def _choices(report: SweepReport) -> Iterator[Verdict]:
 
 def _recommended(report: SweepReport, choice: Recommendation) -> Verdict:
     run, chosen = report.run(choice.run), choice.setting
-    criterion, goal = report.goal.criterion, report.goal.max_gap
+    criterion, goal, gap = report.goal.criterion, report.goal.max_gap, choice.validation_gap
     metric, detail = metric_of(criterion), f"Accuracy on test rows: {figure(run.accuracy)}. "
     tone: Tone = "neutral"
     if run.fair_target:
@@ -328,7 +337,7 @@ def _recommended(report: SweepReport, choice: Recommendation) -> Verdict:
         tone = "bad" if tone == "bad" else "caution"
         detail += (
             f"The validation rows do not show it within the goal of {goal:g} for all groups: "
-            f"its gap there is {figure(choice.validation_gap)}. "
+            f"its gap there is {'unknown' if gap is None else figure(gap)}. "
             if chosen.target == (criterion, goal)
             else f"It was not fitted for the goal of {goal:g}: no such run gave a useful model. "
         )

@@ -86,7 +86,7 @@ class Spread(Part):
 
 class GroupSpreads(Part):
     name: Shared[str]
-    rows: Shared[Count]
+    rows: Shared[Count | None]
     accuracy: Shared[Spread]
     auc: Shared[Spread] = Spread()
     accuracy_lost_to_dp: Shared[Spread]
@@ -147,6 +147,8 @@ class SweepData(DataReport):
 
 class SweepPrivacy(Guarantee):
     trainings: Shared[int]
+    extra_epsilon: Shared[float] = 0.0  # of the counts, added by basic composition
+    extra_delta: Shared[float] = 0.0
 
 
 class SweepReport(Noticed):
