@@ -25,11 +25,11 @@ from secure_dbfed.results.own_metrics import Metrics, OwnMetrics
 from secure_dbfed.runs import assembly, budget
 from secure_dbfed.runs.callbacks import Callbacks, RoundResult
 from secure_dbfed.runs.sources import Supplied, load_dataset
-from secure_dbfed.storage import write_atomically
+from secure_dbfed.storage import read_mapping, write_atomically
 from secure_dbfed.store.folder import fresh_path
 from secure_dbfed.store.report import Section
 from secure_dbfed.sweeps import trainings
-from secure_dbfed.sweeps.folder import GUIDE, SHARED_GUIDE, Manifest, SweepFolder
+from secure_dbfed.sweeps.folder import DAMAGED, GUIDE, SHARED_GUIDE, Manifest, SweepFolder
 from secure_dbfed.sweeps.plan import SweepPlan, Training
 from secure_dbfed.sweeps.redrawing import dealt_for, recounts, require_dealt_rows
 from secure_dbfed.sweeps.results import origin_note, remove_results, write_results
@@ -81,7 +81,12 @@ def sweep(
     folder = SweepFolder(path, settings.pop("private_out", None))
     with showing_progress(progress):
         (_resume if resume else _start)(folder, settings, supplied)
-    return Sweep(folder.path, folder.read_report(), model)
+    report = folder.read_report()
+    for run in report["runs"] if metrics else ():
+        # Exact metrics of protected rows go to the caller who asked for them, and into no report.
+        if (own := folder.run(run["name"]).metrics).exists():
+            run["metrics"] = read_mapping(own, DAMAGED)
+    return Sweep(folder.path, report, model)
 
 
 def _start(folder: SweepFolder, settings: Mapping[str, Any], supplied: Supplied) -> None:

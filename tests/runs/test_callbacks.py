@@ -1,6 +1,7 @@
 """What a Python caller can add to a run, and `sweep` as a function."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from sklearn.metrics import f1_score, roc_auc_score
 from torch import nn
@@ -8,6 +9,7 @@ from torch import nn
 import secure_dbfed
 from secure_dbfed import InputError
 from tests.cli.calling import succeeds
+from tests.folders import private
 from tests.methods.reference import assert_close, weights
 from tests.runs.small_runs import QUICK, train_until
 from tests.samples import COLUMNS, patients, triple
@@ -113,7 +115,9 @@ def test_a_sweep_takes_data_a_model_and_metrics_in_python(tmp_path):
     )
     assert len(rounds) == 2 * 3 and len(done.runs) == 4 and not done.report["failures"]
     for entry, run in zip(done.report["runs"], done.runs.values(), strict=True):
-        assert entry["metrics"]["right"] == pytest.approx(entry["accuracy"])
+        exact = pd.read_csv(private(run.path) / "predictions.csv")
+        assert entry["metrics"]["right"] == (exact["label"] == exact["prediction"]).mean()
+        assert "metrics" not in run.report
         assert len(run.predict(triple(5)[0])) == 5
     # Each client's rows were in both trainings, the pooled one included.
     assert all(client["epsilon"] > 10 for client in done.report["privacy"]["clients"])

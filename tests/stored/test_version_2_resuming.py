@@ -40,6 +40,7 @@ def test_a_private_run_forfeits_what_it_paid_for_and_pays_its_budget_once(tmp_pa
     report = document("train", "--resume", folder / name)
     assert_only_grown(folder / name, before)
     assert report["training"]["forfeited_rounds"] == [3] and report["privacy"]["epsilon"] <= 8
+    assert "the test rows, whose figures are exact" in report["privacy"]["not_covered"]
     assert contents(folder, "budget.json") == budget
     if name == "private-epochs":
         assert report["privacy"]["lifetime"]["runs"] == 1
@@ -65,6 +66,7 @@ def test_a_private_adaptation_goes_on_with_its_ledgers(tmp_path):
     report = document("adapt", "--resume", folder)
     assert_only_grown(folder, before)
     assert report["training"]["forfeited_rounds"] == [3] and report["privacy"]["epsilon"] <= 8
+    assert "the test rows, whose figures are exact" in report["privacy"]["not_covered"]
 
 
 @pytest.mark.parametrize(
@@ -91,6 +93,8 @@ def test_an_interrupted_sweep_goes_on_with_its_ledgers(tmp_path):
     report = document("sweep", "--resume", folder)
     assert_only_grown(folder, before)
     assert len(report["runs"]) == 8 and not report["failures"]
+    for privacy in filter(None, [report["privacy"], *(run["privacy"] for run in report["runs"])]):
+        assert "the validation rows, whose figures are exact" in privacy["not_covered"]
 
 
 @pytest.mark.slow

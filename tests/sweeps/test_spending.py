@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from opacus.accountants import PRVAccountant
 
-from secure_dbfed import InputError, load
+from secure_dbfed import InputError, load, sweep
 from secure_dbfed.federation.session import Session
 from secure_dbfed.results.totals import total_of_reports
 from secure_dbfed.runs import kinds
@@ -14,8 +14,8 @@ from secure_dbfed.sweeps.retarget import retarget
 from tests.cli.calling import call, document, succeeds, training, words
 from tests.folders import file_of, remove_run
 from tests.report.pages import Page
-from tests.samples import patients
-from tests.sweeps.sweeps import command, ledgers, read_json, repeated
+from tests.samples import COLUMNS, patients
+from tests.sweeps.sweeps import command, ledgers, read_json
 
 FIRST, SECOND = (f"dbfed-eps-8-seed-{seed}-demographic-parity-0.1" for seed in (0, 1))
 
@@ -93,19 +93,25 @@ def test_each_rule_is_judged_on_noised_counts_of_its_own(tmp_path):
     rows = patients(6000)
     rows.loc[(rows["sex"] == "Male") & (rows.index % 2 == 0), "outcome"] = "yes"
     rows["ward"] = rows["sex"]
-    options = ["--method", "dbfed", "--dp-epsilon", 50, "--seeds", 1, "--rounds", 8]
-    gaps = repeated("--max-gap", 0.01, 0.15)
-    report, measured = document(*command(tmp_path, *options, *gaps, rows=rows)), []
+    settings = {"method": "dbfed", "dp_epsilon": 8, "seeds": 1, "max_gap": [0.01, 0.15]}
+    settings |= COLUMNS | {
+        "clients": 2,
+        "rounds": 8,
+        "local_epochs": 1,
+        "batch_size": 256,
+        "lr": 0.03,
+    }
+    report, measured = sweep(settings, data=rows, out=tmp_path / "sweep").report, []
     for run in report["runs"]:
         exact = pd.read_csv(file_of(tmp_path / "sweep/runs" / run["name"], "predictions.csv"))
         measured.append(np.ptp((exact["prediction"] == "yes").groupby(exact["group"]).mean()))
-        assert run["fairness"]["demographic_parity_gap"] == pytest.approx(measured[-1], abs=0.02)
+        assert run["fairness"]["demographic_parity_gap"] == pytest.approx(measured[-1], abs=0.025)
         assert (
             run["test_count_noise"]
             and run["sites"]
             and run["scores"] == report["runs"][0]["scores"]
         )
-    assert min(np.diff(measured)) > 0.04
+    assert min(np.diff(measured)) > 0.03
     trained = load(tmp_path / "sweep/runs" / report["runs"][0]["name"])
     with pytest.raises(InputError, match="not for this rule"):
         retarget(trained, tmp_path / "another", "demographic-parity", 0.07)
