@@ -119,11 +119,9 @@ def open_target(
     try:
         if folder.sweep:
             sweep = SweepFolder(folder.sweep)
-            plan, rows = (
-                SweepPlan(sweep.read_manifest().settings),
-                swept or trained_rows(sweep, supplied),
-            )
-            dataset = as_trained(config, dealt_for(plan, config.seed, rows))
+            begun, rows = sweep.read_manifest(), swept or trained_rows(sweep, supplied)
+            rows = dealt_for(SweepPlan(begun.settings), config.seed, rows, begun.recounts)
+            dataset = as_trained(config, rows)
             require_same_data(folder, manifest, dataset)
             dataset = replace(dataset, survey=manifest.survey)
         else:

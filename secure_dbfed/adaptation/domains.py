@@ -147,7 +147,7 @@ class _Read:
 
     @property
     def trained(self) -> np.ndarray:
-        return self.counted & ~self.held_out
+        return np.asarray(self.counted & ~self.held_out)
 
 
 def _count_each_person_once(read: Mapping[str, _Read], applies: bool, notices: Notices) -> None:

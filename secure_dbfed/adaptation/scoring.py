@@ -188,7 +188,7 @@ def exact_figures(
     after, before = scores[ADAPTED].argmax(1), scores[PLAIN].argmax(1)
     for model, own in ((ADAPTED, after), (PLAIN, before)) if rows else ():
         if (counts := np.bincount(own[truth.targets])).max() >= COLLAPSED_SHARE * rows:
-            found.one_class[model] = names.classes[counts.argmax()]
+            found.one_class[model] = names.classes[int(counts.argmax())]
 
     def on(marked: np.ndarray) -> BothModels:
         return truth.compare(marked, after, before)

@@ -58,7 +58,7 @@ def retarget(
     spec = spec.model_copy(update={"rule": rule})
     by_site, noised = SiteResults(spec, stored.test, stored.owners), None
     if first.test_count_noise:
-        noised = _noised_counts(stored, rule and rule.target)
+        noised = _noised_counts(stored, rule.target if rule else None)
     counted = (
         CountedRows.of(spec.vocabulary, noised) if noised else CountedRows.exact(spec, stored.test)
     )

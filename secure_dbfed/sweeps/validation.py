@@ -1,9 +1,9 @@
 """A sweep's runs on the validation rows, by which one is recommended."""
 
 import math
+from itertools import compress
 from typing import Any
 
-import numpy as np
 import torch
 
 from secure_dbfed.config.settings import TrainConfig
@@ -75,5 +75,5 @@ def _exact(margins: Margins, names: Vocabulary) -> dict[str, Any]:
         "majority_class_accuracy": majority,
         "fairness": {name: number(value) for name, value in gaps.items()},
         "trivial": accuracy <= majority or collapsed_to(margins) is not None,
-        "groups_without_rows": [names.groups[g] for g in np.flatnonzero(margins.rows == 0)],
+        "groups_without_rows": list(compress(names.groups, margins.rows == 0)),
     }

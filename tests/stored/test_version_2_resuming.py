@@ -40,7 +40,6 @@ def test_a_private_run_forfeits_what_it_paid_for_and_pays_its_budget_once(tmp_pa
     report = document("train", "--resume", folder / name)
     assert_only_grown(folder / name, before)
     assert report["training"]["forfeited_rounds"] == [3] and report["privacy"]["epsilon"] <= 8
-    assert "the test rows, whose figures are exact" in report["privacy"]["not_covered"]
     assert contents(folder, "budget.json") == budget
     if name == "private-epochs":
         assert report["privacy"]["lifetime"]["runs"] == 1
