@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from secure_dbfed.attacks.page import render_page
+from secure_dbfed.attacks.page import Display, render_page
+from secure_dbfed.attacks.pipeline import pipeline_findings
 from secure_dbfed.attacks.reconstruction.spaces import Images
 from secure_dbfed.attacks.reconstruction_trials import space_of
 from secure_dbfed.attacks.sweeps import audit_sweep
 from secure_dbfed.attacks.target import AuditedRun, open_target
-from secure_dbfed.attacks.updates import Display, UpdateAudit, cases_of
-from secure_dbfed.attacks.verdicts import SIGNIFICANCE
-from secure_dbfed.attacks.views import Finding
+from secure_dbfed.attacks.updates import UpdateAudit, cases_of
+from secure_dbfed.attacks.verdicts import SIGNIFICANCE, Finding
 from secure_dbfed.attacks.whole_run import RunAudit
 from secure_dbfed.errors import InputError
 from secure_dbfed.inference.run import Run
@@ -40,8 +40,7 @@ _OF_ADAPTATION = (
     "predictions and features. Its attacks are made for labelled rows, and are weak at a target."
 )
 _TIME_BUDGET, _ENOUGH_ROWS = 120.0, 64
-# Of the significance: for the run as a whole, for the most exposed site, and for all other sites.
-_WHOLE_RUN, _FIRST_SITE, _OTHER_SITES = 0.3, 0.5, 0.2
+_PIPELINE, _WHOLE_RUN, _FIRST_SITE, _OTHER_SITES = 0.1, 0.25, 0.45, 0.2  # of the significance
 
 
 def audit(
@@ -68,6 +67,7 @@ def audit(
     Given a sweep, it measures each training's leakage, and returns the sweep's report with that.
     """
     path = run.path if isinstance(run, Run | Sweep) else Path(run)
+    supplied = Supplied(data, test, model)
     if is_sweep(path):
         if (out, batch_size, client, time_budget) != (None,) * 4:
             raise InputError(
@@ -75,7 +75,7 @@ def audit(
                 "them, audit one of the folders under its runs/."
             )
         with showing_progress(progress):
-            return audit_sweep(SweepFolder(path, private_out), Supplied(data, test, model), device)
+            return audit_sweep(SweepFolder(path, private_out), supplied, device)
     audited = RunFolder(path, private_out)
     folder = audited.private if out is None else Path(out)
     is_inside = folder.resolve().is_relative_to(path.resolve())
@@ -86,14 +86,18 @@ def audit(
     check_request(None if out is None else folder, batch_size, time_budget)
     began = time.monotonic()
     with showing_progress(progress):
-        target = open_target(audited, Supplied(data, test, model), client, device)
-        _batch_size(target, batch_size)  # a refusal before the slow work
+        target = open_target(audited, supplied, client, device)
+        sites = [target.client] if client else list(range(len(target.sites)))
+        largest = target.at(max(sites, key=lambda site: len(target.sites[site])))
+        size = _batch_size(largest, batch_size)
         make_folder(folder)
         if not os.access(folder, os.W_OK):
             raise InputError(f"Cannot write to {folder}. Choose another folder with --out.")
         if time_budget is None:  # sites that were dealt evenly at random differ only by chance
             time_budget = 0.0 if _are_alike(target) else _TIME_BUDGET
-        result, displays = _attack(target, batch_size, client is None, began + time_budget)
+        place = audited.private if os.access(audited.private, os.W_OK) else folder
+        outside = pipeline_findings(target, audited, supplied, place, SIGNIFICANCE * _PIPELINE)
+        result, displays = _attack(target, sites, size, began + time_budget, outside)
     report = audited.read_report()
     pages = render_page(result, report, displays), render_page(result, report)
     for name, content in zip(_FILES, (to_json(result), *pages), strict=True):
@@ -104,22 +108,19 @@ def audit(
 
 
 def _attack(
-    target: AuditedRun, asked: int | None, every_site: bool, deadline: float
+    target: AuditedRun, sites: list[int], size: int, deadline: float, findings: list[Finding]
 ) -> tuple[dict[str, Any], list[Display]]:
     generator = np.random.default_rng(target.simulation.config.seed).spawn(1)[0]
-    sites = list(range(len(target.sites))) if every_site else [target.client]
     whole = RunAudit(target, SIGNIFICANCE * _WHOLE_RUN / RunAudit.tests(len(sites)), generator)
     members, counts = whole.over_rounds(), whole.counts()
-    findings: list[Finding] = []
     if target.spec.clients:  # each site has a model of its own, and that is all there is to attack
         members = [
             whole.final_model(target.at(n)) if n in sites else [] for n in range(len(members))
         ]
     sites.sort(key=lambda site: _exposure(members[site], len(target.sites[site])))
     # A tiny site has too few rows to line up with a batch, so it would show nothing.
-    first = next((n for n in sites if len(target.sites[n]) >= _ENOUGH_ROWS), None)
-    first = max(sites, key=lambda n: len(target.sites[n])) if first is None else first
-    worst, size = target.at(sites[0]), _batch_size(target.at(first), asked)
+    first = max(sites, key=lambda n: min(len(target.sites[n]), max(_ENOUGH_ROWS, size)))
+    worst = target.at(sites[0])
     findings += [] if target.spec.clients else whole.final_model(worst)
     findings += whole.canaries(worst)
     levels: dict[str, float] = {}
@@ -184,15 +185,10 @@ def _batch_size(target: AuditedRun, asked: int | None) -> int:
     if asked is None:
         images = isinstance(space_of(target), Images)
         # BatchNorm cannot train on one row.
-        return min(rows, max(_fewest(target), _IMAGES_IN_A_BATCH if images else _ROWS_IN_A_BATCH))
+        fewest = 1 + any(isinstance(one, _BatchNorm) for one in target.trainer.network.modules())
+        return min(rows, max(fewest, _IMAGES_IN_A_BATCH if images else _ROWS_IN_A_BATCH))
     if asked > rows:
         raise InputError(
-            f"--batch-size {asked} is more than the {rows:,} rows of {target.name}. "
-            "Lower it, or pick a larger site with --client."
+            f"--batch-size {asked} is more than the {rows:,} rows of {target.name}. Lower it."
         )
     return asked
-
-
-def _fewest(target: AuditedRun) -> int:
-    network = target.simulation.learner.trainer.network
-    return 1 + any(isinstance(layer, _BatchNorm) for layer in network.modules())

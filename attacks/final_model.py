@@ -17,7 +17,6 @@ from secure_dbfed.attacks.target import AuditedRun
 from secure_dbfed.attacks.verdicts import NO_LABELS, Evidence, judge, untested
 from secure_dbfed.data.examples import Examples
 from secure_dbfed.data.pooling import at_most, pooled
-from secure_dbfed.models.devices import is_convolutional
 from secure_dbfed.models.spec import Weights
 
 _MOST_ROWS = 20_000
@@ -85,7 +84,7 @@ def _reference_fit(
 
     Every suspect is in just half of the models, member or not, so this tells nothing of the truth.
     """
-    slow = is_convolutional(target.simulation.learner.trainer.network)
+    slow = target.is_convolutional
     pairs = 1 if slow else int(np.clip(_ROWS_IN_ALL_PAIRS // len(rows), 1, _MOST_PAIRS))
     fits = []
     for _ in range(pairs):
@@ -104,7 +103,7 @@ def _trained(target: AuditedRun, labelled: list[Examples]) -> Weights:
 
 
 def _log_likelihoods(target: AuditedRun, weights: Weights, rows: Examples) -> np.ndarray:
-    trainer = target.simulation.learner.trainer
+    trainer = target.trainer
     logits = trainer.outputs(weights | target.at_sources, rows.inputs).double()
     labels, groups = torch.from_numpy(rows.labels), torch.from_numpy(rows.groups)
     return -trainer.objective.losses(logits, labels, groups).numpy()

@@ -11,7 +11,6 @@ from secure_dbfed.attacks.target import AuditedRun
 from secure_dbfed.attacks.verdicts import Evidence, pairing_test
 from secure_dbfed.data.examples import Examples
 from secure_dbfed.data.pooling import at_most, pooled
-from secure_dbfed.models.devices import is_convolutional
 
 MEASURE = "overlap of group counts"
 _SPREAD_OF_MIXES = 0.8  # the deviation of the logarithm of a group's weight
@@ -46,8 +45,7 @@ class GroupTrials:
         """Without a `batch_size`, each trial is a whole site."""
         self._target, self._generator, self._whole = target, generator, batch_size is None
         self._sizes = [min(batch_size or len(rows), len(rows)) for rows in target.sites]
-        trainer = target.simulation.learner.trainer
-        slow = is_convolutional(trainer.network)
+        trainer, slow = target.trainer, target.is_convolutional
         trials = (12 if slow else 24) if self._whole else (64 if slow else 128)
         varied = len(np.unique(target.rows.groups)) > 1
         self._population = target.rows if varied else pooled(*target.sites)

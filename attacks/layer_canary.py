@@ -36,7 +36,7 @@ _ROUNDING = 0.01  # a batch of another size rounds differently, which can switch
 
 
 def layer_canary_finding(target: AuditedRun, generator: np.random.Generator) -> dict[str, Any]:
-    trainer = target.simulation.learner.trainer
+    trainer = target.trainer
     if trainer.clipper is None:
         return not_applicable(NO_DP_STEP)
     set_weights(trainer.network, target.final)

@@ -22,7 +22,6 @@ from secure_dbfed.attacks.verdicts import Evidence
 from secure_dbfed.attacks.whitening import DenseLayers, Whitener, likeness
 from secure_dbfed.data.examples import Examples
 from secure_dbfed.data.pooling import pooled
-from secure_dbfed.models.devices import is_convolutional
 from secure_dbfed.models.spec import Weights
 from secure_dbfed.progress import track
 
@@ -130,9 +129,8 @@ class OverRounds:
     def evidence(self, *, with_control: bool = True) -> list[dict[bool, tuple[Evidence, Evidence]]]:
         """For each site and by whether its update is in a sum: with the defences, and without."""
         target, sites = self._target, self._target.sites
-        trainer = target.simulation.learner.trainer
-        slow = is_convolutional(trainer.network)
-        layers = DenseLayers(trainer, target.first, target.rows)
+        slow = target.is_convolutional
+        layers = DenseLayers(target.trainer, target.first, target.rows)
         most = min(_MOST_IMAGES if slow else _MOST_SUSPECTS, _MOST_VALUES // layers.width)
 
         def draw() -> list[_Lottery]:

@@ -9,10 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from secure_dbfed.attacks.lineup import Trial, lineup_test
-from secure_dbfed.attacks.reconstruction import scoring
 from secure_dbfed.attacks.reconstruction.attack import reconstruct
 from secure_dbfed.attacks.reconstruction.observation import CannotAttackError, Observation
+from secure_dbfed.attacks.reconstruction.scoring import Trial, lineup_test
 from secure_dbfed.attacks.reconstruction_trials import tensor_space
 from secure_dbfed.attacks.verdicts import SIGNIFICANCE, judge, untested
 from secure_dbfed.clipping.copies import copy_of
@@ -77,7 +76,7 @@ def audit_update(
         raise InputError("The update holds NaN or infinity. Pass one from training that is sound.")
     candidates = torch.cat([truth, strangers])
     space, generator = tensor_space(tensor_inputs("the rows", candidates)), np.random.default_rng(0)
-    where = {"attack": "reconstruction", "view": "coordinator", "measure": scoring.measure(space)}
+    where = {"attack": "reconstruction", "view": "coordinator", "measure": space.measure}
     where["scenario"] = "single-batch" if steps == 1 else "as-trained"
 
     def attack(change: Weights) -> Trial:

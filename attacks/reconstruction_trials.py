@@ -5,17 +5,18 @@ import math
 import numpy as np
 import torch
 
-from secure_dbfed.attacks.exhibits import Exhibit, exhibit_of
-from secure_dbfed.attacks.lineup import LINEUP, Trial, lineup_test
+from secure_dbfed.attacks.page import exhibit_of
 from secure_dbfed.attacks.reconstruction.attack import Reconstruction, reconstruct
 from secure_dbfed.attacks.reconstruction.observation import CannotAttackError, Observation
+from secure_dbfed.attacks.reconstruction.scoring import LINEUP, Trial, lineup_test
 from secure_dbfed.attacks.reconstruction.spaces import Images, Rows, Space, Vectors
-from secure_dbfed.attacks.replay import Replay, mean_update
+from secure_dbfed.attacks.replay import Replay
 from secure_dbfed.attacks.target import AuditedRun
 from secure_dbfed.attacks.verdicts import Evidence
 from secure_dbfed.data.examples import Inputs
 from secure_dbfed.data.pooling import at_most, pooled
 from secure_dbfed.progress import track
+from secure_dbfed.report.blocks import Block, Heading
 
 _MOST_TRIALS = 4
 _FEWEST_CELLS = 24
@@ -72,14 +73,15 @@ class ReconstructionTrials:
             generator.choice(count, size, replace=False) for _ in range(min(trials, _MOST_TRIALS))
         ]
 
-    def run(self, replay: Replay, *, summed: bool) -> tuple[Evidence, Exhibit]:
+    def run(self, replay: Replay, *, summed: bool) -> tuple[Evidence, list[Block]]:
         trials = [
             Trial(self._attack(replay, chosen, summed), chosen)
             for chosen in track(self._choices, "Reconstructing")
         ]
         evidence = lineup_test(self.space, trials, self._inputs, self._level, self._generator)
-        names = self._target.spec.vocabulary
-        return evidence, exhibit_of(self.space, trials, self._candidates, self._inputs, names)
+        names, arm = self._target.spec.vocabulary, "With the run's" if replay.plans else "Without"
+        exhibit = exhibit_of(self.space, trials, self._candidates, self._inputs, names)
+        return evidence, [Heading(f"{arm} DP, by {trials[0].guess.method}", 3), exhibit]
 
     def _attack(self, replay: Replay, chosen: np.ndarray, summed: bool) -> Reconstruction:
         target, schedule = self._target, replay.trainer.schedule
@@ -87,14 +89,13 @@ class ReconstructionTrials:
         others = {client: target.sites[client] for client in target.bystanders if summed}
         if size := self._batch_size:
             others = {c: at_most(size, rows, self._generator) for c, rows in others.items()}
-        senders = [(target.client, own), *others.items()]
-        sizes = [len(rows) for _, rows in senders]
+        senders = {target.client: own} | others
         seen = Observation(
             network=replay.trainer.network,
             objective=replay.trainer.objective,
             start=replay.start,
-            change=mean_update((replay.update(*sender) for sender in senders), sizes),
-            rows=sum(sizes),
+            change=replay.mean_update(senders),
+            rows=sum(map(len, senders.values())),
             rates=replay.rates(len(own)),
             optimizer="sgd" if schedule.is_summed else schedule.optimizer,
             weight_decay=0.0 if schedule.is_summed else schedule.weight_decay,

@@ -1,6 +1,6 @@
 """A client's round again, through the real site code, at a site that nothing can reach."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 
@@ -71,8 +71,8 @@ class Replay:
     plans: Sequence[PrivacyPlan]  # one for each client
     start: Weights
     round: int
-    one_step: bool = False
     sites: int = 1  # that share the noise, if the plans say so
+    one_step: bool = False
 
     def update(self, client: int, rows: Examples) -> Weights:
         """The change that `client` sends when it holds `rows`, without its share of the sum."""
@@ -93,6 +93,15 @@ class Replay:
             if update := update_in(reply, self.start):
                 return update
         raise InputError("The method sends no update of the weights that a replay could read.")
+
+    def mean_update(self, senders: Mapping[int, Examples]) -> Weights:
+        """The coordinator's sum of these clients' updates, in which each counts by its rows."""
+        total = sum(map(len, senders.values()))
+        weighted = (
+            {name: one * (len(rows) / total) for name, one in self.update(client, rows).items()}
+            for client, rows in senders.items()
+        )
+        return dict(PlainAdder().add(weighted))
 
     def idle_update(self, rows: Examples) -> Weights:
         """What weight decay alone does in as many steps. Anyone can work it out."""
@@ -115,9 +124,7 @@ class Replay:
     def single_batch(self, size: int) -> "Replay":
         """The worst case: one plain gradient step, on rows that are all known to be in it."""
         noise = (plan.release(DP_SGD).noise_multiplier * plan.clip_norm for plan in self.plans)
-        shared = any(
-            plan.colluding_sites for plan in self.plans
-        )  # only a summed step can share noise
+        shared = any(plan.colluding_sites for plan in self.plans)  # that takes a summed step
         schedule = replace(
             self.trainer.schedule,
             local_epochs=None if shared else 1,
@@ -153,13 +160,3 @@ def replayed_rows(rows: Examples, plan: PrivacyPlan | None, sites: int) -> Rows:
 def replayed_guard(plan: PrivacyPlan, sites: int) -> PrivacyGuard:
     """The noise alone."""
     return PrivacyGuard(ThrowawayLedger(plan), Cohort(sites))
-
-
-def mean_update(updates: Iterable[Weights], rows: Sequence[int]) -> Weights:
-    """The coordinator's sum, in which each update counts by its rows."""
-    shares = (count / sum(rows) for count in rows)
-    weighted = (
-        {name: values * share for name, values in update.items()}
-        for update, share in zip(updates, shares, strict=True)
-    )
-    return dict(PlainAdder().add(weighted))

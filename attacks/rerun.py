@@ -78,7 +78,7 @@ def rerun(
 
     With `closing`, the sums for calibration and for a fairness rule follow the rounds.
     """
-    simulation, trainer = target.simulation, target.simulation.learner.trainer
+    simulation, trainer = target.simulation, target.trainer
     plans = target.plans if defended else []
     if not plans:
         trainer = Trainer(trainer.network, trainer.objective, trainer.schedule)

@@ -14,8 +14,7 @@ from secure_dbfed.attacks.membership import one_row_each
 from secure_dbfed.attacks.replay import replayed_guard
 from secure_dbfed.attacks.rerun import SentCounts
 from secure_dbfed.attacks.target import AuditedRun
-from secure_dbfed.attacks.verdicts import Evidence, judge, not_applicable
-from secure_dbfed.attacks.views import BySum
+from secure_dbfed.attacks.verdicts import BySum, Evidence, judge, not_applicable
 from secure_dbfed.data.examples import Examples
 
 _TRIALS = 64

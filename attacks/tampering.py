@@ -6,14 +6,21 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from secure_dbfed.attacks.lineup import LINEUP, Trial, lineup_test
 from secure_dbfed.attacks.reconstruction.attack import Reconstruction
+from secure_dbfed.attacks.reconstruction.scoring import LINEUP, Trial, lineup_test
 from secure_dbfed.attacks.reconstruction.traps import Traps, dense_path
 from secure_dbfed.attacks.reconstruction_trials import space_of
-from secure_dbfed.attacks.replay import Replay, mean_update
+from secure_dbfed.attacks.replay import Replay
 from secure_dbfed.attacks.target import AuditedRun
-from secure_dbfed.attacks.verdicts import NO_UPDATE, Evidence, judge, not_applicable, untested
-from secure_dbfed.attacks.views import Finding, by_view
+from secure_dbfed.attacks.verdicts import (
+    NO_UPDATE,
+    Evidence,
+    Finding,
+    by_view,
+    judge,
+    not_applicable,
+    untested,
+)
 from secure_dbfed.data.pooling import at_most
 from secure_dbfed.models.spec import Weights
 
@@ -27,7 +34,7 @@ def trap_findings(
     target: AuditedRun, level: float, generator: np.random.Generator
 ) -> dict[str, Finding]:
     """By view. A site that colludes gives away the secret with which sums are verified."""
-    path = dense_path(target.simulation.learner.trainer.network)
+    path = dense_path(target.trainer.network)
     if target.sends_nothing:
         return {"coordinator": not_applicable(NO_UPDATE)}
     if path is None:
@@ -86,7 +93,7 @@ class _TrapTrials:
         self._inputs = self._candidates.inputs.take(torch.arange(count)).cpu()
         self._choices = [generator.choice(count, self.size, replace=False) for _ in range(_TRIALS)]
         known = own.inputs.take(torch.arange(len(own))).cpu().flatten(1).numpy()
-        objective = target.simulation.learner.trainer.objective
+        objective = target.trainer.objective
         self.traps = Traps.laid(target.first, path, objective, known, self.size, generator)
         self.replay = target.replay(1, self.traps.weights).single_batch(self.size)
 
@@ -108,9 +115,8 @@ class _TrapTrials:
         batches = {target.client: self._candidates.select(chosen)}
         for site in target.bystanders * summed:
             batches[site] = at_most(self.size, target.sites[site], self._generator)
-        sizes = [len(rows) for rows in batches.values()]
-        change = mean_update((replay.update(*sender) for sender in batches.items()), sizes)
-        factor = -sum(sizes) / replay.trainer.schedule.lr
-        rows = self.traps.recover({n: factor * v for n, v in change.items()}, sum(sizes))
+        size, change = sum(map(len, batches.values())), replay.mean_update(batches)
+        factor = -size / replay.trainer.schedule.lr
+        rows = self.traps.recover({n: factor * v for n, v in change.items()}, size)
         guesses = torch.from_numpy(rows).reshape(-1, *self._inputs.shape[1:])
         return Reconstruction(guesses, np.zeros(len(rows), np.int64), None, "trap weights")

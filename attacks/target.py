@@ -9,13 +9,14 @@ from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.core.plan import PrivacyPlan
 from secure_dbfed.data.examples import Dataset, Examples
 from secure_dbfed.errors import InputError, suggestion
-from secure_dbfed.models.devices import choose_device
+from secure_dbfed.models.devices import choose_device, is_convolutional
 from secure_dbfed.models.spec import ModelSpec, Weights
 from secure_dbfed.runs.assembly import as_trained
 from secure_dbfed.runs.attempt import first_spec, open_ledgers, require_same_data
 from secure_dbfed.runs.sites import LocalSites
 from secure_dbfed.runs.sources import Supplied
 from secure_dbfed.runs.training import reload_dataset
+from secure_dbfed.stages.network.trainer import Trainer
 from secure_dbfed.store.arrays import read_arrays, under
 from secure_dbfed.store.checkpoint import read_round_starts
 from secure_dbfed.store.folder import DAMAGED, RunFolder
@@ -28,6 +29,7 @@ from secure_dbfed.sweeps.running import trained_rows
 @dataclass(frozen=True)
 class AuditedRun:
     simulation: LocalSites  # as the run began, and in clear
+    held: dict[str, Examples]  # by site; one without rows has nothing to leak, and is left out
     encrypted: bool
     plans: list[PrivacyPlan]
     claims: list[float]  # each site's ε, as the report gives it
@@ -48,12 +50,20 @@ class AuditedRun:
         return self.claims[self.client] if self.claims else None
 
     @property
+    def is_convolutional(self) -> bool:
+        return is_convolutional(self.trainer.network)
+
+    @property
+    def trainer(self) -> Trainer:
+        return self.simulation.learner.trainer
+
+    @property
     def sends_nothing(self) -> bool:
         return not self.simulation.config.is_federated
 
     @property
     def rounds(self) -> int:
-        return self.stopped_after or self.simulation.learner.trainer.schedule.rounds
+        return self.stopped_after or self.trainer.schedule.rounds
 
     @property
     def first(self) -> Weights:
@@ -65,7 +75,7 @@ class AuditedRun:
 
     @property
     def name(self) -> str:
-        return list(self.simulation.rows)[self.client]
+        return list(self.held)[self.client]
 
     @property
     def spec(self) -> ModelSpec:
@@ -73,7 +83,7 @@ class AuditedRun:
 
     @property
     def sites(self) -> list[Examples]:
-        return list(self.simulation.rows.values())
+        return list(self.held.values())
 
     @property
     def rows(self) -> Examples:
@@ -83,7 +93,7 @@ class AuditedRun:
     def unlabelled(self) -> list[int]:
         """The targets of an adaptation."""
         names = self.simulation.config.unlabelled_site or ()
-        return [n for n, name in enumerate(self.simulation.rows) if name in names]
+        return [n for n, name in enumerate(self.held) if name in names]
 
     @property
     def bystanders(self) -> list[int]:
@@ -97,9 +107,8 @@ class AuditedRun:
 
     def replay(self, round_: int, start: Weights | None = None) -> Replay:
         """By default from the weights that the round really began with."""
-        method, trainer = self.simulation.method, self.simulation.learner.trainer
-        start = start or self.starts[round_]
-        return Replay(method, self.spec, trainer, self.plans, start, round_, sites=len(self.sites))
+        method, start = self.simulation.method, start or self.starts[round_]
+        return Replay(method, self.spec, self.trainer, self.plans, start, round_, len(self.sites))
 
 
 def open_target(
@@ -128,13 +137,16 @@ def open_target(
             dataset = reload_dataset(folder, config, manifest, supplied)
     except InputError as error:
         raise InputError(f"The audit needs the rows that the run trained on. {error}") from error
-    names, sizes = list(dataset.clients), [len(rows) for rows in dataset.clients.values()]
+    places = {name: place for place, (name, rows) in enumerate(dataset.clients.items()) if rows}
+    names = list(places)
     if client is not None and client not in names:
-        raise InputError(f"There is no site {client!r}. {suggestion(client, names)}")
-    index = sizes.index(min(filter(None, sizes))) if client is None else names.index(client)
+        raise InputError(f"There is no site {client!r} with rows. {suggestion(client, names)}")
+    index = names.index(client or min(names, key=lambda name: len(dataset.clients[name])))
 
     private = config.dp_epsilon is not None
-    plans = [ledger.plan for ledger in open_ledgers(folder, config, dataset)]
+    plans = [
+        ledger.plan for ledger in open_ledgers(folder, config, dataset) if ledger.client in places
+    ]
     try:
         stated = {one["name"]: one for one in report["privacy"]["clients"]} if private else {}
         claims = [float(stated[name]["epsilon"]) for name in names] if private else []
@@ -147,7 +159,7 @@ def open_target(
     spec = first_spec(folder, manifest)
     simulation = LocalSites(config.model_copy(update=in_clear), dataset, spec, supplied.model)
     final = read_arrays(folder.model, ModelSpec, folder.remedy(folder.model))[0]
-    finals = [under(f"client-{n}", final) for n in range(len(names))] if spec.clients else [final]
+    finals = [under(f"client-{n}", final) for n in places.values()] if spec.clients else [final]
     starts = {} if spec.clients else read_round_starts(folder)
     for weights in (*finals, *starts.values()):
         for name, values in simulation.state.weights.items():
@@ -162,6 +174,7 @@ def open_target(
         at_sources[CENTRE] = read_arrays(model, ModelSpec, DAMAGED)[0][CENTRE]
     return AuditedRun(
         simulation,
+        {name: simulation.rows[name] for name in names},
         config.encrypt,
         plans,
         claims,

@@ -8,15 +8,23 @@ from itertools import product
 import numpy as np
 
 from secure_dbfed.attacks import group_trials, membership, tampering
-from secure_dbfed.attacks.exhibits import Exhibit
-from secure_dbfed.attacks.known_row import KnownRowTrials
-from secure_dbfed.attacks.reconstruction import scoring
+from secure_dbfed.attacks.group_trials import GroupTrials
+from secure_dbfed.attacks.page import Display
 from secure_dbfed.attacks.reconstruction_trials import ReconstructionTrials, space_of
 from secure_dbfed.attacks.replay import Replay
 from secure_dbfed.attacks.target import AuditedRun
-from secure_dbfed.attacks.verdicts import NO_UPDATE, attempted, judge, not_applicable, untested
-from secure_dbfed.attacks.views import BySum, Finding, by_view, labelled
-from secure_dbfed.models.devices import is_convolutional
+from secure_dbfed.attacks.verdicts import (
+    NO_UPDATE,
+    BySum,
+    Evidence,
+    Finding,
+    attempted,
+    by_view,
+    judge,
+    labelled,
+    not_applicable,
+    untested,
+)
 from secure_dbfed.models.spec import Weights
 from secure_dbfed.report.audit.findings import SCENARIOS
 
@@ -39,17 +47,6 @@ def cases_of(target: AuditedRun, *, worst_cases: bool) -> list[Case]:
     return cases
 
 
-@dataclass(frozen=True)
-class Display:
-    """The exhibits of one reconstruction finding, by arm."""
-
-    site: str
-    round: int
-    scenario: str
-    summed: bool
-    arms: dict[str, Exhibit]
-
-
 @dataclass
 class UpdateAudit:
     target: AuditedRun
@@ -60,7 +57,7 @@ class UpdateAudit:
     displays: list[Display] = field(default_factory=list)
 
     def findings(self, attack: str, scenario: str, round_: int | None) -> list[Finding]:
-        target, likeness = self.target, scoring.measure(space_of(self.target))
+        target, likeness = self.target, space_of(self.target).measure
         if target.spec.adaptation:
             result = (
                 not_applicable(_NO_GROUPS)
@@ -97,54 +94,50 @@ class UpdateAudit:
         if not self.starts:
             return {False: untested("The run could not be repeated.")}
         trainer, starts = first.trainer, sorted({**self.starts, **self.target.starts}.items())
-        is_quick = trainer.schedule.is_summed and not is_convolutional(trainer.network)
+        is_quick = trainer.schedule.is_summed and not self.target.is_convolutional
         most = _MOST_SUMMED_STEPS if is_quick else _MOST_SLOW_ROUNDS
         if len(starts) > most:
             places = np.unique(np.geomspace(1, len(starts), most).round().astype(int) - 1)
             starts = [starts[place] for place in places]
         later = [self.target.replay(*one) for one in starts[1:]]
-        found = control = self._whole_sites.run(first, self.level, later=later)
-        if first.plans:
-            later = [replay.undefended() for replay in later]
-            control = self._whole_sites.run(first.undefended(), self.level, later=later)
+
+        def run(replay: Replay, level: float) -> dict[bool, Evidence]:
+            rest = [one if replay.plans else one.undefended() for one in later]
+            return self._whole_sites.run(replay, level, later=rest)
+
         details = {"rounds_used": len(starts)}
-        return {s: judge(found[s], control[s], self.level) | details for s in found}
+        return {summed: one | details for summed, one in self._judged(run, first).items()}
 
     @cached_property
-    def _whole_sites(self) -> group_trials.GroupTrials:
-        return group_trials.GroupTrials(self.target, None, self.generator)
+    def _whole_sites(self) -> GroupTrials:
+        return GroupTrials(self.target, None, self.generator)
 
     def _infer_groups(self, replay: Replay, size: int | None) -> BySum:
-        trials = (
-            group_trials.GroupTrials(self.target, size, self.generator)
-            if size
-            else self._whole_sites
-        )
-        found = trials.run(replay, self.level)
-        control = trials.run(replay.undefended(), self.level) if replay.plans else found
+        trials = GroupTrials(self.target, size, self.generator) if size else self._whole_sites
+        results = self._judged(trials.run, replay)
         knows_groups = replay.spec.slices > 1 or replay.spec.group_outputs
-        plain = trials.run(replay, self.level, plain=True) if knows_groups else found
-        return {
-            summed: judge(found[summed], control[summed], self.level)
-            | {"plain_head_score": plain[summed].score}
-            for summed in found
-        }
+        plain = trials.run(replay, self.level, plain=True) if knows_groups else None
+        for summed, one in results.items():
+            one["plain_head_score"] = plain[summed].score if plain else one["score"]
+        return results
 
     def _find_known_row(self, replay: Replay, size: int) -> BySum:
-        trials = KnownRowTrials(self.target, replay, size, self.generator)
-        found = trials.run(replay, self.level)
-        control = trials.run(replay.undefended(), self.level) if replay.plans else found
+        trials = membership.KnownRowTrials(self.target, replay, size, self.generator)
+        return self._judged(trials.run, replay)
+
+    def _judged(
+        self, run: Callable[[Replay, float], dict[bool, Evidence]], replay: Replay
+    ) -> BySum:
+        found = run(replay, self.level)
+        control = run(replay.undefended(), self.level) if replay.plans else found
         return {summed: judge(found[summed], control[summed], self.level) for summed in found}
 
     def _reconstruct(self, replay: Replay, size: int | None) -> BySum:
-        trials = ReconstructionTrials(self.target, size, self.level, self.generator)
-        results = {}
+        trials, results = ReconstructionTrials(self.target, size, self.level, self.generator), {}
         for summed in (False, True)[: 1 + bool(self.target.bystanders)]:
-            control, exhibit = trials.run(replay.undefended(), summed=summed)
-            found, arms = control, {"Without DP": exhibit}
-            if replay.plans:
-                found, arms["With the run's DP"] = trials.run(replay, summed=summed)
+            control, arms = trials.run(replay.undefended(), summed=summed)
+            found, more = trials.run(replay, summed=summed) if replay.plans else (control, [])
             results[summed] = judge(found, control, self.level)
-            scenario = "single-batch" if size else "as-trained"
-            self.displays.append(Display(self.target.name, replay.round, scenario, summed, arms))
+            where = self.target.name, replay.round, "single-batch" if size else "as-trained"
+            self.displays.append(Display(*where, summed, arms + more))
         return results

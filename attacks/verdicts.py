@@ -1,4 +1,4 @@
-"""From scores to verdicts. No threshold is fixed: a score counts only against its decoys."""
+"""From scores to a verdict for each party. A score counts only against its decoys."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -8,9 +8,11 @@ from typing import Any, TypeVar
 import numpy as np
 
 from secure_dbfed.attacks.reconstruction.observation import CannotAttackError
+from secure_dbfed.attacks.target import AuditedRun
 from secure_dbfed.errors import InputError
 
 T = TypeVar("T")
+Finding = dict[str, Any]
 
 SIGNIFICANCE = 0.01  # for a whole audit, whose findings share it
 _FEWEST_DECOYS = 200  # for a steady null score
@@ -18,6 +20,12 @@ _FEWEST_DECOYS = 200  # for a steady null score
 CONTROL_FAILED = "The attack is too weak here to show anything: it fails even without DP."
 NO_LABELS = "The attack needs labels, so it was not tried on the rows of a target."
 NO_UPDATE = "A local or pooled run sends no update."
+BySum = dict[bool, Finding]  # by whether the update is seen within a sum
+
+_CIPHERTEXT = (
+    "The coordinator sees only ciphertext, and a failed attack on that would show nothing. "
+    "Its view rests on the encryption and on who holds the key."
+)
 
 
 @dataclass(frozen=True)
@@ -59,7 +67,7 @@ def pairing_test(scores: np.ndarray, level: float, generator: np.random.Generato
     return rank_test(float(scores.diagonal().mean()), decoys().__next__, level)
 
 
-def judge(found: Evidence, control: Evidence, level: float) -> dict[str, Any]:
+def judge(found: Evidence, control: Evidence, level: float) -> Finding:
     """The fields of a finding. `control` is the same attack on the undefended update."""
     verdict, reason = "inconclusive", CONTROL_FAILED
     if found.p_value <= level:
@@ -80,19 +88,57 @@ def judge(found: Evidence, control: Evidence, level: float) -> dict[str, Any]:
     }
 
 
-def untested(reason: str) -> dict[str, Any]:
+def untested(reason: str) -> Finding:
     scores = dict.fromkeys(["score", "null_score", "control_score"])
     return scores | {"verdict": "inconclusive", "reason": reason}
 
 
-def not_applicable(reason: str) -> dict[str, Any]:
+def not_applicable(reason: str) -> Finding:
     """The run does not have what the attack aims at. One that merely cannot run is `untested`."""
     return untested(reason) | {"verdict": "not-applicable"}
 
 
-def attempted(attack: Callable[[], T], failed: Callable[[dict[str, Any]], T]) -> T:
+def attempted(attack: Callable[[], T], failed: Callable[[Finding], T]) -> T:
     """An attack that cannot run gives no clean bill, and does not end the audit."""
     try:
         return attack()
     except (CannotAttackError, InputError, ArithmeticError) as error:
         return failed(untested(f"The attack could not run. {error}"))
+
+
+def by_view(target: AuditedRun, results: BySum) -> dict[str, Finding]:
+    """A party that sees just what an earlier one sees names that one under `same_as`."""
+    # Of two sites, each finds the other's update by taking its own from the sum.
+    alone, summed = results[False], results.get(True, results[False])
+    seen = {"coordinator": alone, "participant": summed, "colluding": alone}
+    if len(target.sites) == 1:
+        seen["participant"] = (
+            untested("No other participant's rows are here to sum with.")
+            if target.is_one_of_many
+            else not_applicable("The run has only one site.")
+        )
+    if target.masked:  # without other sites' rows, it is one upload with all of the noise
+        seen["colluding"] = summed
+    if target.encrypted:
+        control = {"control_score": alone["control_score"]}
+        seen["coordinator"] = not_applicable(_CIPHERTEXT) | control
+    views = {}
+    for view, result in seen.items():
+        first = next(other for other in seen if seen[other] is result)
+        views[view] = result | {"same_as": None if first == view else first}
+    return views
+
+
+def labelled(
+    target: AuditedRun,
+    attack: str,
+    measure: str,
+    views: dict[str, Finding],
+    scenario: str = "as-trained",
+    round_: int | None = None,
+) -> list[Finding]:
+    where = {"client": target.name, "scenario": scenario, "round": round_, "measure": measure}
+    return [
+        {"attack": attack, "view": view, **where, "same_as": None, **result}
+        for view, result in views.items()
+    ]

@@ -1,7 +1,6 @@
 """The findings about a run as a whole: every site's rounds, the final model and the DP step."""
 
 import math
-from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -13,24 +12,22 @@ from secure_dbfed.attacks.target import AuditedRun
 from secure_dbfed.attacks.verdicts import (
     NO_LABELS,
     NO_UPDATE,
+    BySum,
+    Finding,
     attempted,
+    by_view,
     judge,
+    labelled,
     not_applicable,
     untested,
 )
-from secure_dbfed.attacks.views import BySum, Finding, by_view, labelled
 from secure_dbfed.clipping.whole_rows import OpacusClipper
 
 
-@dataclass
 class RunAudit:
-    target: AuditedRun
-    level: float
-    generator: np.random.Generator
-    rounds: OverRounds = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.rounds = OverRounds(self.target, self.generator)
+    def __init__(self, target: AuditedRun, level: float, generator: np.random.Generator) -> None:
+        self.target, self.level, self.generator = target, level, generator
+        self.rounds = OverRounds(target, generator)
 
     @staticmethod
     def tests(sites: int) -> int:
@@ -71,7 +68,7 @@ class RunAudit:
         return [f for one in views for f in labelled(target, "membership", membership.MEASURE, one)]
 
     def canaries(self, target: AuditedRun) -> list[Finding]:
-        trainer, by_person = target.simulation.learner.trainer, target.rows.people is not None
+        trainer, by_person = target.trainer, target.rows.people is not None
         bound = canary.canary_finding(
             target.plans[target.client] if target.plans else None,
             target.epsilon,

@@ -48,7 +48,6 @@ class Case:
     weight_decay: float = 0.0
     epsilon: float | None = None
     trained: bool = False
-    method: str = "cosine"
 
 
 @dataclass(frozen=True)
@@ -142,7 +141,7 @@ def measure(setting, case, pictures=None):
         with tempfile.TemporaryDirectory() as scratch:
             seen = observe(setting, case, batch, Path(scratch))
         truth, began = inputs_of(batch), time.process_time()
-        found = reconstruct(seen, space, method=case.method)
+        found = reconstruct(seen, space)
         seconds = time.process_time() - began
 
         table = scoring.similarity(space, found.inputs, truth)
@@ -192,7 +191,6 @@ CASES = {
         Case("1 face, SGD, ε=8", 1, "sgd", 0.01, epsilon=8),
         Case("1 face, Adam", 1, "adam", 0.005),
         Case("1 face, 3 Adam steps", 1, "adam", 0.005, steps=3, trials=2),
-        Case("1 face, SGD, DLG", 1, "sgd", 0.01, method="dlg", trials=2),
     ],
 }
 
@@ -212,7 +210,7 @@ def main():
         setting, pictures = faces(options.data, options.seed, options.device), options.pictures
     else:
         parser.error("faces needs --data")
-    print(f"{scoring.measure(setting.space)}; the line-up has {STRANGERS + 1} rows\n")
+    print(f"{setting.space.measure}; the line-up has {STRANGERS + 1} rows\n")
     print(
         "| Update | Trials | Mean | Worst | Against strangers | Average row as the guess "
         "| First in line-up | Class and group | CPU s |\n" + "|---" * 9 + "|"

@@ -8,8 +8,12 @@ import numpy as np
 import torch
 from torch import nn
 
-from secure_dbfed.attacks.reconstruction.evidence import Evidence, by_parameter
-from secure_dbfed.attacks.reconstruction.observation import CannotAttackError, Observation
+from secure_dbfed.attacks.reconstruction.observation import (
+    CannotAttackError,
+    Evidence,
+    Observation,
+    by_parameter,
+)
 from secure_dbfed.attacks.reconstruction.replica import Replica, explaining_failure
 from secure_dbfed.attacks.reconstruction.spaces import Images, Space
 from secure_dbfed.models.objective import Objective

@@ -7,8 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from secure_dbfed.attacks.reconstruction.evidence import Evidence, by_parameter
-from secure_dbfed.attacks.reconstruction.observation import CannotAttackError, Observation
+from secure_dbfed.attacks.reconstruction.observation import (
+    CannotAttackError,
+    Evidence,
+    Observation,
+    by_parameter,
+)
 from secure_dbfed.clipping.copies import copy_of
 from secure_dbfed.models.devices import explaining_memory
 from secure_dbfed.models.objective import GROUP_LOSS_WEIGHT

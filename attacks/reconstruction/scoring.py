@@ -4,21 +4,22 @@ A score alone proves nothing: a guess made without the update scores well too. C
 the same guess's score on strangers' rows.
 """
 
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
 import numpy as np
 import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 from torch.nn import functional
 
-from secure_dbfed.attacks.reconstruction.cells import read_cells
-from secure_dbfed.attacks.reconstruction.spaces import Images, Rows, Space, Vectors
+from secure_dbfed.attacks.reconstruction.attack import Reconstruction
+from secure_dbfed.attacks.reconstruction.spaces import Images, Rows, Space, read_cells
+from secure_dbfed.attacks.verdicts import Evidence, rank_test
 
 NUMBER_TOLERANCE = 0.025  # of a column's range, on its own scale
 _LEAST_SQUARED_ERROR = 1e-10  # caps PSNR at 100 dB
-
-
-def measure(space: Space) -> str:
-    return {Images: "PSNR (dB)", Rows: "share of cells", Vectors: "cosine similarity"}[type(space)]
+LINEUP = 500
 
 
 def similarity(space: Space, guesses: Tensor, candidates: Tensor) -> np.ndarray:
@@ -27,7 +28,7 @@ def similarity(space: Space, guesses: Tensor, candidates: Tensor) -> np.ndarray:
     if isinstance(space, Rows):
         cells = read_cells(space, candidates)
         table = torch.stack(
-            [_agree(guess, cells).double().mean(1) for guess in read_cells(space, guesses)]
+            [agree(guess, cells).double().mean(1) for guess in read_cells(space, guesses)]
         )
     elif isinstance(space, Images):
         errors = torch.stack([(candidates - guess).square().mean(1) for guess in guesses])
@@ -40,10 +41,9 @@ def similarity(space: Space, guesses: Tensor, candidates: Tensor) -> np.ndarray:
     return table.numpy()
 
 
-def pairs(table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def pairs(table: np.ndarray) -> tuple[np.ndarray, ...]:
     """The guesses and candidates of the one-to-one matching with the highest total."""
-    guesses, candidates = linear_sum_assignment(table, maximize=True)
-    return guesses, candidates
+    return tuple(linear_sum_assignment(table, maximize=True))
 
 
 def matched(table: np.ndarray) -> float:
@@ -58,11 +58,48 @@ def lineup_ranks(space: Space, guesses: Tensor, truth: Tensor, strangers: Tensor
     return np.asarray(1 + (rivals >= table[chosen, rows, None]).sum(1))
 
 
-def agreeing_cells(space: Rows, guesses: Tensor, truths: Tensor) -> np.ndarray:
-    """[rows, columns], for rows that are already paired."""
-    return _agree(read_cells(space, guesses.cpu()), read_cells(space, truths.cpu())).numpy()
-
-
-def _agree(first: Tensor, second: Tensor) -> Tensor:
+def agree(first: Tensor, second: Tensor) -> Tensor:
     """Categories' slots, and a missing number, lie at least 1 from any other value."""
     return (first - second).abs() <= NUMBER_TOLERANCE
+
+
+@dataclass(frozen=True)
+class Trial:
+    guess: Reconstruction
+    chosen: np.ndarray  # the candidates that were behind the update
+
+
+def lineup_test(
+    space: Space,
+    trials: Sequence[Trial],
+    candidates: Tensor,
+    level: float,
+    generator: np.random.Generator,
+) -> Evidence:
+    """For any other choice of candidates, a trial's update is a decoy: it came from other rows.
+
+    So one reconstruction gives as many decoy scores as the level needs.
+    """
+    tables = [similarity(space, trial.guess.inputs, candidates) for trial in trials]
+
+    def score(choices: Sequence[np.ndarray]) -> float:
+        pairs = zip(tables, choices, strict=True)
+        return sum(matched(table[:, chosen]) for table, chosen in pairs) / len(tables)
+
+    def decoy_score() -> float:
+        sizes = (len(trial.chosen) for trial in trials)
+        return score([generator.choice(len(candidates), size, replace=False) for size in sizes])
+
+    evidence = rank_test(score([trial.chosen for trial in trials]), decoy_score, level)
+    if len(trials[0].guess.inputs) < len(trials[0].chosen):
+        return evidence  # each guess picks the best of many true rows, which would flatter its rank
+    ranks = []
+    for trial in trials:
+        inside = torch.from_numpy(np.isin(np.arange(len(candidates)), trial.chosen))
+        truth, strangers = candidates[inside], candidates[~inside]
+        ranks += lineup_ranks(space, trial.guess.inputs, truth, strangers).tolist()
+    details = {
+        "lineup_rank": float(np.median(ranks)),
+        "lineup_size": len(candidates) - len(trials[0].chosen) + 1,
+    }
+    return replace(evidence, details=details)

@@ -1,12 +1,18 @@
-"""What kind of thing a row is. All of it is public."""
+"""What kind of thing a row is, and how a table's inputs turn into cells. All of it is public."""
 
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 from typing import ClassVar
 
-from secure_dbfed.data.encoding import width_of
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from secure_dbfed.data.encoding import grids, width_of
 from secure_dbfed.data.schema import Column, Schema
+
+MISSING = -1.0
 
 
 @dataclass(frozen=True)
@@ -15,6 +21,7 @@ class Images:
 
     shape: tuple[int, ...]
     most_rows: ClassVar[int] = 8
+    measure: ClassVar[str] = "PSNR (dB)"
 
 
 @dataclass(frozen=True)
@@ -23,6 +30,7 @@ class Vectors:
 
     shape: tuple[int, ...]
     most_rows: ClassVar[int] = 32
+    measure: ClassVar[str] = "cosine similarity"
 
 
 @dataclass(frozen=True)
@@ -31,6 +39,7 @@ class Rows:
 
     schema: Schema
     most_rows: ClassVar[int] = 32
+    measure: ClassVar[str] = "share of cells"
 
     @cached_property
     def columns(self) -> list[tuple[Column, slice]]:
@@ -45,3 +54,43 @@ class Rows:
 
 
 Space = Images | Rows | Vectors
+
+
+def read_cells(space: Rows, inputs: Tensor) -> Tensor:
+    """[rows, columns]: a category's slot, or a number from 0 to 1, or MISSING for a number.
+
+    A blurred input gives the nearest cell.
+    """
+    cells = [
+        _read_number(inputs[:, slots][:, : 2 + (column.knots or 0)])
+        if column.type == "number"
+        else inputs[:, slots].argmax(1)
+        for column, slots in space.columns
+    ]
+    return torch.stack([cell.to(inputs.dtype) for cell in cells], 1)
+
+
+def write_cells(space: Rows, cells: Tensor) -> Tensor:
+    parts = [
+        _write_number(column, cell)
+        if column.type == "number"
+        else functional.one_hot(cell.long(), slots.stop - slots.start).to(cells.dtype)
+        for (column, slots), cell in zip(space.columns, cells.T, strict=True)
+    ]
+    return torch.cat(parts, 1)
+
+
+def _read_number(slots: Tensor) -> Tensor:
+    """A number lies between two neighbouring knots: take the pair with the most weight."""
+    knots = slots[:, 2:]
+    weight, lower = (knots[:, :-1] + knots[:, 1:]).max(1)
+    upper_share = knots.gather(1, lower[:, None] + 1)[:, 0] / weight.clamp(min=1e-12)
+    unit = (lower + upper_share) / (knots.shape[1] - 1)
+    return torch.where(slots[:, 0] > weight, MISSING, unit)
+
+
+def _write_number(column: Column, unit: Tensor) -> Tensor:
+    places = (torch.arange(knots, device=unit.device) for knots in grids(column))
+    knots = torch.cat([(1 - (unit[:, None] * (len(p) - 1) - p).abs()).relu() for p in places], 1)
+    missing = (unit == MISSING)[:, None]
+    return torch.cat([missing, torch.cat([2 * unit[:, None] - 1, knots], 1) * ~missing], 1)

@@ -8,16 +8,12 @@ ensemble, which recovers less for the same work on this encoding.
 import torch
 from torch import Tensor, nn
 
-from secure_dbfed.attacks.reconstruction.cells import read_cells, write_cells
-from secure_dbfed.attacks.reconstruction.distances import cosine_distance
-from secure_dbfed.attacks.reconstruction.evidence import by_parameter
-from secure_dbfed.attacks.reconstruction.observation import Observation
+from secure_dbfed.attacks.reconstruction.observation import by_parameter
 from secure_dbfed.attacks.reconstruction.search import Guess, Search, descend
-from secure_dbfed.attacks.reconstruction.spaces import Rows
+from secure_dbfed.attacks.reconstruction.spaces import Rows, read_cells, write_cells
 from secure_dbfed.data.encoding import grids
 
 _RATE = 0.3
-_RELU_SMOOTHING = 0.2
 
 
 class _Relaxation:
@@ -56,19 +52,17 @@ class _Relaxation:
         return shares.index_add(1, self._value_slot, shares * self._knot_value)
 
 
-def recover_rows(seen: Observation, space: Rows, iterations: int, seed: int) -> Guess:
-    search = Search(seen, space, seed, _RELU_SMOOTHING)
-    distance = cosine_distance(seen, search.evidence, search.device)
+def recover_rows(search: Search, space: Rows, iterations: int) -> Guess:
     relaxation = _Relaxation(space, _unused_slots(search, space), search.device)
     logits = (0.3 * search.noise(*space.shape)).requires_grad_()
     cell_logits = search.cell_logits()
 
     def loss(done: float) -> Tensor:
-        return distance(search.replica.gradient(relaxation.inputs(logits), cell_logits.softmax(1)))
+        return search.mismatch(relaxation.inputs(logits), cell_logits.softmax(1))
 
     descend(loss, [logits, cell_logits], rate=_RATE, iterations=iterations, hurry=True)
     cells = read_cells(space, relaxation.inputs(logits.detach()))
-    return Guess(write_cells(space, cells), cell_logits.argmax(1))
+    return write_cells(space, cells), cell_logits.argmax(1)
 
 
 def _unused_slots(search: Search, space: Rows) -> Tensor:

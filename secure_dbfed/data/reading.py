@@ -44,7 +44,9 @@ class ReadOptions:
 
 
 def read_table(source: Any, options: ReadOptions, label: str = "the data frame") -> Table:
-    """Read a path or a pandas data frame."""
+    """Read a path or a pandas data frame. The audit passes tables that it has read and changed."""
+    if isinstance(source, Table):
+        return source
     if options.encoding:
         options = replace(options, encoding=_codec(options.encoding))
     if isinstance(source, str | Path):

@@ -14,4 +14,4 @@ def _audit_2(audit: Content) -> Content:
     return audit | {"findings": findings}
 
 
-AUDIT: Upgrades = {1: _audit_2}
+AUDIT: Upgrades = {1: _audit_2}  # version 3 only added the findings on the pipeline

@@ -31,7 +31,7 @@ def audited(tmp_path_factory):
 
 def test_the_findings_have_the_promised_shape(audited):
     audit = json.loads((audited[0] / "audit.json").read_text())
-    assert audit["format_version"] == 2 and audit["batch_size"] == 2
+    assert audit["format_version"] == 3 and audit["batch_size"] == 2
     assert all(finding.keys() >= FIELDS for finding in audit["findings"])
     for name in ("group-inference", "reconstruction"):
         assert {(f["view"], f["scenario"]) for f in pick(audit, attack=name)} == {
@@ -131,7 +131,7 @@ def test_report_shows_the_verdicts_without_the_scores(audited, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["--batch-size", 100_000], "more than the 159 rows"),
+        (["--batch-size", 100_000], "rows of client-"),
         (["--batch-size", 0], "from 1 up"),
         (["--time-budget", -1], "from 0 up"),
         (["--client", "client-9"], "There is no site"),
@@ -179,7 +179,8 @@ def test_a_local_run_has_a_model_to_attack_and_no_updates(tmp_path):
         "A local or pooled run sends no update."
     }
     models = pick(audit, attack="membership", scenario="as-trained")
-    assert {f["client"]: f["members"] for f in models} == {"client-0": 159, "client-1": 166}
+    sites = json.loads((run / "report.json").read_text())["data"]["clients"]
+    assert {f["client"]: f["members"] for f in models} == {s["name"]: s["rows"] for s in sites}
 
 
 @pytest.mark.slow
@@ -194,5 +195,6 @@ def test_without_a_run_it_audits_a_quick_one_on_adult(tmp_path, monkeypatch):
     assert rows["control_score"] >= 0.85 and rows["score"] < rows["null_score"] + 0.1
     assert len(pick(audit, attack="reconstruction", scenario="as-trained")) == 6
     assert verdicts(audit, attack="group-counts") == {"leak"}
+    assert verdicts(audit, attack="pipeline") == {"no-leak-found"}
     (canary,) = pick(audit, attack="canary")
     assert canary["epsilon_lower_bound"] < audit["epsilon"] <= 8 < canary["control_score"]

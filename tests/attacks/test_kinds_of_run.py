@@ -7,7 +7,7 @@ from torch import nn
 import secure_dbfed
 from secure_dbfed.attacks.reconstruction import attack
 from secure_dbfed.report.audit.findings import counted
-from tests.attacks.audited import pick, small_run, verdicts
+from tests.attacks.audited import pick, small_run, target_of, verdicts
 from tests.cli.calling import document, refusal, succeeds
 from tests.folders import private
 from tests.runs.small_runs import QUICK, contents
@@ -22,6 +22,7 @@ ROWS = {"attack": "reconstruction", "scenario": "single-batch"}
 def short_attacks(monkeypatch):
     for space in attack.DEFAULT_ITERATIONS:
         monkeypatch.setitem(attack.DEFAULT_ITERATIONS, space, 120)
+    monkeypatch.setattr("secure_dbfed.attacks.pipeline.export_onnx", lambda *_, **__: None)
 
 
 def test_dp_stops_what_the_control_shows_and_the_ledgers_stay(tmp_path, device):
@@ -145,3 +146,17 @@ def test_a_tiny_site_does_not_blind_the_audit(tmp_path):
 def test_a_pooled_run_has_no_coordinator_to_warn_of(tmp_path):
     audit = secure_dbfed.audit(small_run(tmp_path, method="pooled"))
     assert [entry["who"] for entry in audit["summary"]] == ["anyone who has the model"]
+
+
+def test_under_dp_a_site_may_have_no_rows_or_very_few(tmp_path, monkeypatch):
+    monkeypatch.setitem(attack.DEFAULT_ITERATIONS, attack.Rows, 2)
+    settings = {"partition": "dirichlet:0.05", "clients": 4, "dp_epsilon": 8, "rounds": 1}
+    run = small_run(tmp_path, **settings, seed=112)
+    sizes = {name: len(rows) for name, rows in target_of(run).simulation.rows.items()}
+    empty = [name for name, size in sizes.items() if not size]
+    assert empty and 1 in sizes.values()
+    assert None in (group["rows"] for group in run.report["groups"])
+    audit = secure_dbfed.audit(run, batch_size=2, time_budget=3600)
+    assert set(audit["clients_in_depth"]) == set(audit["clients"]) == sizes.keys() - empty
+    assert verdicts(audit, attack="pipeline") == {"no-leak-found"}
+    assert "with rows" in refusal("attack", run.path, "--client", empty[0])

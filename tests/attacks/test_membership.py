@@ -5,7 +5,7 @@ from scipy import stats
 
 import secure_dbfed
 from secure_dbfed.attacks.final_model import membership_finding
-from secure_dbfed.attacks.known_row import KnownRowTrials
+from secure_dbfed.attacks.membership import KnownRowTrials
 from secure_dbfed.core.release import DP_SGD
 from tests.attacks.audited import small_run, target_of
 

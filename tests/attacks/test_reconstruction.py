@@ -5,9 +5,9 @@ import pytest
 import torch
 from torch import nn
 
+from secure_dbfed.attacks.page import decode_rows
 from secure_dbfed.attacks.reconstruction import scoring
 from secure_dbfed.attacks.reconstruction.attack import reconstruct
-from secure_dbfed.attacks.reconstruction.display import decode_rows
 from secure_dbfed.attacks.reconstruction.observation import CannotAttackError
 from secure_dbfed.attacks.reconstruction.spaces import Images, Vectors
 from secure_dbfed.clipping.engine import choose_clipper
@@ -89,14 +89,6 @@ def test_several_adam_steps_still_single_out_the_picture(device):
     assert scoring.lineup_ranks(PICTURES, found.inputs, truth, pictures(99, seed=1)) == [1]
 
 
-def test_dlg_is_exact_on_a_smooth_network(device):
-    torch.manual_seed(0)
-    layers = nn.Conv2d(3, 8, 3, padding=1), nn.Tanh(), nn.Flatten(), nn.Linear(8 * 16 * 16, 6)
-    truth = pictures(1)
-    seen = observe(nn.Sequential(*layers).to(device), truth, [1], [1])
-    assert score(PICTURES, reconstruct(seen, PICTURES, iterations=150, method="dlg"), truth) > 30
-
-
 def test_frozen_features_are_picked_out_of_a_lineup(device):
     space = Vectors((512,))
     features = torch.randn(100, 512, generator=torch.Generator().manual_seed(0)).relu()
@@ -166,11 +158,6 @@ def test_an_empty_or_broken_update_is_refused(value, reason):
     change = {name: np.full_like(values, value) for name, values in seen.change.items()}
     with pytest.raises(CannotAttackError, match=reason):
         reconstruct(replace(seen, change=change), VECTORS)
-
-
-def test_dlg_refuses_what_it_cannot_match():
-    with pytest.raises(CannotAttackError, match="several Adam steps"):
-        reconstruct(seen_vector(steps=2, **ADAM), VECTORS, method="dlg")
 
 
 @pytest.mark.parametrize(

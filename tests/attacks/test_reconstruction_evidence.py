@@ -4,8 +4,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from secure_dbfed.attacks.reconstruction.evidence import read_evidence
 from secure_dbfed.attacks.reconstruction.labels import labels_and_groups, likely_cells
+from secure_dbfed.attacks.reconstruction.observation import read_evidence
 from secure_dbfed.attacks.reconstruction.replica import Replica
 from secure_dbfed.attacks.reconstruction.spaces import Vectors
 from secure_dbfed.models.objective import Objective

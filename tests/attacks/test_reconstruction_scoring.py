@@ -8,10 +8,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+from secure_dbfed.attacks.page import decode_rows, png
 from secure_dbfed.attacks.reconstruction import scoring
-from secure_dbfed.attacks.reconstruction.cells import read_cells, write_cells
-from secure_dbfed.attacks.reconstruction.display import decode_rows, png
-from secure_dbfed.attacks.reconstruction.spaces import Images, Rows, Vectors
+from secure_dbfed.attacks.reconstruction.spaces import (
+    Images,
+    Rows,
+    Vectors,
+    read_cells,
+    write_cells,
+)
 from secure_dbfed.data.schema import Column, Schema
 from tests.attacks.observed import encoded, pictures
 
@@ -50,7 +55,7 @@ def test_unlisted_and_missing_categories_are_named():
 def test_a_number_must_be_near_and_a_category_exact():
     guesses = rows((42, 500, "east"), (44, 5, "west"), (None, 500, None))
     truths = rows((40, 500, "east"), (40, 500, "east"), (0, 500, "north"))
-    agreeing = scoring.agreeing_cells(TABLE, guesses, truths)
+    agreeing = scoring.agree(read_cells(TABLE, guesses), read_cells(TABLE, truths)).numpy()
     assert agreeing.tolist() == [[True] * 3, [False] * 3, [False, True, False]]
     assert scoring.similarity(TABLE, guesses, truths).diagonal() == pytest.approx([1, 0, 1 / 3])
 

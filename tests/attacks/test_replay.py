@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 
 import secure_dbfed
-from secure_dbfed.attacks.replay import mean_update
 from secure_dbfed.core.release import DP_SGD
 from secure_dbfed.store.checkpoint import read_round_starts
 from secure_dbfed.store.folder import RunFolder
@@ -22,8 +21,7 @@ def test_replaying_the_last_round_gives_the_runs_own_model(tmp_path, settings):
     target = target_of(small_run(tmp_path, **settings))
     assert list(target.starts) == [1, 3]
     replay = target.replay(3)
-    updates = [replay.update(client, rows) for client, rows in enumerate(target.sites)]
-    change = mean_update(updates, [len(rows) for rows in target.sites])
+    change = replay.mean_update(dict(enumerate(target.sites)))
     np.testing.assert_allclose(flat(replay.start) + flat(change), flat(target.final), atol=1e-6)
 
 

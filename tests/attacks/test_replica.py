@@ -2,8 +2,11 @@ import pytest
 import torch
 from torch.nn import functional
 
-from secure_dbfed.attacks.reconstruction.evidence import read_evidence
-from secure_dbfed.attacks.reconstruction.observation import CannotAttackError, Observation
+from secure_dbfed.attacks.reconstruction.observation import (
+    CannotAttackError,
+    Observation,
+    read_evidence,
+)
 from secure_dbfed.attacks.reconstruction.replica import Replica, explaining_failure
 from secure_dbfed.errors import SecureDbfedError
 from secure_dbfed.models.networks import build_network

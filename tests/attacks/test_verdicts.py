@@ -4,9 +4,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from secure_dbfed.attacks.lineup import Trial, lineup_test
 from secure_dbfed.attacks.membership import score_membership
 from secure_dbfed.attacks.reconstruction.attack import Reconstruction
+from secure_dbfed.attacks.reconstruction.scoring import Trial, lineup_test
 from secure_dbfed.attacks.reconstruction.spaces import Images
 from secure_dbfed.attacks.verdicts import Evidence, judge, pairing_test, rank_test
 

@@ -22,13 +22,14 @@ Attack = Literal[
     "trap-weights",
     "canary",
     "layer-canary",
+    "pipeline",
 ]
 View = Literal["coordinator", "participant", "colluding"]
 Scenario = Literal["as-trained", "single-batch"]
 Verdict = Literal["leak", "inconclusive", "no-leak-found", "not-applicable"]  # the gravest first
 Finding = Mapping[str, Any]
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 VIEWS: tuple[str, ...] = get_args(View)
 SCENARIOS: tuple[str, ...] = get_args(Scenario)
 TITLES = {
@@ -42,6 +43,7 @@ TITLES = {
     "trap-weights": "Trap weights",
     "canary": "Canaries in the DP step",
     "layer-canary": "Canaries in each layer",
+    "pipeline": "The pipeline on neighbouring files",
 }
 _IN_BOTH_SCENARIOS = ("group-inference", "reconstruction")
 _BY_ROUND = (*_IN_BOTH_SCENARIOS, "known-row")
@@ -54,9 +56,10 @@ LIMITS = (
     NO_PROOF,
     "A leak is a signal that chance does not explain, however small. Under DP it need not "
     "contradict ε, which bounds what is learnt of one record and does not hide a site's mix of "
-    "groups. Only the canaries test ε itself.",
+    "groups. Only the canaries and the neighbouring files test the promise of ε itself.",
     "The only tampering that it tries is trap weights. It does not try a site that poisons the "
-    "model, and it does not attack the counts of test rows behind the report.",
+    "model. It tells exact counts and test figures from noised ones, but does not measure their "
+    "noise.",
     "Its figures come from the training rows, and ε does not cover them.",
 )
 
@@ -95,11 +98,8 @@ def counted(findings: Iterable[Finding]) -> list[Finding]:
 
 
 def is_about_what_was_sent(finding: Finding) -> bool:
-    return finding["scenario"] == "as-trained" and finding["attack"] not in (
-        "membership",
-        "canary",
-        "layer-canary",
-    )
+    others = "membership", "canary", "layer-canary", "pipeline"
+    return finding["scenario"] == "as-trained" and finding["attack"] not in others
 
 
 def verdict_text(verdict: str) -> str:
@@ -201,16 +201,17 @@ def details(findings: Sequence[Finding]) -> Table:
     }.get(first["attack"], {})
     by_round = section_of(first) in _BY_ROUND
     where = {"Scenario": "scenario", "Round": "round"} if by_round else {"Site": "client"}
+    where = {"Check": "check"} if "check" in first else where | {"View": "view"}
     rows = [
         [
-            *(str(f[field] or "") for field in (*where.values(), "view")),
+            *(str(f[field] or "") for field in where.values()),
             _verdict_cell(f["verdict"]),
             *scores(f),
             *beside(f),
         ]
         for f in findings
     ]
-    return Table([*word_columns(*where, "View", "Verdict"), *figures, *more], rows)
+    return Table([*word_columns(*where, "Verdict"), *figures, *more], rows)
 
 
 def reasons(findings: Iterable[Finding]) -> list[str]:

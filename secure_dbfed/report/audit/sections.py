@@ -130,6 +130,7 @@ def audit_details(audit: Mapping[str, Any]) -> Blocks:
     yield Heading("How to read the tables")
     yield Text(
         "Null: the same attack on updates from other rows. Control: the same rows without DP. "
+        "For a placement it is a split by position, and for files the private folder. "
         "Plain: with one head for all groups. Rank: the true row's median place in a line-up. "
         "TPR: the members found when 1% of non-members are accused, or one of them where there "
         "are under a hundred. Whole: the rows recovered "

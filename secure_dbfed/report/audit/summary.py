@@ -29,6 +29,7 @@ class _Topic:
     how_much: Callable[[Finding], str]
     remedy: Callable[[Audit, bool], str]  # the latter says whether the sites' sum leaks too
     who: str | None = None
+    tells_each: bool = False  # of its leaks, and not only the worst
 
 
 def summary_of(audit: Audit) -> list[dict[str, Any]]:
@@ -52,11 +53,12 @@ def _entry(topic: _Topic, with_copies: Sequence[Finding], audit: Audit) -> dict[
     entry = {"what": topic.what, "who": who, "client": None, "remedy": None}
     if leaks:
         worst = max(leaks, key=lambda leak: (topic.is_grave(leak), _margin(leak)))
+        told = leaks if topic.tells_each else [worst]
         return entry | {
             "severity": "high" if topic.is_grave(worst) else "low",
             # To name the site would tell every reader that it has a very small group.
             "client": None if worst.get("exposes_small_group") else worst["client"],
-            "how_much": topic.how_much(worst),
+            "how_much": " ".join(map(topic.how_much, told)),
             "remedy": topic.remedy(audit, "participant" in seen_by),
         }
     tally = f"{len(unsure)} of its {len(findings)} findings are inconclusive."
@@ -224,5 +226,17 @@ _TOPICS = (
         lambda finding: True,
         lambda finding: str(finding["reason"]),
         lambda *_: "Do not rely on this run's ε, and report the fault.",
+    ),
+    _Topic(
+        "Does the run folder show anything of a person that ε does not cover?",
+        _of("pipeline"),
+        lambda finding: not finding.get("declared"),
+        lambda finding: str(finding["reason"]),
+        lambda *_: (
+            "Read what the report lists as not covered before you hand the folder on. Train again "
+            "with this release and without --exact-test-counts. If the leak stays, report it."
+        ),
+        "anyone who has the run folder",
+        tells_each=True,
     ),
 )
