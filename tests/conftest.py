@@ -9,7 +9,8 @@ import torch
 from hypothesis import settings
 
 from secure_dbfed import registry
-from secure_dbfed.core import guard, noise
+from secure_dbfed.core import counts, guard, noise
+from secure_dbfed.core.counts import laplace
 from tests.gpu.pretend.device import pretend_gpu
 from tests.methods import plugin
 
@@ -45,11 +46,19 @@ def repeatable_noise(name):
     return lambda: source.spawn(1)[0]
 
 
+def repeatable_counts(exact, epsilon):
+    """The same rows get the same noisy count, and so a plan that has been calibrated before."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(guard, "secure_generator", lambda: np.random.default_rng([0, *exact]))
+        return laplace(exact, epsilon)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
     # The privacy tests keep the real generator. Elsewhere its luck would only make tests flaky.
     real = item.path.parent.name in ("privacy", "clipping")
     guard.secure_generator = noise.secure_generator if real else repeatable_noise(item.name)
+    counts.laplace = laplace if real or item.path.parent.name == "attacks" else repeatable_counts
 
 
 def needs_pretending(item):

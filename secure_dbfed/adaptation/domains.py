@@ -137,7 +137,8 @@ class _Read:
             places, keys = np.flatnonzero(readable), images.store.hashes[images.rows]
         else:
             unlabelled = _part(table, table.columns.keys() - {name_key(schema.target)})
-            keys = row_hashes(table if is_source else unlabelled, how.choices.missing)
+            hashed, used = table if is_source else unlabelled, [c.name for c in schema.inputs]
+            keys = row_hashes(hashed, how.choices.missing, used, private=how.split.is_private)
         keys = cell_hashes(table, schema.person)[places] if schema.person else keys
         counted = np.ones(len(places), bool)
         if is_source:

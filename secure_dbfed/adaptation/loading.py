@@ -40,7 +40,8 @@ def load_domains(
     tables = {name: read_table(one, options, name) for name, one in sources.items()}
     column = config.image_column
     if tables and not column:
-        column = find_image_column(next(iter(tables.values())), config.drop)
+        first, private = next(iter(tables.values())), config.dp_epsilon is not None
+        column = find_image_column(first, config.drop, private=private)
     target_tables = {
         name: folder_table(Path(one), column)
         if column and _is_path(one) and Path(one).is_dir()

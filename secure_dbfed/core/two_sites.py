@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from functools import cache
 from itertools import combinations_with_replacement
 
 import numpy as np
@@ -20,14 +21,16 @@ from secure_dbfed.core.release import Release
 def at_two_sites(parts: Iterable[Sequence[Release]], delta: float) -> float:
     """`parts` are the releases of each site's training rows, test rows and so on."""
     distinct = list(dict.fromkeys(map(tuple, parts)))
-    costliest = sorted(distinct, key=lambda own: compose(own, delta).epsilon)[-3:]
+    # Plans are calibrated to one ε, and differ only once they are composed.
+    costliest = sorted(distinct, key=lambda own: compose(own * 2, delta).epsilon)[-3:]
     pairs = combinations_with_replacement(costliest, 2)
     apart = (compose([*first, *second], delta).epsilon for first, second in pairs)
     shared = (own for own in distinct if any(release.colluding_sites for release in own))
     return max([*apart, *(_in_the_same_sums(own, delta) for own in shared)])
 
 
-def _in_the_same_sums(releases: Sequence[Release], delta: float) -> float:
+@cache
+def _in_the_same_sums(releases: tuple[Release, ...], delta: float) -> float:
     """Under shared noise both sites' rows go into one sum, in which their sensitivities add."""
     counts = [one.count for one in releases]
     # A loose bound, which also sizes the grid: both count whenever either is sampled.

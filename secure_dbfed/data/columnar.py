@@ -51,10 +51,17 @@ def cells_of(values: pa.Array | pa.ChunkedArray, encoding: str | None = None) ->
         values = values.cast(pa.float32()) if pa.types.is_float16(kind) else values
         values = pc.if_else(pc.is_nan(values), None, values)  # whatever the schema's markers are
     if any(is_kind(kind) for is_kind in (pa.types.is_boolean, pa.types.is_nested, *_BYTES)):
-        texts = [None if value is None else _text(value, encoding) for value in values.to_pylist()]
-        values = pa.array(texts, pa.string())
+        own = [None if value is None else _text(value, encoding) for value in values.to_pylist()]
+        values = pa.array(own, pa.string())
     typed = pa.types.is_floating(kind) or pa.types.is_decimal(kind)
-    return Cells.of(values.cast(pa.string()), typed=typed)
+    texts = values.cast(pa.string())
+    if pa.types.is_float64(kind):
+        # One empty cell turns a column of whole numbers into floats, which must read the same.
+        whole = pc.and_(pc.equal(values, pc.floor(values)), pc.less(pc.abs(values), 2.0**53))
+        texts = pc.coalesce(
+            pc.if_else(whole, values, None).cast(pa.int64()).cast(pa.string()), texts
+        )
+    return Cells.of(texts, typed=typed)
 
 
 def _text(value: object, encoding: str | None) -> str:

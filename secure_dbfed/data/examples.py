@@ -227,5 +227,7 @@ class Dataset:
 
     def fingerprint(self) -> str:
         parts = [(name, rows.fingerprint()) for name, rows in self.clients.items()]
+        if self.validation and not self.survey.by_position:  # earlier releases left these out
+            parts.append(("", self.validation.fingerprint()))
         facts = parts, self.test.fingerprint(), list(self.classes), list(self.groups)
         return hashlib.sha256(ascii(facts).encode()).hexdigest()

@@ -4,6 +4,7 @@ The seed is public, and so is all of this. Privacy needs only that nobody's plac
 anybody else.
 """
 
+import re
 from collections.abc import Iterable, Sequence
 from hashlib import blake2b
 
@@ -11,10 +12,12 @@ import numpy as np
 import pyarrow.compute as pc
 
 from secure_dbfed.data.schema import MISSING_MARKERS
-from secure_dbfed.data.spelling import value_key
-from secure_dbfed.data.table import Table
+from secure_dbfed.data.spelling import name_key, value_key
+from secure_dbfed.data.table import Cells, Table
 
 _OWN_KEY = r"^(0|-?[1-9]\d*|-?(0|[1-9]\d*)\.\d*[1-9])$"  # most numbers, found without a Python loop
+# A float cannot hold all their digits, and one empty cell makes a data frame use floats.
+_LONG = re.compile(r"-?(\d{16,}|\d(\.\d+)?e\+\d+)")
 
 
 def hashes(contents: Iterable[bytes | memoryview]) -> np.ndarray:
@@ -42,30 +45,45 @@ def uniform(keys: np.ndarray, *salts: int) -> np.ndarray:
     return np.asarray((mixed(keys, 0, *salts) >> 11) * 2.0**-53)
 
 
-def cell_hashes(table: Table, column: str, missing: Sequence[str] = ()) -> np.ndarray:
-    """Of each row's value, whatever its spelling, and 0 where it is missing."""
-    cells, absent = table[column], {"", *map(value_key, missing)}
+def cell_hashes(table: Table, column: str) -> np.ndarray:
+    """Of each row's value, whatever its spelling, and 0 where it is empty."""
+    keys = _keys(table[column])
+    return np.asarray((text_hashes(keys) * np.array(list(map(bool, keys))))[table[column].codes])
+
+
+def row_hashes(
+    table: Table, missing: Sequence[str] = (), used: Sequence[str] = (), *, private: bool = False
+) -> np.ndarray:
+    """They do not depend on the order of the rows or of the columns.
+
+    A column without a name counts only if it is `used`, since it is mostly a row counter.
+    """
+    total, spelt = np.zeros((2, len(table)), np.uint64)
+    absent, wanted = {"", *map(value_key, (*MISSING_MARKERS, *missing))}, set(map(name_key, used))
+    columns = [key for key in table.columns if key in wanted or key not in table.unnamed]
+    for column, salt in zip(columns, text_hashes(columns), strict=True):
+        cells = table[column]
+        keys = [repr(float(key)) if _LONG.fullmatch(key) else key for key in _keys(cells)]
+        is_filled = np.array([key not in absent for key in keys])
+        total += (mixed(text_hashes(keys), salt) * is_filled)[cells.codes]
+        if private:
+            spelt = mixed(spelt, cells.codes)
+    # Only rows that nothing tells apart may swap numbers, and a private draft sees spelling.
+    return numbered(total, spelt if private else total)
+
+
+def numbered(keys: np.ndarray, kinds: np.ndarray) -> np.ndarray:
+    """Rows of one kind are told apart by their number among them, or all would fall alike."""
+    order = np.argsort(kinds, kind="stable")
+    numbers = np.empty(len(keys), np.int64)
+    numbers[order] = np.arange(len(keys)) - np.searchsorted(kinds[order], kinds[order])
+    return mixed(keys, 0, numbers)
+
+
+def _keys(cells: Cells) -> list[str]:
     is_key = np.asarray(pc.match_substring_regex(cells.texts, _OWN_KEY)).tolist()
     texts = zip(cells.texts.to_pylist(), is_key, strict=True)
-    keys = [text if as_it_is else value_key(text) for text, as_it_is in texts]
-    return np.asarray((text_hashes(keys) * np.array([k not in absent for k in keys]))[cells.codes])
-
-
-def row_hashes(table: Table, missing: Sequence[str] = ()) -> np.ndarray:
-    """They do not depend on the order of the rows or of the columns."""
-    total = np.zeros(len(table), np.uint64)
-    for column, salt in zip(table.columns, text_hashes(table.columns), strict=True):
-        own = cell_hashes(table, column, (*MISSING_MARKERS, *missing))
-        total += mixed(own, salt) * (own != 0)
-    return numbered(total)
-
-
-def numbered(keys: np.ndarray) -> np.ndarray:
-    """Equal rows are told apart by their number among their equals, or all would fall alike."""
-    order = np.argsort(keys, kind="stable")
-    numbers = np.empty(len(keys), np.int64)
-    numbers[order] = np.arange(len(keys)) - np.searchsorted(keys[order], keys[order])
-    return mixed(keys, 0, numbers)
+    return [text if as_it_is else value_key(text) for text, as_it_is in texts]
 
 
 def one_for_each(keys: np.ndarray, values: np.ndarray) -> np.ndarray:

@@ -98,6 +98,10 @@ def settle_schema(
         require_few_columns("The data", len(keys))
         given = Schema(columns=tuple(Column(name=written[key]) for key in keys))
         _require_header(tables[0], choices, notices)
+        if private:  # an unnamed column exists only if some cell fills it
+            unnamed = {key for table in tables for key in table.unnamed}
+            named = tuple(c for c in given.columns if name_key(c.name) not in unnamed)
+            given = _with_named_columns(Schema(columns=named), written, choices, notices)
     else:
         given = _with_named_columns(given, written, choices, notices)
         _compare_order(tables, given, notices)

@@ -83,6 +83,7 @@ class Table:
     notes: list[str] = field(default_factory=list)  # private: they quote or count cells
     headerless: bool = False
     blank_lines: tuple[int, ...] = ()  # of records without any value, which are not among the rows
+    unnamed: frozenset[str] = frozenset()  # the keys of columns whose header is blank
 
     @classmethod
     def of(
@@ -107,7 +108,10 @@ class Table:
         if not len(lines):
             raise InputError(f"{name} is empty: it has no rows of data.")
         header = {name_key(title): title for title, _ in named}
-        return cls(name, header, {name_key(t): cells for t, cells in named}, lines, separator)
+        by_key = {name_key(title): cells for title, cells in named}
+        # That is how pandas fills a blank header.
+        stated = {name_key(title) for title in names if not title.startswith("Unnamed: ")}
+        return cls(name, header, by_key, lines, separator, unnamed=frozenset(header) - stated)
 
     @property
     def base_name(self) -> str:

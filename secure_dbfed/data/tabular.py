@@ -45,7 +45,8 @@ def tabular_dataset(
     own, tests = (None, None) if people is None else np.split(people, [rows])
     usable = np.concatenate([roles.are_present(table, schema) for table in tables])
     owners = owners_of(sites, usable, given, schema, choices, split)
-    placed = split.place(units_of(tables, schema, choices), usable, owners, holds_out=test is None)
+    all_units = units_of(tables, schema, choices, split)
+    placed = split.place(all_units, usable, owners, holds_out=test is None)
     placed, schema = drafted(placed, schema, tables, own, notices, test)
     described = roles.described(schema)
     # The model's shape is public, so it must not depend on how many rows a person has.
@@ -59,21 +60,27 @@ def tabular_dataset(
         _check_apart(test, tables, notices, split)
         test_examples, tested = labelled_examples([test], schema, notices, people=tests)
         left_out += len(test) - len(test_examples)
-        whose = named_owners(test.select(tested), choices.partition, placed.names)
-        held = test_examples, units_of([test], schema, choices).select(tested), whose
+        whose = named_owners(test.select(tested), choices.partition, placed)
+        held = test_examples, units_of([test], schema, choices, split).select(tested), whose
     return placed.dataset(
         examples, kept, held, notices, name=name, rows_left_out=left_out, **described
     )
 
 
 def units_of(
-    tables: Sequence[Table], schema: Schema, choices: ColumnChoices, keys: np.ndarray | None = None
+    tables: Sequence[Table],
+    schema: Schema,
+    choices: ColumnChoices,
+    split: Split,
+    keys: np.ndarray | None = None,
 ) -> Units:
     """Rows are known by their cells unless they have other `keys`, and people by their names."""
     if schema.person:
         keys = np.concatenate([cell_hashes(table, schema.person) for table in tables])
     elif keys is None:
-        keys = np.concatenate([row_hashes(table, choices.missing) for table in tables])
+        used = [c.name for c in schema.columns if c.type != "ignore"] + [choices.partition or ""]
+        each = (row_hashes(t, choices.missing, used, private=split.is_private) for t in tables)
+        keys = np.concatenate([*each])
     strata = np.zeros(len(keys), np.uint64)
     for column in map(schema.column, schema.roles):
         # By the cells, and not by what a draft makes of them, since the draft comes later.
@@ -147,13 +154,13 @@ def owners_of(
     return owners_among([names[key] for key in sorted(names, key=sort_key)], spelt)
 
 
-def named_owners(test: Table, column: str | None, clients: Sequence[str]) -> np.ndarray | None:
-    """The client that each test row names, or -1. None if no row names one."""
+def named_owners(test: Table, column: str | None, placed: Placement) -> np.ndarray | None:
+    """The client that each test row names, or -1. None if no row names one, which DP must hide."""
     if not column or column not in test:
         return None
     cells = test[column]
-    owners = owners_among(clients, Owners(cells.texts.to_pylist(), cells.codes)).codes
-    return owners if (owners >= 0).any() else None
+    owners = owners_among(placed.names, Owners(cells.texts.to_pylist(), cells.codes)).codes
+    return owners if placed.split.is_private or (owners >= 0).any() else None
 
 
 def _check_apart(test: Table, tables: Sequence[Table], notices: Notices, split: Split) -> None:

@@ -73,7 +73,7 @@ def tensor_examples(name: str, triple: Any) -> Examples:
         if people.shape != (len(inputs),) or people.dtype.kind not in "iu":
             raise InputError(
                 f"The people of {name} must be one whole number for each of its {len(inputs):,} "
-                "rows, which says whose row it is. Number them, and leave none missing."
+                "rows, which says whose row it is. Use lasting ids, and leave none missing."
             )
         codes.append(people.astype(np.int64))
     return Examples(inputs, *codes)
@@ -163,5 +163,6 @@ def _units(rows: Examples, keys: np.ndarray | None = None) -> Units:
         keys = mixed(rows.people, 0)
     elif keys is None:
         values = rows.inputs.take(torch.arange(len(rows))).flatten(1).numpy() + 0.0  # -0 is 0
-        keys = numbered(mixed(hashes(row.data for row in values), strata))
+        keys = mixed(hashes(row.data for row in values), strata)
+        keys = numbered(keys, keys)
     return Units(keys, strata, are_people=rows.people is not None)

@@ -23,6 +23,7 @@ from secure_dbfed.data.table import Table
 from secure_dbfed.deploy.policy import Policy
 from secure_dbfed.deploy.terms import read_agreed_schema
 from secure_dbfed.errors import InputError, listing
+from secure_dbfed.federation.messages import RefusedError
 from secure_dbfed.storage import Document, read_document, write_atomically
 from secure_dbfed.store.folder import RunFolder
 from secure_dbfed.store.starting import MARK
@@ -32,7 +33,6 @@ _log = logging.getLogger(__name__)
 
 class _Count(Document):
     format_version: int = 1
-    run: str
     survey: Survey
 
 
@@ -60,15 +60,16 @@ class SiteSettings(Document):
 
         It leaves the site before there is a plan, so the lifetime budget pays for it at once.
         """
-        path = self.notes / ".count.json"
+        path = self.notes / f".count-{run}.json"
         if path.exists():
             sent = read_document(path, _Count, "Remove it, and count that as one more run.")
-            if (sent.run, sent.survey.epsilon) == (run, drawn.epsilon):
-                return sent.survey
+            if sent.survey.epsilon != drawn.epsilon:
+                raise RefusedError("This run was offered with another ε before. Start a new run.")
+            return sent.survey
         if lifetime := self.policy.lifetime:
             lifetime.unit = unit
             lifetime.charge(secrets.token_hex(8), run, with_extras((), drawn.epsilon, 0))
-        write_atomically(path, _Count(run=run, survey=drawn).model_dump_json())
+        write_atomically(path, _Count(survey=drawn).model_dump_json())
         return drawn
 
     def read_identity(self) -> Identity:

@@ -193,7 +193,7 @@ def judge_noised(target: Target, before: NoisedTable, after: NoisedTable) -> Fai
     old, new, classes = _summary(before), _summary(after), len(names.classes)
     rates = after.rates.values[target.rates][..., judged]
     low, high = after.estimates[metric][1] if metric in after.estimates else (0.0, 1.0)
-    lacking = after.expected(after.unmeasured(target))
+    lacking = after.unmeasured(target)  # "(other)" too, since noise can hide a small group in it
     met = high <= target.max_gap and not lacking
     overall, is_one_class = after.overall()
     top = collapsed_to(overall) if is_one_class else None

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 
 from secure_dbfed.errors import listing
+from secure_dbfed.fairness.groups import is_catch_all
 from secure_dbfed.fairness.sections import Assessment, Estimated, FairTarget, Group
 from secure_dbfed.parts import Figure, Hidden, Interval, shown
 from secure_dbfed.report.blocks import (
@@ -222,6 +223,10 @@ def _headline(target: FairTarget) -> str:
         found += f". That leaves out {listing(left_out, 20)}, for too few test rows to measure"
     if target.verdict == "inconclusive" and left_out and target.empty_cells:
         doubt = " The target cannot count as met while a group is not measured."
+        if all(map(is_catch_all, left_out)):
+            doubt += " If every row is in a listed group, declare the groups in a schema."
+            if target.interval[1] <= target.max_gap:
+                outcome = "Met among the listed groups, and inconclusive for any others"
     elif target.verdict == "inconclusive" and (empty := target.empty_cells):
         cells = "Cells too small for the noise" if target.accuracy_paid_noise else "Empty cells"
         which = "" if isinstance(empty, Hidden) else f": {listing(empty)}"

@@ -45,7 +45,7 @@ def not_covered(
     return [
         *items,
         "the names of the columns, the file's format, the settings and a declared schema",
-        "whether a file is refused as malformed, and how long a site takes to answer"
+        "whether a file is refused, and how long a site takes to answer"
         + _CRAFTED_WEIGHTS * across_machines,
         "other runs on the same rows, including those that chose the settings: their ε adds up"
         + _TEST_FILE * (has_test_file and "test" in protected),

@@ -1,10 +1,13 @@
 """What several runs on the same rows have spent together, from their reports."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
+from hashlib import sha256
 from pathlib import Path
 
 from secure_dbfed.core.release import SCHEMA, Release, with_extras
 from secure_dbfed.core.sharing import colluders_assumed
+from secure_dbfed.data.examples import Dataset
 from secure_dbfed.data.schema import Schema
 from secure_dbfed.store.report import PrivacyReport, PrivacyTotal, Section, Training
 
@@ -37,10 +40,15 @@ def training_of(privacy: PrivacyReport, name: str, otherwise_id: str = "") -> Tr
     )
 
 
-def drafts_behind(schema: Schema | None) -> list[Training]:
-    """What `schema --dp-epsilon` spent on the schema that a run was given."""
-    if not (schema and (draft := schema.private_draft) and draft.epsilon and draft.delta):
+def drafts_behind(dataset: Dataset, earlier: Schema | None = None) -> list[Training]:
+    """What was spent elsewhere on the run's schema, unless it came with the `earlier` weights."""
+    if not ((schema := dataset.schema) and (draft := schema.private_draft)):
         return []
+    is_own = math.isclose(draft.noise_multiplier, dataset.survey.schema_noise or 0)
+    if is_own or (earlier and earlier.private_draft == draft):
+        return []
+    from secure_dbfed.core.composition import compose  # slow to import
+
     release = Release(
         what=SCHEMA,
         noise_multiplier=draft.noise_multiplier,
@@ -48,8 +56,19 @@ def drafts_behind(schema: Schema | None) -> list[Training]:
         count=1,
         threshold_delta=draft.threshold_delta,
     )
-    spent = {"unit": draft.unit, "epsilon": draft.epsilon, "delta": draft.delta}
-    return [Training(id=f"schema {draft.id}", name="the schema", releases=((release,),), **spent)]
+    # Another run's draft has no id or ε of its own, so they follow from its content and noise.
+    digest = sha256(schema.to_toml().encode()).hexdigest()[:16]
+    delta = draft.delta or 10 * draft.threshold_delta
+    return [
+        Training(
+            id=f"schema {draft.id or digest}",
+            name="the schema",
+            unit=draft.unit,
+            epsilon=draft.epsilon or compose([release], delta - draft.threshold_delta).epsilon,
+            delta=delta,
+            releases=((release,),),
+        )
+    ]
 
 
 def total_of(trainings: Iterable[Training]) -> PrivacyTotal:

@@ -97,7 +97,8 @@ class Attempt:
                 spec = earlier.fitting(spec)
             self.plans = self.plans_of(dataset.clients)
             self._held_out = self.held_out_plans(self.plans, dataset)
-            before = [*drafts_behind(dataset.schema), *(earlier.trainings if earlier else ())]
+            drafts = drafts_behind(dataset, earlier.schema if earlier else None)
+            before = [*drafts, *(earlier.trainings if earlier else ())]
             self._history = tuple({one.id: one for one in before}.values())
         else:
             manifest, ledgers = folder.read_manifest(), open_ledgers(folder, config, dataset)
@@ -163,7 +164,10 @@ class Attempt:
         if self._journal:
             self._open_session(self._journal, request)
         else:
-            self._set_up(request)
+            try:
+                self._set_up(request)
+            finally:
+                self.folder.withdraw_failed_start()
             self._before_spending(self.ledgers)
         self._settle_lifetime(for_real=True)
         return self.session.begin(request, handover)

@@ -144,7 +144,8 @@ def _from_sources(
     if test is adult.TEST and test_table:
         test_table.notes.clear()  # its first line is a comment, which is no news to anyone
     arguments = name, tables, test_table, schema, column_choices(config), split
-    column = config.image_column or find_image_column(next(iter(tables.values())), config.drop)
+    first = next(iter(tables.values()))
+    column = config.image_column or find_image_column(first, config.drop, private=split.is_private)
     if column is None:
         return tabular_dataset(*arguments, fine_inputs=wants_fine_inputs(config)), None
     return image_dataset(*arguments, column=column, size=image_size(config)), column

@@ -91,6 +91,12 @@ class RunFolder(Folder):
     def ledger(self, site: int, part: Part = "training") -> Path:
         return self.ledgers / f"{'client' if part == 'training' else part}-{site}.json"
 
+    def withdraw_failed_start(self) -> None:
+        """Its draft and its counts were never paid for, and the next start draws them anew."""
+        if self.is_split and (self.path / MARK).exists():
+            for path in (self.schema, self.config):
+                path.unlink(missing_ok=True)
+
     @property
     def results(self) -> tuple[Path, ...]:
         return self.model, self.targets, self.predictions, self.page, self.report

@@ -39,7 +39,7 @@ def planned_total(
         reason = f"{exposed} of them had no differential privacy"
         return PrivacyTotal(runs=count, epsilon=None, no_guarantee=reason, sweep=True, id=id_)
     whole = _as_one(_composed(plan, plan.trainings, plans, dataset), id_)
-    total = total_of([*drafts_behind(dataset.schema), whole])
+    total = total_of([*drafts_behind(dataset), whole])
     return total.model_copy(update={"sweep": True, "id": id_})
 
 
@@ -73,7 +73,7 @@ def spent_privacy(
         is_split=sweep.is_split,
         has_test_file=has_test_file,
     )
-    if drafts := drafts_behind(dataset.schema):
+    if drafts := drafts_behind(dataset):
         privacy.total = total_of([*drafts, _as_one(privacy, "")])
     if lifetime := lifetime_of(begun[0].config, dataset):
         privacy.lifetime = report.Lifetime.model_validate(lifetime.balance())

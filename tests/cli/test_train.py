@@ -36,7 +36,7 @@ def test_json_is_the_saved_report_and_keeps_its_contract(train, tmp_path, method
     assert report["fairness"].keys() == FAIRNESS
     assert [group["name"] for group in report["groups"]] == ["Female", "Male"]
     right = sum(group["rows"] * group["accuracy"] for group in report["groups"])
-    assert report["accuracy"] == pytest.approx(right / 80)
+    assert report["accuracy"] == pytest.approx(right / report["data"]["test_rows"])
     assert report["warnings"] and all(isinstance(text, str) for text in report["warnings"])
 
 

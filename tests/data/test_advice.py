@@ -203,7 +203,7 @@ def test_every_sheet_that_is_offered_can_be_chosen():
         FRAME.to_excel(book, sheet_name="site 1", index=False)
         FRAME[:60].to_excel(book, sheet_name="site_1", index=False)
     assert "'site 1', 'site_1'. Choose one with --sheet" in refusal(*training(["t.xlsx"]))
-    assert document(*training(["t.xlsx"], "--sheet", "site_1"))["data"]["test_rows"] == 12
+    assert document(*training(["t.xlsx"], "--sheet", "site_1"))["data"]["test_rows"] == 11
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from secure_dbfed import InputError
+from secure_dbfed.core.counts import laplace
 from secure_dbfed.deploy.messages import Message
 from secure_dbfed.report.wording import epsilon_text
 from tests.deploy.parties import (
@@ -24,7 +25,8 @@ def stated(sites, offer):
     return reply.content()
 
 
-def test_a_sites_count_is_noisy_is_drawn_once_for_a_run_and_is_paid_for_at_once(sites):
+def test_a_sites_count_is_noisy_is_drawn_once_for_a_run_and_is_paid_for_at_once(sites, monkeypatch):
+    monkeypatch.setattr("secure_dbfed.core.counts.laplace", laplace)
     set_policy(sites, "north", lifetime_epsilon=20)
     lifetime = attempt(sites).site_settings["north"].policy.lifetime
     offer = offer_in(sites, PRIVATE | {"dp_epsilon": 0.5})
@@ -34,6 +36,8 @@ def test_a_sites_count_is_noisy_is_drawn_once_for_a_run_and_is_paid_for_at_once(
     assert lifetime.balance() == spent
     others = {stated(sites, offer.model_copy(update={"run": f"run-{n}"})).rows for n in range(4)}
     assert len(others) > 2 and lifetime.balance()["counted_epsilon"] > spent["counted_epsilon"]
+    assert stated(sites, offer).rows == first.rows
+    assert "another ε" in stated(sites, offer.model_copy(update={"settings": PRIVATE})).reason
 
 
 def test_a_schema_from_exact_rows_is_refused_by_a_private_site_and_by_the_coordinator(sites):

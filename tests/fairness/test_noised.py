@@ -101,7 +101,9 @@ def test_noise_is_not_reported_as_the_rules_effect():
     assert "cost 60.0 points of accuracy, give or take" in target_verdict(real).detail
 
 
-@pytest.mark.parametrize(("third", "verdict"), [("(other)", "met"), ("others", "inconclusive")])
+@pytest.mark.parametrize(
+    ("third", "verdict"), [("(other)", "inconclusive"), ("others", "inconclusive")]
+)
 def test_a_group_of_mere_noise_sets_no_gap_and_is_named(third, verdict):
     counts = np.concatenate([(SHARES * 40_000).astype(int), [[[-3, 9], [0, 8]]]])
     table = noised(counts, 5, [*NAMES.groups, third])

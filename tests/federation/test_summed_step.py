@@ -69,10 +69,17 @@ def test_the_sum_carries_every_sites_full_noise_at_one_rate(tmp_path, monkeypatc
     settings = {"method": "fedavg", "batch_size": 25, "dp_epsilon": 2, "dp_clip_norm": 3}
     run = federated(tmp_path, blank, model, rounds=1, **SUMMED | settings | {"encrypt": encrypt})
 
-    assert draws == [(5, 0.25), (40, 0.25), (255, 0.25)]
     (step,) = {ledger.plan.release("dp-sgd") for ledger in ledgers_of(tmp_path)}
+    assert draws == [(rows, step.sample_rate) for rows in (5, 40, 255)]
+    assert step.sample_rate == pytest.approx(0.25, rel=0.2)
     moved = weights(run)["weight"] - weights(model)["weight"]
-    expected = 0.5 * step.noise_multiplier * 3 * np.sqrt(3) / (0.25 * 300)
+    expected = (
+        0.5
+        * step.noise_multiplier
+        * 3
+        * np.sqrt(3)
+        / (step.sample_rate * run.report["data"]["training_rows"])
+    )
     assert moved.std() == pytest.approx(expected, rel=0.04)
 
 
@@ -132,7 +139,7 @@ def test_the_audit_replays_the_gradient_that_was_sent(tmp_path):
     sent = [replay.update(client, rows) for client, rows in enumerate(target.sites)]
     assert replay.rates(len(target.rows)) == (1.0,)
     for name, final in target.final.items():
-        mean = np.mean([update[name] for update in sent], 0)
+        mean = np.average([update[name] for update in sent], 0, list(map(len, target.sites)))
         np.testing.assert_allclose(replay.start[name] + 0.5 * mean, final, atol=1e-6)
 
 

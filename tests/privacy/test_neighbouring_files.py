@@ -20,6 +20,7 @@ ROWS = 3000
 QUICK = {"dp_epsilon": 8, "rounds": 2, "local_steps": 2, "device": "cpu"}
 TABLE = QUICK | COLUMNS | {"data": "patients.csv", "clients": 3}
 USUAL = {"age": 57, "dose": 2.345, "ward": "west", "sex": "Male", "outcome": "yes"}
+SMALL_IMAGES = {"model": "cnn", "image_size": 8, "clients": 2, "rounds": 1, "local_steps": 1}
 SECRET = "Zellweger"
 EXACT_TESTS = {"exact_test_counts": True}
 AGES, PEOPLE = (50, 52, 56), (2, 3)  # whose hashes fall into every part
@@ -66,6 +67,7 @@ def odd_rows(tmp_path, monkeypatch, *oddities, tested=False, settings=TABLE):
     return compare(tmp_path, monkeypatch, on_two_files(settings), (table, test), *neighbours)
 
 
+@pytest.mark.slow
 def test_a_first_row_in_each_part_of_a_run_with_every_stage(tmp_path, monkeypatch):
     stages = {"fair": "equalized-odds", "validation": 0.3, "patience": 1, "rounds": 3}
     moved = first_rows(tmp_path, monkeypatch, TABLE | stages, AGES)
@@ -93,6 +95,39 @@ def test_a_row_with_something_new(tmp_path, monkeypatch, oddities):
 def test_a_test_row(tmp_path, monkeypatch):
     oddities = {}, {"dose": 1e12, "ward": SECRET}, {"sex": SECRET}, {"outcome": SECRET}
     assert parts_of(odd_rows(tmp_path, monkeypatch, *oddities, tested=True)) == {"test"}
+
+
+def test_equal_rows_that_are_spelt_differently(tmp_path, monkeypatch):
+    table = patients(ROWS).assign(dose=1)
+    table["ward"] = table["ward"].where(table.index % 2 == 0, table["ward"].str.title())
+    table["age"] = 57 + table["age"] % 2
+    neighbour = with_first(table, dose=1)
+    assert compare(tmp_path, monkeypatch, on_table(TABLE), table, neighbour)
+
+
+def test_an_empty_cell_among_long_whole_numbers_in_a_data_frame(tmp_path, monkeypatch):
+    def start(frame):
+        secure_dbfed.train(TABLE | {"data": None, "person": "none"}, data=frame, out="run")
+
+    steps = np.arange(ROWS)
+    table = patients(ROWS).assign(code=17_000_000_001 + steps % 3, stamp=17 * 10**17 + steps * 7919)
+    assert compare(tmp_path, monkeypatch, start, table, with_first(table))
+
+
+def test_an_index_and_a_note_in_columns_without_a_name(tmp_path, monkeypatch):
+    def start(table):
+        table.rename(columns={"note": " "}).to_csv("patients.csv")
+        secure_dbfed.train(TABLE, out="run")
+
+    table = patients(ROWS).assign(note="")
+    assert compare(tmp_path, monkeypatch, start, table, with_first(table, note=SECRET))
+
+
+def test_the_one_test_row_that_names_a_training_site(tmp_path, monkeypatch):
+    start = on_two_files(TABLE | {"clients": None, "partition": "column:ward"})
+    table, test = patients(ROWS), patients(900, seed=1).assign(ward="elsewhere")
+    moved = compare(tmp_path, monkeypatch, start, (table, test), (table, with_first(test)))
+    assert parts_of(moved) == {"test"}
 
 
 def test_a_new_site(tmp_path, monkeypatch):
@@ -126,6 +161,7 @@ def test_a_tensor_row_with_an_extreme_value_and_a_new_class_and_group(tmp_path, 
     assert "client" in parts_of(compare(tmp_path, monkeypatch, start, rows, *neighbours))
 
 
+@pytest.mark.slow
 def test_a_first_image_of_a_new_class_or_group(tmp_path, monkeypatch):
     header, *lines = layouts.own_table(tmp_path, 600).read_text().splitlines()
     layouts.picture(tmp_path / "scans" / f"{SECRET}.png", 9999, size=(30, 20))
@@ -133,12 +169,25 @@ def test_a_first_image_of_a_new_class_or_group(tmp_path, monkeypatch):
 
     def start(first):
         (tmp_path / "labels.csv").write_text("\n".join([header, *first, *lines]))
-        settings = QUICK | roles | {"model": "cnn", "image_size": 8, "clients": 2}
-        secure_dbfed.train(settings, out="run")
+        secure_dbfed.train(QUICK | roles | SMALL_IMAGES, out="run")
 
     rests = "lesion,F,A,1e9", f"{SECRET},F,A,60", f"clear,{SECRET},A,60"
     neighbours = ([f"scans/{SECRET}.png,{rest}"] for rest in rests)
     assert compare(tmp_path, monkeypatch, start, [], *neighbours) - {"survey"}
+
+
+@pytest.mark.slow
+def test_a_test_image_that_is_also_trained_on(tmp_path, monkeypatch):
+    layouts.own_table(tmp_path, 400)
+    header, *lines = layouts.own_table(tmp_path, 40, 1000, "test.csv").read_text().splitlines()
+    files = {"data": "labels.csv", "test": "test.csv", "target": "finding", "sensitive": "sex"}
+
+    def start(first):
+        (tmp_path / "test.csv").write_text("\n".join([header, *first, *lines]))
+        secure_dbfed.train(QUICK | files | SMALL_IMAGES, out="run")
+
+    moved = compare(tmp_path, monkeypatch, start, [], ["scans/0.png,clear,F,A,60"])
+    assert parts_of(moved) == {"test"}
 
 
 def test_a_planted_patient_is_in_no_file_of_the_run_folder_or_the_export(tmp_path):
@@ -156,7 +205,9 @@ def test_a_planted_patient_is_in_no_file_of_the_run_folder_or_the_export(tmp_pat
 
 
 def split_by_position(patch):
-    patch.setattr(tabular, "row_hashes", lambda table, _: hashing.mixed(np.arange(len(table)), 0))
+    patch.setattr(
+        tabular, "row_hashes", lambda table, *_, **__: hashing.mixed(np.arange(len(table)), 0)
+    )
 
 
 def exact_schema(patch):

@@ -182,7 +182,7 @@ def test_a_private_folder_is_never_overwritten(run, settings, tmp_path):
     (tmp_path / "own.private/notes.txt").write_text("mine")
     before = contents(tmp_path)
     for out in (run, tmp_path / "own"):
-        with pytest.raises(InputError, match="private folder .* never overwritten"):
+        with pytest.raises(InputError, match=r"private folder .* never overwritten"):
             secure_dbfed.train(settings, out=out)
     assert contents(tmp_path) == before
 
@@ -238,3 +238,11 @@ def test_a_mixed_sweep_says_that_it_is_unprotected(settings, tmp_path):
     private, exposed = (names(run.path) for run in sweep.runs.values())
     assert private == SHARED and exposed >= EXACT
     assert "unprotected" in (sweep.path / "README.txt").read_text()
+
+
+def test_a_failed_start_leaves_no_draft_that_was_never_paid_for(settings, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Checkpoints, "save", lambda *_, **__: stop(None))
+        secure_dbfed.train(settings, out=tmp_path / "run")
+    assert not names(tmp_path / "run") & {"schema.toml", "config.toml"}
+    assert secure_dbfed.train(settings, out=tmp_path / "run").report["privacy"]

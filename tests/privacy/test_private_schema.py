@@ -11,6 +11,7 @@ import torch
 from scipy.stats import binom
 from typer.testing import CliRunner
 
+import secure_dbfed
 from secure_dbfed.cli.main import app
 from secure_dbfed.core import guard
 from secure_dbfed.core.cell_queries import Magnitudes, Values
@@ -23,6 +24,8 @@ from secure_dbfed.data.people import read_people
 from secure_dbfed.data.schema import MOST_GROUPS, Column, Schema, require_shareable
 from secure_dbfed.errors import BudgetError, InputError
 from secure_dbfed.stages.schema import draft_privately, share_of
+from tests import samples
+from tests.cli.calling import refusal
 from tests.data.tables import draft as exact_draft
 from tests.data.tables import read, write
 from tests.privacy.kit import gaussian_epsilon
@@ -300,3 +303,24 @@ def test_runs_that_are_given_a_private_draft_count_its_cost_once(tmp_path):
         privacy = json.loads(call("train", *options, "--out", tmp_path / name))["privacy"]
         assert privacy["total"]["epsilon"] == pytest.approx(1 + privacy["epsilon"], abs=0.05)
     assert len(json.loads(budget.read_text())["entries"]) == 3
+
+
+def test_another_runs_schema_counts_towards_the_total_and_the_budget(tmp_path):
+    quick = samples.COLUMNS | {"rounds": 2, "clients": 2}
+    first = secure_dbfed.train(
+        quick | {"dp_epsilon": 50}, data=samples.patients(2000), out=tmp_path / "a"
+    )
+    assert not first.report["privacy"].get("total")
+    again = quick | {"dp_epsilon": 0.5, "schema": first.path / "schema.toml"}
+    privacy = secure_dbfed.train(again, data=samples.patients(2000), out=tmp_path / "b").report[
+        "privacy"
+    ]
+    assert privacy["epsilon"] <= 0.5 and 5 < privacy["total"]["epsilon"] < 50
+    budget = {"budget": tmp_path / "budget.json", "lifetime_epsilon": 1}
+    with pytest.raises(BudgetError, match="over its lifetime budget"):
+        secure_dbfed.train(again | budget, data=samples.patients(2000), out=tmp_path / "c")
+
+
+def test_a_file_without_a_header_gives_no_private_draft(tmp_path):
+    samples.patients(2000).to_csv(tmp_path / "rows.csv", index=False, header=False)
+    assert "needs --target" in refusal("schema", tmp_path / "rows.csv", "--dp-epsilon", 1)

@@ -18,7 +18,7 @@ QUICK = {"rounds": 2, "local_epochs": 1, "batch_size": 32, "lr": 0.03, "clients"
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     """Private, encrypted and fair, with markup in every name."""
-    rows = patients().replace({"Female": HOSTILE[0], "Male": HOSTILE[1], "yes": HOSTILE[2]})
+    rows = patients(3000).replace({"Female": HOSTILE[0], "Male": HOSTILE[1], "yes": HOSTILE[2]})
     settings = {"dp_epsilon": 8, "encrypt": True, "fair": "demographic-parity", "max_gap": 0.1}
     settings["purpose"] = "For <i>triage</i>"
     columns = {"target": "outcome", "sensitive": "<b>sex</b>"}
@@ -47,13 +47,12 @@ def test_the_page_opens_with_the_verdict_and_holds_the_reports_figures(run):
         f"{shown.accuracy:.1%}",
         f"ε = {epsilon_text(report['privacy']['epsilon'])}",
         f"{shown.fair_target.before.accuracy:.3f}",
-        f"{report['fair_target']['verdict'].capitalize()}",
-        *(f"{group.accuracy:.3f}" for group in shown.groups),
+        "the target is a demographic parity gap of at most 0.1",
+        *(f"{group.accuracy:.3f}" for group in shown.groups[:2]),
         *report["privacy"]["not_covered"],
         report["encryption"]["threat_model"],
         "max_gap = 0.1",
         hashlib.sha256((run.path / "model.safetensors").read_bytes()).hexdigest(),
-        "but not for the schema",
         "Local training, for 2 rounds",
         "For <i>triage</i>",
     ]

@@ -12,7 +12,7 @@ from secure_dbfed.deploy.policy import Policy
 from secure_dbfed.deploy.record import Record
 from secure_dbfed.store.folder import RunFolder
 from secure_dbfed.store.membership import membership_of
-from tests.cli.calling import document, succeeds, words
+from tests.cli.calling import document, refusal, succeeds, words
 
 
 def expected(stored, name):
@@ -44,6 +44,9 @@ def test_an_interrupted_run_goes_on_with_its_ledgers(stored):
 def test_a_config_and_a_schema_train_again(stored):
     files = ["--config", stored / "finished/config.toml"]
     data = ["--data", stored / "patients.csv", "--schema", stored / "finished/schema.toml"]
+    assert "set public = true" in refusal("train", *files, *data, "--out", stored / "again")
+    schema = stored / "finished/schema.toml"
+    schema.write_text(schema.read_text().replace("public = false", "public = true"))
     succeeds("train", *files, *data, "--out", stored / "again")
     assert secure_dbfed.load(stored / "again").report["encryption"]
 

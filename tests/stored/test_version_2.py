@@ -8,6 +8,7 @@ import secure_dbfed
 from secure_dbfed.deploy.record import Record
 from tests.cli.calling import document, succeeds, words
 from tests.deploy.parties import FIVE, SITES
+from tests.folders import private
 from tests.methods.reference import assert_close
 from tests.stored.version_2 import (
     NO_EXTRAS,
@@ -32,7 +33,7 @@ def slow(name):
 
 
 def assert_same_plans(folder, released):
-    now, then = ledgers(folder), ledgers(released)
+    now, then = ledgers(private(folder)), ledgers(released)
     assert then and now.keys() == then.keys()
     for name, ledger in then.items():
         releases = [

@@ -211,7 +211,7 @@ def _federate(
     usable = np.concatenate([roles.are_present(table, schema) for table in everyone])
     usable &= found != UNREAD
     # Copies of an image share a key, and so stay on one side.
-    units = units_of(everyone, schema, choices, store.hashes[found])
+    units = units_of(everyone, schema, choices, split, store.hashes[found])
     units = replace(units, copies=store.units[found])
     owners = owners_of(tables, usable[own], given, schema, choices, split)
     placed = split.place(units.select(own), usable[own], owners, holds_out=test is None)
@@ -223,7 +223,7 @@ def _federate(
     images = labelled(parts, store, positions, schema, notices)
     kept = np.flatnonzero(images.usable & (images.tables < len(sites)))
     held = np.flatnonzero(images.usable & (images.tables == len(sites)))
-    kept = _without_test_images(images, parts, kept, held, notices)
+    kept = _without_test_images(images, parts, kept, held, notices, split)
     examples, tested = images.examples(kept, people), None
     split.require_variety(examples.labels, examples.groups)
     if repeats := len(kept) - len(np.unique(images.units(kept))):
@@ -233,7 +233,7 @@ def _federate(
             "gives them to one."
         )
     if test is not None:
-        whose = named_owners(test.table.select(held - len(own)), choices.partition, placed.names)
+        whose = named_owners(test.table.select(held - len(own)), choices.partition, placed)
         tested = images.examples(held, people), units.select(held), whose
     left_out = len(images.usable) - len(kept) - len(held)
     return placed.dataset(
@@ -247,18 +247,21 @@ def _without_test_images(
     training: np.ndarray,
     test: np.ndarray,
     notices: Notices,
+    split: Split,
 ) -> np.ndarray:
-    """The training rows give way, so that a published test set stays whole."""
+    """The training rows give way, so that a published test set stays whole.
+
+    Under DP they stay, since one test image could otherwise remove many people from training.
+    """
     leaked = np.isin(images.units(training), images.units(test))
     if leaked.all():
         raise InputError(
             "Every training image is also a test image. Give other rows as --test, or leave it out."
         )
     if leaked.any():
-        notices.add(
-            Code.ROWS_LEFT_OUT,
-            f"{leaked.sum():,} training images are identical to a test image, and are left out.",
-        )
+        fate = "which flatters the figures. Remove them" if split.is_private else "and are left out"
+        text = f"{leaked.sum():,} training images are identical to a test image, {fate}."
+        notices.add(Code.ROWS_LEFT_OUT, text)
         rows = training[leaked]
         starts = np.searchsorted(images.tables, images.tables[rows])
         named = [
@@ -266,4 +269,4 @@ def _without_test_images(
             for table, row in zip(images.tables[rows], rows - starts, strict=True)
         ]
         notices.private.append(f"Also among the test images: {first_few(named)}.")
-    return np.asarray(training[~leaked])
+    return training if split.is_private else np.asarray(training[~leaked])

@@ -17,14 +17,20 @@ def is_image_name(name: str) -> bool:
     return name.lower().endswith(EXTENSIONS)
 
 
-def find_image_column(table: Table, dropped: Sequence[str] = ()) -> str | None:
+def find_image_column(
+    table: Table, dropped: Sequence[str] = (), *, private: bool = False
+) -> str | None:
     """The column in which most filled cells name an image file."""
     skipped = set(map(name_key, dropped))
-    found = [
-        name
-        for key, name in table.header.items()
-        if key not in skipped and _names_images(table.columns[key])
-    ]
+    kept = (name for key, name in table.header.items() if key not in skipped)
+    shares = {name: _share_of_images(table[name]) for name in kept}
+    # One person must not decide whether a private run is about images.
+    if private and (mixed := [name for name, share in shares.items() if 0.25 < share < 0.75]):
+        raise InputError(
+            f"Only some cells of {listing(mixed)} name an image. Choose the column with "
+            "--image-column, or leave it out with --drop."
+        )
+    found = [name for name, share in shares.items() if share > 0.5]
     if len(found) > 1:
         raise InputError(
             f"{table.name} has several columns of image paths: {listing(found)}. "
@@ -33,9 +39,9 @@ def find_image_column(table: Table, dropped: Sequence[str] = ()) -> str | None:
     return found[0] if found else None
 
 
-def _names_images(cells: Cells) -> bool:
+def _share_of_images(cells: Cells) -> float:
     texts = [text for text in cells.texts[:1000].to_pylist() if text]
-    return 2 * sum(map(is_image_name, texts)) > len(texts)
+    return sum(map(is_image_name, texts)) / max(len(texts), 1)
 
 
 def image_paths(table: Table, column: str, base: Path | None = None) -> list[Path]:

@@ -34,7 +34,7 @@ def rewrite(path, old, new):
     [
         ("celeba", ["Smiling", "Male"], ["not Smiling", "Smiling"], 2, (40, 16)),
         ("fairface", ["age", "race"], list(AGE_BINS), 7, (63, 18)),
-        ("utkface", ["age", "race"], list(AGE_BINS), 4, (58, 14)),
+        ("utkface", ["age", "race"], list(AGE_BINS), 4, (59, 13)),
     ],
 )
 def test_the_papers_task_is_the_default(tmp_path, name, roles, classes, groups, rows):

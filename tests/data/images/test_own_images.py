@@ -60,7 +60,7 @@ def table(tmp_path):
 def test_each_image_keeps_its_label(table):
     dataset = load(table)
     assert (dataset.classes, dataset.groups) == (["clear", "lesion"], ["F", "M"])
-    assert (training_rows(dataset), len(dataset.test), dataset.rows_left_out) == (32, 8, 0)
+    assert (training_rows(dataset), len(dataset.test), dataset.rows_left_out) == (34, 6, 0)
     for rows in (*dataset.clients.values(), dataset.test):
         assert (drawn_labels(rows) == rows.labels).all()
 
@@ -103,7 +103,7 @@ def test_each_sites_paths_start_at_its_own_table(tmp_path):
     north, south = own_table(tmp_path / "north"), own_table(tmp_path / "south", 20, seed=100)
     dataset = load(north, south)
     assert {name: len(rows) for name, rows in dataset.clients.items()} == {
-        "site-0": 32,
+        "site-0": 34,
         "site-1": 16,
     }
     assert (drawn_labels(dataset.test) == dataset.test.labels).all()
