@@ -107,7 +107,7 @@ def test_equal_rows_that_are_spelt_differently(tmp_path, monkeypatch):
 
 def test_an_empty_cell_among_long_whole_numbers_in_a_data_frame(tmp_path, monkeypatch):
     def start(frame):
-        secure_dbfed.train(TABLE | {"data": None, "person": "none"}, data=frame, out="run")
+        secure_dbfed.train(QUICK | COLUMNS | {"person": "none"}, data=frame, out="run")
 
     steps = np.arange(ROWS)
     table = patients(ROWS).assign(code=17_000_000_001 + steps % 3, stamp=17 * 10**17 + steps * 7919)
@@ -116,7 +116,7 @@ def test_an_empty_cell_among_long_whole_numbers_in_a_data_frame(tmp_path, monkey
 
 def test_an_index_and_a_note_in_columns_without_a_name(tmp_path, monkeypatch):
     def start(table):
-        table.rename(columns={"note": " "}).to_csv("patients.csv")
+        table[["note", *USUAL]].rename(columns={"note": " "}).to_csv("patients.csv")
         secure_dbfed.train(TABLE, out="run")
 
     table = patients(ROWS).assign(note="")
