@@ -111,7 +111,7 @@ def test_each_rule_is_judged_on_noised_counts_of_its_own(tmp_path):
             and run["sites"]
             and run["scores"] == report["runs"][0]["scores"]
         )
-    assert min(np.diff(measured)) > 0.03
+    assert measured[1] > measured[0] + 0.05  # so neither could pass with the counts of the other
     trained = load(tmp_path / "sweep/runs" / report["runs"][0]["name"])
     with pytest.raises(InputError, match="not for this rule"):
         retarget(trained, tmp_path / "another", "demographic-parity", 0.07)
