@@ -133,6 +133,7 @@ class Participant:
         config = site_settings.config(offer.settings)
         self._tell(Event(kind="note", text=describe(offer)))
         site_settings.policy.check(config, len(offer.sites))
+        site_settings.policy.check_test_counts(config)
         config.require_both_sides(offer.sites)
         if site_settings.is_unlabelled and site_settings.site not in (config.unlabelled_site or ()):
             raise RefusedError(

@@ -161,8 +161,11 @@ class Policy(Document):
                 f"The site's policy allows δ={self.max_delta:g}, not {config.dp_delta:g}. "
                 "Lower --dp-delta."
             )
-        sends_exact_counts = not (config.noise_test_counts or config.adapts)
-        if sends_exact_counts and not self.allow_exact_test_counts:
+
+    def check_test_counts(self, offered: TrainConfig) -> None:
+        """Unless the offer says otherwise, a new private run noises them."""
+        is_exact = offered.noise_test_counts is False
+        if is_exact and self.needs_privacy and not self.allow_exact_test_counts:
             raise RefusedError(
                 "The site's policy requires noise on test counts. Leave out --exact-test-counts."
             )

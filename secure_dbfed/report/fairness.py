@@ -225,7 +225,7 @@ def _headline(target: FairTarget) -> str:
         doubt = " The target cannot count as met while a group is not measured."
         if all(map(is_catch_all, left_out)):
             doubt += " If every row is in a listed group, declare the groups in a schema."
-            if target.interval[1] <= target.max_gap:
+            if isinstance(ends := target.interval, list) and ends[1] <= target.max_gap:
                 outcome = "Met among the listed groups, and inconclusive for any others"
     elif target.verdict == "inconclusive" and (empty := target.empty_cells):
         cells = "Cells too small for the noise" if target.accuracy_paid_noise else "Empty cells"

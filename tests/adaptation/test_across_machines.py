@@ -72,6 +72,9 @@ def test_what_cannot_work_is_refused(sites):
     set_policy(sites, "north", require_encryption=True)
     with pytest.raises(InputError, match="does not hide a lone source"):
         attempt(sites).run(offer_in(sites, ADAPT | {"encrypt": True}))
+    set_policy(sites, "north", max_epsilon=8)
+    with pytest.raises(InputError, match="requires noise on test counts"):
+        attempt(sites).run(offer_in(sites, ADAPT | {"dp_epsilon": 8, "exact_test_counts": True}))
     set_policy(sites, "north", fewest_sites=3)
     with pytest.raises(InputError, match="only the sources or only the targets"):
         attempt(sites).run(offer_in(sites, ADAPT))
