@@ -182,6 +182,8 @@ class _PipelineAudit:
             figures, chance = figures_of(run)
             exact, luck = {name for name in exact if figures.get(name)}, luck * chance
         found = Evidence(len(exact) / tests, luck, min(1.0, tests * luck) if exact else 1.0)
+        if exact and found.p_value > self._level:
+            return untested("A figure was exact in every run, but luck could explain that.")
         plain = figures_of(self._control)[0].values()
         control = Evidence(sum(plain) / max(1, len(plain)), luck, least if any(plain) else 1.0)
         return judge(found, control, self._level)

@@ -16,6 +16,14 @@ from tests.sweeps.sweeps import command, ledgers, read_json, repeated
 
 pytestmark = pytest.mark.slow
 ROWS = {"attack": "reconstruction", "scenario": "single-batch"}
+PATIENTS_SCHEMA = """public = true
+columns = [
+    {name = "age", type = "number", min = 20, max = 90},
+    {name = "dose", type = "number", min = 0, max = 5},
+    {name = "ward", type = "category", categories = ["east", "north", "west"]},
+    {name = "sex", type = "category", categories = ["Female", "Male"]},
+    {name = "outcome", type = "category", categories = ["no", "yes"]},
+]"""
 
 
 @pytest.fixture(autouse=True)
@@ -102,13 +110,15 @@ def test_sites_that_differ_are_all_examined_and_a_page_shows_only_their_own_rows
     audit = secure_dbfed.audit(run, data=rows, batch_size=2, client="1")
     assert {finding["client"] for finding in audit["findings"]} == {"1", None}
     page = (private(run.path) / "audit.html").read_text("utf-8")
-    assert set(re.findall(r'class="original">(of-ward-.)', page)) == {"of-ward-1"}
+    marks = re.findall(r">(.*?)</td>", "".join(re.findall(r"<th>mark</th>(.*?)</tr>", page)))
+    assert set(marks[::2]) == {"of-ward-1"}  # each original has its guess beside it
 
 
 def test_a_sweep_plots_leakage_and_its_runs_can_be_audited(tmp_path):
     budgets = repeated("--dp-epsilon", 0.5, "none")
     options = ["--method", "dbfed", "--seeds", 1, *repeated("--max-gap", 0.05, 0.1), *budgets]
-    shown = succeeds(*command(tmp_path, *options, "--audit")).stdout
+    (schema := tmp_path / "schema.toml").write_text(PATIENTS_SCHEMA)  # too few rows for a draft
+    shown = succeeds(*command(tmp_path, *options, "--schema", schema, "--audit")).stdout
     sweep = tmp_path / "sweep"
     report, spent = read_json(sweep / "report.json"), ledgers(sweep)
     leakage = {row["dp_epsilon"]: row["leakage"]["mean"] for row in report["settings"]}
