@@ -28,7 +28,7 @@ from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.report.drawing import image
 from secure_dbfed.runs.sources import Supplied, load_dataset
 from secure_dbfed.sweeps.report import plots
-from secure_dbfed.sweeps.report.page import mean_text
+from secure_dbfed.sweeps.report.page import figure_text
 from secure_dbfed.sweeps.report.sections import SweepReport
 
 SHORT_SWEEP = {"method": "dbfed", "dp_epsilon": [8, "none"], "fair": "demographic-parity"}
@@ -87,7 +87,7 @@ def print_table(name, report, references):
         setting = row.setting
         losses = {group.name: group.accuracy_lost_to_dp.mean for group in row.groups}
         worst = max((g for g in losses if losses[g] is not None), key=losses.get, default=None)
-        cells = [mean_text(row.accuracy), mean_text(row.demographic_parity_gap)]
+        cells = [figure_text(row, "accuracy"), figure_text(row, "demographic_parity_gap")]
         lost = f"{losses[worst]:.3f} ({worst})" if worst else ""
         print("|", " | ".join([setting.model, setting.budget, *cells, lost]), "|")
     for label, (gap, accuracy) in references.items():

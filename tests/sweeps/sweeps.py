@@ -47,6 +47,9 @@ def made_up_run(name, *, method="dbfed", epsilon=None, max_gap=None, seed=0, **f
         fair_target=max_gap
         and FairTarget.model_construct(**target, one_class=figures.get("one_class")),
         one_class=figures.get("one_class"),
+        unmeasured_groups={"demographic_parity_gap": figures.get("left_out", [])},
+        test_count_noise=figures.get("interval") and 5.0,
+        intervals={"accuracy": figures.get("interval")},
         training=TrainingReport.model_construct(seed=seed),
         **scores(*figures.get("test", (0.8, 0.1))),
         groups=[

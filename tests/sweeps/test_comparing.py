@@ -8,8 +8,10 @@ from secure_dbfed.parts import Hidden
 from secure_dbfed.sweeps.plan import SweepPlan
 from secure_dbfed.sweeps.report.choice import recommendations
 from secure_dbfed.sweeps.report.latex import _cell, _text
-from secure_dbfed.sweeps.report.page import difference_text
-from secure_dbfed.sweeps.report.summary import paired_differences
+from secure_dbfed.sweeps.report.page import _choices, difference_text, figure_text
+from secure_dbfed.sweeps.report.plots import tradeoff
+from secure_dbfed.sweeps.report.sections import SweepData, SweepReport
+from secure_dbfed.sweeps.report.summary import paired_differences, summarise
 from tests.cli.calling import call, refusal, succeeds, words
 from tests.samples import patients
 from tests.sweeps.sweeps import command, ledgers, made_up_run, read_csv, read_json, repeated
@@ -42,6 +44,45 @@ def test_the_interval_is_that_of_a_paired_test_and_a_hidden_figure_stays_hidden(
     assert row.accuracy.interval == pytest.approx(list(expected))
     runs[0].accuracy = Hidden(0.5)
     assert difference_text(paired_differences(runs)[0].accuracy) == "hidden"
+
+
+def twins(own, other, seeds=2):
+    each = {"dbfed": own, "fedavg": other}.items()
+    return [
+        made_up_run(f"{m}{n}", method=m, seed=n, **one) for m, one in each for n in range(seeds)
+    ]
+
+
+def test_seeds_that_agree_by_chance_show_no_difference():
+    own, other = {"test": (0.82, 0.1)}, {"test": (0.80, 0.1)}
+    assert paired_differences(twins(own, other))[0].accuracy.interval is None
+    noised = twins(own | {"interval": [0.79, 0.85]}, other | {"interval": [0.76, 0.84]})
+    half = 0.05 / 2**0.5
+    (row,) = paired_differences(noised)
+    assert row.accuracy.interval == pytest.approx([0.02 - half, 0.02 + half])
+
+
+def test_a_gap_that_leaves_a_group_out_is_marked_and_beats_no_gap_of_all_groups():
+    runs = twins({"test": (0.9, 0.01), "left_out": ["group-1"]}, {"test": (0.8, 0.2)})
+    assert paired_differences(runs)[0].demographic_parity_gap.mean is None
+    partial, whole = summarise(runs, ["demographic-parity"])
+    assert whole.pareto and not whole.unmeasured_groups
+    assert figure_text(partial, "demographic_parity_gap").endswith("†")
+
+
+def test_withheld_figures_get_no_axes_no_legend_and_no_blame():
+    runs = twins(*[{"test": (0.8, None), "validation": (None, None), "epsilon": 1}] * 2)
+    report = SweepReport.model_construct(
+        settings=summarise(runs, ["demographic-parity"]),
+        criteria=["demographic-parity"],
+        recommendations=[],
+        data=SweepData.model_construct(validation_rows=20),
+    )
+    figure = tradeoff(report)
+    assert not figure.legends
+    assert not any(axes.get_xticklabels() + axes.get_yticklabels() for axes in figure.axes)
+    (choice,) = _choices(report)
+    assert "withheld" in choice.detail
 
 
 def test_a_name_cannot_become_a_latex_command():

@@ -39,7 +39,8 @@ def shared_files(exact: SweepReport, config: str) -> dict[str, str | bytes]:
     for name, figure in plots.figures(report).items():
         drawn = {kind: image(figure, kind) for kind in ("png", "svg", "pdf")}
         files |= {f"{PLOTS}/{name}.{kind}": content for kind, content in drawn.items()}
-        drawings[name] = drawn["svg"]
+        if any(map(plots.has_points, figure.axes)):
+            drawings[name] = drawn["svg"]
     return files | {PAGE: page("Sweep report", sweep_page(report, config, drawings))}
 
 
@@ -50,6 +51,7 @@ def shareable_sweep(exact: SweepReport) -> SweepReport:
     settings = figures_by_setting(report.runs)
     for row, stated in zip(settings, report.settings, strict=True):
         row.pareto, row.leakage = stated.pareto, stated.leakage
+        row.validation_withheld = stated.validation_withheld
     report.settings, report.comparisons = settings, paired_differences(report.runs)
     for choice in report.recommendations:
         if isinstance(report.run(choice.run).metric(metric_of(report.goal.criterion)), Hidden):

@@ -4,7 +4,13 @@ import re
 
 from secure_dbfed.report.blocks import Table
 from secure_dbfed.report.wording import METRICS
-from secure_dbfed.sweeps.report.page import comparison_table, mean_text, setting, spread_meaning
+from secure_dbfed.sweeps.report.page import (
+    comparison_table,
+    figure_text,
+    left_out_meaning,
+    setting,
+    spread_meaning,
+)
 from secure_dbfed.sweeps.report.sections import SweepReport
 
 _ESCAPES = {symbol: f"\\{symbol}" for symbol in "&%$#_{}"} | {
@@ -16,6 +22,7 @@ _ESCAPES = {symbol: f"\\{symbol}" for symbol in "&%$#_{}"} | {
     "|": r"\textbar{}",
     "ε": r"$\varepsilon$",
     "±": r"$\pm$",
+    "†": r"\dag{}",
     "≥": r"$\geq$",
 }
 
@@ -28,11 +35,16 @@ def summary_table(report: SweepReport) -> str:
         [
             row.setting.budget,
             row.setting.model,
-            *(mean_text(row.spread(n)) for n in (*shown, "auc")),
+            *(figure_text(row, n) for n in (*shown, "auc")),
         ]
         for row in report.settings
     ]
-    tables = [(f"{setting(report)} {spread_meaning(report)}", Table(header, rows))]
+    tables = [
+        (
+            f"{setting(report)} {spread_meaning(report)}{left_out_meaning(report)}",
+            Table(header, rows),
+        )
+    ]
     if report.comparisons:
         tables.append(comparison_table(report))
     return "\n".join(_table(*table) for table in tables)

@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
+from secure_dbfed.core.release import SCHEMA
+from secure_dbfed.errors import listing
 from secure_dbfed.fairness.criteria import metric_of
 from secure_dbfed.registry import title_of
 from secure_dbfed.report import protection
@@ -41,7 +43,6 @@ from secure_dbfed.sweeps.report.sections import (
     Difference,
     Recommendation,
     SettingResult,
-    Spread,
     SweepReport,
 )
 from secure_dbfed.sweeps.report.summary import own_notices
@@ -52,7 +53,7 @@ _LEAKAGE = (
     "from the training rows, so ε does not cover it, and a low figure is no proof of privacy."
 )
 _PARETO = (
-    "★ marks the Pareto front: no other setting is as good in accuracy, gap and ε, and better in "
+    " ★ marks the Pareto front: no other setting is as good in accuracy, gap and ε, and better in "
     "one. It describes the test rows, and plays no part in a recommendation."
 )
 
@@ -144,7 +145,7 @@ def _figures(report: SweepReport, plots: Mapping[str, bytes]) -> Blocks:
             row.setting.budget,
             row.setting.model + (" ★" if row.pareto else " (one class)" * row.one_class),
             str(len(row.runs)),
-            *(mean_text(row.spread(name)) for name in columns),
+            *(figure_text(row, name) for name in columns),
             _outcomes(row),
         ]
         for row in report.settings
@@ -158,7 +159,8 @@ def _figures(report: SweepReport, plots: Mapping[str, bytes]) -> Blocks:
     header = [*word_columns("Budget", "Model"), seeds, *columns.values(), target]
     yield Table(header, rows, dense=True, marked=marked)
     gap = "A gap is the highest group's rate minus the lowest's."
-    yield Note(f"{spread_meaning(report)} {_PARETO}{shaded} {gap}")
+    front = _PARETO * any(row.pareto for row in report.settings)
+    yield Note(f"{spread_meaning(report)}{front}{shaded} {gap}{left_out_meaning(report)}")
     if report.is_audited:
         yield Note(_LEAKAGE)
     yield from _plot(report, plots, "accuracy", "Accuracy against ε.")
@@ -170,9 +172,20 @@ def _figures(report: SweepReport, plots: Mapping[str, bytes]) -> Blocks:
         yield Note(meaning)
 
 
-def mean_text(spread: Spread) -> str:
+def figure_text(row: SettingResult, metric: str) -> str:
+    spread = row.spread(metric)
     deviation = "" if spread.deviation is None else f" ± {figure(spread.deviation)}"
-    return figure(spread.mean) + deviation
+    return figure(spread.mean) + deviation + " †" * (metric in row.unmeasured_groups)
+
+
+def left_out_meaning(report: SweepReport) -> str:
+    each = (names for row in report.settings for names in row.unmeasured_groups.values())
+    if not (groups := listing(dict.fromkeys(name for names in each for name in names), 20)):
+        return ""
+    return (
+        f" † marks a gap that may be larger, since it leaves out some of the groups {groups}, "
+        "which have too few test rows to measure."
+    )
 
 
 def difference_text(difference: Difference) -> str:
@@ -228,6 +241,8 @@ def comparison_table(report: SweepReport) -> tuple[str, Table]:
         f"Each method less {title_of(report.comparisons[0].baseline)} with the same seed, as the "
         "mean over seeds. From two seeds up, the brackets hold its 95% interval, which covers what "
         "the error bars cover. An interval that includes 0 shows no difference."
+        + " It is never narrower than the noised counts allow."
+        * _is_noised(report)
     )
     rows = [
         [
@@ -271,10 +286,22 @@ def _privacy(report: SweepReport) -> Blocks:
     yield Text(f"{guarantee.headline}. {guarantee.detail}")
     if report.privacy:
         yield Text("Rules that share a training share its budget, which is counted once.")
+        yield from _drafted_once(report)
         yield from protection.what_was_spent(report.privacy)
     elif private := next(filter(None, (run.privacy for run in report.runs)), None):
+        yield from _drafted_once(report)
         yield Heading("A single run's ε does not cover", 3)
         yield Bullets(private.not_covered)
+
+
+def _drafted_once(report: SweepReport) -> Blocks:
+    private = [run.privacy for run in report.runs if run.privacy]
+    if any(one.what == SCHEMA for own in private for one in own.clients[0].releases):
+        yield Text(
+            "The schema was drafted once, at the smallest ε of the sweep, and all runs use it. A "
+            "run with a larger ε or none may therefore score lower than it would by itself. A "
+            "schema that you declare with --schema avoids that."
+        )
 
 
 def _guarantee(report: SweepReport) -> Verdict:
@@ -314,13 +341,23 @@ def _choices(report: SweepReport) -> Iterator[Verdict]:
     yield from (_recommended(report, choice) for choice in report.recommendations)
     served = {choice.setting.budget for choice in report.recommendations}
     budgets = dict.fromkeys(row.setting.budget for row in report.settings)
-    reason = (
-        "On the validation rows, no shared model is seen to beat guessing."
-        if _has_validation_rows(report)
-        else "No rows were set aside for validation, and test rows must not choose a model."
-    )
-    for topic in [f"At {one}" for one in budgets if one not in served] if served else ["Choice"]:
-        yield Verdict(topic, "caution", "No run is recommended", reason)
+    reasons = {one: _why_none(report, one) for one in budgets if one not in served}
+    is_one = not served and len(set(reasons.values())) == 1
+    for budget, reason in list(reasons.items())[: 1 if is_one else None]:
+        yield Verdict(
+            "Choice" if is_one else f"At {budget}", "caution", "No run is recommended", reason
+        )
+
+
+def _why_none(report: SweepReport, budget: str) -> str:
+    if not _has_validation_rows(report):
+        return "No rows were set aside for validation, and test rows must not choose a model."
+    if any(row.validation_withheld for row in report.settings if row.setting.budget == budget):
+        return (
+            "The validation rows are too few for the noise, so accuracy on them is withheld. That "
+            "says nothing against the models. Add rows, or raise --validation or --dp-epsilon."
+        )
+    return "On the validation rows, no shared model is seen to beat guessing."
 
 
 def _recommended(report: SweepReport, choice: Recommendation) -> Verdict:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import filterfalse
 from typing import Any
 
 import numpy as np
@@ -64,17 +65,22 @@ def tradeoff(
     """Accuracy against the gap, at each ε. `references` are further (gap, accuracy) by name."""
     rows, metric = _rows(report), report.gaps[0]
     looks, budgets = _looks(rows), _budgets(rows)
-    legend: dict[str, dict[str, Any]] = {model: look | {"ls": ""} for model, look in looks.items()}
+    legend: dict[str, dict[str, Any]] = {}
+    rings = {}
     with styled():
         figure, panels = _panels(len(budgets), sharex=True)
         for setting, row in rows.items():
             axes = panels[budgets.index(setting.budget)]
             (x,), (dx,) = _values([row.spread(metric)])
             (y,), (dy,) = _values([row.accuracy])
+            if math.isnan(x + y):
+                continue
+            legend[setting.model] = looks[setting.model] | {"ls": ""}
             axes.errorbar(x, y, xerr=dx, yerr=dy, **legend[setting.model])
             if row.pareto:
                 axes.plot(x, y, **_RING)
-        legend["Pareto front"] = _RING
+                rings = {"Pareto front": _RING}
+        legend |= rings
         for index, (name, point) in enumerate((references or {}).items()):
             legend[name] = {"marker": "*xP+"[index % 4], "ms": 9, "color": "black", "ls": ""}
             for axes in panels:
@@ -87,6 +93,11 @@ def tradeoff(
     return figure
 
 
+def has_points(axes: Axes) -> bool:
+    points = (np.asarray(line.get_xydata()) for line in axes.lines)
+    return bool(axes.patches) or any(np.isfinite(one).all(1).any() for one in points)
+
+
 def _beside_leakage(rows: Rows, gap: str) -> Figure:
     figure = _against_epsilon(rows, ["leakage", "accuracy", gap], sharey=False)
     figure.axes[0].axhline(0.5, color="black", linewidth=0.6)
@@ -96,6 +107,7 @@ def _beside_leakage(rows: Rows, gap: str) -> Figure:
 def _against_epsilon(rows: Rows, metrics: Sequence[str], *, sharey: bool = True) -> Figure:
     looks, budgets = _looks(rows), _budgets(rows)
     figure, panels = _panels(len(metrics), sharey=sharey)
+    drawn = {s.model for s in rows for m in metrics if isinstance(rows[s].spread(m).mean, float)}
     for axes, metric in zip(panels, metrics, strict=True):
         for place, (model, look) in enumerate(looks.items()):
             points = {s.budget: row.spread(metric) for s, row in rows.items() if s.model == model}
@@ -103,7 +115,7 @@ def _against_epsilon(rows: Rows, metrics: Sequence[str], *, sharey: bool = True)
         axes.set_title("Leakage (0.5 is none)" if metric == "leakage" else METRICS[metric].title)
     if metrics != ["accuracy"]:
         panels[-1].set_ylim(bottom=0)
-    _finish(figure, _BUDGET, looks)
+    _finish(figure, _BUDGET, {model: look for model, look in looks.items() if model in drawn})
     return figure
 
 
@@ -157,9 +169,6 @@ def _learning_curves(report: SweepReport, looks: Mapping[str, dict[str, Any]]) -
             axes.fill_between(rounds, means - spread, means + spread, color=colour, alpha=0.2, lw=0)
     for axes in grid.flat:
         axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
-        if not any(len(line.get_xydata()) for line in axes.lines):  # or it would read as zero
-            axes.tick_params(labelleft=False, labelbottom=False)
-            axes.text(0.5, 0.5, "Too few people\nto show", ha="center", transform=axes.transAxes)
     for axes, title in zip(grid[0], MEASURES.values(), strict=True):
         axes.set_title(title)
     _finish(figure, "Round", {s.model: {"color": looks[s.model]["color"]} for s in curves})
@@ -253,11 +262,17 @@ def _finish(
     legend: Mapping[str, dict[str, Any]],
     title: str | None = None,
 ) -> None:
+    for axes in filterfalse(has_points, figure.axes):  # or it would read as zero
+        axes.text(0.5, 0.5, "Too few people\nto show", ha="center", transform=axes.transAxes)
+        for axis, shared in ("x", axes.get_shared_x_axes()), ("y", axes.get_shared_y_axes()):
+            if not any(map(has_points, shared.get_siblings(axes))):
+                axes.tick_params(axis, labelleft=False, labelbottom=False, grid_alpha=0)
     figure.supxlabel(x_title, size=10)
     figure.set_figheight(max(figure.get_figheight(), 0.8 + 0.22 * len(legend)))
     handles = [Line2D([], [], **look) for look in legend.values()]
     labels = list(map(_label, legend))
-    figure.legend(handles, labels, loc="outside right upper", title=title, fontsize=9)
+    if legend:
+        figure.legend(handles, labels, loc="outside right upper", title=title, fontsize=9)
 
 
 def _label(text: str) -> str:

@@ -3,7 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from pydantic import Field
+
 from secure_dbfed.fairness.criteria import metric_of
+from secure_dbfed.fairness.groups import is_catch_all
 from secure_dbfed.fairness.sections import Measured
 from secure_dbfed.parts import Count, Figure, Part, Shared
 from secure_dbfed.registry import title_of
@@ -64,6 +67,12 @@ class SweptRun(RunReport):
         fair, max_gap = (rule.criterion, rule.max_gap) if rule else (None, None)
         return Setting(self.method, epsilon, fair, max_gap, self.variant)
 
+    def left_out_of(self, metric: str) -> list[str]:
+        """The groups that its gap does not compare, but for a catch-all that shows no rows."""
+        empty = {one.name for one in self.groups if is_catch_all(one.name) and not one.rows}
+        named = (self.unmeasured_groups or {}).get(metric, ())
+        return [name for name in named if name not in empty]
+
 
 class OfSetting(Part):
     method: Shared[str]
@@ -102,6 +111,9 @@ class SettingResult(OfSetting):
     verdicts: Shared[list[str]]
     one_class: Shared[bool]
     groups: Shared[list[GroupSpreads]]
+    # For each gap that is shown, the groups that any seed leaves out of it.
+    unmeasured_groups: Shared[dict[str, list[str]]] = Field(default_factory=dict)
+    validation_withheld: Shared[bool] = False
     pareto: Shared[bool] = False
     leakage: Shared[Spread] = Spread()
 

@@ -10,7 +10,7 @@ from secure_dbfed.fairness.criteria import metric_of
 from secure_dbfed.fairness.sections import Group
 from secure_dbfed.notices import Code, Exact, Notice
 from secure_dbfed.parts import Figure, Hidden, shown
-from secure_dbfed.report.wording import USUAL
+from secure_dbfed.report.wording import GAPS, USUAL
 from secure_dbfed.sweeps.report.sections import (
     Comparison,
     Difference,
@@ -23,6 +23,7 @@ from secure_dbfed.sweeps.report.sections import (
 )
 
 BASELINE = "fedavg"
+_ROUNDING = 1e-9
 
 
 def exposure(epsilon: float | None) -> float:
@@ -39,8 +40,11 @@ def by_setting(runs: Iterable[SweptRun]) -> dict[Setting, list[SweptRun]]:
 
 def summarise(runs: Sequence[SweptRun], criteria: Sequence[str]) -> list[SettingResult]:
     rows = figures_by_setting(runs)
-    for row, on in zip(rows, pareto_front([_costs(row, criteria) for row in rows]), strict=True):
+    groups = list(dict.fromkeys(group.name for row in rows for group in row.groups))
+    front = pareto_front([_costs(row, list(map(metric_of, criteria)), groups) for row in rows])
+    for row, on, own in zip(rows, front, by_setting(runs).values(), strict=True):
         row.pareto = on
+        row.validation_withheld = any(r.validation and r.validation.accuracy is None for r in own)
     return rows
 
 
@@ -54,10 +58,17 @@ def figures_by_setting(runs: Sequence[SweptRun]) -> list[SettingResult]:
             auc=spread([run.auc for run in own]),
             verdicts=[run.fair_target.verdict for run in own if run.fair_target],
             one_class=any((run.fair_target or run).one_class is not None for run in own),
+            unmeasured_groups={gap: left for gap in GAPS if (left := _left_out(own, gap))},
             groups=_groups(own, grouped.get(setting._replace(dp_epsilon=None), [])),
         )
         for setting, own in grouped.items()
     ]
+
+
+def _left_out(runs: Sequence[SweptRun], gap: str) -> list[str]:
+    if any(run.metric(gap) is None for run in runs):
+        return []
+    return list(dict.fromkeys(name for run in runs for name in run.left_out_of(gap)))
 
 
 def spread(values: Sequence[Figure]) -> Spread:
@@ -82,12 +93,14 @@ def pareto_front(costs: Sequence[Sequence[float] | None]) -> list[bool]:
     return [point is not None and not beaten(tuple(point)) for point in costs]
 
 
-def _costs(row: SettingResult, criteria: Sequence[str]) -> list[float] | None:
-    means = [row.spread(name).mean for name in ("accuracy", *map(metric_of, criteria))]
+def _costs(row: SettingResult, gaps: Sequence[str], groups: Sequence[str]) -> list[float] | None:
+    means = [row.spread(name).mean for name in ("accuracy", *gaps)]
     known = [mean for mean in means if isinstance(mean, float)]
     if len(known) < len(means) or row.one_class:
         return None
-    return [-known[0], *known[1:], exposure(row.dp_epsilon)]
+    # A gap that leaves a group out may be smaller for that alone.
+    left_out = [name in row.unmeasured_groups.get(gap, ()) for gap in gaps for name in groups]
+    return [-known[0], *known[1:], exposure(row.dp_epsilon), *left_out]
 
 
 def _by_seed(
@@ -135,22 +148,47 @@ def paired_differences(runs: Sequence[SweptRun]) -> list[Comparison]:
     for setting, own in grouped.items():
         pairs = _by_seed(own, grouped.get(setting._replace(method=baseline), ()))
         if pairs and setting.method != baseline:
-            found = {n: _mean([_less(a.metric(n), b.metric(n)) for a, b in pairs]) for n in USUAL}
+            found = {name: _difference(pairs, name) for name in USUAL}
             rows.append(
                 Comparison(**setting._asdict(), baseline=baseline, seeds=len(pairs), **found)
             )
     return rows
 
 
-def _mean(differences: Sequence[Figure]) -> Difference:
-    """With Student's interval at 95%."""
+def _difference(pairs: Sequence[tuple[SweptRun, SweptRun]], metric: str) -> Difference:
+    """With Student's interval at 95%, or that of the noise in the counts if it is wider.
+
+    A few seeds can agree by chance, and their own spread then hides that noise.
+    """
     from scipy import stats  # slow to import
 
-    found, count = _spread_of(differences), len(differences)
+    if any(a.left_out_of(metric) != b.left_out_of(metric) for a, b in pairs):
+        return Difference(mean=None, interval=None)  # these are gaps between different groups
+    found, count = (
+        _spread_of([_less(a.metric(metric), b.metric(metric)) for a, b in pairs]),
+        len(pairs),
+    )
     if found.deviation is None or not isinstance(found.mean, float):
         return Difference(mean=found.mean, interval=None)
-    half = float(stats.t.ppf(0.975, count - 1)) * found.deviation / math.sqrt(count)
-    return Difference(mean=found.mean, interval=[found.mean - half, found.mean + half])
+    half = max(
+        float(stats.t.ppf(0.975, count - 1)) * found.deviation / math.sqrt(count),
+        math.hypot(*(_reach(run, metric) for pair in pairs for run in pair)) / count,
+    )
+    # Exact figures of few rows can tie, which tells nothing of their spread.
+    is_known = _ROUNDING < half < math.inf
+    return Difference(
+        mean=found.mean, interval=[found.mean - half, found.mean + half] if is_known else None
+    )
+
+
+def _reach(run: SweptRun, metric: str) -> float:
+    """How far the interval of a noised figure reaches from it."""
+    if not run.test_count_noise:
+        return 0.0
+    value, ends = run.metric(metric), run.interval(metric)
+    if not (isinstance(value, float) and isinstance(ends, list)):
+        return math.inf
+    return max(abs(end - value) for end in ends)
 
 
 def sweep_notices(runs: Sequence[SweptRun], failures: Sequence[Failure]) -> list[Notice]:
