@@ -20,7 +20,7 @@ PUBLIC_WORDS = 3
 _TAGGED = PUBLIC_WORDS + TAG_WORDS  # from here: the contributors, their shares and the data
 
 _MODULUS = (1 << WORD_BITS) - 1
-_WHOLE_SHARE = 1 << 40
+_WHOLE_SHARE = 1 << 39  # every site may state a whole share, and the sum is read as signed
 
 
 class Preamble:

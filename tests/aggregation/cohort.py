@@ -22,10 +22,11 @@ def keyring(clients=3, attempt="one"):
     return _agreed(clients, attempt)
 
 
-def sealer(clients=3, *, key=None, bounds=None, fewest_sites=2, attempt="one"):
+def sealer(clients=3, *, key=None, bounds=None, steps=None, fewest_sites=2, attempt="one"):
     return EncryptedSealer(
         replace(keyring(clients, attempt), key=key or shared_key()),
         bounds={"update": 1.0} if bounds is None else bounds,
+        steps=steps,
         fewest_sites=fewest_sites,
     )
 

@@ -20,6 +20,7 @@ from secure_dbfed.errors import InputError, SecureDbfedError
 from tests.aggregation.cohort import TOPIC, sealer, summed
 
 CHUNK = 2 * DATA_WORDS
+WHOLE = {"stepped": 1.0}
 seeds = st.integers(0, 2**32)
 sizes = st.integers(0, 40) | st.sampled_from([CHUNK - 1, CHUNK, CHUNK + 1, 2**15 + 1, 70_001])
 
@@ -87,6 +88,14 @@ def test_many_clients_at_every_extreme_neither_wrap_nor_lose_accuracy(clients):
     np.testing.assert_allclose(total["update"], clients * values["update"], rtol=0, atol=1e-5)
     for name in ("counts", "narrow", "wide"):
         np.testing.assert_array_equal(total[name], clients * values[name])
+
+
+def test_the_most_clients_can_each_state_a_whole_share():
+    # Sums of counts are not weighted. Shared noise sends whole steps, here as many as can be.
+    values = {"counts": np.array([1]), "stepped": np.array([2.0**39, -(2.0**39)])}
+    total = summed([values] * MOST_CLIENTS, [1 + SHARE_TOLERANCE] * MOST_CLIENTS, steps=WHOLE)
+    for name, array in values.items():
+        np.testing.assert_array_equal(total[name], MOST_CLIENTS * array)
 
 
 def test_names_shapes_and_types_come_back_whatever_their_order():
@@ -197,6 +206,9 @@ def test_impossible_settings_are_refused(settings, message):
         ("update", 1e-9, 0, "public bound"),
         ("statistic", -1e17, 1, "beyond ±"),
         ("statistic", np.float32(1e12), 1, "beyond ±"),
+        ("statistic", np.nextafter(2.0**55, np.inf), 1, "beyond ±"),
+        ("statistic", np.float32(2**39 + 2**16), 1, "beyond ±"),
+        ("stepped", 2.0**39 + 1, 1, "beyond ±"),
         ("counts", 2**55 + 1, 1, "beyond ±"),
         ("counts", np.iinfo(np.int64).min, 1, "beyond ±"),
         ("flags", True, 1, "type bool"),
@@ -206,7 +218,7 @@ def test_impossible_settings_are_refused(settings, message):
 def test_what_cannot_be_encoded_is_refused_before_any_encryption(
     name, value, share, message, monkeypatch
 ):
-    site = sealer()
+    site = sealer(steps=WHOLE)
     monkeypatch.delattr("secure_dbfed.aggregation.bfv.Cipher.encrypt")
     array = np.zeros(3 * CHUNK, np.array(value).dtype)
     array[-2] = value
