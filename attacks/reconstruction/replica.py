@@ -1,10 +1,11 @@
 """The attacker's copy of the network, which gives gradients that can be differentiated."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from secure_dbfed.attacks.reconstruction.observation import (
@@ -54,13 +55,17 @@ class Replica:
         for parameter, values in zip(self.parameters, weights, strict=True):
             parameter.detach().copy_(values)
         self.device = self.parameters[0].device
+        self._is_recurrent = any(isinstance(one, nn.RNNBase) for one in self.network.modules())
 
     def log_probabilities(self, inputs: Tensor) -> Tensor:
         """[rows, groups * classes], each slice with a softmax of its own."""
         return self._within_slices(self._logits(inputs)).flatten(1)
 
     def _logits(self, inputs: Tensor) -> Tensor:
-        logits: Tensor = self.network(inputs)
+        # Fused attention and cuDNN's recurrent layers have no second derivative.
+        recurrence = torch.backends.cudnn.flags(False) if self._is_recurrent else nullcontext()
+        with sdpa_kernel(SDPBackend.MATH), recurrence:
+            logits: Tensor = self.network(inputs)
         if logits.shape != (len(inputs), self.objective.outputs):
             raise CannotAttackError(
                 f"the model gives logits of shape {tuple(logits.shape[1:])} for a row, "
