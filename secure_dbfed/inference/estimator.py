@@ -5,6 +5,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.utils import Tags
 
 from secure_dbfed.inference.in_use import ModelInUse, Predictions
 from secure_dbfed.inference.new_rows import Reading
@@ -43,6 +44,13 @@ class RunClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
     def predict_proba(self, X: Any) -> np.ndarray:
         return self._apply(X, decide=False).probabilities()[:, np.argsort(self.model.spec.labels)]
+
+    def __sklearn_tags__(self) -> Tags:
+        """Tools such as feature selectors refuse text and NaN unless these allow them."""
+        tags, is_table = super().__sklearn_tags__(), bool(self.model.reader.needed_columns())
+        tags.input_tags.string = tags.input_tags.categorical = is_table
+        tags.input_tags.allow_nan = is_table and self.model.spec.images is None
+        return tags
 
     def __sklearn_is_fitted__(self) -> bool:
         return True

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from sklearn.base import clone, is_classifier
 from sklearn.inspection import partial_dependence, permutation_importance
 from sklearn.metrics import get_scorer, roc_auc_score
+from sklearn.utils import get_tags
 
 import secure_dbfed
 from tests.adaptation.shifted import adapted, elsewhere
@@ -156,6 +157,9 @@ def test_scorers_are_right_whatever_the_schemas_order_of_classes(tmp_path_factor
     assert estimator.score(inputs.to_numpy(), NEW.outcome) == run.evaluate(NEW)["accuracy"]
     curve = partial_dependence(estimator, inputs, ["dose"], grid_resolution=2)["average"][0]
     assert curve[0] < curve[1]
+    takes = get_tags(estimator).input_tags
+    assert takes.string and takes.allow_nan
+    assert np.isfinite(estimator.predict_proba(inputs.assign(dose=inputs.dose.shift()))).all()
 
 
 def test_tensors_have_numbered_columns(tmp_path):
@@ -164,6 +168,7 @@ def test_tensors_have_numbered_columns(tmp_path):
     ranked = run.evaluate(data, importance=True)["importance"]
     assert {entry["column"] for entry in ranked[:3]} == {"0", "1", "2"}
     found = permutation_importance(run.estimator(), inputs.numpy(), labels.numpy(), random_state=0)
+    assert not get_tags(run.estimator()).input_tags.allow_nan
     assert set(found.importances_mean.argsort()[-3:]) == {0, 1, 2}
     with pytest.raises(secure_dbfed.InputError, match="third tensor"):
         run.evaluate(data, sensitive="sex")
