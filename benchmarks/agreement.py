@@ -38,14 +38,11 @@ REFERENCES = {
 }
 SCORER = """
 import importlib.util, json, sys
-import numpy as np, onnxruntime
+import onnxruntime
 assert importlib.util.find_spec("torch") is None, "this environment has torch"
 path, columns = json.load(sys.stdin)
 session = onnxruntime.InferenceSession(path)
-feed = {
-    one.name: np.array(columns[one.name], np.float32 if "float" in one.type else object)
-    for one in session.get_inputs()
-}
+feed = {one.name: columns[one.name] for one in session.get_inputs()}
 print(json.dumps([out.tolist() for out in session.run(["scores", "prediction"], feed)]))
 """
 ACCOUNTANT = """

@@ -7,21 +7,21 @@ from functools import lru_cache
 
 from secure_dbfed.migrations.schemas import category_text
 
-_NUMBER = re.compile(r"(?![+-]?[1-9]\d{0,2},\d{3}$)([+-]?\d{1,30})(?:[.,](\d*?)0*)?")
+NUMBER = re.compile(r"(?![+-]?[1-9]\d{0,2},\d{3}$)([+-]?\d{1,30})(?:[.,](\d*?)0*)?")
 _INVISIBLE = re.compile("[\u00ad\u200b\u200e\u200f\u2060\ufeff]")
 
 
 @lru_cache(maxsize=2**15)
 def name_key(name: str) -> str:
     """`Marital Status`, `marital_status` and `marital-status` are one column."""
-    return re.sub(r"[\s_-]+", " ", _folded(name)).strip() or name
+    return re.sub(r"[\s_-]+", " ", folded(name)).strip() or name
 
 
 def value_key(value: str) -> str:
     """`Male` is `male`, `>50K.` is `>50K`, and `1.0` and `1,0` are `1`, but `1,000` is not."""
-    text = " ".join(_folded(value).split())
+    text = " ".join(folded(value).split())
     text = text.removesuffix(".") or text
-    if number := _NUMBER.fullmatch(text):
+    if number := NUMBER.fullmatch(text):
         return f"{int(number[1])}" if not number[2] else f"{number[1]}.{number[2]}"
     return text
 
@@ -38,7 +38,7 @@ def sort_key(value: str) -> list[tuple[int, float, str]]:
     return [(0, float(p), "") if i % 2 else (1, 0.0, p) for i, p in enumerate(parts) if p]
 
 
-def _folded(text: str) -> str:
+def folded(text: str) -> str:
     if text.isascii():
         return text.lower()
     return unicodedata.normalize("NFKC", _INVISIBLE.sub("", text)).casefold()

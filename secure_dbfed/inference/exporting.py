@@ -21,9 +21,11 @@ def export_onnx(run: Run | str | Path, out: str | Path, *, client: str | int | N
         raise InputError(f"{out} already exists, and is never overwritten. Choose another --out.")
     spec = run._stored.spec
     is_table = run._reader.schema_path is not None and not spec.images
-    content = onnx_model(
-        spec, run._network(client).cpu(), run._reader._schema if is_table else None
-    )
+    network, schema = run._network(client).cpu(), run._reader._schema if is_table else None
+    origin = {"model_sha256": run._fingerprint, "positive_label": spec.classes[spec.positive]}
+    if owner := run._stored.owner(client):
+        origin["client"] = owner
+    content = onnx_model(spec, network, schema, origin)
     make_folder(out.parent)
     write_atomically(out, content)
     return out

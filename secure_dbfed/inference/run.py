@@ -24,6 +24,7 @@ from secure_dbfed.models.predictor import logits_of
 from secure_dbfed.models.spec import ModelSpec
 from secure_dbfed.notices import Code, Notice
 from secure_dbfed.results.by_attribute import add_attributes, small_among
+from secure_dbfed.results.card import fingerprint
 from secure_dbfed.results.findings import CountedRows, findings_of, report_of
 from secure_dbfed.store.fit import Scored
 from secure_dbfed.store.folder import RunFolder
@@ -180,6 +181,11 @@ class Run:
     @cached_property
     def _stored(self) -> StoredModel:
         return StoredModel.read(self._folder.model)
+
+    @cached_property
+    def _fingerprint(self) -> str:
+        """As the model card has it."""
+        return str(fingerprint(RunFolder(self._stored.path.parent)))
 
     @cached_property
     def _reader(self) -> RowReader:

@@ -48,10 +48,8 @@ def awkward(classes=2):
 
 
 def feed(session, table):
-    return {
-        one.name: table[one.name].to_numpy(np.float32 if "float" in one.type else object)
-        for one in session.get_inputs()
-    }
+    kinds = {"tensor(string)": object, "tensor(double)": np.float64, "tensor(float)": np.float32}
+    return {one.name: table[one.name].to_numpy(kinds[one.type]) for one in session.get_inputs()}
 
 
 def exported(run, folder, **options):
