@@ -91,6 +91,8 @@ def main():
     if options.utkface:
         faces = [*TRAIN, "--dataset", "utkface", "--data", options.utkface]
         faces += ["--pretrained", "--freeze-backbone"]
+        cache = tempfile.TemporaryDirectory()  # removed when the program ends
+        os.environ["SECURE_DBFED_CACHE"] = cache.name
         run([*faces, "--rounds", "1"])  # fills the caches
         trainings["UTKFace, cached features, ε=8"] = [*faces, *private]
     with tempfile.TemporaryDirectory() as folder:

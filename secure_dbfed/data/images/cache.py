@@ -1,4 +1,4 @@
-"""Where derived data is kept between runs."""
+"""Where derived data lies during a run, and on request between runs."""
 
 import os
 import stat
@@ -9,6 +9,11 @@ from platformdirs import user_cache_path
 from secure_dbfed.errors import InputError
 
 VARIABLE = "SECURE_DBFED_CACHE"
+
+
+def keeps_copies() -> bool:
+    """Copies of private images outlast a run only where the user has chosen a place for them."""
+    return bool(os.environ.get(VARIABLE))
 
 
 def cache_folder() -> Path:

@@ -1,7 +1,7 @@
 """Images decoded once into a memory-mapped file, which is named after what the sources hold.
 
 A store is two files: `KEY.pixels`, the raw uint8 images, and `KEY.json`, their index. Images that
-are only predicted on go to a nameless file, which the system removes with its last use.
+are not to be kept go to a nameless file, which the system removes with its last use.
 """
 
 import errno
@@ -25,7 +25,7 @@ from filelock import FileLock
 
 from secure_dbfed.data.hashing import hashes
 from secure_dbfed.data.images import decoding
-from secure_dbfed.data.images.cache import cache_folder, unwritable
+from secure_dbfed.data.images.cache import cache_folder, keeps_copies, unwritable
 from secure_dbfed.errors import InputError
 from secure_dbfed.progress import track
 from secure_dbfed.storage import Document, write_atomically
@@ -46,6 +46,8 @@ class ImageStore:
     key: str  # of the sources' bytes, the size and the decoder
     pixels: np.ndarray = field(repr=False)  # uint8 [N, 3, S, S], on disk
     units: np.ndarray = field(repr=False)  # equal where the pixels are equal
+    # By backbone, so that the trainings of a sweep or an audit compute them once.
+    features: dict[str, np.ndarray] = field(default_factory=dict, repr=False)
 
     @cached_property
     def hashes(self) -> np.ndarray:
@@ -85,7 +87,7 @@ def store_images(sources: Sequence[Source], size: int, *, keep: bool = True) -> 
     path, distinct = folder / f"{key}.pixels", [(d, by_digest[d]) for d in digests]
     try:
         folder.mkdir(mode=0o700, exist_ok=True)
-        if keep:
+        if keep and keeps_copies():
             with FileLock(path.with_suffix(".lock")):  # a second run waits, and finds it ready
                 index = _intact_index(path) or _build(path, distinct, size)
                 pixels = _mapped(path, index, size)

@@ -7,11 +7,14 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from PIL import Image
+from torch import nn
 
 from secure_dbfed.data.images import cache, decoding
+from secure_dbfed.data.images.inputs import ImageInputs
 from secure_dbfed.data.images.store import UNREAD, store_images
 from secure_dbfed.errors import InputError
 from secure_dbfed.progress import showing_progress
+from secure_dbfed.stages.network.features import FeatureExtractor
 from tests.data.images.layouts import picture
 
 
@@ -209,3 +212,13 @@ def test_a_full_disk_is_found_before_decoding(files, decodings, monkeypatch):
 def test_the_size_is_bounded(files, size):
     with pytest.raises(InputError, match="--image-size"):
         store_images(files, size)
+
+
+def test_no_copy_is_left_unless_a_cache_is_named(files, tmp_path, monkeypatch):
+    monkeypatch.delenv("SECURE_DBFED_CACHE")
+    monkeypatch.setattr(cache, "user_cache_path", lambda name, _: tmp_path / name)
+    store = store_images(files, 12).store
+    backbone = nn.Sequential(nn.Conv2d(3, 2, 12), nn.Flatten())
+    features = FeatureExtractor(backbone, "weights", None)(ImageInputs(store, np.arange(2)))
+    assert features.values.shape == (2, 2)
+    assert not [path for path in (tmp_path / "secure-dbfed").rglob("*") if path.is_file()]
