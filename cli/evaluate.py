@@ -12,8 +12,15 @@ from secure_dbfed.cli.output import require_new, show, warn_of, write_new
 @options.with_settings(options.READING)
 def evaluate(
     run: options.RunPath,
-    data: Annotated[Path, typer.Option(help="Rows with the target and the sensitive columns.")],
-    out: Annotated[Path | None, typer.Option(help="A folder to write report.json to.")] = None,
+    data: Annotated[
+        Path,
+        typer.Option(
+            help="Rows that the model was not trained on, with the target and the groups."
+        ),
+    ],
+    out: Annotated[
+        Path | None, typer.Option(help="A folder for report.json; report draws its page.")
+    ] = None,
     sensitive: Annotated[
         list[str] | None,
         typer.Option(
@@ -28,12 +35,13 @@ def evaluate(
     importance: Annotated[
         bool, typer.Option("--importance", help="Rank the input columns by shuffling each.")
     ] = False,
+    accept: options.Accept = None,
     client: options.Client = None,
     device: options.Device = None,
     as_json: options.Json = False,
     **given: Any,
 ) -> None:
-    """Measure a run's accuracy and fairness on other labelled data."""
+    """Measure a run's accuracy and fairness on labelled rows that it was not trained on."""
     if out:
         require_new(out / "report.json")
     from secure_dbfed.inference.loading import load
@@ -42,7 +50,7 @@ def evaluate(
     from secure_dbfed.storage import to_json
 
     loaded = load(run, device=device or "auto")
-    asked = options.stated(given | {"sensitive": sensitive, "bins": bins})
+    asked = options.stated(given | {"sensitive": sensitive, "bins": bins, "accept": accept})
     with showing_progress(importance):
         report = loaded.evaluate(data, client=client, importance=importance, **asked)
     if out:

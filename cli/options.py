@@ -23,6 +23,13 @@ Client = Annotated[
     str | None,
     typer.Option(help="Whose model to use in a local run, or whose calibration after personalize."),
 ]
+Accept = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="COLUMN",
+        help="Go on although this input is empty or out of range throughout; repeats, or 'all'.",
+    ),
+]
 Config = Annotated[Path | None, typer.Option(help="A TOML file; options override it.")]
 PrivateOut = Annotated[
     Path | None, typer.Option(metavar="DIR", help="The run's private folder, if it was moved.")

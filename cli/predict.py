@@ -24,6 +24,7 @@ def predict(
         list[str] | None,
         typer.Option(metavar="COLUMN", help="Copy an input column to the output; repeats."),
     ] = None,
+    accept: options.Accept = None,
     client: options.Client = None,
     features: Annotated[
         bool,
@@ -44,7 +45,7 @@ def predict(
     from secure_dbfed.storage import to_csv, to_json
 
     loaded = load(run, device=device or "auto")
-    reading = options.stated(given)
+    reading = options.stated(given | {"accept": accept})
     parts = loaded.features(data, client=client, **reading) if features else {}
     model = loaded._in_use(None if features else client)
     found = model.apply(data, Reading(**reading), keep=keep or ())

@@ -11,12 +11,14 @@ from secure_dbfed.errors import InputError
 
 
 def report(
-    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders.")],
+    runs: Annotated[
+        list[Path], typer.Argument(metavar="RUN...", help="Folders of train, adapt or evaluate.")
+    ],
     out: Annotated[Path | None, typer.Option(help="A folder to write the report to.")] = None,
     private_out: options.PrivateOut = None,
     as_json: options.Json = False,
 ) -> None:
-    """Show a run again, or several side by side."""
+    """Show a run or an evaluation again, or several side by side."""
     from secure_dbfed.report.audit.findings import read_verdicts
     from secure_dbfed.report.audit.sections import verdicts_compared, verdicts_section
     from secure_dbfed.report.blocks import Text

@@ -38,6 +38,8 @@ class Code(StrEnum):
     SOURCE_ONLY_IS_BETTER = "source-only-is-better", "high", "figures"
     ONE_CLASS_ON_TARGET = "one-class-on-target", "high", "figures"
     DELTA_TOO_LARGE = "delta-too-large", "high", "figures"
+    TARGET_GIVEN_AWAY = "target-given-away", "high", "figures"  # never in a private run
+    CHANGED_COLUMNS = "changed-columns", "high", "figures"  # of the rows given to `evaluate`
     TESTED_ON_TRAINING_ROWS = "tested-on-training-rows", "high", "settings"
     SUM_OF_FEW_SITES = "sum-of-few-sites", "high", "settings"
     POOLED = "pooled", "high", "settings"

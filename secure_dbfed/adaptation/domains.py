@@ -13,6 +13,7 @@ import numpy as np
 from secure_dbfed.data import roles
 from secure_dbfed.data.encoding import encode_inputs, require_few_inputs
 from secure_dbfed.data.examples import Dataset, Domain, Examples, Inputs, Notices
+from secure_dbfed.data.giveaways import warn_of_giveaways
 from secure_dbfed.data.hashing import cell_hashes, one_for_each, row_hashes, text_hashes
 from secure_dbfed.data.images.dataset import image_schema, images_to_predict
 from secure_dbfed.data.images.inputs import ImageInputs
@@ -90,6 +91,8 @@ def prepare_domains(
     schema = described["schema"]
     if not how.image_column:
         require_few_inputs(schema, how.scaling_for(schema))
+        if sources:
+            warn_of_giveaways([*sources.values()], schema, notices, private=how.split.is_private)
     members = []
     for index, (name, own) in enumerate(read.items()):
         domain = _domain(name, index, own, people[name], schema, how, notices)

@@ -123,6 +123,14 @@ def require_few_inputs(schema: Schema, scaling: Scaling | None = None) -> None:
         )
 
 
+def require_inputs(table: Table, schema: Schema) -> None:
+    if lacking := [column.name for column in schema.inputs if column.name not in table]:
+        raise InputError(
+            f"{table.name} lacks the column(s) {listing(lacking)}, which the model needs. "
+            f"It has {listing(table.header.values())}. Add or rename them."
+        )
+
+
 @dataclass(frozen=True)
 class ColumnInputs:
     """One number for each cell. That takes far less memory than the encoded rows."""
@@ -144,11 +152,7 @@ class ColumnInputs:
         """The tables' rows, in turn. Cells that the schema did not foresee go to `notes`."""
         columns = schema.inputs
         for table in tables:
-            if lacking := [column.name for column in columns if column.name not in table]:
-                raise InputError(
-                    f"{table.name} lacks the column(s) {listing(lacking)}, which the model needs. "
-                    f"It has {listing(table.header.values())}. Add or rename them."
-                )
+            require_inputs(table, schema)
         numbers_of = partial(read_leniently, notes=notes) if lenient else read_numbers
 
         def read(table: Table, column: Column) -> np.ndarray:

@@ -190,6 +190,7 @@ class Dataset:
     test_sites: np.ndarray | None = None
     validation_sites: np.ndarray | None = None
     units: Units | None = None  # of the clients' rows, one client after another
+    coverage: dict[str, dict[str, float]] | None = None  # from exact rows, so never under DP
 
     def ownership(self) -> Ownership:
         sites, rows = list(self.clients), len(self.test)

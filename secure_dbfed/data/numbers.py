@@ -91,6 +91,14 @@ def read_leniently(table: Table, column: str, missing: set[str], notes: list[str
     return np.asarray(values)
 
 
+def numbers_or_nan(table: Table, column: str, missing: set[str]) -> np.ndarray:
+    """One float for each row, for a check that leaves any refusal to the encoding."""
+    try:
+        return read_numbers(table, column, missing)
+    except InputError:
+        return np.asarray(each_by_itself(table, column, missing)[table[column].codes])
+
+
 def _require_one_scale(table: Table, column: str, values: np.ndarray) -> None:
     """Beside 12%, a bare 0.15 is a share, but a bare 15 has probably lost its sign."""
     percent = np.asarray(pc.ends_with(table[column].texts, "%")) & np.isfinite(values)

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import pairwise, product
 from typing import Any
 
@@ -77,6 +77,10 @@ def group_names(schema: Schema) -> list[str]:
             f"{listing(schema.sensitive)} makes {count:,} groups, and the limit is {MOST_GROUPS}. "
             "Cross fewer --sensitive columns, or merge some values."
         )
+    return crossed(attributes)
+
+
+def crossed(attributes: Iterable[Sequence[str]]) -> list[str]:
     return [" & ".join(names) for names in product(*attributes)]
 
 
@@ -128,8 +132,8 @@ def read_groups(table: Table, schema: Schema) -> np.ndarray:
     groups = np.zeros(len(table), np.int64)
     for name in schema.sensitive:
         codes = _codes(table, schema, name)
-        crossed = groups * len(levels(schema.column(name))) + codes
-        groups = np.where((groups == ABSENT) | (codes == ABSENT), ABSENT, crossed)
+        joint = groups * len(levels(schema.column(name))) + codes
+        groups = np.where((groups == ABSENT) | (codes == ABSENT), ABSENT, joint)
     return groups
 
 

@@ -65,6 +65,10 @@ class Column(Document):
     categories: Texts | None = None
     pooled: bool = False  # values that are not listed count as "(other)"
     missing: Texts = ()  # beside the schema's markers
+    # The share of rows with a value, and of those values that are listed or in bounds. They never
+    # come from exact rows, since a user may declare the schema public.
+    filled: float | None = Field(default=None, ge=0, le=1)
+    known: float | None = Field(default=None, ge=0, le=1)
     reason: str | None = None  # why it is ignored
 
     @model_validator(mode="after")

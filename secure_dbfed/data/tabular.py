@@ -7,9 +7,11 @@ from pathlib import Path
 import numpy as np
 
 from secure_dbfed.data import roles
+from secure_dbfed.data.coverage import coverage_of
 from secure_dbfed.data.encoding import at_resolution
 from secure_dbfed.data.examples import Dataset, Notices, Units
 from secure_dbfed.data.faults import Faults
+from secure_dbfed.data.giveaways import warn_of_giveaways
 from secure_dbfed.data.hashing import cell_hashes, mixed, row_hashes
 from secure_dbfed.data.partitions import Owners, Placement, Split, owners_among, require_few_clients
 from secure_dbfed.data.people import read_people
@@ -55,6 +57,9 @@ def tabular_dataset(
 
     examples, kept = labelled_examples(tables, schema, notices, people=own)
     split.require_variety(examples.labels, examples.groups)
+    private = split.is_private or split.by_position  # an earlier release's split does not tell
+    warn_of_giveaways(tables, schema, notices, private=private)
+    described["coverage"] = None if private else coverage_of(tables, schema)
     left_out, held = rows - len(kept), None
     if test is not None:
         _check_apart(test, tables, notices, split)

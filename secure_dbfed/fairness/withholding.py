@@ -293,5 +293,5 @@ def _withheld_notices(table: NoisedTable) -> Iterator[Notice]:
         f"{found} To know a rate within {USEFUL_REACH:g} would take about "
         f"{rows_needed(table.deviation, classes):,} test rows in a group, and {in_a_class:,} of an "
         "outcome for the rates within it. Add rows, raise --dp-epsilon, or use the evaluate "
-        "command on rows that you hold.",
+        "command on rows that the model was not trained on.",
     )

@@ -17,8 +17,8 @@ class RunClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     It takes a data frame, or an array whose columns are `feature_names_in_`.
     """
 
-    def __init__(self, model: ModelInUse) -> None:
-        self.model = model
+    def __init__(self, model: ModelInUse, reading: Reading) -> None:
+        self.model, self.reading = model, reading
 
     @property
     def classes_(self) -> np.ndarray:
@@ -63,4 +63,4 @@ class RunClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         rows = np.array(rows, object) if isinstance(rows, list) else rows
         if names and isinstance(rows, np.ndarray) and rows.shape[1:] == (len(names),):
             rows = pd.DataFrame(rows, columns=names).infer_objects()
-        return self.model.apply(rows, Reading(), decide=decide)
+        return self.model.apply(rows, self.reading, decide=decide)

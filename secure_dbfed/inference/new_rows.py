@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
 from pathlib import Path
@@ -11,19 +11,28 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from secure_dbfed.data.encoding import inputs_to_predict, width_of
+from secure_dbfed.data.coverage import Coverage
+from secure_dbfed.data.encoding import inputs_to_predict, require_inputs, width_of
 from secure_dbfed.data.examples import Examples, Inputs, Notices
 from secure_dbfed.data.grouping import Grouping
 from secure_dbfed.data.images.dataset import folder_table, images_to_predict, labelled_images
 from secure_dbfed.data.people import read_people
 from secure_dbfed.data.preparation import labelled_examples
 from secure_dbfed.data.reading import ReadOptions, read_table
-from secure_dbfed.data.roles import ABSENT, group_names, read_groups, read_roles, with_groups_of
-from secure_dbfed.data.schema import Schema
+from secure_dbfed.data.roles import (
+    ABSENT,
+    crossed,
+    group_names,
+    read_groups,
+    read_roles,
+    with_groups_of,
+)
+from secure_dbfed.data.schema import POOLED, Schema
 from secure_dbfed.data.spelling import name_key
 from secure_dbfed.data.table import Table
 from secure_dbfed.data.tensors import is_array, tensor_examples, tensor_inputs
 from secure_dbfed.errors import InputError, listing
+from secure_dbfed.inference.changed_columns import check_columns
 from secure_dbfed.models.spec import ModelSpec, encoding_digest
 from secure_dbfed.notices import Code, Notice
 from secure_dbfed.results.by_attribute import Attributes, attributes_of
@@ -40,6 +49,7 @@ class Reading(NamedTuple):
     decimal: str | None = None
     sheet: str | None = None
     missing: Sequence[str] = ()
+    accept: Sequence[str] = ()  # columns that may be empty, or unlike those of training
 
 
 class Unlabelled(NamedTuple):
@@ -66,13 +76,32 @@ class Labelled(NamedTuple):
     warnings: list[Notice]
     attributes: Attributes
     regrouped: bool = False  # the groups are by other columns than in training
-    rule_groups: np.ndarray | None = None  # then the model's own, if its rule reads them
+    rule_groups: np.ndarray | None = None  # the model's own, where its rule needs other ones
+
+    def without_empty_pools(self) -> "Labelled":
+        """Training keeps the group "(other)" in case a row needs it, and here none may."""
+        if not self.attributes:
+            return self
+        groups = self.examples.groups
+        codes = np.unravel_index(groups, [len(names) for names in self.attributes.values()])
+        attributes = {
+            column: names[:-1] if names[-1] == POOLED and own.max() < len(names) - 1 else names
+            for (column, names), own in zip(self.attributes.items(), codes, strict=True)
+        }
+        places = np.ravel_multi_index(codes, [len(names) for names in attributes.values()])
+        return self._replace(
+            examples=replace(self.examples, groups=np.asarray(places)),
+            groups=crossed(attributes.values()),
+            attributes=attributes,
+            rule_groups=self.rule_groups if self.regrouped else groups,
+        )
 
 
 @dataclass
 class RowReader:
     spec: ModelSpec
     schema_path: Path | None  # a run on tensors has none
+    coverage: Coverage  # of the inputs in training, where the report has it
     told: set[str] | None = None  # if given, each warning is logged once
 
     def attributes(self) -> Attributes:
@@ -118,7 +147,8 @@ class RowReader:
                 f"{read.blank_lines[0]}. "
                 + ("They get no prediction." if skips else "All their inputs count as missing.")
             )
-        self._tell(read.notes)
+        changed = self._checked(read, schema, reading)
+        self._tell([*read.notes, *map(str, changed)])
         if not skips:
             return self._encoded(table, schema, with_groups)._replace(kept=kept)
         found = self._encoded(read, schema, with_groups)
@@ -144,7 +174,7 @@ class RowReader:
                     "that you want compared as the third tensor."
                 )
             if grouping.differs_from(self._schema):
-                return self._regrouped(data, reading, grouping)
+                return self._regrouped(data, reading, grouping).without_empty_pools()
         rows = self._triple(data) if isinstance(data, tuple | list) else self._table(data, reading)
         if unseen := [group for group in rows.groups if group not in self.spec.groups]:
             if self.spec.needs_groups:
@@ -153,7 +183,7 @@ class RowReader:
                 )
             text = f"The groups {listing(unseen)} were not seen in training."
             rows.warnings.append(Notice.of(Code.UNSEEN_GROUPS, text))
-        return rows
+        return rows.without_empty_pools()
 
     def _triple(self, data: Any) -> Labelled:
         examples, spec = tensor_examples("the data", data), self.spec
@@ -170,6 +200,7 @@ class RowReader:
                 "target and the groups; predict needs neither."
             )
         schema = with_groups_of(table, self._schema.also_missing(reading.missing))
+        notices.warnings += self._checked(table, schema, reading)
         people = self._people(table, notices.warnings)
         if images := self.spec.images:
             examples = labelled_images(table, schema, notices, **images.model_dump(), people=people)
@@ -194,9 +225,9 @@ class RowReader:
                 f"No row of {table.name} has all of {listing(schema.roles)}. Fill them in, or "
                 "choose another --sensitive column."
             )
+        warnings = self._checked(table, trained, reading)
         self._tell(table.notes)
         rows = self._encoded(table.select(np.flatnonzero(usable)), trained, self.spec.needs_groups)
-        warnings: list[Notice] = []
         columns = (
             one for one in (labels, groups, self._people(table, warnings)) if one is not None
         )
@@ -208,6 +239,10 @@ class RowReader:
         return Labelled(
             table.base_name, examples, names, left_out, warnings, attributes, True, rows.groups
         )
+
+    def _checked(self, table: Table, schema: Schema, reading: Reading) -> list[Notice]:
+        require_inputs(table, schema)
+        return check_columns(table, schema, self.coverage, self.spec.scaling, reading.accept)
 
     def _people(self, table: Table, warnings: list[Notice]) -> np.ndarray | None:
         if (person := self._schema.person) and person not in table:

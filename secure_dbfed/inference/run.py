@@ -26,11 +26,12 @@ from secure_dbfed.notices import Code, Notice
 from secure_dbfed.results.by_attribute import add_attributes, small_among
 from secure_dbfed.results.card import fingerprint
 from secure_dbfed.results.findings import CountedRows, findings_of, report_of
+from secure_dbfed.storage import read_mapping
 from secure_dbfed.store.fit import Scored
-from secure_dbfed.store.folder import RunFolder
+from secure_dbfed.store.folder import DAMAGED, RunFolder
 from secure_dbfed.store.model import StoredModel, place_of
 from secure_dbfed.store.personal import personalized, read_personal
-from secure_dbfed.store.report import Provenance, Report, RunReport
+from secure_dbfed.store.report import Card, Provenance, Report, RunReport
 
 if TYPE_CHECKING:
     from secure_dbfed.inference.estimator import RunClassifier
@@ -43,8 +44,9 @@ class Run:
     """Get one from `train`, `adapt`, `resume` or `load`. `report` is the content of report.json.
 
     Its methods take a file, a data frame or a tensor. A run on images also takes a folder of them.
-    `reading` stands for the options `encoding`, `decimal`, `sheet` and `missing`. `client` picks a
-    site's own model in a local run, and its own calibration after `personalize`.
+    `reading` stands for the options `encoding`, `decimal`, `sheet` and `missing`, and for `accept`:
+    the columns that may be empty or out of range throughout. `client` picks a site's own model in
+    a local run, and its own calibration after `personalize`.
     """
 
     _kind: ClassVar[type[Report]] = RunReport
@@ -80,13 +82,13 @@ class Run:
         """
         return self._in_use(client).apply(data, Reading(**reading), decide=False).probabilities()
 
-    def estimator(self, *, client: str | int | None = None) -> "RunClassifier":
+    def estimator(self, *, client: str | int | None = None, **reading: Any) -> "RunClassifier":
         """A fitted scikit-learn classifier, for scorers and for `sklearn.inspection`."""
         from secure_dbfed.inference.estimator import RunClassifier  # slow to import
 
         # scikit-learn predicts many times over, which would repeat each warning.
         reader = replace(self._reader, told=set())
-        return RunClassifier(replace(self._in_use(client), reader=reader))
+        return RunClassifier(replace(self._in_use(client), reader=reader), Reading(**reading))
 
     def evaluate(
         self,
@@ -99,7 +101,7 @@ class Run:
         importance: bool = False,
         **reading: Any,
     ) -> dict[str, Any]:
-        """The report's metrics, and any of your own, on labelled rows.
+        """The report's metrics, and any of your own, on labelled rows that training never saw.
 
         `sensitive` and `bins` compare the groups of any columns, in place of those of training.
         `importance` ranks the input columns. Tensors are passed as (inputs, labels, groups).
@@ -115,11 +117,13 @@ class Run:
         logits = logits_of(spec, model.network, examples.inputs)
         scored = Scored(logits, examples.labels, examples.groups, rows.rule_groups, examples.people)
         counts = CountedRows.exact(spec, scored, rows.groups)
-        notices = [*rows.warnings, *self._caveats(model, rows)]
+        notices = [*rows.warnings, *self._caveats(model, rows), *self._if_trained_on(data)]
         own_metrics = own.values([(spec, scored)], notices, rows.groups)
         findings = (self._other_findings if rows.regrouped else self._findings)(spec, counts)
         report = report_of(self._kind, self._provenance(model, rows), spec, findings, notices)
         add_attributes(report, counts, rows.attributes)
+        if isinstance(report, RunReport):
+            report.card = Card(model_sha256=self._fingerprint)
         if own_metrics:
             report.metrics = own_metrics
         if model.client:
@@ -163,10 +167,23 @@ class Run:
                 f"{listing(self._stated.data.sensitive)}, and promises nothing for these.",
             )
 
+    def _if_trained_on(self, data: Any) -> Iterator[Notice]:
+        """A run keeps the paths of its files, and nothing by which to know a row."""
+        if not (isinstance(data, str | Path) and self._folder.config.exists()):
+            return
+        settings = read_mapping(self._folder.config, DAMAGED)
+        trained = [*settings.get("data", ()), *settings.get("source", ())]
+        if Path(data).resolve() in {Path(path).resolve() for path in trained}:
+            yield Notice.of(
+                Code.TESTED_ON_TRAINING_ROWS,
+                f"The model was trained on {Path(data).name}, so these figures flatter it. "
+                "Evaluate it on rows that it has not seen.",
+            )
+
     def _findings(self, spec: ModelSpec, counts: CountedRows) -> Findings:
         target = self._stated.fair_target
         unseen = [name for name in counts.names.groups if name not in spec.groups]
-        small = [*self._stated.small_groups, *unseen]
+        small = [name for name in self._stated.small_groups if name in counts.names.groups] + unseen
         return findings_of(spec, counts, (target.fit, []) if target else None, small_groups=small)
 
     def _other_findings(self, spec: ModelSpec, counts: CountedRows) -> Findings:
@@ -180,6 +197,10 @@ class Run:
 
     @cached_property
     def _stored(self) -> StoredModel:
+        if self._stated.is_evaluation and not self._folder.model.exists():
+            raise InputError(
+                f"{self.path} holds an evaluation, and no model. Give the folder that train wrote."
+            )
         return StoredModel.read(self._folder.model)
 
     @cached_property
@@ -189,8 +210,9 @@ class Run:
 
     @cached_property
     def _reader(self) -> RowReader:
-        has_schema = self._stated.data.target is not None
-        return RowReader(self._stored.spec, self._folder.schema if has_schema else None)
+        data = self._stated.data
+        schema = None if data.target is None else self._folder.schema
+        return RowReader(self._stored.spec, schema, data.coverage or {})
 
     def _network(self, client: str | int | None) -> nn.Sequential:
         return self._stored.network(self._model, client).to(choose_device(self._device))

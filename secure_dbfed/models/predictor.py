@@ -122,15 +122,21 @@ def predictor_of(spec: ModelSpec, network: nn.Module | None = None) -> Predictor
 
 
 def confusion_tables(
-    spec: ModelSpec, logits: Tensor, labels: np.ndarray, groups: np.ndarray, group_count: int = 0
+    spec: ModelSpec,
+    logits: Tensor,
+    labels: np.ndarray,
+    groups: np.ndarray,
+    group_count: int = 0,
+    rule_groups: np.ndarray | None = None,
 ) -> np.ndarray:
     """counts[group, true, predicted] with the model's rule, and then without it if it has one.
 
-    New rows may have more groups than the model knows.
+    New rows may have other groups than the model knows. Its rule then reads `rule_groups`.
     """
     shape = group_count or len(spec.groups), len(spec.classes)
     models = [spec, spec.model_copy(update={"rule": None})] if spec.rule else [spec]
-    predicted = (predictor_of(model).predict(logits, groups) for model in models)
+    read = groups if rule_groups is None else rule_groups
+    predicted = (predictor_of(model).predict(logits, read) for model in models)
     return np.stack([count_confusion(groups, labels, one, shape) for one in predicted])
 
 

@@ -34,6 +34,7 @@ from secure_dbfed.store.report import (
     Report,
 )
 
+_EXACT = "The figures here are exact ones of the evaluated rows, which ε does not protect."
 _HELD_OUT = "That does not cover a run's test or validation rows where it gave their exact figures."
 _LARGEST_PART = (
     "A row is trained on, validated on or tested on, so a site's ε is the largest of those parts', "
@@ -57,9 +58,9 @@ def privacy_section(report: Report) -> Blocks:
     yield Heading("Privacy")
     if privacy := report.privacy:
         yield PageOnly([Text(_in_plain_words(unit_of(privacy)))])
-        yield Text(_meaning(privacy))
-        if covers_test_rows(privacy) and not report.withholds:
-            yield Text("The figures above are exact ones of the evaluated rows, and lie outside ε.")
+        yield Text(_meaning(privacy, noised=report.withholds))
+        if not report.withholds and (report.is_evaluation or covers_test_rows(privacy)):
+            yield Text(_EXACT)
         yield from map(Text, [*across_runs(privacy), *[_DRAFTED] * privacy.schema_drafted])
         yield from what_was_spent(privacy)
     else:
@@ -102,7 +103,7 @@ def _in_plain_words(unit: str) -> str:
     )
 
 
-def _meaning(privacy: Guarantee) -> str:
+def _meaning(privacy: Guarantee, *, noised: bool) -> str:
     epsilon, delta, unit = privacy.epsilon, privacy.delta, unit_of(privacy)
     rounded_up = float(Context(3, ROUND_CEILING).create_decimal(repr(math.exp(epsilon))))
     factor = f"{rounded_up:,.0f}" if 100 <= rounded_up < 1e6 else f"{rounded_up:.3g}"
@@ -124,9 +125,8 @@ def _meaning(privacy: Guarantee) -> str:
     )
     everyone = (
         "That holds for anyone in the data that the run read, whether they were trained on, "
-        "validated on or tested on. It covers the model and the run's report, so counts in it are "
-        "approximate."
-    )
+        "validated on or tested on. It covers the model"
+    ) + (" and the run's report, so counts in it are approximate." if noised else ".")
     sentences = [meaning, *[everyone] * covers_test_rows(privacy), example]
     return " ".join([*sentences, *_at_two_sites(privacy), *shared])
 

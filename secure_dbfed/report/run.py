@@ -16,6 +16,7 @@ from secure_dbfed.report.blocks import (
     Table,
     Text,
     Verbatim,
+    Verdict,
 )
 from secure_dbfed.report.fairness import by_attribute, fairness, target_verdict
 from secure_dbfed.report.html import page
@@ -31,12 +32,18 @@ _NETWORKS = {
 }
 _MONITORED = {"loss": "log loss", "accuracy": "accuracy", "auc": "AUC"}
 _UNKNOWN = "Not recorded"
+_OF_OTHER_ROWS = (
+    "These figures measure a finished model on the rows of another file. They hold only if the "
+    "model was not trained on those rows."
+)
+_SMALL_CELLS = "The figures are exact, and this page only hides those that rest on a few people."
 
 
 def describe_run(content: Section) -> Blocks:
     """For the terminal, where nothing is hidden."""
     report = RunReport.model_validate(content)
     yield Heading(setting(report), 1)
+    yield from [Text(_OF_OTHER_ROWS)] * report.is_evaluation
     yield from protection.of_sweep(report.privacy)
     yield from map(Text, _schedule(report))
     if ranking := verdict.of_ranking(report):
@@ -46,9 +53,12 @@ def describe_run(content: Section) -> Blocks:
     yield from _results(report)
 
 
-def run_page(content: Section, config: str, audit: Sequence[Finding] = ()) -> str:
-    """`content` is that of report.json, and `config` the text of config.toml."""
-    return page("Model card", _card(shareable(RunReport.model_validate(content)), config, audit))
+def run_page(content: Section, config: str | None, audit: Sequence[Finding] = ()) -> str:
+    """`content` is that of report.json, and `config` the text of any config.toml beside it."""
+    report = shareable(RunReport.model_validate(content))
+    if report.is_evaluation:
+        return page("Evaluation", _evaluation(report))
+    return page("Model card", _card(report, config, audit))
 
 
 def _results(report: RunReport) -> Blocks:
@@ -77,12 +87,15 @@ def _results(report: RunReport) -> Blocks:
 
 def evaluation_sections(report: Report) -> Blocks:
     """What `evaluate` adds to any kind of report."""
+    for attribute in report.by_attribute:
+        yield from by_attribute(attribute)
+    yield from importance(report)
 
+
+def importance(report: Report) -> Blocks:
     def drop(mean: float | None, deviation: float | None) -> str:
         return figure(None) if mean is None else f"{mean:z.4f} ± {deviation:.4f}"
 
-    for attribute in report.by_attribute:
-        yield from by_attribute(attribute)
     if report.importance is not None:
         rows = [
             [
@@ -101,7 +114,27 @@ def evaluation_sections(report: Report) -> Blocks:
         )
 
 
-def _card(report: RunReport, config: str, audit: Sequence[Finding]) -> Blocks:
+def _evaluation(report: RunReport) -> Blocks:
+    yield Heading(setting(report), 1)
+    yield Text(_OF_OTHER_ROWS)
+    yield from protection.of_sweep(report.privacy)
+    yield Facts(_fingerprint(report))
+    verdicts = [
+        verdict.of_ranking(report) or verdict.of_accuracy(report),
+        verdict.of_fairness(report),
+        Verdict("Privacy", "caution", "No ε covers the evaluated rows", _SMALL_CELLS),
+    ]
+    yield from verdict.verdict_section(verdicts, report.notices)
+    yield from _results(report)
+    yield from importance(report)
+
+
+def _fingerprint(report: RunReport) -> dict[str, str]:
+    found = report.card.model_sha256 or _UNKNOWN
+    return {"Model fingerprint": f"{found}\nSHA-256 of model.safetensors"}
+
+
+def _card(report: RunReport, config: str | None, audit: Sequence[Finding]) -> Blocks:
     card = report.card
     unstated = f"It predicts {report.data.target or 'a class'}. Its intended use is not stated."
     yield Heading(setting(report), 1)
@@ -111,7 +144,7 @@ def _card(report: RunReport, config: str, audit: Sequence[Finding]) -> Blocks:
             "Purpose": card.purpose or unstated,
             "Date (UTC)": card.date or _UNKNOWN,
             "Version": f"secure-dbfed {card.version}" if card.version else _UNKNOWN,
-            "Model fingerprint": f"{card.model_sha256 or _UNKNOWN}\nSHA-256 of model.safetensors",
+            **_fingerprint(report),
         }
     )
     if not card.purpose:
@@ -207,7 +240,9 @@ def _schedule(report: RunReport) -> Iterator[str]:
         )
 
 
-def origin(report: Report, command: str, config: str) -> Blocks:
+def origin(report: Report, command: str, config: str | None) -> Blocks:
+    if config is None:
+        return
     if federation := report.federation:
         yield Heading("How it was made")
         yield Text(

@@ -196,6 +196,8 @@ def _hide_totals(report: Report) -> None:
         report.intervals["accuracy"] = Hidden()
     if isinstance(report.majority_class_accuracy, Hidden):
         hide_scores(report)
+    if Hidden in (type(report.accuracy), type(report.majority_class_accuracy)):
+        report.importance = None  # it is a difference of the hidden figures
 
 
 def _hide_target(report: Report, target: FairTarget, original: Report) -> None:

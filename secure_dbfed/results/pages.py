@@ -26,7 +26,8 @@ def page_of(folder: RunFolder) -> str:
     They come from exact rows, so they stay out of a folder that may be handed on.
     """
     content, audit = folder.read_report(), [] if folder.is_split else read_verdicts(folder.audit)
-    config = folder.config.read_text("utf-8")
+    # The folders that `evaluate` and `report` write have no config.
+    config = folder.config.read_text("utf-8") if folder.config.exists() else None
     if adapt_page := _of_adaptation(content, "adapt_page"):
         return str(adapt_page(content, config, folder.read_feature_plot(), audit))
     if "card" not in content:

@@ -192,6 +192,8 @@ def provenance_of(
     )
     if (counts := outcome.evaluated) and counts.noise:
         data.test_rows = CountedRows.of(outcome.state.spec.vocabulary, counts).noised().totals.rows
+    if dataset.coverage and not privacy:
+        data.coverage = dataset.coverage
     if dataset.by_person:
         data.counted = "people" if privacy else "rows"
         data.person = schema.person if schema else None

@@ -12,6 +12,7 @@ from secure_dbfed.core.cell_queries import Bins, Extremes, Magnitudes, Values
 from secure_dbfed.core.cells import PrivateCells
 from secure_dbfed.data import roles
 from secure_dbfed.data.appearance import named_as_identifier
+from secure_dbfed.data.coverage import rounded_share
 from secure_dbfed.data.drafting import rounded_outward, with_found
 from secure_dbfed.data.examples import Notices
 from secure_dbfed.data.numbers import number_like
@@ -212,7 +213,9 @@ class _Draft:
         # Amounts with a marker such as M99 repeat too seldom to be codes.
         are_amounts = numbers > self.units / 2 and listed_numbers < numbers / 5 and len(words) < 2
         if name in self.ranges and (are_amounts or name not in self.categorical):
-            return _number(column, self.ranges[name], words)
+            column = _number(column, self.ranges[name], words)
+            filled = min(numbers, self.units - self.missing[name])
+            return column if name in self.alike else _noting(column, filled=filled / self.units)
         if values and column.type != "number":
             return self._category(name, MOST_CATEGORIES)
         return Column(name=name, type="ignore", reason=_TOO_RARE)
@@ -220,7 +223,13 @@ class _Draft:
     def _category(self, name: str, most: int) -> Column:
         kept = sorted((text for text, _ in self.values[name].most_common(most)), key=sort_key)
         found = {"type": "category", "categories": kept, "pooled": True}
-        return with_found(self.open[name], **found)
+        column = with_found(self.open[name], **found)
+        if name in self.roles:
+            return column
+        filled = self.units - self.missing[name]
+        if self.open[name].type != "category":  # or its missing cells were never counted
+            column = _noting(column, filled=filled / self.units)
+        return _noting(column, known=sum(self.values[name][text] for text in kept) / max(filled, 1))
 
     def _role(self, name: str) -> Column:
         values, rough = self.values[name], self.ranges.get(name)
@@ -283,6 +292,12 @@ class _Draft:
                 "At this ε the rows are few for drafting a schema, so bounds are rough and rarer "
                 "values are pooled. Declaring a schema with --schema would get accuracy back.",
             )
+
+
+def _noting(column: Column, **shares: float) -> Column:
+    """`predict` then knows how many empty or unlisted cells are ordinary."""
+    found = {key: rounded_share(v) for key, v in shares.items() if getattr(column, key) is None}
+    return with_found(column, **found)
 
 
 def _merged(counts: Mapping[str, int]) -> Counter[str]:

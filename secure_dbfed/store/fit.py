@@ -8,7 +8,7 @@ import torch
 
 from secure_dbfed.data.examples import Ownership
 from secure_dbfed.fairness.cell_sizes import cell_sizes
-from secure_dbfed.fairness.confusion import Margins, count_confusion
+from secure_dbfed.fairness.confusion import Margins
 from secure_dbfed.fairness.person_bootstrap import resampled_margins
 from secure_dbfed.fairness.scoring import ScoreCounts
 from secure_dbfed.fairness.sections import (
@@ -80,10 +80,8 @@ class Scored:
         return np.unique(self.people, return_index=True)[1]
 
     def counts(self, spec: ModelSpec, group_count: int = 0) -> np.ndarray:
-        if self.rule_groups is None:
-            return confusion_tables(spec, self.logits, self.labels, self.groups, group_count)
-        shape = group_count, len(spec.classes)
-        return count_confusion(self.groups, self.labels, self.predictions(spec), shape)[None]
+        rows = self.logits, self.labels, self.groups
+        return confusion_tables(spec, *rows, group_count, self.rule_groups)
 
 
 @dataclass(frozen=True)

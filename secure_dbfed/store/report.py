@@ -121,6 +121,7 @@ class DataReport(Part):
     training_rows: Shared[int]
     test_rows: Shared[int | None]
     rows_left_out: int | None
+    coverage: dict[str, dict[str, float]] | None = None  # of the inputs; only without DP
     clients: Shared[Sequence[SiteRows]]
     counted: Shared[str] = "rows"  # what `training_rows` and the clients' `rows` count: or "people"
     person: Shared[str | None] = None
@@ -223,11 +224,11 @@ class Attribute(Assessment):
 
 
 class Importance(Part):
-    column: str
-    auc_drop: float | None
-    auc_drop_deviation: float | None
-    accuracy_drop: float | None
-    accuracy_drop_deviation: float | None
+    column: Shared[str]
+    auc_drop: Shared[float | None]
+    auc_drop_deviation: Shared[float | None]
+    accuracy_drop: Shared[float | None]
+    accuracy_drop_deviation: Shared[float | None]
 
 
 class Provenance(Part):
@@ -268,7 +269,11 @@ class Report(Noticed, Findings, Provenance):
     client: Shared[str | None] = None  # whose model or calibration `evaluate` used
     source_only_accuracy: Shared[Figure] = None  # of `adapt`
     by_attribute: Sequence[Attribute] = ()
-    importance: list[Importance] | None = None
+    importance: Shared[list[Importance] | None] = None
+
+    @property
+    def is_evaluation(self) -> bool:
+        return self.training is None
 
     def provenance(self) -> Provenance:
         return Provenance(**{name: getattr(self, name) for name in Provenance.model_fields})

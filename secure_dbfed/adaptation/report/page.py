@@ -17,7 +17,7 @@ from secure_dbfed.report.audit.sections import audit_verdict
 from secure_dbfed.report.blocks import Blocks, Cell, Heading, Image, Table, Text, Tone, Verdict
 from secure_dbfed.report.fairness import fairness
 from secure_dbfed.report.html import page
-from secure_dbfed.report.run import origin
+from secure_dbfed.report.run import importance, origin
 from secure_dbfed.report.shareable import shareable
 from secure_dbfed.report.verdict import accuracy_tone, verdict_section
 from secure_dbfed.report.wording import (
@@ -65,7 +65,7 @@ def describe_adaptation(content: Section) -> Blocks:
 
 
 def adapt_page(
-    content: Section, config: str, plot: bytes | None, audit: Sequence[Finding] = ()
+    content: Section, config: str | None, plot: bytes | None, audit: Sequence[Finding] = ()
 ) -> str:
     """`config` is the text of config.toml, and `plot` the content of features.png."""
     report = shareable(AdaptReport.model_validate(content))
@@ -81,7 +81,7 @@ def adapt_page(
             "the probes find."
         )
         blocks.append(Image("png", plot, caption))
-    blocks += [*_protections(report), *origin(report, "adapt", config)]
+    blocks += [*importance(report), *_protections(report), *origin(report, "adapt", config)]
     return page("Adaptation report", blocks)
 
 

@@ -1,0 +1,49 @@
+"""How many cells of an input tell the model something: a listed category, or a number in bounds."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from secure_dbfed.data.numbers import numbers_or_nan
+from secure_dbfed.data.scalings import Scaling
+from secure_dbfed.data.schema import Column, Schema
+from secure_dbfed.data.spelling import category_places
+from secure_dbfed.data.table import Table
+
+Coverage = dict[str, dict[str, float]]  # by input, its `filled` and `known` as a schema has them
+
+
+class Covered(NamedTuple):
+    filled: int  # cells that are not missing
+    known: int  # of those, the ones that the schema foresaw
+
+
+def covered(
+    table: Table, schema: Schema, column: Column, scaling: Scaling | None = None
+) -> Covered:
+    missing = schema.missing_keys(column)
+    if column.type != "number":
+        counts = table[column.name].key_counts(missing)
+        listed = category_places(column.categories or ())
+        return Covered(counts.total(), sum(n for key, n in counts.items() if key in listed))
+    assert column.min is not None and column.max is not None
+    numbers = numbers_or_nan(table, column.name, missing)
+    known = filled = ~np.isnan(numbers)
+    if scaling in (None, "bounds"):  # the others use no bounds
+        known = (column.min <= numbers) & (numbers <= column.max)
+    return Covered(int(filled.sum()), int(known.sum()))
+
+
+def coverage_of(tables: Sequence[Table], schema: Schema) -> Coverage:
+    """From exact rows."""
+    rows, found = sum(map(len, tables)), {}
+    for column in schema.inputs:
+        filled, known = np.sum([covered(table, schema, column) for table in tables], axis=0)
+        shares = {"filled": filled / rows, "known": known / max(filled, 1)}
+        found[column.name] = {key: rounded_share(share) for key, share in shares.items()}
+    return found
+
+
+def rounded_share(share: float) -> float:
+    return float(f"{min(max(share, 0), 1):.2g}")

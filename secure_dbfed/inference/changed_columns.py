@@ -1,0 +1,75 @@
+"""Refuse new rows in which an input no longer holds what the model learnt from."""
+
+from collections.abc import Sequence
+
+from scipy.special import bdtr
+
+from secure_dbfed.data.coverage import Coverage, Covered, covered
+from secure_dbfed.data.scalings import Scaling
+from secure_dbfed.data.schema import Column, Schema
+from secure_dbfed.data.table import Table
+from secure_dbfed.errors import InputError, listing, quoted
+from secure_dbfed.notices import Code, Notice
+
+ALL = "all"
+_FEW = 0.1  # of the cells that training leads one to expect
+_CHANCE = 1e-3
+_MOSTLY = 0.5
+_MOST_TOLD = 5
+
+
+def check_columns(
+    table: Table,
+    schema: Schema,
+    coverage: Coverage,
+    scaling: Scaling | None,
+    accept: Sequence[str],
+) -> list[Notice]:
+    """`coverage` is that of training, where the report has it. What passes gives a notice."""
+    names = [accept] if isinstance(accept, str) else accept
+    accepted = {schema.column(name).name for name in names if name != ALL}
+    if ALL in names:
+        accepted |= set(schema.names)
+    faults = {}
+    for column in schema.inputs:
+        found = covered(table, schema, column, scaling)
+        usual = column.model_copy(update=coverage.get(column.name))
+        # Unless more is known, a pooled column may always have had mostly unlisted values.
+        known = 1.0 if usual.known is None and not column.pooled else usual.known
+        if _are_too_few(found.known, found.filled, known):
+            faults[column.name] = _strange(column, found)
+        elif _are_too_few(found.filled, len(table), usual.filled):
+            faults[column.name] = (
+                f"is empty in {len(table) - found.filled:,} of {len(table):,} rows"
+            )
+            if usual.filled is not None and usual.filled < _MOSTLY:  # the model is used to that
+                accepted.add(column.name)
+    if refused := [name for name in faults if name not in accepted]:
+        told = "; ".join(f"{name!r} {faults[name]}" for name in refused[:_MOST_TOLD])
+        options = " ".join(f"--accept {quoted(name)}" for name in refused)
+        if len(refused) > _MOST_TOLD:
+            told, options = f"{told}; and {len(refused) - _MOST_TOLD:,} more", f"--accept {ALL}"
+        raise InputError(
+            f"{table.name} does not hold what the model was trained on: the column {told}. That "
+            f"would change the decisions. Correct the file, or use it as it is with {options} "
+            "(in Python, accept=)."
+        )
+    text = (
+        f"In {table.base_name}, nearly all cells of {listing(faults)} are empty or unlike those of "
+        "training. The scores may be off, and the model card does not hold for these rows."
+    )
+    return [Notice.of(Code.CHANGED_COLUMNS, text)] * bool(faults)
+
+
+def _are_too_few(count: int, among: int, usual: float | None) -> bool:
+    """If the usual share is not known, only none at all are too few."""
+    share, most = (1.0, 0.0) if usual is None else (usual, _FEW * usual * among)
+    # Odd cells come in runs, so chance is reckoned with half the share. That takes ten cells.
+    return bool(count <= most and bdtr(count, among, share / 2) < _CHANCE)
+
+
+def _strange(column: Column, found: Covered) -> str:
+    strange = f"has {found.filled - found.known:,} of its {found.filled:,} values outside"
+    if column.type == "number":
+        return f"{strange} {column.min:g} to {column.max:g}"
+    return f"{strange} the categories {listing(column.categories or (), 4)}"
