@@ -1,9 +1,11 @@
 """Versioned documents on disk, written so that a crash never leaves half a file."""
 
+import errno
 import hashlib
 import json
 import os
 import re
+import sys
 import tempfile
 import tomllib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -24,6 +26,7 @@ Content = dict[str, Any]
 Upgrades = Mapping[int, Callable[[Content], Content]]  # by the version that each starts from
 
 _NUMBER_OR_SIGN = re.compile(r"[+-](\d+([.,]\d*)?([eE][+-]?\d+)?)?")
+_CANNOT_FLUSH = errno.EINVAL, errno.EBADF, errno.ENOTSUP, errno.ENOSYS
 _unflushed: ContextVar[set[Path] | None] = ContextVar("unflushed", default=None)
 
 
@@ -50,7 +53,7 @@ def _replace(path: Path, content: bytes) -> None:
         with os.fdopen(handle, "wb") as file:
             file.write(content)
             file.flush()
-            os.fsync(file.fileno())
+            flush_to_disk(file.fileno())
         Path(draft).replace(path)
     finally:
         Path(draft).unlink(missing_ok=True)
@@ -74,11 +77,26 @@ def flushing_together() -> Iterator[None]:
             _flush_folder(folder)
 
 
+def flush_to_disk(descriptor: int) -> None:
+    os.fsync(descriptor)
+    if sys.platform == "darwin":  # there, fsync leaves the data in the drive's own cache
+        import fcntl
+
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+        except OSError as error:
+            if error.errno not in (*_CANNOT_FLUSH, errno.ENOTTY):
+                raise
+
+
 def _flush_folder(path: Path) -> None:
     if os.name == "posix":  # a rename itself must survive a power cut
         folder = os.open(path, os.O_RDONLY)
         try:
-            os.fsync(folder)
+            flush_to_disk(folder)
+        except OSError as error:
+            if error.errno not in _CANNOT_FLUSH:  # as on SMB, whose server makes the rename
+                raise
         finally:
             os.close(folder)
 

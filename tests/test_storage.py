@@ -1,12 +1,16 @@
 import csv
+import errno
 import io
 import os
+import stat
+import sys
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from secure_dbfed import InputError
+from secure_dbfed import InputError, storage
 from secure_dbfed.storage import read_mapping, require_known_version, to_csv, write_atomically
 
 
@@ -37,6 +41,37 @@ def test_a_failed_write_keeps_the_old_file_and_leaves_no_other(tmp_path, monkeyp
     with pytest.raises(OSError, match="No space"):
         write_atomically(tmp_path / "file", "new")
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"file": "old"}
+
+
+@pytest.mark.skipif(os.name != "posix", reason="no folder is flushed")
+def test_a_mount_that_cannot_flush_a_folder_is_written_but_a_failing_one_is_not(
+    tmp_path, monkeypatch
+):
+    def flush(handle):
+        if stat.S_ISDIR(os.fstat(handle).st_mode):
+            raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(os, "fsync", flush)
+    code = errno.EINVAL
+    write_atomically(tmp_path / "file", "text")
+    assert (tmp_path / "file").read_text() == "text"
+    code = errno.EIO
+    with pytest.raises(OSError, match="Cannot write"):
+        write_atomically(tmp_path / "file", "text")
+
+
+@pytest.mark.skipif(os.name != "posix", reason="no folder is flushed")
+def test_on_macos_the_drives_cache_is_flushed_where_it_can_be(tmp_path, monkeypatch):
+    asked = []
+
+    def control(handle, command):
+        asked.append(command)
+        raise OSError(errno.ENOTSUP, "as on a network share")
+
+    monkeypatch.setattr(storage, "sys", SimpleNamespace(platform="darwin"))
+    monkeypatch.setitem(sys.modules, "fcntl", SimpleNamespace(fcntl=control, F_FULLFSYNC=51))
+    write_atomically(tmp_path / "file", "text")
+    assert asked == [51, 51]
 
 
 @pytest.mark.parametrize("version", [2, "2", 0, None, 1.5])

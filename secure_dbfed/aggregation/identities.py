@@ -18,7 +18,13 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey,
 from secure_dbfed.aggregation.parameters import NAME_PATTERN
 from secure_dbfed.aggregation.primitives import SECRET_BYTES
 from secure_dbfed.errors import InputError, listing, quoted
-from secure_dbfed.storage import Document, parse_document, read_mapping, require_known_version
+from secure_dbfed.storage import (
+    Document,
+    flush_to_disk,
+    parse_document,
+    read_mapping,
+    require_known_version,
+)
 
 FORMAT_VERSION = 1
 
@@ -179,7 +185,7 @@ def write_new(path: Path | str, text: str, mode: int = 0o644) -> None:
         with os.fdopen(descriptor, "wb") as file:
             file.write(text.encode())
             file.flush()
-            os.fsync(file.fileno())
+            flush_to_disk(file.fileno())
     except BaseException:
         Path(path).unlink()
         raise

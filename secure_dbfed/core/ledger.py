@@ -1,15 +1,15 @@
 """A client's durable record of what it has released. It only ever grows."""
 
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock
 
 from secure_dbfed.core.plan import PrivacyPlan
 from secure_dbfed.core.release import DP_SGD, SCHEMA, Release
 from secure_dbfed.errors import BudgetError, InputError
+from secure_dbfed.locks import locked
 from secure_dbfed.migrations.ledgers import SITE_LEDGER
 from secure_dbfed.storage import Document, checksummed_json, read_checksummed, write_atomically
 
@@ -47,7 +47,6 @@ class Ledger:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._lock = FileLock(path.with_suffix(".lock"))
         self._last, self._stored = _read(path), b""  # the book, and its bytes once written here
         self.client, self.plan = self._last.client, self._last.plan
         self.is_closed = False  # a finished run's ledger repeats its answers, and gives no new one
@@ -55,7 +54,7 @@ class Ledger:
     @classmethod
     def create(cls, path: Path, client: str, plan: PrivacyPlan) -> "Ledger":
         path.parent.mkdir(exist_ok=True)
-        with FileLock(path.with_suffix(".lock")):
+        with _locked(path):
             if path.exists():
                 raise InputError(f"{path} exists, and a ledger is never replaced. Use a new --out.")
             _write(path, _Book(client=client, plan=plan))
@@ -63,7 +62,7 @@ class Ledger:
 
     def charge_training(self, *rounds: int) -> None:
         """Pay for rounds before their first step. A round can be paid for once."""
-        with self._lock:
+        with _locked(self._path):
             book = self._read()
             for place, round_ in enumerate(rounds):
                 if book.find(DP_SGD, round_) or round_ in rounds[:place]:
@@ -85,7 +84,7 @@ class Ledger:
 
         With `absent`, the answer is only ever for sums of all sites but those.
         """
-        with self._lock:
+        with _locked(self._path):
             book = self._read()
             charge = book.find(what, round_)
             if charge is None:
@@ -137,6 +136,10 @@ class Ledger:
             raise InputError(f"The ledger {self._path} was replaced while in use. {_REMEDY}")
         self._last, self._stored = book, b""
         return book
+
+
+def _locked(path: Path) -> AbstractContextManager[None]:
+    return locked(path.with_suffix(".lock"), "the private folder")
 
 
 def _read(path: Path) -> _Book:

@@ -10,17 +10,18 @@ from collections.abc import Iterable, Sequence
 from itertools import chain
 from pathlib import Path
 
-from filelock import FileLock
 from pydantic import Field
 
 from secure_dbfed.core.release import COUNTS, Release
 from secure_dbfed.core.sharing import colluders_assumed
 from secure_dbfed.core.units import ROW
 from secure_dbfed.errors import BudgetError
+from secure_dbfed.locks import locked, require_trusted_locks
 from secure_dbfed.migrations.ledgers import LIFETIME_LEDGER
 from secure_dbfed.storage import Document, checksummed_json, read_checksummed, write_atomically
 
 FOR_THRESHOLDS = 0.2  # of δ
+_WHAT = "the lifetime ledger"
 _REMEDY = "Restore its newest copy: without it nobody can tell what this site has spent."
 
 
@@ -57,7 +58,9 @@ class LifetimeLedger:
     """A run's whole plan is charged before the run begins, and is never given back."""
 
     def __init__(self, path: Path, epsilon: float, delta: float, unit: str = ROW) -> None:
-        self.path, self.epsilon, self.delta, self.unit = path, epsilon, delta, unit
+        # A write would replace a link, and leave the ledger that it names without the charge.
+        self.path, self.epsilon, self.delta, self.unit = path.resolve(), epsilon, delta, unit
+        require_trusted_locks(self.path.parent, _WHAT)
 
     def balance(self) -> dict[str, float]:
         """As a report shows it."""
@@ -82,7 +85,7 @@ class LifetimeLedger:
 
     def charge(self, key: str, run: str, releases: Iterable[Release]) -> None:
         """Charging the same `key` again costs nothing, so a resumed run pays once."""
-        with FileLock(self.path.with_suffix(".lock")):
+        with locked(self.path.with_suffix(".lock"), _WHAT):
             book, planned = self._read(), tuple(releases)
             if any(entry.key == key for entry in book.entries):
                 return

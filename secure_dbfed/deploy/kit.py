@@ -4,11 +4,11 @@ A kit comes from the coordinator, so it holds no FLARE configuration, which coul
 """
 
 import ipaddress
-import socket
 import ssl
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
+from http.client import HTTPException, HTTPSConnection
 from pathlib import Path
 from typing import Literal
 
@@ -17,9 +17,10 @@ from cryptography.exceptions import InvalidSignature
 from pydantic import Field
 
 from secure_dbfed.deploy.messages import Name
+from secure_dbfed.deploy.proxy import Proxy
 from secure_dbfed.errors import InputError
+from secure_dbfed.locks import locked
 from secure_dbfed.storage import Document, read_document
-from secure_dbfed.store.private import locked_folder
 
 COORDINATOR = "coordinator"
 CARD, AUTHORITY, CERTIFICATE, PRIVATE_KEY = "kit.toml", "ca.crt", "own.crt", "own.key"
@@ -30,6 +31,7 @@ HOST_PATTERN = r"^[A-Za-z0-9]([A-Za-z0-9.-]{0,251}[A-Za-z0-9])?$"
 
 _REMEDY = "Give the folder that `secure-dbfed provision` made for this party."
 _RENEW = "Run `secure-dbfed provision` again, and give every party its new kit."
+_NOTICE = timedelta(days=30)
 _CERTIFICATE_EXPIRED = 10  # OpenSSL's code
 
 
@@ -67,6 +69,10 @@ class Kit:
             return self.card.host.lower() == "localhost"
 
     @property
+    def proxy(self) -> Proxy | None:
+        return None if self.card.role != "site" or self.is_local else Proxy.towards(self.address)
+
+    @property
     def as_seen_by_itself(self) -> "Kit":
         """Behind a firewall, a coordinator may not reach the address that sites use."""
         host = self.card.host if self.is_local else "127.0.0.1"
@@ -89,27 +95,47 @@ class Kit:
                 )
 
     def locked(self) -> AbstractContextManager[None]:
-        return locked_folder(self.path, f"Another process is using the kit {self.path}. End it.")
+        busy = f"Another process is using the kit {self.path}. End it."
+        return locked(self.path / ".lock", "the kit", busy)
 
     def why_unreachable(self) -> str | None:
         """None if this federation's coordinator answers. FLARE would retry in silence."""
+        host, port, proxy = self.card.host, self.card.port, self.proxy
+        direct = HTTPSConnection(host, port, timeout=5, context=self._tls())
+        route = f", through {proxy}" if proxy else ""
         try:
-            with (
-                socket.create_connection((self.card.host, self.card.port), timeout=5) as plain,
-                self._tls().wrap_socket(plain),
-            ):
-                return None
+            with closing(proxy.connection(host, port, self._tls()) if proxy else direct) as probe:
+                probe.connect()
+            return None
         except ssl.SSLCertVerificationError as error:
             if error.verify_code == _CERTIFICATE_EXPIRED:
                 raise InputError(f"The coordinator's kit has expired. {_RENEW}") from None
             raise InputError(
                 f"The server at {self.address} and the kit {self.path} belong to different "
                 f"federations ({error.verify_message}). Ask the coordinator for the right kit."
+                + (f" Or {proxy} opens TLS: have it pass this address by." if proxy else "")
             ) from None
         except ssl.SSLError as error:
-            return f"what listens there does not speak TLS: {error.reason}"
+            return f"what listens there does not speak TLS: {error.reason}{route}"
         except OSError as error:
-            return (error.strerror or str(error)).lower()
+            return (error.strerror or str(error)).lower() + route
+        except HTTPException:
+            return f"{proxy} does not speak HTTP"
+
+    def expiry_warnings(self) -> list[str]:
+        """In the last month, or the last quarter of a kit that was made for a short time."""
+        authority, own = self._certificates()
+        start, end = own.not_valid_before_utc, _end_of(authority, own)
+        if end - datetime.now(UTC) > min(_NOTICE, (end - start) / 4):
+            return []
+        return [
+            f"The kit {self.path} expires on {end:%Y-%m-%d at %H:%M} UTC, and nobody can connect "
+            f"after that. {_RENEW} Runs and ledgers carry over."
+        ]
+
+    def _certificates(self) -> list[x509.Certificate]:
+        paths = self.path / AUTHORITY, self.path / CERTIFICATE
+        return [x509.load_pem_x509_certificate(path.read_bytes()) for path in paths]
 
     def _tls(self) -> ssl.SSLContext:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
@@ -120,10 +146,7 @@ class Kit:
 
     def _check_certificates(self) -> None:
         try:
-            authority, own = (
-                x509.load_pem_x509_certificate((self.path / name).read_bytes())
-                for name in (AUTHORITY, CERTIFICATE)
-            )
+            authority, own = self._certificates()
             own.verify_directly_issued_by(authority)
             self._tls()
         except (OSError, ValueError, InvalidSignature) as error:
@@ -134,7 +157,7 @@ class Kit:
         names = own.subject.get_attributes_for_oid(x509.NameOID.COMMON_NAME)
         if [name.value for name in names] != [self.card.name]:
             raise InputError(f"The certificate in {self.path} is not {self.card.name}'s. {_REMEDY}")
-        now, end = datetime.now(UTC), min(c.not_valid_after_utc for c in (authority, own))
+        now, end = datetime.now(UTC), _end_of(authority, own)
         if now > end:
             raise InputError(f"The kit {self.path} expired on {end:%Y-%m-%d}. {_RENEW}")
         if now < own.not_valid_before_utc:
@@ -142,3 +165,7 @@ class Kit:
                 f"The kit {self.path} is valid from {own.not_valid_before_utc:%Y-%m-%d %H:%M} UTC, "
                 "which has not come yet. Check this machine's clock."
             )
+
+
+def _end_of(*certificates: x509.Certificate) -> datetime:
+    return min(one.not_valid_after_utc for one in certificates)

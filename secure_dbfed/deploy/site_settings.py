@@ -24,6 +24,7 @@ from secure_dbfed.deploy.policy import Policy
 from secure_dbfed.deploy.terms import read_agreed_schema
 from secure_dbfed.errors import InputError, listing
 from secure_dbfed.federation.messages import RefusedError
+from secure_dbfed.locks import require_trusted_locks
 from secure_dbfed.storage import Document, read_document, write_atomically
 from secure_dbfed.store.folder import RunFolder
 from secure_dbfed.store.starting import MARK
@@ -129,6 +130,8 @@ def inspect(
         )
     if policy.ledger and not policy.ledger.parent.is_dir():
         raise InputError(f"The folder of the ledger {policy.ledger} does not exist. Create it.")
+    if policy.ledger:
+        require_trusted_locks(policy.ledger.resolve().parent, "the policy's ledger")
     options = read_options(config, schema)
     tables = [read_table(path, options) for path in (*config.data, config.test) if path]
     needed = schema.without_target() if unlabelled else schema

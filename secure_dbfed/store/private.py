@@ -7,10 +7,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import ClassVar
 
-from filelock import FileLock, Timeout
-
-from secure_dbfed.disk_space import errors_for
 from secure_dbfed.errors import InputError, NewerFormatError, WriteError, quoted
+from secure_dbfed.locks import locked, require_trusted_locks
 from secure_dbfed.storage import Document, read_document, to_json, write_atomically
 from secure_dbfed.store.guides import PRIVATE_GUIDE
 from secure_dbfed.store.starting import MARK, leftovers, remove, require_empty, starting
@@ -61,6 +59,10 @@ class Folder:
         return self.private != self.path
 
     @property
+    def _private_option(self) -> str:
+        return "--private-out" if self.is_split else "--out"
+
+    @property
     def has_private(self) -> bool:
         return not self.is_split or _belong_together(self.path, self.private)
 
@@ -90,6 +92,7 @@ class Folder:
         """Choose the layout of a new run, or refuse its folders. It writes nothing."""
         self.require_unused()
         self.private = self._private_out or _usual_place(self.path) if split else self.path
+        require_trusted_locks(self.private, self._private_option)
         if not split:
             return
         shared, private = self.path.resolve(), self.private.resolve()
@@ -187,9 +190,8 @@ class Folder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         make_folder(self.private, "--private-out" if self._private_out else "--out")
-        with locked_folder(
-            self.private, f"Another process is training in {self.path}. Let it end."
-        ):
+        busy = f"Another process is training in {self.path}. Let it end."
+        with locked(self.private / ".lock", self._private_option, busy):
             yield
 
 
@@ -240,22 +242,6 @@ def _has_room_beside(path: Path) -> bool:
         return False
     beside = _usual_place(path)
     return not (path.is_dir() and beside.parent.is_dir()) or os.access(beside.parent, os.W_OK)
-
-
-@contextmanager
-def locked_folder(path: Path, when_busy: str) -> Iterator[None]:
-    """The operating system frees the lock when its holder dies."""
-    make_folder(path)
-    lock = FileLock(path / ".lock", timeout=0)
-    with errors_for(path / ".lock"):
-        try:
-            lock.acquire()
-        except Timeout:
-            raise InputError(when_busy) from None
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 def make_folder(path: Path, option: str = "--out") -> None:

@@ -21,12 +21,12 @@ from pathlib import Path
 from typing import IO, TypeVar
 
 import numpy as np
-from filelock import FileLock
 
 from secure_dbfed.data.hashing import hashes
 from secure_dbfed.data.images import decoding
 from secure_dbfed.data.images.cache import cache_folder, keeps_copies, unwritable
 from secure_dbfed.errors import InputError
+from secure_dbfed.locks import locked
 from secure_dbfed.progress import track
 from secure_dbfed.storage import Document, write_atomically
 
@@ -88,7 +88,8 @@ def store_images(sources: Sequence[Source], size: int, *, keep: bool = True) -> 
     try:
         folder.mkdir(mode=0o700, exist_ok=True)
         if keep and keeps_copies():
-            with FileLock(path.with_suffix(".lock")):  # a second run waits, and finds it ready
+            # A second run waits, and finds it ready.
+            with locked(path.with_suffix(".lock"), "the cache (SECURE_DBFED_CACHE)"):
                 index = _intact_index(path) or _build(path, distinct, size)
                 pixels = _mapped(path, index, size)
         else:
