@@ -54,6 +54,7 @@ def join(
     from secure_dbfed.store.folder import RunFolder
 
     site, rules = Kit.read(kit, "site"), Policy.read(policy)
+    warn(site.expiry_warnings())
     site.require_outside(
         data,
         own.get("test"),

@@ -7,7 +7,7 @@ import typer
 
 from secure_dbfed.cli import options
 from secure_dbfed.cli.deploying import KitPath, narrating, require_flare
-from secure_dbfed.cli.output import show, tell
+from secure_dbfed.cli.output import show, tell, warn
 from secure_dbfed.config.groups import SHARED_GROUPS, AdaptationSettings, names_in
 from secure_dbfed.errors import InputError, SecureDbfedError, command
 
@@ -51,6 +51,7 @@ def serve(
     from secure_dbfed.report.federation import describe_federation
 
     own = Kit.read(kit, COORDINATOR)
+    warn(own.expiry_warnings())
     if resume is None:
         offer = offer_of(settings_of(config) | given, own.card.sites, site or ())
         folder = out or Path("runs", f"{offer.run}-{COORDINATOR}")

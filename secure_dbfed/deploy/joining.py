@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from secure_dbfed.deploy.events import Event
@@ -13,6 +14,7 @@ from secure_dbfed.errors import SecureDbfedError
 from secure_dbfed.store.folder import RunFolder
 
 _LOOK_SECONDS, _PROBE_SECONDS = 0.1, 1.0
+_PROXY_PATIENCE = 10  # times as long between probes, since a proxy logs each and may limit them
 _ADMISSION_SECONDS = 90
 _FAREWELL_SECONDS = 25
 _FRUITLESS_STARTS = 3
@@ -40,6 +42,10 @@ class _Attendance:
     fruitless: int = 0
     connected: bool = False  # at any time
     paused_by: str | None = None  # why the coordinator said that it left
+
+    @cached_property
+    def _probe_seconds(self) -> float:
+        return _PROBE_SECONDS * (_PROXY_PATIENCE if self.kit.proxy else 1)
 
     def run(self) -> Path:
         while self._await_coordinator():
@@ -72,7 +78,7 @@ class _Attendance:
                 awaited = "the coordinator to come back" if self.connected else where
                 self.tell(Event(kind="note", text=f"Waiting up to {self.wait} s for {awaited}."))
             told = True
-            time.sleep(0.5)
+            time.sleep(self._probe_seconds / 2)
         return True
 
     def _why_alone(self, where: str) -> str:
@@ -83,9 +89,15 @@ class _Attendance:
                 f"{self.paused_by} {again}"
             )
         if not self.connected:
+            route = "Behind a proxy, set HTTPS_PROXY."
+            if self.kit.proxy:
+                route = (
+                    f"The proxy must allow CONNECT to {self.kit.address}. To connect directly, "
+                    f"add {self.kit.card.host} to NO_PROXY."
+                )
             return (
                 f"Could not reach {where} within {self.wait} s. Check that serve runs and that "
-                f"its port is open. {again}"
+                f"its port is open. {route} {again}"
             )
         if not self.site_settings.pinned_run.exists():
             return (
@@ -125,6 +137,6 @@ class _Attendance:
                 now = time.monotonic()
                 if flare.poll() is not None or (deadline and now > deadline) or misses > 1:
                     return ending
-                if now - probed > _PROBE_SECONDS:
+                if now - probed > self._probe_seconds:
                     probed, misses = now, misses + 1 if self.kit.why_unreachable() else 0
                 time.sleep(_LOOK_SECONDS)

@@ -15,11 +15,12 @@ from secure_dbfed.cli import deploying
 from secure_dbfed.core.lifetime import LifetimeLedger
 from secure_dbfed.core.release import Release
 from secure_dbfed.deploy import kit
+from secure_dbfed.deploy.provisioning import provision
 from secure_dbfed.deploy.record import Record, offer_of, record_for
 from secure_dbfed.errors import InputError
 from tests.cli.calling import call, document, refusal
 from tests.deploy.parties import QUICK, SCHEMA, SITES, offer_in, set_policy, write_sites
-from tests.deploy.processes import Deployment
+from tests.deploy.processes import Deployment, free_port
 from tests.samples import patients
 
 THREE = [word for site in SITES for word in ("--site", site)]
@@ -100,6 +101,16 @@ def test_a_kit_outside_its_dates_is_named(monkeypatch, joining, serving, days, c
     then = datetime.now(UTC) + timedelta(days=days)
     monkeypatch.setattr(kit, "datetime", SimpleNamespace(now=lambda zone: then))
     assert cause in refusal(*joining) and cause in refusal(*serving)
+
+
+@pytest.mark.parametrize(("life", "age", "warns"), [(360, 329, 0), (360, 331, 1), (8, 5, 0)])
+def test_a_warning_comes_before_a_kit_expires(tmp_path, monkeypatch, joining, life, age, warns):
+    made = provision(tmp_path / "aged", "127.0.0.1", free_port(), SITES, life)
+    then = datetime.now(UTC) + timedelta(days=age)
+    monkeypatch.setattr(kit, "datetime", SimpleNamespace(now=lambda zone: then))
+    serving = "serve", "--kit", made["coordinator"]
+    for command in ((*joining, "--kit", made["north"], "--data", "absent.csv"), serving):
+        assert call(*command).stderr.count("expires") == warns
 
 
 def test_a_port_in_use_is_named_by_both_sides(sites, kits, joining, serving):

@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 
 _APPS = "nvflare.private.fed.app"
 SERVER, SITE = f"{_APPS}.server.server_train", f"{_APPS}.client.client_train"
+_PROXY = "SECURE_DBFED_FLARE_PROXY"  # a variable, since an argument would show its password
 
 
 def command(module: str, *arguments: str) -> list[str]:
@@ -31,6 +33,7 @@ def running(kit: "Kit") -> Iterator[subprocess.Popen[bytes]]:
     module, start = SERVER, "fed_server.json"
     if kit.card.role == "site":
         module, start, options = SITE, "fed_client.json", [*options, f"uid={kit.card.name}"]
+    own = {"NVFLARE_SECURE_LOGGING": "true", _PROXY: proxy.url if (proxy := kit.proxy) else ""}
     kit.log.touch(mode=0o600)
     with kit.log.open("ab") as log:
         process = subprocess.Popen(
@@ -40,7 +43,7 @@ def running(kit: "Kit") -> Iterator[subprocess.Popen[bytes]]:
             stdout=log,
             stderr=log,
             # FLARE then reports an exception's type alone. Few arenas keep big messages compact.
-            env={"MALLOC_ARENA_MAX": "2"} | os.environ | {"NVFLARE_SECURE_LOGGING": "true"},
+            env={"MALLOC_ARENA_MAX": "2"} | os.environ | own,
             start_new_session=True,
         )
     try:
@@ -57,6 +60,13 @@ def _end_with(parent: int) -> None:
     os._exit(1)
 
 
+def _connect_through(proxy: str) -> None:
+    """FLARE has no setting for this. Only its connections to the coordinator use aiohttp."""
+    import aiohttp
+
+    vars(aiohttp)["ClientSession"] = partial(aiohttp.ClientSession, proxy=proxy)
+
+
 def _main() -> None:
     parent, module, *arguments = sys.argv[1:]
     threading.Thread(target=_end_with, args=(int(parent),), daemon=True).start()
@@ -64,6 +74,8 @@ def _main() -> None:
         from secure_dbfed.deploy.flare.hardening import harden
 
         harden()
+        if proxy := os.environ.get(_PROXY):
+            _connect_through(proxy)
     sys.argv[1:] = arguments
     try:
         runpy.run_module(module, run_name="__main__", alter_sys=True)
