@@ -276,7 +276,7 @@ class NetworkSettings(Group):
     )
     pretrained: Annotated[bool | str, BeforeValidator(_path_as_text)] = _setting(
         False,
-        "Start from the published weights, or from a hub name, a folder or a .safetensors file.",
+        "Start from the published weights, or from OWNER/NAME[@REVISION], a folder or a file.",
         "[SOURCE]",
     )
     freeze_backbone: bool = _setting(False, "Train only the head, on cached features.")

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from secure_dbfed.errors import InputError, listing
+from secure_dbfed.errors import InputError
 from secure_dbfed.models.spec import BackboneSpec, Norm
 from secure_dbfed.models.vision import Standardise, keep_layer_outputs, timm_body
 
@@ -53,7 +53,8 @@ class Backbone(nn.Module):
         if pixels.shape[-2:] != (size := (self.spec.size, self.spec.size)):
             pixels = functional.interpolate(pixels, size, mode="bicubic")
         read = self._of_timm if self.spec.library == "timm" else self._of_transformers
-        return read(self.standardise(pixels))
+        pixels = self.standardise(pixels)
+        return read(pixels.flip(1) if self.spec.bgr else pixels)
 
     def _of_timm(self, pixels: Tensor) -> list[Tensor]:
         body: Any = self.body
@@ -126,8 +127,6 @@ def _blocks(module: nn.Module, in_a_stack: bool = False) -> Iterator[nn.Module]:
 
 def empty_body(spec: BackboneSpec) -> nn.Module:
     if spec.library == "timm":
-        if stray := spec.settings.keys() - {"img_size"}:  # another could name a file to load
-            raise InputError(f"A model may not set {listing(stray)} for timm. Train it again.")
         return timm_body(spec.architecture, **spec.settings)
     config = transformers_config(spec.architecture, spec.settings)
     return vision_part(import_transformers().AutoModel.from_config(config, trust_remote_code=False))

@@ -15,8 +15,9 @@ from secure_dbfed.models.backbone import (
     transformers_config,
     vision_part,
 )
+from secure_dbfed.models.preprocessing import preprocessing_of
 from secure_dbfed.models.pretrained import WEIGHTS, file_of
-from secure_dbfed.models.spec import HUB_NAMES, BackboneSpec
+from secure_dbfed.models.spec import HUB_NAMES, BackboneSpec, is_hub_name
 from secure_dbfed.models.vision import timm_body
 from secure_dbfed.storage import read_mapping
 
@@ -33,17 +34,15 @@ class Fetched(NamedTuple):
 def fetch(model: str, source: str | None, size: int, **use: int | None) -> Fetched:
     """`source` has the weights, and None asks for random ones. `use` goes into the spec."""
     name = HUB_NAMES.get(model, model)
+    config: dict[str, Any] = {}
+    if source and (file := _config_file(name, source)):
+        config, source = read_mapping(file, _REMEDY), pretrained.pinned(source, file)
     if name.startswith(_TIMM):
-        described, body = _from_timm(name.removeprefix(_TIMM), source, size)
-    else:
-        assert source is not None
-        config = read_mapping(file_of(source, "config.json"), _REMEDY)
-        if "model_type" in config:
-            described, body = _from_transformers(config, source, size)
-        else:  # the config of a timm model that someone else has published
-            own = config.get("pretrained_cfg", {})
-            described, body = _from_timm(str(config.get("architecture")), source, size)
-            described |= {"mean": own["mean"], "deviation": own["std"]} if "std" in own else {}
+        described, body = _from_timm(name.removeprefix(_TIMM), config, source, size)
+    elif source and "model_type" in config:
+        described, body = _from_transformers(config, source, size)
+    else:  # a timm model that someone else has published
+        described, body = _from_timm(str(config.get("architecture")), config, source, size)
     revision = described.pop("revision")
     spec = BackboneSpec(**described, **use)
     whole = spec.model_copy(update={"trained_blocks": None})  # so that the trial freezes nothing
@@ -59,7 +58,18 @@ def fetch(model: str, source: str | None, size: int, **use: int | None) -> Fetch
     return Fetched(spec.model_copy(update={"parts": widths}), body, revision)
 
 
-def _from_timm(name: str, source: str | None, size: int) -> tuple[dict[str, Any], nn.Module]:
+def _config_file(name: str, source: str) -> Path | None:
+    """timm knows its own models. A file beside some weights need not be about them."""
+    if not name.startswith(_TIMM):
+        return file_of(source, "config.json")
+    if (source.startswith(_TIMM) and is_hub_name(source)) or Path(source).is_file():
+        return None
+    return pretrained.file_if_any(source, "config.json")
+
+
+def _from_timm(
+    name: str, config: dict[str, Any], source: str | None, size: int
+) -> tuple[dict[str, Any], nn.Module]:
     import timm  # slow to import
 
     try:
@@ -74,19 +84,20 @@ def _from_timm(name: str, source: str | None, size: int) -> tuple[dict[str, Any]
             else "Check the name."
         )
         raise InputError(f"timm {timm.__version__} has no model {name!r}. {hint}")
-    if source == _TIMM + name and known.hf_hub_id:
-        source = known.hf_hub_id
-    settings = {}
+    if source and source.partition("@")[0] == _TIMM + name and known.hf_hub_id:
+        source = source.replace(_TIMM + name, known.hf_hub_id)
+    own = config.get("pretrained_cfg", config)  # early releases of timm had one level
+    settings = dict(config.get("model_args") or {})
     if known.fixed_input_size:  # its position embeddings are resampled as it loads
         with torch.device("meta"):
-            embedding = getattr(timm_body(name), "patch_embed", None)
+            embedding = getattr(timm_body(name, **settings), "patch_embed", None)
         patch = getattr(embedding, "patch_size", None)
-        size = _multiple(size, patch[0]) if patch else known.input_size[-1]
-        settings = {"img_size": size} if patch else {}
+        size = _multiple(size, patch[0]) if patch else own.get("input_size", known.input_size)[-1]
+        settings |= {"img_size": size} if patch else {}
     body = timm_body(name, **settings)
     revision = source and pretrained.load_backbone(body, name, source, known.classifier or ())
     described = {"library": "timm", "architecture": name, "settings": settings, "size": size}
-    scaling = {"mean": known.mean, "deviation": known.std}
+    scaling = {"mean": own.get("mean", known.mean), "deviation": own.get("std", known.std)}
     return described | scaling | {"revision": revision}, body
 
 
@@ -96,17 +107,14 @@ def _from_transformers(
     settings = harmless(config)
     kind = str(settings.pop("model_type"))
     architecture = transformers_config(kind, settings)
-    scaling = read_mapping(file_of(source, "preprocessor_config.json"), _REMEDY)
-    if not scaling.get("do_normalize", True) or "image_mean" not in scaling:
-        scaling = {"image_mean": (0, 0, 0), "image_std": (1, 1, 1)}
+    scaling = preprocessing_of(source, architecture)
     weights = file_of(source, WEIGHTS)
     body = _load(architecture, weights, source)
     patch = getattr(getattr(body, "config", None), "patch_size", None)
     described = {"library": "transformers", "architecture": kind, "settings": settings}
     return described | {
         "size": _multiple(size, patch) if isinstance(patch, int) else size,
-        "mean": scaling["image_mean"],
-        "deviation": scaling["image_std"],
+        **scaling,
         "revision": pretrained.revision_of(weights),
     }, body
 

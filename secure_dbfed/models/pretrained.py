@@ -14,6 +14,10 @@ from secure_dbfed.models.spec import HUB_NAMES, is_hub_name
 WEIGHTS = "model.safetensors"
 
 
+class _AbsentError(InputError):
+    """The hub has the model, but not that file."""
+
+
 def load_backbone(
     body: nn.Module, network: str, source: str, classifier: str | tuple[str, ...] = "fc"
 ) -> str | None:
@@ -63,21 +67,42 @@ def file_of(source: str, name: str) -> Path:
     return path / name if path.is_dir() else path if name == WEIGHTS else path.with_name(name)
 
 
+def file_if_any(source: str, name: str) -> Path | None:
+    try:
+        path = file_of(source, name)
+    except _AbsentError:
+        return None
+    return path if path.is_file() else None
+
+
 def revision_of(path: Path) -> str | None:
     """The hub's cache keeps the files of a commit in a folder of that name."""
     return path.parent.name if path.parent.parent.name == "snapshots" else None
 
 
-def _download(name: str, file: str) -> Path:
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+def pinned(source: str, file: Path) -> str:
+    """At the commit of one of its files, so that the others are not of a later one."""
+    revision = is_hub_name(source) and revision_of(file)
+    return f"{source.partition('@')[0]}@{revision}" if revision else source
 
+
+def _download(source: str, file: str) -> Path:
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+
+    name, _, revision = source.partition("@")
     try:
-        cached = try_to_load_from_cache(name, file)  # so a second run is offline
-        return Path(cached if isinstance(cached, str) else hf_hub_download(name, file))
+        cached = try_to_load_from_cache(name, file, revision=revision or None)
+        if isinstance(cached, str):  # so a second run is offline
+            return Path(cached)
+        if cached is not None:  # the cache also notes what a commit lacks
+            raise errors.EntryNotFoundError(file)
+        return Path(hf_hub_download(name, file, revision=revision or None))
     except Exception as error:  # the hub's client raises its own and its HTTP library's kinds
         cause, remedy = _diagnosis(name, file, error)
-        raise InputError(
-            f"Cannot fetch {name!r} from huggingface.co: {cause}. {remedy}, or download its "
+        is_offline = isinstance(error, errors.LocalEntryNotFoundError)
+        is_absent = isinstance(error, errors.EntryNotFoundError) and not is_offline
+        raise (_AbsentError if is_absent else InputError)(
+            f"Cannot fetch {source!r} from huggingface.co: {cause}. {remedy}, or download its "
             "files elsewhere and pass their folder to --pretrained."
         ) from error
 
@@ -92,6 +117,8 @@ def _diagnosis(name: str, file: str, error: Exception) -> tuple[str, str]:
         return "the hub cannot be reached from this machine", "Check the connection and any proxy"
     if isinstance(error, errors.GatedRepoError):
         return "its owner restricts access", "Ask for access on the hub and set HF_TOKEN"
+    if isinstance(error, errors.RevisionNotFoundError):
+        return "it has no such revision", "Check the commit, tag or branch after the @"
     if isinstance(error, OSError) and error.errno:
         return f"{error.strerror} in {constants.HF_HUB_CACHE}", "Set HF_HOME to another folder"
     unknown = errors.RepositoryNotFoundError | errors.EntryNotFoundError | errors.HFValidationError

@@ -37,13 +37,19 @@ class BackboneSpec(Document):
 
     library: Literal["timm", "transformers"]
     architecture: str
-    settings: dict[str, Any]  # timm's image size, or transformers' config
+    settings: dict[str, Any]  # timm's arguments, or transformers' config
     size: int  # to which images are scaled
     mean: tuple[float, float, float]
     deviation: tuple[float, float, float]
     depths: int = 1  # from which features are taken
     trained_blocks: int | None = None  # None if all of it is trained
     parts: tuple[int, ...] = ()  # the number of features in each
+    bgr: bool = False  # the channels are reversed, once they are scaled
+
+    @model_serializer(mode="wrap")
+    def _as_stored(self, serialise: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """A rebuilt model file must match its checksum, so an unused field adds no bytes."""
+        return {n: v for n, v in serialise(self).items() if v or n != "bgr"}
 
 
 class ImageSpec(Document):

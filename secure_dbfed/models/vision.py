@@ -1,5 +1,6 @@
 """The built-in image networks. They take pixels from 0 to 1."""
 
+import re
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from itertools import pairwise
@@ -8,10 +9,12 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from secure_dbfed.errors import InputError
+from secure_dbfed.errors import InputError, listing
 from secure_dbfed.models.spec import Norm
 
 IMAGENET_MEAN, IMAGENET_DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+# Arguments of timm's that do not shape a network, and could make it load a file.
+_LOADING = re.compile(r"pretrained|checkpoint|cache_dir|_cfg$")
 _CNN_CHANNELS = (3, 16, 32, 64)
 
 
@@ -72,7 +75,15 @@ def timm_body(architecture: str, **settings: Any) -> nn.Module:
 
     if not timm.is_model(architecture):
         raise InputError(f"timm {timm.__version__} has no model {architecture!r}. Check the name.")
-    body: nn.Module = timm.create_model(architecture, num_classes=0, **settings)
+    if stray := [n for n, value in settings.items() if _LOADING.search(n) or type(value) is dict]:
+        raise InputError(f"A model may not set {listing(stray)} for timm. Choose another model.")
+    try:
+        body: nn.Module = timm.create_model(architecture, **settings | {"num_classes": 0})
+    except (TypeError, ValueError, KeyError, AssertionError) as error:
+        raise InputError(
+            f"timm {timm.__version__} cannot build {architecture} with {listing(settings)}: "
+            f"{error}. Upgrade timm, or choose another model."
+        ) from error
     return body
 
 

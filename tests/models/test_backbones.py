@@ -10,7 +10,7 @@ from torch.nn import functional
 from secure_dbfed import InputError
 from secure_dbfed.models import hub, pretrained
 from secure_dbfed.models.augmentation import augmented
-from secure_dbfed.models.backbone import Backbone
+from secure_dbfed.models.backbone import Backbone, empty_body
 from tests.runs.albums import DEVIATION, MEAN, dinov2_weights, timm_weights
 
 
@@ -52,6 +52,51 @@ def test_a_transformer_of_timm_takes_the_nearest_size_that_its_patches_fill(tmp_
     pixels = torch.rand(1, 3, 160, 160)
     expected = model.forward_head(model.forward_features(2 * pixels - 1), pre_logits=True)
     torch.testing.assert_close(parts(settings, pixels)[0], expected)
+
+
+@pytest.mark.parametrize(
+    ("nested", "processor"),
+    [
+        (True, {"image_processor_type": "BitImageProcessor", "image_mean": MEAN}),
+        (False, {"feature_extractor_type": "MobileViTFeatureExtractor"}),  # it flips by default
+        (False, {"image_processor_type": "ViTImageProcessor", "do_rescale": False}),
+        (False, {"image_processor_type": "ViTImageProcessor", "image_std": 0.2}),
+        (False, {"image_processor_type": "EfficientNetImageProcessor", "rescale_offset": True}),
+    ],
+)
+def test_pixels_are_prepared_as_the_models_own_processor_does(tmp_path, nested, processor):
+    from transformers import AutoImageProcessor
+
+    model, settings = dinov2_weights(tmp_path)
+    (tmp_path / "preprocessor_config.json").unlink()
+    file = tmp_path / f"{'' if nested else 'pre'}processor_config.json"
+    file.write_text(json.dumps({"image_processor": processor} if nested else processor))
+    pixels = torch.randint(256, (2, 3, 14, 14), dtype=torch.uint8)
+    own = AutoImageProcessor.from_pretrained(tmp_path, do_resize=False, do_center_crop=False)
+    expected = model(**own(pixels, return_tensors="pt")).pooler_output
+    torch.testing.assert_close(parts(settings, pixels / 255)[0], expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["someone/resnet", "timm/test_resnet"])
+def test_a_timm_model_is_built_with_its_own_arguments(tmp_path, name):
+    import timm
+
+    timm_weights(tmp_path, "test_resnet")
+    own = {"mean": MEAN, "std": DEVIATION}
+    config = {"architecture": "test_resnet", "pretrained_cfg": own}
+    arguments = {"act_layer": "gelu", "num_classes": 1000}  # the weights fit either way
+    (tmp_path / "config.json").write_text(json.dumps(config | {"model_args": arguments}))
+    model = timm.create_model(f"local-dir:{tmp_path}", pretrained=True).eval()
+    spec, body, _ = hub.fetch(name, str(tmp_path), 32)
+    rebuilt, pixels = empty_body(spec), torch.rand(2, 3, 32, 32)
+    rebuilt.load_state_dict(body.state_dict())
+    expected = model.forward_features(scaled(pixels, MEAN, DEVIATION)).mean((2, 3))
+    torch.testing.assert_close(Backbone(spec, rebuilt).eval()(pixels), expected)
+
+    for stray in ({"checkpoint_path": "own.pth"}, {"pretrained": True}, {"no_such": 1}):
+        (tmp_path / "config.json").write_text(json.dumps(config | {"model_args": stray}))
+        with pytest.raises(InputError, match=next(iter(stray))):
+            hub.fetch(name, str(tmp_path), 32)
 
 
 @pytest.mark.parametrize("fault", ["missing", "surplus"])

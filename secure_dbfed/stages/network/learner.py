@@ -12,6 +12,7 @@ from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.data.examples import Examples
 from secure_dbfed.errors import InputError
 from secure_dbfed.models import hub
+from secure_dbfed.models.backbone import empty_body
 from secure_dbfed.models.custom import CustomModel
 from secure_dbfed.models.devices import choose_device
 from secure_dbfed.models.inference import require_known_tokens
@@ -87,7 +88,12 @@ def learner_of(
         body, revision = None, None
         if config.has_library_backbone:
             found, body, revision = _fetch(config, spec)
-            spec = spec.model_copy(update={"backbone": spec.backbone or found})
+            begun = spec.backbone or found
+            if begun.library == "timm" and begun.settings != found.settings:
+                # A run keeps the network that it began with, whatever the config now says.
+                weights, body = body.state_dict(), empty_body(begun)
+                body.load_state_dict(weights)
+            spec = spec.model_copy(update={"backbone": begun})
         network = network_of(spec, model, body)
         probe = torch.randn(4, *spec.trained_shape).to(device)
         frozen = backbone_of(spec, body) if spec.frozen_backbone else None
