@@ -1,4 +1,4 @@
-"""The package as a user installs it: outside the checkout, and with no network."""
+"""The package as a user installs it, outside the checkout."""
 
 import json
 import os
@@ -9,10 +9,17 @@ import tomllib
 import venv
 from pathlib import Path
 
+import numpy as np
+import onnxruntime
+import pandas as pd
 import pytest
 
+from tests.runs.albums import dinov2_weights, timm_weights, write_album
+from tests.samples import patients
+
 ROOT = Path(__file__).parents[1]
-SETUPTOOLS = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]
+PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
+SETUPTOOLS = PYPROJECT["tool"]["setuptools"]
 SOURCES = [name for name in ("secure_dbfed", "cli", "attacks") if (ROOT / name).is_dir()]
 OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index", "--no-cache-dir"]
 
@@ -125,3 +132,55 @@ def test_the_main_job_runs_from_an_installation(repository, tmp_path, route):
     # Unlike the script, `python -m` puts the user's folder on the path.
     assert "train" in run(python, "-m", "secure_dbfed", "--help", cwd=work)
     assert not (work / "network-was-tried").exists()
+
+
+@pytest.fixture
+def empty_environment(tmp_path):
+    if shutil.disk_usage(tmp_path).free < 12e9:
+        pytest.skip("needs 12 GB of free disk for another torch")
+    venv.create(tmp_path / "oldest", symlinks=True, with_pip=True)
+    yield tmp_path / "oldest"
+    shutil.rmtree(tmp_path / "oldest")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(os.name != "posix", reason="assumes the layout of a POSIX environment")
+def test_the_stated_minimum_versions_train_and_export(repository, empty_environment, tmp_path):
+    def install(requirements, *more):
+        assert all(">=" in one or "==" in one for one in requirements)
+        oldest = [one.replace(">=", "==") for one in requirements]
+        pip = empty_environment / "bin/pip"
+        run(pip, "install", "--no-cache-dir", "--no-compile", *oldest, *more, cwd=tmp_path)
+
+    def command(*arguments):
+        return run(empty_environment / "bin/secure-dbfed", *arguments, cwd=tmp_path)
+
+    def exported(name, inputs):
+        command("export", name, "--out", f"{name}.onnx")
+        session = onnxruntime.InferenceSession(tmp_path / f"{name}.onnx")
+        return session.run(["scores"], {one.name: inputs(one) for one in session.get_inputs()})[0]
+
+    install(PYPROJECT["project"]["dependencies"], repository)
+    rows = patients(3000)
+    rows.to_csv(tmp_path / "rows.csv", index=False)
+    table = "--data", "rows.csv", "--target", "outcome", "--sensitive", "sex", "--rounds", "20"
+    protected = "--dp-epsilon", "8", "--encrypt", "--fair", "demographic-parity"
+    report = json.loads(command("train", *table, *protected, "--out", "table", "--json"))
+    assert report["privacy"]["epsilon"] <= 8
+    command("predict", "table", "--data", "rows.csv", "--scores", "--out", "scores.csv")
+    kinds = {"tensor(string)": object, "tensor(float)": np.float32, "tensor(double)": np.float64}
+    scores = exported("table", lambda one: rows[one.name].to_numpy(kinds[one.type]))[:, 1]
+    np.testing.assert_allclose(scores, pd.read_csv(tmp_path / "scores.csv")["score:yes"], atol=1e-4)
+    assert np.mean((scores > 0.5) == (rows.outcome == "yes")) > 0.7
+
+    # The extras may need newer releases of the libraries above, so they come second.
+    extras = PYPROJECT["project"]["optional-dependencies"]
+    install([*extras["deploy"], *extras["transformers"]])
+    assert "kits" in command("provision", "--host=127.0.0.1", "--site=a", "--site=b", "--json")
+    album = "--data", write_album(tmp_path), "--image-column", "file", "--target", "shade"
+    small = "--image-size", "16", "--clients", "2", "--rounds", "2", "--freeze-backbone"
+    pixels = np.stack([np.zeros((3, 16, 16), np.float32), np.ones((3, 16, 16), np.float32)])
+    for _, chosen in dinov2_weights(tmp_path / "dino"), timm_weights(tmp_path / "vit", "test_vit"):
+        out = f"{chosen['pretrained'].name}-run"
+        command("train", *album, *small, *(f"--{k}={v}" for k, v in chosen.items()), "--out", out)
+        np.testing.assert_allclose(exported(out, lambda _: pixels).sum(1), 1, atol=1e-5)

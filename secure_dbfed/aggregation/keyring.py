@@ -13,9 +13,8 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X
 from secure_dbfed.aggregation.base import Payload
 from secure_dbfed.aggregation.bfv import new_secret
 from secure_dbfed.aggregation.integrity import IntegrityError
-from secure_dbfed.aggregation.parameters import MOST_CLIENTS
+from secure_dbfed.aggregation.parameters import require_site_count
 from secure_dbfed.aggregation.primitives import SECRET_BYTES, extract, lock, unlock
-from secure_dbfed.errors import InputError
 
 _PARCEL = "parcel"
 
@@ -37,14 +36,6 @@ class Keyring:
         drawn = {(a, b): secrets.token_bytes(SECRET_BYTES) for b in roster for a in range(b)}
         pairs = {a: {b: drawn[min(a, b), max(a, b)] for b in roster if b != a} for a in roster}
         return cls(key or new_secret(), secrets.token_bytes(SECRET_BYTES), roster, pairs)
-
-
-def require_site_count(sites: int) -> None:
-    if not 2 <= sites <= MOST_CLIENTS:
-        raise InputError(
-            f"Encryption takes 2 to {MOST_CLIENTS} sites, not {sites}. "
-            "Change the number of sites, or leave out --encrypt."
-        )
 
 
 class Agreement:

@@ -1,5 +1,7 @@
 """The public constants of encrypted aggregation. Importing them does not load SEAL."""
 
+from secure_dbfed.errors import InputError
+
 DEGREE = 4096
 CIPHER_BITS = 60
 WORD_BITS = 48  # the plain modulus is 2 to this power
@@ -14,3 +16,11 @@ SCHEME = f"BFV (degree {DEGREE}, {CIPHER_BITS}-bit modulus, additions only)"
 MOST_CLIENTS = 128
 
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_-]{0,47}$"  # of a site
+
+
+def require_site_count(sites: int) -> None:
+    if not 2 <= sites <= MOST_CLIENTS:
+        raise InputError(
+            f"Encryption takes 2 to {MOST_CLIENTS} sites, not {sites}. "
+            "Change the number of sites, or leave out --encrypt."
+        )

@@ -8,6 +8,7 @@ from typing import Any, Self
 from pydantic import ValidationError, model_validator
 
 from secure_dbfed import registry
+from secure_dbfed.aggregation.parameters import MOST_CLIENTS, require_site_count
 from secure_dbfed.config import groups
 from secure_dbfed.config.files import config_text, require_whole
 from secure_dbfed.errors import InputError, listing
@@ -113,6 +114,8 @@ class TrainConfig(  # pydantic takes the fields from the last of these first
             raise ValueError("--colluding-sites needs --noise shared. Add it.")
         if self.shares_noise and (fault := self._against_shared_noise()):
             raise ValueError(f"--noise shared {fault}")
+        if self.encrypt and self.clients and self.clients > MOST_CLIENTS:
+            require_site_count(self.clients)
         if self.encrypt and not self.is_federated:
             raise ValueError(
                 f"--method {self.method} sends nothing to encrypt. Leave out --encrypt."

@@ -5,7 +5,8 @@ import hashlib
 from collections.abc import Mapping
 
 from secure_dbfed.aggregation.base import Payload
-from secure_dbfed.aggregation.keyring import Agreement, Keyring, require_site_count
+from secure_dbfed.aggregation.keyring import Agreement, Keyring
+from secure_dbfed.aggregation.parameters import require_site_count
 from secure_dbfed.deploy.messages import Acceptance, Offer
 from secure_dbfed.deploy.site_settings import SiteSettings
 from secure_dbfed.errors import listing

@@ -1,0 +1,201 @@
+"""Each stated limit holds at its value. Just past it, nothing is written and nothing is spent.
+
+The limits of encrypted values are tested in `aggregation`.
+"""
+
+from collections import defaultdict
+
+import numpy as np
+import pandas as pd
+import pytest
+from PIL import Image
+
+import secure_dbfed
+from secure_dbfed import InputError
+from secure_dbfed.aggregation.identities import Identity
+from secure_dbfed.config.settings import TrainConfig
+from secure_dbfed.data.images.decoding import decode
+from secure_dbfed.data.schema import Column, Schema
+from secure_dbfed.sweeps.plan import SweepPlan
+from tests.adaptation.shifted import clinic, prepared
+from tests.samples import COLUMNS, patients
+
+BRIEF = COLUMNS | {"rounds": 1, "clients": 2, "model": "linear"}
+PRIVATE = {"dp_epsilon": 8, "person": "none"}
+EXACT = dict.fromkeys(["dp_epsilon", "budget", "lifetime_epsilon"])  # a limit only without DP
+
+
+def category(name, count):
+    return Column(name=name, type="category", categories=tuple(f"v{n}" for n in range(count)))
+
+
+def declared(*inputs, classes=2, groups=2):
+    """Rows, and a schema that declares these inputs."""
+    columns = *inputs, category("outcome", classes), category("sex", groups)
+    generator, rows = np.random.default_rng(0), 200
+    cells = {
+        one.name: generator.choice(one.categories, rows) if one.categories else np.arange(rows) % 2
+        for one in columns
+    }
+    schema = Schema(public=True, target="outcome", sensitive=("sex",), columns=columns)
+    return {"data": pd.DataFrame(cells), "schema": schema}
+
+
+def number(name="dose", **stated):
+    return Column(name=name, type="number", min=0, max=1, **stated)
+
+
+def with_inputs(count):
+    """A category takes two more inputs, for unknown and missing values."""
+    sizes = [*[998] * 19, 2, count - 19_006]
+    return declared(*(category(f"c{n}", size) for n, size in enumerate(sizes)))
+
+
+def with_columns(count):
+    ignored = [Column(name=f"c{n}", type="ignore") for n in range(count - 3)]
+    table = declared(number())
+    spare = pd.DataFrame(0, table["data"].index, [one.name for one in ignored])
+    schema = table["schema"].model_copy(update={"columns": (*table["schema"].columns, *ignored)})
+    return {"data": table["data"].join(spare), "schema": schema}
+
+
+def with_cell(length):
+    rows = patients()
+    rows.loc[:9, "ward"] = "x" * length
+    return {"data": rows}
+
+
+def with_number(value):
+    table = declared(number())
+    return table | {"data": table["data"].assign(dose=[value, -value, *[0.5] * 198])}
+
+
+def with_sites(count, **settings):
+    return {"data": patients(20 * count), "clients": count, **settings}
+
+
+def with_smallest_site(rows):
+    table = patients().assign(site=np.repeat(["small", "large"], [rows, 400 - rows]))
+    return {"data": table, "partition": "column:site", "clients": None}
+
+
+def sharing(colluders, sites):
+    noise = {"encrypt": True, "noise": "shared", "colluding_sites": colluders}
+    return with_sites(sites, **noise, **PRIVATE)
+
+
+# What makes the settings from a value, the limit, a value just past it, and what the refusal says.
+LIMITS = {
+    "classes": (lambda n: declared(number(), classes=n), 100, 101, "limit is 100"),
+    "groups": (lambda n: declared(number(), groups=n), 100, 101, "limit is 100"),
+    "categories": (lambda n: declared(category("ward", n)), 1000, 1001, "1,?000"),
+    "inputs": (with_inputs, 20_000, 20_001, "20,000"),
+    "columns": (with_columns, 5000, 5001, "5,?000"),
+    "knots": (lambda n: declared(number(knots=n)), 256, 257, "256"),
+    "fine knots": (lambda n: declared(number(fine_knots=n)), 1024, 1025, "1,?024"),
+    "cell": (with_cell, 131_072, 131_073, "131,?072"),
+    "magnitude": (with_number, 9.99e299, 1e300, "too large"),
+    "sites": (with_sites, 1000, 1001, "1,000"),
+    "rows at a site": (lambda n: with_smallest_site(n) | EXACT, 5, 4, "5 rows"),
+    "encrypted sites": (lambda n: with_sites(n, encrypt=True), 128, 129, "2 to 128"),
+    "fewest encrypted sites": (
+        lambda n: with_sites(n, encrypt=True) | declared(number()),
+        2,
+        1,
+        "2 to 128",
+    ),
+    "sites that share noise": (lambda n: sharing(1, n), 128, 129, "2 to 128"),
+    "colluding sites": (lambda n: sharing(n, 4), 3, 4, "--colluding-sites"),
+    "least ε": (lambda n: declared(number()) | {"dp_epsilon": n}, 0.01, 0.0099, "0.01 to 100"),
+    "most ε": (lambda n: declared(number()) | {"dp_epsilon": n}, 100, 100.1, "0.01 to 100"),
+    "least clip norm": (lambda n: sharing(1, 3) | {"dp_clip_norm": n}, 1e-3, 9e-4, "clip"),
+    "most clip norm": (lambda n: sharing(1, 3) | {"dp_clip_norm": n}, 1e6, 1.1e6, "clip"),
+    "seed": (lambda n: {"data": patients(), "seed": n}, 2**63 - 1, 2**63, "seed"),
+    "validation": (lambda n: {"data": patients(), "validation": n}, 0.5, 0.51, "validation"),
+    "purpose": (lambda n: {"data": patients(), "purpose": "x" * n}, 2000, 2001, "purpose"),
+}
+
+
+def train(folder, settings):
+    settings = BRIEF | settings
+    settings.pop("data").to_csv(folder / "rows.csv", index=False)
+    if schema := settings.pop("schema", None):
+        (folder / "schema.toml").write_text(schema.to_toml())
+        settings["schema"] = folder / "schema.toml"
+    return secure_dbfed.train(settings | {"data": folder / "rows.csv"}, out=folder / "run")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", LIMITS)
+def test_a_run_at_a_limit_gives_scores(tmp_path, name):
+    settings_with, limit, _, _ = LIMITS[name]
+    run = train(tmp_path, settings_with(limit))
+    np.testing.assert_allclose(run.predict_proba(tmp_path / "rows.csv").sum(1), 1, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", LIMITS)
+def test_a_run_past_a_limit_is_refused_before_it_spends(tmp_path, name):
+    settings_with, _, beyond, message = LIMITS[name]
+    budget = {"budget": tmp_path / "budget.json", "lifetime_epsilon": 1000}
+    with pytest.raises(ValueError, match=message):
+        train(tmp_path, PRIVATE | budget | settings_with(beyond))
+    assert {path.name for path in tmp_path.iterdir()} <= {"rows.csv", "schema.toml"}
+
+
+@pytest.mark.parametrize(
+    ("setting", "limit", "beyond", "needs"),
+    [
+        ("rounds", 10_000, 10_001, {}),
+        ("local_epochs", 1000, 1001, {}),
+        ("local_steps", 100_000, 100_001, {}),
+        ("image_size", 8, 7, {}),
+        ("image_size", 512, 513, {}),
+        ("feature_depths", 8, 9, {"pretrained": True}),
+    ],
+)
+def test_settings_that_are_too_costly_to_run_here(setting, limit, beyond, needs):
+    assert getattr(TrainConfig(**needs, **{setting: limit}), setting) == limit
+    with pytest.raises(ValueError, match=setting.replace("_", ".")):
+        TrainConfig(**needs, **{setting: beyond})
+
+
+def test_trainings_in_a_sweep():
+    one = {"method": "fedavg", "dp_epsilon": 8}
+    assert len(SweepPlan(one | {"seeds": 1000}).trainings) == 1000
+    with pytest.raises(InputError, match=r"1,?000"):
+        SweepPlan(one | {"seed": list(range(1001))})
+
+
+def test_domains_and_their_rows():
+    sources = [clinic(50, seed) for seed in range(100)]
+    assert len(prepared(sources[1:], sources[0]).domains) == 100
+    with pytest.raises(InputError, match="limit of 100"):
+        prepared(sources, sources[0])
+    with pytest.raises(InputError, match="at least 50"):
+        prepared(sources[0], clinic(49))
+
+
+def test_pixels_in_an_image(tmp_path):
+    Image.new("1", (8000, 8000), 1).save(tmp_path / "white.png")
+    with (tmp_path / "white.png").open("rb") as file:
+        assert (decode(file, 8, "white.png") >= 254).all()
+
+
+def test_a_federations_sites_names_and_days(tmp_path, monkeypatch):
+    provisioning = pytest.importorskip("secure_dbfed.deploy.provisioning")
+    from secure_dbfed.deploy.kit import Kit
+
+    longest, most = "n" * 48, [f"site{n}" for n in range(128)]
+    kits = provisioning.provision(tmp_path / "kits", "127.0.0.1", 65535, [longest, "s"], 360)
+    assert Kit.read(kits[longest], "site").card.name == Identity.generate(longest).site
+    monkeypatch.setattr(provisioning, "issue", lambda _, __, sites, ___: defaultdict(dict))
+    assert len(provisioning.provision(tmp_path / "most", "127.0.0.1", 1, most, 1)) == 129
+    for port, sites, days in [
+        (65536, most, 1),
+        (1, [*most, "more"], 1),
+        (1, [longest + "n", "s"], 1),
+        (1, most, 361),
+    ]:
+        with pytest.raises(InputError):
+            provisioning.provision(tmp_path / "beyond", "127.0.0.1", port, sites, days)
+    assert not (tmp_path / "beyond").exists()
