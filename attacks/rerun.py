@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from secure_dbfed.adaptation.method import PLAIN_UPDATE
 from secure_dbfed.aggregation.base import Payload
 from secure_dbfed.attacks.reconstruction.observation import CannotAttackError
 from secure_dbfed.attacks.replay import Wiretap, replayed_rows, update_in
@@ -97,7 +98,11 @@ def rerun(
 
     def overhear(turn: Turn, site: int, reply: Payload) -> None:
         sent.update(dict.fromkeys(_counts_in(reply, parties[site])))
-        if listener and (update := update_in(reply, state.weights)):
+        if (
+            listener
+            and turn.exchange != PLAIN_UPDATE
+            and (update := update_in(reply, state.weights))
+        ):
             listener(turn.round, state.weights, site, update)
 
     after = stages_after(simulation.config, len(target.spec.classes))

@@ -10,6 +10,7 @@ seven are scored, with the seeds from 0.
 import argparse
 import logging
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -40,15 +41,20 @@ def measure(data, task, settings, validation):
         out = Path(folder, "run")
         run = secure_dbfed.adapt(settings, source=source, target_domain=target, out=out)
         exact = Path(folder, "run.private") if run.report["privacy"] else out
-        rows, scores = (pd.read_csv(exact / f"{n}.csv") for n in ("predictions", "scores"))
+        rows, scores = (pd.read_csv(exact / n) for n in ("predictions.csv", "adapted/scores.csv"))
     scored = ((rows["row"] - 1) % 10 < 3) == validation
     rows, scores = rows[scored], scores[scored].filter(like="score:")
     labels = rows["label"].astype(str)
+    adapted, kept = (rows[f"prediction:{name}"] for name in ("adapted", "source-only"))
+    warned = bool(run.report["signs_of_harm"])
     return {
-        "accuracy": (rows["prediction"] == rows["label"]).mean(),
-        "balanced": balanced_accuracy_score(rows["label"], rows["prediction"]),
+        "accuracy": (adapted == rows["label"]).mean(),
+        "kept": (kept == rows["label"]).mean(),
+        # As for a target without labels, since these labels must not choose the model.
+        "served": ((kept if warned else adapted) == rows["label"]).mean(),
+        "balanced": balanced_accuracy_score(rows["label"], adapted),
         "auc": np.mean([roc_auc_score(labels == c[len("score:") :], scores[c]) for c in scores]),
-        "warned": run.report["recommended"] == "source-only",
+        "warned": warned,
     }
 
 
@@ -65,29 +71,26 @@ def main():
     arguments = parser.parse_args()
     logging.disable(logging.WARNING)
     first = 100 if arguments.validation else 0
-    print("| Task | ε | Sources alone | Adapted | Gain | Balanced accuracy | AUC | Warned |")
-    print("|---" * 8 + "|")
+    titles = "Task, ε, Sources alone, Adapted, Gain, Source-only, Served, Warned, Balanced, AUC"
+    print(f"| {titles.replace(', ', ' | ')} |\n{'|---' * 10}|")
     for epsilon in arguments.privacy:
         private = {} if epsilon == "none" else {"dp_epsilon": float(epsilon)}
         for task in arguments.tasks:
-            alone, adapted = (
-                pd.DataFrame(
-                    measure(
-                        arguments.data,
-                        task,
-                        private | own | {"seed": seed, "scaling": arguments.scaling},
-                        arguments.validation,
-                    )
-                    for seed in range(first, first + arguments.seeds)
-                )
-                for own in (ALONE, {"encrypt": bool(private)})
-            )
-            gains = 100 * (adapted["accuracy"] - alone["accuracy"])
+            seeds = range(first, first + arguments.seeds)
+            settings = [private | {"seed": seed, "scaling": arguments.scaling} for seed in seeds]
+            runs = partial(measure, arguments.data, task, validation=arguments.validation)
+            adapted = pd.DataFrame(runs(one | {"encrypt": bool(private)}) for one in settings)
+            # Without DP, a run's source-only model is the one that the sources would train alone.
+            alone = adapted["kept"]
+            if private:
+                alone = pd.Series(runs(one | ALONE)["accuracy"] for one in settings)
+            gains = 100 * (adapted["accuracy"] - alone)
             cells = [
-                *(f"{one['accuracy'].mean():.3f}" for one in (alone, adapted)),
+                *(f"{one.mean():.3f}" for one in (alone, adapted["accuracy"])),
                 f"{gains.mean():+.1f} ± {gains.sem():.1f}",
-                *(f"{alone[n].mean():.3f} to {adapted[n].mean():.3f}" for n in ("balanced", "auc")),
+                *(f"{adapted[name].mean():.3f}" for name in ("kept", "served")),
                 f"{adapted['warned'].sum()} of {len(adapted)}",
+                *(f"{adapted[name].mean():.3f}" for name in ("balanced", "auc")),
             ]
             print(f"| {task} | {epsilon} | {' | '.join(cells)} |", flush=True)
 

@@ -14,7 +14,7 @@ _SETTINGS = {
     *groups.names_in(*groups.ADAPT_GROUPS, groups.ColumnSettings, groups.PersonSettings),
     *groups.names_in(groups.ReadingSettings, groups.PrivacySettings, groups.MachineSettings),
     *("schema", "image_column", "pretrained", "image_size", "seed", "budget", "lifetime_epsilon"),
-} - {"unlabelled_site", "fewest_sites"}
+} - {"unlabelled_site", "fewest_sites", "early_source_only"}
 
 
 @options.with_settings(_SETTINGS)
@@ -42,6 +42,7 @@ def adapt(
 ) -> None:
     """Train for a site without labels, by disentangling features across domains.
 
+    The run serves the adapted model, or the source-only one if adapting may have done harm.
     Export the feature parts with: predict RUN --data PATH --features
     """
     from secure_dbfed.config.settings import TrainConfig, adapt_settings

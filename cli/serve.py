@@ -12,7 +12,9 @@ from secure_dbfed.config.groups import SHARED_GROUPS, AdaptationSettings, names_
 from secure_dbfed.errors import InputError, SecureDbfedError, command
 
 
-@options.with_settings(set(names_in(*SHARED_GROUPS, AdaptationSettings)) - {"noise_test_counts"})
+@options.with_settings(
+    set(names_in(*SHARED_GROUPS, AdaptationSettings)) - {"noise_test_counts", "early_source_only"}
+)
 def serve(
     kit: KitPath,
     config: Annotated[

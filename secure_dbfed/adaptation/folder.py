@@ -14,11 +14,13 @@ from secure_dbfed.store.folder import DAMAGED, RunFolder
 ADAPT_GUIDE = """\
 
 This run is an adaptation. Its exact files, predictions.csv and scores.csv, hold every target row.
-  source-only/            the model from before the targets joined in, as a run of its own
+Its model is the one that its report recommends. Each of the two is also a run of its own:
+  adapted/                the model that was adapted to the targets
+  source-only/            the model that the sources trained alone
   features.png            without DP, the page's plot; each dot is the mean of at least ten records
 """
-SOURCE_ONLY_GUIDE = """\
-This folder holds the source-only model of the adapt run above it. Open report.html.
+INNER_GUIDE = """\
+This folder holds the {} model of the adapt run above it. Open report.html.
 Any ε is that of the whole run. The README.txt above says what may be handed on.
 """
 

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from secure_dbfed.adaptation.method import ADAPTED, PLAIN
 from secure_dbfed.adaptation.report.sections import (
     BothModels,
     Comparison,
@@ -19,7 +20,7 @@ from secure_dbfed.adaptation.report.sections import (
     Parity,
     Selected,
 )
-from secure_dbfed.adaptation.scoring import ADAPTED, PLAIN, Figures, Truth, unscored
+from secure_dbfed.adaptation.scoring import Figures, Truth, unscored
 from secure_dbfed.adaptation.settings import TEST_PREDICTIONS
 from secure_dbfed.core.ledger import Ledger
 from secure_dbfed.core.queries import Histogram, Train

@@ -36,6 +36,9 @@ class AdaptRun(Run):
         An image that cannot be read gives NaN.
         """
         adaptation = self._stored.spec.adaptation
+        if self._stated.method != "adapt" and self._stated.adapted:  # it alone has these parts
+            inner = AdaptRun(self._folder.adapted, self._model, self._device)
+            return inner.features(data, client=client, **reading)
         if self._stated.method != "adapt" or not adaptation:
             return super().features(data)
         targets = self._stated.data.names("target")

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from secure_dbfed.adaptation.method import ADAPTED, PLAIN
 from secure_dbfed.adaptation.report.sections import (
     BothModels,
     Comparison,
@@ -24,8 +25,6 @@ from secure_dbfed.fairness.bootstrap import RESAMPLES, percentile_interval, prop
 from secure_dbfed.fairness.confusion import count_confusion
 from secure_dbfed.fairness.scoring import ScoreCounts
 from secure_dbfed.notices import Code, Exact, Notice
-
-ADAPTED, PLAIN = "adapt", "source-only"  # the two models, as `method` names them in a report
 
 
 @dataclass

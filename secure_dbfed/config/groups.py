@@ -251,6 +251,9 @@ class AdaptationSettings(Group):
     same_class_mix: bool | None = _setting(
         None, "You know that the classes are as common in the targets, so nothing is reweighted."
     )
+    early_source_only: bool | None = _setting(
+        None, "The run began with a release that kept an early model, and served the adapted one."
+    )
     invariance_weight: float | None = _loss(
         "The invariant part confuses the domain classifier. Default: 0.6."
     )

@@ -7,6 +7,7 @@ from secure_dbfed.core.answers import Total
 from secure_dbfed.core.plan import SideRelease
 from secure_dbfed.core.queries import Train
 from secure_dbfed.federation.stage import Contribution, Exchange, SiteView, State
+from secure_dbfed.models.spec import Weights
 
 
 class Method:
@@ -47,6 +48,10 @@ class Method:
 
     def train(self, site: SiteView) -> Contribution:
         return site.ask(Train())
+
+    def updated_by(self, exchange: str, state: State) -> tuple[Weights, Weights]:
+        """The weights that a summed step is for, and where the optimiser keeps their moments."""
+        return state.weights, state.sums
 
     def absorb(self, state: State, total: Total) -> None:
         for name, values in state.weights.items():

@@ -30,8 +30,13 @@ def _config_2(settings: Content) -> Content:
     return _with_schedule_named(rest) | {"format_version": 2}
 
 
+def _as_adapted_then(settings: Content) -> Content:
+    """An adaptation that has begun keeps its schedule and its plan, and gives the same model."""
+    return settings | {"early_source_only": True} if settings.get("method") == "adapt" else settings
+
+
 def _with_config_2(manifest: Content) -> Content:
-    return manifest | {"settings": _config_2(manifest["settings"])}
+    return manifest | {"settings": _as_adapted_then(_config_2(manifest["settings"]))}
 
 
 def _sweep_2(manifest: Content) -> Content:
@@ -44,7 +49,8 @@ def _sweep_2(manifest: Content) -> Content:
 
 def _coordinator_3(record: Content) -> Content:
     offer = record["offer"]
-    return record | {"offer": offer | {"settings": _with_schedule_named(offer["settings"])}}
+    settings = _as_adapted_then(_with_schedule_named(offer["settings"]))
+    return record | {"offer": offer | {"settings": settings}}
 
 
 def _by_position(manifest: Content) -> Content:

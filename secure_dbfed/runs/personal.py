@@ -71,7 +71,7 @@ def personalize(
         run = run.path
     folder, device = RunFolder(Path(run), private_out), device or "auto"
     method = folder.read_report()["method"]
-    if method in ("local", "pooled", "adapt") or folder.adaptation.exists():
+    if method in ("local", "pooled", "adapt", "source-only"):
         raise InputError(
             f"{run} is a run of {method}, and personalize compares a federation's shared model "
             "with its sites' own. Give a run of train or join with a method such as dbfed."

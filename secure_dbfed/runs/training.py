@@ -38,6 +38,8 @@ from secure_dbfed.store.membership import membership_of
 
 _log = logging.getLogger(__name__)
 
+_MIGRATED = {"early_source_only"}  # a run that has begun has it, and its config.toml does not
+
 
 def train(
     config: ConfigLike = None,
@@ -116,7 +118,7 @@ def resume(
         )
     settled = TrainConfig(**manifest.settings)
     if not is_cut(folder.config):
-        own = TrainConfig(**settings_of(folder.config))
+        own = TrainConfig(**settings_of(folder.config) | settled.model_dump(include=_MIGRATED))
         _require_same(settled, own, f"{folder.config} changes")
     wanted = with_weights_named(settled.changed(**settings))
     _require_same(settled, wanted, "A resumed run keeps its plan, but this changes")

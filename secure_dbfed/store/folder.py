@@ -37,7 +37,7 @@ Part = Literal["training", "test", "validation"]
 
 
 class AdaptMark(Document):
-    """adapt.json, in place of run.json: in source-only/, and in the first release's adaptations."""
+    """adapt.json, in place of run.json: in each model's own folder, and in the first release's."""
 
     format_version: int = 1
     diverged_in: int | None = None  # the round
@@ -68,6 +68,7 @@ class RunFolder(Folder):
     page = SharedFile("report.html")
     report = SharedFile("report.json")  # written last: a run with one is finished
     adaptation = SharedFile("adapt.json")
+    adapted = SharedFile("adapted")
     source_only = SharedFile("source-only")
     feature_plot = SharedFile("features.png")  # only without DP
 

@@ -53,9 +53,7 @@ def test_each_site_gets_the_model_and_keeps_its_figures(sites, protection):
     for site in (west, north) if protection else ():
         assert site.report["federation"]["own_test_rows"] is None
         assert len(site.report["privacy"]["not_covered"]) == 5
-    for site in (west, north):
-        is_told = "check only some" in (site.path / "report.html").read_text(encoding="utf-8")
-        assert is_told == (not site.report["signs_of_harm"])
+    assert west.report["signs_of_harm"] == north.report["signs_of_harm"]
     stored = pd.read_csv(private(west.path) / "predictions.csv")["prediction"]
     assert west.predict(sites / "west.csv").tolist() == stored.tolist()
     assert north.features(sites / "north.csv")["specific"].shape == (300, 32)

@@ -34,6 +34,7 @@ def test_a_sources_members_are_found_in_its_updates(tmp_path):
 def test_the_final_model_is_attacked_around_the_sources_centre(tmp_path):
     run = adapted(tmp_path, dp_epsilon=4, batch_size=96)
     target = open_target(run.path, Supplied(clinic(), elsewhere()), None, "cpu")
+    target = replace(target, finals=[load_file(run.path / "adapted/model.safetensors")])
     plain = load_file(run.path / "source-only/model.safetensors")
     assert not np.allclose(plain["centre"], target.final["centre"])
     found, expected = (

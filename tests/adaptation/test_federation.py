@@ -27,6 +27,9 @@ def test_all_sites_send_sums_of_one_form_whatever_their_rows(watched):
         "update",
         "class-mix",
         "one-class",
+        "source-only-update",
+        "harm-check.adapt",
+        "harm-check.source-only",
     }
     assert all(len(own) == 1 for own in forms.values())
 
@@ -44,7 +47,7 @@ def test_the_report_counts_what_was_sent(watched):
     run, messages = watched
     for client in run.report["data"]["clients"]:
         updates = [
-            m.payload for m in messages if (m.site, m.exchange) == (client["name"], "update")
+            m.payload for m in messages if m.site == client["name"] and "update" in m.exchange
         ]
         size = sum(values.nbytes for update in updates for values in update.values())
         none = {"feature_rows": 0, "feature_bytes": 0}
@@ -54,7 +57,7 @@ def test_the_report_counts_what_was_sent(watched):
 def test_each_target_is_scored_by_itself_and_has_its_own_specific_part(watched):
     run, _ = watched
     east, west = run.report["comparison"]["by_target"]
-    assert (east["rows"], east["accuracy"]) == (120, run.report["accuracy"])
+    assert (east["rows"], east["accuracy"]) == (120, run.report["comparison"]["target"]["accuracy"])
     assert (west["rows"], west["accuracy"]) == (0, None)
     assert run.report["probes"]["specific"]["chance"] == 0.25
     with pytest.raises(ValueError, match="Pick one with --client"):
@@ -70,7 +73,7 @@ def test_shuffling_or_removing_the_targets_labels_leaves_the_models_unchanged(tm
     versions = target, shuffled, target.drop(columns="outcome")
     state = torch.random.get_rng_state()
     runs = [adapted(tmp_path / str(i), target=one, rounds=20) for i, one in enumerate(versions)]
-    for name in ("model.safetensors", "local.safetensors", "source-only/model.safetensors"):
+    for name in ("adapted/model.safetensors", "local.safetensors", "source-only/model.safetensors"):
         assert len({(run.path / name).read_bytes() for run in runs}) == 1
     assert runs[0].report["accuracy"] != runs[1].report["accuracy"]
     assert runs[2].report["accuracy"] is runs[2].report["source_only_accuracy"] is None

@@ -60,12 +60,12 @@ def test_another_mix_of_classes_is_found_without_labels_and_weighs_the_sources(
     report = adapted(tmp_path / "rare", clinic(300), mostly_well(300), **quick).report
     source, target = (report["class_mix"][side]["well"] for side in ("source", "target_estimate"))
     assert source < 0.6 and source + 0.15 < target < 0.93
-    assert weights[0] is None and weights[-2][0, 1] == pytest.approx(target / source)
-    assert report["recommended"] == "source-only"
-    assert any("Use the source-only model" in warning for warning in report["warnings"])
+    assert weights[0] is None and weights[-3][0, 1] == pytest.approx(target / source)
+    assert report["recommended"] == report["method"] == "source-only"
+    assert "adaptation-may-harm" in [notice["code"] for notice in report["notices"]]
     alike = adapted(tmp_path / "alike", clinic(300), clinic(300, seed=5), **quick).report
     assert (alike["recommended"], alike["signs_of_harm"]) == ("adapted", [])
-    assert (weights[-2] == 1).all()
+    assert (weights[-3] == 1).all()
 
 
 def test_the_estimate_allows_for_the_models_errors_and_survives_noise():

@@ -20,7 +20,7 @@ from tests.privacy.kit import gaussian_epsilon, ledgers_of
 from tests.report.pages import Page
 
 PRIVATE = {"dp_epsilon": 16, "batch_size": 200}  # every row is in every batch
-SIDE_RELEASES = {"input-means": 1, "class-mix": 1, "one-class": 1}
+SIDE_RELEASES = {"input-means": 1, "class-mix": 1, "one-class": 1, "harm-check": 1}
 
 
 @pytest.fixture(scope="module")
@@ -33,13 +33,13 @@ def test_whatever_leaves_a_site_is_zero_or_has_been_charged(private):
     run, messages = private
     for client in run.report["privacy"]["clients"]:
         sent = Counter(
-            one.exchange.replace("update", "dp-sgd")
+            one.exchange.replace("update", "dp-sgd").removesuffix(".adapt")
             for one in messages
             if one.site == client["name"] and any(values.any() for values in one.payload.values())
         )
         charged = {release["what"]: release["count"] for release in client["releases"]}
         assert charged.pop("schema") == 1 and sent == charged
-        assert sent == SIDE_RELEASES | {"dp-sgd": 8 if client["name"] == "source-0" else 5}
+        assert sent == SIDE_RELEASES | {"dp-sgd": 8 if client["name"] == "source-0" else 2}
 
 
 def test_what_leaves_a_site_has_the_noise_that_the_report_states(private):
@@ -91,7 +91,8 @@ def test_noised_figures_are_near_those_of_the_held_out_rows(tmp_path, sensitive)
         pd.read_csv(exact / "scores.csv")["score:well"]
     )
     rows, both = rows.query("held_out == 1"), report["comparison"]["target"]
-    after, before = (rows[n] == rows["label"] for n in ("prediction", "prediction:source-only"))
+    columns = "prediction", "prediction:adapted", "prediction:source-only"
+    served, after, before = (rows[name] == rows["label"] for name in columns)
     found = (
         report["accuracy"],
         report["source_only_accuracy"],
@@ -100,11 +101,14 @@ def test_noised_figures_are_near_those_of_the_held_out_rows(tmp_path, sensitive)
     )
     auc = roc_auc_score(rows["label"] == "well", rows["score:well"])
     gain = after.mean() - before.mean()
-    assert found == pytest.approx((after.mean(), before.mean(), gain, auc), abs=0.03)
+    assert found == pytest.approx((served.mean(), before.mean(), gain, auc), abs=0.03)
     assert both["gain_interval"][0] < both["gain"] < both["gain_interval"][1]
-    assert both["accuracy"] == report["accuracy"]
+    assert (
+        report["accuracy"]
+        == both["accuracy" if report["method"] == "adapt" else "source_only_accuracy"]
+    )
     assert report["balanced_accuracy"] == pytest.approx(
-        after.groupby(rows["label"]).mean().mean(), abs=0.02
+        served.groupby(rows["label"]).mean().mean(), abs=0.02
     )
     assert report["data"]["test_rows"] == pytest.approx(len(rows), abs=30)
     if sensitive:
@@ -167,12 +171,12 @@ def test_epsilon_and_the_split_go_by_person(tmp_path, monkeypatch):
 
 
 def test_a_crash_in_the_round_of_the_estimate_spends_no_more(tmp_path):
-    with interrupted_in(4), pytest.raises(KeyboardInterrupt):
+    with interrupted_in(7), pytest.raises(KeyboardInterrupt):
         adapted(tmp_path, **PRIVATE)
     with overheard() as messages:
         run = secure_dbfed.adapt(resume=tmp_path, source=clinic(), target_domain=elsewhere())
-    assert run.report["training"]["forfeited_rounds"] == [4]
-    assert [m.round for m in messages if m.exchange == "class-mix" and m.payload] == [5, 5]
+    assert run.report["training"]["forfeited_rounds"] == [7]
+    assert [m.round for m in messages if m.exchange == "class-mix" and m.payload] == [8, 8]
     for ledger in ledgers_of(run.path):
         spent = {release.what: release.count for release in ledger.spent()}
         assert spent.pop("dp-sgd") <= BRIEF["rounds"] and spent == SIDE_RELEASES | {"schema": 1}

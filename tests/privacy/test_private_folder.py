@@ -207,8 +207,9 @@ def test_an_adaptation_keeps_the_rule_for_both_models(tmp_path):
     settings = {"target": "outcome", "sensitive": "sex", "rounds": 4, "dp_epsilon": 8}
     source, target = patients(2000), patients(2000, seed=1)
     secure_dbfed.adapt(settings, source=source, target_domain=target, out=tmp_path / "run")
-    assert names(tmp_path / "run") == SHARED | {"source-only"}
-    assert names(tmp_path / "run/source-only") == SHARED | {"adapt.json"}
+    assert names(tmp_path / "run") == SHARED | {"source-only", "adapted"}
+    for model in ("source-only", "adapted"):
+        assert names(tmp_path / "run" / model) == SHARED | {"adapt.json"}
     assert (tmp_path / "run.private/local.safetensors").exists()
     assert (tmp_path / "run.private/source-only/predictions.csv").exists()
     shutil.rmtree(tmp_path / "run.private")

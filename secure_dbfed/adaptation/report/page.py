@@ -54,6 +54,8 @@ def describe_adaptation(content: Section) -> Blocks:
     report = AdaptReport.model_validate(content)
     yield _setting(report)
     if not _is_of_first_release(report):
+        if report.signs_of_harm is not None:
+            yield _model_verdict(report, report.signs_of_harm)
         yield from _results(report)
         yield from _protections(report)
         return
@@ -115,8 +117,8 @@ def _results(report: AdaptReport) -> Blocks:
     if report.fairness:
         yield Heading("Fairness on the target")
         yield from fairness(report)
-    if report.source_only:
-        yield from (_gaps if report.fairness else _parity)(report, report.source_only)
+    if both := report.models:
+        yield from _gaps(*both) if report.fairness else _parity(*both, report.positive_label)
     yield from _disentanglement(report)
 
 
@@ -143,15 +145,23 @@ def _both_models(report: AdaptReport, both: Comparison) -> Table:
 
 
 def _comparison_notes(report: AdaptReport, both: Comparison) -> Iterator[str]:
-    part = " It had only a part of the budget, so the gain overstates what adapting adds."
+    assert report.training is not None
+    own, rounds = report.source_only_rounds or 0, report.training.rounds
+    baseline = "had as many rounds as the adapted one"
+    if 2 * own <= rounds:
+        baseline = "is from the first rounds, so the gain overstates what adapting adds"
+    elif own < rounds:
+        baseline = (
+            f"is a whole training of {own} of the {rounds} rounds. Adapting took the rest of the "
+            "budget, with which the source-only model might have been a little better"
+        )
     yield (
-        "Training never saw the held-out fifth of each domain. The source-only model is the "
-        f"network as it was before the targets joined in.{part * bool(report.privacy)} "
+        f"Training never saw the held-out fifth of each domain. The source-only model {baseline}. "
         "Brackets are 95% intervals over rows; another --seed varies the training too."
     )
     if report.privacy and both.source_held_out.rows:
         yield (
-            "A table's source rows are scored around the sources' mean. The saved model uses the "
+            "A table's source rows are scored around the sources' mean. The adapted model uses the "
             "targets' mean, so use the source-only model for source rows."
         )
     if report.data.person:
@@ -161,8 +171,9 @@ def _comparison_notes(report: AdaptReport, both: Comparison) -> Iterator[str]:
 def _ranking(report: AdaptReport) -> Blocks:
     if report.balanced_accuracy is None and report.auc is None:
         return
-    models = [(report.method, report), ("source-only", report.source_only)]
-    rows = [[ADAPT_TITLES[n], figure(m.balanced_accuracy), figure(m.auc)] for n, m in models if m]
+    names = ADAPT_TITLES if report.models else [report.method]
+    models = zip(names, report.models or [report], strict=True)
+    rows = [[ADAPT_TITLES[n], figure(m.balanced_accuracy), figure(m.auc)] for n, m in models]
     yield Heading("On the target")
     yield Table(["Model", "Balanced accuracy", "AUC"], rows)
     yield Text(
@@ -196,8 +207,8 @@ def _gaps(*both: OnTarget) -> Blocks:
     yield Text("Adaptation sets no fairness target, and can widen a gap or narrow it.")
 
 
-def _parity(report: AdaptReport, plain: OnTarget) -> Blocks:
-    if not (report.parity and plain.parity):
+def _parity(adapted: OnTarget, plain: OnTarget, positive: str) -> Blocks:
+    if not (adapted.parity and plain.parity):
         return
     rows: list[list[str | Cell]] = [
         [
@@ -205,13 +216,13 @@ def _parity(report: AdaptReport, plain: OnTarget) -> Blocks:
             figure(own.selection_rate),
             figure(other.selection_rate),
         ]
-        for own, other in zip(report.parity.groups, plain.parity.groups, strict=True)
+        for own, other in zip(adapted.parity.groups, plain.parity.groups, strict=True)
     ]
-    gaps = (_within(p.demographic_parity_gap, p.interval) for p in (report.parity, plain.parity))
+    gaps = (_within(p.demographic_parity_gap, p.interval) for p in (adapted.parity, plain.parity))
     yield Heading("Parity on the target")
     yield Table(["Group", "Adapted", "Source-only"], [*rows, ["Parity gap", *gaps]])
     yield Text(
-        f"How often each group is predicted as {report.positive_label!r}. The gap is the "
+        f"How often each group is predicted as {positive!r}. The gap is the "
         "highest rate minus the lowest, for the worst class. The other metrics need labels."
     )
 
@@ -219,7 +230,7 @@ def _parity(report: AdaptReport, plain: OnTarget) -> Blocks:
 def _disentanglement(report: AdaptReport) -> Blocks:
     if (probes := report.probes) is None or (rebuilt := report.reconstruction) is None:
         return
-    yield Heading("Disentanglement")
+    yield Heading("Disentanglement" + " in the adapted model" * bool(report.adapted))
     yield Table(
         ["Features", "Domain guessed right"],
         [[title, _within(probes[n].accuracy, probes[n].interval)] for n, title in _PARTS.items()],
@@ -251,7 +262,7 @@ def _protections(report: AdaptReport) -> Blocks:
     if not (report.privacy or report.encryption):
         yield Text(_NO_PROTECTION)
     yield Text(
-        "Only sums leave a site: one batch's gradient in each round, and sums of its inputs, its "
+        "Only sums leave a site: one batch's gradients in each round, and sums of its inputs, its "
         "predictions and its features. Sizes are before any encryption."
         + " Without --dp-epsilon, such a sum can reveal the rows in it."
         * (not report.privacy)
@@ -284,17 +295,8 @@ def _protections(report: AdaptReport) -> Blocks:
 
 def _verdicts(report: AdaptReport) -> Iterator[Verdict]:
     yield _accuracy_verdict(report)
-    if signs := report.signs_of_harm:
-        yield Verdict("Harm", "bad", "The source-only model is recommended", " ".join(signs))
-    elif signs is not None:
-        detail = (
-            "These signs need no target labels. Only labelled rows can show that there is none."
-        )
-        if report.withholds:
-            detail += " With few held-out rows, the noise can hide them."
-        if report.federation:
-            detail += " A site can check only some of them, since it holds only one side's rows."
-        yield Verdict("Harm", "neutral", "No sign that adapting did harm", detail)
+    if report.signs_of_harm is not None:
+        yield _model_verdict(report, report.signs_of_harm)
     yield protection.privacy_verdict(report.privacy)
     encryption = protection.encryption_verdict(report)
     detail = (
@@ -308,6 +310,25 @@ def _verdicts(report: AdaptReport) -> Iterator[Verdict]:
     )
 
 
+def _model_verdict(report: AdaptReport, signs: list[str]) -> Verdict:
+    served = ADAPT_TITLES[report.method].lower()
+    if report.recommended != served:  # the run began with an earlier release
+        detail = " ".join(
+            [*signs, "This is the adapted one. The folder source-only has the other."]
+        )
+        return Verdict("Model", "bad", "The source-only model is recommended", detail)
+    headline = f"This run serves the {served} model"
+    if report.chosen_by_labels:
+        detail = "The target's labelled rows show that it is the better one, beyond chance."
+        return Verdict("Model", "neutral", headline, detail)
+    if signs:
+        return Verdict("Model", "caution", f"{headline}: adapting may do harm", " ".join(signs))
+    detail = "There is no sign that adapting did harm. Only labelled target rows can rule it out."
+    if report.privacy:
+        detail += " With few rows, the noise can hide the signs."
+    return Verdict("Model", "neutral", headline, detail)
+
+
 def _accuracy_verdict(report: AdaptReport) -> Verdict:
     if report.accuracy is None:
         return Verdict("Accuracy", "caution", "Unknown on the target", _scoring(report))
@@ -316,9 +337,13 @@ def _accuracy_verdict(report: AdaptReport) -> Verdict:
     if not (report.comparison and (ends := report.comparison.target.gain_interval)):
         return Verdict("Accuracy", usual, headline, _scoring(report))
     (low, high), gain = ends, _gain(report.comparison.target)
-    tone: Tone = "bad" if high < 0 or usual == "bad" else "good" if low > 0 else "caution"
+    own, other = (-high, -low) if report.adapted else (low, high)  # the served model's lead
+    tone: Tone = "bad" if other < 0 or usual == "bad" else "good" if own > 0 else "caution"
     outcome = "helped" if low > 0 else "did harm" if high < 0 else "made no clear difference"
-    detail = f"The source-only model has {report.source_only_accuracy:.1%}, so adaptation {outcome}"
+    rival = f"The source-only model has {report.source_only_accuracy:.1%}"
+    if report.adapted:
+        rival = f"The adapted model has {share_text(report.comparison.target.accuracy)}"
+    detail = f"{rival}, so adaptation {outcome}"
     detail += f": {gain.text} {gain.below} points." if gain.below else "."
     return Verdict("Accuracy", tone, headline, detail)
 
@@ -347,7 +372,8 @@ def _scoring(report: AdaptReport) -> str:
         rows = "Only held-out rows are scored, from noised counts, and the intervals include that"
     elif report.data.held_out_only:
         rows = "Only held-out rows are scored, since ε would not cover exact figures of the others"
-    return f"{rows}. Those labels had no part in training. {majority}"
+    chose = ", but they chose between the two models" * report.chosen_by_labels
+    return f"{rows}. Those labels had no part in training{chose}. {majority}"
 
 
 def _within(value: Figure, ends: Interval) -> Cell:

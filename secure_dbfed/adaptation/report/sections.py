@@ -111,23 +111,35 @@ class InputRecovery(Reconstruction):
 class AdaptReport(Report, OnTarget):
     data: Shared[AdaptData]
     source_only: Shared[OnTarget | None] = None
+    adapted: Shared[OnTarget | None] = None  # where the source-only model is served
+    source_only_rounds: Shared[int | None] = None
     comparison: Shared[Comparison | None] = None
     class_mix: Shared[ClassMix | None] = None
     signs_of_harm: Shared[list[str] | None] = None
-    recommended: str | None = None
+    recommended: Shared[str | None] = None
+    chosen_by_labels: Shared[bool] = False
     probes: Shared[dict[str, Probe] | None] = None
     reconstruction: Shared[Reconstruction | None] = None
     input_recovery: Shared[Sequence[InputRecovery]] = ()
 
+    @property
+    def models(self) -> tuple[OnTarget, OnTarget] | None:
+        """The adapted one and the source-only one, if it has both."""
+        if self.adapted:
+            return self.adapted, self
+        return (self, self.source_only) if self.source_only else None
+
 
 @hide_own_sections.register
 def _of_adaptation(report: AdaptReport) -> None:
-    if plain := report.source_only:
-        plain.intervals = (plain.intervals or {}) | dict.fromkeys(hide_like(plain, report))
+    if report.adapted:  # the report itself has the figures of the source-only model
+        report.source_only = None
+    if other := report.adapted or report.source_only:
+        other.intervals = (other.intervals or {}) | dict.fromkeys(hide_like(other, report))
         # The page takes its accuracy from the comparison, and shows none of its groups.
-        plain.accuracy = plain.majority_class_accuracy = plain.intervals["accuracy"] = None
-        plain.groups, plain.true_labels, plain.fairness_among_large_groups = [], None, None
-    for one in filter(None, (report, plain)):
+        other.accuracy = other.majority_class_accuracy = other.intervals["accuracy"] = None
+        other.groups, other.true_labels, other.fairness_among_large_groups = [], None, None
+    for one in filter(None, (report, other)):
         if is_small(people(report, one.smallest_cell)):
             one.balanced_accuracy = Hidden()
         if isinstance(report.auc, Hidden):

@@ -93,7 +93,8 @@ class Training(Rounds[Trained]):
 
         def absorb(state: State, total: Total) -> None:
             if total.is_update and self._trainer.schedule.is_summed:
-                step = self._trainer.step_together(total.values, state.weights, state.sums, round_)
+                own = self._method.updated_by(exchange.name, state)
+                step = self._trainer.step_together(total.values, *own, round_)
                 total = replace(total, values=step)
             exchange.receive(state, total)
 
