@@ -55,7 +55,7 @@ def giveaways(tables: Sequence[Table], schema: Schema) -> list[str]:
             np.add.at(counts, (bins[fit], labels[fit]), 1)
             # The commonest class of all breaks a tie, as in a bin without rows.
             likeliest = (counts + counts.sum(0) / len(labels)).argmax(1)
-            wrong += np.count_nonzero(likeliest[bins[tried]] != labels[tried])
+            wrong += int((likeliest[bins[tried]] != labels[tried]).sum())
         return wrong
 
     return [column.name for column in schema.inputs if errors(column) <= _ERRORS_LEFT * guessing]

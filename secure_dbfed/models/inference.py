@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
+from secure_dbfed.clipping.precision import full_precision
 from secure_dbfed.data.examples import Inputs
 from secure_dbfed.models.devices import explaining_memory, threads_for
 from secure_dbfed.models.tokens import checking_tokens, tables_of, takes_integers
@@ -28,7 +29,8 @@ def outputs_of(network: nn.Module, inputs: Inputs, description: str | None = Non
         for rows in tracked:
             # A bare `squeeze()` in a user's network would drop the axis of a single row.
             given = inputs.take(rows.repeat(2) if len(rows) == 1 else rows)
-            batch = network(given.to(device))[: len(rows)]
+            with full_precision(device):  # with TF32, a GPU's scores would differ from an export's
+                batch = network(given.to(device))[: len(rows)]
             # One block: small results kept between large batches would fragment the heap.
             if outputs is None:
                 outputs = batch.new_empty(len(inputs), batch.shape[1])

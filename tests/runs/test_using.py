@@ -7,6 +7,7 @@ import numpy as np
 import openpyxl
 import pandas as pd
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.base import clone, is_classifier
@@ -198,3 +199,11 @@ def test_a_run_of_adapt(tmp_path):
     assert "By 'ward' alone" in printed and "Importance" in printed
     assert "no calibration" in succeeds("predict", run.path, "--data", rows, "--scores").stderr
     assert "is a run of adapt" in refusal("personalize", run.path)
+
+
+@pytest.mark.cuda
+def test_a_gpu_predicts_what_the_cpu_does(tmp_path):
+    run = secure_dbfed.train({"dataset": "digits", "rounds": 2, "device": "cpu"}, out=tmp_path)
+    pixels = torch.rand(50, 3, 8, 8, generator=torch.Generator().manual_seed(0))
+    on_gpu = secure_dbfed.load(tmp_path, device="cuda").predict_proba(pixels)
+    np.testing.assert_allclose(on_gpu, run.predict_proba(pixels), atol=2e-6)
