@@ -14,7 +14,7 @@ from scipy import special, stats
 from secure_dbfed.attacks.membership import one_row_each, score_membership
 from secure_dbfed.attacks.rerun import rerun
 from secure_dbfed.attacks.target import AuditedRun
-from secure_dbfed.attacks.verdicts import NO_LABELS, Evidence, judge, untested
+from secure_dbfed.attacks.verdicts import NO_LABELS, SIGNIFICANCE, Evidence, judge, untested
 from secure_dbfed.data.examples import Examples
 from secure_dbfed.data.pooling import at_most, pooled
 from secure_dbfed.models.spec import Weights
@@ -22,6 +22,10 @@ from secure_dbfed.models.spec import Weights
 _MOST_ROWS = 20_000
 _MOST_PAIRS, _ROWS_IN_ALL_PAIRS = 8, 40_000  # of reference models, which halve the suspects
 _MOST_REFERENCE_SITES = 5
+_OTHER_POPULATION = (
+    "The test rows differ from the training rows: the attack also tells them apart with a model "
+    "that saw neither. Train without --test to measure this."
+)
 
 
 def membership_finding(
@@ -69,7 +73,17 @@ def membership_finding(
         for arm in zip(*arms, strict=True)
     )
     by_loss = score_membership(_ranks_in_cells(fit, rows), members, generator)
-    return judge(overall, without_dp, level) | {
+    finding = judge(overall, without_dp, level)
+    if finding["verdict"] == "leak":
+        # A model that saw neither side should not tell the other training rows from the test rows.
+        unseen = ~members | (generator.random(len(rows)) < 0.5)
+        other = _trained(target, _dealt(target, rows, np.flatnonzero(~unseen), len(sites)))
+        ranks = _ranks_in_cells(_log_likelihoods(target, other, rows) - usual, rows)
+        placebo = score_membership(ranks[unseen], members[unseen], generator)
+        if placebo.p_value <= SIGNIFICANCE and placebo.score - 0.5 > (overall.score - 0.5) / 2:
+            finding |= {"verdict": "inconclusive", "reason": _OTHER_POPULATION}
+            groups = []
+    return finding | {
         "groups": groups,
         "reference_models": references,
         "loss_ranking": {"score": by_loss.score}
@@ -89,11 +103,15 @@ def _reference_fit(
     fits = []
     for _ in range(pairs):
         for half in np.array_split(generator.permutation(len(rows)), 2):
-            count = max(1, min(sites, _MOST_REFERENCE_SITES, len(half) // 2))
-            parts = np.array_split(half, sites if target.spec.adaptation else count)
-            final = _trained(target, [rows.select(part) for part in parts])
+            final = _trained(target, _dealt(target, rows, half, sites))
             fits.append(_log_likelihoods(target, final, rows))
     return special.logsumexp(fits, axis=0, b=1 / len(fits)), len(fits)
+
+
+def _dealt(target: AuditedRun, rows: Examples, chosen: np.ndarray, sites: int) -> list[Examples]:
+    count = max(1, min(sites, _MOST_REFERENCE_SITES, len(chosen) // 2))
+    parts = np.array_split(chosen, sites if target.spec.adaptation else count)
+    return [rows.select(part) for part in parts]
 
 
 def _trained(target: AuditedRun, labelled: list[Examples]) -> Weights:

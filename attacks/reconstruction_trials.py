@@ -1,6 +1,7 @@
 """Trials of reconstruction: hide a random choice of candidates in an update, and attack it."""
 
 import math
+from collections.abc import Mapping
 
 import numpy as np
 import torch
@@ -44,12 +45,13 @@ class ReconstructionTrials:
     def __init__(
         self,
         target: AuditedRun,
-        batch_size: int | None,
+        batches: Mapping[int, int],
         level: float,
         generator: np.random.Generator,
     ) -> None:
-        """Without a `batch_size`, each trial is nearly the whole site."""
-        self._target, self._batch_size, self._level = target, batch_size, level
+        """`batches` are the rows in each site's update. Without, it holds nearly the whole site."""
+        self._target, self._batches, self._level = target, batches, level
+        batch_size = batches.get(target.client)
         self._generator, self.space = generator, space_of(target)
         own = at_most(len(target.rows), target.rows, generator)
         if batch_size is None:
@@ -87,8 +89,8 @@ class ReconstructionTrials:
         target, schedule = self._target, replay.trainer.schedule
         own = pooled(self._candidates.select(chosen), self._rest)
         others = {client: target.sites[client] for client in target.bystanders if summed}
-        if size := self._batch_size:
-            others = {c: at_most(size, rows, self._generator) for c, rows in others.items()}
+        if sizes := self._batches:
+            others = {c: at_most(sizes[c], rows, self._generator) for c, rows in others.items()}
         senders = {target.client: own} | others
         seen = Observation(
             network=replay.trainer.network,

@@ -33,7 +33,10 @@ REFUSED = "The sites refused the forged sum, so they never trained on the traps.
 def trap_findings(
     target: AuditedRun, level: float, generator: np.random.Generator
 ) -> dict[str, Finding]:
-    """By view. A site that colludes gives away the secret with which sums are verified."""
+    """By view. A site that colludes gives away the secret with which sums are verified.
+
+    A coordinator that cheats so far also shrinks the sum to the fewest sites that are allowed.
+    """
     path = dense_path(target.trainer.network)
     if target.sends_nothing:
         return {"coordinator": not_applicable(NO_UPDATE)}
@@ -43,7 +46,7 @@ def trap_findings(
         return {"coordinator": not_applicable("A linear model has no units to turn into traps.")}
     trials = _TrapTrials(target, path, generator)
     results = {}
-    for summed in (False, True)[: 1 + bool(target.masked and target.bystanders)]:
+    for summed in (False, True)[: 1 + bool(target.masked and target.fewest_bystanders)]:
         control = trials.run(trials.replay.undefended(), level, summed=summed)
         found = trials.run(trials.replay, level, summed=summed) if target.plans else control
         recovered = {"control_recovered_share": control.details["recovered_share"]}
@@ -95,7 +98,9 @@ class _TrapTrials:
         known = own.inputs.take(torch.arange(len(own))).cpu().flatten(1).numpy()
         objective = target.trainer.objective
         self.traps = Traps.laid(target.first, path, objective, known, self.size, generator)
-        self.replay = target.replay(1, self.traps.weights).single_batch(self.size)
+        replay = target.replay(1, self.traps.weights).single_batch(self.size)
+        absent = len(target.bystanders) - len(target.fewest_bystanders)
+        self.replay = replace(replay, sites=replay.sites - absent)  # who share the noise
 
     def run(self, replay: Replay, level: float, *, summed: bool) -> Evidence:
         trials = [Trial(self._attack(replay, chosen, summed), chosen) for chosen in self._choices]
@@ -113,7 +118,7 @@ class _TrapTrials:
     def _attack(self, replay: Replay, chosen: np.ndarray, summed: bool) -> Reconstruction:
         target = self._target
         batches = {target.client: self._candidates.select(chosen)}
-        for site in target.bystanders * summed:
+        for site in target.fewest_bystanders * summed:
             batches[site] = at_most(self.size, target.sites[site], self._generator)
         size, change = sum(map(len, batches.values())), replay.mean_update(batches)
         factor = -size / replay.trainer.schedule.lr

@@ -41,6 +41,7 @@ class AuditedRun:
     # What an adaptation's source rows were trained with, in place of the final model's own.
     at_sources: Weights = field(default_factory=dict)
     stopped_after: int | None = None  # by early stopping
+    fewest_sites: int = 0  # that an encrypted sum may have
 
     def at(self, client: int) -> "AuditedRun":
         return replace(self, client=client)
@@ -104,6 +105,17 @@ class AuditedRun:
         colluders = self.simulation.config.colluding_sites or 1
         sizes = {index: len(rows) for index, rows in enumerate(self.sites) if index != self.client}
         return sorted(sizes, key=sizes.__getitem__)[:-colluders]
+
+    @property
+    def fewest_bystanders(self) -> list[int]:
+        """Those that are left if the coordinator declares as many sites absent as it may."""
+        colluders = self.simulation.config.colluding_sites or 1
+        return self.bystanders[: max(0, self.fewest_sites - colluders - 1)]
+
+    def rows_in_an_update(self, client: int) -> int:
+        """Without DP. A summed step sends the gradient of one batch, and not of the whole site."""
+        rows, schedule = len(self.sites[client]), self.trainer.schedule
+        return max(1, round(schedule.sample_rate(rows) * rows)) if schedule.is_summed else rows
 
     def replay(self, round_: int, start: Weights | None = None) -> Replay:
         """By default from the weights that the round really began with."""
@@ -185,6 +197,7 @@ def open_target(
         is_site,
         at_sources,
         report.get("early_stopping", {}).get("last_round"),
+        (report.get("encryption") or {}).get("fewest_sites", 0),
     )
 
 

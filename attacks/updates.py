@@ -31,6 +31,7 @@ from secure_dbfed.report.audit.findings import SCENARIOS
 Case = tuple[str, str, int | None]  # attack, scenario and round
 
 _MOST_SUMMED_STEPS, _MOST_SLOW_ROUNDS = 30, 3  # in one trial over the rounds
+_SMALL_BATCH = 32  # no more rows are guessed
 _NO_GROUPS = "The run has no sensitive groups."
 _NO_REPLAY = "It replays one site alone, which an adaptation does not allow."
 
@@ -133,8 +134,14 @@ class UpdateAudit:
         return {summed: judge(found[summed], control[summed], self.level) for summed in found}
 
     def _reconstruct(self, replay: Replay, size: int | None) -> BySum:
-        trials, results = ReconstructionTrials(self.target, size, self.level, self.generator), {}
-        for summed in (False, True)[: 1 + bool(self.target.bystanders)]:
+        target, results = self.target, {}
+        sizes = dict.fromkeys(range(len(target.sites)), size) if size else {}
+        sent = target.rows_in_an_update(target.client)
+        if not (size or replay.plans) and sent <= min(_SMALL_BATCH, len(target.rows) // 2):
+            sizes = {site: target.rows_in_an_update(site) for site in range(len(target.sites))}
+            replay = replay.single_batch(max(sizes.values()))
+        trials = ReconstructionTrials(target, sizes, self.level, self.generator)
+        for summed in (False, True)[: 1 + bool(target.bystanders)]:
             control, arms = trials.run(replay.undefended(), summed=summed)
             found, more = trials.run(replay, summed=summed) if replay.plans else (control, [])
             results[summed] = judge(found, control, self.level)

@@ -59,6 +59,9 @@ class RunAudit:
             lambda: membership_finding(target, self.level, self.generator), lambda failure: failure
         )
         whose = {} if target.spec.clients else {"client": None}  # all sites share the model
+        if "false_positive_rate" in result and target.claims and whose:
+            costliest = target.at(int(np.argmax(target.claims)))
+            result |= _bounds(costliest, result["false_positive_rate"])
         results = [result | whose]
         if 0 < len(target.unlabelled) < len(target.sites):
             results += [
@@ -95,8 +98,7 @@ class RunAudit:
         for site, views in enumerate(self.rounds.evidence()):
             judged = {summed: judge(*arms, self.level) for summed, arms in views.items()}
             for one in judged.values():
-                bound = _true_positive_bound(self.target.at(site), one["false_positive_rate"])
-                one["true_positive_bound"] = bound
+                one |= _bounds(self.target.at(site), one["false_positive_rate"])
             results.append(
                 judged or {False: untested("The site has too few rows to leave any out.")}
             )
@@ -110,9 +112,12 @@ class RunAudit:
         ]
 
 
-def _true_positive_bound(target: AuditedRun, rate: float) -> float | None:
-    """What (ε, δ) allows any attacker at this rate of false positives."""
+def _bounds(target: AuditedRun, rate: float) -> Finding:
+    """What (ε, δ) allows any attacker: true positives at this rate of false ones, and AUC."""
     if target.epsilon is None:
-        return None
+        return {"true_positive_bound": None, "score_bound": None}
     odds, delta = math.exp(min(target.epsilon, 50)), target.plans[target.client].delta
-    return min(odds * rate + delta, 1 - (1 - rate - delta) / odds)
+    return {
+        "true_positive_bound": min(odds * rate + delta, 1 - (1 - rate - delta) / odds),
+        "score_bound": 1 - (1 - delta) ** 2 / (1 + odds),  # the area under that bound
+    }

@@ -19,8 +19,13 @@ def report(
     as_json: options.Json = False,
 ) -> None:
     """Show a run or an evaluation again, or several side by side."""
-    from secure_dbfed.report.audit.findings import read_verdicts
-    from secure_dbfed.report.audit.sections import verdicts_compared, verdicts_section
+    from secure_dbfed.report.audit.findings import read_audit
+    from secure_dbfed.report.audit.sections import (
+        audit_verdict,
+        verdicts_compared,
+        verdicts_section,
+    )
+    from secure_dbfed.report.audit.summary import graded
     from secure_dbfed.report.blocks import Text
     from secure_dbfed.report.comparison import describe_comparison
     from secure_dbfed.report.protection import total_text
@@ -41,7 +46,8 @@ def report(
     reports = {name: folder.read_report() for name, folder in folders.items()}
     if private_out and not any(folder.has_private for folder in folders.values()):
         folders[names[0]].require_private()
-    audits = {n: read_verdicts(f.audit) if f.has_private else [] for n, f in folders.items()}
+    stored = {n: read_audit(f.audit) if f.has_private else ([], []) for n, f in folders.items()}
+    audits = {name: verdicts for name, (verdicts, _) in stored.items()}
     for name, verdicts in audits.items():
         if verdicts and not folders[name].is_split:
             reports[name]["audit"] = verdicts
@@ -51,14 +57,16 @@ def report(
 
     try:  # so that nothing of a damaged report is printed or written
         if len(runs) == 1:
-            blocks = [*describe_report(first), *verdicts_section(audits[names[0]])]
+            found = graded(*stored[names[0]])
+            blocks = [*describe_report(first), *verdicts_section(found)]
+            blocks += [audit_verdict(found)] * bool(found)
         else:
             blocks = list(describe_comparison(reports))
             if any(one["privacy"] for one in reports.values()):
                 total = total_of_reports(dict(zip(runs, reports.values(), strict=True)))
                 result["total_privacy"] = total.content()
                 blocks.append(Text(f"If these runs used the same rows: {total_text(total)}"))
-            blocks += verdicts_compared(audits)
+            blocks += verdicts_compared({name: graded(*one) for name, one in stored.items()})
         text = to_json(result)
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
         where = " or ".join(str(folder.report) for folder in folders.values())

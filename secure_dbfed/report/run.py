@@ -154,7 +154,7 @@ def _card(report: RunReport, config: str | None, audit: Sequence[Finding]) -> Bl
         verdict.of_fairness(report),
         protection.privacy_verdict(report.privacy),
         protection.encryption_verdict(report),
-        audit_verdict(audit),
+        audit_verdict(audit, is_private=bool(report.privacy)),
     ]
     yield from verdict.verdict_section(verdicts, report.notices, withholds=report.withholds)
     yield Heading("The model")

@@ -3,7 +3,7 @@
 from typing import Any
 
 from secure_dbfed.registry import ADAPT_TITLES, from_adaptation
-from secure_dbfed.report.audit.findings import read_verdicts
+from secure_dbfed.report.audit.summary import read_graded
 from secure_dbfed.report.blocks import Blocks, Heading
 from secure_dbfed.report.run import describe_run, evaluation_sections, run_page
 from secure_dbfed.store.folder import RunFolder
@@ -25,7 +25,7 @@ def page_of(folder: RunFolder) -> str:
 
     They come from exact rows, so they stay out of a folder that may be handed on.
     """
-    content, audit = folder.read_report(), [] if folder.is_split else read_verdicts(folder.audit)
+    content, audit = folder.read_report(), [] if folder.is_split else read_graded(folder.audit)
     # The folders that `evaluate` and `report` write have no config.
     config = folder.config.read_text("utf-8") if folder.config.exists() else None
     if adapt_page := _of_adaptation(content, "adapt_page"):

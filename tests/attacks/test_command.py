@@ -6,7 +6,8 @@ import pytest
 
 import secure_dbfed
 from secure_dbfed.attacks.reconstruction import attack
-from secure_dbfed.report.audit.findings import counted, section_of
+from secure_dbfed.report.audit.findings import counted
+from secure_dbfed.report.audit.summary import read_graded, severities
 from tests.attacks.audited import pick, small_run, verdicts
 from tests.cli.calling import call, document, refusal, succeeds, training, words
 from tests.runs.small_runs import QUICK, contents
@@ -62,8 +63,9 @@ def test_a_finding_is_counted_once_and_one_that_cannot_apply_not_at_all(audited)
     assert {f["view"] for f in counted(pick(audit, attack="reconstruction"))} == {"coordinator"}
     assert verdicts(audit, attack="canary") == {"not-applicable"}
     page = (audited[0] / "report.html").read_text("utf-8")
-    kinds = {section_of(f) for f in pick(audit, verdict="leak")}
-    assert f"Leaks found by {len(kinds)} of the attacks" in page
+    stated = {entry["what"]: entry["severity"] for entry in audit["summary"]}
+    assert severities(read_graded(audited[0] / "audit.json")) == stated
+    assert "at least one is serious" in page
 
 
 def test_the_summary_comes_first_and_names_a_remedy(audited):

@@ -38,3 +38,15 @@ def test_a_known_row_shows_through_the_noise_as_much_as_theory_allows(tmp_path):
     assert found.score == pytest.approx(stats.norm.cdf(1 / noise / np.sqrt(2)), abs=0.12)
     assert found.p_value <= 0.001 and found.null_score == pytest.approx(0.5, abs=0.02)
     assert trials.run(replay.undefended(), 0.001)[False].score > found.score
+
+
+def test_test_rows_of_another_population_are_no_leak(tmp_path):
+    def rows(count, flip):
+        inputs = torch.randn(count, 4, generator=torch.Generator().manual_seed(count))
+        return inputs, ((inputs[:, 0] > 0) != flip).long(), torch.arange(count) % 2
+
+    given = {"data": rows(600, False), "test": rows(300, True)}
+    settings = {"clients": 2, "model": "linear", "rounds": 3, "local_epochs": 1, "lr": 0.1}
+    run = secure_dbfed.train(settings | {"device": "cpu"}, out=tmp_path, **given)
+    finding = membership_finding(target_of(run, **given), 0.001, np.random.default_rng(0))
+    assert finding["p_value"] <= 0.001 and finding["verdict"] == "inconclusive"

@@ -56,6 +56,7 @@ def test_dp_holds_the_attack_near_chance_and_a_step_without_noise_does_not(priva
     members, counts = attacked(private)
     assert all(f["score"] < 0.58 < f["control_score"] for f in members)
     assert all(f["true_positive_bound"] == pytest.approx(0.0165, abs=2e-4) for f in members)
+    assert all(f["score_bound"] == pytest.approx(0.622, abs=0.003) for f in members)
     assert all(finding["score"] < 0.98 < finding["control_score"] for finding in counts)
     monkeypatch.setattr(PrivacyGuard, "_add_noise", lambda *_: None)
     members, _ = attacked(private)

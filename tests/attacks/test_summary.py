@@ -1,14 +1,45 @@
 import pytest
 
-from secure_dbfed.report.audit.summary import summary_of
+from secure_dbfed.report.audit.sections import audit_verdict
+from secure_dbfed.report.audit.summary import graded, summary_of
 
 
-def entry_for(*findings):
+def audit_of(*findings, **facts):
     usual = {"attack": "membership-over-rounds", "view": "coordinator", "scenario": "as-trained"}
     usual |= {"client": "north", "same_as": None, "reason": "Too weak.", "measure": "AUC"}
     audit = {"findings": [usual | one for one in findings], "encrypted": False, "epsilon": 1}
-    (entry,) = summary_of(audit)
+    return audit | facts
+
+
+def entry_for(*findings, **facts):
+    (entry,) = summary_of(audit_of(*findings, **facts))
     return entry
+
+
+def members(score, rate, **more):
+    rates = {"true_positive_rate": rate, "false_positive_rate": 0.01}
+    return {"verdict": "leak", "score": score} | rates | more
+
+
+@pytest.mark.parametrize(("score", "tone"), [(0.59, "caution"), (0.9, "bad")])
+def test_the_card_has_the_severity_of_the_audits_own_page(score, tone):
+    audit = audit_of(members(score, 0.02))
+    assert audit_verdict(graded(audit["findings"], summary_of(audit))).tone == tone
+
+
+def test_each_figure_stands_beside_the_bound_in_its_own_measure():
+    finding = members(0.59, 0.008, score_bound=0.9519, true_positive_bound=0.198)
+    pair, rates = entry_for(finding)["how_much"].split(". ")
+    assert "59%" in pair and "95.2%" in pair and "19.8" not in pair
+    assert "0.8 of 100" in rates and "19.8" in rates
+
+
+def test_each_party_gets_the_figure_of_what_it_sees():
+    entry = entry_for(members(0.9, 0.3), members(0.55, 0.02, view="participant"))
+    alone, summed = entry["how_much"].split("For any other site")
+    assert "coordinator" in alone and "90%" in alone and "55%" in summed
+    shared = entry_for(members(0.55, 0.02, view="participant"), encrypted=True, colluding_sites=3)
+    assert shared["who"] == "any 3 other sites together"
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,11 @@ def test_verified_sums_stop_the_coordinator_unless_a_site_helps_it(tmp_path):
     assert views["colluding"]["verdict"] == "leak" and views["colluding"]["same_as"] is None
 
 
+def test_a_coordinator_that_cheats_leaves_only_the_fewest_sites_in_the_sum(tmp_path):
+    target = target_of(small_run(tmp_path, encrypt=True, rounds=1, clients=5))
+    assert (len(target.bystanders), len(target.fewest_bystanders)) == (3, 1)
+
+
 def test_the_refusal_rests_on_the_sites_secret(monkeypatch):
     traps = {"weight": np.ones(5, np.float32)}
     assert is_refused(traps)

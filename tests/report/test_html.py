@@ -81,17 +81,19 @@ def test_a_character_that_reverses_text_is_spelt_out(run):
 
 
 @pytest.mark.parametrize(
-    ("outcomes", "headline"),
+    ("outcomes", "severity", "headline"),
     [
-        (["no-leak-found", "leak", "inconclusive"], "Leaks found by 1 of the attacks"),
-        (["no-leak-found", "inconclusive"], "1 of 2 attacks are inconclusive"),
-        (["no-leak-found"], "No leak found"),
-        ([], "Not audited"),
+        (["no-leak-found", "leak"], "high", "Leaks found, and at least one is serious"),
+        (["no-leak-found", "leak"], None, "Leaks found, and at least one is serious"),
+        (["no-leak-found", "leak"], "low", "Leaks found, but less serious"),
+        (["no-leak-found", "inconclusive"], "untested", "No leak found, but"),
+        (["no-leak-found"], "none-found", "No leak found"),
+        ([], None, "Ask the data's owner"),
     ],
 )
-def test_the_audit_shows_its_worst_verdict_and_no_record(run, outcomes, headline):
-    findings = [finding(outcome, recovered="Jane, 54", same_as=None) for outcome in outcomes]
-    page = Page(run_page(run.report, "", findings))
+def test_the_audit_shows_its_worst_verdict_and_no_record(run, outcomes, severity, headline):
+    more = {"recovered": "Jane, 54", "same_as": None, "severity": severity}
+    page = Page(run_page(run.report, "", [finding(outcome, **more) for outcome in outcomes]))
     assert f"Audit {headline}" in page.text
     assert ("Leakage audit" in page.headings) == bool(outcomes)
     assert "Jane" not in page.source

@@ -73,7 +73,9 @@ def adapt_page(
     report = shareable(AdaptReport.model_validate(content))
     if _is_of_first_release(report):
         return page("Adaptation report", [_setting(report), _FIRST_RELEASE])
-    verdicts = [*_verdicts(report), *[audit_verdict(audit)] * bool(audit)]
+    verdicts = [*_verdicts(report)]
+    if report.comparison:  # the folder of a single model cannot be attacked
+        verdicts.append(audit_verdict(audit, is_private=bool(report.privacy)))
     opening = verdict_section(verdicts, report.notices, withholds=report.withholds)
     blocks = [_setting(report), *opening, *_results(report)]
     if plot and MEANS.encode() in plot:

@@ -27,6 +27,7 @@ Attack = Literal[
 View = Literal["coordinator", "participant", "colluding"]
 Scenario = Literal["as-trained", "single-batch"]
 Verdict = Literal["leak", "inconclusive", "no-leak-found", "not-applicable"]  # the gravest first
+Severity = Literal["high", "low", "untested", "none-found"]  # likewise
 Finding = Mapping[str, Any]
 
 FORMAT_VERSION = 3
@@ -76,30 +77,34 @@ class Judged(BaseModel):
     same_as: View | None = None
 
 
+class Graded(BaseModel):
+    """An entry of the summary, without its figures."""
+
+    what: str
+    severity: Severity
+
+
 class _StoredAudit(Document):
     model_config = ConfigDict(extra="ignore")
     upgrades = AUDIT
 
     format_version: int = FORMAT_VERSION
     findings: list[Judged]
+    summary: Sequence[Graded] = ()  # the first version had none
 
 
-def read_verdicts(path: Path) -> list[dict[str, Any]]:
-    """The verdicts of an audit.json without its scores. A run that was not audited has none."""
+def read_audit(path: Path) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    """The verdicts and severities of an audit.json. A run that was not audited has none."""
     if not path.exists():
-        return []
+        return [], []
     stored = read_document(path, _StoredAudit, "Run `secure-dbfed attack` again, or delete it.")
-    return [finding.model_dump() for finding in stored.findings]
+    content = stored.model_dump(mode="json")
+    return content["findings"], content["summary"]
 
 
 def counted(findings: Iterable[Finding]) -> list[Finding]:
     """Each finding once, without those that cannot apply."""
     return [f for f in findings if not f["same_as"] and f["verdict"] != "not-applicable"]
-
-
-def is_about_what_was_sent(finding: Finding) -> bool:
-    others = "membership", "canary", "layer-canary", "pipeline"
-    return finding["scenario"] == "as-trained" and finding["attack"] not in others
 
 
 def verdict_text(verdict: str) -> str:
@@ -127,6 +132,8 @@ def gravest(findings: Sequence[Finding]) -> Cell:
     if worst is None:
         return Cell("not tested")
     share = f" ({counts[worst]} of {len(findings)})" if len(counts) > 1 else ""
+    if worst == "leak" and all(finding.get("severity") == "low" for finding in findings):
+        return Cell(worst + share, tone="caution")
     return _verdict_cell(worst, share)
 
 

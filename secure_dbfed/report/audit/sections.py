@@ -5,7 +5,8 @@ from typing import Any
 
 from secure_dbfed.parts import Part, Shared, only_shared
 from secure_dbfed.report.audit import findings as words
-from secure_dbfed.report.audit.findings import TITLES, Finding, counted, section_of
+from secure_dbfed.report.audit.findings import TITLES, Finding, counted
+from secure_dbfed.report.audit.summary import SEVERITIES, graded, severities
 from secure_dbfed.report.blocks import (
     Blocks,
     Bullets,
@@ -28,6 +29,27 @@ _SEVERITIES: dict[str, tuple[Tone, str]] = {
     "untested": ("neutral", "Not shown either way"),
     "none-found": ("good", "No leak found"),
 }
+_HEADLINES = {
+    "high": "Leaks found, and at least one is serious",
+    "low": "Leaks found, but less serious ones",
+    "untested": "No leak found, but some attacks were inconclusive",
+    "none-found": "No leak found",
+}
+_NOT_AUDITED = Verdict(
+    "Audit",
+    "neutral",
+    "Not audited",
+    "To attack this run and add the verdict here, run: secure-dbfed attack RUN, where RUN is its "
+    "folder. That needs the data that it was trained on.",
+)
+_ELSEWHERE = Verdict(
+    "Audit",
+    "neutral",
+    "Ask the data's owner for it",
+    "An audit reads exact rows, so a private run's card does not say whether there was one. The "
+    "owner runs secure-dbfed attack RUN, where RUN is this run's folder, and can then give you "
+    "audit-shareable.html from its private folder.",
+)
 _TERMS = (
     "The coordinator is the server that adds up the sites' updates, and an update is the change to "
     "the model that a site sends in a round. Differential privacy (DP) adds noise to it, and ε "
@@ -69,7 +91,7 @@ def describe_audit(content: Mapping[str, Any]) -> Blocks:
 def audit_summary(content: Mapping[str, Any]) -> Blocks:
     """It holds no record and no figure for a group, so it may be shared."""
     audit = only_shared(_Audit.model_validate(content))
-    findings = [finding.model_dump() for finding in audit.findings]
+    findings = graded([finding.model_dump() for finding in audit.findings], content["summary"])
     privacy = f"ε = {epsilon_text(audit.epsilon)}" if audit.epsilon else "no DP"
     privacy += colluders_text(audit.colluding_sites)
     whose = f"{len(audit.clients)} sites" if len(audit.clients) > 1 else audit.client
@@ -89,6 +111,10 @@ def audit_summary(content: Mapping[str, Any]) -> Blocks:
         if audit.masked
         else "Together they can read one site's update."
     )
+    if (colluders := audit.colluding_sites or 1) > 1:
+        together += (
+            f" Both views are of {colluders} sites that collude, as the shared noise allows."
+        )
     views = Note(
         "Each cell gives its gravest verdict over all sites and rounds. The coordinator sees each "
         f"site's message, and a participant, which is any other site, sees their sum. {together}"
@@ -140,23 +166,20 @@ def audit_details(audit: Mapping[str, Any]) -> Blocks:
     )
 
 
-def audit_verdict(verdicts: Sequence[Finding]) -> Verdict:
+def audit_verdict(verdicts: Sequence[Finding], *, is_private: bool = False) -> Verdict:
+    """Of `graded` findings, with the severity that the audit's own page gives."""
     if not verdicts:
-        return Verdict("Audit", "neutral", "Not audited", "The run's folder holds no audit.")
-    findings = counted(verdicts)
-    if leaks := [finding for finding in findings if finding["verdict"] == "leak"]:
-        kinds = {section_of(leak): TITLES[section_of(leak)].lower() for leak in leaks}
-        sent = {section_of(leak) for leak in leaks if words.is_about_what_was_sent(leak)}
-        detail = (
-            f"They are: {', '.join(kinds.values())}. {len(sent)} of them succeeded on what the "
-            "sites really sent. The audit's own page says how serious each is."
-        )
-        return Verdict("Audit", "bad", f"Leaks found by {len(kinds)} of the attacks", detail)
-    detail = "A failed attack is no proof of safety: a stronger one may succeed."
-    if unsure := sum(finding["verdict"] != "no-leak-found" for finding in findings):
-        headline = f"{unsure} of {len(findings)} attacks are inconclusive or could not be tried"
-        return Verdict("Audit", "caution", headline, detail)
-    return Verdict("Audit", "good", "No leak found", detail)
+        return _ELSEWHERE if is_private else _NOT_AUDITED
+    found = severities(verdicts)
+    worst = min(found.values(), key=SEVERITIES.index, default="untested")
+    told = ("high", "low") if worst in ("high", "low") else ("untested",)
+    answers = [f"{what} {_SEVERITIES[s][1]}." for s in told for what in found if found[what] == s]
+    last = (
+        "audit-shareable.html says who can learn how much, and what would help."
+        if "high" in told
+        else "A failed attack is no proof of safety: a stronger one may succeed."
+    )
+    return Verdict("Audit", _SEVERITIES[worst][0], _HEADLINES[worst], " ".join([*answers, last]))
 
 
 def verdicts_section(verdicts: Sequence[Finding]) -> Blocks:

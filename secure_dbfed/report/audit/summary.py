@@ -3,17 +3,23 @@
 It quotes no record, no count of people and no figure for a group, so it may be shared.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, get_args
 
-from secure_dbfed.report.audit.findings import Finding, counted, section_of
+from secure_dbfed.report.audit.findings import Finding, Severity, counted, read_audit, section_of
 
-SEVERITIES = ("high", "low", "untested", "none-found")  # the gravest first
+SEVERITIES = get_args(Severity)
 _WHO = {
     "coordinator": "the coordinator",
     "participant": "any other site",
     "colluding": "the coordinator together with a site",
+}
+_WHO_OF_SEVERAL = {  # where shared noise withstands several sites, and so many attack together
+    "participant": "any {} other sites together",
+    "colluding": "the coordinator together with {} sites",
 }
 _TIMES_CHANCE, _CLEAR_RANKING = 5, 0.7  # of true positives and of the AUC, for a high severity
 _CLEAR_LIKENESS = 0.2  # how much better than on strangers a reconstruction scores, likewise
@@ -33,11 +39,46 @@ class _Topic:
 
 
 def summary_of(audit: Audit) -> list[dict[str, Any]]:
-    findings = [f for f in audit["findings"] if f["verdict"] != "not-applicable"]
-    entries = (
-        _entry(topic, own, audit) for topic in _TOPICS if (own := [*filter(topic.holds, findings)])
-    )
+    entries = (_entry(topic, own, audit) for topic, own in _by_topic(audit["findings"]))
     return sorted(entries, key=lambda entry: SEVERITIES.index(entry["severity"]))
+
+
+def graded(findings: Sequence[Finding], summary: Sequence[Mapping[str, Any]]) -> list[Finding]:
+    """Each finding with the severity that the audit's summary gives its question."""
+    stated = {entry["what"]: entry["severity"] for entry in summary}
+    each = (next((t.what for t in _TOPICS if t.holds(one)), "") for one in findings)
+    return [{**one, "severity": stated.get(w)} for one, w in zip(findings, each, strict=True)]
+
+
+def read_graded(path: Path) -> list[Finding]:
+    return graded(*read_audit(path))
+
+
+def severities(findings: Sequence[Finding]) -> dict[str, str]:
+    """By question, of `graded` findings. A leak that an earlier audit did not grade is serious."""
+    found = {}
+    for topic, own in _by_topic(findings):
+        if leak := next((one for one in own if one["verdict"] == "leak"), None):
+            found[topic.what] = "low" if leak.get("severity") == "low" else "high"
+        else:
+            found[topic.what] = "untested" if _is_untested(own) else "none-found"
+    return found
+
+
+def _by_topic(findings: Sequence[Finding]) -> list[tuple[_Topic, list[Finding]]]:
+    applying = [one for one in findings if one["verdict"] != "not-applicable"]
+    return [(topic, own) for topic in _TOPICS if (own := [*filter(topic.holds, applying)])]
+
+
+def _is_untested(with_copies: Sequence[Finding]) -> bool:
+    findings = counted(with_copies) or with_copies
+    return 2 * sum(one["verdict"] == "inconclusive" for one in findings) >= len(findings)
+
+
+def _parties(audit: Audit) -> dict[str, str]:
+    colluders = audit.get("colluding_sites") or 1
+    several = {view: text.format(colluders) for view, text in _WHO_OF_SEVERAL.items()}
+    return _WHO | several if colluders > 1 else _WHO
 
 
 def _entry(topic: _Topic, with_copies: Sequence[Finding], audit: Audit) -> dict[str, Any]:
@@ -49,20 +90,29 @@ def _entry(topic: _Topic, with_copies: Sequence[Finding], audit: Audit) -> dict[
         seen_by.add("coordinator")
     if seen_by & {"coordinator", "participant"}:
         seen_by.discard("colluding")
-    who = topic.who or " and ".join(text for view, text in _WHO.items() if view in seen_by)
+    parties = _parties(audit)
+    who = topic.who or " and ".join(text for view, text in parties.items() if view in seen_by)
     entry = {"what": topic.what, "who": who, "client": None, "remedy": None}
     if leaks:
         worst = max(leaks, key=lambda leak: (topic.is_grave(leak), _margin(leak)))
-        told = leaks if topic.tells_each else [worst]
+        told = [*map(topic.how_much, leaks if topic.tells_each else [worst])]
+        # A sum shows less than one site's update, so each party gets the figures of its own view.
+        in_sums = [f for f in counted(leaks) if f["view"] == "participant" != worst["view"]]
+        if in_sums and not topic.who:
+            other = max(in_sums, key=_margin)
+            told = [
+                f"For {parties[worst['view']]}: {told[0]}",
+                f"For {parties['participant']}, from the sum: {topic.how_much(other)}",
+            ]
         return entry | {
             "severity": "high" if topic.is_grave(worst) else "low",
             # To name the site would tell every reader that it has a very small group.
             "client": None if worst.get("exposes_small_group") else worst["client"],
-            "how_much": " ".join(map(topic.how_much, told)),
+            "how_much": " ".join(told),
             "remedy": topic.remedy(audit, "participant" in seen_by),
         }
     tally = f"{len(unsure)} of its {len(findings)} findings are inconclusive."
-    if 2 * len(unsure) >= len(findings):
+    if _is_untested(with_copies):
         how_much = f"{unsure[0]['reason']} {tally}" if len(findings) > 1 else unsure[0]["reason"]
         if refusal := next((one["reason"] for one in findings if one.get("refused")), None):
             how_much = f"{refusal} What a site that colludes could add is not shown."
@@ -92,21 +142,22 @@ def _singles_out(finding: Finding) -> bool:
 
 
 def _members_found(finding: Finding) -> str:
-    found, accused = (round(100 * finding[f"{kind}_positive_rate"]) for kind in ("true", "false"))
-    text = (
+    """Each figure stands beside what guessing gives and what ε allows, in its own measure."""
+
+    def allowed(bound: float | None, unit: str) -> str:
+        is_telling = bound is not None and bound < 0.99
+        return f" and ε allows at most {math.ceil(1000 * (bound or 0)) / 10:g}{unit}" * is_telling
+
+    found, accused = (100 * finding[f"{kind}_positive_rate"] for kind in ("true", "false"))
+    return (
         "Given the records of one person who took part and one who did not, an attacker tells "
-        f"which is which {finding['score']:.0%} of the time, where guessing gives 50%."
+        f"which is which {finding['score']:.0%} of the time, where guessing gives 50%"
+        f"{allowed(finding.get('score_bound'), '%')}. While wrongly naming {accused:.2g} of 100 "
+        f"others, it picks out {found:.1f} of 100 people who took part, where guessing gives "
+        f"{accused:.2g}{allowed(finding.get('true_positive_bound'), '')}."
+        + " At least one group is more exposed than that."
+        * (_most_exposed(finding) is not finding)
     )
-    if found > accused:
-        text += (
-            f" It picks out {found} of 100 people who took part, while wrongly naming {accused} of "
-            "100 others."
-        )
-    if _most_exposed(finding) is not finding:
-        text += " At least one group is more exposed than that."
-    if (bound := finding.get("true_positive_bound")) is not None and bound < 0.99:
-        text += f" The run's ε allows it to pick out at most {100 * bound:.1f} of 100."
-    return text
 
 
 def _mix_found(finding: Finding) -> str:
@@ -137,7 +188,8 @@ def _records_found(finding: Finding) -> str:
 
 def _batch_found(finding: Finding) -> str:
     if finding["attack"] == "membership":
-        told = f"A known record is told from a stranger's {finding['score']:.0%} of the time."
+        told = f"A known record is told from a stranger's {finding['score']:.0%} of the time"
+        told += ", where guessing gives 50%."
     else:
         told = (_records_found if finding["attack"] == "reconstruction" else _mix_found)(finding)
     return f"{told} This is a worst case, and not what the run sent."

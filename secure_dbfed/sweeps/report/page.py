@@ -49,7 +49,8 @@ from secure_dbfed.sweeps.report.summary import own_notices
 
 _LEAKAGE = (
     "Leakage is how often an attacker who has the updates of all rounds tells a record that a site "
-    "trained on from one that it did not, as the mean over the sites. Guessing gives 0.5. It comes "
+    "trained on from one that it did not, as the mean over the sites. With encryption it has only "
+    "their sums, as another site does. Guessing gives 0.5. It comes "
     "from the training rows, so ε does not cover it, and a low figure is no proof of privacy."
 )
 _PARETO = (
