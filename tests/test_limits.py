@@ -29,10 +29,10 @@ def category(name, count):
     return Column(name=name, type="category", categories=tuple(f"v{n}" for n in range(count)))
 
 
-def declared(*inputs, classes=2, groups=2):
+def declared(*inputs, classes=2, groups=2, rows=200):
     """Rows, and a schema that declares these inputs."""
     columns = *inputs, category("outcome", classes), category("sex", groups)
-    generator, rows = np.random.default_rng(0), 200
+    generator = np.random.default_rng(0)
     cells = {
         one.name: generator.choice(one.categories, rows) if one.categories else np.arange(rows) % 2
         for one in columns
@@ -71,7 +71,7 @@ def with_number(value):
 
 
 def with_sites(count, **settings):
-    return {"data": patients(20 * count), "clients": count, **settings}
+    return declared(number(), rows=max(200, 20 * count)) | {"clients": count, **settings}
 
 
 def with_smallest_site(rows):
@@ -98,12 +98,7 @@ LIMITS = {
     "sites": (with_sites, 1000, 1001, "1,000"),
     "rows at a site": (lambda n: with_smallest_site(n) | EXACT, 5, 4, "5 rows"),
     "encrypted sites": (lambda n: with_sites(n, encrypt=True), 128, 129, "2 to 128"),
-    "fewest encrypted sites": (
-        lambda n: with_sites(n, encrypt=True) | declared(number()),
-        2,
-        1,
-        "2 to 128",
-    ),
+    "fewest encrypted sites": (lambda n: with_sites(n, encrypt=True), 2, 1, "2 to 128"),
     "sites that share noise": (lambda n: sharing(1, n), 128, 129, "2 to 128"),
     "colluding sites": (lambda n: sharing(n, 4), 3, 4, "--colluding-sites"),
     "least ε": (lambda n: declared(number()) | {"dp_epsilon": n}, 0.01, 0.0099, "0.01 to 100"),

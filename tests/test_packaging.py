@@ -178,7 +178,16 @@ def test_the_stated_minimum_versions_train_and_export(repository, empty_environm
     install([*extras["deploy"], *extras["transformers"]])
     assert "kits" in command("provision", "--host=127.0.0.1", "--site=a", "--site=b", "--json")
     album = "--data", write_album(tmp_path), "--image-column", "file", "--target", "shade"
-    small = "--image-size", "16", "--clients", "2", "--rounds", "2", "--freeze-backbone"
+    small = (
+        "--image-size",
+        "16",
+        "--clients",
+        "2",
+        "--rounds",
+        "2",
+        "--freeze-backbone",
+        "--sensitive=site",
+    )
     pixels = np.stack([np.zeros((3, 16, 16), np.float32), np.ones((3, 16, 16), np.float32)])
     for _, chosen in dinov2_weights(tmp_path / "dino"), timm_weights(tmp_path / "vit", "test_vit"):
         out = f"{chosen['pretrained'].name}-run"
