@@ -77,8 +77,9 @@ def timm_body(architecture: str, **settings: Any) -> nn.Module:
         raise InputError(f"timm {timm.__version__} has no model {architecture!r}. Check the name.")
     if stray := [n for n, value in settings.items() if _LOADING.search(n) or type(value) is dict]:
         raise InputError(f"A model may not set {listing(stray)} for timm. Choose another model.")
+    arguments: dict[str, Any] = settings | {"num_classes": 0}
     try:
-        body: nn.Module = timm.create_model(architecture, **settings | {"num_classes": 0})
+        body: nn.Module = timm.create_model(architecture, **arguments)
     except (TypeError, ValueError, KeyError, AssertionError) as error:
         raise InputError(
             f"timm {timm.__version__} cannot build {architecture} with {listing(settings)}: "
