@@ -25,6 +25,7 @@ from secure_dbfed.federation.stage import SiteView, State
 from secure_dbfed.methods.local import own_weights
 from secure_dbfed.models.spec import Weights
 from secure_dbfed.runs.assembly import stages_after
+from secure_dbfed.stages.cut_off import PlacingCutOff
 from secure_dbfed.stages.network.model import NetworkModel
 from secure_dbfed.stages.network.stage import Training
 from secure_dbfed.stages.network.trainer import Trainer
@@ -105,7 +106,9 @@ def rerun(
         ):
             listener(turn.round, state.weights, site, update)
 
+    # The search for a cut-off counts nothing by group, and earlier releases planned none.
     after = stages_after(simulation.config, len(target.spec.classes))
+    after = [stage for stage in after if not isinstance(stage, PlacingCutOff)]
     stages = [Training(simulation.method, trainer), *(s for s in after if not s.reads_test_rows)]
     rounds = [*range(1, target.rounds + 1), *[trainer.schedule.rounds + 1] * closing]
     model = NetworkModel(trainer, state)

@@ -118,7 +118,9 @@ def main():
         frame, columns = load(arguments.data)
         train, test = train_test_split(frame, test_size=0.2, random_state=0)
         with tempfile.TemporaryDirectory() as out:
-            run = secure_dbfed.train(columns | settings, out=out, data=train, test=test)
+            run = secure_dbfed.train(
+                columns | settings, out=Path(out, "run"), data=train, test=test
+            )
             estimator, privacy = run.estimator(), run.report["privacy"]
             inputs, labels = test[estimator.feature_names_in_], test[run.report["data"]["target"]]
             drops = permutation_importance(

@@ -8,15 +8,13 @@ No test row is read: a fifth of each set's training rows stands in for them.
 import argparse
 import logging
 import os
-import tempfile
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from accuracy import acs, bank, diabetes, heart
+from accuracy import acs, bank, diabetes, exact_report, heart
 from sklearn.model_selection import train_test_split
 
-import secure_dbfed
 from secure_dbfed.data import adult
 from secure_dbfed.data.schema import Schema
 
@@ -61,9 +59,7 @@ def validate(name, frame, settings, split):
     if name != "adult":  # whose file holds training rows only
         frame = train_test_split(frame, test_size=0.2, random_state=split)[0]
     rows, validation = train_test_split(frame, test_size=0.2, random_state=1000 + split)
-    with tempfile.TemporaryDirectory() as out:
-        run = secure_dbfed.train(settings | {"seed": split}, out=out, data=rows, test=validation)
-    return run.report
+    return exact_report(settings | {"seed": split}, data=rows, test=validation)
 
 
 def main():

@@ -7,13 +7,11 @@ python benchmarks/fair_targets.py utkface --data FOLDER
 import argparse
 import logging
 import os
-import tempfile
 import time
 from pathlib import Path
 
 import numpy as np
-
-import secure_dbfed
+from accuracy import exact_report
 
 PARITY = {"fair": "demographic-parity", "max_gap": 0.01}
 FACES = {"dataset": "utkface", "pretrained": True, "freeze_backbone": True}
@@ -30,8 +28,7 @@ CASES = {
 def measure(settings):
     """Accuracy and gap before and after the rule, ε and CPU seconds; and the verdict."""
     start = time.process_time()
-    with tempfile.TemporaryDirectory() as out:
-        report = secure_dbfed.train(settings, out=out).report
+    report = exact_report(settings)
     target = report["fair_target"]
     stages = target["before"], target["after"]
     figures = [x for one in stages for x in (one["accuracy"], one["fairness"][target["metric"]])]

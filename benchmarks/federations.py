@@ -1,26 +1,21 @@
 """Default settings on the test rows of hard federations: many or unequal sites, small groups.
 
-python benchmarks/federations.py sites unequal heart groups scores people --data FOLDER
+python benchmarks/federations.py sites unequal heart groups people --data FOLDER
 """
 
 import argparse
 import logging
 import os
-import tempfile
 from pathlib import Path
 
 import numpy as np
-from accuracy import bank, diabetes, heart
-
-import secure_dbfed
+from accuracy import diabetes, exact_report, heart
 
 PARITY = {"fair": "demographic-parity", "max_gap": 0.05}
 
 
 def reports(settings, seeds, data=None):
-    for seed in range(seeds):
-        with tempfile.TemporaryDirectory() as out:
-            yield secure_dbfed.train(settings | {"seed": seed}, out=out, data=data).report
+    return (exact_report(settings | {"seed": seed}, data=data) for seed in range(seeds))
 
 
 def show(*cells):
@@ -36,13 +31,6 @@ def header(*titles):
 
 def accuracies(settings, seeds, data=None):
     return np.array([report["accuracy"] for report in reports(settings, seeds, data)])
-
-
-def share(report, rate):
-    """Over all groups, of the rows that the rate refers to."""
-    groups = [group for group in report["groups"] if group[rate] is not None]
-    rows = [g["rows"] * (g["base_rate"] if rate == "true_positive_rate" else 1) for g in groups]
-    return np.average([group[rate] for group in groups], weights=rows)
 
 
 def sites(folder):
@@ -78,19 +66,9 @@ def groups(folder):
     for number, report in enumerate(reports(settings, 5), 1):
         target = report["fair_target"]
         gaps = [target["before"]["fairness"][target["metric"]], target["gap"], report["accuracy"]]
-        show(number, share(report, "selection_rate"), *np.array(gaps), target["verdict"])
-
-
-def scores(folder):
-    header("Bank at ε=3, run", "AUC", "Mean score", "Base rate", "Recall", "Selected")
-    frame, columns = bank(folder)
-    rows = [
-        [report["scores"]["auc"], report["scores"]["mean_score"]]
-        + [share(report, rate) for rate in ("base_rate", "true_positive_rate", "selection_rate")]
-        for report in reports(columns | {"dp_epsilon": 3, "min_recall": 0.6}, 5, frame)
-    ]
-    for title, row in (*enumerate(np.array(rows), 1), ("Mean", np.mean(rows, 0))):
-        show(title, *row)
+        rates = [(g["selection_rate"], g["rows"]) for g in report["groups"] if g["rows"]]
+        selected = np.average([rate for rate, _ in rates], weights=[rows for _, rows in rates])
+        show(number, selected, *np.array(gaps), target["verdict"])
 
 
 def people(folder):
@@ -106,7 +84,7 @@ def people(folder):
 
 def main():
     tables = {"sites": sites, "unequal": unequal, "heart": hospitals}
-    tables |= {"groups": groups, "scores": scores, "people": people}
+    tables |= {"groups": groups, "people": people}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="+", choices=tables)
     parser.add_argument("--data", type=Path, default=os.environ.get("SECURE_DBFED_DATA"))

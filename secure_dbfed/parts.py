@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, InstanceOf
 T = TypeVar("T")
 
 OTHER = "(other)"  # how a report names all values that a schema does not list
+SMALLEST_SHOWN = 10  # people in a cell of anything that may be shared
 
 _FIT_TO_SHARE = object()
 # Declares a field fit for a page that is passed on. No other field reaches one.
@@ -23,9 +24,13 @@ class Hidden:
     """
 
     at_least: float = 0.0
+    at_most: float | None = None  # a gap has both bounds or neither, since one alone would flatter
 
     def __format__(self, spec: str) -> str:
-        floor = math.floor(round(self.at_least * 1000, 6)) / 1000  # a bound is never rounded up
+        floor = math.floor(round(self.at_least * 1000, 6)) / 1000  # bounds are rounded outwards
+        if self.at_most is not None:
+            ceiling = math.ceil(round(self.at_most * 1000, 6)) / 1000
+            return f"between {floor:{spec}} and {ceiling:{spec}}"
         return f"≥ {floor:{spec}}" if floor > 0 else "hidden"
 
 

@@ -56,7 +56,7 @@ def unscored(*, withholds: bool = False) -> OnTarget:
     found = OnTarget(
         **dict.fromkeys(unknown), small_groups=[], intervals={"accuracy": None}, groups=[]
     )
-    return found.model_copy(update={"unmeasured_groups": {}}) if withholds else found
+    return found.model_copy(update={"withholds": True}) if withholds else found
 
 
 def adapt_assessment(counts: np.ndarray, names: Vocabulary, scores: ScoreCounts | None) -> OnTarget:

@@ -75,9 +75,10 @@ class Identity:
 
     @classmethod
     def _parse(cls, fields: dict[str, Any], path: Path) -> "Identity":
-        require_known_version(fields, FORMAT_VERSION, str(path))
         if "sites" in fields:
             raise InputError(f"{path} holds public keys. Give the site's .identity file.")
+        if "site" in fields:  # another kind of file has versions of its own
+            require_known_version(fields, FORMAT_VERSION, str(path))
         identity = cls(fields["site"], base64.b64decode(fields["secret"], validate=True))
         if fields != identity._fields():
             raise ValueError("the public key does not match")

@@ -12,7 +12,7 @@ from secure_dbfed.aggregation.parameters import MOST_CLIENTS, require_site_count
 from secure_dbfed.config import groups
 from secure_dbfed.config.files import config_text, require_whole
 from secure_dbfed.errors import InputError, listing
-from secure_dbfed.fairness.criteria import DEFAULT_GAP, Target
+from secure_dbfed.fairness.criteria import DEFAULT_GAP, Aim, Target
 from secure_dbfed.migrations.settings import CONFIG
 from secure_dbfed.storage import Document, explain, in_current_form, read_mapping
 
@@ -129,11 +129,11 @@ class TrainConfig(  # pydantic takes the fields from the last of these first
             raise ValueError("--fair needs sums over all sites. Choose another --method.")
         if self.select_share and self.min_recall:
             raise ValueError("--select-share and --min-recall both place the cut-off. Give one.")
-        if (self.select_share or self.min_recall or self.calibrate) and self.trains_alone:
+        if (self.aim or self.calibrate) and self.trains_alone:
             raise ValueError(
                 "Calibration and a cut-off need sums over all sites. Choose another --method."
             )
-        if (self.select_share or self.min_recall) and self.calibrate is False:
+        if self.aim and self.calibrate is False:
             raise ValueError("A cut-off comes from the calibration. Leave out --no-calibrate.")
         if (self.budget is None) != (self.lifetime_epsilon is None):
             raise ValueError("--budget and --lifetime-epsilon belong together. Give both.")
@@ -238,6 +238,13 @@ class TrainConfig(  # pydantic takes the fields from the last of these first
     @property
     def target_gap(self) -> float:
         return DEFAULT_GAP if self.max_gap is None else self.max_gap
+
+    @property
+    def aim(self) -> Aim | None:
+        """Of any cut-off."""
+        if self.min_recall:
+            return Aim("recall", self.min_recall)
+        return Aim("share", self.select_share) if self.select_share else None
 
     @property
     def targets(self) -> list[Target]:

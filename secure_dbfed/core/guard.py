@@ -43,20 +43,20 @@ class PrivacyGuard:
             guard._prepaid.update(rounds)
 
     def histogram(
-        self, what: str, index: int, counts: np.ndarray, *, once: bool = False
+        self, what: str, index: int, counts: np.ndarray, norm: float = 1.0, *, once: bool = False
     ) -> np.ndarray:
-        """Noise counts of which one row changes one cell by 1.
+        """Noise counts to which one row or person adds at most `norm`.
 
         With `once`, the answer is never given again for a sum with other sites.
         """
         if self.plan.colluding_sites:  # a part of the noise is too thin to be rounded
-            return self.clipped_sum(what, index, counts, 1.0)
-        deviation = self.deviation(what)
+            return self.clipped_sum(what, index, counts, norm)
+        deviation = self.deviation(what) * norm
 
         def noised() -> np.ndarray:
             # Whole numbers have no low bits through which floating-point noise could leak.
-            noise = np.rint(self._generator.normal(0.0, deviation, counts.shape))
-            return counts + noise.astype(np.int64)  # type: ignore[no-any-return]
+            noisy = counts + self._generator.normal(0.0, deviation, counts.shape)
+            return np.asarray(np.rint(noisy), np.int64)
 
         return self._charged(what, index, noised, once).reshape(counts.shape)
 
@@ -85,10 +85,6 @@ class PrivacyGuard:
         if what == DP_SGD:
             raise BudgetError(f"The budget of {what!r} is for training alone, so nothing was sent.")
         return self.plan.release(spare(what) if closing and self._cohort.uses_spare else what)
-
-    def one_row_each(self, people: People) -> np.ndarray:
-        """Drawn afresh and in secret for each answer."""
-        return people.one_row_each(self._generator)
 
     def gradients(
         self, round_: int, units: int | People, clipped_sum: ClippedGradients

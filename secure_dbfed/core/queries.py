@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
+from secure_dbfed.core.units import rows_of_person
 from secure_dbfed.data.examples import Examples, Inputs
 from secure_dbfed.errors import InputError
 from secure_dbfed.fairness.calibration import log_odds_of
@@ -59,8 +60,8 @@ class Sample:
     """The rows that go into one answer."""
 
     rows: Examples
-    used: np.ndarray
-    outputs: Callable[[], Any]  # the model's, for all of the rows; called only if needed
+    weights: np.ndarray | None  # unless each row counts in full
+    outputs: Callable[[], Any]  # the model's; called only if needed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,24 +95,28 @@ class Histogram:
     The axes are "group", "label", "prediction" (the shared model's) and "correct". `name` is one
     of the method's `side_releases`. `index` numbers its releases, by default with the round:
     under DP, asking again with the same name and index repeats the first answer at no cost.
+    The rows of one person then weigh at most `rows_each` together, which multiplies the noise.
     """
 
     name: str
     by: Sequence[Axis]
     _: KW_ONLY
     index: int | None = None
+    rows_each: int = 1
 
     @property
     def sensitivity(self) -> float:
-        """Each row falls in one cell, which depends on that row alone."""
-        return 1.0
+        """Each row falls in one cell, which depends on no other person's rows."""
+        if type(self.rows_each) is not int or self.rows_each < 1:
+            raise InputError(f"The rows_each of {self.name!r} must be a whole number from 1 up.")
+        return float(self.rows_each)
 
     def total(self, sample: Sample, model: Model) -> np.ndarray:
         if isinstance(self.by, str) or not self.by:
             raise InputError("A histogram needs a list of axes, as in by=['group', 'label'].")
-        labels, groups = sample.rows.labels[sample.used], sample.rows.groups[sample.used]
+        labels, groups = sample.rows.labels, sample.rows.groups
         (group_count, classes), predictor = model.names.shape, model.predictor()
-        scores = cache(lambda: predictor.scores(sample.outputs()[sample.used], groups))
+        scores = cache(lambda: predictor.scores(sample.outputs(), groups))
 
         def binned(values: np.ndarray, edges: np.ndarray) -> tuple[int, np.ndarray]:
             return len(edges) + 1, np.digitize(values, np.sort(np.array(edges, float)))
@@ -136,6 +141,8 @@ class Histogram:
                     return binned(log_odds_of(scores().classes, int(label)), edges)
                 case ("probability", int(label), edges):
                     return binned(predictor.probabilities(scores())[:, int(label)], edges)
+                case ("rows-of-person", edges) if sample.rows.people is not None:
+                    return binned(rows_of_person(sample.rows.people), np.asarray(edges))
                 case ("score", int(bins)):
                     return bins, (scores().task(model.names.positive) * int(bins)).astype(int)
                 case ("band", int(levels)):
@@ -146,7 +153,7 @@ class Histogram:
             )
 
         shape, codes = zip(*map(size_and_codes, self.by), strict=True)
-        return count_cells(shape, *codes)
+        return count_cells(shape, *codes, weights=sample.weights)
 
 
 @dataclass(frozen=True)
@@ -189,12 +196,13 @@ class ClippedSum:
         )
         shapes = rows.inputs.shape, (classes,), (groups,), last.shape[1:]
         function, sums = per_row(self.function, *map(torch.zeros, shapes)), []
-        if not len(sample.used):  # a site may hold no row, and must answer like any other
+        if not len(rows):  # a site may hold no row, and must answer like any other
             return np.zeros(function(*(torch.zeros(1, *one) for one in shapes)).shape[1:])
-        for batch in torch.from_numpy(sample.used).split(rows_at_once(rows.inputs)):
+        weights = torch.from_numpy(np.ones(len(rows)) if sample.weights is None else sample.weights)
+        for batch in torch.arange(len(rows)).split(rows_at_once(rows.inputs)):
             found = function(rows.inputs.take(batch).cpu(), *(one[batch] for one in columns))
             flat = found.detach().float().nan_to_num(0, 0, 0).double().reshape(len(batch), -1)
-            factors = norm / flat.norm(dim=1).clamp(min=norm)
+            factors = weights[batch] * norm / flat.norm(dim=1).clamp(min=norm)
             sums.append((factors @ flat).reshape(found.shape[1:]))
         return np.asarray(torch.stack(sums).sum(0).numpy())
 

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from copy import copy
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,7 +14,7 @@ from secure_dbfed.core.ledger import Ledger
 from secure_dbfed.core.queries import ClippedSum, Histogram, Model, Query, Sample, Train
 from secure_dbfed.core.release import DP_SGD, Release
 from secure_dbfed.core.sharing import ALONE, Cohort
-from secure_dbfed.core.units import People
+from secure_dbfed.core.units import People, row_weights
 from secure_dbfed.data.examples import Examples
 from secure_dbfed.errors import InputError
 
@@ -55,10 +54,6 @@ class Rows(ABC):
         """Of the noise that this site adds to each cell of a histogram."""
 
     @abstractmethod
-    def one_row_each(self) -> Self:
-        """One row of each person, so that several answers are about the very same rows."""
-
-    @abstractmethod
     def _sum(self, query: Histogram | ClippedSum, at: Occasion) -> Answer: ...
 
     def _train(self, query: Train, at: Occasion) -> Answer:
@@ -68,8 +63,10 @@ class Rows(ABC):
             values *= share
         return Answer(change, None, share)
 
-    def _total(self, query: Histogram | ClippedSum, used: np.ndarray, model: Model) -> np.ndarray:
-        return query.total(Sample(self._examples, used, lambda: self._outputs(model)), model)
+    def _total(
+        self, query: Histogram | ClippedSum, weights: np.ndarray | None, model: Model
+    ) -> np.ndarray:
+        return query.total(Sample(self._examples, weights, lambda: self._outputs(model)), model)
 
     def _outputs(self, model: Model) -> Any:
         """Kept until the weights change, since a fairness rule asks dozens of questions."""
@@ -77,11 +74,6 @@ class Rows(ABC):
         if self._cached is None or self._cached[0] != version:
             self._cached = version, model.outputs(self._examples.inputs)
         return self._cached[1]
-
-    def _only(self, used: np.ndarray) -> Self:
-        fewer = copy(self)
-        fewer._examples, fewer._cached = self._examples.select(used), None
-        return fewer
 
 
 class ExactRows(Rows):
@@ -97,13 +89,8 @@ class ExactRows(Rows):
     def variance(self, name: str, round_: int) -> float:
         return 0.0
 
-    def one_row_each(self) -> Self:
-        if (people := self._examples.people) is None:
-            return self
-        return self._only(People(people).one_row_each(np.random.default_rng(0)))
-
     def _sum(self, query: Histogram | ClippedSum, at: Occasion) -> Answer:
-        return Answer(self._total(query, np.arange(len(self._examples)), at.model), 0.0)
+        return Answer(self._total(query, None, at.model), 0.0)
 
 
 class PrivateRows(Rows):
@@ -130,19 +117,16 @@ class PrivateRows(Rows):
     def variance(self, name: str, round_: int) -> float:
         return self._guard.deviation(self._release(name, round_).what) ** 2
 
-    def one_row_each(self) -> Self:
-        return self if self._examples.people is None else self._only(self._used())
-
     def _sum(self, query: Histogram | ClippedSum, at: Occasion) -> Answer:
         release, norm = self._release(query.name, at.round), query.sensitivity
         index = at.round if query.index is None else query.index
-        total, is_count = self._total(query, self._used(), at.model), type(query) is Histogram
+        is_count, people = type(query) is Histogram, self._examples.people
+        weights = None if people is None else row_weights(people, int(norm) if is_count else 1)
+        total = self._total(query, weights, at.model)
         # In the rounds, an answer with all of its noise may be used at the site alone, many times.
         once = at.round > self.plan.rounds
-        if is_count:
-            noised = self._guard.histogram(release.what, index, total, once=once)
-        else:
-            noised = self._guard.clipped_sum(release.what, index, total, norm, once=once)
+        noising = self._guard.histogram if is_count else self._guard.clipped_sum
+        noised = noising(release.what, index, total, norm, once=once)
         answer = Answer(noised, self.variance(query.name, at.round) * norm**2)
         return self._withheld(answer, release, (index, norm), is_count=is_count)
 
@@ -157,12 +141,6 @@ class PrivateRows(Rows):
 
     def _release(self, name: str, round_: int) -> Release:
         return self._guard.side_release(name, closing=round_ > self.plan.rounds)
-
-    def _used(self) -> np.ndarray:
-        """The rows that go into one answer: only one of each person."""
-        if (people := self._examples.people) is None:
-            return np.arange(len(self._examples))
-        return self._guard.one_row_each(People(people))
 
     def _withheld(
         self, answer: Answer, release: Release, which: object, *, is_count: bool = False

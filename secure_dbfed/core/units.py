@@ -1,6 +1,7 @@
 """What bounds a person's influence on an answer.
 
-A count or a sum uses one of their rows. A step of training uses a few, which share one clip norm.
+In a count or a sum their rows share a bounded weight. A step of training uses a few of them, which
+share one clip norm.
 """
 
 from collections.abc import Iterator
@@ -38,6 +39,17 @@ class People:
         sizes, first = self._sizes[sample, None], self._first[sample, None]
         starts, steps = (generator.random(sizes.shape) * sizes).astype(np.int64), np.arange(most)
         return np.asarray(self._rows[(first + (starts + steps) % sizes)[steps < sizes]])
+
+
+def rows_of_person(people: np.ndarray) -> np.ndarray:
+    """For each row, how many its person has."""
+    _, owners, sizes = np.unique(people, return_inverse=True, return_counts=True)
+    return np.asarray(sizes[owners])
+
+
+def row_weights(people: np.ndarray, most: int) -> np.ndarray:
+    """The rows of one person weigh at most `most` together, whoever else is there."""
+    return np.asarray(np.minimum(1, most / rows_of_person(people)))
 
 
 def whole_people(

@@ -3,6 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Container, Sequence
+from difflib import get_close_matches
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from secure_dbfed.data.examples import Notices
 from secure_dbfed.data.faults import Faults
 from secure_dbfed.data.numbers import number_like, read_numbers
 from secure_dbfed.data.people import REPEATS, most_rows_of_one
-from secure_dbfed.data.roles import MOST_NUMERIC_LEVELS, continuous
+from secure_dbfed.data.roles import MOST_NUMERIC_LEVELS, continuous, most_stray_labels
 from secure_dbfed.data.schema import (
     FEWEST_ROWS,
     MOST_CATEGORIES,
@@ -290,14 +291,31 @@ class _Draft:
                 f"{len(common):,} have the {FEWEST_ROWS} rows that a class or a group needs. Add "
                 "rows, choose another column, or list its categories in a schema."
             )
+        self.counts, self.common = counts, common
+        column = self.keeping(MOST_CATEGORIES)
+        are_strays = self.is_target and rare_cells < most_stray_labels(counts.total())
         if self.is_role and rare_cells:
+            fate = "left out" if are_strays else f"pooled as {POOLED!r}"
             self.notices.private.append(
                 f"{self._first(counts.keys() - common)} is rare. Values with fewer than "
-                f"{FEWEST_ROWS} rows ({rare_cells:,} cell(s) here) are pooled as {POOLED!r}. "
+                f"{FEWEST_ROWS} rows ({rare_cells:,} cell(s) here) are {fate}. "
                 "Check them for typing errors."
             )
-        self.counts, self.common = counts, common
-        return self.keeping(MOST_CATEGORIES)
+        if self.is_target and not declared:
+            self._require_no_misspelt_class()
+        return column.model_copy(update={"pooled": False}) if are_strays else column
+
+    def _require_no_misspelt_class(self) -> None:
+        """A slip that recurs would turn two classes into three."""
+        ranked = [key for key, _ in self.counts.most_common() if key in self.common]
+        main, others = ranked[:2], ranked[2:]
+        meant = [get_close_matches(key, main, 1) for key in others]
+        pairs = zip(others, meant, strict=True)
+        if others and all(like and 50 * self.counts[k] < self.counts[like[0]] for k, like in pairs):
+            raise InputError(
+                f"{self._first(others[:1])} is rare, and looks like {meant[0][0]!r}. Correct its "
+                "spelling, leave its rows out with --missing, or list the classes in a schema."
+            )
 
     def _spellings(self, keys: set[str]) -> list[str]:
         """The commonest spelling of each value, but 1 rather than 1.0."""

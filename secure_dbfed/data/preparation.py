@@ -61,7 +61,7 @@ def draft_schema(tables: Sequence[Table], choices: ColumnChoices, notices: Notic
         with faults.checking():
             classes = roles.class_names(draft)
     if classes:
-        roles.positive_class(classes, draft.positive_label)
+        draft = roles.with_positive_label(draft)
     if settled(draft.sensitive):
         with faults.checking():
             roles.group_names(draft)

@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from secure_dbfed.data.numbers import read_leniently, read_numbers
+from secure_dbfed.data.positive import positive_class, stated_or_evident
 from secure_dbfed.data.schema import FEWEST_ROWS, MOST_CLASSES, MOST_GROUPS, POOLED, Column, Schema
 from secure_dbfed.data.spelling import category_places, sort_key, value_key
 from secure_dbfed.data.table import Table
-from secure_dbfed.errors import InputError, listing, quoted, suggestion
+from secure_dbfed.errors import InputError, listing, quoted
 
 ABSENT = -1
 EVERYONE = "(all)"  # the one group of a run without a sensitive column
@@ -36,6 +37,11 @@ def levels(column: Column) -> list[str]:
     if not column.integer or column.max - column.min >= MOST_NUMERIC_LEVELS:
         raise continuous(column.name)
     return [str(level) for level in range(int(column.min), int(column.max) + 1)]
+
+
+def most_stray_labels(rows: int) -> float:
+    """Fewer rows than this with rare labels are left out. More would make a class of their own."""
+    return max(FEWEST_ROWS, rows / 50)
 
 
 def continuous(name: str) -> InputError:
@@ -84,22 +90,17 @@ def crossed(attributes: Iterable[Sequence[str]]) -> list[str]:
     return [" & ".join(names) for names in product(*attributes)]
 
 
-def positive_class(classes: Sequence[str], wanted: str | None) -> int:
-    if wanted is None:
-        return max(i for i, name in enumerate(classes) if name != POOLED)
-    keys = [value_key(name) for name in classes]
-    if value_key(wanted) not in keys:
-        raise InputError(
-            f"The positive label {wanted!r} is no class. {suggestion(wanted, classes)}"
-        )
-    return keys.index(value_key(wanted))
+def with_positive_label(schema: Schema) -> Schema:
+    """A guess is not recorded, or a later run would take it for the user's choice."""
+    classes = class_names(schema)
+    known = stated_or_evident(classes, schema.positive_label)
+    return schema.model_copy(update={"positive_label": None if known is None else classes[known]})
 
 
 def described(schema: Schema) -> dict[str, Any]:
-    """The fields of a data set that a finished schema settles. It then names its positive label."""
-    classes, groups = class_names(schema), group_names(schema)
+    """The fields of a data set that a finished schema settles."""
+    classes, groups, schema = class_names(schema), group_names(schema), with_positive_label(schema)
     positive = positive_class(classes, schema.positive_label)
-    schema = schema.model_copy(update={"positive_label": classes[positive]})
     return {"classes": classes, "groups": groups, "positive": positive, "schema": schema}
 
 
@@ -194,6 +195,10 @@ def _codes(table: Table, schema: Schema, name: str) -> np.ndarray:
     # A private draft cannot know a rare class, so its rows are left out.
     unlisted = len(names) - 1 if column.pooled else ABSENT if schema.private_draft else len(names)
     codes = np.array([code_of.get(key, unlisted) for key in cells.value_keys()], np.int64)
+    if name == schema.target and schema.is_from_exact_rows:  # its draft left rare labels out too
+        rare = {key for key, n in _unlisted(table, schema, column).items() if n < FEWEST_ROWS}
+        is_rare = np.array([key in rare for key in cells.value_keys()]) & (codes == len(names))
+        codes[is_rare & (cells.counts[is_rare].sum() < most_stray_labels(len(table)))] = ABSENT
     if (codes == len(names)).any():
         like_dates = [level for level in names if re.fullmatch(r"\d\d?[-/]\d\d?", level)]
         hint = f" A spreadsheet may have saved {like_dates[0]!r} as a date." if like_dates else ""

@@ -10,7 +10,7 @@ import torch
 from secure_dbfed.data.examples import Dataset, Examples, Notices, TensorInputs, Units
 from secure_dbfed.data.hashing import hashes, mixed, numbered
 from secure_dbfed.data.partitions import Owners, Split
-from secure_dbfed.data.roles import positive_class
+from secure_dbfed.data.positive import positive_class
 from secure_dbfed.data.schema import MOST_CLASSES, MOST_GROUPS, POOLED
 from secure_dbfed.errors import InputError
 

@@ -9,12 +9,13 @@ import numpy as np
 from secure_dbfed.errors import listing
 from secure_dbfed.fairness import metrics
 from secure_dbfed.fairness.bootstrap import (
-    fairness_intervals,
     percentile_interval,
     proportion_interval,
     resample,
 )
 from secure_dbfed.fairness.confusion import Margins
+from secure_dbfed.fairness.criteria import CRITERIA, Target, metric_of
+from secure_dbfed.fairness.measurable import FEWEST_RELIABLE_ROWS, Measurable
 from secure_dbfed.fairness.person_bootstrap import as_independent
 from secure_dbfed.fairness.sections import (
     CellSizes,
@@ -25,7 +26,6 @@ from secure_dbfed.fairness.sections import (
 )
 from secure_dbfed.notices import Code, Exact, Notice
 
-FEWEST_RELIABLE_ROWS = 30
 COLLAPSED_SHARE = 0.98
 RARE_SHARE = 0.2  # for a rarer outcome, accuracy says little
 _CROWDED_SHARE = 0.9  # enough for a collapse, if the class is true of half of the rows at most
@@ -59,34 +59,42 @@ def assess(
 ) -> Findings:
     """Of exact counts.
 
-    Only `fairness_among_large_groups` leaves out the `small_groups`. If the model has collapsed,
+    The metrics cover the groups that can be measured, and `fairness_among_large_groups` also
+    leaves out the `small_groups`. If the model has collapsed,
     `one_class` is set and the first notice says so. It ends with the sentence `collapse_cause`.
     Pass the `auc` of scores that rank well: a rare outcome is then not judged by accuracy.
     `by_person` are resamples of people, which then take the place of resampled rows.
     """
     margins, resampled = Margins.of(counts), by_person or resample(counts)
-    values = metrics.fairness(margins, names.positive)
-    intervals = fairness_intervals(margins, resampled, names.positive)
+    measurable = Measurable.of(margins, names.positive, by_person)
+    values, intervals = measurable.fairness(), measurable.intervals(resampled)
     intervals["accuracy"] = percentile_interval(metrics.accuracy(resampled))
-    truth = metrics.fairness(margins.with_perfect_predictions(), names.positive)
+    truth = measurable.fairness(margins.with_perfect_predictions())
     large = np.array([name not in small_groups for name in names.groups])
-    among_large = dict.fromkeys(values, np.array(np.nan))
-    if large.sum() > 1 and counts[large].sum() > 0:
-        among_large = metrics.fairness(Margins.of(counts[large]), names.positive)
+    among_large, among_all = (
+        measurable.fairness(margins.only(large)),
+        metrics.fairness(margins, names.positive),
+    )
+    unmeasured = {metric_of(c): measurable.unmeasured(Target(c), names.groups) for c in CRITERIA}
+    at_least, at_most = measurable.rough_gaps()
     return Findings(
         accuracy=number(metrics.accuracy(margins)),
         majority_class_accuracy=number(_class_shares(margins)[1].max()),
         one_class=None if (top := collapsed_to(margins)) is None else names.classes[top],
         fairness={name: number(value) for name, value in values.items()},
         fairness_among_large_groups={name: number(value) for name, value in among_large.items()},
+        fairness_among_all_groups={name: number(value) for name, value in among_all.items()},
+        unmeasured_groups=unmeasured,
+        gaps_at_least=at_least,
+        gaps_at_most=at_most,
         small_groups=[name for name in names.groups if name in small_groups],
         intervals={name: list(ends) if ends else None for name, ends in intervals.items()},
         true_labels={name: number(value) for name, value in truth.items()},
         groups=_groups(margins, names, by_person),
         notices=[
             *collapse_notices(margins, names, collapse_cause, auc),
-            *_undefined(margins, names),
-            *_thin_cells(margins, names),
+            *_undefined(margins.only(measurable.compared[0].any(-1)), names),
+            *_thin_cells(margins, names, unmeasured["demographic_parity_gap"]),
         ],
     )
 
@@ -225,7 +233,7 @@ def _undefined(margins: Margins, names: Vocabulary) -> Iterator[Notice]:
     """Say why a metric is missing, where its absence could be read as good news."""
     flawless = [names.groups[g] for g in np.flatnonzero(margins.group_accuracy == 1).tolist()]
     if (margins.rows > 0).sum() < 2:
-        text = "Only one group has evaluated rows, so fairness cannot be measured."
+        text = "Fewer than two groups have enough evaluated rows, so fairness cannot be measured."
         yield Notice.of(Code.ONE_GROUP, text)
     elif flawless and metrics.accuracy(margins) < 1:
         yield Notice.of(
@@ -235,24 +243,27 @@ def _undefined(margins: Margins, names: Vocabulary) -> Iterator[Notice]:
         )
 
 
-def _thin_cells(margins: Margins, names: Vocabulary) -> Iterator[Notice]:
+def _thin_cells(margins: Margins, names: Vocabulary, left_out: Sequence[str]) -> Iterator[Notice]:
     rows = dict(zip(names.groups, margins.rows.tolist(), strict=True))
     cells = {
         f"{group} / {label}": count
         for group, counts in zip(names.groups, margins.actual.tolist(), strict=True)
         for label, count in zip(names.classes, counts, strict=True)
-        if rows[group]
+        if rows[group] and group not in left_out
     }
     few = f"fewer than {FEWEST_RELIABLE_ROWS} evaluated rows"
-    if found := [group for group, count in rows.items() if not count]:
+    if found := [group for group in left_out if not rows[group]]:
         text = f"Groups with no evaluated rows are left out of every metric: {listing(found)}."
         yield Notice.of(Code.EMPTY_GROUPS, text)
-    if found := [group for group, count in rows.items() if 0 < count < FEWEST_RELIABLE_ROWS]:
+    if found := [group for group in left_out if rows[group]]:
+        text = f"No gap covers {listing(found)}, whose evaluated rows are too few to measure."
+        yield Notice.of(Code.UNMEASURED_GROUPS, text)
+    if found := [g for g in rows if 0 < rows[g] < FEWEST_RELIABLE_ROWS and g not in left_out]:
         text = f"Tiny groups, with {few}, make the gaps unreliable: {listing(found)}."
         yield Notice.of(Code.TINY_GROUPS, text)
     if found := [cell for cell, count in cells.items() if not count]:
         text = "Empty cells (group / class) are left out of the gaps, which may hide a larger one"
         yield Notice.of(Code.EMPTY_CELLS, text, Exact(f": {listing(found)}"), ".")
     if found := [cell for cell, count in cells.items() if 0 < count < FEWEST_RELIABLE_ROWS]:
-        text = f"Cells (group / class) with {few} make opportunity and odds gaps unreliable"
+        text = f"Opportunity and odds gaps are unreliable in cells (group / class) with {few}"
         yield Notice.of(Code.THIN_CELLS, text, Exact(f": {listing(found)}"), ".")

@@ -9,13 +9,21 @@ RESAMPLES = 1000
 CONFIDENCE = 0.95
 
 
-def resample(counts: np.ndarray) -> Margins:
-    """A multinomial draw over the cells is a draw of rows with replacement."""
+def redrawn(counts: np.ndarray, times: int, effect: float = 1.0) -> np.ndarray:
+    """A multinomial draw over flat counts is a draw of rows with replacement.
+
+    With a design `effect`, so many rows are drawn together, as those of one person would be.
+    """
+    generator = np.random.default_rng(0)  # the same counts always get the same intervals
+    units = max(round(counts.sum() / effect), 1)
+    draws = generator.multinomial(units, counts / counts.sum(), times)
+    return np.asarray(draws * (counts.sum() / units))
+
+
+def resample(counts: np.ndarray, effect: float = 1.0) -> Margins:
     groups, classes, _ = counts.shape
     group, true, predicted = np.nonzero(counts)
-    filled = counts[group, true, predicted]
-    generator = np.random.default_rng(0)  # the same counts always get the same intervals
-    draws = generator.multinomial(filled.sum(), filled / filled.sum(), RESAMPLES)
+    draws = redrawn(counts[group, true, predicted], RESAMPLES, effect)
 
     def margin(cell_class: np.ndarray, weights: np.ndarray) -> np.ndarray:
         cells = group * classes + cell_class

@@ -9,9 +9,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from secure_dbfed.fairness.criteria import Aim
 from secure_dbfed.storage import Document
 
-LARGEST_LOG_ODDS = 40.0
+# DP-SGD can push all scores of a rare outcome far beyond the usual, and still keep their order.
+USUAL_LOG_ODDS, LARGEST_LOG_ODDS = 40.0, 600.0
 
 _POINTS = 400  # evenly spaced quantiles of the scores, which stand for the rows
 _MOST_BINS, _FEWEST_BINS = 24, 3
@@ -63,12 +65,16 @@ def log_odds_of(probabilities: np.ndarray, label: int) -> np.ndarray:
     return np.asarray(log_odds.clip(-LARGEST_LOG_ODDS, LARGEST_LOG_ODDS))
 
 
-def first_edges(rows: int, deviation: float) -> np.ndarray:
+def first_edges(rows: int, deviation: float, reach: float = USUAL_LOG_ODDS) -> np.ndarray:
     """Between the bins of the first histogram. They widen outwards, where DP-SGD puts scores."""
-    return _grid(int(np.clip(rows / max(4 * deviation, 1), 16, 96)))[1:-1]
+    usual = int(np.clip(rows / max(4 * deviation, 1), 16, 96))
+    further = np.arcsinh(reach / 2) / np.arcsinh(USUAL_LOG_ODDS / 2)
+    return _grid(round(usual * further), reach)[1:-1]
 
 
-def typical_scores(counts: np.ndarray, deviation: float) -> np.ndarray:
+def typical_scores(
+    counts: np.ndarray, deviation: float, reach: float = USUAL_LOG_ODDS
+) -> np.ndarray:
     """Evenly spaced quantiles of the log-odds."""
     around = np.convolve(counts, np.ones(3), "same")
     real = (counts > 3 * deviation) | ((around > 3 * np.sqrt(3) * deviation) & (counts > 0))
@@ -78,7 +84,7 @@ def typical_scores(counts: np.ndarray, deviation: float) -> np.ndarray:
     # The least trace in every bin makes the distribution function strictly rising.
     shares = np.cumsum([0, *(real * counts).clip(1e-9)])
     wanted = (np.arange(_POINTS) + 0.5) / _POINTS * shares[-1]
-    return np.asarray(np.interp(wanted, shares, _grid(len(counts))).round(6))
+    return np.asarray(np.interp(wanted, shares, _grid(len(counts), reach)).round(6))
 
 
 def second_edges(typical: np.ndarray, rows: int, deviation: float) -> np.ndarray:
@@ -99,17 +105,26 @@ class Population:
         log_odds = np.interp(np.arange(1, count) / count, below, self.log_odds)
         return tuple(float(f"{p:.6g}") for p in self.curve.probabilities(log_odds))
 
-    def cut_off(self, *, share: float | None, recall: float | None) -> CutOff:
-        """Where `share` of the rows is selected, or else where `recall` is reached."""
+    def from_the_top(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Falling log-odds, and the share and the recall of a cut-off at each."""
         scores, rows = self.log_odds[::-1], self.rows[::-1]
         positives = rows * self.curve.probabilities(scores)
         shares, recalls = ((np.cumsum(one) - one / 2) / one.sum() for one in (rows, positives))
-        if share is None:
-            share = float(np.interp(recall or 0, [0, *recalls, 1], [0, *shares, 1]))
+        return scores, shares, recalls
+
+    def score(self, log_odds: float) -> float:
+        return float(f"{self.curve.probabilities(np.array(log_odds)):.6g}")
+
+    def cut_off(self, aim: Aim) -> CutOff:
+        """Where smooth scores would reach the aim. Nothing has been counted there."""
+        scores, shares, recalls = self.from_the_top()
+        share = aim.value
+        if aim.figure == "recall":
+            share = float(np.interp(aim.value, [0, *recalls, 1], [0, *shares, 1]))
         log_odds = float(np.interp(share, shares, scores))
         return CutOff(
             log_odds=round(log_odds, 6),
-            score=float(f"{self.curve.probabilities(np.array(log_odds)):.6g}"),
+            score=self.score(log_odds),
             share=round(share, 6),
             recall=round(float(np.interp(share, [0, *shares, 1], [0, *recalls, 1])), 6),
         )
@@ -122,6 +137,7 @@ def fit_curve(
     counts: np.ndarray,
     variance: float,
     freedom: float = 1.0,
+    reach: float = LARGEST_LOG_ODDS,
 ) -> Population:
     """`counts[bin, whether of this label]` have noise of that `variance` in each cell.
 
@@ -134,7 +150,7 @@ def fit_curve(
     members /= members.sum(1, keepdims=True).clip(1)
     segments = min(_MOST_SEGMENTS, len(counts) // 3) or 1
     inner = np.quantile(typical, np.arange(1, segments) / segments)
-    knots = np.array([-LARGEST_LOG_ODDS, *inner, LARGEST_LOG_ODDS])
+    knots = np.array([-reach, *inner, reach])
     middle = np.median(typical)
 
     def design(log_odds: np.ndarray) -> np.ndarray:
@@ -187,9 +203,9 @@ def fit_curve(
     return Population(typical, sizes.clip(1) @ members, curve)
 
 
-def _grid(bins: int) -> np.ndarray:
-    reach = np.arcsinh(LARGEST_LOG_ODDS / 2)
-    return np.asarray((2 * np.sinh(np.linspace(-reach, reach, bins + 1))).round(6))
+def _grid(bins: int, reach: float) -> np.ndarray:
+    end = np.arcsinh(reach / 2)
+    return np.asarray((2 * np.sinh(np.linspace(-end, end, bins + 1))).round(6))
 
 
 def _sigmoid(log_odds: np.ndarray) -> np.ndarray:

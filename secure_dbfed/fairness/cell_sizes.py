@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from secure_dbfed.fairness.scoring import SMALLEST_SHOWN
 from secure_dbfed.fairness.sections import (
     CellSizes,
 )
+from secure_dbfed.parts import SMALLEST_SHOWN
 
 
 def cell_sizes(

@@ -1,5 +1,6 @@
 """Counts by group, true class and predicted class. They add up across sites."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -13,13 +14,16 @@ Axis = (
     Literal["group", "label", "prediction", "unruled", "correct", "unruled-correct"]
     | tuple[Literal["label", "score", "band"], int]
     | tuple[Literal["log-odds", "probability"], int, np.ndarray]
+    | tuple[Literal["rows-of-person"], np.ndarray]
 )
 
 
-def count_cells(shape: tuple[int, ...], *codes: np.ndarray) -> np.ndarray:
+def count_cells(
+    shape: tuple[int, ...], *codes: np.ndarray, weights: np.ndarray | None = None
+) -> np.ndarray:
     """A histogram in which each row falls in exactly one cell."""
     cells = np.ravel_multi_index(codes, shape)
-    return np.bincount(cells, minlength=int(np.prod(shape))).reshape(shape)
+    return np.bincount(cells, weights, int(np.prod(shape))).reshape(shape)
 
 
 def count_confusion(
@@ -41,6 +45,7 @@ class Margins:
     actual: np.ndarray
     predicted: np.ndarray
     correct: np.ndarray
+    withheld: Sequence[np.ndarray | bool] = (False,) * 3  # marks [group, class] in each of `rates`
 
     @classmethod
     def of(cls, counts: np.ndarray) -> "Margins":
@@ -48,6 +53,12 @@ class Margins:
 
     def with_perfect_predictions(self) -> "Margins":
         return type(self)(self.actual, self.actual, self.actual)
+
+    def only(self, groups: np.ndarray) -> "Margins":
+        """The groups that are not marked lose their rows."""
+        parts = self.actual, self.predicted, self.correct
+        actual, predicted, correct = (part * groups[:, None] for part in parts)
+        return type(self)(actual, predicted, correct)
 
     def rate(self, part: np.ndarray, whole: np.ndarray) -> np.ndarray:
         return ratio(part, whole)
@@ -78,9 +89,21 @@ class Margins:
 
     @property
     def rates(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        return self.selection_rates, self.true_positive_rates, self.false_positive_rates
+        rates = self.selection_rates, self.true_positive_rates, self.false_positive_rates
+        each = zip(rates, self.withheld, strict=True)
+        first, second, third = (np.where(withheld, np.nan, own) for own, withheld in each)
+        return first, second, third
 
     @property
     def group_shares(self) -> np.ndarray:
         """Each group's share of the rows predicted as a class."""
         return self.rate(self.predicted, self.predicted.sum(-2, keepdims=True))
+
+
+def parts_and_bases(margins: Margins) -> tuple[np.ndarray, np.ndarray]:
+    """The numerators and the denominators of `margins.rates`."""
+    rows = np.broadcast_to(margins.rows[..., None], margins.actual.shape)
+    return (
+        np.stack([margins.predicted, margins.correct, margins.predicted - margins.correct]),
+        np.stack([rows, margins.actual, rows - margins.actual]),
+    )

@@ -1,4 +1,4 @@
-"""The fairness targets that a user can ask for."""
+"""The fairness targets and the cut-offs that a user can ask for."""
 
 from typing import Literal, NamedTuple, get_args
 
@@ -19,6 +19,13 @@ _RATES = {
 
 def metric_of(criterion: str) -> str:
     return criterion.replace("-", "_") + "_gap"
+
+
+class Aim(NamedTuple):
+    """What a cut-off is to select: this share of all rows, or of the positive ones."""
+
+    figure: Literal["share", "recall"]
+    value: float
 
 
 class Target(NamedTuple):

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from secure_dbfed.fairness.assessment import Vocabulary
-from secure_dbfed.fairness.confusion import Axis, Margins
+from secure_dbfed.fairness.confusion import Axis, Margins, parts_and_bases
 from secure_dbfed.fairness.criteria import Target
 from secure_dbfed.fairness.groups import default_min_group_size, small_groups
 from secure_dbfed.fairness.rules import Rule
@@ -71,12 +71,14 @@ class Fitter(ABC):
         min_group_size: int | None = None,
         select_share: float | None = None,
         min_recall: float | None = None,
+        errs_upward: bool = False,
     ) -> None:
         """`rows` is the public count of all sites' training rows.
 
         Groups under `min_group_size` do not steer a rule. It gives the positive label to
         `select_share` of the rows, or to about as many as the model does. With two classes,
-        `min_recall` takes the place of that share.
+        `min_recall` takes the place of that share. If it `errs_upward`, it aims at a recall that is
+        higher by that recall's standard error.
         """
         if min_group_size is None:
             min_group_size = default_min_group_size(rows, len(self.names.groups))
@@ -88,6 +90,8 @@ class Fitter(ABC):
         )
         if min_recall is not None and len(self.names.classes) == 2:
             self.state["min_recall"] = np.array([min_recall])
+            if errs_upward:
+                self.state["errs_upward"] = np.ones(1)
         elif select_share is not None:
             self.state["select_share"] = np.array([select_share])
 
@@ -132,12 +136,3 @@ class Fitter(ABC):
         """A rule that just meets the target on its training rows misses it half the time."""
         error = np.nan_to_num(self.errors(bases)).max()
         return float(max(target.max_gap - 3 * error, target.max_gap / 2))
-
-
-def parts_and_bases(margins: Margins) -> tuple[np.ndarray, np.ndarray]:
-    """The numerators and the denominators of `margins.rates`."""
-    rows = np.broadcast_to(margins.rows[..., None], margins.actual.shape)
-    return (
-        np.stack([margins.predicted, margins.correct, margins.predicted - margins.correct]),
-        np.stack([rows, margins.actual, rows - margins.actual]),
-    )

@@ -1,9 +1,9 @@
 """Rates and intervals from confusion counts with Gaussian noise in every cell.
 
-`deviation` is that of one cell's noise.
+`deviation` is that of one cell's noise. `effect` is the design effect of people with several rows:
+so many of the rows say as much as one independent row.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -21,14 +21,15 @@ class Totals(NamedTuple):
 
     counts: np.ndarray  # [true class, whether it was predicted]
     deviation: float
+    effect: float = 1.0
 
     @classmethod
-    def summed(cls, counts: np.ndarray, deviation: float) -> "Totals":
+    def summed(cls, counts: np.ndarray, deviation: float, effect: float = 1.0) -> "Totals":
         """For want of counts of their own. The deviation is that of the noisiest cell."""
         table, (groups, classes, _) = counts.sum(0), counts.shape
         right = table.diagonal()
         noise = deviation * np.sqrt(groups * (classes - 1))
-        return cls(np.stack([table.sum(1) - right, right], 1), float(noise))
+        return cls(np.stack([table.sum(1) - right, right], 1), float(noise), effect)
 
     @property
     def rows(self) -> int | None:
@@ -36,10 +37,12 @@ class Totals(NamedTuple):
 
     def accuracy(self) -> "Rates":
         scale = np.sqrt(len(self.counts) / 2)
-        return Rates.of(self.counts[:, 1].sum(), self.counts.sum(), self.deviation * scale, 2)
+        return Rates.of(
+            self.counts[:, 1].sum(), self.counts.sum(), self.deviation * scale, 2, self.effect
+        )
 
     def class_shares(self) -> "Rates":
-        return shares_of(self.counts.sum(1), self.deviation * np.sqrt(2))
+        return shares_of(self.counts.sum(1), self.deviation * np.sqrt(2), self.effect)
 
 
 class Rates(NamedTuple):
@@ -51,17 +54,22 @@ class Rates(NamedTuple):
 
     @classmethod
     def of(
-        cls, hits: np.ndarray, rows: np.ndarray, deviation: float | np.ndarray, classes: int
+        cls,
+        hits: np.ndarray,
+        rows: np.ndarray,
+        deviation: float | np.ndarray,
+        classes: int,
+        effect: float = 1.0,
     ) -> "Rates":
         values = ratio(hits, rows).clip(0, 1)
-        low, high = rate_interval(hits, rows, deviation, classes)
+        low, high = rate_interval(hits / effect, rows / effect, deviation / effect, classes)
         says_something = np.maximum(values - low, high - values) <= MOST_REACH
         return cls(*(np.where(says_something, one, np.nan) for one in (values, low, high)))
 
 
-def shares_of(counts: np.ndarray, deviation: float) -> Rates:
+def shares_of(counts: np.ndarray, deviation: float, effect: float = 1.0) -> Rates:
     """Each count's share of them all."""
-    return Rates.of(counts, counts.sum(), deviation / np.sqrt(len(counts)), len(counts))
+    return Rates.of(counts, counts.sum(), deviation / np.sqrt(len(counts)), len(counts), effect)
 
 
 def count_or_none(count: float, deviation: float) -> int | None:
@@ -78,16 +86,8 @@ def rate_deviations(deviation: float, classes: int) -> np.ndarray:
 class NoisedMargins(Margins):
     """Only a finished rate is clipped. Clipping counts would turn noise into rows and errors."""
 
-    withheld: Sequence[np.ndarray | bool] = (False,) * 3  # marks [group, class] in each of `rates`
-
     def rate(self, part: np.ndarray, whole: np.ndarray) -> np.ndarray:
         return np.asarray(ratio(part, whole).clip(0, 1))
-
-    @property
-    def rates(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        each = zip(super().rates, self.withheld, strict=True)
-        first, second, third = (np.where(withheld, np.nan, own) for own, withheld in each)
-        return first, second, third
 
 
 def noised_margins(counts: np.ndarray, withheld: np.ndarray | None = None) -> NoisedMargins:
@@ -97,11 +97,11 @@ def noised_margins(counts: np.ndarray, withheld: np.ndarray | None = None) -> No
 
 
 def resample_with_noise(
-    counts: np.ndarray, deviation: float, withheld: np.ndarray
+    counts: np.ndarray, deviation: float, withheld: np.ndarray, effect: float = 1.0
 ) -> NoisedMargins:
     """Each resample differs from the counts by a draw of rows and by a draw of noise."""
     table = counts.clip(0)
-    drawn, centre = resample(table), Margins.of(counts - table)
+    drawn, centre = resample(table, effect), Margins.of(counts - table)
     generator = np.random.default_rng(1)
     noise = [Margins.of(generator.normal(0, deviation, counts.shape)) for _ in range(RESAMPLES)]
 
@@ -134,10 +134,10 @@ def rate_interval(
     return (rate - down).clip(0, 1), (rate + up).clip(0, 1)
 
 
-def rows_needed(deviation: float, classes: int) -> int:
+def rows_needed(deviation: float, classes: int, effect: float = 1.0) -> int:
     """For a rate among them to be known to within `USEFUL_REACH`, to two digits."""
     rows = np.geomspace(100, 1e9, 400)
-    low, high = rate_interval(rows / 2, rows, deviation, classes)
+    low, high = rate_interval(rows / effect / 2, rows / effect, deviation / effect, classes)
     return int(float(f"{rows[(high - low <= 2 * USEFUL_REACH).argmax()]:.2g}"))
 
 

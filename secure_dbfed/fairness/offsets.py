@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from secure_dbfed.fairness.confusion import Axis, Margins
+from secure_dbfed.fairness.confusion import Axis, Margins, parts_and_bases
 from secure_dbfed.fairness.criteria import SELECTION, Target
-from secure_dbfed.fairness.fitting import CHECKS, Fit, Fitter, parts_and_bases
+from secure_dbfed.fairness.fitting import CHECKS, Fit, Fitter
 from secure_dbfed.fairness.rules import OffsetRule
 from secure_dbfed.fairness.shares import share_limits
 

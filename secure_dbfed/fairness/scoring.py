@@ -11,15 +11,14 @@ from typing import NamedTuple
 import numpy as np
 
 from secure_dbfed.fairness.assessment import number
-from secure_dbfed.fairness.bootstrap import CONFIDENCE, percentile_interval
+from secure_dbfed.fairness.bootstrap import CONFIDENCE, percentile_interval, redrawn
 from secure_dbfed.fairness.confusion import count_cells, ratio
 from secure_dbfed.fairness.person_bootstrap import resample_people
 from secure_dbfed.fairness.sections import (
     CurveStep,
     Scores,
 )
-
-SMALLEST_SHOWN = 10  # people in a cell of anything that may be shared
+from secure_dbfed.parts import SMALLEST_SHOWN
 
 _RESAMPLES = 400
 _BINS_FOR_INTERVALS = 100
@@ -97,6 +96,9 @@ class ScoreCounts:
     counts: np.ndarray  # [group, score, whether positive]
     deviation: float = 0.0  # of the noise in each cell
     rows: Rows | None = None
+    effect: float = (
+        1.0  # the design effect of people with several rows, where those are not at hand
+    )
 
     @classmethod
     def exact(
@@ -114,11 +116,13 @@ class ScoreCounts:
 
     def overall(self) -> Scores:
         noise = self.deviation * np.sqrt(len(self.counts))
-        return _section(self.scores, self.counts.sum(0), noise, self.rows)
+        return _section(self.scores, self.counts.sum(0), noise, self.rows or self.effect)
 
     def by_group(self) -> list[Scores]:
-        def rows_of(group: int) -> Rows | None:
-            return self.rows and Rows(*(part[self.rows.groups == group] for part in self.rows))
+        def rows_of(group: int) -> Rows | float:
+            if self.rows is None:
+                return self.effect
+            return Rows(*(part[self.rows.groups == group] for part in self.rows))
 
         sections = enumerate(self.counts)
         return [_section(self.scores, own, self.deviation, rows_of(g)) for g, own in sections]
@@ -152,15 +156,19 @@ def _excess_by_tenth(scores: np.ndarray, counts: np.ndarray) -> np.ndarray:
     return ratio(excess, rows.sum(-1, keepdims=True))
 
 
-def _section(scores: np.ndarray, counts: np.ndarray, deviation: float, rows: Rows | None) -> Scores:
+def _section(
+    scores: np.ndarray, counts: np.ndarray, deviation: float, rows: Rows | float
+) -> Scores:
+    """In place of the `rows` stands their design effect, where only counts are at hand."""
     if deviation:
-        return _noised_section(scores, counts, deviation)
+        return _noised_section(scores, counts, deviation, rows)
     filled = counts.any(1)
     scores, counts = scores[filled], counts[filled]
-    rows = rows and rows._replace(places=(filled.cumsum() - 1)[rows.places])
     values = {name: number(value) for name, value in score_metrics(scores, counts).items()}
-    weights = counts
-    if rows:  # each person weighs 1 in all, so a step of weight ten holds at least ten people
+    if not isinstance(rows, Rows):
+        weights = counts / rows
+    else:  # each person weighs 1 in all, so a step of weight ten holds at least ten people
+        rows = rows._replace(places=(filled.cumsum() - 1)[rows.places])
         _, person, sizes = np.unique(rows.people, return_inverse=True, return_counts=True)
         cells = 2 * rows.places + rows.outcomes
         weights = np.bincount(cells, 1 / sizes[person], counts.size).reshape(counts.shape)
@@ -174,7 +182,9 @@ def _section(scores: np.ndarray, counts: np.ndarray, deviation: float, rows: Row
     )
 
 
-def _noised_section(scores: np.ndarray, counts: np.ndarray, deviation: float) -> Scores:
+def _noised_section(
+    scores: np.ndarray, counts: np.ndarray, deviation: float, rows: Rows | float
+) -> Scores:
     """A figure is judged before it is clipped, since an AUC of 1.3 would else seem a sure 1."""
     values: dict[str, float | None] = dict.fromkeys(_WIDEST)
     intervals: dict[str, list[float] | None] = dict.fromkeys(_WIDEST)
@@ -183,7 +193,7 @@ def _noised_section(scores: np.ndarray, counts: np.ndarray, deviation: float) ->
         if counts.sum(0).min() < max(4 * deviation * np.sqrt(len(counts)), SMALLEST_SHOWN):
             raw |= {"auc": None, "average_precision": None}
         blur = _blur(scores, counts)
-        for name, ends in _intervals(raw, scores, counts, deviation, None).items():
+        for name, ends in _intervals(raw, scores, counts, deviation, rows).items():
             below, shift, above = blur[name]
             if ends and (high := ends[1] + above) - (low := ends[0] + below) <= _WIDEST[name]:
                 low, value, high = np.clip([low, (raw[name] or 0) + shift, high], 0, 1).tolist()
@@ -219,7 +229,7 @@ def _intervals(
     scores: np.ndarray,
     counts: np.ndarray,
     deviation: float,
-    rows: Rows | None,
+    rows: Rows | float,
 ) -> dict[str, list[float] | None]:
     """Unclipped, from resampled rows or people and fresh noise. Bins are merged to stay quick."""
     if not (counts > 0).any():
@@ -230,12 +240,12 @@ def _intervals(
         bins = (passed * _BINS_FOR_INTERVALS).astype(int) + np.digitize(scores, _TENTHS)
         _, starts, merged = np.unique(bins, return_index=True, return_inverse=True)
         scores, counts = _merged(scores, counts, starts)
-        rows = rows and rows._replace(places=merged[rows.places])
-    generator, table = np.random.default_rng(0), counts.clip(0)
-    if rows:
+        rows = rows._replace(places=merged[rows.places]) if isinstance(rows, Rows) else rows
+    generator, table = np.random.default_rng(1), counts.clip(0)
+    if isinstance(rows, Rows):
         flat = resample_people(rows.people, 2 * rows.places + rows.outcomes, table.size, _RESAMPLES)
     else:
-        flat = generator.multinomial(table.sum(), table.ravel() / table.sum(), _RESAMPLES)
+        flat = redrawn(table.ravel(), _RESAMPLES, rows)
     draws = flat.reshape(-1, *counts.shape) + (counts - table)
     draws = draws + generator.normal(0, deviation, draws.shape)
     drawn, centre = _unclipped(scores, draws), _unclipped(scores, counts)

@@ -111,13 +111,8 @@ class Estimated(Measured):
     intervals: Shared[dict[str, Interval] | None]
     spread: Shared[Metrics | None] = None  # over the sites' own models, in place of intervals
     fair_target: Shared[FairTarget | None] = None
-    # With noised counts: for each gap, the groups that it leaves out.
-    unmeasured_groups: Shared[dict[str, list[str]] | None] = None
-
-    @property
-    def withholds(self) -> bool:
-        """Whether the figures are noised, and withheld where they would be mostly noise."""
-        return self.unmeasured_groups is not None
+    unmeasured_groups: Shared[dict[str, list[str]] | None] = None  # that each gap leaves out
+    withholds: Shared[bool] = False  # the figures are noised, and withheld where mostly noise
 
     def interval(self, name: str) -> Interval:
         return (self.intervals or {}).get(name)
@@ -133,6 +128,10 @@ class Assessment(Estimated):
     one_class: Shared[str | None] = None
     fairness_among_large_groups: Shared[Metrics | None] = None
     small_groups: Shared[Sequence[str]] = ()
+    # These three are of exact counts. A page shows the bounds in place of a gap that it hides.
+    fairness_among_all_groups: Metrics | None = None
+    gaps_at_least: dict[str, float] | None = None
+    gaps_at_most: dict[str, float] | None = None
     true_labels: Shared[Metrics | None]
     groups: Shared[list[Group]]
     scores: Shared[Scores | None] = None
@@ -144,10 +143,24 @@ class Assessment(Estimated):
         return self.scores.auc if self.scores else None
 
 
-class CutOff(Part):
+class Selection(Part):
+    """How much of the rows gets the positive label, and how much of the positive ones."""
+
+    share: Shared[Figure]
+    recall: Shared[Figure]
+    share_interval: Shared[Interval] = None
+    recall_interval: Shared[Interval] = None
+
+    def interval(self, name: str) -> Interval:
+        return self.share_interval if name == "share" else self.recall_interval
+
+
+class CutOff(Selection):
+    """Its figures are of the training rows. Without intervals they were foreseen, not counted."""
+
     score: Shared[float]
-    share: Shared[float]
-    recall: Shared[float]
+    select_share: Shared[float | None] = None
+    min_recall: Shared[float | None] = None
 
 
 class OwnModel(Estimated):
@@ -158,5 +171,8 @@ class Findings(Assessment):
     """All that a report takes from the rows that a model is judged on."""
 
     cut_off: Shared[CutOff | None] = None
+    selection: Shared[Selection | None] = (
+        None  # of the test rows, if a share or recall was aimed at
+    )
     clients: Sequence[OwnModel] = ()  # in a local run
     notices: list[Notice] = Field([], exclude=True)  # a report sorts them in with its others

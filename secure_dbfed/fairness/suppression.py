@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from secure_dbfed.fairness.scoring import SMALLEST_SHOWN
+from secure_dbfed.parts import SMALLEST_SHOWN
 
 
 def hidden_rows(sizes: np.ndarray) -> np.ndarray:

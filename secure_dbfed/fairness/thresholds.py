@@ -118,6 +118,9 @@ class ThresholdFitter(Fitter):
             own, better = (_share_above(cut, sizes) for cut in (_OWN_CUT_OFF, most_accurate))
             low, high = map(float, share_limits(*np.array([own, better, positives.sum() / total])))
         else:
+            if "errs_upward" in self.state:
+                found, noise = max(positives.sum(), 1), 2 * self.deviation * len(bases[0]) ** 0.5
+                low = min(1.0, low + np.hypot(np.sqrt(low * (1 - low) / found), noise / found))
             high = low
         # One cut-off for everyone is always a solution, whatever the noise did to the counts.
         plain = _cut_off_within(low, high, sizes)

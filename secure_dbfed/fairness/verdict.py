@@ -9,9 +9,10 @@ from secure_dbfed.errors import listing
 from secure_dbfed.fairness import metrics
 from secure_dbfed.fairness.assessment import Vocabulary, collapsed_to, number
 from secure_dbfed.fairness.bootstrap import CONFIDENCE
-from secure_dbfed.fairness.confusion import Margins, ratio
+from secure_dbfed.fairness.confusion import Margins, parts_and_bases, ratio
 from secure_dbfed.fairness.criteria import CRITERIA, Target, metric_of
-from secure_dbfed.fairness.fitting import parts_and_bases
+from secure_dbfed.fairness.groups import is_catch_all
+from secure_dbfed.fairness.measurable import Measurable
 from secure_dbfed.fairness.noised import rate_interval
 from secure_dbfed.fairness.person_bootstrap import as_independent
 from secure_dbfed.fairness.sections import (
@@ -64,18 +65,24 @@ def judge(
     `by_person` are resamples of the people behind `after`.
     """
     margins, metric = Margins.of(after), metric_of(target.criterion)
-    judged = [names.positive] if len(names.classes) == 2 else list(range(len(names.classes)))
+    measurable = Measurable.of(margins, names.positive, by_person)
+    judged, unmeasured = measurable.judged, measurable.unmeasured(target, names.groups)
+    compared = measurable.compared[target.rates][..., judged]
     hits, rows = (part[target.rates][..., judged] for part in parts_and_bases(margins))
     if by_person:
         drawn = (
             part[target.rates][..., judged].swapaxes(0, 1) for part in parts_and_bases(by_person)
         )
         hits, rows = as_independent(hits, rows, *drawn)
-    low, high = gap_interval(hits, rows)
-    cells = np.argwhere(margins.actual == 0)
+    low, high = gap_interval(hits, rows, compared=compared)
+    listed = [
+        rows or not is_catch_all(name)
+        for name, rows in zip(names.groups, margins.rows, strict=True)
+    ]
+    cells = np.argwhere((margins.actual == 0) & np.array(listed, bool)[:, None])
     empty = [f"{names.groups[group]} / {names.classes[label]}" for group, label in cells]
-    met = high <= target.max_gap and not empty
-    old, new = _summary(Margins.of(before), names), _summary(margins, names)
+    met = high <= target.max_gap and not empty and not unmeasured
+    old, new = (_summary(one, measurable, names) for one in (Margins.of(before), margins))
     others = [metric_of(criterion) for criterion in CRITERIA if criterion != target.criterion]
     collapsed = collapsed_to(margins)
 
@@ -92,7 +99,8 @@ def judge(
         interval=[low, high],
         one_class=None if collapsed is None else names.classes[collapsed],
         empty_cells=empty,
-        widest=widest(margins.rate(hits, rows), names),
+        unmeasured_groups=unmeasured,
+        widest=widest(np.where(compared, margins.rate(hits, rows), np.nan), names),
         before=old,
         after=new,
         accuracy_paid=float(metrics.accuracy(Margins.of(before)) - metrics.accuracy(margins)),
@@ -130,8 +138,8 @@ def verdict_notices(section: FairTarget) -> Iterator[Notice]:
         yield Notice.of(Code.TARGET_MISSED, "The fairness target was missed.", where)
 
 
-def _summary(margins: Margins, names: Vocabulary) -> Summary:
-    values = metrics.fairness(margins, names.positive)
+def _summary(margins: Margins, measurable: Measurable, names: Vocabulary) -> Summary:
+    values = measurable.fairness(margins)
     return Summary(
         accuracy=number(metrics.accuracy(margins)),
         fairness={name: number(value) for name, value in values.items()},

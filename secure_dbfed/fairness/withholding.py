@@ -13,9 +13,10 @@ from secure_dbfed.errors import listing
 from secure_dbfed.fairness import metrics
 from secure_dbfed.fairness.assessment import Vocabulary, collapse_notices, collapsed_to, number
 from secure_dbfed.fairness.bootstrap import fairness_intervals
+from secure_dbfed.fairness.confusion import parts_and_bases
 from secure_dbfed.fairness.criteria import CRITERIA, Target, metric_of
-from secure_dbfed.fairness.fitting import parts_and_bases
 from secure_dbfed.fairness.groups import is_catch_all
+from secure_dbfed.fairness.measurable import PLAIN_GAP
 from secure_dbfed.fairness.noised import (
     MOST_REACH,
     USEFUL_REACH,
@@ -36,6 +37,7 @@ from secure_dbfed.fairness.sections import (
     Findings,
     Group,
     GroupAccuracy,
+    Selection,
     Summary,
 )
 from secure_dbfed.fairness.verdict import gap_interval, widest
@@ -43,7 +45,6 @@ from secure_dbfed.notices import Code, Notice
 
 _RATES = "selection_rate", "true_positive_rate", "false_positive_rate"  # as in `Margins.rates`
 _WIDEST_GAP = 2 * MOST_REACH
-_PLAIN_GAP = 0.1  # a gap that is surely this large is told, however wide its interval
 SURELY_MOST = 0.85  # the least that the share of a class must be, for a collapse to be stated
 
 Estimates = dict[str, tuple[float, list[float]]]  # the metrics that are shown, with their intervals
@@ -56,6 +57,10 @@ class NoisedTable:
     totals: Totals
     names: Vocabulary
 
+    @property
+    def effect(self) -> float:
+        return self.totals.effect
+
     @cached_property
     def margins(self) -> NoisedMargins:
         return noised_margins(self.counts)
@@ -65,12 +70,12 @@ class NoisedTable:
         """Each is [rate, group, class]. A group that may be empty has none."""
         classes = len(self.names.classes)
         noise = rate_deviations(self.deviation, classes)
-        return Rates.of(*parts_and_bases(self.margins), noise, classes)
+        return Rates.of(*parts_and_bases(self.margins), noise, classes, self.effect)
 
     @cached_property
     def accuracy(self) -> Rates:
         right, classes = self.margins.correct.sum(-1), len(self.names.classes)
-        return Rates.of(right, self.margins.rows, self.deviation, classes)
+        return Rates.of(right, self.margins.rows, self.deviation, classes, self.effect)
 
     @cached_property
     def sizes(self) -> list[int | None]:
@@ -97,13 +102,14 @@ class NoisedTable:
         counts, withheld = self.counts[kept], np.isnan(self.rates.values[:, kept])
         margins, positive = noised_margins(counts, withheld), self.names.positive
         values, classes = metrics.fairness(margins, positive), len(self.names.classes)
-        drawn = resample_with_noise(counts, self.deviation, withheld)
+        drawn = resample_with_noise(counts, self.deviation, withheld, self.effect)
         intervals = fairness_intervals(margins, drawn, positive)
         # Resampling is too sure of a gap where the noise is large beside a group.
         parts = *parts_and_bases(margins), ~withheld
         for target in map(Target, CRITERIA):
             hits, rows, shown = (one[target.rates][..., self.judged] for one in parts)
             noise = rate_deviations(self.deviation, classes)[target.rates]
+            hits, rows, noise = (one / self.effect for one in (hits, rows, noise))
             ends = gap_interval(hits, rows, noise, classes, compared=shown)
             intervals[metric_of(target.criterion)] = ends
         found = {
@@ -124,14 +130,29 @@ class NoisedTable:
         sizes = dict(zip(self.names.groups, self.sizes, strict=True))
         return [name for name in groups if sizes[name] or not is_catch_all(name)]
 
+    def selection(self) -> Selection:
+        (table, noise), classes = self._of_all_groups(), len(self.names.classes)
+        parts = parts_and_bases(noised_margins(table[None]))
+        rates = Rates.of(*parts, rate_deviations(noise, classes), classes, self.effect)
+        share, recall = ((rate, 0, self.names.positive) for rate in range(2))
+        return Selection(
+            share=number(rates.values[share]),
+            recall=number(rates.values[recall]),
+            share_interval=interval_of(rates, *share),
+            recall_interval=interval_of(rates, *recall),
+        )
+
+    def _of_all_groups(self) -> tuple[np.ndarray, float]:
+        """counts[true, predicted], and the deviation in each."""
+        wrong, right = self.totals.counts.T
+        if len(right) == 2:
+            return np.diag(right) + np.diag(wrong)[:, ::-1], self.totals.deviation
+        return self.counts.sum(0), self.deviation * np.sqrt(len(self.counts))
+
     def overall(self) -> tuple[NoisedMargins, bool]:
         """Of all rows as one group, and whether most of them surely get one class."""
-        (wrong, right), groups = self.totals.counts.T, len(self.counts)
-        if len(right) == 2:
-            table, noise = np.diag(right) + np.diag(wrong)[:, ::-1], self.totals.deviation
-        else:
-            table, noise = self.counts.sum(0), self.deviation * np.sqrt(groups)
-        shares = shares_of(table.sum(0), noise * np.sqrt(len(table)))
+        table, noise = self._of_all_groups()
+        shares = shares_of(table.sum(0), noise * np.sqrt(len(table)), self.effect)
         return noised_margins(table[None]), bool((shares.low >= SURELY_MOST).any())
 
 
@@ -177,7 +198,8 @@ def assess_noised(
         true_labels={name: number(truth[name]) if name in found else None for name in every},
         groups=_groups(table),
         unmeasured_groups={metric_of(one): table.unmeasured(Target(one)) for one in CRITERIA},
-        test_rows_needed=rows_needed(table.deviation, len(names.classes)),
+        withholds=True,
+        test_rows_needed=rows_needed(table.deviation, len(names.classes), table.effect),
         notices=notices,
     )
 
@@ -229,7 +251,7 @@ def _says_something(metric: str, low: float, high: float) -> bool:
         return high <= 4 * low
     if metric.endswith("_variance"):  # of two rates, it is half of their gap's square
         low, high = (2 * low) ** 0.5, (2 * high) ** 0.5
-    return high - low <= _WIDEST_GAP or low >= _PLAIN_GAP
+    return high - low <= _WIDEST_GAP or low >= PLAIN_GAP
 
 
 def interval_of(rates: Rates, *place: int) -> list[float] | None:
@@ -239,7 +261,9 @@ def interval_of(rates: Rates, *place: int) -> list[float] | None:
 
 def _groups(table: NoisedTable) -> list[Group]:
     names, margins, rates = table.names, table.margins, table.rates
-    base = Rates.of(margins.actual, margins.rows[:, None], table.deviation, len(names.classes))
+    base = Rates.of(
+        margins.actual, margins.rows[:, None], table.deviation, len(names.classes), table.effect
+    )
 
     def rates_of(group: int, label: int) -> dict[str, float | None]:
         values = base.values[group, label], *rates.values[:, group, label]
@@ -284,14 +308,15 @@ def _withheld_notices(table: NoisedTable) -> Iterator[Notice]:
     found = "Some gaps are withheld, since the test rows are too few for the noise."
     if groups:
         found = (
-            f"The groups {listing(groups)} have too few test rows for the noise, in all or of one "
+            f"The test rows of {listing(groups)} are too few for the noise, in all or of one "
             "outcome. Some of their rates are withheld, so a gap may be missing or too small."
         )
-    in_a_class = rows_needed(table.deviation / np.sqrt(classes), classes)
+    in_a_group = rows_needed(table.deviation, classes, table.effect)
+    in_a_class = rows_needed(table.deviation / np.sqrt(classes), classes, table.effect)
     yield Notice.of(
         Code.NOISY_TEST_COUNTS,
         f"{found} To know a rate within {USEFUL_REACH:g} would take about "
-        f"{rows_needed(table.deviation, classes):,} test rows in a group, and {in_a_class:,} of an "
-        "outcome for the rates within it. Add rows, raise --dp-epsilon, or use the evaluate "
-        "command on rows that the model was not trained on.",
+        f"{in_a_group:,} test rows in a group, and {in_a_class:,} of an "
+        "outcome for the rates within it. More rows, a larger --dp-epsilon, fewer sites or --noise "
+        "shared would help. The evaluate command gives exact figures on rows not trained on.",
     )

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from secure_dbfed.aggregation.base import Payload
 from secure_dbfed.core.answers import Answer, SharedAnswer, Total
-from secure_dbfed.core.queries import Model, Query
+from secure_dbfed.core.queries import Histogram, Model, Query
 from secure_dbfed.core.rows import Occasion, Rows
 from secure_dbfed.errors import InputError
 from secure_dbfed.federation.stage import Contribution, SiteView, State
@@ -28,13 +28,16 @@ class Site:
 
     def view(self, state: State, model: Model, round_: int, *, of_test_rows: bool) -> SiteView:
         rows, model = (self.test, self.tested or model) if of_test_rows else (self.rows, model)
+        most = state.people.most
 
         def ask(query: Query) -> Answer:
+            if most > 1 and isinstance(query, Histogram):
+                query = replace(query, rows_each=most)
             return rows.answer(query, Occasion(model, round_, self.index, view.share))
 
         def planned_variance(name: str) -> float:
             # Sites share one ε and δ, and so one level of noise for each side release.
-            return rows.variance(name, round_) * len(state.site_rows)
+            return rows.variance(name, round_) * len(state.site_rows) * most**2
 
         view = SiteView(self.name, round_, state, self.memory, ask, planned_variance)
         return view

@@ -20,6 +20,13 @@ if TYPE_CHECKING:
 Result = TypeVar("Result")
 
 
+@dataclass(frozen=True)
+class RowsOfPeople:
+    most: int = 1  # that count for one person
+    mean: float = 1.0  # that count for each unit in `State.site_rows`
+    design_effect: float = 1.0  # how many rows say as much as an independent one, at the worst
+
+
 @dataclass
 class State:
     """What every site has worked out from the same totals. Simulated sites share one."""
@@ -28,6 +35,12 @@ class State:
     weights: Weights
     site_rows: Mapping[str, int]  # the training rows of each site that is here, which is public
     sums: dict[str, np.ndarray] = field(default_factory=dict)  # the method's; checkpointed
+    people: RowsOfPeople = RowsOfPeople()  # for the closing sums
+
+    @property
+    def counted_rows(self) -> int:
+        """About how many training rows go into a closing sum."""
+        return round(sum(self.site_rows.values()) * self.people.mean)
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from secure_dbfed.fairness.scoring import SMALLEST_SHOWN
+from secure_dbfed.parts import SMALLEST_SHOWN
 
 DIGITS = 6  # counts come from rates, and a row may be a small part of a person
 
@@ -65,12 +65,6 @@ def rates_shown(cells: np.ndarray, *, noised: bool = False) -> dict[str, np.ndar
             if needs[group] and not any(map(is_small, sums[name] @ cells[group])):
                 shown[name][group] = told.learn(np.kron(each[group], sums[name]))
     return shown
-
-
-def roughly_shown(cells: np.ndarray, rate: str) -> bool:
-    """Whether a group's rate may be told to a tenth: neither that nor a part of it is small."""
-    parts = np.array(SUMS[rate]) @ cells
-    return bool(min(*parts, parts.sum() / 10) >= SMALLEST_SHOWN)
 
 
 def cells_shown(counts: np.ndarray) -> np.ndarray:

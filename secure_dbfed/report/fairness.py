@@ -62,6 +62,8 @@ def fairness(report: Report) -> Blocks:
         yield from _rule(report.fair_target, noised=bool(report.test_count_noise))
     yield Heading("By group", 3)
     yield from by_group(report)
+    if all(report.metric(name) is None for name in _PAPER):
+        return
     yield Heading("The DBFed paper's metrics", 3)
     yield _metrics(report, _PAPER)
     yield from (Note(f"{METRICS[name].title}: {line}") for name, line in _PAPER.items())
@@ -111,19 +113,24 @@ def gaps_text(gaps: dict[str, Figure]) -> str:
 def unmeasured(found: Estimated) -> Iterator[str]:
     """For each set of groups that a gap leaves out, a sentence."""
     gaps: dict[str, list[str]] = {}
+    measured = found.groups if isinstance(found, Assessment) else []
     for name, groups in (found.unmeasured_groups or {}).items():
         if groups and found.metric(name) is not None:
             gaps.setdefault(listing(groups, 20), []).append(METRICS[name].title.lower())
     for named, titles in gaps.items():
         which = "the gaps" if len(titles) == len(GAPS) else f"the {' and the '.join(titles)}"
-        yield f"Left out of {which}, for too few test rows to measure: {named}."
+        partly = ", in some or all classes" * any(len(one.by_class) > 2 for one in measured)
+        yield f"Left out of {which}{partly}, for too few test rows to measure: {named}."
 
 
 def _without_small_groups(found: Assessment) -> list[str]:
     small = [
         group.name for group in found.groups if group.rows and group.name in found.small_groups
     ]
-    if not (small and (large := found.fairness_among_large_groups)):
+    large = found.fairness_among_large_groups or {}
+    if not (
+        small and any(shown(large.get(name)) not in (None, found.metric(name)) for name in GAPS)
+    ):
         return []
     return [f"Without the small groups {listing(small)}: {gaps_text(large)}."]
 
@@ -209,11 +216,14 @@ def target_verdict(target: FairTarget) -> Verdict:
 def _headline(target: FairTarget) -> str:
     goal = f"{_CRITERIA[target.criterion]} gap of at most {target.max_gap:g}"
     found = f"The test rows show {figure(target.gap)}"
-    if target.gap is None and target.accuracy_paid_noise:
-        return f"Inconclusive: the target is {goal}. The test rows are too few to measure the gap."
+    if target.gap is None:
+        whose = f" of {listing(target.unmeasured_groups, 20)}" * bool(target.unmeasured_groups)
+        return (
+            f"Inconclusive: the target is {goal}. The test rows{whose} are too few to measure it."
+        )
     if not isinstance(target.gap, Hidden):
         found += f", with a 95% interval of {_target_interval(target)}"
-    elif not target.gap.at_least:
+    elif target.gap.at_most is None:
         found = "The gap is hidden here, since it rests on a few people"
     outcome, doubt = target.verdict.capitalize(), ""
     if target.one_class is not None:
@@ -221,12 +231,13 @@ def _headline(target: FairTarget) -> str:
         outcome += f"{link} predicting one class, {target.one_class!r}, for nearly everyone"
     if left_out := target.unmeasured_groups:
         found += f". That leaves out {listing(left_out, 20)}, for too few test rows to measure"
-    if target.verdict == "inconclusive" and left_out and target.empty_cells:
+    if target.verdict == "inconclusive" and left_out:
         doubt = " The target cannot count as met while a group is not measured."
-        if all(map(is_catch_all, left_out)):
+        if target.accuracy_paid_noise and all(map(is_catch_all, left_out)):
             doubt += " If every row is in a listed group, declare the groups in a schema."
-            if isinstance(ends := target.interval, list) and ends[1] <= target.max_gap:
-                outcome = "Met among the listed groups, and inconclusive for any others"
+        is_met = isinstance(ends := target.interval, list) and ends[1] <= target.max_gap
+        if is_met and target.one_class is None:
+            outcome = "Met among the measured groups, and inconclusive for any others"
     elif target.verdict == "inconclusive" and (empty := target.empty_cells):
         cells = "Cells too small for the noise" if target.accuracy_paid_noise else "Empty cells"
         which = "" if isinstance(empty, Hidden) else f": {listing(empty)}"

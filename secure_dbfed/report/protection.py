@@ -35,7 +35,7 @@ from secure_dbfed.store.report import (
 )
 
 _EXACT = "The figures here are exact ones of the evaluated rows, which ε does not protect."
-_HELD_OUT = "That does not cover a run's test or validation rows where it gave their exact figures."
+_HELD_OUT = "If a run gave exact figures of its test or validation rows, those are not covered."
 _LARGEST_PART = (
     "A row is trained on, validated on or tested on, so a site's ε is the largest of those parts', "
     "plus what counting the rows cost."

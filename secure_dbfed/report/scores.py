@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from itertools import accumulate
 
-from secure_dbfed.fairness.sections import CurveStep, Scores
+from secure_dbfed.fairness.sections import CurveStep, Scores, Selection
 from secure_dbfed.report.blocks import (
     COLOURS,
     Blocks,
@@ -47,6 +47,8 @@ def scores(report: RunReport) -> Blocks:
 
     owners = [("All test rows", overall)]
     owners += [(group.name, group.scores or Scores()) for group in report.groups]
+    if all(getattr(own, name) is None for _, own in owners for name in _SCORES):
+        return
     yield Heading("Scores" + ", mean of sites" * bool(report.spread))
     yield Table(
         [group_title(report), *_SCORES.values()],
@@ -109,19 +111,37 @@ def _points(steps: Sequence[CurveStep]) -> tuple[Points, Points, Points]:
 
 
 def cut_off(report: RunReport) -> str | None:
-    label = repr(report.positive_label)
-    if placed := report.cut_off:
-        return (
-            f"Cut-off: rows that score about {placed.score:.3f} or more get {label}. On the "
-            f"training rows it was estimated to select {placed.share:.1%}, and to find "
-            f"{placed.recall:.1%} of the positive ones. The groups' rates are from test rows."
+    """What was asked for, and what came of it."""
+    label, placed = repr(report.positive_label), report.cut_off
+    asked = placed or (report.fair_target.fit if report.fair_target else None)
+    sentences = []
+    if placed and placed.share:  # else the score would read as that of the rows just below it
+        sentences.append(f"Rows that score about {placed.score:.3g} or more get {label}.")
+    if asked and asked.select_share:
+        sentences.append(f"The aim was to give {label} to {asked.select_share:.1%} of the rows.")
+    if asked and asked.min_recall:
+        sentences.append(
+            f"The aim was to find at least {asked.min_recall:.1%} of the {label} rows."
         )
-    fit = report.fair_target.fit if report.fair_target else None
-    if fit and (share := fit.select_share):
-        return f"Cut-off: the fairness rule was asked to give {label} to {share:.1%} of the rows."
-    if fit and (recall := fit.min_recall):
-        return f"Cut-off: the fairness rule was asked to find {recall:.1%} of the {label} rows."
-    return None
+    if not (sentences or placed):
+        return None
+    if report.selection:
+        sentences.append(f"Of the test rows, the model {_selects(report.selection)}.")
+    if placed and placed.share_interval:
+        sentences.append(f"Of the training rows, it {_selects(placed)}.")
+    return "Cut-off: " + " ".join(sentences)
+
+
+def _selects(found: Selection) -> str:
+    def told(name: str) -> str:
+        if (value := getattr(found, name)) is None:
+            return "a share that is too uncertain to tell"
+        ends = found.interval(name)
+        return f"{value:.1%}" + (
+            f" ({ends[0]:.1%} to {ends[1]:.1%})" if isinstance(ends, list) else ""
+        )
+
+    return f"selects {told('share')}, and of the positive ones {told('recall')}"
 
 
 def learning_curves(report: RunReport) -> Blocks:

@@ -1,20 +1,27 @@
 """The copy of a report that pages are drawn from: its declared fields, without small cells."""
 
+import math
 from collections.abc import Iterable, Sequence
 from functools import singledispatch
 from typing import TypeVar
 
 import numpy as np
 
-from secure_dbfed.fairness.scoring import SMALLEST_SHOWN
-from secure_dbfed.fairness.sections import Assessment, FairTarget, Group, Measured, Metrics, Scores
-from secure_dbfed.parts import Figure, Hidden, only_shared, shown
+from secure_dbfed.fairness.sections import (
+    Assessment,
+    FairTarget,
+    Group,
+    Measured,
+    Metrics,
+    Scores,
+    Selection,
+)
+from secure_dbfed.parts import SMALLEST_SHOWN, Figure, Hidden, only_shared, shown
 from secure_dbfed.report.disclosure import (
     DIGITS,
     cells_shown,
     is_small,
     rates_shown,
-    roughly_shown,
     split_shown,
 )
 from secure_dbfed.store.report import Report, RunReport, SiteResult, SiteShares
@@ -22,9 +29,10 @@ from secure_dbfed.store.report import Report, RunReport, SiteResult, SiteShares
 R = TypeVar("R", bound=Report)
 
 _SELECTED, _FOUND, _WRONGLY = "selection_rate", "true_positive_rate", "false_positive_rate"
+_PARITY = "demographic_parity_gap"
 # The groups' rates that each metric could be solved for.
 _MADE_OF = {
-    "demographic_parity_gap": [_SELECTED],
+    _PARITY: [_SELECTED],
     "equal_opportunity_gap": [_FOUND],
     "equalized_odds_gap": [_FOUND, _WRONGLY],
     "skewed_error_ratio": ["accuracy"],
@@ -118,10 +126,9 @@ def _hide_groups(report: Report) -> None:
     cells = np.array(weighed or list(map(_cells, groups, sizes))).round(DIGITS).clip(0)
     cells[:, 4] *= len(report.classes) > 2
     visible = rates_shown(cells, noised=noised)
-    rough = [
-        {rate: getattr(group, rate) for rate in visible if roughly_shown(own, rate)}
-        for group, own in zip(groups, cells, strict=True)
-    ]
+    # Such a group's figures are hidden only because a tiny one would follow from the totals.
+    covers = ~visible["rows"] & (cells[:, :4] >= SMALLEST_SHOWN).all(1) & (len(report.classes) == 2)
+    covering = {group.name for group, does in zip(groups, covers, strict=True) if does}
     for index, group in enumerate(groups):
         if len(report.classes) == 2:
             group.by_class = {}  # it would repeat the group's rates
@@ -136,14 +143,16 @@ def _hide_groups(report: Report) -> None:
             group.accuracy_interval = Hidden()
         if not visible["base_rate"][index]:
             hide_scores(group)
-    hidden = dict.fromkeys(_hide_metrics(report.fairness or {}, groups, rough), Hidden())
+    hidden = dict.fromkeys(_hide_metrics(report.fairness or {}, groups, report, covering), Hidden())
+    _bound_gaps(report)
     if report.intervals:
         report.intervals.update(hidden)
     if report.spread:
         report.spread.update(hidden)
-    large = [i for i, group in enumerate(groups) if group.name not in report.small_groups]
-    among = report.fairness_among_large_groups or {}
-    _hide_metrics(among, [groups[i] for i in large], [rough[i] for i in large])
+    large = [group for group in groups if group.name not in report.small_groups]
+    _hide_metrics(report.fairness_among_large_groups or {}, large, report, covering)
+    if report.selection and not all(visible[rate].all() for rate in (_SELECTED, _FOUND)):
+        _blur(report.selection)
     if any(isinstance(group.base_rate, Hidden) for group in groups):
         report.true_labels = dict.fromkeys(report.true_labels or (), Hidden())
     if cells[:, [0, 2]].sum().round(DIGITS) < SMALLEST_SHOWN:
@@ -163,28 +172,42 @@ def _hide_classes(group: Group, rows: float, positive: str, positive_shown: bool
 
 
 def _hide_metrics(
-    metrics: Metrics, groups: list[Group], rough: list[dict[str, float]]
+    metrics: Metrics, groups: list[Group], report: Report, covering: set[str]
 ) -> list[str]:
-    """A gap that rests on a hidden rate becomes a lower bound that gives no small count away.
+    """Those that rest on a hidden rate. It returns their names.
 
-    A large group's rate may be hidden for a small one's sake, but a wide gap must still show. So
-    the bound also uses each group's `rough` rates, to a tenth.
+    One figure of a `covering` group solves none of its cells, so the parity gap may rest on it.
     """
     for name in metrics.keys() - _MADE_OF.keys():
         del metrics[name]  # nobody has said what it gives away
-    for name, value in metrics.items():
-        rates = _MADE_OF[name]
-        columns = [[getattr(group, rate) for group in groups] for rate in rates]
-        if _SELECTED in rates and groups and (classes := groups[0].by_class):
-            columns = [[g.by_class[label].selection_rate for g in groups] for label in classes]
-        if any(isinstance(v, Hidden) for own in columns for v in own):
-            known = [[v for v in own if isinstance(v, float)] or [0.0] for own in columns]
-            # With more classes, the gaps are those of the worst, so this is still a bound.
-            least = max(max(own) - min(own) for own in known)
-            wide = max(np.ptp([own[r] for own in rough if own.get(r)] or [0]) for r in rates)
-            least = max(least, int(10 * min(wide, shown(value) or 0)) / 10)
-            metrics[name] = Hidden(least if name.endswith("_gap") else 0)
+    for name in [name for name, value in metrics.items() if value is not None]:
+        rates, left_out = _MADE_OF[name], set((report.unmeasured_groups or {}).get(_PARITY, ()))
+        own = [
+            g for g in groups if g.name not in left_out | (covering if name == _PARITY else set())
+        ]
+        figures = [getattr(group, rate) for group in own for rate in rates]
+        if _SELECTED in rates:
+            figures += [one.selection_rate for group in own for one in group.by_class.values()]
+        if any(isinstance(figure, Hidden) for figure in figures):
+            metrics[name] = Hidden()
     return [name for name, value in metrics.items() if isinstance(value, Hidden)]
+
+
+def _bound_gaps(report: Report) -> None:
+    """A wide gap must show, even if its rates may not."""
+    for name, least in (report.gaps_at_least or {}).items():
+        if report.fairness and report.gaps_at_most and isinstance(report.fairness[name], Hidden):
+            report.fairness[name] = Hidden(least, report.gaps_at_most[name])
+
+
+def _blur(selection: Selection) -> None:
+    """An interval's ends would give its counts away, so they are rounded outwards."""
+    for name in ("share", "recall"):
+        if isinstance(ends := selection.interval(name), list):
+            step = 0.01 if ends[1] - ends[0] < 0.05 else 0.05
+            rough = Hidden(math.floor(ends[0] / step) * step, math.ceil(ends[1] / step) * step)
+            setattr(selection, name, rough)
+        setattr(selection, f"{name}_interval", None)
 
 
 def _hide_totals(report: Report) -> None:
@@ -245,7 +268,7 @@ def _hide_mix(sites: Sequence[SiteShares], rows: np.ndarray) -> None:
 
 def _hide_curves(report: RunReport) -> None:
     """A curve must not show, for an earlier round, what the page hides for the last."""
-    gap, curves = report.metric("demographic_parity_gap"), report.learning_curves or {}
+    gap, curves = report.metric(_PARITY), report.learning_curves or {}
     for kind, curve in list(curves.items()):
         if curve.noise:
             continue

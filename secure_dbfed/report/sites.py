@@ -39,7 +39,7 @@ _RANDOM_ROWS = (
 
 
 def by_site(report: RunReport) -> Blocks:
-    if not report.sites:
+    if not any(site.test_rows or site.accuracy for site in report.sites or ()):
         return
     rows = [
         [
@@ -48,7 +48,7 @@ def by_site(report: RunReport) -> Blocks:
             *map(figure, (site.accuracy, site.auc)),
             *(_mix_text(own, report.withholds) for own in (site.classes, site.groups)),
         ]
-        for site in report.sites
+        for site in report.sites or ()
     ]
     mixes = [Column(title, words=True, page_only=True) for title in ("Classes", "Groups")]
     table = Table(["Site", "Test rows", "Accuracy", "AUC", *mixes], rows, dense=True)

@@ -13,8 +13,8 @@ from secure_dbfed.store.report import Report, RunReport
 
 _HIDDEN = (
     "A figure is hidden where it could give away a count of under ten people, alone or with "
-    "other figures. ≥ marks the least that it can be. A gap that is hidden or so marked may be "
-    "large: whoever holds report.json can read it there. Without --person, each row counts as a "
+    "other figures. ≥ marks the least that it can be, and a hidden gap is given by its bounds. "
+    "Whoever holds report.json can read them all there. Without --person, each row counts as a "
     "person."
 )
 
@@ -110,6 +110,6 @@ def of_fairness(report: RunReport) -> Verdict:
             + (f"{figure(report.metric(name))} ({interval_text(ends)})" if ends else "withheld")
             for name, ends in zip(GAPS, map(report.interval, GAPS), strict=True)
         )
-        estimated = f"Estimated on test rows: {'; '.join(gaps)}. A gap of 0 means equal rates."
-        detail = " ".join([estimated, *unmeasured(report)])
+        detail = f"Estimated on test rows: {'; '.join(gaps)}. A gap of 0 means equal rates."
+    detail = " ".join([detail, *unmeasured(report)])
     return Verdict("Fairness", "caution", "No target was set", detail)

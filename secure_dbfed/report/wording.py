@@ -85,6 +85,8 @@ def sizes(data: DataReport) -> tuple[str, str]:
     if data.test_rows is None:
         return f"{data.training_rows:,} {unit}", "too few test rows to count through the noise"
     whose = f" of {data.test_people:,} people" if data.test_people else ""
+    if data.test_people == data.test_rows:
+        whose = ", one for each person"
     return f"{data.training_rows:,} {unit}", f"{data.test_rows:,} test rows{whose}"
 
 
@@ -98,10 +100,11 @@ def setting(report: Report) -> str:
         rows += " at all sites together"
     if report.privacy and report.privacy.extra_epsilon:
         training = f"about {training}"
-    if noise := report.test_count_noise:
+    if report.test_count_noise:
         rows = rows if data.test_rows is None else f"about {rows}"
-        size = f"{noise:.2g}" if noise < 10 else f"{noise:,.0f}"
-        noised = f" Each test count by group carries noise of ±{size}, which the intervals include."
+        noised = " The test rows are counted with noise, which the intervals include."
+        if most := data.most_rows_of_a_person:
+            noised += f" One person weighs at most {counted(most, 'row')}."
     return (
         f"{title_of(report.method)}{whose} on {data.name}{seen_by}{task}. "
         f"{counted(len(data.clients), 'site')}, {training}, {rows}.{noised}"

@@ -9,9 +9,10 @@ from secure_dbfed.data.examples import Dataset, Ownership
 from secure_dbfed.fairness.assessment import COLLAPSED_SHARE, Vocabulary, number
 from secure_dbfed.fairness.confusion import count_cells
 from secure_dbfed.fairness.noised import shares_of
-from secure_dbfed.fairness.scoring import SMALLEST_SHOWN, auc_of
+from secure_dbfed.fairness.scoring import auc_of
 from secure_dbfed.fairness.suppression import hidden_cells, hidden_rows
 from secure_dbfed.models.spec import ModelSpec
+from secure_dbfed.parts import SMALLEST_SHOWN
 from secure_dbfed.results.findings import CountedRows
 from secure_dbfed.stages.evaluation import Evaluated
 from secure_dbfed.storage import to_csv
@@ -97,7 +98,7 @@ def add_noised_sites(
 def noised_site(name: str, own: Evaluated, names: Vocabulary) -> SiteResult:
     """From what the site has released by itself, with all of the noise."""
     totals, cells = own.totals[0], len(names.classes)
-    groups = shares_of(own.confusion[0].sum((1, 2)), own.noise * cells)
+    groups = shares_of(own.confusion[0].sum((1, 2)), own.noise * cells, totals.effect)
     seen = CountedRows.of(names, own).noised().sizes
     return SiteResult(
         name=name,

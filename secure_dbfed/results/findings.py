@@ -8,10 +8,14 @@ from typing import TypeVar
 
 import numpy as np
 
-from secure_dbfed.fairness.assessment import Vocabulary, assess
-from secure_dbfed.fairness.confusion import Margins
+from secure_dbfed.fairness.assessment import Vocabulary, assess, number
+from secure_dbfed.fairness.bootstrap import proportion_interval, resample
+from secure_dbfed.fairness.confusion import Margins, parts_and_bases, ratio
+from secure_dbfed.fairness.criteria import Aim
+from secure_dbfed.fairness.cut_offs import aim_notices
 from secure_dbfed.fairness.findings import describe_fit
 from secure_dbfed.fairness.noised import Totals
+from secure_dbfed.fairness.person_bootstrap import as_independent
 from secure_dbfed.fairness.scoring import ScoreCounts
 from secure_dbfed.fairness.sections import (
     CellSizes,
@@ -19,12 +23,13 @@ from secure_dbfed.fairness.sections import (
     Findings,
     RuleFit,
     Scores,
+    Selection,
 )
 from secure_dbfed.fairness.verdict import judge, verdict_notices
 from secure_dbfed.fairness.withholding import NoisedTable, assess_noised, judge_noised
 from secure_dbfed.models.spec import ModelSpec
 from secure_dbfed.notices import Notice, gravest_first
-from secure_dbfed.parts import shown
+from secure_dbfed.parts import SMALLEST_SHOWN, shown
 from secure_dbfed.stages.evaluation import Evaluated
 from secure_dbfed.stages.rule import LACKING, fitter_of
 from secure_dbfed.store.arrays import Arrays
@@ -32,6 +37,8 @@ from secure_dbfed.store.fit import Scored
 from secure_dbfed.store.report import Provenance, Report
 
 _log = logging.getLogger(__name__)
+
+_OPTIONS = {"share": "select_share", "recall": "min_recall"}
 
 R = TypeVar("R", bound=Report)
 FitSection = tuple[RuleFit | None, list[Notice]]  # `fair_target.fit`, and its notices
@@ -52,13 +59,21 @@ class CountedRows:
 
     @classmethod
     def of(cls, names: Vocabulary, sums: Evaluated) -> "CountedRows":
-        return cls(
+        counted = cls(
             names,
             sums.confusion,
             sums.scores,
             sums.noise,
             totals=sums.totals,
             all_scores=sums.all_scores,
+        )
+        if sums.noise or (people := sums.people).most == 1:
+            return counted
+        # Other machines hold the people, so a person's rows are taken to be alike.
+        return replace(
+            counted,
+            by_person=resample(sums.confusion[0], people.design_effect),
+            cell_sizes=CellSizes(rows_of_ten_people=(SMALLEST_SHOWN - 1) * people.most + 1),
         )
 
     def noised(self, table: int = 0) -> NoisedTable:
@@ -122,8 +137,13 @@ def findings_of(
     *,
     small_groups: Collection[str] = (),
     collapse_cause: str | None = None,
+    aim: Aim | None = None,
+    placed: Selection | None = None,
 ) -> Findings:
-    """Accuracy, fairness, the quality of the scores, and the verdict on any target."""
+    """Accuracy, fairness, the quality of the scores, and the verdict on any target.
+
+    `placed` is what a cut-off was counted to do to the training rows.
+    """
     names, tables, scores = counts.names, counts.confusion, counts.overall()
     noised = counts.noised() if counts.noise else None
     assessed = (
@@ -142,8 +162,15 @@ def findings_of(
     by_group = counts.scores.by_group() if counts.scores else [None] * len(names.groups)
     for group, own in zip(findings.groups, by_group, strict=True):
         group.scores = own
-    placed = None if spec.rule else spec.cut_off
-    findings.cut_off = CutOff(**placed.model_dump(exclude={"log_odds"})) if placed else None
+    findings.cut_off, placed = None, None if spec.rule else placed
+    if spec.cut_off:
+        findings.selection = noised.selection() if noised else _selection(counts)
+        if not spec.rule:
+            stated = spec.cut_off.model_dump(exclude={"log_odds"}) | dict(placed or {})
+            stated |= {_OPTIONS[aim.figure]: aim.value} if aim else {}
+            findings.cut_off = CutOff(**stated)
+        if aim:
+            findings.notices += aim_notices(aim, placed, findings.selection)
     if spec.rule and fit:
         if noised:
             target = judge_noised(spec.rule.target, counts.noised(1), noised)
@@ -153,6 +180,18 @@ def findings_of(
         findings.fair_target = target
         findings.notices += [*fit[1], *verdict_notices(target)]
     return findings
+
+
+def _selection(counts: CountedRows) -> Selection:
+    def of_all_groups(margins: Margins) -> list[np.ndarray]:
+        return [part[:2, ..., counts.names.positive].sum(-1) for part in parts_and_bases(margins)]
+
+    hits, rows = of_all_groups(Margins.of(counts.confusion[0]))
+    share, recall = map(number, ratio(hits, rows))
+    if counts.by_person:
+        hits, rows = as_independent(hits, rows, *(one.T for one in of_all_groups(counts.by_person)))
+    of_share, of_recall = np.transpose(proportion_interval(hits, rows)).tolist()
+    return Selection(share=share, recall=recall, share_interval=of_share, recall_interval=of_recall)
 
 
 def _auc_above_chance(scores: Scores | None) -> float | None:

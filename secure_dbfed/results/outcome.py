@@ -7,6 +7,7 @@ from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.core.ledger import Ledger
 from secure_dbfed.core.lifetime import LifetimeLedger
 from secure_dbfed.data.examples import Dataset
+from secure_dbfed.fairness.sections import Selection
 from secure_dbfed.federation.journal import HeldOut
 from secure_dbfed.federation.meter import Meter
 from secure_dbfed.federation.stage import State
@@ -41,6 +42,7 @@ class Outcome:
     forfeited: tuple[int, ...]
     trained: Trained
     fit: Arrays  # the sums behind any fairness rule
+    placed: Selection | None  # what any cut-off does to the training rows
     evaluated: Evaluated | None  # None where each site judges by itself
     scored: Callable[[], Models]  # the exact test rows in this process
     model_arrays: Callable[[], Arrays]

@@ -15,7 +15,7 @@ from secure_dbfed.store.report import ClientPrivacy, Lifetime, PrivacyReport
 
 _SEVERAL = {
     ROW: "a person with several rows, who is protected only row by row, unless you give --person",
-    PERSON: "a person with rows at several sites, who is charged at each: those ε add up",
+    PERSON: "a person who is known by several identifiers, or is at sites on several machines",
 }
 _TEST_FILE = ". The test file is assumed to hold other people than the training files"
 _CRAFTED_WEIGHTS = ", or rounding errors, if another party crafts the weights to magnify them"

@@ -197,16 +197,16 @@ def provenance_of(
     if dataset.by_person:
         data.counted = "people" if privacy else "rows"
         data.person = schema.person if schema else None
-        # Unless the test rows are all here and exact, one of each person was counted.
-        exact = outcome.judges_own_rows
-        data.test_people = dataset.test.size(private=True) if exact else data.test_rows
+        data.test_people = dataset.test.size(private=True) if outcome.judges_own_rows else None
+        if counts and counts.noise:
+            data.most_rows_of_a_person = counts.people.most
     encryption = encryption_section(config, outcome.meter, outcome.keys)
     return Provenance(method=config.method, privacy=privacy, encryption=encryption, data=data)
 
 
 def _findings(outcome: Outcome, counts: CountedRows, fit: FitSection | None = None) -> Findings:
     state, config = outcome.state, outcome.config
-    spec, rows = state.spec, sum(state.site_rows.values())
+    spec, rows = state.spec, state.counted_rows
     if spec.rule:
         small = fitter_of(spec, outcome.fit).small_groups()
     elif spec.active_slices:
@@ -215,11 +215,19 @@ def _findings(outcome: Outcome, counts: CountedRows, fit: FitSection | None = No
         test = counts.confusion[0]
         small = small_groups_by_test_rows(test, spec.groups, rows, config.min_group_size)
     cause = _likely_cause_of_collapse(config, len(state.site_rows))
-    return findings_of(spec, counts, fit, small_groups=small, collapse_cause=cause)
+    return findings_of(
+        spec,
+        counts,
+        fit,
+        small_groups=small,
+        collapse_cause=cause,
+        aim=config.aim,
+        placed=outcome.placed,
+    )
 
 
 def _likely_cause_of_collapse(config: TrainConfig, sites: int) -> str:
-    if config.select_share or config.min_recall:
+    if config.aim:
         return "The cut-off that you asked for is the likely cause."
     if sites > 1 and config.is_federated and config.local_steps != 1:
         cause = "noise adds up" if config.dp_epsilon else "sites that differ drift apart"
@@ -238,9 +246,8 @@ def _slice_warnings(outcome: Outcome) -> Iterator[Notice]:
     absent = _without_a_vote(outcome.state.spec)
     if not (absent := [name for name in absent if not (outcome.ledgers and is_catch_all(name))]):
         return
+    few = "to stand out of the noise" if outcome.ledgers else "for --min-group-size"
     yield Notice.of(
         Code.GROUPS_NOT_DEBIASED,
-        f"The groups {listing(absent)} have no training rows, fewer than --min-group-size, or too "
-        "few to tell from the noise. DBFed leaves their slices out of its average, so it does not "
-        "debias for them.",
+        f"DBFed does not debias for {listing(absent)}, whose training rows are too few {few}.",
     )

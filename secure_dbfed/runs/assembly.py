@@ -15,8 +15,10 @@ from secure_dbfed.core.release import DP_SGD, SCHEMA, TEST_COUNTS, TEST_SCORES, 
 from secure_dbfed.core.sharing import require_noise_above_rounding
 from secure_dbfed.data.examples import Dataset
 from secure_dbfed.data.pooling import pooled
+from secure_dbfed.data.positive import evident_positive
 from secure_dbfed.data.survey import Survey
 from secure_dbfed.errors import InputError, listing
+from secure_dbfed.fairness.calibration import LARGEST_LOG_ODDS, USUAL_LOG_ODDS
 from secure_dbfed.federation.stage import Stage
 from secure_dbfed.methods.method import Method
 from secure_dbfed.models.spec import (
@@ -29,9 +31,11 @@ from secure_dbfed.models.spec import (
 )
 from secure_dbfed.registry import from_adaptation, load_method
 from secure_dbfed.stages.calibration import Calibrating
+from secure_dbfed.stages.cut_off import PlacingCutOff
 from secure_dbfed.stages.evaluation import Evaluation, PrivateEvaluation
 from secure_dbfed.stages.network.learner import schedule_of
 from secure_dbfed.stages.network.validation import validation_releases
+from secure_dbfed.stages.people import CountingPeople
 from secure_dbfed.stages.rule import FittingRule
 from secure_dbfed.stages.standardising import Standardising
 from secure_dbfed.store.folder import Part
@@ -55,18 +59,32 @@ def stages_before(config: TrainConfig) -> list[Stage[Any]]:
 
 
 def stages_after(
-    config: TrainConfig, classes: int, *, across_machines: bool = False, by_position: bool = False
+    config: TrainConfig,
+    classes: int,
+    *,
+    across_machines: bool = False,
+    by_position: bool = False,
+    by_person: bool = False,
 ) -> list[Stage[Any]]:
+    """A run that began `by_position`, in an earlier release, keeps the sums that it had planned."""
     stages: list[Stage[Any]] = []
-    further = []
+    further, aim = [], config.aim
+    by_person &= not (config.adapts or (by_position and config.dp_epsilon))
     if config.calibrate:
-        stages.append(Calibrating(classes, config.select_share, config.min_recall))
+        reach = USUAL_LOG_ODDS if by_position else LARGEST_LOG_ODDS
+        stages.append(calibrating := Calibrating(classes, aim, by_person=by_person, reach=reach))
+        # A rule for two classes is fitted to the aim itself, and needs the budget more.
+        is_replaced = config.fair and classes == 2 and config.dp_epsilon
+        if aim and not (by_position or is_replaced):
+            stages.append(PlacingCutOff(aim, calibrating))
     if config.fair:
         rule = FittingRule(
             config.targets,
             min_group_size=config.min_group_size,
-            min_recall=config.min_recall,
+            aim=aim,
             shares_noise=config.shares_noise,
+            by_person=by_person,
+            errs_upward=not by_position,
         )
         stages.append(rule)
         further = [partial(rule.rule_for, target) for target in config.targets[1:]]
@@ -80,15 +98,20 @@ def stages_after(
         # Noised scores need the calibration's bins. Exact ones need no sum in one process.
         by_score = bool(config.calibrate) if noised else across_machines
         stages.append(Evaluation(noised=noised, has_rule=bool(config.fair), by_score=by_score))
-    return stages
+    return [CountingPeople(), *stages] if by_person and stages else stages
 
 
 def side_releases_of(
-    config: TrainConfig, classes: int, *, may_lose_sites: bool = False, by_position: bool = False
+    config: TrainConfig,
+    classes: int,
+    *,
+    may_lose_sites: bool = False,
+    by_position: bool = False,
+    by_person: bool = False,
 ) -> list[SideRelease]:
     """Those that the training rows' ledger pays for."""
     stages: list[Method | Stage[Any]] = [method_of(config), *stages_before(config)]
-    after = stages_after(config, classes, by_position=by_position)
+    after = stages_after(config, classes, by_position=by_position, by_person=by_person)
     stages += [stage for stage in after if not isinstance(stage, PrivateEvaluation)]
     sides = [side for stage in stages for side in stage.side_releases]
     own = [
@@ -133,7 +156,9 @@ def spec_of(config: TrainConfig, dataset: Dataset, sites: Iterable[str] = ()) ->
     assert config.model is not None
     if config.fair and len(dataset.groups) < 2:
         raise InputError("--fair needs at least two groups to compare, and the data has one.")
-    side_releases_of(config, len(dataset.classes))  # also without DP, so that a mistake shows early
+    # Also without DP, so that a mistake shows early.
+    side_releases_of(config, len(dataset.classes), by_person=dataset.by_person)
+    require_positive_label(config, dataset)
     method, shape = method_of(config), dataset.test.inputs.shape
     images = ImageSpec(column=config.image_column, size=shape[-1]) if config.image_column else None
     slices = len(dataset.groups) if method.slice_per_group else 1
@@ -163,6 +188,21 @@ def spec_of(config: TrainConfig, dataset: Dataset, sites: Iterable[str] = ()) ->
     )
 
 
+def require_positive_label(config: TrainConfig, dataset: Dataset) -> None:
+    """Parity and equalised odds treat both classes alike, and so does any rule for more classes."""
+    is_stated = dataset.schema.positive_label if dataset.schema else config.positive_label
+    if is_stated or evident_positive(dataset.classes) is not None:
+        return
+    criteria = {target.criterion for target in config.targets}
+    if config.aim or (len(dataset.classes) == 2 and "equal-opportunity" in criteria):
+        needs = "The cut-off" if config.aim else "Equal opportunity"
+        raise InputError(
+            f"{needs} is about one class, and it is not evident which of "
+            f"{listing(dataset.classes)} that is. Name it with --positive-label, or as "
+            "positive_label in the schema."
+        )
+
+
 def _adaptation_of(config: TrainConfig, domains: tuple[str, ...]) -> AdaptationSpec:
     assert config.scaling is not None
     layout: Layout = "deep" if config.dp_epsilon is None else "narrow"
@@ -174,14 +214,16 @@ def resolved(stated: TrainConfig, dataset: Dataset) -> TrainConfig:
     sizes = list(dataset.sizes(private=stated.dp_epsilon is not None).values())
     images = len(dataset.test.inputs.shape) == 3
     if dataset.survey.by_position:  # a sweep of an earlier release goes on as it began
-        stated = stated.changed(noise_test_counts=False)
+        stated = stated.changed(noise_test_counts=bool(stated.noise_test_counts))
     return resolve(stated, sizes, images=images, columns=dataset.columns, codes=dataset.codes)
 
 
 def planned(stated: TrainConfig, dataset: Dataset) -> dict[Part, list[PrivacyPlan]]:
     """Every plan under which a row can take part."""
     config, sizes = resolved(stated, dataset), dataset.sizes(private=True)
-    plans = plans_of(config, sizes, sizes, len(dataset.classes), dataset.survey)
+    plans = plans_of(
+        config, sizes, sizes, len(dataset.classes), dataset.survey, by_person=dataset.by_person
+    )
     return {"training": plans, **held_out_plans(config, plans, dataset)}
 
 
@@ -193,6 +235,7 @@ def plans_of(
     survey: Survey | None = None,
     *,
     may_lose_sites: bool = False,
+    by_person: bool = False,
 ) -> list[PrivacyPlan]:
     """One for each of the sites in `names`."""
     if config.dp_epsilon is None:
@@ -208,7 +251,11 @@ def plans_of(
         steps=schedule.steps,
         rounds=schedule.rounds,
         side_releases=side_releases_of(
-            config, classes, may_lose_sites=may_lose_sites, by_position=survey.by_position
+            config,
+            classes,
+            may_lose_sites=may_lose_sites,
+            by_position=survey.by_position,
+            by_person=by_person,
         ),
         colluding_sites=config.colluding_sites,
         extra_epsilon=survey.epsilon,
@@ -264,7 +311,12 @@ def held_out_plans(
 def follows(plan: PrivacyPlan, config: TrainConfig, rows: int, dataset: Dataset) -> bool:
     """Whether a stored plan is one that `plans_of` could have made."""
     schedule = schedule_of(config)
-    sides = side_releases_of(config, len(dataset.classes), by_position=dataset.survey.by_position)
+    sides = side_releases_of(
+        config,
+        len(dataset.classes),
+        by_position=dataset.survey.by_position,
+        by_person=dataset.by_person,
+    )
     counts = {side.what: side.count for side in sides}
     counts[DP_SGD] = schedule.steps(rows) * schedule.rounds
     releases = [release for release in plan.releases if release.what != SCHEMA]

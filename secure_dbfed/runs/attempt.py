@@ -37,6 +37,7 @@ from secure_dbfed.runs.kinds import kind_of
 from secure_dbfed.runs.retraining import EarlierRun
 from secure_dbfed.runs.sites import Federated, LocalSites
 from secure_dbfed.runs.sources import Supplied
+from secure_dbfed.stages.cut_off import PlacingCutOff
 from secure_dbfed.stages.evaluation import Evaluation, PrivateEvaluation
 from secure_dbfed.stages.rule import FittingRule
 from secure_dbfed.storage import parse_document, to_json, write_atomically
@@ -84,7 +85,7 @@ class Attempt:
         self.attendance = federated.attendance if federated else Attendance()
         self._site_rows = federated.rows if federated else dataset.sizes(private=True)
         self._classes, self._kind = len(dataset.classes), kind_of(config)
-        self._survey = dataset.survey
+        self._survey, self._by_person = dataset.survey, dataset.by_person
         self._exits, self._has_begun = ExitStack(), False
         self._journal: Journal | None = None
         if is_new:
@@ -128,6 +129,7 @@ class Attempt:
             self._classes,
             self._survey,
             may_lose_sites=may_lose_sites,
+            by_person=self._by_person,
         )
 
     def held_out_plans(
@@ -299,6 +301,7 @@ class Attempt:
             forfeited=session.forfeited,
             trained=session.training.result,
             fit=session.result(FittingRule) or {},
+            placed=session.result(PlacingCutOff),
             evaluated=session.result(PrivateEvaluation) or session.result(Evaluation),
             scored=local.scored,
             model_arrays=local.model_arrays,

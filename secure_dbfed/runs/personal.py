@@ -13,9 +13,9 @@ from secure_dbfed.config.groups import NetworkSettings, names_in
 from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.data.examples import Dataset, Examples
 from secure_dbfed.errors import InputError, listing
-from secure_dbfed.fairness import metrics
-from secure_dbfed.fairness.assessment import FEWEST_RELIABLE_ROWS, number
+from secure_dbfed.fairness.assessment import number
 from secure_dbfed.fairness.confusion import Margins
+from secure_dbfed.fairness.measurable import FEWEST_RELIABLE_ROWS, Measurable
 from secure_dbfed.fairness.person_bootstrap import design_effect
 from secure_dbfed.fairness.scoring import auc_of
 from secure_dbfed.fairness.site_offsets import fit_offsets
@@ -165,7 +165,7 @@ def _train_alone(
 def _judge(spec: ModelSpec, rows: Scored) -> _Judged:
     right = rows.predictions(spec) == rows.labels
     scores, outcomes = rows.probabilities(spec)[:, spec.positive], rows.labels == spec.positive
-    gaps = metrics.fairness(Margins.of(rows.counts(spec)[0]), spec.positive)
+    gaps = Measurable.of(Margins.of(rows.counts(spec)[0]), spec.positive).fairness()
     figures = Figures(
         accuracy=right.mean(),
         auc=auc_of(scores, outcomes),

@@ -30,8 +30,7 @@ def draft_to_share(
     noise = math.ceil(single_release_noise(epsilon, delta / 2) * 1.0001e6) / 1e6
     cells = PrivateCells(tables, read_people(tables, given), noise**-2, delta / 2)
     units = cells.histogram(Units(), _FOR_COUNT).counts["units"]["all"]
-    draft = draft_privately(given, cells, units, notices)
-    roles.positive_class(roles.class_names(draft), draft.positive_label)
+    draft = roles.with_positive_label(draft_privately(given, cells, units, notices))
     spent = {"id": secrets.token_hex(8), "epsilon": epsilon, "delta": delta}
     cost = draft.private_draft and draft.private_draft.model_copy(update=spent)
     return draft.model_copy(update={"private_draft": cost})

@@ -75,6 +75,7 @@ class LocalSites:
             len(spec.classes),
             across_machines=bool(federated),
             by_position=dataset.survey.by_position,
+            by_person=dataset.by_person,
         )
         self._stages = [
             *assembly.stages_before(config),
@@ -100,8 +101,7 @@ class LocalSites:
             self._curves.protect(NoisedMeasures(validation, self._model))
         for place, (name, examples) in enumerate(self.rows.items()):
             exact = self._tests[place]
-            # Intervals that are worked out from summed counts need rows that are independent.
-            test: Rows = exact.one_row_each() if self._federated else exact
+            test: Rows = exact
             if self.config.dp_epsilon is None:
                 rows: Rows = ExactRows(examples)
             else:
@@ -110,7 +110,7 @@ class LocalSites:
                 if self.config.noise_test_counts:
                     # A run that began with an earlier release has one ledger for both parts.
                     ledger = journal.held_out.get("test", journal.ledgers)[place]
-                    test = PrivateRows(exact.examples, ledger, cohort).one_row_each()
+                    test = PrivateRows(exact.examples, ledger, cohort)
             index = list(self.site_rows).index(name)
             self._sites.append(Site(name, index, rows, test, tested=tested))
         return Session(self._stages, self.state, self._model, self._sites, meter, journal)

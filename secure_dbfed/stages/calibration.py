@@ -1,4 +1,4 @@
-"""Calibration: two closing sums that end in a curve, and any cut-off."""
+"""Calibration: two closing sums that end in a curve, and a first guess at any cut-off."""
 
 from collections.abc import Callable, Sequence
 
@@ -10,6 +10,7 @@ from secure_dbfed.core.queries import Histogram
 from secure_dbfed.fairness import calibration
 from secure_dbfed.fairness.calibration import Calibration, Population
 from secure_dbfed.fairness.confusion import Axis
+from secure_dbfed.fairness.criteria import Aim
 from secure_dbfed.federation.stage import Exchange, SiteView, Stage, State
 from secure_dbfed.models.spec import ModelSpec
 
@@ -20,10 +21,13 @@ _QUANTILES = 48
 
 
 class Calibrating(Stage[Calibration]):
-    def __init__(self, classes: int, select_share: float | None, min_recall: float | None) -> None:
-        self._share, self._recall = select_share, min_recall
-        # A cut-off is read off the same counts, and an error in it matters more.
-        share, curves = 0.08 if select_share or min_recall else 0.04, _curves(classes)
+    positive: Population  # the positive label's scores, once the curve is fitted
+
+    def __init__(self, classes: int, aim: Aim | None, *, by_person: bool, reach: float) -> None:
+        """Log-odds beyond `reach` all get one score."""
+        self._aim, self._reach = aim, reach
+        # An error matters more with a cut-off, and a person's several rows multiply the noise.
+        share, curves = 0.16 if by_person else 0.08 if aim else 0.04, _curves(classes)
         self.side_releases = (
             SideRelease(SCORES, curves, share / 4),
             SideRelease(LABELS, curves, share * 0.75),
@@ -33,17 +37,22 @@ class Calibrating(Stage[Calibration]):
 
     def closing(self) -> Sequence[Exchange]:
         return (
-            Exchange(SCORES, _count_scores, self._locate),
+            Exchange(SCORES, self._count_scores, self._locate),
             Exchange(LABELS, self._count_labels, self._fit),
         )
+
+    def _count_scores(self, site: SiteView) -> dict[str, Answer]:
+        deviation = np.sqrt(site.planned_variance(SCORES))
+        edges = calibration.first_edges(site.state.counted_rows, deviation, self._reach)
+        return _for_each_label(site, SCORES, lambda label: [("log-odds", label, edges)])
 
     def _locate(self, state: State, total: Total) -> None:
         deviation = np.sqrt(round(total.variance or 0, 6))
         for label, counts in total.values.items():
-            self._typical[int(label)] = calibration.typical_scores(counts, deviation)
+            self._typical[int(label)] = calibration.typical_scores(counts, deviation, self._reach)
 
     def _count_labels(self, site: SiteView) -> dict[str, Answer]:
-        rows, deviation = sum(site.state.site_rows.values()), np.sqrt(site.planned_variance(LABELS))
+        rows, deviation = site.state.counted_rows, np.sqrt(site.planned_variance(LABELS))
         for label, typical in self._typical.items():
             self._edges[label] = calibration.second_edges(typical, rows, deviation)
         return _for_each_label(
@@ -53,16 +62,16 @@ class Calibrating(Stage[Calibration]):
     def _fit(self, state: State, total: Total) -> None:
         spec, variance = state.spec, round(total.variance or 0, 6)
         # Noise in a curve moves the decision at one half. A cut-off does not rest on that point.
-        wants_cut_off = self._share or self._recall
-        freedom = 4.0 if wants_cut_off else 1.0
+        freedom = 4.0 if self._aim else 1.0
         found: dict[int, Population] = {}
         for label in _labels(spec):
             typical, edges = self._typical[label], self._edges[label]
             counts = total.values[str(label)]
-            found[label] = calibration.fit_curve(label, typical, edges, counts, variance, freedom)
-        positive, cut_off = found[spec.positive], None
-        if wants_cut_off:
-            cut_off = positive.cut_off(share=self._share, recall=self._recall)
+            found[label] = calibration.fit_curve(
+                label, typical, edges, counts, variance, freedom, self._reach
+            )
+        self.positive = positive = found[spec.positive]
+        cut_off = positive.cut_off(self._aim) if self._aim else None
         curves = tuple(one.curve for one in found.values())
         self.result = Calibration(curves=curves, quantiles=positive.quantiles(_QUANTILES))
         state.spec = spec.model_copy(update={"calibration": self.result, "cut_off": cut_off})
@@ -81,9 +90,3 @@ def _for_each_label(
 ) -> dict[str, Answer]:
     labels = _labels(site.state.spec)
     return {str(label): site.ask(Histogram(name, axes(label), index=label)) for label in labels}
-
-
-def _count_scores(site: SiteView) -> dict[str, Answer]:
-    rows = sum(site.state.site_rows.values())
-    edges = calibration.first_edges(rows, np.sqrt(site.planned_variance(SCORES)))
-    return _for_each_label(site, SCORES, lambda label: [("log-odds", label, edges)])

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 
 import numpy as np
 
@@ -21,7 +21,7 @@ from secure_dbfed.fairness.confusion import Axis
 from secure_dbfed.fairness.noised import Totals
 from secure_dbfed.fairness.rules import Rule
 from secure_dbfed.fairness.scoring import Bins, ScoreCounts
-from secure_dbfed.federation.stage import Exchange, SiteView, Stage, State
+from secure_dbfed.federation.stage import Exchange, RowsOfPeople, SiteView, Stage, State
 from secure_dbfed.models.spec import ModelSpec
 from secure_dbfed.store.arrays import Arrays, prefixed, under
 
@@ -37,6 +37,7 @@ class Evaluated:
     totals: Sequence[Totals] = ()  # for each table
     all_scores: ScoreCounts | None = None
     by_site: Mapping[str, "Evaluated"] = field(default_factory=dict)  # with all of their noise
+    people: RowsOfPeople = field(default_factory=RowsOfPeople)
 
     def arrays(self) -> Arrays:
         """Of a `PrivateEvaluation`."""
@@ -45,6 +46,7 @@ class Evaluated:
         noise = self.noise, self.totals[0].deviation, *(one.deviation for one in scores.values())
         arrays = {"confusion": self.confusion, "noise": np.array(noise)}
         arrays["totals"] = np.stack([one.counts for one in self.totals])
+        arrays["people"] = np.array(astuple(self.people))
         for name, one in scores.items():
             arrays |= {name: one.counts, f"{name}-bins": one.scores}
         for place, own in enumerate(self.by_site.values()):
@@ -55,14 +57,16 @@ class Evaluated:
     def of(cls, arrays: Arrays, tables: list[int], sites: Sequence[str] = ()) -> "Evaluated":
         """From those arrays, with only these `tables`."""
         noise, in_totals, in_scores, in_all = arrays["noise"].tolist()
+        most, mean, effect = arrays["people"].tolist()
         each = ((site, under(f"site-{place}", arrays)) for place, site in enumerate(sites))
         return cls(
             arrays["confusion"][tables],
             noise,
-            ScoreCounts(arrays["scores-bins"], arrays["scores"], in_scores),
-            [Totals(one, in_totals) for one in arrays["totals"][tables]],
-            ScoreCounts(arrays["all-bins"], arrays["all"], in_all),
+            ScoreCounts(arrays["scores-bins"], arrays["scores"], in_scores, effect=effect),
+            [Totals(one, in_totals, effect) for one in arrays["totals"][tables]],
+            ScoreCounts(arrays["all-bins"], arrays["all"], in_all, effect=effect),
             {site: cls.of(own, tables) for site, own in each if own},
+            RowsOfPeople(int(most), mean, effect),
         )
 
 
@@ -106,8 +110,10 @@ class Evaluation(Stage[Evaluated]):
     def _keep(self, state: State, total: Total) -> None:
         confusion, scores = np.stack([total.values[axis] for axis in self._decisions]), None
         if self._by_score:
-            scores = ScoreCounts(self._bins.scores, total.values["scores"], self._deviation)
-        self.result = Evaluated(confusion, math.sqrt(total.variance or 0), scores)
+            counts, effect = total.values["scores"], state.people.design_effect
+            scores = ScoreCounts(self._bins.scores, counts, self._deviation, effect=effect)
+        noise = math.sqrt(total.variance or 0)
+        self.result = Evaluated(confusion, noise, scores, people=state.people)
 
 
 class PrivateEvaluation(Stage[Evaluated]):
@@ -156,7 +162,7 @@ class PrivateEvaluation(Stage[Evaluated]):
         for index, axes in enumerate(self._tables):
             queries += _table(index, *axes)
         if deviation := self._deviations.get(TEST_RANGE):
-            edges = calibration.first_edges(sum(site.state.site_rows.values()) // 4, deviation)
+            edges = calibration.first_edges(site.state.counted_rows // 4, deviation)
             queries.append(Histogram(TEST_RANGE, [("log-odds", spec.positive, edges)], index=0))
         answers = self._ask(site, queries)
         self._specs = self._specs or [
@@ -198,19 +204,27 @@ class PrivateEvaluation(Stage[Evaluated]):
 
     def _keep(self, state: State, total: Total) -> None:
         part = 1 / math.sqrt(len(state.site_rows))
-        by_site = {site: self._evaluated(own, part, {}) for site, own in self._own.items()}
-        self.result = self._evaluated(self._sums | total.values, 1, by_site)
+        by_site = {site: self._evaluated(state, own, part, {}) for site, own in self._own.items()}
+        self.result = self._evaluated(state, self._sums | total.values, 1, by_site)
 
     def _evaluated(
-        self, counts: Mapping[str, np.ndarray], part: float, by_site: Mapping[str, Evaluated]
+        self,
+        state: State,
+        counts: Mapping[str, np.ndarray],
+        part: float,
+        by_site: Mapping[str, Evaluated],
     ) -> Evaluated:
         """The counts have `part` of the sums' deviation."""
         noise = {name: part * deviation for name, deviation in self._deviations.items()}
+        effect = state.people.design_effect
 
         def scores(name: str) -> ScoreCounts:
             own = counts[f"{name}-0"]
             return ScoreCounts(
-                self._bins[name].scores, own.reshape(-1, *own.shape[-2:]), noise[name]
+                self._bins[name].scores,
+                own.reshape(-1, *own.shape[-2:]),
+                noise[name],
+                effect=effect,
             )
 
         tables = range(self._table_count)
@@ -218,9 +232,12 @@ class PrivateEvaluation(Stage[Evaluated]):
             confusion=np.stack([counts[f"{TEST_COUNTS}-{n}"] for n in tables]),
             noise=noise[TEST_COUNTS],
             scores=scores(TEST_GROUP_SCORES),
-            totals=[Totals(counts[f"{TEST_TOTALS}-{n}"], noise[TEST_TOTALS]) for n in tables],
+            totals=[
+                Totals(counts[f"{TEST_TOTALS}-{n}"], noise[TEST_TOTALS], effect) for n in tables
+            ],
             all_scores=scores(TEST_SCORES),
             by_site=by_site,
+            people=state.people,
         )
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from secure_dbfed.core.answers import Answer, Total
 from secure_dbfed.core.plan import SideRelease
 from secure_dbfed.core.queries import Histogram
-from secure_dbfed.fairness.criteria import Target
+from secure_dbfed.fairness.criteria import Aim, Target
 from secure_dbfed.fairness.fitting import CHECKS, Fitter
 from secure_dbfed.fairness.offsets import OffsetFitter
 from secure_dbfed.fairness.rules import Rule
@@ -42,15 +42,19 @@ class FittingRule(Stage[Arrays]):
         targets: Sequence[Target],
         *,
         min_group_size: int | None,
-        min_recall: float | None,
+        aim: Aim | None,
         shares_noise: bool,
+        by_person: bool = False,
+        errs_upward: bool = True,
     ) -> None:
         self._first, self._shares_noise = targets[0], shares_noise
-        self._min_group_size, self._min_recall = min_group_size, min_recall
+        self._min_group_size, self._aim = min_group_size, aim
+        self._errs_upward = errs_upward
+        more = 1.5 if by_person else 1  # a person's several rows multiply the noise
         self._checks = [(target, check) for target in targets for check in range(CHECKS)]
         self.side_releases = (
-            SideRelease(HISTOGRAM, count=1, share=0.04),
-            SideRelease(CHECK, count=len(self._checks), share=0.08),
+            SideRelease(HISTOGRAM, count=1, share=0.04 * more),
+            SideRelease(CHECK, count=len(self._checks), share=0.08 * more),
         )
         self._sums: Arrays = {}
         self._check_variance = 0.0
@@ -78,21 +82,22 @@ class FittingRule(Stage[Arrays]):
         site.memory["fair.sizes"] = np.zeros((2, len(state.spec.groups)))
         self._check_variance = site.planned_variance(CHECK)
         deviation = float(np.sqrt(site.planned_variance(HISTOGRAM)))
-        axes = self._fitter(state).histogram_axes(sum(state.site_rows.values()), deviation)
+        axes = self._fitter(state).histogram_axes(state.counted_rows, deviation)
         return site.ask(Histogram(HISTOGRAM, axes))
 
     def _start(self, state: State, total: Total) -> None:
         fitter = self._fitter(state)
         # Rounded, so that the last bits of an encrypted sum do not reach the rule.
         variances = np.round([total.variance or 0, self._check_variance], 6)
-        cut_off = state.spec.cut_off
+        cut_off, aimed = state.spec.cut_off, dict([self._aim] if self._aim else [])
         fitter.start(
             total.values,
             *variances,
-            rows=sum(state.site_rows.values()),
+            rows=state.counted_rows,
             min_group_size=self._min_group_size,
-            select_share=cut_off.share if cut_off else None,
-            min_recall=self._min_recall,
+            select_share=aimed.get("share", cut_off.share if cut_off else None),
+            min_recall=aimed.get("recall"),
+            errs_upward=self._errs_upward,
         )
         _adopt(state, fitter.propose(self._first, 0))
 

@@ -126,6 +126,7 @@ class DataReport(Part):
     counted: Shared[str] = "rows"  # what `training_rows` and the clients' `rows` count: or "people"
     person: Shared[str | None] = None
     test_people: Shared[int | None] = None
+    most_rows_of_a_person: Shared[int | None] = None  # that noised figures count in full
 
 
 class TrainingReport(Part):

@@ -63,7 +63,11 @@ def retarget(
         CountedRows.of(spec.vocabulary, noised) if noised else CountedRows.exact(spec, stored.test)
     )
     findings = findings_of(
-        spec, counted, fit_section(spec, stored.sums), small_groups=fitter.small_groups()
+        spec,
+        counted,
+        fit_section(spec, stored.sums),
+        small_groups=fitter.small_groups(),
+        aim=config.aim,
     )
     notices = list(stored.warnings)
     own_metrics = (

@@ -1,7 +1,6 @@
 """A sweep's runs on the validation rows, by which one is recommended."""
 
 import math
-from itertools import compress
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from secure_dbfed.fairness import metrics
 from secure_dbfed.fairness.assessment import Vocabulary, collapsed_to, number
 from secure_dbfed.fairness.confusion import Margins
 from secure_dbfed.fairness.criteria import Target
+from secure_dbfed.fairness.measurable import Measurable
 from secure_dbfed.fairness.noised import Totals
 from secure_dbfed.fairness.withholding import NoisedTable, assess_noised
 from secure_dbfed.federation.stage import State
@@ -54,7 +54,7 @@ class Validator:
         query = Histogram(ASSESSMENT, ["group", "label", "prediction"], index=index)
         answer, names = self._rows.answer(query, Occasion(self._model, 1)), self._model.names
         if not (noise := math.sqrt(answer.variance or 0)):
-            return _exact(Margins.of(answer.values), names)
+            return _exact(Margins.of(answer.values), names, self._goal)
         table = NoisedTable(answer.values, noise, Totals.summed(answer.values, noise), names)
         found = assess_noised(table)
         accuracy, majority = shown(found.accuracy), shown(found.majority_class_accuracy)
@@ -67,13 +67,14 @@ class Validator:
         }
 
 
-def _exact(margins: Margins, names: Vocabulary) -> dict[str, Any]:
-    gaps, accuracy = metrics.fairness(margins, names.positive), float(metrics.accuracy(margins))
+def _exact(margins: Margins, names: Vocabulary, goal: Target) -> dict[str, Any]:
+    measurable = Measurable.of(margins, names.positive)
+    gaps, accuracy = measurable.fairness(), float(metrics.accuracy(margins))
     majority = float(margins.actual.sum(0).max() / margins.rows.sum())
     return {
         "accuracy": accuracy,
         "majority_class_accuracy": majority,
         "fairness": {name: number(value) for name, value in gaps.items()},
         "trivial": accuracy <= majority or collapsed_to(margins) is not None,
-        "groups_without_rows": list(compress(names.groups, margins.rows == 0)),
+        "groups_without_rows": measurable.unmeasured(goal, names.groups),
     }

@@ -133,7 +133,7 @@ def test_a_sites_folder_serves_predict_evaluate_and_report(private, tmp_path):
     assert len(pd.read_csv(tmp_path / "predicted.csv")) == 100
     assert "100 test rows" in words(succeeds("evaluate", run, "--data", rows).stdout)
     shown = words(succeeds("report", run).stdout)
-    assert "3 sites, 900 training rows" in shown
+    assert f"3 sites, about {secure_dbfed.load(run).report['data']['training_rows']} " in shown
     assert "as the site 'west'" in shown and "noise" in shown
 
 
@@ -153,9 +153,10 @@ def test_a_site_may_hold_one_group_and_hold_out_its_own_test_rows(sites):
     rows = patients(300).query("sex == 'Female'").head(100)
     rows.to_csv(sites / "west.csv", index=False)
     result = attempt(sites, west={"test": None}).run(offer_in(sites, QUICK))
-    assert [site["rows"] for site in result["sites"]] == [300, 300, 80]
     report = secure_dbfed.load(sites / "run-west").report
-    assert (report["data"]["test_rows"], report["federation"]["own_test_rows"]) == (220, 20)
+    held = report["federation"]["own_test_rows"]
+    assert [site["rows"] for site in result["sites"]] == [300, 300, 100 - held] and 10 < held < 30
+    assert report["data"]["test_rows"] == 200 + held
     assert result["metrics"]["accuracy"] == report["accuracy"] > 0.7
 
 

@@ -57,7 +57,7 @@ def test_a_model_no_better_than_the_majority_class_is_called_out():
 @pytest.mark.parametrize(
     ("third", "code", "named"),
     [
-        ([[3, 1], [1, 1]], Code.TINY_GROUPS, "'C'"),
+        ([[0, 10], [1, 9]], Code.TINY_GROUPS, "'C'"),
         ([[0, 0], [0, 0]], Code.EMPTY_GROUPS, "'C'"),
         ([[45, 5], [0, 0]], Code.EMPTY_CELLS, "'C / yes'"),
         ([[45, 5], [2, 3]], Code.THIN_CELLS, "'C / yes'"),
@@ -104,7 +104,7 @@ def test_a_sound_model_gets_no_cause():
 
 
 def test_only_the_figures_for_large_groups_leave_out_the_small_ones():
-    groups = SOUND, [[45, 5], [15, 35]], [[0, 1], [0, 3]]
+    groups = SOUND, [[45, 5], [15, 35]], [[0, 10], [0, 30]]
     result = assessed(*groups, small_groups=["C"])
     assert result.fairness == assessed(*groups).fairness_among_large_groups
     assert result.fairness_among_large_groups == assessed(*groups[:2]).fairness

@@ -60,7 +60,7 @@ class Population:
     def count(self, axes, decide=None):
         predictor = SimpleNamespace(scores=lambda *_: self.scores, decide=decide)
         model = SimpleNamespace(names=self.names, predictor=lambda: predictor)
-        sample = Sample(self, np.arange(len(self.labels)), lambda: self.labels)
+        sample = Sample(self, None, lambda: self.labels)
         return Histogram("fit", axes).total(sample, model)
 
     def result(self, predicted, criterion):

@@ -4,7 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import average_precision_score, brier_score_loss, roc_auc_score
 
-from secure_dbfed.fairness.scoring import SMALLEST_SHOWN, Bins, ScoreCounts
+from secure_dbfed.fairness.scoring import Bins, ScoreCounts
+from secure_dbfed.parts import SMALLEST_SHOWN
 
 METRICS = ("auc", "average_precision", "brier", "calibration_error")
 

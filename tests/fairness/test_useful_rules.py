@@ -40,9 +40,15 @@ def share_selected(report):
     return np.average([g["selection_rate"] for g in groups], weights=[g["rows"] for g in groups])
 
 
-@pytest.mark.parametrize("privacy", [[], ["--dp-epsilon", 8]])
-def test_a_tiny_group_costs_no_accuracy_and_is_not_hidden(training, tmp_path, privacy):
-    report = document(*training, *PARITY, *privacy)
+def test_under_dp_a_tiny_group_costs_no_accuracy_and_rules_out_met(training):
+    report = document(*training, *PARITY, "--dp-epsilon", 8)
+    target = report["fair_target"]
+    assert report["accuracy"] > 0.88 and target["gap"] < 0.06
+    assert "(other)" in target["unmeasured_groups"] and target["verdict"] == "inconclusive"
+
+
+def test_a_tiny_group_costs_no_accuracy_and_is_not_hidden(training, tmp_path):
+    report = document(*training, *PARITY)
     target = report["fair_target"]
     assert report["accuracy"] > 0.88 and target["accuracy_paid"] < 0.02
     assert report["small_groups"] == target["fit"]["groups_left_out"] == ["X"]

@@ -30,7 +30,7 @@ def test_an_empty_cell_rules_out_met(criterion):
     counts[0] = [[0, 0], [35_000, 15_000]]
     section = judge(Target(criterion, 0.9), counts, counts, NAMES)
     assert (section.verdict, section.empty_cells) == ("inconclusive", ["women / no"])
-    assert "'women / no'" in target_verdict(section).headline
+    assert "'women" in target_verdict(section).headline
 
 
 def test_an_absent_group_neither_meets_nor_hides_a_miss():
@@ -38,7 +38,7 @@ def test_an_absent_group_neither_meets_nor_hides_a_miss():
     for counts, verdict in (EVEN, "inconclusive"), (UNEVEN, "missed"):
         three = np.concatenate([counts * 1000, np.zeros((1, 2, 2), int)])
         section = judge(PARITY, three, three, names)
-        assert (section.verdict, section.interval[1]) == (verdict, 1)
+        assert (section.verdict, section.unmeasured_groups) == (verdict, ["others"])
 
 
 def test_meeting_a_target_with_one_class_is_called_that():

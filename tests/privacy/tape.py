@@ -98,11 +98,11 @@ class Tape:
 
             return tape.release(SURVEY, f"cells at {multiplier}", exact, sensitivity, noised)
 
-        def noised_histogram(self, what, index, exact, **once):
+        def noised_histogram(self, what, index, exact, norm, **once):
             def noised():
-                return histogram(self, what, index, exact, **once)
+                return histogram(self, what, index, exact, norm, **once)
 
-            return tape.release(_name(self), f"{what} {index}", exact.copy(), 1, noised)
+            return tape.release(_name(self), f"{what} {index}", exact.copy(), norm, noised)
 
         def noised_total(self, what, index, exact, norm, **once):
             def noised():

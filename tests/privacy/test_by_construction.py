@@ -76,7 +76,10 @@ def totals_of(tmp_path, register):
 )
 def test_a_count_carries_the_noise_that_was_charged(tmp_path, totals_of, query, norm):
     totals = totals_of(lambda site, n: site.ask(query(n)))
-    charged = [ledger.spent() for ledger in ledgers_of(tmp_path / "run")]
+    charged = [
+        [one for one in ledger.spent() if one.what == "mine"]
+        for ledger in ledgers_of(tmp_path / "run")
+    ]
     assert [(own[0].what, own[0].count) for own in charged] == [("mine", ASKS)] * 2
     variance = sum((own[0].noise_multiplier * norm) ** 2 for own in charged)
     assert all(total.variance == pytest.approx(variance) for total in totals)
@@ -124,7 +127,7 @@ def test_the_guard_never_lends_trainings_thin_noise_to_a_histogram(tmp_path):
 def test_a_site_shows_nothing_that_holds_rows(totals_of):
     def look(site, n):
         assert {*vars(site)} == {"name", "round", "state", "memory", "ask", "planned_variance"}
-        assert {*vars(site.state)} == {"spec", "weights", "site_rows", "sums"}
+        assert {*vars(site.state)} == {"spec", "weights", "site_rows", "sums", "people"}
         assert not (site.memory or site.state.sums)
         return np.ones(1)
 

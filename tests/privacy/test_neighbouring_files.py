@@ -212,7 +212,9 @@ def split_by_position(patch):
 
 def exact_schema(patch):
     def draft(self, survey, schema, tables, people, notices):
-        return survey, drafting.complete(schema, tables, notices, Faults())
+        exact = drafting.complete(schema, tables, notices, Faults())
+        groups = exact.column(*exact.sensitive)  # the test rows may have others
+        return survey, exact.replacing(groups.model_copy(update={"pooled": True}))
 
     patch.setattr(PrivateSurveyor, "draft", draft)
 

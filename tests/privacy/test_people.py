@@ -77,11 +77,7 @@ KINDS = {
     "train-with-opacus": (asks(Train()), NORM, True),
     "histogram": (asks(Histogram(COUNTS, ["group", "label", "prediction"])), 1, False),
     "clipped-sum": (asks(ClippedSum(COUNTS, everything, NORM)), NORM, False),
-    "test-counts": (
-        lambda rows, model: asks(Histogram(COUNTS, ["label"]))(rows.one_row_each(), model),
-        1,
-        False,
-    ),
+    "rows": (asks(Histogram(COUNTS, ["group", "label"], rows_each=4)), 4, False),
 }
 
 
@@ -118,7 +114,7 @@ def test_one_person_moves_an_answer_by_at_most_its_sensitivity(kind, rows, seed,
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_without_the_bound_on_a_person_that_property_fails(kind, monkeypatch):
-    monkeypatch.setattr(People, "one_row_each", lambda people, *_: people._rows)
+    monkeypatch.setattr("secure_dbfed.core.rows.row_weights", lambda *_: None)
     for engine in bookkeeping, dense, whole_rows:
         monkeypatch.setattr(engine, "by_owner", lambda squared_norms, _: squared_norms)
     # The check before training would stop this fault first.

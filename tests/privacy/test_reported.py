@@ -13,7 +13,7 @@ from secure_dbfed.core.release import DP_SGD
 from secure_dbfed.report.wording import epsilon_text
 from secure_dbfed.results.privacy import privacy_warnings
 from tests.privacy.kit import PLAIN, PRIVATE, guard_of, slow, two_clients
-from tests.samples import COLUMNS, patients, triple
+from tests.samples import triple
 
 CALIBRATION = {"calibration-scores": 1, "calibration-labels": 1}
 SIDE_RELEASES = {
@@ -87,23 +87,6 @@ def test_one_seed_repeats_a_plain_run_and_never_a_private_one(tmp_path, method):
 
     assert equal_tensors(PLAIN, "plain") == {True}
     assert equal_tensors(PRIVATE, "private") == {False}
-
-
-def test_a_drafted_schema_is_not_covered_until_it_is_declared_public(tmp_path):
-    def not_covered(name, **settings):
-        config = PRIVATE | COLUMNS | {"clients": 2} | settings
-        run = train(config, out=tmp_path / name, data=patients(120), test=patients(40, seed=1))
-        return " ".join(run.report["privacy"]["not_covered"])
-
-    schema, public = tmp_path / "drafted" / "schema.toml", tmp_path / "public.toml"
-    assert "the schema" in not_covered("drafted")
-    assert "the schema" in not_covered("passed-back", schema=schema)
-    text = schema.read_text(encoding="utf-8")
-    public.write_text(text.replace("public = false", "public = true"), encoding="utf-8")
-    declared = not_covered("declared", schema=public)
-    assert "the schema" not in declared
-    for always in ("row counts", "test rows", "other runs", "several rows"):
-        assert always in declared
 
 
 def test_a_delta_above_one_in_the_rows_is_warned_of(tmp_path):

@@ -52,7 +52,7 @@ class Observer:
         self.sums.append(clipped_sum(np.arange(rows), self.clip_norm).cpu().clone())
         return iter(())
 
-    def histogram(self, what, index, counts, once):
+    def histogram(self, what, index, counts, norm, once):
         self.histograms.append(counts)
         return 1 + 40 * np.arange(counts.size).reshape(counts.shape)
 
@@ -75,6 +75,7 @@ def observe_round(folder, frame, method, engine, clip_norm):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Session, "ask", tapped)
+        patch.setattr("secure_dbfed.runs.survey.noisy_counts", lambda *_: np.array([80]))
         for name in ("gradients", "histogram", "deviation"):
             patch.setattr(PrivacyGuard, name, getattr(observer, name))
         train(config, out=folder / "run", data=frame, test=patients(10, seed=9))
@@ -99,10 +100,11 @@ def test_one_more_table_row_changes_only_what_is_noised(tmp_path, method, engine
 
     (before,), (after,) = without.sums, with_.sums
     assert 0 < (after - before).norm() <= clip_norm * ROUNDING
-    assert len(with_.histograms) == {"dbfed": 3, "fairfed": 4, "fedavg": 2, "local": 0}[method]
-    for before, after in zip(without.histograms, with_.histograms, strict=True):
-        assert np.abs(after - before).sum() == 1
-    assert sent_with == sent_without and (sent_with or method == "local")
+    pairs = zip(without.histograms, with_.histograms, strict=True)
+    moved = [np.abs(after - before).sum() for before, after in pairs]
+    trained = {"dbfed": 3, "fairfed": 4, "fedavg": 2, "local": 0}[method]
+    assert moved[:trained] == [1] * trained and set(moved[trained:]) == {0}  # of the test rows
+    assert sent_with and sent_with == sent_without
 
 
 @pytest.mark.parametrize("method", ["dbfed", "fairfed"])

@@ -1,13 +1,18 @@
 import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from scipy.optimize import linprog
 
 from secure_dbfed.adaptation.report.plots import means_of_neighbours
 from secure_dbfed.notices import paragraphs
 from secure_dbfed.parts import Hidden
-from secure_dbfed.report.verdict import of_ranking
+from secure_dbfed.report.verdict import of_fairness, of_ranking
+from secure_dbfed.report.wording import GAPS
 from secure_dbfed.store.report import RunReport
 from tests.report.reports import for_a_page, report_of, shows_every_rate
 
+PARITY = "demographic_parity_gap"
 # The counts that each figure tells, over the cells TN, FP, FN and TP.
 TELLS = {
     "rows": [[1, 1, 1, 1]],
@@ -48,36 +53,46 @@ def test_large_cells_are_all_shown():
     assert shows_every_rate(report)
 
 
-def test_one_person_shows_in_no_gap_and_no_warning():
+def test_one_person_sets_no_gap_and_shows_in_no_warning():
     report = report_of([[50, 10, 12, 30], [80, 20, 15, 40], [30, 10, 10, 10], [0, 0, 0, 1]])
     page = for_a_page(report)
-    gap = page.fairness["demographic_parity_gap"]
-    assert isinstance(gap, Hidden) and 0 < gap.at_least < 0.1
-    assert "g3 /" in str(paragraphs(report["notices"], exact=True))
-    assert "g3 /" not in str(paragraphs(page.notices, exact=False))
+    assert page.fairness[PARITY] == pytest.approx(40 / 102 - 20 / 60)
+    assert page.unmeasured_groups[PARITY] == ["g3"] and "'g3'" in of_fairness(page).detail
+    assert isinstance(page.groups[3].selection_rate, Hidden)
+    assert "g2 /" in str(paragraphs(report["notices"], exact=True))
+    assert "g2 /" not in str(paragraphs(page.notices, exact=False))
     assert len(paragraphs(report["notices"], exact=True)) == 1 < len(report["notices"])
 
 
 def test_large_selected_counts_show_the_parity_gap_beside_few_errors():
     report = report_of([[25, 5, 2, 10], [45, 14, 11, 73]])
     gaps = for_a_page(report).fairness
-    assert gaps["demographic_parity_gap"] == report["fairness"]["demographic_parity_gap"]
-    assert gaps["equal_opportunity_gap"] == Hidden()
+    assert gaps[PARITY] == report["fairness"][PARITY]
+    assert isinstance(gaps["equal_opportunity_gap"], Hidden)
 
 
-def test_a_tiny_group_does_not_hide_a_wide_gap_between_large_ones():
-    page = for_a_page(report_of([[800, 40, 40, 80], [500, 90, 90, 320], [0, 0, 0, 3]]))
-    assert page.groups[0].selection_rate == page.groups[0].accuracy_interval == Hidden()
-    assert f"{page.fairness['demographic_parity_gap']:.1f}" == "≥ 0.2"
-    few = for_a_page(report_of([[900, 3, 60, 2], [500, 90, 90, 320]]))
-    assert few.fairness["demographic_parity_gap"] == Hidden()
+def test_a_wide_gap_shows_even_if_it_rests_on_a_small_count():
+    page = for_a_page(report_of([[900, 3, 60, 2], [100, 90, 50, 760]]))
+    assert f"{page.fairness[PARITY]:.2f}" == "between 0.80 and 0.90"
 
 
-def test_a_bound_by_people_never_exceeds_the_gap_by_rows():
-    report = report_of([[600, 100, 100, 200], [600, 100, 100, 200], [0, 0, 0, 3]])
-    people = [[20, 20, 20, 400, 0], [200, 100, 20, 40, 0], [3, 0, 0, 0, 0]]
-    page = for_a_page(report | {"cell_sizes": {"people": people, "rows_of_ten_people": 90}})
-    assert page.fairness["demographic_parity_gap"] == Hidden()
+@given(
+    st.lists(
+        st.lists(st.sampled_from([0, 1, 9, 25, 200]), min_size=4, max_size=4),
+        min_size=2,
+        max_size=4,
+    )
+)
+def test_a_hidden_gap_lies_between_the_bounds_on_the_page(cells):
+    report = report_of([[30, 0, 0, 30], *cells])
+    for name in GAPS:
+        if isinstance(gap := for_a_page(report).fairness[name], Hidden):
+            assert gap.at_least - 1e-9 <= report["fairness"][name] <= gap.at_most + 1e-9
+
+
+def test_the_bounds_of_a_gap_tell_no_small_count_from_another():
+    pages = (for_a_page(report_of([[40 - n, n, 0, 0], [100, 90, 50, 760]])) for n in range(1, 10))
+    assert len({page.fairness[PARITY] for page in pages}) == 1
 
 
 def test_a_rare_outcome_is_judged_by_its_scores():

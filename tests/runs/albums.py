@@ -12,6 +12,12 @@ import secure_dbfed
 
 JOB_SETTINGS = {"target": "shade", "sensitive": "site", "clients": 2, "rounds": 1, "image_size": 16}
 MEAN, DEVIATION = [0.2, 0.5, 0.7], [0.3, 0.4, 0.6]
+# Under DP, so few rows could not show their classes through the noise.
+SCHEMA = """columns = [
+  {name = "file"},
+  {name = "shade", categories = ["dark", "light"]},
+  {name = "site", categories = ["a", "b"]},
+]"""
 
 
 def picture(generator, light):
@@ -26,10 +32,13 @@ def write_album(folder):
     for path, shade, _ in rows:
         picture(generator, shade == "light").save(folder / path)
     pd.DataFrame(rows, columns=["file", "shade", "site"]).to_csv(folder / "album.csv", index=False)
+    (folder / "album.toml").write_text(SCHEMA)
     return folder / "album.csv"
 
 
 def train(album, out, **settings):
+    if settings.get("dp_epsilon") and (schema := album.with_suffix(".toml")).exists():
+        settings["schema"] = schema
     return secure_dbfed.train(JOB_SETTINGS | {"data": album} | settings, out=out)
 
 

@@ -53,7 +53,7 @@ def test_a_sweep_must_fit_as_a_whole(tmp_path):
 def test_rows_and_people_do_not_share_a_budget(run, tmp_path):
     budget = {"budget": tmp_path / "budget.json", "lifetime_epsilon": 20}
     run("rows", **budget)
-    frame = patients(150).assign(who=np.arange(150))
+    frame = patients(1000).assign(who=np.arange(1000))
     with pytest.raises(BudgetError, match="do not add up"):
         train(PRIVATE | COLUMNS | budget | {"person": "who"}, out=tmp_path / "people", data=frame)
 

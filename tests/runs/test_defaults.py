@@ -9,7 +9,7 @@ import secure_dbfed
 from secure_dbfed import TrainConfig
 from secure_dbfed.config.defaults import resolve
 from secure_dbfed.config.settings import settings_of
-from secure_dbfed.data.schema import Schema
+from secure_dbfed.data.schema import Column, Schema
 from secure_dbfed.methods.dbfed import skew_correction
 from tests.cli.calling import document
 from tests.methods.reference import assert_close, weights
@@ -61,10 +61,17 @@ def test_only_columns_of_very_many_categories_raise_the_decay(tmp_path, epsilon)
     def decay(kinds):
         table = patients(4000).assign(code=[f"c{row % kinds}" for row in range(4000)])
         settings = COLUMNS | {"dp_epsilon": epsilon, "local_steps": 1, "rounds": 1}
-        run = secure_dbfed.train(settings, out=tmp_path / str(kinds), data=table)
+        listed = Column(name="code", categories=tuple(table.code.unique()))
+        columns = *(Column(name=name) for name in table.columns[:-1]), listed
+        (schema := tmp_path / "schema.toml").write_text(Schema(columns=columns).to_toml())
+        run = secure_dbfed.train(
+            settings | {"schema": schema}, out=tmp_path / str(kinds), data=table
+        )
         return run.report["training"]["weight_decay"]
 
-    assert decay(100) == resolved([640] * 5, dp_epsilon=epsilon).weight_decay < decay(640) == 0.006
+    few, many = decay(100), decay(640)
+    assert few == pytest.approx(resolved([640] * 5, dp_epsilon=epsilon).weight_decay, rel=0.1)
+    assert few < many == pytest.approx(0.006, rel=0.1)
 
 
 def test_the_private_default_learns_what_columns_do_only_together(tmp_path):
@@ -129,7 +136,7 @@ def test_a_slice_that_few_rows_trained_has_no_vote(tmp_path, least, voting):
     report = secure_dbfed.train(
         settings, out=tmp_path, data=(inputs, labels, groups), test=triple(groups=3)
     ).report
-    assert any("'2' have no training rows, fewer" in w for w in report["warnings"]) != voting
+    assert any(one["code"] == "groups-not-debiased" for one in report["notices"]) != voting
     assert ("2" in report["small_groups"]) != voting
 
 

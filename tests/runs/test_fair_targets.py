@@ -57,9 +57,9 @@ def private(tmp_path_factory):
     """A private run, with the exact counts at its sites and what they sent, by topic."""
     exact, sent, release = [], {}, PrivacyGuard.histogram
 
-    def watch_release(guard, what, index, counts, **options):
+    def watch_release(guard, what, index, counts, norm, **options):
         exact.append((what, int(guard.ledger.client[-1]), counts))
-        return release(guard, what, index, counts, **options)
+        return release(guard, what, index, counts, norm, **options)
 
     def watch_seal(sealer, values, *, topic, client, share=1.0):
         sent.setdefault(topic.partition("@")[0], []).append(values)
@@ -118,7 +118,8 @@ def test_every_count_is_noised_and_charged_before_it_is_sent(private):
             np.testing.assert_array_equal(
                 answers, [sent[topic][client]["values"].ravel() for topic in topics]
             )
-            assert (counts.sum(1) == 1000).all() and counts.min() >= 0  # a row is in one cell
+            (rows,) = set(counts.sum(1))  # a row is in one cell
+            assert rows == pytest.approx(1000, abs=100) and counts.min() >= 0
             deviation = ledger.plan.release(what).noise_multiplier
             assert np.std(answers - counts) == pytest.approx(deviation, rel=0.35)
 
@@ -135,8 +136,8 @@ def test_the_rule_is_inside_the_same_epsilon(private):
 def test_a_run_stopped_while_fitting_resumes_without_a_second_answer(tmp_path):
     release = PrivacyGuard.histogram
 
-    def stop(guard, what, index, counts, **options):
-        answer = release(guard, what, index, counts, **options)
+    def stop(guard, what, index, *given, **options):
+        answer = release(guard, what, index, *given, **options)
         if (what, index, guard.ledger.client) == (CHECK, 11, "client-1"):
             raise KeyboardInterrupt
         return answer
@@ -166,16 +167,21 @@ def test_under_encryption_no_count_travels_in_clear_and_the_sum_is_exact(tmp_pat
 def test_another_rule_costs_no_budget_and_leaves_the_run_alone(private, tmp_path):
     run = private[0]
     files, rows = contents(run.path), people(6000, 1)
-    odds = retarget(run, tmp_path / "odds", "equalized-odds", 0.1)
-    assert odds.report["privacy"] == run.report["privacy"]
-    assert odds.report["derived_from"] == run.path.name
-    assert odds.evaluate(rows)["fair_target"] == odds.report["fair_target"]
-    assert odds.report["fair_target"]["criterion"] == "equalized-odds"
+    with pytest.raises(InputError, match="--fair-also equalized-odds"):  # it was never counted
+        retarget(run, tmp_path / "odds", "equalized-odds", 0.1)
     plain = retarget(run, tmp_path / "plain", None)
-    assert plain.report["fair_target"] is None
-    assert plain.evaluate(rows)["fairness"] == run.report["fair_target"]["before"]["fairness"]
+    assert plain.report["privacy"] == run.report["privacy"]
+    assert plain.report["derived_from"] == run.path.name and plain.report["fair_target"] is None
+    assert plain.report["fairness"] == run.report["fair_target"]["before"]["fairness"]
+    assert plain.evaluate(rows)["accuracy"] == pytest.approx(plain.report["accuracy"], abs=0.01)
     assert rule_of(retarget(plain, tmp_path / "back", "demographic-parity", 0.1)) == rule_of(run)
     assert contents(run.path) == files
+
+
+def test_exact_test_rows_judge_any_other_rule(tmp_path):
+    odds = retarget(train(tmp_path / "run"), tmp_path / "odds", "equalized-odds", 0.1)
+    assert odds.evaluate(people(6000, 1))["fair_target"] == odds.report["fair_target"]
+    assert odds.report["fair_target"]["criterion"] == "equalized-odds"
 
 
 def test_with_more_classes_only_prepared_targets_can_be_fitted(tmp_path):

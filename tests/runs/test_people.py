@@ -9,6 +9,7 @@ from secure_dbfed import InputError, load, personalize, sweep, train
 from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.fairness.cell_sizes import cell_sizes
 from secure_dbfed.runs.sources import Supplied, load_dataset
+from secure_dbfed.stages.people import limited
 from tests.privacy.kit import PLAIN, PRIVATE, ledgers_of
 from tests.report.reports import for_a_page, report_of, shows_every_rate
 from tests.samples import COLUMNS, patients, triple
@@ -46,21 +47,57 @@ def test_nobody_is_in_two_parts(partition):
 
 
 def test_a_private_run_counts_and_charges_people(tmp_path):
-    report = train(PRIVATE | BY_PERSON, out=tmp_path / "run", data=visits(150)).report
-    assert [ledger.plan.rows for ledger in ledgers_of(tmp_path / "run")] == [60, 60]
+    report = train(PRIVATE | BY_PERSON, out=tmp_path / "run", data=visits(1000)).report
+    planned = [ledger.plan.rows for ledger in ledgers_of(tmp_path / "run")]
+    assert planned == pytest.approx([400, 400], abs=100)
     assert report["privacy"]["unit"] == "one person, added or removed"
-    assert (report["data"]["training_rows"], report["data"]["test_people"]) == (120, 30)
+    assert report["data"]["training_rows"] == sum(planned) and report["data"]["counted"] == "people"
+    assert report["data"]["test_rows"] == pytest.approx(2000, abs=600)
     assert "for a person" in (tmp_path / "run/report.html").read_text("utf-8")
     assert len(load(tmp_path / "run").predict(patients(5))) == 5  # new rows need no person
 
 
+def readmissions(people, seed):
+    """Those who return often are readmitted more, and their inputs show only a part of that."""
+    generator = np.random.default_rng(seed)
+    stays = generator.choice([1, 2, 6], people, p=[0.7, 0.2, 0.1])
+    frame = pd.DataFrame({"patient_nbr": seed * 10**6 + np.arange(people).repeat(stays)})
+    frail = stays.repeat(stays) / 6
+    frame["sign"] = (frail + generator.normal(0, 0.4, len(frame))).round(2)
+    frame["sex"] = generator.choice(["F", "M"], people).repeat(stays)
+    return frame.assign(outcome=np.where(generator.random(len(frame)) < frail / 2, "yes", "no"))
+
+
+def test_private_scores_cut_offs_and_test_figures_are_right_for_rows(tmp_path):
+    test, settings = readmissions(6000, 1), {"dp_epsilon": 8, "select_share": 0.1, "rounds": 20}
+    run = train(BY_PERSON | settings, out=tmp_path, data=readmissions(12_000, 0), test=test)
+    rate, selected = np.mean(test.outcome == "yes"), run.predict(test) == "yes"
+    assert rate > 1.4 * np.mean(test.drop_duplicates("patient_nbr").outcome == "yes")
+    assert run.predict_proba(test)[:, 1].mean() == pytest.approx(rate, abs=0.015)
+    assert selected.mean() == pytest.approx(0.1, abs=0.015)
+    report, exact = run.report, run.evaluate(test)
+    assert report["data"]["most_rows_of_a_person"] == 6
+    assert report["data"]["test_rows"] == pytest.approx(len(test), rel=0.02)
+    assert report["accuracy"] == pytest.approx(exact["accuracy"], abs=0.01)
+    assert report["selection"]["share"] == pytest.approx(selected.mean(), abs=0.01)
+    assert np.ptp(report["intervals"]["accuracy"]) > np.ptp(exact["intervals"]["accuracy"])
+
+
+@pytest.mark.parametrize(
+    ("people", "most"),
+    [([5000], 1), ([5000, 900, 300, 100, 60], 6), ([0] * 8 + [400], 24), ([], 1)],
+)
+def test_a_person_weighs_as_many_rows_as_people_are_seen_to_have(people, most):
+    noise = np.random.default_rng(0).normal(0, 10, 14)
+    assert limited(np.pad(people, (0, 14 - len(people))) + noise, 10).most == most
+
+
 def test_without_the_option_the_column_is_left_out_and_named(tmp_path, caplog):
-    run = train(PRIVATE | COLUMNS | {"clients": 2}, out=tmp_path / "run", data=visits(100, 3))
+    run = train(PLAIN | COLUMNS | {"clients": 2}, out=tmp_path / "run", data=visits(100, 3))
     assert "patient_nbr" not in str(run.report)
     (warning,) = [text for text in caplog.messages if "patient_nbr" in text]
     assert "has 3 rows" in warning and "--person patient_nbr" in warning
     assert "patient_nbr" not in [column["name"] for column in run.report["card"]["inputs"]]
-    assert "for a row" in (tmp_path / "run/report.html").read_text("utf-8")
 
 
 @pytest.mark.parametrize("blank", [None, "", "NA"])
@@ -85,7 +122,8 @@ def test_tensors_name_their_people_in_a_fourth_part(tmp_path):
         return *triple(180, seed=seed), 100 * seed + torch.arange(180) // 3
 
     run = train(PRIVATE, out=tmp_path / "run", data=[site(1), site(2)], test=site(3))
-    assert [client["rows"] for client in run.report["data"]["clients"]] == [60, 60]
+    assert all(client["rows"] < 120 for client in run.report["data"]["clients"])
+    assert run.report["data"]["counted"] == "people"
     with pytest.raises(InputError, match="people"):
         train(PRIVATE, out=tmp_path / "mixed", data=[site(1), triple(60)], test=site(3))
 

@@ -31,8 +31,7 @@ def test_it_adds_one_file_that_stays_at_the_site_and_spends_nothing(personalized
     run, result, before = personalized
     after = contents(run.path)
     assert json.loads(after.pop("personal.json")) == result and after == before
-    kept = after["README.txt"].decode().partition("Keep at the site")[2]
-    assert "personal.json" in kept and "scores.csv" in kept
+    assert not (run.path / "personal.json").exists()
 
 
 def test_a_sites_calibration_gives_its_own_base_rate(personalized):
@@ -98,7 +97,7 @@ def test_refusals(personalized, tmp_path):
     using = "predict", run.path, "--data", tmp_path / "data.csv", "--client", "low"
     assert "secure-dbfed personalize" in refusal(*using)
     assert "mid 0 n/a" in words(succeeds("personalize", run.path).stdout)
-    shutil.copy(personalized[0].path / "personal.json", run.path)
+    shutil.copy(private(personalized[0].path) / "personal.json", run.path)
     assert "belongs to another model" in refusal(*using)
     (private(run.path) / "personal.json").write_text('{"format_version": 2}')
     assert "Upgrade" in refusal(*using)

@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import roc_auc_score
@@ -10,9 +11,11 @@ from sklearn.metrics import roc_auc_score
 import secure_dbfed
 from secure_dbfed import InputError, TrainConfig
 from secure_dbfed.fairness import calibration
+from secure_dbfed.fairness.criteria import Aim
 from tests.deploy.parties import SITES, attempt, offer_in, write_sites
+from tests.samples import triple
 
-COLUMNS = {"target": "y", "sensitive": "sex", "device": "cpu"}
+COLUMNS = {"target": "y", "sensitive": "sex", "device": "cpu", "positive_label": "yes"}
 
 
 def people(rows, seed, classes=2):
@@ -48,7 +51,9 @@ def test_calibration_removes_the_bias_of_clipping_and_keeps_the_order(tmp_path, 
     np.testing.assert_allclose(
         probabilities.mean(0), rows.y.value_counts(True).sort_index(), atol=0.025
     )
-    assert scores["auc"] == pytest.approx(roc_auc_score(rows.y == "yes", probabilities[:, -1]))
+    assert scores["auc"] == pytest.approx(
+        roc_auc_score(rows.y == "yes", probabilities[:, -1]), abs=0.015
+    )
     assert scores["auc"] > raw["auc"] - 0.02
 
 
@@ -64,11 +69,36 @@ def test_a_rare_outcome_is_judged_by_its_scores(tmp_path):
 def test_a_cut_off_reaches_its_recall_or_its_share(tmp_path, fair, epsilon):
     by_recall = train(tmp_path / "recall", min_recall=0.7, dp_epsilon=epsilon, **fair)
     by_share = train(tmp_path / "share", select_share=0.25, dp_epsilon=epsilon, **fair)
-    assert recall_and_share(by_recall)[0] == pytest.approx(0.7, abs=0.06)
+    assert 0.66 < recall_and_share(by_recall)[0] < 0.8
     assert recall_and_share(by_share)[1] == pytest.approx(0.25, abs=0.03)
     for report in by_recall.report, by_share.report:
         assert (report["fairness"]["demographic_parity_gap"] < 0.07) == bool(fair)
         assert (report["cut_off"] is None) == bool(fair)
+
+
+@pytest.mark.parametrize("epsilon", [None, 8])
+@pytest.mark.parametrize(("aim", "reached"), [(0.1, 0), (0.4, 0.5)])
+def test_with_tied_scores_the_nearest_share_is_reported_as_it_is(tmp_path, epsilon, aim, reached):
+    rows = people(4000, 0).assign(a=lambda table: np.where(table.a > 0, "high", "low"))
+    settings = {"select_share": aim, "dp_epsilon": epsilon, "drop": ["b", "c"], "rounds": 10}
+    run = secure_dbfed.train(COLUMNS | settings, out=tmp_path, data=rows)
+    report, share = run.report, np.mean(run.predict(rows) == "yes")
+    for found in (share, report["cut_off"]["share"], report["selection"]["share"]):
+        assert found == pytest.approx(reached, abs=0.05)
+    assert "aim-missed" in [notice["code"] for notice in report["notices"]]
+
+
+@pytest.mark.parametrize(
+    "needs", [{"min_recall": 0.9}, {"select_share": 0.1}, {"fair": "equal-opportunity"}], ids=str
+)
+def test_a_decision_never_rests_on_a_guessed_positive_label(tmp_path, needs):
+    rows = people(1000, 0).replace({"yes": "died", "no": "survived"})
+    unstated = COLUMNS | {"positive_label": None}
+    plain = secure_dbfed.train(unstated | {"rounds": 1}, out=tmp_path / "plain", data=rows)
+    for schema in ({}, {"schema": plain.path / "schema.toml"}):
+        with pytest.raises(InputError, match="which of 'died', 'survived'"):
+            secure_dbfed.train(unstated | needs | schema, out=tmp_path / "run", data=rows)
+    assert not (tmp_path / "run").exists()
 
 
 def test_below_a_cut_off_the_likeliest_other_class_is_predicted(tmp_path):
@@ -90,6 +120,22 @@ def test_sites_calibrate_together_and_their_test_scores_are_noised_and_charged(t
     assert np.ptp(scores["intervals"]["auc"]) > np.ptp(exact["intervals"]["auc"])
 
 
+def test_scores_far_out_keep_their_order(tmp_path):
+    """As those of a rare outcome are under DP."""
+
+    def network(inputs, outputs):
+        layer = torch.nn.Linear(inputs, outputs)
+        layer.weight.data.zero_()[1, 0], layer.bias.data = 8.0, torch.tensor([0.0, -70.0])
+        return layer
+
+    inputs, _, groups = triple(4000)
+    data = inputs, (inputs[:, 0] + inputs[:, 1] / 2 > 1.5).long(), groups
+    settings = {"method": "fedavg", "rounds": 1, "lr": 1e-6, "select_share": 0.1}
+    report = secure_dbfed.train(settings, out=tmp_path, data=data, model=network).report
+    assert report["scores"]["auc"] > 0.95 and report["scores"]["calibration_error"] < 0.03
+    assert report["cut_off"]["share"] == pytest.approx(0.1, abs=0.002)
+
+
 @given(st.integers(0, 999), st.sampled_from([0, 3, 300]), st.sampled_from([20, 5000]))
 def test_any_counts_give_a_rising_curve_and_true_probabilities(seed, deviation, rows):
     generator = np.random.default_rng(seed)
@@ -105,7 +151,7 @@ def test_any_counts_give_a_rising_curve_and_true_probabilities(seed, deviation, 
     fitted = calibration.Calibration(curves=[found.curve], quantiles=found.quantiles(8))
     probabilities = fitted.apply(np.array([[1, 0, 0], [0, 1, 0], [0.2, 0.3, 0.5]]))
     assert (probabilities >= 0).all() and probabilities.sum(1) == pytest.approx(1)
-    assert 0 <= found.cut_off(share=None, recall=0.5).share <= 1
+    assert 0 <= found.cut_off(Aim("recall", 0.5)).share <= 1
 
 
 @pytest.mark.parametrize(

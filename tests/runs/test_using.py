@@ -182,7 +182,8 @@ def test_a_run_on_images(tmp_path):
     run = secure_dbfed.train(
         settings | {"data": table, "rounds": 1, "image_size": 8}, out=tmp_path / "run"
     )
-    assert [site["test_rows"] for site in secure_dbfed.personalize(run)["sites"]] == [4, 4]
+    tested = [site["test_rows"] for site in secure_dbfed.personalize(run)["sites"]]
+    assert len(tested) == 2 and sum(tested) == run.report["data"]["test_rows"]
     (tmp_path / "scans/3.png").unlink()
     result = document("predict", run.path, "--data", table, "--scores", "--keep", "site")
     assert {own.index(None) for own in result["scores"].values()} == {3}

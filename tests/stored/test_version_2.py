@@ -83,7 +83,7 @@ def test_a_private_run_gets_the_released_plans(tmp_path, name):
     now, then = run.report["privacy"], read(folder / name / "report.json")["privacy"]
     assert now["epsilon"] == pytest.approx(then["epsilon"]) and now["unit"] == then["unit"]
     if name == "init-from":
-        assert now["total"]["epsilon"] == pytest.approx(then["total"]["epsilon"])
+        assert now["total"]["epsilon"] == pytest.approx(then["total"]["epsilon_sum"])
     if name in ("budget", "person"):
         assert now["lifetime"]["runs"] == then["lifetime"]["runs"] + 1
 

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from secure_dbfed.adaptation.report.page import MEANS
-from secure_dbfed.fairness.scoring import SMALLEST_SHOWN
+from secure_dbfed.parts import SMALLEST_SHOWN
 from secure_dbfed.report.blocks import COLOURS
 from secure_dbfed.report.drawing import image, styled
 from secure_dbfed.report.terminal import plain

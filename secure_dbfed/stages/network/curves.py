@@ -13,6 +13,7 @@ from secure_dbfed.data.examples import Examples
 from secure_dbfed.fairness import metrics
 from secure_dbfed.fairness.assessment import number
 from secure_dbfed.fairness.confusion import Margins, count_confusion
+from secure_dbfed.fairness.measurable import Measurable
 from secure_dbfed.fairness.scoring import auc_of
 from secure_dbfed.federation.stage import State
 from secure_dbfed.models.predictor import predictor_of
@@ -105,7 +106,7 @@ class LearningCurves:
             -np.log(scores[np.arange(len(rows)), rows.labels].clip(_LEAST_PROBABILITY)).mean(),
             float(metrics.accuracy(margins)),
             fmean(aucs) if aucs else math.nan,
-            float(metrics.fairness(margins, spec.positive)["demographic_parity_gap"]),
+            float(Measurable.of(margins, spec.positive).fairness()["demographic_parity_gap"]),
         )
 
 

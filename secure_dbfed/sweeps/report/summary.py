@@ -74,8 +74,13 @@ def _left_out(runs: Sequence[SweptRun], gap: str) -> list[str]:
 def spread(values: Sequence[Figure]) -> Spread:
     """A figure that one seed lacks has no mean: the others alone might flatter it."""
     if any(isinstance(value, Hidden) for value in values):
-        least = fmean(v.at_least if isinstance(v, Hidden) else v or 0 for v in values)
-        return Spread(mean=Hidden(least), deviation=None)
+        each = [v if isinstance(v, Hidden) else Hidden(v or 0, v) for v in values]
+        highs = [one.at_most for one in each if one.at_most is not None]
+        most = fmean(highs) if len(highs) == len(each) else None
+        least = fmean(one.at_least for one in each)
+        # An accuracy may be shown by its lower bound alone, and a gap never.
+        is_bounded = all(v.at_least or v.at_most for v in values if isinstance(v, Hidden))
+        return Spread(mean=Hidden(least, most) if is_bounded else Hidden(), deviation=None)
     known = [value for value in map(shown, values) if value is not None]
     if not known or len(known) < len(values):
         return Spread(mean=None, deviation=None)

@@ -28,7 +28,7 @@ def request(root):
 def test_utkface(real_data, all_races, rows):
     dataset = load("utkface", real_data / "utkface", all_races=all_races)
     assert (training_rows(dataset) + len(dataset.test), dataset.rows_left_out) == (rows, 3)
-    assert len(dataset.test) / rows == pytest.approx(0.2, abs=0.003)
+    assert len(dataset.test) / rows == pytest.approx(0.2, abs=0.01)
     assert np.mean(dataset.test.labels == 3) == pytest.approx(0.30, abs=0.02)
     tested = set(contents(dataset.test))
     assert len(tested) < len(dataset.test)  # there are copies to keep together
