@@ -264,9 +264,10 @@ def _finish(
 ) -> None:
     for axes in filterfalse(has_points, figure.axes):  # or it would read as zero
         axes.text(0.5, 0.5, "Too few people\nto show", ha="center", transform=axes.transAxes)
-        for axis, shared in ("x", axes.get_shared_x_axes()), ("y", axes.get_shared_y_axes()):
+        along = {axes.xaxis: axes.get_shared_x_axes(), axes.yaxis: axes.get_shared_y_axes()}
+        for axis, shared in along.items():
             if not any(map(has_points, shared.get_siblings(axes))):
-                axes.tick_params(axis, labelleft=False, labelbottom=False, grid_alpha=0)
+                axis.set_tick_params(label1On=False, grid_alpha=0)
     figure.supxlabel(x_title, size=10)
     figure.set_figheight(max(figure.get_figheight(), 0.8 + 0.22 * len(legend)))
     handles = [Line2D([], [], **look) for look in legend.values()]
