@@ -38,7 +38,7 @@ Device = Annotated[
     Literal["auto", "cpu", "cuda"] | None, typer.Option(help="Default: a GPU if there is one.")
 ]
 
-READING = ("missing", "encoding", "decimal", "sheet")
+READING = ("missing", "encoding", "decimal", "sheet", "header_rows", "footer_rows")
 
 _USUAL_WEIGHTS = "imagenet"
 # Settings that are typed in another form than a config holds them. `stated` converts them.

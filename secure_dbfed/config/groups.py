@@ -129,6 +129,12 @@ class ReadingSettings(Group):
         None, "The decimal mark, where a file is ambiguous."
     )
     sheet: str | None = _setting(None, "Which sheet of a workbook.")
+    header_rows: int | None = _setting(
+        None, "How many rows the header takes, as in a survey's export.", "N", ge=1, le=20
+    )
+    footer_rows: int | None = _setting(
+        None, "Rows of notes or totals to leave out at the end.", "N", ge=0, le=1000
+    )
 
 
 class PrivacySettings(Group):

@@ -8,7 +8,9 @@ from secure_dbfed.data.schema import Schema
 
 def read_options(config: TrainConfig, schema: Schema | None) -> ReadOptions:
     names = config.columns or (schema.names if schema else ())
-    return ReadOptions(config.encoding, config.decimal, config.sheet, names)
+    return ReadOptions(
+        config.encoding, config.decimal, config.sheet, names, config.header_rows, config.footer_rows
+    )
 
 
 def column_choices(config: TrainConfig) -> ColumnChoices:

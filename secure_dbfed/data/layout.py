@@ -2,69 +2,81 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import chain, islice
-from typing import Any
+from itertools import chain, islice, pairwise, zip_longest
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from secure_dbfed.data import extra_rows
+from secure_dbfed.data.extra_rows import MOST_EXTRA_ROWS, Row
 from secure_dbfed.data.numbers import number_like
+from secure_dbfed.data.schema import MOST_COLUMNS
+from secure_dbfed.data.sizes import require_size
 from secure_dbfed.data.spelling import name_key
-from secure_dbfed.data.table import Cells, Table, require_few_columns
+from secure_dbfed.data.table import Cells, Table
 from secure_dbfed.errors import InputError, listing
-
-Row = tuple[int, list[str]]  # its number in the file, and its cells
 
 _ROWS_SEARCHED = 50
 _CELLS_AT_ONCE = 200_000
 
 
-def table_from_rows(
-    name: str, rows: Iterator[Row], known: Sequence[str], separator: str | None
-) -> Table:
-    """`known` are the expected names, which a file without a header takes in order."""
-    blanks: dict[int, int] = {}
-    rows = _filled_rows(rows, blanks)
-    head = list(islice(rows, 1))
-    if not head:
-        raise InputError(f"{name} is empty: it has no rows of data.")
-    require_few_columns(name, _extent(head[0][1]))
-    head += islice(rows, _ROWS_SEARCHED - 1)
-    widest = max(_extent(cells) for _, cells in head)
-    require_few_columns(name, widest)
+class Layout(NamedTuple):
+    """What the user stated. Blank rows count towards neither number."""
 
-    place = _named_header(name, head, known) if known else _unknown_header(head)
-    if place is None:
-        title_rows = start = _first_data_row(name, head, known, separator)
-        header = list(known)
-    else:
-        title_rows, start, header = place, place + 1, head[place][1]
+    known: Sequence[str]  # the expected names, which a file without a header takes in order
+    header_rows: int | None
+    footer_rows: int | None
+
+
+def table_from_rows(name: str, rows: Iterator[Row], layout: Layout, separator: str | None) -> Table:
+    blanks: dict[int, int] = {}
+    rows = _filled_rows(name, rows, blanks)
+    if not (head := list(islice(rows, _ROWS_SEARCHED))):
+        raise InputError(f"{name} is empty: it has no rows of data.")
+    title_rows, start = _header_place(name, head, layout, separator)
+    headers = head[title_rows:start]
+    header = _joined(headers) if headers else list(layout.known)
     # A sheet omits trailing empty cells. In a text file a short row has lost some cell.
     needed = _extent(header) if separator else 0
-    width = needed or max(len(header), widest)
+    width = needed or max(len(header), *(_extent(cells) for _, cells in head))
 
-    grid, lines, repeats = _gather(chain(head[start:], rows), header, 1 + _CELLS_AT_ONCE // width)
+    repeated = [cells for _, cells in headers] or [header]
+    grid, lines, repeats = _gather(name, chain(head[start:], rows), repeated, width)
     lengths = np.asarray(pc.list_value_length(grid))
+    footer_rows = layout.footer_rows
+    if footer_rows is None:
+        footer_rows = _closing_note(lengths, lines, blanks) if needed > 1 else 0
+    if (end := len(lines) - footer_rows) < 1:
+        raise InputError(f"{name} is empty: it has no rows of data.")
+    footer = list(zip(lines[end:].tolist(), grid[end:].to_pylist(), strict=True))
+    grid, lines, lengths = grid[:end], lines[:end], lengths[:end]
+
     notes = []
     if title_rows:
         notes.append(f"{name}: the text above row {head[title_rows][0]} was read as a title.")
+    if footer:
+        notes.append(f"{name}: the text in {extra_rows.quote(footer)} is left out as a footer.")
     if repeats:  # exports that were pasted together
         notes.append(
             f"{name}: {len(repeats):,} row(s) repeat the header, first row {repeats[0]}, and are "
             "left out."
         )
-    longer = bool(separator) and place is not None and (lengths == len(header) + 1).all()
+    longer = bool(separator and headers) and (lengths == len(header) + 1).all()
     if first := int(longer and _has_row_names(grid, width)):
         notes.append(
             f"{name}: each row has one cell more than the header, so its first is left out as a "
             "row name, as R writes them. If the header lacks a name instead, add it."
         )
     if (misfits := (lengths < needed) | _cut(grid, first + width).filled).any():
+        last = end - int(misfits.argmax())
+        as_footer = f" If a note begins there, give --footer-rows {footer_rows + last}."
         raise InputError(
-            f"{name}, row {lines[misfits][0]} has {lengths[misfits][0]} cell(s) where "
-            f"the header has {width}. Complete or delete that row, and put values that hold the "
-            "separator in quotes. If every row has a cell too many, add a name to the header."
+            f"{name}, row {lines[misfits][0]} has {lengths[misfits][0]} cell(s) where the header "
+            f"has {width}.{as_footer * (last <= min(MOST_EXTRA_ROWS, end / 2))} Complete or delete "
+            "a damaged row, and put values that hold the separator in quotes. If every row has a "
+            "cell too many, add a name to the header."
         )
     if separator and len(np.unique(lengths)) > 1:
         # A separator inside a value looks like a trailing one, if the row's last cell is empty.
@@ -73,35 +85,63 @@ def table_from_rows(
             f"{lines[lengths.argmin()]}. Check that none lies inside a value."
         )
     columns = [_cut(grid, n, n + 1) for n in range(first, first + width)]
+    extra_rows.require_no_data(name, columns, headers[1:], "--header-rows")
+    if layout.footer_rows:
+        skipped = [(line, cells[first:] if any(cells[1:]) else cells) for line, cells in footer]
+        extra_rows.require_no_data(name, columns, skipped, "--footer-rows")
+    if headers and layout.header_rows != 1 and width > 1:
+        extra_rows.require_one_header(name, columns, lines, len(headers))
+    if layout.footer_rows != 0 and width > 1:
+        extra_rows.require_no_footer(name, columns, lines, footer_rows)
+
     table = Table.of(name, [*header, *[""] * width][:width], columns, lines, separator)
     # In a text file, a blank record has its separators. Where none is needed, as in a sheet,
     # any blank row between the header and the last row is one.
     above, bare = head[start - 1][0] if start else 0, width == 1 or not separator
-    records = tuple(
-        line
-        for line, cells in blanks.items()
-        if line > above and ((separator and cells >= width) or (bare and line < lines[-1]))
+    below = lines[-1] if bare or footer else np.inf
+    records = (n for n, cells in blanks.items() if above < n < below and (bare or cells >= width))
+    return replace(
+        table,
+        notes=notes + table.notes,
+        headerless=not headers,
+        guessed_header=any(_filled(cells) > 1 for _, cells in head[:title_rows]),
+        blank_lines=tuple(records),
     )
-    return replace(table, notes=notes, headerless=place is None, blank_lines=records)
 
 
-def _filled_rows(rows: Iterator[Row], blanks: dict[int, int]) -> Iterator[Row]:
+def _filled_rows(name: str, rows: Iterator[Row], blanks: dict[int, int]) -> Iterator[Row]:
     """The others go to `blanks`, as their numbers of cells by line."""
     for line, cells in rows:
+        if len(cells) > MOST_COLUMNS + 1:  # R's row names are no column
+            require_size(name, columns=_extent(cells))
+            del cells[MOST_COLUMNS + 1 :]
         if "".join(cells).strip():
             yield line, cells
         else:
             blanks[line] = len(cells)
 
 
-def _gather(rows: Iterator[Row], header: list[str], step: int) -> tuple[Any, np.ndarray, list[int]]:
-    """The rows as Arrow lists, their numbers, and the numbers of those that repeat the header."""
+def _gather(
+    name: str, rows: Iterator[Row], headers: list[list[str]], width: int
+) -> tuple[Any, np.ndarray, list[int]]:
+    """The rows as Arrow lists, their numbers, and the numbers of those that repeat a header."""
     kind, chunks, lines, repeats = pa.list_(pa.string()), [], [], []
-    while batch := list(islice(rows, step)):
-        repeats += [line for line, cells in batch if cells == header]
-        lines += [line for line, cells in batch if cells != header]
-        chunks.append(pa.array([cells for _, cells in batch if cells != header], kind))
+    require_size(name, columns=width)
+    while batch := list(islice(rows, 1 + _CELLS_AT_ONCE // width)):
+        repeats += [line for line, cells in batch if cells in headers]
+        lines += [line for line, cells in batch if cells not in headers]
+        require_size(name, columns=width, rows=len(lines))
+        chunks.append(pa.array([cells for _, cells in batch if cells not in headers], kind))
     return pa.chunked_array(chunks, kind), np.array(lines), repeats
+
+
+def _closing_note(lengths: np.ndarray, lines: np.ndarray, blanks: dict[int, int]) -> int:
+    """How many lines without a separator end a text file, after a blank one.
+
+    Anywhere else such a line is refused, so no other row can turn it into data.
+    """
+    count = int(np.argmax(lengths[::-1] > 1)) if len(lengths) else 0
+    return count if 0 < count <= MOST_EXTRA_ROWS and lines[-count] - 1 in blanks else 0
 
 
 def _cut(grid: pa.ChunkedArray, start: int, stop: int | None = None) -> Cells:
@@ -114,6 +154,49 @@ def _has_row_names(grid: pa.ChunkedArray, width: int) -> bool:
     # So one more row never turns one reading into the other.
     names, last = _cut(grid, 0, 1), _cut(grid, width)
     return len(names.texts) == len(grid) and bool(last.filled.sum() >= min(2, len(grid)))
+
+
+def _header_place(
+    name: str, head: list[Row], layout: Layout, separator: str | None
+) -> tuple[int, int]:
+    """Where the header starts, and where the data does. Without a header they are the same."""
+    known, stated = layout.known, layout.header_rows
+    if stated and stated > 1:
+        # A title is one cell, or stands apart, or has fewer separators than the row below it.
+        starts = (
+            place
+            for place, ((line, cells), (next_line, below)) in enumerate(pairwise(head))
+            if _filled(cells) > 1
+            and not (separator and len(cells) < _extent(below))
+            and next_line <= line + 1 + "".join(cells).count("\n")
+        )
+        return (start := next(starts, 0)), start + stated
+    place = _named_header(name, head, known) if known else _unknown_header(head)
+    if place is None:
+        return (start := _first_data_row(name, head, known, separator)), start
+    if place and not stated and _continues(head[place], head[place - 1]):
+        raise extra_rows.more_header(name, head[place - 1 : place + 1], 2)
+    return place, place + 1
+
+
+def _continues(row: Row, above: Row) -> bool:
+    """Whether a row cannot name the columns without the one above it, as under a question."""
+    (line, cells), (upper_line, upper) = row, above
+    if upper_line != line - 1 or _filled(upper) < 2 or _extent(upper) <= _extent(cells) / 2:
+        return False
+    names = [name_key(cell) for cell in cells if cell.strip()]
+    pairs = zip_longest(upper, cells, fillvalue="")
+    return len(set(names)) < len(names) or any(a.strip() and not b.strip() for a, b in pairs)
+
+
+def _joined(headers: list[Row]) -> list[str]:
+    """The first row's names. Where it has none, the question to the left and the answer below."""
+    names, question = [], ""
+    for top, *lower in zip_longest(*(cells for _, cells in headers), fillvalue=""):
+        question = top.strip() or question
+        answer = next(filter(str.strip, lower), "").strip()
+        names.append(top if top.strip() or not answer else f"{question} {answer}".strip())
+    return names
 
 
 def _unknown_header(head: list[Row]) -> int:

@@ -97,7 +97,7 @@ def settle_schema(
         keys = dict.fromkeys(key for table in tables for key in table.header)
         require_few_columns("The data", len(keys))
         given = Schema(columns=tuple(Column(name=written[key]) for key in keys))
-        _require_header(tables[0], choices, notices)
+        _require_header(tables[0], choices, notices, private=private)
         if private:  # an unnamed column exists only if some cell fills it
             unnamed = {key for table in tables for key in table.unnamed}
             named = tuple(c for c in given.columns if name_key(c.name) not in unnamed)
@@ -179,11 +179,18 @@ def labelled_examples(
     return examples if len(kept) == len(examples) else examples.select(kept), kept
 
 
-def _require_header(table: Table, choices: ColumnChoices, notices: Notices) -> None:
+def _require_header(
+    table: Table, choices: ColumnChoices, notices: Notices, *, private: bool
+) -> None:
     """A first row of data would be lost, and its values written out as the columns' names."""
     names = list(table.header.values())
     if table.headerless or (choices.target and choices.target in table):
         return
+    if private and table.guessed_header and not choices.target:
+        raise InputError(
+            f"The header of {table.name} was guessed to be {listing(names, 4)}. Under differential "
+            "privacy it must be certain: name the --target, or delete the rows above the header."
+        )
     # Numbered columns, as in 0, 1, 2 or 2019, 2020, are names all the same.
     numbers = [n for n, like in zip(names, _number_like(names), strict=True) if like]
     numbered = len(numbers) > 1 and all(
@@ -197,6 +204,8 @@ def _require_header(table: Table, choices: ColumnChoices, notices: Notices) -> N
     )
     if choices.target:
         raise InputError(f"{table.name} has no column {choices.target!r}, and {doubt}")
+    if private:
+        raise InputError(f"{table.name}: {doubt} If it has one, name the --target.")
     notices.private.append(f"{table.name}: {doubt}")
 
 

@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from secure_dbfed.data.columnar import read_frame, read_parquet
 from secure_dbfed.data.delimited import read_delimited
+from secure_dbfed.data.layout import Layout
 from secure_dbfed.data.statistical import READERS, read_statistical
 from secure_dbfed.data.table import Table
 from secure_dbfed.data.workbook import read_workbook
@@ -41,6 +42,16 @@ class ReadOptions:
     decimal: str | None = None
     sheet: str | None = None
     columns: Sequence[str] = ()  # the names for a file without a header
+    header_rows: int | None = None
+    footer_rows: int | None = None
+
+    @property
+    def layout(self) -> Layout:
+        if self.header_rows not in (None, *range(1, 21)):
+            raise InputError("--header-rows must be a whole number from 1 to 20.")
+        if self.footer_rows not in (None, *range(1001)):
+            raise InputError("--footer-rows must be a whole number from 0 to 1,000.")
+        return Layout(self.columns, self.header_rows, self.footer_rows)
 
 
 def read_table(source: Any, options: ReadOptions, label: str = "the data frame") -> Table:
@@ -79,14 +90,16 @@ def _read_file(path: Path, options: ReadOptions) -> Table:
         if kind in _PARQUET:
             return read_parquet(path, options.encoding)
         if kind in _WORKBOOKS:
-            return read_workbook(path, options.sheet, options.columns)
+            return read_workbook(path, options.sheet, options.layout)
         if kind in READERS:
             return read_statistical(path, options.encoding)
-        return read_delimited(path, options.encoding, options.columns)
+        return read_delimited(path, options.encoding, options.layout)
     except UnicodeError as error:
         raise InputError(_wrong_encoding(path, options.encoding)) from error
     except InputError:
         raise
+    except MemoryError as error:
+        raise InputError(f"{path} does not fit in memory. Leave out rows or columns.") from error
     except _DAMAGE as error:
         cause = getattr(error, "strerror", None) or error
         raise InputError(f"Cannot read {path}: {cause}. Check the path and the file.") from error

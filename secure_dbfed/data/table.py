@@ -67,6 +67,9 @@ class Cells:
                 counts[key] += count
         return counts
 
+    def equals(self, other: "Cells") -> bool:
+        return bool(self.texts.take(self.codes).equals(other.texts.take(other.codes)))
+
     def select(self, rows: np.ndarray) -> "Cells":
         used, codes = np.unique(self.codes[rows], return_inverse=True)
         return Cells(self.texts.take(used), codes.astype(np.int32), self.typed)
@@ -82,6 +85,7 @@ class Table:
     decimal: str | None = None  # as the user stated it
     notes: list[str] = field(default_factory=list)  # private: they quote or count cells
     headerless: bool = False
+    guessed_header: bool = False  # the rows below it chose it over a row of several cells above
     blank_lines: tuple[int, ...] = ()  # of records without any value, which are not among the rows
     unnamed: frozenset[str] = frozenset()  # the keys of columns whose header is blank
 
@@ -99,19 +103,25 @@ class Table:
             for place, (title, cells) in enumerate(zip(names, columns, strict=True), 1)
             if title.strip() or cells.texts.to_pylist() != [""]  # a trailing separator
         ]
-        keys = Counter(name_key(title) for title, _ in named)
-        if repeated := dict.fromkeys(title for title, _ in named if keys[name_key(title)] > 1):
-            raise InputError(
-                f"{name} has a repeated column name: {listing(repeated)}. Rename one of them. "
-                "If the file has no header, name its columns with --columns or --schema."
-            )
+        header, by_key, twice = {}, {}, []
+        for title, cells in named:
+            if (key := name_key(title)) not in by_key:
+                header[key], by_key[key] = title, cells
+            elif cells.equals(by_key[key]):  # as a join leaves its key
+                twice.append(title)
+            else:
+                raise InputError(
+                    f"{name} has a repeated column name: {listing({header[key]: 0, title: 0})}, "
+                    "and the columns differ. Rename one of them. If the file has no header, name "
+                    "its columns with --columns or --schema."
+                )
         if not len(lines):
             raise InputError(f"{name} is empty: it has no rows of data.")
-        header = {name_key(title): title for title, _ in named}
-        by_key = {name_key(title): cells for title, cells in named}
+        notes = [f"{name} repeats the columns {listing(twice)}. Each is read once."] * bool(twice)
         # That is how pandas fills a blank header.
         stated = {name_key(title) for title in names if not title.startswith("Unnamed: ")}
-        return cls(name, header, by_key, lines, separator, unnamed=frozenset(header) - stated)
+        unnamed = frozenset(header) - stated
+        return cls(name, header, by_key, lines, separator, notes=notes, unnamed=unnamed)
 
     @property
     def base_name(self) -> str:

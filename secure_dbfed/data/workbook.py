@@ -1,14 +1,13 @@
 """Excel workbooks: which sheet holds the table, and its cells as text."""
 
 import re
-from collections.abc import Sequence
 from contextlib import closing
 from itertools import islice
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
 
-from secure_dbfed.data.layout import table_from_rows
+from secure_dbfed.data.layout import Layout, table_from_rows
 from secure_dbfed.data.spelling import name_key
 from secure_dbfed.data.table import Table
 from secure_dbfed.errors import InputError, listing
@@ -16,7 +15,7 @@ from secure_dbfed.errors import InputError, listing
 _LIKE_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
 
 
-def read_workbook(path: Path, sheet: str | None, columns: Sequence[str]) -> Table:
+def read_workbook(path: Path, sheet: str | None, layout: Layout) -> Table:
     import openpyxl  # slow to import, and few runs need it
 
     try:
@@ -29,7 +28,7 @@ def read_workbook(path: Path, sheet: str | None, columns: Sequence[str]) -> Tabl
         filled = [each for each in book.worksheets if _has_rows(each, rows=1, cells=1)]
         chosen = _choose(path, filled, sheet)
         rows = ((line, list(map(_text, cells))) for line, cells in enumerate(chosen.values, 1))
-        table = table_from_rows(str(path), rows, columns, None)
+        table = table_from_rows(str(path), rows, layout, None)
         if len(filled) > 1 and not sheet:
             table.notes.append(f"{path}: only the sheet {chosen.title!r} was read. See --sheet.")
         return table

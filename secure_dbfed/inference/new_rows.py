@@ -50,6 +50,8 @@ class Reading(NamedTuple):
     sheet: str | None = None
     missing: Sequence[str] = ()
     accept: Sequence[str] = ()  # columns that may be empty, or unlike those of training
+    header_rows: int | None = None
+    footer_rows: int | None = None
 
 
 class Unlabelled(NamedTuple):
@@ -274,8 +276,8 @@ class RowReader:
         images = self.spec.images
         if images and isinstance(data, str | Path) and _names_images(Path(data)):
             return folder_table(Path(data), images.column)
-        options = ReadOptions(reading.encoding, reading.decimal, reading.sheet, self._schema.names)
-        return read_table(data, options)
+        stated = reading.encoding, reading.decimal, reading.sheet, self._schema.names
+        return read_table(data, ReadOptions(*stated, reading.header_rows, reading.footer_rows))
 
 
 def _copied(table: Table, column: str) -> tuple[str, list[str]]:

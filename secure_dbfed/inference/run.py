@@ -44,9 +44,9 @@ class Run:
     """Get one from `train`, `adapt`, `resume` or `load`. `report` is the content of report.json.
 
     Its methods take a file, a data frame or a tensor. A run on images also takes a folder of them.
-    `reading` stands for the options `encoding`, `decimal`, `sheet` and `missing`, and for `accept`:
-    the columns that may be empty or out of range throughout. `client` picks a site's own model in
-    a local run, and its own calibration after `personalize`.
+    `reading` stands for the options `encoding`, `decimal`, `sheet`, `header_rows`, `footer_rows`
+    and `missing`, and for `accept`: the columns that may be empty or out of range throughout.
+    `client` picks a site's own model in a local run, and its own calibration after `personalize`.
     """
 
     _kind: ClassVar[type[Report]] = RunReport

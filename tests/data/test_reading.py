@@ -59,6 +59,9 @@ SAVED = {
     "separator line": "sep=;\n" + GERMAN,
     "trailing separator": CLEAN.replace("\n", ",\n"),
     "trailing separator below the header": HEADER + "\n" + BODY.replace("\n", ",\n"),
+    "closing note": CLEAN + "\nSum of all doses: 182\nFor internal use\n",
+    "a column twice": pd.concat([FRAME, FRAME.dose], axis=1).to_csv(index=False),
+    "headings over the header": "Patient,,Stay,,Result\n" + CLEAN,
     "repeated header": CLEAN.replace(",yes\n", f",yes\n{HEADER}\n", 2),
     **{f"missing {m}": FRAME.to_csv(index=False, na_rep=m) for m in ("?", "NA", "n/a", "N/A")},
 }
@@ -208,7 +211,7 @@ def test_any_separator_gives_back_the_cells(tmp_path_factory, separator, width, 
     csv.writer(text := io.StringIO(), delimiter=separator).writerows([names, *rows])
     path = write(tmp_path_factory.mktemp("cells") / "t.csv", text.getvalue())
     for known in ((), names):
-        table = read(path, columns=known)
+        table = read(path, columns=known, header_rows=1, footer_rows=0)
         assert [texts(table, n) for n in names] == [list(c) for c in zip(*rows, strict=True)]
 
 
