@@ -44,7 +44,7 @@ def require_no_data(name: str, columns: Sequence[Cells], rows: Iterable[Row], op
     for line, cells in rows:
         usual, odd = _likeness(columns, cells, among=0)
         is_whole = len(cells) >= len(columns) or usual > len(columns) / 2
-        if usual and is_whole and not odd and not _is_total(cells):
+        if usual and is_whole and not odd and not _is_total(columns, cells, among=0):
             raise InputError(
                 f"{name}: {option} would leave out {quote([(line, cells)])}, which looks like "
                 "data. Lower that option. If the row is no data, or the files differ in their "
@@ -73,7 +73,7 @@ def _odd_rows(columns: Sequence[Cells], lines: np.ndarray, places: range) -> lis
         # A few of a second header's words may be numbers or answers. One rare value beside an
         # identifier is no sign of anything.
         is_text = odd > 4 * usual and odd >= min(2, sum(map(bool, row[1])))
-        return is_text or (_is_total(row[1]) and odd > 0)
+        return is_text or _is_total(columns, row[1], among=1)
 
     rows = (
         (int(lines[place]), [cells.texts[cells.codes[place]].as_py() for cells in columns])
@@ -96,7 +96,7 @@ def _likeness(columns: Sequence[Cells], row: Sequence[str], among: int) -> tuple
             continue
         if is_number:
             usual += 1
-        elif (cells.codes == pc.index(cells.texts, text).as_py()).sum() > among:
+        elif _count(cells, text) > among:
             # Under a box to tick, a survey's second header has the one answer that there is.
             usual += len(cells.texts) > 2 or not pc.any(pc.equal(cells.texts, "")).as_py()
         else:
@@ -111,5 +111,11 @@ def _has_categories_or_numbers(cells: Cells) -> bool:
     return bool(number_like(sample)[sample.codes].sum() > 0.75 * sample.filled.sum())
 
 
-def _is_total(cells: Sequence[str]) -> bool:
-    return bool(_TOTAL.fullmatch(next(filter(str.strip, cells)).strip()))
+def _is_total(columns: Sequence[Cells], row: Sequence[str], among: int) -> bool:
+    filled = ((cells, text.strip()) for cells, text in zip(columns, row, strict=False))
+    cells, text = next((pair for pair in filled if pair[1]), (columns[0], ""))
+    return bool(_TOTAL.fullmatch(text)) and _count(cells, text) == among
+
+
+def _count(cells: Cells, text: str) -> int:
+    return int((cells.codes == pc.index(cells.texts, text).as_py()).sum())

@@ -94,6 +94,8 @@ def test_rows_in_doubt_can_be_declared_data(tmp_path):
 def test_a_rare_value_at_either_end_is_data(tmp_path):
     rows = "".join(f"case{n},east\n" for n in range(20))
     assert len(read(write(tmp_path / "t.csv", f"id,ward\na,far\n{rows}b,near\n"))) == 22
+    with pytest.raises(InputError, match="--footer-rows 1"):
+        read(write(tmp_path / "t.csv", f"id,ward\n{rows}Total,20\n"))
 
 
 @pytest.mark.parametrize("options", [{}, {"header_rows": 2}, {"footer_rows": 1}])
