@@ -16,6 +16,7 @@ from torch import Tensor
 from secure_dbfed.attacks.reconstruction.attack import Reconstruction
 from secure_dbfed.attacks.reconstruction.scoring import Trial, agree, pairs, similarity
 from secure_dbfed.attacks.reconstruction.spaces import MISSING, Images, Rows, Space, read_cells
+from secure_dbfed.data.calendars import date_of
 from secure_dbfed.data.examples import Examples
 from secure_dbfed.data.schema import POOLED, Column
 from secure_dbfed.fairness.assessment import Vocabulary
@@ -149,13 +150,15 @@ def png(image: Tensor) -> bytes:
 
 
 def _text(column: Column, cell: float) -> str:
-    if column.type != "number":
+    if not column.is_quantity:
         return (_MISSING_TEXT, POOLED, *(column.categories or ()))[int(cell)]
     if cell == MISSING:
         return _MISSING_TEXT
     assert column.min is not None and column.max is not None
     span = column.max - column.min
     above = math.expm1(cell * math.log1p(span)) if column.scale == "log" else cell * span
+    if column.type == "date":
+        return str(date_of(round(column.min + above)))
     # Float32 inputs hold about six digits of the range. Adding zero turns -0 into 0.
     reach = above + 1 if column.scale == "log" else span
     digits = 0 if column.integer else 5 - math.ceil(math.log10(reach))

@@ -63,7 +63,7 @@ def read_cells(space: Rows, inputs: Tensor) -> Tensor:
     """
     cells = [
         _read_number(inputs[:, slots][:, : 2 + (column.knots or 0)])
-        if column.type == "number"
+        if column.is_quantity
         else inputs[:, slots].argmax(1)
         for column, slots in space.columns
     ]
@@ -73,7 +73,7 @@ def read_cells(space: Rows, inputs: Tensor) -> Tensor:
 def write_cells(space: Rows, cells: Tensor) -> Tensor:
     parts = [
         _write_number(column, cell)
-        if column.type == "number"
+        if column.is_quantity
         else functional.one_hot(cell.long(), slots.stop - slots.start).to(cells.dtype)
         for (column, slots), cell in zip(space.columns, cells.T, strict=True)
     ]

@@ -27,7 +27,7 @@ class _Relaxation:
         missing_slot = torch.full((width,), -1)  # for a fine knot, that of its column
         for column, slots in space.columns:
             own = torch.arange(slots.start, slots.stop)
-            if column.type != "number":
+            if not column.is_quantity:
                 choices.append(own)
                 continue
             knots, *fine = own[2:].split(grids(column))

@@ -9,7 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from secure_dbfed.data.appearance import kind_of_text
-from secure_dbfed.data.numbers import each_by_itself
+from secure_dbfed.data.dates import both_orders
+from secure_dbfed.data.numbers import at_limits, each_by_itself, like_ticks
+from secure_dbfed.data.quantities import cell_by_cell
 from secure_dbfed.data.schema import Schema
 from secure_dbfed.data.spelling import value_key
 from secure_dbfed.data.table import Table
@@ -20,9 +22,11 @@ Counts = dict[tuple[str, str], int]  # by column and key
 _POWERS = 2.0 ** np.arange(-40, 65)
 OCTAVES = np.concatenate([-_POWERS[::-1], [0.0], _POWERS])
 ZERO = len(_POWERS)
-TEXTS = ("missing", "word", "code", "date")
+DATES = ("date", "day first", "month first", "either order")
+TEXTS = ("missing", "word", "code", "time", "limit", "ticks", *DATES)
 WHOLE, FRACTION = ([f"{kind} {end:g}" for end in OCTAVES] for kind in ("whole", "fraction"))
 _KEYS = [*WHOLE, *FRACTION, *TEXTS]
+_PLACE = {kind: _KEYS.index(kind) for kind in TEXTS}
 
 
 class Units:
@@ -53,14 +57,7 @@ class Magnitudes(_EachColumn):
     def count(self, tables: Sequence[Table]) -> Counts:
         counts: Counts = {}
         for name in self.names:
-            missing, places = _missing(self.schema, name), []
-            for table in tables:
-                cells, numbers = table[name], each_by_itself(table, name, missing)
-                own, others = _places(numbers), np.flatnonzero(np.isnan(numbers))
-                keys = map(value_key, cells.texts.take(others).to_pylist())
-                kinds = ["missing" if key in missing else kind_of_text(key) for key in keys]
-                own[others] = [2 * len(OCTAVES) + TEXTS.index(kind) for kind in kinds]
-                places.append(own[cells.codes])
+            places = [_kinds(table, self.schema, name)[table[name].codes] for table in tables]
             counts |= _tally(name, _KEYS, np.concatenate(places))
         return counts
 
@@ -84,7 +81,7 @@ class Extremes:
 
 @dataclass(frozen=True)
 class Bins(_EachColumn):
-    """Numbers between given edges. The outer bins take all that lies beyond them."""
+    """Numbers or dates between given edges. The outer bins take all that lies beyond them."""
 
     edges: Mapping[str, np.ndarray]
 
@@ -117,15 +114,32 @@ def _missing(schema: Schema, name: str) -> set[str]:
 
 
 def _numbers(tables: Sequence[Table], schema: Schema, name: str) -> np.ndarray:
-    missing = _missing(schema, name)
-    return np.concatenate([each_by_itself(t, name, missing)[t[name].codes] for t in tables])
+    return np.concatenate([cell_by_cell(table, schema, schema.column(name)) for table in tables])
+
+
+def _kinds(table: Table, schema: Schema, name: str) -> np.ndarray:
+    """Each distinct text's one place among the keys of magnitudes."""
+    cells, missing = table[name], _missing(schema, name)
+    numbers = each_by_itself(table, name, missing)
+    places, others = _places(numbers), np.flatnonzero(np.isnan(numbers))
+    keys = map(value_key, cells.texts.take(others).to_pylist())
+    places[others] = [_PLACE["missing" if key in missing else kind_of_text(key)] for key in keys]
+    places[at_limits(cells, missing) != 0] = _PLACE["limit"]
+    places[like_ticks(table, name) & (places != _PLACE["missing"])] = _PLACE["ticks"]
+    if (is_dated := (places == _PLACE["time"]) | (schema.column(name).type == "date")).any():
+        days, absent = both_orders(table, name, missing)
+        by_day, by_month = ~np.isnan(days)
+        cases = absent, days[0] == days[1], by_day & ~by_month, by_month & ~by_day, by_day
+        dated = np.select(cases, [_PLACE[kind] for kind in ("missing", *DATES)], places)
+        places = np.where(is_dated, dated, places)
+    return places
 
 
 def _places(numbers: np.ndarray) -> np.ndarray:
     """Among the keys of magnitudes."""
     steps = 1 + np.searchsorted(_POWERS[:-1], np.abs(numbers))
     places = ZERO + np.sign(numbers) * steps + len(OCTAVES) * (numbers != np.rint(numbers))
-    return np.where(np.isnan(numbers), _KEYS.index("missing"), places).astype(np.int64)
+    return np.where(np.isnan(numbers), _PLACE["missing"], places).astype(np.int64)
 
 
 def _tally(name: str, keys: Sequence[str], places: np.ndarray) -> Counts:

@@ -2,10 +2,12 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import product
 
 import numpy as np
 
+from secure_dbfed.data.calendars import MONTH_NAMES
 from secure_dbfed.data.roles import MOST_NUMERIC_LEVELS
 from secure_dbfed.data.schema import FEWEST_ROWS
 
@@ -19,9 +21,12 @@ _PERHAPS_IDENTIFIER = re.compile(
 _DATE = re.compile(
     r"\d{4}-\d\d?-\d\d?|\d{1,4}[/.-](\d\d?|[a-z]{3,9})[/.-]\d{2,4}\b|\d\d?:\d\d"
     r"|(\d\d?\.? [a-z]{3,9}\.?|[a-z]{3,9}\.? \d\d?,) \d{4}\b"
+    rf"|\d?\d?({MONTH_NAMES})[ -]?\d{{4}}\b"
 )
 # Such as V57, E11.9, 0DTJ4ZZ and 3008F. Other letters after a number are likelier a unit.
 _CODE = re.compile(r"[a-z]{1,3}-?\d[a-z\d.-]*|(?=.{5})\d+[a-z]+\d[a-z\d]*|\d{4}[ftu]")
+_LIKE_A_MARKER = re.compile(r"9{2,}\d|9\d|-9*\d|-?(7+|8+|9+)(\.9+)?")
+_MOST_FAR_VALUES = 4  # at either end
 _NUMBER_WITH_UNIT = re.compile(r"[+-]?\d+([.,]\d+)? ?[^\d\s]{1,8}")
 
 
@@ -40,8 +45,36 @@ def counts_rows(values: np.ndarray) -> bool:
     return bool(np.diff(values).all() and expected_repeats > 10)
 
 
+def amounts_among(values: np.ndarray) -> tuple[float, float]:
+    """The least and the greatest of sorted values, without a few far-off ones such as 999999."""
+    distinct = np.unique(values)
+    low, high, most = distinct[0], distinct[-1], 0
+    for below, above in product(range(_MOST_FAR_VALUES + 1), repeat=2):
+        rest = distinct[below : max(len(distinct) - above, 0)]
+        if not most < below + above < len(rest):
+            continue
+        gaps = [rest[0] - distinct[below - 1]] * bool(below)
+        gaps += [distinct[-above] - rest[-1]] * bool(above)
+        if min(gaps) <= 5 * (rest[-1] - rest[0]):
+            continue
+        # Small whole numbers get a knot each, so no gap among them does harm.
+        is_far = min(gaps) > MOST_NUMERIC_LEVELS or (rest % 1).any()
+        if is_far and are_far_codes([*distinct[:below], *distinct[len(distinct) - above :]]):
+            low, high, most = rest[0], rest[-1], below + above
+    return float(low), float(high)
+
+
+def are_far_codes(values: Sequence[float]) -> bool:
+    """They will share one input, which would lose the difference between two true amounts."""
+    return len(values) == 1 or all(_LIKE_A_MARKER.fullmatch(as_marker(v)) for v in values)
+
+
+def as_marker(value: float) -> str:
+    return np.format_float_positional(value + 0.0, trim="-")
+
+
 def kind_of_text(key: str) -> str:
-    return "date" if _DATE.match(key) else "code" if _CODE.fullmatch(key) else "word"
+    return "time" if _DATE.match(key) else "code" if _CODE.fullmatch(key) else "word"
 
 
 def are_dates(counts: Counter[str]) -> bool:

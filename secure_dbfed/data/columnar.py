@@ -1,5 +1,7 @@
 """Sources whose columns have types: data frames and Parquet files."""
 
+from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from secure_dbfed.data.spelling import name_key
 from secure_dbfed.data.table import Cells, Table, require_few_columns
 from secure_dbfed.errors import InputError
 
@@ -26,7 +29,11 @@ def read_parquet(path: Path, encoding: str | None) -> Table:
         if not name.startswith("__index_level")
     ]
     names, columns = [name for name, _ in kept], [cells for _, cells in kept]
-    return Table.of(str(path), names, columns, np.arange(len(table)) + 1)
+    # Arrow restores a category of text, but of numbers only pandas' own record tells.
+    recorded = (table.schema.pandas_metadata or {}).get("columns", ())
+    declared = [field.name for field in table.schema if pa.types.is_dictionary(field.type)]
+    declared += [str(c.get("name")) for c in recorded if c.get("pandas_type") == "categorical"]
+    return _declaring(Table.of(str(path), names, columns, np.arange(len(table)) + 1), declared)
 
 
 def read_frame(label: str, frame: Any, encoding: str | None) -> Table:
@@ -40,7 +47,12 @@ def read_frame(label: str, frame: Any, encoding: str | None) -> Table:
         elif not isinstance(series.dtype, np.dtype):  # nullable or sparse
             series = series.astype(object)
         columns.append(cells_of(pa.array(series, from_pandas=True)))
-    return Table.of(label, list(map(text, frame.columns)), columns, np.arange(len(frame)) + 1)
+    table = Table.of(label, list(map(text, frame.columns)), columns, np.arange(len(frame)) + 1)
+    return _declaring(table, (text(n) for n, t in frame.dtypes.items() if t.name == "category"))
+
+
+def _declaring(table: Table, categorical: Iterable[str]) -> Table:
+    return replace(table, categorical=frozenset(map(name_key, categorical)))
 
 
 def cells_of(values: pa.Array | pa.ChunkedArray, encoding: str | None = None) -> Cells:

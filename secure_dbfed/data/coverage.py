@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from secure_dbfed.data.numbers import numbers_or_nan
+from secure_dbfed.data.quantities import quantities_or_nan
 from secure_dbfed.data.scalings import Scaling
 from secure_dbfed.data.schema import Column, Schema
 from secure_dbfed.data.spelling import category_places
@@ -22,13 +22,12 @@ class Covered(NamedTuple):
 def covered(
     table: Table, schema: Schema, column: Column, scaling: Scaling | None = None
 ) -> Covered:
-    missing = schema.missing_keys(column)
-    if column.type != "number":
-        counts = table[column.name].key_counts(missing)
+    if not column.is_quantity:
         listed = category_places(column.categories or ())
+        counts = table[column.name].key_counts(schema.missing_keys(column), listed)
         return Covered(counts.total(), sum(n for key, n in counts.items() if key in listed))
     assert column.min is not None and column.max is not None
-    numbers = numbers_or_nan(table, column.name, missing)
+    numbers = quantities_or_nan(table, schema, column)
     known = filled = ~np.isnan(numbers)
     if scaling in (None, "bounds"):  # the others use no bounds
         known = (column.min <= numbers) & (numbers <= column.max)

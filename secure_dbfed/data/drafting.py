@@ -1,17 +1,28 @@
 """Draft what a schema leaves open from the rows themselves. None of this is covered by ε."""
 
 import math
+import re
 from collections import Counter, defaultdict
 from collections.abc import Container, Sequence
+from datetime import date
 from difflib import get_close_matches
 from typing import Any
 
 import numpy as np
 
 from secure_dbfed.data import appearance
+from secure_dbfed.data.calendars import date_of, days_of
+from secure_dbfed.data.dates import both_orders, read_dates
 from secure_dbfed.data.examples import Notices
 from secure_dbfed.data.faults import Faults
-from secure_dbfed.data.numbers import number_like, read_numbers
+from secure_dbfed.data.numbers import (
+    at_limits,
+    has_padded_codes,
+    like_ticks,
+    number_like,
+    read_numbers,
+    told_apart_by_zeros,
+)
 from secure_dbfed.data.people import REPEATS, most_rows_of_one
 from secure_dbfed.data.roles import MOST_NUMERIC_LEVELS, continuous, most_stray_labels
 from secure_dbfed.data.schema import (
@@ -22,7 +33,7 @@ from secure_dbfed.data.schema import (
     Column,
     Schema,
 )
-from secure_dbfed.data.spelling import sort_key, value_key
+from secure_dbfed.data.spelling import key_among, name_key, sort_key, value_key
 from secure_dbfed.data.table import Table
 from secure_dbfed.data.trimming import commonest, most_categories
 from secure_dbfed.errors import InputError, listing
@@ -32,6 +43,9 @@ _AS_CODES = (
     ' If the column holds codes, give it type = "category" in a schema: `secure-dbfed schema` '
     "drafts one for --schema."
 )
+_CALENDAR = days_of(date.min), days_of(date.max)
+UNREAD_DATES = "times, or dates that cannot be read"
+NO_ORDER = "dates that do not show whether the day comes first, which day_first can state"
 
 
 def complete(schema: Schema, tables: Sequence[Table], notices: Notices, faults: Faults) -> Schema:
@@ -56,6 +70,7 @@ def complete(schema: Schema, tables: Sequence[Table], notices: Notices, faults: 
             f"{listing(draft.column.name for draft in wide)} are kept. The rest share one category."
         )
     _tell_markers(drafts, notices)
+    tell_dates([c for c in drafted if c.type == "date" and c.complete], notices)
     pairs = zip(drafts, drafted, strict=True)
     if constant := [c.name for draft, c in pairs if c.type != "ignore" and draft.is_constant()]:
         notices.private.append(
@@ -71,6 +86,30 @@ def complete(schema: Schema, tables: Sequence[Table], notices: Notices, faults: 
     return schema
 
 
+def tell_dates(columns: Sequence[Column], notices: Notices) -> None:
+    if columns:
+        notices.private.append(
+            f"Dates are inputs: {listing((c.name for c in columns), 30)}. A date after those of "
+            "training counts as the last of them. Leave out with --drop any that only says when a "
+            "row was recorded, or that is known only after the outcome."
+        )
+
+
+def tell_far_codes(name: str, codes: Sequence[str], notices: Notices) -> None:
+    notices.private.append(
+        f"In the column {name!r}, {listing(codes)} lies far from all other values, and is kept "
+        "apart from them as a missing one is. If it is a true amount, state the column's min and "
+        "max in a schema."
+    )
+
+
+def tell_ticks(name: str, notices: Notices) -> None:
+    notices.private.append(
+        f"The column {name!r} seems to list ticked boxes, as in 3,11, so each list is a category. "
+        "If its commas set off decimals, add --decimal ,"
+    )
+
+
 def _tell_markers(drafts: Sequence["_Draft"], notices: Notices) -> None:
     by_marker = defaultdict(list)
     for draft in drafts:
@@ -79,9 +118,9 @@ def _tell_markers(drafts: Sequence["_Draft"], notices: Notices) -> None:
     for first, *others in by_marker.values():
         also = f", as do those of {listing(d.column.name for d in others)}" if others else ""
         notices.private.append(
-            f"{first.first_word()} is {'too large' if first.large_cells else 'not a number'}. Its "
-            f"{first.words.total():,} cells count as missing{also}. --missing says so without this "
-            "warning."
+            f"{first.first_marker()} is {'too large' if first.large_cells else first.fault}. Its "
+            f"{first.words[first.marker or '']:,} cells count as missing{also}. --missing says so "
+            "without this warning."
         )
 
 
@@ -100,7 +139,10 @@ class _Draft:
         self.is_target = column.name == schema.target
         self.missing = schema.missing_keys(column)
         self.marker: str | None = None
+        self.fault = "not a number"  # of the marker
         self.number_cells = self.number_texts = self.large_cells = 0
+        self.limits: Counter[str] = Counter()  # cells such as <0.2, by key
+        self.twins: set[str] = set()  # the keys of codes that only their zeros tell apart
         self.counts: Counter[str] = Counter()  # of a category's values, by key
         self.common: set[str] = set()  # the keys with enough rows to be written down
         self.words: Counter[str] = Counter()  # cells that are neither numbers nor missing, by key
@@ -108,11 +150,20 @@ class _Draft:
             numeric, counts = number_like(cells), cells.counts
             self.number_cells += int(counts[numeric].sum())
             self.number_texts = max(self.number_texts, int(numeric.sum()))
+            is_limit = at_limits(cells, self.missing) != 0
+            self.limits += cells.select(np.flatnonzero(is_limit[cells.codes])).key_counts(set())
             texts, large = cells.texts.filter(~numeric).to_pylist(), cells.too_large[~numeric]
             for text, count, is_large in zip(texts, counts[~numeric].tolist(), large, strict=True):
                 if (key := value_key(text)) not in self.missing:
                     self.words[key] += count
                     self.large_cells += count if is_large else 0
+        # Among a few levels, as in 0, 1, 2 and >2, a common limit is one more level.
+        is_level = self.number_texts <= MOST_NUMERIC_LEVELS and self.limits.total() >= FEWEST_ROWS
+        self.has_levels = is_level and column.type is None and not column.cuts
+        self.has_levels &= column.min is None and column.max is None
+        if not self.has_levels and (self.number_cells or column.cuts or column.type == "number"):
+            self.words -= self.limits
+            self.number_cells += self.limits.total()
 
     def finish(self) -> Column:
         """A column with a tolerated fault stays as open as it was."""
@@ -137,7 +188,7 @@ class _Draft:
     def _decide(self) -> Column:
         column = self.column
         if self.is_role and column.cuts:
-            # "200000+" is a value, and leaving its rows out would bias the classes.
+            # "over 200000" is a value, and leaving its rows out would bias the classes.
             is_value = any(map(str.isdigit, "".join(self.words)))
             return self._with(missing=column.missing if is_value else self._markers())
         if column.type == "category" or column.categories is not None:
@@ -148,6 +199,8 @@ class _Draft:
             return self._ignored("empty")
         if self.is_role:
             return self._role()
+        if column.type == "date":
+            return self._date()
         if column.type == "number" or column.min is not None or column.max is not None:
             return self._number()
         distinct, rows = max((len(t[column.name].texts), len(t)) for t in self.tables)
@@ -155,6 +208,19 @@ class _Draft:
             return self._ignored(REPEATS)
         if appearance.named_as_identifier(column.name, distinct, rows):
             return self._ignored("looks like an identifier")
+        if appearance.are_dates(self.words) and self.words.total() > self.number_cells:
+            return self._date()
+        if self.has_levels or any(name_key(column.name) in t.categorical for t in self.tables):
+            return self._category()
+        if self._lists_ticks():
+            tell_ticks(column.name, self.notices)
+            return self._category()
+        if any(has_padded_codes(table[column.name]) for table in self.tables):
+            self.notices.private.append(
+                f"Numbers in the column {column.name!r} differ only by leading zeros, so they are "
+                'read as codes. If they are amounts, give it type = "number" in a schema.'
+            )
+            return self._category()
         if self._has_codes():
             self.notices.private.append(
                 f"{self.first_word()} looks like a code, so the column's numbers are read as codes "
@@ -173,12 +239,27 @@ class _Draft:
     def first_word(self) -> str:
         return self._first(self.words)
 
+    def first_marker(self) -> str:
+        return self._first([self.marker])
+
     def _first(self, keys: Container[str]) -> str:
         for table in self.tables:
             marked = np.array([key in keys for key in table[self.column.name].value_keys()])
             if marked.any():
                 return table.first(self.column.name, marked)
         raise AssertionError("no cell holds one of the keys")
+
+    def _lists_ticks(self) -> bool:
+        """Decimals would not all rise from left to right, and some would begin with a zero."""
+        lists = 0
+        for table in self.tables:
+            cells, listed = table[self.column.name], like_ticks(table, self.column.name)
+            lists += int(cells.counts[listed].sum())
+            if listed.any():
+                others = map(value_key, cells.texts.filter(~listed).to_pylist())
+                if any(re.search(r"\d[.,]\d", key) for key in others):
+                    return False
+        return lists >= FEWEST_ROWS
 
     def _has_codes(self) -> bool:
         """Whether numbers stand among codes, and are not amounts with a marker such as M99."""
@@ -239,8 +320,11 @@ class _Draft:
         integer = bool((values == np.rint(values)).all())
         if self.column.type is None and integer and appearance.counts_rows(values):
             return self._ignored("looks like an identifier")
-        skipped = max(FEWEST_ROWS - 1, len(values) // 2000)
-        low, high = rounded_outward(values[skipped], values[-1 - skipped], integer)
+        values, codes = self._without_far_codes(values)
+        if codes:
+            tell_far_codes(self.column.name, codes, self.notices)
+            markers, integer = (*markers, *codes), bool((values == np.rint(values)).all())
+        low, high = rounded_outward(*_inner(values)[[0, -1]], integer)
         upper_quartile = values[3 * len(values) // 4]
         skewed = high - low > 50 and upper_quartile - low < (high - low) / 8
         found = {
@@ -251,6 +335,45 @@ class _Draft:
         }
         stated = self.column.model_dump(include=set(found), exclude_unset=True, exclude_none=True)
         return self._with(**found | stated, type="number", missing=markers)
+
+    def _without_far_codes(self, values: np.ndarray) -> tuple[np.ndarray, list[str]]:
+        """A code would squeeze all the amounts into a corner of the range."""
+        inner = _inner(values)
+        low, high = appearance.amounts_among(inner)
+        is_below = (values < low) & (inner[0] < low and self.column.min is None)
+        is_far = is_below | ((values > high) & (inner[-1] > high and self.column.max is None))
+        far, counts = np.unique(values[is_far], return_counts=True)
+        codes = list(map(appearance.as_marker, far[counts >= FEWEST_ROWS]))
+        if not codes or (~is_far).sum() < 2 * FEWEST_ROWS:
+            return values, []
+        return values[~is_far], codes
+
+    def _date(self) -> Column:
+        """Unless the schema asks for dates, a column that is in doubt is left out."""
+        column, unread = self.column, Counter[str]()
+        only = np.zeros(2, bool)  # whether some cell needs the day first, and the month
+        is_ambiguous = False
+        for table in self.tables:
+            cells = table[column.name]
+            days, absent = both_orders(table, column.name, self.missing)
+            fits = ~np.isnan(days)
+            only |= (fits & ~fits[::-1]).any(1)
+            is_ambiguous |= bool((np.abs(days[0] - days[1]) > 0).any())
+            rows = np.flatnonzero((~fits.any(0) & ~absent)[cells.codes])
+            unread += cells.select(rows).key_counts(set())
+        if len(unread) == 1 and unread.total() >= FEWEST_ROWS and not appearance.are_dates(unread):
+            [self.marker], self.fault = unread, "not a date"
+            self.words, unread = unread, Counter()
+        if column.day_first is None and only.sum() == 1:
+            column = column.model_copy(update={"day_first": bool(only[0])})
+        if column.type is None and (unread or (is_ambiguous and column.day_first is None)):
+            return self._ignored(UNREAD_DATES if unread else NO_ORDER)
+        markers = (*column.missing, *filter(None, [self.marker]))
+        missing = self.missing | set(map(value_key, markers))
+        days = np.concatenate([read_dates(table, column, missing) for table in self.tables])
+        if len(days := np.sort(days[np.isfinite(days)])) < 2 * FEWEST_ROWS:
+            return self._ignored("nearly empty")
+        return with_dates(column, *_inner(days)[[0, -1]], missing=markers)
 
     def _numbers(self, missing: set[str]) -> np.ndarray:
         def read(missing: set[str]) -> np.ndarray:
@@ -264,22 +387,21 @@ class _Draft:
     def _counts(self) -> Counter[str]:
         counts: Counter[str] = Counter()
         for table in self.tables:
-            counts.update(table[self.column.name].key_counts(self.missing))
+            counts.update(table[self.column.name].key_counts(self.missing, self.twins))
         return counts
 
     def _category(self, declared: bool = False) -> Column:
         if self.column.categories is not None:
             return self._with(type="category")
         name = self.column.name
+        if not self.is_role:  # a label is the same however it was saved
+            self.twins = {key for table in self.tables for key in told_apart_by_zeros(table[name])}
         counts = self._counts() if self.number_cells else self.words
         common = {key for key, count in counts.items() if count >= FEWEST_ROWS} - {POOLED}
         rare_cells = counts.total() - sum(counts[key] for key in common)
         mostly_rare = rare_cells > counts.total() / 2
-        if not self.is_role and not declared:
-            if appearance.are_dates(counts):
-                return self._ignored("dates or times")
-            if mostly_rare and not appearance.have_common_codes(counts):
-                return self._ignored("looks like an identifier or free text")
+        if mostly_rare and not (self.is_role or declared or appearance.have_common_codes(counts)):
+            return self._ignored("looks like an identifier or free text")
         if self.is_role and len(common) > MOST_CATEGORIES:
             raise InputError(
                 f"The column {name!r} has {len(counts):,} different values, and the limit is "
@@ -322,10 +444,13 @@ class _Draft:
         counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
         for cells in (table[self.column.name] for table in self.tables):
             for text, count in zip(cells.texts.to_pylist(), cells.counts.tolist(), strict=True):
-                if (key := value_key(text)) in keys:
+                if (key := key_among(text, self.twins)) in keys:
                     counts[key][text] += count
+        endings = ("", ".0") if any(k.isdecimal() and counts[k][k] for k in counts) else ()
         return [
-            key if key.isdecimal() and seen[key] else seen.most_common(1)[0][0]
+            key
+            if key.isdecimal() and any(seen[key + ending] for ending in endings)
+            else seen.most_common(1)[0][0]
             for key, seen in counts.items()
         ]
 
@@ -345,6 +470,20 @@ def with_found(column: Column, **found: Any) -> Column:
             f"The schema's bound for {column.name!r} lies beyond the data. "
             "Give both its min and its max."
         ) from error
+
+
+def with_dates(column: Column, first: float, last: float, **found: Any) -> Column:
+    """With rounded bounds around these days, where it has none."""
+    low, high = np.clip(rounded_outward(first, last, integer=True), *_CALENDAR)
+    stated = column.model_dump(include={"min", "max"}, exclude_none=True)
+    bounds = {"min": date_of(low), "max": date_of(high)} | stated
+    return with_found(column, **found, **bounds, type="date")
+
+
+def _inner(values: np.ndarray) -> np.ndarray:
+    """Sorted values without the most extreme, which would single somebody out."""
+    skipped = max(FEWEST_ROWS - 1, len(values) // 2000)
+    return values[skipped : len(values) - skipped]
 
 
 def rounded_outward(low: float, high: float, integer: bool) -> tuple[float, float]:

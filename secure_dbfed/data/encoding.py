@@ -8,16 +8,23 @@ Under a `Scaling`, as `adapt` uses for wide tables of counts or pixels, a number
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from secure_dbfed.data.examples import Inputs, TensorInputs, digest, fits
-from secure_dbfed.data.numbers import read_leniently, read_numbers
+from secure_dbfed.data.quantities import lenient_quantities, read_quantities
 from secure_dbfed.data.scalings import Scaling
-from secure_dbfed.data.schema import MOST_DEFAULT_KNOTS, MOST_INPUTS, SHARED_KNOTS, Column, Schema
+from secure_dbfed.data.schema import (
+    MOST_DEFAULT_KNOTS,
+    MOST_INPUTS,
+    SHARED_KNOTS,
+    Column,
+    Schema,
+    in_a_schema,
+)
 from secure_dbfed.data.spelling import category_places
 from secure_dbfed.data.table import Table
 from secure_dbfed.errors import InputError, listing
@@ -72,7 +79,7 @@ class TableInputs:
 
 
 def width_of(column: Column, scaling: Scaling | None = None) -> int:
-    if scaling and column.type == "number":
+    if scaling and column.is_quantity:
         return 1
     return 2 + (len(column.categories or ()) if column.type == "category" else sum(grids(column)))
 
@@ -86,7 +93,7 @@ def at_resolution(schema: Schema, rows: int, *, fine: bool) -> Schema:
     """Knots for the numbers that have none yet. Finer curves need more rows."""
     schema = with_knots(schema, int(np.clip(np.sqrt(rows) / 6, 3, MOST_DEFAULT_KNOTS)))
     # Sums of money recur at exact amounts, each with its own meaning, which a curve would blur.
-    logarithmic = (c for c in schema.inputs if c.type == "number" and c.scale == "log")
+    logarithmic = (c for c in schema.inputs if c.is_quantity and c.scale == "log")
     amounts = [c for c in logarithmic if (c.max or 0) - (c.min or 0) >= _WIDE_RANGE]
     if not fine or not amounts or any(column.fine_knots for column in schema.inputs):
         return schema
@@ -98,7 +105,7 @@ def at_resolution(schema: Schema, rows: int, *, fine: bool) -> Schema:
 
 def with_knots(schema: Schema, knots: int) -> Schema:
     """Give each number column its knots, within what the table's width allows."""
-    numbers = [c for c in schema.inputs if c.type == "number" and c.knots is None]
+    numbers = [c for c in schema.inputs if c.is_quantity and c.knots is None]
     knots = max(2, min(knots, SHARED_KNOTS // max(1, len(numbers))))
 
     def knots_of(column: Column) -> int:
@@ -153,13 +160,17 @@ class ColumnInputs:
         columns = schema.inputs
         for table in tables:
             require_inputs(table, schema)
-        numbers_of = partial(read_leniently, notes=notes) if lenient else read_numbers
 
         def read(table: Table, column: Column) -> np.ndarray:
-            missing = schema.missing_keys(column)
-            if column.type != "number":
-                return _slots(table, column, missing, notes)
-            return _scaled(table, column, numbers_of(table, column.name, missing), notes, scaling)
+            if not column.is_quantity:
+                return _slots(table, schema, column, notes)
+            if lenient:
+                numbers = lenient_quantities(table, schema, column, notes)
+            else:
+                numbers = read_quantities(table, schema, column)
+            if scaling in (None, "bounds"):  # the others use no bounds
+                notes.extend(_outside(table, schema, column, numbers))
+            return _scaled(column, numbers, scaling)
 
         cells = [np.concatenate([read(table, column) for table in tables]) for column in columns]
         return cls(columns, cells, scaling)
@@ -185,7 +196,7 @@ class ColumnInputs:
 
     def encoded(self) -> TableInputs:
         columns, scaling = self.columns, self.scaling
-        entries = sum(1 + 2 * len(grids(c)) * (c.type == "number" and not scaling) for c in columns)
+        entries = sum(1 + 2 * len(grids(c)) * (c.is_quantity and not scaling) for c in columns)
         slots = np.empty((len(self), entries), np.int16)
         values = np.empty(slots.shape, np.float32)
         entry = width = 0
@@ -195,7 +206,7 @@ class ColumnInputs:
                 entry += 1
             width += width_of(column, scaling)
         if scaling in ("unit-length", "log-unit-length"):
-            numeric = np.array([column.type == "number" for column in columns])
+            numeric = np.array([column.is_quantity for column in columns])
             lengths = np.linalg.norm(values[:, numeric], axis=1, keepdims=True)
             values[:, numeric] /= np.where(lengths > 0, lengths, 1)
         is_small = len(slots) * width <= _MOST_DENSE_CELLS
@@ -228,27 +239,24 @@ def to_unit(column: Column, values: np.ndarray) -> np.ndarray:
     return np.asarray(np.log1p(above) / np.log1p(span) if column.scale == "log" else above / span)
 
 
-def _unit_numbers(
-    table: Table, column: Column, numbers: np.ndarray, notes: list[str]
-) -> np.ndarray:
-    """Each cell from 0 to 1, and NaN if it is missing."""
+def _outside(table: Table, schema: Schema, column: Column, numbers: np.ndarray) -> Iterator[str]:
     assert column.min is not None and column.max is not None
     outside = (numbers < column.min) | (numbers > column.max)
     if outside.mean() > 0.1:  # a few are normal; many suggest another unit
-        notes.append(
+        remedy = f" A private draft's range is rough. To widen it, {in_a_schema('min and max')}"
+        yield (
             f"{table.name}, column {column.name!r}: {outside.sum():,} of {len(table):,} values lie "
-            f"outside {column.min:g} to {column.max:g} and count as the nearest bound."
+            f"outside {column.written_range} and count as the nearest bound."
+            + remedy
+            * bool(schema.private_draft)
         )
-    return to_unit(column, numbers)
 
 
-def _scaled(
-    table: Table, column: Column, numbers: np.ndarray, notes: list[str], scaling: Scaling | None
-) -> np.ndarray:
+def _scaled(column: Column, numbers: np.ndarray, scaling: Scaling | None) -> np.ndarray:
     if scaling is None:
-        return _unit_numbers(table, column, numbers, notes)
+        return to_unit(column, numbers)
     if scaling == "bounds":  # what is missing often depends on the domain
-        return np.asarray(np.nan_to_num(_unit_numbers(table, column, numbers, notes), nan=0.5))
+        return np.asarray(np.nan_to_num(to_unit(column, numbers), nan=0.5))
     values = np.nan_to_num(numbers)
     if scaling != "unit-length":
         values = np.sign(values) * np.log1p(np.abs(values))
@@ -259,7 +267,7 @@ def _entries(
     column: Column, cells: np.ndarray, scaling: Scaling | None
 ) -> Iterator[tuple[np.ndarray | int, np.ndarray | int]]:
     """For each entry of a column: every row's slot within the column, and its value."""
-    if column.type != "number":
+    if not column.is_quantity:
         yield cells, 1
         return
     if scaling:
@@ -285,14 +293,20 @@ def category_slots(column: Column, missing: set[str]) -> dict[str, int]:
     return slot_of
 
 
-def _slots(table: Table, column: Column, missing: set[str], notes: list[str]) -> np.ndarray:
+def _slots(table: Table, schema: Schema, column: Column, notes: list[str]) -> np.ndarray:
     cells = table[column.name]
-    slot_of = category_slots(column, missing)
-    slots = np.array([slot_of.get(key, 1) for key in cells.value_keys()])
+    slot_of = category_slots(column, schema.missing_keys(column))
+    slots = np.array([slot_of.get(key, 1) for key in cells.value_keys(slot_of)])
     unlisted = int(cells.counts[slots == 1].sum())
     if unlisted > (0.1 * len(table) if column.pooled else 0):
+        remedy = (
+            " A private draft lists only values that show through its noise. To keep others apart, "
+            + in_a_schema("the categories")
+        )
         notes.append(
             f"{table.first(column.name, slots == 1)} is not among the schema's categories. "
             f"{unlisted:,} such cell(s) count as one other category."
+            + remedy
+            * bool(schema.private_draft and column.pooled)
         )
     return np.asarray(slots.astype(np.int16)[cells.codes])

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from secure_dbfed.data.examples import Notices
-from secure_dbfed.data.numbers import numbers_or_nan
+from secure_dbfed.data.quantities import quantities_or_nan
 from secure_dbfed.data.roles import ABSENT, read_labels
 from secure_dbfed.data.schema import Column, Schema
 from secure_dbfed.data.spelling import category_places
@@ -50,7 +50,7 @@ def giveaways(tables: Sequence[Table], schema: Schema) -> list[str]:
         values = np.concatenate([_values(table, schema, column) for table in tables])[rows]
         wrong = 0
         for fit, tried in halves, halves[::-1]:
-            bins = _binned(values, fit, labels) if column.type == "number" else values
+            bins = _binned(values, fit, labels) if column.is_quantity else values
             counts = np.zeros((bins.max() + 1, labels.max() + 1))
             np.add.at(counts, (bins[fit], labels[fit]), 1)
             # The commonest class of all breaks a tie, as in a bin without rows.
@@ -64,10 +64,11 @@ def giveaways(tables: Sequence[Table], schema: Schema) -> list[str]:
 def _values(table: Table, schema: Schema, column: Column) -> np.ndarray:
     """A number or NaN. For a category, a code of all that the model can tell apart."""
     missing, cells = schema.missing_keys(column), table[column.name]
-    if column.type == "number":
-        return numbers_or_nan(table, column.name, missing)
+    if column.is_quantity:
+        return quantities_or_nan(table, schema, column)
     places = dict.fromkeys(missing, -2) | category_places(column.categories or ())
-    return np.asarray(np.array([2 + places.get(k, -1) for k in cells.value_keys()])[cells.codes])
+    codes = np.array([2 + places.get(key, -1) for key in cells.value_keys(places)])
+    return np.asarray(codes[cells.codes])
 
 
 def _binned(values: np.ndarray, fit: slice, labels: np.ndarray) -> np.ndarray:

@@ -11,7 +11,7 @@ from hashlib import blake2b
 import numpy as np
 import pyarrow.compute as pc
 
-from secure_dbfed.data.schema import MISSING_MARKERS
+from secure_dbfed.data.schema import EXCEL_ERRORS, MISSING_MARKERS
 from secure_dbfed.data.spelling import name_key, value_key
 from secure_dbfed.data.table import Cells, Table
 
@@ -59,7 +59,8 @@ def row_hashes(
     A column without a name counts only if it is `used`, since it is mostly a row counter.
     """
     total, spelt = np.zeros((2, len(table)), np.uint64)
-    absent, wanted = {"", *map(value_key, (*MISSING_MARKERS, *missing))}, set(map(name_key, used))
+    absent = {"", *map(value_key, (*MISSING_MARKERS, *EXCEL_ERRORS, *missing))}
+    wanted = set(map(name_key, used))
     columns = [key for key in table.columns if key in wanted or key not in table.unnamed]
     for column, salt in zip(columns, text_hashes(columns), strict=True):
         cells = table[column]
@@ -82,7 +83,9 @@ def numbered(keys: np.ndarray, kinds: np.ndarray) -> np.ndarray:
 
 def _keys(cells: Cells) -> list[str]:
     is_key = np.asarray(pc.match_substring_regex(cells.texts, _OWN_KEY)).tolist()
-    texts = zip(cells.texts.to_pylist(), is_key, strict=True)
+    # A workbook or a data frame gives every date a time.
+    plain = pc.replace_substring_regex(cells.texts, r"^(\d{4}-\d\d-\d\d) 00:00:00(\.0+)?$", r"\1")
+    texts = zip(plain.to_pylist(), is_key, strict=True)
     return [text if as_it_is else value_key(text) for text, as_it_is in texts]
 
 

@@ -10,6 +10,11 @@ LARGEST = 1e300  # the span between two such numbers is still finite
 _SPACING = "[ '’\u00a0\u202f]"  # noqa: RUF001  (marks between thousands)
 _DECORATION = r"^([+-]?)\s*[$€£¥]?\s*(.*?)[\s\x{a0}]*[$€£¥%]?$"
 
+# A value at a limit, as a laboratory or a rule against identifying people writes it.
+_BELOW, _ABOVE = r"^(<=?|≤)\s*", r"^(>=?|≥)\s*"
+# SAS's transport format has no zero that pandas reads as one. A spreadsheet may round it.
+TINY_ZERO = r"5\.(39\d*|40?)[eE]-0?79"
+
 
 def _pattern(decimal: str, thousands: str) -> str:
     whole = rf"(\d+|[1-9]\d{{0,2}}(([{thousands}]|{_SPACING})\d{{3}})+)"
@@ -25,6 +30,21 @@ def readings(texts: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     if pc.any(rest).as_py():
         point[np.asarray(rest)], comma[np.asarray(rest)] = _dressed_readings(texts.filter(rest))
     return point, comma
+
+
+def limits(texts: pa.Array) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For texts such as <0.2, > 89 and 90+: -1 or 1 for the side, and the bound's `readings`.
+
+    Any other text has 0 and NaN.
+    """
+    below = np.asarray(pc.match_substring_regex(texts, _BELOW))
+    above = np.asarray(pc.match_substring_regex(texts, rf"{_ABOVE}|^\d.*\+$")) & ~below
+    point, comma = np.full((2, len(texts)), np.nan)
+    if (marked := below | above).any():
+        bare = pc.replace_substring_regex(texts.filter(marked), rf"{_BELOW}|{_ABOVE}|\s*\+$", "")
+        point[marked], comma[marked] = readings(bare)
+    sides = np.where(below, -1, 1) * (np.isfinite(point) | np.isfinite(comma))
+    return sides, point, comma
 
 
 def _dressed_readings(texts: pa.Array) -> tuple[np.ndarray, np.ndarray]:

@@ -1,14 +1,19 @@
 """Cells as numbers, with either decimal mark."""
 
 import re
+from collections import Counter
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow.compute as pc
 
 from secure_dbfed.data.notation import LARGEST
-from secure_dbfed.data.spelling import value_key
+from secure_dbfed.data.schema import FEWEST_ROWS, in_a_schema
+from secure_dbfed.data.spelling import code_key, value_key
 from secure_dbfed.data.table import Cells, Table
 from secure_dbfed.errors import InputError
+
+_PADDED = "0[0-9]{2,}"
 
 
 def number_like(cells: Cells) -> np.ndarray:
@@ -22,19 +27,55 @@ def missing_codes(missing: set[str]) -> list[float]:
     return sorted(float(key) for key in missing if re.fullmatch(r"-?(\d+\.?\d*|\.\d+)", key))
 
 
+def at_limits(cells: Cells, missing: set[str]) -> np.ndarray:
+    """For each distinct text, -1 if it is like <0.2, 1 if it is like > 89, and otherwise 0."""
+    sides = cells.limits[0].copy()
+    places = np.flatnonzero(sides)
+    sides[places] *= np.array([value_key(t) not in missing for t in _texts(cells, places)], bool)
+    return sides
+
+
+def like_ticks(table: Table, column: str) -> np.ndarray:
+    """For each distinct text, whether it may list the boxes that were ticked, as 3,11 does.
+
+    Where commas set off decimals, another separator is the rule.
+    """
+    cells = table[column]
+    listed = np.array(pc.match_substring_regex(cells.texts, r"^[1-9]\d?(,[1-9]\d?)+$"))
+    listed &= table.separator in (",", None) and not table.decimal
+    boxes = (list(map(int, text.split(","))) for text in _texts(cells, np.flatnonzero(listed)))
+    listed[listed.copy()] = [own == sorted(set(own)) for own in boxes]
+    return listed
+
+
+def told_apart_by_zeros(cells: Cells) -> set[str]:
+    """The keys of common codes, such as 038 and 38, that are the same number."""
+    places = np.flatnonzero(number_like(cells) & (cells.counts >= FEWEST_ROWS))
+    codes = {code_key(text): value_key(text) for text in _texts(cells, places)}
+    alike = Counter(codes.values())
+    return {code for code, number in codes.items() if alike[number] > 1}
+
+
+def has_padded_codes(cells: Cells) -> bool:
+    """Whether 038 stands beside 38. An hour or a month is often written both as 01 and as 1."""
+    if not pc.any(pc.match_substring_regex(cells.texts, f"^{_PADDED}$")).as_py():
+        return False
+    return any(re.fullmatch(_PADDED, code) for code in told_apart_by_zeros(cells))
+
+
 def read_numbers(table: Table, column: str, missing: set[str], advice: str = "") -> np.ndarray:
     """One float for each row, NaN where it is missing. Other text is refused with `advice`."""
     cells = table[column]
-    point, comma = cells.readings
+    point, comma = _with_bounds(cells, missing)
     by_point, by_comma = np.isfinite(point), np.isfinite(comma)
     only_point, only_comma = by_point & ~by_comma, by_comma & ~by_point
     ambiguous = by_point & by_comma & (point != comma)
     values = np.where(only_comma, comma, point)
 
-    codes = missing_codes(missing)
-    absent = np.isin(values, codes) & ~ambiguous
+    codes, is_exact = missing_codes(missing), cells.limits[0] == 0  # >99 is not the marker 99
+    absent = np.isin(values, codes) & is_exact & ~ambiguous
     if len(doubtful := np.flatnonzero(~np.isfinite(values))):
-        absent[doubtful] = [value_key(t) in missing for t in cells.texts.take(doubtful).to_pylist()]
+        absent[doubtful] = [value_key(text) in missing for text in _texts(cells, doubtful)]
     if (unreadable := ~np.isfinite(values) & ~absent).any():
         large, fault = unreadable & cells.too_large, "is not a number"
         if large.any():
@@ -53,7 +94,7 @@ def read_numbers(table: Table, column: str, missing: set[str], advice: str = "")
         own = {mark for mark, seen in ((".", only_point), (",", only_comma)) if seen.any()}
         if _decimal_mark(table, column, ambiguous, own) == ",":
             values = np.where(ambiguous, comma, values)
-    values = np.where(absent | np.isin(values, codes), np.nan, values)
+    values = np.where(absent | (np.isin(values, codes) & is_exact), np.nan, values)
     _require_one_scale(table, column, values)
     return np.asarray(values[cells.codes])
 
@@ -64,23 +105,33 @@ def each_by_itself(table: Table, column: str, missing: set[str]) -> np.ndarray:
     So the file's format settles what 1.234 and 1,234 mean: --decimal, or else its separator.
     """
     cells = table[column]
-    point, comma = cells.readings
+    point, comma = _with_bounds(cells, missing)
     by_comma = ~np.isfinite(point)
     if table.decimal == "," and not cells.typed:
         by_comma |= np.isfinite(comma)
     elif not table.decimal and table.separator == ";":
         by_comma |= np.isfinite(comma) & np.asarray(pc.match_substring(cells.texts, ","))
     values = np.where(by_comma, comma, point)
-    return np.where(np.isfinite(values) & ~np.isin(values, missing_codes(missing)), values, np.nan)
+    is_marker = np.isin(values, missing_codes(missing)) & (cells.limits[0] == 0)
+    return np.where(np.isfinite(values) & ~is_marker, values, np.nan)
 
 
 def read_leniently(table: Table, column: str, missing: set[str], notes: list[str]) -> np.ndarray:
     """One float for each row. What `read_numbers` would refuse is only told of in `notes`."""
     values = each_by_itself(table, column, missing)[table[column].codes]
+    remedy = "If it holds codes, " + in_a_schema('type = "category"')
+    if has_padded_codes(table[column]):
+        notes.append(
+            f"{table.name}, column {column!r}: numbers that differ only by leading zeros are read "
+            f"as one amount. {remedy}"
+        )
     try:
         strict = read_numbers(table, column, missing)
     except InputError as fault:
-        notes.append(f"{fault} For now each cell is read by itself, and text counts as missing.")
+        notes.append(
+            f"{fault} In this run each cell is read by itself, and text counts as missing, but "
+            f"predict refuses such cells. The private draft may have misjudged the column. {remedy}"
+        )
         return np.asarray(values)
     if not np.array_equal(strict, values, equal_nan=True):
         raise InputError(
@@ -91,12 +142,33 @@ def read_leniently(table: Table, column: str, missing: set[str], notes: list[str
     return np.asarray(values)
 
 
-def numbers_or_nan(table: Table, column: str, missing: set[str]) -> np.ndarray:
-    """One float for each row, for a check that leaves any refusal to the encoding."""
-    try:
-        return read_numbers(table, column, missing)
-    except InputError:
-        return np.asarray(each_by_itself(table, column, missing)[table[column].codes])
+def bins_of(
+    table: Table, column: str, missing: set[str], numbers: np.ndarray, cuts: Sequence[float]
+) -> np.ndarray:
+    """Each row's bin. A value beyond a limit belongs to an outer one, or the cuts are refused."""
+    cells = table[column]
+    sides, is_strict = at_limits(cells, missing), pc.match_substring_regex(cells.texts, "^>[^=]")
+    numbers = np.where(np.asarray(is_strict)[cells.codes], np.nextafter(numbers, np.inf), numbers)
+    bins, side = np.searchsorted(cuts, numbers), sides[cells.codes]
+    if (astride := ((side < 0) & (bins > 0)) | ((side > 0) & (bins < len(cuts)))).any():
+        marked = np.isin(np.arange(len(sides)), cells.codes[astride])
+        raise InputError(
+            f"{table.first(column, marked)} may lie on either side of a cut. Choose --bins that "
+            "put all such values into the first or the last bin, or leave their rows out with "
+            "--missing."
+        )
+    return bins
+
+
+def _with_bounds(cells: Cells, missing: set[str]) -> tuple[np.ndarray, np.ndarray]:
+    """The readings, in which a value at a limit counts as its bound."""
+    is_limit = at_limits(cells, missing) != 0
+    point, comma = np.where(is_limit, cells.limits[1:], cells.readings)
+    return point, comma
+
+
+def _texts(cells: Cells, places: np.ndarray) -> list[str]:
+    return list(cells.texts.take(places).to_pylist())
 
 
 def _require_one_scale(table: Table, column: str, values: np.ndarray) -> None:

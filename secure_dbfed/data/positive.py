@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from secure_dbfed.data.spelling import value_key
+from secure_dbfed.data.spelling import category_places, key_among, value_key
 from secure_dbfed.errors import InputError, suggestion
 from secure_dbfed.parts import OTHER
 
@@ -30,12 +30,12 @@ def evident_positive(classes: Sequence[str]) -> int | None:
 def stated_or_evident(classes: Sequence[str], wanted: str | None) -> int | None:
     if wanted is None:
         return evident_positive(classes)
-    keys = [value_key(name) for name in classes]
-    if value_key(wanted) not in keys:
+    places = category_places(classes)
+    if (key := key_among(wanted, places)) not in places:
         raise InputError(
             f"The positive label {wanted!r} is no class. {suggestion(wanted, classes)}"
         )
-    return keys.index(value_key(wanted))
+    return places[key]
 
 
 def positive_class(classes: Sequence[str], wanted: str | None) -> int:

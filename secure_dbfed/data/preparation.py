@@ -105,7 +105,7 @@ def settle_schema(
     else:
         given = _with_named_columns(given, written, choices, notices)
         _compare_order(tables, given, notices)
-    schema = _apply(given, choices)
+    schema = _with_declared_types(_apply(given, choices), tables, private=private)
     used = [column for column in schema.columns if column.type != "ignore"]
     with faults.checking():
         require_columns(tables, [column.name for column in used], schema.roles)
@@ -142,7 +142,7 @@ def compare_files(
         with faults.checking():
             if column.type == "number":
                 compare_numbers(holders, finished, column, notices)
-            elif not stated.complete:
+            elif column.type != "date" and not stated.complete:
                 compare_categories(holders, finished, column, notices)
 
 
@@ -234,6 +234,15 @@ def _with_named_columns(
             f"Columns not in the schema are left out: {listing(extra.values())}."
         )
     return schema.model_copy(update={"columns": (*schema.columns, *added)})
+
+
+def _with_declared_types(schema: Schema, tables: Sequence[Table], *, private: bool) -> Schema:
+    """As the files' format states them. An exact draft first looks for identifiers."""
+    kinds = {key: "category" for table in tables if private for key in table.categorical}
+    kinds |= {key: "date" for table in tables for key in table.calendars}
+    untyped = (c for c in schema.inputs if (c.type, c.min, c.max, c.categories) == (None,) * 4)
+    typed = ((c, kinds.get(name_key(c.name))) for c in untyped if not schema.public)
+    return schema.replacing(*(c.model_copy(update={"type": kind}) for c, kind in typed if kind))
 
 
 def _compare_order(tables: Sequence[Table], schema: Schema, notices: Notices) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from secure_dbfed.data.numbers import read_leniently, read_numbers
+from secure_dbfed.data.numbers import bins_of, read_leniently, read_numbers
 from secure_dbfed.data.positive import positive_class, stated_or_evident
 from secure_dbfed.data.schema import FEWEST_ROWS, MOST_CLASSES, MOST_GROUPS, POOLED, Column, Schema
 from secure_dbfed.data.spelling import category_places, sort_key, value_key
@@ -178,7 +178,7 @@ def common_but_pooled(table: Table, schema: Schema) -> list[str]:
 
 def _unlisted(table: Table, schema: Schema, column: Column) -> Counter[str]:
     listed = set(category_places(column.categories or ()))
-    return table[column.name].key_counts(schema.missing_keys(column) | listed)
+    return table[column.name].key_counts(schema.missing_keys(column) | listed, listed)
 
 
 def _codes(table: Table, schema: Schema, name: str) -> np.ndarray:
@@ -189,12 +189,13 @@ def _codes(table: Table, schema: Schema, name: str) -> np.ndarray:
             numbers = read_leniently(table, name, missing, notes=[])
         else:
             numbers = read_numbers(table, name, missing)
-        return np.where(np.isnan(numbers), ABSENT, np.searchsorted(column.cuts, numbers))
+        bins = bins_of(table, name, missing, numbers, column.cuts)
+        return np.where(np.isnan(numbers), ABSENT, bins)
     names, cells = levels(column), table[name]
     code_of = category_places(names) | dict.fromkeys(missing, ABSENT)
     # A private draft cannot know a rare class, so its rows are left out.
     unlisted = len(names) - 1 if column.pooled else ABSENT if schema.private_draft else len(names)
-    codes = np.array([code_of.get(key, unlisted) for key in cells.value_keys()], np.int64)
+    codes = np.array([code_of.get(key, unlisted) for key in cells.value_keys(code_of)], np.int64)
     if name == schema.target and schema.is_from_exact_rows:  # its draft left rare labels out too
         rare = {key for key, n in _unlisted(table, schema, column).items() if n < FEWEST_ROWS}
         is_rare = np.array([key in rare for key in cells.value_keys()]) & (codes == len(names))

@@ -2,14 +2,16 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from datetime import date, datetime
 from itertools import pairwise
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import tomli_w
-from pydantic import BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, field_serializer, model_validator
 
-from secure_dbfed.data.spelling import name_key, value_key
+from secure_dbfed.data.calendars import date_of, days_of
+from secure_dbfed.data.spelling import code_key, name_key, value_key
 from secure_dbfed.errors import InputError, listing, suggestion
 from secure_dbfed.parts import OTHER
 from secure_dbfed.storage import Document, read_document
@@ -26,6 +28,8 @@ FEWEST_ROWS = 5
 
 POOLED = OTHER
 MISSING_MARKERS = ("?", "NA", "n/a", "#N/A", "NaN", "null")
+# Missing whatever the markers are, as an empty cell is.
+EXCEL_ERRORS = ("#DIV/0!", "#N/A", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!", "#SPILL!")
 
 _HEADER = """\
 # A secure-dbfed schema. While `public` is false, it counts as read from private rows and lies
@@ -54,9 +58,10 @@ class Column(Document):
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
     name: str = Field(min_length=1)
-    type: Literal["number", "category", "ignore"] | None = None
-    min: float | None = None
+    type: Literal["number", "date", "category", "ignore"] | None = None
+    min: float | None = None  # that of a date is written as a date, and held as days since 1970
     max: float | None = None
+    day_first: bool | None = None  # whether 01/02/2024 is in February
     scale: Literal["linear", "log"] = "linear"
     integer: bool = False
     knots: int | None = Field(default=None, ge=2, le=256)
@@ -71,6 +76,28 @@ class Column(Document):
     known: float | None = Field(default=None, ge=0, le=1)
     reason: str | None = None  # why it is ignored
 
+    @model_validator(mode="before")
+    @classmethod
+    def _dates_as_days(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        bounds = {end: given[end] for end in ("min", "max") if given.get(end) is not None}
+        is_dated = any(isinstance(bound, date) for bound in bounds.values())
+        if given.get("type") is None and (is_dated or given.get("day_first") is not None):
+            given = given | {"type": "date"}
+        if given.get("type") != "date" and not (is_dated and given["type"] == "ignore"):
+            return given
+        try:
+            dates = {end: datetime.fromisoformat(str(bound)) for end, bound in bounds.items()}
+        except ValueError as error:
+            fault = "its min and max must be dates, such as 2024-01-31"
+            raise ValueError(f"column {given.get('name')!r}: {fault}.") from error
+        return given | {end: days_of(bound) for end, bound in dates.items()}
+
+    @field_serializer("min", "max")
+    def _days_as_dates(self, bound: float | None) -> Any:
+        return date_of(bound) if self.type == "date" and bound is not None else bound
+
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
         fault = None
@@ -81,21 +108,34 @@ class Column(Document):
             fault = "its cuts must rise"
         elif self.type == "number" and categories and not self.cuts:
             fault = 'a number has no categories; give it type = "category"'
+        elif self.type == "date" and (categories or self.cuts):
+            fault = "a date has neither categories nor cuts"
         elif "" in map(value_key, categories):
             fault = "an empty cell is always missing, so it cannot be a category"
         elif self.pooled and POOLED in map(value_key, categories):
             fault = f"it is pooled, which already adds the category {POOLED!r}"
         elif len(categories) > MOST_CATEGORIES:
             fault = f"it has more than the limit of {MOST_CATEGORIES:,} categories"
-        elif twice := [key for key, n in Counter(map(value_key, categories)).items() if n > 1]:
+        elif twice := [key for key, n in Counter(map(code_key, categories)).items() if n > 1]:
             fault = f"it lists {listing(twice)} twice (letter case does not count)"
         if fault:
             raise ValueError(f"column {self.name!r}: {fault}.")
         return self
 
     @property
+    def is_quantity(self) -> bool:
+        """Once it is read, a date is a number like any other."""
+        return self.type in ("number", "date")
+
+    @property
+    def written_range(self) -> str:
+        assert self.min is not None and self.max is not None
+        ends = self.min, self.max
+        return " to ".join(str(date_of(end)) if self.type == "date" else f"{end:g}" for end in ends)
+
+    @property
     def complete(self) -> bool:
-        if self.type == "number":
+        if self.is_quantity:
             return self.min is not None and self.max is not None
         return self.type == "ignore" or (self.type == "category" and self.categories is not None)
 
@@ -140,9 +180,9 @@ class Schema(Document):
 
     def to_toml(self) -> str:
         head = self.model_dump(exclude_none=True, exclude={"columns"})
-        columns = (tomli_w.dumps(c.model_dump(exclude_defaults=True)) for c in self.columns)
+        stated = (c.model_dump(exclude_defaults=True, exclude_none=True) for c in self.columns)
         header = _PRIVATE_HEADER if self.private_draft else _HEADER
-        return header + "\n[[columns]]\n".join([tomli_w.dumps(head), *columns])
+        return header + "\n[[columns]]\n".join(map(tomli_w.dumps, [head, *stated]))
 
     @property
     def names(self) -> list[str]:
@@ -206,8 +246,13 @@ class Schema(Document):
 
     def missing_keys(self, column: Column) -> set[str]:
         """A listed category is never missing: `NA` may be North America."""
-        markers = set(map(value_key, (*self.missing, *column.missing)))
+        markers = set(map(value_key, (*self.missing, *column.missing, *EXCEL_ERRORS)))
         return markers - set(map(value_key, column.categories or ())) | {""}
+
+
+def in_a_schema(what: str) -> str:
+    """How to overrule a private draft, whose own file would be charged again if it were edited."""
+    return f"train with a --schema that names every column, and states {what} for this one."
 
 
 def require_shareable(schema: Schema) -> None:

@@ -2,7 +2,8 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Collection, Sequence
 from functools import lru_cache
 
 from secure_dbfed.migrations.schemas import category_text
@@ -26,10 +27,27 @@ def value_key(value: str) -> str:
     return text
 
 
+def code_key(value: str) -> str:
+    """With the zeros that tell two codes apart: `038` is not `38`, nor `250.10` `250.1`."""
+    number = NUMBER.fullmatch(folded(value).strip().removesuffix("."))
+    if number and number[2]:
+        return number[0].replace(",", ".")
+    return number[1] if number and re.fullmatch("0[0-9]+", number[1]) else value_key(value)
+
+
+def key_among(value: str, listed: Collection[str]) -> str:
+    """Zeros count only where two codes differ by nothing else. Elsewhere `01` is `1`."""
+    return code if listed and (code := code_key(value)) in listed else value_key(value)
+
+
 def category_places(categories: Sequence[str]) -> dict[str, int]:
-    """The place of each category, by the key of any cell that means it."""
-    spellings = enumerate(map(category_text, categories)), enumerate(categories)
-    return {value_key(name): place for names in spellings for place, name in names}
+    """The place of each category, by `key_among` these of any cell that means it."""
+    alike = Counter(map(value_key, categories))
+    return {
+        code_key(name) if alike[value_key(name)] > 1 else value_key(name): place
+        for names in (map(category_text, categories), categories)
+        for place, name in enumerate(names)
+    }
 
 
 def sort_key(value: str) -> list[tuple[int, float, str]]:

@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from secure_dbfed.data.calendars import Calendar
 from secure_dbfed.data.columnar import cells_of
+from secure_dbfed.data.spelling import name_key
 from secure_dbfed.data.table import Cells, Table, require_few_columns
 from secure_dbfed.errors import InputError, listing
 
@@ -28,10 +30,28 @@ Labels = Mapping[Any, str]  # by stored value
 
 _TRANSPORT_RECORD = 80
 # SAS's own formats only say how to print a value. Any other is taken to be a set of labels.
-_SAS_OWN = re.compile(
-    r"\$?(BEST|CHAR|COMMAX?|DOLLARX?|PERCENT|[DEFZ]|DATE(TIME)?|TIME|TOD|HHMM|YEAR|MONYY"
-    r"|(DDMMYY|MMDDYY|YYMMDD)[A-Z]?|[BE]8601[A-Z]+|IS8601[A-Z]+)?"
+_SAS_DAYS = (
+    r"DATE|YEAR|MONYY|YYMON|(DDMMYY|MMDDYY|YYMMDD|YYMM|MMYY|YYQR?)[BCDNPS]?|(WEEK|WORD)DAT[EX]"
+    r"|JULIAN|NLDATE[A-Z]*|EURDF(DD|DE|MY)|(B|E|IS)8601DA"
 )
+_SAS_SECONDS = r"DATETIME|DT(MONYY|YEAR|YYQC|WKDATX)|NLDATM[A-Z]*|(B|E|IS)8601D[NTXZ]"
+_SAS_OWN = re.compile(
+    r"\$?(BEST|CHAR|COMMAX?|DOLLARX?|PERCENT|[DEFZ]|TIME|TOD|HHMM|(B|E|IS)8601[A-Z]+"
+    rf"|{_SAS_DAYS}|{_SAS_SECONDS})?"
+)
+# By a column's format. pyreadstat converts only the commonest, and leaves the others as numbers.
+_SECOND, _SINCE = 1 / 86_400, "1960-01-01"
+_CALENDARS = {
+    r"%-?t?d.*": Calendar(_SINCE, days=1),
+    r"%-?t[cC](?![Hh]).*": Calendar(_SINCE, days=_SECOND / 1000),
+    r"%-?tw.*": Calendar(_SINCE, days=365.25 / 52),
+    r"%-?tm.*": Calendar(_SINCE, months=1),
+    r"%-?tq.*": Calendar(_SINCE, months=3),
+    r"%-?th.*": Calendar(_SINCE, months=6),
+    rf"(?i:{_SAS_DAYS})[\d.]*": Calendar(_SINCE, days=1),
+    rf"(?i:{_SAS_SECONDS})[\d.]*": Calendar(_SINCE, days=_SECOND),
+    r"(MOYR|QYR|WKYR)\d*": Calendar("1582-10-14", days=_SECOND),  # SPSS
+}
 
 
 def read_statistical(path: Path, encoding: str | None) -> Table:
@@ -67,7 +87,18 @@ def read_statistical(path: Path, encoding: str | None) -> Table:
             "amount, remove it from the file."
         )
     rows = max(map(len, data.values()), default=0)
-    return replace(Table.of(str(path), list(data), columns, np.arange(rows) + 1), notes=notes)
+    table = Table.of(str(path), list(data), columns, np.arange(rows) + 1)
+    return replace(table, notes=notes, calendars=_calendars(described.original_variable_types))
+
+
+def _calendars(formats: Mapping[str, str | None]) -> dict[str, Calendar]:
+    """The cells stay numbers, as a model that took them for amounts expects."""
+    return {
+        name_key(name): calendar
+        for name, written in formats.items()
+        for pattern, calendar in _CALENDARS.items()
+        if re.fullmatch(pattern, written or "")
+    }
 
 
 def _is_cut_short(path: Path, reader: str) -> bool:

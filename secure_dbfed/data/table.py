@@ -1,7 +1,7 @@
 """A table as text, whatever file it came from, so that every format means the same."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import PurePath
@@ -10,9 +10,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from secure_dbfed.data.notation import readings
+from secure_dbfed.data.calendars import Calendar, date_readings
+from secure_dbfed.data.notation import TINY_ZERO, limits, readings
 from secure_dbfed.data.schema import MOST_COLUMNS
-from secure_dbfed.data.spelling import name_key, value_key
+from secure_dbfed.data.spelling import key_among, name_key
 from secure_dbfed.errors import InputError, listing, suggestion
 
 
@@ -28,6 +29,9 @@ class Cells:
     def of(cls, texts: pa.Array | pa.ChunkedArray, *, typed: bool = False) -> "Cells":
         trimmed = pc.utf8_trim_whitespace(pc.fill_null(texts, ""))
         distinct = pc.unique(trimmed)
+        if pc.any(pc.match_substring_regex(distinct, f"^{TINY_ZERO}$")).as_py():
+            trimmed = pc.replace_substring_regex(trimmed, f"^{TINY_ZERO}$", "0")
+            distinct = pc.unique(trimmed)
         return cls(distinct, np.asarray(pc.index_in(trimmed, distinct)), typed)
 
     @classmethod
@@ -51,18 +55,29 @@ class Cells:
         """
         return readings(self.texts)
 
+    @cached_property
+    def limits(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For a text such as <0.2, its side and its bound with either mark. Others have 0."""
+        return limits(self.texts)
+
+    @cached_property
+    def date_readings(self) -> np.ndarray:
+        """Each text's day if the day comes first, and below that if the month does, or NaN."""
+        return np.array(list(map(date_readings, self.texts.to_pylist()))).reshape(-1, 2).T
+
     @property
     def too_large(self) -> np.ndarray:
         point, comma = self.readings
         return np.asarray(np.isinf(np.fmin(point, comma)))
 
-    def value_keys(self) -> list[str]:
-        return [value_key(text) for text in self.texts.to_pylist()]
+    def value_keys(self, listed: Collection[str] = ()) -> list[str]:
+        """`listed` has the keys of categories, which may tell 038 from 38."""
+        return [key_among(text, listed) for text in self.texts.to_pylist()]
 
-    def key_counts(self, missing: set[str]) -> Counter[str]:
+    def key_counts(self, missing: set[str], listed: Collection[str] = ()) -> Counter[str]:
         """How many rows hold each value, however it is spelled."""
         counts: Counter[str] = Counter()
-        for key, count in zip(self.value_keys(), self.counts.tolist(), strict=True):
+        for key, count in zip(self.value_keys(listed), self.counts.tolist(), strict=True):
             if key not in missing:
                 counts[key] += count
         return counts
@@ -88,6 +103,9 @@ class Table:
     guessed_header: bool = False  # the rows below it chose it over a row of several cells above
     blank_lines: tuple[int, ...] = ()  # of records without any value, which are not among the rows
     unnamed: frozenset[str] = frozenset()  # the keys of columns whose header is blank
+    # What the format declares, by key. Like the names, it counts as public.
+    categorical: frozenset[str] = frozenset()
+    calendars: Mapping[str, Calendar] = field(default_factory=dict)  # for dates kept as numbers
 
     @classmethod
     def of(

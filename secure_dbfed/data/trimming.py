@@ -20,7 +20,7 @@ def commonest(keys: Collection[str], counts: Counter[str], most: int) -> set[str
 
 def most_categories(schema: Schema, drafted: Collection[str]) -> int:
     """How many categories each of the `drafted` columns may keep, within the limit on inputs."""
-    numbers = [column for column in schema.inputs if column.type == "number"]
+    numbers = [column for column in schema.inputs if column.is_quantity]
     sizes = {c.name: len(c.categories or ()) for c in schema.inputs if c.type == "category"}
 
     def width(most: int) -> int:

@@ -12,9 +12,9 @@ from secure_dbfed.config.reading import column_choices, read_options
 from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.core.release import with_extras
 from secure_dbfed.data.examples import Notices
-from secure_dbfed.data.numbers import read_numbers
 from secure_dbfed.data.people import read_people, require_people_named
 from secure_dbfed.data.preparation import settle_schema
+from secure_dbfed.data.quantities import read_quantities
 from secure_dbfed.data.reading import read_table
 from secure_dbfed.data.roles import read_groups, read_roles
 from secure_dbfed.data.schema import Schema, require_shareable
@@ -190,8 +190,8 @@ def _check_cells(
         require_people_named(tables, schema)
     for table in tables:
         (read_roles if schema.target else read_groups)(table, schema)
-        for column in (c for c in schema.inputs if c.type == "number" and not schema.private_draft):
-            read_numbers(table, column.name, schema.missing_keys(column))
+        for column in (c for c in schema.inputs if c.is_quantity and not schema.private_draft):
+            read_quantities(table, schema, column)
     for note in notices.private:
         _log.warning("%s", note)
     return read_people(tables, schema)

@@ -7,12 +7,14 @@ import numpy as np
 from onnx import TensorProto, helper
 
 from secure_dbfed.data import roles
+from secure_dbfed.data.dates import missing_days
 from secure_dbfed.data.encoding import category_slots, grids
+from secure_dbfed.data.notation import TINY_ZERO
 from secure_dbfed.data.numbers import missing_codes
 from secure_dbfed.data.schema import Column, Schema
-from secure_dbfed.data.spelling import category_places, value_key
+from secure_dbfed.data.spelling import category_places, key_among
 from secure_dbfed.export.nodes import Nodes
-from secure_dbfed.export.spellings import is_number, literal, pattern_of, thousands
+from secure_dbfed.export.spellings import has_own_zeros, is_number, literal, pattern_of, thousands
 
 _NO_GROUP = -(2**40)
 _PYTHON_MISSING = "nan|None|<NA>"  # onnxruntime turns each object of an array into its str()
@@ -22,7 +24,9 @@ _MOST_ROUNDING, _MOST_BETWEEN_WHOLE_NUMBERS = 2e-5, 1e-4
 
 
 def cells_of(front: Nodes, schema: Schema, column: Column) -> str:
-    """A number or NaN, or a category's slot."""
+    """A number, a day or NaN, or a category's slot."""
+    if column.type == "date":
+        return _days(front, schema, column)
     if column.type == "number":
         return _numbers(front, schema, column)
     slots = category_slots(column, schema.missing_keys(column))
@@ -63,6 +67,16 @@ def _numbers(front: Nodes, schema: Schema, column: Column) -> str:
     return values
 
 
+def _days(front: Nodes, schema: Schema, column: Column) -> str:
+    given = front.input(column.name, TensorProto.DOUBLE)
+    day = front.add("Unsqueeze", front.add("Floor", given), [1])
+    is_none = front.add("Equal", day, missing_days(schema.missing_keys(column)))
+    count = front.add(
+        "ReduceSum", front.add("Cast", is_none, to=TensorProto.INT64), [1], keepdims=0
+    )
+    return front.add("Where", front.add("Greater", count, 0), np.nan, given)
+
+
 def _fits_float32(column: Column, codes: list[float]) -> bool:
     """Most programs feed float32, so only a column that it would blur asks for more."""
     if column.cuts or any(abs(code) >= _EXACT_IN_FLOAT32 for code in codes):
@@ -79,15 +93,17 @@ def _fits_float32(column: Column, codes: list[float]) -> bool:
 
 def _looked_up(front: Nodes, column: Column, by_key: Mapping[str, int], otherwise: int) -> str:
     """Each distinct text gets the value of the first pattern that it matches."""
-    written = {value_key(name): f"|{literal(name)}" for name in column.categories or ()}
+    written = {key_among(name, by_key): f"|{literal(name)}" for name in column.categories or ()}
     words, numbers = ([k for k in sorted(by_key) if is_number(k) == kind] for kind in (False, True))
+    numbers.sort(key=lambda key: not has_own_zeros(key))  # 038 before 38, which also matches it
 
     def choices(keys: list[str]) -> list[tuple[str, int]]:
         return [(pattern_of(key) + written.get(key, ""), by_key[key]) for key in keys]
 
     others = [(_PYTHON_MISSING, by_key[""]), *[(thousands(), otherwise)] * bool(numbers)]
+    zero = [(rf"\s*{TINY_ZERO}\s*", by_key["0"])] if "0" in by_key else []
     patterns, values = zip(
-        *choices(words), *others, *choices(numbers), ("(?s).*", otherwise), strict=True
+        *zero, *choices(words), *others, *choices(numbers), ("(?s).*", otherwise), strict=True
     )
     texts, places = front.distinct(front.input(column.name, TensorProto.STRING))
     texts = front.add("Unsqueeze", texts, [1])

@@ -12,7 +12,7 @@ import torch
 from onnx import TensorProto, compose, helper
 from torch import nn
 
-from secure_dbfed.data.schema import Schema
+from secure_dbfed.data.schema import EXCEL_ERRORS, Schema
 from secure_dbfed.errors import InputError, listing
 from secure_dbfed.export.columns import cells_of, groups_of
 from secure_dbfed.export.nodes import OWN, Nodes
@@ -57,8 +57,10 @@ def onnx_model(
     names = {"classes": list(spec.classes), "groups": list(spec.groups), "format_version": 1}
     if schema:  # text cannot be fed as a number, so whoever reads a file needs these
         taken = {one.name for one in front.inputs}
-        numbers = (c for c in schema.columns if c.name in taken and c.type == "number")
-        names["missing"] = {c.name: ["", *schema.missing, *c.missing] for c in numbers}
+        numbers = [c for c in schema.columns if c.name in taken and c.is_quantity]
+        markers = list(dict.fromkeys(["", *schema.missing, *EXCEL_ERRORS]))
+        names["missing"] = {c.name: [*markers, *c.missing] for c in numbers}
+        names["dates"] = {c.name: c.day_first for c in numbers if c.type == "date"}
     listed = {key: json.dumps(value) for key, value in names.items()}
     helper.set_model_props(model, listed | dict(origin))
     onnx.checker.check_model(model)

@@ -25,7 +25,7 @@ class Encoder(nn.Module):
     def forward(self, cells: Tensor) -> Tensor:
         """Each input looks up its own column, so the graph does not grow with their number."""
         columns, scaling = self._columns, self._scaling
-        is_number = torch.tensor([column.type == "number" for column in columns])
+        is_number = torch.tensor([column.is_quantity for column in columns])
         low, high = (_doubles([getattr(c, end) or 0 for c in columns]) for end in ("min", "max"))
         span, absent = torch.where(is_number, high - low, 1), cells.isnan()
         above = torch.minimum((cells.nan_to_num() - low).clamp(min=0), span)
@@ -45,7 +45,7 @@ _CATEGORY, _MISSING, _VALUE, _BUMP = range(4)
 
 def _slots(column: Column, scaling: Scaling | None) -> list[tuple[int, int, int]]:
     """For each of a column's inputs: its kind, its place, and the steps between its knots."""
-    if column.type != "number":
+    if not column.is_quantity:
         return [(_CATEGORY, slot, 0) for slot in range(width_of(column))]
     if scaling:
         return [(_VALUE, 0, 0)]

@@ -30,6 +30,11 @@ def pattern_of(key: str) -> str:
     return _padded(pattern if len(pattern) < _LONGEST_PATTERN else f"(?i:{literal(key)})")
 
 
+def has_own_zeros(key: str) -> bool:
+    """Whether it is a `code_key` that differs from its `value_key`."""
+    return is_number(key) and value_key(key) != key
+
+
 def thousands() -> str:
     """Texts such as 1,000, whose comma is not taken for a decimal mark."""
     first, digit = _one_of(*"123456789"), _digit(*"0123456789")
@@ -45,7 +50,9 @@ def _number(key: str) -> str:
     whole, _, fraction = key.partition(".")
     mark, zeros = _one_of(*".,"), f"(?:{_text('0')})*"
     if fraction:
-        return _text(whole) + mark + _text(fraction) + zeros
+        return _text(whole) + mark + _text(fraction) + zeros * (not has_own_zeros(key))
+    if has_own_zeros(key):
+        return f"{_text(key)}(?:{mark}{zeros})?"
     sign = _text("-") if key[0] == "-" else f"(?:{_one_of(*('+-' if key == '0' else '+'))})?"
     digits = "".join(map(_digit, key.removeprefix("-")))
     return f"{sign}(?:{_digit('0')})*{digits}(?:{mark}{zeros})?"

@@ -38,6 +38,8 @@ def check_columns(
         known = 1.0 if usual.known is None and not column.pooled else usual.known
         if _are_too_few(found.known, found.filled, known):
             faults[column.name] = _strange(column, found)
+            if column.type == "date":  # new rows come later than those of training
+                accepted.add(column.name)
         elif _are_too_few(found.filled, len(table), usual.filled):
             faults[column.name] = (
                 f"is empty in {len(table) - found.filled:,} of {len(table):,} rows"
@@ -70,6 +72,6 @@ def _are_too_few(count: int, among: int, usual: float | None) -> bool:
 
 def _strange(column: Column, found: Covered) -> str:
     strange = f"has {found.filled - found.known:,} of its {found.filled:,} values outside"
-    if column.type == "number":
-        return f"{strange} {column.min:g} to {column.max:g}"
+    if column.is_quantity:
+        return f"{strange} {column.written_range}"
     return f"{strange} the categories {listing(column.categories or (), 4)}"

@@ -9,7 +9,12 @@ from contextlib import suppress
 
 
 def category_text(name: str) -> str:
-    """Release 0.2.0 wrote a cell of bytes as `b'yes'`, and such a cell is now read as `yes`."""
+    """Release 0.2.0 wrote a cell of bytes as `b'yes'`, and such a cell is now read as `yes`.
+
+    Releases before 0.4.0 kept pandas' reading of SAS's zero, which is now read as `0`.
+    """
+    if name.startswith("5.3976") and name.lower().endswith("e-79"):
+        return "0"
     if name.startswith(("b'", 'b"')):
         with suppress(SyntaxError, ValueError):
             if isinstance(raw := ast.literal_eval(name), bytes):

@@ -130,7 +130,8 @@ def encoding_digest(schema: Schema) -> str:
     columns = [*schema.inputs, *map(schema.column, schema.roles)]
     facts = [(c.name, c.min, c.max, c.scale, c.knots, c.cuts, c.categories) for c in columns]
     fine = [(c.name, c.fine_knots) for c in columns if c.fine_knots]
-    return hashlib.sha256(json.dumps([*facts, *fine]).encode()).hexdigest()
+    dates = [(c.name, c.day_first) for c in columns if c.type == "date"]
+    return hashlib.sha256(json.dumps([*facts, *fine, *dates]).encode()).hexdigest()
 
 
 def is_hub_name(source: str) -> bool:

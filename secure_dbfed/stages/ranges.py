@@ -3,15 +3,19 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from datetime import date
+from itertools import pairwise
 
 import numpy as np
 
-from secure_dbfed.core.cell_queries import FRACTION, OCTAVES, WHOLE, ZERO
+from secure_dbfed.core.cell_queries import FRACTION, OCTAVES, TEXTS, WHOLE, ZERO
+from secure_dbfed.data.calendars import days_of
 
 # In deviations of the noise. Hardly one of hundreds of empty keys is sure, and hardly one of dozens
 # is clear. The last bar is for a key where rows are expected.
 SURE, CLEAR, LIKELY = 4.5, 3.5, 2.0
 _USUAL = (OCTAVES >= 1) & (OCTAVES <= 1024)
+_SMALL = (OCTAVES >= 0.5) & (OCTAVES <= 4)
 _FEWEST_BINS, _MOST_BINS = 8, 32
 
 
@@ -33,6 +37,8 @@ class Range:
 
     def edges(self, numbers: float, deviation: float) -> np.ndarray:
         """As many equal bins as would stand out of the noise."""
+        if self == CALENDAR:
+            return np.linspace(self.low, self.high, _DECADES + 1)
         bins = int(np.clip(numbers / deviation / 1.5, _FEWEST_BINS, _MOST_BINS))
         if not self.integer:
             return np.linspace(self.low, self.high, bins + 1)
@@ -71,6 +77,23 @@ class Range:
         return bool(inner.std() < min(1.5 * chance, inner.mean() / 8))
 
 
+# Where dates are looked for. Some clinical data is moved into the 22nd century.
+CALENDAR, _DECADES = Range(days_of(date(1850, 1, 1)), days_of(date(2250, 1, 1)), integer=False), 40
+
+
+def far_octaves(counts: Mapping[str, int], deviation: float) -> dict[str, float]:
+    """The keys of a few magnitudes that lie far beyond all others, with the ends of those."""
+    whole, fraction = _by_octave(counts)
+    either = np.maximum(whole, fraction) * (OCTAVES != 0)
+    seen = _grown(either > SURE * deviation, either > LIKELY * deviation)
+    sizes = np.unique(np.abs(OCTAVES[seen]))
+    # Small whole numbers get a knot each, so no gap among them does harm.
+    least = 0 if fraction[seen].max(initial=0) > SURE * deviation else 32
+    beyond = [b for a, b in pairwise(sizes[-4:]) if b >= max(8 * a, least)]
+    far = np.flatnonzero(seen & (np.abs(OCTAVES) >= min(beyond, default=np.inf)))
+    return {keys[place]: float(OCTAVES[place]) for place in far for keys in (WHOLE, FRACTION)}
+
+
 def rough_range(
     counts: Mapping[str, int], units: float, deviation: float
 ) -> tuple[Range | None, float]:
@@ -88,6 +111,16 @@ def rough_range(
     if not seen.any():
         return None, 0.0
     integer = fraction[seen].max() < min(CLEAR * deviation, whole[seen].max())
+    if integer and np.abs(OCTAVES[seen]).max() <= 4:
+        # What looks like a small code may be a measurement, thinly spread beside many zeros. Then
+        # rows are unaccounted for, and the fractions of the nearby octaves stand out together.
+        texts = [counts[k] for k in TEXTS if k == "missing" or counts[k] > CLEAR * deviation]
+        known = [*whole[seen], *texts]
+        hidden = (units - sum(known)) / math.sqrt(len(known)) / deviation
+        spread = fraction[_SMALL].sum() / math.sqrt(_SMALL.sum()) / deviation
+        integer = min(hidden, spread) < 0.5 or hidden + spread < SURE or sum(known) > 0.9 * units
+        if not integer or (hidden > CLEAR and sum(known) < 0.75 * units):
+            seen = seen | ((OCTAVES >= 1) & (OCTAVES <= 2))
     rows = np.where(seen, (whole + (0 if integer else fraction)).clip(1), 0)
     first, last = np.flatnonzero(seen)[[0, -1]]
     # An octave is named for its end that is further from zero. Thin tails reach one further.

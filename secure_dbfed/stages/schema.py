@@ -3,17 +3,26 @@
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from secure_dbfed.core.cell_queries import Bins, Extremes, Magnitudes, Values
-from secure_dbfed.core.cells import PrivateCells
+from secure_dbfed.core.cell_queries import DATES, TEXTS, Bins, Extremes, Magnitudes, Values
+from secure_dbfed.core.cells import Noised, PrivateCells
 from secure_dbfed.data import roles
-from secure_dbfed.data.appearance import named_as_identifier
+from secure_dbfed.data.appearance import are_far_codes, as_marker, kind_of_text, named_as_identifier
 from secure_dbfed.data.coverage import rounded_share
-from secure_dbfed.data.drafting import rounded_outward, with_found
+from secure_dbfed.data.drafting import (
+    NO_ORDER,
+    UNREAD_DATES,
+    rounded_outward,
+    tell_dates,
+    tell_far_codes,
+    tell_ticks,
+    with_dates,
+    with_found,
+)
 from secure_dbfed.data.examples import Notices
 from secure_dbfed.data.numbers import number_like
 from secure_dbfed.data.schema import (
@@ -25,12 +34,20 @@ from secure_dbfed.data.schema import (
     Schema,
     require_shareable,
 )
-from secure_dbfed.data.spelling import sort_key, value_key
+from secure_dbfed.data.spelling import code_key, sort_key, value_key
 from secure_dbfed.data.table import Cells
 from secure_dbfed.data.trimming import most_categories
 from secure_dbfed.errors import InputError, listing
 from secure_dbfed.notices import Code
-from secure_dbfed.stages.ranges import CLEAR, SURE, Range, rough_range, shared_range
+from secure_dbfed.stages.ranges import (
+    CALENDAR,
+    CLEAR,
+    SURE,
+    Range,
+    far_octaves,
+    rough_range,
+    shared_range,
+)
 
 _FOR_ROLES = 0.35  # of the allowance: a lost class or group costs more than a lost input
 # Against one look at a number's bins. Some numbers need more looks, and a threshold stands high.
@@ -102,6 +119,9 @@ class _Draft:
         self.alike: set[str] = set()
         self.values: dict[str, Counter[str]] = {}
         self.ignored: dict[str, str] = {}
+        self.far_codes: dict[str, list[str]] = {}
+        self.ticked: set[str] = set()
+        self.unspent_delta = 1.0
 
     def finish(self) -> Schema:
         if self.roles:
@@ -112,18 +132,25 @@ class _Draft:
         roles_ = [self._role(name) for name in self.roles]
         self._narrow()
         if self.texts:
-            self._list(self.texts, self.cells.unspent, 0.5 if self.roles else 1.0)
+            self._list(self.texts, self.cells.unspent, self.unspent_delta)
         schema = self._within_limits(self.schema.replacing(*roles_, *map(self._input, self.inputs)))
         self._tell(schema)
         return schema
 
     def _list(self, names: Sequence[str], share: float, delta_share: float) -> None:
         found = self.cells.common_values(Values(self.schema, tuple(names)), share, delta_share)
-        self.values |= {name: _merged(counts) for name, counts in found.counts.items()}
+        self.unspent_delta -= delta_share
+        for name, counts in found.counts.items():  # a label is the same however it was saved
+            self.values[name] = _merged(counts, value_key if name in self.roles else code_key)
+
+    def _learn(self, name: str, **found: Any) -> None:
+        """Later queries read the column's cells accordingly."""
+        self.open[name] = self.open[name].model_copy(update=found)
+        self.schema = self.schema.replacing(self.open[name])
 
     def _share_ranges(self) -> None:
         """Pixels and word counts are too many to be drafted one by one."""
-        names = [name for name in self.inputs if name not in self.texts]
+        names = [name for name in self.inputs if self.open[name].type in (None, "number")]
         by_stem = defaultdict(list)
         for name in names:
             by_stem[re.sub(r"\d+", "0", name)].append(name)
@@ -146,6 +173,7 @@ class _Draft:
         enough = (self._deviation(len(names), 1.0) / (self.units / 500)) ** 2
         share = min(max(enough, 0.1), 0.55 * self.cells.unspent)
         found = self.cells.histogram(Magnitudes(self.schema, tuple(names)), share)
+        self._set_far_codes_apart(found)
         for name, counts in found.counts.items():
             rough, self.numbers[name] = rough_range(counts, self.units, found.deviation)
             self.missing[name] = counts["missing"] * (counts["missing"] > SURE * found.deviation)
@@ -154,27 +182,79 @@ class _Draft:
             if name not in self.roles:
                 self._sort(name, counts, found.deviation)
 
+    def _set_far_codes_apart(self, found: Noised) -> None:
+        """A far-off magnitude that one value fills is a code. Its cells then count as missing."""
+        texts = {n: max(own["word"], own["code"], own["ticks"]) for n, own in found.counts.items()}
+        numbers = (name for name, count in texts.items() if count < SURE * found.deviation)
+        inputs = (
+            name for name in numbers if name in self.inputs and self.open[name].type != "date"
+        )
+        octaves = {name: far_octaves(found.counts[name], found.deviation) for name in inputs}
+        rows = {n: sum(found.counts[n][key] for key in far) for n, far in octaves.items() if far}
+        if not rows:
+            return
+        enough = (self._deviation(len(rows), 1.0) / (max(min(rows.values()), 1) / 20)) ** 2
+        share = min(enough, self.cells.unspent * len(rows) / (len(rows) + len(found.counts)))
+        self._list(list(rows), share, self.unspent_delta / 2)
+        for name, count in rows.items():
+            column, codes = self.open[name], Counter[float]()
+            for text, own in self.values.pop(name).items():
+                point, comma = (mark[0] for mark in Cells.from_list([text]).readings)
+                value = float(comma if np.isnan(point) else point)
+                is_open = (column.max if value > 0 else column.min) is None
+                if is_open and any(0.5 < value / end <= 1 for end in octaves[name].values()):
+                    codes[value] += own
+            if codes and codes.total() > 0.7 * count and are_far_codes(list(codes)):
+                self.far_codes[name] = list(map(as_marker, sorted(codes)))
+                self._learn(name, missing=(*column.missing, *self.far_codes[name]))
+                found.counts[name]["missing"] += count
+                found.counts[name] |= dict.fromkeys(octaves[name], 0)
+
     def _sort(self, name: str, counts: Mapping[str, int], deviation: float) -> None:
         """Decide what else to ask of an input."""
         rough, numbers = self.ranges.get(name), self.numbers[name]
         bar = (SURE if rough else CLEAR) * deviation
-        words, codes, dates = (counts[k] * (counts[k] > bar) for k in ("word", "code", "date"))
-        text = words + codes + dates
-        if self.open[name].type is None:
+        seen = {kind: counts[kind] * (counts[kind] > bar) for kind in TEXTS}
+        dates = sum(seen[kind] for kind in (*DATES, "time"))
+        text, kind = seen["word"] + seen["code"] + dates, self.open[name].type
+        if kind == "date" or (kind is None and dates > (text + numbers) / 2):
+            self._sort_dates(name, seen)
+            return
+        has_few_levels = rough and rough.integer and rough.span <= roles.MOST_NUMERIC_LEVELS
+        if kind is None and seen["ticks"] and (not rough or rough.integer):
+            self.ticked.add(name)
+        # Among a few levels, as in 0, 1, 2 and >2, a common limit is one more level.
+        are_levels = kind is None and seen["limit"] and (not rough or has_few_levels)
+        if are_levels or name in self.ticked:
+            text += seen["limit"] + seen["ticks"]
+            self.categorical.add(name)
+        else:
+            self.numbers[name] = numbers = numbers + seen["limit"] + seen["ticks"]
+        if kind is None:
             distinct = round(min(rough.span, self.units)) if rough and rough.integer else 0
             if named_as_identifier(name, distinct, round(self.units)):
                 self.ignored[name] = _IDENTIFIER
                 return
-            if dates > (text + numbers) / 2:
-                self.ignored[name] = "dates or times"
-                return
-            has_few_levels = rough and rough.integer and rough.span <= roles.MOST_NUMERIC_LEVELS
-            if codes or text > numbers * (0.05 if has_few_levels else 1):
+            if seen["code"] or text > numbers * (0.05 if has_few_levels else 1):
                 self.categorical.add(name)
         if text:
             self.texts.append(name)
         if rough and not rough.is_settled and text <= numbers:
             self.to_narrow.append(name)
+
+    def _sort_dates(self, name: str, seen: Mapping[str, int]) -> None:
+        day_first, dates = self.open[name].day_first, sum(seen[kind] for kind in DATES)
+        if day_first is None and bool(seen["day first"]) != bool(seen["month first"]):
+            day_first = bool(seen["day first"])
+        if day_first is None and seen["either order"]:
+            self.ignored[name] = NO_ORDER
+        elif seen["time"] > dates:
+            self.ignored[name] = UNREAD_DATES
+        else:
+            self._learn(name, type="date", day_first=day_first)
+            self.ranges[name], self.numbers[name] = CALENDAR, dates
+            self.to_narrow.append(name)
+            self.texts += [name] * bool(seen["word"] + seen["code"])
 
     def _narrow(self) -> None:
         """Numbers that lie close together, such as years, take several looks."""
@@ -195,8 +275,9 @@ class _Draft:
                 counts = np.array([by_key[str(place)] for place in range(len(by_key))])
                 wide = self.ranges[name]
                 close = wide.narrowed(edges[name], counts, self.numbers[name], deviation)
-                self.ranges[name], is_typed = close, self.open[name].type is not None
-                if not is_typed and close.counts_rows(counts, self.units, deviation):
+                self.ranges[name] = close
+                may_count_rows = self.open[name].type is None and name not in self.far_codes
+                if may_count_rows and close.counts_rows(counts, self.units, deviation):
                     self.ignored[name] = _IDENTIFIER
                 elif close.span < wide.span / 3 and not close.is_settled:
                     names.append(name)
@@ -209,13 +290,20 @@ class _Draft:
             return Column(name=name, type="ignore", reason=self.ignored[name])
         column, values = self.open[name], self.values.get(name, Counter())
         words, numbers = _words(values), self.numbers[name]
+        filled = min(numbers, self.units - self.missing[name]) / self.units
+        if column.type == "date":
+            if (span := self.ranges[name]) == CALENDAR:
+                return Column(name=name, type="ignore", reason=_TOO_RARE)
+            markers = [word for word in words if kind_of_text(value_key(word)) != "time"]
+            column = with_dates(column, span.low, span.high, missing=(*column.missing, *markers))
+            return _noting(column, filled=filled)
         listed_numbers = values.total() - sum(values[word] for word in words)
         # Amounts with a marker such as M99 repeat too seldom to be codes.
         are_amounts = numbers > self.units / 2 and listed_numbers < numbers / 5 and len(words) < 2
+        are_amounts &= name not in self.ticked
         if name in self.ranges and (are_amounts or name not in self.categorical):
             column = _number(column, self.ranges[name], words)
-            filled = min(numbers, self.units - self.missing[name])
-            return column if name in self.alike else _noting(column, filled=filled / self.units)
+            return column if name in self.alike else _noting(column, filled=filled)
         if values and column.type != "number":
             return self._category(name, MOST_CATEGORIES)
         return Column(name=name, type="ignore", reason=_TOO_RARE)
@@ -279,6 +367,12 @@ class _Draft:
                 f"Columns left out: {told}. To use one, give it a type in a schema, with its "
                 "categories or its min and max.",
             )
+        tell_dates([c for c in map(schema.column, self.inputs) if c.type == "date"], self.notices)
+        for name, codes in self.far_codes.items():
+            tell_far_codes(name, codes, self.notices)
+        for name in self.inputs:
+            if name in self.ticked and schema.column(name).type == "category":
+                tell_ticks(name, self.notices)
         labelled = self.units - self.missing[schema.target or ""]
         if schema.target in self.roles and self.values[schema.target].total() < 0.8 * labelled:
             self.notices.add(
@@ -300,19 +394,22 @@ def _noting(column: Column, **shares: float) -> Column:
     return with_found(column, **found)
 
 
-def _merged(counts: Mapping[str, int]) -> Counter[str]:
+def _merged(counts: Mapping[str, int], key_of: Callable[[str], str]) -> Counter[str]:
     """Each value under the commonest of its released spellings."""
     spellings: dict[str, str] = {}
     merged: Counter[str] = Counter()
     for text, count in Counter(counts).most_common():
-        if (key := value_key(text)) != POOLED:
+        if (key := key_of(text)) != POOLED:
             merged[spellings.setdefault(key, text)] += count
     return merged
 
 
 def _words(values: Counter[str]) -> list[str]:
+    """Those that are neither numbers nor at a limit."""
+    if not values:
+        return []
     cells = Cells.from_list(list(values))
-    return sorted(cells.texts.filter(~number_like(cells)).to_pylist()) if values else []
+    return sorted(cells.texts.filter(~number_like(cells) & (cells.limits[0] == 0)).to_pylist())
 
 
 def _number(column: Column, found: Range, markers: Sequence[str]) -> Column:

@@ -61,7 +61,7 @@ def trained_schema():
 
 
 BY_OPTION = {
-    "stray cell": ([changed("age", "<5")], "name it with --missing", ["--missing", "<5"]),
+    "stray cell": ([changed("age", "~5")], "name it with --missing", ["--missing", "~5"]),
     "stray label": (
         [FRAME.assign(outcome=["x", *[0, 1, 1] * 33])], "with --missing", ["--missing", "x"],
     ),
@@ -210,7 +210,7 @@ def test_every_sheet_that_is_offered_can_be_chosen():
     ("cells", "keys"),
     [
         (range(100), {"type": "number"}),
-        (["2024-01-31", "2024-02-01"] * 50, {"type": "category"}),
+        (["01/03/2024", "01/02/2024"] * 50, {"type": "date", "day_first": True}),
         ([1, 2, *[""] * 98], {"type": "number", "min": 0, "max": 9}),
     ],
     ids=["identifier", "dates", "nearly empty"],

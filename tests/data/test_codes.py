@@ -33,7 +33,7 @@ def test_numbers_among_codes_are_categories(others, listed):
     assert not notices.warnings
 
 
-@pytest.mark.parametrize("strays", [["l5", "2O", "O.5"], ["12kg", "80kg"], ["<5", ">90"], ["x7"]])
+@pytest.mark.parametrize("strays", [["l5", "2O", "O.5"], ["12kg", "80kg"], ["<x5", "90>"], ["x7"]])
 def test_typing_errors_and_units_are_no_codes(strays):
     with pytest.raises(InputError, match="is not a number"):
         drafted([*map(str, range(30))] * 4 + strays)

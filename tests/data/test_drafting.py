@@ -26,8 +26,7 @@ def drafted(name, cells):
         ("row", range(ROWS), "identifier"),
         ("patient_id", [*RANDOM.integers(10**8, 10**9, ROWS - 1), "A17"], "identifier"),
         ("note", [f"seen by team {n}" for n in range(ROWS)], "free text"),
-        ("admitted", cycle("2024-01-31", "2024-02-01"), "dates"),
-        ("admitted", cycle("31 Jan 2024", "Feb 1, 2024"), "dates"),
+        ("admitted", cycle("2024-01-31", "2024-02-31"), "dates"),
         ("blank", cycle("", "NA"), "empty"),
         ("award", [1234.5, 1234.6, 99.0] + [None] * (ROWS - 3), "nearly empty"),
     ],
@@ -69,8 +68,8 @@ def test_one_repeated_word_among_numbers_is_missing_with_one_warning():
 
 
 def test_a_top_coded_target_is_not_taken_for_missing():
-    with pytest.raises(InputError, match=r"'100\+' is not a number"):
-        dataset(patients(ROWS).assign(outcome=cycle(10, 90, "100+")), bins={"outcome": [50]})
+    with pytest.raises(InputError, match=r"'over 100' is not a number"):
+        dataset(patients(ROWS).assign(outcome=cycle(10, 90, "over 100")), bins={"outcome": [50]})
 
 
 def test_missing_inputs_keep_their_rows_and_missing_roles_are_counted(tmp_path):

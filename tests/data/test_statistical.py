@@ -134,7 +134,7 @@ def test_dates_are_not_taken_for_amounts(tmp_path, ending):
     getattr(pyreadstat, f"write_{ending}")(
         FRAME.assign(seen=[None, *days]), tmp_path / f"t.{ending}"
     )
-    assert draft(tmp_path / f"t.{ending}")[0].column("seen").reason == "dates or times"
+    assert draft(tmp_path / f"t.{ending}")[0].column("seen").type == "date"
 
 
 def test_text_in_another_encoding_is_read_once_that_is_named(tmp_path):

@@ -97,6 +97,18 @@ def test_a_test_row(tmp_path, monkeypatch):
     assert parts_of(odd_rows(tmp_path, monkeypatch, *oddities, tested=True)) == {"test"}
 
 
+def test_a_row_beside_limits_far_codes_dates_and_padded_codes(tmp_path, monkeypatch):
+    steps, usual = np.arange(ROWS), {"stay": "3", "seen": "02/03/2021", "code": "38"}
+    table = patients(ROWS).assign(
+        stay=np.select([steps % 4 == 0, steps % 4 == 1], ["9999", ">40"], (steps % 41).astype(str)),
+        seen=pd.date_range("2015-01-01", periods=ROWS).strftime("%d/%m/%Y"),
+        code=np.resize(["038", "38", "V57"], ROWS),
+    )
+    oddities = {"stay": "999999", "seen": "01/31/2020", "code": "0038"}, {"stay": "<1"}
+    neighbours = (with_first(table, **usual | cells) for cells in oddities)
+    assert "survey" in compare(tmp_path, monkeypatch, on_table(TABLE), table, *neighbours)
+
+
 def test_equal_rows_that_are_spelt_differently(tmp_path, monkeypatch):
     table = patients(ROWS).assign(dose=1)
     table["ward"] = table["ward"].where(table.index % 2 == 0, table["ward"].str.title())

@@ -2,7 +2,9 @@
 
 import json
 import math
+import re
 import tomllib
+from collections import Counter
 
 import numpy as np
 import pandas as pd
@@ -23,6 +25,7 @@ from secure_dbfed.data.examples import Notices
 from secure_dbfed.data.people import read_people
 from secure_dbfed.data.schema import MOST_GROUPS, Column, Schema, require_shareable
 from secure_dbfed.errors import BudgetError, InputError
+from secure_dbfed.stages.ranges import rough_range
 from secure_dbfed.stages.schema import draft_privately, share_of
 from tests import samples
 from tests.cli.calling import refusal
@@ -76,6 +79,8 @@ def drafted(frame, *stated, noise=3.0, notices=None, **head):
 NEIGHBOURS = {
     "an extreme value": {"cost": 1e250, "age": -0.001},
     "text among numbers": {"cost": "unknown", "age": "1,5", "pixel7": "x"},
+    "a limit and a far code": {"cost": "<0.2", "age": 999, "stay": 99999},
+    "a date in another order": {"seen": "01/31/2020", "age": "3,11"},
     "a new category": {"diagnosis": "HUNTINGTON"},
     "a new spelling": {"diagnosis": "da", "sex": "f"},
     "a new class": {"outcome": "perhaps"},
@@ -87,6 +92,8 @@ NEIGHBOURS = {
 @pytest.mark.parametrize("change", NEIGHBOURS.values(), ids=NEIGHBOURS)
 def test_one_person_moves_each_release_by_at_most_its_sensitivity(change, monkeypatch):
     frame = patients().assign(**{f"pixel{i}": np.arange(ROWS) * i % 17 for i in range(50)})
+    frame["stay"] = np.where(frame.index % 4, frame.index % 30, 9999)
+    frame["seen"] = pd.date_range("2020-01-01", periods=ROWS).strftime("%d/%m/%Y")
     noised, releases, moves = PrivateCells._noised, [], []
 
     def record(self, exact, sensitivity, multiplier):
@@ -108,6 +115,7 @@ def test_one_person_moves_each_release_by_at_most_its_sensitivity(change, monkey
     assert len(moves) == len(releases) >= 5
     assert max(moves) == pytest.approx(1)
     assert first.to_toml() == second.to_toml()
+    assert (first.column("stay").missing, first.column("seen").day_first) == (("9999",), True)
     spent = sum(multiplier**-2 for _, multiplier, _ in releases)
     assert spent == pytest.approx(first.private_draft.noise_multiplier**-2)
 
@@ -174,7 +182,7 @@ def test_the_draft_finds_what_many_share_and_leaves_out_identifiers():
     )
     schema = drafted(frame, noise=1.0, notices=notices)
     left_out = [column.name for column in schema.columns if column.type == "ignore"]
-    assert left_out == ["patient_id", "row", "visit_id", "note", "day"]
+    assert left_out == ["patient_id", "row", "visit_id", "note"]
     assert all(name in notices.warnings[0].text for name in left_out)
     assert roles.class_names(schema) == ["no", "yes"]
     assert roles.group_names(schema) == ["F", "M", "(other)"]
@@ -184,6 +192,32 @@ def test_the_draft_finds_what_many_share_and_leaves_out_identifiers():
     assert 2005 <= year.min <= 2015 and 2020 <= year.max <= 2030
     assert -60 <= dose.min <= -45 and -35 <= dose.max <= -20 and dose.missing == ("unknown",)
     assert (schema.column("bill").scale, age.scale) == ("log", "linear")
+
+
+def test_a_measurement_that_is_thinly_spread_beside_zeros_is_no_code():
+    frame = pd.DataFrame({"x": [0] * 300 + [1, 2, 3] * 50 + list(np.linspace(0.11, 3.9, 250))})
+    frame["flag"] = frame.index % 3 == 0
+    exact = Magnitudes(open_schema(frame), ("x", "flag")).count([read(frame.astype(float))])
+    draw, integers = np.random.default_rng(0), Counter()
+    for name in ["x", "flag"] * 50:
+        noised = {key: n + draw.normal(0, 35) for (own, key), n in exact.items() if own == name}
+        integers[name] += rough_range(noised, len(frame), 35)[0].integer
+    assert integers["x"] <= 3 and integers["flag"] >= 47
+
+
+def test_notes_on_a_private_draft_name_a_step_that_ends_them():
+    frame = patients()
+    odd = frame.assign(age=frame.age * 5, diagnosis="DZ", cost=frame.cost.astype(object))
+    odd.loc[0, "cost"], notes = "V57", []
+    encode_inputs([read(odd)], with_knots(drafted(frame), 4), notes)
+    assert [bool(re.search(r"train with a --schema", note)) for note in notes] == [True] * 3
+    stated = [
+        Column(name="age", min=0, max=500),
+        Column(name="cost", type="category", categories=[*range(100, 900), "V57"]),
+        Column(name="diagnosis", categories=["DZ"]),
+    ]
+    encode_inputs([read(odd)], with_knots(drafted(odd, *stated), 4), notes := [])
+    assert not notes
 
 
 def test_like_columns_share_one_range():
