@@ -182,6 +182,12 @@ def _require_one_scale(table: Table, column: str, values: np.ndarray) -> None:
         )
 
 
+def _has_hundreds(cells: Cells) -> bool:
+    """Whether several whole numbers of three digits stand beside a point before three digits."""
+    hundreds = pc.sum(pc.match_substring_regex(cells.texts, r"^-?[1-9]\d\d$")).as_py()
+    return bool(hundreds >= FEWEST_ROWS and pc.any(pc.match_substring(cells.texts, ".")).as_py())
+
+
 def _decimal_mark(table: Table, column: str, ambiguous: np.ndarray, own: set[str]) -> str:
     """Settle what 1.234 or 1,234 means.
 
@@ -193,6 +199,8 @@ def _decimal_mark(table: Table, column: str, ambiguous: np.ndarray, own: set[str
         dotted = np.asarray(pc.match_substring(table[column].texts, "."))
         if (dotted & ambiguous).any():
             marks.add(".")
+    if not own and not table.decimal and _has_hundreds(table[column]):
+        marks.add(",")  # 438 beside 1.085 speaks for thousands, whatever other columns do
     if table.decimal and len(marks) > 1:
         raise InputError(
             f"{table.first(column, ambiguous)} is ambiguous: --decimal {table.decimal} was given, "

@@ -45,6 +45,15 @@ def test_a_mark_before_three_digits_needs_evidence():
     assert numbers(["1,234", "2,5"], ";") == [1.234, 2.5]
 
 
+def test_points_before_three_digits_are_in_doubt_beside_whole_hundreds():
+    cells = ["438", "512", "700", "801", "990", "1.085"]
+    with pytest.raises(InputError, match=r"ambiguous.*--decimal"):
+        numbers(cells, beside="0.5")
+    assert numbers(cells, decimal=",")[-1] == 1085
+    assert numbers(cells, decimal=".")[-1] == numbers([*cells, "0.5"])[-2] == 1.085
+    assert numbers(["999"] * 5 + ["1.085"])[-1] == 1.085
+
+
 @pytest.mark.parametrize("cells", [["1,5", "2.5"], ["12%", "15"]])
 def test_two_styles_in_one_column_are_refused(cells):
     with pytest.raises(InputError, match="Write them one way"):

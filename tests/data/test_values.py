@@ -7,12 +7,15 @@ import openpyxl
 import pandas as pd
 import pyreadstat
 import pytest
+import torch
 
+from secure_dbfed.attacks.page import decode_rows
+from secure_dbfed.attacks.reconstruction.spaces import Rows
 from secure_dbfed.core import guard
 from secure_dbfed.core.cells import PrivateCells
 from secure_dbfed.data import roles
 from secure_dbfed.data.calendars import date_of, date_readings
-from secure_dbfed.data.encoding import ColumnInputs
+from secure_dbfed.data.encoding import ColumnInputs, with_knots
 from secure_dbfed.data.examples import Notices
 from secure_dbfed.data.hashing import row_hashes
 from secure_dbfed.data.positive import positive_class
@@ -201,6 +204,12 @@ def test_later_dates_are_scored_with_a_warning():
     schema = draft(table_of(DAYS))[0]
     later = read(table_of(DAYS + pd.Timedelta(days=5000)))
     assert len(check_columns(later, schema, {}, None, ())) == 1
+
+
+def test_the_audit_shows_a_date_as_one():
+    schema = with_knots(draft(table_of(DAYS))[0], 4)
+    inputs = ColumnInputs.read([read(table_of(DAYS[:2]))], schema, [], None).take(torch.tensor([1]))
+    assert decode_rows(Rows(schema), inputs) == [{"x": "2015-01-08"}]
 
 
 def test_dates_split_alike_from_text_and_from_a_data_frame():
