@@ -150,8 +150,8 @@ class _Draft:
             numeric, counts = number_like(cells), cells.counts
             self.number_cells += int(counts[numeric].sum())
             self.number_texts = max(self.number_texts, int(numeric.sum()))
-            is_limit = at_limits(cells, self.missing) != 0
-            self.limits += cells.select(np.flatnonzero(is_limit[cells.codes])).key_counts(set())
+            if (is_limit := at_limits(cells, self.missing) != 0).any():
+                self.limits += cells.select(np.flatnonzero(is_limit[cells.codes])).key_counts(set())
             texts, large = cells.texts.filter(~numeric).to_pylist(), cells.too_large[~numeric]
             for text, count, is_large in zip(texts, counts[~numeric].tolist(), large, strict=True):
                 if (key := value_key(text)) not in self.missing:

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 import pyarrow.compute as pc
@@ -13,7 +14,7 @@ from secure_dbfed.data.spelling import code_key, value_key
 from secure_dbfed.data.table import Cells, Table
 from secure_dbfed.errors import InputError
 
-_PADDED = "0[0-9]{2,}"
+_PADDED, _BOXES = re.compile("0[0-9]{2,}"), re.compile("[1-9][0-9]?(,[1-9][0-9]?)+")
 
 
 def number_like(cells: Cells) -> np.ndarray:
@@ -30,8 +31,8 @@ def missing_codes(missing: set[str]) -> list[float]:
 def at_limits(cells: Cells, missing: set[str]) -> np.ndarray:
     """For each distinct text, -1 if it is like <0.2, 1 if it is like > 89, and otherwise 0."""
     sides = cells.limits[0].copy()
-    places = np.flatnonzero(sides)
-    sides[places] *= np.array([value_key(t) not in missing for t in _texts(cells, places)], bool)
+    if len(places := np.flatnonzero(sides)):
+        sides[places] *= [value_key(text) not in missing for text in _texts(cells, places)]
     return sides
 
 
@@ -41,11 +42,17 @@ def like_ticks(table: Table, column: str) -> np.ndarray:
     Where commas set off decimals, another separator is the rule.
     """
     cells = table[column]
-    listed = np.array(pc.match_substring_regex(cells.texts, r"^[1-9]\d?(,[1-9]\d?)+$"))
+    listed = np.array(pc.match_substring(cells.texts, ","))
     listed &= table.separator in (",", None) and not table.decimal
-    boxes = (list(map(int, text.split(","))) for text in _texts(cells, np.flatnonzero(listed)))
-    listed[listed.copy()] = [own == sorted(set(own)) for own in boxes]
+    places = np.flatnonzero(listed)
+    listed[places] = list(map(_lists_rising_boxes, _texts(cells, places)))
     return listed
+
+
+def _lists_rising_boxes(text: str) -> bool:
+    return bool(_BOXES.fullmatch(text)) and all(
+        a < b for a, b in pairwise(map(int, text.split(",")))
+    )
 
 
 def told_apart_by_zeros(cells: Cells) -> set[str]:
@@ -58,9 +65,10 @@ def told_apart_by_zeros(cells: Cells) -> set[str]:
 
 def has_padded_codes(cells: Cells) -> bool:
     """Whether 038 stands beside 38. An hour or a month is often written both as 01 and as 1."""
-    if not pc.any(pc.match_substring_regex(cells.texts, f"^{_PADDED}$")).as_py():
-        return False
-    return any(re.fullmatch(_PADDED, code) for code in told_apart_by_zeros(cells))
+    common = cells.texts.filter(cells.counts >= FEWEST_ROWS).to_pylist()
+    return any(map(_PADDED.fullmatch, common)) and any(
+        map(_PADDED.fullmatch, told_apart_by_zeros(cells))
+    )
 
 
 def read_numbers(table: Table, column: str, missing: set[str], advice: str = "") -> np.ndarray:

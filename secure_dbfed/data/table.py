@@ -29,7 +29,7 @@ class Cells:
     def of(cls, texts: pa.Array | pa.ChunkedArray, *, typed: bool = False) -> "Cells":
         trimmed = pc.utf8_trim_whitespace(pc.fill_null(texts, ""))
         distinct = pc.unique(trimmed)
-        if pc.any(pc.match_substring_regex(distinct, f"^{TINY_ZERO}$")).as_py():
+        if pc.any(pc.starts_with(distinct.filter(pc.ends_with(distinct, "79")), "5.")).as_py():
             trimmed = pc.replace_substring_regex(trimmed, f"^{TINY_ZERO}$", "0")
             distinct = pc.unique(trimmed)
         return cls(distinct, np.asarray(pc.index_in(trimmed, distinct)), typed)
@@ -58,6 +58,8 @@ class Cells:
     @cached_property
     def limits(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """For a text such as <0.2, its side and its bound with either mark. Others have 0."""
+        if np.isfinite(self.readings[0]).all():  # which spares a wide table the patterns
+            return np.zeros(len(self.texts), int), *np.full((2, len(self.texts)), np.nan)
         return limits(self.texts)
 
     @cached_property
