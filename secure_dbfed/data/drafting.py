@@ -240,7 +240,7 @@ class _Draft:
         return self._first(self.words)
 
     def first_marker(self) -> str:
-        return self._first([self.marker])
+        return self._first([self.marker or ""])
 
     def _first(self, keys: Container[str]) -> str:
         for table in self.tables:
@@ -324,7 +324,7 @@ class _Draft:
         if codes:
             tell_far_codes(self.column.name, codes, self.notices)
             markers, integer = (*markers, *codes), bool((values == np.rint(values)).all())
-        low, high = rounded_outward(*_inner(values)[[0, -1]], integer)
+        low, high = rounded_outward(_inner(values)[0], _inner(values)[-1], integer)
         upper_quartile = values[3 * len(values) // 4]
         skewed = high - low > 50 and upper_quartile - low < (high - low) / 8
         found = {

@@ -59,7 +59,8 @@ class Cells:
     def limits(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """For a text such as <0.2, its side and its bound with either mark. Others have 0."""
         if np.isfinite(self.readings[0]).all():  # which spares a wide table the patterns
-            return np.zeros(len(self.texts), int), *np.full((2, len(self.texts)), np.nan)
+            none = np.full(len(self.texts), np.nan)
+            return np.zeros(len(self.texts), int), none, none
         return limits(self.texts)
 
     @cached_property

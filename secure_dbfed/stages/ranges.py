@@ -3,13 +3,11 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from datetime import date
 from itertools import pairwise
 
 import numpy as np
 
 from secure_dbfed.core.cell_queries import FRACTION, OCTAVES, TEXTS, WHOLE, ZERO
-from secure_dbfed.data.calendars import days_of
 
 # In deviations of the noise. Hardly one of hundreds of empty keys is sure, and hardly one of dozens
 # is clear. The last bar is for a key where rows are expected.
@@ -77,8 +75,8 @@ class Range:
         return bool(inner.std() < min(1.5 * chance, inner.mean() / 8))
 
 
-# Where dates are looked for. Some clinical data is moved into the 22nd century.
-CALENDAR, _DECADES = Range(days_of(date(1850, 1, 1)), days_of(date(2250, 1, 1)), integer=False), 40
+# Dates are looked for from 1850 to 2250, since some clinical data is moved into the 22nd century.
+CALENDAR, _DECADES = Range(-120 * 365.25, 280 * 365.25, integer=False), 40  # in days since 1970
 
 
 def far_octaves(counts: Mapping[str, int], deviation: float) -> dict[str, float]:
