@@ -60,7 +60,7 @@ def onnx_model(
         numbers = [c for c in schema.columns if c.name in taken and c.is_quantity]
         markers = list(dict.fromkeys(["", *schema.missing, *EXCEL_ERRORS]))
         names["missing"] = {c.name: [*markers, *c.missing] for c in numbers}
-        names["dates"] = {c.name: c.day_first for c in numbers if c.type == "date"}
+        names["dates"] = [c.name for c in numbers if c.type == "date"]
     listed = {key: json.dumps(value) for key, value in names.items()}
     helper.set_model_props(model, listed | dict(origin))
     onnx.checker.check_model(model)

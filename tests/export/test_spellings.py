@@ -127,7 +127,7 @@ def generated(rows, generator):
             "amount": np.exp(6 + 4 * size[2]).round(2),
             "year": (2010 + 10 * size[3]).astype(int),
             "stay": np.where(size[5] > 0.6, 99999, 30 * size[5]).astype(int),
-            "seen": np.where(size[4] > 0.8, "9999-12-31", days.astype(str)),
+            "seen": np.where(size[4] > 0.8, "1900-01-01", days.astype(str)),
         }
     ).astype(str)
     blank = generator.random(table.shape) < 0.1
@@ -149,8 +149,8 @@ def model(tmp_path_factory):
     return run, onnxruntime.InferenceSession(secure_dbfed.export_onnx(run, folder / "model.onnx"))
 
 
-def days_of(texts, day_first):
-    dates = pd.to_datetime(texts, dayfirst=bool(day_first), utc=True, errors="coerce")
+def days_of(texts):
+    dates = pd.to_datetime(texts, format="ISO8601", utc=True)
     return ((dates - pd.Timestamp(0, tz="UTC").as_unit("s")) / pd.Timedelta(days=1)).tolist()
 
 
@@ -169,7 +169,7 @@ def test_a_respelled_file_gets_the_scores_of_predict(model, tmp_path, number):
     with_none = naive.astype(object).where(naive.notna(), None)
     for rows, source in [(as_documented, file), (naive, naive)]:
         inputs = {one.name: rows[one.name].tolist() for one in session.get_inputs()}
-        inputs |= {name: days_of(rows[name], first) for name, first in dates.items()}
+        inputs |= {name: days_of(rows[name]) for name in dates}
         scores, labels = session.run(None, inputs)
         np.testing.assert_allclose(scores, run.predict_proba(source), atol=1e-4)
         assert labels.tolist() == run.predict(source).tolist()
