@@ -3,10 +3,14 @@
 The limits of encrypted values are tested in `aggregation`.
 """
 
+import gzip
+import zipfile
 from collections import defaultdict
 
 import numpy as np
+import openpyxl
 import pandas as pd
+import pyreadstat
 import pytest
 from PIL import Image
 
@@ -14,10 +18,12 @@ import secure_dbfed
 from secure_dbfed import InputError
 from secure_dbfed.aggregation.identities import Identity
 from secure_dbfed.config.settings import TrainConfig
+from secure_dbfed.data import delimited, sizes
 from secure_dbfed.data.images.decoding import decode
 from secure_dbfed.data.schema import Column, Schema
 from secure_dbfed.sweeps.plan import SweepPlan
 from tests.adaptation.shifted import clinic, prepared
+from tests.data.tables import read, write
 from tests.samples import COLUMNS, patients
 
 BRIEF = COLUMNS | {"rounds": 1, "clients": 2, "model": "linear"}
@@ -47,8 +53,8 @@ def number(name="dose", **stated):
 
 def with_inputs(count):
     """A category takes two more inputs, for unknown and missing values."""
-    sizes = [*[998] * 19, 2, count - 19_006]
-    return declared(*(category(f"c{n}", size) for n, size in enumerate(sizes)))
+    counts = [*[998] * 19, 2, count - 19_006]
+    return declared(*(category(f"c{n}", size) for n, size in enumerate(counts)))
 
 
 def with_columns(count):
@@ -152,6 +158,88 @@ def test_settings_that_are_too_costly_to_run_here(setting, limit, beyond, needs)
     assert getattr(TrainConfig(**needs, **{setting: limit}), setting) == limit
     with pytest.raises(ValueError, match=setting.replace("_", ".")):
         TrainConfig(**needs, **{setting: beyond})
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n"])
+@pytest.mark.parametrize(
+    "cell", ["x" * 99_999, '"' + "x\n" * 49_998 + 'x"'], ids=["bare", "quoted"]
+)
+def test_characters_in_a_line(tmp_path, cell, end):
+    header, row = ",".join(map("c{}".format, range(40))), ",".join([cell] * 40)
+    assert len(read(write(tmp_path / "t.csv", f"{header}{end} {row}{end}"))) == 1
+    with pytest.raises(InputError, match=r"row 2.*4,000,000"):
+        read(write(tmp_path / "t.csv", f"{header}{end}{' ' * (4 - len(end))}{row}{end}"))
+
+
+@pytest.mark.parametrize("name", ["t.csv", "t.csv.gz", "t.parquet", "t.xlsx"])
+@pytest.mark.parametrize(("limit", "value"), [("MOST_ROWS", 40), ("MOST_CELLS", 200)])
+def test_rows_and_cells_in_a_file(tmp_path, monkeypatch, name, limit, value):
+    """The real limits take a benchmark."""
+    kind = {"parquet": "parquet", "xlsx": "excel"}.get(name[2:], "csv")
+    getattr(patients(40), f"to_{kind}")(tmp_path / name, index=False)
+    monkeypatch.setattr(sizes, limit, value)
+    assert len(read(tmp_path / name)) == 40
+    monkeypatch.setattr(sizes, limit, value - 1)
+    with pytest.raises(InputError, match=f"limit is {value - 1} "):
+        read(tmp_path / name)
+
+
+def test_rows_that_a_statistical_file_announces(tmp_path):
+    pyreadstat.write_sav(patients(40), path := tmp_path / "t.sav")
+    raw = path.read_bytes()
+    path.write_bytes(raw[:80] + (50_000_001).to_bytes(4, "little") + raw[84:])
+    with pytest.raises(InputError, match="50,000,000 rows"):
+        read(path)
+
+
+def test_packed_text_is_measured_before_it_is_parsed(tmp_path, monkeypatch):
+    monkeypatch.setattr(delimited, "table_from_rows", None)
+    (path := tmp_path / "t.csv.gz").write_bytes(gzip.compress(b"1\n" * 10**6) * 51)
+    with pytest.raises(InputError, match="50,000,000 rows"):
+        read(path)
+
+
+@pytest.mark.parametrize("name", ["t.csv.gz", "t.parquet", "categories.parquet", "t.xlsx"])
+def test_bytes_that_a_file_expands_to(tmp_path, monkeypatch, name):
+    rows = pd.DataFrame({"note": [f"{n % 2}" * 30_000 for n in range(40)], "n": range(40)})
+    if name == "t.xlsx":  # it stores equal texts once, and counts them once
+        rows["note"] += rows["n"].astype(str)
+    rows = rows.astype({"note": "category"}) if name.startswith("categories") else rows
+    kind = {"parquet": "parquet", "xlsx": "excel"}.get(name.split(".")[1], "csv")
+    getattr(rows, f"to_{kind}")(tmp_path / name, index=False)
+    monkeypatch.setattr(sizes, "MOST_BYTES", 1_300_000)
+    assert len(read(tmp_path / name)) == 40
+    monkeypatch.setattr(sizes, "MOST_BYTES", 1_100_000)
+    with pytest.raises(InputError, match="1,100,000 bytes"):
+        read(tmp_path / name)
+
+
+def with_last_row(path, line, length):
+    book = openpyxl.Workbook()
+    book.active.append(["a", "b"])
+    book.save(plain := path.with_stem("plain"))
+    row = f'<row r="{line}"><c t="inlineStr"><is><t>{"x" * length}</t></is></c></row></sheetData>'
+    with zipfile.ZipFile(plain) as source, zipfile.ZipFile(path, "w") as changed:
+        for name in source.namelist():
+            changed.writestr(name, source.read(name).replace(b"</sheetData>", row.encode()))
+    return path
+
+
+def test_a_cell_of_a_workbook(tmp_path, monkeypatch):
+    assert len(read(with_last_row(tmp_path / "t.xlsx", 2, 131_072))) == 1
+    with pytest.raises(InputError, match=r"row 2.*131,072"):
+        read(with_last_row(tmp_path / "t.xlsx", 2, 131_073))
+    path = with_last_row(tmp_path / "t.xlsx", 2, 10**7)
+    monkeypatch.setattr(openpyxl, "load_workbook", None)  # it would hold all of that cell
+    with pytest.raises(InputError, match="131,072"):
+        read(path)
+
+
+@pytest.mark.slow
+def test_the_last_row_of_a_sheet(tmp_path):
+    assert read(with_last_row(tmp_path / "t.xlsx", 2**20, 1)).lines.tolist() == [2**20]
+    with pytest.raises(InputError, match="1,048,576"):
+        read(with_last_row(tmp_path / "t.xlsx", 2**20 + 1, 1))
 
 
 def test_trainings_in_a_sweep():

@@ -11,18 +11,22 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from secure_dbfed.data.sizes import require_size
 from secure_dbfed.data.spelling import name_key
-from secure_dbfed.data.table import Cells, Table, require_few_columns
+from secure_dbfed.data.table import Cells, Table
 from secure_dbfed.errors import InputError
 
 _BYTES = (pa.types.is_binary, pa.types.is_large_binary, pa.types.is_fixed_size_binary)
+_ROWS_AT_ONCE = 1000
 
 
 def read_parquet(path: Path, encoding: str | None) -> Table:
     with path.open("rb") as file:
         stored = pq.ParquetFile(file)
-        require_few_columns(str(path), len(stored.schema_arrow))
+        _measure(path, stored)
         table = stored.read()
+    if len(table) != stored.metadata.num_rows:
+        raise ValueError(f"it states {stored.metadata.num_rows:,} rows, and has {len(table):,}")
     kept = [
         (name, cells_of(column, encoding))
         for name, column in zip(table.column_names, table.columns, strict=True)
@@ -36,8 +40,27 @@ def read_parquet(path: Path, encoding: str | None) -> Table:
     return _declaring(Table.of(str(path), names, columns, np.arange(len(table)) + 1), declared)
 
 
+def _measure(path: Path, stored: pq.ParquetFile) -> None:
+    """A text that many rows share is stored once, so only reading shows what a file expands to."""
+    groups = [stored.metadata.row_group(n) for n in range(stored.num_row_groups)]
+    rows, stated = sum(g.num_rows for g in groups), sum(g.total_byte_size for g in groups)
+    require_size(path, columns=len(stored.schema_arrow), rows=rows, expanded=stated)
+    # Texts and lists, whose size does not follow from the number of rows.
+    names = [c.path for c in stored.schema if "BYTE" in c.physical_type or c.max_repetition_level]
+    size = 0
+    for batch in stored.iter_batches(_ROWS_AT_ONCE, columns=names) if names else ():
+        size += sum(map(_expanded_size, batch.columns))
+        require_size(path, expanded=size)
+
+
+def _expanded_size(values: pa.Array) -> int:
+    if pa.types.is_dictionary(values.type):
+        return int(pc.sum(pc.binary_length(values.dictionary).take(values.indices)).as_py() or 0)
+    return int(values.nbytes)
+
+
 def read_frame(label: str, frame: Any, encoding: str | None) -> Table:
-    require_few_columns(label, frame.shape[1])
+    require_size(label, columns=frame.shape[1])
     if not frame.shape[1]:
         raise InputError(f"{label} is empty: it has no columns.")
     text, columns = partial(_text, encoding=encoding), []

@@ -15,8 +15,9 @@ from secure_dbfed.data.numbers import number_like, read_numbers
 from secure_dbfed.data.people import read_people, require_people_named, warn_of_repeats
 from secure_dbfed.data.scalings import Scaling
 from secure_dbfed.data.schema import Column, Schema
+from secure_dbfed.data.sizes import require_size
 from secure_dbfed.data.spelling import name_key
-from secure_dbfed.data.table import Cells, Table, require_few_columns
+from secure_dbfed.data.table import Cells, Table
 from secure_dbfed.errors import InputError, listing
 from secure_dbfed.notices import Code
 
@@ -95,7 +96,7 @@ def settle_schema(
     written = {key: name for table in reversed(tables) for key, name in table.header.items()}
     if given is None:
         keys = dict.fromkeys(key for table in tables for key in table.header)
-        require_few_columns("The data", len(keys))
+        require_size("The data", columns=len(keys))
         given = Schema(columns=tuple(Column(name=written[key]) for key in keys))
         _require_header(tables[0], choices, notices, private=private)
         if private:  # an unnamed column exists only if some cell fills it

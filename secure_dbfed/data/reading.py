@@ -1,39 +1,23 @@
 """Choose the reader for a file or a data frame, and explain why a file cannot be read."""
 
 import codecs
-import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
-from xml.etree.ElementTree import ParseError
-from zipfile import BadZipFile
-
-import pyarrow as pa
 
 from secure_dbfed.data.columnar import read_frame, read_parquet
 from secure_dbfed.data.delimited import read_delimited
+from secure_dbfed.data.isolation import read_isolated
 from secure_dbfed.data.layout import Layout
-from secure_dbfed.data.statistical import READERS, read_statistical
+from secure_dbfed.data.statistical import READERS
 from secure_dbfed.data.table import Table
 from secure_dbfed.data.workbook import read_workbook
-from secure_dbfed.errors import InputError
+from secure_dbfed.errors import InputError, SecureDbfedError
 
 _PARQUET, _WORKBOOKS = {".parquet", ".pq"}, {".xlsx", ".xlsm"}
 _ARCHIVES = {".zip", ".7z", ".rar", ".tar", ".tgz", ".bz2", ".xz", ".zst"}
 _UNREAD = {".xls", ".xlsb", ".ods", ".numbers", ".json", ".rds", ".rda", ".rdata", ".feather"}
-
-# openpyxl reports a damaged cell or setting as a ValueError or a TypeError.
-_DAMAGE = (
-    OSError,
-    EOFError,
-    zlib.error,
-    BadZipFile,
-    ParseError,
-    pa.ArrowException,
-    ValueError,
-    TypeError,
-)
 
 
 @dataclass(frozen=True)
@@ -92,15 +76,15 @@ def _read_file(path: Path, options: ReadOptions) -> Table:
         if kind in _WORKBOOKS:
             return read_workbook(path, options.sheet, options.layout)
         if kind in READERS:
-            return read_statistical(path, options.encoding)
+            return read_isolated(path, options.encoding)
         return read_delimited(path, options.encoding, options.layout)
     except UnicodeError as error:
         raise InputError(_wrong_encoding(path, options.encoding)) from error
-    except InputError:
+    except SecureDbfedError:
         raise
     except MemoryError as error:
         raise InputError(f"{path} does not fit in memory. Leave out rows or columns.") from error
-    except _DAMAGE as error:
+    except Exception as error:  # damage comes out of the libraries as any kind of error
         cause = getattr(error, "strerror", None) or error
         raise InputError(f"Cannot read {path}: {cause}. Check the path and the file.") from error
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 from datetime import date, time
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,10 @@ import pyarrow as pa
 
 from secure_dbfed.data.calendars import Calendar
 from secure_dbfed.data.columnar import cells_of
+from secure_dbfed.data.completeness import has_more_rows, is_cut_short
+from secure_dbfed.data.sizes import MOST_CELLS, MOST_ROWS, require_size
 from secure_dbfed.data.spelling import name_key
-from secure_dbfed.data.table import Cells, Table, require_few_columns
+from secure_dbfed.data.table import Cells, Table
 from secure_dbfed.errors import InputError, listing
 
 READERS = {
@@ -28,7 +31,6 @@ READERS = {
 
 Labels = Mapping[Any, str]  # by stored value
 
-_TRANSPORT_RECORD = 80
 # SAS's own formats only say how to print a value. Any other is taken to be a set of labels.
 _SAS_DAYS = (
     r"DATE|YEAR|MONYY|YYMON|(DDMMYY|MMDDYY|YYMMDD|YYMM|MMYY|YYQR?)[BCDNPS]?|(WEEK|WORD)DAT[EX]"
@@ -56,12 +58,7 @@ _CALENDARS = {
 
 def read_statistical(path: Path, encoding: str | None) -> Table:
     reader = READERS[path.suffix.lower()]
-    if _is_cut_short(path, reader):
-        raise _unreadable(path, "it is cut short")
-    require_few_columns(
-        str(path), _read(reader, path, encoding, metadataonly=True)[1].number_columns
-    )
-    data, described = _read(reader, path, encoding)
+    data, described = _read_whole(reader, path, encoding)
 
     notes: list[str] = []
     labels = described.variable_value_labels
@@ -88,7 +85,9 @@ def read_statistical(path: Path, encoding: str | None) -> Table:
         )
     rows = max(map(len, data.values()), default=0)
     table = Table.of(str(path), list(data), columns, np.arange(rows) + 1)
-    return replace(table, notes=notes, calendars=_calendars(described.original_variable_types))
+    return replace(
+        table, notes=table.notes + notes, calendars=_calendars(described.original_variable_types)
+    )
 
 
 def _calendars(formats: Mapping[str, str | None]) -> dict[str, Calendar]:
@@ -101,27 +100,31 @@ def _calendars(formats: Mapping[str, str | None]) -> dict[str, Calendar]:
     }
 
 
-def _is_cut_short(path: Path, reader: str) -> bool:
-    """pyreadstat notices neither lost rows in a transport file nor lost labels in a Stata file."""
-    if reader == "read_xport":
-        return bool(path.stat().st_size % _TRANSPORT_RECORD)
-    with path.open("rb") as file:
-        if file.read(11) != b"<stata_dta>":
-            return False
-        file.seek(max(0, path.stat().st_size - 64))
-        return b"</stata_dta>" not in file.read()
+def _read_whole(reader: str, path: Path, encoding: str | None) -> Any:
+    require_size(path, expanded=path.stat().st_size)
+    if is_cut_short(raw := path.read_bytes(), reader):
+        raise unreadable(path, "it is cut short")
+    stated = _read(reader, path, BytesIO(raw), encoding, metadataonly=True)[1]
+    require_size(path, columns=stated.number_columns, rows=stated.number_rows or 0)
+    # Some files do not state how many rows they have.
+    most = 1 + min(MOST_ROWS, MOST_CELLS // max(1, stated.number_columns))
+    data, described = _read(reader, path, file := BytesIO(raw), encoding, row_limit=most)
+    rows, widths = max(map(len, data.values()), default=0), described.variable_storage_width
+    require_size(path, columns=len(data), rows=rows)
+    if has_more_rows(raw, reader, rows, widths.values(), file.tell()):
+        raise unreadable(path, f"more follows the {rows:,} rows that can be read")
+    return data, described
 
 
-def _read(reader: str, path: Path, encoding: str | None, **options: bool) -> Any:
+def _read(reader: str, path: Path, file: BytesIO, encoding: str | None, **options: int) -> Any:
     import pyreadstat  # slow to import, and few runs need it
 
     # A portable SPSS file carries its own table of characters.
     named = {} if reader == "read_por" else {"encoding": encoding}
     try:
-        with path.open("rb") as file:
-            return getattr(pyreadstat, reader)(file, output_format="dict", **named, **options)
+        return getattr(pyreadstat, reader)(file, output_format="dict", **named, **options)
     except MemoryError as error:
-        raise _unreadable(path, "the rows that it announces do not fit in memory") from error
+        raise unreadable(path, "the rows that it announces do not fit in memory") from error
     except OverflowError as error:
         raise InputError(
             f"{path} has a date beyond the calendar. Correct it, or show its column as numbers."
@@ -129,10 +132,10 @@ def _read(reader: str, path: Path, encoding: str | None, **options: bool) -> Any
     except (pyreadstat.ReadstatError, pyreadstat.PyreadstatError, LookupError) as error:
         if "encoding" in str(error) or "character set" in str(error):
             raise UnicodeError(str(error)) from error
-        raise _unreadable(path, str(error)) from error
+        raise unreadable(path, str(error)) from error
 
 
-def _unreadable(path: Path, cause: str) -> InputError:
+def unreadable(path: Path, cause: str) -> InputError:
     return InputError(
         f"{path} is damaged, or is no {path.suffix} file ({cause}). Copy or save it again, give "
         "it its format's ending, or export it as CSV."
@@ -146,7 +149,10 @@ def _sas_labels(
     names = {column: _format_name(written or "") for column, written in formats.items()}
     beside = (path.with_suffix(".sas7bcat"), path.with_name("formats.sas7bcat"))
     catalog = next(filter(Path.is_file, beside), None)
-    stored = _read("read_sas7bcat", catalog, encoding)[1].value_labels if catalog else {}
+    stored = {}
+    if catalog:
+        file = BytesIO(catalog.read_bytes())
+        stored = _read("read_sas7bcat", catalog, file, encoding)[1].value_labels
     known = {_format_name(name): labels for name, labels in stored.items()}
     if lacking := [c for c, n in names.items() if n not in known and not _SAS_OWN.fullmatch(n)]:
         notes.append(

@@ -12,7 +12,6 @@ import pyarrow.compute as pc
 
 from secure_dbfed.data.calendars import Calendar, date_readings
 from secure_dbfed.data.notation import TINY_ZERO, limits, readings
-from secure_dbfed.data.schema import MOST_COLUMNS
 from secure_dbfed.data.spelling import key_among, name_key
 from secure_dbfed.errors import InputError, listing, suggestion
 
@@ -197,10 +196,3 @@ class Table:
         row = int(np.argmax(marked[cells.codes]))
         text = cells.texts[cells.codes[row]].as_py()
         return f"{self.name}, row {self.lines[row]}, column {column!r}: {text[:60]!r}"
-
-
-def require_few_columns(name: str, columns: int) -> None:
-    if columns > MOST_COLUMNS:
-        raise InputError(
-            f"{name} has {columns:,} columns, and the limit is {MOST_COLUMNS:,}. Remove some."
-        )
