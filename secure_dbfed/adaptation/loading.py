@@ -36,7 +36,7 @@ def load_domains(
         clients = _given("source", config.source or (), source)
         sources, targets = _by_name(clients + _given("target", config.target_domain or (), target))
         config = config.changed(unlabelled_site=list(targets))
-    options, scaling = read_options(config, schema), config.scaling
+    options, scaling = read_options(config, schema, old=split.by_position), config.scaling
     tables = {name: read_table(one, options, name) for name, one in sources.items()}
     column = config.image_column
     if tables and not column:

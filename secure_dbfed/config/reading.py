@@ -6,11 +6,11 @@ from secure_dbfed.data.reading import ReadOptions
 from secure_dbfed.data.schema import Schema
 
 
-def read_options(config: TrainConfig, schema: Schema | None) -> ReadOptions:
+def read_options(config: TrainConfig, schema: Schema | None, *, old: bool = False) -> ReadOptions:
+    """An `old` run began in a release that took every row for data, and must keep its rows."""
     names = config.columns or (schema.names if schema else ())
-    return ReadOptions(
-        config.encoding, config.decimal, config.sheet, names, config.header_rows, config.footer_rows
-    )
+    extra_rows = (1, 0) if old else (config.header_rows, config.footer_rows)
+    return ReadOptions(config.encoding, config.decimal, config.sheet, names, *extra_rows)
 
 
 def column_choices(config: TrainConfig) -> ColumnChoices:

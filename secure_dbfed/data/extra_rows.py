@@ -20,7 +20,7 @@ Row = tuple[int, list[str]]  # its number in the file, and its cells
 
 MOST_EXTRA_ROWS = 10  # that are looked for at each end
 _FEWEST_ROWS = 12  # fewer do not show what a column holds
-_TOTAL = re.compile(r"(grand )?totals?:?", re.IGNORECASE)
+_TOTAL = re.compile(r"((grand )?totals?|sum|mean|average):?", re.IGNORECASE)
 _ABSENT = {"", *map(str.casefold, MISSING_MARKERS)}
 
 
@@ -44,7 +44,7 @@ def require_no_data(name: str, columns: Sequence[Cells], rows: Iterable[Row], op
     for line, cells in rows:
         usual, odd = _likeness(columns, cells, among=0)
         is_whole = len(cells) >= len(columns) or usual > len(columns) / 2
-        if usual and is_whole and not odd and not _is_total(columns, cells, among=0):
+        if usual > odd and is_whole and not _is_total(columns, cells, among=0):
             raise InputError(
                 f"{name}: {option} would leave out {quote([(line, cells)])}, which looks like "
                 "data. Lower that option. If the row is no data, or the files differ in their "
@@ -64,7 +64,7 @@ def quote(rows: Sequence[Row]) -> str:
     where = (
         f"rows {first} {'and' if len(rows) == 2 else 'to'} {last}" if rows[1:] else f"row {last}"
     )
-    return f"{where} ({listing(filter(str.strip, cells), 3)})"
+    return f"{where} ({listing([cell for cell in cells if cell.strip()], 3)})"
 
 
 def _odd_rows(columns: Sequence[Cells], lines: np.ndarray, places: range) -> list[Row]:

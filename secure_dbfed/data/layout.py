@@ -56,6 +56,8 @@ def table_from_rows(name: str, rows: Iterator[Row], layout: Layout, separator: s
     notes = []
     if title_rows:
         notes.append(f"{name}: the text above row {head[title_rows][0]} was read as a title.")
+    if headers[1:]:
+        notes.append(f"{name}: the text in {extra_rows.quote(headers[1:])} is part of the header.")
     if footer:
         notes.append(f"{name}: the text in {extra_rows.quote(footer)} is left out as a footer.")
     if repeats:  # exports that were pasted together

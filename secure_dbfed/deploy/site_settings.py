@@ -132,7 +132,7 @@ def inspect(
         raise InputError(f"The folder of the ledger {policy.ledger} does not exist. Create it.")
     if policy.ledger:
         require_trusted_locks(policy.ledger.resolve().parent, "the policy's ledger")
-    options = read_options(config, schema)
+    options = read_options(config, schema, old=not is_new)
     tables = [read_table(path, options) for path in (*config.data, config.test) if path]
     needed = schema.without_target() if unlabelled else schema
     used = [column.name for column in needed.columns if column.type != "ignore"]

@@ -138,7 +138,7 @@ def _from_sources(
         raise InputError("Pass tensors as one tuple of three: data=(inputs, labels, groups).")
     if config.classes or config.groups:
         raise InputError("--classes and --groups are for tensors. List a table's in a schema.")
-    options = read_options(config, schema)
+    options = read_options(config, schema, old=split.by_position)
     tables = {site: read_table(source, options, site) for site, source in sites.items()}
     test_table = None if test is None else read_table(test, options, "the test data")
     if test is adult.TEST and test_table:

@@ -9,9 +9,12 @@ import openpyxl
 import pandas as pd
 import pytest
 
+from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.data.examples import Notices
 from secure_dbfed.data.preparation import ColumnChoices, settle_schema
+from secure_dbfed.data.survey import Survey
 from secure_dbfed.errors import InputError
+from secure_dbfed.runs.sources import Supplied, load_dataset
 from tests.cli.calling import document, refusal, succeeds
 from tests.data.tables import PUBLIC, encoded, read, texts, write
 from tests.samples import patients
@@ -76,8 +79,10 @@ def test_exports_that_were_pasted_together_lose_each_of_their_header_rows(tmp_pa
 
 @pytest.mark.parametrize("options", [{"header_rows": 2}, {"footer_rows": 1}])
 def test_an_option_never_leaves_out_a_record(tmp_path, options):
-    with pytest.raises(InputError, match="looks like data"):
-        read(write(tmp_path / "t.csv", CLEAN), **options)
+    rare = FRAME.assign(ward=["far", *FRAME.ward[1:-1], "near"]).to_csv(index=False)
+    for text in CLEAN, rare:
+        with pytest.raises(InputError, match="looks like data"):
+            read(write(tmp_path / "t.csv", text), **options)
 
 
 @pytest.mark.parametrize("options", [{"header_rows": 0}, {"footer_rows": -1}, {"footer_rows": 80}])
@@ -89,6 +94,14 @@ def test_an_impossible_count_is_refused(tmp_path, options):
 def test_rows_in_doubt_can_be_declared_data(tmp_path):
     path = write(tmp_path / "t.csv", f"{HEADER}\n{IDS}{BODY}Total,1,,,\n")
     assert len(read(path, header_rows=1, footer_rows=0)) == 82
+
+
+def test_a_run_that_an_earlier_release_began_keeps_its_rows(tmp_path):
+    path = write(tmp_path / "t.csv", CLEAN + ",,Checked by Ann,,\n")
+    config = TrainConfig(data=path, target="outcome", sensitive="sex", clients=2)
+    assert load_dataset(config, Supplied(), survey=Survey(by_position=True))[1].rows_left_out == 1
+    with pytest.raises(InputError, match="--footer-rows 1"):
+        load_dataset(config, Supplied())
 
 
 def test_a_rare_value_at_either_end_is_data(tmp_path):
