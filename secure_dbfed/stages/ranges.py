@@ -93,15 +93,16 @@ def far_octaves(counts: Mapping[str, int], deviation: float) -> dict[str, float]
 
 
 def rough_range(
-    counts: Mapping[str, int], units: float, deviation: float
+    counts: Mapping[str, int], units: float, deviation: float, *, is_input: bool = True
 ) -> tuple[Range | None, float]:
     """From a histogram of magnitudes: the range if any number shows, and how many numbers do."""
     whole, fraction = _by_octave(counts)
+    texts = [counts[key] for key in TEXTS if key == "missing" or counts[key] > LIKELY * deviation]
     either = np.maximum(whole, fraction)
     seen = either > SURE * deviation
     seen[ZERO] = False
     if not seen.any() and deviation > units / 100:
-        explained = whole[ZERO] + sum(max(counts[key], 0) for key in ("missing", "word", "code"))
+        explained = whole[ZERO] + sum(max(count, 0) for count in texts)
         best = np.argmax(np.where(_USUAL, either, -np.inf))
         seen[best] = min(either[best], units - explained) > (LIKELY + 0.5) * deviation
     seen = _grown(seen, either > LIKELY * deviation)
@@ -109,10 +110,10 @@ def rough_range(
     if not seen.any():
         return None, 0.0
     integer = fraction[seen].max() < min(CLEAR * deviation, whole[seen].max())
-    if integer and np.abs(OCTAVES[seen]).max() <= 4:
+    if is_input and integer and np.abs(OCTAVES[seen]).max() <= 4:
         # What looks like a small code may be a measurement, thinly spread beside many zeros. Then
         # rows are unaccounted for, and the fractions of the nearby octaves stand out together.
-        texts = [counts[k] for k in TEXTS if k == "missing" or counts[k] > CLEAR * deviation]
+        # A target or a group would be refused for that, which takes surer evidence.
         known = [*whole[seen], *texts]
         hidden = (units - sum(known)) / math.sqrt(len(known)) / deviation
         spread = fraction[_SMALL].sum() / math.sqrt(_SMALL.sum()) / deviation

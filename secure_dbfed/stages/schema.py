@@ -175,7 +175,9 @@ class _Draft:
         found = self.cells.histogram(Magnitudes(self.schema, tuple(names)), share)
         self._set_far_codes_apart(found)
         for name, counts in found.counts.items():
-            rough, self.numbers[name] = rough_range(counts, self.units, found.deviation)
+            rough, self.numbers[name] = rough_range(
+                counts, self.units, found.deviation, is_input=name not in self.roles
+            )
             self.missing[name] = counts["missing"] * (counts["missing"] > SURE * found.deviation)
             if rough:
                 self.ranges[name] = rough

@@ -205,6 +205,23 @@ def test_a_measurement_that_is_thinly_spread_beside_zeros_is_no_code():
     assert integers["x"] <= 3 and integers["flag"] >= 47
 
 
+def test_a_hint_of_fractions_does_not_make_a_group_continuous(monkeypatch):
+    noised = PrivateCells._noised
+
+    def unlucky(self, exact, sensitivity, multiplier):
+        found, deviation = noised(self, exact, sensitivity, multiplier), sensitivity * multiplier
+        if ("sex", "missing") in found:
+            found |= {("sex", f"fraction {end}"): round(3 * deviation) for end in (0.5, 1, 2, 4)}
+            found["sex", "missing"] = -round(3 * deviation)
+        elif ("sex", "0") in found:
+            found["sex", "1"] //= 2
+        return found
+
+    monkeypatch.setattr(PrivateCells, "_noised", unlucky)
+    schema = drafted(patients().assign(sex=np.arange(ROWS) % 4 // 3 ^ 1), noise=20.0)
+    assert "1" in roles.group_names(schema)
+
+
 def test_notes_on_a_private_draft_name_a_step_that_ends_them():
     frame = patients()
     odd = frame.assign(age=frame.age * 5, diagnosis="DZ", cost=frame.cost.astype(object))
