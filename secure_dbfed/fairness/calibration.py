@@ -81,6 +81,10 @@ def typical_scores(
     if not real.any():  # all is lost in the noise, and the fit will then change little
         return np.linspace(-4, 4, _POINTS).round(6)
     real = np.convolve(real, np.ones(3), "same") > 0  # a thin tail hides in the noise beside them
+    # Among so many bins, noise alone fills one now and then. Far out it would bias every score.
+    if reach > USUAL_LOG_ODDS and (sure := around > 5 * np.sqrt(3) * deviation).any():
+        islands = np.cumsum(~real)
+        real &= np.isin(islands, islands[sure & real])
     # The least trace in every bin makes the distribution function strictly rising.
     shares = np.cumsum([0, *(real * counts).clip(1e-9)])
     wanted = (np.arange(_POINTS) + 0.5) / _POINTS * shares[-1]

@@ -27,10 +27,11 @@ class Calibrating(Stage[Calibration]):
         """Log-odds beyond `reach` all get one score."""
         self._aim, self._reach = aim, reach
         # An error matters more with a cut-off, and a person's several rows multiply the noise.
-        share, curves = 0.16 if by_person else 0.08 if aim else 0.04, _curves(classes)
+        share, curves = 0.2 if by_person else 0.08 if aim else 0.04, _curves(classes)
+        to_locate = 0.15 if by_person else 0.25
         self.side_releases = (
-            SideRelease(SCORES, curves, share / 4),
-            SideRelease(LABELS, curves, share * 0.75),
+            SideRelease(SCORES, curves, share * to_locate),
+            SideRelease(LABELS, curves, share * (1 - to_locate)),
         )
         self._typical: dict[int, np.ndarray] = {}  # scores, by class
         self._edges: dict[int, np.ndarray] = {}
@@ -53,6 +54,8 @@ class Calibrating(Stage[Calibration]):
 
     def _count_labels(self, site: SiteView) -> dict[str, Answer]:
         rows, deviation = site.state.counted_rows, np.sqrt(site.planned_variance(LABELS))
+        if site.state.people.most > 1:  # fewer bins keep the noise out of the overall rate
+            deviation *= 3
         for label, typical in self._typical.items():
             self._edges[label] = calibration.second_edges(typical, rows, deviation)
         return _for_each_label(

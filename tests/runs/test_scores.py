@@ -136,6 +136,12 @@ def test_scores_far_out_keep_their_order(tmp_path):
     assert report["cut_off"]["share"] == pytest.approx(0.1, abs=0.002)
 
 
+def test_a_bin_that_only_noise_fills_holds_no_typical_score():
+    counts, reach = np.zeros(100), calibration.LARGEST_LOG_ODDS
+    counts[40:45], counts[90] = 10_000, 1500
+    assert calibration.typical_scores(counts, 400, reach).max() < 0
+
+
 @given(st.integers(0, 999), st.sampled_from([0, 3, 300]), st.sampled_from([20, 5000]))
 def test_any_counts_give_a_rising_curve_and_true_probabilities(seed, deviation, rows):
     generator = np.random.default_rng(seed)
