@@ -25,7 +25,12 @@ class Proxy:
         url = url if "://" in url else f"http://{url}"
         try:
             parts = urlsplit(url)
-            if parts.scheme == "http" and parts.hostname:
+            # An unescaped # or / in a password would make the user's name pass for the host.
+            if (
+                parts.scheme == "http"
+                and parts.hostname
+                and url.count("@") == parts.netloc.count("@")
+            ):
                 return cls(url, parts.hostname, parts.port or 80)
         except ValueError:
             pass

@@ -59,9 +59,10 @@ def test_the_proxy_is_named_without_its_password_and_can_be_passed_by(behind, mo
     monkeypatch.setenv("HTTPS_PROXY", os.environ["HTTPS_PROXY"].replace("p%40ss", "mistyped"))
     cause = north.why_unreachable()
     assert "407" in cause and "HTTPS_PROXY" in cause and "mistyped" not in cause
-    monkeypatch.setenv("HTTPS_PROXY", "socks5://127.0.0.1:1")
-    with pytest.raises(InputError, match="NO_PROXY"):
-        north.why_unreachable()
+    for wrong in ("socks5://127.0.0.1:1", "http://127.0.0.1:1#password@127.0.0.1:2"):
+        monkeypatch.setenv("HTTPS_PROXY", wrong)
+        with pytest.raises(InputError, match="NO_PROXY"):
+            north.why_unreachable()
     monkeypatch.setenv("NO_PROXY", HOST)
     assert north.proxy is None
 
