@@ -15,6 +15,7 @@ from secure_dbfed.data.examples import Dataset, Examples
 from secure_dbfed.errors import InputError, listing
 from secure_dbfed.fairness.assessment import number
 from secure_dbfed.fairness.confusion import Margins
+from secure_dbfed.fairness.criteria import Target
 from secure_dbfed.fairness.measurable import FEWEST_RELIABLE_ROWS, Measurable
 from secure_dbfed.fairness.person_bootstrap import design_effect
 from secure_dbfed.fairness.scoring import auc_of
@@ -89,6 +90,7 @@ def personalize(
 class _Judged:
     figures: Figures
     right: np.ndarray  # for each test row
+    unmeasured: Sequence[str] = ()  # the groups that the gap leaves out
 
 
 def _personalize(
@@ -102,7 +104,7 @@ def _personalize(
         dataset = reload_dataset(folder, config, manifest, supplied)
     except InputError as error:
         raise InputError(f"personalize needs the rows that the run trained on. {error}") from error
-    owners, sites, hits = dataset.ownership(), [], []
+    owners, sites, hits, left_out = dataset.ownership(), [], [], []
     people = np.arange(len(dataset.test)) if dataset.test.people is None else dataset.test.people
     whose = [people[owners.rows_of(site)] for site in range(len(owners.sites))]
     for site in track(range(len(owners.sites)), "Training each site alone"):
@@ -112,7 +114,9 @@ def _personalize(
         judged = [_Judged(Figures(), np.zeros(0, bool))] * len(_MODELS)
         if len(own):
             test = dataset.test.select(own)
-            shared = Scored(logits_of(spec, network, test.inputs), test.labels, test.groups)
+            shared = Scored(
+                logits_of(spec, network, test.inputs), test.labels, test.groups, people=test.people
+            )
             alone = replace(
                 dataset,
                 clients={name: rows},
@@ -126,11 +130,16 @@ def _personalize(
                 _judge(spec, shared),
                 _judge(personalized(spec, offsets), shared),
             ]
+        if groups := dict.fromkeys(group for one in judged for group in one.unmeasured):
+            left_out.append(f"{listing(groups)} at {name!r}")
         hits.append(np.stack([one.right for one in judged]))
         compared = _comparison([one.figures for one in judged], hits[-1], whose[site])
         sites.append(
             PersonalSite(name=name, training_rows=len(rows), offsets=offsets, **dict(compared))
         )
+    warnings = _warnings(spec, sites, own_test_rows=owners.known)
+    if left_out:
+        warnings.append(f"The gaps leave out groups with too few test rows: {'; '.join(left_out)}.")
     return Personal(
         model_digest=model_digest(folder),
         positive_label=spec.classes[spec.positive],
@@ -138,7 +147,7 @@ def _personalize(
         sites_own_test_rows=owners.known,
         sites=tuple(sites),
         overall=_overall(sites, np.concatenate(hits, 1), np.concatenate(whose)),
-        warnings=tuple(_warnings(spec, sites, own_test_rows=owners.known)),
+        warnings=tuple(warnings),
     )
 
 
@@ -165,14 +174,17 @@ def _train_alone(
 def _judge(spec: ModelSpec, rows: Scored) -> _Judged:
     right = rows.predictions(spec) == rows.labels
     scores, outcomes = rows.probabilities(spec)[:, spec.positive], rows.labels == spec.positive
-    gaps = Measurable.of(Margins.of(rows.counts(spec)[0]), spec.positive).fairness()
+    measurable = Measurable.of(
+        Margins.of(rows.counts(spec)[0]), spec.positive, rows.by_person(spec)
+    )
+    gaps = measurable.fairness()
     figures = Figures(
         accuracy=right.mean(),
         auc=auc_of(scores, outcomes),
         brier=np.mean((scores - outcomes) ** 2),
         demographic_parity_gap=number(gaps["demographic_parity_gap"]),
     )
-    return _Judged(figures, right)
+    return _Judged(figures, right, measurable.unmeasured(Target("demographic-parity"), spec.groups))
 
 
 def _comparison(figures: Sequence[Figures], right: np.ndarray, people: np.ndarray) -> Comparison:
