@@ -69,10 +69,10 @@ def stages_after(
     """A run that began `by_position`, in an earlier release, keeps the sums that it had planned."""
     stages: list[Stage[Any]] = []
     further, aim = [], config.aim
-    by_person &= not (config.adapts or (by_position and config.dp_epsilon))
+    weighs = by_person and not (config.adapts or (by_position and config.dp_epsilon))
     if config.calibrate:
         reach = USUAL_LOG_ODDS if by_position else LARGEST_LOG_ODDS
-        stages.append(calibrating := Calibrating(classes, aim, by_person=by_person, reach=reach))
+        stages.append(calibrating := Calibrating(classes, aim, by_person=weighs, reach=reach))
         # A rule for two classes is fitted to the aim itself, and needs the budget more.
         is_replaced = config.fair and classes == 2 and config.dp_epsilon
         if aim and not (by_position or is_replaced):
@@ -83,7 +83,7 @@ def stages_after(
             min_group_size=config.min_group_size,
             aim=aim,
             shares_noise=config.shares_noise,
-            by_person=by_person,
+            by_person=weighs,
             errs_upward=not by_position,
         )
         stages.append(rule)
@@ -97,8 +97,12 @@ def stages_after(
         noised = bool(config.noise_test_counts)
         # Noised scores need the calibration's bins. Exact ones need no sum in one process.
         by_score = bool(config.calibrate) if noised else across_machines
-        stages.append(Evaluation(noised=noised, has_rule=bool(config.fair), by_score=by_score))
-    return [CountingPeople(), *stages] if by_person and stages else stages
+        stages.append(
+            Evaluation(
+                noised=noised, has_rule=bool(config.fair), by_score=by_score, by_person=by_person
+            )
+        )
+    return [CountingPeople(), *stages] if weighs and stages else stages
 
 
 def side_releases_of(

@@ -23,6 +23,7 @@ from secure_dbfed.fairness.rules import Rule
 from secure_dbfed.fairness.scoring import Bins, ScoreCounts
 from secure_dbfed.federation.stage import Exchange, RowsOfPeople, SiteView, Stage, State
 from secure_dbfed.models.spec import ModelSpec
+from secure_dbfed.stages.people import ROWS_OF_PEOPLE, count_people, unlimited
 from secure_dbfed.store.arrays import Arrays, prefixed, under
 
 
@@ -75,9 +76,10 @@ class Evaluation(Stage[Evaluated]):
 
     reads_test_rows = True
 
-    def __init__(self, *, noised: bool, has_rule: bool, by_score: bool) -> None:
+    def __init__(self, *, noised: bool, has_rule: bool, by_score: bool, by_person: bool) -> None:
         """`by_score` also counts the rows by their scores, from which the AUC follows."""
         self._noised, self._by_score = noised, by_score
+        self._counts_people = by_person and not noised  # noised counts weigh each person as one
         self._decisions: list[Axis] = ["prediction", "unruled"] if has_rule else ["prediction"]
         if noised:  # charged beside the training
             tables = len(self._decisions)
@@ -96,6 +98,8 @@ class Evaluation(Stage[Evaluated]):
             str(axis): site.ask(Histogram(TEST_COUNTS, ["group", "label", axis], index=index))
             for index, axis in enumerate(self._decisions)
         }
+        if self._counts_people:
+            answers[ROWS_OF_PEOPLE] = count_people(site)
         if not self._by_score:
             return answers
         if self._noised:
@@ -109,11 +113,12 @@ class Evaluation(Stage[Evaluated]):
 
     def _keep(self, state: State, total: Total) -> None:
         confusion, scores = np.stack([total.values[axis] for axis in self._decisions]), None
+        people = unlimited(total.values[ROWS_OF_PEOPLE]) if self._counts_people else RowsOfPeople()
         if self._by_score:
-            counts, effect = total.values["scores"], state.people.design_effect
+            counts, effect = total.values["scores"], people.design_effect
             scores = ScoreCounts(self._bins.scores, counts, self._deviation, effect=effect)
         noise = math.sqrt(total.variance or 0)
-        self.result = Evaluated(confusion, noise, scores, people=state.people)
+        self.result = Evaluated(confusion, noise, scores, people=people)
 
 
 class PrivateEvaluation(Stage[Evaluated]):

@@ -25,7 +25,7 @@ class CountingPeople(Stage[RowsOfPeople]):
     side_releases = (SideRelease(ROWS_OF_PEOPLE, 1, share=0.02),)
 
     def closing(self) -> Sequence[Exchange]:
-        return (Exchange(ROWS_OF_PEOPLE, _count, self._keep),)
+        return (Exchange(ROWS_OF_PEOPLE, count_people, self._keep),)
 
     def _keep(self, state: State, total: Total) -> None:
         deviation = np.sqrt(round(total.variance or 0, 6))
@@ -33,14 +33,15 @@ class CountingPeople(Stage[RowsOfPeople]):
         self.result = state.people = found
 
 
-def _count(site: SiteView) -> Answer:
+def count_people(site: SiteView) -> Answer:
     return site.ask(Histogram(ROWS_OF_PEOPLE, [("rows-of-person", _MOST[:-1] + 0.5)], index=0))
 
 
 def unlimited(rows: np.ndarray) -> RowsOfPeople:
     """From exact counts of the rows, by how many their person has."""
     effect = float(np.average(_USUAL, weights=rows))
-    return RowsOfPeople(most=int(_MOST[rows > 0].max()), design_effect=effect)
+    most = max(_MOST[rows > 0].max(), rows[-1])  # the last bin has no upper end
+    return RowsOfPeople(most=int(most), design_effect=effect)
 
 
 def limited(people: np.ndarray, deviation: float) -> RowsOfPeople:

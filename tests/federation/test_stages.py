@@ -49,7 +49,7 @@ def rows(*labels):
     return ExactRows(Examples(labels, np.array(labels), np.zeros(len(labels), int)))
 
 sites = [Site("a", 0, rows(1, 1, 1, 0), rows(1, 0)), Site("b", 1, rows(1, 1, 0, 1), rows(1))]
-stages = [Fitting(), Evaluation(noised=False, has_rule=False, by_score=False)]
+stages = [Fitting(), Evaluation(noised=False, has_rule=False, by_score=False, by_person=False)]
 session = Session(stages, state, Odds(), sites)
 drive(session, session.adder)
 print(json.dumps([np.exp(state.weights["odds"][0]), session.result(Evaluation).confusion.tolist()]))
