@@ -24,7 +24,7 @@ from secure_dbfed.runs.sources import Supplied
 from secure_dbfed.store.membership import membership_of
 from secure_dbfed.store.report import ClientPrivacy
 
-_METRICS = "accuracy", "fairness", "intervals", "unmeasured_groups", "withholds"
+_METRICS = "accuracy", "fairness", "intervals", "unmeasured_groups", "groups_in_no_gap", "withholds"
 _HANDOVER = "handover"
 
 

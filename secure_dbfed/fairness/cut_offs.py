@@ -144,13 +144,14 @@ def selection_of(counts: np.ndarray, deviation: float, effect: float) -> Selecti
     )
 
 
-def _share(counts: np.ndarray, deviation: float, effect: float) -> tuple[float, list[float]]:
+def _share(counts: np.ndarray, deviation: float, effect: float) -> tuple[float | None, list[float]]:
     """Of the second count in both. The interval is Wilson's, widened for noise as Fieller does."""
     (rest, part), rates = counts.clip(0), np.linspace(0, 1, 10_001)
-    rows = rest + part
+    if not (rows := rest + part):
+        return None, [0.0, 1.0]
     variance = effect * rows * rates * (1 - rates) + deviation**2 * (rates**2 + (1 - rates) ** 2)
     possible = np.abs(part - rates * rows) <= deviations() * np.sqrt(variance) + effect / 2
-    share = round(float(part / rows), 6) if rows else 0.5
+    share = round(float(part / rows), 6)
     ends = np.append(rates[possible].round(4), share)
     return share, [float(ends.min()), float(ends.max())]
 
@@ -169,7 +170,8 @@ def aim_notices(aim: Aim, trained: Selection | None, tested: Selection) -> Itera
         yield Notice.of(
             Code.AIM_MISSED,
             f"No cut-off was found that selects {wanted}, as happens when many rows have the same "
-            f"score. The nearest selects {getattr(trained, aim.figure):.1%} of them in training.",
+            "score.",
+            Exact(f" The nearest selects {getattr(trained, aim.figure):.1%} of them in training."),
         )
     elif misses(tested):
         found = Exact(f", but {getattr(tested, aim.figure):.1%}")

@@ -63,10 +63,8 @@ class Measurable:
 
     def rough_gaps(self) -> tuple[dict[str, float], dict[str, float]]:
         """The least and the most that each gap can be, with every count known only to ten."""
-        counts, ten = np.nan_to_num(self.margins.rates) * self.sizes, SMALLEST_SHOWN
-        low = np.minimum(counts.round(6) // ten * ten, self.sizes - ten)
-        high = np.where(self.sizes - counts < ten, self.sizes, low + ten)
-        low, high = (np.nan_to_num(ratio(one, self.sizes)).clip(0, 1) for one in (low, high))
+        bounds = to_the_ten(np.nan_to_num(self.margins.rates) * self.sizes, self.sizes)
+        low, high = (np.nan_to_num(ratio(one, self.sizes)) for one in bounds)
 
         def bound(top: np.ndarray, bottom: np.ndarray, rounded: np.ufunc) -> dict[str, float]:
             top = top.max(1, where=self.compared, initial=0)
@@ -84,3 +82,10 @@ class Measurable:
         of_groups = figures(lambda margins: margins.only(kept))
         of_rates = figures(lambda margins: replace(margins, withheld=list(~self.compared)))
         return of_groups | {name: of_rates[name] for name in map(metric_of, CRITERIA)}
+
+
+def to_the_ten(counts: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Bounds that are the same for all small counts, and for all that leave few of the rows."""
+    ten = SMALLEST_SHOWN
+    low = np.minimum(counts.round(6) // ten * ten, rows - ten)
+    return low.clip(0), np.where(rows - counts < ten, rows, low + ten)

@@ -112,6 +112,9 @@ class Estimated(Measured):
     spread: Shared[Metrics | None] = None  # over the sites' own models, in place of intervals
     fair_target: Shared[FairTarget | None] = None
     unmeasured_groups: Shared[dict[str, list[str]] | None] = None  # that each gap leaves out
+    groups_in_no_gap: Shared[
+        Sequence[str]
+    ] = ()  # a gap may leave out only some rates of the others
     withholds: Shared[bool] = False  # the figures are noised, and withheld where mostly noise
 
     def interval(self, name: str) -> Interval:

@@ -6,6 +6,7 @@ Gaps compare only the rates that are shown, and the findings name the groups tha
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import compress
 
 import numpy as np
 
@@ -198,6 +199,7 @@ def assess_noised(
         true_labels={name: number(truth[name]) if name in found else None for name in every},
         groups=_groups(table),
         unmeasured_groups={metric_of(one): table.unmeasured(Target(one)) for one in CRITERIA},
+        groups_in_no_gap=list(compress(names.groups, ~table.compared(names.groups))),
         withholds=True,
         test_rows_needed=rows_needed(table.deviation, len(names.classes), table.effect),
         notices=notices,

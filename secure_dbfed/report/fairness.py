@@ -112,15 +112,14 @@ def gaps_text(gaps: dict[str, Figure]) -> str:
 
 def unmeasured(found: Estimated) -> Iterator[str]:
     """For each set of groups that a gap leaves out, a sentence."""
-    gaps: dict[str, list[str]] = {}
-    measured = found.groups if isinstance(found, Assessment) else []
+    gaps: dict[tuple[str, ...], list[str]] = {}
     for name, groups in (found.unmeasured_groups or {}).items():
         if groups and found.metric(name) is not None:
-            gaps.setdefault(listing(groups, 20), []).append(METRICS[name].title.lower())
+            gaps.setdefault(tuple(groups), []).append(METRICS[name].title.lower())
     for named, titles in gaps.items():
         which = "the gaps" if len(titles) == len(GAPS) else f"the {' and the '.join(titles)}"
-        partly = ", in some or all classes" * any(len(one.by_class) > 2 for one in measured)
-        yield f"Left out of {which}{partly}, for too few test rows to measure: {named}."
+        partly = "" if set(named) <= set(found.groups_in_no_gap) else ", wholly or in part"
+        yield f"Left out of {which}{partly}, for too few test rows to measure: {listing(named, 20)}."
 
 
 def _without_small_groups(found: Assessment) -> list[str]:

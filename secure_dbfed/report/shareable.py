@@ -7,6 +7,8 @@ from typing import TypeVar
 
 import numpy as np
 
+from secure_dbfed.fairness.bootstrap import proportion_interval
+from secure_dbfed.fairness.measurable import to_the_ten
 from secure_dbfed.fairness.sections import (
     Assessment,
     FairTarget,
@@ -50,6 +52,8 @@ def shareable(original: R) -> R:
     if report.groups:
         _hide_groups(report)
     _hide_totals(report)
+    if report.cut_off and not report.privacy:  # a page tells no figure without its interval
+        report.cut_off.share_interval = report.cut_off.recall_interval = None
     if report.fair_target:
         _hide_target(report, report.fair_target, original)
     hide_own_sections(report)
@@ -152,7 +156,12 @@ def _hide_groups(report: Report) -> None:
     large = [group for group in groups if group.name not in report.small_groups]
     _hide_metrics(report.fairness_among_large_groups or {}, large, report, covering)
     if report.selection and not all(visible[rate].all() for rate in (_SELECTED, _FOUND)):
-        _blur(report.selection)
+        rows, positives = people(report, report.data.test_rows), cells[:, [0, 2]].sum()
+        share, recall = (
+            _rough(report.selection.share, rows),
+            _rough(report.selection.recall, positives),
+        )
+        report.selection = Selection(share=share, recall=recall)
     if any(isinstance(group.base_rate, Hidden) for group in groups):
         report.true_labels = dict.fromkeys(report.true_labels or (), Hidden())
     if cells[:, [0, 2]].sum().round(DIGITS) < SMALLEST_SHOWN:
@@ -181,7 +190,7 @@ def _hide_metrics(
     for name in metrics.keys() - _MADE_OF.keys():
         del metrics[name]  # nobody has said what it gives away
     for name in [name for name, value in metrics.items() if value is not None]:
-        rates, left_out = _MADE_OF[name], set((report.unmeasured_groups or {}).get(_PARITY, ()))
+        rates, left_out = _MADE_OF[name], set(report.groups_in_no_gap)
         own = [
             g for g in groups if g.name not in left_out | (covering if name == _PARITY else set())
         ]
@@ -200,14 +209,14 @@ def _bound_gaps(report: Report) -> None:
             report.fairness[name] = Hidden(least, report.gaps_at_most[name])
 
 
-def _blur(selection: Selection) -> None:
-    """An interval's ends would give its counts away, so they are rounded outwards."""
-    for name in ("share", "recall"):
-        if isinstance(ends := selection.interval(name), list):
-            step = 0.01 if ends[1] - ends[0] < 0.05 else 0.05
-            rough = Hidden(math.floor(ends[0] / step) * step, math.ceil(ends[1] / step) * step)
-            setattr(selection, name, rough)
-        setattr(selection, f"{name}_interval", None)
+def _rough(share: Figure, rows: float) -> Figure:
+    """In its place, the widest 95% interval of any count that is the same to the ten."""
+    if not isinstance(share, float) or not rows:
+        return None
+    low, high = proportion_interval(
+        np.array(to_the_ten(np.array(share * rows), np.array(rows))), np.array(rows)
+    )
+    return Hidden(math.floor(100 * low[0]) / 100, math.ceil(100 * high[1]) / 100)
 
 
 def _hide_totals(report: Report) -> None:

@@ -8,7 +8,6 @@ import numpy as np
 from secure_dbfed.core.answers import Answer, Total
 from secure_dbfed.core.plan import SideRelease
 from secure_dbfed.core.queries import Histogram
-from secure_dbfed.fairness.calibration import CutOff
 from secure_dbfed.fairness.confusion import Axis
 from secure_dbfed.fairness.criteria import Aim
 from secure_dbfed.fairness.cut_offs import LOOKS, Search, selection_of
@@ -57,5 +56,8 @@ class PlacingCutOff(Stage[Selection]):
         deviation, log_odds = round(total.variance or 0, 6) ** 0.5, self._search.found()
         self.result = found = selection_of(total.values, deviation, state.people.design_effect)
         score = self._calibrating.positive.score(log_odds)
-        cut_off = CutOff(log_odds=log_odds, score=score, share=found.share, recall=found.recall)
+        # A figure that could not be counted stays as calibration foresaw it.
+        counted = found.model_dump(include={"share", "recall"}, exclude_none=True)
+        foreseen = self._calibrating.positive.cut_off(self._aim)
+        cut_off = foreseen.model_copy(update={"log_odds": log_odds, "score": score, **counted})
         state.spec = state.spec.model_copy(update={"cut_off": cut_off})

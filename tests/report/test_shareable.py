@@ -7,6 +7,7 @@ from scipy.optimize import linprog
 from secure_dbfed.adaptation.report.plots import means_of_neighbours
 from secure_dbfed.notices import paragraphs
 from secure_dbfed.parts import Hidden
+from secure_dbfed.report.scores import cut_off
 from secure_dbfed.report.verdict import of_fairness, of_ranking
 from secure_dbfed.report.wording import GAPS
 from secure_dbfed.store.report import RunReport
@@ -93,6 +94,24 @@ def test_a_hidden_gap_lies_between_the_bounds_on_the_page(cells):
 def test_the_bounds_of_a_gap_tell_no_small_count_from_another():
     pages = (for_a_page(report_of([[40 - n, n, 0, 0], [100, 90, 50, 760]])) for n in range(1, 10))
     assert len({page.fairness[PARITY] for page in pages}) == 1
+
+
+def test_a_small_group_that_counts_in_one_gap_is_not_given_away_by_it():
+    report = report_of([[270, 30, 40, 160], [260, 40, 50, 150], [4, 2, 11, 5]])
+    assert report["unmeasured_groups"][PARITY] == ["g2"]
+    assert report["fairness"]["equal_opportunity_gap"] == pytest.approx(0.8 - 5 / 16)
+    assert isinstance(for_a_page(report).fairness["equal_opportunity_gap"], Hidden)
+
+
+def test_what_a_cut_off_does_tells_no_small_count_from_another():
+    def told(missed):
+        report = report_of([[200, 20 + missed, missed, 24 - missed], [200, 20, 0, 0]])
+        ends = {"share_interval": [0.1, 0.2], "recall_interval": [0.5, 1 - missed / 100]}
+        figures = {"share": 64 / 465, "recall": 1 - missed / 24} | ends
+        page = for_a_page(report | {"selection": figures, "cut_off": figures | {"score": 0.2}})
+        return cut_off(page).partition("positive ones")[2]
+
+    assert len({told(missed) for missed in range(1, 10)}) == 1 and "between" in told(4)
 
 
 def test_a_rare_outcome_is_judged_by_its_scores():
