@@ -86,7 +86,7 @@ def assess(
         fairness_among_large_groups={name: number(value) for name, value in among_large.items()},
         fairness_among_all_groups={name: number(value) for name, value in among_all.items()},
         unmeasured_groups=unmeasured,
-        groups_in_no_gap=list(compress(names.groups, ~measurable.compared.any((0, 2)))),
+        groups_in_no_gap=list(compress(names.groups, np.asarray(~measurable.compared.any((0, 2))))),
         gaps_at_least=at_least,
         gaps_at_most=at_most,
         small_groups=[name for name in names.groups if name in small_groups],

@@ -119,7 +119,7 @@ def unmeasured(found: Estimated) -> Iterator[str]:
     for named, titles in gaps.items():
         which = "the gaps" if len(titles) == len(GAPS) else f"the {' and the '.join(titles)}"
         partly = "" if set(named) <= set(found.groups_in_no_gap) else ", wholly or in part"
-        yield f"Left out of {which}{partly}, for too few test rows to measure: {listing(named, 20)}."
+        yield f"Left out of {which}{partly}, for too few test rows: {listing(named, 20)}."
 
 
 def _without_small_groups(found: Assessment) -> list[str]:
