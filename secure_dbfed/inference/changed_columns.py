@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-from scipy.special import bdtr
-
 from secure_dbfed.data.coverage import Coverage, Covered, covered
 from secure_dbfed.data.scalings import Scaling
 from secure_dbfed.data.schema import Column, Schema
@@ -66,8 +64,12 @@ def check_columns(
 def _are_too_few(count: int, among: int, usual: float | None) -> bool:
     """If the usual share is not known, only none at all are too few."""
     share, most = (1.0, 0.0) if usual is None else (usual, _FEW * usual * among)
+    if count > most:
+        return False
+    from scipy.special import bdtr  # slow to import
+
     # Odd cells come in runs, so chance is reckoned with half the share. That takes ten cells.
-    return bool(count <= most and bdtr(count, among, share / 2) < _CHANCE)
+    return bool(bdtr(count, among, share / 2) < _CHANCE)
 
 
 def _strange(column: Column, found: Covered) -> str:
