@@ -48,7 +48,7 @@ def rare_outcome(rows):
 
 def recall(folder, runs):
     """Each run draws its table from a population, whose positive rows give the true recall."""
-    titles = "True recall", "Reached the aim", "In the test interval", "In the training interval"
+    titles = "True recall", "Reached the aim", "In selection", "In cut_off"
     header(f"--min-recall {RECALL}", "ε", "Selected", *titles)
     cases = [("Rare", rare_outcome(10**6), 50_000, 8)]
     cases += [("Bank", bank(folder), 4119, epsilon) for epsilon in (3, None)]

@@ -168,7 +168,7 @@ def findings_of(
         if not spec.rule:
             stated = spec.cut_off.model_dump(exclude={"log_odds"}) | dict(placed or {})
             stated |= {_OPTIONS[aim.figure]: aim.value} if aim else {}
-            findings.cut_off = CutOff(**stated)
+            findings.cut_off = _spanning(CutOff(**stated), findings.selection)
         if aim:
             findings.notices += aim_notices(aim, placed, findings.selection)
     if spec.rule and fit:
@@ -180,6 +180,15 @@ def findings_of(
         findings.fair_target = target
         findings.notices += [*fit[1], *verdict_notices(target)]
     return findings
+
+
+def _spanning(cut_off: CutOff, tested: Selection) -> CutOff:
+    """A model may fit its training rows better than new ones, so the test rows widen these."""
+    for name in ("share", "recall"):
+        own, other = cut_off.interval(name), tested.interval(name)
+        if isinstance(own, list) and isinstance(other, list):
+            setattr(cut_off, f"{name}_interval", [min(own[0], other[0]), max(own[1], other[1])])
+    return cut_off
 
 
 def _selection(counts: CountedRows) -> Selection:
