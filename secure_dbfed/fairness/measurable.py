@@ -87,5 +87,5 @@ class Measurable:
 def to_the_ten(counts: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Bounds that are the same for all small counts, and for all that leave few of the rows."""
     ten = SMALLEST_SHOWN
-    low = np.minimum(counts.round(6) // ten * ten, rows - ten)
-    return low.clip(0), np.where(rows - counts < ten, rows, low + ten)
+    low, leaves_few = counts.round(6) // ten * ten, (rows - counts).round(6) < ten
+    return np.where(leaves_few & (low > 0), rows - ten, low), np.where(leaves_few, rows, low + ten)
