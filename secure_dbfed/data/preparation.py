@@ -169,8 +169,8 @@ def labelled_examples(
         if lacking.any():
             notices.add(
                 Code.ROWS_LEFT_OUT,
-                f"{lacking.sum():,} of {len(table):,} rows of {table.base_name} have no target or "
-                "no group, and are left out.",
+                f"{lacking.sum():,} of {len(table):,} rows of {table.base_name} have no known "
+                "class or no group, and are left out.",
             )
         notices.private.extend(roles.common_but_pooled(table, schema))
     kept = np.flatnonzero((labels != roles.ABSENT) & (groups != roles.ABSENT))

@@ -46,6 +46,7 @@ def mostly_well(rows):
     return frame[(frame["outcome"] == "well") | (frame.index % 12 == 0)].drop(columns="outcome")
 
 
+@pytest.mark.slow
 def test_another_mix_of_classes_is_found_without_labels_and_weighs_the_sources(
     tmp_path, monkeypatch
 ):

@@ -233,9 +233,10 @@ def test_a_constant_column_is_named_only_at_the_site():
 
 def test_a_finished_run_is_evaluated_past_an_unknown_label_as_advised():
     succeeds(*training(saved(FRAME)))
-    evaluation = ["evaluate", "run", "--data", *saved(changed("outcome", "open"))]
+    rows = FRAME.assign(outcome=FRAME.outcome.mask(FRAME.index < 8, "open"))
+    evaluation = ["evaluate", "run", "--data", *saved(rows)]
     assert "naming it with --missing" in refusal(*evaluation)
-    assert document(*evaluation, "--missing", "open")["data"]["rows_left_out"] == 1
+    assert document(*evaluation, "--missing", "open")["data"]["rows_left_out"] == 8
 
 
 def test_a_tensor_that_is_too_large_is_not_called_infinite():

@@ -80,7 +80,7 @@ def test_missing_inputs_keep_their_rows_and_missing_roles_are_counted(tmp_path):
     assert sum(map(len, data.clients.values())) + len(data.test) == ROWS - 5
     assert data.notices.warnings == []
     assert data.notices.private == [
-        "5 of 200 rows of t.csv have no target or no group, and are left out."
+        "5 of 200 rows of t.csv have no known class or no group, and are left out."
     ]
 
 

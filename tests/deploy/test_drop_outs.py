@@ -91,6 +91,7 @@ def test_one_site_leaves_for_good_and_another_comes_back(five, kind):
         assert gone == ledger(five, "centre").plan.model_dump(mode="json")["releases"]
 
 
+@pytest.mark.slow
 def test_a_site_that_saved_a_round_which_the_others_lost_catches_up(five):
     offer = offer_in(five, SHARED, FIVE)
     breaks(five, offer, before("south", "update", 2, "receive"))  # north has saved it
@@ -136,6 +137,7 @@ def test_without_noise_closing_sums_are_never_repeated_with_a_site_fewer(five, k
     assert run(five, offer)["closing_sites"] == [*FIVE]
 
 
+@pytest.mark.slow
 def test_a_third_roster_waits_for_one_of_the_first_two(five):
     offer = offer_in(five, SHARED, FIVE)
     breaks(five, offer, before("south", "evaluation", 7, "send"))

@@ -57,8 +57,8 @@ def round_on_gpu(folder, name, private, steps=STEPS, batch_size=10):
 def after_each(monkeypatch, owner, name, action):
     real = getattr(owner, name)
 
-    def watched(*arguments):
-        result = real(*arguments)
+    def watched(*arguments, **options):
+        result = real(*arguments, **options)
         action(*arguments)
         return result
 

@@ -61,9 +61,9 @@ def test_the_slice_of_an_absent_group_is_left_out_and_named(tmp_path, rule):
     expected = (kept.softmax(-1) if rule == "mean-probability" else kept).sum(1).argmax(1)
     assert run.predict(test[0]).tolist() == expected.tolist()
     assert run.report["accuracy"] == pytest.approx((expected == test[1]).double().mean().item())
-    assert any("'1' have no training rows" in text for text in run.report["warnings"])
+    assert any("debias for '1'" in text for text in run.report["warnings"])
 
 
 def test_a_group_that_only_one_client_holds_keeps_its_slice(tmp_path):
     run = federated(tmp_path, [triple(groups=1), triple(groups=2)], None, rounds=1)
-    assert not any("no training rows" in text for text in run.report["warnings"])
+    assert not any("debias for" in text for text in run.report["warnings"])

@@ -149,7 +149,7 @@ def test_an_empty_group_of_other_values_is_named_and_alarms_nobody(run):
     assert (other["name"], other["accuracy"], other["selection_rate"]) == ("(other)", None, None)
     assert run.report["unmeasured_groups"]["demographic_parity_gap"] == ["(other)"]
     assert not any("(other)" in warning for warning in run.report["warnings"])
-    assert "too few test rows to measure: '(other)'" in Page(run.path / "report.html").text
+    assert "too few test rows: '(other)'" in Page(run.path / "report.html").text
 
 
 def test_an_interrupted_evaluation_repeats_its_answers(tmp_path, monkeypatch):

@@ -111,6 +111,7 @@ def test_the_private_folder_of_another_run_is_refused(handed_on, settings, tmp_p
         secure_dbfed.resume(handed_on)
 
 
+@pytest.mark.slow
 def test_an_audit_and_a_calibration_leave_the_run_folder_as_it_was(run):
     before = contents(run)
     audit(run, time_budget=0)
@@ -217,6 +218,7 @@ def test_an_adaptation_keeps_the_rule_for_both_models(tmp_path):
         assert len(secure_dbfed.load(tmp_path / path).predict(target)) == 2000
 
 
+@pytest.mark.slow
 def test_a_sweep_keeps_its_runs_exact_files_and_its_leakage_outside(settings, tmp_path):
     swept = {"method": "fedavg", "seed": 0, "fair": "demographic-parity", "max_gap": [0.05, 0.1]}
     vault = tmp_path / "vault"
@@ -233,6 +235,7 @@ def test_a_sweep_keeps_its_runs_exact_files_and_its_leakage_outside(settings, tm
     )
 
 
+@pytest.mark.slow
 def test_a_mixed_sweep_says_that_it_is_unprotected(settings, tmp_path):
     swept = {"method": "fedavg", "seed": 0, "dp_epsilon": [8, None]}
     sweep = secure_dbfed.sweep(settings | swept, out=tmp_path / "sweep")

@@ -66,6 +66,7 @@ def test_the_honest_sum_has_all_the_noise_at_every_size_of_roster(colluders):
     assert np.mean(ratios, 0) == pytest.approx([1, 1], abs=0.008)
 
 
+@pytest.mark.slow
 def test_so_it_has_in_what_real_sites_send_as_others_leave(tmp_path, monkeypatch):
     """With every gradient and count zero, an upload is its noise."""
     sent, seal = {}, EncryptedSealer.seal
@@ -188,6 +189,7 @@ def test_totals_over_runs_carry_the_assumption(tmp_path):
     assert words(succeeds("report", tmp_path / "second").stdout).count("1 site colludes") == 2
 
 
+@pytest.mark.slow
 def test_a_sweep_shares_noise_where_it_can(tmp_path):
     settings = SHORT | COLUMNS | {"method": ["fedavg", "pooled"], "seed": [0], "clients": 3}
     report = sweep(settings, out=tmp_path, data=patients(300)).report

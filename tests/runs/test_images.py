@@ -95,6 +95,7 @@ def test_batchnorm_statistics_are_averaged_by_rows(tmp_path):
         assert np.allclose(stored[name], expected, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_pretrained_batchnorm_stays_locked_under_dp(album, weights, tmp_path, device):
     train(album, tmp_path, pretrained=weights, dp_epsilon=8, device=device)
     before, after = load_file(weights), load_file(tmp_path / "model.safetensors")

@@ -241,6 +241,7 @@ def test_a_page_draws_no_curve_of_a_small_group_or_class(tmp_path):
     assert list(shown()) == ["training"]
 
 
+@pytest.mark.slow
 def test_a_sweep_stops_early_and_draws_the_curves_and_the_sites(tmp_path):
     axes = {"method": ["dbfed", "pooled", "local"], "dp_epsilon": [None], "seeds": 2}
     settings = QUICK | COLUMNS | axes | {"patience": 1, "partition": "dirichlet:5"}

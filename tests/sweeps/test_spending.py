@@ -79,6 +79,7 @@ def test_the_page_states_the_epsilon_of_every_training_counted_once(private, tmp
         assert text.index("The sweep's total is ε") < text.index("Accuracy")
 
 
+@pytest.mark.slow
 def test_runs_from_one_sweep_count_as_that_sweep_and_later_ones_are_added(private, tmp_path):
     report, runs = document(*private), tmp_path / "sweep/runs"
     reports = {runs / run["name"]: run for run in report["runs"]}
@@ -89,6 +90,7 @@ def test_runs_from_one_sweep_count_as_that_sweep_and_later_ones_are_added(privat
     assert later["total"]["epsilon"] == report["privacy"]["epsilon"] + later["epsilon"]
 
 
+@pytest.mark.slow
 def test_each_rule_is_judged_on_noised_counts_of_its_own(tmp_path):
     rows = patients(6000)
     rows.loc[(rows["sex"] == "Male") & (rows.index % 2 == 0), "outcome"] = "yes"
