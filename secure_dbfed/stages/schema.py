@@ -206,11 +206,19 @@ class _Draft:
                 is_open = (column.max if value > 0 else column.min) is None
                 if is_open and any(0.5 < value / end <= 1 for end in octaves[name].values()):
                     codes[value] += own
-            if codes and codes.total() > 0.7 * count and are_far_codes(list(codes)):
+            if codes and codes.total() > 0.5 * count and are_far_codes(list(codes)):
                 self.far_codes[name] = list(map(as_marker, sorted(codes)))
                 self._learn(name, missing=(*column.missing, *self.far_codes[name]))
                 found.counts[name]["missing"] += count
-                found.counts[name] |= dict.fromkeys(octaves[name], 0)
+            elif count < self.units / 5:  # in the range, they would squeeze all other values
+                self.notices.add(
+                    Code.NOISY_SCHEMA,
+                    f"A few values of {name!r} lie far beyond the others, and count as the nearest "
+                    "bound. If they are a code for unknown, name it with --missing.",
+                )
+            else:
+                continue
+            found.counts[name] |= dict.fromkeys(octaves[name], 0)
 
     def _sort(self, name: str, counts: Mapping[str, int], deviation: float) -> None:
         """Decide what else to ask of an input."""

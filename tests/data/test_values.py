@@ -133,6 +133,13 @@ def test_true_amounts_are_no_far_codes(drafted, cells):
     assert drafted(cells)[0].missing == ()
 
 
+def test_far_values_that_a_private_draft_cannot_name_do_not_widen_its_range():
+    schema, notices = private_draft(
+        table_of(np.where(STEPS % 10, 25 + STEPS % 250, 999_000 + STEPS))
+    )
+    assert schema.column("x").max < 2500 and "'x' lie far beyond" in str(notices.warnings)
+
+
 def test_a_stated_bound_keeps_a_far_value_an_amount():
     frame = table_of(np.where(STEPS % 5, STEPS % 50, 999))
     given = Schema(columns=[Column(name="x", max=1000), Column(name="sex"), Column(name="outcome")])
