@@ -91,7 +91,7 @@ class ColumnSettings(Group):
         {}, "Cut a numeric target or group: age=30,50 gives <=30, >30 to 50 and >50.", "COLUMN=CUTS"
     )
     positive_label: str | None = _setting(
-        None, "The favourable class. Default: the last in sorted order."
+        None, "The class to look for, such as died. It is evident in yes and no."
     )
 
 

@@ -159,6 +159,7 @@ def _share(counts: np.ndarray, deviation: float, effect: float) -> tuple[float |
 def aim_notices(aim: Aim, trained: Selection | None, tested: Selection) -> Iterator[Notice]:
     """`trained` is what the cut-off does to the rows that it was placed on, if that was counted."""
     is_share, slack = aim.figure == "share", min(aim.value, 1 - aim.value) / 10
+    slack *= is_share  # a recall is a floor
     wanted = f"{aim.value:.1%} of the {'' if is_share else 'positive '}rows"
 
     def misses(found: Selection) -> bool:

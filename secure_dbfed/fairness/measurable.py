@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import TypeVar
 
 import numpy as np
@@ -10,7 +11,6 @@ from secure_dbfed.fairness import metrics
 from secure_dbfed.fairness.bootstrap import fairness_intervals, proportion_interval
 from secure_dbfed.fairness.confusion import Margins, parts_and_bases, ratio
 from secure_dbfed.fairness.criteria import CRITERIA, SELECTION, Target, metric_of
-from secure_dbfed.fairness.groups import is_catch_all
 from secure_dbfed.parts import SMALLEST_SHOWN
 
 T = TypeVar("T")
@@ -58,13 +58,12 @@ class Measurable:
     def unmeasured(self, target: Target, groups: Sequence[str]) -> list[str]:
         """The groups that this gap leaves out, in any class."""
         lacking = np.asarray(~self.compared[target.rates][..., self.judged].all((0, 2)))
-        each = zip(groups, lacking, self.margins.rows, strict=True)
-        return [name for name, lacks, rows in each if lacks and (rows or not is_catch_all(name))]
+        return list(compress(groups, lacking))
 
     def rough_gaps(self) -> tuple[dict[str, float], dict[str, float]]:
-        """The least and the most that each gap can be, with every count known only to ten."""
-        bounds = to_the_ten(np.nan_to_num(self.margins.rates) * self.sizes, self.sizes)
-        low, high = (np.nan_to_num(ratio(one, self.sizes)) for one in bounds)
+        """Bounds on each gap for counts that are known only to ten. They allow for sampling too,
+        since a reader will take them for an interval."""
+        low, high = rough_interval(np.nan_to_num(self.margins.rates), self.sizes)
 
         def bound(top: np.ndarray, bottom: np.ndarray, rounded: np.ufunc) -> dict[str, float]:
             top = top.max(1, where=self.compared, initial=0)
@@ -84,8 +83,10 @@ class Measurable:
         return of_groups | {name: of_rates[name] for name in map(metric_of, CRITERIA)}
 
 
-def to_the_ten(counts: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Bounds that are the same for all small counts, and for all that leave few of the rows."""
-    ten = SMALLEST_SHOWN
-    low, leaves_few = counts.round(6) // ten * ten, (rows - counts).round(6) < ten
-    return np.where(leaves_few & (low > 0), rows - ten, low), np.where(leaves_few, rows, low + ten)
+def rough_interval(rates: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A 95% interval that is the same for all small counts, and for all that leave few rows."""
+    ten, counts = SMALLEST_SHOWN, (rates * rows).round(6)
+    low, leaves_few = counts // ten * ten, (rows - counts).round(6) < ten
+    fewest = np.where(leaves_few & (low > 0), rows - ten, low)
+    most = np.where(leaves_few, rows, low + ten)
+    return proportion_interval(fewest, rows)[0], proportion_interval(most, rows)[1]

@@ -11,7 +11,6 @@ from secure_dbfed.fairness.assessment import Vocabulary, collapsed_to, number
 from secure_dbfed.fairness.bootstrap import CONFIDENCE
 from secure_dbfed.fairness.confusion import Margins, parts_and_bases, ratio
 from secure_dbfed.fairness.criteria import CRITERIA, Target, metric_of
-from secure_dbfed.fairness.groups import is_catch_all
 from secure_dbfed.fairness.measurable import Measurable
 from secure_dbfed.fairness.noised import rate_interval
 from secure_dbfed.fairness.person_bootstrap import as_independent
@@ -75,11 +74,7 @@ def judge(
         )
         hits, rows = as_independent(hits, rows, *drawn)
     low, high = gap_interval(hits, rows, compared=compared)
-    listed = [
-        rows or not is_catch_all(name)
-        for name, rows in zip(names.groups, margins.rows, strict=True)
-    ]
-    cells = np.argwhere((margins.actual == 0) & np.array(listed, bool)[:, None])
+    cells = np.argwhere(margins.actual == 0)
     empty = [f"{names.groups[group]} / {names.classes[label]}" for group, label in cells]
     met = high <= target.max_gap and not empty and not unmeasured
     old, new = (_summary(one, measurable, names) for one in (Margins.of(before), margins))

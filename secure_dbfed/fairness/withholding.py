@@ -319,6 +319,6 @@ def _withheld_notices(table: NoisedTable) -> Iterator[Notice]:
         Code.NOISY_TEST_COUNTS,
         f"{found} To know a rate within {USEFUL_REACH:g} would take about "
         f"{in_a_group:,} test rows in a group, and {in_a_class:,} of an "
-        "outcome for the rates within it. More rows, a larger --dp-epsilon, fewer sites or --noise "
-        "shared would help. The evaluate command gives exact figures on rows not trained on.",
+        "outcome for the rates within it. More rows, a larger --dp-epsilon, fewer sites or shared "
+        "noise would help. The evaluate command gives exact figures on rows not trained on.",
     )

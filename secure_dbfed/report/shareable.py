@@ -7,8 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from secure_dbfed.fairness.bootstrap import proportion_interval
-from secure_dbfed.fairness.measurable import to_the_ten
+from secure_dbfed.fairness.measurable import rough_interval
 from secure_dbfed.fairness.sections import (
     Assessment,
     FairTarget,
@@ -210,13 +209,10 @@ def _bound_gaps(report: Report) -> None:
 
 
 def _rough(share: Figure, rows: float) -> Figure:
-    """In its place, the widest 95% interval of any count that is the same to the ten."""
     if not isinstance(share, float) or not rows:
         return None
-    low, high = proportion_interval(
-        np.array(to_the_ten(np.array(share * rows), np.array(rows))), np.array(rows)
-    )
-    return Hidden(math.floor(100 * low[0]) / 100, math.ceil(100 * high[1]) / 100)
+    low, high = rough_interval(np.array(share), np.array(rows))
+    return Hidden(math.floor(100 * low) / 100, math.ceil(100 * high) / 100)
 
 
 def _hide_totals(report: Report) -> None:
@@ -248,7 +244,13 @@ def _hide_target(report: Report, target: FairTarget, original: Report) -> None:
     if Hidden in (type(before.accuracy), type(after.accuracy)):
         target.accuracy_paid = Hidden()
     if isinstance(gap := report.metric(target.metric), Hidden):
+        # The verdict itself is a bound, which these must not seem to contradict.
+        if gap.at_most is not None and target.verdict == "met":
+            gap = Hidden(gap.at_least, min(gap.at_most, target.max_gap))
+        elif gap.at_most is not None and target.verdict == "missed":
+            gap = Hidden(max(gap.at_least, target.max_gap), gap.at_most)
         target.gap, target.interval = gap, Hidden()
+        report.fairness = after.fairness = (report.fairness or {}) | {target.metric: gap}
     target.empty_cells = target.empty_cells and Hidden()
 
 

@@ -28,7 +28,7 @@ from secure_dbfed.fairness.sections import (
 from secure_dbfed.fairness.verdict import judge, verdict_notices
 from secure_dbfed.fairness.withholding import NoisedTable, assess_noised, judge_noised
 from secure_dbfed.models.spec import ModelSpec
-from secure_dbfed.notices import Notice, gravest_first
+from secure_dbfed.notices import Code, Notice, gravest_first
 from secure_dbfed.parts import SMALLEST_SHOWN, shown
 from secure_dbfed.stages.evaluation import Evaluated
 from secure_dbfed.stages.rule import LACKING, fitter_of
@@ -169,6 +169,9 @@ def findings_of(
             stated = spec.cut_off.model_dump(exclude={"log_odds"}) | dict(placed or {})
             stated |= {_OPTIONS[aim.figure]: aim.value} if aim else {}
             findings.cut_off = _spanning(CutOff(**stated), findings.selection)
+        if _auc_above_chance(scores):  # a cut-off gives up accuracy on purpose
+            usual = Code.NO_BETTER_THAN_GUESSING
+            findings.notices = [one for one in findings.notices if one.code != usual]
         if aim:
             findings.notices += aim_notices(aim, placed, findings.selection)
     if spec.rule and fit:

@@ -58,6 +58,14 @@ def test_exact_counts_reach_the_recall(shape, aim):
     assert share < 0.9 or aim == 1
 
 
+def test_a_recall_that_the_test_rows_surely_miss_is_told():
+    def codes(found, missed):
+        tested = selection_of(np.array([[5000, missed], [500, found]]), 0, 1)
+        return [notice.code for notice in aim_notices(Aim("recall", 0.8), None, tested)]
+
+    assert (codes(770, 230), codes(79, 21)) == ([Code.AIM_MISSED], [])
+
+
 def test_noisy_counts_come_near_the_share():
     shares = [placed(Aim("share", 0.1), 100, seed)[0] for seed in range(12)]
     assert shares == pytest.approx([0.1] * 12, abs=0.01)

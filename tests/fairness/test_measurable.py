@@ -1,5 +1,7 @@
 """A gap covers the groups that can be measured, and the report names the others."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -56,6 +58,8 @@ def test_one_persons_many_rows_are_not_a_measured_group():
 def test_an_unmeasured_group_neither_misses_nor_meets_a_target():
     def verdict(*cells):
         counts, names = table(*cells)
+        names = replace(names, groups=["F", "M", "(other)"][: len(cells)])
         return judge(Target("demographic-parity", 0.05), counts, counts, names).verdict
 
     assert (verdict(*LARGE), verdict(*LARGE, [1, 2, 1, 2])) == ("met", "inconclusive")
+    assert verdict(*LARGE, [0, 0, 0, 0]) == "inconclusive"
