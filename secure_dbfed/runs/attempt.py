@@ -14,7 +14,7 @@ from secure_dbfed.core.plan import PrivacyPlan
 from secure_dbfed.core.release import is_spare
 from secure_dbfed.data.examples import Dataset
 from secure_dbfed.disk_space import errors_for
-from secure_dbfed.errors import InputError, SecureDbfedError
+from secure_dbfed.errors import BudgetError, InputError, SecureDbfedError
 from secure_dbfed.federation.attendance import Attendance
 from secure_dbfed.federation.handover import Handover
 from secure_dbfed.federation.journal import HeldOut, Journal, no_checkpoint
@@ -165,13 +165,19 @@ class Attempt:
             raise SecureDbfedError("An encrypted run needs its keys, so nothing was sent.")
         if self._journal:
             self._open_session(self._journal, request)
+            self._settle_lifetime(for_real=True)
         else:
             try:
                 self._set_up(request)
             finally:
                 self.folder.withdraw_failed_start()
             self._before_spending(self.ledgers)
-        self._settle_lifetime(for_real=True)
+            try:
+                self._settle_lifetime(for_real=True)
+            except BudgetError:  # another run took the room meanwhile, so no draft may stay
+                for path in (self.folder.manifest, self.folder.schema, self.folder.config):
+                    path.unlink(missing_ok=True)
+                raise
         return self.session.begin(request, handover)
 
     def ask(self, turn: Turn, payload: Payload) -> Iterator[Payload]:

@@ -114,7 +114,7 @@ def started(script, folder, name):
 
 @pytest.mark.slow
 def test_two_runs_at_once_cannot_overspend(tmp_path):
-    patients(150).to_csv(tmp_path / "rows.csv", index=False)
+    patients(900).to_csv(tmp_path / "rows.csv", index=False)
     with started(RACING_COMMAND, tmp_path, "a") as a, started(RACING_COMMAND, tmp_path, "b") as b:
         assert a.stdout.readline() == b.stdout.readline() == b"held\n"
         a.stdin.close(), b.stdin.close()
@@ -122,12 +122,13 @@ def test_two_runs_at_once_cannot_overspend(tmp_path):
     (paid,) = charged(tmp_path / "budget.json")
     (refused,) = set(errors) - {paid}
     assert {a.returncode, b.returncode} == {0, 2} and b"lifetime budget" in errors[refused]
-    assert not any(ledger.spent() for ledger in ledgers_of(tmp_path / refused))
+    assert not any(ledger.charges() for ledger in ledgers_of(tmp_path / refused))
+    assert not (tmp_path / refused / "schema.toml").exists()
 
 
 @pytest.mark.slow
 def test_a_killed_run_stays_charged_and_pays_once(tmp_path):
-    patients(150).to_csv(tmp_path / "rows.csv", index=False)
+    patients(900).to_csv(tmp_path / "rows.csv", index=False)
     with started(HELD_COMMAND, tmp_path, "killed") as process:
         assert process.stdout.readline() == b"held\n"
         process.kill()
