@@ -65,12 +65,13 @@ def elsewhere(python, program, given):
     return json.loads(subprocess.check_output(command, input=json.dumps(given), text=True))
 
 
-def metric_errors(run):
+def metric_errors(run, test):
     """The largest distance from scikit-learn's: exact, binned, and binned in any one group."""
     label, exact, binned = run.report["positive_label"], [], []
     table, bins = pd.read_csv(RunFolder(run.path).scores), Bins.fine()
-    owners = [(run.report, table)]
-    owners += [(group, table[table.group == group["name"]]) for group in run.report["groups"]]
+    report = run.evaluate(test)  # the run's own figures are noised
+    owners = [(report, table)]
+    owners += [(group, table[table.group == group["name"]]) for group in report["groups"]]
     for owner, rows in owners:
         outcomes, scores = (rows.label == label).to_numpy(), rows[f"score:{label}"].to_numpy()
         if len(set(outcomes)) < 2:
@@ -127,7 +128,7 @@ def main():
                 estimator, inputs, labels, scoring="roc_auc", n_repeats=1
             )
             distance, differing = export_errors(run, spoiled(inputs), arguments.onnx_python)
-            distances = [f"{one:.1e}" for one in (*metric_errors(run), distance)]
+            distances = [f"{one:.1e}" for one in (*metric_errors(run, test), distance)]
         spent = privacy["epsilon"], elsewhere(arguments.accountant_python, ACCOUNTANT, privacy)
         first = inputs.columns[drops.importances_mean.argmax()]
         show(title, *distances, f"{differing} of {len(test):,}", *np.array(spent), first)

@@ -105,7 +105,8 @@ def test_pages_that_build_on_the_tutorial_run(tutorial, page):
 def test_the_commands_for_own_tables_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for seed, name in enumerate(["north", "south"]):
-        patients(60, seed).to_csv(f"{name}.csv", index_label="patient_id")
+        rows = patients(300, seed)
+        rows.set_index(rows.index + 1000 * seed).to_csv(f"{name}.csv", index_label="patient_id")
     follow(manual("own-data.md"))
     assert Path("runs/first/report.json").exists() and Path("schema.toml").exists()
 

@@ -15,24 +15,24 @@ from tests.samples import patients
 
 # The command, held in the middle of round 2, so that the signal cannot miss.
 HELD_COMMAND = """
-import itertools, signal, sys
+import signal, sys
 from secure_dbfed.cli.main import main
-from secure_dbfed.core import guard
+from secure_dbfed.core.guard import PrivacyGuard
 
-sample, steps = guard.poisson_sample, itertools.count(1)
+add_noise = PrivacyGuard._add_noise
 
-def held(*arguments):
-    if next(steps) == 11:
+def held(guard, *arguments):
+    if (guard.ledger.client, guard.ledger.trained_rounds()) == ("client-1", [1, 2]):
         print("held", flush=True)
         sys.stdin.read()
-    return sample(*arguments)
+    add_noise(guard, *arguments)
 
-guard.poisson_sample = held
+PrivacyGuard._add_noise = held
 signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs inherit "ignore"
 main()
 """
 OPTIONS = (
-    "--target outcome --sensitive sex --clients 2 --rounds 3 --local-epochs 1 --batch-size 20 "
+    "--target outcome --sensitive sex --clients 2 --rounds 3 --local-epochs 1 --batch-size 120 "
     "--dp-epsilon 2 --device cpu"
 )
 
@@ -42,7 +42,7 @@ OPTIONS = (
 @pytest.mark.parametrize(("name", "status"), [("SIGKILL", -9), ("SIGINT", 130)])
 def test_a_killed_run_resumes_within_epsilon_and_forfeits_its_round(tmp_path, name, status):
     data, out = tmp_path / "patients.csv", tmp_path / "run"
-    patients(150).to_csv(data, index=False)
+    patients(900).to_csv(data, index=False)
     arguments = ["train", "--data", data, "--out", out, *OPTIONS.split()]
     resuming = ["train", "--resume", str(out), "--json"]
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)

@@ -130,13 +130,21 @@ def test_other_weights_never_get_cached_features(album, weights, tmp_path):
 @pytest.mark.slow
 def test_pretrained_stands_alone_or_takes_a_source(album, weights, tmp_path, monkeypatch):
     fetched = []
-    monkeypatch.setattr(pretrained, "_download", lambda name, _: fetched.append(name) or weights)
+
+    def download(name, file):
+        if file != pretrained.WEIGHTS:
+            return weights.with_name(file)
+        fetched.append(name)
+        return weights
+
+    monkeypatch.setattr(pretrained, "_download", download)
     command = (
         f"train --target shade --sensitive site --image-size 16 --rounds 1 --json --data {album}"
     )
     for i, words in enumerate([["--pretrained"], ["--pretrained", "some/name"]]):
         options = ["--out", str(tmp_path / str(i)), *words, "--freeze-backbone"]
         result = CliRunner().invoke(app, [*command.split(), *options])
+        assert result.exit_code == 0, result.stderr
         assert json.loads(result.stdout)["training"]["model"] == "resnet18"
     assert fetched == ["timm/resnet18.a1_in1k", "some/name"]
 

@@ -61,8 +61,8 @@ def test_a_missing_image_is_named_to_the_user_but_not_in_the_report(tmp_path):
     (tmp_path / "scans/3.png").unlink()
     roles = ["--target", "finding", "--sensitive", "sex"]
     result = command("train", "--data", table, *roles, "--rounds", 1, "--out", run, *TRAINING)
-    assert "scans/3.png" in result.stderr
-    assert "1 of 40 images" in (run / "report.json").read_text(encoding="utf-8")
+    assert "scans/3.png" in result.stderr and "1 of 40 images" in result.stderr
+    assert '"rows_left_out": 1' in (run / "report.json").read_text(encoding="utf-8")
     for report in run.glob("report.*"):
         assert "3.png" not in report.read_text(encoding="utf-8")
 
