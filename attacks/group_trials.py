@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from secure_dbfed.attacks.group_inference import Sketcher, infer_counts, single_labels
+from secure_dbfed.attacks.reconstruction.observation import CannotAttackError
 from secure_dbfed.attacks.replay import Replay
 from secure_dbfed.attacks.target import AuditedRun
 from secure_dbfed.attacks.verdicts import Evidence, pairing_test
@@ -13,6 +14,7 @@ from secure_dbfed.data.examples import Examples
 from secure_dbfed.data.pooling import at_most, pooled
 
 MEASURE = "overlap of group counts"
+HOLDS_NO_GROUPS = "None of the site's rows has a group."
 _SPREAD_OF_MIXES = 0.8  # the deviation of the logarithm of a group's weight
 
 
@@ -42,14 +44,17 @@ class GroupTrials:
     def __init__(
         self, target: AuditedRun, batch_size: int | None, generator: np.random.Generator
     ) -> None:
-        """Without a `batch_size`, each trial is a whole site."""
+        """Without a `batch_size`, each trial is a whole site. All rows of a trial have a group."""
         self._target, self._generator, self._whole = target, generator, batch_size is None
         self._sizes = [min(batch_size or len(rows), len(rows)) for rows in target.sites]
         trainer, slow = target.trainer, target.is_convolutional
         trials = (12 if slow else 24) if self._whole else (64 if slow else 128)
-        varied = len(np.unique(target.rows.groups)) > 1
-        self._population = target.rows if varied else pooled(*target.sites)
-        self._public = target.simulation.test  # it stands for the attacker's own rows
+        own = target.rows.with_a_group()
+        varied = len(np.unique(own.groups)) > 1
+        self._population = own if varied else pooled(*target.sites).with_a_group()
+        self._public = target.simulation.test.with_a_group()  # for the attacker's own rows
+        if not len(self._public):
+            raise CannotAttackError("It learns from test rows with a group, and there are none.")
         self._trials = [self._draw(self._population) for _ in range(trials)]
         self._shadows = [self._draw(self._public) for _ in range(trials)]
         self._sketcher = Sketcher(trainer.network, trainer.objective, target.first)
@@ -89,7 +94,10 @@ class GroupTrials:
             if self._whole and not summed and not plain:
                 sent = [sketcher(one.update(target.client, target.rows)) for one in replays]
                 (guess,) = infer(np.concatenate(sent)[None], known)
-                own = np.minimum(guess, self._count(target.rows.groups)).sum() / len(target.rows)
+                true = self._count(target.rows.with_a_group().groups)
+                own = np.minimum(guess, true * len(target.rows) / true.sum()).sum() / len(
+                    target.rows
+                )
                 details["own_mix_overlap"] = float(own)
             evidence = pairing_test(overlaps, level, self._generator)
             results[summed] = replace(evidence, details=details)

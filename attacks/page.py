@@ -20,6 +20,7 @@ from secure_dbfed.data.calendars import date_of
 from secure_dbfed.data.examples import Examples
 from secure_dbfed.data.schema import POOLED, Column
 from secure_dbfed.fairness.assessment import Vocabulary
+from secure_dbfed.parts import NO_GROUP
 from secure_dbfed.report.audit.findings import score_text
 from secure_dbfed.report.audit.sections import audit_details, audit_summary
 from secure_dbfed.report.blocks import (
@@ -103,7 +104,8 @@ def exhibit_of(
         both = torch.stack([inputs[row].cpu(), found.inputs[guess]])
         texts = [("Label", names.classes[rows.labels[row]], names.classes[found.labels[guess]])]
         if found.groups is not None:
-            texts += [("Group", names.groups[rows.groups[row]], names.groups[found.groups[guess]])]
+            groups = [*names.groups, NO_GROUP]
+            texts += [("Group", groups[rows.groups[row]], groups[found.groups[guess]])]
         agreeing = [original == guessed for _, original, guessed in texts]
         if isinstance(space, Rows):
             true, rebuilt = decode_rows(space, both)

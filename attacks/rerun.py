@@ -60,7 +60,7 @@ class _WatchedSite(Site):
             answer = view.ask(query)
             if isinstance(query, Histogram) and any(_splits_groups(axis) for axis in query.by):
                 values, index = Upload.of(answer).arrays["values"], query.index
-                cells = values.size // len(state.spec.groups)
+                cells = values.size // (len(state.spec.groups) + ("group-or-none" in query.by))
                 counts = SentCounts(query.name, round_ if index is None else index, cells)
                 self.by_group.append((counts, values))
             return answer
@@ -118,7 +118,7 @@ def rerun(
 
 
 def _splits_groups(axis: object) -> bool:
-    return axis[0] == "band" if isinstance(axis, tuple) else axis == "group"
+    return axis[0] == "band" if isinstance(axis, tuple) else axis in ("group", "group-or-none")
 
 
 def _counts_in(reply: Payload, site: _WatchedSite) -> Iterator[SentCounts]:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import stats
 
-from secure_dbfed.attacks.group_trials import random_mixes
+from secure_dbfed.attacks.group_trials import HOLDS_NO_GROUPS, random_mixes
 from secure_dbfed.attacks.membership import one_row_each
 from secure_dbfed.attacks.replay import replayed_guard
 from secure_dbfed.attacks.rerun import SentCounts
@@ -31,15 +31,19 @@ def count_findings(
     def counts_of(rows: Examples) -> np.ndarray:
         return np.bincount(rows.groups, minlength=len(target.spec.groups))
 
-    own = np.stack([counts_of(rows) for rows in target.sites])
-    people = np.stack([counts_of(one_row_each(rows, generator)) for rows in target.sites])
-    sizes = np.array([rows.size(private=bool(target.plans)) for rows in target.sites])
-    prior, mixes = own.sum(0) / own.sum(), own / own.sum(1, keepdims=True)
+    sites = [rows.with_a_group() for rows in target.sites]
+    own = np.stack([counts_of(rows) for rows in sites])
+    people = np.stack([counts_of(one_row_each(rows, generator)) for rows in sites])
+    sizes = np.array([rows.size(private=bool(target.plans)) for rows in sites])
+    prior, mixes = own.sum(0) / max(own.sum(), 1), own / own.sum(1, keepdims=True).clip(1)
     # What the attacker cannot know of a site that it does not care about.
     unknown = generator.multinomial(sizes, mixes, (_TRIALS, len(sizes))) - np.outer(sizes, prior)
     noise = np.stack([_noise(target, site, sent) for site in range(len(sizes))], axis=1)
-    findings = []
+    findings: list[BySum] = []
     for site, size in enumerate(sizes):
+        if not size:
+            findings.append({False: not_applicable(HOLDS_NO_GROUPS)})
+            continue
         truth = generator.multinomial(size, random_mixes(prior, _TRIALS, generator))
         others, results = target.at(site).bystanders, {}
         for summed in (False, True)[: 1 + bool(others)]:

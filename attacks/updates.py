@@ -84,6 +84,8 @@ class UpdateAudit:
         size = self.batch_size if scenario == "single-batch" else None
         if target.sends_nothing:
             results = {False: not_applicable(NO_UPDATE)}
+        elif "group" in attack and (target.rows.groups < 0).all():
+            results = {False: not_applicable(group_trials.HOLDS_NO_GROUPS)}
         else:
             replay = target.replay(round_) if round_ else target.replay(1, target.first)
             replay = replay.single_batch(size) if size else replay

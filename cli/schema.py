@@ -36,6 +36,7 @@ def schema(
     from secure_dbfed.data.examples import Notices
     from secure_dbfed.data.preparation import draft_schema
     from secure_dbfed.data.reading import read_table
+    from secure_dbfed.data.roles import with_group_columns
     from secure_dbfed.report.terminal import plain
     from secure_dbfed.storage import to_json
 
@@ -44,6 +45,8 @@ def schema(
     if dp_delta and not dp_epsilon:
         raise InputError("--dp-delta needs --dp-epsilon.")
     tables = [read_table(path, read_options(config, None)) for path in data]
+    held = [name for name in config.sensitive if any(name in table for table in tables)]
+    tables = [with_group_columns(table, held, notices) for table in tables]
     if dp_epsilon:
         from secure_dbfed.runs.shared_schema import draft_to_share
 

@@ -48,6 +48,8 @@ class Code(StrEnum):
     EARLIER_RELEASE = "earlier-release", "high", "figures"  # of unknown gravity
 
     UPDATES_SHOW_GROUPS = "updates-show-groups", "medium", "settings"
+    FILE_WITHOUT_GROUPS = "file-without-groups", "medium", "settings", "no group"
+    ROWS_WITHOUT_GROUP = "rows-without-group", "medium", "figures", "no group"
     ONE_GROUP = "one-group", "medium", "figures", "test rows"
     GROUPS_WITHOUT_ERRORS = "groups-without-errors", "medium", "figures", "test rows"
     EMPTY_GROUPS = "empty-groups", "medium", "figures", "test rows"

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, InstanceOf
 T = TypeVar("T")
 
 OTHER = "(other)"  # how a report names all values that a schema does not list
+NO_GROUP = "(no group)"  # and the rows whose group was not recorded
 SMALLEST_SHOWN = 10  # people in a cell of anything that may be shared
 
 _FIT_TO_SHARE = object()

@@ -37,14 +37,13 @@ from secure_dbfed.fairness.scoring import Bins, ScoreCounts
 from secure_dbfed.fairness.sections import Scores
 from secure_dbfed.fairness.withholding import (
     SURELY_MOST,
-    NoisedTable,
-    assess_noised,
     interval_of,
     not_shown_better,
 )
 from secure_dbfed.models.predictor import Predictor, predictor_of
 from secure_dbfed.models.spec import ModelSpec, Weights
-from secure_dbfed.stages.evaluation import by_score, located
+from secure_dbfed.results.findings import CountedRows
+from secure_dbfed.stages.evaluation import Evaluated, by_score, located
 
 _MODELS = PLAIN, ADAPTED  # a model's place is the index of its releases
 
@@ -129,9 +128,10 @@ class NoisedScoring:
         names, index = self._spec.vocabulary, _MODELS.index(model)
         own, scores = unscored(withholds=True), self._scores(model, totals)
         if len(names.groups) > 1:
-            table = self._count(model, TEST_COUNTS, ["group", "label", "prediction"])
+            table = self._count(model, TEST_COUNTS, ["group-or-none", "label", "prediction"])
             if totals.rows:
-                by_group = assess_noised(NoisedTable(*table, totals, names))
+                sums = Evaluated(table.cells[None], table.deviation, None, [totals])
+                by_group = CountedRows.of(names, sums).assessed()
                 own = OnTarget(**by_group.content(), notices=by_group.notices)
                 found.noise = table.deviation
         elif not np.isnan((accuracy := totals.accuracy()).values):
@@ -198,7 +198,7 @@ class NoisedScoring:
             groups[own],
             domain.rows.people,
         )
-        can_be_scored = (truth.labels[own] != ABSENT) & (truth.groups[own] != ABSENT)
+        can_be_scored = truth.labels[own] != ABSENT
         asked = np.flatnonzero(domain.held_out & domain.counted & (can_be_scored | every))
         names = replace(self._spec.vocabulary, groups=[""] * count)
         answer = PrivateRows(rows.select(asked), self._ledgers[place]).answer(

@@ -70,4 +70,4 @@ class AdaptRun(Run):
         return made
 
     def _findings(self, spec: ModelSpec, counts: CountedRows) -> Findings:
-        return adapt_assessment(counts.confusion[0], counts.names, counts.scores)
+        return adapt_assessment((counts.whole or counts).confusion[0], counts.names, counts.scores)

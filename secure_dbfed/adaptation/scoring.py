@@ -25,6 +25,8 @@ from secure_dbfed.fairness.bootstrap import RESAMPLES, percentile_interval, prop
 from secure_dbfed.fairness.confusion import count_confusion
 from secure_dbfed.fairness.scoring import ScoreCounts
 from secure_dbfed.notices import Code, Exact, Notice
+from secure_dbfed.results.findings import CountedRows
+from secure_dbfed.stages.evaluation import Evaluated
 
 
 @dataclass
@@ -60,14 +62,17 @@ def unscored(*, withholds: bool = False) -> OnTarget:
 
 
 def adapt_assessment(counts: np.ndarray, names: Vocabulary, scores: ScoreCounts | None) -> OnTarget:
-    """As in `train`, but with null for what lacks the labels or the groups."""
+    """As in `train`, but with null for what lacks the labels or the groups.
+
+    The rows without a group may follow the groups in `counts`.
+    """
     found = unscored()
     if not (rows := counts.sum()):
         return found
     accuracy, interval = proportion(np.arange(rows) < np.trace(counts.sum(0)))
     sizes, right = counts.sum((0, 2)), counts.sum(0).diagonal()
     if list(names.groups) != [EVERYONE]:
-        by_group = assess(counts, names)
+        by_group = CountedRows.of(names, Evaluated(counts[None], 0.0, None)).assessed()
         found = OnTarget(**by_group.content(), notices=by_group.notices)
     else:
         majority = float(sizes.max() / rows)
@@ -122,14 +127,15 @@ class Truth:
 
     @property
     def scored(self) -> np.ndarray:
-        """Marks the targets' rows that have a label and a group."""
-        return np.asarray(self.targets & (self.labels != ABSENT) & (self.groups != ABSENT))
+        """Marks the targets' rows that have a label."""
+        return np.asarray(self.targets & (self.labels != ABSENT))
 
     def assess(self, probabilities: np.ndarray, names: Vocabulary) -> OnTarget:
         groups, labels, own = (v[self.scored] for v in (self.groups, self.labels, probabilities))
-        counts = count_confusion(groups, labels, own.argmax(1), names.shape)
+        count = len(names.groups) + 1  # the last is for the rows without one
+        counts = count_confusion(groups % count, labels, own.argmax(1), (count, len(names.classes)))
         outcomes = labels == names.positive
-        scores = ScoreCounts.exact(own[:, names.positive], outcomes, groups, len(names.groups))
+        scores = ScoreCounts.exact(own[:, names.positive], outcomes, groups % count, count)
         found = adapt_assessment(counts, names, scores)
         found.parity = self.parity(probabilities.argmax(1), names)
         return found
@@ -178,9 +184,8 @@ def exact_figures(
         held_out={one.name: int(one.held_out.sum()) for one in domains},
     )
     if 0 < scored < rows:
-        lacking = "no label or no group" if len(names.groups) > 1 else "no label"
         some = Exact(f"{rows - scored:,} of {rows:,}", "Some")
-        text = f" target rows have {lacking}, and are not scored."
+        text = " target rows have no label, and are not scored."
         found.notices = [Notice.of(Code.UNSCORED_TARGET_ROWS, some, text)]
     if ADAPTED not in scores:
         return found

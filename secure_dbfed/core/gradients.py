@@ -87,7 +87,9 @@ class Batches:
         self._labels, self._groups = uploaded([examples.labels, examples.groups], device)
         self._weights = None
         if cell_weights is not None:
-            weights = cell_weights[examples.groups, examples.labels]
+            weights = np.where(
+                examples.groups < 0, 1, cell_weights[examples.groups, examples.labels]
+            )
             (self._weights,) = uploaded([weights.astype(np.float32)], device)
 
     def split(self, sample: np.ndarray, size: int) -> Iterator[tuple[Tensor, Tensor | None]]:

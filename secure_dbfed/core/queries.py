@@ -74,9 +74,10 @@ class Train:
     `start` defaults to the shared weights, and `share` to the site's share of all rows. The shares
     of a round must add up to 1. `loss(logits, label)` replaces one row's cross-entropy, and takes
     the label as a one-hot vector. `cell_weights[group, label]` scale each row's loss before it is
-    clipped, and `cell_offsets[group, class]` are added to its logits. `penalty(weights, start)` is
-    added to every step's loss, and costs no privacy. `terms` are for a network that outputs losses
-    of its own after the logits: the first weighs a row's usual loss, and the others weigh those.
+    clipped, and `cell_offsets[group, class]` are added to its logits. A row without a group gets
+    neither. `penalty(weights, start)` is added to every step's loss, and costs no privacy. `terms`
+    are for a network that outputs losses of its own after the logits: the first weighs a row's
+    usual loss, and the others weigh those.
     """
 
     start: Weights | None = None
@@ -92,9 +93,10 @@ class Train:
 class Histogram:
     """Counts of training rows, with one axis for each entry of `by`.
 
-    The axes are "group", "label", "prediction" (the shared model's) and "correct". `name` is one
-    of the method's `side_releases`. `index` numbers its releases, by default with the round:
-    under DP, asking again with the same name and index repeats the first answer at no cost.
+    The axes are "group", "label", "prediction" (the shared model's) and "correct". "group" leaves
+    out the rows without one, and "group-or-none" has a last cell for them. `name` is one of the
+    method's `side_releases`. `index` numbers its releases, by default with the round: under DP,
+    asking again with the same name and index repeats the first answer at no cost.
     The rows of one person then weigh at most `rows_each` together, which multiplies the noise.
     """
 
@@ -106,7 +108,7 @@ class Histogram:
 
     @property
     def sensitivity(self) -> float:
-        """Each row falls in one cell, which depends on no other person's rows."""
+        """A row falls in one cell at most, which depends on no other person's rows."""
         if type(self.rows_each) is not int or self.rows_each < 1:
             raise InputError(f"The rows_each of {self.name!r} must be a whole number from 1 up.")
         return float(self.rows_each)
@@ -125,6 +127,8 @@ class Histogram:
             match axis:
                 case "group":
                     return group_count, groups
+                case "group-or-none":
+                    return group_count + 1, groups % (group_count + 1)
                 case "label":
                     return classes, labels
                 case "prediction":
@@ -153,7 +157,9 @@ class Histogram:
             )
 
         shape, codes = zip(*map(size_and_codes, self.by), strict=True)
-        return count_cells(shape, *codes, weights=sample.weights)
+        kept = groups >= 0 if "group" in self.by else slice(None)
+        weights = None if sample.weights is None else sample.weights[kept]
+        return count_cells(shape, *(one[kept] for one in codes), weights=weights)
 
 
 @dataclass(frozen=True)
@@ -161,8 +167,9 @@ class ClippedSum:
     """The sum over training rows of `function(inputs, label, group, probabilities)`.
 
     The function gets one row, with its label and group as one-hot vectors and the shared model's
-    class probabilities. Each row's result is cut to the length `norm`. `name` and `index` are as
-    for a `Histogram`. With `reads_outputs`, the network's outputs replace the probabilities.
+    class probabilities. A row without a group has zeros for it. Each row's result is cut to the
+    length `norm`. `name` and `index` are as for a `Histogram`. With `reads_outputs`, the network's
+    outputs replace the probabilities.
     """
 
     name: str
@@ -191,7 +198,7 @@ class ClippedSum:
         last = last if self.reads_outputs else model.predictor().predict_proba(last)
         columns = (
             one_hot(torch.from_numpy(rows.labels), classes).float(),
-            one_hot(torch.from_numpy(rows.groups), groups).float(),
+            (torch.from_numpy(rows.groups)[:, None] == torch.arange(groups)).float(),
             torch.as_tensor(last).float(),
         )
         shapes = rows.inputs.shape, (classes,), (groups,), last.shape[1:]

@@ -83,7 +83,7 @@ class TensorInputs:
 class Examples:
     inputs: Inputs
     labels: np.ndarray
-    groups: np.ndarray
+    groups: np.ndarray  # -1 for a row without one
     people: np.ndarray | None = None  # a number for the person of each row, if that is known
 
     def __len__(self) -> int:
@@ -96,6 +96,10 @@ class Examples:
     def select(self, rows: np.ndarray) -> Examples:
         people = None if self.people is None else self.people[rows]
         return Examples(self.inputs.select(rows), self.labels[rows], self.groups[rows], people)
+
+    def with_a_group(self) -> Examples:
+        has_one = self.groups >= 0
+        return self if has_one.all() else self.select(np.flatnonzero(has_one))
 
     def fingerprint(self) -> str:
         import torch

@@ -53,7 +53,11 @@ class Split:
 
     def require_variety(self, labels: np.ndarray, groups: np.ndarray) -> None:
         """One site of several may well hold a single class or group."""
-        for codes, what in ((labels, "value of the target"), (groups, "group")):
+        if self.site is None and groups.max() < 0:
+            raise InputError(
+                "No row has a group. Fill some in, or name another --sensitive column."
+            )
+        for codes, what in ((labels, "value of the target"), (groups[groups >= 0], "group")):
             if self.site is None and codes.min() == codes.max():
                 raise InputError(f"The rows hold only one {what}. Check the column and its --bins.")
 

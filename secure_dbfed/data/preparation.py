@@ -153,27 +153,25 @@ def labelled_examples(
     notices: Notices,
     scaling: Scaling | None = None,
     people: np.ndarray | None = None,
+    *,
+    grouped_only: bool = False,
 ) -> tuple[Examples, np.ndarray]:
-    """The rows that have a class and a group, and which of all the rows those are."""
+    """The rows that have a class, and which of all the rows those are."""
     from secure_dbfed.data.encoding import encode_inputs  # a draft need not wait for torch
 
     coded = [roles.read_roles(table, schema) for table in tables]
     labels, groups = (np.concatenate(parts) for parts in zip(*coded, strict=True))
-    for table, (own_labels, own_groups) in zip(tables, coded, strict=True):
-        lacking = (own_labels == roles.ABSENT) | (own_groups == roles.ABSENT)
-        if lacking.all():
-            raise InputError(
-                f"No row of {table.name} has all of {listing(schema.roles)}. Fill them in, or "
-                "leave that file out."
-            )
-        if lacking.any():
+    usable = []
+    for table, codes in zip(tables, coded, strict=True):
+        usable.append(roles.are_usable(table, schema, *codes, grouped_only=grouped_only))
+        if lacking := (~usable[-1]).sum():
             notices.add(
                 Code.ROWS_LEFT_OUT,
-                f"{lacking.sum():,} of {len(table):,} rows of {table.base_name} have no known "
-                "class or no group, and are left out.",
+                f"{lacking:,} of {len(table):,} rows of {table.base_name} have no known "
+                f"class{' or no group' * grouped_only}, and are left out.",
             )
         notices.private.extend(roles.common_but_pooled(table, schema))
-    kept = np.flatnonzero((labels != roles.ABSENT) & (groups != roles.ABSENT))
+    kept = np.flatnonzero(np.concatenate(usable))
     examples = Examples(
         encode_inputs(tables, schema, notices.private, scaling), labels, groups, people
     )

@@ -4,17 +4,20 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import pairwise, product
 from typing import Any
 
 import numpy as np
 
+from secure_dbfed.data.examples import Notices
 from secure_dbfed.data.numbers import bins_of, read_leniently, read_numbers
 from secure_dbfed.data.positive import positive_class, stated_or_evident
 from secure_dbfed.data.schema import FEWEST_ROWS, MOST_CLASSES, MOST_GROUPS, POOLED, Column, Schema
-from secure_dbfed.data.spelling import category_places, sort_key, value_key
-from secure_dbfed.data.table import Table
+from secure_dbfed.data.spelling import category_places, name_key, sort_key, value_key
+from secure_dbfed.data.table import Cells, Table
 from secure_dbfed.errors import InputError, listing, quoted
+from secure_dbfed.notices import Code
 
 ABSENT = -1
 EVERYONE = "(all)"  # the one group of a run without a sensitive column
@@ -104,18 +107,44 @@ def described(schema: Schema) -> dict[str, Any]:
     return {"classes": classes, "groups": groups, "positive": positive, "schema": schema}
 
 
-def are_present(table: Table, schema: Schema) -> np.ndarray:
-    """Whether each row has a target and a group. It needs no draft of their values."""
+def are_present(table: Table, schema: Schema, *, grouped_only: bool = False) -> np.ndarray:
+    """Whether each row can be learnt from. It needs no draft of the values."""
     present = np.ones(len(table), bool)
-    for column in map(schema.column, schema.roles):
+    for column in map(schema.column, schema.roles[: None if grouped_only else 1]):
         cells, missing = table[column.name], schema.missing_keys(column)
         present &= np.array([key not in missing for key in cells.value_keys()])[cells.codes]
     if not present.any():
-        raise InputError(
-            f"No row of {table.name} has all of {listing(schema.roles)}. Fill them in, or "
-            "leave that file out."
-        )
+        raise _no_usable_row(table, schema, grouped_only)
     return present
+
+
+def are_usable(
+    table: Table, schema: Schema, labels: np.ndarray, groups: np.ndarray, *, grouped_only: bool
+) -> np.ndarray:
+    """The same, once the classes and the groups have been read."""
+    if not (usable := (labels != ABSENT) & ((groups != ABSENT) | (not grouped_only))).any():
+        raise _no_usable_row(table, schema, grouped_only)
+    return np.asarray(usable)
+
+
+def _no_usable_row(table: Table, schema: Schema, grouped_only: bool) -> InputError:
+    needed = f"all of {listing(schema.roles)}" if grouped_only else f"a value of {schema.target!r}"
+    return InputError(f"No row of {table.name} has {needed}. Fill that in, or leave the file out.")
+
+
+def with_group_columns(table: Table, sensitive: Sequence[str], notices: Notices) -> Table:
+    """A site that records no group has no such column, which is read as an empty one."""
+    if not (lacking := [name for name in sensitive if name not in table]):
+        return table
+    notices.add(
+        Code.FILE_WITHOUT_GROUPS,
+        f"{table.base_name} lacks {listing(lacking)}, so its rows have no group. They count in "
+        "everything but fairness. If that column has another name there, rename it.",
+    )
+    empty = Cells.from_list([""] * len(table))
+    header = {name_key(name): name for name in lacking}
+    columns = table.columns | dict.fromkeys(header, empty)
+    return replace(table, header=table.header | header, columns=columns)
 
 
 def read_roles(table: Table, schema: Schema) -> tuple[np.ndarray, np.ndarray]:
@@ -205,7 +234,7 @@ def _codes(table: Table, schema: Schema, name: str) -> np.ndarray:
         hint = f" A spreadsheet may have saved {like_dates[0]!r} as a date." if like_dates else ""
         raise InputError(
             f"{table.first(name, codes == len(names))} is none of {listing(names)}.{hint} "
-            "Correct its spelling, leave its rows out by naming it with --missing, or train with "
+            "Correct its spelling, name it with --missing if it means unknown, or train with "
             "a schema that lists it among the column's categories."
         )
     return np.asarray(codes[cells.codes])

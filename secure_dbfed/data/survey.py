@@ -22,6 +22,7 @@ class Survey(Document):
     schema_noise: float | None = None  # the noise multiplier of the whole draft, if there was one
     shape: tuple[int, int] | None = None  # the classes and groups that were found in tensors
     by_position: bool = False  # the run began with a release that split by position
+    grouped_only: bool = False  # and that left out the rows without a group
 
     @property
     def total(self) -> int:

@@ -45,7 +45,8 @@ def tabular_dataset(
     schema = settle_schema(tables, given, choices, notices, test, private=bool(split.surveyor))
     rows, people = sum(map(len, tables)), read_people([*tables, *filter(None, [test])], schema)
     own, tests = (None, None) if people is None else np.split(people, [rows])
-    usable = np.concatenate([roles.are_present(table, schema) for table in tables])
+    only = needs_groups(schema, choices, split)
+    usable = np.concatenate([roles.are_present(t, schema, grouped_only=only) for t in tables])
     owners = owners_of(sites, usable, given, schema, choices, split)
     all_units = units_of(tables, schema, choices, split)
     placed = split.place(all_units, usable, owners, holds_out=test is None)
@@ -55,7 +56,7 @@ def tabular_dataset(
     units = placed.all_units or (rows if own is None else len(np.unique(own)))
     described["schema"] = schema = at_resolution(described["schema"], units, fine=fine_inputs)
 
-    examples, kept = labelled_examples(tables, schema, notices, people=own)
+    examples, kept = labelled_examples(tables, schema, notices, people=own, grouped_only=only)
     split.require_variety(examples.labels, examples.groups)
     private = split.is_private or split.by_position  # an earlier release's split does not tell
     warn_of_giveaways(tables, schema, notices, private=private)
@@ -63,13 +64,21 @@ def tabular_dataset(
     left_out, held = rows - len(kept), None
     if test is not None:
         _check_apart(test, tables, notices, split)
-        test_examples, tested = labelled_examples([test], schema, notices, people=tests)
+        test_examples, tested = labelled_examples(
+            [test], schema, notices, people=tests, grouped_only=only
+        )
         left_out += len(test) - len(test_examples)
         whose = named_owners(test.select(tested), choices.partition, placed)
         held = test_examples, units_of([test], schema, choices, split).select(tested), whose
     return placed.dataset(
         examples, kept, held, notices, name=name, rows_left_out=left_out, **described
     )
+
+
+def needs_groups(schema: Schema, choices: ColumnChoices, split: Split) -> bool:
+    """Where the groups are the sites, no site holds a row without one."""
+    are_sites = name_key(choices.partition or "") in map(name_key, schema.sensitive)
+    return are_sites or bool(split.survey and split.survey.grouped_only)
 
 
 def units_of(

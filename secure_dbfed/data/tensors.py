@@ -11,6 +11,7 @@ from secure_dbfed.data.examples import Dataset, Examples, Notices, TensorInputs,
 from secure_dbfed.data.hashing import hashes, mixed, numbered
 from secure_dbfed.data.partitions import Owners, Split
 from secure_dbfed.data.positive import positive_class
+from secure_dbfed.data.roles import ABSENT
 from secure_dbfed.data.schema import MOST_CLASSES, MOST_GROUPS, POOLED
 from secure_dbfed.errors import InputError
 
@@ -57,15 +58,16 @@ def tensor_examples(name: str, triple: Any) -> Examples:
     if not is_triple(triple):
         raise InputError(f"{name} must be three tensors: (inputs, labels, groups).")
     inputs, codes = tensor_inputs(name, triple[0]), []
-    for what, given, most in (
-        ("labels", triple[1], MOST_CLASSES),
-        ("groups", triple[2], MOST_GROUPS),
+    groups = np.full(len(inputs), ABSENT) if triple[2] is None else triple[2]
+    for what, given, least, most in (
+        ("labels", triple[1], 0, MOST_CLASSES),
+        ("groups", groups, ABSENT, MOST_GROUPS),
     ):
         values = _column(given)
-        if values.shape != (len(inputs),) or not np.isin(values, np.arange(most)).all():
+        if values.shape != (len(inputs),) or not np.isin(values, np.arange(least, most)).all():
             raise InputError(
                 f"The {what} of {name} must be one whole number from 0 to {most - 1} for each of "
-                f"its {len(inputs):,} rows."
+                f"its {len(inputs):,} rows{', or -1 for a row without one' * (least < 0)}."
             )
         codes.append(values.astype(np.int64))
     for given in triple[3:]:
@@ -125,7 +127,7 @@ def tensor_dataset(
     ]
     found = placed.survey.shape or seen
     class_names = [str(label) for label in range(classes or found[0])]
-    group_names = [str(group) for group in range(groups or found[1])]
+    group_names = [str(group) for group in range(groups or found[1] or 1)]
     if placed.survey.shape and not groups:
         group_names.append(POOLED)
     elif seen[1] > len(group_names):

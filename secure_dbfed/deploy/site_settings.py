@@ -16,7 +16,7 @@ from secure_dbfed.data.people import read_people, require_people_named
 from secure_dbfed.data.preparation import settle_schema
 from secure_dbfed.data.quantities import read_quantities
 from secure_dbfed.data.reading import read_table
-from secure_dbfed.data.roles import read_groups, read_roles
+from secure_dbfed.data.roles import read_groups, read_roles, with_group_columns
 from secure_dbfed.data.schema import Schema, require_shareable
 from secure_dbfed.data.survey import Survey
 from secure_dbfed.data.table import Table
@@ -134,6 +134,10 @@ def inspect(
         require_trusted_locks(policy.ledger.resolve().parent, "the policy's ledger")
     options = read_options(config, schema, old=not is_new)
     tables = [read_table(path, options) for path in (*config.data, config.test) if path]
+    told = Notices()
+    tables = [with_group_columns(table, schema.sensitive, told) for table in tables]
+    for notice in told.warnings:
+        _log.warning("%s", notice)
     needed = schema.without_target() if unlabelled else schema
     used = [column.name for column in needed.columns if column.type != "ignore"]
     for table in tables:

@@ -123,9 +123,11 @@ def average(by_site: Mapping[str, Findings]) -> Findings:
     together = Findings.model_validate(merged | {"groups": [combine(own, mean) for own in groups]})
     # Intervals, curves and each model's cells have no mean.
     together.intervals = None
-    for group in together.groups:
+    for group in together.parts_of_rows():
         group.accuracy_interval = None
-    for scores in filter(None, (together.scores, *(group.scores for group in together.groups))):
+    for scores in filter(
+        None, (together.scores, *(one.scores for one in together.parts_of_rows()))
+    ):
         scores.intervals, scores.curve = None, []
     if sizes := together.cell_sizes:
         together.cell_sizes = CellSizes(rows_of_ten_people=sizes.rows_of_ten_people)

@@ -14,6 +14,8 @@ def redrawn(counts: np.ndarray, times: int, effect: float = 1.0) -> np.ndarray:
 
     With a design `effect`, so many rows are drawn together, as those of one person would be.
     """
+    if not counts.any():  # as where no row has a group
+        return np.zeros((times, len(counts)))
     generator = np.random.default_rng(0)  # the same counts always get the same intervals
     units = max(round(counts.sum() / effect), 1)
     draws = generator.multinomial(units, counts / counts.sum(), times)

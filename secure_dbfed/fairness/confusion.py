@@ -10,8 +10,10 @@ import numpy as np
 # ("label", c) says whether the label is c, and ("log-odds", c, edges) bins that class's score.
 # ("score", n) cuts the task score into n bins, and ("band", n) each group into n confidence levels.
 # ("probability", c, edges) bins the calibrated one. "unruled" is the prediction without any rule.
+# "group" leaves out the rows without one, and "group-or-none" has a last cell for them.
 Axis = (
-    Literal["group", "label", "prediction", "unruled", "correct", "unruled-correct"]
+    Literal["group", "group-or-none"]
+    | Literal["label", "prediction", "unruled", "correct", "unruled-correct"]
     | tuple[Literal["label", "score", "band"], int]
     | tuple[Literal["log-odds", "probability"], int, np.ndarray]
     | tuple[Literal["rows-of-person"], np.ndarray]
@@ -29,8 +31,9 @@ def count_cells(
 def count_confusion(
     groups: np.ndarray, labels: np.ndarray, predictions: np.ndarray, shape: tuple[int, int]
 ) -> np.ndarray:
-    """counts[group, true, predicted], for `shape` = (groups, classes)."""
-    return count_cells((*shape, shape[1]), groups, labels, predictions)
+    """counts[group, true, predicted], for `shape` = (groups, classes), of rows with a group."""
+    has_one = groups >= 0
+    return count_cells((*shape, shape[1]), groups[has_one], labels[has_one], predictions[has_one])
 
 
 def ratio(part: np.ndarray, whole: np.ndarray) -> np.ndarray:

@@ -12,7 +12,10 @@ from secure_dbfed.storage import Document
 
 @dataclass(frozen=True)
 class Scores:
-    """A network's probabilities. `known` is each row's true group, if the rule may read it."""
+    """A network's probabilities. `known` is each row's true group, if the rule may read it.
+
+    For a row without one, which has -1, the network's estimate stands in.
+    """
 
     classes: np.ndarray
     groups: np.ndarray
@@ -26,7 +29,7 @@ class Scores:
     def bands(self, levels: int) -> np.ndarray:
         """Each row's group, known or likeliest, crossed with the network's confidence in it."""
         count = self.groups.shape[1]
-        group = self.groups.argmax(1) if self.known is None else self.known
+        group = self.membership.argmax(1)
         most_doubt = 1 - 1 / count if self.known is None else 1.0
         doubt = (1 - self.groups[np.arange(len(group)), group]).clip(0) / most_doubt
         confidence = 1 - np.sqrt(doubt)  # finer near certainty, where thresholds differ most
@@ -34,7 +37,10 @@ class Scores:
 
     @property
     def membership(self) -> np.ndarray:
-        return self.groups if self.known is None else np.eye(self.groups.shape[1])[self.known]
+        if self.known is None:
+            return self.groups
+        true = np.eye(self.groups.shape[1])[self.known]
+        return np.where(self.known[:, None] < 0, self.groups, true)
 
 
 class _Rule(Document):

@@ -137,6 +137,7 @@ class Assessment(Estimated):
     gaps_at_most: dict[str, float] | None = None
     true_labels: Shared[Metrics | None]
     groups: Shared[list[Group]]
+    without_group: Shared[Group | None] = None  # those rows count overall, and in no gap
     scores: Shared[Scores | None] = None
     test_rows_needed: Shared[int | None] = None  # in a group, to know its rates within a tenth
     cell_sizes: CellSizes | None = None  # where a person may have several test rows
@@ -144,6 +145,10 @@ class Assessment(Estimated):
     @property
     def auc(self) -> Figure:
         return self.scores.auc if self.scores else None
+
+    def parts_of_rows(self) -> list[Group]:
+        """The groups, and then any rows without one."""
+        return [*self.groups, *filter(None, [self.without_group])]
 
 
 class Selection(Part):

@@ -25,6 +25,7 @@ from secure_dbfed.data.roles import (
     group_names,
     read_groups,
     read_roles,
+    with_group_columns,
     with_groups_of,
 )
 from secure_dbfed.data.schema import POOLED, Schema
@@ -56,7 +57,7 @@ class Reading(NamedTuple):
 
 class Unlabelled(NamedTuple):
     inputs: Inputs  # of the readable rows
-    readable: np.ndarray  # a mask over all rows; an image can be unreadable, or a group blank
+    readable: np.ndarray  # a mask over all rows; an image can be unreadable, or a record blank
     groups: np.ndarray | None = None
     kept: Mapping[str, list[str]] = {}  # columns that are copied to the output
 
@@ -85,14 +86,14 @@ class Labelled(NamedTuple):
         if not self.attributes:
             return self
         groups = self.examples.groups
-        codes = np.unravel_index(groups, [len(names) for names in self.attributes.values()])
+        codes = np.unravel_index(groups.clip(0), [len(names) for names in self.attributes.values()])
         attributes = {
             column: names[:-1] if names[-1] == POOLED and own.max() < len(names) - 1 else names
             for (column, names), own in zip(self.attributes.items(), codes, strict=True)
         }
         places = np.ravel_multi_index(codes, [len(names) for names in attributes.values()])
         return self._replace(
-            examples=replace(self.examples, groups=np.asarray(places)),
+            examples=replace(self.examples, groups=np.where(groups < 0, groups, places)),
             groups=crossed(attributes.values()),
             attributes=attributes,
             rule_groups=self.rule_groups if self.regrouped else groups,
@@ -164,8 +165,8 @@ class RowReader:
             inputs, readable, notes = images_to_predict(table, **images.model_dump(), keep=False)
         else:
             inputs = inputs_to_predict(table, schema, notes, self.spec.scaling)
+        groups = _known_groups(table, schema, notes)[readable] if with_groups else None
         self._tell(notes)
-        groups = _known_groups(table, schema)[readable] if with_groups else None
         return Unlabelled(inputs, readable, groups)
 
     def labelled(self, data: Any, reading: Reading, grouping: Grouping | None = None) -> Labelled:
@@ -196,11 +197,13 @@ class RowReader:
 
     def _table(self, data: Any, reading: Reading) -> Labelled:
         table, notices = self._read(data, reading), Notices()
-        if lacking := [name for name in self._schema.roles if name not in table]:
+        if (target := self._schema.target) and target not in table:
             raise InputError(
-                f"{table.name} lacks the column(s) {listing(lacking)}. Evaluation needs the "
-                "target and the groups; predict needs neither."
+                f"{table.name} lacks the column {target!r}. Evaluation needs the target, and "
+                "predict does not."
             )
+        if not self.spec.needs_groups:
+            table = with_group_columns(table, self._schema.sensitive, notices)
         schema = with_groups_of(table, self._schema.also_missing(reading.missing))
         notices.warnings += self._checked(table, schema, reading)
         people = self._people(table, notices.warnings)
@@ -219,10 +222,8 @@ class RowReader:
         table, trained = self._read(data, reading), self._schema.also_missing(reading.missing)
         schema = grouping.schema(table, trained)
         names, (labels, groups) = group_names(schema), read_roles(table, schema)
-        usable = (labels != ABSENT) & (groups != ABSENT)
-        if self.spec.needs_groups and all(name in table for name in trained.sensitive):
-            usable &= read_groups(table, trained) != ABSENT
-        if not usable.any():
+        usable = labels != ABSENT
+        if not (usable & (groups != ABSENT)).any():
             raise InputError(
                 f"No row of {table.name} has all of {listing(schema.roles)}. Fill them in, or "
                 "choose another --sensitive column."
@@ -236,7 +237,7 @@ class RowReader:
         examples = Examples(rows.inputs, *(one[usable][rows.readable] for one in columns))
         if not usable.all():
             lacking = f"{(~usable).sum():,} of {len(table):,} rows of {table.base_name}"
-            self._tell([f"{lacking} have no target or no group, and are left out."])
+            self._tell([f"{lacking} have no target, and are left out."])
         left_out, attributes = len(table) - len(examples), attributes_of(schema)
         return Labelled(
             table.base_name, examples, names, left_out, warnings, attributes, True, rows.groups
@@ -286,15 +287,14 @@ def _copied(table: Table, column: str) -> tuple[str, list[str]]:
     return table.header[name_key(column)], cells.texts.take(cells.codes).to_pylist()
 
 
-def _known_groups(table: Table, schema: Schema) -> np.ndarray:
+def _known_groups(table: Table, schema: Schema, notes: list[str]) -> np.ndarray:
     if absent := [name for name in schema.sensitive if name not in table]:
         raise InputError(f"{_KNOWN_GROUP}, and {table.name} lacks {listing(absent)}. Add it.")
-    # The target need not be there, so a sensitive column stands in for it.
-    groups = read_roles(table, schema.model_copy(update={"target": schema.sensitive[0]}))[1]
-    if (lacking := groups == ABSENT).any():
-        raise InputError(
-            f"{_KNOWN_GROUP}, and {lacking.sum():,} row(s) of {table.name} have none. Fill in "
-            f"{listing(schema.sensitive)}, or use a run without that option."
+    groups = read_groups(table, schema)
+    if lacking := (groups == ABSENT).sum():
+        notes.append(
+            f"{_KNOWN_GROUP}, and {lacking:,} row(s) of {table.name} have none. The model's "
+            "estimate of the group stands in for those."
         )
     return groups
 

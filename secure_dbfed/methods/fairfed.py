@@ -49,8 +49,8 @@ class FairFed(Method):
 
     def _send_weight(self, site: SiteView) -> Payload:
         before = site.memory.get("weight", np.array([site.share]))
-        mean = site.state.sums["gap-distance"] / len(site.state.site_rows)
-        excess = site.memory["distance"] - mean
+        mean = site.state.sums["gap-distance"] / site.state.sums["measured"].clip(1)
+        excess = np.nan_to_num(site.memory["distance"] - mean)
         weight = site.memory["weight"] = np.maximum(0.0, before - self.config.fairfed_beta * excess)
         return {"weight": weight, "weighted": (weight > 0).astype(np.int64)}
 
@@ -66,10 +66,13 @@ def gap_distance(own: np.ndarray, pooled: np.ndarray, deviation: float, positive
     """How far a client's differences in true-positive rate are from the federation's.
 
     It is the mean over all pairs of groups, and over all classes if there are more than two.
-    Without any pair to compare, it is the distance in accuracy.
+    Without any pair to compare, it is the distance in accuracy. A client that shows no rows with
+    a group has none, and keeps its weight.
     """
     classes = own.shape[-1]
     mine, everyone = Margins.of(own), Margins.of(pooled)
+    if own.sum() <= 4 * deviation * np.sqrt(own.size):
+        return np.nan
     excess = mine.true_positive_rates.clip(0, 1) - everyone.true_positive_rates.clip(0, 1)
     excess[mine.actual <= 2 * deviation * np.sqrt(classes)] = np.nan
     first, second = np.triu_indices(len(own), k=1)
@@ -87,8 +90,8 @@ def _count_confusion(site: SiteView) -> Answer:
     return answer
 
 
-def _send_distance(site: SiteView) -> np.ndarray:
+def _send_distance(site: SiteView) -> Payload:
     own, pooled = site.memory["confusion"], site.state.sums[CONFUSION]
     distance = gap_distance(own, pooled, site.memory["deviation"][0], site.state.spec.positive)
-    site.memory["distance"] = np.array([distance])
-    return site.memory["distance"]
+    site.memory["distance"] = kept = np.array([distance])
+    return {"gap-distance": np.nan_to_num(kept), "measured": np.isfinite(kept).astype(np.int64)}

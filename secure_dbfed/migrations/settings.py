@@ -54,7 +54,7 @@ def _coordinator_3(record: Content) -> Content:
 
 
 def _by_position(manifest: Content) -> Content:
-    return manifest | {"survey": {"by_position": True}}
+    return manifest | {"survey": {"by_position": True, "grouped_only": True}}
 
 
 CONFIG: Upgrades = {1: _config_2}

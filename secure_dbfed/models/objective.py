@@ -51,19 +51,24 @@ class Objective:
         return logits[:, self.task_outputs : self.task_outputs + self.group_outputs]
 
     def losses(self, logits: Tensor, labels: Tensor, groups: Tensor) -> Tensor:
-        """One loss for each row, from the softmax within the row's own slice."""
-        task, _ = self._own_logits(logits, groups)
-        if self.loss:
-            one_hot = functional.one_hot(labels, self.classes).to(task)
-            losses = self.loss(task, one_hot).reshape(len(task))
-        else:
-            losses = functional.cross_entropy(task, labels, reduction="none")
+        """One loss for each row, from the softmax within the row's own slice.
+
+        A row without a group, which has -1, trains the common head alone. Where the slices have
+        none in common, its loss is the mean of theirs.
+        """
+        known, groups = groups >= 0, groups.clamp(min=0)
+        losses = self._task_losses(self._own_logits(logits, groups, known)[0], labels)
+        if self._has_separate_slices:
+            # Zeros for the other rows, whose gradient must not depend on another group's slice.
+            every = self.sliced(logits).where(~known[:, None, None], 0.0).flatten(0, 1)
+            each = self._task_losses(every, labels[:, None].expand(-1, self.slices).flatten())
+            losses = losses.where(known, each.reshape(-1, self.slices).mean(1))
         if self.terms is not None:
             losses = self.terms[0] * losses + logits[:, self.outputs :] @ self.terms[1:]
         if not self.group_outputs:
             return losses
-        head = self.group_logits(logits)
-        return losses + GROUP_LOSS_WEIGHT * functional.cross_entropy(head, groups, reduction="none")
+        of_head = functional.cross_entropy(self.group_logits(logits), groups, reduction="none")
+        return losses + GROUP_LOSS_WEIGHT * of_head * known
 
     @property
     def has_known_gradients(self) -> bool:
@@ -72,7 +77,8 @@ class Objective:
 
     def gradients(self, logits: Tensor, labels: Tensor, groups: Tensor) -> Tensor:
         """Of each row's loss by its logits, where they are known. Autograd takes far longer."""
-        task, own = self._own_logits(logits, groups)
+        known, groups = groups >= 0, groups.clamp(min=0)
+        task, own = self._own_logits(logits, groups, known)
         errors = _errors(task, labels)
         if logits.shape[1] == self.classes:
             return errors
@@ -80,25 +86,41 @@ class Objective:
         if own is None:
             found[:, : self.classes] = errors * self.own_weight
         else:
-            found.scatter_(1, own, errors * self.own_weight)
+            found.scatter_(1, own, errors * self.own_weight * known[:, None])
         if self.common_head:
             found[:, -self.classes :] = errors
+        if self._has_separate_slices:
+            every = self.sliced(logits).flatten(0, 1)
+            each = _errors(every, labels[:, None].expand(-1, self.slices).flatten())
+            each = each.reshape(-1, self.task_outputs).where(~known[:, None], 0.0)
+            found[:, : self.task_outputs].add_(each, alpha=1 / self.slices)
         if self.group_outputs:
-            of_head = _errors(self.group_logits(logits), groups)
+            of_head = _errors(self.group_logits(logits), groups) * known[:, None]
             self.group_logits(found).add_(of_head, alpha=GROUP_LOSS_WEIGHT)
         return found
 
-    def _own_logits(self, logits: Tensor, groups: Tensor) -> tuple[Tensor, Tensor | None]:
+    @property
+    def _has_separate_slices(self) -> bool:
+        return self.slices > 1 and not self.common_head
+
+    def _task_losses(self, task: Tensor, labels: Tensor) -> Tensor:
+        if self.loss is None:
+            return functional.cross_entropy(task, labels, reduction="none")
+        return self.loss(task, functional.one_hot(labels, self.classes).to(task)).reshape(len(task))
+
+    def _own_logits(
+        self, logits: Tensor, groups: Tensor, known: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
         """Those that a row is trained on, and their places if there are several slices."""
         task = logits[:, : self.task_outputs] if logits.shape[1] > self.task_outputs else logits
         own = None
         if self.slices > 1:
             own = groups[:, None] * self.classes + torch.arange(self.classes, device=logits.device)
-            task = task.gather(1, own)
+            task = task.gather(1, own) * known[:, None]
         if self.common_head:
             task = logits[:, -self.classes :].add(task, alpha=_OWN_PART)
         if self.offsets is not None:
-            task = task + self.offsets.index_select(0, groups)
+            task = task + self.offsets.index_select(0, groups) * known[:, None]
         return task, own
 
     def group_scores(self, logits: Tensor) -> Tensor:

@@ -27,6 +27,7 @@ from secure_dbfed.report.wording import (
     figure,
     group_title,
     interval_text,
+    measured_on,
 )
 from secure_dbfed.store.report import Attribute, Report
 
@@ -112,6 +113,8 @@ def gaps_text(gaps: dict[str, Figure]) -> str:
 
 def unmeasured(found: Estimated) -> Iterator[str]:
     """For each set of groups that a gap leaves out, a sentence."""
+    if isinstance(found, Assessment):
+        yield from measured_on(found)
     gaps: dict[tuple[str, ...], list[str]] = {}
     for name, groups in (found.unmeasured_groups or {}).items():
         if groups and found.metric(name) is not None:
@@ -136,7 +139,9 @@ def _without_small_groups(found: Assessment) -> list[str]:
 
 def by_group(report: Report) -> Blocks:
     yield _groups(
-        group_title(report), report.groups, (report.test_count_noise or 0) * len(report.classes)
+        group_title(report),
+        report.parts_of_rows(),
+        (report.test_count_noise or 0) * len(report.classes),
     )
     yield Note(
         f"The four rates are for the class {report.positive_label!r}: how often it is true, "
@@ -147,7 +152,7 @@ def by_group(report: Report) -> Blocks:
     if len(report.classes) > 2:
         rows: list[list[str | Cell]] = [
             [group.name, *(_rate(group.by_class[name].selection_rate) for name in report.classes)]
-            for group in report.groups
+            for group in report.parts_of_rows()
         ]
         title = Heading("How often each class is predicted", 3)
         yield PageOnly([title, Table(["Group", *report.classes], rows)])

@@ -123,7 +123,7 @@ def _cells(group: Group, rows: float) -> list[float]:
 
 
 def _hide_groups(report: Report) -> None:
-    groups, noised = report.groups, bool(report.test_count_noise)
+    groups, noised = report.parts_of_rows(), bool(report.test_count_noise)
     sizes = [people(report, group.rows) for group in groups]
     weighed = report.cell_sizes.people if report.cell_sizes else None
     cells = np.array(weighed or list(map(_cells, groups, sizes))).round(DIGITS).clip(0)
@@ -146,6 +146,7 @@ def _hide_groups(report: Report) -> None:
             group.accuracy_interval = Hidden()
         if not visible["base_rate"][index]:
             hide_scores(group)
+    groups = report.groups  # no metric rests on the other rows
     hidden = dict.fromkeys(_hide_metrics(report.fairness or {}, groups, report, covering), Hidden())
     _bound_gaps(report)
     if report.intervals:
@@ -234,11 +235,11 @@ def _hide_target(report: Report, target: FairTarget, original: Report) -> None:
     before.accuracy = hidden_share(before.accuracy, people(report, report.data.test_rows))
     hide_like(before, report)
     visible = shares_shown(
-        [group.accuracy for group in before.groups],
-        [people(report, group.rows) for group in original.groups],
-        [isinstance(group.accuracy, float) for group in report.groups],
+        _accuracies_before(original),
+        [people(report, group.rows) for group in original.parts_of_rows()],
+        [isinstance(group.accuracy, float) for group in report.parts_of_rows()],
     )
-    for group, is_visible in zip(before.groups, visible, strict=True):
+    for group, is_visible in zip(before.groups, visible, strict=False):
         if not is_visible:
             group.accuracy = Hidden()
     if Hidden in (type(before.accuracy), type(after.accuracy)):
@@ -252,6 +253,16 @@ def _hide_target(report: Report, target: FairTarget, original: Report) -> None:
         target.gap, target.interval = gap, Hidden()
         report.fairness = after.fairness = (report.fairness or {}) | {target.metric: gap}
     target.empty_cells = target.empty_cells and Hidden()
+
+
+def _accuracies_before(report: Report) -> list[Figure]:
+    """Without the rule. That of the rows without a group would follow from the others."""
+    assert report.fair_target is not None
+    before, rows = report.fair_target.before, [shown(g.rows) or 0 for g in report.parts_of_rows()]
+    each = [shown(group.accuracy) or 0 for group in before.groups]
+    if not report.without_group:
+        return [*each]
+    return [*each, ((shown(before.accuracy) or 0) * sum(rows) - np.dot(each, rows[:-1])) / rows[-1]]
 
 
 def _hide_sites(report: RunReport, sites: list[SiteResult]) -> None:

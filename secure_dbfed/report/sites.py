@@ -96,7 +96,7 @@ def mix_of(report: RunReport) -> StackedBars | None:
 
 
 def _segments(sites: list[Metrics]) -> list[Segment]:
-    shares = {name: [shown(site[name]) or 0.0 for site in sites] for name in sites[0]}
+    shares = {name: [shown(own.get(name)) or 0.0 for own in sites] for name in max(sites, key=len)}
     common = sorted(shares, key=lambda name: -sum(shares[name]))[: len(COLOURS)]
     names = [name for name in shares if name in common and any(shares[name])]
     parts = [Segment(name, COLOURS[place], shares[name]) for place, name in enumerate(names)]

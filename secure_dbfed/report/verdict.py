@@ -1,6 +1,7 @@
 """What someone who signs a model off reads first. No line claims more than was measured."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from secure_dbfed.fairness.assessment import RARE_SHARE
 from secure_dbfed.notices import Code, Notice
@@ -8,7 +9,14 @@ from secure_dbfed.parts import Hidden, shown
 from secure_dbfed.report.blocks import Blocks, Heading, Note, Tone, Verdict, Warnings
 from secure_dbfed.report.fairness import WITHHELD, gaps_text, target_verdict, unmeasured
 from secure_dbfed.report.scores import cut_off
-from secure_dbfed.report.wording import GAPS, METRICS, figure, interval_text, share_text
+from secure_dbfed.report.wording import (
+    GAPS,
+    METRICS,
+    figure,
+    interval_text,
+    measured_on,
+    share_text,
+)
 from secure_dbfed.store.report import Report, RunReport
 
 _HIDDEN = (
@@ -102,7 +110,8 @@ def _of_noised_accuracy(report: RunReport) -> Verdict:
 
 def of_fairness(report: RunReport) -> Verdict:
     if report.fair_target:
-        return target_verdict(report.fair_target)
+        found = target_verdict(report.fair_target)
+        return replace(found, detail=" ".join([*measured_on(report), found.detail]))
     detail = f"Measured on test rows: {gaps_text(report.fairness)}. A gap of 0 means equal rates."
     if report.withholds:
         gaps = (

@@ -4,7 +4,8 @@ import math
 from decimal import ROUND_CEILING, Context
 from typing import NamedTuple
 
-from secure_dbfed.parts import Count, Figure, Hidden, Interval
+from secure_dbfed.fairness.sections import Assessment
+from secure_dbfed.parts import Count, Figure, Hidden, Interval, shown
 from secure_dbfed.registry import title_of
 from secure_dbfed.store.report import DataReport, Report
 
@@ -115,3 +116,16 @@ def group_title(report: Report) -> str:
     """Codes such as 0 and 1 mean nothing without their column."""
     columns = " and ".join(report.data.sensitive)
     return f"Group by {columns}" if columns else "Group"
+
+
+def measured_on(found: Assessment) -> list[str]:
+    """A sentence, if some of the test rows have no group."""
+    if not (rest := found.without_group):
+        return []
+    whom, sizes = "the test rows that have a group", [group.rows for group in found.groups]
+    if isinstance(rest.rows, int) and Hidden not in map(type, sizes):
+        about, rows = "about " * found.withholds, sum(shown(size) or 0 for size in sizes)
+        if rows or not found.withholds:
+            whom = f"{about}{rows:,} test rows that have a group, and not on {about}{rest.rows:,} "
+            whom += "without one"
+    return [f"Fairness is measured on {whom}. Overall figures count all rows."]

@@ -3,8 +3,8 @@
 import logging
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import TypeVar
+from itertools import chain, repeat
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from secure_dbfed.fairness.confusion import Margins, parts_and_bases, ratio
 from secure_dbfed.fairness.criteria import Aim
 from secure_dbfed.fairness.cut_offs import aim_notices
 from secure_dbfed.fairness.findings import describe_fit
-from secure_dbfed.fairness.noised import Totals
+from secure_dbfed.fairness.noised import Totals, count_or_none
 from secure_dbfed.fairness.person_bootstrap import as_independent
 from secure_dbfed.fairness.scoring import ScoreCounts
 from secure_dbfed.fairness.sections import (
@@ -29,7 +29,8 @@ from secure_dbfed.fairness.verdict import judge, verdict_notices
 from secure_dbfed.fairness.withholding import NoisedTable, assess_noised, judge_noised
 from secure_dbfed.models.spec import ModelSpec
 from secure_dbfed.notices import Code, Notice, gravest_first
-from secure_dbfed.parts import SMALLEST_SHOWN, shown
+from secure_dbfed.parts import NO_GROUP, SMALLEST_SHOWN, shown
+from secure_dbfed.results.ungrouped import add_ungrouped, count_everyone
 from secure_dbfed.stages.evaluation import Evaluated
 from secure_dbfed.stages.rule import LACKING, fitter_of
 from secure_dbfed.store.arrays import Arrays
@@ -56,6 +57,8 @@ class CountedRows:
     cell_sizes: CellSizes | None = None
     totals: Sequence[Totals] = ()  # with noise, for each table, if they were counted apart
     all_scores: ScoreCounts | None = None  # likewise
+    # If some rows have no group: the same counts with those as a last one, for overall figures.
+    whole: "CountedRows | None" = None
 
     @classmethod
     def of(cls, names: Vocabulary, sums: Evaluated) -> "CountedRows":
@@ -67,19 +70,36 @@ class CountedRows:
             totals=sums.totals,
             all_scores=sums.all_scores,
         )
-        if sums.noise or (people := sums.people).most == 1:
-            return counted
-        # Other machines hold the people, so a person's rows are taken to be alike.
-        return replace(
-            counted,
-            by_person=resample(sums.confusion[0], people.design_effect),
-            cell_sizes=CellSizes(rows_of_ten_people=(SMALLEST_SHOWN - 1) * people.most + 1),
-        )
+        if not sums.noise and (people := sums.people).most > 1:
+            # Other machines hold the people, so a person's rows are taken to be alike.
+            counted = replace(
+                counted,
+                by_person=resample(sums.confusion[0], people.design_effect),
+                cell_sizes=CellSizes(rows_of_ten_people=(SMALLEST_SHOWN - 1) * people.most + 1),
+            )
+        return counted._apart()
 
     def noised(self, table: int = 0) -> NoisedTable:
         counts = self.confusion[table]
         totals = self.totals[table] if self.totals else Totals.summed(counts, self.noise)
         return NoisedTable(counts, self.noise, totals, self.names)
+
+    def assessed(
+        self, small_groups: Collection[str] = (), cause: str | None = None, auc: float | None = None
+    ) -> Findings:
+        """The gaps are between the groups, and the overall figures are of all rows."""
+        options: dict[str, Any] = {
+            "small_groups": small_groups,
+            "collapse_cause": cause,
+            "auc": auc,
+        }
+        if self.noise:
+            found = assess_noised(self.noised(), **options)
+        else:
+            found = assess(self.confusion[0], self.names, by_person=self.by_person, **options)
+        if self.whole:
+            add_ungrouped(found, self.whole.assessed((), cause, auc), self.names)
+        return found
 
     def overall(self) -> Scores | None:
         scores = self.all_scores or self.scores
@@ -89,15 +109,29 @@ class CountedRows:
     def exact(cls, spec: ModelSpec, rows: Scored, groups: Sequence[str] = ()) -> "CountedRows":
         """New rows may have more `groups` than the model knows."""
         names = Vocabulary(spec.classes, groups or spec.groups, spec.positive)
-        counts, scores = rows.counts(spec, len(groups)), rows.by_score(spec, len(groups))
-        return cls(names, counts, scores).with_people(spec, rows)
+        count = len(names.groups)
+        if (rows.groups < 0).any():
+            rows, count = rows.as_last_group(count), count + 1
+        return cls(
+            names,
+            rows.counts(spec, count),
+            rows.by_score(spec, count),
+            by_person=rows.by_person(spec, count),
+            cell_sizes=rows.cell_sizes(spec, count),
+        )._apart()
 
-    def with_people(self, spec: ModelSpec, rows: Scored) -> "CountedRows":
-        """`rows` are the ones that were counted."""
-        count = len(self.names.groups)
-        return replace(
-            self, by_person=rows.by_person(spec, count), cell_sizes=rows.cell_sizes(spec, count)
-        )
+    def _apart(self) -> "CountedRows":
+        """Any counts beyond the named groups are of rows without one, or are only noise."""
+        count, people = len(self.names.groups), self.by_person
+        if people:
+            parts = people.actual, people.predicted, people.correct
+            people = Margins(*(part[:, :count] for part in parts))
+        named = replace(self, confusion=self.confusion[:, :count], by_person=people)
+        noise = self.noise * len(self.names.classes)
+        if not count_or_none(self.confusion[0, count:].sum(), noise):
+            return named
+        names = replace(self.names, groups=[*self.names.groups, NO_GROUP])
+        return replace(named, whole=replace(self, names=names))
 
 
 def report_of(
@@ -146,25 +180,19 @@ def findings_of(
     """
     names, tables, scores = counts.names, counts.confusion, counts.overall()
     noised = counts.noised() if counts.noise else None
-    assessed = (
-        partial(assess_noised, noised)
-        if noised
-        else partial(assess, tables[0], names, by_person=counts.by_person)
-    )
-    findings = assessed(
-        small_groups=small_groups, collapse_cause=collapse_cause, auc=_auc_above_chance(scores)
-    )
+    findings = counts.assessed(small_groups, collapse_cause, _auc_above_chance(scores))
     findings.scores = scores
     if scores:
         scores.calibrated = spec.calibration is not None
     if counts.cell_sizes:
         findings.cell_sizes = counts.cell_sizes
-    by_group = counts.scores.by_group() if counts.scores else [None] * len(names.groups)
-    for group, own in zip(findings.groups, by_group, strict=True):
+    by_group = counts.scores.by_group() if counts.scores else []
+    for group, own in zip(findings.parts_of_rows(), chain(by_group, repeat(None)), strict=False):
         group.scores = own
     findings.cut_off, placed = None, None if spec.rule else placed
     if spec.cut_off:
-        findings.selection = noised.selection() if noised else _selection(counts)
+        everyone = counts.whole or counts
+        findings.selection = everyone.noised().selection() if noised else _selection(everyone)
         if not spec.rule:
             stated = spec.cut_off.model_dump(exclude={"log_odds"}) | dict(placed or {})
             stated |= {_OPTIONS[aim.figure]: aim.value} if aim else {}
@@ -179,6 +207,8 @@ def findings_of(
             target = judge_noised(spec.rule.target, counts.noised(1), noised)
         else:
             target = judge(spec.rule.target, tables[1], tables[0], names, counts.by_person)
+        if counts.whole and not noised:  # noised totals count every row already
+            count_everyone(target, counts.whole.confusion, findings)
         target.known_group, target.fit = spec.known_group, fit[0]
         findings.fair_target = target
         findings.notices += [*fit[1], *verdict_notices(target)]

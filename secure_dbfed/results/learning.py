@@ -69,7 +69,8 @@ def _curve(rows: Examples, points: list[Section]) -> LearningCurve:
     people = np.arange(len(rows)) if rows.people is None else rows.people
 
     def smallest(codes: np.ndarray) -> int:
-        return min(len(np.unique(people[codes == code])) for code in np.unique(codes))
+        each = (len(np.unique(people[codes == code])) for code in np.unique(codes[codes >= 0]))
+        return min(each, default=0)
 
     return LearningCurve(
         rows=len(rows),

@@ -44,7 +44,7 @@ class OwnMetrics:
         values: dict[str, float | None] = {}
         for name, (function, extras) in self._metrics.items():
             try:
-                each = [function(*pair, **{n: more[n] for n in extras}) for pair, more in given]
+                each = [_applied(function, extras, *one) for one in given]
                 values[name] = number(np.mean([float(value) for value in each]))
             except Exception as error:
                 # Its message may quote a row, so it stays out of the report.
@@ -55,11 +55,22 @@ class OwnMetrics:
         return values
 
 
+def _applied(
+    function: Callable[..., float],
+    extras: Sequence[str],
+    pair: Sequence[np.ndarray],
+    more: Mapping[str, np.ndarray],
+) -> float:
+    """A metric that takes the groups gets only the rows that have one."""
+    rows = more["groups"] != "" if {*extras} & {*_EXTRAS[:2]} else slice(None)
+    return function(*(one[rows] for one in pair), **{name: more[name][rows] for name in extras})
+
+
 def _arguments(
     spec: ModelSpec, rows: Scored, groups: Sequence[str]
 ) -> tuple[tuple[np.ndarray, np.ndarray], dict[str, np.ndarray]]:
     named, probabilities = (
-        np.array(groups)[rows.groups],
+        np.array([*groups, ""])[rows.groups],
         predictor_of(spec).predict_proba(rows.logits),
     )
     extras = dict(zip(_EXTRAS, (named, named, probabilities), strict=True))

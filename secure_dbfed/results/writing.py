@@ -115,9 +115,10 @@ def _report(
         each = (_findings(outcome, CountedRows.exact(*model)) for model in models)
         counted, findings = None, average(dict(zip(spec.clients, each, strict=True)))
     else:
-        counted = CountedRows.of(spec.vocabulary, counts)
         if outcome.judges_own_rows:
-            counted = replace(counted, scores=test.by_score(spec)).with_people(spec, test)
+            counted = CountedRows.exact(spec, test)
+        else:
+            counted = CountedRows.of(spec.vocabulary, counts)
         findings = _findings(outcome, counted, fit_section(spec, outcome.fit))
     made = provenance_of(outcome, findings)
     report = report_of(RunReport, made, spec, findings, notices)
@@ -163,7 +164,7 @@ def training_section(outcome: Outcome, further_settings: Iterable[str] = ()) -> 
 def write_predictions(
     folder: RunFolder, spec: ModelSpec, test: Scored, predictions: dict[str, np.ndarray]
 ) -> None:
-    classes, names = np.array(spec.classes), np.array(spec.groups)
+    classes, names = np.array(spec.classes), np.array([*spec.groups, ""])
     columns = [classes[test.labels], names[test.groups], *map(classes.take, predictions.values())]
     rows = zip(*(column.tolist() for column in columns), strict=True)
     write_atomically(folder.predictions, to_csv(["label", "group", *predictions], rows))
@@ -186,7 +187,7 @@ def provenance_of(
         target=schema.target if schema else None,
         sensitive=list(schema.sensitive) if schema else [],
         training_rows=sum(outcome.site_rows.values()),
-        test_rows=sum(shown(group.rows) or 0 for group in findings.groups),
+        test_rows=sum(shown(group.rows) or 0 for group in findings.parts_of_rows()),
         rows_left_out=None if privacy else dataset.rows_left_out,
         clients=[SiteRows(name=name, rows=rows) for name, rows in outcome.site_rows.items()],
     )

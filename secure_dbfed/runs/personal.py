@@ -27,6 +27,7 @@ from secure_dbfed.models.devices import choose_device
 from secure_dbfed.models.predictor import logits_of, predictor_of
 from secure_dbfed.models.spec import ModelSpec
 from secure_dbfed.progress import showing_progress, track
+from secure_dbfed.results.findings import CountedRows
 from secure_dbfed.runs import assembly
 from secure_dbfed.runs.sites import LocalSites
 from secure_dbfed.runs.sources import Supplied
@@ -174,9 +175,8 @@ def _train_alone(
 def _judge(spec: ModelSpec, rows: Scored) -> _Judged:
     right = rows.predictions(spec) == rows.labels
     scores, outcomes = rows.probabilities(spec)[:, spec.positive], rows.labels == spec.positive
-    measurable = Measurable.of(
-        Margins.of(rows.counts(spec)[0]), spec.positive, rows.by_person(spec)
-    )
+    counted = CountedRows.exact(spec, rows)
+    measurable = Measurable.of(Margins.of(counted.confusion[0]), spec.positive, counted.by_person)
     gaps = measurable.fairness()
     figures = Figures(
         accuracy=right.mean(),

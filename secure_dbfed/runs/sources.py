@@ -9,7 +9,7 @@ from secure_dbfed.config.defaults import DEFAULT_CLIENTS, image_size, wants_fine
 from secure_dbfed.config.reading import column_choices, read_options
 from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.data import adult
-from secure_dbfed.data.examples import Dataset
+from secure_dbfed.data.examples import Dataset, Notices
 from secure_dbfed.data.images.dataset import (
     PATH_COLUMN,
     find_image_column,
@@ -19,6 +19,7 @@ from secure_dbfed.data.images.dataset import (
 from secure_dbfed.data.partitions import Split
 from secure_dbfed.data.people import check_overlap
 from secure_dbfed.data.reading import read_table
+from secure_dbfed.data.roles import with_group_columns
 from secure_dbfed.data.schema import Schema, require_shareable
 from secure_dbfed.data.site_names import name_sites
 from secure_dbfed.data.survey import Survey
@@ -143,9 +144,19 @@ def _from_sources(
     test_table = None if test is None else read_table(test, options, "the test data")
     if test is adult.TEST and test_table:
         test_table.notes.clear()  # its first line is a comment, which is no news to anyone
+    lacking, first = Notices(), next(iter(tables.values()))
+    sensitive = [
+        column
+        for column in config.sensitive or (schema.sensitive if schema else ())
+        if split.site or any(column in table for table in tables.values())  # or it is misspelt
+    ]
+    tables = {site: with_group_columns(one, sensitive, lacking) for site, one in tables.items()}
+    test_table = test_table and with_group_columns(test_table, sensitive, lacking)
     arguments = name, tables, test_table, schema, column_choices(config), split
-    first = next(iter(tables.values()))
     column = config.image_column or find_image_column(first, config.drop, private=split.is_private)
     if column is None:
-        return tabular_dataset(*arguments, fine_inputs=wants_fine_inputs(config)), None
-    return image_dataset(*arguments, column=column, size=image_size(config)), column
+        dataset = tabular_dataset(*arguments, fine_inputs=wants_fine_inputs(config))
+    else:
+        dataset = image_dataset(*arguments, column=column, size=image_size(config))
+    dataset.notices.warnings += lacking.warnings
+    return dataset, column

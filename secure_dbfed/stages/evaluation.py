@@ -29,7 +29,7 @@ from secure_dbfed.store.arrays import Arrays, prefixed, under
 
 @dataclass(frozen=True)
 class Evaluated:
-    """Counts of all sites' test rows."""
+    """Counts of all sites' test rows. Those without a group may follow the groups as one more."""
 
     confusion: np.ndarray  # [table, group, true, predicted]: any rule, none, and further rules
     noise: float  # the deviation in each of its cells
@@ -94,8 +94,9 @@ class Evaluation(Stage[Evaluated]):
 
     def _count(self, site: SiteView) -> dict[str, Answer]:
         spec = site.state.spec
+        group: Axis = "group" if self._noised else "group-or-none"  # such a run has no other rows
         answers = {
-            str(axis): site.ask(Histogram(TEST_COUNTS, ["group", "label", axis], index=index))
+            str(axis): site.ask(Histogram(TEST_COUNTS, [group, "label", axis], index=index))
             for index, axis in enumerate(self._decisions)
         }
         if self._counts_people:
@@ -108,7 +109,7 @@ class Evaluation(Stage[Evaluated]):
             rows = sum(site.state.site_rows.values()) / 4 / len(spec.groups)
             self._deviation = math.sqrt(site.planned_variance(TEST_SCORES))
             self._bins = Bins.coarse(spec.calibration.quantiles, rows, self._deviation)
-        scores = Histogram(TEST_SCORES, ["group", *by_score(spec.positive, self._bins)], index=0)
+        scores = Histogram(TEST_SCORES, [group, *by_score(spec.positive, self._bins)], index=0)
         return answers | {"scores": site.ask(scores)}
 
     def _keep(self, state: State, total: Total) -> None:
@@ -189,8 +190,9 @@ class PrivateEvaluation(Stage[Evaluated]):
         else:
             quantiles = located(self._sums[f"{TEST_RANGE}-0"], self._deviations[TEST_RANGE])
         rarer = min(labels[spec.positive], labels.sum() - labels[spec.positive])
-        for name, parts in ((TEST_SCORES, 1), (TEST_GROUP_SCORES, len(spec.groups))):
-            self._bins[name] = Bins.for_noise(quantiles, rarer / parts, self._deviations[name])
+        grouped = 1 - np.clip(self._sums[f"{TEST_COUNTS}-0"][-1].sum() / max(labels.sum(), 1), 0, 1)
+        for name, share in ((TEST_SCORES, 1), (TEST_GROUP_SCORES, grouped / len(spec.groups))):
+            self._bins[name] = Bins.for_noise(quantiles, rarer * share, self._deviations[name])
 
     def _count_scores(self, site: SiteView) -> dict[str, Answer]:
         everyone, each = (by_score(site.state.spec.positive, one) for one in self._bins.values())
@@ -248,7 +250,7 @@ class PrivateEvaluation(Stage[Evaluated]):
 
 def _table(index: int, decision: Axis, correct: Axis) -> list[Histogram]:
     return [
-        Histogram(TEST_COUNTS, ["group", "label", decision], index=index),
+        Histogram(TEST_COUNTS, ["group-or-none", "label", decision], index=index),
         Histogram(TEST_TOTALS, ["label", correct], index=index),
     ]
 

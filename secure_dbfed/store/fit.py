@@ -1,6 +1,6 @@
 """targets.safetensors: what a --fair run keeps in order to fit other rules."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -72,6 +72,11 @@ class Scored:
         return cell_sizes(
             *rows, group_count=group_count or len(spec.groups), positive=spec.positive
         )
+
+    def as_last_group(self, group_count: int) -> "Scored":
+        """With the rows that have no group as one more. A rule still reads what it did."""
+        read = self.groups if self.rule_groups is None else self.rule_groups
+        return replace(self, groups=self.groups % (group_count + 1), rule_groups=read)
 
     def one_row_each(self) -> np.ndarray:
         """Counts of these rows never overstate the people in a cell."""

@@ -1,8 +1,10 @@
 """A sweep's runs on the validation rows, by which one is recommended."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from secure_dbfed.config.settings import TrainConfig
@@ -15,14 +17,15 @@ from secure_dbfed.fairness.assessment import Vocabulary, collapsed_to, number
 from secure_dbfed.fairness.confusion import Margins
 from secure_dbfed.fairness.criteria import Target
 from secure_dbfed.fairness.measurable import Measurable
-from secure_dbfed.fairness.noised import Totals
-from secure_dbfed.fairness.withholding import NoisedTable, assess_noised
+from secure_dbfed.fairness.withholding import assess_noised
 from secure_dbfed.federation.stage import State
 from secure_dbfed.models.custom import CustomModel
 from secure_dbfed.models.spec import ModelSpec
 from secure_dbfed.models.weights import get_weights
 from secure_dbfed.parts import shown
+from secure_dbfed.results.findings import CountedRows
 from secure_dbfed.runs.assembly import held_out_releases
+from secure_dbfed.stages.evaluation import Evaluated
 from secure_dbfed.stages.network.learner import learner_of
 from secure_dbfed.stages.network.model import NetworkModel
 from secure_dbfed.stages.network.validation import ASSESSMENT
@@ -51,11 +54,13 @@ class Validator:
     def assess(self, run: RunFolder, index: int) -> dict[str, Any]:
         """Under DP, the ledger repeats its answer for the same `index`."""
         self._model.state.spec = read_arrays(run.model, ModelSpec)[1]
-        query = Histogram(ASSESSMENT, ["group", "label", "prediction"], index=index)
+        query = Histogram(ASSESSMENT, ["group-or-none", "label", "prediction"], index=index)
         answer, names = self._rows.answer(query, Occasion(self._model, 1)), self._model.names
-        if not (noise := math.sqrt(answer.variance or 0)):
-            return _exact(Margins.of(answer.values), names, self._goal)
-        table = NoisedTable(answer.values, noise, Totals.summed(answer.values, noise), names)
+        noise = math.sqrt(answer.variance or 0)
+        counted = CountedRows.of(names, Evaluated(answer.values[None], noise, None))
+        if not noise:
+            return _exact(answer.values, names, self._goal)
+        table = replace(counted.noised(), totals=(counted.whole or counted).noised().totals)
         found = assess_noised(table)
         accuracy, majority = shown(found.accuracy), shown(found.majority_class_accuracy)
         return {
@@ -67,8 +72,9 @@ class Validator:
         }
 
 
-def _exact(margins: Margins, names: Vocabulary, goal: Target) -> dict[str, Any]:
-    measurable = Measurable.of(margins, names.positive)
+def _exact(counts: np.ndarray, names: Vocabulary, goal: Target) -> dict[str, Any]:
+    """The last of `counts` is of the rows without a group."""
+    margins, measurable = Margins.of(counts), Measurable.of(Margins.of(counts[:-1]), names.positive)
     gaps, accuracy = measurable.fairness(), float(metrics.accuracy(margins))
     majority = float(margins.actual.sum(0).max() / margins.rows.sum())
     return {

@@ -30,7 +30,7 @@ from secure_dbfed.data.reading import ReadOptions
 from secure_dbfed.data.schema import Column, Schema
 from secure_dbfed.data.spelling import name_key
 from secure_dbfed.data.table import Table
-from secure_dbfed.data.tabular import drafted, named_owners, owners_of, units_of
+from secure_dbfed.data.tabular import drafted, named_owners, needs_groups, owners_of, units_of
 from secure_dbfed.errors import InputError, listing, suggestion
 from secure_dbfed.notices import Code
 
@@ -124,7 +124,7 @@ def labelled_images(
     size: int,
     people: np.ndarray | None = None,
 ) -> Examples:
-    """The rows that have an image, a class and a group."""
+    """The rows that have an image and a class."""
     parts = [_with_files(table, column)]
     roles.read_roles(table, schema)  # a mistake in the labels should not wait for the decoding
     images = labelled(parts, *read_images(parts, size, notices, keep=False), schema, notices)
@@ -208,7 +208,8 @@ def _federate(
     store, positions = read_images(parts, size, notices)
     found, everyone = np.concatenate(positions), [part.table for part in parts]
     own = np.arange(sum(map(len, tables.values())))
-    usable = np.concatenate([roles.are_present(table, schema) for table in everyone])
+    only = needs_groups(schema, choices, split)
+    usable = np.concatenate([roles.are_present(t, schema, grouped_only=only) for t in everyone])
     usable &= found != UNREAD
     # Copies of an image share a key, and so stay on one side.
     units = units_of(everyone, schema, choices, split, store.hashes[found])
@@ -220,7 +221,7 @@ def _federate(
     placed, schema = drafted(placed, schema, [*tables.values()], trained, notices)
     described = roles.described(schema)
 
-    images = labelled(parts, store, positions, schema, notices)
+    images = labelled(parts, store, positions, schema, notices, grouped_only=only)
     kept = np.flatnonzero(images.usable & (images.tables < len(sites)))
     held = np.flatnonzero(images.usable & (images.tables == len(sites)))
     kept = _without_test_images(images, parts, kept, held, notices, split)

@@ -13,7 +13,7 @@ from secure_dbfed.data.images.inputs import ImageInputs
 from secure_dbfed.data.images.store import UNREAD, ImageStore, Source, store_images
 from secure_dbfed.data.schema import Schema
 from secure_dbfed.data.table import Table
-from secure_dbfed.errors import InputError, listing
+from secure_dbfed.errors import InputError
 from secure_dbfed.notices import Code
 
 MOST_NAMED = 20
@@ -77,7 +77,7 @@ class LabelledImages:
     labels: np.ndarray
     groups: np.ndarray
     tables: np.ndarray  # the number of each row's table
-    usable: np.ndarray  # the row has an image, a class and a group
+    usable: np.ndarray  # the row has an image and a class
 
     def examples(self, rows: np.ndarray, people: np.ndarray | None = None) -> Examples:
         inputs = ImageInputs(self.store, self.positions[rows])
@@ -95,23 +95,23 @@ def labelled(
     positions: Sequence[np.ndarray],
     schema: Schema,
     notices: Notices,
+    *,
+    grouped_only: bool = False,
 ) -> LabelledImages:
     """Unlabelled rows' images are in the store too, so that another --target finds the same one."""
     coded = [roles.read_roles(part.table, schema) for part in parts]
-    present = [(labels != roles.ABSENT) & (groups != roles.ABSENT) for labels, groups in coded]
     usable = []
-    for part, has_roles, own in zip(parts, present, positions, strict=True):
+    for part, codes, own in zip(parts, coded, positions, strict=True):
         table, read = part.table, own != UNREAD
+        has_roles = roles.are_usable(table, schema, *codes, grouped_only=grouped_only)
         usable.append(has_roles & read)
         if not usable[-1].any():
-            raise InputError(
-                f"No row of {table.name} has a readable image and all of {listing(schema.roles)}."
-            )
+            raise InputError(f"No row of {table.name} has a readable image and a target.")
         if lacking := np.count_nonzero(read & ~has_roles):
             notices.add(
                 Code.ROWS_LEFT_OUT,
-                f"{lacking:,} of {len(table):,} rows of {table.name} have no target or no group, "
-                "and are left out.",
+                f"{lacking:,} of {len(table):,} rows of {table.name} have no target"
+                f"{' or no group' * grouped_only}, and are left out.",
             )
     labels, groups = (np.concatenate(codes) for codes in zip(*coded, strict=True))
     tables = np.repeat(np.arange(len(parts)), [len(part.table) for part in parts])

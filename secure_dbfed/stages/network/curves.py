@@ -10,7 +10,6 @@ import numpy as np
 
 from secure_dbfed.core.rows import ExactRows
 from secure_dbfed.data.examples import Examples
-from secure_dbfed.fairness import metrics
 from secure_dbfed.fairness.assessment import number
 from secure_dbfed.fairness.confusion import Margins, count_confusion
 from secure_dbfed.fairness.measurable import Measurable
@@ -104,7 +103,7 @@ class LearningCurves:
         aucs = [auc for auc in each if auc is not None]
         return (
             -np.log(scores[np.arange(len(rows)), rows.labels].clip(_LEAST_PROBABILITY)).mean(),
-            float(metrics.accuracy(margins)),
+            float(np.mean(scores.argmax(1) == rows.labels)),
             fmean(aucs) if aucs else math.nan,
             float(Measurable.of(margins, spec.positive).fairness()["demographic_parity_gap"]),
         )
