@@ -124,8 +124,8 @@ class CountedRows:
         """Any counts beyond the named groups are of rows without one, or are only noise."""
         count, people = len(self.names.groups), self.by_person
         if people:
-            parts = people.actual, people.predicted, people.correct
-            people = Margins(*(part[:, :count] for part in parts))
+            actual, predicted, correct = people.actual, people.predicted, people.correct
+            people = Margins(actual[:, :count], predicted[:, :count], correct[:, :count])
         named = replace(self, confusion=self.confusion[:, :count], by_person=people)
         noise = self.noise * len(self.names.classes)
         if not count_or_none(self.confusion[0, count:].sum(), noise):

@@ -177,7 +177,7 @@ def test_the_bins_that_are_printed_can_be_pasted():
 
 def test_dropping_is_not_advised_for_a_column_that_cannot_be_dropped():
     assert "--drop" not in refusal(
-        *training(saved(FRAME, FRAME.rename(columns={"sex": "g"})), "--drop", "g")
+        *training(saved(FRAME, FRAME.rename(columns={"outcome": "g"})), "--drop", "g")
     )
     many = np.repeat([f"c{n}" for n in range(1001)], 5)
     assert "--drop" not in refusal(*training(saved(patients(5005).assign(sex=many))))
@@ -235,7 +235,7 @@ def test_a_finished_run_is_evaluated_past_an_unknown_label_as_advised():
     succeeds(*training(saved(FRAME)))
     rows = FRAME.assign(outcome=FRAME.outcome.mask(FRAME.index < 8, "open"))
     evaluation = ["evaluate", "run", "--data", *saved(rows)]
-    assert "naming it with --missing" in refusal(*evaluation)
+    assert "name it with --missing" in refusal(*evaluation)
     assert document(*evaluation, "--missing", "open")["data"]["rows_left_out"] == 8
 
 

@@ -72,16 +72,14 @@ def test_a_top_coded_target_is_not_taken_for_missing():
         dataset(patients(ROWS).assign(outcome=cycle(10, 90, "over 100")), bins={"outcome": [50]})
 
 
-def test_missing_inputs_keep_their_rows_and_missing_roles_are_counted(tmp_path):
+def test_missing_inputs_and_groups_keep_their_rows_and_missing_targets_are_counted(tmp_path):
     frame = patients(ROWS)
     frame.loc[:49, ["dose", "ward"]] = None
     frame.loc[60:62, "sex"] = frame.loc[62:64, "outcome"] = "?"
     data = dataset(write(tmp_path / "t.csv", frame.to_csv(index=False)))
-    assert sum(map(len, data.clients.values())) + len(data.test) == ROWS - 5
+    assert sum(map(len, data.clients.values())) + len(data.test) == ROWS - 3
     assert data.notices.warnings == []
-    assert data.notices.private == [
-        "5 of 200 rows of t.csv have no known class or no group, and are left out."
-    ]
+    assert data.notices.private == ["3 of 200 rows of t.csv have no known class, and are left out."]
 
 
 def test_bins_include_their_cut_and_attributes_cross():

@@ -52,7 +52,7 @@ def test_two_fitting_separators_need_a_header(tmp_path):
 def test_nothing_shared_depends_on_the_cells(tmp_path):
     clean = patients(100)
     odd = clean.assign(age=500, ward="secret").astype(object)
-    odd.loc[:6, "sex"] = None
+    odd.loc[:6, "outcome"] = odd.loc[10:29, "sex"] = None
     odd[""] = ["remark"] + [""] * 99
     odd.to_excel(tmp_path / "odd.xlsx", index=False)
     first, second = dataset(clean, schema=PUBLIC), dataset(tmp_path / "odd.xlsx", schema=PUBLIC)

@@ -116,7 +116,7 @@ def test_fairness_by_other_columns_judges_the_same_predictions(request, which):
         rates = selected.groupby(column).mean()
         assert {g["name"]: g["selection_rate"] for g in found["groups"]} == rates.to_dict()
         assert found["fairness"]["demographic_parity_gap"] == pytest.approx(np.ptp(rates))
-    assert (report["data"]["sensitive"], report["data"]["rows_left_out"]) == (["age", "shift"], 20)
+    assert (report["data"]["sensitive"], report["without_group"]["rows"]) == (["age", "shift"], 20)
     assert report["fair_target"] is None
     assert any("promises nothing" in text for text in report["warnings"]) == (which == "known")
 
