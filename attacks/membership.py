@@ -113,7 +113,7 @@ class KnownRowTrials:
         return results
 
     def _flat(self, replay: Replay, client: int, rows: Examples) -> np.ndarray:
-        update = replay.update(client, rows)
+        update = replay.trainer.as_sent(replay.update(client, rows))
         return np.concatenate([update[name].ravel() for name in self._names])
 
     def _score(self, table: np.ndarray, level: float) -> Evidence:

@@ -91,7 +91,7 @@ class Replay:
         drive(tap, tap.adder)
         for reply in replies:
             if update := update_in(reply, self.start):
-                return update
+                return self.trainer.as_gradient(update)
         raise InputError("The method sends no update of the weights that a replay could read.")
 
     def mean_update(self, senders: Mapping[int, Examples]) -> Weights:
@@ -118,8 +118,7 @@ class Replay:
         return tuple(schedule.rate(self.round, step / steps) for step in range(steps))
 
     def undefended(self) -> "Replay":
-        trainer = Trainer(self.trainer.network, self.trainer.objective, self.trainer.schedule)
-        return replace(self, trainer=trainer, plans=())
+        return replace(self, trainer=self.trainer.changed(private=False), plans=())
 
     def single_batch(self, size: int) -> "Replay":
         """The worst case: one plain gradient step, on rows that are all known to be in it."""
@@ -137,9 +136,7 @@ class Replay:
             optimizer="sgd",
             weight_decay=0.0,
         )
-        trainer = self.trainer
-        trainer = Trainer(trainer.network, trainer.objective, schedule, trainer.clipper)
-        return replace(self, trainer=trainer, one_step=True)
+        return replace(self, trainer=self.trainer.changed(schedule), one_step=True)
 
     def _rows(self, client: int, rows: Examples) -> Rows:
         plan = self.plans[client] if self.plans else None

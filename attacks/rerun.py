@@ -28,7 +28,6 @@ from secure_dbfed.runs.assembly import stages_after
 from secure_dbfed.stages.cut_off import PlacingCutOff
 from secure_dbfed.stages.network.model import NetworkModel
 from secure_dbfed.stages.network.stage import Training
-from secure_dbfed.stages.network.trainer import Trainer
 
 # The round, the weights that it began with, the site's number, and the update that it sent.
 Listener = Callable[[int, Weights, int, Weights], None]
@@ -83,7 +82,7 @@ def rerun(
     simulation, trainer = target.simulation, target.trainer
     plans = target.plans if defended else []
     if not plans:
-        trainer = Trainer(trainer.network, trainer.objective, trainer.schedule)
+        trainer = trainer.changed(private=False)
     names = [f"site {n}" for n in range(len(sites))]
     if target.spec.adaptation:  # its method tells the sources from the targets by name
         if target.is_one_of_many:
@@ -104,7 +103,7 @@ def rerun(
             and turn.exchange != PLAIN_UPDATE
             and (update := update_in(reply, state.weights))
         ):
-            listener(turn.round, state.weights, site, update)
+            listener(turn.round, state.weights, site, trainer.as_gradient(update))
 
     # The search for a cut-off counts nothing by group, and earlier releases planned none.
     after = stages_after(simulation.config, len(target.spec.classes))

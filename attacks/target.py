@@ -16,9 +16,10 @@ from secure_dbfed.runs.attempt import first_spec, open_ledgers, require_same_dat
 from secure_dbfed.runs.sites import LocalSites
 from secure_dbfed.runs.sources import Supplied
 from secure_dbfed.runs.training import reload_dataset
+from secure_dbfed.stages.additive.trainer import AdditiveTrainer
 from secure_dbfed.stages.network.trainer import Trainer
 from secure_dbfed.store.arrays import read_arrays, under
-from secure_dbfed.store.checkpoint import read_round_starts
+from secure_dbfed.store.checkpoint import Checkpoint, read_round_starts
 from secure_dbfed.store.folder import DAMAGED, RunFolder
 from secure_dbfed.sweeps.folder import SweepFolder
 from secure_dbfed.sweeps.plan import SweepPlan
@@ -171,6 +172,9 @@ def open_target(
     spec = first_spec(folder, manifest)
     simulation = LocalSites(config.model_copy(update=in_clear), dataset, spec, supplied.model)
     final = read_arrays(folder.model, ModelSpec, folder.remedy(folder.model))[0]
+    if isinstance(trainer := simulation.learner.trainer, AdditiveTrainer):
+        # Every replay takes the run's own opening sums for given, as an attacker could.
+        trainer.tell(spec, under("sums", read_arrays(folder.checkpoint, Checkpoint, DAMAGED)[0]))
     finals = [under(f"client-{n}", final) for n in places.values()] if spec.clients else [final]
     starts = {} if spec.clients else read_round_starts(folder)
     for weights in (*finals, *starts.values()):

@@ -47,6 +47,7 @@ _TYPED_AS: dict[str, Any] = {
     "bins": list[str],
     "columns": str,
     "model": str,
+    "monotone": list[str],
     "pretrained": str,
 }
 
@@ -121,9 +122,24 @@ def stated(options: dict[str, Any]) -> dict[str, Any]:
         settings["columns"] = [name.strip() for name in settings["columns"].split(",")]
     if "bins" in settings:
         settings["bins"] = dict(map(_cuts, settings["bins"]))
+    if "monotone" in settings:
+        settings["monotone"] = _directions(settings["monotone"])
     if settings.get("pretrained") == _USUAL_WEIGHTS:
         settings["pretrained"] = True
     return with_test_counts(settings)
+
+
+def _directions(texts: list[str]) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for text in texts:
+        name, _, way = (part.strip() for part in text.rpartition("="))
+        if not name or way.lower() not in ("up", "down"):
+            raise InputError(
+                f"--monotone {text} is not understood. Write it as income=up or dti=down."
+            )
+        if found.setdefault(name, way.lower()) != way.lower():
+            raise InputError(f"--monotone holds {name!r} both up and down. Choose one.")
+    return found
 
 
 def _cuts(text: str) -> tuple[str, list[float]]:

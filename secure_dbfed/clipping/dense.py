@@ -45,12 +45,8 @@ class DenseClipper:
         layers = [(weight.detach(), bias.detach()) for weight, bias in self._layers]
         with full_precision(layers[0][0].device):
             seen, logits = self._forward(layers, inputs)
-            if isinstance(losses, LossesWithGradients):
-                gradient = losses.gradients(logits)
-            else:
-                (gradient,) = torch.autograd.grad(losses(logits.requires_grad_()).sum(), logits)
             sparse = inputs if isinstance(inputs, SparseRows) else None
-            gradients = _backward(layers, seen, gradient)
+            gradients = _backward(layers, seen, logit_gradients(losses, logits))
             return _weighted_sums(seen, gradients, clip_norm, owners, sparse)
 
     def _forward(self, layers: _Layers, inputs: Tensor | SparseRows) -> tuple[list[Tensor], Tensor]:
@@ -66,6 +62,12 @@ class DenseClipper:
             seen.append(values.relu_())
             values = functional.linear(values, weight, bias)
         return seen, values
+
+
+def logit_gradients(losses: RowLosses, logits: Tensor) -> Tensor:
+    if isinstance(losses, LossesWithGradients):
+        return losses.gradients(logits)
+    return torch.autograd.grad(losses(logits.requires_grad_()).sum(), logits)[0]
 
 
 def _backward(layers: _Layers, seen: list[Tensor], gradient: Tensor) -> list[Tensor]:

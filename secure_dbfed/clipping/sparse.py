@@ -1,6 +1,6 @@
 """Rows that are mostly zeros, as a table's are, and a first layer's two products with them."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -24,9 +24,12 @@ class SparseRows(NamedTuple):
 
     def outer_sum(self, gradients: Tensor) -> Tensor:
         """What `gradients.T @ rows` would be."""
-        from scipy.sparse import csc_array  # slow to import
+        return torch.from_numpy(self.matrix().T @ gradients.numpy()).t()
+
+    def matrix(self) -> Any:
+        from scipy.sparse import csr_array  # slow to import
 
         rows, entries = self.slots.shape
         starts = np.arange(0, rows * entries + 1, entries)
         stored = self.values.numpy().ravel(), self.slots.numpy().ravel(), starts
-        return torch.from_numpy(csc_array(stored, (self.width, rows)) @ gradients.numpy()).t()
+        return csr_array(stored, (rows, self.width))

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from secure_dbfed.config.settings import TrainConfig
+from secure_dbfed.config.settings import SUMMING_METHODS, TrainConfig
 from secure_dbfed.core.plan import default_delta
+from secure_dbfed.models.curves import ADDITIVE
 from secure_dbfed.models.spec import HUB_NAMES, TABLE_NETWORKS, is_hub_name
 from secure_dbfed.registry import from_adaptation
 
@@ -16,6 +17,7 @@ DEFAULT_CLIENTS = 5
 
 _STEPS_IN_AN_EPOCH = 12
 _FEATURE_DEPTHS = 3
+_MOST_CURVES = 200  # beyond which a table holds pixels or word counts
 
 # The paper states neither its number of rounds nor its image size.
 PAPER = {
@@ -56,6 +58,7 @@ def resolve(
     images: bool,
     columns: int = 1,
     codes: int = 0,
+    is_table: bool = False,
 ) -> TrainConfig:
     """Fill in every open setting, so that the stored config says all that was done.
 
@@ -68,6 +71,8 @@ def resolve(
     if config.adapts:
         own = from_adaptation("settings:defaults")(config, client_rows, images=images)
         return with_weights_named(TrainConfig(**own | config.settings()))
+    if config.monotone or (is_table and _suits_additive(config, client_rows, columns)):
+        config = config.changed(model=ADDITIVE)
     network = network_name(config, images=images)
     settings: dict[str, Any] = {"model": network, "local_epochs": 1, "lr_schedule": "linear"}
     if config.dp_epsilon is not None:
@@ -87,10 +92,12 @@ def resolve(
         settings |= _for_summed_features(config, client_rows)
     elif not images and _takes_summed_steps(config, network):
         settings |= _for_summed_steps(config, client_rows, columns, codes)
+    if network == ADDITIVE:
+        settings = _for_additive(config, client_rows)
     if config.preset == "paper":
         settings |= PAPER
     if config.local_steps or "local_steps" in settings:
-        del settings["local_epochs"]
+        settings.pop("local_epochs", None)
     if config.encrypt:
         settings["fewest_sites"] = config.fewest_among(len(client_rows))
     settings["calibrate"] = not config.trains_alone
@@ -103,7 +110,7 @@ def _takes_summed_steps(config: TrainConfig, network: str) -> bool:
     if config.local_steps or config.names_local_training:
         return config.local_steps == 1
     is_tuned = network in TABLE_NETWORKS or config.standardises_features
-    return is_tuned and config.method in ("dbfed", "fedavg", "pooled")
+    return is_tuned and config.method in SUMMING_METHODS
 
 
 def _for_summed_steps(
@@ -121,15 +128,9 @@ def _for_summed_steps(
             "lr": _rounded(lr),
             "weight_decay": _rounded(max(decay, min(0.03, 600 / rows**1.5))),
         }
-    from secure_dbfed.core.accounting import single_release_noise  # slow to import
-
-    delta = config.dp_delta or default_delta(max(client_rows))
-    sites = len(client_rows)
-    sharing = sites - config.colluding_sites if config.colluding_sites else 1
-    noise = single_release_noise(config.dp_epsilon, delta) * math.sqrt(sites / sharing)
     # A hidden layer finds what columns do together, but only where the rows outweigh the noise.
     # With many columns that takes far more rows, and short of them a linear model ranks better.
-    hidden = rows / noise >= 1.5 * max(columns, 10) ** 3
+    hidden = _rows_over_noise(config, client_rows) >= 1.5 * max(columns, 10) ** 3
     return settings | {
         "model": config.model or ("mlp" if hidden else "linear"),
         "batch_size": min(math.ceil(mean_rows / 4), 8192),
@@ -137,6 +138,33 @@ def _for_summed_steps(
         "weight_decay": _rounded(decay),
         "dp_clip_norm": 3.0,
     }
+
+
+def _rows_over_noise(config: TrainConfig, client_rows: Sequence[int]) -> float:
+    from secure_dbfed.core.accounting import single_release_noise  # slow to import
+
+    assert config.dp_epsilon is not None
+    delta, sites = config.dp_delta or default_delta(max(client_rows)), len(client_rows)
+    sharing = sites - config.colluding_sites if config.colluding_sites else 1
+    noise = single_release_noise(config.dp_epsilon, delta) * math.sqrt(sites / sharing)
+    return sum(client_rows) / noise
+
+
+def _suits_additive(config: TrainConfig, client_rows: Sequence[int], columns: int) -> bool:
+    """Under noise it measures as well as a network, until the rows are so many that noise is no
+    obstacle to what columns do together.
+    """
+    if config.model or config.dp_epsilon is None or config.against_additive:
+        return False
+    is_clear = _rows_over_noise(config, client_rows) >= 100 * max(columns, 10) ** 3
+    return columns <= _MOST_CURVES and not is_clear
+
+
+def _for_additive(config: TrainConfig, client_rows: Sequence[int]) -> dict[str, Any]:
+    if config.dp_epsilon is None:
+        return {"local_steps": 1, "rounds": 40}
+    privacy = {"dp_delta": default_delta(max(client_rows)), "dp_clip_norm": 1.0}
+    return {"local_steps": 1, "rounds": 22, "noise_test_counts": True} | privacy
 
 
 def _rounded(value: float) -> float:

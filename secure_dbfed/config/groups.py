@@ -11,7 +11,7 @@ from secure_dbfed.fairness.criteria import Criterion
 from secure_dbfed.registry import BUILT_IN
 from secure_dbfed.storage import Document
 
-BUILT_IN_NETWORKS = ("mlp", "linear", "cnn", "resnet18", "resnet34", "custom")
+BUILT_IN_NETWORKS = ("additive", "mlp", "linear", "cnn", "resnet18", "resnet34", "custom")
 _BY_SIZE = "Default: chosen from the data's size."
 
 
@@ -281,7 +281,10 @@ class NetworkSettings(Group):
     heading = "Network"
 
     model: Annotated[str, AfterValidator(network_name)] | None = _setting(
-        None, "mlp or linear; for images also cnn, resnet18, resnet34, timm/NAME or a hub name."
+        None, "additive, mlp or linear; for images also cnn, resnet18, resnet34 or a hub name."
+    )
+    monotone: dict[str, Literal["up", "down"]] | None = _setting(
+        None, "The score only rises, or only falls, with this input; repeats.", "COLUMN=up|down"
     )
     pretrained: Annotated[bool | str, BeforeValidator(_path_as_text)] = _setting(
         False,

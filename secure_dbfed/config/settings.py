@@ -14,10 +14,20 @@ from secure_dbfed.config.files import config_text, require_whole
 from secure_dbfed.errors import InputError, listing
 from secure_dbfed.fairness.criteria import DEFAULT_GAP, Aim, Target
 from secure_dbfed.migrations.settings import CONFIG
+from secure_dbfed.models.curves import ADDITIVE
 from secure_dbfed.storage import Document, explain, in_current_form, read_mapping
 
 LEAST_EPSILON, MOST_EPSILON = 0.01, 100.0
 
+SUMMING_METHODS = "dbfed", "fedavg", "pooled"  # those that are not local by nature
+
+_FOR_NETWORKS = "preset", "local_epochs", "batch_size", "lr", "lr_schedule", "weight_decay"
+_OF_ADDITIVE = {
+    "local_steps": (None, 1),
+    "optimizer": ("adam",),  # the default, which says nothing
+    "dp_clip_norm": (None, 1),
+    "dp_engine": ("auto",),
+}
 _FEWEST_SITES = 3
 _VALIDATION = 0.1
 _WITH_WEIGHTS = None, "resnet18", "resnet34"
@@ -85,6 +95,10 @@ class TrainConfig(  # pydantic takes the fields from the last of these first
             )
         if self.local_steps and self.local_epochs:
             raise ValueError("--local-steps takes the place of --local-epochs. Give only one.")
+        if self.monotone and self.model not in (None, ADDITIVE):
+            raise ValueError("--monotone needs --model additive. Leave out --model.")
+        if (self.monotone or self.model == ADDITIVE) and (fault := self.against_additive):
+            raise ValueError(f"{'--monotone' if self.monotone else '--model additive'} {fault}")
         if self.local_steps == 1 and self.trains_alone:
             raise ValueError(
                 "--local-steps 1 sums the sites' gradients, and --method local sends nothing. "
@@ -152,6 +166,19 @@ class TrainConfig(  # pydantic takes the fields from the last of these first
     @property
     def adapts(self) -> bool:
         return self.method == registry.ADAPT
+
+    @property
+    def against_additive(self) -> str | None:
+        """Why these settings need another model than the additive one, if they do."""
+        if self.method not in SUMMING_METHODS:
+            return f"does not suit --method {self.method}. Use dbfed or fedavg."
+        stated = [name for name in _FOR_NETWORKS if getattr(self, name)]
+        stated += [name for name, own in _OF_ADDITIVE.items() if getattr(self, name) not in own]
+        if stated:
+            return (
+                f"takes all rows in each step, at a rate of its own. Leave out {option(stated[0])}."
+            )
+        return None
 
     def _against_shared_noise(self) -> str | None:
         if self.dp_epsilon is None:

@@ -80,6 +80,10 @@ class PrivacyGuard:
         """Of this site's noise in a side release."""
         return own_part(self.side_release(what), self._cohort.sites)
 
+    @property
+    def step_deviation(self) -> float:
+        return own_part(self.plan.release(DP_SGD), self._cohort.sites) * self.plan.clip_norm
+
     def side_release(self, what: str, *, closing: bool = False) -> Release:
         """Training's noise counts on sampling, and is too little for one."""
         if what == DP_SGD:
@@ -105,7 +109,7 @@ class PrivacyGuard:
             if isinstance(units, People):
                 sample = units.some_rows_each(self._generator, sample)
             total = clipped_sum(sample, self.plan.clip_norm)
-            self._add_noise(total, own_part(step, self._cohort.sites) * self.plan.clip_norm)
+            self._add_noise(total, self.step_deviation)
             yield total.div_(step.sample_rate * self.plan.rows)  # the real size is secret
 
     def _charged(

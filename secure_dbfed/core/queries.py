@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import cache
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 import numpy as np
 
@@ -24,6 +24,7 @@ from secure_dbfed.models.spec import Weights
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from secure_dbfed.core.outer_sums import OuterSum
     from secure_dbfed.core.rows import Rows
     from secure_dbfed.fairness.assessment import Vocabulary
     from secure_dbfed.models.predictor import Predictor
@@ -182,9 +183,7 @@ class ClippedSum:
     @property
     def sensitivity(self) -> float:
         """A row's result depends on that row alone, and is cut to this length."""
-        if not 0 < (norm := float(self.norm)) < math.inf:
-            raise InputError(f"The norm of {self.name!r} must be positive, not {norm}.")
-        return norm
+        return positive_norm(self.name, self.norm)
 
     def total(self, sample: Sample, model: Model) -> np.ndarray:
         import torch  # a model that asks only for histograms runs without it
@@ -214,4 +213,11 @@ class ClippedSum:
         return np.asarray(torch.stack(sums).sum(0).numpy())
 
 
-Query = Train | Histogram | ClippedSum
+def positive_norm(name: str, norm: float) -> float:
+    if not 0 < (norm := float(norm)) < math.inf:
+        raise InputError(f"The norm of {name!r} must be positive, not {norm}.")
+    return norm
+
+
+Sum: TypeAlias = "Histogram | ClippedSum | OuterSum"
+Query: TypeAlias = "Train | Sum"

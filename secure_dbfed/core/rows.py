@@ -11,7 +11,8 @@ import numpy as np
 
 from secure_dbfed.core.answers import Answer, SharedAnswer
 from secure_dbfed.core.ledger import Ledger
-from secure_dbfed.core.queries import ClippedSum, Histogram, Model, Query, Sample, Train
+from secure_dbfed.core.outer_sums import OuterSum
+from secure_dbfed.core.queries import ClippedSum, Histogram, Model, Query, Sample, Sum, Train
 from secure_dbfed.core.release import DP_SGD, Release
 from secure_dbfed.core.sharing import ALONE, Cohort
 from secure_dbfed.core.units import People, row_weights
@@ -45,16 +46,16 @@ class Rows(ABC):
         # By exact type: a subclass would be shown the rows, and could misstate its sensitivity.
         if type(query) is Train:
             return self._train(query, at)
-        if type(query) is Histogram or type(query) is ClippedSum:
+        if type(query) is Histogram or type(query) is ClippedSum or type(query) is OuterSum:
             return self._sum(query, at)
         raise InputError(f"A site answers Train, Histogram and ClippedSum, not {query!r}.")
 
     @abstractmethod
     def variance(self, name: str, round_: int) -> float:
-        """Of the noise that this site adds to each cell of a histogram."""
+        """Of the noise that this site adds to each cell of a histogram, or to a step's sum."""
 
     @abstractmethod
-    def _sum(self, query: Histogram | ClippedSum, at: Occasion) -> Answer: ...
+    def _sum(self, query: Sum, at: Occasion) -> Answer: ...
 
     def _train(self, query: Train, at: Occasion) -> Answer:
         share = float(at.share if query.share is None else query.share)
@@ -63,9 +64,7 @@ class Rows(ABC):
             values *= share
         return Answer(change, None, share)
 
-    def _total(
-        self, query: Histogram | ClippedSum, weights: np.ndarray | None, model: Model
-    ) -> np.ndarray:
+    def _total(self, query: Sum, weights: np.ndarray | None, model: Model) -> np.ndarray:
         return query.total(Sample(self._examples, weights, lambda: self._outputs(model)), model)
 
     def _outputs(self, model: Model) -> Any:
@@ -89,7 +88,7 @@ class ExactRows(Rows):
     def variance(self, name: str, round_: int) -> float:
         return 0.0
 
-    def _sum(self, query: Histogram | ClippedSum, at: Occasion) -> Answer:
+    def _sum(self, query: Sum, at: Occasion) -> Answer:
         return Answer(self._total(query, None, at.model), 0.0)
 
 
@@ -115,9 +114,11 @@ class PrivateRows(Rows):
         return self._guard.gradients(round_, units, query.of(rows))
 
     def variance(self, name: str, round_: int) -> float:
+        if name == DP_SGD:
+            return self._guard.step_deviation**2
         return self._guard.deviation(self._release(name, round_).what) ** 2
 
-    def _sum(self, query: Histogram | ClippedSum, at: Occasion) -> Answer:
+    def _sum(self, query: Sum, at: Occasion) -> Answer:
         release, norm = self._release(query.name, at.round), query.sensitivity
         index = at.round if query.index is None else query.index
         is_count, people = type(query) is Histogram, self._examples.people

@@ -223,7 +223,9 @@ class Participant:
             config = with_weights_named(TrainConfig(**began | stated.settings()))
             return config, None if images else read_document(folder.schema, Schema, DAMAGED)
         columns, codes = accepted.dataset.columns, accepted.dataset.codes
-        config = resolve(stated, rows, images=images, columns=columns, codes=codes)
+        config = resolve(
+            stated, rows, images=images, columns=columns, codes=codes, is_table=not images
+        )
         if images or config.adapts:  # neither has knots
             return config, None
         agreed = self._site_settings.agreed_schema

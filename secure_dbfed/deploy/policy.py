@@ -31,7 +31,7 @@ class Policy(Document):
     fewest_sites: int = Field(2, ge=2, strict=True)
     allow_shared_noise: StrictBool = False
     colluding_sites: int | None = Field(None, ge=1, strict=True)  # that shared noise must withstand
-    models: tuple[Network, ...] = ("mlp", "linear", "cnn", "resnet18", "resnet34")
+    models: tuple[Network, ...] = ("additive", "mlp", "linear", "cnn", "resnet18", "resnet34")
     # A plug-in is code that runs beside the rows, so installing it is not enough.
     methods: tuple[str, ...] = ("dbfed", "fedavg", "fairfed", "fedprox", "adapt")
 

@@ -11,11 +11,12 @@ from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
 from secure_dbfed.federation.messages import RefusedError
+from secure_dbfed.models.curves import GRID
 from secure_dbfed.models.spec import ModelSpec, Weights
 from secure_dbfed.store.arrays import Arrays, prefixed, under
 from secure_dbfed.store.checkpoint import Checkpoint
 
-_FITTED = {"active_slices", "calibration", "cut_off", "rule"}  # what sums change in a spec
+_FITTED = {"active_slices", "calibration", "cut_off", "rule", "curves"}  # what sums change
 _UNFIT = "The model that another site passed on does not fit this site's run."
 
 
@@ -51,8 +52,13 @@ class Handover:
             and forms(self.weights) == forms(weights)
         ):
             raise RefusedError(_UNFIT)
+        if [one.uncounted for one in self.checkpoint.spec.curves] != [
+            one.uncounted for one in spec.curves
+        ]:
+            raise RefusedError(_UNFIT)
+        rounding = 2 * GRID if spec.curves else 1e-5
         if same and not all(
-            np.allclose(self.weights[name], own, rtol=1e-4, atol=1e-5, equal_nan=True)
+            np.allclose(self.weights[name], own, rtol=1e-4, atol=rounding, equal_nan=True)
             for name, own in weights.items()
         ):
             raise RefusedError(f"The sites hold different models after round {max(round_, 0)}.")

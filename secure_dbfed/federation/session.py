@@ -89,6 +89,12 @@ class Session:
         following = self._turns[0][0].round if self._turns else self.rounds + 1
         return following != self._round and (following in self._blocks or following > self.rounds)
 
+    @property
+    def sums(self) -> int:
+        """Of the whole run so far as it was trained, whatever attempts that took."""
+        rounds = (r for r in range(1, self.training.last_round + 1) if r not in self.forfeited)
+        return sum(len(self._sums(round_)) for round_ in (0, *rounds, self.rounds + 1))
+
     def result(self, kind: type[Stage[Result]]) -> Result | None:
         """None if the run has no such stage, or has not finished it."""
         found = (stage for stage in self.stages if isinstance(stage, kind))

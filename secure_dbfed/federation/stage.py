@@ -122,6 +122,10 @@ class Rounds(Stage[Result]):
         """Whether the rounds have ended early."""
         return False
 
+    @property
+    def last_round(self) -> int:
+        return self.rounds
+
     def may_stop_after(self, round_: int) -> bool:
         return False
 

@@ -17,6 +17,8 @@ from secure_dbfed.methods.method import Method
 
 GROUP_COUNTS = "group-counts"
 
+_PRIORS = "group-priors"
+_OF_PRIORS = 0.4  # more narrows the gap in parity further, and costs accuracy
 _DEVIATIONS_OF_SKEW = 4
 
 
@@ -29,7 +31,7 @@ class DBFed(Method):
 
     def train(self, site: SiteView) -> Answer:
         if GROUP_COUNTS not in site.memory:
-            return site.ask(Train())
+            return site.ask(Train(cell_offsets=site.state.sums.get(_PRIORS)))
         own, deviation = site.memory[GROUP_COUNTS], float(site.memory["deviation"][0])
         offsets, trust = skew_correction(own, site.state.sums[GROUP_COUNTS], deviation)
         update = site.ask(Train(cell_offsets=offsets))
@@ -37,6 +39,8 @@ class DBFed(Method):
 
     def _count_groups(self, site: SiteView) -> Answer:
         spec = site.state.spec
+        if spec.curves:
+            return site.ask(Histogram(GROUP_COUNTS, ["group", "label"]))
         # A summed step has no skew to correct, and with more classes the offsets do harm.
         if self.config.local_steps == 1 or len(spec.classes) > 2 or spec.counts_groups_only:
             return site.ask(Histogram(GROUP_COUNTS, ["group"]))
@@ -47,6 +51,9 @@ class DBFed(Method):
 
     def _choose_slices(self, state: State, total: Total) -> None:
         """A slice that few rows train is mostly noise, and must not have a vote in the average."""
+        if state.spec.curves:  # a group's slice is then the shared curves, with its own offsets
+            state.sums[_PRIORS] = _OF_PRIORS * group_priors(total.values, total.variance or 0)
+            return
         cells = state.sums[GROUP_COUNTS] = total.values.reshape(state.spec.slices, -1)
         sizes, deviation = cells.sum(1), np.sqrt((total.variance or 0) * cells.shape[1])
         least = self.config.min_group_size
@@ -57,6 +64,18 @@ class DBFed(Method):
         voting = np.flatnonzero(large if large.any() else present)
         if 0 < len(voting) < state.spec.slices:
             state.spec = state.spec.model_copy(update={"active_slices": tuple(voting.tolist())})
+
+
+def group_priors(cells: np.ndarray, variance: float) -> np.ndarray:
+    """log P(class | group) − log P(class). Added to the logits in training alone, it explains how
+    the groups differ, so that the inputs need not. A small or noisy group is drawn towards 0.
+    """
+    cells, deviation = cells.clip(0), round(variance, 6) ** 0.5
+    usual = cells.sum(0) + 1 + deviation
+    usual, prior = usual / usual.sum(), (5 + 3 * deviation) * cells.shape[1]
+    return np.asarray(
+        np.log((cells + prior * usual) / (cells.sum(1, keepdims=True) + prior) / usual)
+    )
 
 
 def skew_correction(

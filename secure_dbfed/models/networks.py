@@ -11,6 +11,7 @@ from torch.nn import functional
 from secure_dbfed.errors import InputError
 from secure_dbfed.models import vision
 from secure_dbfed.models.backbone import Backbone, empty_body
+from secure_dbfed.models.curves import ADDITIVE
 from secure_dbfed.models.custom import CustomModel, adopt
 from secure_dbfed.models.objective import objective_of
 from secure_dbfed.models.spec import CUSTOM, RESNET_FEATURES, RESNETS, ModelSpec, Norm
@@ -61,7 +62,7 @@ def build_network(
         head = nn.Linear(RESNET_FEATURES, outputs)
         return with_head(vision.resnet_backbone(name, norm), head)
     inputs = math.prod(input_shape)
-    if name == "linear":
+    if name in ("linear", ADDITIVE):
         return nn.Sequential(nn.Flatten(), nn.Linear(inputs, outputs))
     return nn.Sequential(
         nn.Flatten(), nn.Linear(inputs, HIDDEN_UNITS), nn.ReLU(), nn.Linear(HIDDEN_UNITS, outputs)

@@ -15,6 +15,7 @@ from secure_dbfed.fairness.assessment import Vocabulary
 from secure_dbfed.fairness.calibration import Calibration, CutOff
 from secure_dbfed.fairness.rules import Rule
 from secure_dbfed.migrations.runs import MODEL
+from secure_dbfed.models.curves import Curve
 from secure_dbfed.storage import Document
 
 Weights = dict[str, np.ndarray]
@@ -30,6 +31,7 @@ HUB_NAMES = {"resnet18": "timm/resnet18.a1_in1k", "resnet34": "timm/resnet34.a1_
 RESNETS = tuple(HUB_NAMES)
 IMAGE_NETWORKS = ("cnn", *RESNETS)
 RESNET_FEATURES = 512
+_LATER_FIELDS = ("counts_groups_only", "curves")
 
 
 class BackboneSpec(Document):
@@ -90,11 +92,12 @@ class ModelSpec(Document):
     rule: Rule | None = None  # it takes the place of the cut-off
     adaptation: AdaptationSpec | None = None
     counts_groups_only: bool = False  # DBFed then corrects no skew in a site's classes
+    curves: tuple[Curve, ...] = ()  # of an additive model
 
     @model_serializer(mode="wrap")
     def _as_stored(self, serialise: SerializerFunctionWrapHandler) -> dict[str, Any]:
         """A rebuilt model file must match its checksum, so an unused field adds no bytes."""
-        return {n: v for n, v in serialise(self).items() if v or n != "counts_groups_only"}
+        return {n: v for n, v in serialise(self).items() if v or n not in _LATER_FIELDS}
 
     @property
     def scaling(self) -> Scaling | None:

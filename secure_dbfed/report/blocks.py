@@ -176,6 +176,33 @@ class Chart(Block):
 
 
 @dataclass
+class Mark:
+    """An estimate and its interval, as shares of the axis."""
+
+    name: str
+    at: float
+    low: float
+    high: float
+    beside: str = ""
+
+
+@dataclass
+class EffectPlot:
+    title: str
+    low: float
+    high: float
+    curve: list[Mark]  # evenly spaced
+    ticks: list[tuple[float, str]]
+    marks: list[Mark]  # one under the other
+    footer: str
+
+
+@dataclass
+class EffectPlots(Block):
+    plots: Sequence[EffectPlot]
+
+
+@dataclass
 class Segment:
     name: str
     colour: str

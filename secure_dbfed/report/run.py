@@ -18,6 +18,7 @@ from secure_dbfed.report.blocks import (
     Verbatim,
     Verdict,
 )
+from secure_dbfed.report.effects import effects_section
 from secure_dbfed.report.fairness import by_attribute, fairness, target_verdict
 from secure_dbfed.report.html import page
 from secure_dbfed.report.shareable import shareable
@@ -25,6 +26,7 @@ from secure_dbfed.report.wording import counted, figure, setting
 from secure_dbfed.store.report import Report, RunReport, Section
 
 _NETWORKS = {
+    "additive": "an additive model, which has a curve for each column and no interactions",
     "linear": "a linear model, which cannot learn what inputs do only together",
     "mlp": "a neural network with hidden layers",
     "cnn": "a small convolutional network",
@@ -75,6 +77,7 @@ def _results(report: RunReport) -> Blocks:
     if own := report.metrics:
         yield Heading("Your metrics", 3)
         yield Table(["Metric", "On test rows"], [[name, figure(v)] for name, v in own.items()])
+    yield from effects_section(report)
     yield from sites.by_site(report)
     yield from scores.learning_curves(report)
     names = [site.name for site in report.data.clients]

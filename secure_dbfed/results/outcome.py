@@ -40,6 +40,7 @@ class Outcome:
     learner: Learner
     state: State
     forfeited: tuple[int, ...]
+    sums: int
     trained: Trained
     fit: Arrays  # the sums behind any fairness rule
     placed: Selection | None  # what any cut-off does to the training rows

@@ -25,6 +25,7 @@ from secure_dbfed.report.run import run_page
 from secure_dbfed.results.by_attribute import add_attributes, attributes_of
 from secure_dbfed.results.by_site import SiteResults, add_noised_sites, training_mix
 from secure_dbfed.results.card import card_of
+from secure_dbfed.results.effects import effects_of, write_effects
 from secure_dbfed.results.encryption import encryption_section, encryption_warnings
 from secure_dbfed.results.findings import (
     CountedRows,
@@ -133,6 +134,8 @@ def _report(
     add_learning(report, outcome.trained, shows_test_rows=outcome.judges_own_rows)
     if outcome.judges_own_rows and not outcome.ledgers:  # exact counts of training rows
         report.training_mix = training_mix(outcome.dataset)
+    if effects := effects_of(outcome):
+        report.effects = effects
     add_federation(report, outcome)
     return report
 
@@ -155,6 +158,7 @@ def training_section(outcome: Outcome, further_settings: Iterable[str] = ()) -> 
     return TrainingReport(
         **config.model_dump(include={*_REPORTED_SETTINGS, *further_settings}),
         schedule="summed-step" if config.local_steps == 1 else "local-training",
+        sums=outcome.sums,
         pretrained_revision=outcome.learner.revision,
         device=outcome.learner.trainer.device.type,
         forfeited_rounds=list(outcome.forfeited),
@@ -173,6 +177,7 @@ def write_predictions(
 def write_report(folder: RunFolder, report: RunReport, config: TrainConfig) -> None:
     report.card = card_of(folder, config.purpose)
     content = report.content()
+    write_effects(folder, report)
     write_atomically(folder.page, run_page(content, config.to_toml()))
     write_atomically(folder.report, to_json(content))
 

@@ -21,6 +21,7 @@ from secure_dbfed.errors import InputError, listing
 from secure_dbfed.fairness.calibration import LARGEST_LOG_ODDS, USUAL_LOG_ODDS
 from secure_dbfed.federation.stage import Stage
 from secure_dbfed.methods.method import Method
+from secure_dbfed.models.curves import ADDITIVE, Curve, curves_of
 from secure_dbfed.models.spec import (
     TABLE_NETWORKS,
     AdaptationSpec,
@@ -30,6 +31,7 @@ from secure_dbfed.models.spec import (
     encoding_digest,
 )
 from secure_dbfed.registry import from_adaptation, load_method
+from secure_dbfed.stages.additive.stage import CountingColumns
 from secure_dbfed.stages.calibration import Calibrating
 from secure_dbfed.stages.cut_off import PlacingCutOff
 from secure_dbfed.stages.evaluation import Evaluation, PrivateEvaluation
@@ -51,8 +53,10 @@ def method_of(config: TrainConfig) -> Method:
     return method
 
 
-def stages_before(config: TrainConfig) -> list[Stage[Any]]:
+def stages_before(config: TrainConfig, classes: int) -> list[Stage[Any]]:
     """Those that come before the training."""
+    if config.model == ADDITIVE:
+        return [CountingColumns(classes, has_group_head=bool(config.fair))]
     if config.standardises_features and not config.init_from:  # whose weights bring their own
         return [Standardising(trains_alone=config.trains_alone)]
     return []
@@ -114,7 +118,7 @@ def side_releases_of(
     by_person: bool = False,
 ) -> list[SideRelease]:
     """Those that the training rows' ledger pays for."""
-    stages: list[Method | Stage[Any]] = [method_of(config), *stages_before(config)]
+    stages: list[Method | Stage[Any]] = [method_of(config), *stages_before(config, classes)]
     after = stages_after(config, classes, by_position=by_position, by_person=by_person)
     stages += [stage for stage in after if not isinstance(stage, PrivateEvaluation)]
     sides = [side for stage in stages for side in stage.side_releases]
@@ -165,7 +169,8 @@ def spec_of(config: TrainConfig, dataset: Dataset, sites: Iterable[str] = ()) ->
     require_positive_label(config, dataset)
     method, shape = method_of(config), dataset.test.inputs.shape
     images = ImageSpec(column=config.image_column, size=shape[-1]) if config.image_column else None
-    slices = len(dataset.groups) if method.slice_per_group else 1
+    curves = _curves(config, dataset)
+    slices = len(dataset.groups) if method.slice_per_group and not curves else 1
     # In an adaptation, running statistics would be a blend that suits no domain.
     may_mix_rows = config.dp_epsilon is None and not config.adapts
     is_shallow = config.model in TABLE_NETWORKS or config.standardises_features
@@ -186,10 +191,22 @@ def spec_of(config: TrainConfig, dataset: Dataset, sites: Iterable[str] = ()) ->
         frozen_backbone=config.caches_features,
         group_outputs=len(dataset.groups) if config.fair else 0,
         known_group=config.known_group,
+        curves=curves,
         adaptation=_adaptation_of(config, tuple(sites or dataset.clients))
         if config.adapts
         else None,
     )
+
+
+def _curves(config: TrainConfig, dataset: Dataset) -> tuple[Curve, ...]:
+    if config.model != ADDITIVE:
+        return ()
+    if config.image_column or not dataset.schema:
+        raise InputError(
+            "--model additive and --monotone need a table, whose columns have names. Pass a file "
+            "or a data frame, or choose another --model."
+        )
+    return curves_of(dataset.schema, config.monotone or {})
 
 
 def require_positive_label(config: TrainConfig, dataset: Dataset) -> None:
@@ -198,8 +215,10 @@ def require_positive_label(config: TrainConfig, dataset: Dataset) -> None:
     if is_stated or evident_positive(dataset.classes) is not None:
         return
     criteria = {target.criterion for target in config.targets}
-    if config.aim or (len(dataset.classes) == 2 and "equal-opportunity" in criteria):
-        needs = "The cut-off" if config.aim else "Equal opportunity"
+    needs = "The cut-off" if config.aim else "--monotone" if config.monotone else None
+    if len(dataset.classes) == 2 and "equal-opportunity" in criteria:
+        needs = needs or "Equal opportunity"
+    if needs:
         raise InputError(
             f"{needs} is about one class, and it is not evident which of "
             f"{listing(dataset.classes)} that is. Name it with --positive-label, or as "
@@ -219,7 +238,15 @@ def resolved(stated: TrainConfig, dataset: Dataset) -> TrainConfig:
     images = len(dataset.test.inputs.shape) == 3
     if dataset.survey.by_position:  # a sweep of an earlier release goes on as it began
         stated = stated.changed(noise_test_counts=bool(stated.noise_test_counts))
-    return resolve(stated, sizes, images=images, columns=dataset.columns, codes=dataset.codes)
+    is_table = bool(dataset.schema) and not (images or dataset.survey.by_position)
+    return resolve(
+        stated,
+        sizes,
+        images=images,
+        columns=dataset.columns,
+        codes=dataset.codes,
+        is_table=is_table,
+    )
 
 
 def planned(stated: TrainConfig, dataset: Dataset) -> dict[Part, list[PrivacyPlan]]:

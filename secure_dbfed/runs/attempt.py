@@ -305,6 +305,7 @@ class Attempt:
             learner=local.learner,
             state=local.state,
             forfeited=session.forfeited,
+            sums=session.sums,
             trained=session.training.result,
             fit=session.result(FittingRule) or {},
             placed=session.result(PlacingCutOff),

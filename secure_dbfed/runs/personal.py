@@ -22,6 +22,7 @@ from secure_dbfed.fairness.scoring import auc_of
 from secure_dbfed.fairness.site_offsets import fit_offsets
 from secure_dbfed.federation.driver import drive
 from secure_dbfed.inference.run import Run
+from secure_dbfed.models.curves import ADDITIVE
 from secure_dbfed.models.custom import CustomModel
 from secure_dbfed.models.devices import choose_device
 from secure_dbfed.models.predictor import logits_of, predictor_of
@@ -162,6 +163,8 @@ def _train_alone(
 ) -> tuple[ModelSpec, Scored]:
     """The same network with the defaults for these rows. It is never shared, so it needs no DP."""
     kept = {name: value for name, value in federated.settings().items() if name in _KEPT_ALONE}
+    if federated.model == ADDITIVE:  # which is made for sums over all sites
+        kept |= {"model": "linear", "monotone": None}
     if federated.freeze_backbone:  # older runs state no depths, and have one
         kept.setdefault("feature_depths", 1)
     sizes, images = [len(*dataset.clients.values())], len(dataset.test.inputs.shape) == 3

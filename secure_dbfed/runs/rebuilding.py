@@ -12,6 +12,7 @@ from secure_dbfed.data.examples import Dataset
 from secure_dbfed.disk_space import errors_for
 from secure_dbfed.errors import InputError
 from secure_dbfed.models.spec import ModelSpec
+from secure_dbfed.results.effects import write_effects
 from secure_dbfed.results.pages import page_of
 from secure_dbfed.results.writing import write_predictions
 from secure_dbfed.runs.attempt import first_spec
@@ -27,6 +28,7 @@ from secure_dbfed.store.checksums import (
     rewrite_page,
 )
 from secure_dbfed.store.folder import RunFolder
+from secure_dbfed.store.report import RunReport
 
 _log = logging.getLogger(__name__)
 
@@ -40,7 +42,7 @@ def rebuild(folder: RunFolder, write: Callable[[RunFolder, Sequence[Path]], None
         damaged.remove(folder.targets)  # it came from the other sites' sums, and no site reads it
     if not damaged:
         return False
-    if wanted := [path for path in damaged if path != folder.page]:
+    if wanted := [path for path in damaged if path not in (folder.page, folder.effects)]:
         try:
             with scratch_in(folder) as fresh:
                 write(fresh, wanted)
@@ -57,6 +59,8 @@ def rebuild(folder: RunFolder, write: Callable[[RunFolder, Sequence[Path]], None
             return True
     if folder.page in damaged:
         write_atomically(folder.page, page_of(folder))
+    if folder.effects in damaged:
+        write_effects(folder, RunReport.model_validate(folder.read_report()))
     note_results(folder)
     names = ", ".join(path.name for path in damaged)
     _log.warning("Rebuilt %s in %s. Nothing more was spent.", names, folder.path)

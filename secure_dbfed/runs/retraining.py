@@ -20,7 +20,7 @@ from secure_dbfed.store.report import Section, Training
 _log = logging.getLogger(__name__)
 
 _LAYOUT = ("freeze_backbone", "feature_depths", "train_last_blocks")
-_INHERITED = ("model", "pretrained", "image_size", "augment", *_LAYOUT)
+_INHERITED = ("model", "monotone", "pretrained", "image_size", "augment", *_LAYOUT)
 # What must be equal for the weights to fit and to mean the same, and the option behind each.
 _SAME = {
     "network": "--model",

@@ -23,6 +23,7 @@ from secure_dbfed.models.weights import get_weights, set_weights
 from secure_dbfed.results.own_metrics import Models
 from secure_dbfed.runs import assembly
 from secure_dbfed.runs.learning import watch
+from secure_dbfed.stages.additive.stage import AdditiveTraining
 from secure_dbfed.stages.network.curves import VALIDATION
 from secure_dbfed.stages.network.learner import learner_of
 from secure_dbfed.stages.network.model import NetworkModel, OwnModels
@@ -78,8 +79,10 @@ class LocalSites:
             by_person=dataset.by_person,
         )
         self._stages = [
-            *assembly.stages_before(config),
-            Training(self.method, trainer, self._curves, stopping),
+            *assembly.stages_before(config, len(spec.classes)),
+            (AdditiveTraining if spec.curves else Training)(
+                self.method, trainer, self._curves, stopping
+            ),
             *after,
         ]
 

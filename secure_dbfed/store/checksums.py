@@ -69,8 +69,8 @@ def damaged_results(folder: RunFolder) -> list[Path]:
         except (OSError, ValueError):
             return False
 
-    has_rule = folder.targets.exists() or folder.targets.name in noted
-    expected = (path for path in folder.results if has_rule or path != folder.targets)
+    lacked = [p for p in (folder.targets, folder.effects) if not (p.exists() or p.name in noted)]
+    expected = (path for path in folder.results if path not in lacked)
     return [path for path in expected if not is_sound(path)]
 
 

@@ -65,6 +65,7 @@ class RunFolder(Folder):
     config = SharedFile("config.toml")
     schema = SharedFile("schema.toml")
     model = SharedFile("model.safetensors")
+    effects = SharedFile("effects.csv")
     page = SharedFile("report.html")
     report = SharedFile("report.json")  # written last: a run with one is finished
     adaptation = SharedFile("adapt.json")
@@ -100,7 +101,7 @@ class RunFolder(Folder):
 
     @property
     def results(self) -> tuple[Path, ...]:
-        return self.model, self.targets, self.predictions, self.page, self.report
+        return self.model, self.targets, self.predictions, self.effects, self.page, self.report
 
     @property
     def is_finished(self) -> bool:

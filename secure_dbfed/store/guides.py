@@ -4,6 +4,7 @@ _SHARED_FILES = """\
   model.safetensors       the model
   report.html             the model card
   report.json             its figures, for programs
+  effects.csv             each column's curve, if the model is additive
   schema.toml             how the columns become inputs
   config.toml             the settings, with the paths of the data
 """

@@ -137,6 +137,7 @@ class TrainingReport(Part):
     partition: Shared[str] = "iid"
     schedule: Shared[str] = "local-training"
     rounds: Shared[int]
+    sums: Shared[int | None] = None  # over all sites
     local_epochs: Shared[int | None] = None
     local_steps: Shared[int | None] = None
     seed: Shared[int]
@@ -232,6 +233,31 @@ class Importance(Part):
     accuracy_drop_deviation: Shared[float | None]
 
 
+class Effect(Part):
+    value: Shared[float | str]
+    effect: Shared[float]
+    low: Shared[float]
+    high: Shared[float]
+    is_common: Shared[bool]  # enough to be drawn
+    odds_ratio: Shared[float | None] = None
+    odds_ratio_interval: Shared[list[float] | None] = None
+
+
+class ColumnEffects(Part):
+    name: Shared[str]
+    type: Shared[str | None]
+    scale: Shared[str]
+    spread: Shared[float]  # the deviation of its effect over the training rows
+    reference: Shared[str | None]  # of the odds ratios
+    monotone: Shared[str | None] = None
+    points: Shared[list[Effect]]
+
+
+class Effects(Part):
+    baseline: Shared[float]
+    columns: Shared[list[ColumnEffects]]
+
+
 class Provenance(Part):
     """How a model was made. It holds for any rows that the model is judged on, and any rule."""
 
@@ -288,5 +314,6 @@ class RunReport(Report):
     learning_curves: Shared[dict[str, LearningCurve] | None] = None
     hides_curves: Shared[bool] = False  # only ever in the copy for a page
     early_stopping: Shared[EarlyStopping | None] = None
+    effects: Shared[Effects | None] = None  # of an additive model
     derived_from: str | None = None
     card: Shared[Card] = Card.model_construct()

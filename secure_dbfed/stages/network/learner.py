@@ -8,11 +8,13 @@ import torch
 from torch import nn
 
 from secure_dbfed.clipping.engine import choose_clipper
+from secure_dbfed.clipping.whitened import WhitenedClipper
 from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.data.examples import Examples
 from secure_dbfed.errors import InputError
 from secure_dbfed.models import hub
 from secure_dbfed.models.backbone import empty_body
+from secure_dbfed.models.curves import ADDITIVE
 from secure_dbfed.models.custom import CustomModel
 from secure_dbfed.models.devices import choose_device
 from secure_dbfed.models.inference import require_known_tokens
@@ -21,11 +23,15 @@ from secure_dbfed.models.networks import backbone_of, network_of
 from secure_dbfed.models.objective import objective_of
 from secure_dbfed.models.pretrained import load_backbone, weights_digest
 from secure_dbfed.models.spec import CUSTOM, IMAGE_NETWORKS, TABLE_NETWORKS, ModelSpec
+from secure_dbfed.stages.additive.trainer import AdditiveTrainer, BoundedErrors
 from secure_dbfed.stages.network.features import FeatureExtractor
 from secure_dbfed.stages.network.schedule import Schedule
 from secure_dbfed.stages.network.trainer import Trainer
 from secure_dbfed.store.arrays import Arrays, prefixed
 from secure_dbfed.store.model import FROZEN
+
+# An additive model takes every row in every step, and works out its own rate.
+_ALL_ROWS = {"batch_size": 2**40, "lr": 1.0, "optimizer": "sgd", "weight_decay": 0.0}
 
 
 @dataclass(frozen=True)
@@ -52,7 +58,8 @@ class Learner:
 
 def schedule_of(config: TrainConfig, site_rows: Collection[int] = ()) -> Schedule:
     """`site_rows` are the training rows of each site in the whole federation."""
-    schedule = Schedule(**config.model_dump(include=set(Schedule.__dataclass_fields__)))
+    settings = config.model_dump(include=set(Schedule.__dataclass_fields__))
+    schedule = Schedule(**settings | (_ALL_ROWS if config.model == ADDITIVE else {}))
     if config.adapts:  # more momentum makes the network and its critic circle each other
         schedule = replace(schedule, summed_betas=(0.5, 0.99))
     if not (schedule.is_summed and site_rows):
@@ -100,7 +107,7 @@ def learner_of(
 
     if model is not None and config.dp_epsilon is not None:
         probe = made_up_rows(network, shape).to(device)
-    if spec.network == "linear" and config.local_steps == 1:
+    if spec.network in ("linear", ADDITIVE) and config.local_steps == 1:
         # The problem is convex, and random weights on rare inputs would never be trained away.
         for parameter in network.parameters():
             nn.init.zeros_(parameter)
@@ -120,18 +127,29 @@ def learner_of(
         extractor = FeatureExtractor(frozen.to(device), digest, spec.backbone) if frozen else None
 
     network, clipper = network.to(device), None
+    schedule = schedule_of(config, site_rows)
+    if spec.network == ADDITIVE:
+        return Learner(spec, _additive_trainer(config, spec, network, schedule))
     if config.dp_epsilon is not None:
         clipper = choose_clipper(network.train(), probe, force_opacus=config.dp_engine == "opacus")
     elif spec.network in IMAGE_NETWORKS and body is None:
         # Not under DP: in this layout, GroupNorm on several threads rounds a row differently
         # when another row joins the batch.
         network = network.to(memory_format=torch.channels_last)
-    schedule = schedule_of(config, site_rows)
     if config.encrypt and not clipper and spec.encoding_digest and spec.network in TABLE_NETWORKS:
         # A table's inputs lie within ±1, so gradients stay far below this. A bound packs them.
         schedule = replace(schedule, largest_gradient=4.0)
     trainer = Trainer(network, objective_of(spec), schedule, clipper, config.micro_batch_size)
     return Learner(spec, trainer, extractor, revision)
+
+
+def _additive_trainer(
+    config: TrainConfig, spec: ModelSpec, network: nn.Module, schedule: Schedule
+) -> Trainer:
+    objective, clipper = objective_of(spec), None
+    if config.dp_epsilon is not None:
+        objective, clipper = BoundedErrors(**vars(objective)), WhitenedClipper(network)
+    return AdditiveTrainer(network, objective, schedule, clipper, config.micro_batch_size)
 
 
 def _fetch(config: TrainConfig, spec: ModelSpec) -> hub.Fetched:

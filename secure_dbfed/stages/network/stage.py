@@ -58,6 +58,10 @@ class Training(Rounds[Trained]):
     def has_stopped(self) -> bool:
         return self.result.has_stopped
 
+    @property
+    def last_round(self) -> int:
+        return self._stopping.last_round if self._stopping and self.has_stopped else self.rounds
+
     def may_stop_after(self, round_: int) -> bool:
         return self._stopping is not None and self._stopping.may_stop_after(round_)
 

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import TYPE_CHECKING
+from copy import copy
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 import torch
@@ -21,7 +22,7 @@ from secure_dbfed.clipping.writes import WriteWatch
 from secure_dbfed.core.gradients import Batches, GradientSum, Loss
 from secure_dbfed.core.plan import steps_per_epoch
 from secure_dbfed.core.rows import ExactRows, PrivateRows, Rows
-from secure_dbfed.data.examples import Inputs
+from secure_dbfed.data.examples import Examples, Inputs
 from secure_dbfed.errors import InputError, SecureDbfedError
 from secure_dbfed.models.devices import (
     downloaded,
@@ -107,8 +108,8 @@ class Trainer:
         if isinstance(rows, PrivateRows) and self.clipper:
             count, gradients = rows.plan.rows, self._private_gradients(rows, loss, round_)
         elif isinstance(rows, ExactRows) and not self.clipper:
-            count, batches = len(rows.examples), Batches(rows.examples, loss)
-            gradients = self._plain_gradients(batches, count, round_, site)
+            count = len(rows.examples)
+            gradients = self._plain_gradients(rows.examples, loss, round_, site)
         else:
             raise SecureDbfedError("A private run needs its ledger, so nothing was trained.")
         if penalty:
@@ -148,6 +149,21 @@ class Trainer:
         self._require_small(change.values(), round_)
         return descent | change  # running statistics come as changes already
 
+    def changed(self, schedule: Schedule | None = None, *, private: bool = True) -> Self:
+        """For the audit: the same network, on another schedule or without clipping."""
+        other = copy(self)
+        other.schedule, other._optimizer = schedule or self.schedule, None
+        other.clipper = self.clipper if private else None
+        return other
+
+    def as_gradient(self, update: Weights) -> Weights:
+        """An update in the terms of the network's weights, if it was sent in others."""
+        return update
+
+    def as_sent(self, gradient: Weights) -> Weights:
+        """The reverse: in the terms in which a private step's noise is the same everywhere."""
+        return gradient
+
     def outputs(self, weights: Weights, inputs: Inputs) -> Tensor:
         set_weights(self.network, weights)
         with self.watching():
@@ -174,8 +190,9 @@ class Trainer:
         return min(rows, max(1, _MOST_VALUES_WHILE_CLIPPING // self.clipper.values_per_row))
 
     def _plain_gradients(
-        self, batches: Batches, count: int, round_: int, site: int
+        self, examples: Examples, row_loss: Loss, round_: int, site: int
     ) -> Iterator[Sequence[Tensor | None]]:
+        batches, count = Batches(examples, row_loss), len(examples)
         # Seeded by round and site, so that a resumed run repeats an unbroken one exactly.
         generator = np.random.default_rng([self.schedule.seed, round_, site])
         seed_torch(int(generator.integers(2**32)))

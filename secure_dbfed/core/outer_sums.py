@@ -1,0 +1,77 @@
+"""A query for the first and second moments of a table's inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import KW_ONLY, dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from secure_dbfed.core.queries import Model, Sample, positive_norm
+from secure_dbfed.data.examples import Inputs
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
+
+_ROWS_AT_ONCE = 8192
+
+
+@dataclass(frozen=True)
+class OuterSum:
+    """The sum over training rows of the outer product of `inputs @ left` and a second vector.
+
+    That vector is the first again, or else the line of `by_cell[group, label]` for the row. Each
+    row's product is cut to the length `norm`. `name` and `index` are as for a `Histogram`.
+    """
+
+    name: str
+    left: Any  # a matrix, sparse or dense
+    norm: float
+    _: KW_ONLY
+    by_cell: np.ndarray | None = None
+    index: int | None = None
+
+    @property
+    def sensitivity(self) -> float:
+        """A row's product depends on that row alone, and is cut to this length."""
+        return positive_norm(self.name, self.norm)
+
+    def total(self, sample: Sample, model: Model) -> np.ndarray:
+        from scipy.sparse import csr_array  # slow to import
+
+        # Plain copies, since multiplying by an object of the caller's would show it the rows.
+        left, rows = csr_array(self.left, dtype=float, copy=True), sample.rows
+        by_cell = None if self.by_cell is None else np.array(self.by_cell, float)
+        norm, width = self.sensitivity, left.shape[1]
+        total = np.zeros((width, width if by_cell is None else by_cell.shape[-1]))
+        for batch, inputs in _batches(rows.inputs):
+            first = inputs @ left
+            if by_cell is None:
+                second = first.toarray()
+            else:
+                second = by_cell[rows.groups[batch], rows.labels[batch]]
+            lengths = np.sqrt(first.power(2).sum(1)) * np.linalg.norm(second, axis=1)
+            weights = 1 if sample.weights is None else sample.weights[batch]
+            # A row that is not finite counts for nothing.
+            kept = np.flatnonzero(np.isfinite(lengths))
+            factors = weights * norm / np.maximum(lengths, norm)
+            total += first[kept].T @ (second[kept] * factors[kept, None])
+        return total
+
+
+def _batches(inputs: Inputs) -> Iterator[tuple[slice, csr_array]]:
+    import torch
+    from scipy.sparse import csr_array
+
+    from secure_dbfed.data.encoding import TableInputs
+
+    for start in range(0, len(inputs), _ROWS_AT_ONCE):
+        batch = slice(start, min(start + _ROWS_AT_ONCE, len(inputs)))
+        if isinstance(inputs, TableInputs):
+            slots, values = (one[batch].cpu().numpy() for one in (inputs.slots, inputs.values))
+            stored = values.ravel(), slots.ravel(), np.arange(len(slots) + 1) * slots.shape[1]
+            yield batch, csr_array(stored, (len(slots), inputs.width), dtype=float, copy=True)
+        else:
+            taken = inputs.take(torch.arange(batch.start, batch.stop)).flatten(1)
+            yield batch, csr_array(taken.cpu().numpy(), dtype=float)

@@ -1,0 +1,86 @@
+"""What an additive model has learnt: a plot for each column."""
+
+import math
+
+from secure_dbfed.report.blocks import (
+    Blocks,
+    EffectPlot,
+    EffectPlots,
+    Heading,
+    Mark,
+    Note,
+    PageOnly,
+    Text,
+)
+from secure_dbfed.report.wording import counted
+from secure_dbfed.store.report import ColumnEffects, Effect, RunReport
+
+_MOST_PLOTS, _MOST_CATEGORIES, _MOST_NAMED = 60, 16, 5
+
+
+def effects_section(report: RunReport) -> Blocks:
+    if not report.effects:
+        return
+    columns = sorted(report.effects.columns, key=lambda column: -column.spread)
+    strongest = ", ".join(column.name for column in columns[:_MOST_NAMED])
+    yield Heading("What the model learnt")
+    yield Text(
+        f"The score adds up one effect for each column. The largest are those of {strongest}. "
+        "effects.csv lists them all."
+    )
+    against = " against the other classes' mean" * (len(report.classes) > 2)
+    noise = " and the noise of differential privacy" * bool(report.privacy)
+    notes = [
+        f"An effect is in log-odds of “{report.positive_label}”{against}, before calibration, and "
+        f"is 0 for the average row. Each 95% band covers sampling{noise}. Beside a category stands "
+        "its odds ratio against the commonest one. Rare values are not drawn.",
+        "An effect holds the other columns fixed. It shows what the model does, and not what "
+        "causes the outcome.",
+    ]
+    if more := len(columns[_MOST_PLOTS:]):
+        notes.append(f"The effects of {counted(more, 'further column')} are smaller.")
+    plots = [_plot(column) for column in columns[:_MOST_PLOTS]]
+    yield PageOnly([EffectPlots(plots), Note(" ".join(notes))])
+
+
+def _plot(column: ColumnEffects) -> EffectPlot:
+    missing, *knots = column.points
+    title = (
+        column.name + {"up": ", held to rise", "down": ", held to fall", None: ""}[column.monotone]
+    )
+    curve, ticks, left_out = [], [], 0
+    if column.type == "category":
+        common = [point for point in column.points if point.is_common]
+        surest = sorted(common, key=lambda point: point.high - point.low)[:_MOST_CATEGORIES]
+        points, left_out = sorted(surest, key=lambda p: -p.effect), len(common) - len(surest)
+    else:
+        points = [missing] * missing.is_common
+        common = [place for place, point in enumerate(knots) if point.is_common] or [0, len(knots)]
+        curve = knots[max(0, common[0] - (common[0] == common[-1])) : common[-1] + 2]
+        places = sorted({round(part * (len(curve) - 1) / 3) for part in range(4)})
+        ticks = [(place / (len(curve) - 1), _short(curve[place].value)) for place in places]
+    drawn = [*points, *curve]
+    low = math.floor(2 * min([-0.5, *(point.low for point in drawn)])) / 2
+    high = math.ceil(2 * max([0.5, *(point.high for point in drawn)])) / 2
+
+    def mark(point: Effect) -> Mark:
+        at = ((value - low) / (high - low) for value in (point.effect, point.low, point.high))
+        return Mark(str(point.value), *at, beside=_ratio(point, column.reference))
+
+    footer = f"and {left_out:,} more" if left_out else "log scale" * (column.scale == "log")
+    return EffectPlot(title, low, high, [*map(mark, curve)], ticks, [*map(mark, points)], footer)
+
+
+def _ratio(point: Effect, reference: str | None) -> str:
+    if point.odds_ratio is None or not point.odds_ratio_interval:
+        return ""
+    if point.value == reference:
+        return "1"
+    ratio, low, high = map(_short, (point.odds_ratio, *point.odds_ratio_interval))
+    return f"{ratio} ({low}–{high})"
+
+
+def _short(value: float | str) -> str:
+    if isinstance(value, str):
+        return value
+    return f"{value:,.0f}" if abs(value) >= 10 else f"{value:.2g}"

@@ -1,0 +1,87 @@
+"""What a report and effects.csv say of an additive model's curves."""
+
+import numpy as np
+
+from secure_dbfed.data.calendars import date_of
+from secure_dbfed.data.schema import Column
+from secure_dbfed.parts import OTHER, SMALLEST_SHOWN
+from secure_dbfed.results.outcome import Outcome
+from secure_dbfed.stages.additive.effects import FittedCurve, fitted_curves
+from secure_dbfed.stages.additive.trainer import AdditiveTrainer
+from secure_dbfed.storage import to_csv, write_atomically
+from secure_dbfed.store.folder import RunFolder
+from secure_dbfed.store.report import ColumnEffects, Effect, Effects, RunReport
+
+MISSING, BASELINE = "(missing)", "(baseline)"
+_Z = 1.96
+
+
+def effects_of(outcome: Outcome) -> Effects | None:
+    trainer, state, schema = outcome.learner.trainer, outcome.state, outcome.dataset.schema
+    if not (isinstance(trainer, AdditiveTrainer) and schema):
+        return None
+    trainer.tell(state.spec, state.sums)
+    # Under DP the steps count people. Without it they count rows, which may repeat each other.
+    repeats = 1.0 if outcome.ledgers else state.people.design_effect
+    baseline, fitted = fitted_curves(state.spec, state.weights, trainer.steps, repeats)
+    rows = trainer.steps.geometry.rows / repeats
+    columns = [
+        _column(schema.column(curve.column), own, np.array(curve.shares), rows)
+        for curve, own in zip(state.spec.curves, fitted, strict=True)
+    ]
+    for column, curve in zip(columns, state.spec.curves, strict=True):
+        column.monotone = curve.monotone
+    return Effects(baseline=round(baseline, 6), columns=columns)
+
+
+def write_effects(folder: RunFolder, report: RunReport) -> None:
+    if not (effects := report.effects):
+        return
+    lines = (
+        [column.name, point.value, point.effect, point.low, point.high]
+        for column in effects.columns
+        for point in column.points
+    )
+    first = [BASELINE, "", effects.baseline, "", ""]
+    header = ["column", "value", "effect", "low", "high"]
+    write_atomically(folder.effects, to_csv(header, [first, *lines]))
+
+
+def _column(column: Column, curve: FittedCurve, shares: np.ndarray, rows: float) -> ColumnEffects:
+    effects, variances = curve.effects, curve.covariance.diagonal()
+    reach, usual = _Z * np.sqrt(variances.clip(0)), int(shares.argmax())
+    values = [OTHER, *(column.categories or ())]
+    names = [MISSING, *(_knots(column, len(effects) - 1) if column.is_quantity else values)]
+    is_common = shares * rows >= SMALLEST_SHOWN
+    if column.is_quantity:  # a curve is drawn between the rarest ends
+        below, above = shares[1:].cumsum(), shares[:0:-1].cumsum()[::-1]
+        is_common[1:] = np.minimum(below, above) >= max(SMALLEST_SHOWN / rows, 0.002)
+    figures = np.stack([effects, effects - reach, effects + reach], 1).round(6).tolist()
+    points = [
+        Effect(value=name, effect=effect, low=low, high=high, is_common=common)
+        for name, (effect, low, high), common in zip(names, figures, is_common, strict=True)
+    ]
+    if not column.is_quantity:
+        apart = _Z * np.sqrt((variances + variances[usual] - 2 * curve.covariance[usual]).clip(0))
+        ratios = np.exp((effects - effects[usual])[:, None] + apart[:, None] * [0, -1, 1])
+        for point, (ratio, *ends) in zip(points, ratios.round(4).tolist(), strict=True):
+            point.odds_ratio, point.odds_ratio_interval = ratio, ends
+    return ColumnEffects(
+        name=column.name,
+        type=column.type,
+        scale=column.scale,
+        spread=round(float(np.sqrt(shares @ effects**2)), 4),
+        reference=None if column.is_quantity else names[usual],
+        points=points,
+    )
+
+
+def _knots(column: Column, count: int) -> list[float] | list[str]:
+    assert column.min is not None and column.max is not None
+    unit, span = np.linspace(0, 1, count), column.max - column.min
+    values = column.min + (
+        np.expm1(unit * np.log1p(span)) if column.scale == "log" else unit * span
+    )
+    if column.type == "date":
+        return [str(date_of(round(value))) for value in values]
+    return [float(f"{value:.9g}") for value in values]
