@@ -55,8 +55,8 @@ def _plot(column: ColumnEffects) -> EffectPlot:
         points, left_out = sorted(surest, key=lambda p: -p.effect), len(common) - len(surest)
     else:
         points = [missing] * missing.is_common
-        common = [place for place, point in enumerate(knots) if point.is_common] or [0, len(knots)]
-        curve = knots[max(0, common[0] - (common[0] == common[-1])) : common[-1] + 2]
+        inner = [place for place, point in enumerate(knots) if point.is_common] or [0, len(knots)]
+        curve = knots[min(inner[0], len(knots) - 2) : max(inner[-1], inner[0] + 1) + 1]
         places = sorted({round(part * (len(curve) - 1) / 3) for part in range(4)})
         ticks = [(place / (len(curve) - 1), _short(curve[place].value)) for place in places]
     drawn = [*points, *curve]
@@ -64,8 +64,8 @@ def _plot(column: ColumnEffects) -> EffectPlot:
     high = math.ceil(2 * max([0.5, *(point.high for point in drawn)])) / 2
 
     def mark(point: Effect) -> Mark:
-        at = ((value - low) / (high - low) for value in (point.effect, point.low, point.high))
-        return Mark(str(point.value), *at, beside=_ratio(point, column.reference))
+        at, *ends = ((one - low) / (high - low) for one in (point.effect, point.low, point.high))
+        return Mark(str(point.value), at, ends[0], ends[1], _ratio(point, column.reference))
 
     footer = f"and {left_out:,} more" if left_out else "log scale" * (column.scale == "log")
     return EffectPlot(title, low, high, [*map(mark, curve)], ticks, [*map(mark, points)], footer)

@@ -9,6 +9,7 @@ from scipy.special import expit
 from secure_dbfed.models.curves import BIAS, WEIGHT
 from secure_dbfed.models.spec import ModelSpec, Weights
 from secure_dbfed.stages.additive.geometry import Block
+from secure_dbfed.stages.additive.prior import surprises
 from secure_dbfed.stages.additive.steps import Steps
 
 _NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(15)
@@ -57,10 +58,8 @@ def _covariances(
         chances = expit(baseline + own[:, None] + np.sqrt(others) * _NODES)
         weight = _weights(steps, block, directions, chances)
         variety = chances * (1 - chances) * _WEIGHTS / _WEIGHTS.sum()
-        slope, sampling = (
-            _information(block, geometry.rows * (variety * weight**power).sum(1), apart[place])
-            for power in (1, 2)
-        )
+        masses = [geometry.rows * block.shares * (variety * weight**n).sum(1) for n in (1, 2)]
+        slope, sampling = (_information(block, mass, apart[place]) for mass in masses)
         # Log-odds are the difference of two outputs, of which each has its own noise.
         ridge, noise = steps.ridge[directions, output] / 2, steps.noise[directions, 0] / 2
         inverse = np.linalg.inv(slope + np.diag(ridge))
@@ -70,7 +69,9 @@ def _covariances(
         outer = block.basis @ inverse
         # The mean row, from which effects are measured, is known only from the noisy histogram.
         centre = 2 * (geometry.count_noise / geometry.rows) ** 2 * (own**2 @ (block.shares > 0))
-        yield outer @ middle @ outer.T + centre + spreads[place] / geometry.rows
+        missed = _missed(block, masses[0], ridge)
+        unforeseen = missed @ surprises(block.curve, block.shares) @ missed.T
+        yield outer @ middle @ outer.T + unforeseen + centre + spreads[place] / geometry.rows
 
 
 def _weights(steps: Steps, block: Block, directions: slice, chances: np.ndarray) -> np.ndarray:
@@ -84,9 +85,15 @@ def _weights(steps: Steps, block: Block, directions: slice, chances: np.ndarray)
     return np.asarray(steps.task_weight * np.minimum(1, 1 / lengths)[:, None] / largest)
 
 
-def _information(block: Block, by_point: np.ndarray, apart: float) -> np.ndarray:
+def _missed(block: Block, mass: np.ndarray, ridge: np.ndarray) -> np.ndarray:
+    """From any true curve to what a fit leaves of it."""
+    basis = block.basis - mass @ block.basis / max(mass.sum(), 1e-12)
+    fit = block.basis @ np.linalg.solve((basis.T * mass) @ basis + np.diag(ridge), basis.T * mass)
+    return np.asarray(np.eye(len(mass)) - block.shares - fit)
+
+
+def _information(block: Block, mass: np.ndarray, apart: float) -> np.ndarray:
     """In the column's directions, once the intercept and the other columns have had their part."""
-    mass = block.shares * by_point
     basis = block.basis - mass @ block.basis / max(mass.sum(), 1e-12)
     found = (basis.T * mass) @ basis
     pull = found @ block.trend

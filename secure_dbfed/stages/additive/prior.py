@@ -11,7 +11,7 @@ _REACH = 0.87  # of a bend, in deviations of the rows
 _STRETCHES = 6.7  # of the range of amounts, that may each have an effect of their own
 _USUAL_COLUMNS = 12
 _MOSTLY = 0.8
-_FARTHEST = 4.0  # deviations from the mean, beyond which a curve stays level
+_FARTHEST = 6.0  # deviations from the mean, towards which a curve levels off
 
 
 def shares_of(counts: np.ndarray, rows: float) -> np.ndarray:
@@ -21,17 +21,34 @@ def shares_of(counts: np.ndarray, rows: float) -> np.ndarray:
     return np.asarray(np.maximum(counts - levels[top > levels][-1], 0) / rows)
 
 
-def positions(shares: np.ndarray) -> np.ndarray:
-    """Of a number's knots, in deviations of its rows. Half is by rank, which tames a long tail."""
-    shares = (shares + 0.02 / len(shares)) / (shares.sum() + 0.02)
+def _positions(shares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Of a number's knots, in deviations of its rows: by their values, and by their ranks."""
+    shares = (shares + 0.002 / len(shares)) / (shares.sum() + 0.002)
 
     def standardised(values: np.ndarray) -> np.ndarray:
         values = values - shares @ values
         return np.asarray(values / np.sqrt(shares @ values**2))
 
     by_value = standardised(np.arange(len(shares), dtype=float))
-    by_rank = standardised(shares.cumsum() - shares / 2)
-    return (_FARTHEST * np.tanh(by_value / _FARTHEST) + by_rank) / 2
+    return _FARTHEST * np.tanh(by_value / _FARTHEST), standardised(shares.cumsum() - shares / 2)
+
+
+def _bends(at: np.ndarray) -> np.ndarray:
+    """Matérn's covariance of smoothness 3/2."""
+    apart = np.abs(at[:, None] - at) / _REACH
+    return np.asarray(_BEND**2 * (1 + apart) * np.exp(-apart))
+
+
+def surprises(curve: Curve, shares: np.ndarray) -> np.ndarray:
+    """The covariance of shapes that a band allows for, although a fit would not follow them.
+
+    Where the rows thin out a fitted curve levels off, and the truth may well go on or turn.
+    """
+    covariance = np.zeros((len(shares), len(shares)))
+    if curve.knots:
+        at = _positions(shares[1:])[0]
+        covariance[1:, 1:] = _bends(at) + (_SLOPE * at[:, None] * at / 2) ** 2
+    return covariance
 
 
 def root_of(curve: Curve, shares: np.ndarray, columns: int) -> np.ndarray:
@@ -41,9 +58,8 @@ def root_of(curve: Curve, shares: np.ndarray, columns: int) -> np.ndarray:
     """
     covariance = np.eye(len(shares)) * _CATEGORY**2
     if curve.knots:
-        at = positions(shares[1:])
-        apart = np.abs(at[:, None] - at) / _REACH
-        smooth = _SLOPE**2 * np.outer(at, at) + _BEND**2 * (1 + apart) * np.exp(-apart)
+        both = np.stack(_positions(shares[1:]))  # ranks tame a long tail
+        smooth = _SLOPE**2 * both.T @ both / 2 + _bends(both.mean(0))
         own = _LEVEL if curve.kind == "levels" else _KNOT
         # Where most rows share one amount, each other amount tends to have a meaning of its own.
         if curve.kind == "amounts" and shares[1:].max() > _MOSTLY * shares[1:].sum():

@@ -90,7 +90,7 @@ class Steps:
 
     @cached_property
     def _between(self) -> np.ndarray:
-        return self.correlations - np.eye(len(self.correlations))
+        return np.asarray(self.correlations - np.eye(len(self.correlations)))
 
     @cached_property
     def _links(self) -> sparse.csr_array:

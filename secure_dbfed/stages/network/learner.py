@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import nn
@@ -31,7 +32,12 @@ from secure_dbfed.store.arrays import Arrays, prefixed
 from secure_dbfed.store.model import FROZEN
 
 # An additive model takes every row in every step, and works out its own rate.
-_ALL_ROWS = {"batch_size": 2**40, "lr": 1.0, "optimizer": "sgd", "weight_decay": 0.0}
+_ALL_ROWS: dict[str, Any] = {
+    "batch_size": 2**40,
+    "lr": 1.0,
+    "optimizer": "sgd",
+    "weight_decay": 0.0,
+}
 
 
 @dataclass(frozen=True)
