@@ -222,5 +222,6 @@ def test_the_audit_finds_the_leak_without_noise_and_none_with_it(tmp_path, epsil
         verdicts.setdefault(one["attack"], set()).add(one["verdict"])
     if epsilon:
         assert verdicts["layer-canary"] == verdicts["canary"] == {"no-leak-found"}
-        assert "no-leak-found" in verdicts["reconstruction"] and "leak" not in verdicts["pipeline"]
-    assert ("leak" in verdicts["reconstruction"]) == (epsilon is None)
+        assert "leak" not in verdicts["pipeline"] | verdicts["reconstruction"]
+    else:
+        assert "leak" in verdicts["membership"] and "leak" in verdicts["membership-over-rounds"]

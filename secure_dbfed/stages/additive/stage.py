@@ -17,6 +17,7 @@ from secure_dbfed.stages.additive.constraints import made_monotone, on_grid
 from secure_dbfed.stages.additive.steps import (
     CORRELATIONS,
     HISTOGRAM,
+    KNOWN,
     MIX,
     NOISE,
     correlations_of,
@@ -81,6 +82,8 @@ class CountingColumns(Stage[None]):
             mixes = [_mix(total.values[_CLASSES], noise[_CLASSES])]
         if _GROUPS in noise:
             mixes.append(_mix(total.values[_GROUPS], noise[_GROUPS]))
+            known = total.values[_GROUPS].sum() + noise[_GROUPS] * len(spec.groups) ** 0.5
+            state.sums[KNOWN] = np.clip([known / rows], 0.01, 1)
         state.sums[MIX] = np.concatenate(mixes)
         if not state.weights[WEIGHT].any():  # as against those of an earlier run
             state.weights[BIAS] = on_grid(np.log(state.sums[MIX])).astype(np.float32)

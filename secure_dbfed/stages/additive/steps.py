@@ -14,6 +14,7 @@ from secure_dbfed.stages.additive.geometry import Geometry
 # What the opening sums leave in the state.
 HISTOGRAM, CORRELATIONS = "column-histogram", "column-correlations"
 MIX = "output-shares"  # of the classes, and then of the groups if there is a group head
+KNOWN = "group-known"  # the share of the rows that train a group head
 NOISE = "column-noise"  # the rows, and the deviations in a count and in one step
 FINISHED = "steps-finished"
 
@@ -128,6 +129,7 @@ def steps_of(spec: ModelSpec, sums: Weights, rounds: int, *, is_bounded: bool) -
     # The outputs of a softmax move against each other, which makes each one steeper.
     kinds = np.where(is_task, classes, groups)
     variety = _UNEXPLAINED * sums[MIX] * (1 - sums[MIX]) * kinds / (kinds - 1)
+    variety[classes:] *= sums.get(KNOWN, 1)
     # A rule reads the group head, so a monotone column must not move it, nor any third class.
     may_move = is_task & ((np.arange(len(is_task)) == spec.positive) | (classes == 2))
     return Steps(

@@ -32,7 +32,8 @@ class BoundedErrors(Objective):
 
     def gradients(self, logits: Tensor, labels: Tensor, groups: Tensor) -> Tensor:
         errors = super().gradients(logits, labels, groups)
-        errors[:, : self.classes] /= _largest_error(self._own_logits(logits, groups)[0])
+        task, _ = self._own_logits(logits, groups.clamp(min=0), groups >= 0)
+        errors[:, : self.classes] /= _largest_error(task)
         if self.group_outputs:
             self.group_logits(errors).div_(_largest_error(self.group_logits(logits)))
             errors /= math.hypot(1, GROUP_LOSS_WEIGHT)
