@@ -57,7 +57,9 @@ class _WatchedSite(Site):
 
         def ask(query: Query) -> Answer:
             answer = view.ask(query)
-            if isinstance(query, Histogram) and any(_splits_groups(axis) for axis in query.by):
+            if isinstance(query, Histogram) and any(
+                axis in ("group", "group-or-none") for axis in query.by
+            ):
                 values, index = Upload.of(answer).arrays["values"], query.index
                 cells = values.size // (len(state.spec.groups) + ("group-or-none" in query.by))
                 counts = SentCounts(query.name, round_ if index is None else index, cells)
@@ -114,10 +116,6 @@ def rerun(
     tap = Wiretap(stages, state, model, parties, only_rounds=rounds, overhear=overhear)
     drive(tap, tap.adder)
     return Rerun(own_weights(state.weights, parties[0].memory), list(sent))
-
-
-def _splits_groups(axis: object) -> bool:
-    return axis[0] == "band" if isinstance(axis, tuple) else axis in ("group", "group-or-none")
 
 
 def _counts_in(reply: Payload, site: _WatchedSite) -> Iterator[SentCounts]:

@@ -9,6 +9,7 @@ from secure_dbfed.cli import options
 from secure_dbfed.cli.options import described
 from secure_dbfed.cli.output import show, tell, tell_saved, warn_of
 from secure_dbfed.config.groups import GROUPS, MAY_VARY, names_in
+from secure_dbfed.fairness.criteria import FLOORS
 from secure_dbfed.registry import BUILT_IN
 
 _ONLY_FOR_TRAIN = {"fair_also", "init_from"}
@@ -20,7 +21,7 @@ def _repeating(text: str, metavar: str) -> Any:
     )
 
 
-@options.with_settings(set(names_in(*GROUPS)) - _ONLY_FOR_TRAIN, repeating=MAY_VARY)
+@options.with_settings(set(names_in(*GROUPS)) - _ONLY_FOR_TRAIN, repeating=(*MAY_VARY, *FLOORS))
 def sweep(
     method: Annotated[
         list[str] | None,

@@ -21,6 +21,10 @@ class BudgetError(InputError):
     """A release that a privacy ledger does not allow."""
 
 
+class UsedUpError(BudgetError):
+    """A ledger has paid for all the releases of one kind that its plan allows."""
+
+
 class NewerFormatError(InputError):
     """A file that a later release wrote. It is not damaged."""
 

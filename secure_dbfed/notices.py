@@ -32,6 +32,7 @@ class Code(StrEnum):
     RARE_OUTCOME = "rare-outcome", "high", "figures", "model"
     NO_BETTER_THAN_GUESSING = "no-better-than-guessing", "high", "figures", "model"
     RULE_GIVES_ONE_CLASS = "rule-gives-one-class", "high", "figures", "model"
+    RULE_NOT_APPLIED = "rule-not-applied", "high", "figures", "target"
     TARGET_MISSED_IN_TRAINING = "target-missed-in-training", "high", "figures", "target"
     TARGET_MISSED = "target-missed", "high", "figures", "target"
     AIM_MISSED = "aim-missed", "high", "figures"

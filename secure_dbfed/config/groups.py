@@ -181,6 +181,16 @@ class FairnessSettings(Group):
     max_gap: float | None = _setting(
         None, "The largest gap that you accept. Default: 0.02.", ge=0, lt=1
     )
+    min_ratio: float | None = _setting(
+        None,
+        "In place of a gap: the least for the lowest selection rate over the highest, as 0.8.",
+        "RATIO",
+        gt=0,
+        lt=1,
+    )
+    min_group_recall: float | None = _setting(
+        None, "In place of a gap: the recall that every group must reach.", "SHARE", gt=0, lt=1
+    )
     min_group_size: int | None = _setting(
         None,
         "Smaller groups are reported, but steer neither DBFed's average nor a fairness rule.",

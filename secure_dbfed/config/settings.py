@@ -12,7 +12,7 @@ from secure_dbfed.aggregation.parameters import MOST_CLIENTS, require_site_count
 from secure_dbfed.config import groups
 from secure_dbfed.config.files import config_text, require_whole
 from secure_dbfed.errors import InputError, listing
-from secure_dbfed.fairness.criteria import DEFAULT_GAP, Aim, Target
+from secure_dbfed.fairness.criteria import BOUNDS, FLOORS, Aim, Target
 from secure_dbfed.migrations.settings import CONFIG
 from secure_dbfed.models.curves import ADDITIVE
 from secure_dbfed.storage import Document, explain, in_current_form, read_mapping
@@ -67,7 +67,7 @@ class TrainConfig(  # pydantic takes the fields from the last of these first
 
     def __init__(self, /, **settings: Any) -> None:
         try:
-            super().__init__(**with_test_counts(settings))
+            super().__init__(**_with_criterion(with_test_counts(settings)))
         except ValidationError as error:
             raise InputError(_as_option(error)) from None
 
@@ -139,6 +139,11 @@ class TrainConfig(  # pydantic takes the fields from the last of these first
                 "--max-gap, --fair-also and --known-group need a criterion. Add one, such as "
                 "--fair demographic-parity."
             )
+        if len(bounds := [option(n) for n in BOUNDS if getattr(self, n) is not None]) > 1:
+            raise ValueError(f"{' and '.join(bounds)} each set the fairness target. Give one.")
+        for floor, (criterion, _) in FLOORS.items():
+            if getattr(self, floor) and self.fair != criterion:
+                raise ValueError(f"{option(floor)} goes with --fair {criterion}, not {self.fair}.")
         if self.targets and self.trains_alone:
             raise ValueError("--fair needs sums over all sites. Choose another --method.")
         if self.select_share and self.min_recall:
@@ -263,10 +268,6 @@ class TrainConfig(  # pydantic takes the fields from the last of these first
         return not (self.trains_alone or self.pools_rows)
 
     @property
-    def target_gap(self) -> float:
-        return DEFAULT_GAP if self.max_gap is None else self.max_gap
-
-    @property
     def aim(self) -> Aim | None:
         """Of any cut-off."""
         if self.min_recall:
@@ -276,7 +277,7 @@ class TrainConfig(  # pydantic takes the fields from the last of these first
     @property
     def targets(self) -> list[Target]:
         """The fairness target of the model, and then the others that the run prepares."""
-        first = [Target(self.fair, self.target_gap)] if self.fair else []
+        first = [Target.stated(self.fair, self)] if self.fair else []
         return list(dict.fromkeys([*first, *map(Target.parse, self.fair_also)]))
 
     @property
@@ -337,6 +338,12 @@ def with_test_counts(settings: Mapping[str, Any]) -> dict[str, Any]:
     if not isinstance(exact, bool) or rest.get("noise_test_counts") == exact:
         raise InputError("Give --exact-test-counts or --noise-test-counts, and not both.")
     return rest | {"noise_test_counts": False} if exact else rest
+
+
+def _with_criterion(settings: dict[str, Any]) -> dict[str, Any]:
+    """A floor is about the rates of one criterion, which need not be named."""
+    implied = [criterion for name, (criterion, _) in FLOORS.items() if settings.get(name)]
+    return settings | {"fair": implied[0]} if implied and not settings.get("fair") else settings
 
 
 def adapt_settings(config: ConfigLike) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from secure_dbfed.core.plan import PrivacyPlan
 from secure_dbfed.core.release import DP_SGD, SCHEMA, Release
-from secure_dbfed.errors import BudgetError, InputError
+from secure_dbfed.errors import BudgetError, InputError, UsedUpError
 from secure_dbfed.locks import locked
 from secure_dbfed.migrations.ledgers import SITE_LEDGER
 from secure_dbfed.storage import Document, checksummed_json, read_checksummed, write_atomically
@@ -119,7 +119,7 @@ class Ledger:
             )
         grown, what = book.model_copy(update={"charges": book.charges + charges}), charges[0].what
         if grown.used(what) > self.plan.release(what).count:
-            raise BudgetError(
+            raise UsedUpError(
                 f"{self.client} has used up its privacy budget of ε={self.plan.epsilon:g} for "
                 f"{what}, so nothing was sent. More training needs a new run, whose ε "
                 "adds to this one's."

@@ -148,10 +148,6 @@ class Histogram:
                     return binned(predictor.probabilities(scores())[:, int(label)], edges)
                 case ("rows-of-person", edges) if sample.rows.people is not None:
                     return binned(rows_of_person(sample.rows.people), np.asarray(edges))
-                case ("score", int(bins)):
-                    return bins, (scores().task(model.names.positive) * int(bins)).astype(int)
-                case ("band", int(levels)):
-                    return group_count * levels, scores().bands(int(levels))
             raise InputError(
                 f"A histogram has no axis {axis!r}. Use 'group', 'label', 'prediction' or "
                 "'correct'."

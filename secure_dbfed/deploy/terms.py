@@ -44,7 +44,10 @@ def describe(offer: Offer) -> str:
         "encrypted" if config.encrypt else "not encrypted",
         *[f"shared noise against {config.colluding_sites or 1} colluding"] * config.shares_noise,
         *(f"{name} without labels" for name in config.unlabelled_site or ()),
-        *[f"{config.fair} within {config.target_gap:g}"] * bool(config.fair),
+        *(
+            f"{one.name} {'of' if one.is_floor else 'within'} {one.bound:g}"
+            for one in config.targets[:1]
+        ),
     ]
     return f"Run {offer.run} of {', '.join(offer.sites)}: {', '.join(terms)}."
 

@@ -3,14 +3,16 @@
 `data.encoding` and `models.predictor` are the reference, and tests hold these to them.
 """
 
+import math
+
 import torch
 from torch import Tensor, nn
 
 from secure_dbfed.data.encoding import LARGEST_RAW, grids, width_of
 from secure_dbfed.data.scalings import Scaling
 from secure_dbfed.data.schema import Column
-from secure_dbfed.fairness.calibration import LARGEST_LOG_ODDS, Calibration, Curve
-from secure_dbfed.fairness.rules import OffsetRule, ThresholdRule
+from secure_dbfed.fairness.calibration import LARGEST_LOG_ODDS, Calibration, Curve, even_odds
+from secure_dbfed.fairness.rules import OffsetRule, ShiftRule, ThresholdRule
 from secure_dbfed.models.objective import objective_of
 from secure_dbfed.models.spec import ModelSpec
 
@@ -77,18 +79,56 @@ class Scorer(nn.Module):
         spec, logits = self._spec, self.network(rows).double()
         own = objective_of(spec).scores(logits)
         scores = _calibrated(own, spec.calibration) if spec.calibration else own
-        chosen = scores
-        if isinstance(spec.rule, ThresholdRule):
-            selected = _above_threshold(
-                spec.rule, own, objective_of(spec).group_scores(logits), known
-            )
-            chosen = _with_decision(scores, spec.positive, selected)
-        elif spec.rule:
-            chosen = _moved(spec.rule, own, objective_of(spec).group_scores(logits), known)
-        elif spec.cut_off:
-            selected = _log_odds(own, spec.positive) >= _doubles(spec.cut_off.log_odds)
-            chosen = _with_decision(scores, spec.positive, selected)
-        return scores.float(), chosen.argmax(1)
+        groups = objective_of(spec).group_scores(logits) if spec.applied_rule else None
+        return scores.float(), decision_values(spec, own, groups, known).argmax(1)
+
+
+def positive_threshold(
+    spec: ModelSpec, groups: Tensor | None, known: Tensor | None = None
+) -> Tensor | None:
+    """The network's own log-odds from which a row gets the positive label.
+
+    It is one number, or with a rule one for each row, which follows from the row's probabilities
+    of the `groups` or from its `known` group alone. None where classes compete, as more than two
+    do without a cut-off.
+    """
+    rule = spec.applied_rule
+    if rule is None:
+        if spec.cut_off:
+            return _doubles(spec.cut_off.log_odds)
+        return _doubles(even_odds(spec.calibration)) if len(spec.classes) == 2 else None
+    assert groups is not None
+    if isinstance(rule, ThresholdRule):
+        return _band_threshold(rule, groups, known)
+    if isinstance(rule, OffsetRule) or rule.cut_off is None:
+        return None
+    return _doubles(rule.cut_off) - _shifts(rule, groups, known)[:, rule.positive]
+
+
+def decision_values(
+    spec: ModelSpec, own: Tensor, groups: Tensor | None, known: Tensor | None = None
+) -> Tensor:
+    """[rows, classes], from the network's `own` probabilities. A row gets the class of the highest.
+
+    They are logarithms, but for a stored `OffsetRule`. Where there is a threshold, the positive
+    label leads the best other class by as much as its log-odds exceed that.
+    """
+    rule = spec.applied_rule
+    if isinstance(rule, OffsetRule):
+        assert groups is not None
+        return _moved(rule, own, _membership(groups, known))
+    calibration = rule.calibration if isinstance(rule, ShiftRule) else spec.calibration
+    values = ((_calibrated(own, calibration) if calibration else own) + _doubles(1e-300)).log()
+    if isinstance(rule, ShiftRule):
+        assert groups is not None
+        values = values + _shifts(rule, groups, known)
+    if not (rule or spec.cut_off) or (threshold := positive_threshold(spec, groups, known)) is None:
+        return values
+    is_positive, lead = _is(spec.positive, own.shape[1]), _log_odds(own, spec.positive) - threshold
+    others = torch.where(is_positive, _doubles(-1e300), values)
+    # A row at the threshold is selected, which a tie between two values would leave to chance.
+    lead = torch.where(lead >= 0, torch.maximum(lead, _doubles(1e-9)), lead)
+    return torch.where(is_positive, lead[:, None], values - others.amax(1, keepdim=True))
 
 
 def _doubles(values: object) -> Tensor:
@@ -122,27 +162,32 @@ def _calibrated(probabilities: Tensor, calibration: Calibration) -> Tensor:
     return torch.where(own, each, others / others.sum(1, keepdim=True) * (1 - each))
 
 
-def _with_decision(scores: Tensor, positive: int, selected: Tensor) -> Tensor:
-    return torch.where(_is(positive, scores.shape[1]), 3 * selected.double()[:, None] - 1, scores)
+def _membership(groups: Tensor, known: Tensor | None) -> Tensor:
+    if known is None:
+        return groups
+    true = (known[:, None] == torch.arange(groups.shape[1])).double()
+    return torch.where(known[:, None] < 0, groups, true)
 
 
-def _above_threshold(
-    rule: ThresholdRule, classes: Tensor, groups: Tensor, known: Tensor | None
-) -> Tensor:
+def _shifts(rule: ShiftRule, groups: Tensor, known: Tensor | None) -> Tensor:
+    return _membership(groups, known) @ _doubles(rule.shifts)
+
+
+def _band_threshold(rule: ThresholdRule, groups: Tensor, known: Tensor | None) -> Tensor:
     count = groups.shape[1]
     levels, group = len(rule.thresholds) // count, groups.argmax(1) if known is None else known
     most_doubt = _doubles(1 - 1 / count if known is None else 1.0)
     doubt = (1 - groups.gather(1, group[:, None])[:, 0]).clamp(min=0) / most_doubt
     level = ((1 - doubt.sqrt()) * levels).long().clamp(0, levels - 1)
-    roots, edge = classes.sqrt(), _doubles(1e-9)
-    task = torch.maximum(torch.minimum(roots[:, rule.positive] / roots.sum(1), 1 - edge), edge)
-    return task >= _doubles(rule.thresholds)[group * levels + level]
+    beyond = LARGEST_LOG_ODDS + 1  # the task score is at half the log-odds, and never 0 or 1
+    log_odds = [
+        2 * math.log(t / (1 - t)) if 0 < t < 1 else (2 * t - 1) * beyond for t in rule.thresholds
+    ]
+    return _doubles(log_odds)[group * levels + level]
 
 
-def _moved(rule: OffsetRule, classes: Tensor, groups: Tensor, known: Tensor | None) -> Tensor:
-    if known is not None:
-        groups = (known[:, None] == torch.arange(groups.shape[1])).double()
+def _moved(rule: OffsetRule, classes: Tensor, membership: Tensor) -> Tensor:
     stakes, moved = (1.0, classes, 1 - classes), classes
     for rate, offsets in zip(rule.target.rates, rule.offsets, strict=True):
-        moved = moved + stakes[rate] * (groups @ _doubles(offsets))
+        moved = moved + stakes[rate] * (membership @ _doubles(offsets))
     return moved

@@ -1,6 +1,6 @@
 """One model's accuracy and fairness on labelled rows, as it is reported."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import compress
 from typing import Any
@@ -15,7 +15,8 @@ from secure_dbfed.fairness.bootstrap import (
     resample,
 )
 from secure_dbfed.fairness.confusion import Margins
-from secure_dbfed.fairness.criteria import CRITERIA, Target, metric_of
+from secure_dbfed.fairness.criteria import CRITERIA, KINDS, LOWEST_RECALL, Target, metric_of
+from secure_dbfed.fairness.evidence import Evidence
 from secure_dbfed.fairness.measurable import FEWEST_RELIABLE_ROWS, Measurable
 from secure_dbfed.fairness.person_bootstrap import as_independent
 from secure_dbfed.fairness.sections import (
@@ -23,6 +24,7 @@ from secure_dbfed.fairness.sections import (
     ClassRates,
     Findings,
     Group,
+    Metrics,
     OwnModel,
 )
 from secure_dbfed.notices import Code, Exact, Notice
@@ -70,6 +72,11 @@ def assess(
     measurable = Measurable.of(margins, names.positive, by_person)
     values, intervals = measurable.fairness(), measurable.intervals(resampled)
     intervals["accuracy"] = percentile_interval(metrics.accuracy(resampled))
+    shown = [
+        measurable.evidence(one, by_person) for one in KINDS if np.isfinite(values[one.metric])
+    ]
+    intervals = dict.fromkeys(values) | intervals
+    intervals |= {one.target.metric: one.interval() for one in shown if one.target.is_floor}
     truth = measurable.fairness(margins.with_perfect_predictions())
     large = np.array([name not in small_groups for name in names.groups])
     among_large, among_all = (
@@ -92,6 +99,7 @@ def assess(
         small_groups=[name for name in names.groups if name in small_groups],
         intervals={name: list(ends) if ends else None for name, ends in intervals.items()},
         true_labels={name: number(value) for name, value in truth.items()},
+        perfectly_fair=perfectly_fair(shown),
         groups=_groups(margins, names, by_person),
         notices=[
             *collapse_notices(margins, names, collapse_cause, auc),
@@ -99,6 +107,12 @@ def assess(
             *_thin_cells(margins, names, unmeasured["demographic_parity_gap"]),
         ],
     )
+
+
+def perfectly_fair(shown: Iterable[Evidence]) -> Metrics:
+    """Equal recalls may still be low, so a floor on them has no such figure."""
+    found = {one.target.metric: one.by_chance() for one in shown}
+    return {one.metric: found.get(one.metric) for one in KINDS if one.metric != LOWEST_RECALL}
 
 
 def average(by_site: Mapping[str, Findings]) -> Findings:
@@ -124,7 +138,7 @@ def average(by_site: Mapping[str, Findings]) -> Findings:
     # Intervals, curves and each model's cells have no mean.
     together.intervals = None
     for group in together.parts_of_rows():
-        group.accuracy_interval = None
+        group.accuracy_interval = group.precision_interval = None
     for scores in filter(
         None, (together.scores, *(one.scores for one in together.parts_of_rows()))
     ):
@@ -153,11 +167,17 @@ def _groups(margins: Margins, names: Vocabulary, by_person: Margins | None) -> l
         "selection_rate": margins.selection_rates,
         "true_positive_rate": margins.true_positive_rates,
         "false_positive_rate": margins.false_positive_rates,
+        "precision": margins.precisions,
     }
-    right, rows = margins.correct.sum(-1), margins.rows
-    if by_person:
-        right, rows = as_independent(right, rows, by_person.correct.sum(-1), by_person.rows)
-    low, high = proportion_interval(right, rows)
+
+    def intervals(parts: Callable[[Margins], tuple[np.ndarray, np.ndarray]]) -> list[list[float]]:
+        counts = as_independent(*parts(margins), *parts(by_person)) if by_person else parts(margins)
+        return [list(map(float, ends)) for ends in zip(*proportion_interval(*counts), strict=True)]
+
+    of_accuracy = intervals(lambda one: (one.correct.sum(-1), one.rows))
+    of_precision = intervals(
+        lambda one: (one.correct[..., names.positive], one.predicted[..., names.positive])
+    )
 
     def rates_of(group: int, label: int) -> dict[str, float | None]:
         return {name: number(values[group, label]) for name, values in rates.items()}
@@ -167,7 +187,8 @@ def _groups(margins: Margins, names: Vocabulary, by_person: Margins | None) -> l
             name=name,
             rows=int(margins.rows[group]),
             accuracy=number(margins.group_accuracy[group]),
-            accuracy_interval=[float(low[group]), float(high[group])],
+            accuracy_interval=of_accuracy[group],
+            precision_interval=of_precision[group],
             **rates_of(group, names.positive),
             by_class={
                 label: ClassRates(**rates_of(group, i)) for i, label in enumerate(names.classes)

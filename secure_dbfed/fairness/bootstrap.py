@@ -56,9 +56,10 @@ def fairness_intervals(
     what noise alone produces, which the triangle inequality makes a bound.
     """
     values, noise = metrics.fairness(observed, positive), _noise(observed, resampled, positive)
-    intervals: dict[str, tuple[float, float] | None] = dict.fromkeys(values)
-    for name, draws in metrics.fairness(resampled, positive).items():
-        value, ends = float(values[name]), percentile_interval(draws)
+    intervals: dict[str, tuple[float, float] | None] = dict.fromkeys(noise)
+    draws = metrics.fairness(resampled, positive)
+    for name in noise:
+        value, ends = float(values[name]), percentile_interval(draws[name])
         if ends is None or not np.isfinite(value):
             continue
         chance = float(np.nanquantile(noise[name], CONFIDENCE))

@@ -34,6 +34,10 @@ class Curve(Document):
     def probabilities(self, log_odds: np.ndarray) -> np.ndarray:
         return _sigmoid(np.interp(log_odds, self.knots, self.values))
 
+    def inverse(self, calibrated: np.ndarray | float) -> np.ndarray:
+        """The network's own log-odds, from calibrated ones."""
+        return np.asarray(np.interp(calibrated, self.values, self.knots))
+
 
 class Calibration(Document):
     curves: tuple[Curve, ...]  # one for each class; with two classes, or very many, the positive's
@@ -57,6 +61,11 @@ class CutOff(Document):
     score: float  # the same, calibrated
     share: float  # of the training rows that it selects, as estimated
     recall: float
+
+
+def even_odds(calibration: Calibration | None) -> float:
+    """With two classes, the network's own log-odds from which the positive label is likelier."""
+    return round(float(calibration.curves[0].inverse(0.0)), 6) if calibration else 0.0
 
 
 def log_odds_of(probabilities: np.ndarray, label: int) -> np.ndarray:

@@ -8,13 +8,12 @@ import numpy as np
 
 # Of a histogram of rows.
 # ("label", c) says whether the label is c, and ("log-odds", c, edges) bins that class's score.
-# ("score", n) cuts the task score into n bins, and ("band", n) each group into n confidence levels.
 # ("probability", c, edges) bins the calibrated one. "unruled" is the prediction without any rule.
 # "group" leaves out the rows without one, and "group-or-none" has a last cell for them.
 Axis = (
     Literal["group", "group-or-none"]
     | Literal["label", "prediction", "unruled", "correct", "unruled-correct"]
-    | tuple[Literal["label", "score", "band"], int]
+    | tuple[Literal["label"], int]
     | tuple[Literal["log-odds", "probability"], int, np.ndarray]
     | tuple[Literal["rows-of-person"], np.ndarray]
 )
@@ -89,6 +88,10 @@ class Margins:
     @property
     def false_positive_rates(self) -> np.ndarray:
         return self.rate(self.predicted - self.correct, self.rows[..., None] - self.actual)
+
+    @property
+    def precisions(self) -> np.ndarray:
+        return self.rate(self.correct, self.predicted)
 
     @property
     def rates(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -10,7 +10,9 @@ import numpy as np
 from secure_dbfed.fairness import metrics
 from secure_dbfed.fairness.bootstrap import fairness_intervals, proportion_interval
 from secure_dbfed.fairness.confusion import Margins, parts_and_bases, ratio
-from secure_dbfed.fairness.criteria import CRITERIA, SELECTION, Target, metric_of
+from secure_dbfed.fairness.criteria import CRITERIA, KINDS, SELECTION, Target, metric_of
+from secure_dbfed.fairness.evidence import Evidence
+from secure_dbfed.fairness.person_bootstrap import as_independent
 from secure_dbfed.parts import SMALLEST_SHOWN
 
 T = TypeVar("T")
@@ -57,8 +59,16 @@ class Measurable:
 
     def unmeasured(self, target: Target, groups: Sequence[str]) -> list[str]:
         """The groups that this gap leaves out, in any class."""
-        lacking = np.asarray(~self.compared[target.rates][..., self.judged].all((0, 2)))
-        return list(compress(groups, lacking))
+        return list(compress(groups, np.asarray(~self.evidence(target).compared.all((0, 2)))))
+
+    def evidence(self, target: Target, by_person: Margins | None = None) -> Evidence:
+        judged = target.judged(self.sizes.shape[-1], self.positive)
+        parts = *parts_and_bases(self.margins), self.compared
+        hits, rows, compared = (part[target.rates][..., judged] for part in parts)
+        if by_person:
+            drawn = (part[target.rates][..., judged] for part in parts_and_bases(by_person))
+            hits, rows = as_independent(hits, rows, *(one.swapaxes(0, 1) for one in drawn))
+        return Evidence(target, hits, rows, compared)
 
     def rough_gaps(self) -> tuple[dict[str, float], dict[str, float]]:
         """Bounds on each gap for counts that are known only to ten. They allow for sampling too,
@@ -80,7 +90,9 @@ class Measurable:
         kept = self.compared[SELECTION].any(-1)
         of_groups = figures(lambda margins: margins.only(kept))
         of_rates = figures(lambda margins: replace(margins, withheld=list(~self.compared)))
-        return of_groups | {name: of_rates[name] for name in map(metric_of, CRITERIA)}
+        return of_groups | {
+            one.metric: of_rates[one.metric] for one in KINDS if one.metric in of_rates
+        }
 
 
 def rough_interval(rates: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

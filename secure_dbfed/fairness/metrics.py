@@ -1,4 +1,4 @@
-"""The DBFed paper's metrics (Eq. 7 to 11) and the three usual gaps.
+"""The DBFed paper's metrics (Eq. 7 to 11), the three usual gaps, and the floors' metrics.
 
 Every function also works on a stack of tables, and gives NaN where a metric is undefined.
 """
@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager
 import numpy as np
 
 from secure_dbfed.fairness.confusion import Margins, ratio
+from secure_dbfed.fairness.criteria import KINDS, Target
 
 
 def accuracy(margins: Margins) -> np.ndarray:
@@ -25,6 +26,10 @@ def fairness(margins: Margins, positive: int) -> dict[str, np.ndarray]:
             "bias_amplification": np.nanmean(margins.group_shares.max(-2), -1) - 1 / groups,
             **disparities(*margins.rates, positive),
         }
+    for target in (one for one in KINDS if one.is_floor):
+        rates = np.stack([margins.rates[rate] for rate in target.rates], -3)
+        judged = target.judged(rates.shape[-1], positive)
+        values[target.metric] = of_target(target, rates[..., judged])
     return {name: np.where(groups > 1, value, np.nan) for name, value in values.items()}
 
 
@@ -35,8 +40,7 @@ def disparities(
     judged = [positive] if selection.shape[-1] == 2 else slice(None)
 
     def worst_gap(rates: np.ndarray) -> np.ndarray:
-        gaps = np.nanmax(rates, -2) - np.nanmin(rates, -2)
-        return np.asarray(np.nanmax(_if_compared(gaps, rates)[..., judged], -1))
+        return _worst_gap(rates[..., judged])
 
     def mean_variance(rates: np.ndarray) -> np.ndarray:
         return np.asarray(np.nanmean(np.nanvar(rates, -2, ddof=1), -1))
@@ -50,6 +54,22 @@ def disparities(
             "equal_opportunity_gap": opportunity_gap,
             "equalized_odds_gap": np.maximum(opportunity_gap, worst_gap(false_positive)),
         }
+
+
+def of_target(target: Target, rates: np.ndarray) -> np.ndarray:
+    """Its metric, from rates[..., rate, group, class] of its own rates and classes."""
+    with allowing_empty_cells():
+        if target.setting == "min_group_recall":
+            return np.asarray(np.nanmin(rates, (-3, -2, -1)))
+        if target.setting == "min_ratio":
+            ratios = ratio(np.nanmin(rates, -2).clip(0), np.nanmax(rates, -2))
+            return np.asarray(np.nanmin(_if_compared(ratios, rates), (-2, -1)))
+        return np.asarray(np.nanmax(_worst_gap(rates), -1))
+
+
+def _worst_gap(rates: np.ndarray) -> np.ndarray:
+    gaps = np.nanmax(rates, -2) - np.nanmin(rates, -2)
+    return np.asarray(np.nanmax(_if_compared(gaps, rates), -1))
 
 
 def largest_over_smallest(by_group: np.ndarray) -> np.ndarray:

@@ -1,12 +1,13 @@
 """Decision rules: from one row's scores to its class, with no randomness."""
 
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 import numpy as np
 from pydantic import Field
 
-from secure_dbfed.fairness.criteria import Criterion, Target
+from secure_dbfed.fairness.calibration import Calibration, log_odds_of
+from secure_dbfed.fairness.criteria import Bound, Criterion, Target
 from secure_dbfed.storage import Document
 
 
@@ -43,7 +44,45 @@ class Scores:
         return np.where(self.known[:, None] < 0, self.groups, true)
 
 
-class _Rule(Document):
+class ShiftRule(Document):
+    """Adds shifts[group, class] to each class's log-odds, weighted by the row's groups.
+
+    With a `cut_off`, the positive label goes to the rows whose own log-odds then reach it. Two
+    classes always have one. Any other row gets the likeliest class that is left.
+    """
+
+    kind: Literal["shifts"] = "shifts"
+    criterion: Criterion
+    bound: float
+    setting: Bound
+    positive: int
+    shifts: tuple[tuple[float, ...], ...] = ()  # none if the rule is not applied
+    cut_off: float | None = None
+    calibration: Calibration | None = None  # its own, so that a site's moves no decision
+
+    @property
+    def target(self) -> Target:
+        return Target(self.criterion, self.bound, self.setting)
+
+    @property
+    def is_applied(self) -> bool:
+        return bool(self.shifts)
+
+    def decide(self, scores: Scores) -> np.ndarray:
+        shifts, own = scores.membership @ np.array(self.shifts), scores.classes
+        values = np.log((self.calibration.apply(own) if self.calibration else own) + 1e-300)
+        values += shifts
+        if self.cut_off is not None:
+            selected = log_odds_of(own, self.positive) >= self.cut_off - shifts[:, self.positive]
+            values[:, self.positive] = np.where(selected, np.inf, -np.inf)
+        return np.asarray(values.argmax(1))
+
+
+class _EarlierRule(Document):
+    """Stored models have these. They predict, and are no longer fitted."""
+
+    is_applied: ClassVar[bool] = True
+
     criterion: Criterion
     max_gap: float
 
@@ -52,7 +91,7 @@ class _Rule(Document):
         return Target(self.criterion, self.max_gap)
 
 
-class ThresholdRule(_Rule):
+class ThresholdRule(_EarlierRule):
     """For two classes: one threshold on the task score in each band."""
 
     kind: Literal["thresholds"] = "thresholds"
@@ -65,7 +104,7 @@ class ThresholdRule(_Rule):
         return np.where(chosen, self.positive, 1 - self.positive)
 
 
-class OffsetRule(_Rule):
+class OffsetRule(_EarlierRule):
     """For more classes: offsets[rate, group, class] move each class's probability."""
 
     kind: Literal["offsets"] = "offsets"
@@ -80,4 +119,4 @@ class OffsetRule(_Rule):
         return np.asarray(moved.argmax(1))
 
 
-Rule = Annotated[ThresholdRule | OffsetRule, Field(discriminator="kind")]
+Rule = Annotated[ShiftRule | ThresholdRule | OffsetRule, Field(discriminator="kind")]

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from pydantic import Field, InstanceOf
 
+from secure_dbfed.fairness.criteria import Target
 from secure_dbfed.notices import Notice
 from secure_dbfed.parts import Count, Figure, Hidden, Interval, Part, Shared
 
@@ -36,6 +37,7 @@ class ClassRates(Part):
     selection_rate: Shared[Figure]
     true_positive_rate: Figure
     false_positive_rate: Figure
+    precision: Figure = None
 
 
 class GroupAccuracy(Part):
@@ -50,6 +52,8 @@ class Group(GroupAccuracy):
     selection_rate: Shared[Figure]
     true_positive_rate: Shared[Figure]
     false_positive_rate: Shared[Figure]
+    precision: Shared[Figure] = None
+    precision_interval: Interval = None
     intervals: Shared[dict[str, list[float] | None] | None] = None  # of noised rates
     by_class: Shared[dict[str, ClassRates]]
     scores: Shared[Scores | None] = None
@@ -64,11 +68,15 @@ class Measured(Part):
     def metric(self, name: str) -> Figure:
         if name == "accuracy":
             return self.accuracy
-        return None if self.fairness is None else self.fairness[name]
+        return None if self.fairness is None else self.fairness.get(name)
 
 
 class Summary(Measured):
     groups: Shared[Sequence[GroupAccuracy]]
+
+
+# Why a model decides without its rule.
+NotApplied = Literal["already-met", "no-gain", "too-costly", "share", "not-measured", "not-counted"]
 
 
 class RuleFit(Part):
@@ -77,6 +85,7 @@ class RuleFit(Part):
     aimed_gap: float
     training_gap: float | None
     missed: bool | None = None
+    not_applied: Shared[NotApplied | None] = None
     groups_left_out: list[str]
     min_group_size: int | None = None
     select_share: Shared[float | None] = None
@@ -88,10 +97,16 @@ class RuleFit(Part):
 class FairTarget(Part):
     criterion: Shared[str]
     metric: Shared[str]
-    max_gap: Shared[float]
+    max_gap: Shared[float | None]  # one of these three is the target
+    min_ratio: Shared[float | None] = None
+    min_group_recall: Shared[float | None] = None
+    applied: Shared[bool] = True  # else the model decides as it would without a rule
     verdict: Shared[Literal["met", "inconclusive", "missed"]]
-    gap: Shared[Figure]
+    gap: Shared[Figure]  # the value of the metric
     interval: Shared[list[float] | InstanceOf[Hidden]]
+    perfectly_fair: Shared[Figure] = None
+    rows_to_settle: Shared[int | None] = None  # if the rates stayed as they are
+    rows_if_fair: Shared[int | None] = None  # for a perfectly fair rule to be shown to meet it
     one_class: Shared[str | None]
     empty_cells: Shared[list[str] | InstanceOf[Hidden]]
     unmeasured_groups: Shared[Sequence[str]] = ()
@@ -103,6 +118,10 @@ class FairTarget(Part):
     worsened: Shared[list[str]]
     known_group: Shared[bool] = False
     fit: Shared[RuleFit | None] = None
+
+    @property
+    def target(self) -> Target:
+        return Target.stated(self.criterion, self)
 
 
 class Estimated(Measured):
@@ -136,6 +155,7 @@ class Assessment(Estimated):
     gaps_at_least: dict[str, float] | None = None
     gaps_at_most: dict[str, float] | None = None
     true_labels: Shared[Metrics | None]
+    perfectly_fair: Shared[Metrics | None] = None  # what equal rates show, by chance alone
     groups: Shared[list[Group]]
     without_group: Shared[Group | None] = None  # those rows count overall, and in no gap
     scores: Shared[Scores | None] = None

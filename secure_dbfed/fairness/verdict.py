@@ -8,48 +8,16 @@ import numpy as np
 from secure_dbfed.errors import listing
 from secure_dbfed.fairness import metrics
 from secure_dbfed.fairness.assessment import Vocabulary, collapsed_to, number
-from secure_dbfed.fairness.bootstrap import CONFIDENCE
-from secure_dbfed.fairness.confusion import Margins, parts_and_bases, ratio
-from secure_dbfed.fairness.criteria import CRITERIA, Target, metric_of
+from secure_dbfed.fairness.confusion import Margins
+from secure_dbfed.fairness.criteria import CRITERIA, LOWEST_RECALL, Target, metric_of
+from secure_dbfed.fairness.evidence import Evidence
 from secure_dbfed.fairness.measurable import Measurable
-from secure_dbfed.fairness.noised import rate_interval
-from secure_dbfed.fairness.person_bootstrap import as_independent
 from secure_dbfed.fairness.sections import (
     FairTarget,
     GroupAccuracy,
     Summary,
 )
 from secure_dbfed.notices import Code, Exact, Notice
-
-
-def gap_interval(
-    hits: np.ndarray,
-    rows: np.ndarray,
-    deviation: float | np.ndarray = 0.0,
-    classes: int = 2,
-    compared: np.ndarray | None = None,
-) -> tuple[float, float]:
-    """Bounds on the largest difference between groups in hits / rows, both [..., group, class].
-
-    Every difference gets Newcombe's interval from exact Clopper–Pearson limits, and all of them
-    hold together, by Bonferroni. An empty cell could have any rate. Only the cells that are marked
-    as `compared` count, which by default are all.
-    """
-    compared = np.ones(rows.shape, bool) if compared is None else compared
-    first, second = np.nonzero(~np.eye(rows.shape[-2], dtype=bool))
-    by_group = np.moveaxis(compared, -2, 0)
-    pairs = by_group[first] & by_group[second]
-    if not (comparisons := pairs.sum() // 2):
-        return 0.0, 1.0
-    low, high = rate_interval(hits, rows, deviation, classes, 1 - (1 - CONFIDENCE) / comparisons)
-    rates = np.nan_to_num(ratio(hits, rows), nan=0.5).clip(0, 1)
-    rates, up, down = (np.moveaxis(a, -2, 0) for a in (rates, high - rates, rates - low))
-    difference = rates[first] - rates[second]
-    least = (difference - np.hypot(down[first], up[second]))[pairs]
-    most = (difference + np.hypot(up[first], down[second]))[pairs]
-    if not (rows > 0)[compared].all():
-        return max(0.0, float(least.max())), 1.0
-    return max(0.0, float(least.max())), min(1.0, float(most.max()))
 
 
 def judge(
@@ -63,22 +31,13 @@ def judge(
 
     `by_person` are resamples of the people behind `after`.
     """
-    margins, metric = Margins.of(after), metric_of(target.criterion)
+    margins, metric = Margins.of(after), target.metric
     measurable = Measurable.of(margins, names.positive, by_person)
-    judged, unmeasured = measurable.judged, measurable.unmeasured(target, names.groups)
-    compared = measurable.compared[target.rates][..., judged]
-    hits, rows = (part[target.rates][..., judged] for part in parts_and_bases(margins))
-    if by_person:
-        drawn = (
-            part[target.rates][..., judged].swapaxes(0, 1) for part in parts_and_bases(by_person)
-        )
-        hits, rows = as_independent(hits, rows, *drawn)
-    low, high = gap_interval(hits, rows, compared=compared)
+    evidence = measurable.evidence(target, by_person)
+    unmeasured = measurable.unmeasured(target, names.groups)
     cells = np.argwhere(margins.actual == 0)
     empty = [f"{names.groups[group]} / {names.classes[label]}" for group, label in cells]
-    met = high <= target.max_gap and not empty and not unmeasured
     old, new = (_summary(one, measurable, names) for one in (Margins.of(before), margins))
-    others = [metric_of(criterion) for criterion in CRITERIA if criterion != target.criterion]
     collapsed = collapsed_to(margins)
 
     def worsened(name: str) -> bool:
@@ -86,22 +45,37 @@ def judge(
         return isinstance(was, float) and isinstance(now, float) and now > was
 
     return FairTarget(
-        criterion=target.criterion,
-        metric=metric,
-        max_gap=target.max_gap,
-        verdict="met" if met else "missed" if low > target.max_gap else "inconclusive",
+        **judgement(evidence, margins.rows.sum(), is_complete=not (empty or unmeasured)),
         gap=new.metric(metric),
-        interval=[low, high],
         one_class=None if collapsed is None else names.classes[collapsed],
         empty_cells=empty,
         unmeasured_groups=unmeasured,
-        widest=widest(np.where(compared, margins.rate(hits, rows), np.nan), names),
+        widest=widest(evidence.rates, names),
         before=old,
         after=new,
         accuracy_paid=float(metrics.accuracy(Margins.of(before)) - metrics.accuracy(margins)),
         accuracy_paid_noise=None,
-        worsened=[name for name in others if worsened(name)],
+        worsened=[name for name in map(metric_of, CRITERIA) if name != metric and worsened(name)],
     )
+
+
+def judgement(evidence: Evidence, rows: float, *, is_complete: bool) -> dict[str, Any]:
+    """The fields of a `FairTarget` that exact and noised counts have in common."""
+    target, verdict = evidence.target, evidence.verdict()
+    is_of_equality = target.metric != LOWEST_RECALL
+    is_open = verdict == "inconclusive"
+    return {
+        "criterion": target.criterion,
+        "metric": target.metric,
+        **target.bounds,
+        "verdict": "inconclusive" if verdict == "met" and not is_complete else verdict,
+        "interval": list(evidence.interval()),
+        "perfectly_fair": evidence.by_chance() if is_of_equality else None,
+        "rows_to_settle": evidence.rows_to_settle(rows),
+        "rows_if_fair": evidence.if_fair().rows_to_settle(rows)
+        if is_of_equality and is_open
+        else None,
+    }
 
 
 def widest(rates: np.ndarray, names: Vocabulary) -> dict[str, Any] | None:
@@ -115,13 +89,13 @@ def widest(rates: np.ndarray, names: Vocabulary) -> dict[str, Any] | None:
     order = np.argsort(own)[: np.isfinite(own).sum()]
     return {
         "groups": [names.groups[order[-1]], names.groups[order[0]]],
-        "class": names.classes[names.positive if len(names.classes) == 2 else int(label)],
+        "class": names.classes[names.positive if rates.shape[-1] == 1 else int(label)],
         "gap": float(gaps.max()),
     }
 
 
 def verdict_notices(section: FairTarget) -> Iterator[Notice]:
-    if section.one_class is not None:
+    if section.one_class is not None and section.applied:
         yield Notice.of(
             Code.RULE_GIVES_ONE_CLASS,
             f"With the fairness rule, one class is predicted for nearly everyone: "
@@ -129,7 +103,7 @@ def verdict_notices(section: FairTarget) -> Iterator[Notice]:
         )
     if section.verdict == "missed" and section.widest:
         groups = listing(section.widest["groups"])
-        where = Exact(f" The gap is {section.gap:.3f}, between the groups {groups}.")
+        where = Exact(f" Its figure is {section.gap:.3f}, and {groups} lie furthest apart.")
         yield Notice.of(Code.TARGET_MISSED, "The fairness target was missed.", where)
 
 

@@ -12,10 +12,25 @@ import numpy as np
 
 from secure_dbfed.errors import listing
 from secure_dbfed.fairness import metrics
-from secure_dbfed.fairness.assessment import Vocabulary, collapse_notices, collapsed_to, number
+from secure_dbfed.fairness.assessment import (
+    Vocabulary,
+    collapse_notices,
+    collapsed_to,
+    number,
+    perfectly_fair,
+)
 from secure_dbfed.fairness.bootstrap import fairness_intervals
 from secure_dbfed.fairness.confusion import parts_and_bases
-from secure_dbfed.fairness.criteria import CRITERIA, Target, metric_of
+from secure_dbfed.fairness.criteria import (
+    CRITERIA,
+    KINDS,
+    LOWEST_RECALL,
+    RATIO,
+    TRUE_POSITIVE,
+    Target,
+    metric_of,
+)
+from secure_dbfed.fairness.evidence import Evidence
 from secure_dbfed.fairness.groups import is_catch_all
 from secure_dbfed.fairness.measurable import PLAIN_GAP
 from secure_dbfed.fairness.noised import (
@@ -41,7 +56,7 @@ from secure_dbfed.fairness.sections import (
     Selection,
     Summary,
 )
-from secure_dbfed.fairness.verdict import gap_interval, widest
+from secure_dbfed.fairness.verdict import judgement, widest
 from secure_dbfed.notices import Code, Notice
 
 _RATES = "selection_rate", "true_positive_rate", "false_positive_rate"  # as in `Margins.rates`
@@ -87,11 +102,6 @@ class NoisedTable:
     def estimates(self) -> Estimates:
         return self.among(self.names.groups)
 
-    @property
-    def judged(self) -> list[int]:
-        classes = len(self.names.classes)
-        return [self.names.positive] if classes == 2 else list(range(classes))
-
     def compared(self, groups: Collection[str]) -> np.ndarray:
         """Marks those of the groups that show any rate."""
         shows_one = ~np.isnan(self.rates.values).all((0, 2))
@@ -102,17 +112,11 @@ class NoisedTable:
             return {}
         counts, withheld = self.counts[kept], np.isnan(self.rates.values[:, kept])
         margins, positive = noised_margins(counts, withheld), self.names.positive
-        values, classes = metrics.fairness(margins, positive), len(self.names.classes)
+        values = metrics.fairness(margins, positive)
         drawn = resample_with_noise(counts, self.deviation, withheld, self.effect)
         intervals = fairness_intervals(margins, drawn, positive)
         # Resampling is too sure of a gap where the noise is large beside a group.
-        parts = *parts_and_bases(margins), ~withheld
-        for target in map(Target, CRITERIA):
-            hits, rows, shown = (one[target.rates][..., self.judged] for one in parts)
-            noise = rate_deviations(self.deviation, classes)[target.rates]
-            hits, rows, noise = (one / self.effect for one in (hits, rows, noise))
-            ends = gap_interval(hits, rows, noise, classes, compared=shown)
-            intervals[metric_of(target.criterion)] = ends
+        intervals |= {one.metric: self.evidence(one, kept).interval() for one in KINDS}
         found = {
             name: (float(values[name]), list(ends))
             for name, ends in intervals.items()
@@ -121,10 +125,19 @@ class NoisedTable:
         # Without its gap, a variance would be of the other classes' rates alone.
         return {n: one for n, one in found.items() if n.replace("_variance", "_gap") in found}
 
+    def evidence(self, target: Target, kept: np.ndarray | slice = slice(None)) -> Evidence:
+        """Of the groups that are `kept`."""
+        classes, effect = len(self.names.classes), self.effect
+        judged = target.judged(classes, self.names.positive)
+        parts = *parts_and_bases(self.margins), ~np.isnan(self.rates.values)
+        hits, rows, shown = (one[target.rates][:, kept][..., judged] for one in parts)
+        noise = rate_deviations(self.deviation, classes)[target.rates]
+        return Evidence(target, hits / effect, rows / effect, shown, noise / effect, classes)
+
     def unmeasured(self, target: Target) -> list[str]:
         """The groups of which a rate that this gap compares is withheld."""
-        lacking = np.isnan(self.rates.values[target.rates][..., self.judged]).any((0, 2))
-        return [name for name, lacks in zip(self.names.groups, lacking, strict=True) if lacks]
+        lacking = np.asarray(~self.evidence(target).compared.all((0, 2)))
+        return list(compress(self.names.groups, lacking))
 
     def expected(self, groups: Sequence[str]) -> list[str]:
         """Without a group of the unlisted values in which no rows are seen."""
@@ -197,6 +210,7 @@ def assess_noised(
         intervals={name: found[name][1] if name in found else None for name in every}
         | {"accuracy": interval_of(accuracy)},
         true_labels={name: number(truth[name]) if name in found else None for name in every},
+        perfectly_fair=perfectly_fair(table.evidence(one) for one in KINDS if one.metric in found),
         groups=_groups(table),
         unmeasured_groups={metric_of(one): table.unmeasured(Target(one)) for one in CRITERIA},
         groups_in_no_gap=list(compress(names.groups, ~table.compared(names.groups))),
@@ -213,12 +227,12 @@ def not_shown_better() -> Notice:
 
 def judge_noised(target: Target, before: NoisedTable, after: NoisedTable) -> FairTarget:
     """As `judge` does for exact counts. A group that could not be measured rules out "met"."""
-    names, metric, judged = after.names, metric_of(target.criterion), after.judged
+    names, metric, evidence = after.names, target.metric, after.evidence(target)
     old, new, classes = _summary(before), _summary(after), len(names.classes)
-    rates = after.rates.values[target.rates][..., judged]
-    low, high = after.estimates[metric][1] if metric in after.estimates else (0.0, 1.0)
     lacking = after.unmeasured(target)  # "(other)" too, since noise can hide a small group in it
-    met = high <= target.max_gap and not lacking
+    judged = judgement(evidence, after.counts.sum(), is_complete=not lacking)
+    if metric not in after.estimates:  # the rates are mostly noise, so none of them may be assumed
+        judged |= {"verdict": "inconclusive", "interval": [0.0, 1.0], "rows_to_settle": None}
     overall, is_one_class = after.overall()
     top = collapsed_to(overall) if is_one_class else None
     was, now = before.totals.accuracy().values, after.totals.accuracy().values
@@ -230,16 +244,12 @@ def judge_noised(target: Target, before: NoisedTable, after: NoisedTable) -> Fai
         return bool(first and second and second[1][0] > first[1][1])
 
     return FairTarget(
-        criterion=target.criterion,
-        metric=metric,
-        max_gap=target.max_gap,
-        verdict="met" if met else "missed" if low > target.max_gap else "inconclusive",
+        **judged,
         gap=new.metric(metric),
-        interval=[low, high],
         one_class=None if top is None else names.classes[top],
         empty_cells=lacking,
         unmeasured_groups=after.unmeasured(target),
-        widest=widest(rates, names) if metric in after.estimates else None,
+        widest=widest(evidence.rates, names) if metric in after.estimates else None,
         before=old,
         after=new,
         accuracy_paid=number(was - now),
@@ -251,6 +261,8 @@ def judge_noised(target: Target, before: NoisedTable, after: NoisedTable) -> Fai
 def _says_something(metric: str, low: float, high: float) -> bool:
     if metric == "skewed_error_ratio":
         return high <= 4 * low
+    if metric in (RATIO, LOWEST_RECALL):  # the best is 1
+        low, high = 1 - high, 1 - low
     if metric.endswith("_variance"):  # of two rates, it is half of their gap's square
         low, high = (2 * low) ** 0.5, (2 * high) ** 0.5
     return high - low <= _WIDEST_GAP or low >= PLAIN_GAP
@@ -262,14 +274,15 @@ def interval_of(rates: Rates, *place: int) -> list[float] | None:
 
 
 def _groups(table: NoisedTable) -> list[Group]:
-    names, margins, rates = table.names, table.margins, table.rates
-    base = Rates.of(
-        margins.actual, margins.rows[:, None], table.deviation, len(names.classes), table.effect
-    )
+    names, margins, rates, classes = table.names, table.margins, table.rates, table.counts.shape[1]
+    base = Rates.of(margins.actual, margins.rows[:, None], table.deviation, classes, table.effect)
+    noise = rate_deviations(table.deviation, classes)[TRUE_POSITIVE]  # it sums as many cells
+    precision = Rates.of(margins.correct, margins.predicted, noise, classes, table.effect)
+    each = {name: Rates(*(one[n] for one in rates)) for n, name in enumerate(_RATES)}
+    each = {"base_rate": base, **each, "precision": precision}
 
     def rates_of(group: int, label: int) -> dict[str, float | None]:
-        values = base.values[group, label], *rates.values[:, group, label]
-        return dict(zip(("base_rate", *_RATES), map(number, values), strict=True))
+        return {name: number(one.values[group, label]) for name, one in each.items()}
 
     return [
         Group(
@@ -278,8 +291,8 @@ def _groups(table: NoisedTable) -> list[Group]:
             accuracy=number(table.accuracy.values[group]),
             accuracy_interval=interval_of(table.accuracy, group),
             **rates_of(group, names.positive),
-            intervals={"base_rate": interval_of(base, group, names.positive)}
-            | {rate: interval_of(rates, n, group, names.positive) for n, rate in enumerate(_RATES)},
+            precision_interval=interval_of(precision, group, names.positive),
+            intervals={name: interval_of(one, group, names.positive) for name, one in each.items()},
             by_class={
                 label: ClassRates(**rates_of(group, n)) for n, label in enumerate(names.classes)
             },

@@ -60,7 +60,7 @@ class SiteView:
         return self.state.site_rows[self.name] / sum(self.state.site_rows.values())
 
 
-Contribution = Answer | Mapping[str, Answer] | np.ndarray | Payload | None
+Contribution = Answer | Mapping[str, Answer | np.ndarray] | np.ndarray | Payload | None
 
 
 @dataclass(frozen=True)

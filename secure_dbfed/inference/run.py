@@ -160,7 +160,7 @@ class Run:
                 f"These figures use the calibration of {model.client!r} alone, which no ε covers. "
                 "Keep them at the site.",
             )
-        if rows.regrouped and model.spec.rule:
+        if rows.regrouped and model.spec.applied_rule:
             yield Notice.of(
                 Code.RULE_FOR_OTHER_GROUPS,
                 "The run's fairness rule was fitted for its own groups of "

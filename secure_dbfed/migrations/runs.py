@@ -3,6 +3,8 @@
 from secure_dbfed.migrations.reports import with_coded_warnings
 from secure_dbfed.storage import Content, Upgrades, upgraded
 
+EARLIER_CHECKS = 32  # for each fairness target, in the plan of a run that began by position
+
 
 def _model_2(spec: Content) -> Content:
     if spec.get("adaptation"):
@@ -21,17 +23,9 @@ def _with_model_2(content: Content) -> Content:
 def _fit_2(content: Content) -> Content:
     import numpy as np  # slow to import, and --help needs none of it
 
-    arrays = {
-        n.replace("clients lacking", "sites lacking"): v for n, v in content["arrays"].items()
-    }
-    arrays["test/sites"] = np.full(len(arrays["test/labels"]), -1)  # nobody knows whose they are
-    if "sums/rows" not in arrays:  # its checks measured trials without limits on groups or shares
-        arrays["sums/without_limits"] = np.ones(1, np.int64)
-    # Where the public count of rows was not kept, the histogram's stands in.
-    histogram = arrays["sums/histogram"]
-    rows = arrays.setdefault("sums/rows", np.array([max(1, int(histogram.sum()))]))
-    arrays.setdefault("sums/min_group_size", (rows // (5 * histogram.shape[-2])).clip(1, 100))
-    return content | {"arrays": arrays}
+    arrays = content["arrays"]
+    sites = np.full(len(arrays["test/labels"]), -1)  # nobody knows whose the test rows are
+    return content | {"arrays": arrays | {"test/sites": sites}}
 
 
 MODEL: Upgrades = {1: _model_2}

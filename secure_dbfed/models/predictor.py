@@ -116,8 +116,8 @@ def predictor_of(spec: ModelSpec, network: nn.Module | None = None) -> Predictor
     predictor: Predictor = NetworkPredictor(spec, logits)
     if spec.calibration:
         predictor = CalibratedPredictor(predictor, spec.calibration)
-    if spec.rule:
-        return RulePredictor(predictor, spec.rule, spec.groups if spec.known_group else None)
+    if rule := spec.applied_rule:
+        return RulePredictor(predictor, rule, spec.groups if spec.known_group else None)
     return CutOffPredictor(predictor, spec.cut_off, spec.positive) if spec.cut_off else predictor
 
 

@@ -125,7 +125,15 @@ class ModelSpec(Document):
 
     @property
     def needs_groups(self) -> bool:
-        return self.known_group and self.rule is not None
+        return self.known_group and self.applied_rule is not None
+
+    @property
+    def applied_rule(self) -> Rule | None:
+        """One that is not applied only records its target."""
+        return self.rule if self.rule and self.rule.is_applied else None
+
+    def with_rule(self, rule: Rule | None) -> "ModelSpec":
+        return self.model_copy(update={"rule": rule})
 
 
 def encoding_digest(schema: Schema) -> str:

@@ -37,9 +37,9 @@ def describe_comparison(contents: Mapping[str, Section]) -> Blocks:
             "not measure. A difference between runs may be noise alone."
         )
     yield Note(
-        "Higher AUC and accuracy are better; for the rest, lower. Runs on the same rows add up "
-        "their ε, and one without ε leaves no guarantee. Show a run alone for its intervals and "
-        "for what ε does not cover."
+        "Higher AUC, accuracy, selection rate ratio and recall are better; for the rest, lower. "
+        "Runs on the same rows add up their ε, and one without ε leaves no guarantee. Show a run "
+        "alone for its intervals and for what ε does not cover."
     )
     facts = [encryption_facts(run.encryption) if run.encryption else {} for run in runs]
     if titles := max(facts, key=len):
@@ -54,4 +54,6 @@ def _target_in_brief(report: Report) -> str:
     if not (target := report.fair_target):
         return "none"
     one_class = ", one class" if target.one_class is not None else ""
-    return f"{target.criterion} ≤ {target.max_gap:g}: {target.verdict}{one_class}"
+    aim, unruled = target.target, "" if target.applied else ", no rule applied"
+    sign = "≥" if aim.is_floor else "≤"
+    return f"{aim.name} {sign} {aim.bound:g}: {target.verdict}{one_class}{unruled}"

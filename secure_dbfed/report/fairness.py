@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 
 from secure_dbfed.errors import listing
+from secure_dbfed.fairness.criteria import RATIO
+from secure_dbfed.fairness.findings import WHY_NOT_APPLIED
 from secure_dbfed.fairness.groups import is_catch_all
 from secure_dbfed.fairness.sections import Assessment, Estimated, FairTarget, Group
 from secure_dbfed.parts import Figure, Hidden, Interval, shown
@@ -31,10 +33,12 @@ from secure_dbfed.report.wording import (
 )
 from secure_dbfed.store.report import Attribute, Report
 
-_CRITERIA = {
-    "demographic-parity": "a demographic parity",
-    "equal-opportunity": "an equal opportunity",
-    "equalized-odds": "an equalised odds",
+_GOALS = {
+    "demographic-parity": "a demographic parity gap of at most {:g}",
+    "equal-opportunity": "an equal opportunity gap of at most {:g}",
+    "equalized-odds": "an equalised odds gap of at most {:g}",
+    "min-ratio": "a ratio of selection rates of at least {:g}",
+    "min-group-recall": "a recall of at least {:g} in every group",
 }
 _PAPER = {
     "skewed_error_ratio": "the highest group's error rate over the lowest's.",
@@ -46,21 +50,21 @@ WITHHELD = (
     "The test rows are counted with noise, so every figure of them is an estimate. One that would "
     "be mostly noise is withheld, and shown as n/a."
 )
-_RATES = "base_rate", "selection_rate", "true_positive_rate", "false_positive_rate"
+_RATES = "base_rate", "selection_rate", "true_positive_rate", "false_positive_rate", "precision"
 _TONES: dict[str, Tone] = {"met": "good", "inconclusive": "caution", "missed": "bad"}
 
 
 def fairness(report: Report) -> Blocks:
     """The metrics, what any rule did to them, and the groups."""
-    yield _metrics(report, USUAL)
+    yield _metrics(report, _usual(report), by_chance=True)
     majority = (
         f"Always predicting the majority class scores {figure(report.majority_class_accuracy)}."
     )
     notes = [majority] * (report.majority_class_accuracy is not None)
     notes += [_gap_meaning(report), *unmeasured(report), *_without_small_groups(report)]
     yield Note(" ".join(notes + [WITHHELD] * report.withholds))
-    if report.fair_target:
-        yield from _rule(report.fair_target, noised=bool(report.test_count_noise))
+    if report.fair_target and report.fair_target.applied:
+        yield from _rule(report.fair_target, _usual(report), noised=bool(report.test_count_noise))
     yield Heading("By group", 3)
     yield from by_group(report)
     if all(report.metric(name) is None for name in _PAPER):
@@ -70,10 +74,15 @@ def fairness(report: Report) -> Blocks:
     yield from (Note(f"{METRICS[name].title}: {line}") for name, line in _PAPER.items())
 
 
+def _usual(report: Report) -> list[str]:
+    aimed = [report.fair_target.metric] if report.fair_target else []
+    return list(dict.fromkeys([*USUAL, *[RATIO] * (RATIO in (report.fairness or ())), *aimed]))
+
+
 def uncertainty(found: Estimated, name: str) -> str:
     digits = METRICS[name].digits
     if found.spread:
-        return "± " + figure(found.spread[name], digits)
+        return "± " + figure(found.spread.get(name), digits)
     if found.fair_target and found.fair_target.metric == name:
         if found.withholds and found.fair_target.gap is None:
             return figure(None)
@@ -81,19 +90,23 @@ def uncertainty(found: Estimated, name: str) -> str:
     return interval_text(found.interval(name), digits)
 
 
-def _metrics(report: Report, names: Iterable[str]) -> Table:
+def _metrics(report: Report, names: Iterable[str], *, by_chance: bool = False) -> Table:
+    chance = (by_chance and report.perfectly_fair) or {}
     rows = [
         [
             METRICS[name].title,
             figure(report.metric(name), METRICS[name].digits),
             uncertainty(report, name),
+            *[figure(chance[name]) if name in chance else ""] * bool(chance),
             figure((report.true_labels or {}).get(name, 1.0), METRICS[name].digits),
             METRICS[name].best,
         ]
         for name in names
     ]
     doubt = "Sites' spread" if report.spread else "95% interval"
-    return Table(["On test rows", "Model", doubt, "True labels", "Ideal"], rows)
+    return Table(
+        ["On test rows", "Model", doubt, *["If fair"] * bool(chance), "True labels", "Ideal"], rows
+    )
 
 
 def _gap_meaning(report: Report) -> str:
@@ -103,8 +116,12 @@ def _gap_meaning(report: Report) -> str:
     return (
         f"A gap is the highest group's rate minus the lowest's. Parity compares how often "
         f"{subject} is predicted, opportunity how often it is found where true, and odds also how "
-        "often it is predicted wrongly. 'True labels' is what a perfect predictor would score."
-    )
+        "often it is predicted wrongly. The ratio is the lowest group's rate of predictions over "
+        "the highest's, among the groups in the parity gap. "
+        "'True labels' is what a perfect predictor would score."
+    ) + (
+        " 'If fair' is what a rule with exactly equal rates would show on average, by chance alone."
+    ) * bool(report.perfectly_fair)
 
 
 def gaps_text(gaps: dict[str, Figure]) -> str:
@@ -144,8 +161,8 @@ def by_group(report: Report) -> Blocks:
         (report.test_count_noise or 0) * len(report.classes),
     )
     yield Note(
-        f"The four rates are for the class {report.positive_label!r}: how often it is true, "
-        "predicted, found where true, and predicted where false."
+        f"The five rates are for the class {report.positive_label!r}: how often it is true, "
+        "predicted, found where true, predicted where false, and true where predicted."
         + " Below each is its 95% interval."
         * report.withholds
     )
@@ -172,7 +189,7 @@ def _groups(title: str, groups: Sequence[Group], noise: float = 0.0) -> Table:
         for one in groups
     ]
     interval = Column("95% interval", page_only=True)
-    rates = "Actual", "Predicted", "True pos.", "False pos."
+    rates = "Actual", "Predicted", "True pos.", "False pos.", "Precision"
     return Table([title, "Rows", "Accuracy", *[interval] * apart, *rates], rows)
 
 
@@ -184,14 +201,14 @@ def _rate(value: Figure, ends: Interval = None) -> Cell:
 def by_attribute(attribute: Attribute) -> Blocks:
     yield Heading(f"By {attribute.name!r} alone")
     yield _groups("Group", attribute.groups)
-    for name in GAPS:
+    for name in (*GAPS, RATIO):
         ends = attribute.interval(name)
         interval = f" (95% interval {interval_text(ends)})" if ends else ""
         yield Text(f"{METRICS[name].title}: {figure(attribute.metric(name))}{interval}")
     yield from map(Note, [*unmeasured(attribute), *_without_small_groups(attribute)])
 
 
-def _rule(target: FairTarget, *, noised: bool) -> Blocks:
+def _rule(target: FairTarget, names: Sequence[str], *, noised: bool) -> Blocks:
     def change(title: str, was: Figure, now: Figure, *, worse: bool = False) -> list[str | Cell]:
         if isinstance(was, float) and isinstance(now, float):
             text = "worse, " * worse + f"{now - was:+.3f}"
@@ -200,7 +217,7 @@ def _rule(target: FairTarget, *, noised: bool) -> Blocks:
         return [title, figure(was), figure(now), Cell(text, tone="bad" if worse else None)]
 
     before, after, rows = target.before, target.after, []
-    for name in USUAL:
+    for name in names:
         title = METRICS[name].title + " (the target)" * (name == target.metric)
         worse = name in target.worsened
         rows.append(change(title, before.metric(name), after.metric(name), worse=worse))
@@ -218,20 +235,26 @@ def target_verdict(target: FairTarget) -> Verdict:
 
 
 def _headline(target: FairTarget) -> str:
-    goal = f"{_CRITERIA[target.criterion]} gap of at most {target.max_gap:g}"
+    aim = target.target
+    goal = _GOALS[aim.name].format(aim.bound)
     found = f"The test rows show {figure(target.gap)}"
     if target.gap is None:
         whose = f" of {listing(target.unmeasured_groups, 20)}" * bool(target.unmeasured_groups)
         return (
-            f"Inconclusive: the target is {goal}. The test rows{whose} are too few to measure it."
+            f"Inconclusive{', with no rule applied' * (not target.applied)}: the target is {goal}. "
+            f"The test rows{whose} are too few to measure it."
         )
     if not isinstance(target.gap, Hidden):
         found += f", with a 95% interval of {_target_interval(target)}"
     elif target.gap.at_most is None:
-        found = "The gap is hidden here, since it rests on a few people"
+        found = "The figure is hidden here, since it rests on a few people"
     outcome, doubt = target.verdict.capitalize(), ""
     if target.one_class is not None:
-        link = " only by" if target.verdict == "met" else ", and the rule is"
+        link = (
+            " only by"
+            if target.verdict == "met"
+            else f", and the {'rule' if target.applied else 'model'} is"
+        )
         outcome += f"{link} predicting one class, {target.one_class!r}, for nearly everyone"
     if left_out := target.unmeasured_groups:
         found += f". That leaves out {listing(left_out, 20)}, for too few test rows to measure"
@@ -239,7 +262,7 @@ def _headline(target: FairTarget) -> str:
         doubt = " The target cannot count as met while a group is not measured."
         if target.accuracy_paid_noise and all(map(is_catch_all, left_out)):
             doubt += " If every row is in a listed group, declare the groups in a schema."
-        is_met = isinstance(ends := target.interval, list) and ends[1] <= target.max_gap
+        is_met = isinstance(ends := target.interval, list) and max(map(aim.excess, ends)) <= 0
         if is_met and target.one_class is None:
             outcome = "Met among the measured groups, and inconclusive for any others"
     elif target.verdict == "inconclusive" and (empty := target.empty_cells):
@@ -248,6 +271,8 @@ def _headline(target: FairTarget) -> str:
         doubt = f" {cells} (group / class) rule out 'met'{which}."
     elif target.verdict == "inconclusive":
         doubt = " That reaches both sides of the target, so it takes more test rows to tell."
+    if not target.applied:
+        outcome += ", with no rule applied"
     return f"{outcome}: the target is {goal}. {found}.{doubt}"
 
 
@@ -260,7 +285,17 @@ def _target_interval(target: FairTarget) -> str:
 
 
 def _target_notes(target: FairTarget) -> Iterable[str]:
-    """What the rule cost, and what it acts on."""
+    """What chance alone would show, what the rule cost, and what it acts on."""
+    if target.perfectly_fair is not None:
+        yield f"A perfectly fair rule would show about {target.perfectly_fair:.3f} on these rows."
+    if rows := target.rows_to_settle:
+        yield f"If the rates stayed as they are, about {rows:,} test rows would settle the verdict."
+    if rows := target.rows_if_fair:
+        yield f"Equal rates would take about {rows:,} test rows to confirm."
+    if not target.applied:
+        why = target.fit and target.fit.not_applied
+        yield "The model decides without a rule" + (f": {WHY_NOT_APPLIED[why]}." if why else ".")
+        return
     before, after, paid = target.before, target.after, target.accuracy_paid
     change, noise = "Accuracy", None
     if isinstance(paid, float):

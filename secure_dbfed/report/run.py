@@ -183,7 +183,7 @@ def _model(report: RunReport) -> Facts:
     if training:
         method += f", on {_NETWORKS.get(training.model, f'the network {training.model}')}"
     decision = "The label is the likeliest class."
-    if target:
+    if target and target.applied:
         decision = "A fairness rule chooses the label, which need not be the likeliest class."
     elif report.cut_off:
         decision = "A cut-off on the score decides who gets the positive label."
@@ -198,7 +198,8 @@ def _model(report: RunReport) -> Facts:
             f"“{report.positive_label}”. {decision}",
             "Inputs": "Images." if training and training.image_size else inputs,
             "Groups compared": (" and ".join(data.sensitive) or "Numbered groups")
-            + ", which the fairness rule reads" * bool(target and target.known_group),
+            + ", which the fairness rule reads"
+            * bool(target and target.applied and target.known_group),
             "Sites": _sites(report),
             "Training": " ".join(_schedule(report)) or _UNKNOWN,
         }

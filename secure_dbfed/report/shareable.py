@@ -7,6 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from secure_dbfed.fairness.criteria import LOWEST_RECALL, RATIO
 from secure_dbfed.fairness.measurable import rough_interval
 from secure_dbfed.fairness.sections import (
     Assessment,
@@ -36,6 +37,8 @@ _MADE_OF = {
     _PARITY: [_SELECTED],
     "equal_opportunity_gap": [_FOUND],
     "equalized_odds_gap": [_FOUND, _WRONGLY],
+    RATIO: [_SELECTED],
+    LOWEST_RECALL: [_FOUND],
     "skewed_error_ratio": ["accuracy"],
     "equal_opportunity_variance": [_FOUND, _WRONGLY],
     "demographic_parity_variance": [_SELECTED],
@@ -142,6 +145,8 @@ def _hide_groups(report: Report) -> None:
         for rate, own in visible.items():
             if not own[index]:
                 setattr(group, rate, Hidden())
+        if group.precision is not None and not (visible[_FOUND] & visible[_WRONGLY])[index]:
+            group.precision = Hidden()  # beside those two it tells nothing new
         if not visible["accuracy"][index]:
             group.accuracy_interval = Hidden()
         if not visible["base_rate"][index]:
@@ -164,8 +169,17 @@ def _hide_groups(report: Report) -> None:
         report.selection = Selection(share=share, recall=recall)
     if any(isinstance(group.base_rate, Hidden) for group in groups):
         report.true_labels = dict.fromkeys(report.true_labels or (), Hidden())
+    _hide_chance(report, visible)
     if cells[:, [0, 2]].sum().round(DIGITS) < SMALLEST_SHOWN:
         hide_scores(report)
+
+
+def _hide_chance(report: Report, visible: dict[str, np.ndarray]) -> None:
+    """These figures follow from the rates of all groups together, and from the rows behind them."""
+    filled = [bool(group.rows) for group in report.groups]
+    for name, value in (chance := report.perfectly_fair or {}).items():
+        if value is not None and not all(visible[rate][filled].all() for rate in _MADE_OF[name]):
+            chance[name] = Hidden()
 
 
 def _hide_classes(group: Group, rows: float, positive: str, positive_shown: bool) -> None:
@@ -247,11 +261,13 @@ def _hide_target(report: Report, target: FairTarget, original: Report) -> None:
     if isinstance(gap := report.metric(target.metric), Hidden):
         # The verdict itself is a bound, which these must not seem to contradict.
         if gap.at_most is not None and target.verdict == "met":
-            gap = Hidden(gap.at_least, min(gap.at_most, target.max_gap))
+            gap = Hidden(gap.at_least, min(gap.at_most, target.target.bound))
         elif gap.at_most is not None and target.verdict == "missed":
-            gap = Hidden(max(gap.at_least, target.max_gap), gap.at_most)
+            gap = Hidden(max(gap.at_least, target.target.bound), gap.at_most)
         target.gap, target.interval = gap, Hidden()
         report.fairness = after.fairness = (report.fairness or {}) | {target.metric: gap}
+    if Hidden in (type(gap), type((report.perfectly_fair or {}).get(target.metric))):
+        target.perfectly_fair = target.rows_to_settle = target.rows_if_fair = None
     target.empty_cells = target.empty_cells and Hidden()
 
 

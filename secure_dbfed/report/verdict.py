@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from secure_dbfed.fairness.assessment import RARE_SHARE
+from secure_dbfed.fairness.criteria import RATIO
 from secure_dbfed.notices import Code, Notice
 from secure_dbfed.parts import Hidden, shown
 from secure_dbfed.report.blocks import Blocks, Heading, Note, Tone, Verdict, Warnings
@@ -120,5 +121,9 @@ def of_fairness(report: RunReport) -> Verdict:
             for name, ends in zip(GAPS, map(report.interval, GAPS), strict=True)
         )
         detail = f"Estimated on test rows: {'; '.join(gaps)}. A gap of 0 means equal rates."
+    if (ratio := shown(report.metric(RATIO))) is not None:
+        ends = interval_text(report.interval(RATIO))
+        detail += f" The lowest selection rate is {ratio:.2f} of the highest"
+        detail += f" ({ends})." if report.withholds else "."
     detail = " ".join([detail, *unmeasured(report)])
     return Verdict("Fairness", "caution", "No target was set", detail)

@@ -4,6 +4,7 @@ import math
 from decimal import ROUND_CEILING, Context
 from typing import NamedTuple
 
+from secure_dbfed.fairness.criteria import LOWEST_RECALL, RATIO
 from secure_dbfed.fairness.sections import Assessment
 from secure_dbfed.parts import Count, Figure, Hidden, Interval, shown
 from secure_dbfed.registry import title_of
@@ -21,6 +22,8 @@ METRICS = {
     "demographic_parity_gap": Metric("Demographic parity gap"),
     "equal_opportunity_gap": Metric("Equal opportunity gap"),
     "equalized_odds_gap": Metric("Equalised odds gap"),
+    RATIO: Metric("Selection rate ratio", best="1"),
+    LOWEST_RECALL: Metric("Lowest group recall", best="1"),
     "skewed_error_ratio": Metric("Skewed error ratio", 2, "1"),
     "equal_opportunity_variance": Metric("Equal opportunity variance", 4),
     "demographic_parity_variance": Metric("Demographic parity variance", 4),

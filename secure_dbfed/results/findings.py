@@ -13,7 +13,7 @@ from secure_dbfed.fairness.bootstrap import proportion_interval, resample
 from secure_dbfed.fairness.confusion import Margins, parts_and_bases, ratio
 from secure_dbfed.fairness.criteria import Aim
 from secure_dbfed.fairness.cut_offs import aim_notices
-from secure_dbfed.fairness.findings import describe_fit
+from secure_dbfed.fairness.findings import FittedRules
 from secure_dbfed.fairness.noised import Totals, count_or_none
 from secure_dbfed.fairness.person_bootstrap import as_independent
 from secure_dbfed.fairness.scoring import ScoreCounts
@@ -32,8 +32,6 @@ from secure_dbfed.notices import Code, Notice, gravest_first
 from secure_dbfed.parts import NO_GROUP, SMALLEST_SHOWN, shown
 from secure_dbfed.results.ungrouped import add_ungrouped, count_everyone
 from secure_dbfed.stages.evaluation import Evaluated
-from secure_dbfed.stages.rule import LACKING, fitter_of
-from secure_dbfed.store.arrays import Arrays
 from secure_dbfed.store.fit import Scored
 from secure_dbfed.store.report import Provenance, Report
 
@@ -158,10 +156,11 @@ def report_of(
     )
 
 
-def fit_section(spec: ModelSpec, sums: Arrays) -> FitSection | None:
+def fit_section(spec: ModelSpec, rules: FittedRules) -> FitSection | None:
     if spec.rule is None:
         return None
-    return describe_fit(fitter_of(spec, sums), spec.rule.target, sums[LACKING])
+    fit = rules.fits.get(str(spec.rule.target))
+    return (fit.section, fit.notices) if fit else (None, [])
 
 
 def findings_of(
@@ -189,11 +188,11 @@ def findings_of(
     by_group = counts.scores.by_group() if counts.scores else []
     for group, own in zip(findings.parts_of_rows(), chain(by_group, repeat(None)), strict=False):
         group.scores = own
-    findings.cut_off, placed = None, None if spec.rule else placed
+    findings.cut_off, placed = None, None if spec.applied_rule else placed
     if spec.cut_off:
         everyone = counts.whole or counts
         findings.selection = everyone.noised().selection() if noised else _selection(everyone)
-        if not spec.rule:
+        if not spec.applied_rule:
             stated = spec.cut_off.model_dump(exclude={"log_odds"}) | dict(placed or {})
             stated |= {_OPTIONS[aim.figure]: aim.value} if aim else {}
             findings.cut_off = _spanning(CutOff(**stated), findings.selection)
@@ -210,6 +209,9 @@ def findings_of(
         if counts.whole and not noised:  # noised totals count every row already
             count_everyone(target, counts.whole.confusion, findings)
         target.known_group, target.fit = spec.known_group, fit[0]
+        target.applied = spec.rule.is_applied
+        if not target.applied:  # only noise sets the two tables apart
+            target.before, target.accuracy_paid, target.worsened = target.after, 0.0, []
         findings.fair_target = target
         findings.notices += [*fit[1], *verdict_notices(target)]
     return findings

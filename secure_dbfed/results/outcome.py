@@ -7,6 +7,7 @@ from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.core.ledger import Ledger
 from secure_dbfed.core.lifetime import LifetimeLedger
 from secure_dbfed.data.examples import Dataset
+from secure_dbfed.fairness.findings import FittedRules
 from secure_dbfed.fairness.sections import Selection
 from secure_dbfed.federation.journal import HeldOut
 from secure_dbfed.federation.meter import Meter
@@ -42,7 +43,7 @@ class Outcome:
     forfeited: tuple[int, ...]
     sums: int
     trained: Trained
-    fit: Arrays  # the sums behind any fairness rule
+    fit: FittedRules
     placed: Selection | None  # what any cut-off does to the training rows
     evaluated: Evaluated | None  # None where each site judges by itself
     scored: Callable[[], Models]  # the exact test rows in this process

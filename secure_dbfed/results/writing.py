@@ -42,7 +42,6 @@ from secure_dbfed.results.privacy import (
     privacy_section,
     privacy_warnings,
 )
-from secure_dbfed.stages.rule import fitter_of
 from secure_dbfed.storage import to_csv, to_json, write_atomically
 from secure_dbfed.store.arrays import write_arrays
 from secure_dbfed.store.fit import Scored, StoredFit
@@ -213,8 +212,8 @@ def provenance_of(
 def _findings(outcome: Outcome, counts: CountedRows, fit: FitSection | None = None) -> Findings:
     state, config = outcome.state, outcome.config
     spec, rows = state.spec, state.counted_rows
-    if spec.rule:
-        small = fitter_of(spec, outcome.fit).small_groups()
+    if outcome.fit.fits:
+        small = outcome.fit.small_groups
     elif spec.active_slices:
         small = _without_a_vote(spec)
     else:

@@ -19,8 +19,10 @@ from secure_dbfed.data.positive import evident_positive
 from secure_dbfed.data.survey import Survey
 from secure_dbfed.errors import InputError, listing
 from secure_dbfed.fairness.calibration import LARGEST_LOG_ODDS, USUAL_LOG_ODDS
+from secure_dbfed.fairness.fitting import CHECKS
 from secure_dbfed.federation.stage import Stage
 from secure_dbfed.methods.method import Method
+from secure_dbfed.migrations.runs import EARLIER_CHECKS
 from secure_dbfed.models.curves import ADDITIVE, Curve, curves_of
 from secure_dbfed.models.spec import (
     TABLE_NETWORKS,
@@ -77,18 +79,17 @@ def stages_after(
     if config.calibrate:
         reach = USUAL_LOG_ODDS if by_position else LARGEST_LOG_ODDS
         stages.append(calibrating := Calibrating(classes, aim, by_person=weighs, reach=reach))
-        # A rule for two classes is fitted to the aim itself, and needs the budget more.
-        is_replaced = config.fair and classes == 2 and config.dp_epsilon
-        if aim and not (by_position or is_replaced):
+        if aim and not by_position:
             stages.append(PlacingCutOff(aim, calibrating))
     if config.fair:
         rule = FittingRule(
             config.targets,
             min_group_size=config.min_group_size,
             aim=aim,
-            shares_noise=config.shares_noise,
             by_person=weighs,
-            errs_upward=not by_position,
+            checks=EARLIER_CHECKS if by_position else CHECKS,
+            # Noised test counts may have been paid for too, and would be of another rule.
+            may_forfeit=by_position and not config.noise_test_counts,
         )
         stages.append(rule)
         further = [partial(rule.rule_for, target) for target in config.targets[1:]]
@@ -216,6 +217,8 @@ def require_positive_label(config: TrainConfig, dataset: Dataset) -> None:
         return
     criteria = {target.criterion for target in config.targets}
     needs = "The cut-off" if config.aim else "--monotone" if config.monotone else None
+    if any(target.setting == "min_group_recall" for target in config.targets):
+        needs = needs or "A group's recall"
     if len(dataset.classes) == 2 and "equal-opportunity" in criteria:
         needs = needs or "Equal opportunity"
     if needs:

@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from itertools import chain
 from typing import TYPE_CHECKING
 
@@ -15,6 +15,8 @@ from secure_dbfed.core.release import is_spare
 from secure_dbfed.data.examples import Dataset
 from secure_dbfed.disk_space import errors_for
 from secure_dbfed.errors import BudgetError, InputError, SecureDbfedError
+from secure_dbfed.fairness.findings import FittedRules
+from secure_dbfed.fairness.rules import Rule, ShiftRule
 from secure_dbfed.federation.attendance import Attendance
 from secure_dbfed.federation.handover import Handover
 from secure_dbfed.federation.journal import HeldOut, Journal, no_checkpoint
@@ -41,6 +43,7 @@ from secure_dbfed.stages.cut_off import PlacingCutOff
 from secure_dbfed.stages.evaluation import Evaluation, PrivateEvaluation
 from secure_dbfed.stages.rule import FittingRule
 from secure_dbfed.storage import parse_document, to_json, write_atomically
+from secure_dbfed.store.arrays import read_arrays
 from secure_dbfed.store.checkpoint import Checkpoint, Checkpoints
 from secure_dbfed.store.checksums import note_results
 from secure_dbfed.store.folder import DAMAGED, Manifest, Part, RunFolder
@@ -113,6 +116,8 @@ class Attempt:
         if config.encrypt and not federated:
             self._keyring = simulated_keyring(config, len(dataset.clients))
         self.local = LocalSites(config, dataset, spec, supplied.model, federated)
+        if not is_new and folder.is_finished and (rule := _earlier_rule(folder)):
+            self.local.keep_rule(rule)
         if earlier:
             self.local.state.weights = earlier.weights(self.local.state.weights)
 
@@ -307,7 +312,7 @@ class Attempt:
             forfeited=session.forfeited,
             sums=session.sums,
             trained=session.training.result,
-            fit=session.result(FittingRule) or {},
+            fit=session.result(FittingRule) or FittedRules(),
             placed=session.result(PlacingCutOff),
             evaluated=session.result(PrivateEvaluation) or session.result(Evaluation),
             scored=local.scored,
@@ -321,6 +326,13 @@ class Attempt:
             site=site,
             sweep_total=self._supplied.sweep_total,
         )
+
+
+def _earlier_rule(folder: RunFolder) -> Rule | None:
+    with suppress(InputError):  # the model may be what is damaged
+        rule = read_arrays(folder.model, ModelSpec)[1].rule
+        return None if isinstance(rule, ShiftRule) else rule
+    return None
 
 
 def open_ledgers(folder: RunFolder, config: TrainConfig, dataset: Dataset) -> list[Ledger]:

@@ -226,7 +226,9 @@ def _overall(sites: Sequence[PersonalSite], right: np.ndarray, people: np.ndarra
 
 
 def _decision(spec: ModelSpec) -> Decision:
-    return "fairness rule" if spec.rule else "cut-off" if spec.cut_off else "likeliest class"
+    return (
+        "fairness rule" if spec.applied_rule else "cut-off" if spec.cut_off else "likeliest class"
+    )
 
 
 def _warnings(spec: ModelSpec, sites: Sequence[PersonalSite], *, own_test_rows: bool) -> list[str]:

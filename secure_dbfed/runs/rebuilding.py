@@ -149,7 +149,8 @@ def _require_same_training(folder: RunFolder, fresh: RunFolder, damaged: Sequenc
         made, kept = fresh.read_report(), folder.read_report()
         is_same = made["training"]["forfeited_rounds"] == kept["training"]["forfeited_rounds"]
         # Noised counts come from the ledger, whatever the model.
-        is_same &= bool(kept.get("test_count_noise")) or made["fairness"] == kept["fairness"]
+        is_alike = made["fairness"].items() >= kept["fairness"].items()
+        is_same &= bool(kept.get("test_count_noise")) or is_alike
     else:
         is_same = read_checksums(folder).files.get(fresh.model.name) in (None, digest(fresh.model))
     if not is_same:

@@ -10,6 +10,7 @@ from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.core.rows import ExactRows, PrivateRows, Rows
 from secure_dbfed.core.sharing import Cohort
 from secure_dbfed.data.examples import Dataset
+from secure_dbfed.fairness.rules import Rule
 from secure_dbfed.federation.attendance import Attendance
 from secure_dbfed.federation.journal import Journal
 from secure_dbfed.federation.meter import Meter
@@ -29,6 +30,7 @@ from secure_dbfed.stages.network.learner import learner_of
 from secure_dbfed.stages.network.model import NetworkModel, OwnModels
 from secure_dbfed.stages.network.stage import Training
 from secure_dbfed.stages.network.validation import NoisedMeasures
+from secure_dbfed.stages.rule import FittingRule, KeepingRule
 from secure_dbfed.store.arrays import Arrays, prefixed
 from secure_dbfed.store.fit import Scored
 
@@ -85,6 +87,10 @@ class LocalSites:
             ),
             *after,
         ]
+
+    def keep_rule(self, rule: Rule) -> None:
+        kept = KeepingRule(rule)
+        self._stages = [kept if isinstance(one, FittingRule) else one for one in self._stages]
 
     def session(
         self,

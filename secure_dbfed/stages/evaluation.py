@@ -22,7 +22,6 @@ from secure_dbfed.fairness.noised import Totals
 from secure_dbfed.fairness.rules import Rule
 from secure_dbfed.fairness.scoring import Bins, ScoreCounts
 from secure_dbfed.federation.stage import Exchange, RowsOfPeople, SiteView, Stage, State
-from secure_dbfed.models.spec import ModelSpec
 from secure_dbfed.stages.people import ROWS_OF_PEOPLE, count_people, unlimited
 from secure_dbfed.store.arrays import Arrays, prefixed, under
 
@@ -136,11 +135,11 @@ class PrivateEvaluation(Stage[Evaluated]):
         *,
         has_rule: bool,
         is_calibrated: bool,
-        further_rules: Sequence[Callable[[ModelSpec], Rule]] = (),
+        further_rules: Sequence[Callable[[], Rule]] = (),
     ) -> None:
         self._tables: list[tuple[Axis, Axis]] = [("prediction", "correct")]
         self._tables += [("unruled", "unruled-correct")] * has_rule
-        self._further, self._specs = further_rules, list[ModelSpec]()
+        self._further = further_rules
         self._table_count = tables = len(self._tables) + len(further_rules)
         self.side_releases = [
             SideRelease(TEST_COUNTS, tables, share=0.4 * tables),
@@ -171,12 +170,9 @@ class PrivateEvaluation(Stage[Evaluated]):
             edges = calibration.first_edges(site.state.counted_rows // 4, deviation)
             queries.append(Histogram(TEST_RANGE, [("log-odds", spec.positive, edges)], index=0))
         answers = self._ask(site, queries)
-        self._specs = self._specs or [
-            spec.model_copy(update={"rule": fitted(spec)}) for fitted in self._further
-        ]
         try:
-            for index, ruled in enumerate(self._specs, len(self._tables)):
-                site.state.spec = ruled
+            for index, fitted in enumerate(self._further, len(self._tables)):
+                site.state.spec = spec.with_rule(fitted())
                 answers |= self._ask(site, _table(index, "prediction", "correct"))
         finally:
             site.state.spec = spec

@@ -1,7 +1,7 @@
 """A fairness target: closing sums that end in a decision rule.
 
-Bins and trial rules come from public sizes, the final model and earlier sums only. So a resumed
-run asks the same questions, and the ledgers repeat their answers.
+Trial rules come from the final model and earlier sums only. So a resumed run asks the same
+questions, and the ledgers repeat their answers. All targets are asked about in the same sums.
 """
 
 from collections.abc import Sequence
@@ -9,33 +9,25 @@ from functools import partial
 
 import numpy as np
 
-from secure_dbfed.core.answers import Answer, Total
+from secure_dbfed.core.answers import Answer, SharedAnswer, Total
 from secure_dbfed.core.plan import SideRelease
 from secure_dbfed.core.queries import Histogram
+from secure_dbfed.errors import UsedUpError
+from secure_dbfed.fairness.confusion import Axis
 from secure_dbfed.fairness.criteria import Aim, Target
-from secure_dbfed.fairness.fitting import CHECKS, Fitter
-from secure_dbfed.fairness.offsets import OffsetFitter
+from secure_dbfed.fairness.findings import FittedRules, described, uncounted
+from secure_dbfed.fairness.fitting import CHECKS, TABLE, TRIALS, Counts, Fitter, Start
+from secure_dbfed.fairness.groups import default_min_group_size
 from secure_dbfed.fairness.rules import Rule
-from secure_dbfed.fairness.thresholds import ThresholdFitter
 from secure_dbfed.federation.stage import Exchange, SiteView, Stage, State
-from secure_dbfed.models.spec import ModelSpec
-from secure_dbfed.store.arrays import Arrays
 
-HISTOGRAM = "fair-histogram"
-CHECK = "fair-checks"
-LACKING = "sites lacking"
+HISTOGRAM, CHECK = "fair-histogram", "fair-checks"
+
+_LACKING, _USED_UP = "lacking", "used-up"
 
 
-def fitter_of(spec: ModelSpec, sums: dict[str, np.ndarray]) -> Fitter:
-    kind = ThresholdFitter if len(spec.classes) == 2 else OffsetFitter
-    return kind(spec.vocabulary, spec.known_group, sums)
-
-
-class FittingRule(Stage[Arrays]):
-    """The model gets the rule of the first target. The others are prepared for `retarget`.
-
-    The result is the sums, from which the rule of any of the targets follows.
-    """
+class FittingRule(Stage[FittedRules]):
+    """The model gets the rule of the first target. The others are kept for `retarget`."""
 
     def __init__(
         self,
@@ -43,91 +35,125 @@ class FittingRule(Stage[Arrays]):
         *,
         min_group_size: int | None,
         aim: Aim | None,
-        shares_noise: bool,
         by_person: bool = False,
-        errs_upward: bool = True,
+        checks: int = CHECKS,
+        may_forfeit: bool = False,
     ) -> None:
-        self._first, self._shares_noise = targets[0], shares_noise
-        self._min_group_size, self._aim = min_group_size, aim
-        self._errs_upward = errs_upward
+        """A run that `may_forfeit` ends without a rule if other questions have had the budget."""
+        self._targets, self._min_group_size, self._aim = targets, min_group_size, aim
+        self._checks, self._may_forfeit = checks, may_forfeit
         more = 1.5 if by_person else 1  # a person's several rows multiply the noise
-        self._checks = [(target, check) for target in targets for check in range(CHECKS)]
         self.side_releases = (
-            SideRelease(HISTOGRAM, count=1, share=0.04 * more),
-            SideRelease(CHECK, count=len(self._checks), share=0.08 * more),
+            SideRelease(HISTOGRAM, count=1, share=0.02 * more),
+            SideRelease(CHECK, count=checks * len(targets), share=0.1 * more),
         )
-        self._sums: Arrays = {}
-        self._check_variance = 0.0
+        self._deviations: dict[str, float] = {}  # in the sums
+        self._fitters: list[Fitter] = []
+        self._reads_own_counts = False
 
     def closing(self) -> Sequence[Exchange]:
-        checks = (
-            Exchange(f"{CHECK}-{n}", partial(self._count_outcomes, n), partial(self._learn, n))
-            for n in range(len(self._checks))
+        trials = (
+            Exchange(f"{CHECK}-{n}", partial(self._try, n), self._learn) for n in range(TRIALS)
         )
         return (
-            Exchange(HISTOGRAM, self._count_scores, self._start),
-            *checks,
-            Exchange("fair-groups", self._name_lacking, self._finish),
+            Exchange(HISTOGRAM, self._count_without_rule, self._begin),
+            *trials,
+            Exchange("fair-confirmation", self._confirm, self._finish),
         )
 
-    def rule_for(self, target: Target, spec: ModelSpec) -> Rule:
+    def rule_for(self, target: Target) -> Rule:
         """Once all the sums have come back."""
-        return fitter_of(spec, self._sums).fit(target).rule
+        return self.result.fits[str(target)].rule
 
-    def _fitter(self, state: State) -> Fitter:
-        return fitter_of(state.spec, self._sums)
+    def _count_without_rule(self, site: SiteView) -> dict[str, Answer | np.ndarray]:
+        site.memory["fair.sizes"] = np.zeros((2, len(site.state.spec.groups)))
+        for name in (HISTOGRAM, CHECK):
+            self._deviations[name] = round(site.planned_variance(name), 6) ** 0.5
+        sent: dict[str, Answer | np.ndarray] = {_USED_UP: np.zeros(1, np.int64)}
+        try:
+            return sent | {HISTOGRAM: _ask(site, None, Histogram(HISTOGRAM, TABLE, index=0))}
+        except UsedUpError:
+            if not self._may_forfeit:
+                raise
+            groups, classes = site.state.spec.vocabulary.shape
+            empty = np.zeros((groups + 1, classes, classes), np.int64)
+            return {_USED_UP: np.ones(1, np.int64), HISTOGRAM: empty}
 
-    def _count_scores(self, site: SiteView) -> Answer:
-        state = site.state
-        site.memory["fair.sizes"] = np.zeros((2, len(state.spec.groups)))
-        self._check_variance = site.planned_variance(CHECK)
-        deviation = float(np.sqrt(site.planned_variance(HISTOGRAM)))
-        axes = self._fitter(state).histogram_axes(state.counted_rows, deviation)
-        return site.ask(Histogram(HISTOGRAM, axes))
-
-    def _start(self, state: State, total: Total) -> None:
-        fitter = self._fitter(state)
-        # Rounded, so that the last bits of an encrypted sum do not reach the rule.
-        variances = np.round([total.variance or 0, self._check_variance], 6)
-        cut_off, aimed = state.spec.cut_off, dict([self._aim] if self._aim else [])
-        fitter.start(
-            total.values,
-            *variances,
-            rows=state.counted_rows,
-            min_group_size=self._min_group_size,
-            select_share=aimed.get("share", cut_off.share if cut_off else None),
-            min_recall=aimed.get("recall"),
-            errs_upward=self._errs_upward,
+    def _begin(self, state: State, total: Total) -> None:
+        spec, least = state.spec, self._min_group_size
+        if least is None:
+            least = default_min_group_size(state.counted_rows, len(spec.groups))
+        self._start = Start(
+            spec.vocabulary,
+            Counts(total.values[HISTOGRAM], self._deviations[HISTOGRAM]),
+            self._deviations[CHECK],
+            least,
+            spec.calibration,
+            spec.cut_off,
+            self._aim,
+            state.people.design_effect,
         )
-        _adopt(state, fitter.propose(self._first, 0))
+        if not total.values[_USED_UP].any():
+            self._fitters = [Fitter(target, self._start) for target in self._targets]
 
-    def _count_outcomes(self, number: int, site: SiteView) -> Answer:
-        axes = self._fitter(site.state).outcome_axes(self._checks[number][0])
-        answer = site.ask(Histogram(CHECK, axes, index=number))
-        if self._shares_noise:  # a site's own counts have too little noise to be used
-            return answer
-        by_group = answer.values.reshape(len(answer.values), -1)
-        site.memory["fair.sizes"][0] += by_group.sum(1)
-        site.memory["fair.sizes"][1] += (answer.variance or 0) * by_group.shape[1]
+    def _check(self, site: SiteView, place: int, number: int, axes: Sequence[Axis]) -> Answer:
+        query = Histogram(CHECK, axes, index=place * self._checks + number)
+        answer = _ask(site, self._fitters[place].proposal, query)
+        if not isinstance(answer, SharedAnswer):  # which has too little noise to be used here
+            self._reads_own_counts = True
+            by_group = answer.values.reshape(len(answer.values), -1)[:-1]
+            site.memory["fair.sizes"][0] += by_group.sum(1)
+            site.memory["fair.sizes"][1] += (answer.variance or 0) * by_group.shape[1]
         return answer
 
-    def _learn(self, number: int, state: State, total: Total) -> None:
-        fitter = self._fitter(state)
-        fitter.learn(*self._checks[number], total.values)
-        if number + 1 < len(self._checks):
-            _adopt(state, fitter.propose(*self._checks[number + 1]))
+    def _try(self, number: int, site: SiteView) -> dict[str, Answer] | np.ndarray:
+        each = enumerate(self._fitters)
+        return {str(n): self._check(site, n, number, one.axes) for n, one in each} or np.zeros(1)
 
-    def _name_lacking(self, site: SiteView) -> np.ndarray:
-        """From the counts that the site has already released, so this costs nothing more."""
+    def _learn(self, state: State, total: Total) -> None:
+        for place, fitter in enumerate(self._fitters):
+            fitter.learn(total.values[str(place)])
+
+    def _confirm(self, site: SiteView) -> dict[str, Answer | np.ndarray]:
+        sent: dict[str, Answer | np.ndarray] = {
+            f"{place}-{number}": self._check(site, place, number, TABLE)
+            for place in range(len(self._fitters))
+            for number in range(TRIALS, self._checks)
+        }
+        # From the counts that the site has already released, so this costs nothing more.
         sizes, variances = site.memory.pop("fair.sizes")
-        lacks = (sizes <= 2 * np.sqrt(variances)) & (not self._shares_noise)
-        return np.asarray(lacks, np.int64)
+        lacks = (sizes <= 2 * np.sqrt(variances)) & self._reads_own_counts
+        return sent | {_LACKING: lacks.astype(np.int64)}
 
     def _finish(self, state: State, total: Total) -> None:
-        self.result = self._sums
-        self._sums[LACKING] = total.values
-        _adopt(state, self.rule_for(self._first, state.spec))
+        start, numbers = self._start, range(TRIALS, self._checks)
+        fits = {str(target): uncounted(start.rule(target)) for target in self._targets}
+        for place, fitter in enumerate(self._fitters):
+            table = np.mean([total.values[f"{place}-{number}"] for number in numbers], 0)
+            fit = fitter.confirm(Counts(table, start.check_deviation / len(numbers) ** 0.5))
+            lacking, known = total.values[_LACKING], state.spec.known_group
+            fits[str(fitter.target)] = described(fit, start, lacking, known_group=known)
+        self.result = FittedRules(fits=fits, small_groups=start.small_groups * bool(self._fitters))
+        state.spec = state.spec.with_rule(self.rule_for(self._targets[0]))
 
 
-def _adopt(state: State, rule: Rule) -> None:
-    state.spec = state.spec.model_copy(update={"rule": rule})
+class KeepingRule(Stage[None]):
+    """For a finished run whose results are rebuilt, and whose rule is no longer fitted that way."""
+
+    def __init__(self, rule: Rule) -> None:
+        self._rule, self.result = rule, None
+
+    def closing(self) -> Sequence[Exchange]:
+        return (Exchange(HISTOGRAM, lambda site: np.zeros(1), self._adopt),)
+
+    def _adopt(self, state: State, total: Total) -> None:
+        state.spec = state.spec.with_rule(self._rule)
+
+
+def _ask(site: SiteView, rule: Rule | None, query: Histogram) -> Answer:
+    spec = site.state.spec
+    site.state.spec = spec.with_rule(rule)
+    try:
+        return site.ask(query)
+    finally:
+        site.state.spec = spec

@@ -1,4 +1,4 @@
-"""targets.safetensors: what a --fair run keeps in order to fit other rules."""
+"""targets.safetensors: what a --fair run keeps in order to make a run for each of its targets."""
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -9,6 +9,7 @@ import torch
 from secure_dbfed.data.examples import Ownership
 from secure_dbfed.fairness.cell_sizes import cell_sizes
 from secure_dbfed.fairness.confusion import Margins
+from secure_dbfed.fairness.findings import FittedRules
 from secure_dbfed.fairness.person_bootstrap import resampled_margins
 from secure_dbfed.fairness.scoring import ScoreCounts
 from secure_dbfed.fairness.sections import (
@@ -26,7 +27,8 @@ from secure_dbfed.store.folder import RunFolder
 class _Description(Document):
     upgrades = FIT
 
-    format_version: int = 3
+    format_version: int = 4
+    rules: FittedRules = FittedRules()
     warnings: list[Notice]
     sites: tuple[str, ...] = ()
     own_test_rows: bool = False
@@ -91,9 +93,9 @@ class Scored:
 
 @dataclass(frozen=True)
 class StoredFit:
-    """Rules are fitted from `sums` alone. The test rows only judge them."""
+    """The rules were fitted to the training rows. The test rows only judge them."""
 
-    sums: Arrays
+    rules: FittedRules
     test: Scored
     owners: Ownership
     warnings: list[Notice]  # those of the run that hold for any rule
@@ -106,6 +108,7 @@ class StoredFit:
         if self.test.people is not None:
             test["people"] = self.test.people
         description = _Description(
+            rules=self.rules,
             warnings=self.warnings,
             sites=tuple(self.owners.sites),
             own_test_rows=self.owners.known,
@@ -113,7 +116,7 @@ class StoredFit:
         )
         write_arrays(
             RunFolder(run).targets,
-            prefixed("test", test) | prefixed("sums", self.sums) | prefixed("counts", self.counts),
+            prefixed("test", test) | prefixed("counts", self.counts),
             description,
         )
 
@@ -128,5 +131,5 @@ class StoredFit:
             people=test.get("people"),
         )
         owners = Ownership(description.sites, test["sites"], description.own_test_rows)
-        sums, counts = under("sums", arrays), under("counts", arrays)
-        return cls(sums, scored, owners, description.warnings, counts, description.tables)
+        rules, counts = description.rules, under("counts", arrays)
+        return cls(rules, scored, owners, description.warnings, counts, description.tables)

@@ -11,7 +11,7 @@ from secure_dbfed.config.files import config_text
 from secure_dbfed.config.groups import MAY_VARY
 from secure_dbfed.config.settings import TrainConfig, option
 from secure_dbfed.errors import InputError
-from secure_dbfed.fairness.criteria import Target
+from secure_dbfed.fairness.criteria import BOUNDS, FLOORS, Target
 from secure_dbfed.registry import BUILT_IN
 
 NONE = "none"
@@ -41,7 +41,7 @@ class Training:
     def run_name(self, target: Target | None) -> str:
         config = self.config
         epsilon = NONE if config.dp_epsilon is None else _exact(config.dp_epsilon)
-        rule = f"-{target.criterion}-{_exact(target.max_gap)}" if target else ""
+        rule = f"-{target.name}-{_exact(target.bound)}" if target else ""
         variant = "".join(f"-{word}" for word in re.findall(r"[\w.+-]+", self.variant))
         return f"{config.method}-eps-{epsilon}{variant}-seed-{config.seed}{rule}"
 
@@ -62,14 +62,16 @@ class SweepPlan:
                 "budgets, as in: --dp-epsilon 1 --dp-epsilon 4. To train without privacy, give "
                 "--dp-epsilon none. The sweep as a whole then has no guarantee."
             )
-        if not rest.keys() & {"method", "dp_epsilon", "fair", "max_gap"}:
+        if not rest.keys() & {"method", "dp_epsilon", "fair", *BOUNDS}:
             rest["max_gap"] = _TOUR_GAPS
         self.methods = _checked("method", rest.pop("method", _METHODS))
         if "adapt" in self.methods:
             raise InputError("A sweep chooses by labels, which adapt lacks. Run adapt itself.")
         self.epsilons = _checked("dp_epsilon", rest.pop("dp_epsilon", _EPSILONS))
         self.seeds = _seeds(rest.pop("seed", None), rest.pop("seeds", None))
-        self.targets = _targets(rest.pop("fair", None), rest.pop("max_gap", None))
+        self.targets = _targets(
+            rest.pop("fair", None), {n: rest.pop(n) for n in BOUNDS if n in rest}
+        )
         self.validation = _validation_share(rest.pop("validation", _VALIDATION))
         self._with_sgd = rest.pop("with_sgd", {})  # further settings of those trainings
         self.redraw = rest.pop("redraw", False)
@@ -112,7 +114,9 @@ class SweepPlan:
         # Some trainings leave out some of the shared settings, so the fullest has the last word.
         for config in sorted(configs, key=_fullness):
             shared |= {name: v for name, v in config.settings().items() if name in self._shared}
-        gaps = list(dict.fromkeys(target.max_gap for target in self.targets))
+        bounds: dict[str, list[float]] = {}
+        for setting, bound in dict.fromkeys((one.setting, one.bound) for one in self.targets):
+            bounds.setdefault(setting, []).append(bound)
         return {
             "format_version": self.data_config.format_version,
             **{name: value for name, value in shared.items() if value not in ([], {})},
@@ -122,7 +126,7 @@ class SweepPlan:
             "method": list(self.methods),
             "dp_epsilon": [NONE if epsilon is None else epsilon for epsilon in self.epsilons],
             "fair": self.criteria if self.targets else [NONE],
-            **({"max_gap": gaps} if gaps else {}),
+            **bounds,
             "seed": list(self.seeds),
             "validation": self.validation,
         }
@@ -170,7 +174,7 @@ class SweepPlan:
         if self.targets:
             first, *others = self.targets
             also = list(map(str, others))
-            settings |= {"fair": first.criterion, "max_gap": first.max_gap, "fair_also": also}
+            settings |= {"fair": first.criterion, "fair_also": also, **first.bounds}
         return Training(TrainConfig(**settings), (*self.targets, None), variant)
 
 
@@ -214,12 +218,16 @@ def _seeds(named: Any, count: Any) -> tuple[int, ...]:
     return counted
 
 
-def _targets(criteria: Any, gaps: Any) -> tuple[Target, ...]:
+def _targets(criteria: Any, bounds: Mapping[str, Any]) -> tuple[Target, ...]:
+    if len(bounds) > 1:
+        raise InputError(f"{' and '.join(map(option, bounds))} each set the targets. Give one.")
+    name, values = next(iter(bounds.items()), ("max_gap", None))
     if criteria is None:
-        criteria = NONE if gaps is None else _CRITERION
+        implied = [criterion for floor, (criterion, _) in FLOORS.items() if floor == name]
+        criteria = implied or (NONE if values is None else _CRITERION)
     criteria = [criterion for criterion in _checked("fair", criteria) if criterion]
-    gaps = _checked("max_gap", gaps, fair=criteria[0] if criteria else None)
-    stated = (TrainConfig(fair=fair, max_gap=gap) for fair, gap in product(criteria, gaps))
+    values = _checked(name, values, fair=criteria[0] if criteria else None)
+    stated = (TrainConfig(fair=fair, **{name: one}) for fair, one in product(criteria, values))
     return tuple(dict.fromkeys(config.targets[0] for config in stated))
 
 

@@ -48,7 +48,9 @@ def write_results(
     failures = [Failure.model_validate(failure) for failure in failed]
     privacy, no_guarantee = spent_privacy(folder, plan, dataset, has_test_file=has_test_file)
     criterion = plan.criteria[0]
-    goal = min((target.max_gap for target in plan.targets), default=None)
+    of_it = (target for target in plan.targets if target.criterion == criterion)
+    strictest = max(of_it, key=lambda target: target.excess(0.5), default=None)
+    goal = Goal(criterion=criterion, **(strictest.bounds if strictest else {"max_gap": None}))
     validation_rows = len(dataset.validation or ())
     if counted := dataset.survey.total:  # under DP, what the noisy training rows suggest
         validation_rows = math.ceil(counted * plan.validation / (1 - plan.validation))
@@ -62,8 +64,8 @@ def write_results(
         criteria=list(plan.criteria),
         privacy=privacy,
         no_guarantee=no_guarantee,
-        goal=Goal(criterion=criterion, max_gap=goal),
-        recommendations=recommendations(runs, criterion, goal),
+        goal=goal,
+        recommendations=recommendations(runs, criterion, strictest),
         settings=summary.summarise(runs, plan.criteria),
         comparisons=summary.paired_differences(runs),
         failures=failures,

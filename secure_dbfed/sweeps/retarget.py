@@ -1,11 +1,11 @@
-"""Another rule for a finished run, from the sums that it has already paid for."""
+"""Another rule for a finished run, among those that it has already paid for."""
 
 import shutil
 from pathlib import Path
 
 from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.errors import InputError
-from secure_dbfed.fairness.criteria import DEFAULT_GAP, Target
+from secure_dbfed.fairness.criteria import BOUNDS, Target
 from secure_dbfed.inference.run import Run
 from secure_dbfed.models.spec import ModelSpec
 from secure_dbfed.results.by_attribute import add_attributes
@@ -14,7 +14,6 @@ from secure_dbfed.results.findings import CountedRows, findings_of, fit_section,
 from secure_dbfed.results.own_metrics import OwnMetrics
 from secure_dbfed.results.writing import write_predictions, write_report
 from secure_dbfed.stages.evaluation import Evaluated
-from secure_dbfed.stages.rule import fitter_of
 from secure_dbfed.storage import to_json, write_atomically
 from secure_dbfed.store.arrays import read_arrays, write_arrays
 from secure_dbfed.store.fit import StoredFit
@@ -27,8 +26,7 @@ _OF_TRAINING = {"training", "learning_curves", "early_stopping", "training_mix",
 def retarget(
     run: Run,
     out: Path | RunFolder,
-    criterion: str | None,
-    max_gap: float = DEFAULT_GAP,
+    target: Target | None,
     metrics: OwnMetrics | None = None,
 ) -> Run:
     """A copy of a --fair run with another rule, or none. It reads no data and spends no ε."""
@@ -40,33 +38,31 @@ def retarget(
         )
     first = RunReport.model_validate(run.report)
     stored, manifest = StoredFit.read(run.path), source.read_manifest()
-    config, fitter, rule = TrainConfig(**manifest.settings), fitter_of(spec, stored.sums), None
-    if criterion is None:
-        config = config.changed(fair=None, max_gap=None, fair_also=(), known_group=False)
-    else:
-        target = Target.parse(f"{criterion}:{max_gap}")
-        if not fitter.can_fit(target):
-            raise InputError(
-                f"With more than two classes each target needs counts of its own. Train again "
-                f"with --fair-also {target}."
-            )
-        rule = fitter.fit(target).rule
-        others = [str(other) for other in config.targets if other != target]
+    config, rule = TrainConfig(**manifest.settings), None
+    if target is None:
+        config = config.changed(fair=None, fair_also=(), known_group=False, **dict.fromkeys(BOUNDS))
+    elif fit := stored.rules.fits.get(str(target)):
+        rule, others = fit.rule, [str(other) for other in config.targets if other != target]
         config = config.changed(
-            fair=criterion, max_gap=max_gap, fair_also=others, known_group=spec.known_group
+            fair=target.criterion, fair_also=others, known_group=spec.known_group, **target.bounds
         )
-    spec = spec.model_copy(update={"rule": rule})
+    else:
+        raise InputError(
+            f"The run in {run.path} keeps no rule for this target, and each needs counts of its "
+            f"own. Train again with --fair-also {target}."
+        )
+    spec = spec.with_rule(rule)
     by_site, noised = SiteResults(spec, stored.test, stored.owners), None
     if first.test_count_noise:
-        noised = _noised_counts(stored, rule.target if rule else None)
+        noised = _noised_counts(stored, target)
     counted = (
         CountedRows.of(spec.vocabulary, noised) if noised else CountedRows.exact(spec, stored.test)
     )
     findings = findings_of(
         spec,
         counted,
-        fit_section(spec, stored.sums),
-        small_groups=fitter.small_groups(),
+        fit_section(spec, stored.rules),
+        small_groups=first.small_groups,
         aim=config.aim,
     )
     notices = list(stored.warnings)

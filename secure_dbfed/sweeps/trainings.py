@@ -63,10 +63,7 @@ def derive(
 
     def write(into: RunFolder, _: object = None) -> None:
         trained = load(sweep.run(training.name).path, device=training.config.device)
-        if target is None:
-            retarget(trained, into, None, metrics=metrics)
-        else:
-            retarget(trained, into, target.criterion, target.max_gap, metrics)
+        retarget(trained, into, target, metrics)
 
     if folder.manifest.exists():
         restore_config(folder)

@@ -93,7 +93,15 @@ def test_a_private_model_with_a_rule_is_scored_without_torch(tmp_path):
         (2, {"min_recall": 0.9, "model": "linear"}),
         (2, {"calibrate": False, "slice_rule": "summed-logits", "rounds": 3}),
         (3, {"select_share": 0.1, "positive_label": "2"}),
-        (3, {"fair": "equalized-odds", "max_gap": 0.01}),
+        (
+            3,
+            {
+                "fair": "demographic-parity",
+                "max_gap": 0.01,
+                "select_share": 0.2,
+                "positive_label": "2",
+            },
+        ),
         (3, PARITY | {"known_group": True}),
         (
             2,
@@ -105,6 +113,7 @@ def test_every_kind_of_decision_is_inside(tmp_path, classes, settings):
     run = secure_dbfed.train(
         COLUMNS | settings, out=tmp_path / "run", data=clinic(1500, 0, classes)
     )
+    assert "fair" not in settings or run.report["fair_target"]["applied"]
     session, rows = exported(run, tmp_path), awkward(classes)
     assert_same(session.run(None, feed(session, rows)), run, rows)
     if settings.get("known_group"):

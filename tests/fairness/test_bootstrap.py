@@ -42,7 +42,7 @@ def test_intervals_cover_the_populations_value(population):
     for sample in generator.multinomial(400 * len(population), shares, 60):
         for name, (low, high) in intervals(sample.reshape(population.shape)).items():
             covered[name] += bool(low - 1e-12 <= truth[name] <= high)
-    assert covered.keys() == truth.keys()
+    assert covered.keys() == truth.keys() - {"demographic_parity_ratio", "lowest_group_recall"}
     assert min(covered.values()) >= 52, covered
 
 

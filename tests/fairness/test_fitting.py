@@ -1,75 +1,107 @@
 from dataclasses import replace
-from itertools import product
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.special import softmax
 
-from secure_dbfed.core.queries import Histogram, Sample
+from secure_dbfed.export.scorer import decision_values, positive_threshold
 from secure_dbfed.fairness import metrics
 from secure_dbfed.fairness.assessment import Vocabulary
+from secure_dbfed.fairness.calibration import Calibration, Curve, CutOff, log_odds_of
 from secure_dbfed.fairness.confusion import Margins, count_confusion
-from secure_dbfed.fairness.criteria import CRITERIA, Target, metric_of
-from secure_dbfed.fairness.findings import describe_fit
-from secure_dbfed.fairness.fitting import CHECKS
-from secure_dbfed.fairness.offsets import OffsetFitter
-from secure_dbfed.fairness.rules import Scores
-from secure_dbfed.fairness.threshold_problem import ThresholdProblem
-from secure_dbfed.fairness.thresholds import ThresholdFitter
-from secure_dbfed.migrations.runs import FIT
-from secure_dbfed.store.arrays import prefixed, under
+from secure_dbfed.fairness.criteria import CRITERIA, Aim, Target
+from secure_dbfed.fairness.findings import described
+from secure_dbfed.fairness.fitting import TRIALS, Counts, Fitter, Start
+from secure_dbfed.fairness.rules import OffsetRule, Scores, ThresholdRule
+from secure_dbfed.models.predictor import predictor_of
+from secure_dbfed.models.spec import ModelSpec
+from secure_dbfed.notices import Code
+from secure_dbfed.store.personal import personalized
 
 PARITY = Target("demographic-parity", 0.05)
+RATIO, RECALL = Target.parse("min-ratio:0.8"), Target.parse("min-group-recall:0.8")
 
 
 class Population:
-    """Calibrated scores, in which each group leans towards one class."""
+    """Each group leans towards one class. The network's scores are `bent` from the true chances."""
 
-    def __init__(self, classes, shares, *, known=False, positive=1, rows=12_000, lean=1):
+    def __init__(self, classes, shares, *, rows=12_000, lean=1, hint=2, rarity=0, **model):
         generator, count = np.random.default_rng(0), len(shares)
         self.groups = generator.choice(count, rows, p=shares)
-        leaning = lean * np.eye(classes)[self.groups % classes]
-        chances = softmax(1.5 * generator.normal(size=(rows, classes)) + leaning, 1)
-        self.labels = (chances.cumsum(1) < generator.random((rows, 1))).sum(1)
-        hints = 2 * (generator.normal(size=(rows, count)) + 2 * np.eye(count)[self.groups])
-        self.scores = Scores(chances, softmax(hints, 1), self.groups if known else None)
-        self.names = Vocabulary(list(map(str, range(classes))), "abcd"[:count], positive)
+        logits = 1.5 * generator.normal(size=(rows, classes)) - rarity * np.eye(classes)[1]
+        logits += lean * np.eye(classes)[self.groups % classes]
+        self.labels = (softmax(logits, 1).cumsum(1) < generator.random((rows, 1))).sum(1)
+        hints = generator.normal(size=(rows, count)) + hint * np.eye(count)[self.groups]
+        self.model(logits, 2 * hints, **model)
 
-    def fit(self, target, deviation=0.0, **settings):
-        return self.fitter(target, deviation, **settings).fit(target)
+    def model(self, logits, hints, *, known=False, positive=1, bent=1, tied=None):
+        (_, classes), count = logits.shape, hints.shape[1]
+        logits = (logits / tied).round() * tied if tied else logits
+        self.scores = Scores(softmax(bent * logits, 1), softmax(hints, 1))
+        self.scores = replace(self.scores, known=self.groups if known else None)
+        self.names = Vocabulary(tuple(map(str, range(classes))), tuple("abcd"[:count]), positive)
+        ends = {"knots": (-600, 600), "values": (-600 / bent, 600 / bent)}
+        curves = [Curve(label=n, **ends) for n in range(classes) if classes > 2 or n == positive]
+        quantiles = np.quantile(softmax(logits, 1)[:, positive], np.arange(1, 48) / 48)
+        self.spec = ModelSpec(
+            network="mlp",
+            input_shape=(1,),
+            slices=1,
+            slice_rule="mean-probability",
+            known_group=known,
+            calibration=Calibration(curves=curves, quantiles=quantiles.tolist()),
+            **vars(self.names),
+        )
+
+    def fit(self, target, deviation=0.0, seed=1, min_group_size=100, aim=None):
+        generator, spec = np.random.default_rng(seed), self.spec
+        if aim:
+            log_odds = log_odds_of(self.scores.classes, spec.positive)
+            among = log_odds if aim.figure == "share" else log_odds[self.labels == spec.positive]
+            place = float(np.quantile(among, 1 - aim.value))
+            cut_off = CutOff(log_odds=place, score=0, share=0, recall=0)
+            self.spec = spec = spec.model_copy(update={"cut_off": cut_off})
+
+        def counted(rule):
+            return Counts(generator.normal(self.table(rule), deviation), deviation)
+
+        given = min_group_size, spec.calibration, spec.cut_off, aim
+        self.start = Start(self.names, counted(None), 2 * deviation, *given)
+        fitter = Fitter(target, self.start)
+        for _ in range(TRIALS):
+            table = self.table(fitter.proposal)
+            table = table if "label" in fitter.axes else table.sum(1)
+            fitter.learn(generator.normal(table, 2 * deviation))
+        return fitter.confirm(counted(fitter.proposal))
+
+    def findings(self, fit):
+        found = described(fit, self.start, np.zeros(len(self.names.groups)), known_group=False)
+        return found.section, {notice.code: notice.text for notice in found.notices}
+
+    def decide(self, rule=None):
+        return predictor_of(self.spec.with_rule(rule)).decide(self.scores)
+
+    def table(self, rule=None):
+        groups, classes = self.names.shape
+        codes = self.groups % (groups + 1), self.labels, self.decide(rule)
+        return count_confusion(*codes, (groups + 1, classes))
 
     def shares(self, rule=None):
-        predicted = rule.decide(self.scores) if rule else self.scores.classes.argmax(1)
-        return np.bincount(predicted, minlength=len(self.names.classes)) / len(predicted)
+        return self.table(rule).sum((0, 1)) / len(self.labels)
 
-    def fitter(self, target, deviation=0.0, seed=1, **settings):
-        generator, rows = np.random.default_rng(seed), (self.labels, self.groups)
-        kind = ThresholdFitter if len(self.names.classes) == 2 else OffsetFitter
-        fitter = kind(self.names, self.scores.known is not None, {})
-        counts = self.count(fitter.histogram_axes(len(self.labels), deviation))
-        variances = deviation**2, 16 * deviation**2
-        fitter.start(generator.normal(counts, deviation), *variances, rows=len(rows[0]), **settings)
-        for check in range(CHECKS):
-            counts = self.count(fitter.outcome_axes(target), fitter.propose(target, check).decide)
-            fitter.learn(target, check, generator.normal(counts, 4 * deviation))
-        return fitter
+    def accuracy(self, rule=None):
+        return np.mean(self.decide(rule) == self.labels)
 
-    def count(self, axes, decide=None):
-        predictor = SimpleNamespace(scores=lambda *_: self.scores, decide=decide)
-        model = SimpleNamespace(names=self.names, predictor=lambda: predictor)
-        sample = Sample(self, None, lambda: self.labels)
-        return Histogram("fit", axes).total(sample, model)
-
-    def result(self, predicted, criterion):
-        margins = Margins.of(count_confusion(self.groups, self.labels, predicted, self.names.shape))
-        gap = metrics.fairness(margins, self.names.positive)[metric_of(criterion)]
-        return metrics.accuracy(margins), gap
+    def figure(self, target, rule=None):
+        return metrics.fairness(Margins.of(self.table(rule)[:-1]), self.names.positive)[
+            target.metric
+        ]
 
 
-@pytest.mark.parametrize("criterion", CRITERIA)
+@pytest.mark.parametrize("target", [*(Target(one, 0.05) for one in CRITERIA), RATIO], ids=str)
 @pytest.mark.parametrize(
     ("classes", "shares", "options", "deviation"),
     [
@@ -80,56 +112,119 @@ class Population:
         (4, [0.4, 0.6], {"known": True}, 2),
     ],
 )
-def test_the_rule_closes_the_gap_at_a_small_price(criterion, classes, shares, options, deviation):
+def test_the_rule_meets_the_target_at_a_small_price(target, classes, shares, options, deviation):
     people = Population(classes, shares, **options)
-    accuracy, gap = people.result(people.scores.classes.argmax(1), criterion)
-    fit = people.fit(Target(criterion, 0.05), deviation)
-    fair_accuracy, fair_gap = people.result(fit.rule.decide(people.scores), criterion)
-    assert fair_gap <= 0.05 < gap / 2
-    assert fair_accuracy > accuracy - 0.06
-    assert np.ptp(fit.rates, axis=1).max() == pytest.approx(fair_gap, abs=0.02)
+    fit = people.fit(target, deviation)
+    reached = people.figure(target, fit.rule)
+    assert target.excess(reached) <= 0 < target.excess(people.figure(target)) - 0.05
+    assert people.accuracy(fit.rule) > people.accuracy() - 0.06
+    section, notices = people.findings(fit)
+    assert section.training_gap == pytest.approx(reached, abs=0.02)
+    assert not (section.missed or section.not_applied or notices)
+
+
+@pytest.mark.parametrize("known", [False, True])
+@pytest.mark.parametrize("classes", [2, 3])
+def test_every_group_reaches_the_recall_and_none_loses_any(classes, known):
+    people = Population(classes, [0.4, 0.6], known=known)
+    rule = people.fit(RECALL, 3).rule
+    assert people.figure(RECALL) < 0.7 and 0.8 <= people.figure(RECALL, rule) < 0.86
+    assert (people.decide(rule) == 1)[people.decide() == 1].all()
+
+
+@pytest.mark.parametrize(
+    ("options", "aim"),
+    [
+        ({"bent": 12}, None),
+        ({"bent": 0.02}, None),
+        ({"tied": 2}, None),
+        ({"rarity": 7, "rows": 40_000}, Aim("share", 0.02)),
+        ({"rarity": 7, "rows": 40_000, "known": True}, Aim("share", 0.02)),
+    ],
+    ids=str,
+)
+def test_scores_may_be_extreme_crowded_tied_or_tiny(options, aim):
+    people = Population(2, [0.4, 0.6], **options)
+    rule = people.fit(RATIO, 2, aim=aim).rule
+    assert people.figure(RATIO) < 0.6 and 0.8 <= people.figure(RATIO, rule) < 0.92
+    assert people.accuracy(rule) > people.accuracy() - 0.04
+
+
+def test_the_mean_of_two_rules_is_not_taken_where_ties_make_it_worse():
+    people = Population(2, [0.4, 0.6], tied=3, known=True)
+    fit = people.fit(Target("demographic-parity", 0.0))
+    assert people.figure(PARITY, fit.rule) <= people.figure(PARITY)
+    assert people.findings(fit)[0].training_gap == pytest.approx(
+        people.figure(PARITY, fit.rule), abs=1e-5
+    )
 
 
 @pytest.mark.parametrize("classes", [2, 3])
-def test_a_target_that_already_holds_costs_nothing(classes):
+@pytest.mark.parametrize("aim", [None, Aim("share", 0.2)])
+def test_a_model_that_meets_the_target_is_left_alone(classes, aim):
     people = Population(classes, [0.4, 0.6])
-    rule = people.fit(Target("demographic-parity", 0.9)).rule
-    assert np.mean(rule.decide(people.scores) == people.scores.classes.argmax(1)) > 0.96
+    target = Target("demographic-parity", 0.4)  # a fit would aim at less
+    fit = people.fit(target, 2, aim=aim)
+    assert fit.not_applied == "already-met" and not people.findings(fit)[1]
+    np.testing.assert_array_equal(people.decide(fit.rule), people.decide())
+
+
+@pytest.mark.parametrize("deviation", [0, 5])
+@pytest.mark.parametrize("classes", [2, 3])
+def test_a_rule_that_cannot_tell_the_groups_apart_is_not_applied(classes, deviation):
+    people = Population(classes, [0.5, 0.5], lean=0.5)
+    people.scores.groups[:] = 0.6, 0.4
+    fit = people.fit(PARITY, deviation)
+    section, notices = people.findings(fit)
+    assert section.not_applied == "no-gain" and section.missed
+    assert "--known-group" in notices[Code.RULE_NOT_APPLIED]
+    np.testing.assert_array_equal(people.decide(fit.rule), people.decide())
+
+
+def confirmed(people, change):
+    """The verdict on a rule whose fresh counts are the model's own, after a `change`."""
+    people.fit(PARITY)
+    table = people.table().astype(float)
+    change(table)
+    return Fitter(PARITY, people.start).confirm(Counts(table, 0)).not_applied
+
+
+def test_fresh_counts_decide_whether_a_rule_is_applied():
+    def move(group, to, part):
+        def change(table):
+            moved = part * table[group, :, 1 - to]
+            table[group, :, to] += moved
+            table[group, :, 1 - to] -= moved
+
+        return change
+
+    def spoil(table):
+        move(0, 1, 0.02)(table)
+        table[:] = table.sum(1, keepdims=True) / 2
+
+    people = Population(2, [0.4, 0.6])
+    assert confirmed(people, spoil) == "too-costly"
+    assert confirmed(people, move(0, 1, 0.1)) is None
+    assert confirmed(people, move(0, 0, 0.1)) == "no-gain"
+    assert confirmed(people, move(slice(None), 1, 0.99)) == "share"
 
 
 @pytest.mark.parametrize("classes", [2, 3])
 def test_a_group_lost_in_the_noise_is_left_out_and_spoils_nothing(classes):
     people = Population(classes, [0.4, 0.5995, 0.0005])
-    fit = people.fit(Target("demographic-parity", 0.05), deviation=10)
-    assert np.isnan(fit.rates[:, 2]).all() and np.isfinite(fit.rates[:, :2]).all()
-    chosen = fit.rule.decide(people.scores) == 1
+    fit = people.fit(PARITY, deviation=10, min_group_size=0)
+    assert people.findings(fit)[0].groups_left_out == ["c"]
+    chosen = people.decide(fit.rule) == 1
     assert abs(chosen[people.groups == 0].mean() - chosen[people.groups == 1].mean()) <= 0.05
 
 
 @pytest.mark.parametrize("classes", [2, 3])
-@pytest.mark.parametrize("criterion", CRITERIA)
-def test_counts_that_are_all_noise_still_give_a_rule(classes, criterion):
+@pytest.mark.parametrize("target", [*map(Target, CRITERIA), RATIO, RECALL], ids=str)
+def test_counts_that_are_all_noise_give_no_rule(classes, target):
     people = Population(classes, [0.5, 0.5], rows=20)
-    rule = people.fit(Target(criterion, 0.0), deviation=1000).rule
-    assert set(rule.decide(people.scores)) <= set(range(classes))
-
-
-@settings(max_examples=20, deadline=None)
-@given(st.integers(0, 2**32), st.floats(0, 0.3))
-def test_the_thresholds_keep_the_gap_and_beat_every_choice_of_whole_bins(seed, gap):
-    generator = np.random.default_rng(seed)
-    gains, shares = generator.normal(size=(2, 4)), generator.random((2, 2, 2, 4))
-    shares /= shares.sum((-2, -1), keepdims=True)
-
-    def outcome(thresholds):
-        chosen = (np.arange(1, 5) - 4 * np.array(thresholds)[:, None]).clip(0, 1)
-        return (gains * chosen).sum(), np.ptp((shares * chosen).sum((-2, -1)), axis=1).max()
-
-    problem = ThresholdProblem(gains, shares, np.full((2, 4), 1 / 8), (0, 1), np.full(2, np.nan))
-    gain, reached = outcome(problem.best_thresholds(gap, price=1e4))
-    others = map(outcome, product(np.linspace(0, 1, 5), repeat=2))
-    assert reached <= gap + 1e-4
-    assert gain >= max(other for other, apart in others if apart <= gap) - 0.02
+    section, notices = people.findings(people.fit(target, deviation=1000))
+    assert section.not_applied == "not-measured" and section.missed
+    assert section.training_gap is None and Code.RULE_NOT_APPLIED in notices
 
 
 def with_outliers(classes, count, **options):
@@ -141,157 +236,123 @@ def with_outliers(classes, count, **options):
     return people
 
 
-def without_hints(classes, **options):
-    """Groups far apart, which the network cannot tell from each other."""
-    people = Population(classes, [0.5, 0.5], lean=3, **options)
-    hints = np.random.default_rng(2).normal(size=people.scores.groups.shape)
-    people.scores = replace(
-        people.scores, groups=softmax(hints + people.groups[:, None] * [0, 0.3], 1)
-    )
-    return people
-
-
-def findings(fitter, target=PARITY):
-    section, warnings = describe_fit(fitter, target, np.zeros(len(fitter.names.groups)))
-    return section, " ".join(map(str, warnings))
-
-
 @pytest.mark.parametrize("deviation", [0, 2])
 @pytest.mark.parametrize("classes", [2, 3])
 def test_a_small_group_does_not_steer_unless_the_user_asks(classes, deviation):
     people = with_outliers(classes, 60)
-    fitter = people.fitter(PARITY, deviation)
-    predicted = fitter.fit(PARITY).rule.decide(people.scores)
-    assert np.mean(predicted == people.scores.classes.argmax(1)) > 0.95
-    section, warnings = findings(fitter)
-    assert fitter.small_groups() == section.groups_left_out == ["c"] and not section.missed
-    assert "'c' have too few training rows to steer the fairness rule: under 100" in warnings
-    assert findings(people.fitter(PARITY, deviation, min_group_size=30))[0].groups_left_out == []
+    section, notices = people.findings(people.fit(PARITY, deviation))
+    assert people.start.small_groups == section.groups_left_out == ["c"] and not section.missed
+    assert "under 100" in notices[Code.GROUPS_OUTSIDE_RULE]
+    section = people.findings(people.fit(PARITY, deviation, min_group_size=30))[0]
+    assert section.groups_left_out == [] and section.missed
 
 
-@pytest.mark.parametrize("classes", [2, 3])
-def test_a_group_of_just_the_least_size_is_large(classes):
-    people = with_outliers(classes, 60, rows=1000)
-    small = [people.fitter(PARITY, min_group_size=size).small_groups() for size in (60, 61)]
-    assert small == [[], ["c"]]
-
-
-def test_the_checks_tell_a_small_group_where_the_histogram_is_too_noisy():
-    people = with_outliers(2, 20)
-    sizes = [people.fitter(PARITY, 8, seed).group_sizes()[2] for seed in range(5)]
-    assert sizes == pytest.approx([20] * 5, abs=30)
+@pytest.mark.parametrize(("size", "small"), [(60, []), (61, ["c"])])
+def test_a_group_of_just_the_least_size_is_large(size, small):
+    people = with_outliers(2, 60, rows=1000)
+    people.fit(PARITY, min_group_size=size)
+    assert people.start.small_groups == small
 
 
 @pytest.mark.parametrize("classes", [2, 3])
 def test_a_small_group_is_not_used_to_balance_the_others(classes):
     people = Population(classes, [0.45, 0.45, 0.1], known=True)
-    rule = people.fit(PARITY, 5, min_group_size=2000).rule
-    kept = rule.decide(people.scores) == people.scores.classes.argmax(1)
-    assert kept[people.groups == 2].mean() > (0.999 if classes == 2 else 0.9)
-
-
-@pytest.mark.parametrize("positive", [0, 1])
-def test_a_gap_is_not_bought_by_selecting_nobody_or_everybody(positive):
-    people = Population(2, [0.5, 0.5], lean=3, positive=positive)
-    people.scores = replace(people.scores, groups=np.tile([0.6, 0.4], (len(people.labels), 1)))
-    fitter = people.fitter(PARITY, 5)
-    assert people.shares(fitter.fit(PARITY).rule) == pytest.approx(people.shares(), abs=0.08)
-    section, warnings = findings(fitter)
-    assert section.missed and section.training_gap > 0.05
-    assert warnings.startswith("The fairness target is missed")
-    assert "--known-group" in warnings and "--dp-epsilon" in warnings
+    kept = people.decide(people.fit(PARITY, 5, min_group_size=2000).rule) == people.decide()
+    assert kept[people.groups == 2].mean() > 0.97 > kept.mean()
 
 
 @pytest.mark.parametrize("criterion", CRITERIA)
 def test_no_class_of_several_is_given_up_for_a_gap(criterion):
-    people = without_hints(3)
+    people = Population(3, [0.5, 0.5], lean=3, hint=0.5)
     rule = people.fit(Target(criterion, 0.02)).rule
-    assert (people.shares(rule) > 0.6 * people.shares()).all()
+    assert rule.is_applied and (people.shares(rule) > 0.7 * people.shares()).all()
 
 
-@pytest.mark.parametrize("classes", [2, 3])
-def test_a_model_that_ignores_a_class_gets_a_rule_that_does_not(classes):
-    people = Population(classes, [0.4, 0.6])
-    shifted = softmax(np.log(people.scores.classes) / 3 - 2.5 * np.eye(classes)[1], 1)
-    people.scores = replace(people.scores, classes=shifted)
-    assert people.shares()[1] < 0.01
-    assert people.shares(people.fit(PARITY).rule)[1] > np.mean(people.labels == 1) / 4
+def test_a_gap_is_not_bought_by_selecting_fewer():
+    people = Population(2, [0.3, 0.7], rarity=3, hint=1)
+    rule = people.fit(Target("demographic-parity", 0.01)).rule
+    assert rule.is_applied and people.shares(rule)[1] >= 0.89 * people.shares()[1]
 
 
 @pytest.mark.parametrize("share", [0.1, 0.7])
 @pytest.mark.parametrize(("classes", "positive"), [(2, 0), (2, 1), (3, 1)])
 def test_the_users_share_replaces_the_models(classes, positive, share):
     people = Population(classes, [0.4, 0.6], positive=positive)
-    fitter = people.fitter(PARITY, 2, select_share=share)
-    again = type(fitter)(people.names, False, dict(fitter.state))
-    rule = again.fit(PARITY).rule
-    assert people.shares(rule)[positive] == pytest.approx(share, abs=0.02)
-    assert people.result(rule.decide(people.scores), PARITY.criterion)[1] <= 0.05
-    assert findings(again)[0].share_selected == pytest.approx(share, abs=0.02)
+    fit = people.fit(PARITY, 2, aim=Aim("share", share))
+    assert people.shares(fit.rule)[positive] == pytest.approx(share, abs=0.005)
+    assert people.figure(PARITY, fit.rule) <= 0.05
+    assert people.findings(fit)[0].share_selected == pytest.approx(share, abs=0.005)
+
+
+def test_the_share_is_of_all_rows_where_those_with_a_group_are_unlike_the_others():
+    people = Population(2, [0.4, 0.6])
+    people.groups[(people.labels == 0) & (np.arange(len(people.labels)) % 2 == 0)] = -1
+    rule = people.fit(PARITY, 2, aim=Aim("share", 0.3)).rule
+    assert people.shares(rule)[1] == pytest.approx(0.3, abs=0.005)
+    assert people.figure(PARITY, rule) <= 0.05
 
 
 @pytest.mark.parametrize("classes", [2, 3])
-def test_with_no_two_groups_to_compare_the_target_is_called_missed(classes):
+def test_the_users_recall_holds_over_all_groups(classes):
     people = Population(classes, [0.4, 0.6])
-    fitter = people.fitter(PARITY, min_group_size=10**6)
-    assert people.shares(fitter.fit(PARITY).rule) == pytest.approx(people.shares(), abs=0.01)
-    section, warnings = findings(fitter)
-    assert section.missed and section.training_gap is None
-    assert "closes no gap" in warnings and "a lower --min-group-size" in warnings
+    rule = people.fit(PARITY, 2, aim=Aim("recall", 0.9)).rule
+    assert 0.9 <= (people.decide(rule)[people.labels == 1] == 1).mean() < 0.92
+    assert people.figure(PARITY, rule) <= 0.05
 
 
-def as_first_stored(fitter):
-    del fitter.state["rows"], fitter.state["min_group_size"]
-    arrays = prefixed("sums", fitter.state) | {"test/labels": np.zeros(1)}
-    fitter.state.update(under("sums", FIT[1]({"arrays": arrays})["arrays"]))
-
-
-@pytest.mark.parametrize("classes", [2, 3])
-def test_sums_without_the_newer_settings_still_refit(classes):
-    people = Population(classes, [0.4, 0.6])
-    fitter = people.fitter(PARITY)
-    as_first_stored(fitter)
-    assert people.result(fitter.fit(PARITY).rule.decide(people.scores), PARITY.criterion)[1] < 0.06
-
-
-def test_checks_that_were_made_without_limits_are_replayed_without_them():
-    fitter = without_hints(3).fitter(PARITY)
-    as_first_stored(fitter)
-    # With no level to hold a share, each class's offsets cancel over the rows.
-    assert fitter.group_sizes() @ np.array(fitter.fit(PARITY).rule.offsets)[0] == pytest.approx(
-        0, abs=1
-    )
-
-
-@pytest.mark.parametrize("spread", [6, 12])
-def test_a_gap_that_crowded_scores_leave_open_is_not_reported_as_closed(spread):
-    people = Population(2, [0.4, 0.6], lean=2)
-    people.scores = replace(
-        people.scores, classes=softmax(spread * np.log(people.scores.classes), 1)
-    )
-    fitter = people.fitter(PARITY)
-    gap = people.result(fitter.fit(PARITY).rule.decide(people.scores), PARITY.criterion)[1]
-    assert findings(fitter)[0].training_gap == pytest.approx(gap, abs=0.02)
-
-
-@pytest.mark.parametrize(("deviation", "hidden"), [(2, False), (100, True)])
-def test_a_share_that_the_noise_hides_is_called_that(deviation, hidden):
-    fitter = Population(2, [0.4, 0.6], rows=1000).fitter(PARITY, deviation)
-    assert ("The noise hides how many" in findings(fitter)[1]) == hidden
-
-
-@settings(max_examples=8)
+@settings(max_examples=10, deadline=None)
 @given(
     st.sampled_from([2, 3]),
     st.sampled_from(CRITERIA[:2]),
     st.floats(0, 3),
+    st.floats(0, 2),
     st.sampled_from([0.3, 1, 3]),
-    st.integers(0, 5),
+    st.integers(0, 10),
     st.integers(0, 2**32),
 )
-def test_any_rule_stays_near_the_models_shares(classes, criterion, lean, spread, deviation, seed):
-    people = Population(classes, [0.3, 0.7], lean=lean, rows=5000)
-    scaled = softmax(spread * np.log(people.scores.classes), 1)
-    people.scores = replace(people.scores, classes=scaled)
-    rule = people.fit(Target(criterion, 0.01), deviation, seed=seed).rule
+def test_no_rule_widens_its_gap_or_strays_from_the_models_shares(
+    classes, criterion, lean, hint, bent, deviation, seed
+):
+    people = Population(classes, [0.3, 0.7], lean=lean, hint=hint, bent=bent, rows=5000)
+    rule = people.fit(target := Target(criterion, 0.01), deviation, seed).rule
     assert people.shares(rule) == pytest.approx(people.shares(), abs=0.12)
+    assert people.figure(target, rule) <= people.figure(target) + deviation / 300
+
+
+def every_way_to_decide(people):
+    classes = len(people.names.classes)
+    stated = {"criterion": "demographic-parity", "max_gap": 0.1}
+    earlier = ThresholdRule(**stated, positive=1, thresholds=[0, 0.3, 0.6, 1])
+    if classes > 2:
+        earlier = OffsetRule(**stated, offsets=[[[0.1, 0, -0.2], [0, 0.3, 0]]])
+    yield from (people.spec.with_rule(one) for one in (None, earlier, people.fit(PARITY).rule))
+    aimed = people.fit(PARITY, aim=Aim("share", 0.2)).rule
+    yield from (people.spec.with_rule(one) for one in (None, aimed))
+
+
+@pytest.mark.parametrize("known", [False, True])
+@pytest.mark.parametrize("classes", [2, 3])
+def test_the_tensor_functions_decide_as_the_predictor_does(classes, known):
+    people = Population(classes, [0.4, 0.6], known=known, bent=2, rows=3000)
+    own, groups = torch.tensor(people.scores.classes), torch.tensor(people.scores.groups)
+    given = groups, torch.tensor(people.groups) if known else None
+    for spec in every_way_to_decide(people):
+        decided = predictor_of(spec).decide(people.scores)
+        np.testing.assert_array_equal(decision_values(spec, own, *given).argmax(1), decided)
+        if (threshold := positive_threshold(spec, *given)) is None:
+            assert classes > 2 and not spec.cut_off
+        else:
+            selected = log_odds_of(people.scores.classes, 1) >= threshold.numpy()
+            np.testing.assert_array_equal(selected, decided == 1)
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_a_higher_score_never_loses_the_label_and_a_sites_calibration_moves_none(classes):
+    people = Population(classes, [0.4, 0.6], bent=2, rows=3000)
+    rule = people.fit(Target("equalized-odds")).rule
+    before, offsets = people.decide(rule), (1.0, 0.0, -1.0)[: len(people.spec.calibration.curves)]
+    people.spec = personalized(people.spec, offsets)
+    np.testing.assert_array_equal(people.decide(rule), before)
+    higher = softmax(np.log(people.scores.classes) + 0.3 * np.eye(classes)[1], 1)
+    people.scores = replace(people.scores, classes=higher)
+    assert (people.decide(rule) == 1)[before == 1].all()

@@ -65,6 +65,8 @@ def test_two_classes_worked_on_paper():
             "bias_amplification": (85 / 135 + 50 / 65) / 2 - 1 / 2,
             "demographic_parity_variance": 0.35**2 / 2,
             "demographic_parity_gap": 0.35,
+            "demographic_parity_ratio": 15 / 50,
+            "lowest_group_recall": 5 / 20,
             "equal_opportunity_gap": 0.55,
             "equalized_odds_gap": 0.55,  # the false-positive gap is only 0.2 - 0.125
         }
@@ -86,6 +88,8 @@ def test_three_classes_and_groups_worked_on_paper():
             "bias_amplification": (8 / 19 + 13 / 36 + 15 / 35) / 3 - 1 / 3,
             "demographic_parity_variance": (13 / 3 + 1 + 28 / 3) / 3 / 30**2,
             "demographic_parity_gap": (15 - 9) / 30,
+            "demographic_parity_ratio": 4 / 8,
+            "lowest_group_recall": 1,
             "equal_opportunity_gap": 0.4,
             "equalized_odds_gap": 0.4,  # the worst false-positive gap is 6/20, for class 2
         }
@@ -124,6 +128,8 @@ def test_the_order_of_groups_an_empty_group_and_the_scale_change_nothing(counts)
 def test_groups_that_are_treated_alike_score_the_best_values(counts):
     values = measure([counts[0]] * 3)
     assert values.pop("skewed_error_ratio") == pytest.approx(1)
+    assert values.pop("demographic_parity_ratio") == pytest.approx(1)
+    del values["lowest_group_recall"]
     assert values == pytest.approx(dict.fromkeys(values, 0))
 
 

@@ -3,7 +3,8 @@ import pytest
 
 from secure_dbfed.fairness.assessment import Vocabulary
 from secure_dbfed.fairness.criteria import CRITERIA, Target
-from secure_dbfed.fairness.verdict import gap_interval, judge, verdict_notices
+from secure_dbfed.fairness.evidence import Evidence
+from secure_dbfed.fairness.verdict import judge, verdict_notices
 from secure_dbfed.notices import Code
 from secure_dbfed.report.fairness import target_verdict
 
@@ -84,7 +85,10 @@ def test_the_interval_covers_the_true_gap(rates, rows):
     rows = np.broadcast_to(np.array(rows)[:, None], rates.shape)
     gap = np.ptp(rates, axis=0).max()
     low, high = np.array(
-        [gap_interval(generator.binomial(rows, rates), rows) for _ in range(400)]
+        [
+            Evidence(PARITY, generator.binomial(rows, rates), rows, rows >= 0).interval()
+            for _ in range(400)
+        ]
     ).T
     assert np.mean((low <= gap) & (gap <= high)) >= 0.94
     assert np.mean(high < gap) <= 0.04  # these would be a false "met"

@@ -189,7 +189,6 @@ def noiseless(query, rows):
         [
             Histogram("mine", ["group", "label", "prediction", "correct"]),
             Histogram("mine", ["unruled", ("probability", 1, np.array([0.2, 0.5]))]),
-            Histogram("mine", [("band", 3), ("score", 5)]),
             Histogram("mine", [("log-odds", 1, np.array([-1.0, 0, 2])), ("label", 1)]),
             ClippedSum("mine", lambda inputs, *_: inputs / inputs.sum(), 1.0),
             ClippedSum("mine", lambda x, label, _, p: torch.outer(label - p, x.exp()), 1.0),

@@ -7,6 +7,7 @@ from sklearn.metrics import roc_auc_score
 
 import secure_dbfed
 from secure_dbfed.core.ledger import Ledger
+from secure_dbfed.fairness.criteria import Target
 from secure_dbfed.store.folder import RunFolder
 from secure_dbfed.sweeps.retarget import retarget
 from tests.deploy.parties import QUICK, SITES, attempt, offer_in, write_sites
@@ -99,8 +100,11 @@ def test_under_shared_noise_no_site_has_figures_of_its_own(tmp_path):
 
 
 def test_another_rule_has_its_own_figures_by_site(tmp_path):
-    run = federation(tmp_path, fair="demographic-parity", sensitive=["sex", "ward"])
-    derived = retarget(run, tmp_path / "derived", "equal-opportunity", 0.3)
+    other = Target("equal-opportunity", 0.3)
+    run = federation(
+        tmp_path, fair="demographic-parity", sensitive=["sex", "ward"], fair_also=str(other)
+    )
+    derived = retarget(run, tmp_path / "derived", other)
     pd.testing.assert_frame_equal(scores_of(derived), scores_of(run))
     rows = pd.read_csv(private(derived.path) / "predictions.csv")
     right = (rows.label == rows.prediction).groupby(scores_of(run).site).mean().to_dict()

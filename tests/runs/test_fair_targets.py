@@ -11,11 +11,11 @@ from secure_dbfed import InputError, TrainConfig
 from secure_dbfed.aggregation.plain import PlainSealer
 from secure_dbfed.core.guard import PrivacyGuard
 from secure_dbfed.core.ledger import Ledger
-from secure_dbfed.fairness.fitting import CHECKS
+from secure_dbfed.fairness.criteria import Target
+from secure_dbfed.fairness.fitting import CHECKS, TRIALS
 from secure_dbfed.models.spec import ModelSpec
 from secure_dbfed.stages.rule import CHECK, HISTOGRAM
 from secure_dbfed.store.arrays import read_arrays
-from secure_dbfed.store.fit import StoredFit
 from secure_dbfed.sweeps.retarget import retarget
 from tests.cli.calling import refusal, succeeds, training, words
 from tests.folders import private as private_of
@@ -109,19 +109,19 @@ def test_every_count_is_noised_and_charged_before_it_is_sent(private):
     run, exact, sent = private
     for client in range(3):
         ledger = Ledger(private_of(run.path) / f"ledger/client-{client}.json")
-        for what, topics in (
-            (HISTOGRAM, [HISTOGRAM]),
-            (CHECK, [f"{CHECK}-{n}" for n in range(CHECKS)]),
-        ):
-            counts = np.array([c.ravel() for *whose, c in exact if whose == [what, client]])
+        trials = [(f"{CHECK}-{n}", "0") for n in range(TRIALS)]
+        last = [("fair-confirmation", f"0-{n}") for n in range(TRIALS, CHECKS)]
+        for what, parts in ((HISTOGRAM, [(HISTOGRAM, HISTOGRAM)]), (CHECK, trials + last)):
+            each = [c.ravel() for *whose, c in exact if whose == [what, client]]
             answers = [charge.answer for charge in ledger.charges() if charge.what == what]
-            np.testing.assert_array_equal(
-                answers, [sent[topic][client]["values"].ravel() for topic in topics]
-            )
-            (rows,) = set(counts.sum(1))  # a row is in one cell
+            assert answers == [tuple(sent[t][client][f"part/{n}"].ravel()) for t, n in parts]
+            counts, answers = np.concatenate(each), np.concatenate(answers)
+            (rows,) = set(map(sum, each))  # a row is in one cell
             assert rows == pytest.approx(1000, abs=100) and counts.min() >= 0
             deviation = ledger.plan.release(what).noise_multiplier
-            assert np.std(answers - counts) == pytest.approx(deviation, rel=0.35)
+            assert np.std(answers - counts) == pytest.approx(
+                deviation, rel=3.5 / len(counts) ** 0.5
+            )
 
 
 def test_the_rule_is_inside_the_same_epsilon(private):
@@ -158,9 +158,9 @@ def test_under_encryption_no_count_travels_in_clear_and_the_sum_is_exact(tmp_pat
     run = train(tmp_path, PRIVATE | {"encrypt": True})
     ledgers = [Ledger(path) for path in (private_of(tmp_path) / "ledger").glob("*.json")]
     answers = [c.answer for ledger in ledgers for c in ledger.charges() if c.what == HISTOGRAM]
-    np.testing.assert_array_equal(
-        StoredFit.read(tmp_path).sums["histogram"].ravel(), np.sum(answers, 0)
-    )
+    by_prediction = np.sum(answers, 0).reshape(-1, 2).sum(0)
+    share = run.report["fair_target"]["fit"]["share_without_rule"]
+    assert share == pytest.approx(by_prediction[1] / by_prediction.sum(), abs=1e-6)
     assert run.report["encryption"] and run.report["fair_target"]["gap"] < 0.15
 
 
@@ -168,28 +168,38 @@ def test_another_rule_costs_no_budget_and_leaves_the_run_alone(private, tmp_path
     run = private[0]
     files, rows = contents(run.path), people(6000, 1)
     with pytest.raises(InputError, match="--fair-also equalized-odds"):  # it was never counted
-        retarget(run, tmp_path / "odds", "equalized-odds", 0.1)
+        retarget(run, tmp_path / "odds", Target("equalized-odds", 0.1))
     plain = retarget(run, tmp_path / "plain", None)
     assert plain.report["privacy"] == run.report["privacy"]
     assert plain.report["derived_from"] == run.path.name and plain.report["fair_target"] is None
     assert plain.report["fairness"] == run.report["fair_target"]["before"]["fairness"]
     assert plain.evaluate(rows)["accuracy"] == pytest.approx(plain.report["accuracy"], abs=0.01)
-    assert rule_of(retarget(plain, tmp_path / "back", "demographic-parity", 0.1)) == rule_of(run)
+    assert rule_of(
+        retarget(plain, tmp_path / "back", Target("demographic-parity", 0.1))
+    ) == rule_of(run)
     assert contents(run.path) == files
 
 
-def test_exact_test_rows_judge_any_other_rule(tmp_path):
-    odds = retarget(train(tmp_path / "run"), tmp_path / "odds", "equalized-odds", 0.1)
-    assert odds.evaluate(people(6000, 1))["fair_target"] == odds.report["fair_target"]
-    assert odds.report["fair_target"]["criterion"] == "equalized-odds"
-
-
-def test_with_more_classes_only_prepared_targets_can_be_fitted(tmp_path):
-    run = train(tmp_path / "run", FAIR | {"fair_also": "demographic-parity:0.2"}, classes=3)
-    looser = retarget(run, tmp_path / "looser", "demographic-parity", 0.2).report
-    assert run.report["fair_target"]["gap"] < looser["fair_target"]["gap"] < 0.2
+@pytest.mark.parametrize("classes", [2, 3])
+def test_further_targets_get_rules_and_verdicts_of_their_own(tmp_path, classes):
+    also = ["min-ratio:0.8", "min-group-recall:0.9", "demographic-parity:0.9"]
+    run = train(tmp_path / "run", FAIR | {"fair_also": also, "positive_label": "1"}, classes)
+    ratio, recall, loose = (
+        retarget(run, tmp_path / str(n), Target.parse(one)) for n, one in enumerate(also)
+    )
+    target = ratio.report["fair_target"]
+    assert (target["min_ratio"], target["max_gap"]) == (0.8, None) and target["verdict"] != "missed"
+    assert target["gap"] == ratio.report["fairness"]["demographic_parity_ratio"] > 0.75
+    assert ratio.evaluate(people(6000, 1, classes))["fair_target"] == target
+    assert "selection rates of at least 0.8" in (ratio.path / "report.html").read_text("utf-8")
+    target, groups = recall.report["fair_target"], recall.report["groups"]
+    assert target["gap"] == min(group["true_positive_rate"] for group in groups) > 0.88
+    target, inputs = loose.report["fair_target"], people(500, 2, classes)[0]
+    assert not target["applied"] and target["verdict"] == "met" and target["accuracy_paid"] == 0
+    assert "with no rule applied" in (loose.path / "report.html").read_text("utf-8")
+    np.testing.assert_array_equal(loose.predict(inputs), loose.predict_proba(inputs).argmax(1))
     with pytest.raises(InputError, match=r"--fair-also equalized-odds:0\.02"):
-        retarget(run, tmp_path / "odds", "equalized-odds")
+        retarget(run, tmp_path / "odds", Target("equalized-odds"))
 
 
 def test_a_custom_module_gets_the_group_head(tmp_path):
@@ -201,7 +211,7 @@ def test_a_custom_module_gets_the_group_head(tmp_path):
 
 def test_a_known_group_is_read_at_prediction(tmp_path):
     rows, test = patients(1500), patients(300, 1)
-    settings = FAIR | COLUMNS | {"known_group": True}
+    settings = FAIR | COLUMNS | {"known_group": True, "max_gap": 0.01}
     run = secure_dbfed.train(settings, data=rows, test=test, out=tmp_path)
     predicted = run.predict(test.drop(columns="outcome"))
     np.testing.assert_array_equal(
@@ -214,6 +224,13 @@ def test_a_known_group_is_read_at_prediction(tmp_path):
         run.predict(test.assign(sex=[None, *test.sex[1:]]))
     with pytest.raises(InputError, match="has none for 'Diverse'"):
         run.evaluate(pd.concat([test, test.assign(sex="Diverse")]))
+
+
+def test_a_rule_that_is_not_applied_needs_no_group(tmp_path):
+    run = train(tmp_path, FAIR | {"known_group": True, "max_gap": 0.9, "select_share": 0.2})
+    assert run.report["fair_target"]["fit"]["not_applied"] == "already-met"
+    assert run.report["cut_off"]["select_share"] == 0.2
+    assert run.predict(people(6000, 1)[0]).mean() == pytest.approx(0.2, abs=0.02)
 
 
 def test_a_known_group_comes_beside_tensors(tmp_path):
@@ -250,6 +267,12 @@ def test_the_command_prints_the_verdict_and_the_price(tmp_path):
     [
         (["--max-gap", "0.1"], "Add one, such as --fair"),
         (["--known-group"], "Add one, such as --fair"),
+        (["--min-ratio", "0.8", "--max-gap", "0.1"], "Give one"),
+        (["--min-ratio", "0.8", "--min-group-recall", "0.8"], "Give one"),
+        (["--min-ratio", "80"], "--min-ratio should be less than 1"),
+        (["--min-ratio", "0"], "--min-ratio should be greater than 0"),
+        (["--fair", "equalized-odds", "--min-ratio", "0.8"], "goes with --fair demographic-parity"),
+        (["--min-ratio", "0.8", "--fair-also", "min-ratio"], "between 0 and 1"),
         (["--fair", "equalized-odds", "--max-gap", "5"], "--max-gap should be less than 1"),
         (["--fair", "equalized-odds", "--max-gap", "nan"], "--max-gap should be"),
         (["--fair", "equalized-odds", "--method", "local"], "another --method"),
@@ -262,4 +285,13 @@ def test_bad_options_are_refused(options, message):
 
 
 def test_the_default_gap():
-    assert TrainConfig(fair="equal-opportunity").targets == [("equal-opportunity", 0.02)]
+    assert TrainConfig(fair="equal-opportunity").targets == [Target("equal-opportunity", 0.02)]
+    assert TrainConfig(fair="equalized-odds", max_gap=0).targets[0].bound == 0
+
+
+@pytest.mark.parametrize("text", ["min-ratio:0.8", "min-group-recall:0.7"])
+def test_a_floor_implies_its_criterion(text):
+    name, bound = text.replace("-", "_").split(":")
+    config = TrainConfig(**{name: bound})
+    assert list(map(str, config.targets)) == [text] and config.fair == Target.parse(text).criterion
+    assert TrainConfig(**config.settings()) == config

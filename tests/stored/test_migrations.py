@@ -10,10 +10,7 @@ from secure_dbfed.config.settings import settings_of
 from secure_dbfed.core.ledger import Ledger
 from secure_dbfed.core.lifetime import LifetimeLedger
 from secure_dbfed.deploy.record import Record
-from secure_dbfed.fairness.groups import default_min_group_size
-from secure_dbfed.stages.rule import LACKING, fitter_of
 from secure_dbfed.store.arrays import write_arrays
-from secure_dbfed.store.fit import StoredFit
 from secure_dbfed.store.model import StoredModel
 from secure_dbfed.sweeps.folder import SweepFolder
 from secure_dbfed.sweeps.plan import SweepPlan
@@ -88,14 +85,6 @@ def test_damage_to_an_earlier_lifetime_ledger_is_refused(stored):
     edit(ledger.path, lambda book: book["entries"][0].update(cost=0.0))
     with pytest.raises(InputError, match="changed or damaged"):
         ledger.balance()
-
-
-def test_the_first_fairness_sums_get_what_a_fitter_reads(stored):
-    spec = StoredModel.read(stored / "finished/model.safetensors").spec
-    sums = StoredFit.read(stored / "finished").sums
-    fitter = fitter_of(spec, sums)
-    assert fitter.rows == int(sums["histogram"].sum()) and LACKING in sums
-    assert fitter.min_group_size == default_min_group_size(fitter.rows, len(spec.groups))
 
 
 def test_only_a_first_description_says_that_its_run_counts_groups_alone(tmp_path, stored):

@@ -3,6 +3,7 @@ import tomllib
 import pytest
 
 from secure_dbfed import InputError
+from secure_dbfed.fairness.criteria import Target
 from secure_dbfed.sweeps.plan import SweepPlan
 
 
@@ -23,10 +24,19 @@ def test_naming_what_to_compare_leaves_only_the_targets_named():
     ]
 
 
+@pytest.mark.parametrize("floor", ["min_ratio", "min_group_recall"])
+def test_floors_are_swept_like_gaps(floor):
+    plan = SweepPlan({floor: [0.8, 0.9]})
+    training, name = plan.trainings[0], floor.replace("_", "-")
+    assert list(map(str, training.config.targets)) == [f"{name}:0.8", f"{name}:0.9"]
+    assert training.name.endswith(f"{name}-0.8")
+    assert SweepPlan(plan.settings()).trainings == plan.trainings
+
+
 def test_one_training_prepares_every_target():
     criteria = ["equalized-odds", "demographic-parity"]
     config = SweepPlan({"fair": criteria, "max_gap": [0.1, 0.2]}).trainings[0].config
-    assert config.targets == [(criterion, gap) for criterion in criteria for gap in (0.1, 0.2)]
+    assert config.targets == [Target(one, gap) for one in criteria for gap in (0.1, 0.2)]
 
 
 def test_equal_values_are_trained_once_and_close_ones_keep_their_own_folders():

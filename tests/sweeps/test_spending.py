@@ -6,6 +6,7 @@ import pytest
 from opacus.accountants import PRVAccountant
 
 from secure_dbfed import InputError, load, sweep
+from secure_dbfed.fairness.criteria import Target
 from secure_dbfed.federation.session import Session
 from secure_dbfed.results.totals import total_of_reports
 from secure_dbfed.runs import kinds
@@ -115,8 +116,8 @@ def test_each_rule_is_judged_on_noised_counts_of_its_own(tmp_path):
         )
     assert measured[1] > measured[0] + 0.05  # so neither could pass with the counts of the other
     trained = load(tmp_path / "sweep/runs" / report["runs"][0]["name"])
-    with pytest.raises(InputError, match="not for this rule"):
-        retarget(trained, tmp_path / "another", "demographic-parity", 0.07)
+    with pytest.raises(InputError, match="keeps no rule for this target"):
+        retarget(trained, tmp_path / "another", Target("demographic-parity", 0.07))
 
 
 def test_an_interrupted_sweep_forfeits_one_round_and_keeps_the_rest(private, tmp_path):

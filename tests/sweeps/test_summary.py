@@ -2,6 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from secure_dbfed.fairness.criteria import Target
 from secure_dbfed.sweeps.report.choice import recommendations
 from secure_dbfed.sweeps.report.summary import pareto_front, summarise
 from tests.sweeps.sweeps import made_up_run as run
@@ -10,7 +11,8 @@ PARITY = "demographic-parity"
 
 
 def chosen(runs, goal=0.02):
-    return [(one.run, one.within_goal) for one in recommendations(runs, PARITY, goal)]
+    target = goal and Target(PARITY, goal)
+    return [(one.run, one.within_goal) for one in recommendations(runs, PARITY, target)]
 
 
 @given(st.lists(st.tuples(*[st.integers(0, 3)] * 3), min_size=1, max_size=12))

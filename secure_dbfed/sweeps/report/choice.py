@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import NamedTuple
 
-from secure_dbfed.fairness.criteria import metric_of
+from secure_dbfed.fairness.criteria import Target, metric_of
 from secure_dbfed.parts import shown
 from secure_dbfed.sweeps.report.sections import Recommendation, Setting, SweptRun
 from secure_dbfed.sweeps.report.summary import by_setting
@@ -21,12 +21,13 @@ class _Seed(NamedTuple):
 
 
 def recommendations(
-    runs: Sequence[SweptRun], criterion: str, goal: float | None
+    runs: Sequence[SweptRun], criterion: str, goal: Target | None
 ) -> list[Recommendation]:
     """ε is the owner's decision, which no measurement can make. So each ε gets its own."""
+    metric = goal.metric if goal else metric_of(criterion)
     by_epsilon: dict[float | None, dict[Setting, list[_Seed]]] = {}
     for setting, own in by_setting(runs).items():
-        seeds = [seed for run in own if (seed := _eligible(run, metric_of(criterion)))]
+        seeds = [seed for run in own if (seed := _eligible(run, metric))]
         if len(seeds) == len(own):
             by_epsilon.setdefault(setting.dp_epsilon, {})[setting] = seeds
     chosen = []
@@ -34,7 +35,7 @@ def recommendations(
         # Pooling is a reference, which sites that cannot share their rows could not use.
         usable = [setting for setting in every if setting.method != "pooled"] or list(every)
         # A rule has seen all the training rows. A gap on the few validation rows may be luck.
-        fitted = [setting for setting in usable if setting.target == (criterion, goal)]
+        fitted = [setting for setting in usable if goal and setting.target == goal]
         settings = fitted or usable
         setting = settings[_best([every[one] for one in settings], goal)]
         best = every[setting][_best([[seed] for seed in every[setting]], goal)]
@@ -45,7 +46,7 @@ def recommendations(
                 run=best.name,
                 validation_accuracy=best.accuracy,
                 validation_gap=best.gap,
-                within_goal=None if goal is None else credible and _at_most(best) <= goal,
+                within_goal=None if goal is None else credible and _excess(best, goal) <= 0,
             )
         )
     return chosen
@@ -60,13 +61,16 @@ def _eligible(run: SweptRun, metric: str) -> _Seed | None:
     return _Seed(accuracy, gap, run.name, not run.validation.groups_without_rows)
 
 
-def _at_most(seed: _Seed) -> float:
-    return 1.0 if seed.gap is None else seed.gap
+def _excess(seed: _Seed, goal: Target | None) -> float:
+    """A figure that is withheld counts as the worst."""
+    if goal is None:
+        return 0.0
+    return max(map(goal.excess, (0, 1))) if seed.gap is None else goal.excess(seed.gap)
 
 
-def _best(candidates: Sequence[Sequence[_Seed]], goal: float | None) -> int:
+def _best(candidates: Sequence[Sequence[_Seed]], goal: Target | None) -> int:
     """The place of the best candidate, by the means over its seeds."""
-    gaps = [fmean(map(_at_most, seeds)) for seeds in candidates]
-    limit = max(gaps) if goal is None else goal if min(gaps) <= goal else min(gaps) + NEAR_SMALLEST
+    gaps = [fmean(_excess(seed, goal) for seed in seeds) for seeds in candidates]
+    limit = 0 if min(gaps) <= 0 else min(gaps) + NEAR_SMALLEST
     within = [place for place, gap in enumerate(gaps) if gap <= limit]
     return max(within, key=lambda place: fmean(seed.accuracy for seed in candidates[place]))

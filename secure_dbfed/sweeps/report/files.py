@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from secure_dbfed.fairness.criteria import metric_of
 from secure_dbfed.parts import Hidden, Part, only_shared
 from secure_dbfed.report.drawing import image
 from secure_dbfed.report.html import page
@@ -54,7 +53,7 @@ def shareable_sweep(exact: SweepReport) -> SweepReport:
         row.validation_withheld = stated.validation_withheld
     report.settings, report.comparisons = settings, paired_differences(report.runs)
     for choice in report.recommendations:
-        if isinstance(report.run(choice.run).metric(metric_of(report.goal.criterion)), Hidden):
+        if isinstance(report.run(choice.run).metric(report.goal.metric), Hidden):
             choice.validation_gap = Hidden()
     return only_shared(report)
 

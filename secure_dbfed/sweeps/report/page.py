@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 
 from secure_dbfed.core.release import SCHEMA
 from secure_dbfed.errors import listing
-from secure_dbfed.fairness.criteria import metric_of
 from secure_dbfed.registry import title_of
 from secure_dbfed.report import protection
 from secure_dbfed.report.blocks import (
@@ -325,12 +324,12 @@ def _guarantee(report: SweepReport) -> Verdict:
 def _choice_meaning(report: SweepReport) -> Blocks:
     if not report.recommendations:
         return
-    gap = METRICS[metric_of(report.goal.criterion)].title.lower()
+    gap, goal = METRICS[report.goal.metric].title.lower(), report.goal.target
     wanted = (
         "the most accurate run, however unfair, since no fairness target was set"
-        if report.goal.max_gap is None
-        else f"a run fitted for the strictest target, {gap} {report.goal.max_gap:g}: the most "
-        "accurate within that gap, or else nearest it"
+        if goal is None
+        else f"a run fitted for the strictest target, {gap} {goal.bound:g}: the most "
+        "accurate within that bound, or else nearest it"
     )
     yield Note(
         f"For each ε the sweep recommends {wanted}. It chooses on validation rows"
@@ -363,21 +362,22 @@ def _why_none(report: SweepReport, budget: str) -> str:
 
 def _recommended(report: SweepReport, choice: Recommendation) -> Verdict:
     run, chosen = report.run(choice.run), choice.setting
-    criterion, goal, gap = report.goal.criterion, report.goal.max_gap, choice.validation_gap
-    metric, detail = metric_of(criterion), f"Accuracy on test rows: {figure(run.accuracy)}. "
+    criterion, goal, gap = report.goal.criterion, report.goal.target, choice.validation_gap
+    metric, detail = report.goal.metric, f"Accuracy on test rows: {figure(run.accuracy)}. "
     tone: Tone = "neutral"
     if run.fair_target:
         verdict = target_verdict(run.fair_target)
         tone, detail = verdict.tone, f"{detail}{verdict.headline} "
     if chosen.fair != criterion:
         detail += f"{METRICS[metric].title}: {figure(run.metric(metric))}. "
-    if choice.within_goal is False:
+    if goal and choice.within_goal is False:
         tone = "bad" if tone == "bad" else "caution"
         detail += (
-            f"The validation rows do not show it within the goal of {goal:g} for all groups: "
-            f"its gap there is {'unknown' if gap is None else figure(gap)}. "
-            if chosen.target == (criterion, goal)
-            else f"It was not fitted for the goal of {goal:g}: no such run gave a useful model. "
+            f"The validation rows do not show it within the goal of {goal.bound:g} for all groups: "
+            f"its figure there is {'unknown' if gap is None else figure(gap)}. "
+            if chosen.target == goal
+            else f"It was not fitted for the goal of {goal.bound:g}: no such run gave a useful "
+            "model. "
         )
     topic = f"Best at {chosen.budget}" if chosen.dp_epsilon else "Best without DP"
     return Verdict(topic, tone, chosen.model, f"{detail}Folder: runs/{run.name}")

@@ -1,11 +1,11 @@
 """The fields of a sweep's report.json. Only a field that is declared `Shared` reaches its page."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pydantic import Field
 
-from secure_dbfed.fairness.criteria import metric_of
+from secure_dbfed.fairness.criteria import BOUNDS, Target, metric_of
 from secure_dbfed.fairness.groups import is_catch_all
 from secure_dbfed.fairness.sections import Measured
 from secure_dbfed.parts import Count, Figure, Part, Shared
@@ -16,6 +16,8 @@ _SHORT = {
     "demographic-parity": "parity",
     "equal-opportunity": "opportunity",
     "equalized-odds": "odds",
+    "min-ratio": "ratio",
+    "min-group-recall": "group recall",
 }
 
 
@@ -25,10 +27,12 @@ class Setting(NamedTuple):
     fair: str | None
     max_gap: float | None
     variant: str = ""  # the values of any other options that the sweep varies
+    min_ratio: float | None = None
+    min_group_recall: float | None = None
 
     @property
-    def target(self) -> tuple[str | None, float | None]:
-        return self.fair, self.max_gap
+    def target(self) -> Target | None:
+        return Target.stated(self.fair, self) if self.fair else None
 
     @property
     def budget(self) -> str:
@@ -36,7 +40,7 @@ class Setting(NamedTuple):
 
     @property
     def rule(self) -> str:
-        return f"{_SHORT[self.fair]} target {self.max_gap:g}" if self.fair else "no rule"
+        return f"{_SHORT[aim.name]} target {aim.bound:g}" if (aim := self.target) else "no rule"
 
     @property
     def model(self) -> str:
@@ -64,8 +68,10 @@ class SweptRun(RunReport):
     def setting(self) -> Setting:
         epsilon = self.privacy.requested_epsilon if self.privacy else None
         rule = self.fair_target
-        fair, max_gap = (rule.criterion, rule.max_gap) if rule else (None, None)
-        return Setting(self.method, epsilon, fair, max_gap, self.variant)
+        bounds: dict[str, Any] = rule.target.bounds if rule else {"max_gap": None}
+        return Setting(
+            self.method, epsilon, rule.criterion if rule else None, variant=self.variant, **bounds
+        )
 
     def left_out_of(self, metric: str) -> list[str]:
         """The groups that its gap does not compare, but for a catch-all that shows no rows."""
@@ -80,10 +86,12 @@ class OfSetting(Part):
     fair: Shared[str | None]
     max_gap: Shared[float | None]
     variant: Shared[str] = ""
+    min_ratio: Shared[float | None] = None
+    min_group_recall: Shared[float | None] = None
 
     @property
     def setting(self) -> Setting:
-        return Setting(self.method, self.dp_epsilon, self.fair, self.max_gap, self.variant)
+        return Setting(*(getattr(self, name) for name in Setting._fields))
 
 
 class Spread(Part):
@@ -146,6 +154,17 @@ class Recommendation(OfSetting):
 class Goal(Part):
     criterion: Shared[str]
     max_gap: Shared[float | None]
+    min_ratio: Shared[float | None] = None
+    min_group_recall: Shared[float | None] = None
+
+    @property
+    def target(self) -> Target | None:
+        is_set = any(getattr(self, name) is not None for name in BOUNDS)
+        return Target.stated(self.criterion, self) if is_set else None
+
+    @property
+    def metric(self) -> str:
+        return Target.stated(self.criterion, self).metric
 
 
 class Failure(Part):

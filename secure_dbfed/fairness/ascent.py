@@ -1,0 +1,91 @@
+"""Dual ascent on a rule's shifts: each step moves them against what the last counts showed.
+
+A shift is the sum of a tilt for each of the target's rates, which brings the groups together, and
+of its class's level, which is the same in every group and holds the share selected.
+"""
+
+import numpy as np
+
+from secure_dbfed.fairness.criteria import Target
+
+_MOMENTUM = 0.5
+_FIRST_GAIN, _LEAST_GAIN, _MOST_GAIN = 0.5, 0.005, 30.0
+_GROW, _SHRINK = 1.4, 0.6
+_LONGEST_STEP = 2.0  # in spreads of the scores
+_LARGEST_TILT = 4.0  # likewise, over the group's share. There a point of gap costs about two
+_TRUSTED_NOISE = 0.3
+
+
+class Ascent:
+    """Arrays are [rate, group, class]. A rate without weight keeps its tilt at 0."""
+
+    def __init__(self, target: Target, weights: np.ndarray, spread: float) -> None:
+        """`weights` are the rows behind each rate, and `spread` is that of their log-odds."""
+        self._target, self._spread = target, spread
+        self._weights = weights / weights.sum(1, keepdims=True).clip(1e-9)
+        self._tilts, self._levels = _Climb(weights.shape), _Climb(weights.shape[-1:])
+
+    @property
+    def shifts(self) -> np.ndarray:
+        """[group, class]"""
+        return np.asarray(self._spread * (self._tilts.values.sum(0) + self._levels.values))
+
+    def tilt(self, rates: np.ndarray, noise: np.ndarray, aim: np.ndarray) -> None:
+        """Push the rates that lie outside a band towards it, and release the others.
+
+        `aim` takes the place of the target's bound. At the optimum a class's tilts cancel over
+        the rows, which places the band. A floor on recall has its place already.
+        """
+        tilts, weights, setting = self._tilts, self._weights, self._target.setting
+        slope = _slope((weights * rates).sum(1, keepdims=True)).mean(0)
+        step = tilts.gain / slope / (1 + (noise / slope / _TRUSTED_NOISE) ** 2)
+        ahead, most = tilts.ahead(), _LARGEST_TILT / weights.clip(1e-9) * (weights > 0)
+        longest = _LONGEST_STEP * tilts.gain
+
+        def moved(low: np.ndarray, high: np.ndarray | float) -> np.ndarray:
+            up, down = (ahead + (step * (e - rates)).clip(-longest, longest) for e in (low, high))
+            return np.asarray(up.clip(0, most) + down.clip(-most, 0))
+
+        if setting == "min_group_recall":
+            tilts.move_to(moved(aim, 2.0))
+            return
+        below, above = np.full_like(rates[:, :1], -2), np.full_like(rates[:, :1], 3)
+        for _ in range(30):
+            top = (below + above) / 2
+            found = moved(top * aim if setting == "min_ratio" else top - aim, top)
+            is_high = (weights * found).sum(1, keepdims=True) > 0
+            below, above = np.where(is_high, below, top), np.where(is_high, top, above)
+        tilts.move_to(found)
+
+    def level(self, shares: np.ndarray, low: np.ndarray, high: np.ndarray) -> None:
+        """A level grows while its share is beyond a limit, and returns to 0 within them."""
+        levels = self._levels
+        up, down = (
+            levels.values
+            + levels.gain * ((end - shares) / _slope(end)).clip(-_LONGEST_STEP, _LONGEST_STEP)
+            for end in (low, high)
+        )
+        levels.move_to(up.clip(0) * (low > 0) + down.clip(None, 0) * (high < 1))
+
+
+def _slope(rate: np.ndarray) -> np.ndarray:
+    """How fast a rate follows a shift, if the log-odds had a logistic distribution."""
+    return np.asarray((rate * (1 - rate)).clip(0.002))
+
+
+class _Climb:
+    """A value's gain grows while it keeps its direction, and shrinks when it swings."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self.values, self._last_move = np.zeros(shape), np.zeros(shape)
+        self.gain = np.full(shape, _FIRST_GAIN)
+
+    def ahead(self) -> np.ndarray:
+        return np.asarray(self.values + _MOMENTUM * self._last_move)
+
+    def move_to(self, values: np.ndarray) -> None:
+        move = (values - self.values).round(9)
+        onward = move * self._last_move
+        gain = self.gain * np.select([onward > 0, onward < 0], [_GROW, _SHRINK], 1)
+        self.values, self._last_move = values, move
+        self.gain = gain.clip(_LEAST_GAIN, _MOST_GAIN)
