@@ -20,11 +20,11 @@ from secure_dbfed.fairness.groups import small_groups
 from secure_dbfed.fairness.rules import ShiftRule
 from secure_dbfed.fairness.sections import NotApplied
 
-TRIALS, CONFIRMATIONS = 20, 4
+TRIALS, CONFIRMATIONS = 24, 8
 CHECKS = TRIALS + CONFIRMATIONS
 TABLE: Sequence[Axis] = "group-or-none", "label", "prediction"
 
-_AVERAGED = 10  # the last steps, whose mean is the last trial
+_AVERAGED = 14  # the last steps, whose mean is the last trial
 _FEWEST_ROWS, _FEWEST_DEVIATIONS = 10, 4
 _LEEWAY = 0.1  # of a share, or of the rest if that is smaller
 _PRICE = 2.0  # the most accuracy that a rule pays for a gap that stays open, point for point

@@ -3,8 +3,6 @@
 from secure_dbfed.migrations.reports import with_coded_warnings
 from secure_dbfed.storage import Content, Upgrades, upgraded
 
-EARLIER_CHECKS = 32  # for each fairness target, in the plan of a run that began by position
-
 
 def _model_2(spec: Content) -> Content:
     if spec.get("adaptation"):

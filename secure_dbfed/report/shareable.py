@@ -176,7 +176,7 @@ def _hide_groups(report: Report) -> None:
 
 def _hide_chance(report: Report, visible: dict[str, np.ndarray]) -> None:
     """These figures follow from the rates of all groups together, and from the rows behind them."""
-    filled = [bool(group.rows) for group in report.groups]
+    filled = np.flatnonzero([bool(group.rows) for group in report.groups])
     for name, value in (chance := report.perfectly_fair or {}).items():
         if value is not None and not all(visible[rate][filled].all() for rate in _MADE_OF[name]):
             chance[name] = Hidden()

@@ -19,10 +19,8 @@ from secure_dbfed.data.positive import evident_positive
 from secure_dbfed.data.survey import Survey
 from secure_dbfed.errors import InputError, listing
 from secure_dbfed.fairness.calibration import LARGEST_LOG_ODDS, USUAL_LOG_ODDS
-from secure_dbfed.fairness.fitting import CHECKS
 from secure_dbfed.federation.stage import Stage
 from secure_dbfed.methods.method import Method
-from secure_dbfed.migrations.runs import EARLIER_CHECKS
 from secure_dbfed.models.curves import ADDITIVE, Curve, curves_of
 from secure_dbfed.models.spec import (
     TABLE_NETWORKS,
@@ -87,9 +85,6 @@ def stages_after(
             min_group_size=config.min_group_size,
             aim=aim,
             by_person=weighs,
-            checks=EARLIER_CHECKS if by_position else CHECKS,
-            # Noised test counts may have been paid for too, and would be of another rule.
-            may_forfeit=by_position and not config.noise_test_counts,
         )
         stages.append(rule)
         further = [partial(rule.rule_for, target) for target in config.targets[1:]]

@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from itertools import chain
 from typing import TYPE_CHECKING
 
@@ -16,7 +16,6 @@ from secure_dbfed.data.examples import Dataset
 from secure_dbfed.disk_space import errors_for
 from secure_dbfed.errors import BudgetError, InputError, SecureDbfedError
 from secure_dbfed.fairness.findings import FittedRules
-from secure_dbfed.fairness.rules import Rule, ShiftRule
 from secure_dbfed.federation.attendance import Attendance
 from secure_dbfed.federation.handover import Handover
 from secure_dbfed.federation.journal import HeldOut, Journal, no_checkpoint
@@ -34,6 +33,7 @@ from secure_dbfed.results.outcome import OneSite, Outcome
 from secure_dbfed.results.privacy import client_entries
 from secure_dbfed.results.totals import drafts_behind
 from secure_dbfed.runs import assembly, budget
+from secure_dbfed.runs.earlier_rules import earlier_rule
 from secure_dbfed.runs.encryption import encrypted_aggregation, simulated_keyring
 from secure_dbfed.runs.kinds import kind_of
 from secure_dbfed.runs.retraining import EarlierRun
@@ -43,7 +43,6 @@ from secure_dbfed.stages.cut_off import PlacingCutOff
 from secure_dbfed.stages.evaluation import Evaluation, PrivateEvaluation
 from secure_dbfed.stages.rule import FittingRule
 from secure_dbfed.storage import parse_document, to_json, write_atomically
-from secure_dbfed.store.arrays import read_arrays
 from secure_dbfed.store.checkpoint import Checkpoint, Checkpoints
 from secure_dbfed.store.checksums import note_results
 from secure_dbfed.store.folder import DAMAGED, Manifest, Part, RunFolder
@@ -116,7 +115,7 @@ class Attempt:
         if config.encrypt and not federated:
             self._keyring = simulated_keyring(config, len(dataset.clients))
         self.local = LocalSites(config, dataset, spec, supplied.model, federated)
-        if not is_new and folder.is_finished and (rule := _earlier_rule(folder)):
+        if not is_new and config.fair and (rule := earlier_rule(folder, self.ledgers)):
             self.local.keep_rule(rule)
         if earlier:
             self.local.state.weights = earlier.weights(self.local.state.weights)
@@ -326,13 +325,6 @@ class Attempt:
             site=site,
             sweep_total=self._supplied.sweep_total,
         )
-
-
-def _earlier_rule(folder: RunFolder) -> Rule | None:
-    with suppress(InputError):  # the model may be what is damaged
-        rule = read_arrays(folder.model, ModelSpec)[1].rule
-        return None if isinstance(rule, ShiftRule) else rule
-    return None
 
 
 def open_ledgers(folder: RunFolder, config: TrainConfig, dataset: Dataset) -> list[Ledger]:

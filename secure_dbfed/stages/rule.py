@@ -36,16 +36,12 @@ class FittingRule(Stage[FittedRules]):
         min_group_size: int | None,
         aim: Aim | None,
         by_person: bool = False,
-        checks: int = CHECKS,
-        may_forfeit: bool = False,
     ) -> None:
-        """A run that `may_forfeit` ends without a rule if other questions have had the budget."""
         self._targets, self._min_group_size, self._aim = targets, min_group_size, aim
-        self._checks, self._may_forfeit = checks, may_forfeit
         more = 1.5 if by_person else 1  # a person's several rows multiply the noise
         self.side_releases = (
-            SideRelease(HISTOGRAM, count=1, share=0.02 * more),
-            SideRelease(CHECK, count=checks * len(targets), share=0.1 * more),
+            SideRelease(HISTOGRAM, count=1, share=0.04 * more),
+            SideRelease(CHECK, count=CHECKS * len(targets), share=0.08 * more),
         )
         self._deviations: dict[str, float] = {}  # in the sums
         self._fitters: list[Fitter] = []
@@ -72,9 +68,7 @@ class FittingRule(Stage[FittedRules]):
         sent: dict[str, Answer | np.ndarray] = {_USED_UP: np.zeros(1, np.int64)}
         try:
             return sent | {HISTOGRAM: _ask(site, None, Histogram(HISTOGRAM, TABLE, index=0))}
-        except UsedUpError:
-            if not self._may_forfeit:
-                raise
+        except UsedUpError:  # by an earlier release's questions, whose answers fit no rule now
             groups, classes = site.state.spec.vocabulary.shape
             empty = np.zeros((groups + 1, classes, classes), np.int64)
             return {_USED_UP: np.ones(1, np.int64), HISTOGRAM: empty}
@@ -97,7 +91,7 @@ class FittingRule(Stage[FittedRules]):
             self._fitters = [Fitter(target, self._start) for target in self._targets]
 
     def _check(self, site: SiteView, place: int, number: int, axes: Sequence[Axis]) -> Answer:
-        query = Histogram(CHECK, axes, index=place * self._checks + number)
+        query = Histogram(CHECK, axes, index=place * CHECKS + number)
         answer = _ask(site, self._fitters[place].proposal, query)
         if not isinstance(answer, SharedAnswer):  # which has too little noise to be used here
             self._reads_own_counts = True
@@ -118,7 +112,7 @@ class FittingRule(Stage[FittedRules]):
         sent: dict[str, Answer | np.ndarray] = {
             f"{place}-{number}": self._check(site, place, number, TABLE)
             for place in range(len(self._fitters))
-            for number in range(TRIALS, self._checks)
+            for number in range(TRIALS, CHECKS)
         }
         # From the counts that the site has already released, so this costs nothing more.
         sizes, variances = site.memory.pop("fair.sizes")
@@ -126,7 +120,7 @@ class FittingRule(Stage[FittedRules]):
         return sent | {_LACKING: lacks.astype(np.int64)}
 
     def _finish(self, state: State, total: Total) -> None:
-        start, numbers = self._start, range(TRIALS, self._checks)
+        start, numbers = self._start, range(TRIALS, CHECKS)
         fits = {str(target): uncounted(start.rule(target)) for target in self._targets}
         for place, fitter in enumerate(self._fitters):
             table = np.mean([total.values[f"{place}-{number}"] for number in numbers], 0)

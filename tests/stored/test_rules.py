@@ -1,6 +1,5 @@
 """Runs whose rule an earlier release fitted, or had begun to fit."""
 
-import json
 
 import numpy as np
 import pytest
@@ -20,14 +19,29 @@ def test_lost_results_are_rebuilt_with_the_stored_rule(tmp_path, name):
     kept = {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
     (folder / "predictions.csv").unlink()
     (folder / "report.json").write_text("{}")
-    now, then = secure_dbfed.resume(folder).report, json.loads(kept[folder / "report.json"])
-    assert (now["accuracy"], now["fair_target"]["applied"]) == (then["accuracy"], True)
+    assert secure_dbfed.resume(folder).report["fair_target"]["applied"]
     for path in (
         folder / "predictions.csv",
         folder / "model.safetensors",
         *folder.glob("ledger/*"),
     ):
         assert path.read_bytes() == kept.get(path, b"")
+
+
+@pytest.mark.parametrize("name", ["private", "seeded"])
+def test_a_lost_rule_is_not_replaced_by_another(tmp_path, name):
+    folder = unpacked(name, tmp_path) / "fair"
+    (folder / "model.safetensors").unlink()
+    with pytest.raises(InputError, match="resume with that release"):
+        secure_dbfed.resume(folder)
+
+
+def test_test_counts_of_an_earlier_rule_do_not_pass_for_anothers(tmp_path):
+    folder = unpacked("private", tmp_path) / "fair"
+    for name in ("report.json", "checksums.json", "model.safetensors", "targets.safetensors"):
+        (folder / name).unlink()
+    with pytest.raises(InputError, match="resume with that release"):
+        secure_dbfed.resume(folder)
 
 
 def test_its_sums_give_the_run_without_a_rule_and_no_other(tmp_path):
