@@ -220,8 +220,7 @@ def test_a_known_group_is_read_at_prediction(tmp_path):
     assert (run.predict(test.assign(sex="Female")) != run.predict(test.assign(sex="Male"))).any()
     with pytest.raises(InputError, match="lacks 'sex'"):
         run.predict(test.drop(columns="sex"))
-    with pytest.raises(InputError, match="1 row"):
-        run.predict(test.assign(sex=[None, *test.sex[1:]]))
+    assert (run.predict(test.assign(sex=[None, *test.sex[1:]]))[1:] == predicted[1:]).all()
     with pytest.raises(InputError, match="has none for 'Diverse'"):
         run.evaluate(pd.concat([test, test.assign(sex="Diverse")]))
 
