@@ -1,6 +1,5 @@
 """Runs whose rule an earlier release fitted, or had begun to fit."""
 
-
 import numpy as np
 import pytest
 
