@@ -21,6 +21,7 @@ from secure_dbfed.stages.network.trainer import Trainer
 from secure_dbfed.store.arrays import read_arrays, under
 from secure_dbfed.store.checkpoint import Checkpoint, read_round_starts
 from secure_dbfed.store.folder import DAMAGED, RunFolder
+from secure_dbfed.sweeps.dropping import without_inputs
 from secure_dbfed.sweeps.folder import SweepFolder
 from secure_dbfed.sweeps.plan import SweepPlan
 from secure_dbfed.sweeps.redrawing import dealt_for
@@ -143,7 +144,7 @@ def open_target(
             sweep = SweepFolder(folder.sweep)
             begun, rows = sweep.read_manifest(), swept or trained_rows(sweep, supplied)
             rows = dealt_for(SweepPlan(begun.settings), config.seed, rows, begun.recounts)
-            dataset = as_trained(config, rows)
+            dataset = as_trained(config, without_inputs(rows, config.drop))
             require_same_data(folder, manifest, dataset)
             dataset = replace(dataset, survey=manifest.survey)
         else:

@@ -58,6 +58,14 @@ def sweep(
     redraw: Annotated[
         bool | None, _repeating("Deal the training rows to the sites anew for each seed.", "")
     ] = None,
+    drop: Annotated[
+        list[str] | None,
+        _repeating(
+            "Leave out of every run. With --drop none, each is an alternative to try, and a "
+            "comma joins its columns.",
+            "COLUMN|none",
+        ),
+    ] = None,
     audit: Annotated[
         bool,
         typer.Option("--audit", help="Measure each training's leakage, and plot it against ε."),
@@ -77,6 +85,7 @@ def sweep(
     from secure_dbfed.sweeps.report.page import describe_sweep
 
     swept = {"method": method, "dp_epsilon": dp_epsilon, "fair": fair, "max_gap": max_gap}
+    swept["drop"] = drop
     repeats = {"seed": seed, "seeds": seeds, "validation": validation, "redraw": redraw}
     settings = settings_of(config)
     if seeds and isinstance(settings.get("seed"), list):

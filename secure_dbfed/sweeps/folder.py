@@ -27,6 +27,7 @@ _FILES = """\
   report.json               every figure of every run
   runs.csv, summary.csv     a row for each run and for each setting
   groups.csv                accuracy and AUC by group
+  alternatives.csv          if --drop varies, what each choice costs and gains
   config.toml, schema.toml  the settings, with the paths of the data, and the columns
   runs/                     a folder for each run, with its own README.txt
 """

@@ -2,14 +2,16 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
+from zlib import crc32
 
 from secure_dbfed.config.files import config_text
 from secure_dbfed.config.groups import MAY_VARY
 from secure_dbfed.config.settings import TrainConfig, option
+from secure_dbfed.data.spelling import name_key
 from secure_dbfed.errors import InputError
 from secure_dbfed.fairness.criteria import BOUNDS, FLOORS, Target
 from secure_dbfed.registry import BUILT_IN
@@ -24,6 +26,7 @@ _OWN_NOISE = {"noise": None, "colluding_sites": None}
 _CRITERION = "demographic-parity"
 _TOUR_GAPS = (0.01, 0.05)  # for a sweep that names nothing to compare
 _VALIDATION = 0.1
+_LONGEST_VARIANT = 100  # bytes, in the name of a folder
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,7 @@ class Training:
     config: TrainConfig
     targets: tuple[Target | None, ...]
     variant: str = ""  # its values of the other options that vary, as in "lr 0.02"
+    dropped: tuple[str, ...] = ()  # beyond the columns that all trainings leave out
 
     @property
     def name(self) -> str:
@@ -43,6 +47,8 @@ class Training:
         epsilon = NONE if config.dp_epsilon is None else _exact(config.dp_epsilon)
         rule = f"-{target.name}-{_exact(target.bound)}" if target else ""
         variant = "".join(f"-{word}" for word in re.findall(r"[\w.+-]+", self.variant))
+        if self.dropped and len(whole := variant.encode()) > _LONGEST_VARIANT:
+            variant = f"{whole[:_LONGEST_VARIANT].decode(errors='ignore')}-{crc32(whole):08x}"
         return f"{config.method}-eps-{epsilon}{variant}-seed-{config.seed}{rule}"
 
 
@@ -81,6 +87,8 @@ class SweepPlan:
             raise InputError("--redraw moves rows between sites, so it cannot keep a --budget.")
         listed = (name for name in MAY_VARY if isinstance(rest.get(name), list | tuple))
         values = {name: _distinct(name, rest[name]) for name in listed}
+        if drops := _drops(rest.get("drop")):
+            values["drop"] = drops
         rest |= {name: each[0] for name, each in values.items()}
         self._varied = {name: each for name, each in values.items() if len(each) > 1}
         axes = self.methods, self.epsilons, self.seeds, *self._varied.values()
@@ -156,7 +164,9 @@ class SweepPlan:
         # An option that this training does not read would only repeat it, and spend ε again.
         for name in varied.keys() & _only_for_others(method, epsilon):
             del varied[name], settings[name]
-        variant = ", ".join(f"{option(n).lstrip('-')} {_exact(v)}" for n, v in varied.items())
+        dropped = tuple(varied.pop("drop")[len(self._shared["drop"]) :]) if "drop" in varied else ()
+        words = [f"{option(name).lstrip('-')} {_exact(value)}" for name, value in varied.items()]
+        variant = ", ".join(filter(None, [*words, drop_text(dropped)]))
         # A setting that suits no training stays in, and is refused as `train` would refuse it.
         if epsilon is None and len(self.epsilons) > 1:
             settings |= (
@@ -170,12 +180,39 @@ class SweepPlan:
                 settings |= dict.fromkeys(("select_share", "min_recall", "patience", "monitor"))
                 if settings.get("local_steps") == 1:
                     del settings["local_steps"]
-                return Training(TrainConfig(**settings), (None,), variant)
+                return Training(TrainConfig(**settings), (None,), variant, dropped)
         if self.targets:
             first, *others = self.targets
             also = list(map(str, others))
             settings |= {"fair": first.criterion, "fair_also": also, **first.bounds}
-        return Training(TrainConfig(**settings), (*self.targets, None), variant)
+        return Training(TrainConfig(**settings), (*self.targets, None), variant, dropped)
+
+
+def drop_text(dropped: Sequence[str]) -> str:
+    """How a variant ends."""
+    return f"drop {' and '.join(dropped)}" * bool(dropped)
+
+
+def _drops(stated: Any) -> tuple[list[str], ...]:
+    """The alternatives, if there are any: lists, or texts of which one has `none` between commas.
+
+    Each begins with the columns that are in all of them, and the first has only those.
+    """
+    values = stated if isinstance(stated, list | tuple) else [stated]
+    if any(isinstance(one, list | tuple) for one in values):
+        each = [TrainConfig(drop=one).drop for one in values]
+    else:
+        parts = [[name.strip() for name in str(one).split(",")] for one in values if one]
+        if not any(NONE in map(str.lower, own) for own in parts):
+            return ()
+        each = [tuple(name for name in own if name and name.lower() != NONE) for own in parts]
+    named = [{name_key(name): name for name in own} for own in each]
+    common = {key: name for key, name in named[0].items() if all(key in own for own in named)}
+    distinct: dict[frozenset[str], list[str]] = {}
+    for own in (common, *named):
+        further = [name for key, name in own.items() if key not in common]
+        distinct.setdefault(frozenset(own), [*common.values(), *further])
+    return tuple(distinct.values())
 
 
 def _only_for_others(method: str, epsilon: float | None) -> set[str]:

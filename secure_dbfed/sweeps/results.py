@@ -73,6 +73,8 @@ def write_results(
         notices=notices,
         runs=runs,
     )
+    if alternatives := summary.alternatives(runs):
+        report.alternatives = alternatives
     if not folder.is_shareable:  # the leakage is an exact figure of the rows
         _note_leakage(folder, plan, report)
     _write(folder.path, plan, report)

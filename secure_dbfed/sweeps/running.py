@@ -29,6 +29,7 @@ from secure_dbfed.storage import read_mapping, write_atomically
 from secure_dbfed.store.folder import fresh_path
 from secure_dbfed.store.report import Section
 from secure_dbfed.sweeps import trainings
+from secure_dbfed.sweeps.dropping import require_droppable, without_inputs
 from secure_dbfed.sweeps.folder import DAMAGED, GUIDE, SHARED_GUIDE, Manifest, SweepFolder
 from secure_dbfed.sweeps.plan import SweepPlan, Training
 from secure_dbfed.sweeps.redrawing import dealt_for, recounts, require_dealt_rows
@@ -69,7 +70,8 @@ def sweep(
     """Compare methods, privacy budgets and fairness targets on one split of the data.
 
     The arguments are those of `train`. In `config`, the settings `method`, `dp_epsilon`, `fair`,
-    `max_gap`, `seed` and those of training may be lists. Your own data needs `dp_epsilon`, in
+    `max_gap`, `seed` and those of training may be lists, and `drop` a list of lists.
+    Your own data needs `dp_epsilon`, in
     which "none" means no privacy. `resume` names a sweep whose unfinished and failed runs are to
     be finished, with the same data and model.
     """
@@ -98,7 +100,7 @@ def _start(folder: SweepFolder, settings: Mapping[str, Any], supplied: Supplied)
     id_, surveys, plans = secrets.token_hex(8), recounts(plan, rows.dataset), []
     for training in plan.trainings if all(plan.epsilons) else ():
         config = training.config.changed(**rows.settled)
-        dealt = dealt_for(plan, config.seed, rows.dataset, surveys)
+        dealt = dealt_for(plan, config.seed, without_inputs(rows.dataset, config.drop), surveys)
         plans.append(assembly.planned(config, assembly.as_trained(config, dealt)))
     if lifetime := budget.lifetime_of(plan.data_config, rows.dataset):
         budget.require_room(lifetime, [[*chain(*own.values())] for own in plans])
@@ -168,6 +170,7 @@ class _Rows:
         choose_device(plan.data_config.device)
         config, dataset = load_dataset(plan.data_config, supplied, schema, survey=survey)
         require_dealt_rows(plan, config, dataset)
+        require_droppable(plan, dataset)
         settled = config.model_dump(include={"image_column", "image_size"})
         return cls(trainings.with_origin_noted(dataset, origin_note(plan)), settled, supplied)
 
@@ -203,7 +206,8 @@ def _complete(folder: SweepFolder, plan: SweepPlan, rows: _Rows) -> None:
             write_atomically(path, text)
         for training in track(plan.trainings, "Trainings"):
             with outcome.surviving(training.name):
-                dealt = dealt_for(plan, training.config.seed, rows.dataset, manifest.recounts)
+                fewer = without_inputs(rows.dataset, training.dropped)
+                dealt = dealt_for(plan, training.config.seed, fewer, manifest.recounts)
                 _gather(folder, training, replace(rows, dataset=dealt), outcome)
         failures = [{"name": n, "error": _stored(e, folder)} for n, e in outcome.errors.items()]
         has_test_file = bool(plan.data_config.test) or rows.supplied.test is not None
@@ -237,7 +241,9 @@ def _gather(folder: SweepFolder, training: Training, rows: _Rows, outcome: _Outc
             if name != training.name:
                 run = trainings.derive(folder, training, target, rows.supplied.callbacks.metrics)
             validation = validator.assess(run, index) if validator else None
-            named = {"name": name} | ({"variant": training.variant} if training.variant else {})
+            named: Section = {"name": name}
+            named |= {"variant": training.variant} if training.variant else {}
+            named |= {"dropped": list(training.dropped)} if training.dropped else {}
             outcome.runs.append(named | run.read_report() | {"validation": validation})
 
 

@@ -12,7 +12,7 @@ from secure_dbfed.sweeps.report import plots
 from secure_dbfed.sweeps.report.latex import summary_table
 from secure_dbfed.sweeps.report.page import sweep_page
 from secure_dbfed.sweeps.report.sections import SweepReport
-from secure_dbfed.sweeps.report.summary import figures_by_setting, paired_differences
+from secure_dbfed.sweeps.report.summary import alternatives, figures_by_setting, paired_differences
 
 PAGE, PLOTS, LATEX = "report.html", "plots", "summary.tex"
 
@@ -23,7 +23,8 @@ def sweep_files(report: SweepReport, config: str) -> dict[str, str | bytes]:
     """Each file's content, by its path in the folder. `config` is the text of config.toml."""
     files: dict[str, str | bytes] = {}
     for name, rows_of in TABLES.items():
-        rows = list(rows_of(report))
+        if not (rows := list(rows_of(report))):
+            continue
         for row in rows:
             row["variant"] = row.pop("variant")  # last, so that the other columns keep their places
         files[name] = to_csv(list(rows[0]), (list(row.values()) for row in rows))
@@ -52,6 +53,7 @@ def shareable_sweep(exact: SweepReport) -> SweepReport:
         row.pareto, row.leakage = stated.pareto, stated.leakage
         row.validation_withheld = stated.validation_withheld
     report.settings, report.comparisons = settings, paired_differences(report.runs)
+    report.alternatives = alternatives(report.runs)
     for choice in report.recommendations:
         if isinstance(report.run(choice.run).metric(report.goal.metric), Hidden):
             choice.validation_gap = Hidden()
@@ -96,8 +98,26 @@ def _groups(report: SweepReport) -> Iterator[_Row]:
             yield {**row.setting._asdict(), "group": group.name, "rows": group.rows, **spreads}
 
 
+def _alternatives(report: SweepReport) -> Iterator[_Row]:
+    for row in report.alternatives:
+        found: _Row = {
+            **row.setting._asdict(),
+            "dropped": ", ".join(row.dropped),
+            "seeds": row.seeds,
+        }
+        for name in (*USUAL, "auc"):
+            low, high = (change := getattr(row, name)).interval or (None, None)
+            found |= {f"{name}_change": change.mean, f"{name}_low": low, f"{name}_high": high}
+        yield found
+
+
 def _spreads(row: Part, *names: str) -> _Row:
     return {f"{name}_{part}": value for name in names for part, value in getattr(row, name)}
 
 
-TABLES = {"runs.csv": _runs, "summary.csv": _settings, "groups.csv": _groups}
+TABLES = {
+    "runs.csv": _runs,
+    "summary.csv": _settings,
+    "groups.csv": _groups,
+    "alternatives.csv": _alternatives,
+}

@@ -5,6 +5,7 @@ import re
 from secure_dbfed.report.blocks import Table
 from secure_dbfed.report.wording import METRICS
 from secure_dbfed.sweeps.report.page import (
+    alternatives_table,
     comparison_table,
     figure_text,
     left_out_meaning,
@@ -47,6 +48,8 @@ def summary_table(report: SweepReport) -> str:
     ]
     if report.comparisons:
         tables.append(comparison_table(report))
+    if report.alternatives:
+        tables.append(alternatives_table(report))
     return "\n".join(_table(*table) for table in tables)
 
 

@@ -170,6 +170,11 @@ def _figures(report: SweepReport, plots: Mapping[str, bytes]) -> Blocks:
         yield Heading("Differences between methods")
         yield table
         yield Note(meaning)
+    if report.alternatives:
+        meaning, table = alternatives_table(report)
+        yield Heading("What dropping inputs costs and gains")
+        yield table
+        yield Note(meaning)
 
 
 def figure_text(row: SettingResult, metric: str) -> str:
@@ -254,6 +259,23 @@ def comparison_table(report: SweepReport) -> tuple[str, Table]:
     ]
     titles = [METRICS[name].title for name in metrics]
     return meaning, Table([*word_columns("Budget", "Model"), *titles], rows, dense=True)
+
+
+def alternatives_table(report: SweepReport) -> tuple[str, Table]:
+    """With a sentence that explains it. All gaps are shown, since one may grow as another falls."""
+    meaning = (
+        "Each model less the same one with those inputs, as the mean over seeds. A negative change "
+        "is a cost in accuracy and AUC, and a gain in a gap. From two seeds up, the brackets hold "
+        "its 95% interval, which covers what the error bars cover, and an interval that includes 0 "
+        "shows no change. Other inputs may stand in for a dropped one."
+    )
+    titles = {"accuracy": Column("Accuracy"), "auc": Column("AUC", page_only=True)}
+    titles |= {n: Column(METRICS[n].title, page_only=n not in report.gaps) for n in GAPS}
+    rows = [
+        [row.setting.budget, row.setting.model, *(difference_text(getattr(row, n)) for n in titles)]
+        for row in report.alternatives
+    ]
+    return meaning, Table([*word_columns("Budget", "Model"), *titles.values()], rows, dense=True)
 
 
 def _groups(report: SweepReport, plots: Mapping[str, bytes]) -> Blocks:

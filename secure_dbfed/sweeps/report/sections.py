@@ -8,7 +8,7 @@ from pydantic import Field
 from secure_dbfed.fairness.criteria import BOUNDS, Target, metric_of
 from secure_dbfed.fairness.groups import is_catch_all
 from secure_dbfed.fairness.sections import Measured
-from secure_dbfed.parts import Count, Figure, Part, Shared
+from secure_dbfed.parts import Count, Figure, Interval, Part, Shared
 from secure_dbfed.registry import title_of
 from secure_dbfed.store.report import DataReport, Guarantee, Noticed, RunReport, TrainingReport
 
@@ -60,6 +60,7 @@ class Leakage(Part):
 class SweptRun(RunReport):
     name: Shared[str]
     variant: Shared[str] = ""
+    dropped: Shared[Sequence[str]] = ()  # beyond the columns that all runs leave out
     training: Shared[TrainingReport]
     validation: Validation | None
     leakage: Leakage | None = None
@@ -71,6 +72,14 @@ class SweptRun(RunReport):
         bounds: dict[str, Any] = rule.target.bounds if rule else {"max_gap": None}
         return Setting(
             self.method, epsilon, rule.criterion if rule else None, variant=self.variant, **bounds
+        )
+
+    def metric(self, name: str) -> Figure:
+        return self.auc if name == "auc" else super().metric(name)
+
+    def interval(self, name: str) -> Interval:
+        return (
+            self.scores.interval(name) if name == "auc" and self.scores else super().interval(name)
         )
 
     def left_out_of(self, metric: str) -> list[str]:
@@ -135,13 +144,23 @@ class Difference(Part):
     interval: Shared[list[float] | None]
 
 
-class Comparison(OfSetting):
-    baseline: Shared[str]
+class Differences(OfSetting):
     seeds: Shared[int]
     accuracy: Shared[Difference]
     demographic_parity_gap: Shared[Difference]
     equal_opportunity_gap: Shared[Difference]
     equalized_odds_gap: Shared[Difference]
+
+
+class Comparison(Differences):
+    baseline: Shared[str]
+
+
+class Alternative(Differences):
+    """A setting that drops inputs, less the same one with them."""
+
+    dropped: Shared[list[str]]
+    auc: Shared[Difference]
 
 
 class Recommendation(OfSetting):
@@ -194,6 +213,7 @@ class SweepReport(Noticed):
     recommendations: Shared[list[Recommendation]]
     settings: Shared[list[SettingResult]]
     comparisons: Shared[Sequence[Comparison]] = ()
+    alternatives: Shared[Sequence[Alternative]] = ()
     failures: list[Failure]
     runs: Shared[list[SweptRun]]
 

@@ -11,7 +11,9 @@ from secure_dbfed.fairness.sections import Group
 from secure_dbfed.notices import Code, Exact, Notice
 from secure_dbfed.parts import Figure, Hidden, shown
 from secure_dbfed.report.wording import GAPS, USUAL
+from secure_dbfed.sweeps.plan import drop_text
 from secure_dbfed.sweeps.report.sections import (
+    Alternative,
     Comparison,
     Difference,
     Failure,
@@ -157,6 +159,19 @@ def paired_differences(runs: Sequence[SweptRun]) -> list[Comparison]:
             rows.append(
                 Comparison(**setting._asdict(), baseline=baseline, seeds=len(pairs), **found)
             )
+    return rows
+
+
+def alternatives(runs: Sequence[SweptRun]) -> list[Alternative]:
+    """What leaving out inputs changes, for the same method, ε, rule and seed."""
+    grouped, rows = by_setting(runs), []
+    for setting, own in grouped.items():
+        variant = setting.variant.removesuffix(drop_text(own[0].dropped)).removesuffix(", ")
+        pairs = _by_seed(own, grouped.get(setting._replace(variant=variant), ()))
+        if pairs and own[0].dropped:
+            found = {name: _difference(pairs, name) for name in (*USUAL, "auc")}
+            named = setting._asdict() | {"dropped": list(own[0].dropped)}
+            rows.append(Alternative(**named, seeds=len(pairs), **found))
     return rows
 
 
