@@ -12,6 +12,10 @@ Severity = Literal["high", "medium", "low"]
 # report states, or an exact look at the rows. The last kind never enters a report.
 Basis = Literal["settings", "figures", "exact-rows"]
 
+HOW_TO_MERGE = (
+    "To merge groups, give their column a line such as merge = { Rest = ['B', 'C'] } in a --schema."
+)
+
 
 class Code(StrEnum):
     """The gravest first. Notices of one subject are shown as one paragraph."""

@@ -22,7 +22,7 @@ from secure_dbfed.data.people import read_people
 from secure_dbfed.data.preparation import DRAFTED_SCHEMA, ColumnChoices, settle_schema
 from secure_dbfed.data.scalings import Scaling
 from secure_dbfed.data.schema import Column, Schema
-from secure_dbfed.data.spelling import name_key, value_key
+from secure_dbfed.data.spelling import name_key
 from secure_dbfed.data.survey import Survey
 from secure_dbfed.data.table import Cells, Table
 from secure_dbfed.errors import InputError, listing, suggestion
@@ -373,7 +373,7 @@ def _truth(table: Table, schema: Schema, notices: Notices) -> tuple[np.ndarray, 
         return np.full(len(table), roles.ABSENT), groups
     column, cells = schema.column(schema.target), table[schema.target]
     if not column.cuts and not column.pooled:
-        known = schema.missing_keys(column) | set(map(value_key, roles.levels(column)))
+        known = schema.missing_keys(column) | set(roles.level_places(column))
         foreign = np.array([key not in known for key in cells.value_keys()])
         if foreign.any():
             notices.add(

@@ -9,6 +9,7 @@ import numpy as np
 from secure_dbfed.data.examples import Notices
 from secure_dbfed.data.numbers import each_by_itself, read_numbers
 from secure_dbfed.data.schema import FEWEST_ROWS, Column, Schema
+from secure_dbfed.data.spelling import value_key
 from secure_dbfed.data.table import Table
 from secure_dbfed.errors import InputError, listing
 
@@ -34,6 +35,10 @@ def compare_categories(
     """Tell of two files that each use a value which the other never does."""
     missing = schema.missing_keys(column)
     counts = [table[column.name].key_counts(missing) for table in tables]
+    for own in counts if column.merge else ():
+        for key in list(own):
+            rows = own.pop(key)
+            own[value_key(column.merged(key))] += rows
     is_role = column.name in schema.roles
     doubt = None
     for (first, ours), (second, others) in combinations(zip(tables, counts, strict=True), 2):

@@ -8,7 +8,6 @@ import numpy as np
 from secure_dbfed.data.quantities import quantities_or_nan
 from secure_dbfed.data.scalings import Scaling
 from secure_dbfed.data.schema import Column, Schema
-from secure_dbfed.data.spelling import category_places
 from secure_dbfed.data.table import Table
 
 Coverage = dict[str, dict[str, float]]  # by input, its `filled` and `known` as a schema has them
@@ -23,7 +22,7 @@ def covered(
     table: Table, schema: Schema, column: Column, scaling: Scaling | None = None
 ) -> Covered:
     if not column.is_quantity:
-        listed = category_places(column.categories or ())
+        listed = column.places
         counts = table[column.name].key_counts(schema.missing_keys(column), listed)
         return Covered(counts.total(), sum(n for key, n in counts.items() if key in listed))
     assert column.min is not None and column.max is not None

@@ -398,6 +398,7 @@ class _Draft:
             self.twins = {key for table in self.tables for key in told_apart_by_zeros(table[name])}
         counts = self._counts() if self.number_cells else self.words
         common = {key for key, count in counts.items() if count >= FEWEST_ROWS} - {POOLED}
+        common |= counts.keys() & map(value_key, self.column.spellings)  # these are to be merged
         rare_cells = counts.total() - sum(counts[key] for key in common)
         mostly_rare = rare_cells > counts.total() / 2
         if mostly_rare and not (self.is_role or declared or appearance.have_common_codes(counts)):

@@ -6,7 +6,7 @@ An amount with a wide range may have a second, finer set of bumps.
 Under a `Scaling`, as `adapt` uses for wide tables of counts or pixels, a number is one input.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -25,7 +25,6 @@ from secure_dbfed.data.schema import (
     Schema,
     in_a_schema,
 )
-from secure_dbfed.data.spelling import category_places
 from secure_dbfed.data.table import Table
 from secure_dbfed.errors import InputError, listing
 
@@ -289,7 +288,7 @@ def _entries(
 def category_slots(column: Column, missing: set[str]) -> dict[str, int]:
     """By the key of a value. Any other value has the slot 1."""
     slot_of = dict.fromkeys(missing, 0)
-    slot_of |= {key: 2 + i for key, i in category_places(column.categories or ()).items()}
+    slot_of |= {key: 2 + i for key, i in column.places.items()}
     return slot_of
 
 
@@ -310,3 +309,16 @@ def _slots(table: Table, schema: Schema, column: Column, notes: list[str]) -> np
             * bool(schema.private_draft and column.pooled)
         )
     return np.asarray(slots.astype(np.int16)[cells.codes])
+
+
+def without_columns(inputs: Inputs, columns: Sequence[Column], dropped: Container[str]) -> Inputs:
+    """From what `encode_inputs` gave for these `columns`, what it gives for all but some."""
+    is_kept = torch.tensor([column.name not in dropped for column in columns])
+    slots = is_kept.repeat_interleave(torch.tensor([width_of(column) for column in columns]))
+    if isinstance(inputs, TensorInputs):
+        return TensorInputs(inputs.values[:, slots].contiguous())
+    assert isinstance(inputs, TableInputs)
+    each = [1 + 2 * len(grids(column)) * column.is_quantity for column in columns]
+    entries, places = is_kept.repeat_interleave(torch.tensor(each)), (slots.cumsum(0) - 1).short()
+    kept = places[inputs.slots[:, entries].long()], inputs.values[:, entries].contiguous()
+    return TableInputs(*kept, int(slots.sum()), inputs.hashed_whole)

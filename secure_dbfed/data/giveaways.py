@@ -8,7 +8,6 @@ from secure_dbfed.data.examples import Notices
 from secure_dbfed.data.quantities import quantities_or_nan
 from secure_dbfed.data.roles import ABSENT, read_labels
 from secure_dbfed.data.schema import Column, Schema
-from secure_dbfed.data.spelling import category_places
 from secure_dbfed.data.table import Table
 from secure_dbfed.errors import listing
 from secure_dbfed.notices import Code
@@ -66,7 +65,7 @@ def _values(table: Table, schema: Schema, column: Column) -> np.ndarray:
     missing, cells = schema.missing_keys(column), table[column.name]
     if column.is_quantity:
         return quantities_or_nan(table, schema, column)
-    places = dict.fromkeys(missing, -2) | category_places(column.categories or ())
+    places = dict.fromkeys(missing, -2) | column.places
     codes = np.array([2 + places.get(key, -1) for key in cells.value_keys(places)])
     return np.asarray(codes[cells.codes])
 

@@ -59,4 +59,5 @@ def _column(table: Table, trained: Schema, name: str, cuts: tuple[float, ...] | 
         raise roles.continuous(known.name)
     # The other values are added as groups that training never saw.
     listed = tuple(text for text in known.categories or () if value_key(text) in present)
-    return Column(name=known.name, type="category", categories=listed, missing=known.missing)
+    stated = known.model_dump(include={"name", "missing", "merge"})
+    return Column(**stated, type="category", categories=listed)

@@ -17,7 +17,7 @@ from secure_dbfed.data.schema import FEWEST_ROWS, MOST_CLASSES, MOST_GROUPS, POO
 from secure_dbfed.data.spelling import category_places, name_key, sort_key, value_key
 from secure_dbfed.data.table import Cells, Table
 from secure_dbfed.errors import InputError, listing, quoted
-from secure_dbfed.notices import Code
+from secure_dbfed.notices import HOW_TO_MERGE, Code
 
 ABSENT = -1
 EVERYONE = "(all)"  # the one group of a run without a sensitive column
@@ -40,6 +40,11 @@ def levels(column: Column) -> list[str]:
     if not column.integer or column.max - column.min >= MOST_NUMERIC_LEVELS:
         raise continuous(column.name)
     return [str(level) for level in range(int(column.min), int(column.max) + 1)]
+
+
+def level_places(column: Column) -> dict[str, int]:
+    """The place among the `levels`, by the key of a value."""
+    return category_places(levels(column)) | column.places
 
 
 def most_stray_labels(rows: int) -> float:
@@ -66,7 +71,7 @@ def class_names(schema: Schema) -> list[str]:
     if len(classes) > MOST_CLASSES:
         raise InputError(
             f"The target {schema.target!r} has {len(classes):,} classes, and the limit is "
-            f"{MOST_CLASSES}. Merge some, or choose another --target."
+            f"{MOST_CLASSES}. Merge some in a schema, or choose another --target."
         )
     return classes
 
@@ -84,7 +89,7 @@ def group_names(schema: Schema) -> list[str]:
     if count > MOST_GROUPS:
         raise InputError(
             f"{listing(schema.sensitive)} makes {count:,} groups, and the limit is {MOST_GROUPS}. "
-            "Cross fewer --sensitive columns, or merge some values."
+            f"Cross fewer --sensitive columns. {HOW_TO_MERGE}"
         )
     return crossed(attributes)
 
@@ -206,7 +211,7 @@ def common_but_pooled(table: Table, schema: Schema) -> list[str]:
 
 
 def _unlisted(table: Table, schema: Schema, column: Column) -> Counter[str]:
-    listed = set(category_places(column.categories or ()))
+    listed = set(column.places)
     return table[column.name].key_counts(schema.missing_keys(column) | listed, listed)
 
 
@@ -221,7 +226,7 @@ def _codes(table: Table, schema: Schema, name: str) -> np.ndarray:
         bins = bins_of(table, name, missing, numbers, column.cuts)
         return np.where(np.isnan(numbers), ABSENT, bins)
     names, cells = levels(column), table[name]
-    code_of = category_places(names) | dict.fromkeys(missing, ABSENT)
+    code_of = level_places(column) | dict.fromkeys(missing, ABSENT)
     # A private draft cannot know a rare class, so its rows are left out.
     unlisted = len(names) - 1 if column.pooled else ABSENT if schema.private_draft else len(names)
     codes = np.array([code_of.get(key, unlisted) for key in cells.value_keys(code_of)], np.int64)

@@ -8,10 +8,17 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import tomli_w
-from pydantic import BeforeValidator, ConfigDict, Field, field_serializer, model_validator
+from pydantic import (
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    field_serializer,
+    field_validator,
+    model_validator,
+)
 
 from secure_dbfed.data.calendars import date_of, days_of
-from secure_dbfed.data.spelling import code_key, name_key, value_key
+from secure_dbfed.data.spelling import category_places, code_key, key_among, name_key, value_key
 from secure_dbfed.errors import InputError, listing, suggestion
 from secure_dbfed.parts import OTHER
 from secure_dbfed.storage import Document, read_document
@@ -68,6 +75,7 @@ class Column(Document):
     fine_knots: int | None = Field(default=None, ge=2, le=1024)  # a second, closer set of them
     cuts: tuple[float, ...] = ()  # make a number a target or a group; a cut ends its bin
     categories: Texts | None = None
+    merge: dict[str, Texts] | None = None  # for a category, the other values that count as it
     pooled: bool = False  # values that are not listed count as "(other)"
     missing: Texts = ()  # beside the schema's markers
     # The share of rows with a value, and of those values that are listed or in bounds. They never
@@ -93,6 +101,55 @@ class Column(Document):
             fault = "its min and max must be dates, such as 2024-01-31"
             raise ValueError(f"column {given.get('name')!r}: {fault}.") from error
         return given | {end: days_of(bound) for end, bound in dates.items()}
+
+    @field_validator("merge")
+    @classmethod
+    def _each_value_once(cls, merge: dict[str, Texts] | None) -> dict[str, Texts] | None:
+        each = ({*map(code_key, (name, *values))} for name, values in (merge or {}).items())
+        keys = Counter(key for own in each for key in own)
+        if twice := [key for key, count in keys.items() if count > 1]:
+            raise ValueError(f"it merges {listing(twice)} into two categories.")
+        if "" in keys:
+            raise ValueError("an empty cell is always missing, so it cannot be merged.")
+        return merge or None
+
+    @model_validator(mode="after")
+    def _merged(self) -> Self:
+        """The categories may be listed before or after merging, and are held as after it."""
+        if not self.merge:
+            return self
+        if self.is_quantity or self.cuts or self.min is not None or self.max is not None:
+            raise ValueError(f"column {self.name!r}: only categories are merged. Give it cuts.")
+        vars(self)["type"] = self.type or "category"
+        if self.categories is not None:
+            merged = dict.fromkeys([*map(self.merged, self.categories), *self.merge])
+            vars(self)["categories"] = tuple(merged)
+        return self
+
+    def merged(self, value: str) -> str:
+        """The category that this value counts as, or else the value."""
+        pairs = self.merged_values
+        places = category_places([text for text, _ in pairs])
+        return pairs[places[key]][1] if (key := key_among(value, places)) in places else value
+
+    @property
+    def merged_values(self) -> list[tuple[str, str]]:
+        """Each with its category, which is among them."""
+        return [(one, name) for name, own in (self.merge or {}).items() for one in (name, *own)]
+
+    @property
+    def spellings(self) -> list[str]:
+        """All the values that it lists."""
+        own = *(self.categories or ()), *(text for text, _ in self.merged_values)
+        return list({code_key(text): text for text in own}.values()) if self.merge else list(own)
+
+    @property
+    def places(self) -> dict[str, int]:
+        """The place among the categories, by `key_among` these of any cell that has one."""
+        places, names = category_places(texts := self.spellings), self.categories or ()
+        if not self.merge:
+            return places
+        return {key: names.index(self.merged(texts[place])) for key, place in places.items()}
 
     @field_serializer("min", "max")
     def _days_as_dates(self, bound: float | None) -> Any:
@@ -182,7 +239,8 @@ class Schema(Document):
         head = self.model_dump(exclude_none=True, exclude={"columns"})
         stated = (c.model_dump(exclude_defaults=True, exclude_none=True) for c in self.columns)
         header = _PRIVATE_HEADER if self.private_draft else _HEADER
-        return header + "\n[[columns]]\n".join(map(tomli_w.dumps, [head, *stated]))
+        columns = (tomli_w.dumps(c).replace("\n[merge]\n", "[columns.merge]\n") for c in stated)
+        return header + "\n[[columns]]\n".join([tomli_w.dumps(head), *columns])
 
     @property
     def names(self) -> list[str]:
@@ -247,7 +305,7 @@ class Schema(Document):
     def missing_keys(self, column: Column) -> set[str]:
         """A listed category is never missing: `NA` may be North America."""
         markers = set(map(value_key, (*self.missing, *column.missing, *EXCEL_ERRORS)))
-        return markers - set(map(value_key, column.categories or ())) | {""}
+        return markers - set(map(value_key, column.spellings)) | {""}
 
 
 def in_a_schema(what: str) -> str:

@@ -156,7 +156,7 @@ def owners_of(
         return spelt
     listed = (c for c in (given.columns if given else ()) if name_key(c.name) == name_key(column))
     if split.is_private:
-        declared = next((c.categories for c in listed if c.categories), None)
+        declared = next((c.categories for c in listed if c.categories and not c.merge), None)
         return owners_among(declared, spelt) if declared else spelt
     counts = used[column].key_counts(set())
     if (rare := np.array([counts[key] < FEWEST_ROWS for key in keys])).any():

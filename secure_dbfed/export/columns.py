@@ -12,11 +12,11 @@ from secure_dbfed.data.encoding import category_slots, grids
 from secure_dbfed.data.notation import TINY_ZERO
 from secure_dbfed.data.numbers import missing_codes
 from secure_dbfed.data.schema import Column, Schema
-from secure_dbfed.data.spelling import category_places, key_among
+from secure_dbfed.data.spelling import key_among
 from secure_dbfed.export.nodes import Nodes
 from secure_dbfed.export.spellings import has_own_zeros, is_number, literal, pattern_of, thousands
 
-_NO_GROUP = -(2**40)
+_NO_GROUP, _UNLISTED = -(2**20), -(2**40)  # far enough apart to be told after any crossing
 _PYTHON_MISSING = "nan|None|<NA>"  # onnxruntime turns each object of an array into its str()
 _EXACT_IN_FLOAT32 = 2**24
 # Of the way between two knots, by which rounding may move a value. Whole numbers are not rounded.
@@ -34,18 +34,21 @@ def cells_of(front: Nodes, schema: Schema, column: Column) -> str:
 
 
 def groups_of(front: Nodes, schema: Schema) -> str:
-    """Each row's group, or a negative number where it has none."""
+    """Each row's group, or -1 where it has none, and less for a value that is none of them."""
     group = front.add("Identity", 0)
     for column in map(schema.column, schema.sensitive):
         levels = roles.levels(column)
         if column.type == "number" or column.cuts:
             code = _level(front, column, _numbers(front, schema, column))
         else:
-            by_key = category_places(levels) | dict.fromkeys(schema.missing_keys(column), _NO_GROUP)
-            other = len(levels) - 1 if column.pooled else _NO_GROUP
+            by_key = roles.level_places(column) | dict.fromkeys(
+                schema.missing_keys(column), _NO_GROUP
+            )
+            other = len(levels) - 1 if column.pooled else _UNLISTED
             code = _looked_up(front, column, by_key, other)
         group = front.add("Add", front.add("Mul", group, len(levels)), code)
-    return group
+    listed = front.add("Where", front.add("Less", group, 0), roles.ABSENT, group)
+    return front.add("Where", front.add("Less", group, _UNLISTED // 2), group, listed)
 
 
 def _level(front: Nodes, column: Column, values: str) -> str:
@@ -54,7 +57,8 @@ def _level(front: Nodes, column: Column, values: str) -> str:
     above = front.add("Greater", front.add("Unsqueeze", values, [1]), cuts)
     code = front.add("ReduceSum", front.add("Cast", above, to=TensorProto.INT64), [1], keepdims=0)
     expected = values if column.cuts else front.add("Gather", np.append(cuts, np.nan), code)
-    return front.add("Where", front.add("Equal", values, expected), code, _NO_GROUP)
+    neither = front.add("Where", front.add("IsNaN", values), _NO_GROUP, _UNLISTED)
+    return front.add("Where", front.add("Equal", values, expected), code, neither)
 
 
 def _numbers(front: Nodes, schema: Schema, column: Column) -> str:
@@ -93,7 +97,7 @@ def _fits_float32(column: Column, codes: list[float]) -> bool:
 
 def _looked_up(front: Nodes, column: Column, by_key: Mapping[str, int], otherwise: int) -> str:
     """Each distinct text gets the value of the first pattern that it matches."""
-    written = {key_among(name, by_key): f"|{literal(name)}" for name in column.categories or ()}
+    written = {key_among(name, by_key): f"|{literal(name)}" for name in column.spellings}
     words, numbers = ([k for k in sorted(by_key) if is_number(k) == kind] for kind in (False, True))
     numbers.sort(key=lambda key: not has_own_zeros(key))  # 038 before 38, which also matches it
 

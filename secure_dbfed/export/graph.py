@@ -42,9 +42,9 @@ def onnx_model(
     fed = [rows]
     if spec.needs_groups:
         group = groups_of(front, schema) if schema else front.input("group", TensorProto.INT64)
-        # A row without a known group must fail, as it does in `predict`, and not get any group's.
-        known = front.add("Where", front.add("Less", group, 0), len(spec.groups), group)
-        fed.append(front.add("Gather", np.arange(len(spec.groups)), known))
+        # A row of another group must fail, as it does in `predict`. One without any has -1.
+        known = front.add("Where", front.add("Less", group, -1), len(spec.groups), group)
+        fed.append(front.add("Gather", np.arange(-1, len(spec.groups)), front.add("Add", known, 1)))
         example.append(torch.zeros(3, dtype=torch.int64))
     if clashes := [one.name for one in front.inputs if one.name in _OUTPUTS]:
         raise InputError(

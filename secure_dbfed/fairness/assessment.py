@@ -27,7 +27,7 @@ from secure_dbfed.fairness.sections import (
     Metrics,
     OwnModel,
 )
-from secure_dbfed.notices import Code, Exact, Notice
+from secure_dbfed.notices import HOW_TO_MERGE, Code, Exact, Notice
 
 COLLAPSED_SHARE = 0.98
 RARE_SHARE = 0.2  # for a rarer outcome, accuracy says little
@@ -282,7 +282,7 @@ def _thin_cells(margins: Margins, names: Vocabulary, left_out: Sequence[str]) ->
         yield Notice.of(Code.EMPTY_GROUPS, text)
     if found := [group for group in left_out if rows[group]]:
         text = f"No gap covers {listing(found)}, whose evaluated rows are too few to measure."
-        yield Notice.of(Code.UNMEASURED_GROUPS, text)
+        yield Notice.of(Code.UNMEASURED_GROUPS, text, f" {HOW_TO_MERGE}" * (len(rows) > 2))
     if found := [g for g in rows if 0 < rows[g] < FEWEST_RELIABLE_ROWS and g not in left_out]:
         text = f"Tiny groups, with {few}, make the gaps unreliable: {listing(found)}."
         yield Notice.of(Code.TINY_GROUPS, text)

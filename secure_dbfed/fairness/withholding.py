@@ -57,7 +57,7 @@ from secure_dbfed.fairness.sections import (
     Summary,
 )
 from secure_dbfed.fairness.verdict import judgement, widest
-from secure_dbfed.notices import Code, Notice
+from secure_dbfed.notices import HOW_TO_MERGE, Code, Notice
 
 _RATES = "selection_rate", "true_positive_rate", "false_positive_rate"  # as in `Margins.rates`
 _WIDEST_GAP = 2 * MOST_REACH
@@ -334,4 +334,5 @@ def _withheld_notices(table: NoisedTable) -> Iterator[Notice]:
         f"{in_a_group:,} test rows in a group, and {in_a_class:,} of an "
         "outcome for the rates within it. More rows, a larger --dp-epsilon, fewer sites or shared "
         "noise would help. The evaluate command gives exact figures on rows not trained on.",
+        f" {HOW_TO_MERGE}" * bool(groups and len(table.expected(table.names.groups)) > 2),
     )

@@ -142,7 +142,8 @@ def encoding_digest(schema: Schema) -> str:
     facts = [(c.name, c.min, c.max, c.scale, c.knots, c.cuts, c.categories) for c in columns]
     fine = [(c.name, c.fine_knots) for c in columns if c.fine_knots]
     dates = [(c.name, c.day_first) for c in columns if c.type == "date"]
-    return hashlib.sha256(json.dumps([*facts, *fine, *dates]).encode()).hexdigest()
+    merged = [(c.name, c.merge) for c in columns if c.merge]
+    return hashlib.sha256(json.dumps([*facts, *fine, *dates, *merged]).encode()).hexdigest()
 
 
 def is_hub_name(source: str) -> bool:

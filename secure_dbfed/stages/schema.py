@@ -141,6 +141,8 @@ class _Draft:
         found = self.cells.common_values(Values(self.schema, tuple(names)), share, delta_share)
         self.unspent_delta -= delta_share
         for name, counts in found.counts.items():  # a label is the same however it was saved
+            if (column := self.open[name]).merge:
+                counts = sum((Counter({column.merged(t): n}) for t, n in counts.items()), Counter())
             self.values[name] = _merged(counts, value_key if name in self.roles else code_key)
 
     def _learn(self, name: str, **found: Any) -> None:

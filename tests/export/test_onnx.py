@@ -117,8 +117,10 @@ def test_every_kind_of_decision_is_inside(tmp_path, classes, settings):
     session, rows = exported(run, tmp_path), awkward(classes)
     assert_same(session.run(None, feed(session, rows)), run, rows)
     if settings.get("known_group"):
+        for blank in rows.assign(sex=""), rows.assign(height=rows.height.where(rows.index % 2 > 0)):
+            assert_same(session.run(None, feed(session, blank)), run, blank)
         with pytest.raises(Exception, match="out of data bounds"):
-            session.run(None, feed(session, rows.assign(sex="")))
+            session.run(None, feed(session, rows.assign(sex="neither")))
 
 
 @pytest.mark.slow
