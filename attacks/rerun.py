@@ -15,6 +15,7 @@ from secure_dbfed.attacks.reconstruction.observation import CannotAttackError
 from secure_dbfed.attacks.replay import Wiretap, replayed_rows, update_in
 from secure_dbfed.attacks.target import AuditedRun
 from secure_dbfed.core.answers import Answer
+from secure_dbfed.core.outer_sums import OuterSum
 from secure_dbfed.core.queries import Histogram, Model, Query
 from secure_dbfed.core.rows import ExactRows
 from secure_dbfed.data.examples import Examples
@@ -28,6 +29,7 @@ from secure_dbfed.runs.assembly import stages_after
 from secure_dbfed.stages.cut_off import PlacingCutOff
 from secure_dbfed.stages.network.model import NetworkModel
 from secure_dbfed.stages.network.stage import Training
+from secure_dbfed.stages.proxies import PROXIES
 
 # The round, the weights that it began with, the site's number, and the update that it sent.
 Listener = Callable[[int, Weights, int, Weights], None]
@@ -64,6 +66,10 @@ class _WatchedSite(Site):
                 cells = values.size // (len(state.spec.groups) + ("group-or-none" in query.by))
                 counts = SentCounts(query.name, round_ if index is None else index, cells)
                 self.by_group.append((counts, values))
+            elif isinstance(query, OuterSum) and query.name == PROXIES:
+                # All its columns together tell a group's size no better than two cells would.
+                values = Upload.of(answer).arrays["values"]
+                self.by_group.append((SentCounts(PROXIES, 0, cells=2), values))
             return answer
 
         return replace(view, ask=ask)
@@ -108,7 +114,9 @@ def rerun(
             listener(turn.round, state.weights, site, trainer.as_gradient(update))
 
     # The search for a cut-off counts nothing by group, and earlier releases planned none.
-    after = stages_after(simulation.config, len(target.spec.classes))
+    after = stages_after(
+        simulation.config, len(target.spec.classes), schema=simulation.dataset.schema
+    )
     after = [stage for stage in after if not isinstance(stage, PlacingCutOff)]
     stages = [Training(simulation.method, trainer), *(s for s in after if not s.reads_test_rows)]
     rounds = [*range(1, target.rounds + 1), *[trainer.schedule.rounds + 1] * closing]

@@ -1,7 +1,8 @@
 """A site's mix of groups, from the histograms that it sends beside its updates.
 
-DBFed counts groups, FairFed counts their errors, and a fairness rule counts their scores. Each
-histogram adds up to the size of every group, so the attacker averages them by their precision.
+DBFed counts groups, FairFed counts their errors, a fairness rule their scores, and the search for
+proxies their inputs. Each histogram adds up to the size of every group, so the attacker averages
+them by their precision.
 """
 
 from collections.abc import Sequence

@@ -28,7 +28,7 @@ _DEFAULTS: dict[str, Any] = {
 }
 # A rule, a cut-off or calibration would need the targets' labels.
 _UNFIT = (
-    *("fair", "calibrate", "select_share", "min_recall", "dataset", "test"),
+    *("fair", "proxies", "calibrate", "select_share", "min_recall", "dataset", "test"),
     *("clients", "init_from", "preset", "local_epochs", "validation", "patience"),
     *("augment", "feature_depths", "train_last_blocks"),
 )

@@ -200,6 +200,9 @@ class FairnessSettings(Group):
     known_group: bool = _setting(
         False, "The rule reads the true group, so predict needs its column."
     )
+    proxies: bool | None = _setting(
+        None, "Name the inputs that stand in for the groups, inside the same ε. Default: on."
+    )
     fair_also: Names = _setting(
         (), "Count for a further target in the same ε, as a sweep does; repeats.", "CRITERION:GAP"
     )

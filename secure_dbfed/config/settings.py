@@ -152,6 +152,10 @@ class TrainConfig(  # pydantic takes the fields from the last of these first
             raise ValueError(
                 "Calibration and a cut-off need sums over all sites. Choose another --method."
             )
+        if self.proxies and self.trains_alone:
+            raise ValueError(
+                "--proxies takes a sum, and --method local sends nothing. Leave it out."
+            )
         if self.aim and self.calibrate is False:
             raise ValueError("A cut-off comes from the calibration. Leave out --no-calibrate.")
         if (self.budget is None) != (self.lifetime_epsilon is None):

@@ -290,7 +290,9 @@ def _apply(schema: Schema, choices: ColumnChoices) -> Schema:
                 "Inputs need no bins."
             )
         rebinned |= column.name == target and column.cuts != tuple(cuts)
-        changed.append(column.model_copy(update={"type": "number", "cuts": tuple(cuts), "merge": None}))
+        changed.append(
+            column.model_copy(update={"type": "number", "cuts": tuple(cuts), "merge": None})
+        )
     same_classes = not rebinned and name_key(schema.target or target or "") == name_key(
         target or ""
     )

@@ -191,6 +191,14 @@ class CutOff(Selection):
     min_recall: Shared[float | None] = None
 
 
+class Proxy(Part):
+    """An input that alone tells a group from the others."""
+
+    column: Shared[str]
+    group: Shared[str]
+    balanced_accuracy: Shared[float]
+
+
 class OwnModel(Estimated):
     name: str
 

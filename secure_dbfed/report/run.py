@@ -21,6 +21,7 @@ from secure_dbfed.report.blocks import (
 from secure_dbfed.report.effects import effects_section
 from secure_dbfed.report.fairness import by_attribute, fairness, target_verdict
 from secure_dbfed.report.html import page
+from secure_dbfed.report.inputs import inputs_and_groups
 from secure_dbfed.report.shareable import shareable
 from secure_dbfed.report.wording import counted, figure, setting
 from secure_dbfed.store.report import Report, RunReport, Section
@@ -77,6 +78,7 @@ def _results(report: RunReport) -> Blocks:
     if own := report.metrics:
         yield Heading("Your metrics", 3)
         yield Table(["Metric", "On test rows"], [[name, figure(v)] for name, v in own.items()])
+    yield from inputs_and_groups(report)
     yield from effects_section(report)
     yield from sites.by_site(report)
     yield from scores.learning_curves(report)

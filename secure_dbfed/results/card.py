@@ -4,7 +4,9 @@ import hashlib
 from datetime import UTC, datetime
 from importlib.metadata import version
 
+from secure_dbfed.data.protected import COMMONLY_USED, protected_inputs
 from secure_dbfed.data.schema import Schema
+from secure_dbfed.notices import Code, Notice
 from secure_dbfed.store.folder import RunFolder
 from secure_dbfed.store.report import Card, Input
 
@@ -22,9 +24,28 @@ def found_in(folder: RunFolder) -> Card:
     schema = Schema.read(folder.schema) if folder.schema.exists() else None
     return Card(
         model_sha256=fingerprint(folder),
-        inputs=schema and [Input(name=column.name, type=column.type) for column in schema.inputs],
+        inputs=schema and _inputs(schema),
         schema_public=schema and bool(schema.public),
     )
+
+
+def _inputs(schema: Schema) -> list[Input]:
+    inputs = {column.name: Input(name=column.name, type=column.type) for column in schema.inputs}
+    for name, attribute in protected_inputs(schema).items():
+        inputs[name].resembles = attribute
+    return list(inputs.values())
+
+
+def protected_warnings(schema: Schema | None) -> list[Notice]:
+    found = protected_inputs(schema) if schema else {}
+    if not (named := [f"{n!r} ({own})" for n, own in found.items() if own not in COMMONLY_USED]):
+        return []
+    text = (
+        f"The model takes inputs that look like protected attributes: {', '.join(named[:20])}. "
+        "Check that this is lawful where you use it. --drop leaves one out, and --sensitive also "
+        "compares its groups."
+    )
+    return [Notice.of(Code.PROTECTED_INPUTS, text)]
 
 
 def fingerprint(folder: RunFolder) -> str | None:

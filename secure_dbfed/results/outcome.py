@@ -8,7 +8,7 @@ from secure_dbfed.core.ledger import Ledger
 from secure_dbfed.core.lifetime import LifetimeLedger
 from secure_dbfed.data.examples import Dataset
 from secure_dbfed.fairness.findings import FittedRules
-from secure_dbfed.fairness.sections import Selection
+from secure_dbfed.fairness.sections import Proxy, Selection
 from secure_dbfed.federation.journal import HeldOut
 from secure_dbfed.federation.meter import Meter
 from secure_dbfed.federation.stage import State
@@ -45,6 +45,7 @@ class Outcome:
     trained: Trained
     fit: FittedRules
     placed: Selection | None  # what any cut-off does to the training rows
+    proxies: list[Proxy] | None
     evaluated: Evaluated | None  # None where each site judges by itself
     scored: Callable[[], Models]  # the exact test rows in this process
     model_arrays: Callable[[], Arrays]

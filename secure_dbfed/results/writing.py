@@ -24,7 +24,7 @@ from secure_dbfed.parts import shown
 from secure_dbfed.report.run import run_page
 from secure_dbfed.results.by_attribute import add_attributes, attributes_of
 from secure_dbfed.results.by_site import SiteResults, add_noised_sites, training_mix
-from secure_dbfed.results.card import card_of
+from secure_dbfed.results.card import card_of, protected_warnings
 from secure_dbfed.results.effects import effects_of, write_effects
 from secure_dbfed.results.encryption import encryption_section, encryption_warnings
 from secure_dbfed.results.findings import (
@@ -74,6 +74,7 @@ def write_results(folder: RunFolder, outcome: Outcome, metrics: OwnMetrics | Non
     test, curves = models[0][1], outcome.trained.curves
     notices = [
         *run_warnings(outcome),
+        *protected_warnings(schema),
         *_slice_warnings(outcome),
         *stopping_warnings(outcome.trained),
     ]
@@ -135,6 +136,8 @@ def _report(
         report.training_mix = training_mix(outcome.dataset)
     if effects := effects_of(outcome):
         report.effects = effects
+    if outcome.config.proxies:
+        report.proxies_sought, report.proxies = True, outcome.proxies
     add_federation(report, outcome)
     return report
 

@@ -13,9 +13,11 @@ from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.core.plan import PrivacyPlan, SideRelease, held_out_plan, make_plans
 from secure_dbfed.core.release import DP_SGD, SCHEMA, TEST_COUNTS, TEST_SCORES, is_spare, spare
 from secure_dbfed.core.sharing import require_noise_above_rounding
+from secure_dbfed.data.binning import column_bins
 from secure_dbfed.data.examples import Dataset
 from secure_dbfed.data.pooling import pooled
 from secure_dbfed.data.positive import evident_positive
+from secure_dbfed.data.schema import Schema
 from secure_dbfed.data.survey import Survey
 from secure_dbfed.errors import InputError, listing
 from secure_dbfed.fairness.calibration import LARGEST_LOG_ODDS, USUAL_LOG_ODDS
@@ -38,6 +40,7 @@ from secure_dbfed.stages.evaluation import Evaluation, PrivateEvaluation
 from secure_dbfed.stages.network.learner import schedule_of
 from secure_dbfed.stages.network.validation import validation_releases
 from secure_dbfed.stages.people import CountingPeople
+from secure_dbfed.stages.proxies import FindingProxies
 from secure_dbfed.stages.rule import FittingRule
 from secure_dbfed.stages.standardising import Standardising
 from secure_dbfed.store.folder import Part
@@ -69,6 +72,7 @@ def stages_after(
     across_machines: bool = False,
     by_position: bool = False,
     by_person: bool = False,
+    schema: Schema | None = None,
 ) -> list[Stage[Any]]:
     """A run that began `by_position`, in an earlier release, keeps the sums that it had planned."""
     stages: list[Stage[Any]] = []
@@ -88,6 +92,8 @@ def stages_after(
         )
         stages.append(rule)
         further = [partial(rule.rule_for, target) for target in config.targets[1:]]
+    if config.proxies:
+        stages.append(FindingProxies(schema and column_bins(schema)))
     if config.noise_test_counts and not (by_position or config.adapts):
         evaluation = PrivateEvaluation(
             has_rule=bool(config.fair), is_calibrated=bool(config.calibrate), further_rules=further
@@ -160,6 +166,8 @@ def spec_of(config: TrainConfig, dataset: Dataset, sites: Iterable[str] = ()) ->
     assert config.model is not None
     if config.fair and len(dataset.groups) < 2:
         raise InputError("--fair needs at least two groups to compare, and the data has one.")
+    if config.proxies and not (dataset.schema and dataset.schema.inputs):
+        raise InputError("Only the columns of a table can be proxies. Leave out --proxies.")
     # Also without DP, so that a mistake shows early.
     side_releases_of(config, len(dataset.classes), by_person=dataset.by_person)
     require_positive_label(config, dataset)

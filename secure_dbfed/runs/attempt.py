@@ -41,6 +41,7 @@ from secure_dbfed.runs.sites import Federated, LocalSites
 from secure_dbfed.runs.sources import Supplied
 from secure_dbfed.stages.cut_off import PlacingCutOff
 from secure_dbfed.stages.evaluation import Evaluation, PrivateEvaluation
+from secure_dbfed.stages.proxies import FindingProxies
 from secure_dbfed.stages.rule import FittingRule
 from secure_dbfed.storage import parse_document, to_json, write_atomically
 from secure_dbfed.store.checkpoint import Checkpoint, Checkpoints
@@ -313,6 +314,7 @@ class Attempt:
             trained=session.training.result,
             fit=session.result(FittingRule) or FittedRules(),
             placed=session.result(PlacingCutOff),
+            proxies=session.result(FindingProxies),
             evaluated=session.result(PrivateEvaluation) or session.result(Evaluation),
             scored=local.scored,
             model_arrays=local.model_arrays,

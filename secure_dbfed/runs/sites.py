@@ -79,6 +79,7 @@ class LocalSites:
             across_machines=bool(federated),
             by_position=dataset.survey.by_position,
             by_person=dataset.by_person,
+            schema=dataset.schema,
         )
         self._stages = [
             *assembly.stages_before(config, len(spec.classes)),

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import field_validator, model_validator
 
 from secure_dbfed.core.release import Release
-from secure_dbfed.fairness.sections import Assessment, Findings, Metrics
+from secure_dbfed.fairness.sections import Assessment, Findings, Metrics, Proxy
 from secure_dbfed.migrations.reports import upgraded_report
 from secure_dbfed.notices import Notice
 from secure_dbfed.parts import Count, Figure, Part, Shared
@@ -207,6 +207,7 @@ class Federation(Presence):
 class Input(Part):
     name: Shared[str]
     type: str | None
+    resembles: Shared[str | None] = None  # a protected attribute
 
 
 class Card(Part):
@@ -315,5 +316,7 @@ class RunReport(Report):
     hides_curves: Shared[bool] = False  # only ever in the copy for a page
     early_stopping: Shared[EarlyStopping | None] = None
     effects: Shared[Effects | None] = None  # of an additive model
+    proxies_sought: Shared[bool] = False
+    proxies: Shared[list[Proxy] | None] = None  # None if the rows are too few to tell
     derived_from: str | None = None
     card: Shared[Card] = Card.model_construct()

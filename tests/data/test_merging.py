@@ -118,6 +118,8 @@ def test_a_finished_model_reads_the_values_as_they_are_written(schema, tmp_path)
         "rest",
     ]
 
-    session = onnxruntime.InferenceSession(secure_dbfed.export_onnx(run, out=tmp_path / "model.onnx"))
+    session = onnxruntime.InferenceSession(
+        secure_dbfed.export_onnx(run, out=tmp_path / "model.onnx")
+    )
     fed = {one.name: new[one.name].fillna("").tolist() for one in session.get_inputs()}
     assert session.run(["prediction"], fed)[0].tolist() == labels.tolist()
