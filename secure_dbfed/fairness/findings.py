@@ -12,7 +12,7 @@ from secure_dbfed.fairness.groups import is_catch_all
 from secure_dbfed.fairness.rules import ShiftRule
 from secure_dbfed.fairness.sections import NotApplied, RuleFit
 from secure_dbfed.fairness.verdict import widest
-from secure_dbfed.notices import Code, Notice
+from secure_dbfed.notices import HOW_TO_MERGE, Code, Notice
 from secure_dbfed.storage import Document
 
 WHY_NOT_APPLIED: dict[NotApplied, str] = {
@@ -103,7 +103,7 @@ def _miss(fit: Fit, start: Start, *, missed: bool, known_group: bool) -> Iterato
     is_measured = reason != "not-measured"
     remedies = [
         *["--known-group"] * (is_measured and not known_group),
-        *["fewer and larger groups"] * (len(start.names.groups) > 2),
+        *["larger groups, by merge in a schema"] * (len(start.names.groups) > 2),
         *["a larger --dp-epsilon"] * (start.check_deviation > 0),
         *["a lower --min-group-size"] * (not is_measured and bool(start.small_groups)),
         "more training rows",
@@ -128,6 +128,7 @@ def _left_out(start: Start, left_out: list[str], usual: list[str]) -> Iterator[N
             f"The groups {listing(small)} have too few training rows to steer the fairness rule: "
             f"under {start.min_group_size:,}{judged}. It does not hold them to the target, but "
             "the gaps and the verdict still count them. Merge groups, or lower --min-group-size.",
+            f" {HOW_TO_MERGE}",
         )
     if thin := [name for name in left_out if name not in (*small, *usual)]:
         remedy = ", or raise --dp-epsilon" if start.check_deviation else ""
@@ -136,6 +137,7 @@ def _left_out(start: Start, left_out: list[str], usual: list[str]) -> Iterator[N
             f"The groups {listing(thin)} have too few training rows, in all or in a class, to "
             "tell from the noise. The fairness rule leaves those rates out, and does not hold "
             f"them to the target. Merge groups or classes{remedy}.",
+            f" {HOW_TO_MERGE}" * (not small),
         )
 
 

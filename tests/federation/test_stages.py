@@ -60,7 +60,7 @@ def test_a_model_that_is_no_network_is_fitted_and_evaluated_without_torch():
     done = subprocess.run([sys.executable, "-c", WITHOUT_TORCH], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     odds, confusion = json.loads(done.stdout)
-    assert abs(odds - 3) < 1e-6 and confusion == [[[[0, 1], [0, 2]]]]
+    assert abs(odds - 3) < 1e-6 and confusion == [[[[0, 1], [0, 2]], [[0, 0], [0, 0]]]]
 
 
 def test_the_plan_holds_what_the_method_and_each_stage_declare():
