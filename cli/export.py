@@ -13,10 +13,16 @@ def export(
     run: options.RunPath,
     out: Annotated[Path, typer.Option(metavar="FILE.onnx", help="A new file.")],
     client: options.Client = None,
+    reasons: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="How many an additive model gives for a row. Default: 4."),
+    ] = None,
 ) -> None:
     """Write the model as one ONNX file, which onnxruntime can score without this package."""
     require_new(out)
     from secure_dbfed.inference.exporting import export_onnx
 
-    export_onnx(run, out, client=client)
-    tell(f"Wrote {out}. Its outputs are 'scores' and 'prediction'.")
+    export_onnx(run, out, client=client, reasons=reasons)
+    tell(
+        f"Wrote {out}. Its outputs are 'scores' and 'prediction', and an additive model's 'reasons'."
+    )

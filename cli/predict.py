@@ -20,6 +20,13 @@ def predict(
     scores: Annotated[
         bool, typer.Option("--scores", help="Add each class's probability, as score:CLASS.")
     ] = False,
+    reasons: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N",
+            help="Add the N columns that did most for each decision, if it is additive.",
+        ),
+    ] = None,
     keep: Annotated[
         list[str] | None,
         typer.Option(metavar="COLUMN", help="Copy an input column to the output; repeats."),
@@ -48,6 +55,7 @@ def predict(
     reading = options.stated(given | {"accept": accept})
     parts = loaded.features(data, client=client, **reading) if features else {}
     model = loaded._in_use(None if features else client)
+    explainer = None if reasons is None else model.explainer(reasons)
     found = model.apply(data, Reading(**reading), keep=keep or ())
     labels = found.labels().tolist()
     columns, document = {"prediction": labels}, {"format_version": 1, "predictions": labels}
@@ -62,6 +70,10 @@ def predict(
         document["scores"] = dict(zip(model.spec.classes, by_class, strict=True))
         if model.spec.calibration is None:
             warn(["This run has no calibration, so its scores may be far from true probabilities."])
+    if explainer:
+        named = model.reasons(found.rows, explainer)
+        columns |= {f"reason:{rank}": own for rank, own in enumerate(named.T.tolist(), 1)}
+        document["reasons"] = [[name for name in row if name] for row in named.tolist()]
     if features:
         document["features"] = {name: _listed(rows) for name, rows in parts.items()}
         for name, rows in parts.items():

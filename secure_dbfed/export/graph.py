@@ -10,29 +10,45 @@ import numpy as np
 import onnx
 import torch
 from onnx import TensorProto, compose, helper
-from torch import nn
+from torch import Tensor, nn
 
 from secure_dbfed.data.schema import EXCEL_ERRORS, Schema
 from secure_dbfed.errors import InputError, listing
 from secure_dbfed.export.columns import cells_of, groups_of
 from secure_dbfed.export.nodes import OWN, Nodes
+from secure_dbfed.export.reasons import Reasons
 from secure_dbfed.export.scorer import Encoder, Scorer
 from secure_dbfed.models.spec import ModelSpec
 
 _OPSET = 20  # the first with regular expressions
-_OUTPUTS = "scores", "prediction"
+_OUTPUTS = "scores", "prediction", "reasons"
+
+
+class _Whole(nn.Module):
+    def __init__(self, encoder: nn.Module, scorer: Scorer, reasons: Reasons | None) -> None:
+        super().__init__()
+        self.encoder, self.scorer, self.reasons = encoder, scorer, reasons
+
+    def forward(self, cells: Tensor, known: Tensor | None = None) -> tuple[Tensor, ...]:
+        rows = self.encoder(cells)
+        explained = [self.reasons(rows, known)] if self.reasons else []
+        return *self.scorer(rows, known), *explained
 
 
 def onnx_model(
-    spec: ModelSpec, network: nn.Module, schema: Schema | None, origin: Mapping[str, str]
+    spec: ModelSpec,
+    network: nn.Module,
+    schema: Schema | None,
+    origin: Mapping[str, str],
+    reasons: Reasons | None = None,
 ) -> bytes:
     """With a table's `schema` each column is an input. Otherwise one tensor is.
 
     `origin` says which model it is, and joins the metadata.
     """
-    front, shape = Nodes(), spec.input_shape
+    front, shape, outputs = Nodes(), spec.input_shape, _OUTPUTS[: 2 + bool(reasons)]
+    encoder = Encoder(schema.inputs, spec.scaling) if schema else nn.Identity()
     if schema:
-        network = nn.Sequential(Encoder(schema.inputs, spec.scaling), network)
         cells = [front.add("Unsqueeze", cells_of(front, schema, c), [1]) for c in schema.inputs]
         rows = front.add("Concat", *cells, axis=1)
         example = [torch.zeros(3, len(cells), dtype=torch.float64)]
@@ -46,13 +62,15 @@ def onnx_model(
         known = front.add("Where", front.add("Less", group, -1), len(spec.groups), group)
         fed.append(front.add("Gather", np.arange(-1, len(spec.groups)), front.add("Add", known, 1)))
         example.append(torch.zeros(3, dtype=torch.int64))
-    if clashes := [one.name for one in front.inputs if one.name in _OUTPUTS]:
+    if clashes := [one.name for one in front.inputs if one.name in outputs]:
         raise InputError(
-            f"An exported model has the outputs {listing(_OUTPUTS)}, so it cannot take the "
+            f"An exported model has the outputs {listing(outputs)}, so it cannot take the "
             f"column {listing(clashes)}. Rename that column, and train again."
+            + " Or export it with --reasons 0."
+            * (clashes == ["reasons"])
         )
-    model = _exported(Scorer(spec, network).eval(), example)
-    _surround(model.graph, front, fed, spec)
+    model = _exported(_Whole(encoder, Scorer(spec, network), reasons).eval(), example)
+    _surround(model.graph, front, fed, spec, reasons)
     model.producer_name, model.producer_version = "secure-dbfed", version("secure-dbfed")
     names = {"classes": list(spec.classes), "groups": list(spec.groups), "format_version": 1}
     if schema:  # text cannot be fed as a number, so whoever reads a file needs these
@@ -94,7 +112,9 @@ def _exported(scorer: nn.Module, example: list[torch.Tensor]) -> onnx.ModelProto
     return model
 
 
-def _surround(graph: onnx.GraphProto, front: Nodes, fed: list[str], spec: ModelSpec) -> None:
+def _surround(
+    graph: onnx.GraphProto, front: Nodes, fed: list[str], spec: ModelSpec, reasons: Reasons | None
+) -> None:
     for source, inner in zip(fed, graph.input, strict=True):
         front.add("Identity", source, name=inner.name)
     back, labels = Nodes("back"), spec.labels
@@ -107,6 +127,10 @@ def _surround(graph: onnx.GraphProto, front: Nodes, fed: list[str], spec: ModelS
             "prediction", helper.np_dtype_to_tensor_dtype(labels.dtype), ["rows"]
         ),
     ]
+    if reasons:
+        back.add("Gather", np.array(reasons.names, object), graph.output[2].name, name="reasons")
+        shape = "rows", reasons.count
+        outputs.append(helper.make_tensor_value_info("reasons", TensorProto.STRING, shape))
     nodes = [*front.nodes, *graph.node, *back.nodes]
     for field, content in (graph.node, nodes), (graph.input, front.inputs), (graph.output, outputs):
         del field[:]

@@ -34,6 +34,8 @@ from secure_dbfed.store.personal import personalized, read_personal
 from secure_dbfed.store.report import Card, Provenance, Report, RunReport
 
 if TYPE_CHECKING:
+    from pandas import DataFrame
+
     from secure_dbfed.inference.estimator import RunClassifier
     from secure_dbfed.results.own_metrics import Metrics
 
@@ -81,6 +83,30 @@ class Run:
         rule changes `predict`, but not them.
         """
         return self._in_use(client).apply(data, Reading(**reading), decide=False).probabilities()
+
+    def reasons(
+        self, data: Any, count: int = 4, *, client: str | int | None = None, **reading: Any
+    ) -> np.ndarray:
+        """[rows, count]: the columns that did most to bring about each row's `predict`.
+
+        The strongest comes first, and a row with fewer has None. It needs an additive model.
+        """
+        model = self._in_use(client)
+        explainer = model.explainer(count)
+        rows = model.reader.unlabelled(
+            data, Reading(**reading), with_groups=model.spec.needs_groups
+        )
+        return model.reasons(rows, explainer)
+
+    def effects(self, data: Any, **reading: Any) -> "DataFrame":
+        """An additive model's baseline, and each column's effect on each row.
+
+        They add up to the row's log-odds of the positive label, before calibration.
+        """
+        from pandas import DataFrame  # slow to import
+
+        model = self._in_use(None)
+        return DataFrame(model.effects(model.reader.unlabelled(data, Reading(**reading))))
 
     def estimator(self, *, client: str | int | None = None, **reading: Any) -> "RunClassifier":
         """A fitted scikit-learn classifier, for scorers and for `sklearn.inspection`."""

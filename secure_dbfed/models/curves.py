@@ -10,6 +10,7 @@ from secure_dbfed.errors import InputError, listing
 from secure_dbfed.storage import Document
 
 ADDITIVE = "additive"
+BASELINE = "(baseline)"  # the log-odds to which the columns' effects are added
 WEIGHT, BIAS = "1.weight", "1.bias"  # as `build_network` lays them out
 GRID = 2.0**-12  # to which every step of the weights is rounded
 Direction = Literal["up", "down"]
@@ -45,6 +46,11 @@ class Curve(Document):
         bumps = (1 - np.abs(unit[:, None] * (coarse - 1) - np.arange(coarse))).clip(0)
         found[0, 0], found[1:, 1:] = 1, np.c_[2 * unit - 1, bumps, np.eye(self.knots)]
         return found
+
+
+def contrast_of(classes: int, positive: int, further: int = 0) -> np.ndarray:
+    """From the outputs to log-odds: the positive label's logit less the mean of the others'."""
+    return np.r_[np.where(np.arange(classes) == positive, 1, -1 / (classes - 1)), [0] * further]
 
 
 def curves_of(schema: Schema, monotone: Mapping[str, Direction]) -> tuple[Curve, ...]:

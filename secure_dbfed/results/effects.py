@@ -4,6 +4,7 @@ import numpy as np
 
 from secure_dbfed.data.calendars import date_of
 from secure_dbfed.data.schema import Column
+from secure_dbfed.models.curves import BASELINE
 from secure_dbfed.parts import OTHER, SMALLEST_SHOWN
 from secure_dbfed.results.outcome import Outcome
 from secure_dbfed.stages.additive.effects import FittedCurve, fitted_curves
@@ -12,7 +13,7 @@ from secure_dbfed.storage import to_csv, write_atomically
 from secure_dbfed.store.folder import RunFolder
 from secure_dbfed.store.report import ColumnEffects, Effect, Effects, RunReport
 
-MISSING, BASELINE = "(missing)", "(baseline)"
+MISSING = "(missing)"
 _Z = 1.96
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import expit
 
-from secure_dbfed.models.curves import BIAS, WEIGHT
+from secure_dbfed.models.curves import BIAS, WEIGHT, contrast_of
 from secure_dbfed.models.spec import ModelSpec, Weights
 from secure_dbfed.stages.additive.geometry import Block
 from secure_dbfed.stages.additive.prior import surprises
@@ -24,12 +24,9 @@ class FittedCurve:
 def fitted_curves(
     spec: ModelSpec, weights: Weights, steps: Steps, design_effect: float
 ) -> tuple[float, list[FittedCurve]]:
-    """The log-odds of a row without any effect, and each column's curve.
-
-    With more than two classes, log-odds are the positive label's logit less the others' mean.
-    """
+    """The log-odds of a row without any effect, and each column's curve."""
     classes, blocks = len(spec.classes), steps.geometry.blocks
-    contrast = np.where(np.arange(classes) == spec.positive, 1, -1 / (classes - 1))
+    contrast = contrast_of(classes, spec.positive)
     slots, bias = (contrast @ weights[name][:classes].astype(float) for name in (WEIGHT, BIAS))
     means = np.array([block.shares @ slots[block.curve.points] for block in blocks])
     effects = [slots[b.curve.points] - mean for b, mean in zip(blocks, means, strict=True)]
