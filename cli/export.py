@@ -23,6 +23,4 @@ def export(
     from secure_dbfed.inference.exporting import export_onnx
 
     export_onnx(run, out, client=client, reasons=reasons)
-    tell(
-        f"Wrote {out}. Its outputs are 'scores' and 'prediction', and an additive model's 'reasons'."
-    )
+    tell(f"Wrote {out}. It gives 'scores' and 'prediction', and an additive model also 'reasons'.")
