@@ -96,6 +96,9 @@ def resolve(
         settings = _for_additive(config, client_rows)
     if config.preset == "paper":
         settings |= PAPER
+    elif config.method == "dbfed" and (network == ADDITIVE or config.standardises_features):
+        # On a table, more would narrow the gap in parity further, and cost accuracy.
+        settings["group_priors"] = 0.4 if network == ADDITIVE else 1.0
     if config.local_steps or "local_steps" in settings:
         settings.pop("local_epochs", None)
     if config.encrypt:
@@ -152,13 +155,13 @@ def _rows_over_noise(config: TrainConfig, client_rows: Sequence[int]) -> float:
 
 
 def _suits_additive(config: TrainConfig, client_rows: Sequence[int], columns: int) -> bool:
-    """Under noise it measures as well as a network, until the rows are so many that noise is no
-    obstacle to what columns do together.
+    """With very few rows, its opening sums are mere noise and a linear model ranks better. With
+    very many, noise no longer hides what columns do together, which only a network can learn.
     """
     if config.model or config.dp_epsilon is None or config.against_additive:
         return False
-    is_clear = _rows_over_noise(config, client_rows) >= 100 * max(columns, 10) ** 3
-    return columns <= _MOST_CURVES and not is_clear
+    clarity = _rows_over_noise(config, client_rows)
+    return columns <= _MOST_CURVES and 150 <= clarity < 100 * max(columns, 10) ** 3
 
 
 def _for_additive(config: TrainConfig, client_rows: Sequence[int]) -> dict[str, Any]:

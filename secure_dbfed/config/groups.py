@@ -231,6 +231,13 @@ class MethodSettings(Group):
     slice_rule: Literal["mean-probability", "summed-logits"] = _setting(
         "mean-probability", "How DBFed combines its slices.", "RULE"
     )
+    group_priors: float | None = _setting(
+        None,
+        "How far DBFed trains as if all groups had one mix of classes, from 0 to 1.",
+        "SHARE",
+        ge=0,
+        le=1,
+    )
     fairfed_beta: float = _setting(
         1.0, "How fast FairFed's weights move. Default: 1.", ge=0, le=100
     )
@@ -431,7 +438,15 @@ ADAPT_GROUPS = (DomainSettings, AdaptationSettings)  # of --method adapt alone
 # What a sweep can take several values of, beside the method, ε, the targets and the seed.
 MAY_VARY = (
     *("rounds", "local_epochs", "local_steps", "batch_size", "lr", "lr_schedule", "optimizer"),
-    *("weight_decay", "model", "slice_rule", "fairfed_beta", "fedprox_mu", "dp_clip_norm"),
+    *(
+        "weight_decay",
+        "model",
+        "slice_rule",
+        "group_priors",
+        "fairfed_beta",
+        "fedprox_mu",
+        "dp_clip_norm",
+    ),
     *("patience", "monitor", "feature_depths", "train_last_blocks"),
 )
 MAY_CHANGE = set(names_in(CardSettings, MachineSettings))

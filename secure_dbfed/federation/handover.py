@@ -16,7 +16,14 @@ from secure_dbfed.models.spec import ModelSpec, Weights
 from secure_dbfed.store.arrays import Arrays, prefixed, under
 from secure_dbfed.store.checkpoint import Checkpoint
 
-_FITTED = {"active_slices", "calibration", "cut_off", "rule", "curves"}  # what sums change
+_FITTED = {
+    "active_slices",
+    "slice_weights",
+    "calibration",
+    "cut_off",
+    "rule",
+    "curves",
+}  # what sums change
 _UNFIT = "The model that another site passed on does not fit this site's run."
 
 

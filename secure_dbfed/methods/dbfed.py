@@ -18,7 +18,6 @@ from secure_dbfed.methods.method import Method
 GROUP_COUNTS = "group-counts"
 
 _PRIORS = "group-priors"
-_OF_PRIORS = 0.4  # more narrows the gap in parity further, and costs accuracy
 _DEVIATIONS_OF_SKEW = 4
 
 
@@ -39,7 +38,7 @@ class DBFed(Method):
 
     def _count_groups(self, site: SiteView) -> Answer:
         spec = site.state.spec
-        if spec.curves:
+        if self.config.group_priors:
             return site.ask(Histogram(GROUP_COUNTS, ["group", "label"]))
         # A summed step has no skew to correct, and with more classes the offsets do harm.
         if self.config.local_steps == 1 or len(spec.classes) > 2 or spec.counts_groups_only:
@@ -51,8 +50,9 @@ class DBFed(Method):
 
     def _choose_slices(self, state: State, total: Total) -> None:
         """A slice that few rows train is mostly noise, and must not have a vote in the average."""
-        if state.spec.curves:  # a group's slice is then the shared curves, with its own offsets
-            state.sums[_PRIORS] = _OF_PRIORS * group_priors(total.values, total.variance or 0)
+        if strength := self.config.group_priors:
+            state.sums[_PRIORS] = strength * group_priors(total.values, total.variance or 0)
+        if state.spec.curves:  # all groups share them, and differ in their priors alone
             return
         cells = state.sums[GROUP_COUNTS] = total.values.reshape(state.spec.slices, -1)
         sizes, deviation = cells.sum(1), np.sqrt((total.variance or 0) * cells.shape[1])
@@ -64,6 +64,10 @@ class DBFed(Method):
         voting = np.flatnonzero(large if large.any() else present)
         if 0 < len(voting) < state.spec.slices:
             state.spec = state.spec.model_copy(update={"active_slices": tuple(voting.tolist())})
+        if strength and len(voting):
+            weights = sizes * np.isin(np.arange(len(sizes)), voting)
+            shares = tuple((weights / weights.sum()).round(6).tolist())
+            state.spec = state.spec.model_copy(update={"slice_weights": shares})
 
 
 def group_priors(cells: np.ndarray, variance: float) -> np.ndarray:

@@ -27,6 +27,7 @@ class Objective:
     common_head: bool = False
     loss: Callable[[Tensor, Tensor], Tensor] | None = None  # a method's own, on one-hot labels
     offsets: Tensor | None = None  # [group, class], added to the logits in training only
+    weights: tuple[float, ...] = ()  # of the slices in a prediction, unless they count alike
     terms: Tensor | None = None  # the weights of the task's loss, and of any outputs after it
 
     @property
@@ -129,6 +130,11 @@ class Objective:
     def scores(self, logits: Tensor) -> Tensor:
         """Class probabilities [B, N]. They cannot depend on the group, which is not passed."""
         sliced = self.sliced(logits)
+        if self.weights:
+            weights = sliced.new_tensor(self.weights)[:, None] / sum(self.weights)
+            if self.rule == "summed-logits":
+                return (sliced * weights).sum(1).softmax(-1)
+            return (sliced.softmax(-1) * weights).sum(1)
         if self.active is not None:
             sliced = sliced[:, list(self.active)]
         if self.rule == "summed-logits":
@@ -144,6 +150,7 @@ def objective_of(spec: ModelSpec) -> Objective:
         spec.active_slices,
         spec.group_outputs,
         spec.common_head,
+        weights=spec.slice_weights,
     )
 
 

@@ -31,7 +31,7 @@ HUB_NAMES = {"resnet18": "timm/resnet18.a1_in1k", "resnet34": "timm/resnet34.a1_
 RESNETS = tuple(HUB_NAMES)
 IMAGE_NETWORKS = ("cnn", *RESNETS)
 RESNET_FEATURES = 512
-_LATER_FIELDS = ("counts_groups_only", "curves")
+_LATER_FIELDS = ("counts_groups_only", "curves", "slice_weights")
 
 
 class BackboneSpec(Document):
@@ -77,6 +77,7 @@ class ModelSpec(Document):
     slices: int
     slice_rule: SliceRule
     active_slices: tuple[int, ...] | None = None
+    slice_weights: tuple[float, ...] = ()  # unless the active slices count alike
     clients: tuple[str, ...] = ()  # only where each has a model of its own
     encoding_digest: str | None = None  # of the schema that turns a table into inputs
     images: ImageSpec | None = None

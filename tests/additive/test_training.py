@@ -50,6 +50,7 @@ def test_it_is_the_private_default_and_takes_few_sums(private):
         ({"dp_epsilon": 1, "method": "fairfed"}, {}, "mlp"),
         ({"dp_epsilon": 1}, {"is_table": False}, "mlp"),
         ({"dp_epsilon": 1}, {"columns": 2000}, "linear"),
+        ({"dp_epsilon": 1}, {"client_rows": [150] * 5}, "linear"),
         ({"dp_epsilon": 8}, {"client_rows": [10**6] * 5}, "mlp"),
     ],
 )
