@@ -17,6 +17,7 @@ from secure_dbfed.storage import Document
 
 WHY_NOT_APPLIED: dict[NotApplied, str] = {
     "already-met": "the model met the target on the training rows without one",
+    "chance": "the groups differ no more on the training rows than chance would explain",
     "no-gain": "none was found that comes measurably closer to the target",
     "too-costly": "the best missed the target, and cost over two points of accuracy for each "
     "point of gap that it closed",
@@ -102,7 +103,7 @@ def _miss(fit: Fit, start: Start, *, missed: bool, known_group: bool) -> Iterato
         return
     is_measured = reason != "not-measured"
     remedies = [
-        *["--known-group"] * (is_measured and not known_group),
+        *["--known-group"] * (is_measured and reason != "chance" and not known_group),
         *["larger groups, by merge in a schema"] * (len(start.names.groups) > 2),
         *["a larger --dp-epsilon"] * (start.check_deviation > 0),
         *["a lower --min-group-size"] * (not is_measured and bool(start.small_groups)),

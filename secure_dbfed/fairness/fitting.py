@@ -29,6 +29,7 @@ _FEWEST_ROWS, _FEWEST_DEVIATIONS = 10, 4
 _LEEWAY = 0.1  # of a share, or of the rest if that is smaller
 _PRICE = 2.0  # the most accuracy that a rule pays for a gap that stays open, point for point
 _SHARE_PRICE = 2.0
+_CHANCE = 0.05  # how often equal groups may be taken to differ
 _UNKNOWN_SPREAD = 3.0
 
 
@@ -209,6 +210,8 @@ class Fitter:
             return "not-measured"
         if was <= 0:
             return "already-met"
+        if target.setting != "min_group_recall" and self._may_be_equal():
+            return "chance"
         doubt = np.hypot(before.doubt(target), tried.doubt(target))
         if not was - now > doubt:
             return "no-gain"
@@ -223,6 +226,16 @@ class Fitter:
         narrowed = before.figure(gap) - tried.figure(gap) + before.doubt(gap) + tried.doubt(gap)
         paid = before.accuracy - tried.accuracy - 3 * tried.selected_noise
         return "too-costly" if now > 2 * doubt and paid > _PRICE * narrowed else None
+
+    def _may_be_equal(self) -> bool:
+        """By a chi-squared test. A rule that is fitted to chance opens a gap on new rows."""
+        from scipy.special import chdtrc  # slow to import
+
+        before, groups = self._before, np.isfinite(self._bases).sum(1)
+        variances = self._sampling + before.noise**2
+        mean = np.nansum(before.rates / variances, 1) / np.nansum(1 / variances, 1).clip(1e-9)
+        spread = np.nansum((before.rates - mean[:, None]) ** 2 / variances, 1)[groups > 1]
+        return bool(chdtrc(groups[groups > 1] - 1, spread).min() * len(spread) > _CHANCE)
 
     def _of_target(self, by_rate: np.ndarray) -> np.ndarray:
         return by_rate[self.target.rates][..., self._judged]
@@ -257,10 +270,14 @@ class Fitter:
         return np.asarray((hits / rows.clip(1)).clip(0.002, 0.998))
 
     @cached_property
-    def _errors(self) -> np.ndarray:
+    def _sampling(self) -> np.ndarray:
+        """The variance of each rate from one sample of so many rows to the next."""
         rate = self._usual_rates
-        sampling = self._start.effect * rate * (1 - rate) / self._bases
-        return np.asarray(np.sqrt(sampling + (self._deviation / self._bases) ** 2))
+        return np.asarray(self._start.effect * rate * (1 - rate) / self._bases)
+
+    @cached_property
+    def _errors(self) -> np.ndarray:
+        return np.asarray(np.sqrt(self._sampling + (self._deviation / self._bases) ** 2))
 
     @cached_property
     def _aim(self) -> np.ndarray:
@@ -271,7 +288,7 @@ class Fitter:
         if self.target.setting == "min_ratio":
             relative = (errors / self._usual_rates).max((0, 1))
             return np.asarray(bound + np.minimum(3 * relative, (1 - bound) / 4))
-        return np.array(max(bound - 3 * errors.max(), bound / 2))
+        return np.array(max(bound - 3 * errors.max(), 2 / 3 * bound))
 
     @cached_property
     def _limits(self) -> tuple[np.ndarray, np.ndarray]:

@@ -76,7 +76,9 @@ class Summary(Measured):
 
 
 # Why a model decides without its rule.
-NotApplied = Literal["already-met", "no-gain", "too-costly", "share", "not-measured", "not-counted"]
+NotApplied = Literal[
+    "already-met", "chance", "no-gain", "too-costly", "share", "not-measured", "not-counted"
+]
 
 
 class RuleFit(Part):

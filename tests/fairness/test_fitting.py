@@ -181,6 +181,11 @@ def test_a_rule_that_cannot_tell_the_groups_apart_is_not_applied(classes, deviat
     np.testing.assert_array_equal(people.decide(fit.rule), people.decide())
 
 
+def test_no_rule_is_fitted_to_groups_that_differ_by_chance():
+    people, target = Population(2, [0.25] * 4, lean=0, rows=1000), Target("equal-opportunity")
+    assert people.figure(target) > 0.04 and people.fit(target).not_applied == "chance"
+
+
 def confirmed(people, change):
     """The verdict on a rule whose fresh counts are the model's own, after a `change`."""
     people.fit(PARITY)
