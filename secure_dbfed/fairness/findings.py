@@ -18,7 +18,7 @@ from secure_dbfed.storage import Document
 WHY_NOT_APPLIED: dict[NotApplied, str] = {
     "already-met": "the model met the target on the training rows without one",
     "chance": "the groups differ no more on the training rows than chance would explain",
-    "no-gain": "none was found that comes measurably closer to the target",
+    "no-gain": "none was found that comes clearly closer to the target",
     "too-costly": "the best missed the target, and cost over two points of accuracy for each "
     "point of gap that it closed",
     "share": "the best selected far more or far fewer people than the model does",

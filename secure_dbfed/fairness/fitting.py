@@ -29,6 +29,7 @@ _FEWEST_ROWS, _FEWEST_DEVIATIONS = 10, 4
 _LEEWAY = 0.1  # of a share, or of the rest if that is smaller
 _PRICE = 2.0  # the most accuracy that a rule pays for a gap that stays open, point for point
 _SHARE_PRICE = 2.0
+_LEAST_GAIN = 0.2  # of the way to the target
 _CHANCE = 0.05  # how often equal groups may be taken to differ
 _UNKNOWN_SPREAD = 3.0
 
@@ -213,7 +214,7 @@ class Fitter:
         if target.setting != "min_group_recall" and self._may_be_equal():
             return "chance"
         doubt = np.hypot(before.doubt(target), tried.doubt(target))
-        if not was - now > doubt:
+        if not was - now > max(doubt, _LEAST_GAIN * was):
             return "no-gain"
         if (
             self._beyond(tried)

@@ -194,7 +194,8 @@ def _groups(title: str, groups: Sequence[Group], noise: float = 0.0) -> Table:
 
 
 def _rate(value: Figure, ends: Interval = None) -> Cell:
-    below = f"{ends[0]:.2f}-{ends[1]:.2f}" if isinstance(ends, list) else ""
+    # Without its zeros, the table fits a terminal.
+    below = "-".join(f"{end:.2f}".lstrip("0") for end in ends) if isinstance(ends, list) else ""
     return Cell(figure(value), below, bar=shown(value))
 
 

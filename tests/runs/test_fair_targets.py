@@ -211,7 +211,9 @@ def test_a_custom_module_gets_the_group_head(tmp_path):
 
 def test_a_known_group_is_read_at_prediction(tmp_path):
     rows, test = patients(1500), patients(300, 1)
-    settings = FAIR | COLUMNS | {"known_group": True, "max_gap": 0.01}
+    for table in (rows, test):  # or the model would treat both sexes alike
+        table.loc[table.sex == "Male", "age"] += 15
+    settings = FAIR | COLUMNS | {"known_group": True}
     run = secure_dbfed.train(settings, data=rows, test=test, out=tmp_path)
     predicted = run.predict(test.drop(columns="outcome"))
     np.testing.assert_array_equal(
