@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from secure_dbfed.errors import InputError, listing, suggestion
 
 GROUP = "secure_dbfed.methods"
+ADDITIVE = "additive"  # the model
 ADAPT = "adapt"  # built in, but it needs sites without labels, so it has a command of its own
 ADAPT_TITLES = {ADAPT: "Adapted", "source-only": "Source-only"}
 

@@ -9,9 +9,8 @@ import numpy as np
 
 from secure_dbfed.config.settings import SUMMING_METHODS, TrainConfig
 from secure_dbfed.core.plan import default_delta
-from secure_dbfed.models.curves import ADDITIVE
 from secure_dbfed.models.spec import HUB_NAMES, TABLE_NETWORKS, is_hub_name
-from secure_dbfed.registry import from_adaptation
+from secure_dbfed.registry import ADDITIVE, from_adaptation
 
 DEFAULT_CLIENTS = 5
 

@@ -8,10 +8,10 @@ from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field
 
 from secure_dbfed.data.scalings import Scaling
 from secure_dbfed.fairness.criteria import Criterion
-from secure_dbfed.registry import BUILT_IN
+from secure_dbfed.registry import ADDITIVE, BUILT_IN
 from secure_dbfed.storage import Document
 
-BUILT_IN_NETWORKS = ("additive", "mlp", "linear", "cnn", "resnet18", "resnet34", "custom")
+BUILT_IN_NETWORKS = (ADDITIVE, "mlp", "linear", "cnn", "resnet18", "resnet34", "custom")
 _BY_SIZE = "Default: chosen from the data's size."
 
 

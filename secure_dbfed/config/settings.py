@@ -14,7 +14,6 @@ from secure_dbfed.config.files import config_text, require_whole
 from secure_dbfed.errors import InputError, listing
 from secure_dbfed.fairness.criteria import BOUNDS, FLOORS, Aim, Target
 from secure_dbfed.migrations.settings import CONFIG
-from secure_dbfed.models.curves import ADDITIVE
 from secure_dbfed.storage import Document, explain, in_current_form, read_mapping
 
 LEAST_EPSILON, MOST_EPSILON = 0.01, 100.0
@@ -95,9 +94,9 @@ class TrainConfig(  # pydantic takes the fields from the last of these first
             )
         if self.local_steps and self.local_epochs:
             raise ValueError("--local-steps takes the place of --local-epochs. Give only one.")
-        if self.monotone and self.model not in (None, ADDITIVE):
+        if self.monotone and self.model not in (None, registry.ADDITIVE):
             raise ValueError("--monotone needs --model additive. Leave out --model.")
-        if (self.monotone or self.model == ADDITIVE) and (fault := self.against_additive):
+        if (self.monotone or self.model == registry.ADDITIVE) and (fault := self.against_additive):
             raise ValueError(f"{'--monotone' if self.monotone else '--model additive'} {fault}")
         if self.local_steps == 1 and self.trains_alone:
             raise ValueError(

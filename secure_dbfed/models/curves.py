@@ -9,7 +9,6 @@ from secure_dbfed.data.schema import Schema
 from secure_dbfed.errors import InputError, listing
 from secure_dbfed.storage import Document
 
-ADDITIVE = "additive"
 BASELINE = "(baseline)"  # the log-odds to which the columns' effects are added
 WEIGHT, BIAS = "1.weight", "1.bias"  # as `build_network` lays them out
 GRID = 2.0**-12  # to which every step of the weights is rounded

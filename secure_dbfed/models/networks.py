@@ -11,12 +11,11 @@ from torch.nn import functional
 from secure_dbfed.errors import InputError
 from secure_dbfed.models import vision
 from secure_dbfed.models.backbone import Backbone, empty_body
-from secure_dbfed.models.curves import ADDITIVE
 from secure_dbfed.models.custom import CustomModel, adopt
 from secure_dbfed.models.objective import objective_of
 from secure_dbfed.models.spec import CUSTOM, RESNET_FEATURES, RESNETS, ModelSpec, Norm
 from secure_dbfed.models.standardising import Standardised
-from secure_dbfed.registry import from_adaptation
+from secure_dbfed.registry import ADDITIVE, from_adaptation
 
 HIDDEN_UNITS = 64
 

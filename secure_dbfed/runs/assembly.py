@@ -23,7 +23,7 @@ from secure_dbfed.errors import InputError, listing
 from secure_dbfed.fairness.calibration import LARGEST_LOG_ODDS, USUAL_LOG_ODDS
 from secure_dbfed.federation.stage import Stage
 from secure_dbfed.methods.method import Method
-from secure_dbfed.models.curves import ADDITIVE, Curve, curves_of
+from secure_dbfed.models.curves import Curve, curves_of
 from secure_dbfed.models.spec import (
     TABLE_NETWORKS,
     AdaptationSpec,
@@ -32,7 +32,7 @@ from secure_dbfed.models.spec import (
     ModelSpec,
     encoding_digest,
 )
-from secure_dbfed.registry import from_adaptation, load_method
+from secure_dbfed.registry import ADDITIVE, from_adaptation, load_method
 from secure_dbfed.stages.additive.stage import CountingColumns
 from secure_dbfed.stages.calibration import Calibrating
 from secure_dbfed.stages.cut_off import PlacingCutOff

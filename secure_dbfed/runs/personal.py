@@ -22,12 +22,12 @@ from secure_dbfed.fairness.scoring import auc_of
 from secure_dbfed.fairness.site_offsets import fit_offsets
 from secure_dbfed.federation.driver import drive
 from secure_dbfed.inference.run import Run
-from secure_dbfed.models.curves import ADDITIVE
 from secure_dbfed.models.custom import CustomModel
 from secure_dbfed.models.devices import choose_device
 from secure_dbfed.models.predictor import logits_of, predictor_of
 from secure_dbfed.models.spec import ModelSpec
 from secure_dbfed.progress import showing_progress, track
+from secure_dbfed.registry import ADDITIVE
 from secure_dbfed.results.findings import CountedRows
 from secure_dbfed.runs import assembly
 from secure_dbfed.runs.sites import LocalSites

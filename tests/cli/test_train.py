@@ -72,7 +72,10 @@ def test_options_override_the_config(train):
     first = document(*train, "--method", "fedavg", "--seed", 5, "--out", "first")
     second = document("train", "--config", "first/config.toml", "--rounds", 1)
     assert second["method"] == "fedavg"
-    assert second["training"] == first["training"] | {"rounds": 1}
+    assert second["training"] == first["training"] | {
+        "rounds": 1,
+        "sums": first["training"]["sums"] - 1,
+    }
 
 
 @pytest.mark.parametrize(

@@ -124,10 +124,10 @@ def test_adaptation_moves_only_the_updates_and_their_total(tmp_path, monkeypatch
     with pretend_gpu() as record:
         after_each(monkeypatch, Adapt, "_step", lambda *_: totals.append(record.counts.copy()))
         run = adapted(tmp_path, rounds=4, device="cuda")
-    size = run.report["data"]["clients"][0]["sent"]["update_bytes"] / 4
-    a_round = totals[-1] - totals[-2]
-    assert (a_round["downloads"], a_round["bytes in downloads"]) == (2, 2 * size)
-    assert 2 * size <= a_round["bytes in uploads"] < 2.2 * size
+    size = run.report["data"]["clients"][0]["sent"]["update_bytes"] / len(totals)
+    last = totals[-1] - totals[-2]  # for the source-only model, which the source alone trains
+    assert (last["downloads"], last["bytes in downloads"]) == (1, size)
+    assert size <= last["bytes in uploads"] < 1.2 * size
 
 
 def test_a_planted_item_is_caught(tmp_path, monkeypatch):

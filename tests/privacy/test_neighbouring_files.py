@@ -21,6 +21,7 @@ QUICK = {"dp_epsilon": 8, "rounds": 2, "local_steps": 2, "device": "cpu"}
 TABLE = QUICK | COLUMNS | {"data": "patients.csv", "clients": 3}
 USUAL = {"age": 57, "dose": 2.345, "ward": "west", "sex": "Male", "outcome": "yes"}
 SMALL_IMAGES = {"model": "cnn", "image_size": 8, "clients": 2, "rounds": 1, "local_steps": 1}
+ADDITIVE = {"model": "additive", "local_steps": 1}
 SECRET = "Zellweger"
 EXACT_TESTS = {"exact_test_counts": True}
 AGES, PEOPLE = (50, 52, 56), (2, 3)  # whose hashes fall into every part
@@ -72,6 +73,13 @@ def test_a_first_row_in_each_part_of_a_run_with_every_stage(tmp_path, monkeypatc
     stages = {"fair": "equalized-odds", "validation": 0.3, "patience": 1, "rounds": 3}
     moved = first_rows(tmp_path, monkeypatch, TABLE | stages, AGES)
     assert parts_of(moved) == {"survey", "client", "validation", "test"}
+
+
+def test_the_sums_and_the_effects_of_an_additive_model(tmp_path, monkeypatch):
+    settings = TABLE | ADDITIVE | {"fair": "demographic-parity", "monotone": {"age": "up"}}
+    oddities = {"age": 10**9, "dose": None, "ward": SECRET}, {"sex": None}
+    assert "client" in parts_of(odd_rows(tmp_path, monkeypatch, *oddities, settings=settings))
+    assert (tmp_path / "run/effects.csv").exists()
 
 
 def test_a_first_row_under_an_uneven_partition(tmp_path, monkeypatch):
@@ -148,10 +156,11 @@ def test_a_new_site(tmp_path, monkeypatch):
     assert "survey" in compare(tmp_path, monkeypatch, on_table(settings), table, *neighbours)
 
 
-def test_a_person_with_fifty_rows_at_several_sites(tmp_path, monkeypatch):
+@pytest.mark.parametrize("model", [{}, ADDITIVE], ids=["network", "additive"])
+def test_a_person_with_fifty_rows_at_several_sites(tmp_path, monkeypatch, model):
     table = patients(ROWS).assign(patient=[f"p{n // 2}" for n in range(ROWS)])
     visits = patients(50, seed=3).assign(patient=SECRET)
-    settings = TABLE | {"clients": None, "partition": "column:ward", "person": "patient"}
+    settings = TABLE | model | {"clients": None, "partition": "column:ward", "person": "patient"}
     neighbours = (pd.concat([visits.assign(patient=f"{SECRET}{n}"), table]) for n in PEOPLE)
     moved = compare(tmp_path, monkeypatch, on_table(settings), table, *neighbours)
     assert parts_of(moved) == {"survey", "client", "test"}

@@ -16,6 +16,7 @@ from secure_dbfed.store.checkpoint import Checkpoints
 from tests.samples import patients
 
 SHARED = {
+    "effects.csv",
     "README.txt",
     "config.toml",
     "model.safetensors",

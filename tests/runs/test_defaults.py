@@ -60,7 +60,7 @@ def test_the_network_is_linear_where_noise_or_columns_outweigh_the_rows():
 def test_only_columns_of_very_many_categories_raise_the_decay(tmp_path, epsilon):
     def decay(kinds):
         table = patients(4000).assign(code=[f"c{row % kinds}" for row in range(4000)])
-        settings = COLUMNS | {"dp_epsilon": epsilon, "local_steps": 1, "rounds": 1}
+        settings = COLUMNS | {"dp_epsilon": epsilon, "model": "mlp", "rounds": 1}
         listed = Column(name="code", categories=tuple(table.code.unique()))
         columns = *(Column(name=name) for name in table.columns[:-1]), listed
         (schema := tmp_path / "schema.toml").write_text(Schema(columns=columns).to_toml())

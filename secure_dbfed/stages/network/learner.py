@@ -15,7 +15,6 @@ from secure_dbfed.data.examples import Examples
 from secure_dbfed.errors import InputError
 from secure_dbfed.models import hub
 from secure_dbfed.models.backbone import empty_body
-from secure_dbfed.models.curves import ADDITIVE
 from secure_dbfed.models.custom import CustomModel
 from secure_dbfed.models.devices import choose_device
 from secure_dbfed.models.inference import require_known_tokens
@@ -24,6 +23,7 @@ from secure_dbfed.models.networks import backbone_of, network_of
 from secure_dbfed.models.objective import objective_of
 from secure_dbfed.models.pretrained import load_backbone, weights_digest
 from secure_dbfed.models.spec import CUSTOM, IMAGE_NETWORKS, TABLE_NETWORKS, ModelSpec
+from secure_dbfed.registry import ADDITIVE
 from secure_dbfed.stages.additive.trainer import AdditiveTrainer, BoundedErrors
 from secure_dbfed.stages.network.features import FeatureExtractor
 from secure_dbfed.stages.network.schedule import Schedule
