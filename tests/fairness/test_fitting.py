@@ -204,7 +204,7 @@ def test_fresh_counts_decide_whether_a_rule_is_applied():
         return change
 
     def spoil(table):
-        move(0, 1, 0.02)(table)
+        move(0, 1, 0.12)(table)
         table[:] = table.sum(1, keepdims=True) / 2
 
     people = Population(2, [0.4, 0.6])
