@@ -22,8 +22,10 @@ class Ascent:
     def __init__(self, target: Target, weights: np.ndarray, spread: float) -> None:
         """`weights` are the rows behind each rate, and `spread` is that of their log-odds."""
         self._target, self._spread = target, spread
+        # Tilts that pull against each other cancel only if their rates weigh the groups alike.
+        weights = weights.sum(0) * (weights > 0)
         self._weights = weights / weights.sum(1, keepdims=True).clip(1e-9)
-        self._tilts, self._levels = _Climb(weights.shape), _Climb(weights.shape[-1:])
+        self._tilts, self._levels = _Climb(weights.shape), _Climb((1, weights.shape[-1]))
 
     @property
     def shifts(self) -> np.ndarray:
@@ -85,7 +87,8 @@ class _Climb:
 
     def move_to(self, values: np.ndarray) -> None:
         move = (values - self.values).round(9)
-        onward = move * self._last_move
+        # Two rates can pull against each other for good, so it is their sum that counts.
+        onward = move.sum(0) * self._last_move.sum(0)
         gain = self.gain * np.select([onward > 0, onward < 0], [_GROW, _SHRINK], 1)
         self.values, self._last_move = values, move
         self.gain = gain.clip(_LEAST_GAIN, _MOST_GAIN)

@@ -9,6 +9,7 @@ from scipy.special import softmax
 
 from secure_dbfed.export.scorer import decision_values, positive_threshold
 from secure_dbfed.fairness import metrics
+from secure_dbfed.fairness.ascent import Ascent
 from secure_dbfed.fairness.assessment import Vocabulary
 from secure_dbfed.fairness.calibration import Calibration, Curve, CutOff, log_odds_of
 from secure_dbfed.fairness.confusion import Margins, count_confusion
@@ -148,6 +149,16 @@ def test_scores_may_be_extreme_crowded_tied_or_tiny(options, aim):
     rule = people.fit(RATIO, 2, aim=aim).rule
     assert people.figure(RATIO) < 0.6 and 0.8 <= people.figure(RATIO, rule) < 0.92
     assert people.accuracy(rule) > people.accuracy() - 0.04
+
+
+def test_rates_that_pull_against_each_other_settle_at_equal_gaps():
+    ascent = Ascent(Target("equalized-odds"), np.array([[12, 67], [96, 151]])[..., None], 1.0)
+    first, slopes, gaps = np.array([[0.6, 0.6], [0.02, 0.08]]), np.array([[0.2], [0.04]]), []
+    for _ in range(TRIALS):
+        rates = first + slopes * ascent.shifts[:, 0]
+        ascent.tilt(rates[..., None], np.zeros((2, 2, 1)), np.array(0.01))
+        gaps.append([*np.ptp(rates, axis=1), ascent.shifts[:, 0] @ [1, 2] / 3])
+    np.testing.assert_allclose(gaps[-8:], [[0.05, 0.05, 0]] * 8, atol=0.003)
 
 
 def test_the_mean_of_two_rules_is_not_taken_where_ties_make_it_worse():
