@@ -58,6 +58,15 @@ def money(folder):
     return frame.assign(g=generator.choice(["a", "b"], len(z))), {"target": "y", "sensitive": "g"}
 
 
+def mostly_zeros(folder):
+    """Two ordinary amounts that few people have. An effect for each exact one would be noise."""
+    generator = np.random.default_rng(0)
+    z, has = normals(generator, 20_000, 4, 0.3), generator.random((20_000, 4)) < [0.15, 0.15, 1, 1]
+    frame = pd.DataFrame(np.exp(7 + 1.3 * z).round() * has).add_prefix("amount")
+    frame["y"] = generator.logistic(size=len(z)) < (z + 1) * has @ [1.0, -0.8, 0.4, 0.3] - 1.5
+    return frame.assign(g=generator.choice(["a", "b"], len(z))), {"target": "y", "sensitive": "g"}
+
+
 def adult(arguments):
     header("Adult", "Accuracy", "Lowest", "AUC", "Parity gap", "Sums")
     for name, settings in ADULT.items():
@@ -70,19 +79,20 @@ def adult(arguments):
 
 
 def tables(arguments):
-    header("AUC", "ε", "Network", "Its AUC", "Additive")
-    sets = {name: load for name, load in SETS.items() if name != "interactions"} | {"money": money}
+    header("AUC", "ε", "Network", "Its AUC", "Default, or additive", "Its AUC")
+    sets = {name: load for name, load in SETS.items() if name != "interactions"}
+    sets |= {"money": money, "zeros": mostly_zeros}
     for name in arguments.sets or sets:
         frame, columns = sets[name](arguments.data)
         columns.pop("partition", None)
         splits = range(arguments.runs * (1 + (name == "heart")))
         for epsilon in (8, 1, None):
             cells = []
-            for model in (NETWORK, {"model": "additive"}):
+            for model in (NETWORK, {} if epsilon else {"model": "additive"}):
                 settings = columns | model | {"dp_epsilon": epsilon}
                 each = splits if epsilon or len(frame) < 5000 else [0]
                 reports = [validate(name, frame, settings, split) for split in each]
-                cells += [reports[0]["training"]["model"]] * (model is NETWORK)
+                cells += [reports[0]["training"]["model"]]
                 cells.append(f"{np.mean([report['scores']['auc'] for report in reports]):.4f}")
             show(name, str(epsilon or "none"), *cells)
 

@@ -167,7 +167,7 @@ def _for_additive(config: TrainConfig, client_rows: Sequence[int]) -> dict[str, 
     if config.dp_epsilon is None:
         return {"local_steps": 1, "rounds": 40}
     privacy = {"dp_delta": default_delta(max(client_rows)), "dp_clip_norm": 1.0}
-    return {"local_steps": 1, "rounds": 22, "noise_test_counts": True} | privacy
+    return {"local_steps": 1, "rounds": 24, "noise_test_counts": True} | privacy
 
 
 def _rounded(value: float) -> float:

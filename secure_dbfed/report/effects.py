@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from secure_dbfed.report.blocks import (
     Blocks,
     EffectPlot,
@@ -57,8 +59,7 @@ def _plot(column: ColumnEffects) -> EffectPlot:
         points = [missing] * missing.is_common
         inner = [place for place, point in enumerate(knots) if point.is_common] or [0, len(knots)]
         curve = knots[min(inner[0], len(knots) - 2) : max(inner[-1], inner[0] + 1) + 1]
-        places = sorted({round(part * (len(curve) - 1) / 3) for part in range(4)})
-        ticks = [(place / (len(curve) - 1), _short(curve[place].value)) for place in places]
+        ticks = _ticks([point.value for point in curve], is_log=column.scale == "log")
     drawn = [*points, *curve]
     low = math.floor(2 * min([-0.5, *(point.low for point in drawn)])) / 2
     high = math.ceil(2 * max([0.5, *(point.high for point in drawn)])) / 2
@@ -71,6 +72,24 @@ def _plot(column: ColumnEffects) -> EffectPlot:
     return EffectPlot(title, low, high, [*map(mark, curve)], ticks, [*map(mark, points)], footer)
 
 
+def _ticks(values: list[float | str], *, is_log: bool) -> list[tuple[float, str]]:
+    """Round numbers, and where they lie among the knots."""
+    if isinstance(values[0], str):  # dates
+        return [(0.0, values[0]), (1.0, str(values[-1]))]
+    knots, places = np.array(values, float), np.linspace(0, 1, len(values))
+    if is_log:
+        ticks = np.array(
+            [float(f"{one:.1g}") for one in np.interp([0, 0.3, 0.6, 0.9], places, knots)]
+        )
+    else:
+        quarter = np.ptp(knots) / 4
+        unit = 10 ** np.floor(np.log10(quarter))
+        step = unit * next(one for one in (1, 2, 5, 10) if one * unit >= quarter)
+        ticks = step * np.arange(np.ceil(knots[0] / step), knots[-1] / step + 1e-9)
+    inside = np.unique(ticks[(knots[0] <= ticks) & (ticks <= knots[-1])])
+    return [(float(np.interp(one, knots, places)), f"{one + 0:,.10g}") for one in inside]
+
+
 def _ratio(point: Effect, reference: str | None) -> str:
     if point.odds_ratio is None or not point.odds_ratio_interval:
         return ""
@@ -80,7 +99,5 @@ def _ratio(point: Effect, reference: str | None) -> str:
     return f"{ratio} ({low}–{high})"
 
 
-def _short(value: float | str) -> str:
-    if isinstance(value, str):
-        return value
+def _short(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 10 else f"{value:.2g}"

@@ -15,6 +15,7 @@ from secure_dbfed.store.report import ColumnEffects, Effect, Effects, RunReport
 
 MISSING = "(missing)"
 _Z = 1.96
+_CLEAR = 3.5  # deviations of noise, for a value to count as one that rows have
 
 
 def effects_of(outcome: Outcome) -> Effects | None:
@@ -25,9 +26,10 @@ def effects_of(outcome: Outcome) -> Effects | None:
     # Under DP the steps count people. Without it they count rows, which may repeat each other.
     repeats = 1.0 if outcome.ledgers else state.people.design_effect
     baseline, fitted = fitted_curves(state.spec, state.weights, trainer.steps, repeats)
-    rows = trainer.steps.geometry.rows / repeats
+    geometry = trainer.steps.geometry
+    least = max(SMALLEST_SHOWN * repeats, _CLEAR * geometry.count_noise) / geometry.rows
     columns = [
-        _column(schema.column(curve.column), own, np.array(curve.shares), rows)
+        _column(schema.column(curve.column), own, np.array(curve.shares), least)
         for curve, own in zip(state.spec.curves, fitted, strict=True)
     ]
     for column, curve in zip(columns, state.spec.curves, strict=True):
@@ -48,15 +50,15 @@ def write_effects(folder: RunFolder, report: RunReport) -> None:
     write_atomically(folder.effects, to_csv(header, [first, *lines]))
 
 
-def _column(column: Column, curve: FittedCurve, shares: np.ndarray, rows: float) -> ColumnEffects:
+def _column(column: Column, curve: FittedCurve, shares: np.ndarray, least: float) -> ColumnEffects:
     effects, variances = curve.effects, curve.covariance.diagonal()
     reach, usual = _Z * np.sqrt(variances.clip(0)), int(shares.argmax())
     values = [OTHER, *(column.categories or ())]
     names = [MISSING, *(_knots(column, len(effects) - 1) if column.is_quantity else values)]
-    is_common = shares * rows >= SMALLEST_SHOWN
+    is_common = shares >= least
     if column.is_quantity:  # a curve is drawn between the rarest ends
         below, above = shares[1:].cumsum(), shares[:0:-1].cumsum()[::-1]
-        is_common[1:] = np.minimum(below, above) >= max(SMALLEST_SHOWN / rows, 0.002)
+        is_common[1:] = np.minimum(below, above) >= max(least, 0.002)
     figures = np.stack([effects, effects - reach, effects + reach], 1).round(6).tolist()
     points = [
         Effect(value=name, effect=effect, low=low, high=high, is_common=common)

@@ -9,6 +9,7 @@ import secure_dbfed
 from secure_dbfed import InputError, TrainConfig
 from secure_dbfed.config.defaults import resolve
 from secure_dbfed.stages.additive import geometry
+from secure_dbfed.stages.additive.prior import recurrence
 from secure_dbfed.stages.additive.steps import correlations_of
 from secure_dbfed.store.model import StoredModel
 from tests.additive.tables import HOMES, loans, settings_in, trained
@@ -226,3 +227,16 @@ def test_the_audit_finds_the_leak_without_noise_and_none_with_it(tmp_path, epsil
         assert "leak" not in verdicts["pipeline"] | verdicts["reconstruction"]
     else:
         assert "leak" in verdicts["membership"] and "leak" in verdicts["membership-over-rounds"]
+
+
+@pytest.mark.parametrize(
+    ("deviation", "most", "least"), [(0, 0.1, 0.9), (10, 0.1, 0.9), (500, 0.6, 0.2)]
+)
+def test_amounts_get_effects_of_their_own_only_as_far_as_they_recur(deviation, most, least):
+    generator = np.random.default_rng(0)
+    ordinary = generator.normal(300, 50, 3000).astype(int)
+    spread, crowded = (
+        np.bincount([0] * 30_000 + list(knots), minlength=512) + generator.normal(0, deviation, 512)
+        for knots in (ordinary, generator.choice(ordinary[:20], 3000))
+    )
+    assert recurrence(spread, deviation) < most and recurrence(crowded, deviation) > least

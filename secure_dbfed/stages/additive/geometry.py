@@ -8,7 +8,7 @@ import numpy as np
 from scipy import sparse
 
 from secure_dbfed.models.curves import Curve
-from secure_dbfed.stages.additive.prior import root_of, shares_of
+from secure_dbfed.stages.additive.prior import recurrence, root_of, shares_of
 
 _STRETCH = 0.65  # with 1, every direction would take the same part of a row's length
 _OF_INTERCEPT = 0.3  # its part of that length, against a common direction's
@@ -48,7 +48,9 @@ class Geometry:
 
     def _block(self, curve: Curve, shares: np.ndarray) -> Block:
         counts, rows = self.counts[curve.points], self.rows
-        root = root_of(curve, shares, len(self.curves))
+        are_amounts = curve.kind == "amounts"
+        recurs = recurrence(counts[1:].sum(1), 2**0.5 * self.count_noise) if are_amounts else 0
+        root = root_of(curve, shares, len(self.curves), recurs)
         # A point that seems empty may hold as many rows as the noise hides.
         padded = shares + 0.5 * min(self.count_noise / rows, 1 / len(shares))
         variances, rotation = np.linalg.eigh((root.T * padded) @ root)

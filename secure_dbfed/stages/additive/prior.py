@@ -1,6 +1,7 @@
 """What a column's curve is expected to look like before any label is seen."""
 
 import numpy as np
+from scipy.ndimage import gaussian_filter1d
 
 from secure_dbfed.models.curves import Curve
 
@@ -51,7 +52,22 @@ def surprises(curve: Curve, shares: np.ndarray) -> np.ndarray:
     return covariance
 
 
-def root_of(curve: Curve, shares: np.ndarray, columns: int) -> np.ndarray:
+def recurrence(counts: np.ndarray, deviation: float) -> float:
+    """From 0 to 1: whether the rows beside the commonest amount crowd at a few exact ones."""
+    mode = int(counts.argmax())
+    counts = np.delete(counts, range(max(0, mode - 1), min(mode + 2, len(counts))))
+    rows, rough = max(counts.sum(), 1), counts - gaussian_filter1d(counts, 4)
+    variance = deviation**2 + rows / len(counts)
+    excess, error = (
+        rough @ rough - 0.9 * len(counts) * variance,
+        variance * (2 * len(counts)) ** 0.5,
+    )
+    expected = (0.1 * rows) ** 2
+    # Where noise hides the answer, it lies in between.
+    return float(np.clip((excess * expected + 0.4 * error**2) / (expected**2 + error**2), 0, 1))
+
+
+def root_of(curve: Curve, shares: np.ndarray, columns: int, recurs: float) -> np.ndarray:
     """A root of the covariance of the curve's points, centred so that the mean row has no effect.
 
     A number has a slope and a smooth bend. With more columns, each is expected to matter less.
@@ -63,7 +79,7 @@ def root_of(curve: Curve, shares: np.ndarray, columns: int) -> np.ndarray:
         own = _LEVEL if curve.kind == "levels" else _KNOT
         # Where most rows share one amount, each other amount tends to have a meaning of its own.
         if curve.kind == "amounts" and shares[1:].max() > _MOSTLY * shares[1:].sum():
-            along, own = np.linspace(0, _STRETCHES, curve.knots), _AMOUNT
+            along, own = np.linspace(0, _STRETCHES, curve.knots), _KNOT + _AMOUNT * recurs**0.5
             smooth += _AMOUNT**2 * np.exp(-np.abs(along[:, None] - along))
         covariance[1:, 1:] = smooth + own**2 * np.eye(curve.knots)
     root = np.linalg.cholesky(covariance * min(2, _USUAL_COLUMNS / columns) ** 0.5)

@@ -18,8 +18,9 @@ KNOWN = "group-known"  # the share of the rows that train a group head
 NOISE = "column-noise"  # the rows, and the deviations in a count and in one step
 FINISHED = "steps-finished"
 
-_RATE, _MOMENTUM = 0.7, 0.4
+_RATE, _MOMENTUM = 0.85, 0.5
 _PRIOR = 0.5  # the variance of one output, since log-odds are the difference of two
+_HOLD = 0.4  # noise alone then moves a direction by at most 2.5 deviations of its prior
 _UNEXPLAINED = 0.75  # of a label's variance, as a first guess
 _OF_BOUNDED = 0.65  # a bounded and shortened error, over the plain one
 
@@ -51,6 +52,8 @@ class Steps:
     def ridge(self) -> np.ndarray:
         """It shrinks a direction as far as sampling and noise drown it."""
         ridge = (self.variety / self.slopes + 1.2 * self.noise / self.curvature) / _PRIOR
+        # The histogram's noise feigns rows. Where there are none, this alone holds the noise down.
+        ridge = np.maximum(ridge, _HOLD * np.sqrt(self.noise / _PRIOR))
         ridge[-1] = 0
         return np.asarray(ridge)
 
