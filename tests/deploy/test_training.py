@@ -95,7 +95,7 @@ def test_the_metrics_are_the_sum_of_the_noised_counts_that_the_ledgers_hold(priv
             (private_of(folder / f"run-{site}") / "ledger/test-0.json").read_text()
         )["charges"]
         (answer,) = [c["answer"] for c in charges if (c["what"], c["round"]) == ("test-counts", 0)]
-        sent += np.reshape(answer, (2, 2, 2))
+        sent += np.reshape(answer, (3, 2, 2))[:2]  # the last is for rows without a group
         rows = pd.read_csv(private_of(folder / f"run-{site}") / "predictions.csv")
         exact += rows.groupby(["group", "label", "prediction"]).size()
     report = secure_dbfed.load(folder / "run-west").report

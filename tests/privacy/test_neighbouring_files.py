@@ -91,7 +91,7 @@ ODDITIES = {
     "values": [{"dose": 1e12}, {"dose": -7.5}, {"dose": None}, {"dose": SECRET}],
     "a category": [{"ward": SECRET}, {"ward": "WEST "}],
     "a class": [{"outcome": SECRET}, {"outcome": None}],
-    "a group": [{"sex": SECRET}],
+    "a group": [{"sex": SECRET}, {"sex": None}],
 }
 
 
@@ -102,6 +102,7 @@ def test_a_row_with_something_new(tmp_path, monkeypatch, oddities):
 
 def test_a_test_row(tmp_path, monkeypatch):
     oddities = {}, {"dose": 1e12, "ward": SECRET}, {"sex": SECRET}, {"outcome": SECRET}
+    oddities += ({"sex": None},)
     assert parts_of(odd_rows(tmp_path, monkeypatch, *oddities, tested=True)) == {"test"}
 
 
