@@ -143,8 +143,9 @@ def open_target(
         if folder.sweep:
             sweep = SweepFolder(folder.sweep)
             begun, rows = sweep.read_manifest(), swept or trained_rows(sweep, supplied)
+            rows = without_inputs(rows, config.drop)
             rows = dealt_for(SweepPlan(begun.settings), config.seed, rows, begun.recounts)
-            dataset = as_trained(config, without_inputs(rows, config.drop))
+            dataset = as_trained(config, rows)
             require_same_data(folder, manifest, dataset)
             dataset = replace(dataset, survey=manifest.survey)
         else:

@@ -36,7 +36,8 @@ def finding(outcome, **others):
 
 def test_the_page_opens_with_the_verdict_and_holds_the_reports_figures(run):
     page, report = Page(run.path / "report.html"), run.report
-    order = ["Verdict", "The model", "Scores", "Accuracy and fairness", "Privacy", "Encryption"]
+    order = ["Verdict", "The model", "Scores", "Accuracy and fairness", "Inputs and groups"]
+    order += ["Privacy", "Encryption"]
     assert [h for h in page.headings if h not in ("By site", "Learning curves")] == [
         *order,
         "Approval",

@@ -81,3 +81,13 @@ def test_the_sweep_tabulates_each_alternative(tmp_path):
         assert "What dropping inputs costs" in text
     run = done.runs["fedavg-eps-8-drop-title-seed-0"]
     assert len(run.predict(table.drop(columns="title"))) == 4000
+
+
+@pytest.mark.slow
+def test_an_alternative_is_audited_on_its_own_inputs_and_partition(tmp_path):
+    settings = ONE | {"seeds": 2, "redraw": True, "rounds": 2, "drop": [[], ["ward"]], "clients": 2}
+    patients(200).to_csv(tmp_path / "t.csv", index=False)
+    done = secure_dbfed.sweep(settings | {"data": tmp_path / "t.csv"}, out=tmp_path / "sweep")
+    assert [run["leakage"]["auc"] is None for run in secure_dbfed.audit(done)["runs"]] == [
+        False
+    ] * 4
