@@ -12,7 +12,7 @@ from secure_dbfed.data.encoding import LARGEST_RAW, grids, width_of
 from secure_dbfed.data.scalings import Scaling
 from secure_dbfed.data.schema import Column
 from secure_dbfed.fairness.calibration import LARGEST_LOG_ODDS, Calibration, Curve, even_odds
-from secure_dbfed.fairness.rules import OffsetRule, ShiftRule, ThresholdRule
+from secure_dbfed.fairness.rules import ROOT_SCALE, OffsetRule, ShiftRule, ThresholdRule
 from secure_dbfed.models.objective import objective_of
 from secure_dbfed.models.spec import ModelSpec
 
@@ -110,18 +110,20 @@ def decision_values(
 ) -> Tensor:
     """[rows, classes], from the network's `own` probabilities. A row gets the class of the highest.
 
-    They are logarithms, but for a stored `OffsetRule`. Where there is a threshold, the positive
+    Without a rule they are logarithms. Where there is a threshold, the positive
     label leads the best other class by as much as its log-odds exceed that.
     """
     rule = spec.applied_rule
     if isinstance(rule, OffsetRule):
         assert groups is not None
         return _moved(rule, own, _membership(groups, known))
-    calibration = rule.calibration if isinstance(rule, ShiftRule) else spec.calibration
-    values = ((_calibrated(own, calibration) if calibration else own) + _doubles(1e-300)).log()
     if isinstance(rule, ShiftRule):
         assert groups is not None
-        values = values + _shifts(rule, groups, known)
+        each = _calibrated(own, rule.calibration, scaled=False) if rule.calibration else own
+        values = ROOT_SCALE * each.sqrt() + _shifts(rule, groups, known)
+    else:
+        each = _calibrated(own, spec.calibration) if spec.calibration else own
+        values = (each + _doubles(1e-300)).log()
     if not (rule or spec.cut_off) or (threshold := positive_threshold(spec, groups, known)) is None:
         return values
     is_positive, lead = _is(spec.positive, own.shape[1]), _log_odds(own, spec.positive) - threshold
@@ -153,10 +155,10 @@ def _on_curve(probabilities: Tensor, curve: Curve) -> Tensor:
     return 1 / (1 + (-values[0] - (passed.clamp(0, 1) * rises).sum(1, keepdim=True)).exp())
 
 
-def _calibrated(probabilities: Tensor, calibration: Calibration) -> Tensor:
+def _calibrated(probabilities: Tensor, calibration: Calibration, *, scaled: bool = True) -> Tensor:
     each = torch.cat([_on_curve(probabilities, curve) for curve in calibration.curves], 1)
     if len(calibration.curves) > 1:
-        return each / each.sum(1, keepdim=True)
+        return each / each.sum(1, keepdim=True) if scaled else each
     own = _is(calibration.curves[0].label, probabilities.shape[1])
     others = (probabilities + _doubles(1e-300)) * ~own
     return torch.where(own, each, others / others.sum(1, keepdim=True) * (1 - each))

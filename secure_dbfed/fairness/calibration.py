@@ -43,10 +43,11 @@ class Calibration(Document):
     curves: tuple[Curve, ...]  # one for each class; with two classes, or very many, the positive's
     quantiles: tuple[float, ...]  # of the positive label's calibrated score on the training rows
 
-    def apply(self, probabilities: np.ndarray) -> np.ndarray:
+    def apply(self, probabilities: np.ndarray, *, scaled: bool = True) -> np.ndarray:
+        """Unless `scaled` to add up to one, each class follows its own log-odds alone."""
         each = [c.probabilities(log_odds_of(probabilities, c.label)) for c in self.curves]
         if len(each) > 1:
-            return np.asarray(np.stack(each, 1) / np.sum(each, 0)[:, None])
+            return np.asarray(np.stack(each, 1) / (np.sum(each, 0)[:, None] if scaled else 1))
         label, others = self.curves[0].label, probabilities + 1e-300
         others[:, label] = 0
         calibrated = others / others.sum(1, keepdims=True) * (1 - each[0])[:, None]

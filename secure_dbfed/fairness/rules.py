@@ -10,6 +10,8 @@ from secure_dbfed.fairness.calibration import Calibration, log_odds_of
 from secure_dbfed.fairness.criteria import Bound, Criterion, Target
 from secure_dbfed.storage import Document
 
+ROOT_SCALE = 4.0  # at which a shift does about as much to a root as to log-odds
+
 
 @dataclass(frozen=True)
 class Scores:
@@ -45,10 +47,11 @@ class Scores:
 
 
 class ShiftRule(Document):
-    """Adds shifts[group, class] to each class's log-odds, weighted by the row's groups.
+    """Adds shifts[group, class] to each class's score, weighted by the row's groups.
 
     With a `cut_off`, the positive label goes to the rows whose own log-odds then reach it. Two
-    classes always have one. Any other row gets the likeliest class that is left.
+    classes always have one. Other classes compete by the roots of their probabilities, since
+    shifting logarithms would overturn sure predictions as readily as doubtful ones.
     """
 
     kind: Literal["shifts"] = "shifts"
@@ -70,8 +73,8 @@ class ShiftRule(Document):
 
     def decide(self, scores: Scores) -> np.ndarray:
         shifts, own = scores.membership @ np.array(self.shifts), scores.classes
-        values = np.log((self.calibration.apply(own) if self.calibration else own) + 1e-300)
-        values += shifts
+        each = self.calibration.apply(own, scaled=False) if self.calibration else own
+        values = ROOT_SCALE * np.sqrt(each) + shifts
         if self.cut_off is not None:
             selected = log_odds_of(own, self.positive) >= self.cut_off - shifts[:, self.positive]
             values[:, self.positive] = np.where(selected, np.inf, -np.inf)

@@ -110,9 +110,10 @@ def test_a_private_model_with_a_rule_is_scored_without_torch(tmp_path):
     ],
 )
 def test_every_kind_of_decision_is_inside(tmp_path, classes, settings):
-    run = secure_dbfed.train(
-        COLUMNS | settings, out=tmp_path / "run", data=clinic(1500, 0, classes)
-    )
+    table = clinic(1500, 0, classes)
+    if classes > 2:  # a rule is applied only where the model treats the groups differently
+        table = table[(table.sex == "Female") | (table.age > 35)]
+    run = secure_dbfed.train(COLUMNS | settings, out=tmp_path / "run", data=table)
     assert "fair" not in settings or run.report["fair_target"]["applied"]
     session, rows = exported(run, tmp_path), awkward(classes)
     assert_same(session.run(None, feed(session, rows)), run, rows)
