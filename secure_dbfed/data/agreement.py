@@ -35,10 +35,10 @@ def compare_categories(
     """Tell of two files that each use a value which the other never does."""
     missing = schema.missing_keys(column)
     counts = [table[column.name].key_counts(missing) for table in tables]
-    for own in counts if column.merge else ():
-        for key in list(own):
-            rows = own.pop(key)
-            own[value_key(column.merged(key))] += rows
+    for of_file in counts if column.merge else ():
+        for key in list(of_file):
+            rows = of_file.pop(key)
+            of_file[value_key(column.merged(key))] += rows
     is_role = column.name in schema.roles
     doubt = None
     for (first, ours), (second, others) in combinations(zip(tables, counts, strict=True), 2):

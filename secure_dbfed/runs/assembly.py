@@ -13,7 +13,6 @@ from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.core.plan import PrivacyPlan, SideRelease, held_out_plan, make_plans
 from secure_dbfed.core.release import DP_SGD, SCHEMA, TEST_COUNTS, TEST_SCORES, is_spare, spare
 from secure_dbfed.core.sharing import require_noise_above_rounding
-from secure_dbfed.data.binning import column_bins
 from secure_dbfed.data.examples import Dataset
 from secure_dbfed.data.pooling import pooled
 from secure_dbfed.data.positive import evident_positive
@@ -23,6 +22,7 @@ from secure_dbfed.errors import InputError, listing
 from secure_dbfed.fairness.calibration import LARGEST_LOG_ODDS, USUAL_LOG_ODDS
 from secure_dbfed.federation.stage import Stage
 from secure_dbfed.methods.method import Method
+from secure_dbfed.models.binning import column_bins
 from secure_dbfed.models.curves import Curve, curves_of
 from secure_dbfed.models.spec import (
     TABLE_NETWORKS,
@@ -93,7 +93,7 @@ def stages_after(
         stages.append(rule)
         further = [partial(rule.rule_for, target) for target in config.targets[1:]]
     if config.proxies:
-        stages.append(FindingProxies(schema and column_bins(schema)))
+        stages.append(FindingProxies(column_bins(schema) if schema else None))
     if config.noise_test_counts and not (by_position or config.adapts):
         evaluation = PrivateEvaluation(
             has_rule=bool(config.fair), is_calibrated=bool(config.calibrate), further_rules=further

@@ -6,10 +6,10 @@ import torch
 
 import secure_dbfed
 from secure_dbfed.config.settings import TrainConfig
-from secure_dbfed.data.binning import column_bins
 from secure_dbfed.data.protected import protected_inputs
 from secure_dbfed.data.schema import Column, Schema
 from secure_dbfed.fairness.proxies import strongest_proxies
+from secure_dbfed.models.binning import column_bins
 from secure_dbfed.runs.sources import Supplied, load_dataset
 from tests.samples import COLUMNS, patients
 
