@@ -102,7 +102,7 @@ def test_the_advice_on_a_tiny_group_is_a_valid_line_of_a_schema(tmp_path):
 def test_a_finished_model_reads_the_values_as_they_are_written(schema, tmp_path):
     settings = {"schema": schema, "fair": "demographic-parity", "known_group": True, "rounds": 20}
     table = people(3000)
-    table.loc[(table.race == "D") & (table.age < 70), "outcome"] = "no"  # which the rule must undo
+    table = table.query("race != 'D' or age < 55")  # which gives the rule a gap to close
     run = secure_dbfed.train(settings, data=table, out=tmp_path / "run")
     new = people(seed=1)
     new.loc[500:, "race"] = None
