@@ -57,12 +57,14 @@ def resolve(
     images: bool,
     columns: int = 1,
     codes: int = 0,
-    is_table: bool = False,
+    table_classes: int = 0,
 ) -> TrainConfig:
     """Fill in every open setting, so that the stored config says all that was done.
 
     `columns` is the number of a table's input columns, or of the values in a tensor's row.
     `codes` is the number of categories in those columns that have very many.
+    `table_classes` is the number of classes, if the rows are a table's. The additive model measures
+    as well as a network only with two.
     """
     if config.shares_noise:
         config.require_honest_site(len(client_rows))
@@ -70,7 +72,7 @@ def resolve(
     if config.adapts:
         own = from_adaptation("settings:defaults")(config, client_rows, images=images)
         return with_weights_named(TrainConfig(**own | config.settings()))
-    if config.monotone or (is_table and _suits_additive(config, client_rows, columns)):
+    if config.monotone or (table_classes == 2 and _suits_additive(config, client_rows, columns)):
         config = config.changed(model=ADDITIVE)
     network = network_name(config, images=images)
     settings: dict[str, Any] = {"model": network, "local_epochs": 1, "lr_schedule": "linear"}
@@ -160,7 +162,7 @@ def _suits_additive(config: TrainConfig, client_rows: Sequence[int], columns: in
     if config.model or config.dp_epsilon is None or config.against_additive:
         return False
     clarity = _rows_over_noise(config, client_rows)
-    return columns <= _MOST_CURVES and 150 <= clarity < 100 * max(columns, 10) ** 3
+    return columns <= _MOST_CURVES and 150 <= clarity < max(75_000, 1.5 * columns**3)
 
 
 def _for_additive(config: TrainConfig, client_rows: Sequence[int]) -> dict[str, Any]:

@@ -223,8 +223,9 @@ class Participant:
             config = with_weights_named(TrainConfig(**began | stated.settings()))
             return config, None if images else read_document(folder.schema, Schema, DAMAGED)
         columns, codes = accepted.dataset.columns, accepted.dataset.codes
+        classes = 0 if images else len(accepted.dataset.classes)
         config = resolve(
-            stated, rows, images=images, columns=columns, codes=codes, is_table=not images
+            stated, rows, images=images, columns=columns, codes=codes, table_classes=classes
         )
         if images or config.adapts:  # neither has knots
             return config, None

@@ -251,7 +251,7 @@ def resolved(stated: TrainConfig, dataset: Dataset) -> TrainConfig:
         images=images,
         columns=dataset.columns,
         codes=dataset.codes,
-        is_table=is_table,
+        table_classes=len(dataset.classes) * is_table,
     )
 
 

@@ -49,14 +49,15 @@ def test_it_is_the_private_default_and_takes_few_sums(private):
         ({}, {}, "mlp"),
         ({"dp_epsilon": 1, "lr": 0.1}, {}, "mlp"),
         ({"dp_epsilon": 1, "method": "fairfed"}, {}, "mlp"),
-        ({"dp_epsilon": 1}, {"is_table": False}, "mlp"),
+        ({"dp_epsilon": 1}, {"table_classes": 0}, "mlp"),
+        ({"dp_epsilon": 1}, {"table_classes": 3}, "mlp"),
         ({"dp_epsilon": 1}, {"columns": 2000}, "linear"),
         ({"dp_epsilon": 1}, {"client_rows": [150] * 5}, "linear"),
         ({"dp_epsilon": 8}, {"client_rows": [10**6] * 5}, "mlp"),
     ],
 )
 def test_the_default_follows_from_public_facts(settings, facts, model):
-    facts = {"client_rows": [6000] * 5, "columns": 10, "is_table": True} | facts
+    facts = {"client_rows": [6000] * 5, "columns": 10, "table_classes": 2} | facts
     config = resolve(TrainConfig(**settings), images=False, **facts)
     assert config.model == model
     assert resolve(config, images=False, **facts) == config
