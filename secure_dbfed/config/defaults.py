@@ -105,7 +105,7 @@ def resolve(
     if config.encrypt:
         settings["fewest_sites"] = config.fewest_among(len(client_rows))
     settings["calibrate"] = not config.trains_alone
-    settings["proxies"] = (is_table and not config.trains_alone) or None
+    settings["proxies"] = (table_classes > 0 and not config.trains_alone) or None
     settings["fine_inputs"] = None if images else wants_fine_inputs(config)
     return with_weights_named(TrainConfig(**settings | config.settings()))
 
