@@ -3,15 +3,18 @@
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import torch
+
 from secure_dbfed.adaptation.networks import CENTRE
 from secure_dbfed.attacks.replay import Replay
 from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.core.plan import PrivacyPlan
 from secure_dbfed.data.examples import Dataset, Examples
 from secure_dbfed.errors import InputError, suggestion
+from secure_dbfed.methods.dbfed import PRIORS
 from secure_dbfed.models.devices import choose_device, is_convolutional
 from secure_dbfed.models.spec import ModelSpec, Weights
-from secure_dbfed.runs.assembly import as_trained
+from secure_dbfed.runs.assembly import as_trained, method_of
 from secure_dbfed.runs.attempt import first_spec, open_ledgers, require_same_data
 from secure_dbfed.runs.sites import LocalSites
 from secure_dbfed.runs.sources import Supplied
@@ -122,6 +125,8 @@ class AuditedRun:
     def replay(self, round_: int, start: Weights | None = None) -> Replay:
         """By default from the weights that the round really began with."""
         method, start = self.simulation.method, start or self.starts[round_]
+        if self.trainer.objective.offsets is not None:  # the run's priors, and not a few rows' own
+            method = method_of(self.simulation.config.model_copy(update={"group_priors": None}))
         return Replay(method, self.spec, self.trainer, self.plans, start, round_, len(self.sites))
 
 
@@ -174,9 +179,8 @@ def open_target(
     spec = first_spec(folder, manifest)
     simulation = LocalSites(config.model_copy(update=in_clear), dataset, spec, supplied.model)
     final = read_arrays(folder.model, ModelSpec, folder.remedy(folder.model))[0]
-    if isinstance(trainer := simulation.learner.trainer, AdditiveTrainer):
-        # Every replay takes the run's own opening sums for given, as an attacker could.
-        trainer.tell(spec, under("sums", read_arrays(folder.checkpoint, Checkpoint, DAMAGED)[0]))
+    if isinstance(trainer := simulation.learner.trainer, AdditiveTrainer) or config.group_priors:
+        _tell_opening_sums(trainer, spec, folder)
     finals = [under(f"client-{n}", final) for n in places.values()] if spec.clients else [final]
     starts = {} if spec.clients else read_round_starts(folder)
     for weights in (*finals, *starts.values()):
@@ -205,6 +209,16 @@ def open_target(
         report.get("early_stopping", {}).get("last_round"),
         (report.get("encryption") or {}).get("fewest_sites", 0),
     )
+
+
+def _tell_opening_sums(trainer: Trainer, spec: ModelSpec, folder: RunFolder) -> None:
+    """Every replay takes the run's own for given, as an attacker could."""
+    sums = under("sums", read_arrays(folder.checkpoint, Checkpoint, DAMAGED)[0])
+    if isinstance(trainer, AdditiveTrainer):
+        trainer.tell(spec, sums)
+    if PRIORS in sums:
+        priors = torch.tensor(sums[PRIORS], dtype=torch.float32, device=trainer.device)
+        trainer.objective = replace(trainer.objective, offsets=priors)
 
 
 def _where_trained(folder: RunFolder) -> RunFolder:

@@ -74,7 +74,10 @@ class Replica:
         return logits
 
     def _within_slices(self, logits: Tensor) -> Tensor:
-        return self.objective.sliced(logits).log_softmax(2)
+        sliced, priors = self.objective.sliced(logits), self.objective.offsets
+        if priors is not None and self.objective.slices > 1:  # else no cell names a group
+            sliced = sliced + priors.to(sliced)
+        return sliced.log_softmax(2)
 
     def gradient(self, inputs: Tensor, cells: Tensor) -> Tensor:
         """Flat, of the mean loss. `cells` holds each row's share in every (group, class)."""

@@ -15,7 +15,12 @@ def flat(weights):
 
 @pytest.mark.parametrize(
     "settings",
-    [{"method": "dbfed"}, {"method": "fedavg"}, {"method": "fairfed", "fairfed_beta": 0}],
+    [
+        {"method": "dbfed"},
+        {"group_priors": 1},
+        {"method": "fedavg"},
+        {"method": "fairfed", "fairfed_beta": 0},
+    ],
 )
 def test_replaying_the_last_round_gives_the_runs_own_model(tmp_path, settings):
     target = target_of(small_run(tmp_path, **settings))

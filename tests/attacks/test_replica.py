@@ -38,7 +38,8 @@ def replica_of(network, objective, rows):
 @pytest.mark.parametrize(("slices", "group_outputs"), [(3, 0), (3, 3), (1, 3)])
 def test_the_attacker_matches_the_gradient_that_training_takes(slices, group_outputs):
     torch.manual_seed(0)
-    objective = Objective(2, slices, group_outputs=group_outputs)
+    priors = torch.randn(slices, 2) if slices > 1 else None
+    objective = Objective(2, slices, group_outputs=group_outputs, offsets=priors)
     network = build_network("mlp", (5,), objective.outputs)
     inputs, labels, groups = torch.randn(4, 5), torch.tensor([0, 1, 1, 0]), torch.arange(4) % 3
     objective.losses(network(inputs), labels, groups).mean().backward()
