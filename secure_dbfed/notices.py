@@ -52,6 +52,7 @@ class Code(StrEnum):
     RUN_FAILED = "run-failed", "high", "settings"
     EARLIER_RELEASE = "earlier-release", "high", "figures"  # of unknown gravity
 
+    DBFED_WIDENED_GAP = "dbfed-widened-gap", "medium", "figures"
     PROTECTED_INPUTS = "protected-inputs", "medium", "settings"
     UPDATES_SHOW_GROUPS = "updates-show-groups", "medium", "settings"
     FILE_WITHOUT_GROUPS = "file-without-groups", "medium", "settings", "no group"

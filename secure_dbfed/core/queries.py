@@ -140,6 +140,9 @@ class Histogram:
                     return 2, predictor.decide(scores()) == labels
                 case "unruled-correct":
                     return 2, model.predictor(with_rule=False).decide(scores()) == labels
+                case ("own-slice", priors):
+                    own = predictor.own_scores(sample.outputs(), groups, priors)
+                    return classes, predictor.decide(own)
                 case ("label", int(label)):
                     return 2, labels == int(label)
                 case ("log-odds", int(label), edges):

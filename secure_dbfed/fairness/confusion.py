@@ -10,12 +10,14 @@ import numpy as np
 # ("label", c) says whether the label is c, and ("log-odds", c, edges) bins that class's score.
 # ("probability", c, edges) bins the calibrated one. "unruled" is the prediction without any rule.
 # "group" leaves out the rows without one, and "group-or-none" has a last cell for them.
+# ("own-slice", priors) is the prediction from the row's own slice and its group's prior.
 Axis = (
     Literal["group", "group-or-none"]
     | Literal["label", "prediction", "unruled", "correct", "unruled-correct"]
     | tuple[Literal["label"], int]
     | tuple[Literal["log-odds", "probability"], int, np.ndarray]
     | tuple[Literal["rows-of-person"], np.ndarray]
+    | tuple[Literal["own-slice"], np.ndarray | None]
 )
 
 

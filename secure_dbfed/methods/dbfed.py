@@ -11,13 +11,13 @@ import numpy as np
 from secure_dbfed.core.answers import Answer, Total
 from secure_dbfed.core.plan import SideRelease
 from secure_dbfed.core.queries import Histogram, Train
+from secure_dbfed.fairness.confusion import Axis
 from secure_dbfed.fairness.groups import default_min_group_size
 from secure_dbfed.federation.stage import Exchange, SiteView, State
 from secure_dbfed.methods.method import Method
 
-GROUP_COUNTS = "group-counts"
+GROUP_COUNTS, PRIORS = "group-counts", "group-priors"
 
-_PRIORS = "group-priors"
 _DEVIATIONS_OF_SKEW = 4
 
 
@@ -29,20 +29,22 @@ class DBFed(Method):
         return (Exchange(GROUP_COUNTS, self._count_groups, self._choose_slices),)
 
     def train(self, site: SiteView) -> Answer:
+        priors = site.state.sums.get(PRIORS)
         if GROUP_COUNTS not in site.memory:
-            return site.ask(Train(cell_offsets=site.state.sums.get(_PRIORS)))
+            return site.ask(Train(cell_offsets=priors))
         own, deviation = site.memory[GROUP_COUNTS], float(site.memory["deviation"][0])
         offsets, trust = skew_correction(own, site.state.sums[GROUP_COUNTS], deviation)
+        if priors is not None:
+            offsets = priors if offsets is None else priors + offsets
         update = site.ask(Train(cell_offsets=offsets))
         return replace(update, values={name: trust * v for name, v in update.values.items()})
 
     def _count_groups(self, site: SiteView) -> Answer:
         spec = site.state.spec
-        if self.config.group_priors:
-            return site.ask(Histogram(GROUP_COUNTS, ["group", "label"]))
         # A summed step has no skew to correct, and with more classes the offsets do harm.
         if self.config.local_steps == 1 or len(spec.classes) > 2 or spec.counts_groups_only:
-            return site.ask(Histogram(GROUP_COUNTS, ["group"]))
+            by: list[Axis] = ["group", "label"] if self.config.group_priors else ["group"]
+            return site.ask(Histogram(GROUP_COUNTS, by))
         answer = site.ask(Histogram(GROUP_COUNTS, ["group", "label"]))
         site.memory[GROUP_COUNTS] = answer.values
         site.memory["deviation"] = np.sqrt([answer.variance or 0])
@@ -51,7 +53,7 @@ class DBFed(Method):
     def _choose_slices(self, state: State, total: Total) -> None:
         """A slice that few rows train is mostly noise, and must not have a vote in the average."""
         if strength := self.config.group_priors:
-            state.sums[_PRIORS] = strength * group_priors(total.values, total.variance or 0)
+            state.sums[PRIORS] = strength * group_priors(total.values, total.variance or 0)
         if state.spec.curves:  # all groups share them, and differ in their priors alone
             return
         cells = state.sums[GROUP_COUNTS] = total.values.reshape(state.spec.slices, -1)

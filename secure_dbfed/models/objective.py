@@ -124,6 +124,10 @@ class Objective:
             task = task + self.offsets.index_select(0, groups) * known[:, None]
         return task, own
 
+    def own_scores(self, logits: Tensor, groups: Tensor) -> Tensor:
+        """Class probabilities as in training, for rows that have a group."""
+        return self._own_logits(logits, groups.clamp(min=0), groups >= 0)[0].softmax(-1)
+
     def group_scores(self, logits: Tensor) -> Tensor:
         return self.group_logits(logits).softmax(-1)
 

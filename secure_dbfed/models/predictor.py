@@ -2,11 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from secure_dbfed.data.examples import Inputs
@@ -25,6 +26,10 @@ class Predictor(ABC):
     @abstractmethod
     def scores(self, inputs: Any, groups: np.ndarray | None = None) -> Scores:
         """`groups` are the true ones. Only a rule fitted with --known-group reads them."""
+
+    def own_scores(self, inputs: Any, groups: np.ndarray, priors: np.ndarray | None) -> Scores:
+        """As DBFed trained them, from each row's own slice and its group's prior."""
+        return self.scores(inputs, groups)
 
     @abstractmethod
     def probabilities(self, scores: Scores) -> np.ndarray: ...
@@ -45,19 +50,25 @@ class NetworkPredictor(Predictor):
     logits: Callable[[Any], Tensor]
 
     def scores(self, inputs: Any, groups: np.ndarray | None = None) -> Scores:
-        # A row whose outputs overflow must still fall in exactly one cell of a histogram.
-        objective, logits = (
-            objective_of(self.spec),
-            self.logits(inputs).float().nan_to_num().double(),
-        )
+        objective, logits = objective_of(self.spec), self._finite_logits(inputs)
         return Scores(
             objective.scores(logits).numpy(),
             objective.group_scores(logits).numpy(),
             groups if self.spec.known_group else None,
         )
 
+    def own_scores(self, inputs: Any, groups: np.ndarray, priors: np.ndarray | None) -> Scores:
+        offsets = None if priors is None else torch.tensor(priors)
+        objective, logits = objective_of(self.spec), self._finite_logits(inputs)
+        own = replace(objective, offsets=offsets).own_scores(logits, torch.tensor(groups))
+        return Scores(own.numpy(), objective.group_scores(logits).numpy())
+
     def probabilities(self, scores: Scores) -> np.ndarray:
         return scores.classes
+
+    def _finite_logits(self, inputs: Any) -> Tensor:
+        """A row whose outputs overflow must still fall in exactly one cell of a histogram."""
+        return self.logits(inputs).float().nan_to_num().double()
 
 
 @dataclass(frozen=True)
@@ -66,6 +77,9 @@ class _Wrapper(Predictor):
 
     def scores(self, inputs: Any, groups: np.ndarray | None = None) -> Scores:
         return self.base.scores(inputs, groups)
+
+    def own_scores(self, inputs: Any, groups: np.ndarray, priors: np.ndarray | None) -> Scores:
+        return self.base.own_scores(inputs, groups, priors)
 
     def probabilities(self, scores: Scores) -> np.ndarray:
         return self.base.probabilities(scores)

@@ -14,6 +14,7 @@ from secure_dbfed.config.groups import (
 from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.errors import listing
 from secure_dbfed.fairness.assessment import average
+from secure_dbfed.fairness.gap_changes import sure_changes, widening_notices
 from secure_dbfed.fairness.groups import is_catch_all, small_groups_by_test_rows
 from secure_dbfed.fairness.sections import (
     Findings,
@@ -54,7 +55,11 @@ from secure_dbfed.store.report import (
     TrainingReport,
 )
 
-_REPORTED_SETTINGS = {"partition", *names_in(NetworkSettings, TrainingSettings, ValidationSettings)}
+_REPORTED_SETTINGS = {
+    "partition",
+    "group_priors",
+    *names_in(NetworkSettings, TrainingSettings, ValidationSettings),
+}
 _POOLED = Notice.of(
     Code.POOLED,
     "All rows were pooled at one site, as a reference for what a federation could reach. Whoever "
@@ -76,6 +81,7 @@ def write_results(folder: RunFolder, outcome: Outcome, metrics: OwnMetrics | Non
         *run_warnings(outcome),
         *protected_warnings(schema),
         *_slice_warnings(outcome),
+        *_widened_gaps(outcome),
         *stopping_warnings(outcome.trained),
     ]
     by_site = SiteResults.of(spec, [rows for _, rows in models], outcome.dataset.ownership())
@@ -248,6 +254,15 @@ def _likely_cause_of_collapse(config: TrainConfig, sites: int) -> str:
 def _without_a_vote(spec: ModelSpec) -> list[str]:
     voting = spec.active_slices or range(len(spec.groups))
     return [name for group, name in enumerate(spec.groups) if group not in voting]
+
+
+def _widened_gaps(outcome: Outcome) -> Iterator[Notice]:
+    if (counts := outcome.evaluated) and counts.own_slices:
+        positive, effect = outcome.state.spec.positive, counts.people.design_effect
+        yield from widening_notices(
+            sure_changes(counts.own_slices, positive, effect),
+            "Compared with the same model when it is told each row's group, as it was in training",
+        )
 
 
 def _slice_warnings(outcome: Outcome) -> Iterator[Notice]:

@@ -46,6 +46,7 @@ from secure_dbfed.stages.standardising import Standardising
 from secure_dbfed.store.folder import Part
 
 _MOST_SIDE_SHARE = 0.9
+_MOST_PAIRED_CLASSES = 10
 _SPARE_SHARE = 1 / 4  # of the first closing's budget, so a second one has twice its noise
 
 
@@ -94,9 +95,15 @@ def stages_after(
         further = [partial(rule.rule_for, target) for target in config.targets[1:]]
     if config.proxies:
         stages.append(FindingProxies(column_bins(schema) if schema else None))
+    # Its table has classes³ cells for a group, whose noise would soon hide every change.
+    most = 2 if config.noise_test_counts else _MOST_PAIRED_CLASSES
+    own_slices = config.method == "dbfed" and classes <= most and not (config.fair or by_position)
     if config.noise_test_counts and not (by_position or config.adapts):
         evaluation = PrivateEvaluation(
-            has_rule=bool(config.fair), is_calibrated=bool(config.calibrate), further_rules=further
+            has_rule=bool(config.fair),
+            is_calibrated=bool(config.calibrate),
+            further_rules=further,
+            own_slices=own_slices,
         )
         stages.append(evaluation)
     elif not (config.trains_alone or config.adapts):  # there each site judges by itself
@@ -105,7 +112,11 @@ def stages_after(
         by_score = bool(config.calibrate) if noised else across_machines
         stages.append(
             Evaluation(
-                noised=noised, has_rule=bool(config.fair), by_score=by_score, by_person=by_person
+                noised=noised,
+                has_rule=bool(config.fair),
+                by_score=by_score,
+                by_person=by_person,
+                own_slices=own_slices,
             )
         )
     return [CountingPeople(), *stages] if weighs and stages else stages
@@ -245,7 +256,7 @@ def resolved(stated: TrainConfig, dataset: Dataset) -> TrainConfig:
     if dataset.survey.by_position:  # a sweep of an earlier release goes on as it began
         stated = stated.changed(noise_test_counts=bool(stated.noise_test_counts))
     is_table = bool(dataset.schema) and not (images or dataset.survey.by_position)
-    return resolve(
+    config = resolve(
         stated,
         sizes,
         images=images,
@@ -253,6 +264,7 @@ def resolved(stated: TrainConfig, dataset: Dataset) -> TrainConfig:
         codes=dataset.codes,
         table_classes=len(dataset.classes) * is_table,
     )
+    return config.changed(group_priors=None) if dataset.survey.by_position else config
 
 
 def planned(stated: TrainConfig, dataset: Dataset) -> dict[Part, list[PrivacyPlan]]:

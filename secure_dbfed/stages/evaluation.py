@@ -12,16 +12,19 @@ from secure_dbfed.core.queries import Histogram
 from secure_dbfed.core.release import (
     TEST_COUNTS,
     TEST_GROUP_SCORES,
+    TEST_OWN_SLICES,
     TEST_RANGE,
     TEST_SCORES,
     TEST_TOTALS,
 )
 from secure_dbfed.fairness import calibration
 from secure_dbfed.fairness.confusion import Axis
+from secure_dbfed.fairness.gap_changes import PairedCounts
 from secure_dbfed.fairness.noised import Totals
 from secure_dbfed.fairness.rules import Rule
 from secure_dbfed.fairness.scoring import Bins, ScoreCounts
 from secure_dbfed.federation.stage import Exchange, RowsOfPeople, SiteView, Stage, State
+from secure_dbfed.methods.dbfed import PRIORS
 from secure_dbfed.stages.people import ROWS_OF_PEOPLE, count_people, unlimited
 from secure_dbfed.store.arrays import Arrays, prefixed, under
 
@@ -38,6 +41,7 @@ class Evaluated:
     all_scores: ScoreCounts | None = None
     by_site: Mapping[str, "Evaluated"] = field(default_factory=dict)  # with all of their noise
     people: RowsOfPeople = field(default_factory=RowsOfPeople)
+    own_slices: PairedCounts | None = None  # DBFed's decisions, against those as it was trained
 
     def arrays(self) -> Arrays:
         """Of a `PrivateEvaluation`."""
@@ -75,9 +79,17 @@ class Evaluation(Stage[Evaluated]):
 
     reads_test_rows = True
 
-    def __init__(self, *, noised: bool, has_rule: bool, by_score: bool, by_person: bool) -> None:
+    def __init__(
+        self,
+        *,
+        noised: bool,
+        has_rule: bool,
+        by_score: bool,
+        by_person: bool,
+        own_slices: bool = False,
+    ) -> None:
         """`by_score` also counts the rows by their scores, from which the AUC follows."""
-        self._noised, self._by_score = noised, by_score
+        self._noised, self._by_score, self._own_slices = noised, by_score, own_slices
         self._counts_people = by_person and not noised  # noised counts weigh each person as one
         self._decisions: list[Axis] = ["prediction", "unruled"] if has_rule else ["prediction"]
         if noised:  # charged beside the training
@@ -98,6 +110,8 @@ class Evaluation(Stage[Evaluated]):
             str(axis): site.ask(Histogram(TEST_COUNTS, [group, "label", axis], index=index))
             for index, axis in enumerate(self._decisions)
         }
+        if self._own_slices:
+            answers[TEST_OWN_SLICES] = site.ask(_against_own_slices(site.state))
         if self._counts_people:
             answers[ROWS_OF_PEOPLE] = count_people(site)
         if not self._by_score:
@@ -118,7 +132,8 @@ class Evaluation(Stage[Evaluated]):
             counts, effect = total.values["scores"], people.design_effect
             scores = ScoreCounts(self._bins.scores, counts, self._deviation, effect=effect)
         noise = math.sqrt(total.variance or 0)
-        self.result = Evaluated(confusion, noise, scores, people=people)
+        paired = PairedCounts(total.values[TEST_OWN_SLICES]) if self._own_slices else None
+        self.result = Evaluated(confusion, noise, scores, people=people, own_slices=paired)
 
 
 class PrivateEvaluation(Stage[Evaluated]):
@@ -136,6 +151,7 @@ class PrivateEvaluation(Stage[Evaluated]):
         has_rule: bool,
         is_calibrated: bool,
         further_rules: Sequence[Callable[[], Rule]] = (),
+        own_slices: bool = False,
     ) -> None:
         self._tables: list[tuple[Axis, Axis]] = [("prediction", "correct")]
         self._tables += [("unruled", "unruled-correct")] * has_rule
@@ -147,6 +163,7 @@ class PrivateEvaluation(Stage[Evaluated]):
             SideRelease(TEST_SCORES, 1, share=0.33),
             SideRelease(TEST_GROUP_SCORES, 1, share=0.15),
             *[SideRelease(TEST_RANGE, 1, share=0.1)] * (not is_calibrated),
+            *[SideRelease(TEST_OWN_SLICES, 1, share=0.1)] * own_slices,
         ]
         self._deviations: dict[str, float] = {}  # in the sums
         self._sums: dict[str, np.ndarray] = {}
@@ -169,6 +186,8 @@ class PrivateEvaluation(Stage[Evaluated]):
         if deviation := self._deviations.get(TEST_RANGE):
             edges = calibration.first_edges(site.state.counted_rows // 4, deviation)
             queries.append(Histogram(TEST_RANGE, [("log-odds", spec.positive, edges)], index=0))
+        if TEST_OWN_SLICES in self._deviations:
+            queries.append(_against_own_slices(site.state))
         answers = self._ask(site, queries)
         try:
             for index, fitted in enumerate(self._further, len(self._tables)):
@@ -230,7 +249,7 @@ class PrivateEvaluation(Stage[Evaluated]):
                 effect=effect,
             )
 
-        tables = range(self._table_count)
+        tables, paired = range(self._table_count), counts.get(f"{TEST_OWN_SLICES}-0")
         return Evaluated(
             confusion=np.stack([counts[f"{TEST_COUNTS}-{n}"] for n in tables]),
             noise=noise[TEST_COUNTS],
@@ -241,6 +260,7 @@ class PrivateEvaluation(Stage[Evaluated]):
             all_scores=scores(TEST_SCORES),
             by_site=by_site,
             people=state.people,
+            own_slices=None if paired is None else PairedCounts(paired, noise[TEST_OWN_SLICES]),
         )
 
 
@@ -249,6 +269,11 @@ def _table(index: int, decision: Axis, correct: Axis) -> list[Histogram]:
         Histogram(TEST_COUNTS, ["group-or-none", "label", decision], index=index),
         Histogram(TEST_TOTALS, ["label", correct], index=index),
     ]
+
+
+def _against_own_slices(state: State) -> Histogram:
+    own: Axis = "own-slice", state.sums.get(PRIORS)
+    return Histogram(TEST_OWN_SLICES, ["group", "label", "prediction", own], index=0)
 
 
 def by_score(positive: int, bins: Bins) -> list[Axis]:

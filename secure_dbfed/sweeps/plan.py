@@ -215,8 +215,15 @@ def _drops(stated: Any) -> tuple[list[str], ...]:
     return tuple(distinct.values())
 
 
+def variant_for(method: str, epsilon: float | None, variant: str) -> str:
+    """Another method's variant, without the options that this one does not read."""
+    unread = tuple(f"{option(name).lstrip('-')} " for name in _only_for_others(method, epsilon))
+    return ", ".join(word for word in variant.split(", ") if not word.startswith(unread))
+
+
 def _only_for_others(method: str, epsilon: float | None) -> set[str]:
-    own = {"slice_rule": "dbfed", "fairfed_beta": "fairfed", "fedprox_mu": "fedprox"}
+    own = {"slice_rule": "dbfed", "group_priors": "dbfed"}
+    own |= {"fairfed_beta": "fairfed", "fedprox_mu": "fedprox"}
     others = {name for name, owner in own.items() if owner != method and method in BUILT_IN}
     others |= {"patience", "monitor"} if method == "local" else set()
     return others | ({"dp_clip_norm"} if epsilon is None else set())

@@ -6,6 +6,7 @@ from scipy import stats
 from secure_dbfed import InputError
 from secure_dbfed.parts import Hidden
 from secure_dbfed.sweeps.plan import SweepPlan
+from secure_dbfed.sweeps.report import summary
 from secure_dbfed.sweeps.report.choice import recommendations
 from secure_dbfed.sweeps.report.latex import _cell, _text
 from secure_dbfed.sweeps.report.page import _choices, difference_text, figure_text
@@ -31,6 +32,12 @@ def test_a_repeated_option_multiplies_only_the_trainings_that_read_it():
         SweepPlan(settings | {"lr": [0.1, -1]})
 
 
+def test_only_dbfed_is_swept_over_its_priors():
+    plan = SweepPlan({"dp_epsilon": "none", "seeds": 1, "group_priors": [0, 1]})
+    found = [(t.config.method, t.config.group_priors) for t in plan.trainings]
+    assert found == [("dbfed", 0), ("dbfed", 1), ("fedavg", None)]
+
+
 def test_the_interval_is_that_of_a_paired_test_and_a_hidden_figure_stays_hidden():
     own, other = [0.81, 0.72, 0.93], [0.80, 0.70, 0.90]
     runs = [
@@ -51,6 +58,22 @@ def twins(own, other, seeds=2):
     return [
         made_up_run(f"{m}{n}", method=m, seed=n, **one) for m, one in each for n in range(seeds)
     ]
+
+
+def test_each_variant_of_dbfed_meets_fedavg_and_a_widened_gap_is_told(monkeypatch):
+    monkeypatch.setattr(summary, "shareable", lambda run: run)
+    runs = twins({}, {}, seeds=3)
+    for seed, run in enumerate(runs[:3]):
+        run.variant = "group-priors 1"
+        run.fairness["demographic_parity_gap"] -= 0.05 + seed / 1000
+        run.fairness["equal_opportunity_gap"] += 0.05 + seed / 1000
+        run.fairness["equalized_odds_gap"] += 0.05 * seed
+    for run in runs:
+        run.notices = []
+    (notice,) = summary.sweep_notices(runs, [])
+    narrowed, widened = notice.text.split("but widened")
+    assert "group-priors 1" in narrowed and "parity by at least 0.04" in narrowed
+    assert "opportunity by at least 0.04" in widened and "odds" not in notice.text
 
 
 def test_seeds_that_agree_by_chance_show_no_difference():

@@ -2,16 +2,18 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean, stdev
 
 from secure_dbfed.errors import listing
-from secure_dbfed.fairness.criteria import metric_of
+from secure_dbfed.fairness.criteria import CRITERIA, metric_of
+from secure_dbfed.fairness.gap_changes import widening_notices
 from secure_dbfed.fairness.sections import Group
 from secure_dbfed.notices import Code, Exact, Notice
 from secure_dbfed.parts import Figure, Hidden, shown
+from secure_dbfed.report.shareable import shareable
 from secure_dbfed.report.wording import GAPS, USUAL
-from secure_dbfed.sweeps.plan import drop_text
+from secure_dbfed.sweeps.plan import drop_text, variant_for
 from secure_dbfed.sweeps.report.sections import (
     Alternative,
     Comparison,
@@ -153,7 +155,8 @@ def paired_differences(runs: Sequence[SweptRun]) -> list[Comparison]:
     baseline = BASELINE if BASELINE in methods else next(iter(methods), "")
     rows = []
     for setting, own in grouped.items():
-        pairs = _by_seed(own, grouped.get(setting._replace(method=baseline), ()))
+        variant = variant_for(baseline, setting.dp_epsilon, setting.variant)
+        pairs = _by_seed(own, grouped.get(setting._replace(method=baseline, variant=variant), ()))
         if pairs and setting.method != baseline:
             found = {name: _difference(pairs, name) for name in USUAL}
             rows.append(
@@ -218,10 +221,22 @@ def sweep_notices(runs: Sequence[SweptRun], failures: Sequence[Failure]) -> list
         for one in failures
     ]
     notices += [notice for notice in _common(runs) if notice.code != Code.PART_OF_SWEEP]
+    notices += _widened_against_fedavg(runs)
     if others := listing(own_notices(runs), 3):
         text = f"Some runs have warnings of their own, which the report lists: {others}."
         notices.append(Notice.of(Code.NOTICES_OF_SINGLE_RUNS, text))
     return notices
+
+
+def _widened_against_fedavg(runs: Sequence[SweptRun]) -> Iterator[Notice]:
+    """A rule sets the gaps by itself, so only models without one are compared."""
+    for row in paired_differences([shareable(run) for run in runs if not run.fair_target]):
+        if (row.method, row.baseline) == ("dbfed", BASELINE):
+            ends = {one: getattr(row, metric_of(one)).interval or (0, 0) for one in CRITERIA}
+            changes = {one: max(low, 0) + min(high, 0) for one, (low, high) in ends.items()}
+            setting = ", ".join(filter(None, (row.setting.budget, row.variant)))
+            against = f"Compared with FedAvg on these test rows, over {row.seeds} seeds ({setting})"
+            yield from widening_notices(changes, against)
 
 
 def own_notices(runs: Sequence[SweptRun]) -> dict[str, list[Notice]]:
