@@ -34,9 +34,7 @@ VARIANTS = {
     "acs": [{}, {"dp_epsilon": 8}],
     "heart": [{}, {"method": "local"}],
     "utkface": [
-        {"model": model} | variant
-        for model in ("resnet18", "facebook/dinov2-small")
-        for variant in ({"method": "fedavg"}, {}, {"dp_epsilon": 8})
+        {"model": "resnet18", "method": method, "dp_epsilon": 8} for method in ("fedavg", "dbfed")
     ],
 }
 

@@ -26,6 +26,8 @@ METRICS = {  # a short name, and the decimals shown
     "equal_opportunity_variance": ("EO ↓", 5),
     "bias_amplification": ("BA ↓", 3),
     "demographic_parity_variance": ("DP ↓", 5),
+    "demographic_parity_gap": ("Parity gap ↓", 3),  # the paper has neither gap
+    "equal_opportunity_gap": ("Opportunity gap ↓", 3),
 }
 PAPER = {  # a row for each metric and a column for each method, in the orders above
     "celeba": [
@@ -89,10 +91,12 @@ def show(name, results):
     print(f"\n| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
     for row, (metric, (title, digits)) in enumerate(METRICS.items()):
         seeds = {method: values[:, row] for method, values in results.items()}
-        paper, cells = dict(zip(METHODS, PAPER[name][row], strict=True)), []
+        stated = PAPER[name][row] if row < len(PAPER[name]) else ()
+        paper = {m: f" ({value:.{digits}f})" for m, value in zip(METHODS, stated, strict=False)}
+        cells = []
         for method, values in seeds.items():
             spread = f" ± {values.std(ddof=1):.{digits}f}" if len(values) > 1 else ""
-            cells.append(f"{values.mean():.{digits}f}{spread} ({paper[method]:.{digits}f})")
+            cells.append(f"{values.mean():.{digits}f}{spread}{paper.get(method, '')}")
         if compares:
             cells.append(verdict(metric, seeds["dbfed"], seeds["fedavg"]))
         print(f"| {title} | {' | '.join(cells)} |")

@@ -98,8 +98,9 @@ def resolve(
     if config.preset == "paper":
         settings |= PAPER
     elif config.method == "dbfed" and (network == ADDITIVE or config.standardises_features):
-        # On a table, more would narrow the gap in parity further, and cost accuracy.
-        settings["group_priors"] = 0.4 if network == ADDITIVE else 1.0
+        # More would narrow the gap in parity further, and cost accuracy. A network on a table
+        # gains nothing steady from them.
+        settings["group_priors"] = 0.4 if network == ADDITIVE else 1.4
     if config.local_steps or "local_steps" in settings:
         settings.pop("local_epochs", None)
     if config.encrypt:

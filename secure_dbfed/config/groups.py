@@ -233,10 +233,10 @@ class MethodSettings(Group):
     )
     group_priors: float | None = _setting(
         None,
-        "How far DBFed trains as if all groups had one mix of classes, from 0 to 1.",
-        "SHARE",
+        "How far DBFed trains as if all groups had one mix of classes, from 0 to 2.",
+        "STRENGTH",
         ge=0,
-        le=1,
+        le=2,
     )
     fairfed_beta: float = _setting(
         1.0, "How fast FairFed's weights move. Default: 1.", ge=0, le=100

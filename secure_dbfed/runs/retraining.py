@@ -72,6 +72,8 @@ class EarlierRun:
             [option(n) for n in _LAYOUT if getattr(stated, n) and getattr(stated, n) != used[n]]
         )
         open_ = {name: value for name, value in used.items() if not getattr(stated, name)}
+        if stated.group_priors is None:  # further rounds without them would undo them
+            open_["group_priors"] = self.report["training"].get("group_priors")
         if (spec := self.model.spec).encoding_digest is None:  # tensors have no schema to say it
             open_["classes"] = stated.classes or len(spec.classes)
             open_["groups"] = stated.groups or (None if POOLED in spec.groups else len(spec.groups))

@@ -92,6 +92,7 @@ def test_a_private_model_with_a_rule_is_scored_without_torch(tmp_path):
     [
         (2, {"min_recall": 0.9, "model": "linear"}),
         (2, {"calibrate": False, "slice_rule": "summed-logits", "rounds": 3}),
+        (3, {"group_priors": 1, "sensitive": ["sex", "height"], "bins": {"height": 180}}),
         (3, {"select_share": 0.1, "positive_label": "2"}),
         (
             3,

@@ -9,8 +9,11 @@ import secure_dbfed
 from secure_dbfed import TrainConfig
 from secure_dbfed.config.defaults import resolve
 from secure_dbfed.config.settings import settings_of
+from secure_dbfed.data.examples import Dataset, Examples, TensorInputs
 from secure_dbfed.data.schema import Column, Schema
+from secure_dbfed.data.survey import Survey
 from secure_dbfed.methods.dbfed import skew_correction
+from secure_dbfed.runs import assembly
 from tests.cli.calling import document
 from tests.methods.reference import assert_close, weights
 from tests.samples import COLUMNS, patients, triple
@@ -34,6 +37,24 @@ def test_naming_the_schedule_keeps_local_epochs_and_their_defaults(named, epsilo
 )
 def test_any_other_option_changes_nothing_but_itself(named, epsilon):
     assert resolved(dp_epsilon=epsilon, **named) == resolved(dp_epsilon=epsilon).changed(**named)
+
+
+@pytest.mark.parametrize(
+    ("settings", "has_begun_earlier", "priors"),
+    [
+        ({}, False, 1.4),
+        ({}, True, None),
+        ({"preset": "paper"}, False, None),
+        ({"method": "fedavg"}, False, None),
+    ],
+)
+def test_only_a_new_dbfed_run_on_frozen_features_gets_priors(settings, has_begun_earlier, priors):
+    images = Examples(TensorInputs(torch.zeros(9, 3, 8, 8)), *np.zeros((2, 9), np.int64))
+    survey = Survey(by_position=has_begun_earlier)
+    rows = Dataset("faces", {"a": images}, images, "ab", "cd", 1, None, None, survey=survey)
+    stated = TrainConfig(pretrained=True, freeze_backbone=True, **settings)
+    assert assembly.resolved(stated, rows).group_priors == priors
+    assert resolved().group_priors is None
 
 
 def test_rounds_alone_take_summed_steps(tmp_path):
