@@ -42,7 +42,7 @@ def sure_changes(paired: PairedCounts, positive: int, effect: float = 1.0) -> di
     generator, spread = np.random.default_rng(0), counts.clip(0) * effect + paired.deviation**2
     draws = (generator.normal(counts, spread**0.5) for _ in range(_DRAWS))
     seen = np.stack([rates(counts), *map(rates, draws)])  # [draw, decision, rate, group, class]
-    changes = {}
+    changes: dict[str, float] = {}
     for target in map(Target, CRITERIA):
         own = seen[:, :, target.rates][..., target.judged(classes, positive)]
         pairs = own[:, :, :, :, None] - own[:, :, :, None]

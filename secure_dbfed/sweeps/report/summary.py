@@ -233,7 +233,7 @@ def _widened_against_fedavg(runs: Sequence[SweptRun]) -> Iterator[Notice]:
     for row in paired_differences([shareable(run) for run in runs if not run.fair_target]):
         if (row.method, row.baseline) == ("dbfed", BASELINE):
             ends = {one: getattr(row, metric_of(one)).interval or (0, 0) for one in CRITERIA}
-            changes = {one: max(low, 0) + min(high, 0) for one, (low, high) in ends.items()}
+            changes = {str(one): max(low, 0) + min(high, 0) for one, (low, high) in ends.items()}
             setting = ", ".join(filter(None, (row.setting.budget, row.variant)))
             against = f"Compared with FedAvg on these test rows, over {row.seeds} seeds ({setting})"
             yield from widening_notices(changes, against)
