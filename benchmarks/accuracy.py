@@ -33,9 +33,7 @@ VARIANTS = {
     "bank": [{}],
     "acs": [{}, {"dp_epsilon": 8}],
     "heart": [{}, {"method": "local"}],
-    "utkface": [
-        {"model": "resnet18", "method": method, "dp_epsilon": 8} for method in ("fedavg", "dbfed")
-    ],
+    "utkface": [{"model": "resnet18", "dp_epsilon": 8}],
 }
 
 
