@@ -8,21 +8,23 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from secure_dbfed.core.queries import Model, Sample, positive_norm
+from secure_dbfed.core.queries import Model, Sample, for_each_cell, positive_norm
 from secure_dbfed.data.examples import Inputs
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
 _ROWS_AT_ONCE = 8192
+_UNDERFLOW = 1e-150  # more than a length can lose in squares that are too small for a float
 
 
 @dataclass(frozen=True)
 class OuterSum:
     """The sum over training rows of the outer product of `inputs @ left` and a second vector.
 
-    That vector is the first again, or else the line of `by_cell[group, label]` for the row. Each
-    row's product is cut to the length `norm`. `name` and `index` are as for a `Histogram`.
+    That vector is the first again, or else the line of `by_cell[group, label]` for the row, with
+    a last group for rows without one. Each row's product is cut to the length `norm`. `name` and
+    `index` are as for a `Histogram`.
     """
 
     name: str
@@ -40,9 +42,11 @@ class OuterSum:
     def total(self, sample: Sample, model: Model) -> np.ndarray:
         from scipy.sparse import csr_array  # slow to import
 
-        # Plain copies, since multiplying by an object of the caller's would show it the rows.
+        # A plain copy, since multiplying by an object of the caller's would show it the rows.
         left, rows = csr_array(self.left, dtype=float, copy=True), sample.rows
-        by_cell = None if self.by_cell is None else np.array(self.by_cell, float)
+        if (by_cell := self.by_cell) is not None:
+            groups, classes = model.names.shape
+            by_cell = for_each_cell("lines", by_cell, (groups + 1, classes, np.shape(by_cell)[-1]))
         norm, width = self.sensitivity, left.shape[1]
         total = np.zeros((width, width if by_cell is None else by_cell.shape[-1]))
         for batch, inputs in _batches(rows.inputs):
@@ -51,7 +55,8 @@ class OuterSum:
                 second = first.toarray()
             else:
                 second = by_cell[rows.groups[batch], rows.labels[batch]]
-            lengths = np.sqrt(first.power(2).sum(1)) * np.linalg.norm(second, axis=1)
+            lengths = np.sqrt(first.power(2).sum(1)) + _UNDERFLOW
+            lengths *= np.linalg.norm(second, axis=1) + _UNDERFLOW
             weights = 1 if sample.weights is None else sample.weights[batch]
             # A row that is not finite counts for nothing.
             kept = np.flatnonzero(np.isfinite(lengths))

@@ -212,6 +212,16 @@ class ClippedSum:
         return np.asarray(torch.stack(sums).sum(0).numpy())
 
 
+def for_each_cell(name: str, values: np.ndarray, cells: tuple[int, ...]) -> np.ndarray:
+    """A plain copy, since indexing an object of the caller's would show it the rows.
+
+    Too small a table would fail only at a site with a row beyond it, and so reveal that row.
+    """
+    if (table := np.array(values, float)).shape != cells:
+        raise InputError(f"The {name} need the shape {cells}, not {table.shape}.")
+    return table
+
+
 def positive_norm(name: str, norm: float) -> float:
     if not 0 < (norm := float(norm)) < math.inf:
         raise InputError(f"The norm of {name!r} must be positive, not {norm}.")

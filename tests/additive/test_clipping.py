@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import sparse
 
+from secure_dbfed import InputError
 from secure_dbfed.attacks.layer_canary import probe_layers
 from secure_dbfed.clipping import whitened
 from secure_dbfed.clipping.sparse import SparseRows
@@ -23,6 +24,7 @@ from secure_dbfed.models.objective import Objective
 from secure_dbfed.stages.additive.trainer import BoundedErrors
 
 WIDTH = 12
+MODEL = SimpleNamespace(names=SimpleNamespace(shape=(2, 2)))
 SCALES = st.sampled_from([1e-3, 1.0, 1e3, 1e30, np.inf, np.nan])
 
 
@@ -102,15 +104,23 @@ def test_bounded_errors_need_no_clipping_and_vanish_at_the_truth(seed, classes, 
 @given(seed=st.integers(0, 99), scale=SCALES, own=st.integers(1, 3), by_cell=st.booleans())
 def test_one_person_moves_an_outer_sum_by_its_norm_at_most(seed, scale, own, by_cell):
     generator, people = np.random.default_rng(seed), np.r_[[5] * own, np.arange(5)]
-    cells = 9 * generator.normal(size=(2, 2, 3)) if by_cell else None
+    cells = 9 * generator.normal(size=(3, 2, 3)) if by_cell else None
     query = OuterSum("moments", generator.normal(size=(WIDTH, 4)), 2.0, by_cell=cells)
     rows = rows_for(generator, own + 5, scale, people)
     with np.errstate(all="ignore"):
         with_, without = (
-            query.total(Sample(one, row_weights(one.people, 1), None), SimpleNamespace())
+            query.total(Sample(one, row_weights(one.people, 1), None), MODEL)
             for one in (rows, rows.select(np.arange(own, own + 5)))
         )
     assert np.linalg.norm(with_ - without) <= 1.0001 * query.sensitivity
+
+
+def test_an_outer_sum_counts_squares_that_underflow_and_needs_a_line_for_every_cell():
+    sample, left = Sample(rows_for(np.random.default_rng(0), 1), None, None), np.eye(WIDTH)
+    query = OuterSum("moments", 1e-165 * left, 1e-20, by_cell=np.full((3, 2, 1), 1e150))
+    assert np.linalg.norm(query.total(sample, MODEL)) <= query.sensitivity
+    with pytest.raises(InputError, match="need the shape"):
+        OuterSum("moments", left, 1, by_cell=np.ones((2, 2, 1))).total(sample, MODEL)
 
 
 def test_an_outer_sum_is_exact_below_its_norm_however_the_rows_are_stored():

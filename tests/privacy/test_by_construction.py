@@ -151,7 +151,7 @@ def test_functions_in_a_query_see_only_made_up_rows(totals_of):
         return sum(values.sum() for values in weights.values())
 
     def pry(site, n):
-        site.ask(Train(loss=loss, penalty=penalty, cell_weights=np.ones((2, 2)).view(Noting)))
+        site.ask(Train(loss=loss, penalty=penalty, cell_weights=np.ones((3, 2)).view(Noting)))
         site.ask(ClippedSum("mine", lambda *row: seen.extend(row) or row[1], 1))
 
     totals_of(pry, 1)
@@ -171,6 +171,15 @@ def test_a_function_that_would_keep_or_read_a_row_is_refused(tmp_path, totals_of
     with pytest.raises(InputError, match="from one row with PyTorch operations"):
         totals_of(lambda site, n: site.ask(ClippedSum("mine", function, 1)), 1)
     assert not any(ledger.charges() for ledger in ledgers_of(tmp_path / "run"))
+
+
+@pytest.mark.parametrize("table", ["cell_weights", "cell_offsets"])
+@pytest.mark.parametrize("group", [0, 1])
+def test_too_small_a_table_fails_alike_whichever_groups_a_site_has(table, group):
+    """A coordinator's false total can shape one, as it does DBFed's priors."""
+    inputs, labels, groups = triple(12)
+    with pytest.raises(InputError, match="need the shape"):
+        noiseless(Train(**{table: np.ones((1, 2))}), (inputs, labels, 0 * groups + group))
 
 
 def noiseless(query, rows):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from secure_dbfed.core.per_row import per_row
-from secure_dbfed.core.queries import Train
+from secure_dbfed.core.queries import Train, for_each_cell
 from secure_dbfed.core.rows import Rows
 from secure_dbfed.data.examples import Inputs
 from secure_dbfed.errors import InputError
@@ -61,11 +61,12 @@ class NetworkModel:
             made_up = torch.zeros(2, objective.classes, device=trainer.device)
             objective = replace(objective, loss=per_row(query.loss, *made_up))
         if query.cell_offsets is not None:
-            objective = replace(objective, offsets=moved(query.cell_offsets))
+            offsets = for_each_cell("cell_offsets", query.cell_offsets, self.names.shape)
+            objective = replace(objective, offsets=moved(offsets))
         if query.terms is not None:
             objective = replace(objective, terms=moved(query.terms))
-        # A plain copy, since indexing an object of the method's would show it the labels.
-        weights = None if query.cell_weights is None else np.array(query.cell_weights, float)
+        if (weights := query.cell_weights) is not None:
+            weights = for_each_cell("cell_weights", weights, self.names.shape)
         return trainer.train(
             self.state.weights if query.start is None else query.start,
             rows,
