@@ -15,6 +15,7 @@ import torch
 
 from secure_dbfed.core.cells import PrivateCells
 from secure_dbfed.core.guard import PrivacyGuard
+from secure_dbfed.core.ledger import Ledger
 from secure_dbfed.core.units import MOST_ROWS_IN_A_STEP, People
 from secure_dbfed.runs import survey
 
@@ -51,6 +52,12 @@ class Tape:
     recorded: dict = field(default_factory=lambda: defaultdict(list))
     playing: dict | None = None
     moved: list = field(default_factory=list)  # of (ledger, what, distance / sensitivity)
+    charged: set = field(default_factory=set)  # of (ledger, what)
+
+    def require_complete(self):
+        """A sum that went past the tape would be neither measured nor played back."""
+        taped = {(ledger, one.what) for ledger, own in self.recorded.items() for one in own}
+        require(self.charged <= taped, f"these were not recorded: {self.charged - taped}")
 
     def rewind(self):
         self.playing, self.moved = {k: deque(own) for k, own in self.recorded.items()}, []
@@ -82,7 +89,11 @@ class Tape:
         counts, names = survey.noisy_counts, survey.common_names
         cells, rows_each = PrivateCells._noised, People.some_rows_each
         histogram, total = PrivacyGuard.histogram, PrivacyGuard.clipped_sum
-        add_noise = PrivacyGuard._add_noise
+        add_noise, charge = PrivacyGuard._add_noise, Ledger.charge_histogram
+
+        def noted_charge(self, what, index, *others):
+            tape.charged.add((self._path.stem, f"{what} {index}"))
+            return charge(self, what, index, *others)
 
         def noisy_counts(sites, count, epsilon):
             exact = np.bincount(sites, minlength=count)
@@ -128,6 +139,7 @@ class Tape:
         patch.setattr(survey, "noisy_counts", noisy_counts)
         patch.setattr(survey, "common_names", common_names)
         patch.setattr(PrivateCells, "_noised", noised_cells)
+        patch.setattr(Ledger, "charge_histogram", noted_charge)
         patch.setattr(PrivacyGuard, "histogram", noised_histogram)
         patch.setattr(PrivacyGuard, "clipped_sum", noised_total)
         patch.setattr(PrivacyGuard, "_add_noise", noised_step)
@@ -175,6 +187,7 @@ def compare(tmp_path, monkeypatch, start, first, *neighbours):
         return handed_on(tmp_path / "run")
 
     expected = folder_of(first)
+    tape.require_complete()
     for neighbour in neighbours:
         tape.rewind()
         found = folder_of(neighbour)

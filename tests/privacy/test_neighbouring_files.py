@@ -13,6 +13,7 @@ from secure_dbfed.data.survey import Survey
 from secure_dbfed.runs.survey import PrivateSurveyor
 from secure_dbfed.store.folder import RunFolder
 from tests.data.images import layouts
+from tests.privacy.kit import ledgers_of
 from tests.privacy.tape import LeakError, compare
 from tests.samples import COLUMNS, patients, triple
 
@@ -80,6 +81,8 @@ def test_the_sums_and_the_effects_of_an_additive_model(tmp_path, monkeypatch):
     oddities = {"age": 10**9, "dose": None, "ward": SECRET}, {"sex": None}
     assert "client" in parts_of(odd_rows(tmp_path, monkeypatch, *oddities, settings=settings))
     assert (tmp_path / "run/effects.csv").exists()
+    paid = {charge.what for charge in ledgers_of(tmp_path / "run")[0].charges()}
+    assert {"column-histogram", "proxy-counts", "fair-histogram", "fair-checks"} <= paid
 
 
 def test_a_first_row_under_an_uneven_partition(tmp_path, monkeypatch):
