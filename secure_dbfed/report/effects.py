@@ -39,6 +39,11 @@ def effects_section(report: RunReport) -> Blocks:
         "An effect holds the other columns fixed. It shows what the model does, and not what "
         "causes the outcome.",
     ]
+    if report.method == "dbfed":
+        notes.append(
+            "DBFed's group priors can move the effects of columns that go with the groups, and "
+            "the bands do not cover that. With --method fedavg they describe the data alone."
+        )
     if more := len(columns[_MOST_PLOTS:]):
         notes.append(f"The effects of {counted(more, 'further column')} are smaller.")
     plots = [_plot(column) for column in columns[:_MOST_PLOTS]]

@@ -8,6 +8,7 @@ from secure_dbfed.models.curves import BASELINE
 from secure_dbfed.parts import OTHER, SMALLEST_SHOWN
 from secure_dbfed.results.outcome import Outcome
 from secure_dbfed.stages.additive.effects import FittedCurve, fitted_curves
+from secure_dbfed.stages.additive.steps import averaged_steps
 from secure_dbfed.stages.additive.trainer import AdditiveTrainer
 from secure_dbfed.storage import to_csv, write_atomically
 from secure_dbfed.store.folder import RunFolder
@@ -25,7 +26,10 @@ def effects_of(outcome: Outcome) -> Effects | None:
     trainer.tell(state.spec, state.sums)
     # Under DP the steps count people. Without it they count rows, which may repeat each other.
     repeats = 1.0 if outcome.ledgers else state.people.design_effect
-    baseline, fitted = fitted_curves(state.spec, state.weights, trainer.steps, repeats)
+    # An early stop keeps the weights of one step, and forfeited rounds are missing from the mean.
+    best = outcome.trained.stopping and outcome.trained.stopping.best_round
+    averaged = 1 if best and best < outcome.trained.rounds else averaged_steps(state.sums)
+    baseline, fitted = fitted_curves(state.spec, state.weights, trainer.steps, repeats, averaged)
     geometry = trainer.steps.geometry
     least = max(SMALLEST_SHOWN * repeats, _CLEAR * geometry.count_noise) / geometry.rows
     columns = [

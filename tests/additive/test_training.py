@@ -11,6 +11,7 @@ from secure_dbfed.config.defaults import resolve
 from secure_dbfed.stages.additive import geometry
 from secure_dbfed.stages.additive.prior import recurrence
 from secure_dbfed.stages.additive.steps import correlations_of
+from secure_dbfed.stages.network.curves import EarlyStopping
 from secure_dbfed.store.model import StoredModel
 from tests.additive.tables import HOMES, loans, settings_in, trained
 from tests.runs.small_runs import train_until
@@ -102,9 +103,26 @@ def test_effects_lie_near_the_truth_and_their_bands_hold_it(request, name):
     assert home["reference"] == "own" and 0.2 < low < np.exp(-1.1) and np.exp(-1.3) < high < 0.45
 
 
+@pytest.mark.slow
+def test_bands_cover_the_noise_that_an_early_stop_leaves_in_one_step(tmp_path, monkeypatch):
+    def width(name):
+        effects = trained(tmp_path / name, dp_epsilon=1, patience=30).path / "effects.csv"
+        debt = pd.read_csv(effects).query("column == 'debt'")
+        return (debt.high - debt.low).median()
+
+    def kept(best):
+        return property(lambda self: min(best, self.last_round) or None)
+
+    monkeypatch.setattr(EarlyStopping, "best_round", kept(24))
+    of_the_mean = width("last")
+    monkeypatch.setattr(EarlyStopping, "best_round", kept(16))
+    assert width("earlier") > 1.4 * of_the_mean
+
+
 def test_the_card_plots_each_column(private):
     page = (private.path / "report.html").read_text("utf-8")
     assert all(f'aria-label="{name}"' in page for name in ("income", "debt", "home"))
+    assert "the bands do not cover that" in page  # of DBFed's priors
 
 
 def test_lost_effects_are_written_again(private):

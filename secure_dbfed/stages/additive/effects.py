@@ -22,9 +22,13 @@ class FittedCurve:
 
 
 def fitted_curves(
-    spec: ModelSpec, weights: Weights, steps: Steps, design_effect: float
+    spec: ModelSpec, weights: Weights, steps: Steps, design_effect: float, averaged: int
 ) -> tuple[float, list[FittedCurve]]:
-    """The log-odds of a row without any effect, and each column's curve."""
+    """The log-odds of a row without any effect, and each column's curve.
+
+    The weights are the mean of `averaged` steps. Fewer than planned leave more of the noise.
+    """
+    noisier = steps.noise_of_mean(averaged)
     classes, blocks = len(spec.classes), steps.geometry.blocks
     contrast = contrast_of(classes, spec.positive)
     slots, bias = (contrast @ weights[name][:classes].astype(float) for name in (WEIGHT, BIAS))
@@ -32,12 +36,17 @@ def fitted_curves(
     effects = [slots[b.curve.points] - mean for b, mean in zip(blocks, means, strict=True)]
     baseline = float(bias + means.sum())
     against_rest = baseline - np.log(classes - 1)
-    errors = _covariances(steps, spec.positive, against_rest, effects, design_effect)
+    errors = _covariances(steps, spec.positive, against_rest, effects, design_effect, noisier)
     return baseline, [FittedCurve(*pair) for pair in zip(effects, errors, strict=True)]
 
 
 def _covariances(
-    steps: Steps, output: int, baseline: float, effects: list[np.ndarray], design_effect: float
+    steps: Steps,
+    output: int,
+    baseline: float,
+    effects: list[np.ndarray],
+    design_effect: float,
+    noisier: float,
 ) -> Iterator[np.ndarray]:
     """A sandwich for each column: its sampling, the noise, and what shrinking may have cost it."""
     geometry = steps.geometry
@@ -62,7 +71,9 @@ def _covariances(
         inverse = np.linalg.inv(slope + np.diag(ridge))
         found = np.linalg.lstsq(block.basis, own, rcond=1e-6)[0]
         shrinking = np.diag(ridge**2) + np.outer(ridge * found, ridge * found)
-        middle = design_effect * sampling + np.diag(noise * (2 - apart[place])) + shrinking
+        middle = (
+            design_effect * sampling + np.diag(noisier * noise * (2 - apart[place])) + shrinking
+        )
         outer = block.basis @ inverse
         # The mean row, from which effects are measured, is known only from the noisy histogram.
         centre = 2 * (geometry.count_noise / geometry.rows) ** 2 * (own**2 @ (block.shares > 0))

@@ -70,7 +70,7 @@ class Steps:
             rate, move = safe, 0 * move
         move = _MOMENTUM * move + rate * self._solved(pull)
         place += move
-        if round_ > (0.2 if self.step_noise else 0.75) * self.rounds:
+        if round_ > self._unaveraged:
             averaged += 1
             mean += (place - mean) / averaged
         kept |= {"place": rotation @ place, "move": rotation @ move, "mean": rotation @ mean}
@@ -80,9 +80,17 @@ class Steps:
     def to_mean(self, kept: dict[str, np.ndarray]) -> np.ndarray:
         """The change from the last step's weights to the mean of the later steps'."""
         geometry, kept[FINISHED] = self.geometry, np.ones(1)
-        if not kept.get("progress", (0, 0))[1]:
+        if not averaged_steps(kept):
             return np.zeros((geometry.basis.shape[0], len(self.slopes)))
         return np.asarray(geometry.basis @ (geometry.rotation.T @ (kept["mean"] - kept["place"])))
+
+    def noise_of_mean(self, averaged: int) -> float:
+        """Its variance in the mean of so many steps, over that in the mean that was planned."""
+        return (self.rounds - self._unaveraged) / max(averaged, 1)
+
+    @property
+    def _unaveraged(self) -> int:
+        return int((0.2 if self.step_noise else 0.75) * self.rounds)
 
     def _safe_rate(self, pull: np.ndarray, move: np.ndarray) -> float:
         """Columns can go together in ways that no trend shows. A step then overshoots."""
@@ -113,6 +121,10 @@ class Steps:
             system = np.eye(len(sizes)) + slope * between * own[:, output]
             along[:, output] = np.linalg.solve(system, slope * between @ along[:, output])
         return np.asarray(inverse * (pull - links @ along))
+
+
+def averaged_steps(kept: Weights) -> int:
+    return int(kept.get("progress", (0, 0))[1])
 
 
 def geometry_of(spec: ModelSpec, sums: Weights, rounds: int = 1) -> Geometry:
