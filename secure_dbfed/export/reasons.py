@@ -80,10 +80,11 @@ class Reasons(nn.Module):
         """[rows, classes], of which the highest is chosen."""
         spec, objective = self._spec, objective_of(self._spec)
         groups = objective.group_scores(logits) if spec.applied_rule else None
-        if len(spec.classes) > 2:
+        threshold = positive_threshold(spec, groups, known)
+        if len(spec.classes) > 2 or threshold is None:
             return decision_values(spec, objective.scores(logits), groups, known)
         # Calibration is level far out, where it would hide every reason.
-        lead = logits @ self._contrast - positive_threshold(spec, groups, known)
+        lead = logits @ self._contrast - threshold
         return lead[:, None] * self._contrast[:2] / 2
 
     def _in_any_group(self, logits: Tensor) -> Tensor:

@@ -49,7 +49,7 @@ class Curve(Document):
 
 def contrast_of(classes: int, positive: int, further: int = 0) -> np.ndarray:
     """From the outputs to log-odds: the positive label's logit less the mean of the others'."""
-    return np.r_[np.where(np.arange(classes) == positive, 1, -1 / (classes - 1)), [0] * further]
+    return np.pad(np.where(np.arange(classes) == positive, 1, -1 / (classes - 1)), (0, further))
 
 
 def curves_of(schema: Schema, monotone: Mapping[str, Direction]) -> tuple[Curve, ...]:
