@@ -26,6 +26,7 @@ ADULT = {
     "ratio": {"min_ratio": 0.8, "dp_epsilon": 3},
     "group-recall": {"min_group_recall": 0.8, "dp_epsilon": 3},
     "equalized-odds": {"fair": "equalized-odds", "dp_epsilon": 8},
+    "odds-known-group": {"fair": "equalized-odds", "dp_epsilon": 8, "known_group": True},
 }
 OTHERS = {
     "acs": CENSUS | PARITY | {"max_gap": 0.05, "dp_epsilon": 8},

@@ -12,7 +12,7 @@ from secure_dbfed.data.encoding import LARGEST_RAW, grids, width_of
 from secure_dbfed.data.scalings import Scaling
 from secure_dbfed.data.schema import Column
 from secure_dbfed.fairness.calibration import LARGEST_LOG_ODDS, Calibration, Curve, even_odds
-from secure_dbfed.fairness.rules import ROOT_SCALE, OffsetRule, ShiftRule, ThresholdRule
+from secure_dbfed.fairness.rules import ROOT_SCALE, OffsetRule, ShiftRule, ThresholdRule, doubt_of
 from secure_dbfed.models.objective import objective_of
 from secure_dbfed.models.spec import ModelSpec
 
@@ -172,7 +172,9 @@ def _membership(groups: Tensor, known: Tensor | None) -> Tensor:
 
 
 def _shifts(rule: ShiftRule, groups: Tensor, known: Tensor | None) -> Tensor:
-    return _membership(groups, known) @ _doubles(rule.shifts)
+    membership = _membership(groups, known)
+    shifts = membership @ _doubles(rule.shifts)
+    return shifts + (membership * doubt_of(groups)) @ _doubles(rule.bends) if rule.bends else shifts
 
 
 def _band_threshold(rule: ThresholdRule, groups: Tensor, known: Tensor | None) -> Tensor:

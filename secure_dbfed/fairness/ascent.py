@@ -2,6 +2,9 @@
 
 A shift is the sum of a tilt for each of the target's rates, which brings the groups together, and
 of its class's level, which is the same in every group and holds the share selected.
+
+A shift moves a group along its ROC curve, and equalised odds also needs the curves to meet. A bend
+varies the threshold within a group, which lowers its curve as chance would, but repeatably.
 """
 
 import numpy as np
@@ -14,6 +17,9 @@ _GROW, _SHRINK = 1.4, 0.6
 _LONGEST_STEP = 2.0  # in spreads of the scores
 _LARGEST_TILT = 4.0  # likewise, over the group's share. There a point of gap costs about two
 _TRUSTED_NOISE = 0.3
+_BEND_SPEED, _LONGEST_BEND, _LARGEST_BEND = 2.0, 0.5, 5.0
+_USUAL_DOUBT = 0.3  # taken off a bent group's shift, which leaves less for the tilts to undo
+_DROP = 0.08  # likewise off every group's, since selecting fewer brings false positives together
 
 
 class Ascent:
@@ -26,11 +32,19 @@ class Ascent:
         weights = weights.sum(0) * (weights > 0)
         self._weights = weights / weights.sum(1, keepdims=True).clip(1e-9)
         self._tilts, self._levels = _Climb(weights.shape), _Climb((1, weights.shape[-1]))
+        self._bends = np.zeros(weights.shape[1:])
+        self._leads: list[np.ndarray] = []
 
     @property
     def shifts(self) -> np.ndarray:
         """[group, class]"""
-        return np.asarray(self._spread * (self._tilts.values.sum(0) + self._levels.values))
+        shifts = self._tilts.values.sum(0) + self._levels.values - _USUAL_DOUBT * self._bends
+        return np.asarray(self._spread * (shifts - _DROP * self._bends.max(0)))
+
+    @property
+    def bends(self) -> np.ndarray:
+        """[group, class]"""
+        return np.asarray(self._spread * self._bends)
 
     def tilt(self, rates: np.ndarray, noise: np.ndarray, aim: np.ndarray) -> None:
         """Push the rates that lie outside a band towards it, and release the others.
@@ -58,6 +72,28 @@ class Ascent:
             is_high = (weights * found).sum(1, keepdims=True) > 0
             below, above = np.where(is_high, below, top), np.where(is_high, top, above)
         tilts.move_to(found)
+
+    def bend(self, rates: np.ndarray, errors: np.ndarray, aim: np.ndarray) -> None:
+        """Bend the groups whose ROC curves lie too far above another's for any shift to help.
+
+        The rates are true and false positives. A lead within their `errors` may be chance.
+        """
+        slopes = _slope((self._weights * rates).sum(1, keepdims=True))
+        across = slopes[::-1] * [[[1]], [[-1]]] / slopes.sum(0)  # a shift cancels in this sum
+        height, variance = (across * rates).sum(0), ((across * errors) ** 2).sum(0)
+        allowed = np.maximum(aim, 2 * np.sqrt(variance[:, None] + variance))
+        lead = height[:, None] - height - allowed  # NaN for a group that is left out
+        lead = np.nan_to_num(np.fmax.reduce(lead, 1))
+        self._leads.append(lead)
+        step = (_BEND_SPEED * lead * (1 / slopes).sum(0)).clip(-_LONGEST_BEND, _LONGEST_BEND)
+        self._bends = (self._bends + step).clip(0, _LARGEST_BEND)
+
+    def bends_in_vain(self, room: float) -> bool:
+        """Whether the best group keeps over half of its first lead, and more than `room`."""
+        if not self._bends.any():
+            return False
+        first, last = (np.mean(some, 0).max() for some in (self._leads[:3], self._leads[-4:]))
+        return bool(last > max(first / 2, room))
 
     def level(self, shares: np.ndarray, low: np.ndarray, high: np.ndarray) -> None:
         """A level grows while its share is beyond a limit, and returns to 0 within them."""

@@ -25,6 +25,7 @@ CHECKS = TRIALS + CONFIRMATIONS
 TABLE: Sequence[Axis] = "group-or-none", "label", "prediction"
 
 _AVERAGED = 14  # the last steps, whose mean is the last trial
+_PATIENCE = 12  # the trials within which bends must show their worth
 _FEWEST_ROWS, _FEWEST_DEVIATIONS = 10, 4
 _LEEWAY = 0.1  # of a share, or of the rest if that is smaller
 _PRICE = 2.0  # the most accuracy that a rule pays for a gap that stays open, point for point
@@ -153,9 +154,13 @@ class Fitter:
         enough &= ~np.isin(list(names.groups), start.small_groups)[:, None]
         self._bases = np.where(enough, bases, np.nan)
         self._before = self._read(start.counts)
-        self._ascent = Ascent(target, np.nan_to_num(self._bases), start.spread)
-        self._steps = [self._ascent.shifts]
         self._trials: list[tuple[np.ndarray, Reading]] = []
+        self._begin(may_bend=len(target.rates) == len(names.classes) == 2)
+
+    def _begin(self, *, may_bend: bool) -> None:
+        self._ascent = Ascent(self.target, np.nan_to_num(self._bases), self._start.spread)
+        self._may_bend = may_bend
+        self._steps: list[np.ndarray] = []  # each holds the shifts and then the bends
         self._tilt(self._before)
 
     @property
@@ -168,10 +173,13 @@ class Fitter:
     def learn(self, counts: np.ndarray) -> None:
         table = counts.reshape(len(counts), -1, counts.shape[-1])
         reading = self._read(Counts(table, self._start.check_deviation))
-        self._trials.append((np.array(self.proposal.shifts)[:, self._judged], reading))
+        self._trials.append((self._proposed(), reading))
         low, high = (ends[self._judged] for ends in self._limits)
         self._ascent.level(reading.shares[self._judged], low, high)
         self._tilt(reading)
+        # Bends cost much accuracy, so the fit starts again without them if they do little.
+        if len(self._trials) == _PATIENCE and self._ascent.bends_in_vain(self.target.bound / 2):
+            self._begin(may_bend=False)
 
     def confirm(self, counts: Counts) -> Fit:
         """The trials were steered by their own noise, so only fresh `counts` can judge the rule."""
@@ -180,17 +188,22 @@ class Fitter:
         return Fit(rule, reason, float(aimed), self._before, tried, self._errors, self._usual_rates)
 
     def _tilt(self, reading: Reading) -> None:
-        self._ascent.tilt(np.nan_to_num(reading.rates), np.nan_to_num(reading.noise), self._aim)
-        self._steps.append(self._ascent.shifts)
-        shifts, rule = np.zeros(self._start.names.shape), self._start.rule(self.target)
-        shifts[:, self._judged] = self._proposed().round(6)
-        self.proposal = rule.model_copy(update={"shifts": tuple(map(tuple, shifts.tolist()))})
+        ascent, rates = self._ascent, np.nan_to_num(reading.rates)
+        ascent.tilt(rates, np.nan_to_num(reading.noise), self._aim)
+        if self._may_bend:
+            ascent.bend(rates, self._errors, self._aim)
+        self._steps.append(np.stack([ascent.shifts, ascent.bends]))
+        terms = np.zeros((2, *self._start.names.shape))
+        terms[..., self._judged] = self._proposed().round(6)
+        shifts, bends = (tuple(map(tuple, one)) for one in terms.tolist())
+        fitted = {"shifts": shifts, "bends": bends if terms[1].any() else ()}
+        self.proposal = self._start.rule(self.target).model_copy(update=fitted)
 
     def _proposed(self) -> np.ndarray:
         if len(self._trials) < TRIALS - 1:
             return self._steps[-1]
         if len(self._trials) < TRIALS:
-            return np.asarray(np.mean(self._steps[-_AVERAGED:], 0))
+            return np.asarray(np.mean(self._steps[-(len(self._steps) * _AVERAGED // TRIALS) :], 0))
 
         # Where scores are tied, the mean of two good rules can be a bad one.
         def fault(trial: tuple[np.ndarray, Reading], deviations: float) -> float:
@@ -200,7 +213,7 @@ class Fitter:
             beyond = self._beyond(found) + deviations * found.share_noise
             return float(excess + _SHARE_PRICE * max(beyond, 0) + 1e-6 * np.abs(shifts).sum())
 
-        *steps, mean = self._trials
+        *steps, mean = self._trials[1 - len(self._steps) :]  # since the ascent began
         best = min(steps, key=lambda trial: fault(trial, 2))
         return best[0] if fault(best, 2) < fault(mean, -2) - 1e-3 else mean[0]
 

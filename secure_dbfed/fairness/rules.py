@@ -1,7 +1,7 @@
 """Decision rules: from one row's scores to its class, with no randomness."""
 
 from dataclasses import dataclass
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 from pydantic import Field
@@ -46,12 +46,19 @@ class Scores:
         return np.where(self.known[:, None] < 0, self.groups, true)
 
 
+def doubt_of(groups: Any) -> Any:
+    """1 for a group at even odds, and 0 if it is certain or ruled out. For arrays or tensors."""
+    return 4 * groups * (1 - groups)
+
+
 class ShiftRule(Document):
     """Adds shifts[group, class] to each class's score, weighted by the row's groups.
 
     With a `cut_off`, the positive label goes to the rows whose own log-odds then reach it. Two
     classes always have one. Other classes compete by the roots of their probabilities, since
     shifting logarithms would overturn sure predictions as readily as doubtful ones.
+
+    `bends` add to a group's shift as far as the network doubts that the row is in that group.
     """
 
     kind: Literal["shifts"] = "shifts"
@@ -60,6 +67,7 @@ class ShiftRule(Document):
     setting: Bound
     positive: int
     shifts: tuple[tuple[float, ...], ...] = ()  # none if the rule is not applied
+    bends: tuple[tuple[float, ...], ...] = ()  # only for equalised odds
     cut_off: float | None = None
     calibration: Calibration | None = None  # its own, so that a site's moves no decision
 
@@ -73,6 +81,8 @@ class ShiftRule(Document):
 
     def decide(self, scores: Scores) -> np.ndarray:
         shifts, own = scores.membership @ np.array(self.shifts), scores.classes
+        if self.bends:
+            shifts += (scores.membership * doubt_of(scores.groups)) @ np.array(self.bends)
         each = self.calibration.apply(own, scaled=False) if self.calibration else own
         values = ROOT_SCALE * np.sqrt(each) + shifts
         if self.cut_off is not None:

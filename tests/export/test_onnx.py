@@ -126,6 +126,18 @@ def test_every_kind_of_decision_is_inside(tmp_path, classes, settings):
 
 
 @pytest.mark.slow
+def test_the_bends_for_equalised_odds_are_inside(tmp_path):
+    table = clinic(6000)
+    blurred = (table.sex == "Male") & (table.index % 5 == 0)
+    table.loc[blurred, "outcome"] = table.outcome[blurred].to_numpy()[::-1]
+    settings = {"fair": "equalized-odds", "known_group": True, "model": "additive"}
+    run = secure_dbfed.train(COLUMNS | settings, out=tmp_path / "run", data=table)
+    assert run._stored.spec.rule.bends
+    session, rows = exported(run, tmp_path), awkward()
+    assert_same(session.run(None, feed(session, rows)), run, rows)
+
+
+@pytest.mark.slow
 def test_images_and_own_networks_take_a_tensor(tmp_path):
     run = secure_dbfed.train({"dataset": "digits", "rounds": 2}, out=tmp_path / "digits")
     pixels = torch.rand(20, 3, 8, 8, generator=torch.Generator().manual_seed(0))

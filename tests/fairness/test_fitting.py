@@ -161,6 +161,46 @@ def test_rates_that_pull_against_each_other_settle_at_equal_gaps():
     np.testing.assert_allclose(gaps[-8:], [[0.05, 0.05, 0]] * 8, atol=0.003)
 
 
+ODDS = Target("equalized-odds", 0.03)
+
+
+def with_blurred_labels(shares, part, **options):
+    """The second group's ROC curve lies below the others', so no shifts equalise the odds."""
+    people, generator = Population(2, shares, **options), np.random.default_rng(5)
+    blurred = (people.groups == 1) & (generator.random(len(people.groups)) < part)
+    people.labels[blurred] = generator.permutation(people.labels[blurred])
+    return people
+
+
+@pytest.mark.parametrize("deviation", [0, 2])
+@pytest.mark.parametrize(("known", "part"), [(False, 0.15), (True, 0.3)])
+def test_a_bend_equalises_odds_that_shifts_cannot(known, part, deviation):
+    people = with_blurred_labels([0.3, 0.7], part, known=known, lean=0.5)
+    rule = people.fit(ODDS, deviation).rule
+    assert people.figure(ODDS, rule) <= 0.03 and rule.bends[0][1] > rule.bends[1][1] == 0
+    assert people.accuracy(rule) > people.accuracy() - 0.06
+    assert people.shares(rule)[1] >= 0.89 * people.shares()[1]
+
+    given = torch.tensor(people.scores.groups), torch.tensor(people.groups) if known else None
+    threshold = positive_threshold(people.spec.with_rule(rule), *given).numpy()
+    selected = log_odds_of(people.scores.classes, 1) >= threshold
+    np.testing.assert_array_equal(selected, people.decide(rule) == 1)
+
+
+@pytest.mark.parametrize(
+    "people",
+    [
+        lambda: Population(2, [0.4, 0.6]),
+        lambda: Population(2, [0.25] * 4, rows=2000, known=True),
+        lambda: with_blurred_labels([0.9, 0.1], 0.4, hint=1),
+    ],
+    ids=["needless", "chance", "in vain"],
+)
+def test_no_accuracy_is_paid_for_bends_that_do_nothing(people):
+    rule = people().fit(ODDS).rule
+    assert rule.is_applied and not rule.bends
+
+
 def test_the_mean_of_two_rules_is_not_taken_where_ties_make_it_worse():
     people = Population(2, [0.4, 0.6], tied=3, known=True)
     fit = people.fit(Target("demographic-parity", 0.0))
