@@ -163,7 +163,7 @@ def _suits_additive(config: TrainConfig, client_rows: Sequence[int], columns: in
     if config.model or config.dp_epsilon is None or config.against_additive:
         return False
     clarity = _rows_over_noise(config, client_rows)
-    return columns <= _MOST_CURVES and 150 <= clarity < max(75_000, 1.5 * columns**3)
+    return columns <= _MOST_CURVES and 650 <= clarity < max(75_000, 1.5 * columns**3)
 
 
 def _for_additive(config: TrainConfig, client_rows: Sequence[int]) -> dict[str, Any]:

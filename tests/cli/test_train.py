@@ -11,6 +11,8 @@ from tests.runs.small_runs import contents, interrupt_at
 from tests.samples import patients
 
 FAIRNESS = {
+    "demographic_parity_ratio",
+    "lowest_group_recall",
     "skewed_error_ratio",
     "equal_opportunity_variance",
     "bias_amplification",

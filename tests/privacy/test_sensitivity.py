@@ -18,7 +18,7 @@ from secure_dbfed.models.objective import Objective
 from secure_dbfed.models.weights import get_weights
 from secure_dbfed.stages.network.schedule import Schedule
 from secure_dbfed.stages.network.trainer import Trainer
-from tests.privacy.kit import PRIVATE, plan_of, rows_of, slow
+from tests.privacy.kit import PRIVATE, plan_of, rows_of
 from tests.samples import patients, triple
 
 ROUNDING = 1.001
@@ -47,14 +47,19 @@ class Observer:
 
     def __init__(self, clip_norm):
         self.clip_norm, self.sums, self.histograms, self.plan = clip_norm, [], [], plan_of()
+        self.moments = []
 
     def gradients(self, round_, rows, clipped_sum):
-        self.sums.append(clipped_sum(np.arange(rows), self.clip_norm).cpu().clone())
-        return iter(())
+        self.sums.append((total := clipped_sum(np.arange(rows), self.clip_norm)).cpu().clone())
+        return iter([torch.zeros_like(total)])
 
     def histogram(self, what, index, counts, norm, once):
         self.histograms.append(counts)
         return 1 + 40 * np.arange(counts.size).reshape(counts.shape)
+
+    def clipped_sum(self, what, index, total, norm, once):
+        self.moments.append(total / norm)
+        return 1.0 + np.arange(total.size).reshape(total.shape) % 7
 
     def deviation(self, what):
         return 1.0
@@ -66,6 +71,9 @@ def observe_round(folder, frame, method, engine, clip_norm):
     (folder / "schema.toml").write_text(SCHEMA.to_toml(), encoding="utf-8")
     config = PRIVATE | {"method": method, "dp_engine": engine, "schema": folder / "schema.toml"}
     config |= {"clients": 1, "rounds": 1, "batch_size": 128}
+    if engine == "whitened":
+        config = {n: config[n] for n in ("method", "schema", "clients", "rounds", "dp_epsilon")}
+        config["model"] = "additive"
     observer, messages, ask = Observer(clip_norm), {}, Session.ask
 
     def tapped(session, turn, payload):
@@ -76,14 +84,21 @@ def observe_round(folder, frame, method, engine, clip_norm):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Session, "ask", tapped)
         patch.setattr("secure_dbfed.runs.survey.noisy_counts", lambda *_: np.array([80]))
-        for name in ("gradients", "histogram", "deviation"):
+        for name in ("gradients", "histogram", "clipped_sum", "deviation"):
             patch.setattr(PrivacyGuard, name, getattr(observer, name))
         train(config, out=folder / "run", data=frame, test=patients(10, seed=9))
     return observer, messages
 
 
-@ENGINES
-@pytest.mark.parametrize("method", ["dbfed", "fairfed", slow("fedavg"), slow("local")])
+@pytest.mark.parametrize(
+    ("method", "engine"),
+    [
+        ("dbfed", "auto"),
+        ("dbfed", "whitened"),
+        ("fairfed", "opacus"),
+        *(pytest.param(m, "auto", marks=pytest.mark.slow) for m in ("fairfed", "fedavg", "local")),
+    ],
+)
 @pytest.mark.parametrize(
     "newcomer",
     [
@@ -104,6 +119,10 @@ def test_one_more_table_row_changes_only_what_is_noised(tmp_path, method, engine
     moved = [np.abs(after - before).sum() for before, after in pairs]
     trained = {"dbfed": 3, "fairfed": 4, "fedavg": 2, "local": 0}[method]
     assert moved[:trained] == [1] * trained and set(moved[trained:]) == {0}  # of the test rows
+    moments = zip(without.moments, with_.moments, strict=True)
+    moved = [np.linalg.norm(after - before) for before, after in moments]
+    assert len(moved) == (method != "local") + 2 * (engine == "whitened")
+    assert all(0 < one <= ROUNDING for one in moved)
     assert sent_with and sent_with == sent_without
 
 

@@ -79,7 +79,9 @@ def _covariances(
         centre = 2 * (geometry.count_noise / geometry.rows) ** 2 * (own**2 @ (block.shares > 0))
         missed = _missed(block, masses[0], ridge)
         unforeseen = missed @ surprises(block.curve, block.shares) @ missed.T
-        yield outer @ middle @ outer.T + unforeseen + centre + spreads[place] / geometry.rows
+        known = outer @ middle @ outer.T + unforeseen + centre + spreads[place] / geometry.rows
+        # All of that trusts the rows at each point, of which the noise may have feigned a part.
+        yield known * (1 + min(1, geometry.count_noise * len(own) / geometry.rows))
 
 
 def _weights(steps: Steps, block: Block, directions: slice, chances: np.ndarray) -> np.ndarray:
