@@ -8,7 +8,7 @@ import typer
 from secure_dbfed.cli import options
 from secure_dbfed.cli.output import show, tell
 
-_QUICK_RUN = {"dp_epsilon": 8, "rounds": 10}
+_QUICK_RUN = {"dp_epsilon": 8, "rounds": 10, "model": "mlp"}  # every attack applies to it
 
 
 def attack(

@@ -68,14 +68,15 @@ def report(
                 blocks.append(Text(f"If these runs used the same rows: {total_text(total)}"))
             blocks += verdicts_compared({name: graded(*one) for name, one in stored.items()})
         text = to_json(result)
+        page = page_of(folders[names[0]]) if out and len(runs) == 1 else None
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
         where = " or ".join(str(folder.report) for folder in folders.values())
         remedies = " ".join(folder.remedy(folder.report) for folder in folders.values())
         raise InputError(f"{where} lacks or garbles a field ({error}). {remedies}") from error
     if out:
         write_new(out / "report.json", text)
-        if len(runs) == 1:
-            write_new(out / "report.html", page_of(folders[names[0]]))
+        if page:
+            write_new(out / "report.html", page)
     # A private run's verdicts come from exact rows, so they are shown but never written.
     for name, verdicts in audits.items():
         if verdicts:

@@ -75,7 +75,7 @@ def test_evaluate_scores_the_rows_that_it_is_given(tmp_path):
         ("predict dbfed --data new.csv --out rows.csv", "never overwritten"),
         ("predict dbfed --data absent.csv", "absent.csv"),
         ("predict dbfed --data new.csv --client 0", "Leave out --client"),
-        ("evaluate dbfed --data new.csv", "'sex'"),
+        ("evaluate dbfed --data new.csv", "'outcome'"),
         ("evaluate dbfed --data rows.csv --out dbfed", "never overwritten"),
         ("report absent", "no run folder"),
         ("report dbfed .", "not a run folder"),
@@ -90,6 +90,8 @@ def test_a_wrong_call_gets_one_message(command, cause):
 def test_report_shows_every_metric_and_warns_on_standard_error():
     result, report = succeeds("report", "dbfed"), document("report", "dbfed")
     for name, metric in wording.METRICS.items():
+        if name == "lowest_group_recall":  # shown only where it is the target
+            continue
         value = wording.figure((report | report["fairness"])[name], metric.digits)
         ends = [f"{end:.{metric.digits}f}" for end in report["intervals"][name] or ()]
         row = f"{metric.title} {value} {' to '.join(ends) or 'n/a'}"

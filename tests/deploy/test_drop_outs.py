@@ -118,8 +118,8 @@ def test_closing_sums_for_a_second_roster_are_fresh_and_charged(five, kind):
     run(five, offer, "centre")
 
     spares = {r.what: r for r in ledger(five, "north").spent() if r not in first}
-    closing = [r for r in first if r.what.startswith(("calibration", "fair-"))]
-    assert len(closing) == len(spares) == 4
+    closing = [r for r in first if r.what.startswith(("calibration", "fair-", "proxy-"))]
+    assert len(closing) == len(spares) == 5
     for release in closing:
         again = spares[f"spare-{release.what}"]
         assert again.noise_multiplier == pytest.approx(2 * release.noise_multiplier, 1e-3)

@@ -164,7 +164,7 @@ def test_an_interrupted_evaluation_repeats_its_answers(tmp_path, monkeypatch):
         secure_dbfed.train(SETTINGS, data=ROWS, out=tmp_path / "run")
     first = answers()
     secure_dbfed.resume(tmp_path / "run", data=ROWS)
-    assert len(first) == 2 and answers()[:2] == first and len(answers()) == 4
+    assert len(first) == 3 and answers()[:3] == first and len(answers()) == 5
 
 
 def test_a_lost_test_ledger_is_not_replaced(tmp_path):

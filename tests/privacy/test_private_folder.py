@@ -16,7 +16,6 @@ from secure_dbfed.store.checkpoint import Checkpoints
 from tests.samples import patients
 
 SHARED = {
-    "effects.csv",
     "README.txt",
     "config.toml",
     "model.safetensors",
@@ -29,7 +28,8 @@ EXACT = {"run.json", "predictions.csv", "scores.csv", "checkpoint.safetensors", 
 
 
 def names(folder):
-    return {path.name for path in folder.iterdir()}
+    """Only an additive model has effects, and the default depends on noisy counts."""
+    return {path.name for path in folder.iterdir()} - {"effects.csv"}
 
 
 def contents(folder):

@@ -43,7 +43,8 @@ def recall_and_share(run, classes=2):
 @pytest.mark.slow
 def test_calibration_removes_the_bias_of_clipping_and_keeps_the_order(tmp_path, classes):
     private = {"dp_epsilon": 3, "dp_clip_norm": 0.5, "encrypt": True, "model": "linear"}
-    raw = train(tmp_path / "raw", classes, calibrate=False, **private).report["scores"]
+    uncalibrated = train(tmp_path / "raw", classes, calibrate=False, **private)
+    raw = uncalibrated.report["scores"]
     run, rows = train(tmp_path / "run", classes, **private), people(12_000, 1, classes)
     scores, probabilities = run.report["scores"], run.predict_proba(rows)
     assert scores["calibrated"] and not raw["calibrated"]
@@ -51,10 +52,9 @@ def test_calibration_removes_the_bias_of_clipping_and_keeps_the_order(tmp_path, 
     np.testing.assert_allclose(
         probabilities.mean(0), rows.y.value_counts(True).sort_index(), atol=0.025
     )
-    assert scores["auc"] == pytest.approx(
-        roc_auc_score(rows.y == "yes", probabilities[:, -1]), abs=0.015
-    )
-    assert scores["auc"] > raw["auc"] - 0.02
+    both = probabilities, uncalibrated.predict_proba(rows)
+    auc, raw_auc = (roc_auc_score(rows.y == "yes", one[:, -1]) for one in both)
+    assert scores["auc"] == pytest.approx(auc, abs=0.015) and auc > raw_auc - 0.02
 
 
 def test_a_rare_outcome_is_judged_by_its_scores(tmp_path):
