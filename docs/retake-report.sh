@@ -9,4 +9,4 @@ trap 'rm -rf "$scratch"' EXIT
 "${PYTHON:-.venv/bin/python}" -m secure_dbfed train --dp-epsilon 8 --out "$scratch/run" >/dev/null
 # Chromium refuses to start as root with its sandbox. The page has no script and fetches nothing.
 chromium --headless --no-sandbox --hide-scrollbars --user-data-dir="$scratch/profile" \
-  --window-size=1000,810 --screenshot="$PWD/docs/report.png" "file://$scratch/run/report.html"
+  --window-size=1000,850 --screenshot="$PWD/docs/report.png" "file://$scratch/run/report.html"

@@ -27,3 +27,9 @@ def triple(rows=200, classes=2, groups=2, features=6, seed=0):
         inputs[:, :classes].argmax(1),
         torch.randint(groups, (rows,), generator=generator),
     )
+
+
+def with_older_men(table):
+    """Age then goes with sex, so a model shows a gap that a rule has to close."""
+    is_man = (table.age > 55) ^ (table.index % 4 == 0)
+    return table.assign(sex=np.where(is_man, "Male", "Female"))

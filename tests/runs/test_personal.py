@@ -15,7 +15,7 @@ from tests.cli.calling import document, refusal, succeeds, words
 from tests.folders import private
 from tests.runs.hospitals import SETTINGS, federation, hospitals
 from tests.runs.small_runs import contents
-from tests.samples import triple
+from tests.samples import triple, with_older_men
 
 TEST = hospitals(seed=1)
 
@@ -75,7 +75,7 @@ def test_figures_with_a_sites_calibration_claim_no_epsilon_for_it(personalized):
     "settings", [{"min_recall": 0.8}, {"fair": "demographic-parity", "known_group": True}]
 )
 def test_a_rule_or_a_cut_off_selects_the_same_rows(tmp_path, settings):
-    run = federation(tmp_path, **settings)
+    run = federation(tmp_path, with_older_men(hospitals()), **settings)
     assert "It includes the price" in words(succeeds("personalize", run.path).stdout)
     assert run.predict(TEST, client="low").tolist() == run.predict(TEST).tolist()
     assert (run.predict_proba(TEST, client="low") < run.predict_proba(TEST))[:, 1].all()

@@ -21,14 +21,16 @@ from tests.cli.calling import document, refusal, succeeds, words
 from tests.data.images import layouts
 from tests.deploy.parties import SCHEMA
 from tests.runs.hospitals import SETTINGS
-from tests.samples import patients, triple
+from tests.samples import patients, triple, with_older_men
 
 NEW = patients(500, seed=1)
 
 
-def trained(factory, **settings):
+def trained(factory, rows=None, **settings):
     out = factory.mktemp("run")
-    return secure_dbfed.train(SETTINGS | {"clients": 2} | settings, data=patients(), out=out)
+    return secure_dbfed.train(
+        SETTINGS | {"clients": 2} | settings, data=patients() if rows is None else rows, out=out
+    )
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +40,9 @@ def run(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def known(tmp_path_factory):
-    return trained(tmp_path_factory, fair="demographic-parity", known_group=True)
+    return trained(
+        tmp_path_factory, with_older_men(patients()), fair="demographic-parity", known_group=True
+    )
 
 
 @pytest.fixture

@@ -96,7 +96,7 @@ def test_each_rule_is_judged_on_noised_counts_of_its_own(tmp_path):
     rows = patients(6000)
     rows.loc[(rows["sex"] == "Male") & (rows.index % 2 == 0), "outcome"] = "yes"
     rows["ward"] = rows["sex"]
-    settings = {"method": "dbfed", "dp_epsilon": 8, "seeds": 1, "max_gap": [0.01, 0.15]}
+    settings = {"method": "fedavg", "dp_epsilon": 8, "seeds": 1, "max_gap": [0.01, 0.15]}
     settings |= COLUMNS | {
         "clients": 2,
         "rounds": 8,
