@@ -14,6 +14,7 @@ from secure_dbfed.models.spec import ModelSpec
 
 USUAL_REASONS = 4
 _LEAST_REASON = 1e-4  # in log-odds, and far above rounding
+_SLIGHT = 0.2
 _STEEPEST_TILT = 30.0
 
 
@@ -71,7 +72,12 @@ class Reasons(nn.Module):
         without = self._values(altered, each).reshape(-1, columns, values.shape[1])
         if known is not None:
             without = torch.cat([without, self._in_any_group(logits)[:, None]], 1)
-        strengths = _lead(values, chosen)[:, None] - _lead(without, chosen[:, None])
+        lead = _lead(values, chosen)[:, None]
+        strengths = lead - _lead(without, chosen[:, None])
+        # Noise gives every column some effect. A slight one is a reason only if it turns the scale.
+        most = strengths.amax(1, keepdim=True)
+        least = torch.minimum((most / 10).clamp(min=_SLIGHT), torch.minimum(lead, most))
+        strengths = strengths * (strengths >= least)
         none = strengths[:, :1].expand(-1, max(0, self.count - strengths.shape[1])) * 0
         strongest, places = torch.cat([strengths, none], 1).topk(self.count, 1)
         return torch.where(strongest > _LEAST_REASON, places, len(self.names) - 1)

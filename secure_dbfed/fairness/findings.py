@@ -112,7 +112,7 @@ def _miss(fit: Fit, start: Start, *, missed: bool, known_group: bool) -> Iterato
     text = "The fairness target is missed on the training rows: no useful rule meets it."
     if reason:
         text = f"No fairness rule is applied: {WHY_NOT_APPLIED[reason]}."
-    if is_measured:
+    if is_measured and reason != "chance":  # or the figure would be chance itself
         text += f" The {_FIGURES[target.setting]} stays at about {fit.after.figure(target):.3f}"
         apart = widest(fit.after.rates, start.names)
         text += f", with the groups {listing(apart['groups'])} furthest apart." if apart else "."

@@ -30,7 +30,7 @@ def strongest_proxies(
     `effect` is the design effect of people with several rows. The result is None if none of the
     `sides` has rows enough to tell.
     """
-    from scipy.stats import chi2, norm  # slow to import
+    from scipy.special import chdtri, ndtri  # slow to import
 
     # Every column counts each row once, and one with fewer bins does so with less noise.
     precisions = np.array([1 / len(table) for table in tables.values()])
@@ -56,9 +56,9 @@ def strongest_proxies(
                 spread += effect * pooled / rows + noise / rows**2
             apart, error = apart[spread > 0], np.sqrt(spread[spread > 0])
             # Either single bins stand out, or many small differences do together, as in postcodes.
-            sure = apart * (np.abs(apart) > norm.isf(level / 2 / len(table)) * error)
+            sure = apart * (np.abs(apart) > -ndtri(level / 2 / len(table)) * error)
             distance = max(sure.clip(0).sum(), -sure.clip(None, 0).sum())
-            if ((apart / error) ** 2).sum() > chi2.isf(level, len(apart)):
+            if ((apart / error) ** 2).sum() > chdtri(len(apart), level):
                 distance = max(distance, (np.abs(apart) - np.sqrt(2 / np.pi) * error).sum() / 2)
             strengths[name] = round((1 + min(float(distance), 1)) / 2, 2)
         group = max(strengths, key=strengths.__getitem__)

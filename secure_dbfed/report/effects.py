@@ -30,6 +30,12 @@ def effects_section(report: RunReport) -> Blocks:
         f"The score adds up one effect for each column. The largest are those of {strongest}. "
         "effects.csv lists them all."
     )
+    if held := [column for column in columns if column.monotone]:
+        ways = (f"a {'higher' if c.monotone == 'up' else 'lower'} {c.name}" for c in held)
+        yield Text(
+            f"The model is held monotone: {' or '.join(ways)} never lowers the score for "
+            f"“{report.positive_label}”, and never takes that label away."
+        )
     against = " against the other classes' mean" * (len(report.classes) > 2)
     noise = " and the noise of differential privacy" * bool(report.privacy)
     notes = [

@@ -129,6 +129,9 @@ def cut_off(report: RunReport) -> str | None:
         sentences.append(f"Of the test rows, the model {_selects(report.selection)}.")
     if placed and placed.share_interval:
         sentences.append(f"Of the training rows, it {_selects(placed)}.")
+        sentences += ["Those intervals are widened to hold the test rows' too."] * bool(
+            report.selection
+        )
     return "Cut-off: " + " ".join(sentences)
 
 

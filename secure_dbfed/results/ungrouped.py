@@ -40,6 +40,8 @@ def _notices(findings: Findings, rest: Group, names: Vocabulary) -> list[Notice]
     if share < _NOTABLE_SHARE:
         return []
     how_many = f"{'About ' * findings.withholds}{share:.0%} of the test rows have"
+    if findings.withholds and share > 0.8:  # the groups may be lost in the noise
+        how_many = "Many of the test rows have"
     told = how_many if findings.withholds else Exact(how_many, "Some test rows have")
     unlike = [
         f"{names.classes[names.positive]!r} is {verb} {side} often"

@@ -109,3 +109,12 @@ def test_onnx_gives_the_same_reasons(tmp_path, settings):
     assert labels.tolist() == run.predict(rows).tolist()
     assert reasons.tolist() == [[name or "" for name in row] for row in run.reasons(rows)]
     assert (reasons[:, 0] != "").mean() > 0.95
+
+
+def test_a_column_that_hardly_matters_is_a_reason_only_near_the_cut_off(tmp_path):
+    rows = loans().assign(luck=np.random.default_rng(5).choice(["a", "b"], 3000))
+    settings = {"model": "additive", "target": "approved", "sensitive": "sex", "rounds": 12}
+    run = secure_dbfed.train(settings, data=rows, out=tmp_path / "run")
+    named = (run.reasons(rows) == "luck").any(1)
+    assert run.effects(rows).luck.abs().min() > 5e-4 and named.mean() < 0.05
+    assert (np.abs(run.predict_proba(rows)[named, 1] - 0.5) < 0.05).all()

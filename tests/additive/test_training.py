@@ -207,6 +207,7 @@ def test_a_monotone_column_never_moves_a_score_or_a_decision_back(plain, tmp_pat
     raised = plain.predict_proba(rows.assign(income=1.1 * rows.income))
     assert (raised[:, 1] < plain.predict_proba(rows)[:, 1]).mean() > 0.05  # the dip is real
     assert json.dumps(run.report["effects"]).count('"monotone": "') == 2
+    assert "a lower debt" in (run.path / "report.html").read_text("utf-8")
 
 
 @pytest.mark.slow
