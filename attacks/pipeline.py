@@ -231,8 +231,11 @@ def _counts(run: Trained) -> Figures:
     privacy, sites = report["privacy"] or {}, report["data"]["clients"]
     exact = {name: own.size(private=bool(privacy)) for name, own in rows.clients.items()}
     # A noisy count is raised to 1, which makes that one likelier.
-    figures = {one["name"]: one["rows"] == exact[one["name"]] > 1 for one in sites}
-    return figures, -math.expm1(-privacy.get("extra_epsilon", 0.0))
+    above = {one["name"]: one["rows"] - exact[one["name"]] for one in sites if one["rows"] > 1}
+    # A planted person of a secret class is counted, and then left out.
+    allowed = range(1 + bool(rows.rows_left_out))
+    figures = {one["name"]: above.get(one["name"]) in allowed for one in sites}
+    return figures, -math.expm1(-len(allowed) * privacy.get("extra_epsilon", 0.0))
 
 
 def _test_figures(run: Trained) -> Figures:

@@ -41,6 +41,7 @@ def neighbour(side, *, held_out, **cells):
     raise AssertionError("no row falls there")
 
 
+@pytest.mark.slow
 def test_a_training_row_and_a_test_row_at_a_source_and_at_a_target(tmp_path, monkeypatch):
     odd = {"ward": SECRET, "a": 1e9}
     neighbours = [neighbour(side, held_out=held, **odd) for side in (0, 1) for held in (0, 1)]

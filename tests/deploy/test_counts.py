@@ -50,6 +50,7 @@ def test_a_schema_from_exact_rows_is_refused_by_a_private_site_and_by_the_coordi
 
 
 @pytest.mark.parametrize(("settings", "least", "most"), [(PRIVATE, 1.2, 2.0), (SHARED, 2.0, 3.5)])
+@pytest.mark.slow
 def test_a_sites_card_gives_the_epsilon_at_two_sites(tmp_path, settings, least, most):
     folder = write_sharing_sites(tmp_path)
     attempt(folder, sites=FIVE).run(offer_in(folder, settings | {"dp_epsilon": 3}, FIVE))

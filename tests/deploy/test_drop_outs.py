@@ -65,6 +65,7 @@ def one_model(folder, sites):
 
 
 @pytest.mark.parametrize("kind", ["shared-noise", "plain", slow("own-noise"), slow("encrypted")])
+@pytest.mark.slow
 def test_one_site_leaves_for_good_and_another_comes_back(five, kind):
     offer = offer_in(five, RUNS[kind], FIVE)
     breaks(five, offer, before("centre", "update", 2, "send"))
@@ -189,6 +190,7 @@ def test_the_opening_needs_every_site_and_no_sum_has_too_few(five):
         (["centre"], {"closing": None}, "begun those closing sums with other sites"),
     ],
 )
+@pytest.mark.slow
 def test_a_site_holds_to_the_rule_whatever_the_coordinator_says(
     five, monkeypatch, absent, lie, cause
 ):

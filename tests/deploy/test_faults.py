@@ -24,6 +24,7 @@ def disk(sites, monkeypatch):
 
 
 @pytest.mark.parametrize("settings", [PRIVATE, SUMMED], ids=["rounds", "blocks"])
+@pytest.mark.slow
 def test_no_site_pays_while_one_has_a_full_disk(sites, disk, settings):
     def fill_as_west_saves(site, request):
         if before("west", "update", 3 if settings is SUMMED else 1, "receive")(site, request):
@@ -60,6 +61,7 @@ def test_a_site_whose_start_failed_joins_again(sites, disk, capacity):
     ("settings", "round_", "finished", "lost"),
     [(PRIVATE, 2, [1], [2]), (SUMMED, 5, [3], [4, 5, 6]), (SUMMED, 6, [3], [4, 5, 6])],
 )
+@pytest.mark.slow
 def test_no_party_calls_a_round_finished_that_is_then_lost(sites, settings, round_, finished, lost):
     offer, line = offer_in(sites, settings), attempt(sites)
     line.cut = before("west", "update", round_, "receive")

@@ -48,6 +48,7 @@ def charges(folder):
 
 
 @pytest.mark.parametrize("where", BREAKS)
+@pytest.mark.slow
 def test_a_private_run_forfeits_what_was_paid_for_and_rewinds_no_ledger(sites, where):
     cut, forfeited = BREAKS[where]
     for site in SITES:

@@ -59,6 +59,7 @@ def disk(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("cause", ["limit", "full"])
+@pytest.mark.slow
 def test_twenty_resumes_on_a_full_disk_forfeit_no_further_round(tmp_path, disk, cause):
     folder = train_until(2, PRIVATE | {"rounds": 30}, tmp_path / "run", **given())
     before = contents(folder)
@@ -149,6 +150,7 @@ def failing_at(patch, write, error):
 
 
 @pytest.mark.parametrize("write", range(12))
+@pytest.mark.slow
 def test_a_start_that_fails_at_any_file_is_made_again_by_the_same_call(tmp_path, write):
     settings, folder = on_file(tmp_path, dp_epsilon=8, rounds=1), tmp_path / "run"
     with pytest.MonkeyPatch.context() as patch, pytest.raises(OSError, match="same command again"):

@@ -215,6 +215,7 @@ def test_a_test_image_that_is_also_trained_on(tmp_path, monkeypatch):
     assert parts_of(moved) == {"test"}
 
 
+@pytest.mark.slow
 def test_a_planted_patient_is_in_no_file_of_the_run_folder_or_the_export(tmp_path):
     planted = {"ward": SECRET, "dose": 987654.25}
     table = with_first(patients(ROWS), **planted)
@@ -257,6 +258,7 @@ def one_folder(patch):
 
 
 @pytest.mark.parametrize("fault", [split_by_position, exact_counts, one_folder])
+@pytest.mark.slow
 def test_a_planted_leak_of_a_first_row_is_found(tmp_path, monkeypatch, fault):
     fault(monkeypatch)
     with pytest.raises(LeakError):

@@ -54,6 +54,7 @@ def unequal(sizes=(40, 90, 200, 400)):
 
 
 @pytest.mark.parametrize("colluders", [1, 3])
+@pytest.mark.slow
 def test_the_honest_sum_has_all_the_noise_at_every_size_of_roster(colluders):
     plan, values, ratios = shared_plan(colluders, steps=1, rate=1), 2000, []
     for sites in range(2, 129):

@@ -46,6 +46,7 @@ def arrays(run):
 
 
 @pytest.mark.parametrize("backbone", ["resnet", "dinov2"])
+@pytest.mark.slow
 def test_a_frozen_run_predicts_without_the_weights_file(album, tmp_path, request, backbone):
     settings = request.getfixturevalue(backbone)
     copy = shutil.copytree(settings["pretrained"], tmp_path / "copy")

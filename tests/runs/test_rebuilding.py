@@ -147,6 +147,7 @@ def test_an_audited_page_is_no_damage_and_is_rebuilt_with_its_leak(tmp_path):
     assert "Canaries" in (run / "report.html").read_text("utf-8")
 
 
+@pytest.mark.slow
 def test_a_sweep_rebuilds_its_trained_and_its_derived_runs(tmp_path, monkeypatch):
     monkeypatch.setattr(results, "sweep_files", lambda *_: {})
     settings = on_file(tmp_path, method="dbfed", dp_epsilon=8, max_gap=0.1, seeds=1)
