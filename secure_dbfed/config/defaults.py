@@ -75,26 +75,16 @@ def resolve(
     if config.monotone or (table_classes == 2 and _suits_additive(config, client_rows, columns)):
         config = config.changed(model=ADDITIVE)
     network = network_name(config, images=images)
-    settings: dict[str, Any] = {"model": network, "local_epochs": 1, "lr_schedule": "linear"}
+    settings: dict[str, Any] = {"model": network}
     if config.dp_epsilon is not None:
         settings |= {"dp_delta": default_delta(max(client_rows)), "dp_clip_norm": 1.0}
         settings["noise_test_counts"] = True
     if config.freeze_backbone:
         config = config.changed(feature_depths=config.feature_depths or _FEATURE_DEPTHS)
-    if config.caches_features:
-        settings |= _for_features(config, client_rows)
-    elif images and network not in TABLE_NETWORKS:
-        settings |= _for_convolutions(config, client_rows, network)
-    else:
-        settings |= _for_tables(config, client_rows)
-    if config.local_steps:  # as many steps in all as the local epochs would have taken
-        settings["rounds"] = max(1, settings["rounds"] * _STEPS_IN_AN_EPOCH // config.local_steps)
-    if config.standardises_features and _takes_summed_steps(config, network):
-        settings |= _for_summed_features(config, client_rows)
-    elif not images and _takes_summed_steps(config, network):
-        settings |= _for_summed_steps(config, client_rows, columns, codes)
     if network == ADDITIVE:
-        settings = _for_additive(config, client_rows)
+        settings |= {"local_steps": 1, "rounds": 24 if config.dp_epsilon else 40}
+    else:
+        settings |= _for_network(config, client_rows, network, columns, codes, images=images)
     if config.preset == "paper":
         settings |= PAPER
     elif config.method == "dbfed" and (network == ADDITIVE or config.standardises_features):
@@ -109,6 +99,31 @@ def resolve(
     settings["proxies"] = (table_classes > 0 and not config.trains_alone) or None
     settings["fine_inputs"] = None if images else wants_fine_inputs(config)
     return with_weights_named(TrainConfig(**settings | config.settings()))
+
+
+def _for_network(
+    config: TrainConfig,
+    client_rows: Sequence[int],
+    network: str,
+    columns: int,
+    codes: int,
+    *,
+    images: bool,
+) -> dict[str, Any]:
+    settings: dict[str, Any] = {"local_epochs": 1, "lr_schedule": "linear"}
+    if config.caches_features:
+        settings |= _for_features(config, client_rows)
+    elif images and network not in TABLE_NETWORKS:
+        settings |= _for_convolutions(config, client_rows, network)
+    else:
+        settings |= _for_tables(config, client_rows)
+    if config.local_steps:  # as many steps in all as the local epochs would have taken
+        settings["rounds"] = max(1, settings["rounds"] * _STEPS_IN_AN_EPOCH // config.local_steps)
+    if config.standardises_features and _takes_summed_steps(config, network):
+        settings |= _for_summed_features(config, client_rows)
+    elif not images and _takes_summed_steps(config, network):
+        settings |= _for_summed_steps(config, client_rows, columns, codes)
+    return settings
 
 
 def _takes_summed_steps(config: TrainConfig, network: str) -> bool:
@@ -164,13 +179,6 @@ def _suits_additive(config: TrainConfig, client_rows: Sequence[int], columns: in
         return False
     clarity = _rows_over_noise(config, client_rows)
     return columns <= _MOST_CURVES and 650 <= clarity < max(75_000, 1.5 * columns**3)
-
-
-def _for_additive(config: TrainConfig, client_rows: Sequence[int]) -> dict[str, Any]:
-    if config.dp_epsilon is None:
-        return {"local_steps": 1, "rounds": 40}
-    privacy = {"dp_delta": default_delta(max(client_rows)), "dp_clip_norm": 1.0}
-    return {"local_steps": 1, "rounds": 24, "noise_test_counts": True} | privacy
 
 
 def _rounded(value: float) -> float:

@@ -7,7 +7,7 @@ from scipy.special import softmax
 from torch import Tensor, nn
 
 from secure_dbfed.errors import InputError
-from secure_dbfed.export.scorer import decision_values, positive_threshold
+from secure_dbfed.export.scorer import decision_values, doubles, positive_threshold
 from secure_dbfed.models.curves import contrast_of
 from secure_dbfed.models.objective import objective_of
 from secure_dbfed.models.spec import ModelSpec
@@ -30,7 +30,7 @@ class RowEffects(nn.Module):
             )
         weight, bias = (one.detach().cpu().double() for one in network.parameters())
         self._weights = weight.T.split([curve.width for curve in spec.curves])
-        self.shares = [_doubles(curve.shares) / sum(curve.shares) for curve in spec.curves]
+        self.shares = [doubles(curve.shares) / sum(curve.shares) for curve in spec.curves]
         points = [weight.T[curve.points] for curve in spec.curves]
         self._means = torch.stack([s @ own for s, own in zip(self.shares, points, strict=True)])
         self.at_points = [own - mean for own, mean in zip(points, self._means, strict=True)]
@@ -56,7 +56,7 @@ class Reasons(nn.Module):
         self._spec, self.effects = spec, RowEffects(spec, network)
         self.names = [*(curve.column for curve in spec.curves), *[group] * spec.needs_groups, ""]
         self.count = count
-        self._contrast = _doubles(contrast_of(len(spec.classes), spec.positive, spec.group_outputs))
+        self._contrast = doubles(contrast_of(len(spec.classes), spec.positive, spec.group_outputs))
         self._ordinary = torch.zeros(len(spec.curves), len(self._contrast), dtype=torch.float64)
         if len(spec.classes) == 2:
             self._ordinary[:, spec.positive] = self._at_the_cut_off()
@@ -113,13 +113,9 @@ class Reasons(nn.Module):
 
         ends = -_STEEPEST_TILT, _STEEPEST_TILT
         wanted = np.clip(-lead, *(means(end).sum() for end in ends))
-        return _doubles(means(brentq(lambda tilt: means(tilt).sum() - wanted, *ends)))
+        return doubles(means(brentq(lambda tilt: means(tilt).sum() - wanted, *ends)))
 
 
 def _lead(values: Tensor, chosen: Tensor) -> Tensor:
     """Of the chosen class over the best other."""
-    return (values * chosen).sum(-1) - torch.where(chosen, _doubles(-1e300), values).amax(-1)
-
-
-def _doubles(values: object) -> Tensor:
-    return torch.tensor(values, dtype=torch.float64)
+    return (values * chosen).sum(-1) - torch.where(chosen, doubles(-1e300), values).amax(-1)

@@ -28,7 +28,7 @@ class Encoder(nn.Module):
         """Each input looks up its own column, so the graph does not grow with their number."""
         columns, scaling = self._columns, self._scaling
         is_number = torch.tensor([column.is_quantity for column in columns])
-        low, high = (_doubles([getattr(c, end) or 0 for c in columns]) for end in ("min", "max"))
+        low, high = (doubles([getattr(c, end) or 0 for c in columns]) for end in ("min", "max"))
         span, absent = torch.where(is_number, high - low, 1), cells.isnan()
         above = torch.minimum((cells.nan_to_num() - low).clamp(min=0), span)
         logarithmic = torch.tensor([column.scale == "log" for column in columns])
@@ -95,14 +95,14 @@ def positive_threshold(
     rule = spec.applied_rule
     if rule is None:
         if spec.cut_off:
-            return _doubles(spec.cut_off.log_odds)
-        return _doubles(even_odds(spec.calibration)) if len(spec.classes) == 2 else None
+            return doubles(spec.cut_off.log_odds)
+        return doubles(even_odds(spec.calibration)) if len(spec.classes) == 2 else None
     assert groups is not None
     if isinstance(rule, ThresholdRule):
         return _band_threshold(rule, groups, known)
     if isinstance(rule, OffsetRule) or rule.cut_off is None:
         return None
-    return _doubles(rule.cut_off) - _shifts(rule, groups, known)[:, rule.positive]
+    return doubles(rule.cut_off) - _shifts(rule, groups, known)[:, rule.positive]
 
 
 def decision_values(
@@ -123,17 +123,17 @@ def decision_values(
         values = ROOT_SCALE * each.sqrt() + _shifts(rule, groups, known)
     else:
         each = _calibrated(own, spec.calibration) if spec.calibration else own
-        values = (each + _doubles(1e-300)).log()
+        values = (each + doubles(1e-300)).log()
     if not (rule or spec.cut_off) or (threshold := positive_threshold(spec, groups, known)) is None:
         return values
     is_positive, lead = _is(spec.positive, own.shape[1]), _log_odds(own, spec.positive) - threshold
-    others = torch.where(is_positive, _doubles(-1e300), values)
+    others = torch.where(is_positive, doubles(-1e300), values)
     # A row at the threshold is selected, which a tie between two values would leave to chance.
-    lead = torch.where(lead >= 0, torch.maximum(lead, _doubles(1e-9)), lead)
+    lead = torch.where(lead >= 0, torch.maximum(lead, doubles(1e-9)), lead)
     return torch.where(is_positive, lead[:, None], values - others.amax(1, keepdim=True))
 
 
-def _doubles(values: object) -> Tensor:
+def doubles(values: object) -> Tensor:
     return torch.tensor(values, dtype=torch.float64)
 
 
@@ -143,13 +143,13 @@ def _is(label: int, classes: int) -> Tensor:
 
 def _log_odds(probabilities: Tensor, label: int) -> Tensor:
     others = (probabilities * ~_is(label, probabilities.shape[1])).sum(1)
-    least = _doubles(1e-300)
+    least = doubles(1e-300)
     log_odds = (probabilities[:, label] + least).log() - (others + least).log()
     return log_odds.clamp(-LARGEST_LOG_ODDS, LARGEST_LOG_ODDS)
 
 
 def _on_curve(probabilities: Tensor, curve: Curve) -> Tensor:
-    knots, values = _doubles(curve.knots), _doubles(curve.values)
+    knots, values = doubles(curve.knots), doubles(curve.values)
     widths, rises = knots[1:] - knots[:-1], values[1:] - values[:-1]
     passed = (_log_odds(probabilities, curve.label)[:, None] - knots[:-1]) / widths.clamp(min=1e-9)
     return 1 / (1 + (-values[0] - (passed.clamp(0, 1) * rises).sum(1, keepdim=True)).exp())
@@ -160,7 +160,7 @@ def _calibrated(probabilities: Tensor, calibration: Calibration, *, scaled: bool
     if len(calibration.curves) > 1:
         return each / each.sum(1, keepdim=True) if scaled else each
     own = _is(calibration.curves[0].label, probabilities.shape[1])
-    others = (probabilities + _doubles(1e-300)) * ~own
+    others = (probabilities + doubles(1e-300)) * ~own
     return torch.where(own, each, others / others.sum(1, keepdim=True) * (1 - each))
 
 
@@ -173,25 +173,25 @@ def _membership(groups: Tensor, known: Tensor | None) -> Tensor:
 
 def _shifts(rule: ShiftRule, groups: Tensor, known: Tensor | None) -> Tensor:
     membership = _membership(groups, known)
-    shifts = membership @ _doubles(rule.shifts)
-    return shifts + (membership * doubt_of(groups)) @ _doubles(rule.bends) if rule.bends else shifts
+    shifts = membership @ doubles(rule.shifts)
+    return shifts + (membership * doubt_of(groups)) @ doubles(rule.bends) if rule.bends else shifts
 
 
 def _band_threshold(rule: ThresholdRule, groups: Tensor, known: Tensor | None) -> Tensor:
     count = groups.shape[1]
     levels, group = len(rule.thresholds) // count, groups.argmax(1) if known is None else known
-    most_doubt = _doubles(1 - 1 / count if known is None else 1.0)
+    most_doubt = doubles(1 - 1 / count if known is None else 1.0)
     doubt = (1 - groups.gather(1, group[:, None])[:, 0]).clamp(min=0) / most_doubt
     level = ((1 - doubt.sqrt()) * levels).long().clamp(0, levels - 1)
     beyond = LARGEST_LOG_ODDS + 1  # the task score is at half the log-odds, and never 0 or 1
     log_odds = [
         2 * math.log(t / (1 - t)) if 0 < t < 1 else (2 * t - 1) * beyond for t in rule.thresholds
     ]
-    return _doubles(log_odds)[group * levels + level]
+    return doubles(log_odds)[group * levels + level]
 
 
 def _moved(rule: OffsetRule, classes: Tensor, membership: Tensor) -> Tensor:
     stakes, moved = (1.0, classes, 1 - classes), classes
     for rate, offsets in zip(rule.target.rates, rule.offsets, strict=True):
-        moved = moved + stakes[rate] * (membership @ _doubles(offsets))
+        moved = moved + stakes[rate] * (membership @ doubles(offsets))
     return moved
