@@ -24,7 +24,7 @@ _MOST_PAIRS, _ROWS_IN_ALL_PAIRS = 8, 40_000  # of reference models, which halve 
 _MOST_REFERENCE_SITES = 5
 _OTHER_POPULATION = (
     "The test rows differ from the training rows: the attack also tells them apart with a model "
-    "that saw neither. Train without --test to measure this."
+    "that saw neither. Train with a random share as test rows to measure this."
 )
 
 

@@ -46,6 +46,8 @@ class Code(StrEnum):
     DELTA_TOO_LARGE = "delta-too-large", "high", "figures"
     TARGET_GIVEN_AWAY = "target-given-away", "high", "figures"  # never in a private run
     CHANGED_COLUMNS = "changed-columns", "high", "figures"  # of the rows given to `evaluate`
+    SITE_BELOW_CHANCE = "site-below-chance", "high", "exact-rows"
+    INPUTS_DRIFTED = "inputs-drifted", "high", "figures"
     TESTED_ON_TRAINING_ROWS = "tested-on-training-rows", "high", "settings"
     SUM_OF_FEW_SITES = "sum-of-few-sites", "high", "settings"
     POOLED = "pooled", "high", "settings"

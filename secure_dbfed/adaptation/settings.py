@@ -36,6 +36,7 @@ _UNFIT = (
 
 def require_fit(config: TrainConfig) -> None:
     unfit = [name for name in _UNFIT if getattr(config, name, None)]
+    unfit += [name for name in ("test_site", "test_after") if getattr(config, name)]
     unfit += ["local_steps"] * (config.local_steps not in (None, 1))
     unfit += ["partition"] * (config.partition != "iid")
     if unfit:

@@ -79,6 +79,19 @@ class DataSettings(Group):
     partition: str = _setting("iid", "iid (default), dirichlet:ALPHA or column:NAME.")
 
 
+class HoldOutSettings(Group):
+    heading = "Data"
+
+    test_site: str | None = _setting(
+        None, "Test on this site. The others train on all their rows.", "NAME"
+    )
+    test_after: str | None = _setting(
+        None,
+        "Test on the rows after this date or number, as in seen=2023-12-31.",
+        "COLUMN=VALUE",
+    )
+
+
 class ColumnSettings(Group):
     heading = "Columns"
 
@@ -425,6 +438,7 @@ SHARED_GROUPS = (
 )
 GROUPS = (
     DataSettings,
+    HoldOutSettings,
     ColumnSettings,
     PersonSettings,
     *SHARED_GROUPS,

@@ -25,4 +25,5 @@ def column_choices(config: TrainConfig) -> ColumnChoices:
         partition=config.partition_column,
         person=None if by_row else config.person,
         by_row=by_row,
+        boundary=config.boundary,
     )

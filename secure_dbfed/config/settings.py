@@ -59,6 +59,7 @@ class TrainConfig(  # pydantic takes the fields from the last of these first
     groups.PersonSettings,
     groups.ColumnSettings,
     groups.DomainSettings,
+    groups.HoldOutSettings,
     groups.DataSettings,
     _Versioned,
 ):
@@ -92,6 +93,13 @@ class TrainConfig(  # pydantic takes the fields from the last of these first
                 f"--partition {self.partition} is not understood. Use iid, column:NAME, or "
                 "dirichlet:ALPHA with a positive ALPHA such as 0.5."
             )
+        tests = [n for n in ("test", "test_site", "test_after") if getattr(self, n) is not None]
+        if len(tests) > 1:
+            raise ValueError(
+                f"{' and '.join(map(option, tests))} each name the test rows. Give one."
+            )
+        if self.test_site == "" or not all(self.boundary or ()):
+            raise ValueError("Write --test-site north, or --test-after seen=2023-12-31.")
         if self.local_steps and self.local_epochs:
             raise ValueError("--local-steps takes the place of --local-epochs. Give only one.")
         if self.monotone and self.model not in (None, registry.ADDITIVE):
@@ -295,6 +303,16 @@ class TrainConfig(  # pydantic takes the fields from the last of these first
     def partition_column(self) -> str | None:
         kind, _, name = self.partition.partition(":")
         return name if kind == "column" and name else None
+
+    @property
+    def boundary(self) -> tuple[str, str] | None:
+        """The column and the value of `test_after`."""
+        name, _, value = (self.test_after or "").rpartition("=")
+        return None if self.test_after is None else (name.strip(), value.strip())
+
+    @property
+    def chooses_test_rows(self) -> bool:
+        return bool(self.test_site or self.test_after)
 
     def settings(self) -> dict[str, Any]:
         return self.model_dump(mode="json", by_alias=True, exclude_none=True)

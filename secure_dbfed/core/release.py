@@ -12,7 +12,7 @@ SCHEMA = "schema"  # the private draft, which is made before the plan and its le
 COUNTS = "counts"  # the noisy sizes of the sites, likewise
 TEST_COUNTS, TEST_SCORES = "test-counts", "test-scores"
 TEST_TOTALS, TEST_GROUP_SCORES, TEST_RANGE = "test-totals", "test-group-scores", "test-range"
-TEST_OWN_SLICES = "test-own-slices"
+TEST_OWN_SLICES, TEST_INPUTS = "test-own-slices", "test-inputs"
 _SPARE = "spare-"
 
 

@@ -145,10 +145,13 @@ class Units:
     strata: np.ndarray  # of its class and its group
     are_people: bool = False
     copies: np.ndarray | None = None  # numbers of images, for a split by position
+    lateness: np.ndarray | None = None  # 1 after the value of --test-after, 0 up to it, or NaN
 
     def select(self, rows: np.ndarray) -> Units:
-        copies = None if self.copies is None else self.copies[rows]
-        return Units(self.keys[rows], self.strata[rows], self.are_people, copies)
+        copies, lateness = (
+            one if one is None else one[rows] for one in (self.copies, self.lateness)
+        )
+        return Units(self.keys[rows], self.strata[rows], self.are_people, copies, lateness)
 
     def one_row_each(self, marked: np.ndarray) -> np.ndarray:
         """The marked rows, but only one of each person."""
@@ -195,9 +198,16 @@ class Dataset:
     validation_sites: np.ndarray | None = None
     units: Units | None = None  # of the clients' rows, one client after another
     coverage: dict[str, dict[str, float]] | None = None  # from exact rows, so never under DP
+    test_site: str | None = None  # it has all the test rows. In a simulation they lie at place 0
+
+    @property
+    def test_holders(self) -> list[str]:
+        """Whose the test rows at each client's place are."""
+        sites = list(self.clients)
+        return [self.test_site, *sites[1:]] if self.test_site and len(self.test) else sites
 
     def ownership(self) -> Ownership:
-        sites, rows = list(self.clients), len(self.test)
+        sites, rows = self.test_holders[: 1 if self.test_site else None], len(self.test)
         if len(sites) == 1:
             return Ownership(sites, np.zeros(rows, np.int64), known=True)
         if self.test_owners is not None:

@@ -5,6 +5,7 @@ Each row or person is placed by itself, so one person more moves nobody else.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -13,12 +14,13 @@ from secure_dbfed.data.examples import Dataset, Examples, Notices, Units
 from secure_dbfed.data.hashing import one_for_each, text_hashes, uniform
 from secure_dbfed.data.spelling import sort_key, value_key
 from secure_dbfed.data.survey import Survey, Surveyor
-from secure_dbfed.errors import InputError, listing
+from secure_dbfed.errors import InputError, listing, suggestion
 from secure_dbfed.migrations import splits
 
 TEST_SHARE = 0.2
 MOST_CLIENTS = 1000
 TRAINING, VALIDATION, TEST = range(3)
+LEFT_OUT = -1
 
 _SITE = 3  # with the parts above, the salts of a unit's three draws
 _MOST_DRAWS = 1000
@@ -42,6 +44,7 @@ class Split:
     validation: float = 0.0
     surveyor: Surveyor | None = None  # for a new private run
     survey: Survey | None = None  # of a run that has begun
+    test_site: str | None = None
 
     @property
     def is_private(self) -> bool:
@@ -70,12 +73,20 @@ class Split:
         self, units: Units, usable: np.ndarray, owners: Owners | None, *, holds_out: bool
     ) -> "Placement":
         """`usable` marks the rows that can be learnt from, as far as their own cells tell."""
-        parts = self.parts(units.keys, holds_out=holds_out)
-        trained = usable & (parts == TRAINING)
-        counted = units.one_row_each(trained)
+        is_chosen = bool(self.test_site) or units.lateness is not None
+        if is_chosen and not holds_out:
+            raise InputError("This data has test rows of its own, so no others can be chosen.")
+        parts = self.parts(units.keys, holds_out=holds_out and not is_chosen)
         if self.site:
             owners = Owners([self.site], np.zeros(len(parts), np.int64))
-        survey, moved = self.survey, 0
+        survey, moved, test_site, lateness = self.survey, 0, None, units.lateness
+        if self.test_site:
+            test_site, lateness, owners = self._leaving_out(units, usable, owners)
+        if lateness is not None:
+            parts = _with_chosen_tests(parts, lateness, units, usable)
+            usable = usable & (parts != LEFT_OUT) & ~((parts == TEST) & bool(test_site))
+        trained = usable & (parts == TRAINING)
+        counted = units.one_row_each(trained)
         if owners is None:
             names = [f"client-{client}" for client in range(self.clients)]
             sites = self.dealt(units, counted)
@@ -92,9 +103,40 @@ class Split:
             sites = np.where(owners.codes < 0, self.evenly(units.keys, len(names)), owners.codes)
         if survey is None:
             survey = self.surveyor.count(names, sites[counted]) if self.surveyor else Survey()
+        if test_site:
+            sites = np.where(parts == TEST, 0, sites)
+        if test_site == self.site and self.site and survey.sizes:  # all know that it trains on none
+            survey = survey.model_copy(update={"sizes": {self.site: 1}})
+        held = TEST_SHARE * (holds_out and not is_chosen)
         return Placement(
-            self, units, names, sites, parts, trained, owners, survey, holds_out, moved
+            self, units, names, sites, parts, trained, owners, survey, held, moved, test_site
         )
+
+    def _leaving_out(
+        self, units: Units, usable: np.ndarray, owners: Owners | None
+    ) -> tuple[str, np.ndarray, Owners]:
+        """The test site's name, 1 for each of its rows, and the sites that train."""
+        assert self.test_site is not None
+        if owners is None:
+            sites = self.dealt(units, units.one_row_each(usable))
+            owners = Owners([f"client-{client}" for client in range(self.clients)], sites)
+        is_tested = owners_among([self.test_site], owners).codes == 0
+        if self.site:
+            return self.test_site, is_tested.astype(float), owners
+        if not (is_tested & usable).any():
+            names = owners.names if owners.are_public else ()
+            known = suggestion(self.test_site, names) if names else "Check its spelling."
+            raise InputError(f"No row belongs to the --test-site {self.test_site!r}. {known}")
+        if is_tested[usable].all():
+            raise InputError("--test-site leaves no site to train. Give the other sites' rows too.")
+        is_kept = np.array([value_key(name) != value_key(self.test_site) for name in owners.names])
+        places = np.append(np.where(is_kept, is_kept.cumsum() - 1, -1), -1)
+        others = replace(
+            owners, names=[*compress(owners.names, is_kept)], codes=places[owners.codes]
+        )
+        # Under DP, how the rows spell it is not known.
+        name = owners.names[int(is_kept.argmin())] if owners.are_public else self.test_site
+        return name, is_tested.astype(float), others
 
     def evenly(self, keys: np.ndarray, sites: int, *salts: int) -> np.ndarray:
         return np.asarray(uniform(keys, self.seed, _SITE, *salts) * sites, np.int64)
@@ -147,14 +189,14 @@ class Placement:
     trained: np.ndarray  # marks the usable training rows
     owners: Owners | None
     survey: Survey
-    holds_out: bool  # there is no test file
+    held: float  # the share that is held out at random
     moved: int  # rows, to the one site at which their person counts
+    test_site: str | None = None
 
     @property
     def all_units(self) -> int:
         """Under DP, about how many rows or people the files hold."""
-        held = TEST_SHARE * self.holds_out
-        return round(self.survey.total / (1 - held) / (1 - self.split.validation))
+        return round(self.survey.total / (1 - self.held) / (1 - self.split.validation))
 
     def dataset(
         self,
@@ -172,15 +214,27 @@ class Placement:
             np.flatnonzero((parts == TRAINING) & (sites == n)) for n in range(len(self.names))
         ]
         empty = [name for name, rows in zip(self.names, training, strict=True) if not len(rows)]
-        if empty and (self.owners or not split.is_private):
-            raise InputError(f"No training rows are left for {listing(empty)}. Remove them.")
+        if empty and self.test_site not in empty and (self.owners or not split.is_private):
+            remedy = "Remove them" if self.units.lateness is None else "Move --test-after later"
+            raise InputError(f"No training rows are left for {listing(empty)}. {remedy}.")
         aside, held = np.flatnonzero(parts == VALIDATION), np.flatnonzero(parts == TEST)
         if split.validation and not len(aside):
             raise InputError(
                 "There are too few rows to set any aside. Use --validation 0, without --patience."
             )
-        if test is None and not len(held):
+        if self.held and not len(held):
             raise InputError("There are too few rows to hold any out. Add rows, or give --test.")
+        if test is None and not (len(held) or split.site):  # another machine may have some
+            raise InputError(
+                "No row is left to test on, of a person who is not trained on too. Choose an "
+                "earlier --test-after, or another --test-site."
+            )
+        if unused := int((parts == LEFT_OUT).sum()):
+            described["rows_left_out"] = described.get("rows_left_out", 0) + unused
+            notices.private.append(
+                f"{unused:,} rows are neither trained nor tested on. They would be test rows of "
+                "people who are trained on, or have no value for --test-after."
+            )
         if test is None:
             tested, test_sites = examples.select(held), sites[held]
             whose = test_sites if self.owners else None
@@ -190,7 +244,8 @@ class Placement:
             if whose is not None:
                 named = Owners(self.names, np.where(whose < 0, test_sites, whose))
                 test_sites = _at_one_site(units, named, np.ones(len(whose), bool)).codes
-        if self.owners and (strays := int((self.owners.codes[kept] < 0).sum())):
+        is_dealt = (parts == TRAINING) | (not self.test_site)
+        if self.owners and (strays := int((self.owners.codes[kept] < 0)[is_dealt].sum())):
             notices.private.append(
                 f"{strays:,} rows name a site that is too small to be found under this ε, and are "
                 "dealt among the others. To keep such sites, list them as that column's categories "
@@ -208,6 +263,7 @@ class Placement:
             test=tested,
             test_sites=test_sites,
             test_owners=whose,
+            test_site=self.test_site,
             validation=examples.select(aside) if len(aside) else None,
             validation_sites=sites[aside],
             units=self.units.select(kept[np.concatenate(training)]),
@@ -220,7 +276,7 @@ class Placement:
         split, people, copies = self.split, examples.people, self.units.select(kept).copies
         generator, parts = np.random.default_rng(split.seed), np.full(len(kept), TRAINING)
         sites = self.sites[kept] * (self.owners is not None)
-        if self.holds_out:
+        if self.held:
             parts[splits.held_out(sites, generator, people, copies)] = TEST
         rest = np.flatnonzero(parts == TRAINING)
         people = None if people is None else people[rest]
@@ -238,6 +294,21 @@ def owners_among(names: Sequence[str], written: Owners) -> Owners:
     places = {value_key(name): place for place, name in enumerate(names)}
     codes = np.array([*(places.get(value_key(name), -1) for name in written.names), -1])
     return Owners(names, codes[written.codes])
+
+
+def _with_chosen_tests(
+    parts: np.ndarray, lateness: np.ndarray, units: Units, usable: np.ndarray
+) -> np.ndarray:
+    """A person with rows on both sides is trained on, and their later rows are left out.
+
+    Nobody may be in two parts. Testing on them would pick the training rows by what came after.
+    """
+    parts = np.select([lateness == 0, lateness == 1], [parts, TEST], LEFT_OUT)
+    if units.are_people:
+        parts[(parts == TEST) & np.isin(units.keys, units.keys[usable & (lateness == 0)])] = (
+            LEFT_OUT
+        )
+    return parts
 
 
 def _at_one_site(units: Units, owners: Owners, usable: np.ndarray) -> Owners:

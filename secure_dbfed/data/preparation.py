@@ -37,6 +37,7 @@ class ColumnChoices:
     partition: str | None = None
     person: str | None = None
     by_row: bool = False  # each row is protected by itself, whatever a column looks like
+    boundary: tuple[str, str] | None = None  # the column and the value after which rows are tested
 
 
 def require_roles(table: Table, given: Schema | None, choices: ColumnChoices) -> None:
@@ -225,6 +226,7 @@ def _with_named_columns(
         *choices.drop,
         choices.partition,
         choices.person or schema.person,
+        *(choices.boundary or ())[:1],
     )
     added = [Column(name=extra.pop(name_key(n))) for n in named if n and name_key(n) in extra]
     if extra:
@@ -271,6 +273,12 @@ def _apply(schema: Schema, choices: ColumnChoices) -> Schema:
     if choices.partition and named(choices.partition) not in {target, *sensitive}:
         dropped[named(choices.partition)] = "names the site"
     changed = [Column(name=name, type="ignore", reason=why) for name, why in dropped.items()]
+    if choices.boundary and (time := schema.column(choices.boundary[0])).name not in sensitive:
+        if time.name == target:
+            raise InputError("--test-after cannot go by the target. Name a column of dates.")
+        # The model would see no value of it that a test row has.
+        reading = time.model_dump(include={"name", "missing", "day_first"})
+        changed.append(Column(**reading, type="ignore", reason="tells the later rows"))
     if person := None if choices.by_row else choices.person or schema.person:
         person = named(person)
         if person in (target, *sensitive):

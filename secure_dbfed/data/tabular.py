@@ -13,6 +13,7 @@ from secure_dbfed.data.examples import Dataset, Notices, Units
 from secure_dbfed.data.faults import Faults
 from secure_dbfed.data.giveaways import warn_of_giveaways
 from secure_dbfed.data.hashing import cell_hashes, mixed, row_hashes
+from secure_dbfed.data.later import lateness
 from secure_dbfed.data.partitions import Owners, Placement, Split, owners_among, require_few_clients
 from secure_dbfed.data.people import read_people
 from secure_dbfed.data.preparation import (
@@ -107,7 +108,8 @@ def units_of(
             for table in tables
         ]
         strata = mixed(strata, np.concatenate(own))
-    return Units(keys, strata, are_people=bool(schema.person))
+    later = lateness(tables, schema, *choices.boundary) if choices.boundary else None
+    return Units(keys, strata, are_people=bool(schema.person), lateness=later)
 
 
 def drafted(

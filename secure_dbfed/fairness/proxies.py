@@ -30,8 +30,6 @@ def strongest_proxies(
     `effect` is the design effect of people with several rows. The result is None if none of the
     `sides` has rows enough to tell.
     """
-    from scipy.special import chdtri, ndtri  # slow to import
-
     # Every column counts each row once, and one with fewer bins does so with less noise.
     precisions = np.array([1 / len(table) for table in tables.values()])
     sizes = np.average([table.sum(0) for table in tables.values()], 0, precisions)
@@ -54,14 +52,25 @@ def strongest_proxies(
                 rows, noise = sizes[marked].sum(), marked.sum() * (variance + doubt * pooled**2)
                 apart += sign * table[:, marked].sum(1) / rows
                 spread += effect * pooled / rows + noise / rows**2
-            apart, error = apart[spread > 0], np.sqrt(spread[spread > 0])
-            # Either single bins stand out, or many small differences do together, as in postcodes.
-            sure = apart * (np.abs(apart) > -ndtri(level / 2 / len(table)) * error)
-            distance = max(sure.clip(0).sum(), -sure.clip(None, 0).sum())
-            if ((apart / error) ** 2).sum() > chdtri(len(apart), level):
-                distance = max(distance, (np.abs(apart) - np.sqrt(2 / np.pi) * error).sum() / 2)
-            strengths[name] = round((1 + min(float(distance), 1)) / 2, 2)
+            distance = sure_distance(apart, np.sqrt(spread.clip(0)), level)
+            strengths[name] = round((1 + min(distance, 1)) / 2, 2)
         group = max(strengths, key=strengths.__getitem__)
         found.append(Proxy(column=column, group=group, balanced_accuracy=strengths[group]))
     found.sort(key=lambda proxy: -proxy.balanced_accuracy)
     return [proxy for proxy in found if proxy.balanced_accuracy >= LEAST_STRENGTH][:_MOST_NAMED]
+
+
+def sure_distance(apart: np.ndarray, error: np.ndarray, level: float) -> float:
+    """The total variation between two spreads, as far as it stands out of each bin's `error`.
+
+    Between equal spreads it is above 0 with a chance of at most twice the `level`.
+    """
+    from scipy.special import chdtri, ndtri  # slow to import
+
+    bins, apart, error = len(apart), apart[error > 0], error[error > 0]
+    # Either single bins stand out, or many small differences do together, as in postcodes.
+    sure = apart * (np.abs(apart) > -ndtri(level / 2 / bins) * error)
+    distance = max(sure.clip(0).sum(), -sure.clip(None, 0).sum())
+    if ((apart / error) ** 2).sum() > chdtri(len(apart), level):
+        distance = max(distance, (np.abs(apart) - np.sqrt(2 / np.pi) * error).sum() / 2)
+    return float(distance) + 0.0

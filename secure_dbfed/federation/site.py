@@ -29,18 +29,27 @@ class Site:
     def view(self, state: State, model: Model, round_: int, *, of_test_rows: bool) -> SiteView:
         rows, model = (self.test, self.tested or model) if of_test_rows else (self.rows, model)
         most = state.people.most
+        idle = state.idle_in_testing if of_test_rows else state.idle_in_training
 
         def ask(query: Query) -> Answer:
             if most > 1 and isinstance(query, Histogram):
                 query = replace(query, rows_each=most)
-            return rows.answer(query, Occasion(model, round_, self.index, view.share))
+            answer = rows.answer(query, Occasion(model, round_, self.index, view.share))
+            return _as_zeros(answer) if self.name in idle else answer
 
         def planned_variance(name: str) -> float:
             # Sites share one ε and δ, and so one level of noise for each side release.
-            return rows.variance(name, round_) * len(state.site_rows) * most**2
+            return rows.variance(name, round_) * (len(state.site_rows) - len(idle)) * most**2
 
         view = SiteView(self.name, round_, state, self.memory, ask, planned_variance)
         return view
+
+
+def _as_zeros(answer: Answer) -> Answer:
+    """Without rows it is only noise, which would blur the sum and protect nobody."""
+    if isinstance(answer.values, Mapping):
+        return replace(answer, values={n: np.zeros_like(one) for n, one in answer.values.items()})
+    return replace(answer, values=np.zeros_like(answer.values), variance=0.0)
 
 
 def update_name(weight: str) -> str:

@@ -67,11 +67,13 @@ def fairness(report: Report) -> Blocks:
         yield from _rule(report.fair_target, _usual(report), noised=bool(report.test_count_noise))
     yield Heading("By group", 3)
     yield from by_group(report)
-    if all(report.metric(name) is None for name in _PAPER):
-        return
-    yield Heading("The DBFed paper's metrics", 3)
-    yield _metrics(report, _PAPER)
-    yield from (Note(f"{METRICS[name].title}: {line}") for name, line in _PAPER.items())
+
+
+def appendix(report: Report) -> Blocks:
+    if any(report.metric(name) is not None for name in _PAPER):
+        title = Heading("Appendix: the DBFed paper's metrics")
+        notes = (Note(f"{METRICS[name].title}: {line}") for name, line in _PAPER.items())
+        yield PageOnly([title, _metrics(report, _PAPER), *notes], on_one_sheet=True)
 
 
 def _usual(report: Report) -> list[str]:

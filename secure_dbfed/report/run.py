@@ -19,10 +19,11 @@ from secure_dbfed.report.blocks import (
     Verdict,
 )
 from secure_dbfed.report.effects import effects_section
-from secure_dbfed.report.fairness import by_attribute, fairness, target_verdict
+from secure_dbfed.report.fairness import appendix, by_attribute, fairness, target_verdict
 from secure_dbfed.report.html import page
 from secure_dbfed.report.inputs import inputs_and_groups
 from secure_dbfed.report.shareable import shareable
+from secure_dbfed.report.validation import drift_section, validation_verdicts
 from secure_dbfed.report.wording import counted, figure, setting
 from secure_dbfed.store.report import Report, RunReport, Section
 
@@ -49,6 +50,7 @@ def describe_run(content: Section) -> Blocks:
     yield from [Text(_OF_OTHER_ROWS)] * report.is_evaluation
     yield from protection.of_sweep(report.privacy)
     yield from map(Text, _schedule(report))
+    yield from validation_verdicts(report)
     if ranking := verdict.of_ranking(report):
         yield ranking
     if report.fair_target:
@@ -70,6 +72,7 @@ def _results(report: RunReport) -> Blocks:
             "Each test row is scored by the model of one site, picked at random. The figures are "
             "those of that mixture, and no site's own model is measured."
         )
+    yield from drift_section(report)
     yield from scores.scores(report)
     yield Heading("Accuracy and fairness" + ", mean of the sites' own models" * bool(report.spread))
     if cut_off := scores.cut_off(report):
@@ -125,6 +128,7 @@ def _evaluation(report: RunReport) -> Blocks:
     yield from protection.of_sweep(report.privacy)
     yield Facts(_fingerprint(report))
     verdicts = [
+        *validation_verdicts(report),
         verdict.of_ranking(report) or verdict.of_accuracy(report),
         verdict.of_fairness(report),
         Verdict("Privacy", "caution", "No ε covers the evaluated rows", _SMALL_CELLS),
@@ -132,6 +136,7 @@ def _evaluation(report: RunReport) -> Blocks:
     yield from verdict.verdict_section(verdicts, report.notices)
     yield from _results(report)
     yield from importance(report)
+    yield from appendix(report)
 
 
 def _fingerprint(report: RunReport) -> dict[str, str]:
@@ -155,6 +160,7 @@ def _card(report: RunReport, config: str | None, audit: Sequence[Finding]) -> Bl
     if not card.purpose:
         yield Blanks(["Intended use"])
     verdicts = [
+        *validation_verdicts(report),
         verdict.of_ranking(report) or verdict.of_accuracy(report),
         verdict.of_fairness(report),
         protection.privacy_verdict(report.privacy),
@@ -177,6 +183,7 @@ def _card(report: RunReport, config: str | None, audit: Sequence[Finding]) -> Bl
     ]
     yield PageOnly(approval, on_one_sheet=True)
     yield PageOnly(list(origin(report, "train", config)), on_one_sheet=True)
+    yield from appendix(report)
 
 
 def _model(report: RunReport) -> Facts:

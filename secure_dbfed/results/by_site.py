@@ -67,7 +67,7 @@ class SiteResults:
         groups = _shares(counts.sum(2), people.sum(2), hidden, _named(spec.groups, counts))
         predicted = test.predictions(spec)
         # The accuracy of a model that gives everyone one class is that class's share.
-        one_class = np.bincount(predicted).max() >= COLLAPSED_SHARE * len(predicted)
+        one_class = np.bincount(predicted, minlength=1).max() >= COLLAPSED_SHARE * len(predicted)
         right = predicted == test.labels
         scores, outcomes = test.probabilities(spec)[:, spec.positive], test.labels == spec.positive
         entries = []
@@ -95,7 +95,8 @@ def add_noised_sites(
 ) -> None:
     """Under shared noise a site has no figures of its own."""
     if counts.by_site:
-        report.sites = [noised_site(*own, names) for own in counts.by_site.items()]
+        each = zip(owners.sites, counts.by_site.values(), strict=False)  # as a test site is named
+        report.sites = [noised_site(*own, names) for own in each]
         report.sites_own_test_rows = owners.known
 
 

@@ -121,7 +121,7 @@ def client_entries(outcome: Outcome) -> list[ClientPrivacy]:
     tests, has_stopped = outcome.held_out.get("test"), outcome.trained.has_stopped
     aside = [one.plan for one in outcome.held_out.get("validation", ())]
     validation = aside[0].releases if aside else ()
-    entries = []
+    entries, left_out = [], outcome.dataset.test_site
     for place, ledger in enumerate(outcome.ledgers):
         plan = ledger.plan
         spent = plan.releases if has_stopped else tuple(ledger.spent())
@@ -133,9 +133,15 @@ def client_entries(outcome: Outcome) -> list[ClientPrivacy]:
                 name=ledger.client,
                 epsilon=max(epsilons),
                 releases=spent,
-                test_releases=tested,
+                test_releases=tested if left_out in (None, ledger.client) else (),
                 validation_releases=validation,
             )
+        )
+    if left_out and tests and not outcome.site:  # in a simulation it is no client
+        tested = tuple(tests[0].spent())
+        epsilon = tests[0].plan.epsilon_of(tested)
+        entries.append(
+            ClientPrivacy(name=left_out, epsilon=epsilon, releases=(), test_releases=tested)
         )
     return entries
 

@@ -23,6 +23,7 @@ from secure_dbfed.models.spec import ModelSpec
 from secure_dbfed.notices import Code, Notice
 from secure_dbfed.parts import shown
 from secure_dbfed.report.run import run_page
+from secure_dbfed.results.below_chance import below_chance
 from secure_dbfed.results.by_attribute import add_attributes, attributes_of
 from secure_dbfed.results.by_site import SiteResults, add_noised_sites, training_mix
 from secure_dbfed.results.card import card_of, protected_warnings
@@ -43,6 +44,7 @@ from secure_dbfed.results.privacy import (
     privacy_section,
     privacy_warnings,
 )
+from secure_dbfed.results.validation import drift_notices, tested_on, training_profile
 from secure_dbfed.storage import to_csv, to_json, write_atomically
 from secure_dbfed.store.arrays import write_arrays
 from secure_dbfed.store.fit import Scored, StoredFit
@@ -85,6 +87,9 @@ def write_results(folder: RunFolder, outcome: Outcome, metrics: OwnMetrics | Non
         *stopping_warnings(outcome.trained),
     ]
     by_site = SiteResults.of(spec, [rows for _, rows in models], outcome.dataset.ownership())
+    profile = training_profile(outcome)
+    tested = tested_on(outcome, profile)
+    notices += drift_notices(tested)
     if spec.rule:
         fit = StoredFit(outcome.fit, test, by_site.owners, list(notices))
         if outcome.evaluated and "test" in outcome.held_out:
@@ -94,7 +99,12 @@ def write_results(folder: RunFolder, outcome: Outcome, metrics: OwnMetrics | Non
         fit.write(folder.path)
     is_protected = outcome.config.noise_test_counts  # then not even a metric's failure may show
     own_metrics = metrics.values(models, [] if is_protected else notices) if metrics else {}
+    notices += below_chance(spec, by_site.test, by_site.owners)
     report = _report(outcome, models, by_site, notices)
+    if profile:
+        report.data.profile = profile
+    if tested:
+        report.tested_on = tested
     if own_metrics and is_protected:
         write_atomically(folder.metrics, to_json(own_metrics))
     elif own_metrics:

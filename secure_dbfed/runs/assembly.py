@@ -98,11 +98,13 @@ def stages_after(
     # Its table has classes³ cells for a group, whose noise would soon hide every change.
     most = 2 if config.noise_test_counts else _MOST_PAIRED_CLASSES
     own_slices = config.method == "dbfed" and classes <= most and not (config.fair or by_position)
+    bins = column_bins(schema) if schema and schema.inputs and config.chooses_test_rows else None
     if config.noise_test_counts and not (by_position or config.adapts):
         evaluation = PrivateEvaluation(
             has_rule=bool(config.fair),
             is_calibrated=bool(config.calibrate),
             further_rules=further,
+            inputs=bins,
             own_slices=own_slices,
         )
         stages.append(evaluation)
@@ -116,6 +118,7 @@ def stages_after(
                 has_rule=bool(config.fair),
                 by_score=by_score,
                 by_person=by_person,
+                inputs=bins,
                 own_slices=own_slices,
             )
         )
@@ -324,7 +327,8 @@ def held_out_releases(config: TrainConfig, dataset: Dataset) -> dict[Part, list[
     if config.noise_test_counts and config.adapts:
         parts["test"] = from_adaptation("settings:held_out_releases")(len(dataset.groups))
     elif config.noise_test_counts:
-        parts["test"] = [*stages_after(config, len(dataset.classes))[-1].side_releases]
+        last = stages_after(config, len(dataset.classes), schema=dataset.schema)[-1]
+        parts["test"] = [*last.side_releases]
     if dataset.validation is not None:
         schedule = schedule_of(config)
         points = math.ceil(schedule.rounds / schedule.rounds_per_checkpoint)

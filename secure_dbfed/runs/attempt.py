@@ -257,7 +257,8 @@ class Attempt:
         ):
             ledgers: dict[Part, list[Ledger]] = {part: [] for part in parts}
             for part, plans in parts.items():
-                for place, (name, plan) in enumerate(zip(dataset.clients, plans, strict=False)):
+                names = dataset.test_holders if part == "test" else dataset.clients
+                for place, (name, plan) in enumerate(zip(names, plans, strict=False)):
                     with errors_for(path := folder.ledger(place, part)):
                         ledgers[part].append(Ledger.create(path, name, plan))
             self._journal = self._journal_of(ledgers.pop("training"), ledgers)
@@ -343,7 +344,7 @@ def open_ledgers(folder: RunFolder, config: TrainConfig, dataset: Dataset) -> li
 def open_held_out(folder: RunFolder, config: TrainConfig, dataset: Dataset) -> HeldOut:
     found: dict[Part, list[Ledger]] = {}
     for part, sides in assembly.held_out_releases(config, dataset).items():
-        names = [*dataset.clients][: 1 if part == "validation" else None]
+        names = dataset.test_holders if part == "test" else [*dataset.clients][:1]
         found[part] = [Ledger(folder.ledger(place, part)) for place in range(len(names))]
         for ledger, name in zip(found[part], names, strict=True):
             plan, planned = ledger.plan, {(side.what, side.count) for side in sides}

@@ -102,6 +102,11 @@ def _personalize(
     network = stored.network(supplied.model, None).to(choose_device(device))
     # The method is not run again, so a plug-in need not be installed.
     config = TrainConfig(**manifest.settings | {"method": "fedavg", "device": device})
+    if config.test_site:
+        raise InputError(
+            "personalize judges each site on its own test rows, and with --test-site those that "
+            "train have none. Train without it."
+        )
     try:
         dataset = reload_dataset(folder, config, manifest, supplied)
     except InputError as error:

@@ -69,6 +69,10 @@ class LocalSites:
         absent = federated.attendance.absent if federated else ()
         here = {name: rows for name, rows in self.site_rows.items() if name not in absent}
         self.state = State(learner.spec, get_weights(trainer.network), here)
+        if (left_out := dataset.test_site) and not config.shares_noise:  # which needs every part
+            holder = left_out if federated else next(iter(here))
+            self.state.idle_in_training = frozenset({left_out} & here.keys())
+            self.state.idle_in_testing = frozenset(here.keys() - {holder})
         self._model, self._sites = NetworkModel(trainer, self.state), list[Site]()
         validation = None if dataset.validation is None else learner.prepare(dataset.validation)
         tests = [one.examples for one in self._tests]

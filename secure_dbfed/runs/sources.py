@@ -58,6 +58,8 @@ def load_dataset(
     if supplied.data is not None and (config.data or config.dataset):
         raise InputError("The data is given twice. Leave it out of the config, or omit data=.")
     test = config.test if supplied.test is None else supplied.test
+    if test is not None and config.chooses_test_rows:
+        raise InputError("--test-site and --test-after choose the test rows. Leave out test=.")
     split = split_of(config, site, survey)
     schema = schema_of(config, schema, split)
     if config.dataset in (None, "adult"):
@@ -83,10 +85,10 @@ def load_dataset(
             all_races=config.all_races,
             options=read_options(config, None),
         )
-    if config.clients not in (None, len(dataset.clients)):
+    if config.clients not in (None, sites := len(dataset.clients) + bool(dataset.test_site)):
         raise InputError(
-            f"--clients is {config.clients}, but the data itself names {len(dataset.clients)} "
-            "sites. Leave out --clients."
+            f"--clients is {config.clients}, but the data itself names {sites} sites. "
+            "Leave out --clients."
         )
     check_overlap(dataset, refuse=bool(split.surveyor))
     if column is None:
@@ -99,7 +101,9 @@ def split_of(config: TrainConfig, site: str | None = None, survey: Survey | None
     if config.dp_epsilon is not None and survey is None:
         surveyor = PrivateSurveyor(config.dp_epsilon, config.dp_delta)
     clients, share = config.clients or DEFAULT_CLIENTS, config.validation_share
-    return Split(clients, config.alpha, config.seed, site, share, surveyor, survey)
+    return Split(
+        clients, config.alpha, config.seed, site, share, surveyor, survey, config.test_site
+    )
 
 
 def schema_of(config: TrainConfig, given: Schema | None, split: Split) -> Schema | None:
@@ -114,7 +118,8 @@ def _from_sources(
 ) -> tuple[Dataset, str | None]:
     """The rows, and the column of image paths if there is one."""
     if data is None and not config.data:
-        name, sites, test = "adult", {"adult": adult.TRAIN}, adult.TEST if test is None else test
+        name, sites = "adult", {"adult": adult.TRAIN}
+        test = adult.TEST if test is None and not config.chooses_test_rows else test
         schema = schema or Schema.read(adult.SCHEMA)
     elif config.dataset:
         raise InputError(f"--dataset {config.dataset} is embedded. Leave out it or --data.")
@@ -129,6 +134,8 @@ def _from_sources(
             raise InputError(
                 "Tensors have no columns for person to name. Pass (inputs, labels, groups, people)."
             )
+        if config.test_after:
+            raise InputError("Tensors have no columns for test_after to name. Pass test= instead.")
         if config.partition_column:
             raise InputError("Tensors have no columns. Pass one triple for each site instead.")
         return tensor_dataset(

@@ -7,11 +7,13 @@ from dataclasses import astuple, dataclass, field
 import numpy as np
 
 from secure_dbfed.core.answers import Answer, SharedAnswer, Total
+from secure_dbfed.core.outer_sums import OuterSum
 from secure_dbfed.core.plan import SideRelease
 from secure_dbfed.core.queries import Histogram
 from secure_dbfed.core.release import (
     TEST_COUNTS,
     TEST_GROUP_SCORES,
+    TEST_INPUTS,
     TEST_OWN_SLICES,
     TEST_RANGE,
     TEST_SCORES,
@@ -19,8 +21,10 @@ from secure_dbfed.core.release import (
 )
 from secure_dbfed.fairness import calibration
 from secure_dbfed.fairness.confusion import Axis
+from secure_dbfed.fairness.drift import Profile
 from secure_dbfed.fairness.gap_changes import PairedCounts
 from secure_dbfed.fairness.noised import Totals
+from secure_dbfed.fairness.proxies import ColumnBins
 from secure_dbfed.fairness.rules import Rule
 from secure_dbfed.fairness.scoring import Bins, ScoreCounts
 from secure_dbfed.federation.stage import Exchange, RowsOfPeople, SiteView, Stage, State
@@ -42,6 +46,7 @@ class Evaluated:
     by_site: Mapping[str, "Evaluated"] = field(default_factory=dict)  # with all of their noise
     people: RowsOfPeople = field(default_factory=RowsOfPeople)
     own_slices: PairedCounts | None = None  # DBFed's decisions, against those as it was trained
+    inputs: Profile | None = None  # only of rows that were chosen to test on
 
     def arrays(self) -> Arrays:
         """Of a `PrivateEvaluation`."""
@@ -87,8 +92,10 @@ class Evaluation(Stage[Evaluated]):
         by_score: bool,
         by_person: bool,
         own_slices: bool = False,
+        inputs: ColumnBins | None = None,
     ) -> None:
         """`by_score` also counts the rows by their scores, from which the AUC follows."""
+        self._inputs = inputs
         self._noised, self._by_score, self._own_slices = noised, by_score, own_slices
         self._counts_people = by_person and not noised  # noised counts weigh each person as one
         self._decisions: list[Axis] = ["prediction", "unruled"] if has_rule else ["prediction"]
@@ -112,6 +119,8 @@ class Evaluation(Stage[Evaluated]):
         }
         if self._own_slices:
             answers[TEST_OWN_SLICES] = site.ask(_against_own_slices(site.state))
+        if self._inputs:
+            answers[TEST_INPUTS] = site.ask(by_input(self._inputs, spec.vocabulary.shape))
         if self._counts_people:
             answers[ROWS_OF_PEOPLE] = count_people(site)
         if not self._by_score:
@@ -133,7 +142,11 @@ class Evaluation(Stage[Evaluated]):
             scores = ScoreCounts(self._bins.scores, counts, self._deviation, effect=effect)
         noise = math.sqrt(total.variance or 0)
         paired = PairedCounts(total.values[TEST_OWN_SLICES]) if self._own_slices else None
-        self.result = Evaluated(confusion, noise, scores, people=people, own_slices=paired)
+        inputs = self._inputs and Profile.of(self._inputs.places, total.values[TEST_INPUTS], 0.0)
+        inputs = inputs and inputs.weighing(people.most, people.design_effect, is_noised=False)
+        self.result = Evaluated(
+            confusion, noise, scores, people=people, own_slices=paired, inputs=inputs
+        )
 
 
 class PrivateEvaluation(Stage[Evaluated]):
@@ -152,7 +165,9 @@ class PrivateEvaluation(Stage[Evaluated]):
         is_calibrated: bool,
         further_rules: Sequence[Callable[[], Rule]] = (),
         own_slices: bool = False,
+        inputs: ColumnBins | None = None,
     ) -> None:
+        self._inputs = inputs
         self._tables: list[tuple[Axis, Axis]] = [("prediction", "correct")]
         self._tables += [("unruled", "unruled-correct")] * has_rule
         self._further = further_rules
@@ -164,6 +179,7 @@ class PrivateEvaluation(Stage[Evaluated]):
             SideRelease(TEST_GROUP_SCORES, 1, share=0.15),
             *[SideRelease(TEST_RANGE, 1, share=0.1)] * (not is_calibrated),
             *[SideRelease(TEST_OWN_SLICES, 1, share=0.1)] * own_slices,
+            *[SideRelease(TEST_INPUTS, 1, share=0.2)] * bool(inputs),
         ]
         self._deviations: dict[str, float] = {}  # in the sums
         self._sums: dict[str, np.ndarray] = {}
@@ -180,7 +196,7 @@ class PrivateEvaluation(Stage[Evaluated]):
         spec = site.state.spec
         for side in self.side_releases:
             self._deviations[side.what] = math.sqrt(site.planned_variance(side.what))
-        queries = []
+        queries: list[Histogram | OuterSum] = []
         for index, axes in enumerate(self._tables):
             queries += _table(index, *axes)
         if deviation := self._deviations.get(TEST_RANGE):
@@ -188,6 +204,8 @@ class PrivateEvaluation(Stage[Evaluated]):
             queries.append(Histogram(TEST_RANGE, [("log-odds", spec.positive, edges)], index=0))
         if TEST_OWN_SLICES in self._deviations:
             queries.append(_against_own_slices(site.state))
+        if self._inputs:
+            queries.append(by_input(self._inputs, spec.vocabulary.shape))
         answers = self._ask(site, queries)
         try:
             for index, fitted in enumerate(self._further, len(self._tables)):
@@ -217,15 +235,15 @@ class PrivateEvaluation(Stage[Evaluated]):
         ]
         return self._ask(site, queries)
 
-    def _ask(self, site: SiteView, queries: Sequence[Histogram]) -> dict[str, Answer]:
+    def _ask(self, site: SiteView, queries: Sequence[Histogram | OuterSum]) -> dict[str, Answer]:
         answers = {f"{query.name}-{query.index}": site.ask(query) for query in queries}
         for name, answer in answers.items():
-            if not isinstance(answer, SharedAnswer):
+            if not (isinstance(answer, SharedAnswer) or site.name in site.state.idle_in_testing):
                 self._own.setdefault(site.name, {})[name] = answer.values
         return answers
 
     def _keep(self, state: State, total: Total) -> None:
-        part = 1 / math.sqrt(len(state.site_rows))
+        part = 1 / math.sqrt(len(state.site_rows) - len(state.idle_in_testing))
         by_site = {site: self._evaluated(state, own, part, {}) for site, own in self._own.items()}
         self.result = self._evaluated(state, self._sums | total.values, 1, by_site)
 
@@ -249,6 +267,10 @@ class PrivateEvaluation(Stage[Evaluated]):
                 effect=effect,
             )
 
+        inputs, most = None, state.people.most
+        if self._inputs:  # a person weighs 1 in these, and has a count in every column
+            variance = (noise[TEST_INPUTS] / most) ** 2 * len(self._inputs.places)
+            inputs = Profile.of(self._inputs.places, counts[f"{TEST_INPUTS}-0"], variance)
         tables, paired = range(self._table_count), counts.get(f"{TEST_OWN_SLICES}-0")
         return Evaluated(
             confusion=np.stack([counts[f"{TEST_COUNTS}-{n}"] for n in tables]),
@@ -261,6 +283,7 @@ class PrivateEvaluation(Stage[Evaluated]):
             by_site=by_site,
             people=state.people,
             own_slices=None if paired is None else PairedCounts(paired, noise[TEST_OWN_SLICES]),
+            inputs=inputs and inputs.weighing(most, effect, is_noised=True),
         )
 
 
@@ -274,6 +297,12 @@ def _table(index: int, decision: Axis, correct: Axis) -> list[Histogram]:
 def _against_own_slices(state: State) -> Histogram:
     own: Axis = "own-slice", state.sums.get(PRIORS)
     return Histogram(TEST_OWN_SLICES, ["group", "label", "prediction", own], index=0)
+
+
+def by_input(bins: ColumnBins, shape: tuple[int, int]) -> OuterSum:
+    """Counts in each column's bins. `shape` is the number of groups and of classes."""
+    alike = np.ones((shape[0] + 1, shape[1], 1))
+    return OuterSum(TEST_INPUTS, bins.matrix, math.sqrt(len(bins.places)), by_cell=alike, index=0)
 
 
 def by_score(positive: int, bins: Bins) -> list[Axis]:

@@ -31,14 +31,16 @@ class FindingProxies(Stage[list[Proxy] | None]):
             site.state.spec.vocabulary.shape,
             math.sqrt(len(self._bins.places)),
         )
-        # The last line, of zeros, is for the rows without a group.
-        by_cell = np.repeat(np.eye(groups + 1, groups)[:, None], classes, 1)
+        # The last line is for the rows without a group.
+        by_cell = np.repeat(np.eye(groups + 1)[:, None], classes, 1)
         return site.ask(OuterSum(PROXIES, self._bins.matrix, norm, by_cell=by_cell, index=0))
 
     def _keep(self, state: State, total: Total) -> None:
         assert self._bins is not None
         # Rounded, so that the last bits of an encrypted sum do not reach the report.
         counts, variance = total.values.round(2), round(total.variance or 0, 6)
-        tables = {column: counts[place] for column, place in self._bins.places.items()}
+        # Over all rows, they are what a validation measures drift from.
+        state.sums[PROXIES] = np.stack(np.broadcast_arrays(counts.sum(1), variance * len(counts.T)))
+        tables = {column: counts[place, :-1] for column, place in self._bins.places.items()}
         effect = 1.0 if variance else state.people.design_effect  # under DP a person weighs 1
         self.result = strongest_proxies(tables, self._bins.sides, variance, effect)

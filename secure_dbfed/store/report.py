@@ -4,11 +4,13 @@ Only a field that is declared `Shared` reaches a page.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from itertools import chain
+from typing import Any, Literal
 
 from pydantic import field_validator, model_validator
 
 from secure_dbfed.core.release import Release
+from secure_dbfed.fairness.drift import ColumnDrift, Profile
 from secure_dbfed.fairness.sections import Assessment, Findings, Metrics, Proxy
 from secure_dbfed.migrations.reports import upgraded_report
 from secure_dbfed.notices import Notice
@@ -122,6 +124,7 @@ class DataReport(Part):
     test_rows: Shared[int | None]
     rows_left_out: int | None
     coverage: dict[str, dict[str, float]] | None = None  # of the inputs; only without DP
+    profile: Profile | None = None  # of the training rows' inputs
     clients: Shared[Sequence[SiteRows]]
     counted: Shared[str] = "rows"  # what `training_rows` and the clients' `rows` count: or "people"
     person: Shared[str | None] = None
@@ -259,6 +262,23 @@ class Effects(Part):
     columns: Shared[list[ColumnEffects]]
 
 
+class TestedOn(Part):
+    """Rows that were chosen to test on, as against a random share."""
+
+    kind: Shared[Literal["site", "later"]]
+    site: Shared[str | None] = None
+    column: Shared[str | None] = None
+    after: Shared[str | None] = None
+    has_profile: Shared[bool] = False  # of the training rows, to compare with
+    drift: Shared[list[ColumnDrift] | None] = None
+    drift_by_site: Shared[dict[str, list[str]]] = {}  # noqa: RUF012
+
+    @property
+    def drifted(self) -> list[str]:
+        overall = [one.column for one in self.drift or () if one.drifted]
+        return list(dict.fromkeys(chain(overall, *self.drift_by_site.values())))
+
+
 class Provenance(Part):
     """How a model was made. It holds for any rows that the model is judged on, and any rule."""
 
@@ -318,5 +338,6 @@ class RunReport(Report):
     effects: Shared[Effects | None] = None  # of an additive model
     proxies_sought: Shared[bool] = False
     proxies: Shared[list[Proxy] | None] = None  # None if the rows are too few to tell
+    tested_on: Shared[TestedOn | None] = None
     derived_from: str | None = None
     card: Shared[Card] = Card.model_construct()

@@ -170,6 +170,33 @@ def test_a_person_with_fifty_rows_at_several_sites(tmp_path, monkeypatch, model)
     assert parts_of(moved) == {"survey", "client", "test"}
 
 
+@pytest.mark.slow
+def test_a_row_or_a_person_of_a_site_that_is_left_out(tmp_path, monkeypatch):
+    table = patients(ROWS).assign(patient=[f"p{n}" for n in range(ROWS)])
+    settings = TABLE | ADDITIVE | {"clients": None, "partition": "column:ward", "person": "patient"}
+    visits = patients(50, seed=3).assign(patient=SECRET, dose=1e9)
+    tested = pd.concat([visits.assign(ward="WEST", sex=SECRET), table])
+    start = on_table(settings | {"test_site": "west"})
+    moved = compare(tmp_path, monkeypatch, start, table, tested, pd.concat([visits, table]))
+    assert parts_of(moved) == {"survey", "client", "test"}
+    assert secure_dbfed.load(tmp_path / "run").report["tested_on"]["drift"]
+
+
+@pytest.mark.slow
+def test_a_later_row_and_a_person_on_both_sides_of_the_date(tmp_path, monkeypatch):
+    days = pd.date_range("2015-01-01", periods=ROWS).strftime("%d/%m/%Y")
+    table = patients(ROWS).assign(seen=days, patient=[f"p{n}" for n in range(ROWS)])
+    visits = patients(50, seed=3).assign(patient=SECRET, dose=1e9)
+    neighbours = (
+        pd.concat([visits.assign(seen=np.resize(seen, 50)), table])[table.columns]
+        for seen in (["01/02/2030"], ["01/02/2016", "01/02/2030"], ["", "01/02/2030"])
+    )
+    start = on_table(TABLE | {"person": "patient", "test_after": "seen=2020-06-30"})
+    moved = compare(tmp_path, monkeypatch, start, table, *neighbours)
+    assert parts_of(moved) == {"survey", "client", "test"}
+    assert secure_dbfed.load(tmp_path / "run").report["tested_on"]["drift"]
+
+
 def test_a_tensor_row_with_an_extreme_value_and_a_new_class_and_group(tmp_path, monkeypatch):
     def start(rows):
         secure_dbfed.train(QUICK, data=rows, out="run")

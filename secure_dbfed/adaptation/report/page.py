@@ -15,7 +15,7 @@ from secure_dbfed.report import protection
 from secure_dbfed.report.audit.findings import Finding
 from secure_dbfed.report.audit.sections import audit_verdict
 from secure_dbfed.report.blocks import Blocks, Cell, Heading, Image, Table, Text, Tone, Verdict
-from secure_dbfed.report.fairness import fairness
+from secure_dbfed.report.fairness import appendix, fairness
 from secure_dbfed.report.html import page
 from secure_dbfed.report.run import importance, origin
 from secure_dbfed.report.shareable import shareable
@@ -86,7 +86,7 @@ def adapt_page(
         )
         blocks.append(Image("png", plot, caption))
     blocks += [*importance(report), *_protections(report), *origin(report, "adapt", config)]
-    return page("Adaptation report", blocks)
+    return page("Adaptation report", [*blocks, *(appendix(report) if report.fairness else ())])
 
 
 def _is_of_first_release(report: AdaptReport) -> bool:

@@ -27,6 +27,7 @@ from secure_dbfed.report.blocks import (
 from secure_dbfed.report.fairness import by_group, target_verdict
 from secure_dbfed.report.scores import BEFORE_THE_CLOSING
 from secure_dbfed.report.sites import mix_of
+from secure_dbfed.report.validation import validation_verdicts
 from secure_dbfed.report.verdict import verdict_section
 from secure_dbfed.report.wording import (
     GAPS,
@@ -37,7 +38,7 @@ from secure_dbfed.report.wording import (
     figure,
     sizes,
 )
-from secure_dbfed.store.report import Section
+from secure_dbfed.store.report import RunReport, Section
 from secure_dbfed.sweeps.report.sections import (
     Difference,
     Recommendation,
@@ -65,6 +66,7 @@ def describe_sweep(content: Section) -> Blocks:
         yield Text("No run of this sweep has finished.")
         return
     yield Heading(setting(report), 1)
+    yield from _tested_on(report)
     yield _guarantee(report)
     yield from _figures(report, {})
     yield Heading("Recommendation")
@@ -77,7 +79,8 @@ def sweep_page(report: SweepReport, config: str, plots: Mapping[str, bytes]) -> 
     """`report` is the shareable copy, and `plots` are its SVG files by name."""
     # Local runs send nothing to encrypt, so another speaks for the encryption of all.
     federated = next((run for run in report.runs if run.method != "local"), report.runs[0])
-    verdicts = _guarantee(report), *_choices(report), protection.encryption_verdict(federated)
+    verdicts = [*_tested_on(report), _guarantee(report), *_choices(report)]
+    verdicts.append(protection.encryption_verdict(federated))
     yield Heading(setting(report), 1)
     yield from verdict_section(verdicts, report.notices, withholds=_is_noised(report))
     yield from _choice_meaning(report)
@@ -106,6 +109,16 @@ def sweep_page(report: SweepReport, config: str, plots: Mapping[str, bytes]) -> 
         "little, and a repeat on the same rows adds to ε. The sweep's config.toml:"
     )
     yield Verbatim(config)
+
+
+def _tested_on(report: SweepReport) -> Iterator[Verdict]:
+    """All runs have the same test rows, and that with the least noise shows the most drift."""
+
+    def noise(run: RunReport) -> float:
+        drift = run.tested_on and run.tested_on.drift
+        return max(one.detectable for one in drift) if drift else 2
+
+    return validation_verdicts(min(report.runs, key=noise), with_auc=False)
 
 
 def first_mix(report: SweepReport) -> StackedBars | None:
