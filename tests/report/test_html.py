@@ -42,6 +42,7 @@ def test_the_page_opens_with_the_verdict_and_holds_the_reports_figures(run):
         *order,
         "Approval",
         "How to reproduce it",
+        "Appendix: the DBFed paper's metrics",
     ]
     shown = for_a_page(report)
     expected = [
