@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from secure_dbfed.cli import options
-from secure_dbfed.cli.deploying import KitPath, narrating, require_flare
-from secure_dbfed.cli.output import show, tell, tell_saved, warn, warn_of
+from secure_dbfed.cli.deploying import KitPath, narrating, require_flare, warn_briefly
+from secure_dbfed.cli.output import show, tell, warn
 from secure_dbfed.config.groups import MachineSettings, ReadingSettings, names_in
 from secure_dbfed.errors import InputError
 
@@ -21,8 +21,14 @@ if TYPE_CHECKING:
 def join(
     kit: KitPath,
     data: Annotated[Path, typer.Option(help="This site's table.")],
-    schema: Annotated[Path, typer.Option(help="The schema that all parties agreed on.")],
     policy: Annotated[Path, typer.Option(help="A TOML file of what this site accepts.")],
+    schema: Annotated[
+        Path | None,
+        typer.Option(help="The agreed schema. Default: draft one, or use the last that was."),
+    ] = None,
+    target: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="Take part only if this is the target.")
+    ] = None,
     identity: Annotated[
         Path | None, typer.Option(help="This site's identity, from keygen --site.")
     ] = None,
@@ -44,13 +50,14 @@ def join(
     **settings: Any,
 ) -> None:
     """Take part in a federation as a site, on your own terms, to the end of one run."""
-    own = options.stated(settings | {"data": data, "schema": schema})
+    own = options.stated(settings | {"data": data, "schema": schema, "target": target})
     require_flare()
     from secure_dbfed.deploy import joining
     from secure_dbfed.deploy.kit import Kit
     from secure_dbfed.deploy.policy import Policy
     from secure_dbfed.deploy.site_settings import inspect
-    from secure_dbfed.results.pages import describe_report
+    from secure_dbfed.report.blocks import headlines
+    from secure_dbfed.results.pages import verdicts_of
     from secure_dbfed.store.folder import RunFolder
 
     site, rules = Kit.read(kit, "site"), Policy.read(policy)
@@ -86,9 +93,11 @@ def join(
     with narrating("The same join command continues the run.") as narrate:
         folder = joining.join(site, site_settings, wait, narrate)
     report = RunFolder(folder).read_report()
-    show(report, as_json, describe_report)
-    warn_of(report)
-    tell_saved(folder, site_settings.private_out)
+    show(report, as_json, lambda content: headlines(verdicts_of(content)))
+    warn_briefly(report)
+    if (saved := RunFolder(folder, site_settings.private_out)).is_split:
+        tell(f"Keep {saved.private} to yourself: it holds exact data and the ledgers.")
+    tell(f"Saved in {folder}. Open {saved.page}")
 
 
 def _tell_terms(path: Path, policy: "Policy", *, resuming: bool) -> None:

@@ -9,6 +9,7 @@ import typer
 from secure_dbfed.cli import (
     adapt,
     attack,
+    describe,
     evaluate,
     export,
     join,
@@ -47,6 +48,7 @@ _COMMANDS: list[Callable[..., None]] = [
     sweep.sweep,
     adapt.adapt,
     schema.schema,
+    describe.describe,
     attack.attack,
     keygen.keygen,
     roster.roster,

@@ -6,14 +6,15 @@ from typing import Annotated, Any
 import typer
 
 from secure_dbfed.cli import options
-from secure_dbfed.cli.deploying import KitPath, narrating, require_flare
+from secure_dbfed.cli.deploying import KitPath, narrating, require_flare, warn_briefly
 from secure_dbfed.cli.output import show, tell, warn
-from secure_dbfed.config.groups import SHARED_GROUPS, AdaptationSettings, names_in
+from secure_dbfed.config.groups import SHARED_GROUPS, AdaptationSettings, ColumnSettings, names_in
 from secure_dbfed.errors import InputError, SecureDbfedError, command
 
 
 @options.with_settings(
-    set(names_in(*SHARED_GROUPS, AdaptationSettings)) - {"noise_test_counts", "early_source_only"}
+    set(names_in(*SHARED_GROUPS, AdaptationSettings, ColumnSettings))
+    - {"noise_test_counts", "early_source_only"}
 )
 def serve(
     kit: KitPath,
@@ -21,6 +22,10 @@ def serve(
         Path | None, typer.Option(help="A TOML file as for train; options override it.")
     ] = None,
     schema: Annotated[Path | None, typer.Option(help="The schema that every site has.")] = None,
+    describe: Annotated[
+        bool,
+        typer.Option("--describe", help="Train nothing: agree on a schema, and describe the rows."),
+    ] = False,
     site: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="Who takes part. Default: all.")
     ] = None,
@@ -44,7 +49,7 @@ def serve(
     **settings: Any,
 ) -> None:
     """Coordinate a federation across machines, to the end of one run."""
-    given = options.stated(settings | {"schema": schema})
+    given = options.stated(settings | {"schema": schema, "job": "describe" if describe else None})
     require_flare()
     from secure_dbfed.config.settings import settings_of
     from secure_dbfed.deploy import serving
@@ -77,4 +82,9 @@ def serve(
         except SecureDbfedError as error:
             raise SecureDbfedError(f"{error} {again}") from error
     show(result, as_json, describe_federation)
-    tell(f"Saved in {folder}")
+    if report := result.get("report"):
+        warn_briefly(report)
+    if "schema" in result:
+        schema = folder / "schema.toml"
+        tell(f"Fill in the units and meanings in {schema}, and give it to serve as --schema.")
+    tell(f"Saved in {folder}" + f". Open {folder / 'report.html'}" * bool(report))

@@ -20,6 +20,8 @@ from .inference.run import Run as Run
 from .methods.method import Method as Method
 from .registry import register_method as register_method
 from .runs.callbacks import RoundResult as RoundResult
+from .runs.describing import Description as Description
+from .runs.describing import describe as describe
 from .runs.personal import personalize as personalize
 from .runs.training import resume as resume
 from .runs.training import train as train

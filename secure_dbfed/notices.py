@@ -49,6 +49,7 @@ class Code(StrEnum):
     SITE_BELOW_CHANCE = "site-below-chance", "high", "exact-rows"
     INPUTS_DRIFTED = "inputs-drifted", "high", "figures"
     TESTED_ON_TRAINING_ROWS = "tested-on-training-rows", "high", "settings"
+    SITES_DISAGREE = "sites-disagree", "high", "figures"
     SUM_OF_FEW_SITES = "sum-of-few-sites", "high", "settings"
     POOLED = "pooled", "high", "settings"
     RUN_FAILED = "run-failed", "high", "settings"

@@ -66,6 +66,8 @@ def resolve(
     `table_classes` is the number of classes, if the rows are a table's. The additive model measures
     as well as a network only with two.
     """
+    if config.describes:  # a session needs a model, and this one is never asked
+        config = config.changed(model="linear", device="cpu")
     if config.shares_noise:
         config.require_honest_site(len(client_rows))
         config = config.changed(local_steps=1, colluding_sites=config.colluding_sites or 1)

@@ -423,6 +423,14 @@ class CardSettings(Group):
     )
 
 
+class TaskSettings(Group):
+    """The command sets it, so it is no option."""
+
+    heading = "Job"
+
+    job: Literal["describe"] | None = _setting(None, "What the sites do in place of training.")
+
+
 def names_in(*groups: type[Group]) -> tuple[str, ...]:
     return tuple(f.alias or name for group in groups for name, f in group.model_fields.items())
 

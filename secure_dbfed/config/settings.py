@@ -27,6 +27,13 @@ _OF_ADDITIVE = {
     "dp_clip_norm": (None, 1),
     "dp_engine": ("auto",),
 }
+DESCRIBE_SETTINGS = frozenset(
+    groups.names_in(groups.ColumnSettings, groups.PersonSettings, groups.ReadingSettings)
+) | {
+    *("data", "schema", "clients", "partition", "seed", "dp_epsilon", "dp_delta", "encrypt"),
+    *("budget", "lifetime_epsilon", "private_out"),
+}
+_DESCRIBED_DELTA = 1e-6
 _FEWEST_SITES = 3
 _VALIDATION = 0.1
 _WITH_WEIGHTS = None, "resnet18", "resnet34"
@@ -61,6 +68,7 @@ class TrainConfig(  # pydantic takes the fields from the last of these first
     groups.DomainSettings,
     groups.HoldOutSettings,
     groups.DataSettings,
+    groups.TaskSettings,
     _Versioned,
 ):
     """Settings left at None are chosen from the size of the data. A bad one raises InputError."""
@@ -184,6 +192,10 @@ class TrainConfig(  # pydantic takes the fields from the last of these first
         return self.method == registry.ADAPT
 
     @property
+    def describes(self) -> bool:
+        return self.job == "describe"
+
+    @property
     def against_additive(self) -> str | None:
         """Why these settings need another model than the additive one, if they do."""
         if self.method not in SUMMING_METHODS:
@@ -263,6 +275,8 @@ class TrainConfig(  # pydantic takes the fields from the last of these first
 
     def fewest_among(self, sites: int) -> int:
         """How many of a federation's sites must be there."""
+        if self.job:  # it has no rounds between which a site could leave
+            return sites
         return self.fewest_sites or (max(2, min(_FEWEST_SITES, sites)) if self.encrypt else sites)
 
     @property
@@ -373,6 +387,14 @@ def adapt_settings(config: ConfigLike) -> dict[str, Any]:
     if settings.setdefault("method", registry.ADAPT) != registry.ADAPT:
         raise InputError("'method' is no setting of adapt. Leave it out, or use train.")
     return settings
+
+
+def description_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that `describe` reads, so that one config serves it and the training after it."""
+    kept = {name: value for name, value in settings.items() if name in DESCRIBE_SETTINGS}
+    # Sites draft before they know each other's sizes, so δ cannot follow from those.
+    delta = {"dp_delta": kept.get("dp_delta") or _DESCRIBED_DELTA} if kept.get("dp_epsilon") else {}
+    return kept | delta | {"job": "describe", "fine_inputs": False}
 
 
 def option(field: str) -> str:

@@ -145,9 +145,16 @@ def make_plans(
 
 
 def held_out_plan(
-    training: PrivacyPlan, sides: Sequence[SideRelease], rows: int, colluding_sites: int | None
+    training: PrivacyPlan,
+    sides: Sequence[SideRelease],
+    rows: int,
+    colluding_sites: int | None,
+    made: Sequence[Release] = (),
 ) -> PrivacyPlan:
-    """Nobody is both trained on and held out, so `sides` share the whole of the same budget."""
+    """Nobody is both trained on and held out, so `sides` share the whole of the same budget.
+
+    A job that trains nothing has such a plan too, less any releases that it has `made` already.
+    """
     from secure_dbfed.core.accounting import calibrate, single_release_noise
 
     whole = sum(side.share for side in sides)
@@ -162,7 +169,7 @@ def held_out_plan(
                 colluding_sites=colluding_sites,
             )
             for side in sides
-        )
+        ) + tuple(made)
 
     budget = training.epsilon - training.extra_epsilon, training.delta - training.extra_delta
     noise = calibrate(releases_at, *budget, start=1.01 * single_release_noise(*budget))

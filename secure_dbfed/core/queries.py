@@ -24,6 +24,7 @@ from secure_dbfed.models.spec import Weights
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from secure_dbfed.core.column_sums import CellCounts, CellMoments
     from secure_dbfed.core.outer_sums import OuterSum
     from secure_dbfed.core.rows import Rows
     from secure_dbfed.fairness.assessment import Vocabulary
@@ -228,5 +229,5 @@ def positive_norm(name: str, norm: float) -> float:
     return norm
 
 
-Sum: TypeAlias = "Histogram | ClippedSum | OuterSum"
+Sum: TypeAlias = "Histogram | ClippedSum | OuterSum | CellCounts | CellMoments"
 Query: TypeAlias = "Train | Sum"

@@ -5,11 +5,12 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
 from secure_dbfed.core.answers import Answer, SharedAnswer
+from secure_dbfed.core.column_sums import CellCounts, CellMoments
 from secure_dbfed.core.ledger import Ledger
 from secure_dbfed.core.outer_sums import OuterSum
 from secure_dbfed.core.queries import ClippedSum, Histogram, Model, Query, Sample, Sum, Train
@@ -46,8 +47,8 @@ class Rows(ABC):
         # By exact type: a subclass would be shown the rows, and could misstate its sensitivity.
         if type(query) is Train:
             return self._train(query, at)
-        if type(query) is Histogram or type(query) is ClippedSum or type(query) is OuterSum:
-            return self._sum(query, at)
+        if type(query) in (Histogram, ClippedSum, OuterSum, CellCounts, CellMoments):
+            return self._sum(cast("Sum", query), at)
         raise InputError(f"A site answers Train, Histogram and ClippedSum, not {query!r}.")
 
     @abstractmethod

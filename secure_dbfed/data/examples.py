@@ -85,6 +85,7 @@ class Examples:
     labels: np.ndarray
     groups: np.ndarray  # -1 for a row without one
     people: np.ndarray | None = None  # a number for the person of each row, if that is known
+    cells: np.ndarray | None = None  # as `data.cohort` reads them, only for a cohort table
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -95,7 +96,9 @@ class Examples:
 
     def select(self, rows: np.ndarray) -> Examples:
         people = None if self.people is None else self.people[rows]
-        return Examples(self.inputs.select(rows), self.labels[rows], self.groups[rows], people)
+        cells = None if self.cells is None else self.cells[rows]
+        inputs = self.inputs.select(rows)
+        return Examples(inputs, self.labels[rows], self.groups[rows], people, cells)
 
     def with_a_group(self) -> Examples:
         has_one = self.groups >= 0
@@ -104,7 +107,7 @@ class Examples:
     def fingerprint(self) -> str:
         import torch
 
-        parts = self.labels, self.groups, self.people
+        parts = self.labels, self.groups, self.people, self.cells
         codes = digest(torch.from_numpy(part) for part in parts if part is not None)
         return hashlib.sha256((self.inputs.fingerprint() + codes).encode()).hexdigest()
 
@@ -189,6 +192,7 @@ class Dataset:
     schema: Schema | None
     notices: Notices
     rows_left_out: int = 0
+    agreed: Schema | None = None  # of `describe`: the schema before it got knots, to be stored
     test_owners: np.ndarray | None = None  # as `Ownership.codes`, where the data says
     domains: Sequence[Domain] = ()  # in an adaptation, which is scored on these and not on `test`
     validation: Examples | None = None  # set aside from the sites' training rows

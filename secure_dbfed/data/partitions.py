@@ -45,6 +45,12 @@ class Split:
     surveyor: Surveyor | None = None  # for a new private run
     survey: Survey | None = None  # of a run that has begun
     test_site: str | None = None
+    describes: bool = False  # no row is held out, and each keeps its cells
+
+    @property
+    def may_be_empty(self) -> bool:
+        """Others have a say in the classes, so a refusal would tell them that no row has one."""
+        return self.describes and self.site is not None
 
     @property
     def is_private(self) -> bool:
@@ -214,6 +220,7 @@ class Placement:
             np.flatnonzero((parts == TRAINING) & (sites == n)) for n in range(len(self.names))
         ]
         empty = [name for name, rows in zip(self.names, training, strict=True) if not len(rows)]
+        empty *= not split.may_be_empty
         if empty and self.test_site not in empty and (self.owners or not split.is_private):
             remedy = "Remove them" if self.units.lateness is None else "Move --test-after later"
             raise InputError(f"No training rows are left for {listing(empty)}. {remedy}.")
@@ -224,7 +231,9 @@ class Placement:
             )
         if self.held and not len(held):
             raise InputError("There are too few rows to hold any out. Add rows, or give --test.")
-        if test is None and not (len(held) or split.site):  # another machine may have some
+        if test is None and not (
+            len(held) or split.site or split.describes
+        ):  # others may have some
             raise InputError(
                 "No row is left to test on, of a person who is not trained on too. Choose an "
                 "earlier --test-after, or another --test-site."

@@ -156,15 +156,16 @@ def labelled_examples(
     people: np.ndarray | None = None,
     *,
     grouped_only: bool = False,
+    may_be_empty: bool = False,
 ) -> tuple[Examples, np.ndarray]:
     """The rows that have a class, and which of all the rows those are."""
     from secure_dbfed.data.encoding import encode_inputs  # a draft need not wait for torch
 
     coded = [roles.read_roles(table, schema) for table in tables]
     labels, groups = (np.concatenate(parts) for parts in zip(*coded, strict=True))
-    usable = []
+    usable, leniency = [], {"grouped_only": grouped_only, "may_be_empty": may_be_empty}
     for table, codes in zip(tables, coded, strict=True):
-        usable.append(roles.are_usable(table, schema, *codes, grouped_only=grouped_only))
+        usable.append(roles.are_usable(table, schema, codes[0], codes[1], **leniency))
         if lacking := (~usable[-1]).sum():
             notices.add(
                 Code.ROWS_LEFT_OUT,

@@ -112,22 +112,31 @@ def described(schema: Schema) -> dict[str, Any]:
     return {"classes": classes, "groups": groups, "positive": positive, "schema": schema}
 
 
-def are_present(table: Table, schema: Schema, *, grouped_only: bool = False) -> np.ndarray:
+def are_present(
+    table: Table, schema: Schema, *, grouped_only: bool = False, may_be_empty: bool = False
+) -> np.ndarray:
     """Whether each row can be learnt from. It needs no draft of the values."""
     present = np.ones(len(table), bool)
     for column in map(schema.column, schema.roles[: None if grouped_only else 1]):
         cells, missing = table[column.name], schema.missing_keys(column)
         present &= np.array([key not in missing for key in cells.value_keys()])[cells.codes]
-    if not present.any():
+    if not (present.any() or may_be_empty):
         raise _no_usable_row(table, schema, grouped_only)
     return present
 
 
 def are_usable(
-    table: Table, schema: Schema, labels: np.ndarray, groups: np.ndarray, *, grouped_only: bool
+    table: Table,
+    schema: Schema,
+    labels: np.ndarray,
+    groups: np.ndarray,
+    *,
+    grouped_only: bool,
+    may_be_empty: bool = False,
 ) -> np.ndarray:
     """The same, once the classes and the groups have been read."""
-    if not (usable := (labels != ABSENT) & ((groups != ABSENT) | (not grouped_only))).any():
+    usable = (labels != ABSENT) & ((groups != ABSENT) | (not grouped_only))
+    if not (usable.any() or may_be_empty):
         raise _no_usable_row(table, schema, grouped_only)
     return np.asarray(usable)
 
@@ -160,13 +169,13 @@ def read_roles(table: Table, schema: Schema) -> tuple[np.ndarray, np.ndarray]:
 
 def read_labels(table: Table, schema: Schema) -> np.ndarray:
     assert schema.target is not None
-    return _codes(table, schema, schema.target)
+    return read_codes(table, schema, schema.target)
 
 
 def read_groups(table: Table, schema: Schema) -> np.ndarray:
     groups = np.zeros(len(table), np.int64)
     for name in schema.sensitive:
-        codes = _codes(table, schema, name)
+        codes = read_codes(table, schema, name)
         joint = groups * len(levels(schema.column(name))) + codes
         groups = np.where((groups == ABSENT) | (codes == ABSENT), ABSENT, joint)
     return groups
@@ -215,7 +224,7 @@ def _unlisted(table: Table, schema: Schema, column: Column) -> Counter[str]:
     return table[column.name].key_counts(schema.missing_keys(column) | listed, listed)
 
 
-def _codes(table: Table, schema: Schema, name: str) -> np.ndarray:
+def read_codes(table: Table, schema: Schema, name: str) -> np.ndarray:
     column = schema.column(name)
     missing = schema.missing_keys(column)
     if column.cuts:

@@ -1,5 +1,6 @@
 """What each column means. Declared public, it is all that input preparation may use."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from datetime import date, datetime
@@ -38,6 +39,7 @@ MISSING_MARKERS = ("?", "NA", "n/a", "#N/A", "NaN", "null")
 # Missing whatever the markers are, as an empty cell is.
 EXCEL_ERRORS = ("#DIV/0!", "#N/A", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!", "#SPILL!")
 
+_TABLES = re.compile(r"\n\[(merge|meanings)\]$", re.MULTILINE)
 _HEADER = """\
 # A secure-dbfed schema. While `public` is false, it counts as read from private rows and lies
 # outside ε. Set it to true once every bound and category below is known without those rows.
@@ -83,6 +85,9 @@ class Column(Document):
     filled: float | None = Field(default=None, ge=0, le=1)
     known: float | None = Field(default=None, ge=0, le=1)
     reason: str | None = None  # why it is ignored
+    # Words for readers. They change no model and cost no budget.
+    unit: str | None = Field(default=None, max_length=100)
+    meanings: dict[str, Annotated[str, Field(max_length=500)]] | None = None  # by category
 
     @model_validator(mode="before")
     @classmethod
@@ -179,6 +184,10 @@ class Column(Document):
             raise ValueError(f"column {self.name!r}: {fault}.")
         return self
 
+    def meaning_of(self, value: str) -> str | None:
+        meanings = {code_key(name): text for name, text in (self.meanings or {}).items()}
+        return meanings.get(code_key(value)) or None
+
     @property
     def is_quantity(self) -> bool:
         """Once it is read, a date is a number like any other."""
@@ -203,7 +212,7 @@ class PrivateDraft(Document):
     unit: str
     noise_multiplier: float = Field(gt=0)
     threshold_delta: float = Field(ge=0, lt=1)
-    # Only from the `schema` command. A run's own draft lies within that run's ε.
+    # Only from `schema` and `describe`. A run's own draft lies within that run's ε.
     id: str | None = None  # by which a total or a budget file counts it once
     epsilon: float | None = None
     delta: float | None = None
@@ -239,7 +248,7 @@ class Schema(Document):
         head = self.model_dump(exclude_none=True, exclude={"columns"})
         stated = (c.model_dump(exclude_defaults=True, exclude_none=True) for c in self.columns)
         header = _PRIVATE_HEADER if self.private_draft else _HEADER
-        columns = (tomli_w.dumps(c).replace("\n[merge]\n", "[columns.merge]\n") for c in stated)
+        columns = (_TABLES.sub(r"[columns.\1]", tomli_w.dumps(c)) for c in stated)
         return header + "\n[[columns]]\n".join([tomli_w.dumps(head), *columns])
 
     @property
@@ -297,6 +306,23 @@ class Schema(Document):
         by_name = {column.name: column for column in changed}
         columns = tuple(by_name.get(column.name, column) for column in self.columns)
         return self.model_copy(update={"columns": columns})
+
+    def without_words(self) -> "Schema":
+        """Without units and meanings."""
+        blank = {"unit": None, "meanings": None}
+        return self.replacing(*(column.model_copy(update=blank) for column in self.columns))
+
+    def with_words_of(self, other: "Schema") -> "Schema":
+        """With the units and meanings that the same schema has been given elsewhere."""
+
+        def worded(column: Column, given: Column) -> Column:
+            filled = {name: text for name, text in (given.meanings or {}).items() if text}
+            meanings = (column.meanings or {}) | filled or None
+            return column.model_copy(
+                update={"unit": given.unit or column.unit, "meanings": meanings}
+            )
+
+        return self.replacing(*map(worded, self.columns, other.columns))
 
     def also_missing(self, markers: Sequence[str]) -> "Schema":
         added = (markers,) if isinstance(markers, str) else markers

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from secure_dbfed.data import roles
+from secure_dbfed.data.cohort import read_cells
 from secure_dbfed.data.coverage import coverage_of
 from secure_dbfed.data.encoding import at_resolution
 from secure_dbfed.data.examples import Dataset, Notices, Units
@@ -47,17 +48,21 @@ def tabular_dataset(
     rows, people = sum(map(len, tables)), read_people([*tables, *filter(None, [test])], schema)
     own, tests = (None, None) if people is None else np.split(people, [rows])
     only = needs_groups(schema, choices, split)
-    usable = np.concatenate([roles.are_present(t, schema, grouped_only=only) for t in tables])
+    leniency = {"grouped_only": only, "may_be_empty": split.may_be_empty}
+    usable = np.concatenate([roles.are_present(table, schema, **leniency) for table in tables])
     owners = owners_of(sites, usable, given, schema, choices, split)
     all_units = units_of(tables, schema, choices, split)
-    placed = split.place(all_units, usable, owners, holds_out=test is None)
+    placed = split.place(all_units, usable, owners, holds_out=test is None and not split.describes)
     placed, schema = drafted(placed, schema, tables, own, notices, test)
     described = roles.described(schema)
+    described["agreed"] = described["schema"] if split.describes else None
     # The model's shape is public, so it must not depend on how many rows a person has.
     units = placed.all_units or (rows if own is None else len(np.unique(own)))
     described["schema"] = schema = at_resolution(described["schema"], units, fine=fine_inputs)
 
-    examples, kept = labelled_examples(tables, schema, notices, people=own, grouped_only=only)
+    examples, kept = labelled_examples(tables, schema, notices, None, own, **leniency)
+    if split.describes:
+        examples = replace(examples, cells=read_cells(tables, schema)[kept])
     split.require_variety(examples.labels, examples.groups)
     private = split.is_private or split.by_position  # an earlier release's split does not tell
     warn_of_giveaways(tables, schema, notices, private=private)

@@ -10,6 +10,8 @@ import numpy as np
 
 from secure_dbfed.aggregation.base import Adder, Payload
 from secure_dbfed.aggregation.plain import PlainAdder
+from secure_dbfed.data.examples import Notices
+from secure_dbfed.data.merging import merged
 from secure_dbfed.deploy import messages
 from secure_dbfed.deploy.events import Event
 from secure_dbfed.deploy.messages import (
@@ -17,8 +19,10 @@ from secure_dbfed.deploy.messages import (
     Account,
     Dismiss,
     Done,
+    Enquiry,
     FinalMetrics,
     Finish,
+    Header,
     Message,
     Offer,
     OtherVersionError,
@@ -30,7 +34,7 @@ from secure_dbfed.deploy.messages import (
     Refusal,
     Spending,
 )
-from secure_dbfed.deploy.terms import differences, fewest_sites
+from secure_dbfed.deploy.terms import differences, fewest_sites, require_same_columns
 from secure_dbfed.errors import InputError, SecureDbfedError, listing
 from secure_dbfed.federation.driver import drive
 from secure_dbfed.federation.messages import Begin, Progress, RemainingSums, SitesNeededError, Turn
@@ -127,7 +131,7 @@ def coordinate(channel: Channel, offer: Offer, tell: Callable[[Event], None]) ->
     """Take the sites from wherever they all are to the end of the run."""
     sites = _Remote(channel, tell, channel.sites, bool(offer.settings.get("encrypt")))
     try:
-        result = _train(sites, offer)
+        result = _conduct(sites, offer)
     except (SilenceError, SitesNeededError):
         raise
     except SecureDbfedError as error:
@@ -162,10 +166,16 @@ def _choose_sites(
     return sites, absent
 
 
-def _train(sites: _Remote, offer: Offer) -> dict[str, Any]:
+def _conduct(sites: _Remote, offer: Offer) -> dict[str, Any]:
+    if offer.choices:
+        require_same_columns(sites.request(Enquiry(offer=offer), Header), offer)
     acceptances = sites.request(offer, Acceptance)
     sites.sites, absent = _choose_sites(acceptances, offer)
     chosen = {name: acceptances[name] for name in sites.sites}
+    schema, notices = offer.agreed_schema, Notices()
+    if offer.choices:  # each site merges them for itself
+        drafts = {name: one.draft for name, one in chosen.items() if one.draft}
+        schema = merged(drafts, schema, notices)
     sites.ready = sites.request(Prepare(acceptances=chosen), Readiness)
     _require_agreement(sites.ready)
     done = drive(sites, _adder(offer), absent=absent, on_round=sites.round_ended)
@@ -174,7 +184,12 @@ def _train(sites: _Remote, offer: Offer) -> dict[str, Any]:
     first = sites.ready[sites.sites[0]]
     # A site that has left can have spent no more than its plan.
     most = partial(Spending, epsilon=first.settings.get("dp_epsilon"))
-    return {
+    described = {}
+    if schema and offer.settings.get("job") == "describe":
+        described = {"schema": schema.model_dump(mode="json"), "report": outcome.report}
+        for notice in () if outcome.report else notices.warnings:
+            sites.tell(Event(kind="warning", text=str(notice)))
+    return described | {
         "format_version": 1,
         "run": offer.run,
         "settings": first.settings,

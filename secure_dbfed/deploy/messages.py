@@ -2,6 +2,7 @@
 
 A run is Offer, Prepare, PassOn, Begin, a Turn for each half of each sum, Account, Finish and
 Dismiss. It starts over from the Offer whenever the sites that are connected change.
+A job that trains nothing differs only in its sums. If its schema is open, an Enquiry comes first.
 A coordinator that gives up waiting for a site sends the others a Pause.
 """
 
@@ -15,6 +16,7 @@ from safetensors.numpy import load, save
 
 from secure_dbfed.aggregation.base import Payload
 from secure_dbfed.aggregation.parameters import NAME_PATTERN
+from secure_dbfed.config.groups import ColumnSettings
 from secure_dbfed.core.release import Release
 from secure_dbfed.data.schema import Schema
 from secure_dbfed.federation.messages import Begin, Progress, RemainingSums, Turn
@@ -30,7 +32,19 @@ class Offer(Document):
     run: Name
     sites: tuple[Name, ...]
     settings: dict[str, Any]
-    agreed_schema: Schema
+    agreed_schema: Schema | None
+    choices: ColumnSettings | None = None  # if the sites are to draft what the schema leaves open
+
+
+class Enquiry(Document):
+    """A draft costs budget, so all that can be refused for nothing is asked about first."""
+
+    offer: Offer
+
+
+class Header(Document):
+    columns: tuple[str, ...]
+    person: str | None
 
 
 class Acceptance(Document):
@@ -40,6 +54,7 @@ class Acceptance(Document):
     table_rows: int = Field(gt=0)
     closings: tuple[tuple[Name, ...], ...] = ()  # the sites with which it has begun closing sums
     is_finished: bool = False
+    draft: Schema | None = None
     key_fingerprint: str | None = None  # of the roster
     fresh_key: str | None = None
     signature: str | None = None
@@ -85,6 +100,7 @@ class FinalMetrics(Document):
     """Empty under encryption. Otherwise it follows from sums that the coordinator has seen."""
 
     metrics: dict[str, Any] | None
+    report: dict[str, Any] | None = None  # of a description, if ε covers it or the sums were plain
 
 
 class Dismiss(Document):
@@ -107,8 +123,8 @@ class Refusal(Document):
     by_choice: bool = False  # the site would not, as against could not
 
 
-_REQUESTS = Offer, Prepare, PassOn, Begin, Turn, Account, Finish, Dismiss, Pause
-_REPLIES = Acceptance, Readiness, RemainingSums, Spending, FinalMetrics, Done, Refusal
+_REQUESTS = Enquiry, Offer, Prepare, PassOn, Begin, Turn, Account, Finish, Dismiss, Pause
+_REPLIES = Header, Acceptance, Readiness, RemainingSums, Spending, FinalMetrics, Done, Refusal
 _KINDS: dict[str, type[Document]] = {kind.__name__: kind for kind in (*_REQUESTS, *_REPLIES)}
 R = TypeVar("R", bound=Document)
 

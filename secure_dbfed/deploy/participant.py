@@ -1,7 +1,7 @@
 """A site's side of the conversation. It checks every request, and tells no more than it must."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 from secure_dbfed.aggregation.integrity import IntegrityError
@@ -9,8 +9,10 @@ from secure_dbfed.config.defaults import resolve, with_weights_named
 from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.core.units import unit_of
 from secure_dbfed.data.encoding import at_resolution
-from secure_dbfed.data.examples import Dataset
+from secure_dbfed.data.examples import Dataset, Notices
+from secure_dbfed.data.merging import merged
 from secure_dbfed.data.schema import Schema
+from secure_dbfed.data.survey import Survey
 from secure_dbfed.deploy import messages
 from secure_dbfed.deploy.events import Event
 from secure_dbfed.deploy.handshake import Handshake
@@ -19,6 +21,7 @@ from secure_dbfed.deploy.messages import (
     Account,
     Dismiss,
     Done,
+    Enquiry,
     Finish,
     Message,
     Offer,
@@ -28,10 +31,11 @@ from secure_dbfed.deploy.messages import (
     Readiness,
     Refusal,
 )
+from secure_dbfed.deploy.proposals import Proposal
 from secure_dbfed.deploy.site_run import SiteRun, refusing_over_budget
 from secure_dbfed.deploy.site_settings import SiteSettings
 from secure_dbfed.deploy.terms import SHARED, describe, schema_differences, shared_settings
-from secure_dbfed.errors import SecureDbfedError, WriteError, listing
+from secure_dbfed.errors import InputError, SecureDbfedError, WriteError, listing
 from secure_dbfed.federation.attendance import Attendance, read_sent
 from secure_dbfed.federation.messages import Begin, RefusedError, Turn
 from secure_dbfed.runs.kinds import kind_of
@@ -46,6 +50,7 @@ _log = logging.getLogger(__name__)
 _KEPT_HERE = "The cause is shown at the site, and does not leave it."
 _CANNOT_WRITE = "It cannot write to its disk, which may be full. The run can go on once it can."
 _WHILE = {
+    "Enquiry": f"It could not read its identity or its ledger. {_KEPT_HERE}",
     "Offer": f"It could not read its data, identity or run folder. {_KEPT_HERE}",
     "Turn": f"Its training failed, as it does when the learning rate is too high. {_KEPT_HERE}",
 }
@@ -55,7 +60,9 @@ _WHILE = {
 class _Accepted:
     offer: Offer
     config: TrainConfig
-    dataset: Dataset
+    schema: Schema  # until the drafts are merged, the site's own
+    survey: Survey
+    dataset: Dataset | None  # and until then, there is none
     acceptance: Acceptance
     handshake: Handshake | None  # under encryption
 
@@ -93,6 +100,9 @@ class Participant:
     def _handle(self, content: object, request: Message) -> Message:
         accepted, run = self._accepted, self._run
         match content:
+            case Enquiry() if not accepted and content.offer.choices:
+                config, _ = self._check(content.offer)
+                return Message.of(Proposal(self._site_settings, content.offer, config).header())
             case Offer() if not accepted:
                 return Message.of(self._consider(content))
             case Prepare() if accepted and not run:
@@ -114,7 +124,8 @@ class Participant:
                 return Message.of(Done())
         raise RefusedError("The coordinator's request came out of order.")
 
-    def _consider(self, offer: Offer) -> Acceptance:
+    def _check(self, offer: Offer) -> tuple[TrainConfig, Handshake | None]:
+        """All that can be refused without a look at the rows."""
         site_settings = self._site_settings
         if unknown := offer.settings.keys() - SHARED:
             raise RefusedError(f"A coordinator may not set {listing(sorted(unknown))}.")
@@ -129,9 +140,9 @@ class Participant:
                 "one with `serve --resume`, or have the site join again."
             )
         # Before a config is made, so that the site's installed methods are not probed.
-        site_settings.policy.check_method(offer.settings.get("method", "dbfed"))
+        if offer.settings.get("job") != "describe":
+            site_settings.policy.check_method(offer.settings.get("method", "dbfed"))
         config = site_settings.config(offer.settings)
-        self._tell(Event(kind="note", text=describe(offer)))
         site_settings.policy.check(config, len(offer.sites))
         site_settings.policy.check_test_counts(config)
         config.require_both_sides(offer.sites)
@@ -139,38 +150,72 @@ class Participant:
             raise RefusedError(
                 "The site has no labels. Give --method adapt, and name it with --unlabelled-site."
             )
-        if found := schema_differences(offer.agreed_schema, site_settings.agreed_schema):
+        return config, Handshake(site_settings, offer) if config.encrypt else None
+
+    def _agreed_schema(self, offer: Offer) -> Schema:
+        """The site's own copy, with any units and meanings that the coordinator has filled in."""
+        site_settings, offered = self._site_settings, offer.agreed_schema
+        own, last = site_settings.agreed_schema, site_settings.last_schema
+        if not (offered and (own or last.exists())):
+            raise RefusedError(
+                "The site has no schema. Join with --schema, or agree on one with `serve "
+                "--describe` first."
+            )
+        own = own or Schema.read(last)
+        if found := schema_differences(offered, own):
             self._tell(Event(kind="warning", text=f"The schemas differ in {listing(found)}."))
             raise RefusedError(
                 "The site's schema differs from the coordinator's. Give every party the same file."
             )
-        handshake = Handshake(site_settings, offer) if config.encrypt else None
-        folder = site_settings.folder(offer.run)
-        survey = folder.read_manifest().survey if folder.manifest.exists() else None
-        config, dataset = kind_of(config).load(
-            config, Supplied(), site_settings.agreed_schema, site_settings.site, survey
-        )
-        if survey is None and dataset.survey.sizes:
-            with refusing_over_budget():
-                survey = site_settings.first_count(
-                    offer.run, dataset.survey, unit_of(dataset.by_person)
-                )
-            dataset = replace(dataset, survey=survey)
+        site_settings.policy.check_columns(c.name for c in own.columns if c.type != "ignore")
+        for mine, theirs in zip(own.columns, offered.columns, strict=True):
+            if mine.unit and theirs.unit and mine.unit != theirs.unit:
+                text = f"{mine.name!r} is in {mine.unit} here, and in {theirs.unit} in the offer."
+                self._tell(Event(kind="warning", text=text))
+        return own.with_words_of(offered)
+
+    def _load(
+        self, config: TrainConfig, schema: Schema, survey: Survey | None
+    ) -> tuple[TrainConfig, Dataset]:
+        site = self._site_settings.site
+        config, dataset = kind_of(config).load(config, Supplied(), schema, site, survey)
         for warning in dataset.notices.private:
             self._tell(Event(kind="warning", text=warning))
-        rows = dataset.sizes(private=config.dp_epsilon is not None)[site_settings.site]
+        return config, dataset
+
+    def _consider(self, offer: Offer) -> Acceptance:
+        site_settings, dataset = self._site_settings, None
+        config, handshake = self._check(offer)
+        self._tell(Event(kind="note", text=describe(offer)))
+        folder = site_settings.folder(offer.run)
+        if offer.choices:
+            drafted = Proposal(site_settings, offer, config).drafted()
+            schema, survey = drafted.draft, drafted.survey
+            rows = survey.total or site_settings.table_rows
+        else:
+            schema = self._agreed_schema(offer)
+            begun = folder.read_manifest().survey if folder.manifest.exists() else None
+            config, dataset = self._load(config, schema, begun)
+            if begun is None and dataset.survey.sizes:
+                with refusing_over_budget():
+                    unit = unit_of(dataset.by_person)
+                    counted = site_settings.first_count(offer.run, dataset.survey, unit)
+                dataset = replace(dataset, survey=counted)
+            survey = dataset.survey
+            rows = dataset.sizes(private=config.dp_epsilon is not None)[site_settings.site]
         absences = list(read_sent(folder.attendance).closings.values())
         acceptance = Acceptance(
             rows=rows,
-            table_rows=rows if dataset.survey.sizes else site_settings.table_rows,
+            table_rows=rows if survey.sizes else site_settings.table_rows,
             closings=[
                 [site for site in offer.sites if site not in absent]
                 for absent in absences[-1 if folder.is_finished else 0 :]
             ],
             is_finished=folder.is_finished,
+            draft=schema if offer.choices else None,
         )
         acceptance = handshake.signed(acceptance) if handshake else acceptance
-        self._accepted = _Accepted(offer, config, dataset, acceptance, handshake)
+        self._accepted = _Accepted(offer, config, schema, survey, dataset, acceptance, handshake)
         return acceptance
 
     def _prepare(self, accepted: _Accepted, request: Prepare) -> Readiness:
@@ -191,13 +236,17 @@ class Participant:
                 )
             rows = member.rows | rows
         table_rows = sum(acceptance.table_rows for acceptance in acceptances.values())
-        config, schema = self._settle(accepted, list(rows.values()), table_rows)
+        notices, dataset = Notices(), accepted.dataset
+        if dataset is None:
+            accepted = replace(accepted, schema=_merged(acceptances, offer, notices))
+            _, dataset = self._load(accepted.config, accepted.schema, accepted.survey)
+        config, schema = self._settle(accepted, dataset, list(rows.values()), table_rows)
         site_settings.policy.check(config, len(rows))
-        dataset = accepted.dataset
         if schema and (dataset.schema is None or schema.inputs != dataset.schema.inputs):
-            _, dataset = kind_of(config).load(
-                config, Supplied(), schema, site_settings.site, dataset.survey
-            )
+            _, dataset = self._load(config, schema, dataset.survey)
+        if config.describes:  # the very same file at every site
+            dataset = replace(dataset, agreed=accepted.schema)
+            dataset.notices.warnings += notices.warnings
         fewest = len(rows) if config.adapts else config.fewest_among(len(rows))
         if len(here) < fewest:
             raise RefusedError(f"The run needs {fewest} sites, and only {len(here)} are there.")
@@ -212,25 +261,25 @@ class Participant:
         return self._run.readiness()
 
     def _settle(
-        self, accepted: _Accepted, rows: list[int], table_rows: int
+        self, accepted: _Accepted, dataset: Dataset, rows: list[int], table_rows: int
     ) -> tuple[TrainConfig, Schema | None]:
         """The settings with every default filled in, and a table's schema with its knots."""
         stated, folder = accepted.config, self._site_settings.folder(accepted.offer.run)
         images, member = stated.image_column is not None, membership_of(folder)
-        if member and member.run == accepted.offer.run and folder.manifest.exists():
+        is_resumed = member and member.run == accepted.offer.run and folder.manifest.exists()
+        if is_resumed and not stated.describes:
             # A run keeps the defaults that it began with, which a later release may have changed.
             began = shared_settings(TrainConfig(**folder.read_manifest().settings))
             config = with_weights_named(TrainConfig(**began | stated.settings()))
             return config, None if images else read_document(folder.schema, Schema, DAMAGED)
-        columns, codes = accepted.dataset.columns, accepted.dataset.codes
-        classes = 0 if images else len(accepted.dataset.classes)
+        columns, codes = dataset.columns, dataset.codes
+        classes = 0 if images else len(dataset.classes)
         config = resolve(
             stated, rows, images=images, columns=columns, codes=codes, table_classes=classes
         )
         if images or config.adapts:  # neither has knots
             return config, None
-        agreed = self._site_settings.agreed_schema
-        return config, at_resolution(agreed, table_rows, fine=bool(config.fine_inputs))
+        return config, at_resolution(accepted.schema, table_rows, fine=bool(config.fine_inputs))
 
     def _refuse(self, error: Exception, kind: str) -> Message:
         if isinstance(error, OtherVersionError):
@@ -252,3 +301,13 @@ class Participant:
             reason = "An encrypted sum failed its checks. Find out why before you go on."
             return Message.of(Refusal(reason=reason))
         return Message.of(Refusal(reason=_WHILE.get(kind, f"It could not go on. {_KEPT_HERE}")))
+
+
+def _merged(acceptances: Mapping[str, Acceptance], offer: Offer, notices: Notices) -> Schema:
+    drafts = {name: one.draft for name, one in acceptances.items() if one.draft}
+    if tuple(drafts) != offer.sites:
+        raise RefusedError("The coordinator left out a site's draft.")
+    try:
+        return merged(drafts, offer.agreed_schema, notices)
+    except InputError as error:  # it follows from what the sites have sent
+        raise RefusedError(str(error)) from error

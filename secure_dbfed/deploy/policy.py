@@ -1,5 +1,6 @@
 """A site's own rules for the runs that it takes part in."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal, Self
 
@@ -7,6 +8,7 @@ from pydantic import AfterValidator, Field, StrictBool, model_validator
 
 from secure_dbfed.config.groups import network_name
 from secure_dbfed.config.settings import TrainConfig
+from secure_dbfed.data.spelling import name_key
 from secure_dbfed.errors import InputError, listing
 from secure_dbfed.federation.messages import RefusedError
 from secure_dbfed.registry import BUILT_IN, require_known
@@ -32,6 +34,7 @@ class Policy(Document):
     allow_shared_noise: StrictBool = False
     colluding_sites: int | None = Field(None, ge=1, strict=True)  # that shared noise must withstand
     models: tuple[Network, ...] = ("additive", "mlp", "linear", "cnn", "resnet18", "resnet34")
+    columns: tuple[str, ...] | None = None  # that a run may read, beside the one that names people
     # A plug-in is code that runs beside the rows, so installing it is not enough.
     methods: tuple[str, ...] = ("dbfed", "fedavg", "fairfed", "fedprox", "adapt")
 
@@ -100,10 +103,17 @@ class Policy(Document):
         except InputError:
             raise RefusedError(f"The site has not installed the method {name!r}.") from None
 
+    def allows(self, column: str) -> bool:
+        return self.columns is None or name_key(column) in map(name_key, self.columns)
+
+    def check_columns(self, names: Iterable[str]) -> None:
+        if others := [name for name in names if not self.allows(name)]:
+            raise RefusedError(f"The site's policy does not list {listing(others)} under columns.")
+
     def check(self, config: TrainConfig, sites: int) -> None:
         """Call it again once the defaults are filled in."""
         require_federated(config)
-        if config.model not in (None, *self.models):
+        if config.model not in (None, *self.models) and not config.describes:
             raise RefusedError(
                 f"The site's policy allows the models {listing(self.models)}, not {config.model!r}."
             )

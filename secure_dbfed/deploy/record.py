@@ -7,13 +7,15 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from secure_dbfed.config.settings import TrainConfig, option
-from secure_dbfed.data.schema import require_shareable
+from secure_dbfed.config.groups import ColumnSettings
+from secure_dbfed.config.settings import TrainConfig, description_settings, option
+from secure_dbfed.data.schema import Schema, require_shareable
 from secure_dbfed.deploy import terms
 from secure_dbfed.deploy.messages import Offer
 from secure_dbfed.deploy.policy import Policy
 from secure_dbfed.errors import InputError, listing, quoted, suggestion
 from secure_dbfed.migrations.settings import COORDINATOR
+from secure_dbfed.report.description import description_files
 from secure_dbfed.storage import Document, read_document, to_json, write_atomically
 from secure_dbfed.store.folder import COORDINATOR_RECORD
 from secure_dbfed.store.private import make_folder
@@ -37,19 +39,29 @@ class Record(Document):
 
     def write(self, folder: Path) -> None:
         make_folder(folder)
+        if self.result and "schema" in self.result:
+            schema = Schema.model_validate(self.result["schema"])
+            for name, text in description_files(schema, self.result["report"]).items():
+                if not (folder / name).exists():  # its blanks may have been filled in
+                    write_atomically(folder / name, text)
         write_atomically(folder / COORDINATOR_RECORD, to_json(self.model_dump(mode="json")))
 
 
 def offer_of(settings: Mapping[str, Any], sites: Sequence[str], invited: Sequence[str]) -> Offer:
     """`sites` are all that have a kit, and `invited` picks among them."""
     config = TrainConfig(**settings)
+    if config.describes:
+        config = TrainConfig(**description_settings(settings))
     if isinstance(config.pretrained, str):
         raise InputError(
             "Sites take no weights that a coordinator names. Set pretrained = true. A site may "
             "give its own copy with `join --weights`."
         )
-    if config.schema_file is None:
-        raise InputError("Give --schema: the one file that describes every site's columns.")
+    if config.schema_file is None and not config.describes:
+        raise InputError(
+            "Give --schema: the one file that describes every site's columns. With --describe, "
+            "the sites agree on one."
+        )
     for name in invited:
         if name not in sites:
             raise InputError(f"The kit knows no site {name!r}. {suggestion(name, sites)}")
@@ -58,9 +70,8 @@ def offer_of(settings: Mapping[str, Any], sites: Sequence[str], invited: Sequenc
         raise InputError(f"{len(chosen)} site(s) are too few for this run. Invite more.")
     config.require_honest_site(len(chosen))
     config.require_both_sides(chosen)
-    schema = terms.read_agreed_schema(config.schema_file)
-    terms.require_choices_in_schema(config, schema)
-    if config.dp_epsilon is not None:
+    schema, choices = _columns_of(config)
+    if schema and config.dp_epsilon is not None:
         require_shareable(schema)
     if config.validation_share:
         raise InputError(
@@ -76,9 +87,32 @@ def offer_of(settings: Mapping[str, Any], sites: Sequence[str], invited: Sequenc
         lenient = lenient.model_copy(update={"models": (config.model,)})
     lenient.check(config, len(chosen))  # what no site would accept
     run = f"{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
-    return Offer(
-        run=run, sites=chosen, settings=terms.shared_settings(config), agreed_schema=schema
-    )
+    shared = terms.shared_settings(config)
+    return Offer(run=run, sites=chosen, settings=shared, agreed_schema=schema, choices=choices)
+
+
+def _columns_of(config: TrainConfig) -> tuple[Schema | None, ColumnSettings | None]:
+    """The schema and, if sites are to draft any of it, what the coordinator says of the columns."""
+    given = Schema.read(config.schema_file) if config.schema_file else None
+    is_whole = given and given.target and given.sensitive and not terms.open_columns(given)
+    if config.schema_file and (is_whole or not config.describes):
+        schema = terms.read_agreed_schema(config.schema_file)
+        terms.require_choices_in_schema(config, schema)
+        return schema, None
+    if given and (given.public or given.private_draft):
+        raise InputError(
+            f"{config.schema_file} is declared public or was drafted privately, but it lacks the "
+            "target, the groups, or some bounds or categories. Complete it."
+        )
+    if config.person and not (given and given.person):
+        _log.warning("Each site names people itself, with `join --person`.")
+    choices = {
+        name: getattr(config, name) or getattr(given, name, None) or field.default
+        for name, field in ColumnSettings.model_fields.items()
+    }
+    if unnamed := [name for name in ("target", "sensitive") if not choices[name]]:
+        raise InputError(f"Name the {unnamed[0]} column with --{unnamed[0]}.")
+    return given, ColumnSettings(**choices)
 
 
 def record_for(offer: Offer, out: Path) -> Record:
@@ -93,6 +127,7 @@ def record_for(offer: Offer, out: Path) -> Record:
     changed += ["--schema"] * bool(
         terms.schema_differences(stored.agreed_schema, offer.agreed_schema)
     )
+    changed += ["choice of columns"] * (stored.choices != offer.choices)
     if changed and not record.begun:
         return Record(offer=offer)
     if changed:

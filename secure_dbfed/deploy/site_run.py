@@ -18,11 +18,13 @@ from secure_dbfed.errors import BudgetError, listing
 from secure_dbfed.federation.handover import Handover
 from secure_dbfed.federation.messages import Begin, RefusedError, RemainingSums, Turn
 from secure_dbfed.migrations.sites import unnoted_keys
+from secure_dbfed.notices import Code
 from secure_dbfed.runs.attempt import Attempt, require_same_data
 from secure_dbfed.runs.sites import Federated
 from secure_dbfed.runs.sources import Supplied
+from secure_dbfed.storage import write_atomically
 from secure_dbfed.store.membership import membership_of
-from secure_dbfed.store.report import ClientPrivacy
+from secure_dbfed.store.report import ClientPrivacy, Section
 
 _METRICS = "accuracy", "fairness", "intervals", "unmeasured_groups", "groups_in_no_gap", "withholds"
 _HANDOVER = "handover"
@@ -41,6 +43,7 @@ class SiteRun:
         """Nothing is written or charged yet: another site may still refuse."""
         self._name, self._handshake, self._tell = site_settings.site, handshake, tell
         self._folder = folder = site_settings.folder(federated.run)
+        self._last_schema = site_settings.last_schema
         self._saved: int | None = None  # a round that other sites may not have saved yet
         if lifetime := site_settings.policy.lifetime:
             lifetime.unit = unit_of(dataset.by_person)
@@ -120,7 +123,11 @@ class SiteRun:
             raise RefusedError("The coordinator changed the list of sites.")
         if not self._folder.is_finished:
             attempt.finish(self._all_spending(request) if attempt.plans else ())
+        if agreed := attempt.local.dataset.agreed:
+            write_atomically(self._last_schema, agreed.to_toml())
         self._tell(Event(kind="finished", text=str(self._folder.path)))
+        if config.describes and (attempt.plans or not config.encrypt):
+            return FinalMetrics(metrics=None, report=_for_others(self._folder.read_report()))
         # In an adaptation, the figures are of this site's own rows, and stay here.
         if config.encrypt or config.adapts:
             return FinalMetrics(metrics=None)
@@ -172,6 +179,14 @@ class SiteRun:
             )
         require_same_data(folder, manifest, dataset)
         dataset.notices.warnings[:] = manifest.warnings
+
+
+def _for_others(report: Section) -> Section:
+    """Without what is about this site alone."""
+    kept = [one for one in report["notices"] if one["code"] != Code.FILE_WITHOUT_GROUPS]
+    data = report["data"] | {"name": ", ".join(site["name"] for site in report["data"]["clients"])}
+    warnings = [one["text"] for one in kept]
+    return report | {"federation": None, "data": data, "notices": kept, "warnings": warnings}
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import logging
 import secrets
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from secure_dbfed.aggregation.identities import Identity, Roster
 from secure_dbfed.config.reading import column_choices, read_options
-from secure_dbfed.config.settings import TrainConfig
+from secure_dbfed.config.settings import TrainConfig, description_settings
 from secure_dbfed.core.release import with_extras
 from secure_dbfed.data.examples import Notices
 from secure_dbfed.data.people import read_people, require_people_named
@@ -21,7 +22,7 @@ from secure_dbfed.data.schema import Schema, require_shareable
 from secure_dbfed.data.survey import Survey
 from secure_dbfed.data.table import Table
 from secure_dbfed.deploy.policy import Policy
-from secure_dbfed.deploy.terms import read_agreed_schema
+from secure_dbfed.deploy.terms import read_agreed_schema, require_choices_in_schema
 from secure_dbfed.errors import InputError, listing
 from secure_dbfed.federation.messages import RefusedError
 from secure_dbfed.locks import require_trusted_locks
@@ -40,7 +41,8 @@ class _Count(Document):
 class SiteSettings(Document):
     site: str
     own: dict[str, Any]  # settings of a config: the data, how to read it, and the device
-    agreed_schema: Schema
+    agreed_schema: Schema | None  # None if the site has joined without one
+    columns: tuple[str, ...] = ()  # then, those of its table that it offers to draft
     policy: Policy
     table_rows: int  # or people, where the table says whose each row is
     out: Path  # the run folder, or with `named_by_run` the folder that holds it
@@ -55,6 +57,11 @@ class SiteSettings(Document):
     def pinned_run(self) -> Path:
         """The name of the one run that this call of `join` has begun."""
         return self.notes / ".run"
+
+    @property
+    def last_schema(self) -> Path:
+        """The one that the site has last agreed on in a description."""
+        return self.notes / ".schema.toml"
 
     def first_count(self, run: str, drawn: Survey, unit: str) -> Survey:
         """The noisy count that this site states for a run, however often it is offered.
@@ -97,6 +104,8 @@ class SiteSettings(Document):
         own = dict(self.own)
         if not shared.get("pretrained"):
             own.pop("pretrained", None)
+        if shared.get("job") == "describe":
+            return TrainConfig(**description_settings(shared | own))
         return TrainConfig(**shared | own)
 
 
@@ -113,11 +122,10 @@ def inspect(
 ) -> SiteSettings:
     """Find what can be found before the other sites are kept waiting."""
     config = TrainConfig(**own)
-    assert config.schema_file is not None
-    schema = read_agreed_schema(config.schema_file)
+    schema = read_agreed_schema(config.schema_file) if config.schema_file else None
     if is_new := not _began_by_position(out, config):  # such a run keeps the terms that it had
         policy = policy.with_defaults()
-        if policy.needs_privacy:
+        if schema and policy.needs_privacy:
             require_shareable(schema)
     if (identity is None) != (roster is None):
         raise InputError(
@@ -134,37 +142,35 @@ def inspect(
         require_trusted_locks(policy.ledger.resolve().parent, "the policy's ledger")
     options = read_options(config, schema, old=not is_new)
     tables = [read_table(path, options) for path in (*config.data, config.test) if path]
-    told = Notices()
-    tables = [with_group_columns(table, schema.sensitive, told) for table in tables]
-    for notice in told.warnings:
-        _log.warning("%s", notice)
-    needed = schema.without_target() if unlabelled else schema
-    used = [column.name for column in needed.columns if column.type != "ignore"]
-    for table in tables:
-        if lacking := [name for name in used if name not in table]:
-            raise InputError(
-                f"{table.name} lacks {listing(lacking)}, which the schema has. "
-                f"It has {listing(table.header.values(), 20)}. Rename its columns."
-            )
     choices = column_choices(config)
-    if policy.require_person and (choices.by_row or not (choices.person or schema.person)):
+    person = choices.person or (schema and schema.person)
+    if policy.require_person and (choices.by_row or not person):
         raise InputError(
             "The policy requires that ε is for a person. Name the column that says whose row it "
             "is: as person in the agreed schema, or with --person at every site."
         )
-    people = _check_cells(tables, needed, config, private=policy.needs_privacy and is_new)
+    if schema:
+        needed, columns = schema.without_target() if unlabelled else schema, []
+        require_choices_in_schema(TrainConfig(target=config.target), schema)
+        people = _check_cells(tables, needed, config, private=policy.needs_privacy and is_new)
+    else:  # the names go to the coordinator, so they must not be a first row of data
+        stated = choices if policy.needs_privacy else replace(choices, by_row=not choices.person)
+        header = settle_schema(tables[:1], None, stated, Notices(), private=True)
+        columns = [name for name in header.names if policy.allows(name)]
+        people = read_people(tables, header)
     if out is not None:
         folder = RunFolder(out, config.private_out)
         if folder.is_split and not (out / MARK).exists():
             folder.require_private()
         if not folder.membership.exists():
             folder.prepare(split=policy.needs_privacy)
-    stated = config.settings()
+    settings = config.settings()
     site_settings = SiteSettings(
         site=site,
-        own={name: stated[name] for name in own if name != "private_out"},
+        own={name: settings[name] for name in own if name != "private_out"},
         private_out=config.private_out,
         agreed_schema=schema,
+        columns=tuple(columns),
         policy=policy,
         table_rows=len(tables[0]) if people is None else len(np.unique(people[: len(tables[0])])),
         out=(out or Path("runs")).absolute(),
@@ -189,6 +195,16 @@ def _check_cells(
 ) -> np.ndarray | None:
     """It returns the person of each row, if a column names them."""
     notices = Notices()
+    tables = [with_group_columns(table, agreed.sensitive, notices) for table in tables]
+    for notice in notices.warnings:
+        _log.warning("%s", notice)
+    used = [column.name for column in agreed.columns if column.type != "ignore"]
+    for table in tables:
+        if lacking := [name for name in used if name not in table]:
+            raise InputError(
+                f"{table.name} lacks {listing(lacking)}, which the schema has. "
+                f"It has {listing(table.header.values(), 20)}. Rename its columns."
+            )
     schema = settle_schema(tables[:1], agreed, column_choices(config), notices, *tables[1:])
     if private and not column_choices(config).by_row:
         require_people_named(tables, schema)

@@ -9,17 +9,18 @@ from secure_dbfed.config.groups import (
     AdaptationSettings,
     ColumnSettings,
     PersonSettings,
+    TaskSettings,
     names_in,
 )
 from secure_dbfed.config.reading import column_choices
 from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.data.schema import Column, Schema
 from secure_dbfed.data.spelling import name_key, value_key
-from secure_dbfed.deploy.messages import Offer
+from secure_dbfed.deploy.messages import Header, Offer
 from secure_dbfed.errors import InputError, listing
 from secure_dbfed.registry import ADAPT, title_of
 
-SHARED = frozenset(names_in(*SHARED_GROUPS, AdaptationSettings))
+SHARED = frozenset(names_in(*SHARED_GROUPS, AdaptationSettings, TaskSettings))
 _COLUMN_CHOICES = set(names_in(ColumnSettings, PersonSettings))
 
 
@@ -30,7 +31,7 @@ def shared_settings(config: TrainConfig) -> dict[str, Any]:
 
 def fewest_sites(offer: Offer) -> int:
     """How many sites the coordinator needs to go on. Each site checks that for itself."""
-    if offer.settings.get("method") == ADAPT:
+    if offer.settings.get("method") == ADAPT or offer.settings.get("job"):
         return len(offer.sites)
     stated = {n: offer.settings[n] for n in ("encrypt", "fewest_sites") if n in offer.settings}
     return TrainConfig(**stated).fewest_among(len(offer.sites))
@@ -39,7 +40,7 @@ def fewest_sites(offer: Offer) -> int:
 def describe(offer: Offer) -> str:
     config = TrainConfig(**offer.settings)
     terms = [
-        title_of(config.method),
+        f"{config.job} without training" if config.job else title_of(config.method),
         f"ε = {config.dp_epsilon:g}" if config.dp_epsilon else "no differential privacy",
         "encrypted" if config.encrypt else "not encrypted",
         *[f"shared noise against {config.colluding_sites or 1} colluding"] * config.shares_noise,
@@ -61,9 +62,18 @@ def sites_own(config: TrainConfig) -> list[str]:
 def read_agreed_schema(path: Path) -> Schema:
     """Each site would fill a gap from its own rows, and so build another model."""
     schema = Schema.read(path)
-    remedy = "Draft one with `secure-dbfed schema --dp-epsilon 1 --target ... --sensitive ...`."
+    remedy = "Agree on one with `serve --describe`, which sites join without --schema."
     if not schema.target or not schema.sensitive:
         raise InputError(f"{path} must name the target and the sensitive column. {remedy}")
+    if open_ := open_columns(schema):
+        raise InputError(
+            f"{path} leaves the type, bounds or categories of {listing(open_)} open, and sites "
+            f"must agree on all of them. {remedy}"
+        )
+    return schema
+
+
+def open_columns(schema: Schema) -> list[str]:
     roles = [schema.column(name) for name in schema.roles]
 
     def is_open(column: Column) -> bool:
@@ -73,12 +83,31 @@ def read_agreed_schema(path: Path) -> Schema:
             return False
         return not column.complete and not (column in roles and column.cuts)
 
-    if open_ := [column.name for column in schema.columns if is_open(column)]:
+    return [column.name for column in schema.columns if is_open(column)]
+
+
+def require_same_columns(headers: Mapping[str, Header], offer: Offer) -> None:
+    """Before any site has paid for a draft. A site may lack the groups, if another has them."""
+    assert offer.choices is not None
+    choices, stated = offer.choices, offer.agreed_schema
+    if len({name_key(header.person or "") for header in headers.values()}) > 1:
+        raise InputError("The sites differ in --person. All must name the same column, or none.")
+    names = [name for header in headers.values() for name in header.columns]
+    if stated:
+        names = [column.name for column in stated.columns if column.type != "ignore"]
+    own = {site: set(map(name_key, header.columns)) for site, header in headers.items()}
+    passed = {*map(name_key, choices.drop), *(name_key(h.person or "") for h in headers.values())}
+    wanted = {name_key(name): name for name in (*names, choices.target, *choices.sensitive) if name}
+    groups, held = set(map(name_key, choices.sensitive)), set().union(*own.values())
+    lacking = {
+        site: [wanted[key] for key in wanted if key not in keys | passed | (groups & held)]
+        for site, keys in own.items()
+    }
+    if told := [f"{site!r} lacks {listing(found)}" for site, found in lacking.items() if found]:
         raise InputError(
-            f"{path} leaves the type, bounds or categories of {listing(open_)} open, and sites "
-            f"must agree on all of them. {remedy}"
+            f"The sites' columns disagree: {'; '.join(told)}. Rename them at the sites, or leave "
+            "them out with --drop. Nothing has been spent."
         )
-    return schema
 
 
 def require_choices_in_schema(config: TrainConfig, schema: Schema) -> None:
@@ -109,9 +138,13 @@ def differences(one: Mapping[str, Any], other: Mapping[str, Any]) -> list[str]:
     return [name for name in {**one, **other} if one.get(name) != other.get(name)]
 
 
-def schema_differences(one: Schema, other: Schema) -> list[str]:
+def schema_differences(one: Schema | None, other: Schema | None) -> list[str]:
+    if not (one and other):
+        return ["the columns"] * (one != other)
+
     def facts(schema: Schema) -> dict[str, Any]:
-        columns = {f"column {c.name}": c.model_dump(exclude={"reason"}) for c in schema.columns}
+        words = {"reason", "unit", "meanings"}
+        columns = {f"column {c.name}": c.model_dump(exclude=words) for c in schema.columns}
         # An offer that an earlier release stored says false where the file says nothing.
         head = schema.model_dump(exclude={"columns", "format_version"})
         return head | {"public": bool(schema.public)} | columns

@@ -59,7 +59,7 @@ class Reserve:
         answered = {charge.what: len(charge.answer or ()) for charge in ledger.charges()}
         growth = rounds * _CHARGE
         for side in (release for release in ledger.plan.releases if release.what != DP_SGD):
-            count = min(side.count, rounds * math.ceil(side.count / ledger.plan.rounds))
+            count = min(side.count, rounds * math.ceil(side.count / max(ledger.plan.rounds, 1)))
             growth += count * (_CHARGE + len(side.what) + _CELL * answered.get(side.what, cells))
         return growth
 

@@ -3,7 +3,7 @@
 Every string in them is plain text, so a user's words never become markup.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -90,6 +90,10 @@ class Verdict(Block):
     tone: Tone
     headline: str
     detail: str
+
+
+def headlines(verdicts: Iterable[Verdict]) -> Blocks:
+    return (Text(f"{one.topic}: {one.headline.removesuffix('.')}.") for one in verdicts)
 
 
 @dataclass

@@ -24,7 +24,7 @@ from secure_dbfed.report.html import page
 from secure_dbfed.report.inputs import inputs_and_groups
 from secure_dbfed.report.shareable import shareable
 from secure_dbfed.report.validation import drift_section, validation_verdicts
-from secure_dbfed.report.wording import counted, figure, setting
+from secure_dbfed.report.wording import counted, figure, setting, with_unit
 from secure_dbfed.store.report import Report, RunReport, Section
 
 _NETWORKS = {
@@ -144,6 +144,16 @@ def _fingerprint(report: RunReport) -> dict[str, str]:
     return {"Model fingerprint": f"{found}\nSHA-256 of model.safetensors"}
 
 
+def run_verdicts(report: RunReport) -> list[Verdict]:
+    return [
+        *validation_verdicts(report),
+        verdict.of_ranking(report) or verdict.of_accuracy(report),
+        verdict.of_fairness(report),
+        protection.privacy_verdict(report.privacy),
+        protection.encryption_verdict(report),
+    ]
+
+
 def _card(report: RunReport, config: str | None, audit: Sequence[Finding]) -> Blocks:
     card = report.card
     unstated = f"It predicts {report.data.target or 'a class'}. Its intended use is not stated."
@@ -159,14 +169,7 @@ def _card(report: RunReport, config: str | None, audit: Sequence[Finding]) -> Bl
     )
     if not card.purpose:
         yield Blanks(["Intended use"])
-    verdicts = [
-        *validation_verdicts(report),
-        verdict.of_ranking(report) or verdict.of_accuracy(report),
-        verdict.of_fairness(report),
-        protection.privacy_verdict(report.privacy),
-        protection.encryption_verdict(report),
-        audit_verdict(audit, is_private=bool(report.privacy)),
-    ]
+    verdicts = [*run_verdicts(report), audit_verdict(audit, is_private=bool(report.privacy))]
     yield from verdict.verdict_section(verdicts, report.notices, withholds=report.withholds)
     yield Heading("The model")
     yield _model(report)
@@ -196,16 +199,21 @@ def _model(report: RunReport) -> Facts:
         decision = "A fairness rule chooses the label, which need not be the likeliest class."
     elif report.cut_off:
         decision = "A cut-off on the score decides who gets the positive label."
-    inputs = ", ".join(column.name for column in report.card.inputs or ()) or (
+    inputs = ", ".join(with_unit(c.name, c.unit) for c in report.card.inputs or ()) or (
         "See schema.toml." if data.target else "Tensors that were passed in Python."
     )
     classes = "".join(f"“{name}”, " for name in report.classes)
+    meanings = "\n".join(
+        f"{column}: {'; '.join(f'“{value}” means {text}' for value, text in own.items())}"
+        for column, own in (report.card.meanings or {}).items()
+    )
     return Facts(
         {
             "Method": f"{method}.",
             "Output": f"A score for each of {classes}and a label. The positive label is "
             f"“{report.positive_label}”. {decision}",
             "Inputs": "Images." if training and training.image_size else inputs,
+            **({"Labels": meanings} if meanings else {}),
             "Groups compared": (" and ".join(data.sensitive) or "Numbered groups")
             + ", which the fairness rule reads"
             * bool(target and target.applied and target.known_group),

@@ -52,6 +52,10 @@ def interval_text(ends: Interval, digits: int = 3) -> str:
     return " to ".join(figure(end, digits) for end in ends) if ends else "n/a"
 
 
+def with_unit(name: str, unit: str | None) -> str:
+    return f"{name} ({unit})" if unit else name
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 

@@ -22,17 +22,24 @@ def card_of(folder: RunFolder, purpose: str | None) -> Card:
 def found_in(folder: RunFolder) -> Card:
     """What the folder itself tells, also where its report has no card."""
     schema = Schema.read(folder.schema) if folder.schema.exists() else None
-    return Card(
+    card = Card(
         model_sha256=fingerprint(folder),
         inputs=schema and _inputs(schema),
         schema_public=schema and bool(schema.public),
     )
+    columns = [c for c in schema.columns if c.meanings] if schema else []
+    each = {c.name: {k: text for k, text in (c.meanings or {}).items() if text} for c in columns}
+    if meanings := {name: own for name, own in each.items() if own}:
+        card.meanings = meanings
+    return card
 
 
 def _inputs(schema: Schema) -> list[Input]:
     inputs = {column.name: Input(name=column.name, type=column.type) for column in schema.inputs}
     for name, attribute in protected_inputs(schema).items():
         inputs[name].resembles = attribute
+    for column in (column for column in schema.inputs if column.unit):
+        inputs[column.name].unit = column.unit
     return list(inputs.values())
 
 

@@ -7,10 +7,11 @@ from secure_dbfed.notices import Code, Notice
 from secure_dbfed.report.sites import rounds_text
 from secure_dbfed.results.outcome import OneSite, Outcome
 from secure_dbfed.store.attendance import attendance_of
+from secure_dbfed.store.description import DescriptionReport
 from secure_dbfed.store.report import Attendance, Federation, PrivacyReport, Report
 
 
-def add_federation(report: Report, outcome: Outcome) -> None:
+def add_federation(report: Report | DescriptionReport, outcome: Outcome) -> None:
     if (site := outcome.site) is None:
         return
     sites = [*outcome.site_rows]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.core.ledger import Ledger
@@ -11,7 +12,7 @@ from secure_dbfed.fairness.findings import FittedRules
 from secure_dbfed.fairness.sections import Proxy, Selection
 from secure_dbfed.federation.journal import HeldOut
 from secure_dbfed.federation.meter import Meter
-from secure_dbfed.federation.stage import State
+from secure_dbfed.federation.stage import Stage, State
 from secure_dbfed.results.own_metrics import Models
 from secure_dbfed.stages.evaluation import Evaluated
 from secure_dbfed.stages.network.learner import Learner
@@ -47,6 +48,7 @@ class Outcome:
     placed: Selection | None  # what any cut-off does to the training rows
     proxies: list[Proxy] | None
     evaluated: Evaluated | None  # None where each site judges by itself
+    result_of: Callable[[type[Stage[Any]]], Any]  # any other stage
     scored: Callable[[], Models]  # the exact test rows in this process
     model_arrays: Callable[[], Arrays]
     ledgers: Sequence[Ledger]

@@ -2,18 +2,35 @@
 
 from typing import Any
 
+from secure_dbfed.data.schema import Schema
 from secure_dbfed.registry import ADAPT_TITLES, from_adaptation
 from secure_dbfed.report.audit.summary import read_graded
-from secure_dbfed.report.blocks import Blocks, Heading
-from secure_dbfed.report.run import describe_run, evaluation_sections, run_page
+from secure_dbfed.report.blocks import Blocks, Heading, Verdict
+from secure_dbfed.report.description import describe_cohort, description_page, verdicts
+from secure_dbfed.report.protection import privacy_verdict
+from secure_dbfed.report.run import describe_run, evaluation_sections, run_page, run_verdicts
+from secure_dbfed.store.description import DescriptionReport
 from secure_dbfed.store.folder import RunFolder
-from secure_dbfed.store.report import Report, Section
+from secure_dbfed.store.report import Report, RunReport, Section
 
 
 def describe_report(content: Section) -> Blocks:
     """Of `train`, `adapt` or `evaluate`, for the terminal."""
+    if "cohort" in content:
+        yield from describe_cohort(content)
+        return
     yield from (_of_adaptation(content, "describe_adaptation") or describe_run)(content)
     yield from evaluation_sections(Report.model_validate(content))
+
+
+def verdicts_of(content: Section) -> list[Verdict]:
+    """Those with which its page begins."""
+    if "cohort" in content:
+        return list(verdicts(DescriptionReport.model_validate(content)))
+    if describe := _of_adaptation(content, "describe_adaptation"):
+        found = [block for block in describe(content) if isinstance(block, Verdict)]
+        return [*found, privacy_verdict(Report.model_validate(content).privacy)]
+    return run_verdicts(RunReport.model_validate(content))
 
 
 def setting_of(content: Section) -> str:
@@ -26,6 +43,9 @@ def page_of(folder: RunFolder) -> str:
     They come from exact rows, so they stay out of a folder that may be handed on.
     """
     content, audit = folder.read_report(), [] if folder.is_split else read_graded(folder.audit)
+    if "cohort" in content:  # with any units and meanings that have been filled in since
+        schema = Schema.read(folder.schema) if folder.schema.exists() else None
+        return description_page(content, schema)
     # The folders that `evaluate` and `report` write have no config.
     config = folder.config.read_text("utf-8") if folder.config.exists() else None
     if adapt_page := _of_adaptation(content, "adapt_page"):

@@ -57,7 +57,7 @@ def drafts_behind(dataset: Dataset, earlier: Schema | None = None) -> list[Train
         threshold_delta=draft.threshold_delta,
     )
     # Another run's draft has no id or ε of its own, so they follow from its content and noise.
-    digest = sha256(schema.to_toml().encode()).hexdigest()[:16]
+    digest = sha256(schema.without_words().to_toml().encode()).hexdigest()[:16]
     delta = draft.delta or 10 * draft.threshold_delta
     return [
         Training(

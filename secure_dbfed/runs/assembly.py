@@ -11,7 +11,15 @@ import numpy as np
 from secure_dbfed.config.defaults import resolve
 from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.core.plan import PrivacyPlan, SideRelease, held_out_plan, make_plans
-from secure_dbfed.core.release import DP_SGD, SCHEMA, TEST_COUNTS, TEST_SCORES, is_spare, spare
+from secure_dbfed.core.release import (
+    DP_SGD,
+    SCHEMA,
+    TEST_COUNTS,
+    TEST_SCORES,
+    Release,
+    is_spare,
+    spare,
+)
 from secure_dbfed.core.sharing import require_noise_above_rounding
 from secure_dbfed.data.examples import Dataset
 from secure_dbfed.data.pooling import pooled
@@ -319,10 +327,34 @@ def plans_of(
     return plans
 
 
+def plans_of_job(
+    config: TrainConfig, stages: Sequence[Stage[Any]], rows: Sequence[int], survey: Survey
+) -> list[PrivacyPlan]:
+    """For sites of so many `rows`, if the job trains nothing."""
+    if config.dp_epsilon is None:
+        return []
+    assert config.dp_delta is not None
+    budget = PrivacyPlan(
+        epsilon=config.dp_epsilon,
+        delta=config.dp_delta,
+        extra_epsilon=survey.epsilon,
+        extra_delta=survey.delta,
+        rows=1,
+        clip_norm=1,
+        steps_per_round=1,
+        releases=(),
+    )
+    noises = [survey.schema_noise] if survey.schema_noise else []
+    made = [Release(what=SCHEMA, noise_multiplier=one, sample_rate=1, count=1) for one in noises]
+    sides = [side for stage in stages for side in stage.side_releases]
+    plan = held_out_plan(budget, sides, 1, config.colluding_sites, made)
+    return [plan.model_copy(update={"rows": own}) for own in rows]
+
+
 def held_out_releases(config: TrainConfig, dataset: Dataset) -> dict[Part, list[SideRelease]]:
     """What the test rows and the validation rows release, if they have ledgers of their own."""
     parts: dict[Part, list[SideRelease]] = {}
-    if config.dp_epsilon is None or dataset.survey.by_position:
+    if config.dp_epsilon is None or dataset.survey.by_position or config.job:
         return parts
     if config.noise_test_counts and config.adapts:
         parts["test"] = from_adaptation("settings:held_out_releases")(len(dataset.groups))
@@ -363,6 +395,8 @@ def held_out_plans(
 
 def follows(plan: PrivacyPlan, config: TrainConfig, rows: int, dataset: Dataset) -> bool:
     """Whether a stored plan is one that `plans_of` could have made."""
+    if config.job:
+        return (plan.epsilon, plan.delta, plan.rows) == (config.dp_epsilon, config.dp_delta, rows)
     schedule = schedule_of(config)
     sides = side_releases_of(
         config,

@@ -89,6 +89,7 @@ class Attempt:
         self._site_rows = federated.rows if federated else dataset.sizes(private=True)
         self._classes, self._kind = len(dataset.classes), kind_of(config)
         self._survey, self._by_person = dataset.survey, dataset.by_person
+        self._stages = self._kind.stages(config, dataset)
         self._exits, self._has_begun = ExitStack(), False
         self._journal: Journal | None = None
         if is_new:
@@ -115,7 +116,7 @@ class Attempt:
         self._keyring = None  # sites across machines agree theirs later
         if config.encrypt and not federated:
             self._keyring = simulated_keyring(config, len(dataset.clients))
-        self.local = LocalSites(config, dataset, spec, supplied.model, federated)
+        self.local = LocalSites(config, dataset, spec, supplied.model, federated, self._stages)
         if not is_new and config.fair and (rule := earlier_rule(folder, self.ledgers)):
             self.local.keep_rule(rule)
         if earlier:
@@ -126,6 +127,9 @@ class Attempt:
         return self._journal.ledgers if self._journal else ()
 
     def plans_of(self, names: Iterable[str]) -> list[PrivacyPlan]:
+        if self._stages is not None:
+            rows = [self._site_rows[name] for name in names]
+            return assembly.plans_of_job(self._config, self._stages, rows, self._survey)
         may_lose_sites = self.attendance.may_lose_sites
         return assembly.plans_of(
             self._config,
@@ -247,8 +251,8 @@ class Attempt:
                 run=federated.run, site=site, rows=federated.rows, lifetime_entry=entry
             )
             texts[folder.membership] = to_json(member.model_dump())
-        if dataset.schema:
-            texts[folder.schema] = dataset.schema.to_toml()
+        if schema := dataset.agreed or dataset.schema:
+            texts[folder.schema] = schema.to_toml()
         parts: dict[Part, list[PrivacyPlan]] = {"training": self.plans, **self._held_out}
         paths = [folder.ledger(n, part) for part, own in parts.items() for n in range(len(own))]
         locks = [path.with_suffix(".lock") for path in paths]
@@ -269,13 +273,16 @@ class Attempt:
 
     def _guide(self) -> str:
         one_folder = ONE_FOLDER_GUIDE if self.plans else UNPROTECTED_GUIDE
-        return (SHARED_GUIDE if self.folder.is_split else one_folder) + self._kind.guide
+        of_a_model = SHARED_GUIDE if self.folder.is_split else one_folder
+        return of_a_model * (self._stages is None) + self._kind.guide
 
     def _settle_lifetime(self, *, for_real: bool) -> None:
         """The entry is named by the folder, not by a coordinator, so a new folder pays anew."""
         if (lifetime := self._lifetime) is None:
             return
         plans = [*self.plans, *chain(*self._held_out.values())]
+        if self._federated and self._survey.schema_noise:  # a site pays before it sends its draft
+            plans = list(map(budget.without_survey, plans))
         if self._journal is None:
             budget.require_room(lifetime, [plans], self._history)
             return
@@ -295,6 +302,8 @@ class Attempt:
                 has_spent=has_spent,
                 earlier=self._history,
             )
+            if for_real:
+                budget.note_draft(lifetime, self.local.dataset, name)
         elif not lifetime.holds(entry):
             budget.require_room(lifetime, [plans], self._history)
 
@@ -317,6 +326,7 @@ class Attempt:
             placed=session.result(PlacingCutOff),
             proxies=session.result(FindingProxies),
             evaluated=session.result(PrivateEvaluation) or session.result(Evaluation),
+            result_of=session.result,
             scored=local.scored,
             model_arrays=local.model_arrays,
             ledgers=self.ledgers,

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.core.lifetime import LifetimeLedger
 from secure_dbfed.core.plan import PrivacyPlan
-from secure_dbfed.core.release import Release, with_extras
+from secure_dbfed.core.release import SCHEMA, Release, with_extras
 from secure_dbfed.core.units import unit_of
 from secure_dbfed.data.examples import Dataset
 from secure_dbfed.errors import BudgetError, InputError, listing
@@ -61,6 +61,18 @@ def pay(
     for one in earlier:
         lifetime.charge(one.id, one.name, lifetime.costliest(one.releases))
     lifetime.charge(entry, name, lifetime.costliest(_releases(plans)))
+
+
+def without_survey(plan: PrivacyPlan) -> PrivacyPlan:
+    releases = tuple(release for release in plan.releases if release.what != SCHEMA)
+    return plan.model_copy(update={"releases": releases, "extra_epsilon": 0, "extra_delta": 0})
+
+
+def note_draft(lifetime: LifetimeLedger, dataset: Dataset, name: str) -> None:
+    """A description has paid for its own schema, so the runs that follow find it paid."""
+    draft = dataset.agreed and dataset.agreed.private_draft
+    if draft and draft.id and dataset.survey.schema_noise:
+        lifetime.charge(f"schema {draft.id}", name, ())
 
 
 def _releases(plans: Sequence[PrivacyPlan]) -> list[Sequence[Release]]:

@@ -40,7 +40,7 @@ def encrypted_aggregation(
     names = [update_name(name) for name in named_trainable(trainer.network)]
     # What has no bound known in advance, such as BatchNorm's statistics, is sent at full width.
     bound, steps = trainer.schedule.largest_change(max(site_rows)), {}
-    if plan and plan.colluding_sites:
+    if plan and plan.colluding_sites and plan.rounds:
         encoding = sharing.update_encoding(plan, site_rows)
         bound = encoding.bound if isinstance(encoding, Packed) else None
         steps = {} if bound else dict.fromkeys(names, encoding.step)

@@ -1,9 +1,12 @@
 """What differs between the kinds of run. `adapt` brings its own from its folder."""
 
+from typing import Any
+
 from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.data.examples import Dataset
 from secure_dbfed.data.schema import Schema
 from secure_dbfed.data.survey import Survey
+from secure_dbfed.federation.stage import Stage
 from secure_dbfed.registry import from_adaptation
 from secure_dbfed.results.outcome import Outcome
 from secure_dbfed.results.own_metrics import OwnMetrics
@@ -27,6 +30,10 @@ class Kind:
     ) -> tuple[TrainConfig, Dataset]:
         return load_dataset(config, supplied, schema, site, survey)
 
+    def stages(self, config: TrainConfig, dataset: Dataset) -> list[Stage[Any]] | None:
+        """New ones, for a job that trains nothing. They share the whole budget of its rows."""
+        return None
+
     def write_results(self, folder: RunFolder, outcome: Outcome, metrics: OwnMetrics) -> None:
         write_results(folder, outcome, metrics)
 
@@ -36,5 +43,9 @@ class Kind:
 
 
 def kind_of(config: TrainConfig) -> Kind:
+    if config.describes:
+        from secure_dbfed.runs.description import Describing  # which builds on this module
+
+        return Describing()
     kind: Kind = from_adaptation("running:Adaptation")() if config.adapts else Kind()
     return kind

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +17,7 @@ from secure_dbfed.federation.journal import Journal
 from secure_dbfed.federation.meter import Meter
 from secure_dbfed.federation.session import Session
 from secure_dbfed.federation.site import Site
-from secure_dbfed.federation.stage import State
+from secure_dbfed.federation.stage import Stage, State
 from secure_dbfed.methods.local import own_weights
 from secure_dbfed.models.custom import CustomModel
 from secure_dbfed.models.spec import ModelSpec, Weights
@@ -25,10 +26,10 @@ from secure_dbfed.results.own_metrics import Models
 from secure_dbfed.runs import assembly
 from secure_dbfed.runs.learning import watch
 from secure_dbfed.stages.additive.stage import AdditiveTraining
-from secure_dbfed.stages.network.curves import VALIDATION
+from secure_dbfed.stages.network.curves import VALIDATION, LearningCurves
 from secure_dbfed.stages.network.learner import learner_of
 from secure_dbfed.stages.network.model import NetworkModel, OwnModels
-from secure_dbfed.stages.network.stage import Training
+from secure_dbfed.stages.network.stage import NoTraining, Training
 from secure_dbfed.stages.network.validation import NoisedMeasures
 from secure_dbfed.stages.rule import FittingRule, KeepingRule
 from secure_dbfed.store.arrays import Arrays, prefixed
@@ -54,7 +55,9 @@ class LocalSites:
         spec: ModelSpec,
         model: CustomModel | None,
         federated: Federated | None = None,
+        stages: Sequence[Stage[Any]] | None = None,
     ) -> None:
+        """`stages` are those of a job that trains nothing."""
         self.config, self.dataset, self._federated = config, dataset, federated
         own = dataset.sizes(private=config.dp_epsilon is not None)
         self.site_rows: Mapping[str, int] = federated.rows if federated else own
@@ -67,6 +70,8 @@ class LocalSites:
         self._tests = [ExactRows(self.test.select(rows)) for rows in held]
         self._test_order = np.argsort(np.concatenate(held))
         absent = federated.attendance.absent if federated else ()
+        self._curves: LearningCurves | None
+        self._stages: list[Stage[Any]]
         here = {name: rows for name, rows in self.site_rows.items() if name not in absent}
         self.state = State(learner.spec, get_weights(trainer.network), here)
         if (left_out := dataset.test_site) and not config.shares_noise:  # which needs every part
@@ -74,6 +79,9 @@ class LocalSites:
             self.state.idle_in_training = frozenset({left_out} & here.keys())
             self.state.idle_in_testing = frozenset(here.keys() - {holder})
         self._model, self._sites = NetworkModel(trainer, self.state), list[Site]()
+        if stages is not None:
+            self._curves, self._stages = None, [NoTraining(), *stages]
+            return
         validation = None if dataset.validation is None else learner.prepare(dataset.validation)
         tests = [one.examples for one in self._tests]
         self._curves, stopping = watch(config, trainer, [*self.rows.values()], validation, tests)

@@ -99,10 +99,18 @@ def load_dataset(
 def split_of(config: TrainConfig, site: str | None = None, survey: Survey | None = None) -> Split:
     surveyor = None
     if config.dp_epsilon is not None and survey is None:
-        surveyor = PrivateSurveyor(config.dp_epsilon, config.dp_delta)
+        surveyor = PrivateSurveyor(config.dp_epsilon, config.dp_delta, config.describes)
     clients, share = config.clients or DEFAULT_CLIENTS, config.validation_share
     return Split(
-        clients, config.alpha, config.seed, site, share, surveyor, survey, config.test_site
+        clients,
+        config.alpha,
+        config.seed,
+        site,
+        share,
+        surveyor,
+        survey,
+        config.test_site,
+        config.describes,
     )
 
 
@@ -119,7 +127,8 @@ def _from_sources(
     """The rows, and the column of image paths if there is one."""
     if data is None and not config.data:
         name, sites = "adult", {"adult": adult.TRAIN}
-        test = adult.TEST if test is None and not config.chooses_test_rows else test
+        if test is None and not (config.chooses_test_rows or config.describes):
+            test = adult.TEST
         schema = schema or Schema.read(adult.SCHEMA)
     elif config.dataset:
         raise InputError(f"--dataset {config.dataset} is embedded. Leave out it or --data.")

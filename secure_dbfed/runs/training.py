@@ -66,6 +66,8 @@ def train(
     settings = settings_of(config) | ({} if model is None else {"model": CUSTOM})
     stated = TrainConfig(**settings)
     choose_device(stated.device)
+    if stated.job:
+        raise InputError(f"This is the config of {stated.job}. Remove its line job, to train.")
     if stated.model == CUSTOM and model is None:
         raise InputError("--model custom needs the network itself: pass model= in Python.")
     if stated.adapts and (on_round or metrics):
@@ -111,6 +113,8 @@ def resume(
     settings = settings_of(config)
     folder = RunFolder(Path(path), settings.get("private_out"))
     manifest = folder.read_manifest()
+    if folder.job:
+        raise InputError(folder.remedy(folder.model))
     if folder.membership.exists() and not folder.is_finished:
         raise InputError(
             f"{path} is one site's part of a federation, which cannot go on alone. "

@@ -67,13 +67,18 @@ def share_of(schema: Schema, epsilon: float, units: float) -> float:
     return round(min(max(0.9 * noisiness**0.25, 0.02), 0.3), 3)
 
 
-def draft_privately(schema: Schema, cells: PrivateCells, units: float, notices: Notices) -> Schema:
-    """Complete the schema. It and the notices follow from releases and the noised `units` alone."""
+def draft_privately(
+    schema: Schema, cells: PrivateCells, units: float, notices: Notices, *, alone: bool = True
+) -> Schema:
+    """Complete the schema. It and the notices follow from releases and the noised `units` alone.
+
+    A draft that is not `alone` may lack classes or groups, which other sites' drafts can add.
+    """
     declared = as_declared(schema)
     if not _open(schema):
         return declared
     require_shareable(schema)
-    drafted = _Draft(declared, cells, max(units, 1), notices).finish()
+    drafted = _Draft(declared, cells, max(units, 1), notices, alone).finish()
     # An earlier draft keeps its record, since a run's own cost is in its plan.
     cost = schema.private_draft or PrivateDraft(
         unit=cells.unit, noise_multiplier=cells.allowance**-0.5, threshold_delta=cells.delta
@@ -105,8 +110,11 @@ def _open(schema: Schema) -> list[Column]:
 class _Draft:
     """Magnitudes tell numbers from text. Bins then narrow numbers, and a threshold lists text."""
 
-    def __init__(self, schema: Schema, cells: PrivateCells, units: float, notices: Notices) -> None:
+    def __init__(
+        self, schema: Schema, cells: PrivateCells, units: float, notices: Notices, alone: bool
+    ) -> None:
         self.schema, self.cells, self.units, self.notices = schema, cells, units, notices
+        self.alone = alone
         self.open = {column.name: column for column in schema.open_columns}
         self.roles = [c.name for c in map(schema.column, schema.roles) if c.name in self.open]
         self.inputs = [name for name in self.open if name not in self.roles]
@@ -350,7 +358,7 @@ class _Draft:
             and value_key(label) not in map(value_key, values)
         ):
             values[label] = 0
-        if len(values) < (2 if is_target else 1):
+        if self.alone and len(values) < (2 if is_target else 1):
             raise InputError(_too_few(name, list(values), is_target))
         return self._category(name, MOST_CATEGORIES)
 

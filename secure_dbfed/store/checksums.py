@@ -36,7 +36,7 @@ def read_checksums(folder: RunFolder) -> Checksums:
 def note_results(folder: RunFolder) -> None:
     """Call it when all the results are sound."""
     noted = Checksums(files={path.name: digest(path) for path in folder.results if path.exists()})
-    if folder.membership.exists():
+    if folder.membership.exists() and folder.model.exists():
         report, spec = folder.report.read_text("utf-8"), read_arrays(folder.model, ModelSpec)[1]
         noted = noted.model_copy(update={"report": report, "spec": spec})
     write_atomically(folder.checksums, to_json(noted.model_dump(mode="json")))

@@ -22,6 +22,7 @@ from secure_dbfed.storage import (
     to_json,
     write_atomically,
 )
+from secure_dbfed.store.description import DescriptionReport
 from secure_dbfed.store.private import Folder, PrivateFile, SharedFile, read_link
 from secure_dbfed.store.report import Report, RunReport, Training
 from secure_dbfed.store.starting import MARK
@@ -115,13 +116,26 @@ class RunFolder(Folder):
         return above if is_sweep(above) else None
 
     @property
+    def job(self) -> str | None:
+        """What was done here in place of training."""
+        with suppress(InputError):
+            return read_mapping(self.config, "").get("job")
+        return None
+
+    @property
     def how_to_continue(self) -> str:
         if self.membership.exists() and not self.is_finished:
             return " the same `secure-dbfed join` command that began it."
+        if self.job:
+            return " the same command and a new --out. What it has spent stays spent."
         return f": {self._resuming()}"
 
     def remedy(self, result: Path) -> str:
         """What works for one of the results that is missing or damaged."""
+        if result == self.model and (job := self.job):
+            return f"{self.path} was written by {job}, which trains no model."
+        if self.job:
+            return "Restore it from a copy."
         if self.adaptation.exists():
             again = command("adapt", "--config", self.config)
             return f"Restore it from a copy, or adapt again: {again}"
@@ -219,7 +233,7 @@ class RunFolder(Folder):
         require_known_version(report, 1, str(self.report))
         kind = Report if str(report.get("method")) in ADAPT_TITLES else RunReport
         try:
-            kind.model_validate(report)
+            (DescriptionReport if "cohort" in report else kind).model_validate(report)
         except ValidationError as error:
             field = error.errors()[0]["loc"][0]
             raise InputError(f"{self.report} lacks or garbles {field!r}. {remedy}") from error

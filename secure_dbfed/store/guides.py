@@ -68,3 +68,16 @@ itself, which describes even a group of one person:
 Keep at the site:
   ledger/                 the privacy budget spent; never edit, delete or roll it back
 {_EXACT_FILES}"""
+
+DESCRIPTION_GUIDE = """\
+This folder holds what `secure-dbfed describe` found. Nothing was trained.
+
+  schema.toml             the agreed schema, for --schema. Fill in its units and meanings
+  report.html             the cohort table and the site checks
+  report.json             their figures, for programs
+  config.toml             the settings, with the paths of the data
+
+With --dp-epsilon it may be handed on whole, once you accept what report.json lists under
+privacy.not_covered. The ledgers are in a private folder, which stays with its owner. Without
+--dp-epsilon nothing here is protected, and report.json describes even a group of one person.
+"""

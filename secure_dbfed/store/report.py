@@ -211,12 +211,14 @@ class Input(Part):
     name: Shared[str]
     type: str | None
     resembles: Shared[str | None] = None  # a protected attribute
+    unit: Shared[str | None] = None
 
 
 class Card(Part):
     model_sha256: Shared[str | None] = None
     inputs: Shared[list[Input] | None] = None
     schema_public: bool | None = None
+    meanings: Shared[dict[str, dict[str, str]] | None] = None  # of categories, by column
     date: Shared[str | None] = None
     version: Shared[str | None] = None
     purpose: Shared[str | None] = None

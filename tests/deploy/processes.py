@@ -96,10 +96,10 @@ class Deployment:
         where = ["--schema", "schema.toml", "--out", out] if out else []
         return self._start("coordinator", "serve", *where, *options)
 
-    def join(self, site, *options, out="run", test=True):
+    def join(self, site, *options, out="run", test=True, schema=True):
         files = ["--data", f"{site}.csv", *["--test", f"{site}-test.csv"] * test]
         files += [f"--{name}={path}" for name, path in keys_of(self.folder, site).items()]
-        terms = ["--schema", "schema.toml", "--policy", f"{site}-policy.toml"]
+        terms = [*["--schema", "schema.toml"] * schema, "--policy", f"{site}-policy.toml"]
         return self._start(site, "join", *files, *terms, "--out", f"{out}-{site}", *options)
 
     def close(self):

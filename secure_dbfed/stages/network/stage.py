@@ -24,6 +24,12 @@ class Trained:
         return self.stopping is not None and self.stopping.has_stopped
 
 
+class NoTraining(Rounds[Trained]):
+    """A job without rounds has only its opening and closing sums."""
+
+    result = Trained(0, None, None)
+
+
 class Training(Rounds[Trained]):
     def __init__(
         self,

@@ -1,0 +1,207 @@
+"""`serve --describe`: from files without a schema to one that all parties hold."""
+
+import json
+from contextlib import closing
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import secure_dbfed
+from secure_dbfed.data.schema import Column, Schema
+from secure_dbfed.deploy.messages import Acceptance, Message, Prepare
+from secure_dbfed.deploy.record import Record, offer_of
+from secure_dbfed.errors import InputError, SecureDbfedError
+from tests.deploy.parties import (
+    PRIVATE,
+    SCHEMA,
+    SITES,
+    Attempt,
+    set_policy,
+    settings_at,
+    write_sites,
+)
+from tests.samples import COLUMNS, patients
+
+DESCRIBE = COLUMNS | {"job": "describe", "dp_epsilon": 4, "encrypt": True}
+ROWS = 1500, 400, 900
+
+
+@pytest.fixture
+def folder(tmp_path):
+    write_sites(tmp_path, ROWS)
+    for site in SITES:
+        set_policy(tmp_path, site, lifetime_epsilon=30, ledger=f"{site}.json")
+    return tmp_path
+
+
+def without_schema(folder, out="described", cut=None, **changed):
+    own = {"schema": None, "test": None} | changed
+    return Attempt({site: settings_at(folder, site, out, **own) for site in SITES}, cut)
+
+
+def offer(**changed):
+    settings = {name: value for name, value in (DESCRIBE | changed).items() if value is not None}
+    return offer_of(settings, SITES, ())
+
+
+def change(folder, site, edit):
+    edit(pd.read_csv(folder / f"{site}.csv")).to_csv(folder / f"{site}.csv", index=False)
+
+
+def entries(folder, site="north"):
+    path = folder / f"{site}.json"
+    return json.loads(path.read_text())["entries"] if path.exists() else []
+
+
+def test_all_parties_get_one_schema_and_train_on_it_without_paying_again(folder):
+    described, line = offer(), without_schema(folder)
+    Record(offer=described, result=line.run(described)).write(folder / "hub")
+    schema = (folder / "hub/schema.toml").read_text()
+    report = json.loads((folder / "hub/report.json").read_text())
+    for site in SITES:
+        assert (folder / f"described-{site}/schema.toml").read_text() == schema
+        own = json.loads((folder / f"described-{site}/report.json").read_text())
+        assert own["cohort"] == report["cohort"]
+    assert report["privacy"]["epsilon"] <= 4 and report["federation"] is None
+    assert report["cohort"][0]["size"]["value"] == pytest.approx(sum(ROWS), abs=120)
+    drafts = [r.content().draft for r in line.replies if isinstance(r.content(), Acceptance)]
+    assert not any(column.filled or column.known for one in drafts for column in one.columns)
+    # The draft is paid for when it is sent, and not again with the plan.
+    paid = [[release["what"] for release in entry["releases"]] for entry in entries(folder)]
+    assert paid[0] == ["counts", "counts"] and not {"schema", "counts"} & {*paid[1]}
+
+    filled = schema.replace('unit = ""', 'unit = "<years>"', 1).replace('yes = ""', 'yes = "died"')
+    (folder / "hub/schema.toml").write_text(filled)
+    training = offer_of(PRIVATE | {"schema": folder / "hub/schema.toml"}, SITES, ())
+    without_schema(folder, "run").run(training)
+    page = (folder / "run-west/report.html").read_text()
+    assert "age (&lt;years&gt;)" in page and "“yes” means died" in page
+    later = [release["what"] for entry in entries(folder)[3:] for release in entry["releases"]]
+    assert len(entries(folder)) == 5 and "schema" not in later  # the count, and the plan
+    total = secure_dbfed.load(folder / "run-west").report["privacy"]["total"]
+    assert 11.5 < total["epsilon"] <= 12
+
+
+def test_without_privacy_the_table_is_exact_and_stays_at_the_sites(folder):
+    for site in SITES:
+        set_policy(folder, site)
+    change(folder, "south", lambda rows: rows.assign(ward="annex", outcome="yes"))
+    result = without_schema(folder).run(offer(dp_epsilon=None))
+    assert result["report"] is None
+    assert "annex" in Schema.model_validate(result["schema"]).column("ward").categories
+    rows = pd.concat(pd.read_csv(folder / f"{site}.csv") for site in SITES)
+    report = json.loads((folder / "described-west/report.json").read_text())
+    (dose,) = (one for one in report["cohort"][0]["columns"] if one["name"] == "dose")
+    found = [dose[name]["value"] for name in ("mean", "sd", "median")]
+    assert found == pytest.approx(rows["dose"].agg(["mean", "std", "median"]).tolist(), abs=1e-5)
+
+
+def test_columns_that_differ_and_a_refusal_cost_no_site_anything(folder):
+    change(folder, "south", lambda rows: rows.rename(columns={"dose": "dosage"}))
+    with pytest.raises(InputError, match="'north' lacks 'dosage'; 'south' lacks 'dose'"):
+        without_schema(folder).run(offer())
+    set_policy(folder, "west", lifetime_epsilon=3, ledger="west.json")
+    with pytest.raises(InputError, match=r"'west' refused.*lifetime budget"):
+        without_schema(folder).run(offer(drop=["dose", "dosage"]))
+    assert not any(entries(folder, site) for site in SITES)
+
+
+def test_a_policy_keeps_columns_from_the_coordinator(folder):
+    set_policy(folder, "north", columns=["age", "ward", "sex", "outcome"])
+    line = without_schema(folder)
+    with pytest.raises(InputError, match="'north' lacks 'dose'"):
+        line.run(offer())
+    assert "dose" not in line.replies[0].head
+    refusal = without_schema(folder).participants["north"].answer(Message.of(offer(target="dose")))
+    assert "does not list 'dose'" in refusal.content().reason
+
+
+def test_an_interrupted_description_draws_no_noise_twice(folder):
+    def at_the_moments(site, request):
+        return site == "west" and getattr(request, "exchange", "") == "cohort-moments"
+
+    described, first = offer(), without_schema(folder, cut=at_the_moments)
+    with pytest.raises(SecureDbfedError, match="gone"):
+        first.run(described)
+    paid, second = entries(folder), without_schema(folder)
+    assert second.run(described)["report"]["cohort"]
+    assert entries(folder) == paid
+    assert first.replies[3].content().draft == second.replies[3].content().draft
+
+
+def test_a_draft_that_was_changed_on_the_way_is_refused(folder):
+    line, described = without_schema(folder), offer()
+    answers = line.broadcast(Message.of(described), SITES)
+    accepted = {site: reply.content() for site, reply in answers.items()}
+    accepted["west"] = accepted["west"].model_copy(update={"draft": accepted["north"].draft})
+    reply = line.participants["south"].answer(Message.of(Prepare(acceptances=accepted)))
+    assert "do not bear their signatures" in reply.content().reason
+
+
+def test_a_partial_schema_holds_and_a_class_that_nobody_has_causes_no_refusal(folder):
+    stated = (
+        Column(name="age", type="number", min=5, max=95, unit="years"),
+        Column(name="dose"),
+        Column(name="outcome", categories=("Zellweger", "Zwingli")),
+    )
+    (folder / "partial.toml").write_text(Schema(columns=stated).to_toml())
+    result = without_schema(folder).run(offer(schema=folder / "partial.toml"))
+    schema = Schema.model_validate(result["schema"])
+    assert schema.names == ["age", "dose", "outcome", "sex"] and schema.columns[0] == stated[0]
+    assert result["report"]["cohort"][0]["size"] is None
+
+
+def test_only_a_site_says_who_is_a_person(folder):
+    for site in SITES:
+        change(folder, site, lambda rows: rows.assign(patient=np.arange(len(rows)) // 2 + 5000))
+    with pytest.raises(InputError, match="--person"):
+        without_schema(folder)
+    partial = Schema(person="dose", columns=(Column(name="age"), Column(name="dose")))
+    (folder / "partial.toml").write_text(partial.to_toml())
+    with pytest.raises(InputError, match="only a site can decide"):
+        without_schema(folder, person="patient").run(offer(schema=folder / "partial.toml"))
+    report = without_schema(folder, person="patient").run(offer())["report"]
+    assert "person" in report["privacy"]["unit"]
+    assert report["cohort"][0]["size"]["value"] == pytest.approx(sum(ROWS) / 2, abs=120)
+
+
+def test_a_whole_schema_is_taken_only_from_the_site_itself(folder):
+    described = offer(schema=folder / "schema.toml")
+    with pytest.raises(InputError, match="The site has no schema"):
+        without_schema(folder).run(described)
+    result = without_schema(folder, schema=folder / "schema.toml").run(described)
+    assert Schema.model_validate(result["schema"]) == SCHEMA
+    (site, *_) = result["report"]["privacy"]["clients"]
+    assert "schema" not in [release["what"] for release in site["releases"]]
+
+
+def test_a_first_row_of_data_is_never_sent_as_names(folder):
+    patients(300).to_csv(folder / "north.csv", index=False, header=False)
+    with pytest.raises(InputError, match="looks like data"):
+        without_schema(folder)
+
+
+@pytest.mark.slow
+def test_real_processes_go_from_three_files_and_no_schema_to_a_model(folder):
+    pytest.importorskip("nvflare")
+    from tests.deploy.processes import Deployment
+
+    (folder / "schema.toml").unlink()
+    private = "--dp-epsilon", 3, "--encrypt"
+    roles = "--target", "outcome", "--sensitive", "sex"
+    with closing(Deployment(folder)) as deployment:
+        for out, options in (
+            ("described", ("--describe", *roles)),
+            ("run", ("--schema", "described/schema.toml")),
+        ):
+            hub = deployment.serve(*options, *private, "--out", out, out=None)
+            joined = [deployment.join(site, out=out, test=False, schema=False) for site in SITES]
+            for party in (hub, *joined):
+                party.ends_with(0)
+                assert len((party.stdout + party.stderr).split()) < 300
+            assert f"Open {folder / f'{out}-north/report.html'}" in joined[0].stderr
+    assert "Cohort table" in (folder / "described/report.html").read_text()
+    assert "Privacy: ε" in joined[0].stdout
+    assert sum("Round " in line for line in joined[0].stderr.splitlines()) == 1
+    assert secure_dbfed.load(folder / "run-south").report["scores"]["auc"] > 0.7
