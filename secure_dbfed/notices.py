@@ -32,6 +32,8 @@ class Code(StrEnum):
         member.severity, member.basis, member.subject = severity, basis, subject
         return member
 
+    SITE_CHECK_FAILED = "site-check-failed", "high", "figures"
+    SITE_OUTWEIGHS = "site-outweighs", "high", "figures"
     COLLAPSED = "collapsed", "high", "figures", "model"
     RARE_OUTCOME = "rare-outcome", "high", "figures", "model"
     NO_BETTER_THAN_GUESSING = "no-better-than-guessing", "high", "figures", "model"
@@ -74,6 +76,7 @@ class Code(StrEnum):
     SITES_LACK_GROUPS = "sites-lack-groups", "medium", "figures", "training rows"
     AIM_UNCERTAIN = "aim-uncertain", "medium", "figures"
     DOUBTFUL_SHARE = "doubtful-share", "medium", "figures"
+    SITE_LACKS_COLUMN = "site-lacks-column", "medium", "figures"
     SITE_WAS_ABSENT = "site-was-absent", "medium", "settings"
     ENDED_WITHOUT_SITES = "ended-without-sites", "medium", "settings"
     FIRST_WEIGHTS_FROM_OTHER_ROWS = "first-weights-from-other-rows", "medium", "settings"

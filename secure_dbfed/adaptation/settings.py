@@ -30,7 +30,7 @@ _DEFAULTS: dict[str, Any] = {
 _UNFIT = (
     *("fair", "proxies", "calibrate", "select_share", "min_recall", "dataset", "test"),
     *("clients", "init_from", "preset", "local_epochs", "validation", "patience"),
-    *("augment", "feature_depths", "train_last_blocks"),
+    *("augment", "feature_depths", "train_last_blocks", "site_checks", "accept"),
 )
 
 

@@ -17,6 +17,7 @@ DEFAULT_CLIENTS = 5
 _STEPS_IN_AN_EPOCH = 12
 _FEATURE_DEPTHS = 3
 _MOST_CURVES = 200  # beyond which a table holds pixels or word counts
+_MOST_CHECKED = 500  # columns, each of which adds to the noise in all others
 
 # The paper states neither its number of rounds nor its image size.
 PAPER = {
@@ -99,6 +100,7 @@ def resolve(
         settings["fewest_sites"] = config.fewest_among(len(client_rows))
     settings["calibrate"] = not config.trains_alone
     settings["proxies"] = (table_classes > 0 and not config.trains_alone) or None
+    settings["site_checks"] = (settings["proxies"] and columns <= _MOST_CHECKED) or None
     settings["fine_inputs"] = None if images else wants_fine_inputs(config)
     return with_weights_named(TrainConfig(**settings | config.settings()))
 

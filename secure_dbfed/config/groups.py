@@ -221,6 +221,26 @@ class FairnessSettings(Group):
     )
 
 
+def _site_and_check(text: str) -> str:
+    if not re.fullmatch(r".+:(outcome|values|missing|size)", text):
+        raise ValueError(
+            f"--accept takes a site and a check, as in north:values, not {text!r}. The checks are "
+            "outcome, values, missing and size."
+        )
+    return text
+
+
+class CheckSettings(Group):
+    heading = "Site checks"
+
+    site_checks: bool | None = _setting(
+        None, "Compare the sites' tables before training, inside the same ε. Default: on."
+    )
+    accept: Annotated[
+        tuple[Annotated[str, AfterValidator(_site_and_check)], ...] | None, BeforeValidator(several)
+    ] = _setting(None, "Train although this check failed; repeats.", "SITE:CHECK")
+
+
 class DecisionSettings(Group):
     heading = "Scores and cut-off"
 
@@ -439,6 +459,7 @@ def names_in(*groups: type[Group]) -> tuple[str, ...]:
 SHARED_GROUPS = (
     PrivacySettings,
     FairnessSettings,
+    CheckSettings,
     DecisionSettings,
     MethodSettings,
     NetworkSettings,
@@ -471,4 +492,4 @@ MAY_VARY = (
     ),
     *("patience", "monitor", "feature_depths", "train_last_blocks"),
 )
-MAY_CHANGE = set(names_in(CardSettings, MachineSettings))
+MAY_CHANGE = {"accept", *names_in(CardSettings, MachineSettings)}

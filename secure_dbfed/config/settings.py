@@ -57,6 +57,7 @@ class TrainConfig(  # pydantic takes the fields from the last of these first
     groups.ValidationSettings,
     groups.TrainingSettings,
     groups.DecisionSettings,
+    groups.CheckSettings,
     groups.FairnessSettings,
     groups.NetworkSettings,
     groups.AdaptationSettings,
@@ -167,9 +168,10 @@ class TrainConfig(  # pydantic takes the fields from the last of these first
             raise ValueError(
                 "Calibration and a cut-off need sums over all sites. Choose another --method."
             )
-        if self.proxies and self.trains_alone:
+        if (self.proxies or self.site_checks) and self.trains_alone:
             raise ValueError(
-                "--proxies takes a sum, and --method local sends nothing. Leave it out."
+                f"{'--proxies' if self.proxies else '--site-checks'} takes a sum, and --method "
+                "local sends nothing. Leave it out."
             )
         if self.aim and self.calibrate is False:
             raise ValueError("A cut-off comes from the calibration. Leave out --no-calibrate.")

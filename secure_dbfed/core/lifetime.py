@@ -12,7 +12,7 @@ from pathlib import Path
 
 from pydantic import Field
 
-from secure_dbfed.core.release import COUNTS, Release
+from secure_dbfed.core.release import COUNTS, Release, before_training
 from secure_dbfed.core.sharing import colluders_assumed
 from secure_dbfed.core.units import ROW
 from secure_dbfed.errors import BudgetError
@@ -55,7 +55,10 @@ class _Book(Document):
 
 
 class LifetimeLedger:
-    """A run's whole plan is charged before the run begins, and is never given back."""
+    """A run's site checks are charged before they begin, and its whole plan once they pass.
+
+    Nothing is ever given back.
+    """
 
     def __init__(self, path: Path, epsilon: float, delta: float, unit: str = ROW) -> None:
         # A write would replace a link, and leave the ledger that it names without the charge.
@@ -84,11 +87,19 @@ class LifetimeLedger:
         self._affordable_cost(self._read(), tuple(chain(*runs)), len(runs))
 
     def charge(self, key: str, run: str, releases: Iterable[Release]) -> None:
-        """Charging the same `key` again costs nothing, so a resumed run pays once."""
+        """Charging the same `key` again costs nothing, so a resumed run pays once.
+
+        Only an entry that holds no more than the site checks grows, to the whole plan.
+        """
         with locked(self.path.with_suffix(".lock"), _WHAT):
             book, planned = self._read(), tuple(releases)
-            if any(entry.key == key for entry in book.entries):
-                return
+            if paid := next((entry for entry in book.entries if entry.key == key), None):
+                if before_training(paid.releases) != paid.releases:
+                    return
+                if renyi_cost(planned, book.order) <= paid.cost:
+                    return
+                others = tuple(entry for entry in book.entries if entry is not paid)
+                book = book.model_copy(update={"entries": others})
             cost = self._affordable_cost(book, planned)
             entry = _Entry(key=key, run=run, cost=cost, releases=planned)
             grown = book.model_copy(update={"entries": (*book.entries, entry)})

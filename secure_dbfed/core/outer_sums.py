@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from secure_dbfed.core.queries import Model, Sample, for_each_cell, positive_norm
+from secure_dbfed.data.bins import BINS
 from secure_dbfed.data.examples import Inputs
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ class OuterSum:
 
     That vector is the first again, or else the line of `by_cell[group, label]` for the row, with
     a last group for rows without one. Each row's product is cut to the length `norm`. `name` and
-    `index` are as for a `Histogram`.
+    `index` are as for a `Histogram`. With `of_bins`, a row's one-hot bins replace its inputs.
     """
 
     name: str
@@ -33,6 +34,7 @@ class OuterSum:
     _: KW_ONLY
     by_cell: np.ndarray | None = None
     index: int | None = None
+    of_bins: bool = False
 
     @property
     def sensitivity(self) -> float:
@@ -49,7 +51,7 @@ class OuterSum:
             by_cell = for_each_cell("lines", by_cell, (groups + 1, classes, np.shape(by_cell)[-1]))
         norm, width = self.sensitivity, left.shape[1]
         total = np.zeros((width, width if by_cell is None else by_cell.shape[-1]))
-        for batch, inputs in _batches(rows.inputs):
+        for batch, inputs in _one_hot(rows.bins) if self.of_bins else _batches(rows.inputs):
             first = inputs @ left
             if by_cell is None:
                 second = first.toarray()
@@ -80,3 +82,14 @@ def _batches(inputs: Inputs) -> Iterator[tuple[slice, csr_array]]:
         else:
             taken = inputs.take(torch.arange(batch.start, batch.stop)).flatten(1)
             yield batch, csr_array(taken.cpu().numpy(), dtype=float)
+
+
+def _one_hot(bins: np.ndarray | None) -> Iterator[tuple[slice, csr_array]]:
+    from scipy.sparse import csr_array
+
+    assert bins is not None
+    columns = bins.shape[1]
+    for start in range(0, len(bins), _ROWS_AT_ONCE):
+        slots = bins[batch := slice(start, start + _ROWS_AT_ONCE)] + BINS * np.arange(columns)
+        stored = np.ones(slots.size), slots.ravel(), np.arange(len(slots) + 1) * columns
+        yield batch, csr_array(stored, (len(slots), BINS * columns))

@@ -21,6 +21,7 @@ class SideRelease:
     what: str
     count: int
     share: float
+    has_own_noise: bool = False  # also under shared noise, so that a site may read its answer
 
 
 class PrivacyPlan(Document):
@@ -105,7 +106,7 @@ def make_plans(
             noise_multiplier=float(f"{whole * math.sqrt(side.count / side.share):.4g}"),
             sample_rate=1.0,
             count=side.count,
-            colluding_sites=colluding_sites,
+            colluding_sites=None if side.has_own_noise else colluding_sites,
         )
         for side in side_releases
     )

@@ -10,6 +10,7 @@ from secure_dbfed.storage import Document
 DP_SGD = "dp-sgd"
 SCHEMA = "schema"  # the private draft, which is made before the plan and its ledger
 COUNTS = "counts"  # the noisy sizes of the sites, likewise
+CHECKED_BINS, CHECKED_TRENDS = "site-check-bins", "site-check-trends"
 TEST_COUNTS, TEST_SCORES = "test-counts", "test-scores"
 TEST_TOTALS, TEST_GROUP_SCORES, TEST_RANGE = "test-totals", "test-group-scores", "test-range"
 TEST_OWN_SLICES, TEST_INPUTS = "test-own-slices", "test-inputs"
@@ -47,6 +48,12 @@ def with_extras(releases: Iterable[Release], epsilon: float, delta: float) -> tu
         what=COUNTS, noise_multiplier=noise, sample_rate=1, count=count, threshold_delta=delta
     )
     return *releases, extra
+
+
+def before_training(releases: Iterable[Release]) -> tuple[Release, ...]:
+    """All that a run has released when its site checks stop it."""
+    early = COUNTS, SCHEMA, CHECKED_BINS, CHECKED_TRENDS
+    return tuple(release for release in releases if release.what in early)
 
 
 def is_spare(release: Release) -> bool:

@@ -148,7 +148,7 @@ class PrivateRows(Rows):
         self, answer: Answer, release: Release, which: object, *, is_count: bool = False
     ) -> Answer:
         """Under shared noise, no method may read an answer. `which` tells it from its like."""
-        if not self.plan.colluding_sites:
+        if not release.colluding_sites:
             return answer
         described = f"{which} of {release.model_dump_json()}, clipped to {self.plan.clip_norm}"
         return SharedAnswer(answer, described, is_count=is_count)

@@ -7,6 +7,7 @@ from itertools import combinations
 import numpy as np
 
 from secure_dbfed.data.examples import Notices
+from secure_dbfed.data.hashing import mixed
 from secure_dbfed.data.numbers import each_by_itself, read_numbers
 from secure_dbfed.data.schema import FEWEST_ROWS, Column, Schema
 from secure_dbfed.data.spelling import value_key
@@ -14,6 +15,7 @@ from secure_dbfed.data.table import Table
 from secure_dbfed.errors import InputError, listing
 
 _COMMON_SHARE = 0.1
+_REPEATS = 50
 _UNIT_FACTOR = 8  # just under the step from millimetres to centimetres
 
 
@@ -22,7 +24,14 @@ def require_columns(tables: Sequence[Table], names: Sequence[str], roles: Sequen
         if lacking := [name for name in names if name not in table]:
             holder = next((other.name for other in tables if lacking[0] in other), "the schema")
             droppable = [name for name in lacking if name not in roles]
-            other_way = f", or leave out {listing(droppable)} with --drop" if droppable else ""
+            other_way = ""
+            if droppable and holder == "the schema":  # as across machines, where join has no --drop
+                other_way = (
+                    f". If {listing(droppable)} was never recorded, add the column with empty "
+                    'cells, or give it type = "ignore" in every party\'s schema'
+                )
+            elif droppable:
+                other_way = f", with empty cells if need be, or --drop {listing(droppable)}"
             raise InputError(
                 f"The columns disagree: {table.name} lacks {listing(lacking)}, which {holder} has. "
                 f"It has {listing(table.header.values(), 20)}. Add or rename them{other_way}."
@@ -96,3 +105,17 @@ def _exclusive(ours: Counter[str], others: Counter[str]) -> set[str]:
 
 def _is_common(keys: set[str], counts: Counter[str]) -> bool:
     return max(counts[key] for key in keys) >= _COMMON_SHARE * counts.total()
+
+
+def warn_of_repeated_row(table: Table, schema: Schema, notices: Notices) -> None:
+    """The site checks tell that a row is repeated. Only the site's own terminal can say which."""
+    used = (table[c.name] for c in schema.columns if c.type != "ignore" and c.name in table)
+    keys = mixed(np.zeros(len(table)), *(cells.codes for cells in used))
+    _, firsts, counts = np.unique(keys, return_index=True, return_counts=True)
+    second, most = np.sort([0, *counts])[-2:]
+    if most >= max(_REPEATS, len(table) / 100, 10 * second):
+        notices.private.append(
+            f"{table.name}: row {table.lines[firsts[counts.argmax()]]} occurs {most:,} times among "
+            f"{len(table):,} rows. If that is a fault, remove the copies, which inflate the test "
+            "figures."
+        )

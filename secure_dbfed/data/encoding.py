@@ -142,7 +142,7 @@ class ColumnInputs:
     """One number for each cell. That takes far less memory than the encoded rows."""
 
     columns: Sequence[Column]
-    cells: Sequence[np.ndarray]  # by column: a category's slot, or a scaled number
+    cells: Sequence[np.ndarray]  # by column: a category's slot, or a number as `_scaled` gives it
     scaling: Scaling | None
 
     @classmethod
@@ -211,16 +211,25 @@ class ColumnInputs:
         is_small = len(slots) * width <= _MOST_DENSE_CELLS
         return TableInputs(torch.from_numpy(slots), torch.from_numpy(values), width, is_small)
 
+    def for_training(self) -> Inputs:
+        """For rows that are taken many times."""
+        inputs = self.encoded()
+        if inputs.hashed_whole and not inputs.is_sparse:
+            return TensorInputs(inputs.take(torch.arange(len(inputs))))
+        return inputs
+
+
+def read_inputs(
+    tables: Sequence[Table], schema: Schema, notes: list[str], scaling: Scaling | None = None
+) -> ColumnInputs:
+    lenient = schema.private_draft is not None  # it could not foresee what few rows hold
+    return ColumnInputs.read(tables, schema, notes, scaling, lenient=lenient)
+
 
 def encode_inputs(
     tables: Sequence[Table], schema: Schema, notes: list[str], scaling: Scaling | None = None
 ) -> Inputs:
-    """For rows that are taken many times, as in training."""
-    lenient = schema.private_draft is not None  # it could not foresee what few rows hold
-    inputs = ColumnInputs.read(tables, schema, notes, scaling, lenient=lenient).encoded()
-    if inputs.hashed_whole and not inputs.is_sparse:
-        return TensorInputs(inputs.take(torch.arange(len(inputs))))
-    return inputs
+    return read_inputs(tables, schema, notes, scaling).for_training()
 
 
 def inputs_to_predict(
@@ -252,8 +261,10 @@ def _outside(table: Table, schema: Schema, column: Column, numbers: np.ndarray) 
 
 
 def _scaled(column: Column, numbers: np.ndarray, scaling: Scaling | None) -> np.ndarray:
-    if scaling is None:
-        return to_unit(column, numbers)
+    if scaling is None:  # -1 and 2 mark what lies beyond the bounds, for the site checks
+        assert column.min is not None and column.max is not None
+        beyond = (numbers > column.max).astype(int) - (numbers < column.min)
+        return np.asarray(to_unit(column, numbers) + beyond)
     if scaling == "bounds":  # what is missing often depends on the domain
         return np.asarray(np.nan_to_num(to_unit(column, numbers), nan=0.5))
     values = np.nan_to_num(numbers)
@@ -274,7 +285,7 @@ def _entries(
         return
     assert column.knots is not None
     absent = np.isnan(cells)
-    unit, first = np.where(absent, 0, cells), 2
+    unit, first = np.where(absent, 0, cells.clip(0, 1)), 2
     yield np.where(absent, 0, 1), np.where(absent, 1, 2 * unit - 1)
     for knots in grids(column):
         position = unit * (knots - 1)

@@ -85,6 +85,7 @@ class Examples:
     labels: np.ndarray
     groups: np.ndarray  # -1 for a row without one
     people: np.ndarray | None = None  # a number for the person of each row, if that is known
+    bins: np.ndarray | None = None  # of a table's cells, as `data.bins` gives them
     cells: np.ndarray | None = None  # as `data.cohort` reads them, only for a cohort table
 
     def __len__(self) -> int:
@@ -95,10 +96,9 @@ class Examples:
         return len(np.unique(self.people)) if private and self.people is not None else len(self)
 
     def select(self, rows: np.ndarray) -> Examples:
-        people = None if self.people is None else self.people[rows]
-        cells = None if self.cells is None else self.cells[rows]
-        inputs = self.inputs.select(rows)
-        return Examples(inputs, self.labels[rows], self.groups[rows], people, cells)
+        optional = self.people, self.bins, self.cells
+        selected = (None if one is None else one[rows] for one in optional)
+        return Examples(self.inputs.select(rows), self.labels[rows], self.groups[rows], *selected)
 
     def with_a_group(self) -> Examples:
         has_one = self.groups >= 0

@@ -44,11 +44,13 @@ def pooled(*sets: Examples) -> Examples:
     owners = np.repeat(np.arange(len(sets)), [len(rows) for rows in sets])
     numbers = np.concatenate([np.arange(len(rows)) for rows in sets])
     people = [rows.people for rows in sets if rows.people is not None]
+    bins = [rows.bins for rows in sets if rows.bins is not None]
     return Examples(
         _PooledInputs(tuple(rows.inputs for rows in sets), np.stack([owners, numbers], 1)),
         np.concatenate([rows.labels for rows in sets]),
         np.concatenate([rows.groups for rows in sets]),
         np.concatenate(people) if len(people) == len(sets) else None,
+        np.concatenate(bins) if len(bins) == len(sets) else None,
     )
 
 

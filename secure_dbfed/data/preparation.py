@@ -8,6 +8,7 @@ import numpy as np
 
 from secure_dbfed.data import roles
 from secure_dbfed.data.agreement import compare_categories, compare_numbers, require_columns
+from secure_dbfed.data.bins import bins_of
 from secure_dbfed.data.drafting import complete
 from secure_dbfed.data.examples import Examples, Notices
 from secure_dbfed.data.faults import Faults
@@ -159,7 +160,7 @@ def labelled_examples(
     may_be_empty: bool = False,
 ) -> tuple[Examples, np.ndarray]:
     """The rows that have a class, and which of all the rows those are."""
-    from secure_dbfed.data.encoding import encode_inputs  # a draft need not wait for torch
+    from secure_dbfed.data.encoding import read_inputs  # a draft need not wait for torch
 
     coded = [roles.read_roles(table, schema) for table in tables]
     labels, groups = (np.concatenate(parts) for parts in zip(*coded, strict=True))
@@ -174,9 +175,9 @@ def labelled_examples(
             )
         notices.private.extend(roles.common_but_pooled(table, schema))
     kept = np.flatnonzero(np.concatenate(usable))
-    examples = Examples(
-        encode_inputs(tables, schema, notices.private, scaling), labels, groups, people
-    )
+    read = read_inputs(tables, schema, notices.private, scaling)
+    bins = bins_of(read.columns, read.cells, labels, groups)
+    examples = Examples(read.for_training(), labels, groups, people, bins)
     return examples if len(kept) == len(examples) else examples.select(kept), kept
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from secure_dbfed.data import roles
 from secure_dbfed.data.cohort import read_cells
+from secure_dbfed.data.agreement import warn_of_repeated_row
 from secure_dbfed.data.coverage import coverage_of
 from secure_dbfed.data.encoding import at_resolution
 from secure_dbfed.data.examples import Dataset, Notices, Units
@@ -64,6 +65,8 @@ def tabular_dataset(
     if split.describes:
         examples = replace(examples, cells=read_cells(tables, schema)[kept])
     split.require_variety(examples.labels, examples.groups)
+    for table in tables:
+        warn_of_repeated_row(table, schema, notices)
     private = split.is_private or split.by_position  # an earlier release's split does not tell
     warn_of_giveaways(tables, schema, notices, private=private)
     described["coverage"] = None if private else coverage_of(tables, schema)

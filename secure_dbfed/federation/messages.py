@@ -15,6 +15,10 @@ class RefusedError(InputError):
     """Its message may go to the coordinator: it rests on the job and the policy, not on rows."""
 
 
+class FailedCheckError(RefusedError):
+    """A site check has failed. All sites have worked out the same message, so it may be sent."""
+
+
 class SitesNeededError(SecureDbfedError):
     """The run cannot go on without these sites, and can once they are back."""
 

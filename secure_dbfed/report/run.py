@@ -84,6 +84,7 @@ def _results(report: RunReport) -> Blocks:
     yield from inputs_and_groups(report)
     yield from effects_section(report)
     yield from sites.by_site(report)
+    yield from sites.checks(report.site_checks, were_compared=report.sites_compared)
     yield from scores.learning_curves(report)
     names = [site.name for site in report.data.clients]
     if report.federation and (attendance := sites.attendance(report.federation, names)):

@@ -19,7 +19,7 @@ from secure_dbfed.report.blocks import (
     word_columns,
 )
 from secure_dbfed.report.wording import count_text, figure
-from secure_dbfed.store.report import Attendance, Presence, RunReport, SiteShares
+from secure_dbfed.store.report import Attendance, Presence, RunReport, SiteCheck, SiteShares
 
 MOST_LISTED, MOST_DRAWN = 10, 30
 REST = "Other or hidden"
@@ -31,6 +31,11 @@ _OWN_ROWS = (
 )
 _NOISED = (
     " Each site's figures are noised, and may be off by up to 0.2, so a difference may be noise."
+)
+_COMPARED = (
+    "Each site was checked for a reversed outcome, a column apart from all other sites' or outside "
+    "its range, an empty column, a repeated row and its size. Only gross faults show, and at a "
+    "small site even those may not."
 )
 _RANDOM_ROWS = (
     "The sites' test rows are only random shares of all test rows, so differences between sites "
@@ -61,6 +66,18 @@ def by_site(report: RunReport) -> Blocks:
     yield from blocks if own else [PageOnly(blocks)]
     if mix := mix_of(report):
         yield PageOnly([Heading("Each site's mix of classes and groups", 3), mix])
+
+
+def checks(failed: Sequence[SiteCheck] | None, *, were_compared: bool) -> Blocks:
+    """The terminal has the same as warnings."""
+    if failed is None:
+        return
+    blocks: list[Block] = [Heading("Site checks")]
+    if failed:
+        rows = [[one.site, one.check, one.finding, "yes" * one.accepted] for one in failed]
+        blocks.append(Table(word_columns("Site", "Failed check", "Finding", "Accepted"), rows))
+    note = _COMPARED if were_compared else "The sites' columns and outcomes were not compared."
+    yield PageOnly([*blocks, Note("No check failed. " * (were_compared and not failed) + note)])
 
 
 def _mix_text(shares: Metrics, noised: bool) -> str:

@@ -1,6 +1,6 @@
 """What a finished run leaves: its model, its predictions and its report."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -45,6 +45,7 @@ from secure_dbfed.results.privacy import (
     privacy_warnings,
 )
 from secure_dbfed.results.validation import drift_notices, tested_on, training_profile
+from secure_dbfed.results.site_checks import check_notices, dwarfing_site, site_checks
 from secure_dbfed.storage import to_csv, to_json, write_atomically
 from secure_dbfed.store.arrays import write_arrays
 from secure_dbfed.store.fit import Scored, StoredFit
@@ -79,7 +80,9 @@ _HEAD_SHOWS_GROUPS = Notice.of(
 def write_results(folder: RunFolder, outcome: Outcome, metrics: OwnMetrics | None = None) -> None:
     spec, schema, models = outcome.state.spec, outcome.dataset.schema, outcome.scored()
     test, curves = models[0][1], outcome.trained.curves
+    checks = site_checks(outcome.state, schema, outcome.site_rows, outcome.config.accept or ())
     notices = [
+        *check_notices(checks),
         *run_warnings(outcome),
         *protected_warnings(schema),
         *_slice_warnings(outcome),
@@ -105,6 +108,7 @@ def write_results(folder: RunFolder, outcome: Outcome, metrics: OwnMetrics | Non
         report.data.profile = profile
     if tested:
         report.tested_on = tested
+    report.site_checks, report.sites_compared = checks, bool(outcome.config.site_checks)
     if own_metrics and is_protected:
         write_atomically(folder.metrics, to_json(own_metrics))
     elif own_metrics:
@@ -238,7 +242,7 @@ def _findings(outcome: Outcome, counts: CountedRows, fit: FitSection | None = No
     else:
         test = counts.confusion[0]
         small = small_groups_by_test_rows(test, spec.groups, rows, config.min_group_size)
-    cause = _likely_cause_of_collapse(config, len(state.site_rows))
+    cause = _likely_cause_of_collapse(config, state.site_rows)
     return findings_of(
         spec,
         counts,
@@ -250,10 +254,12 @@ def _findings(outcome: Outcome, counts: CountedRows, fit: FitSection | None = No
     )
 
 
-def _likely_cause_of_collapse(config: TrainConfig, sites: int) -> str:
+def _likely_cause_of_collapse(config: TrainConfig, site_rows: Mapping[str, int]) -> str:
     if config.aim:
         return "The cut-off that you asked for is the likely cause."
-    if sites > 1 and config.is_federated and config.local_steps != 1:
+    if large := dwarfing_site(site_rows):
+        return f"The likely cause is the rows of {large.site!r}, which outweigh all others."
+    if len(site_rows) > 1 and config.is_federated and config.local_steps != 1:
         cause = "noise adds up" if config.dp_epsilon else "sites that differ drift apart"
         return f"The likely cause is local training, in which {cause}. Try --local-steps 1."
     if config.dp_epsilon:

@@ -26,7 +26,7 @@ from secure_dbfed.data.pooling import pooled
 from secure_dbfed.data.positive import evident_positive
 from secure_dbfed.data.schema import Schema
 from secure_dbfed.data.survey import Survey
-from secure_dbfed.errors import InputError, listing
+from secure_dbfed.errors import InputError, listing, suggestion
 from secure_dbfed.fairness.calibration import LARGEST_LOG_ODDS, USUAL_LOG_ODDS
 from secure_dbfed.federation.stage import Stage
 from secure_dbfed.methods.method import Method
@@ -43,6 +43,7 @@ from secure_dbfed.models.spec import (
 from secure_dbfed.registry import ADDITIVE, from_adaptation, load_method
 from secure_dbfed.stages.additive.stage import CountingColumns
 from secure_dbfed.stages.calibration import Calibrating
+from secure_dbfed.stages.checks.stage import CheckingSites
 from secure_dbfed.stages.cut_off import PlacingCutOff
 from secure_dbfed.stages.evaluation import Evaluation, PrivateEvaluation
 from secure_dbfed.stages.network.learner import schedule_of
@@ -65,13 +66,19 @@ def method_of(config: TrainConfig) -> Method:
     return method
 
 
-def stages_before(config: TrainConfig, classes: int) -> list[Stage[Any]]:
+def stages_before(
+    config: TrainConfig, classes: int, schema: Schema | None = None, *, by_person: bool = False
+) -> list[Stage[Any]]:
     """Those that come before the training."""
+    stages: list[Stage[Any]] = []
+    if config.site_checks:
+        accepted, is_skewed = config.accept or (), config.alpha is not None
+        stages.append(CheckingSites(schema, accepted, by_person=by_person, is_skewed=is_skewed))
     if config.model == ADDITIVE:
-        return [CountingColumns(classes, has_group_head=bool(config.fair))]
-    if config.standardises_features and not config.init_from:  # whose weights bring their own
-        return [Standardising(trains_alone=config.trains_alone)]
-    return []
+        stages.append(CountingColumns(classes, has_group_head=bool(config.fair)))
+    elif config.standardises_features and not config.init_from:  # whose weights bring their own
+        stages.append(Standardising(trains_alone=config.trains_alone))
+    return stages
 
 
 def stages_after(
@@ -190,6 +197,12 @@ def spec_of(config: TrainConfig, dataset: Dataset, sites: Iterable[str] = ()) ->
         raise InputError("--fair needs at least two groups to compare, and the data has one.")
     if config.proxies and not (dataset.schema and dataset.schema.inputs):
         raise InputError("Only the columns of a table can be proxies. Leave out --proxies.")
+    if config.site_checks and (config.image_column or not dataset.schema):
+        raise InputError("Only the columns of a table can be compared. Leave out --site-checks.")
+    names = tuple(sites or dataset.clients)
+    for site in (one.rpartition(":")[0] for one in config.accept or () if not config.pools_rows):
+        if site not in names:
+            raise InputError(f"--accept names no site: {site!r}. {suggestion(site, names)}")
     # Also without DP, so that a mistake shows early.
     side_releases_of(config, len(dataset.classes), by_person=dataset.by_person)
     require_positive_label(config, dataset)
@@ -218,9 +231,7 @@ def spec_of(config: TrainConfig, dataset: Dataset, sites: Iterable[str] = ()) ->
         group_outputs=len(dataset.groups) if config.fair else 0,
         known_group=config.known_group,
         curves=curves,
-        adaptation=_adaptation_of(config, tuple(sites or dataset.clients))
-        if config.adapts
-        else None,
+        adaptation=_adaptation_of(config, names) if config.adapts else None,
     )
 
 
@@ -406,11 +417,15 @@ def follows(plan: PrivacyPlan, config: TrainConfig, rows: int, dataset: Dataset)
     )
     counts = {side.what: side.count for side in sides}
     counts[DP_SGD] = schedule.steps(rows) * schedule.rounds
+    alone = {side.what for side in sides if side.has_own_noise}
     releases = [release for release in plan.releases if release.what != SCHEMA]
     return (
         (plan.epsilon, plan.delta) == (config.dp_epsilon, config.dp_delta)
         and (plan.rows, plan.steps_per_round) == (rows, schedule.steps(rows))
         and plan.clip_norm == config.dp_clip_norm
         and {release.what: release.count for release in releases if not is_spare(release)} == counts
-        and all(release.colluding_sites == config.colluding_sites for release in releases)
+        and all(
+            release.colluding_sites == (None if release.what in alone else config.colluding_sites)
+            for release in releases
+        )
     )

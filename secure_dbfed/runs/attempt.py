@@ -39,6 +39,7 @@ from secure_dbfed.runs.kinds import kind_of
 from secure_dbfed.runs.retraining import EarlierRun
 from secure_dbfed.runs.sites import Federated, LocalSites
 from secure_dbfed.runs.sources import Supplied
+from secure_dbfed.stages.checks.stage import PROFILES, VERDICTS
 from secure_dbfed.stages.cut_off import PlacingCutOff
 from secure_dbfed.stages.evaluation import Evaluation, PrivateEvaluation
 from secure_dbfed.stages.proxies import FindingProxies
@@ -91,6 +92,7 @@ class Attempt:
         self._survey, self._by_person = dataset.survey, dataset.by_person
         self._stages = self._kind.stages(config, dataset)
         self._exits, self._has_begun = ExitStack(), False
+        self._is_checking = bool(config.site_checks)  # until then only the checks are paid for
         self._journal: Journal | None = None
         if is_new:
             # A sweep that began with an earlier release keeps its one folder.
@@ -175,6 +177,7 @@ class Attempt:
         if self._journal:
             self._open_session(self._journal, request)
             self._settle_lifetime(for_real=True)
+            self._keep_accepted()
         else:
             try:
                 self._set_up(request)
@@ -192,6 +195,9 @@ class Attempt:
     def ask(self, turn: Turn, payload: Payload) -> Iterator[Payload]:
         if not self._has_begun:
             raise RefusedError("The coordinator asked for a step out of order.")
+        if self._is_checking and turn.exchange not in (PROFILES, VERDICTS):
+            self._is_checking = False
+            self._settle_lifetime(for_real=True)
         return self.session.ask(turn, payload)
 
     def add(self, payloads: Iterable[Payload]) -> Payload:
@@ -271,6 +277,16 @@ class Attempt:
             self.session.hold_room([1])  # without room for a round, the start has failed
             write_atomically(folder.manifest, to_json(manifest.model_dump(mode="json")))
 
+    def _keep_accepted(self) -> None:
+        """A run that its checks have stopped may go on with --accept, which is then a setting."""
+        manifest, accepted = self.folder.read_manifest(), self._config.accept or ()
+        known = manifest.settings.get("accept", [])
+        if (new := [one for one in accepted if one not in known]) and not self.folder.is_finished:
+            settings = manifest.settings | {"accept": [*known, *new]}
+            changed = manifest.model_copy(update={"settings": settings})
+            write_atomically(self.folder.manifest, to_json(changed.model_dump(mode="json")))
+            write_atomically(self.folder.config, TrainConfig(**settings).to_toml())
+
     def _guide(self) -> str:
         one_folder = ONE_FOLDER_GUIDE if self.plans else UNPROTECTED_GUIDE
         of_a_model = SHARED_GUIDE if self.folder.is_split else one_folder
@@ -301,6 +317,7 @@ class Attempt:
                 name=name,
                 has_spent=has_spent,
                 earlier=self._history,
+                only_checks=self._is_checking,
             )
             if for_real:
                 budget.note_draft(lifetime, self.local.dataset, name)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.core.lifetime import LifetimeLedger
 from secure_dbfed.core.plan import PrivacyPlan
-from secure_dbfed.core.release import SCHEMA, Release, with_extras
+from secure_dbfed.core.release import SCHEMA, Release, before_training, with_extras
 from secure_dbfed.core.units import unit_of
 from secure_dbfed.data.examples import Dataset
 from secure_dbfed.errors import BudgetError, InputError, listing
@@ -49,18 +49,19 @@ def pay(
     name: str,
     has_spent: bool,
     earlier: Sequence[Training] = (),
+    only_checks: bool = False,
 ) -> None:
-    """Charge a run's whole plan before it sends anything. A resumed run pays once."""
-    if lifetime.holds(entry):
-        return
-    if has_spent:
+    """Charge a run's plan before it sends anything. A resumed run pays once."""
+    if has_spent and not lifetime.holds(entry):
         raise InputError(
             f"The lifetime ledger {lifetime.path} lacks the run in {folder.path}, "
             "so it understates what was spent. Restore its newest copy."
         )
-    for one in earlier:
+    for one in () if lifetime.holds(entry) else earlier:
         lifetime.charge(one.id, one.name, lifetime.costliest(one.releases))
-    lifetime.charge(entry, name, lifetime.costliest(_releases(plans)))
+    planned = _releases(plans)
+    due = map(before_training, planned) if only_checks else planned
+    lifetime.charge(entry, name, lifetime.costliest(due))
 
 
 def without_survey(plan: PrivacyPlan) -> PrivacyPlan:

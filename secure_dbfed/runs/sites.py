@@ -94,7 +94,9 @@ class LocalSites:
             schema=dataset.schema,
         )
         self._stages = [
-            *assembly.stages_before(config, len(spec.classes)),
+            *assembly.stages_before(
+                config, len(spec.classes), dataset.schema, by_person=dataset.by_person
+            ),
             (AdditiveTraining if spec.curves else Training)(
                 self.method, trainer, self._curves, stopping
             ),

@@ -15,8 +15,9 @@ from secure_dbfed.config.settings import ConfigLike, TrainConfig, option, settin
 from secure_dbfed.core.ledger import Ledger
 from secure_dbfed.data.examples import Dataset, Notices
 from secure_dbfed.data.schema import Schema
-from secure_dbfed.errors import InputError, WriteError, listing
+from secure_dbfed.errors import InputError, WriteError, listing, quoted
 from secure_dbfed.federation.driver import drive
+from secure_dbfed.federation.messages import FailedCheckError
 from secure_dbfed.inference.loading import load
 from secure_dbfed.inference.run import Run
 from secure_dbfed.models.custom import CustomModel
@@ -261,6 +262,10 @@ def _saying_how_to_continue(folder: RunFolder) -> Iterator[None]:
         if folder.manifest.exists():
             interruption.add_note(f"Continue with{folder.how_to_continue}")
         raise
+    except FailedCheckError as error:
+        if folder.sweep:
+            raise
+        raise FailedCheckError(f"{error} --resume {quoted(folder.path)}") from None
     except WriteError as error:
         if folder.manifest.exists():
             error.then = f"Then continue with{folder.how_to_continue}"

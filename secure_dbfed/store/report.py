@@ -166,6 +166,16 @@ class SiteResult(SiteShares):
     auc: Shared[Figure]
 
 
+class SiteCheck(Part):
+    """One that failed."""
+
+    site: Shared[str]
+    check: Shared[str]
+    column: Shared[str | None]
+    accepted: Shared[bool]
+    finding: Shared[str]
+
+
 class LearningPoint(Part):
     round: Shared[int]
     loss: Shared[Figure]
@@ -338,6 +348,8 @@ class RunReport(Report):
     hides_curves: Shared[bool] = False  # only ever in the copy for a page
     early_stopping: Shared[EarlyStopping | None] = None
     effects: Shared[Effects | None] = None  # of an additive model
+    site_checks: Shared[list[SiteCheck] | None] = None
+    sites_compared: Shared[bool] = False  # otherwise only their sizes were checked
     proxies_sought: Shared[bool] = False
     proxies: Shared[list[Proxy] | None] = None  # None if the rows are too few to tell
     tested_on: Shared[TestedOn | None] = None

@@ -35,7 +35,9 @@ def without_inputs(dataset: Dataset, names: Sequence[str]) -> Dataset:
         return dataset
 
     def fewer(rows: Examples) -> Examples:
-        return replace(rows, inputs=without_columns(rows.inputs, columns, dropped))
+        kept = [*(column.name not in dropped for column in columns), True]
+        bins = None if rows.bins is None else rows.bins[:, kept]
+        return replace(rows, inputs=without_columns(rows.inputs, columns, dropped), bins=bins)
 
     left = [column.name for column in columns if column.name not in dropped]
     warnings = [

@@ -177,6 +177,7 @@ class SweepPlan:
             settings |= {"encrypt": False, "fewest_sites": None} | _OWN_NOISE
             if kind.trains_alone:
                 settings |= {"known_group": False, "calibrate": None, "proxies": None}
+                settings |= {"site_checks": None}
                 settings |= dict.fromkeys(("select_share", "min_recall", "patience", "monitor"))
                 if settings.get("local_steps") == 1:
                     del settings["local_steps"]

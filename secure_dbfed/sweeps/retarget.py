@@ -21,7 +21,7 @@ from secure_dbfed.store.folder import RunFolder
 from secure_dbfed.store.report import RunReport
 
 _OF_TRAINING = {"training", "learning_curves", "early_stopping", "training_mix", "test_count_noise"}
-_OF_TRAINING |= {"proxies_sought", "proxies", "tested_on"}
+_OF_TRAINING |= {"proxies_sought", "proxies", "tested_on", "site_checks", "sites_compared"}
 
 
 def retarget(

@@ -15,6 +15,7 @@ from secure_dbfed.data.examples import Dataset
 from secure_dbfed.data.schema import Schema
 from secure_dbfed.data.survey import Survey
 from secure_dbfed.errors import InputError, SecureDbfedError, WriteError, command, listing
+from secure_dbfed.federation.messages import FailedCheckError
 from secure_dbfed.inference.loading import load
 from secure_dbfed.inference.run import Run
 from secure_dbfed.models.custom import CustomModel
@@ -184,7 +185,7 @@ class _Outcome:
     def surviving(self, name: str) -> Iterator[None]:
         try:
             yield
-        except WriteError:  # every later run would fail too
+        except (WriteError, FailedCheckError):  # every later run would fail too
             raise
         except Exception as error:
             self.errors[name] = error.with_traceback(None)  # its frames hold a network
