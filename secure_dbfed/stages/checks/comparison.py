@@ -9,7 +9,7 @@ from statistics import NormalDist
 
 import numpy as np
 
-from secure_dbfed.data.bins import ABOVE, BELOW, UNLISTED
+from secure_dbfed.data.bins import ABOVE, BELOW, BINS, UNLISTED
 from secure_dbfed.stages.checks.profile import Profile, Summary
 
 _FALSE_ALARMS = 0.001  # of one check, over all sites
@@ -56,8 +56,12 @@ def faults_of(
 def _apart(own: Profile, others: Summary, sure: float) -> np.ndarray:
     """By the total variation distance. A column that is constant at most sites describes sites."""
     weight = others.weight[:-2].clip(1e-6)
-    distance = (own.shares - others.shares / weight[:, None]).clip(0).sum(1)
-    deviation = np.sqrt(own.variance + others.variance[:-2] / weight**2)
+    excess = own.shares - others.shares / weight[:, None]
+    of_a_bin = (own.variance + others.variance[:-2] / weight**2) / BINS
+    # Only the bins that stand out bring their noise, and so does the number of values.
+    counted = excess > 2 * np.sqrt(of_a_bin)[:, None]
+    distance = (excess * counted).sum(1)
+    deviation = np.sqrt(of_a_bin * (counted.sum(1) + 3) + own.chance)
     is_apart = distance > np.maximum(_APART, _HONESTLY_APART + sure * deviation)
     describes_sites = own.is_constant & (others.constant > weight / 2)
     return np.asarray(is_apart & own.is_clear & ~describes_sites)

@@ -61,16 +61,20 @@ class Profile:
         norm = (count + 1) ** 0.5
         answer = site.ask(OuterSum(CHECKED_BINS, each_bin, norm, by_cell=every_row, of_bins=True))
         counts, noise = answer.values.reshape(-1, BINS), answer.variance or 0.0
-        self.columns, self.rows = columns, site.state.site_rows[site.name]
         # Under DP a person weighs 1. Otherwise the rows of one person may all say the same.
         self._effect = _rows_of_a_person(site) if by_person and not noise else 1.0
-        self._noise = noise
+        self.columns, self._noise = columns, noise
         in_use = np.array([bins_in_use(column) for column in columns])
         values = counts[:-1] * in_use
-        self._present = present = values.sum(1).clip(1)
+        # Every column counts all rows, so together they tell that number with little noise.
+        self.rows = max(
+            1.0, (values.sum() + counts[:-1, MISSING].sum() + counts[-1].sum()) / norm**2
+        )
+        self._present = present = (self.rows - counts[:-1, MISSING]).clip(1)
         self.shares = values / present[:, None]
         # Of any sum of a column's shares.
-        self.variance = noise * in_use.sum(1) / present**2 + self._effect / 4 / present
+        self.chance = self._effect / 4 / present
+        self.variance = noise * BINS / present**2 + self.chance
         self.is_constant = self.shares.max(1) > 0.9 - 2 * np.sqrt(noise) / present
         self.missing, self.repeats = counts[:-1, MISSING] / self.rows, counts[-1] / self.rows
         self.deviation = noise**0.5 / self.rows  # of each of those two

@@ -56,7 +56,7 @@ class CheckingSites(Stage[None]):
     """Its result is in the state, which a resumed run restores. `failures_in` reads it."""
 
     side_releases = (
-        SideRelease(CHECKED_BINS, 1, share=0.015, has_own_noise=True),
+        SideRelease(CHECKED_BINS, 1, share=0.02, has_own_noise=True),
         SideRelease(CHECKED_TRENDS, 1, share=0.025, has_own_noise=True),
     )
 
