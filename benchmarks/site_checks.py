@@ -19,7 +19,7 @@ import secure_dbfed
 
 # The checks come first and have a fixed share of the budget, so the rest may be short.
 BRIEF = {"model": "linear", "rounds": 1, "calibrate": False, "proxies": False}
-WARDS = {"target": "death", "sensitive": "sex", "dp_epsilon": 3}
+WARDS = {"target": "death", "positive_label": "1", "sensitive": "sex", "dp_epsilon": 3}
 
 
 def ward(generator, rows, *, further=0, base=0.8, varied=False):
