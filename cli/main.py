@@ -15,6 +15,7 @@ from secure_dbfed.cli import (
     join,
     keygen,
     personalize,
+    plan,
     predict,
     provision,
     report,
@@ -40,6 +41,7 @@ app = typer.Typer(
 )
 _COMMANDS: list[Callable[..., None]] = [
     train.train,
+    plan.plan,
     predict.predict,
     evaluate.evaluate,
     export.export,

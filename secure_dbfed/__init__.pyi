@@ -18,6 +18,7 @@ from .inference.exporting import export_onnx as export_onnx
 from .inference.loading import load as load
 from .inference.run import Run as Run
 from .methods.method import Method as Method
+from .planning.running import plan as plan
 from .registry import register_method as register_method
 from .runs.callbacks import RoundResult as RoundResult
 from .runs.describing import Description as Description

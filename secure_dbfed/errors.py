@@ -21,6 +21,10 @@ class BudgetError(InputError):
     """A release that a privacy ledger does not allow."""
 
 
+class OverLifetimeError(BudgetError):
+    """Runs that a lifetime ledger has no room for."""
+
+
 class UsedUpError(BudgetError):
     """A ledger has paid for all the releases of one kind that its plan allows."""
 

@@ -15,7 +15,7 @@ from pydantic import Field
 from secure_dbfed.core.release import COUNTS, Release, before_training
 from secure_dbfed.core.sharing import colluders_assumed
 from secure_dbfed.core.units import ROW
-from secure_dbfed.errors import BudgetError
+from secure_dbfed.errors import BudgetError, OverLifetimeError
 from secure_dbfed.locks import locked, require_trusted_locks
 from secure_dbfed.migrations.ledgers import LIFETIME_LEDGER
 from secure_dbfed.storage import Document, checksummed_json, read_checksummed, write_atomically
@@ -105,7 +105,20 @@ class LifetimeLedger:
             grown = book.model_copy(update={"entries": (*book.entries, entry)})
             write_atomically(self.path, checksummed_json(grown, indent=2))
 
+    def counted_with(self, *runs: Iterable[Release]) -> float:
+        """The ε that the ledger would count with these too. Nothing is charged."""
+        return self._counted(self._read(), tuple(chain(*runs)))
+
     def _affordable_cost(self, book: _Book, releases: tuple[Release, ...], runs: int = 1) -> float:
+        if not (total := self._counted(book, releases)) <= self.epsilon:
+            raise OverLifetimeError(
+                f"With what is planned, the ledger's runs ({book.runs + runs} in all) "
+                f"would count as ε={total:.3g}, over its lifetime budget of ε={self.epsilon:g}. "
+                "That count is more cautious than a single run's."
+            )
+        return renyi_cost(releases, book.order)
+
+    def _counted(self, book: _Book, releases: tuple[Release, ...]) -> float:
         if book.unit != self.unit:
             raise BudgetError(
                 f"The lifetime ledger counts ε for {book.unit}, and this run's is for {self.unit}. "
@@ -118,14 +131,7 @@ class LifetimeLedger:
                 "Give a complete --schema, such as an earlier run's, or lower --dp-delta."
             )
         cost = renyi_cost(releases, book.order)
-        total = book.spent + cost + renyi_to_epsilon(book.order, self._renyi_delta(charged))
-        if not total <= self.epsilon:
-            raise BudgetError(
-                f"With what is planned, the ledger's runs ({book.runs + runs} in all) "
-                f"would count as ε={total:.3g}, over its lifetime budget of ε={self.epsilon:g}. "
-                "That count is more cautious than a single run's. Lower --dp-epsilon."
-            )
-        return cost
+        return book.spent + cost + renyi_to_epsilon(book.order, self._renyi_delta(charged))
 
     def _renyi_delta(self, charged: Iterable[Release]) -> float:
         """Every run begins with a count, but for those of releases that kept no δ aside."""

@@ -57,7 +57,7 @@ def covers_test_rows(privacy: Guarantee) -> bool:
 def privacy_section(report: Report) -> Blocks:
     yield Heading("Privacy")
     if privacy := report.privacy:
-        yield PageOnly([Text(_in_plain_words(unit_of(privacy)))])
+        yield PageOnly([Text(in_plain_words(unit_of(privacy)))])
         yield Text(_meaning(privacy, noised=report.withholds))
         if not report.withholds and (report.is_evaluation or covers_test_rows(privacy)):
             yield Text(_EXACT)
@@ -93,7 +93,7 @@ def what_was_spent(privacy: Guarantee) -> Blocks:
     yield Folded(summary, [Note(_LARGEST_PART), table])
 
 
-def _in_plain_words(unit: str) -> str:
+def in_plain_words(unit: str) -> str:
     return (
         "In plain words: the run added random noise, so that its results would come out much the "
         f"same with or without any one {unit}. ε (epsilon) limits how much difference one {unit} "

@@ -9,7 +9,7 @@ from secure_dbfed.core.ledger import Ledger
 from secure_dbfed.core.release import CHECKED_BINS, CHECKED_TRENDS, COUNTS
 from secure_dbfed.data.bins import ABOVE, BELOW, MISSING, bins_of
 from secure_dbfed.data.encoding import read_inputs
-from secure_dbfed.data.reading import table_of_frame
+from secure_dbfed.data.reading import ReadOptions, read_table
 from secure_dbfed.errors import InputError
 from secure_dbfed.federation.site import Upload
 from secure_dbfed.stages.checks.profile import Profile
@@ -181,13 +181,13 @@ def test_a_mistyped_acceptance_is_refused(train, accept, cause):
 
 
 def test_a_sweep_stops_at_a_failed_check(tmp_path):
-    settings = {"target": "outcome", "sensitive": "sex", "rounds": 1, "method": ["dbfed", "fedavg"]}
+    settings = {"target": "outcome", "sensitive": "sex", "rounds": 1, "dp_epsilon": [8, 3]}
     with pytest.raises(InputError, match="--accept south:outcome"):
-        secure_dbfed.sweep(settings, data=sites_with("reversed", 300), out=tmp_path / "sweep")
+        secure_dbfed.sweep(settings, data=sites_with("reversed"), out=tmp_path / "sweep")
 
 
 def test_bins_tell_a_value_at_a_bound_from_one_beyond_it():
     rows = patients(5).assign(age=[19, 20, 90, 91, None])
-    read = read_inputs([table_of_frame(rows, "rows")], SCHEMA, [])
+    read = read_inputs([read_table(rows, ReadOptions())], SCHEMA, [])
     bins = bins_of(read.columns, read.cells, *np.zeros((2, 5), int))
     assert bins[:, 0].tolist() == [BELOW, BELOW + 1, ABOVE - 1, ABOVE, MISSING]

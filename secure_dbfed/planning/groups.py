@@ -1,0 +1,83 @@
+"""Which groups a run could measure, by the rule with which its report withholds a rate."""
+
+import math
+from collections.abc import Mapping
+from itertools import product
+
+import numpy as np
+
+from secure_dbfed.data.roles import group_names, levels
+from secure_dbfed.data.schema import Schema
+from secure_dbfed.data.spelling import value_key
+from secure_dbfed.errors import InputError, listing, suggestion
+from secure_dbfed.fairness.noised import Rates
+from secure_dbfed.planning.sections import GroupOutlook, Outlook, RowsNeeded
+
+Shares = Mapping[str, Mapping[str, float]]  # by column and value
+
+_SURE = 2.0  # deviations
+_UNEVEN = 1.5  # by this factor, a group may have an outcome more or less often than all rows
+
+
+def shares_in(schema: Schema, name: str, stated: Shares) -> list[float | None]:
+    """Of each value of the target or of a sensitive column. One left open gets the rest."""
+    names = levels(schema.column(name))
+    shares: dict[str, float | None] = dict.fromkeys(map(value_key, names))
+    roles = [schema.column(role).name for role in schema.roles]
+    for column, own in stated.items():
+        if (found := schema.column(column).name) not in roles:
+            raise InputError(f"--share is for {listing(schema.roles)}, not for {column!r}.")
+        for value, share in own.items() if found == schema.column(name).name else ():
+            if value_key(value) not in shares:
+                raise InputError(f"{column!r} has no value {value!r}. {suggestion(value, names)}")
+            shares[value_key(value)] = share
+    known = [share for share in shares.values() if share is not None]
+    if not all(0 <= share <= 1 for share in known) or (rest := 1 - sum(known)) < -0.011:
+        raise InputError(f"The shares of {name!r} must lie from 0 to 1, and add up to at most 1.")
+    is_settled = len(known) == len(names) - 1 or rest < 1e-9
+    return [max(rest, 0) if one is None and is_settled else one for one in shares.values()]
+
+
+def rows_needed(deviation: float, classes: int) -> RowsNeeded:
+    """A rate near 0 or 1 needs the fewest rows, and one near a half the most."""
+    rows, rates = np.geomspace(5, 1e9, 800)[:, None], np.linspace(0, 1, 21)
+    is_shown = ~np.isnan(Rates.of(rows * rates, rows + 0 * rates, deviation, classes).values)
+    least, most = (rows[marks.argmax(), 0] for marks in (is_shown.any(1), is_shown.all(1)))
+    return RowsNeeded(at_least=math.floor(least), at_most=math.ceil(most))
+
+
+def outlooks(
+    schema: Schema, shares: Shares, test_rows: int, deviation: float
+) -> list[GroupOutlook]:
+    """`deviation` is that of each test count. Crossed attributes are taken to be independent."""
+    assert schema.target is not None
+    outcomes = shares_in(schema, schema.target, shares)
+    classes, known = len(outcomes), [one for one in outcomes if one is not None]
+    rarest = min(known) if len(known) == classes else None
+    each = product(*(shares_in(schema, name, shares) for name in schema.sensitive))
+    found = []
+    for name, own in zip(group_names(schema), each, strict=True):
+        rows = None if None in own else test_rows * math.prod(one or 0 for one in own)
+        selection = _outlook(rows, rows, deviation, classes)
+        least = None if rows is None or rarest is None else rows * rarest / _UNEVEN
+        most = rows and rows * min((rarest or 1) * _UNEVEN, 1 / classes)
+        errors = _outlook(least, most, deviation / classes**0.5, classes)
+        found.append(
+            GroupOutlook(
+                name=name,
+                test_rows=None if rows is None else round(rows),
+                selection_rate=selection,
+                error_rates="no" if selection == "no" else errors,
+            )
+        )
+    return found
+
+
+def _outlook(least: float | None, most: float | None, deviation: float, classes: int) -> Outlook:
+    """The rows that a run sees differ from those expected by chance and by noise."""
+    needed, noise = rows_needed(deviation, classes), (deviation * classes) ** 2
+    if least is not None and least - _SURE * math.sqrt(least + noise) >= needed.at_most:
+        return "yes"
+    if most is not None and most + _SURE * math.sqrt(most + noise) < needed.at_least:
+        return "no"
+    return "unknown" if least is None else "uncertain"

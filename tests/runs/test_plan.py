@@ -1,0 +1,95 @@
+import json
+import re
+
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+import secure_dbfed
+from secure_dbfed.cli.main import app
+from secure_dbfed.data.schema import Column
+from secure_dbfed.errors import BudgetError, InputError
+from secure_dbfed.planning.groups import outlooks
+from secure_dbfed.planning.made_up import made_up_rows, plain_schema
+from tests.deploy.parties import SCHEMA
+from tests.samples import patients
+
+GROUPS = Column(name="sex", type="category", categories=("Female", "Male", "<b>X"))
+SHARES = {"sex": {"Female": 0.498, "Male": 0.498}, "outcome": {"yes": 0.5}}
+
+
+@pytest.fixture
+def schema(tmp_path):
+    (tmp_path / "schema.toml").write_text(SCHEMA.replacing(GROUPS).to_toml())
+    return tmp_path / "schema.toml"
+
+
+def test_a_plan_foretells_the_run_and_charges_nothing(schema, tmp_path):
+    ledger, sites = tmp_path / "budget.json", [patients(4000, seed) for seed in range(4)]
+    settings = {"schema": schema, "dp_epsilon": 2, "budget": ledger, "lifetime_epsilon": 9}
+    secure_dbfed.train(settings, data=sites, out=tmp_path / "first")
+    before = ledger.read_bytes()
+    report = secure_dbfed.plan(settings, rows=[4000] * 4, shares=SHARES, out=tmp_path / "plan")
+    assert ledger.read_bytes() == before
+    real = secure_dbfed.train(settings, data=sites, out=tmp_path / "second").report
+    (option,) = report["options"]
+    assert option["lifetime"]["counted_epsilon"] == real["privacy"]["lifetime"]["counted_epsilon"]
+    assert option["test_count_noise"] == pytest.approx(real["test_count_noise"])
+    assert option["model"] == real["training"]["model"]
+    assert [one["selection_rate"] for one in option["groups"]] == ["yes", "yes", "no"]
+    assert [one["selection_rate"] is None for one in real["groups"]] == [False, False, True]
+    page = (tmp_path / "plan/report.html").read_text()
+    assert "Date and signature" in page and "&lt;b&gt;X" in page and "<b>X" not in page
+
+
+@pytest.mark.slow
+def test_the_command_compares_budgets_and_names_the_limit_that_each_needs(schema, tmp_path):
+    words = f"plan --schema {schema} --rows 300 --rows 500 --dp-epsilon 0.1 --dp-epsilon 8 --json"
+    result = CliRunner().invoke(app, [*words.split(), "--out", str(tmp_path / "plan")])
+    low, high = json.loads(result.stdout)["options"]
+    assert low["loss"]["auc"] > high["loss"]["auc"] + 0.03
+    assert low["group_rows_needed"]["at_least"] > high["group_rows_needed"]["at_most"]
+    assert 8 < high["lifetime"]["counted_epsilon"] <= high["lifetime"]["lifetime_epsilon"] < 11
+
+
+def test_a_group_of_unknown_size_gets_no_verdict():
+    found = outlooks(SCHEMA.replacing(GROUPS), {"sex": {"Female": 0.5}}, 5000, 4)
+    assert [(one.selection_rate, one.error_rates) for one in found] == [
+        ("yes", "unknown"),
+        *[("unknown", "unknown")] * 2,
+    ]
+
+
+def test_made_up_rows_have_the_stated_mix_of_classes():
+    rows = made_up_rows(plain_schema(SCHEMA), 5000, [0.97, 0.03], seed=0)
+    assert np.mean(rows.outcome == "yes") == pytest.approx(0.03, abs=0.003)
+    assert rows.age.between(20, 90).all()
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        ({"rows": [3]}, "from 20 up"),
+        ({"shares": {"sex": {"Femal": 0.3}}}, "mean 'Female'"),
+        ({"shares": {"sex": {"Female": 30}}}, "from 0 to 1"),
+        ({"shares": {"ward": {"east": 0.3}}}, "not for 'ward'"),
+    ],
+)
+def test_a_mistake_is_named_and_leaves_no_folder(schema, tmp_path, given, cause):
+    with pytest.raises(InputError, match=cause):
+        secure_dbfed.plan({"schema": schema}, **{"rows": [500]} | given, out=tmp_path / "plan")
+    assert not (tmp_path / "plan").exists()
+
+
+@pytest.mark.parametrize("model", ["additive", "mlp"])
+def test_a_refusal_over_the_lifetime_budget_names_an_epsilon_that_fits(schema, tmp_path, model):
+    def train(epsilon, out):
+        settings = {"schema": schema, "model": model, "rounds": 8, "dp_epsilon": epsilon}
+        settings |= {"budget": tmp_path / "budget.json", "lifetime_epsilon": 6, "clients": 2}
+        return secure_dbfed.train(settings, data=patients(), out=tmp_path / out).report
+
+    train(3, "first")
+    with pytest.raises(BudgetError, match="would fit") as refusal:
+        train(8, "refused")
+    fitting = float(re.search(r"--dp-epsilon of ([\d.]+)", str(refusal.value))[1])
+    assert 4.5 < train(fitting, "second")["privacy"]["lifetime"]["counted_epsilon"] <= 6
