@@ -32,6 +32,7 @@ def made_up_rows(
     for column, rank in zip(schema.inputs, generator.permutation(len(schema.inputs)), strict=True):
         cells[column.name], features = _cells(column, rows, generator)
         effect = features @ generator.normal(size=(features.shape[1], classes))
+        effect -= effect.mean(1, keepdims=True)  # what all classes share decides nothing
         logits += (effect - effect.mean(0)) / (effect.std(0) + 1e-9) / (1 + rank) ** 0.75
     logits *= _SIGNAL / max((logits[:, 0] - logits[:, -1]).std(), 1e-9)
     logits += generator.gumbel(size=logits.shape)
