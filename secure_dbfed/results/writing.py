@@ -44,8 +44,8 @@ from secure_dbfed.results.privacy import (
     privacy_section,
     privacy_warnings,
 )
-from secure_dbfed.results.validation import drift_notices, tested_on, training_profile
 from secure_dbfed.results.site_checks import check_notices, dwarfing_site, site_checks
+from secure_dbfed.results.validation import drift_notices, tested_on, training_profile
 from secure_dbfed.storage import to_csv, to_json, write_atomically
 from secure_dbfed.store.arrays import write_arrays
 from secure_dbfed.store.fit import Scored, StoredFit
