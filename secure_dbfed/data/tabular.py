@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from secure_dbfed.data import roles
-from secure_dbfed.data.cohort import read_cells
 from secure_dbfed.data.agreement import warn_of_repeated_row
+from secure_dbfed.data.cohort import read_cells
 from secure_dbfed.data.coverage import coverage_of
 from secure_dbfed.data.encoding import at_resolution
 from secure_dbfed.data.examples import Dataset, Notices, Units
