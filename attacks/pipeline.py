@@ -13,8 +13,6 @@ from pathlib import Path
 from statistics import fmean
 from tempfile import TemporaryDirectory
 
-import torch
-
 from secure_dbfed.attacks.neighbours import Neighbours, Trained
 from secure_dbfed.attacks.target import AuditedRun
 from secure_dbfed.attacks.verdicts import (
@@ -27,7 +25,7 @@ from secure_dbfed.attacks.verdicts import (
 )
 from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.data.examples import Dataset
-from secure_dbfed.data.hashing import hashes, mixed
+from secure_dbfed.data.hashing import mixed
 from secure_dbfed.data.schema import Schema
 from secure_dbfed.errors import InputError, SecureDbfedError
 from secure_dbfed.inference.exporting import export_onnx
@@ -49,7 +47,7 @@ LEAKS = {
     "test-figures": "The report gives exact figures of the test rows.",
     "files": "The run folder holds a file with exact data.",
 }
-_MOST_RUNS, _ROWS_AT_ONCE = 20, 4096
+_MOST_RUNS = 20
 
 # Whether each figure of a run is exact, and the most that its stated noise allows for that chance.
 Figures = tuple[dict[str, bool], float]
@@ -218,9 +216,7 @@ def _places(dataset: Dataset) -> Counter[int]:
     places: Counter[int] = Counter()
     for part, sites, rows in (*parts, *held):
         if rows and sites is not None:
-            batches = map(rows.inputs.take, torch.arange(len(rows)).split(_ROWS_AT_ONCE))
-            keys = hashes(row.tobytes() for batch in batches for row in batch.cpu().numpy())
-            places.update(mixed(keys, rows.labels, rows.groups, part, sites).tolist())
+            places.update(mixed(rows.row_hashes(), part, sites).tolist())
     return places
 
 

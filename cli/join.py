@@ -16,7 +16,14 @@ if TYPE_CHECKING:
 
 
 @options.with_settings(
-    ["test", "image_column", "person", "purpose", *names_in(ReadingSettings, MachineSettings)]
+    [
+        "test",
+        "test_after",
+        "image_column",
+        "person",
+        "purpose",
+        *names_in(ReadingSettings, MachineSettings),
+    ]
 )
 def join(
     kit: KitPath,
@@ -46,6 +53,10 @@ def join(
         bool,
         typer.Option("--unlabelled", help="The rows have no labels; join only to be adapted to."),
     ] = False,
+    validate: Annotated[
+        Path | None,
+        typer.Option(metavar="RUN", help="Join only to validate this model, and pass it on."),
+    ] = None,
     as_json: options.Json = False,
     **settings: Any,
 ) -> None:
@@ -82,6 +93,7 @@ def join(
         identity=identity,
         roster=roster,
         unlabelled=unlabelled,
+        validated=validate,
     )
     if site_settings.roster:
         tell(f"The roster's fingerprint is {site_settings.roster.fingerprint}.")

@@ -8,12 +8,18 @@ import typer
 from secure_dbfed.cli import options
 from secure_dbfed.cli.deploying import KitPath, narrating, require_flare, warn_briefly
 from secure_dbfed.cli.output import show, tell, warn
-from secure_dbfed.config.groups import SHARED_GROUPS, AdaptationSettings, ColumnSettings, names_in
+from secure_dbfed.config.groups import (
+    SHARED_GROUPS,
+    AdaptationSettings,
+    ColumnSettings,
+    HoldOutSettings,
+    names_in,
+)
 from secure_dbfed.errors import InputError, SecureDbfedError, command
 
 
 @options.with_settings(
-    set(names_in(*SHARED_GROUPS, AdaptationSettings, ColumnSettings))
+    set(names_in(*SHARED_GROUPS, AdaptationSettings, ColumnSettings, HoldOutSettings))
     - {"noise_test_counts", "early_source_only"}
 )
 def serve(
@@ -26,6 +32,12 @@ def serve(
         bool,
         typer.Option("--describe", help="Train nothing: agree on a schema, and describe the rows."),
     ] = False,
+    validate: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="RUN", help="Train nothing: measure the model of this run, or earlier serve."
+        ),
+    ] = None,
     site: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="Who takes part. Default: all.")
     ] = None,
@@ -50,6 +62,7 @@ def serve(
 ) -> None:
     """Coordinate a federation across machines, to the end of one run."""
     given = options.stated(settings | {"schema": schema, "job": "describe" if describe else None})
+    given |= {"job": "validate"} if validate and not describe else {}
     require_flare()
     from secure_dbfed.config.settings import settings_of
     from secure_dbfed.deploy import serving
@@ -60,10 +73,10 @@ def serve(
     own = Kit.read(kit, COORDINATOR)
     warn(own.expiry_warnings())
     if resume is None:
-        offer = offer_of(settings_of(config) | given, own.card.sites, site or ())
+        offer = offer_of(settings_of(config) | given, own.card.sites, site or (), validate)
         folder = out or Path("runs", f"{offer.run}-{COORDINATOR}")
         record = record_for(offer, folder)
-    elif given or config or site or (out and out.resolve() != resume.resolve()):
+    elif given or config or site or validate or (out and out.resolve() != resume.resolve()):
         raise InputError("A resumed run keeps its plan and its folder. Give --resume and --kit.")
     else:
         folder, record = resume, Record.read(resume)

@@ -26,5 +26,6 @@ from .runs.describing import describe as describe
 from .runs.personal import personalize as personalize
 from .runs.training import resume as resume
 from .runs.training import train as train
+from .runs.validating import validate as validate
 from .sweeps.running import Sweep as Sweep
 from .sweeps.running import sweep as sweep

@@ -67,7 +67,7 @@ def resolve(
     `table_classes` is the number of classes, if the rows are a table's. The additive model measures
     as well as a network only with two.
     """
-    if config.describes:  # a session needs a model, and this one is never asked
+    if config.job:  # a session needs the settings of a model, though none is trained
         config = config.changed(model="linear", device="cpu")
     if config.shares_noise:
         config.require_honest_site(len(client_rows))

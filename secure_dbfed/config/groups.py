@@ -448,7 +448,9 @@ class TaskSettings(Group):
 
     heading = "Job"
 
-    job: Literal["describe"] | None = _setting(None, "What the sites do in place of training.")
+    job: Literal["describe", "validate"] | None = _setting(
+        None, "What the sites do in place of training."
+    )
 
 
 def names_in(*groups: type[Group]) -> tuple[str, ...]:

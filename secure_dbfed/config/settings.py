@@ -33,6 +33,10 @@ DESCRIBE_SETTINGS = frozenset(
     *("data", "schema", "clients", "partition", "seed", "dp_epsilon", "dp_delta", "encrypt"),
     *("budget", "lifetime_epsilon", "private_out"),
 }
+VALIDATE_SETTINGS = frozenset(groups.names_in(groups.PersonSettings, groups.ReadingSettings)) | {
+    *("data", "test", "dp_epsilon", "dp_delta", "encrypt", "noise", "colluding_sites"),
+    *("budget", "lifetime_epsilon", "private_out"),
+}
 _DESCRIBED_DELTA = 1e-6
 _FEWEST_SITES = 3
 _VALIDATION = 0.1
@@ -198,6 +202,10 @@ class TrainConfig(  # pydantic takes the fields from the last of these first
         return self.job == "describe"
 
     @property
+    def validates(self) -> bool:
+        return self.job == "validate"
+
+    @property
     def against_additive(self) -> str | None:
         """Why these settings need another model than the additive one, if they do."""
         if self.method not in SUMMING_METHODS:
@@ -275,9 +283,22 @@ class TrainConfig(  # pydantic takes the fields from the last of these first
                 f"The sites are {listing(sites)}."
             )
 
+    def require_test_site_among(self, sites: Sequence[str]) -> None:
+        """Across machines it takes part in every sum, with zeros until it is tested on."""
+        if self.test_site and (self.test_site not in sites or len(sites) < 3):
+            raise InputError(
+                "--test-site must be one of the sites, and leave at least two to train. The sites "
+                f"are {listing(sites)}."
+            )
+        if self.test_site and self.method not in (*SUMMING_METHODS, "fedprox"):
+            raise InputError(
+                f"Across machines, --method {self.method} cannot leave a site out. Use dbfed, "
+                "fedavg or fedprox."
+            )
+
     def fewest_among(self, sites: int) -> int:
         """How many of a federation's sites must be there."""
-        if self.job:  # it has no rounds between which a site could leave
+        if self.job or self.test_site:  # no rounds to leave between, or one site with all test rows
             return sites
         return self.fewest_sites or (max(2, min(_FEWEST_SITES, sites)) if self.encrypt else sites)
 
@@ -397,6 +418,12 @@ def description_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     # Sites draft before they know each other's sizes, so δ cannot follow from those.
     delta = {"dp_delta": kept.get("dp_delta") or _DESCRIBED_DELTA} if kept.get("dp_epsilon") else {}
     return kept | delta | {"job": "describe", "fine_inputs": False}
+
+
+def validation_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Likewise for the validation of an existing model."""
+    kept = {name: value for name, value in settings.items() if name in VALIDATE_SETTINGS}
+    return kept | {"job": "validate", "fine_inputs": False}
 
 
 def option(field: str) -> str:

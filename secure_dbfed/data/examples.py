@@ -100,6 +100,16 @@ class Examples:
         selected = (None if one is None else one[rows] for one in optional)
         return Examples(self.inputs.select(rows), self.labels[rows], self.groups[rows], *selected)
 
+    def row_hashes(self) -> np.ndarray:
+        """Equal for rows that a model cannot tell apart, and that have one class and group."""
+        import torch
+
+        from secure_dbfed.data.hashing import hashes, mixed
+
+        batches = map(self.inputs.take, torch.arange(len(self)).split(1024))
+        keys = hashes(row.tobytes() for batch in batches for row in batch.cpu().numpy())
+        return mixed(keys, self.labels, self.groups)
+
     def with_a_group(self) -> Examples:
         has_one = self.groups >= 0
         return self if has_one.all() else self.select(np.flatnonzero(has_one))
@@ -232,7 +242,9 @@ class Dataset:
         if private and (noisy := self.survey.sizes):
             is_pooled = len(self.clients) == 1
             return dict.fromkeys(self.clients, sum(noisy.values())) if is_pooled else noisy
-        return {name: rows.size(private=private) for name, rows in self.clients.items()}
+        each = {name: rows.size(private=private) for name, rows in self.clients.items()}
+        # A site across machines may have none, and sums are weighted by these.
+        return each if len(each) > 1 else {name: max(size, 1) for name, size in each.items()}
 
     @property
     def columns(self) -> int:

@@ -128,7 +128,7 @@ class Split:
             owners = Owners([f"client-{client}" for client in range(self.clients)], sites)
         is_tested = owners_among([self.test_site], owners).codes == 0
         if self.site:
-            return self.test_site, is_tested.astype(float), owners
+            return self.test_site, np.full(len(usable), 1.0 * (self.site == self.test_site)), owners
         if not (is_tested & usable).any():
             names = owners.names if owners.are_public else ()
             known = suggestion(self.test_site, names) if names else "Check its spelling."
@@ -231,9 +231,7 @@ class Placement:
             )
         if self.held and not len(held):
             raise InputError("There are too few rows to hold any out. Add rows, or give --test.")
-        if test is None and not (
-            len(held) or split.site or split.describes
-        ):  # others may have some
+        if test is None and not (len(held) or split.site or split.describes):
             raise InputError(
                 "No row is left to test on, of a person who is not trained on too. Choose an "
                 "earlier --test-after, or another --test-site."

@@ -23,6 +23,7 @@ from secure_dbfed.deploy.messages import (
     FinalMetrics,
     Finish,
     Header,
+    Lend,
     Message,
     Offer,
     OtherVersionError,
@@ -176,7 +177,7 @@ def _conduct(sites: _Remote, offer: Offer) -> dict[str, Any]:
     if offer.choices:  # each site merges them for itself
         drafts = {name: one.draft for name, one in chosen.items() if one.draft}
         schema = merged(drafts, schema, notices)
-    sites.ready = sites.request(Prepare(acceptances=chosen), Readiness)
+    sites.ready = sites.request(Prepare(acceptances=chosen), Readiness, _borrowed(sites, chosen))
     _require_agreement(sites.ready)
     done = drive(sites, _adder(offer), absent=absent, on_round=sites.round_ended)
     spending = sites.request(Account(), Spending)
@@ -202,6 +203,22 @@ def _conduct(sites: _Remote, offer: Offer) -> dict[str, Any]:
         "closing_sites": list(sites.sites),
         "metrics": outcome.metrics,
     }
+
+
+def _borrowed(sites: _Remote, acceptances: dict[str, Acceptance]) -> Payload | None:
+    """The model of a validation, if a site lacks it. The coordinator cannot read it."""
+    held = {name: one.holding for name, one in acceptances.items() if one.holding}
+    if not (lacking := [name for name, one in held.items() if not one.model]):
+        return None
+    if not (lenders := [name for name, one in held.items() if one.lends]):
+        raise InputError(
+            f"No site passes the model on to {listing(lacking)}. That takes --encrypt, and a site "
+            "that has it. One that trained it with another kit, or without --dp-epsilon, must "
+            "name its run folder with `join --validate RUN`."
+        )
+    replies = sites.channel.broadcast(Message.of(Lend(acceptances=acceptances)), lenders[:1])
+    _read(replies, Done)
+    return replies[lenders[0]].payload()
 
 
 def _adder(offer: Offer) -> Adder:

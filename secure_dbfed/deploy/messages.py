@@ -3,6 +3,7 @@
 A run is Offer, Prepare, PassOn, Begin, a Turn for each half of each sum, Account, Finish and
 Dismiss. It starts over from the Offer whenever the sites that are connected change.
 A job that trains nothing differs only in its sums. If its schema is open, an Enquiry comes first.
+If a site lacks the model of a validation, a Lend comes before Prepare.
 A coordinator that gives up waiting for a site sends the others a Pause.
 """
 
@@ -21,11 +22,20 @@ from secure_dbfed.core.release import Release
 from secure_dbfed.data.schema import Schema
 from secure_dbfed.federation.messages import Begin, Progress, RemainingSums, Turn
 from secure_dbfed.storage import Document
+from secure_dbfed.store.parcel import Parcel
+from secure_dbfed.store.report import RowsAre
 
 # Sites must agree on every default and every method, so releases do not mix.
 VERSION = version("secure-dbfed")
 
 Name = Annotated[str, Field(pattern=NAME_PATTERN)]
+
+
+class Validated(Document):
+    """The model to validate: the one that the sites have from an earlier run, or this one."""
+
+    run: Name | None = None
+    model: Parcel | None = None
 
 
 class Offer(Document):
@@ -34,6 +44,7 @@ class Offer(Document):
     settings: dict[str, Any]
     agreed_schema: Schema | None
     choices: ColumnSettings | None = None  # if the sites are to draft what the schema leaves open
+    validates: Validated | None = None
 
 
 class Enquiry(Document):
@@ -47,6 +58,14 @@ class Header(Document):
     person: str | None
 
 
+class Holding(Document):
+    """What a site brings to a validation. It follows from the site's settings and folders."""
+
+    model: str | None = None  # the fingerprint, if the site has it
+    lends: bool = False
+    rows_are: RowsAre | None = None
+
+
 class Acceptance(Document):
     """A site's answer to an offer that its policy allows."""
 
@@ -55,12 +74,19 @@ class Acceptance(Document):
     closings: tuple[tuple[Name, ...], ...] = ()  # the sites with which it has begun closing sums
     is_finished: bool = False
     draft: Schema | None = None
+    holding: Holding | None = None
     key_fingerprint: str | None = None  # of the roster
     fresh_key: str | None = None
     signature: str | None = None
 
 
 class Prepare(Document):
+    acceptances: dict[Name, Acceptance]
+
+
+class Lend(Document):
+    """One site is asked for the model to validate, which Prepare then carries to all, encrypted."""
+
     acceptances: dict[Name, Acceptance]
 
 
@@ -123,7 +149,7 @@ class Refusal(Document):
     by_choice: bool = False  # the site would not, as against could not
 
 
-_REQUESTS = Enquiry, Offer, Prepare, PassOn, Begin, Turn, Account, Finish, Dismiss, Pause
+_REQUESTS = Enquiry, Offer, Lend, Prepare, PassOn, Begin, Turn, Account, Finish, Dismiss, Pause
 _REPLIES = Header, Acceptance, Readiness, RemainingSums, Spending, FinalMetrics, Done, Refusal
 _KINDS: dict[str, type[Document]] = {kind.__name__: kind for kind in (*_REQUESTS, *_REPLIES)}
 R = TypeVar("R", bound=Document)

@@ -1,9 +1,11 @@
 """A site's side of the conversation. It checks every request, and tells no more than it must."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
+from secure_dbfed.aggregation.base import Payload
 from secure_dbfed.aggregation.integrity import IntegrityError
 from secure_dbfed.config.defaults import resolve, with_weights_named
 from secure_dbfed.config.settings import TrainConfig
@@ -23,6 +25,7 @@ from secure_dbfed.deploy.messages import (
     Done,
     Enquiry,
     Finish,
+    Lend,
     Message,
     Offer,
     OtherVersionError,
@@ -35,6 +38,7 @@ from secure_dbfed.deploy.proposals import Proposal
 from secure_dbfed.deploy.site_run import SiteRun, refusing_over_budget
 from secure_dbfed.deploy.site_settings import SiteSettings
 from secure_dbfed.deploy.terms import SHARED, describe, schema_differences, shared_settings
+from secure_dbfed.deploy.validation import SiteValidation
 from secure_dbfed.errors import InputError, SecureDbfedError, WriteError, listing
 from secure_dbfed.federation.attendance import Attendance, read_sent
 from secure_dbfed.federation.messages import Begin, RefusedError, Turn
@@ -65,6 +69,7 @@ class _Accepted:
     dataset: Dataset | None  # and until then, there is none
     acceptance: Acceptance
     handshake: Handshake | None  # under encryption
+    validation: SiteValidation | None
 
 
 class Participant:
@@ -105,8 +110,11 @@ class Participant:
                 return Message.of(Proposal(self._site_settings, content.offer, config).header())
             case Offer() if not accepted:
                 return Message.of(self._consider(content))
+            case Lend() if accepted and accepted.validation and accepted.handshake and not run:
+                self._meet(accepted, content.acceptances)
+                return Message.of(Done(), accepted.handshake.deal(accepted.validation.lend()))
             case Prepare() if accepted and not run:
-                return Message.of(self._prepare(accepted, content))
+                return Message.of(self._prepare(accepted, content, request.payload()))
             case PassOn() if run:
                 return Message.of(Done(), run.pass_on(content))
             case Begin() if accepted and run:
@@ -116,8 +124,12 @@ class Participant:
                 return Message.of(Done(), run.take(content, request.payload()))
             case Account() if run:
                 return Message.of(run.spending())
-            case Finish() if run:
-                return Message.of(run.finish(content))
+            case Finish() if accepted and run:
+                with self._telling_warnings():  # of the site's own exact rows
+                    metrics = run.finish(content)
+                if not accepted.config.job:
+                    self._site_settings.note_finished(accepted.offer.run)
+                return Message.of(metrics)
             case Dismiss():
                 self.close()
                 self._tell(Event(kind="dismissed", text=(content.reason or "")[:2000]))
@@ -140,12 +152,17 @@ class Participant:
                 "one with `serve --resume`, or have the site join again."
             )
         # Before a config is made, so that the site's installed methods are not probed.
-        if offer.settings.get("job") != "describe":
+        if offer.settings.get("job") not in ("describe", "validate"):
             site_settings.policy.check_method(offer.settings.get("method", "dbfed"))
         config = site_settings.config(offer.settings)
         site_settings.policy.check(config, len(offer.sites))
         site_settings.policy.check_test_counts(config)
         config.require_both_sides(offer.sites)
+        config.require_test_site_among(offer.sites)
+        if config.test_site == site_settings.site:
+            site_settings.policy.check_sum_of(1, config)
+        if site_settings.validated and not config.validates:
+            raise RefusedError("The site has joined only to validate a model.")
         if site_settings.is_unlabelled and site_settings.site not in (config.unlabelled_site or ()):
             raise RefusedError(
                 "The site has no labels. Give --method adapt, and name it with --unlabelled-site."
@@ -188,14 +205,21 @@ class Participant:
         config, handshake = self._check(offer)
         self._tell(Event(kind="note", text=describe(offer)))
         folder = site_settings.folder(offer.run)
+        validation = SiteValidation(site_settings, offer, config) if config.validates else None
         if offer.choices:
             drafted = Proposal(site_settings, offer, config).drafted()
             schema, survey = drafted.draft, drafted.survey
             rows = survey.total or site_settings.table_rows
         else:
-            schema = self._agreed_schema(offer)
             begun = folder.read_manifest().survey if folder.manifest.exists() else None
-            config, dataset = self._load(config, schema, begun)
+            if validation:
+                with self._telling_warnings():
+                    schema, dataset = validation.schema, validation.load(begun)
+                    for warning in dataset.notices.private:
+                        _log.warning("%s", warning)
+            else:
+                schema = self._agreed_schema(offer)
+                config, dataset = self._load(config, schema, begun)
             if begun is None and dataset.survey.sizes:
                 with refusing_over_budget():
                     unit = unit_of(dataset.by_person)
@@ -206,25 +230,34 @@ class Participant:
         absences = list(read_sent(folder.attendance).closings.values())
         acceptance = Acceptance(
             rows=rows,
-            table_rows=rows if survey.sizes else site_settings.table_rows,
+            table_rows=rows if survey.sizes or validation else site_settings.table_rows,
             closings=[
                 [site for site in offer.sites if site not in absent]
                 for absent in absences[-1 if folder.is_finished else 0 :]
             ],
             is_finished=folder.is_finished,
             draft=schema if offer.choices else None,
+            holding=validation and validation.holding,
         )
         acceptance = handshake.signed(acceptance) if handshake else acceptance
-        self._accepted = _Accepted(offer, config, schema, survey, dataset, acceptance, handshake)
+        self._accepted = _Accepted(
+            offer, config, schema, survey, dataset, acceptance, handshake, validation
+        )
         return acceptance
 
-    def _prepare(self, accepted: _Accepted, request: Prepare) -> Readiness:
-        site_settings, acceptances, offer = self._site_settings, request.acceptances, accepted.offer
-        here = [site for site in offer.sites if site in acceptances]
-        if list(acceptances) != here or acceptances.get(site_settings.site) != accepted.acceptance:
+    def _meet(self, accepted: _Accepted, acceptances: Mapping[str, Acceptance]) -> list[str]:
+        """The sites that are here."""
+        here = [site for site in accepted.offer.sites if site in acceptances]
+        own = acceptances.get(self._site_settings.site)
+        if list(acceptances) != here or own != accepted.acceptance:
             raise RefusedError("The coordinator changed the list of sites, or this site's answer.")
         if accepted.handshake:
             accepted.handshake.meet(acceptances)
+        return here
+
+    def _prepare(self, accepted: _Accepted, request: Prepare, lent: Payload) -> Readiness:
+        site_settings, acceptances, offer = self._site_settings, request.acceptances, accepted.offer
+        here, kind = self._meet(accepted, acceptances), None
         folder = site_settings.folder(offer.run)
         rows = {name: acceptance.rows for name, acceptance in acceptances.items()}
         if absent := tuple(site for site in offer.sites if site not in here):
@@ -240,6 +273,12 @@ class Participant:
         if dataset is None:
             accepted = replace(accepted, schema=_merged(acceptances, offer, notices))
             _, dataset = self._load(accepted.config, accepted.schema, accepted.survey)
+        if validation := accepted.validation:
+            handshake = accepted.handshake
+            kind = validation.settle(
+                acceptances, handshake.accept(lent)[1] if handshake and lent else None
+            )
+            dataset = dataset if validation.holding.model else validation.load(dataset.survey)
         config, schema = self._settle(accepted, dataset, list(rows.values()), table_rows)
         site_settings.policy.check(config, len(rows))
         if schema and (dataset.schema is None or schema.inputs != dataset.schema.inputs):
@@ -256,7 +295,7 @@ class Participant:
             offer.run, rows, Attendance(absent, fewest < len(rows), folder.attendance)
         )
         self._run = SiteRun(
-            site_settings, config, dataset, federated, accepted.handshake, self._tell
+            site_settings, config, dataset, federated, accepted.handshake, self._tell, kind
         )
         return self._run.readiness()
 
@@ -267,7 +306,7 @@ class Participant:
         stated, folder = accepted.config, self._site_settings.folder(accepted.offer.run)
         images, member = stated.image_column is not None, membership_of(folder)
         is_resumed = member and member.run == accepted.offer.run and folder.manifest.exists()
-        if is_resumed and not stated.describes:
+        if is_resumed and not stated.job:
             # A run keeps the defaults that it began with, which a later release may have changed.
             began = shared_settings(TrainConfig(**folder.read_manifest().settings))
             config = with_weights_named(TrainConfig(**began | stated.settings()))
@@ -277,9 +316,24 @@ class Participant:
         config = resolve(
             stated, rows, images=images, columns=columns, codes=codes, table_classes=classes
         )
-        if images or config.adapts:  # neither has knots
+        if images or config.adapts or config.validates:  # it has no knots, or the model's
             return config, None
         return config, at_resolution(accepted.schema, table_rows, fine=bool(config.fine_inputs))
+
+    @contextmanager
+    def _telling_warnings(self) -> Iterator[None]:
+        """The site's terminal is that of another process, which the log does not reach."""
+        tell, log = self._tell, logging.getLogger("secure_dbfed")
+
+        class Telling(logging.Handler):
+            def emit(self, record: logging.LogRecord) -> None:
+                tell(Event(kind="warning", text=record.getMessage()))
+
+        log.addHandler(handler := Telling(logging.WARNING))
+        try:
+            yield
+        finally:
+            log.removeHandler(handler)
 
     def _refuse(self, error: Exception, kind: str) -> Message:
         if isinstance(error, OtherVersionError):

@@ -110,13 +110,32 @@ class Policy(Document):
         if others := [name for name in names if not self.allows(name)]:
             raise RefusedError(f"The site's policy does not list {listing(others)} under columns.")
 
+    def check_model(self, name: str) -> None:
+        if name not in self.models:
+            raise RefusedError(
+                f"The site's policy allows the models {listing(self.models)}, not {name!r}."
+            )
+
+    def check_sum_of(self, sites: int, config: TrainConfig) -> None:
+        """Where only so many sites have rows in a sum. A lone site's ε holds all the same."""
+        if max(sites, 2) < self.fewest_sites:
+            raise RefusedError(
+                f"The site's policy asks for {self.fewest_sites} sites in every sum, and some sums "
+                f"of this run hold the rows of only {sites}."
+            )
+        if sites == 1 and self.require_encryption and config.dp_epsilon is None:
+            raise RefusedError(
+                "The site's policy requires encryption, which hides nothing from the other sites "
+                "where a sum holds one site's rows alone. Add --dp-epsilon."
+            )
+
     def check(self, config: TrainConfig, sites: int) -> None:
         """Call it again once the defaults are filled in."""
         require_federated(config)
-        if config.model not in (None, *self.models) and not config.describes:
-            raise RefusedError(
-                f"The site's policy allows the models {listing(self.models)}, not {config.model!r}."
-            )
+        if config.model and not config.job:
+            self.check_model(config.model)
+        if config.test_site:
+            self.check_sum_of(sites - 1, config)
         if self.require_encryption and not config.encrypt:
             raise RefusedError(
                 "The site's policy requires encryption. Add --encrypt, or have the site set "

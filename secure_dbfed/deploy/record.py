@@ -8,16 +8,22 @@ from pathlib import Path
 from typing import Any
 
 from secure_dbfed.config.groups import ColumnSettings
-from secure_dbfed.config.settings import TrainConfig, description_settings, option
+from secure_dbfed.config.settings import (
+    TrainConfig,
+    description_settings,
+    option,
+    validation_settings,
+)
 from secure_dbfed.data.schema import Schema, require_shareable
 from secure_dbfed.deploy import terms
-from secure_dbfed.deploy.messages import Offer
+from secure_dbfed.deploy.messages import Offer, Validated
 from secure_dbfed.deploy.policy import Policy
 from secure_dbfed.errors import InputError, listing, quoted, suggestion
 from secure_dbfed.migrations.settings import COORDINATOR
 from secure_dbfed.report.description import description_files
 from secure_dbfed.storage import Document, read_document, to_json, write_atomically
-from secure_dbfed.store.folder import COORDINATOR_RECORD
+from secure_dbfed.store.folder import COORDINATOR_RECORD, RunFolder
+from secure_dbfed.store.parcel import Parcel
 from secure_dbfed.store.private import make_folder
 from secure_dbfed.store.starting import require_empty
 
@@ -47,9 +53,20 @@ class Record(Document):
         write_atomically(folder / COORDINATOR_RECORD, to_json(self.model_dump(mode="json")))
 
 
-def offer_of(settings: Mapping[str, Any], sites: Sequence[str], invited: Sequence[str]) -> Offer:
+def offer_of(
+    settings: Mapping[str, Any],
+    sites: Sequence[str],
+    invited: Sequence[str],
+    validated: Path | None = None,
+) -> Offer:
     """`sites` are all that have a kit, and `invited` picks among them."""
     config = TrainConfig(**settings)
+    if config.job and (validated is None) == config.validates:
+        raise InputError("Give --validate with the folder of a run, or --describe, and not both.")
+    if validated and config.chooses_test_rows:
+        raise InputError("--validate measures whole files. Leave out --test-site and --test-after.")
+    if validated:
+        config = TrainConfig(**validation_settings(settings))
     if config.describes:
         config = TrainConfig(**description_settings(settings))
     if isinstance(config.pretrained, str):
@@ -57,7 +74,7 @@ def offer_of(settings: Mapping[str, Any], sites: Sequence[str], invited: Sequenc
             "Sites take no weights that a coordinator names. Set pretrained = true. A site may "
             "give its own copy with `join --weights`."
         )
-    if config.schema_file is None and not config.describes:
+    if config.schema_file is None and not config.job:
         raise InputError(
             "Give --schema: the one file that describes every site's columns. With --describe, "
             "the sites agree on one."
@@ -70,7 +87,8 @@ def offer_of(settings: Mapping[str, Any], sites: Sequence[str], invited: Sequenc
         raise InputError(f"{len(chosen)} site(s) are too few for this run. Invite more.")
     config.require_honest_site(len(chosen))
     config.require_both_sides(chosen)
-    schema, choices = _columns_of(config)
+    config.require_test_site_among(chosen)
+    schema, choices = (None, None) if validated else _columns_of(config)
     if schema and config.dp_epsilon is not None:
         require_shareable(schema)
     if config.validation_share:
@@ -88,7 +106,18 @@ def offer_of(settings: Mapping[str, Any], sites: Sequence[str], invited: Sequenc
     lenient.check(config, len(chosen))  # what no site would accept
     run = f"{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
     shared = terms.shared_settings(config)
-    return Offer(run=run, sites=chosen, settings=shared, agreed_schema=schema, choices=choices)
+    columns = {"agreed_schema": schema, "choices": choices}
+    validates = validated and _model_in(validated)
+    return Offer(run=run, sites=chosen, settings=shared, validates=validates, **columns)
+
+
+def _model_in(folder: Path) -> Validated:
+    if not (folder / COORDINATOR_RECORD).exists():
+        return Validated(model=Parcel.of(RunFolder(folder)))
+    earlier = Record.read(folder)
+    if not earlier.result or earlier.offer.settings.get("job"):
+        raise InputError(f"{folder} holds no finished training. Give the folder of one.")
+    return Validated(run=earlier.offer.run)
 
 
 def _columns_of(config: TrainConfig) -> tuple[Schema | None, ColumnSettings | None]:
@@ -128,6 +157,7 @@ def record_for(offer: Offer, out: Path) -> Record:
         terms.schema_differences(stored.agreed_schema, offer.agreed_schema)
     )
     changed += ["choice of columns"] * (stored.choices != offer.choices)
+    changed += ["--validate"] * (stored.validates != offer.validates)
     if changed and not record.begun:
         return Record(offer=offer)
     if changed:

@@ -20,6 +20,7 @@ from secure_dbfed.federation.messages import Begin, RefusedError, RemainingSums,
 from secure_dbfed.migrations.sites import unnoted_keys
 from secure_dbfed.notices import Code
 from secure_dbfed.runs.attempt import Attempt, require_same_data
+from secure_dbfed.runs.kinds import Kind
 from secure_dbfed.runs.sites import Federated
 from secure_dbfed.runs.sources import Supplied
 from secure_dbfed.storage import write_atomically
@@ -39,6 +40,7 @@ class SiteRun:
         federated: Federated,
         handshake: Handshake | None,
         tell: Callable[[Event], None],
+        kind: Kind | None = None,
     ) -> None:
         """Nothing is written or charged yet: another site may still refuse."""
         self._name, self._handshake, self._tell = site_settings.site, handshake, tell
@@ -59,6 +61,7 @@ class SiteRun:
                 lifetime,
                 is_new=not is_resumed,
                 federated=federated,
+                kind=kind,
             )
             exits.callback(self._attempt.close)
             self.close = exits.pop_all().close

@@ -1,6 +1,7 @@
 """What a site brings to a federation. The coordinator has no say in any of it."""
 
 import logging
+import os
 import secrets
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +11,7 @@ import numpy as np
 
 from secure_dbfed.aggregation.identities import Identity, Roster
 from secure_dbfed.config.reading import column_choices, read_options
-from secure_dbfed.config.settings import TrainConfig, description_settings
+from secure_dbfed.config.settings import TrainConfig, description_settings, validation_settings
 from secure_dbfed.core.release import with_extras
 from secure_dbfed.data.examples import Notices
 from secure_dbfed.data.people import read_people, require_people_named
@@ -19,6 +20,7 @@ from secure_dbfed.data.quantities import read_quantities
 from secure_dbfed.data.reading import read_table
 from secure_dbfed.data.roles import read_groups, read_roles, with_group_columns
 from secure_dbfed.data.schema import Schema, require_shareable
+from secure_dbfed.data.spelling import name_key
 from secure_dbfed.data.survey import Survey
 from secure_dbfed.data.table import Table
 from secure_dbfed.deploy.policy import Policy
@@ -28,6 +30,7 @@ from secure_dbfed.federation.messages import RefusedError
 from secure_dbfed.locks import require_trusted_locks
 from secure_dbfed.storage import Document, read_document, write_atomically
 from secure_dbfed.store.folder import RunFolder
+from secure_dbfed.store.parcel import Parcel
 from secure_dbfed.store.starting import MARK
 
 _log = logging.getLogger(__name__)
@@ -52,6 +55,7 @@ class SiteSettings(Document):
     identity: Path | None = None
     roster: Roster | None = None  # as it was when its fingerprint was shown
     is_unlabelled: bool = False
+    validated: Path | None = None  # the site's copy of the one model that it joins to validate
 
     @property
     def pinned_run(self) -> Path:
@@ -62,6 +66,15 @@ class SiteSettings(Document):
     def last_schema(self) -> Path:
         """The one that the site has last agreed on in a description."""
         return self.notes / ".schema.toml"
+
+    def note_finished(self, run: str) -> None:
+        """So that a later validation finds the model."""
+        write_atomically(self.notes / f".finished-{run}", os.fsencode(self.folder(run).path))
+
+    def finished_runs(self, run: str | None) -> list[Path]:
+        """The folder of that run, or those of all."""
+        notes = sorted(self.notes.glob(f".finished-{run or '*'}"))
+        return [Path(os.fsdecode(note.read_bytes())) for note in notes]
 
     def first_count(self, run: str, drawn: Survey, unit: str) -> Survey:
         """The noisy count that this site states for a run, however often it is offered.
@@ -106,7 +119,19 @@ class SiteSettings(Document):
             own.pop("pretrained", None)
         if shared.get("job") == "describe":
             return TrainConfig(**description_settings(shared | own))
-        return TrainConfig(**shared | own)
+        if shared.get("job") == "validate":
+            return TrainConfig(**validation_settings(shared | own))
+        # With a free choice of the value, refusals would tell the coordinator exactly where the
+        # site's rows begin.
+        if _boundary(shared) != _boundary(own):
+            raise RefusedError("The site takes part only with the --test-after that it joins with.")
+        if own.get("test") and shared.get("test_site"):
+            raise RefusedError("The run has a --test-site, so the site must join without --test.")
+        return TrainConfig(**shared | own | {"test_after": shared.get("test_after")})
+
+
+def _boundary(settings: dict[str, Any]) -> list[str]:
+    return [name_key(part) for part in str(settings.get("test_after") or "").split("=")]
 
 
 def inspect(
@@ -119,6 +144,7 @@ def inspect(
     identity: Path | None = None,
     roster: Path | None = None,
     unlabelled: bool = False,
+    validated: Path | None = None,
 ) -> SiteSettings:
     """Find what can be found before the other sites are kept waiting."""
     config = TrainConfig(**own)
@@ -127,6 +153,8 @@ def inspect(
         policy = policy.with_defaults()
         if schema and policy.needs_privacy:
             require_shareable(schema)
+    if validated:
+        Parcel.of(RunFolder(validated))
     if (identity is None) != (roster is None):
         raise InputError(
             "Give --identity with --roster. `secure-dbfed keygen --site NAME` makes an identity."
@@ -179,6 +207,7 @@ def inspect(
         identity=identity and identity.expanduser().absolute(),
         roster=Roster.read(roster) if roster else None,
         is_unlabelled=unlabelled,
+        validated=validated and validated.absolute(),
     )
     if roster:
         site_settings.read_identity()

@@ -8,6 +8,7 @@ from secure_dbfed.config.groups import (
     SHARED_GROUPS,
     AdaptationSettings,
     ColumnSettings,
+    HoldOutSettings,
     PersonSettings,
     TaskSettings,
     names_in,
@@ -20,7 +21,7 @@ from secure_dbfed.deploy.messages import Header, Offer
 from secure_dbfed.errors import InputError, listing
 from secure_dbfed.registry import ADAPT, title_of
 
-SHARED = frozenset(names_in(*SHARED_GROUPS, AdaptationSettings, TaskSettings))
+SHARED = frozenset(names_in(*SHARED_GROUPS, AdaptationSettings, TaskSettings, HoldOutSettings))
 _COLUMN_CHOICES = set(names_in(ColumnSettings, PersonSettings))
 
 
@@ -31,7 +32,7 @@ def shared_settings(config: TrainConfig) -> dict[str, Any]:
 
 def fewest_sites(offer: Offer) -> int:
     """How many sites the coordinator needs to go on. Each site checks that for itself."""
-    if offer.settings.get("method") == ADAPT or offer.settings.get("job"):
+    if offer.settings.get("method") == ADAPT or offer.settings.keys() & {"job", "test_site"}:
         return len(offer.sites)
     stated = {n: offer.settings[n] for n in ("encrypt", "fewest_sites") if n in offer.settings}
     return TrainConfig(**stated).fewest_among(len(offer.sites))
@@ -44,6 +45,8 @@ def describe(offer: Offer) -> str:
         f"ε = {config.dp_epsilon:g}" if config.dp_epsilon else "no differential privacy",
         "encrypted" if config.encrypt else "not encrypted",
         *[f"shared noise against {config.colluding_sites or 1} colluding"] * config.shares_noise,
+        *[f"tested on {config.test_site} alone"] * bool(config.test_site),
+        *[f"tested after {config.test_after}"] * bool(config.test_after),
         *(f"{name} without labels" for name in config.unlabelled_site or ()),
         *(
             f"{one.name} {'of' if one.is_floor else 'within'} {one.bound:g}"

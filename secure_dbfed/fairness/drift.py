@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from secure_dbfed.fairness.proxies import sure_distance
-from secure_dbfed.parts import Part, Shared
+from secure_dbfed.parts import SMALLEST_SHOWN, Part, Shared
 
 LEAST_DRIFT = 0.1  # of the rows, that would have to move to another bin
 _FALSE_ALARMS = 0.01  # the chance that any column which has not changed gets a shift
@@ -43,6 +43,10 @@ class Profile(Part):
         }
         return cls(columns=each)
 
+    def suits(self, other: "Profile") -> bool:
+        """People with many rows differ from the others, so both must weigh them alike."""
+        return not (self.of_people or other.of_people) or self.effect == other.effect == 1
+
     def weighing(self, most: int, effect: float, is_noised: bool) -> "Profile":
         """For people with up to `most` rows. Under DP each of them weighs 1 in a sum."""
         if most == 1:
@@ -75,7 +79,7 @@ def drift_between(
     from scipy.special import ndtri  # slow to import
 
     first, second = _shares(trained), _shares(tested)
-    if first is None or second is None or trained.of_people != tested.of_people:
+    if first is None or second is None or not trained.suits(tested):
         return None
     level, found = _FALSE_ALARMS / 2 / len(ordered) / comparisons, []
     for column, is_ordered in ordered.items():
@@ -86,6 +90,7 @@ def drift_between(
         spread = sum(e * pooled / own.rows + own.noise + own.doubt * pooled**2 for own, e in both)
         apart, error = other.shares - one.shares, np.sqrt(spread)
         shift = round(min(sure_distance(apart, error, level), 1), 2)
+        shift *= shift * min(one.rows, other.rows) >= SMALLEST_SHOWN
         least = (_FOUND - ndtri(level / 2 / len(apart))) * np.sqrt(np.mean(spread))
         drifted = shift >= LEAST_DRIFT
         found.append(

@@ -30,7 +30,7 @@ def export_onnx(
         raise InputError(f"{out} already exists, and is never overwritten. Choose another --out.")
     spec = run._stored.spec
     is_table = run._reader.schema_path is not None and not spec.images
-    network, schema = run._network(client).cpu(), run._reader._schema if is_table else None
+    network, schema = run._network(client).cpu(), run._reader.schema if is_table else None
     origin = {"model_sha256": run._fingerprint, "positive_label": spec.classes[spec.positive]}
     if owner := run._stored.owner(client):
         origin["client"] = owner

@@ -108,13 +108,13 @@ class RowReader:
     told: set[str] | None = None  # if given, each warning is logged once
 
     def attributes(self) -> Attributes:
-        return attributes_of(self._schema if self.schema_path else None)
+        return attributes_of(self.schema if self.schema_path else None)
 
     def needed_columns(self) -> list[str]:
         """Those that a prediction reads. A run on tensors has none."""
         if self.schema_path is None:
             return []
-        images, schema = self.spec.images, self._schema
+        images, schema = self.spec.images, self.schema
         inputs = [images.column] if images else [column.name for column in schema.inputs]
         return [*inputs, *(schema.sensitive if self.spec.needs_groups else ())]
 
@@ -127,7 +127,7 @@ class RowReader:
             )
         widths = dict.fromkeys(map(str, range(self.spec.input_shape[0])), 1)
         if self.schema_path:
-            widths = {c.name: width_of(c, self.spec.scaling) for c in self._schema.inputs}
+            widths = {c.name: width_of(c, self.spec.scaling) for c in self.schema.inputs}
         ends = pairwise(accumulate(widths.values(), initial=0))
         return {name: slice(*pair) for name, pair in zip(widths, ends, strict=True)}
 
@@ -139,7 +139,7 @@ class RowReader:
             return Unlabelled(rows.inputs, np.ones(len(rows), bool), rows.groups)
         if is_array(data):
             return Unlabelled(tensor_inputs("the data", data), np.ones(len(data), bool))
-        read, schema = self._read(data, reading), self._schema.also_missing(reading.missing)
+        read, schema = self._read(data, reading), self.schema.also_missing(reading.missing)
         table = read.with_blank_records()
         kept = dict(_copied(table, name) for name in keep)
         # A blank record has no image, and no group for a rule to read.
@@ -176,7 +176,7 @@ class RowReader:
                     "Tensors have no columns for sensitive= or bins= to name. Pass the groups "
                     "that you want compared as the third tensor."
                 )
-            if grouping.differs_from(self._schema):
+            if grouping.differs_from(self.schema):
                 return self._regrouped(data, reading, grouping).without_empty_pools()
         rows = self._triple(data) if isinstance(data, tuple | list) else self._table(data, reading)
         if unseen := [group for group in rows.groups if group not in self.spec.groups]:
@@ -197,14 +197,14 @@ class RowReader:
 
     def _table(self, data: Any, reading: Reading) -> Labelled:
         table, notices = self._read(data, reading), Notices()
-        if (target := self._schema.target) and target not in table:
+        if (target := self.schema.target) and target not in table:
             raise InputError(
                 f"{table.name} lacks the column {target!r}. Evaluation needs the target, and "
                 "predict does not."
             )
         if not self.spec.needs_groups:
-            table = with_group_columns(table, self._schema.sensitive, notices)
-        schema = with_groups_of(table, self._schema.also_missing(reading.missing))
+            table = with_group_columns(table, self.schema.sensitive, notices)
+        schema = with_groups_of(table, self.schema.also_missing(reading.missing))
         notices.warnings += self._checked(table, schema, reading)
         people = self._people(table, notices.warnings)
         if images := self.spec.images:
@@ -219,7 +219,7 @@ class RowReader:
 
     def _regrouped(self, data: Any, reading: Reading, grouping: Grouping) -> Labelled:
         """The model reads its own columns as ever, one of which may now also name the groups."""
-        table, trained = self._read(data, reading), self._schema.also_missing(reading.missing)
+        table, trained = self._read(data, reading), self.schema.also_missing(reading.missing)
         schema = grouping.schema(table, trained)
         names, (labels, groups) = group_names(schema), read_roles(table, schema)
         usable = labels != ABSENT
@@ -248,14 +248,14 @@ class RowReader:
         return check_columns(table, schema, self.coverage, self.spec.scaling, reading.accept)
 
     def _people(self, table: Table, warnings: list[Notice]) -> np.ndarray | None:
-        if (person := self._schema.person) and person not in table:
+        if (person := self.schema.person) and person not in table:
             text = (
                 f"{table.base_name} lacks the column {person!r}, so the intervals take each row "
                 "for another person."
             )
             warnings.append(Notice.of(Code.PERSON_COLUMN_MISSING, text))
             return None
-        return read_people([table], self._schema)
+        return read_people([table], self.schema)
 
     def _tell(self, notes: Iterable[str]) -> None:
         for note in notes:
@@ -265,7 +265,7 @@ class RowReader:
                 self.told.add(note)
 
     @cached_property
-    def _schema(self) -> Schema:
+    def schema(self) -> Schema:
         if self.schema_path is None:
             raise InputError("This run was trained on tensors, so it takes tensors, in Python.")
         schema = read_document(self.schema_path, Schema, DAMAGED)
@@ -277,7 +277,7 @@ class RowReader:
         images = self.spec.images
         if images and isinstance(data, str | Path) and _names_images(Path(data)):
             return folder_table(Path(data), images.column)
-        stated = reading.encoding, reading.decimal, reading.sheet, self._schema.names
+        stated = reading.encoding, reading.decimal, reading.sheet, self.schema.names
         return read_table(data, ReadOptions(*stated, reading.header_rows, reading.footer_rows))
 
 

@@ -10,7 +10,10 @@ import numpy as np
 from torch import nn
 
 from secure_dbfed.config.settings import TrainConfig
+from secure_dbfed.data.examples import Ownership
 from secure_dbfed.data.grouping import Grouping
+from secure_dbfed.data.site_names import name_sites
+from secure_dbfed.data.spelling import value_key
 from secure_dbfed.errors import InputError, command, listing
 from secure_dbfed.fairness.sections import (
     Findings,
@@ -18,14 +21,17 @@ from secure_dbfed.fairness.sections import (
 from secure_dbfed.inference.importance import importance_of
 from secure_dbfed.inference.in_use import ModelInUse
 from secure_dbfed.inference.new_rows import Labelled, Reading, RowReader
+from secure_dbfed.inference.profiles import tested_on_file
 from secure_dbfed.models.custom import CustomModel
 from secure_dbfed.models.devices import choose_device
 from secure_dbfed.models.predictor import logits_of
 from secure_dbfed.models.spec import ModelSpec
 from secure_dbfed.notices import Code, Notice
+from secure_dbfed.results.below_chance import below_chance
 from secure_dbfed.results.by_attribute import add_attributes, small_among
 from secure_dbfed.results.card import fingerprint
 from secure_dbfed.results.findings import CountedRows, findings_of, report_of
+from secure_dbfed.results.validation import drift_notices
 from secure_dbfed.storage import read_mapping
 from secure_dbfed.store.fit import Scored
 from secure_dbfed.store.folder import DAMAGED, RunFolder
@@ -144,12 +150,19 @@ class Run:
         scored = Scored(logits, examples.labels, examples.groups, rows.rule_groups, examples.people)
         counts = CountedRows.exact(spec, scored, rows.groups)
         notices = [*rows.warnings, *self._caveats(model, rows), *self._if_trained_on(data)]
+        tested = None
+        if profile := self._stated.data.profile:
+            tested = tested_on_file(examples, self._reader.schema, profile)
+        owners = Ownership([rows.name], np.zeros(len(examples), np.int64), known=True)
+        notices += [*drift_notices(tested), *below_chance(spec, scored, owners)]
         own_metrics = own.values([(spec, scored)], notices, rows.groups)
         findings = (self._other_findings if rows.regrouped else self._findings)(spec, counts)
         report = report_of(self._kind, self._provenance(model, rows), spec, findings, notices)
         add_attributes(report, counts, rows.attributes)
         if isinstance(report, RunReport):
             report.card = Card(model_sha256=self._fingerprint)
+            if tested:
+                report.tested_on = tested
         if own_metrics:
             report.metrics = own_metrics
         if model.client:
@@ -194,12 +207,7 @@ class Run:
             )
 
     def _if_trained_on(self, data: Any) -> Iterator[Notice]:
-        """A run keeps the paths of its files, and nothing by which to know a row."""
-        if not (isinstance(data, str | Path) and self._folder.config.exists()):
-            return
-        settings = read_mapping(self._folder.config, DAMAGED)
-        trained = [*settings.get("data", ()), *settings.get("source", ())]
-        if Path(data).resolve() in {Path(path).resolve() for path in trained}:
+        if was_trained_on(self._folder, data):
             yield Notice.of(
                 Code.TESTED_ON_TRAINING_ROWS,
                 f"The model was trained on {Path(data).name}, so these figures flatter it. "
@@ -257,3 +265,16 @@ class Run:
         site = sites[place_of([site.name for site in sites], client)]
         own = personalized(spec, site.offsets)
         return ModelInUse(own, self._network(None), self._reader, site.name)
+
+
+def was_trained_on(folder: RunFolder, data: Any) -> bool:
+    """A run keeps the paths of its files, and nothing by which to know a row."""
+    if not (isinstance(data, str | Path) and folder.config.exists()):
+        return False
+    settings = read_mapping(folder.config, DAMAGED)
+    files = [*settings.get("data", ()), *settings.get("source", ())]
+    if left_out := settings.get("test_site"):
+        site = (folder.read_report().get("federation") or {}).get("site")
+        each = {site: files[0]} if site else name_sites(files) if files else {}
+        files = [path for name, path in each.items() if value_key(name) != value_key(left_out)]
+    return Path(data).resolve() in {Path(path).resolve() for path in files}

@@ -62,4 +62,4 @@ def describe_federation(content: Section) -> Blocks:
         yield Text("Each site scores its own rows, so the coordinator knows no metric.")
     else:
         yield Text("The sums were encrypted, so the coordinator knows no metric.")
-    yield Text("Each site has the model and the full report.")
+    yield Text(f"Each site has {'the model and ' * (not settings.job)}the full report.")

@@ -32,6 +32,7 @@ from secure_dbfed.store.report import (
     PrivacyReport,
     PrivacyTotal,
     Report,
+    RunReport,
 )
 
 _EXACT = "The figures here are exact ones of the evaluated rows, which ε does not protect."
@@ -68,6 +69,34 @@ def privacy_section(report: Report) -> Blocks:
             "No differential privacy: the model and the sites' updates can reveal training rows. "
             "Add --dp-epsilon 8 to bound that."
         )
+    if report.federation and report.federation.lifetime:
+        yield Text(lifetime_text(report.federation.lifetime))
+
+
+def validation_section(report: RunReport) -> Blocks:
+    assert report.tested_on is not None
+    yield Heading("Privacy")
+    trained = report.tested_on.model_epsilon
+    of_model = "The model itself " + (
+        f"states ε = {epsilon_text(trained)} for its training rows, on its own page."
+        if trained
+        else "has no differential privacy, so no ε covers its training rows."
+    )
+    if privacy := report.privacy:
+        unit, budget = unit_of(privacy), budget_text(privacy.epsilon, privacy.delta)
+        own = (
+            f"This validation has {budget} at each site, for each {unit} that it measured. That "
+            "covers all that a site sent and this report, so counts in it are approximate. For "
+            "anyone who was in the training too, the two ε add up."
+        )
+        shared = noise_assumption(privacy.colluding_sites, privacy.epsilon_alone)
+        yield PageOnly([Text(_in_plain_words(unit))])
+        yield Text(
+            " ".join([own, *_at_two_sites(privacy), *shared, *across_runs(privacy), of_model])
+        )
+        yield from what_was_spent(privacy)
+    else:
+        yield Text(f"{_EXACT} {of_model}")
     if report.federation and report.federation.lifetime:
         yield Text(lifetime_text(report.federation.lifetime))
 

@@ -1,6 +1,7 @@
 """The report of `train` and of `evaluate`, and the model card around it."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from secure_dbfed.registry import title_of
 from secure_dbfed.report import protection, scores, sites, verdict
@@ -47,7 +48,7 @@ def describe_run(content: Section) -> Blocks:
     """For the terminal, where nothing is hidden."""
     report = RunReport.model_validate(content)
     yield Heading(setting(report), 1)
-    yield from [Text(_OF_OTHER_ROWS)] * report.is_evaluation
+    yield from [Text(_OF_OTHER_ROWS)] * (report.is_evaluation and not report.tested_on)
     yield from protection.of_sweep(report.privacy)
     yield from map(Text, _schedule(report))
     yield from validation_verdicts(report)
@@ -62,7 +63,7 @@ def run_page(content: Section, config: str | None, audit: Sequence[Finding] = ()
     """`content` is that of report.json, and `config` the text of any config.toml beside it."""
     report = shareable(RunReport.model_validate(content))
     if report.is_evaluation:
-        return page("Evaluation", _evaluation(report))
+        return page("Validation" if report.is_validation else "Evaluation", _evaluation(report))
     return page("Model card", _card(report, config, audit))
 
 
@@ -90,8 +91,12 @@ def _results(report: RunReport) -> Blocks:
     if report.federation and (attendance := sites.attendance(report.federation, names)):
         yield Heading("Who took part")
         yield attendance
-    yield from protection.privacy_section(report)
-    yield from protection.encryption_section(report)
+    if report.is_validation:
+        yield from protection.validation_section(report)
+    else:
+        yield from protection.privacy_section(report)
+    if report.federation or not report.is_validation:
+        yield from protection.encryption_section(report)
 
 
 def evaluation_sections(report: Report) -> Blocks:
@@ -125,16 +130,12 @@ def importance(report: Report) -> Blocks:
 
 def _evaluation(report: RunReport) -> Blocks:
     yield Heading(setting(report), 1)
-    yield Text(_OF_OTHER_ROWS)
+    yield from [Text(_OF_OTHER_ROWS)] * (not report.tested_on)
     yield from protection.of_sweep(report.privacy)
     yield Facts(_fingerprint(report))
-    verdicts = [
-        *validation_verdicts(report),
-        verdict.of_ranking(report) or verdict.of_accuracy(report),
-        verdict.of_fairness(report),
-        Verdict("Privacy", "caution", "No ε covers the evaluated rows", _SMALL_CELLS),
-    ]
-    yield from verdict.verdict_section(verdicts, report.notices)
+    yield from verdict.verdict_section(
+        run_verdicts(report), report.notices, withholds=report.withholds
+    )
     yield from _results(report)
     yield from importance(report)
     yield from appendix(report)
@@ -146,12 +147,17 @@ def _fingerprint(report: RunReport) -> dict[str, str]:
 
 
 def run_verdicts(report: RunReport) -> list[Verdict]:
+    privacy = protection.privacy_verdict(report.privacy)
+    if report.is_validation and report.privacy:
+        privacy = replace(privacy, headline=f"{privacy.headline} that was validated on")
+    elif report.is_evaluation:
+        privacy = Verdict("Privacy", "caution", "No ε covers the evaluated rows", _SMALL_CELLS)
     return [
         *validation_verdicts(report),
         verdict.of_ranking(report) or verdict.of_accuracy(report),
         verdict.of_fairness(report),
-        protection.privacy_verdict(report.privacy),
-        protection.encryption_verdict(report),
+        privacy,
+        *[protection.encryption_verdict(report)] * bool(report.training or report.federation),
     ]
 
 

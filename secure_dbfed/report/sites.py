@@ -125,7 +125,7 @@ def attendance(presence: Presence, sites: Sequence[str]) -> Table | None:
     """There is no table if every site was there throughout."""
     rows = [(rounds_text(span), span.sites) for span in presence.attendance]
     rows.append(("closing sums", presence.closing_sites or list(sites)))
-    if all(len(there) == len(sites) for _, there in rows):
+    if all(set(there) >= set(sites) for _, there in rows):
         return None
     cells = [[when.capitalize(), ", ".join(there)] for when, there in rows]
     return Table(word_columns("When", "Sites"), cells)

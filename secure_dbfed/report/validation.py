@@ -21,6 +21,13 @@ from secure_dbfed.report.wording import figure, interval_text
 from secure_dbfed.store.report import RunReport, TestedOn
 
 _OF_ONE_PART = " A person with rows on both sides is trained on, and their other rows are left out."
+_ROWS_ARE = {
+    "outside": "All rows of {}, which took no part in the training.",
+    "held-out": "The rows that {} held out in training, on which the model was tested before.",
+    "new": "Another file of {}, where the model was trained.",
+    "unchecked": "All rows of {}, where the model was trained, perhaps on these very rows.",
+    "none": "No rows of {}, since all were trained on.",
+}
 
 
 def validation_verdicts(report: RunReport, *, with_auc: bool = True) -> Iterator[Verdict]:
@@ -31,14 +38,36 @@ def validation_verdicts(report: RunReport, *, with_auc: bool = True) -> Iterator
 
 
 def _of_rows(report: RunReport, found: TestedOn) -> Verdict:
+    if found.kind in ("file", "validation"):
+        return _of_existing(found)
     if found.kind == "site":
         headline = f"On the site {found.site!r}, which was left out of training"
         detail = "All test figures are that one site's, and say little of other sites."
+        if report.federation:
+            detail += (
+                f" The other sites see its {'noised' if report.withholds else 'exact'} counts, "
+                "since it is alone in their sum. Nobody checked whether they hold the same people."
+            )
     else:
         headline = f"On later rows, with {found.column} after {found.after}"
         detail = f"The model was trained on the rows up to then. {found.column!r} is no input."
     detail += _OF_ONE_PART * bool(report.data.person and not (report.federation and found.site))
     return Verdict("Validation", "neutral", headline, detail)
+
+
+def _of_existing(found: TestedOn) -> Verdict:
+    by_kind = {kind: [n for n, own in found.rows_are.items() if own == kind] for kind in _ROWS_ARE}
+    detail = " ".join(_ROWS_ARE[k].format(listing(own, 20)) for k, own in by_kind.items() if own)
+    if not (kinds := {*found.rows_are.values()} - {"none"}):
+        detail = "It holds only if the model was not trained on those rows."
+        return Verdict("Validation", "neutral", "Of an existing model, on another file", detail)
+    if kinds == {"outside"}:
+        return Verdict("Validation", "neutral", "External, at sites that did not train it", detail)
+    if "unchecked" in kinds:
+        return Verdict("Validation", "bad", "Not external, and perhaps on training rows", detail)
+    if "outside" in kinds:
+        return Verdict("Validation", "caution", "Only partly external", detail)
+    return Verdict("Validation", "caution", "Not external, at sites that trained it", detail)
 
 
 def _with_auc(rows: Verdict, report: RunReport) -> Verdict:

@@ -8,7 +8,7 @@ from secure_dbfed.fairness.criteria import LOWEST_RECALL, RATIO
 from secure_dbfed.fairness.sections import Assessment
 from secure_dbfed.parts import Count, Figure, Hidden, Interval, shown
 from secure_dbfed.registry import title_of
-from secure_dbfed.store.report import DataReport, Report
+from secure_dbfed.store.report import DataReport, Report, RunReport
 
 
 class Metric(NamedTuple):
@@ -113,6 +113,10 @@ def setting(report: Report) -> str:
         noised = " The test rows are counted with noise, which the intervals include."
         if most := data.most_rows_of_a_person:
             noised += f" One person weighs at most {counted(most, 'row')}."
+    if isinstance(report, RunReport) and report.is_validation:
+        sites = f"{counted(len(data.clients), 'site')}, " * bool(report.federation)
+        title = f"Validation of a {title_of(report.method)} model on {data.name}"
+        return f"{title}{seen_by}{task}. {(sites + rows).capitalize()}.{noised}"
     return (
         f"{title_of(report.method)}{whose} on {data.name}{seen_by}{task}. "
         f"{counted(len(data.clients), 'site')}, {training}, {rows}.{noised}"

@@ -36,6 +36,7 @@ def encryption_section(
     if config.adapts:  # some of its sums hold only one side
         targets = len(config.unlabelled_site or ())
         fewest = min(fewest, targets, max(1, meter.sites - targets))
+    fewest = 1 if config.test_site else fewest  # all test rows are at one site
     stated = {"fewest_sites": fewest, "threat_model": _THREAT_MODELS[weakest]}
     return EncryptionReport.model_validate({**fixed, **meter.summary(), **stated})
 

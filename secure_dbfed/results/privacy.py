@@ -96,7 +96,8 @@ def privacy_section(outcome: Outcome, also_not_covered: Sequence[str]) -> Privac
         delta = plan.delta - plan.extra_delta
         own = max(epsilon_alone(one.releases, len(rows), delta) for one in plans)
         privacy.epsilon_alone = max(epsilon, own + plan.extra_epsilon)
-        privacy.noise_in_rounding_steps = math.floor(noise_in_steps(plan, rows))
+        if plan.rounds:
+            privacy.noise_in_rounding_steps = math.floor(noise_in_steps(plan, rows))
     if earlier := manifest.earlier_runs:
         privacy.total = total_of([*earlier, training_of(privacy, outcome.folder.path.name)])
         privacy.earlier_runs = earlier
@@ -128,11 +129,12 @@ def client_entries(outcome: Outcome) -> list[ClientPrivacy]:
         tested = tuple(tests[place].spent()) if tests else ()
         epsilons = [plan.epsilon_of(spent), *(one.epsilon_of(validation) for one in aside)]
         epsilons += [tests[place].plan.epsilon_of(tested)] if tests else []
+        tested = spent if outcome.config.validates else tested
         entries.append(
             ClientPrivacy(
                 name=ledger.client,
                 epsilon=max(epsilons),
-                releases=spent,
+                releases=() if outcome.config.validates else spent,
                 test_releases=tested if left_out in (None, ledger.client) else (),
                 validation_releases=validation,
             )

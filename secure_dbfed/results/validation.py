@@ -55,14 +55,15 @@ def add_drift(
     by_site: Mapping[str, Profile | None] = {},
 ) -> None:
     ordered = {column.name: column.is_quantity for column in schema.inputs}
-    found.has_profile = bool(trained and tested and trained.of_people == tested.of_people)
+    found.has_profile = bool(trained and tested and trained.suits(tested))
+    found.drift, found.drift_by_site = None, {}
     if not (trained and tested):
         return
     found.drift = drift_between(trained, tested, ordered)
     for site, own in by_site.items():
         each = own and drift_between(trained, own, ordered, len(by_site))
         if columns := [one.column for one in each or () if one.drifted]:
-            found.drift_by_site = found.drift_by_site | {site: columns}
+            found.drift_by_site[site] = columns
 
 
 def drift_notices(found: TestedOn | None) -> Iterator[Notice]:
@@ -71,4 +72,14 @@ def drift_notices(found: TestedOn | None) -> Iterator[Notice]:
             Code.INPUTS_DRIFTED,
             f"The test rows differ from those of training in {listing(found.drifted, 20)}. Check "
             "units and codes first. If those agree, the people differ.",
+        )
+
+
+def few_in_a_sum(outcome: Outcome) -> Iterator[Notice]:
+    config = outcome.config
+    if outcome.site and config.test_site and config.encrypt and len(outcome.site_rows) == 3:
+        yield Notice.of(
+            Code.SUM_OF_FEW_SITES,
+            "Only two sites train, so each can work out the other's update from the encrypted sum. "
+            "Only --dp-epsilon protects records from that.",
         )

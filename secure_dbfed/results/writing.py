@@ -45,7 +45,7 @@ from secure_dbfed.results.privacy import (
     privacy_warnings,
 )
 from secure_dbfed.results.site_checks import check_notices, dwarfing_site, site_checks
-from secure_dbfed.results.validation import drift_notices, tested_on, training_profile
+from secure_dbfed.results.validation import drift_notices, few_in_a_sum, tested_on, training_profile
 from secure_dbfed.storage import to_csv, to_json, write_atomically
 from secure_dbfed.store.arrays import write_arrays
 from secure_dbfed.store.fit import Scored, StoredFit
@@ -92,7 +92,7 @@ def write_results(folder: RunFolder, outcome: Outcome, metrics: OwnMetrics | Non
     by_site = SiteResults.of(spec, [rows for _, rows in models], outcome.dataset.ownership())
     profile = training_profile(outcome)
     tested = tested_on(outcome, profile)
-    notices += drift_notices(tested)
+    notices += [*drift_notices(tested), *few_in_a_sum(outcome)]
     if spec.rule:
         fit = StoredFit(outcome.fit, test, by_site.owners, list(notices))
         if outcome.evaluated and "test" in outcome.held_out:
@@ -209,14 +209,15 @@ def provenance_of(
 ) -> Provenance:
     config, dataset, schema = outcome.config, outcome.dataset, outcome.dataset.schema
     privacy = privacy_section(outcome, also_not_covered)
+    sites = {name: rows for name, rows in outcome.site_rows.items() if name != dataset.test_site}
     data = DataReport(
         name=dataset.name,
         target=schema.target if schema else None,
         sensitive=list(schema.sensitive) if schema else [],
-        training_rows=sum(outcome.site_rows.values()),
+        training_rows=sum(sites.values()),
         test_rows=sum(shown(group.rows) or 0 for group in findings.parts_of_rows()),
         rows_left_out=None if privacy else dataset.rows_left_out,
-        clients=[SiteRows(name=name, rows=rows) for name, rows in outcome.site_rows.items()],
+        clients=[SiteRows(name=name, rows=rows) for name, rows in sites.items()],
     )
     if (counts := outcome.evaluated) and counts.noise:
         data.test_rows = CountedRows.of(outcome.state.spec.vocabulary, counts).noised().totals.rows

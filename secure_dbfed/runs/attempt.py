@@ -35,7 +35,7 @@ from secure_dbfed.results.totals import drafts_behind
 from secure_dbfed.runs import assembly, budget
 from secure_dbfed.runs.earlier_rules import earlier_rule
 from secure_dbfed.runs.encryption import encrypted_aggregation, simulated_keyring
-from secure_dbfed.runs.kinds import kind_of
+from secure_dbfed.runs.kinds import Kind, kind_of
 from secure_dbfed.runs.retraining import EarlierRun
 from secure_dbfed.runs.sites import Federated, LocalSites
 from secure_dbfed.runs.sources import Supplied
@@ -78,6 +78,7 @@ class Attempt:
         is_new: bool,
         federated: Federated | None = None,
         earlier: EarlierRun | None = None,
+        kind: Kind | None = None,
         before_spending: Callable[[Sequence[Ledger]], None] = lambda ledgers: None,
     ) -> None:
         self.folder, self._config, self._supplied = folder, config, supplied
@@ -88,7 +89,7 @@ class Attempt:
         )
         self.attendance = federated.attendance if federated else Attendance()
         self._site_rows = federated.rows if federated else dataset.sizes(private=True)
-        self._classes, self._kind = len(dataset.classes), kind_of(config)
+        self._classes, self._kind = len(dataset.classes), kind or kind_of(config)
         self._survey, self._by_person = dataset.survey, dataset.by_person
         self._stages = self._kind.stages(config, dataset)
         self._exits, self._has_begun = ExitStack(), False
@@ -98,13 +99,14 @@ class Attempt:
             # A sweep that began with an earlier release keeps its one folder.
             may_split = not folder.sweep or Folder(folder.sweep).is_split
             folder.prepare(split=config.dp_epsilon is not None and may_split)
-            spec = assembly.spec_of(config, dataset, self._site_rows)
+            spec, weights = self._kind.first_model(config, dataset, self._site_rows)
             if earlier:
                 dataset = earlier.noted_in(dataset, is_private=config.dp_epsilon is not None)
                 spec = earlier.fitting(spec)
             self.plans = self.plans_of(dataset.clients)
             self._held_out = self.held_out_plans(self.plans, dataset)
             drafts = drafts_behind(dataset, earlier.schema if earlier else None)
+            drafts = [] if config.validates else drafts  # they are the model's, not these rows'
             before = [*drafts, *(earlier.trainings if earlier else ())]
             self._history = tuple({one.id: one for one in before}.values())
         else:
@@ -123,6 +125,8 @@ class Attempt:
             self.local.keep_rule(rule)
         if earlier:
             self.local.state.weights = earlier.weights(self.local.state.weights)
+        elif is_new and weights:
+            self.local.state.weights = {name: weights[name] for name in self.local.state.weights}
 
     @property
     def ledgers(self) -> Sequence[Ledger]:

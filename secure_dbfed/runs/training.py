@@ -29,7 +29,7 @@ from secure_dbfed.results.privacy import privacy_warnings
 from secure_dbfed.runs import assembly, budget
 from secure_dbfed.runs.attempt import Attempt, require_same_data
 from secure_dbfed.runs.callbacks import Callbacks, RoundResult
-from secure_dbfed.runs.kinds import kind_of
+from secure_dbfed.runs.kinds import Kind, kind_of
 from secure_dbfed.runs.rebuilding import rebuild, write_at_site
 from secure_dbfed.runs.retraining import EarlierRun
 from secure_dbfed.runs.sources import Supplied
@@ -150,6 +150,7 @@ def start(
     supplied: Supplied,
     before_spending: Callable[[], None] = lambda: None,
     earlier: EarlierRun | None = None,
+    kind: Kind | None = None,
 ) -> None:
     """Set up a run on prepared rows, and train it."""
     dataset = assembly.as_trained(stated, dataset)
@@ -169,6 +170,7 @@ def start(
         lifetime,
         is_new=True,
         earlier=earlier,
+        kind=kind,
         before_spending=announce,
     )
     with _saying_how_to_continue(folder):

@@ -81,3 +81,16 @@ With --dp-epsilon it may be handed on whole, once you accept what report.json li
 privacy.not_covered. The ledgers are in a private folder, which stays with its owner. Without
 --dp-epsilon nothing here is protected, and report.json describes even a group of one person.
 """
+
+VALIDATION_GUIDE = """\
+This folder holds the validation of an existing model by secure-dbfed. Nothing was trained.
+
+  report.html             the verdict, the drift in the inputs and the figures
+  report.json             those figures, for programs
+  schema.toml             how the rows were read
+  config.toml             the settings, with the paths of the data
+
+With --dp-epsilon it may be handed on whole, once you accept what report.json lists under
+privacy.not_covered. The ledgers are in a private folder, which stays with its owner. Without
+--dp-epsilon share only report.html, since report.json describes even a group of one person.
+"""

@@ -274,13 +274,20 @@ class Effects(Part):
     columns: Shared[list[ColumnEffects]]
 
 
+# What a site's rows are to the model: those of a site that did not train it, those that it held
+# out, another file of such a site, rows that nobody could tell from training rows, or none at all.
+RowsAre = Literal["outside", "held-out", "new", "unchecked", "none"]
+
+
 class TestedOn(Part):
     """Rows that were chosen to test on, as against a random share."""
 
-    kind: Shared[Literal["site", "later"]]
+    kind: Shared[Literal["site", "later", "file", "validation"]]  # "file" is an exact evaluation
     site: Shared[str | None] = None
     column: Shared[str | None] = None
     after: Shared[str | None] = None
+    rows_are: Shared[dict[str, RowsAre]] = {}  # noqa: RUF012  # by site, across machines
+    model_epsilon: Shared[float | None] = None  # of the training, in a validation
     has_profile: Shared[bool] = False  # of the training rows, to compare with
     drift: Shared[list[ColumnDrift] | None] = None
     drift_by_site: Shared[dict[str, list[str]]] = {}  # noqa: RUF012
@@ -355,3 +362,8 @@ class RunReport(Report):
     tested_on: Shared[TestedOn | None] = None
     derived_from: str | None = None
     card: Shared[Card] = Card.model_construct()
+
+    @property
+    def is_validation(self) -> bool:
+        """Its privacy and its sites are then those of the validation, and not of the training."""
+        return self.tested_on is not None and self.tested_on.kind == "validation"

@@ -82,6 +82,7 @@ def settings_at(folder, site, out="run", **changed):
     own = {name: value for name, value in (own | changed).items() if value is not None}
     known_by = {name: own.pop(name, None) for name in ("identity", "roster")}
     known_by["unlabelled"] = own.pop("unlabelled", False)
+    known_by["validated"] = own.pop("validated", None)
     policy = Policy.read(folder / f"{site}-policy.toml")
     notes = folder / f"{site}-notes"
     notes.mkdir(exist_ok=True)

@@ -197,6 +197,22 @@ def test_a_later_row_and_a_person_on_both_sides_of_the_date(tmp_path, monkeypatc
     assert secure_dbfed.load(tmp_path / "run").report["tested_on"]["drift"]
 
 
+@pytest.mark.slow
+def test_a_person_on_whom_an_existing_model_is_validated(tmp_path, monkeypatch):
+    settings = QUICK | COLUMNS | ADDITIVE | {"fair": "demographic-parity"}
+    model = secure_dbfed.train(settings, data=patients(ROWS, seed=1), out=tmp_path / "model").path
+
+    def start(table):
+        secure_dbfed.validate(model, {"dp_epsilon": 8, "person": "patient"}, data=table, out="run")
+
+    table = patients(ROWS).assign(patient=[f"p{n // 2}" for n in range(ROWS)])
+    visits = patients(50, seed=3).assign(patient=SECRET)
+    oddities = {}, {"dose": 1e12, "ward": SECRET, "sex": SECRET}, {"sex": None, "age": None}
+    neighbours = (pd.concat([visits.assign(**cells), table]) for cells in oddities)
+    assert compare(tmp_path, monkeypatch, start, table, *neighbours) == {"survey", "client-0"}
+    assert secure_dbfed.load(tmp_path / "run").report["tested_on"]["drift"]
+
+
 def test_a_tensor_row_with_an_extreme_value_and_a_new_class_and_group(tmp_path, monkeypatch):
     def start(rows):
         secure_dbfed.train(QUICK, data=rows, out="run")

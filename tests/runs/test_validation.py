@@ -170,3 +170,28 @@ def test_every_run_of_a_sweep_is_tested_on_the_later_rows(tmp_path):
         assert run["data"]["test_rows"] == pytest.approx(1000, abs=60)
         assert not any(one["drifted"] for one in run["tested_on"]["drift"])
     assert "On later rows, with year after 2020" in Page(done.path / "report.html").text
+
+
+@pytest.mark.slow
+def test_an_existing_model_is_validated_with_and_without_an_epsilon(tmp_path, caplog):
+    patients(3000).to_csv(trained := tmp_path / "old.csv", index=False)
+    patients(2000, 1).eval("age = age / 2").to_csv(new := tmp_path / "new.csv", index=False)
+    settings = COLUMNS | {"data": trained, "dp_epsilon": 8, "fair": "demographic-parity"}
+    run = secure_dbfed.train(settings, out=tmp_path / "run")
+    budget = {"dp_epsilon": 2, "budget": tmp_path / "budget.json", "lifetime_epsilon": 3}
+    noised = secure_dbfed.validate(run.path, budget | {"data": new}, out=tmp_path / "private")
+    exact = run.evaluate(new)
+    assert noised["scores"]["auc"] == pytest.approx(exact["scores"]["auc"], abs=0.05)
+    for report in (noised, exact):
+        assert [one["column"] for one in report["tested_on"]["drift"] if one["drifted"]] == ["age"]
+        assert report["fair_target"]["verdict"]
+        assert report["card"]["model_sha256"] == run.report["card"]["model_sha256"]
+    assert 1.9 < noised["privacy"]["epsilon"] <= 2 < noised["tested_on"]["model_epsilon"]
+    text = Page(tmp_path / "private/report.html").text
+    assert "The inputs differ in 'age'" in text and "This validation has ε = " in text
+    with pytest.raises(secure_dbfed.BudgetError):
+        secure_dbfed.validate(run.path, budget | {"data": new}, out=tmp_path / "again")
+    with pytest.raises(InputError, match="was trained on"):
+        secure_dbfed.validate(run.path, {"dp_epsilon": 2, "data": trained}, out=tmp_path / "same")
+    with pytest.raises(InputError, match="holds no model"):
+        secure_dbfed.validate(tmp_path / "private", {"dp_epsilon": 2, "data": new})

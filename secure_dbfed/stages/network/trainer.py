@@ -108,7 +108,8 @@ class Trainer:
         if isinstance(rows, PrivateRows) and self.clipper:
             count, gradients = rows.plan.rows, self._private_gradients(rows, loss, round_)
         elif isinstance(rows, ExactRows) and not self.clipper:
-            count = len(rows.examples)
+            if not (count := len(rows.examples)):  # a site that is left out, to be tested on
+                return self._with_buffers({n: np.zeros_like(start[n]) for n in self._named}, start)
             gradients = self._plain_gradients(rows.examples, loss, round_, site)
         else:
             raise SecureDbfedError("A private run needs its ledger, so nothing was trained.")
