@@ -423,7 +423,7 @@ def description_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
 def validation_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Likewise for the validation of an existing model."""
     kept = {name: value for name, value in settings.items() if name in VALIDATE_SETTINGS}
-    return kept | {"job": "validate", "fine_inputs": False}
+    return kept | {"job": "validate", "fine_inputs": False, "site_checks": False}
 
 
 def option(field: str) -> str:

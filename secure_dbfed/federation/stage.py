@@ -36,9 +36,14 @@ class State:
     site_rows: Mapping[str, int]  # the training rows of each site that is here, which is public
     sums: dict[str, np.ndarray] = field(default_factory=dict)  # the method's; checkpointed
     people: RowsOfPeople = RowsOfPeople()  # for the closing sums
+    left_out: str | None = None  # a site that is here only to be tested on
     # Sites that everybody knows to have no training rows, or no test rows. They add zeros.
     idle_in_training: frozenset[str] = frozenset()
     idle_in_testing: frozenset[str] = frozenset()
+
+    def training(self, sites: Sequence[str]) -> int:
+        """How many of these sites train."""
+        return len(set(sites) - {self.left_out})
 
     @property
     def counted_rows(self) -> int:

@@ -90,7 +90,7 @@ def validation_section(report: RunReport) -> Blocks:
             "anyone who was in the training too, the two ε add up."
         )
         shared = noise_assumption(privacy.colluding_sites, privacy.epsilon_alone)
-        yield PageOnly([Text(_in_plain_words(unit))])
+        yield PageOnly([Text(in_plain_words(unit))])
         yield Text(
             " ".join([own, *_at_two_sites(privacy), *shared, *across_runs(privacy), of_model])
         )

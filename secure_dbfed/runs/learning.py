@@ -39,7 +39,7 @@ def watch(
         most = _MOST_IMAGES if len(parts[0].inputs.shape) == 3 else _MOST_ROWS
         return at_most(most, pooled(*parts), generator)
 
-    rows = {} if config.dp_epsilon else {TRAINING: sample(training)}
+    rows = {} if config.dp_epsilon or not any(map(len, training)) else {TRAINING: sample(training)}
     if validation is not None:  # then nothing invites a choice by the test rows
         rows[VALIDATION] = validation
     elif any(map(len, tests)):

@@ -74,7 +74,8 @@ class LocalSites:
         self._stages: list[Stage[Any]]
         here = {name: rows for name, rows in self.site_rows.items() if name not in absent}
         self.state = State(learner.spec, get_weights(trainer.network), here)
-        if (left_out := dataset.test_site) and not config.shares_noise:  # which needs every part
+        self.state.left_out = left_out = dataset.test_site
+        if left_out and not config.shares_noise:  # which needs every part
             holder = left_out if federated else next(iter(here))
             self.state.idle_in_training = frozenset({left_out} & here.keys())
             self.state.idle_in_testing = frozenset(here.keys() - {holder})

@@ -1,7 +1,6 @@
 """`serve --describe`: from files without a schema to one that all parties hold."""
 
 import json
-from contextlib import closing
 
 import numpy as np
 import pandas as pd
@@ -180,28 +179,3 @@ def test_a_first_row_of_data_is_never_sent_as_names(folder):
     patients(300).to_csv(folder / "north.csv", index=False, header=False)
     with pytest.raises(InputError, match="looks like data"):
         without_schema(folder)
-
-
-@pytest.mark.slow
-def test_real_processes_go_from_three_files_and_no_schema_to_a_model(folder):
-    pytest.importorskip("nvflare")
-    from tests.deploy.processes import Deployment
-
-    (folder / "schema.toml").unlink()
-    private = "--dp-epsilon", 3, "--encrypt"
-    roles = "--target", "outcome", "--sensitive", "sex"
-    with closing(Deployment(folder)) as deployment:
-        for out, options in (
-            ("described", ("--describe", *roles)),
-            ("run", ("--schema", "described/schema.toml")),
-        ):
-            hub = deployment.serve(*options, *private, "--out", out, out=None)
-            joined = [deployment.join(site, out=out, test=False, schema=False) for site in SITES]
-            for party in (hub, *joined):
-                party.ends_with(0)
-                assert len((party.stdout + party.stderr).split()) < 300
-            assert f"Open {folder / f'{out}-north/report.html'}" in joined[0].stderr
-    assert "Cohort table" in (folder / "described/report.html").read_text()
-    assert "Privacy: ε" in joined[0].stdout
-    assert sum("Round " in line for line in joined[0].stderr.splitlines()) == 1
-    assert secure_dbfed.load(folder / "run-south").report["scores"]["auc"] > 0.7

@@ -191,10 +191,16 @@ def test_a_crafted_model_is_refused_before_anything_is_counted(folder, tmp_path,
     assert not (folder / f"north-notes/.count-{offer.run}.json").exists()
 
 
-@pytest.mark.parametrize("privacy", [PRIVATE, {"encrypt": True}], ids=["dp", "exact"])
+@pytest.mark.parametrize(
+    "privacy",
+    [PRIVATE, PRIVATE | {"model": "mlp"}, PRIVATE | {"noise": "shared"}, {"encrypt": True}],
+    ids=["additive", "network", "shared", "exact"],
+)
 @pytest.mark.slow
 def test_a_site_that_is_left_out_trains_nothing_and_is_tested_on(tmp_path, privacy):
     change(write_sites(tmp_path, (1500, 1500, 1500)), "west", with_two_faults)
+    for site in SITES:
+        set_policy(tmp_path, site, allow_shared_noise=True, colluding_sites=1)
     offer = offer_in(tmp_path, privacy | {"test_site": "west"})
     attempt = line(tmp_path, "run")
     Record(offer=offer, result=attempt.run(offer)).write(tmp_path / "hub")
@@ -262,6 +268,7 @@ def test_real_processes_go_from_three_files_and_no_schema_to_a_validated_model(t
                 assert len((party.stdout + party.stderr).split()) < 300
             assert f"Open {folder / f'{out}-north/report.html'}" in joined[0].stderr
             assert "Privacy: ε" in joined[0].stdout
+            assert sum("Round " in line for line in joined[0].stderr.splitlines()) == (out == "run")
     assert "Cohort table" in (folder / "described/report.html").read_text()
     assert "Validation: Only partly external" in joined[2].stdout and "Drift: " in joined[2].stdout
     report = report_in(folder / "checked-west")

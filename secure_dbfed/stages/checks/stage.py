@@ -96,10 +96,11 @@ class CheckingSites(Stage[None]):
         faults = faults_of(
             own,
             own.summary().taken_from(self._total),
-            len(sites),
+            site.state.training(sites),
             has_declared_ranges=self._schema.private_draft is None,
             is_skewed=self._is_skewed,
         )
+        faults = [] if site.name == site.state.left_out else faults
         codes = [fault * len(own.columns) + place for fault, place in faults][:_MOST_FAULTS]
         lines = np.zeros((len(sites), _MOST_FAULTS), np.int64)
         lines[sites.index(site.name), : len(codes)] = codes
@@ -112,9 +113,9 @@ class CheckingSites(Stage[None]):
         # Two sites are each apart from the other, and one word settles that.
         waived = {one.check for one in failed if is_accepted(one, self._accepted)}
         failed = [one for one in failed if not is_accepted(one, self._accepted)]
-        failed = [one for one in failed if len(sites) > 2 or one.check not in waived]
+        failed = [one for one in failed if state.training(sites) > 2 or one.check not in waived]
         if failed and self._stops:
-            raise FailedCheckError(_refusal(failed, len(sites)))
+            raise FailedCheckError(_refusal(failed, state.training(sites)))
 
 
 def is_accepted(failure: Failure, accepted: Sequence[str]) -> bool:
@@ -131,11 +132,12 @@ def failures_in(state: State, schema: Schema, sites: Sequence[str]) -> Iterator[
         if code // len(columns) in _CHECKS
     ]
     sharing = Counter((fault, place) for _, fault, place in found)
+    count = state.training(sites)
     for site, fault, place in found:
-        is_everywhere, repeating = sharing[fault, place] == len(sites), sharing[Fault.REPEATS, 0]
-        if fault == Fault.APART and (is_everywhere if len(sites) > 2 else repeating):
+        is_everywhere, repeating = sharing[fault, place] == count, sharing[Fault.REPEATS, 0]
+        if fault == Fault.APART and (is_everywhere if count > 2 else repeating):
             continue  # the column describes sites, as a postcode does, or the other site is odd
-        if fault == Fault.REPEATS and repeating > max(1, len(sites) / 2):
+        if fault == Fault.REPEATS and repeating > max(1, count / 2):
             continue  # a table of few values has a common row
         name = {Fault.REVERSED: schema.target, Fault.REPEATS: None}.get(fault, columns[place].name)
         yield Failure(site, _CHECKS[fault], name, _WORDS[fault].format(listing([name])))
