@@ -15,14 +15,15 @@ from secure_dbfed.core.column_sums import CellCounts, CellMoments
 from secure_dbfed.core.plan import SideRelease
 from secure_dbfed.federation.stage import Exchange, SiteView, Stage, State
 from secure_dbfed.stages import summaries
-from secure_dbfed.stages.summaries import Bins, Noisy
+from secure_dbfed.stages.summaries import Bins, Noisy, Scale
 from secure_dbfed.store.description import Cohort, Summary
 
 SIZE, COUNTS, MOMENTS, MEDIANS = "cohort-size", "cohort-counts", "cohort-moments", "cohort-medians"
 
 _BINS = 12
 _BEYOND = np.array([0.5, 3.0])  # spans, for the values that a rough range leaves outside
-_CLEAR = 3.0  # deviations of noise
+_CLEAR, _UNSEEN = 3.0, 1.5  # deviations of noise
+_LOPSIDED = 2
 _CUTS, _EXACT_CUTS, _EXACT_LOOKS = 18, 16, 6
 _EXACT_LIMIT = 1000.0  # reaches. No noise depends on it
 
@@ -100,18 +101,21 @@ class DescribingCohort(Stage[list[Cohort]]):
     def _keep_moments(self, state: State, total: Total) -> None:
         self._moments = _noisy(total)
 
-    def _scale(self, place: int) -> tuple[float, float, bool]:
-        """A centre, the reach from it, and whether that is enough for all values that show."""
+    def _scale(self, place: int) -> Scale:
+        """From about the median, as far as the range or any values that show beyond it."""
         column, first = self._columns[place], self._looks[place][0]
         counts, outer = first.counts.values[0, 1:], len(_BEYOND) + 1
-        is_filled = counts > _CLEAR * np.sqrt(first.counts.variance[0]) + summaries.ROUNDING
+        deviation = float(np.sqrt(first.counts.variance[0]))
+        is_filled = counts > _CLEAR * deviation + summaries.ROUNDING
         is_filled[outer:-outer] = True
         lowest, highest = np.flatnonzero(is_filled)[[0, -1]]
         low, high = first.edges[[max(lowest - 1, 0), min(highest, len(first.edges) - 1)]]
         middle = np.interp(0, np.maximum.accumulate(first.balance(0)), first.edges)
         centre = float(np.clip(middle, column.low, column.high))
-        is_enough = not (self._is_private and (is_filled[0] or is_filled[-1]))
-        return centre, float(max(centre - low, high - centre)), is_enough
+        below, above = float(centre - low), float(high - centre)
+        tail = (above > _LOPSIDED * below) - (below > _LOPSIDED * above)
+        falls_short = self._is_private and bool(is_filled[0] or is_filled[-1])
+        return Scale(centre, max(below, above), falls_short, tail * _UNSEEN * deviation)
 
     def _cuts(self) -> dict[int, np.ndarray]:
         """Within the bounds on each cohort's median so far. Their number is public."""
@@ -150,11 +154,9 @@ class DescribingCohort(Stage[list[Cohort]]):
         if not column.levels:
             absent, variance = counts.at(cohort, 0)
             filled = size[0] - absent, size[1] + variance
-            centre, reach, is_enough = self._scale(place)
             span, sums = column.high - column.low, self._moments.values[cohort]
-            if is_enough:
-                own = sums[self._numbers.index(place)], self._moments.variance[cohort]
-                mean, sd = summaries.mean_and_sd(own, filled, centre, reach, span)
+            own = sums[self._numbers.index(place)], self._moments.variance[cohort]
+            mean, sd = summaries.mean_and_sd(own, filled, self._scale(place), span)
             median = summaries.median(looks, cohort, span, integer=column.integer)
         found = {"missing": missing, "levels": levels, "mean": mean, "sd": sd, "median": median}
         return Summary(name=column.name, type=column.type, **found)

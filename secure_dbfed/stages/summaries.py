@@ -38,6 +38,15 @@ class Bins(NamedTuple):
         return np.asarray(2 * counts.cumsum()[:-1] - counts.sum())
 
 
+class Scale(NamedTuple):
+    """By which a number's moments are bounded."""
+
+    centre: float
+    reach: float
+    falls_short: bool  # of values that show through the noise
+    unseen: float  # rows that a long tail may have beyond the reach; negative for a lower tail
+
+
 def size(count: float, variance: float) -> Estimate | None:
     return _count(count, variance) if not variance or _is_clear(count, variance) else None
 
@@ -54,26 +63,28 @@ def level(value: str | None, count: Count, whole: Count) -> Level:
 
 
 def mean_and_sd(
-    sums: tuple[np.ndarray, float], filled: Count, centre: float, reach: float, span: float
+    sums: tuple[np.ndarray, float], filled: Count, scale: Scale, span: float
 ) -> tuple[Estimate | None, Estimate | None]:
     """`sums` are of (cell - centre) / reach and of its square, with the variance of each."""
     (first, second), noise, (rows, doubt) = *sums, filled
-    if not _is_clear(rows, doubt):
+    if scale.falls_short or not _is_clear(rows, doubt):
         return None, None
-    shift, square = first / rows, second / rows
-    mean, spread = centre + reach * shift, square - shift**2
+    shift, square, digits = first / rows, second / rows, _digits(span)
+    mean, spread = scale.centre + scale.reach * shift, square - shift**2
     # The delta method. The two sums and the count have independent noise.
-    error = _Z * reach * math.sqrt(noise + shift**2 * doubt) / rows
+    error = _Z * scale.reach * math.sqrt(noise + shift**2 * doubt) / rows
     unsure = math.sqrt(noise * (1 + 4 * shift**2) + (spread - shift**2) ** 2 * doubt) / rows
-    digits = _digits(span)
-    found = _estimate(mean, (mean - error, mean + error) if noise else None, digits)
     if 2 * error > _WIDEST_OF_RANGE * span:
         return None, None
+    # The rows of an unseen tail counted as one reach away. The intervals allow for two.
+    lost = scale.reach * scale.unseen / rows
+    ends = mean - error + min(lost, 0), mean + error + max(lost, 0)
+    found = _estimate(mean, ends if noise else None, digits)
     if rows < 2 - ROUNDING or (noise and spread < _CLEAR * unsure):
         return found, None
     sd, low, high = (
-        reach * math.sqrt(max(spread + side * _Z * unsure, 0) * rows / (rows - 1))
-        for side in (0, -1, 1)
+        scale.reach * math.sqrt(max(spread + change, 0) * rows / (rows - 1))
+        for change in (0, -_Z * unsure, _Z * unsure + 3 * abs(scale.unseen) / rows)
     )
     return found, _estimate(sd, (low, high) if noise else None, digits)
 
