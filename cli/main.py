@@ -1,5 +1,7 @@
 """The entry point. Nothing here or in a command's file imports torch before the command runs."""
 
+import atexit
+import gc
 import io
 import sys
 from collections.abc import Callable
@@ -82,4 +84,7 @@ def _options(
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a legacy code page has no ε
         sys.stdout.reconfigure(errors="backslashreplace")
+    # PyTorch brings so many lasting objects that searching them for garbage takes a second.
+    gc.set_threshold(20_000)
+    atexit.register(gc.freeze)
     app(prog_name="secure-dbfed")

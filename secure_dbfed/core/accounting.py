@@ -5,12 +5,11 @@ import warnings
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 
-from opacus.accountants import PRVAccountant, RDPAccountant
-from opacus.accountants.analysis.prv import Domain, PoissonSubsampledGaussianPRV
 from scipy.fft import next_fast_len
 from scipy.optimize import brentq
 from scipy.special import log_ndtr, ndtr
 
+from secure_dbfed.core.accountants import PRVAccountant, RDPAccountant, prv
 from secure_dbfed.core.release import Release
 from secure_dbfed.errors import InputError
 
@@ -116,17 +115,17 @@ class Accountant(PRVAccountant):  # type: ignore[misc]
     can only give a larger bound, and the size is then rounded up to one that suits the FFT.
     """
 
-    def domain_for(self, counts: list[int], eps_error: float, delta_error: float) -> Domain:
-        prvs = [PoissonSubsampledGaussianPRV(rate, noise) for noise, rate, _ in self.history]
+    def domain_for(self, counts: list[int], eps_error: float, delta_error: float) -> prv.Domain:
+        prvs = [prv.PoissonSubsampledGaussianPRV(rate, noise) for noise, rate, _ in self.history]
         return self._get_domain(prvs, counts, eps_error, delta_error)
 
     def _get_domain(
         self,
-        prvs: list[PoissonSubsampledGaussianPRV],
+        prvs: list[prv.PoissonSubsampledGaussianPRV],
         num_self_compositions: list[int],
         eps_error: float,
         delta_error: float,
-    ) -> Domain:
+    ) -> prv.Domain:
         history, releases = tuple(self.history), sum(num_self_compositions)
         singles = (((noise, rate, 1),) for noise, rate, _ in history)
         reach = 3 + max(  # remark 5.6 of Gopi et al. (2021), as Opacus reads it
@@ -138,7 +137,7 @@ class Accountant(PRVAccountant):  # type: ignore[misc]
             return super()._get_domain(prvs, num_self_compositions, eps_error, delta_error)
         mesh = eps_error / math.sqrt(releases * math.log(12 / delta_error) / 2)
         half = next_fast_len(math.ceil(reach / mesh) + 1, real=True)
-        return Domain(-(half - 1) * mesh, half * mesh, 2 * half)
+        return prv.Domain(-(half - 1) * mesh, half * mesh, 2 * half)
 
 
 @lru_cache(maxsize=4096)

@@ -146,10 +146,10 @@ class LifetimeLedger:
 
 
 def renyi_cost(releases: Iterable[Release], order: float) -> float:
-    from opacus.accountants.analysis.rdp import compute_rdp  # slow to import
+    from secure_dbfed.core.accountants import rdp  # slow to import
 
     return math.fsum(
-        compute_rdp(
+        rdp.compute_rdp(
             q=r.sample_rate,
             noise_multiplier=r.noise_multiplier,
             steps=r.count,

@@ -89,7 +89,7 @@ def make_plans(
     `sample_rate` and the `steps` of a round follow from a client's number of rows.
     `schema_noise` is that of a draft which has been made. All else shares the rest of the budget.
     """
-    # Opacus takes seconds to import, and reading a stored plan needs none of it.
+    # The accountant is slow to import, and reading a stored plan needs none of it.
     from secure_dbfed.core.accounting import calibrate, centred, epsilon_of, single_release_noise
 
     stated = {"epsilon": epsilon, "delta": delta}

@@ -6,13 +6,9 @@ from functools import cache
 from itertools import combinations_with_replacement
 
 import numpy as np
-from opacus.accountants.analysis.prv import (
-    TruncatedPrivacyRandomVariable,
-    compose_heterogeneous,
-    discretize,
-)
 from scipy.special import logsumexp, ndtr
 
+from secure_dbfed.core.accountants import prv
 from secure_dbfed.core.accounting import Accountant, rdp_epsilon
 from secure_dbfed.core.composition import LARGEST_FOR_PRV, compose
 from secure_dbfed.core.release import Release
@@ -40,8 +36,9 @@ def _in_the_same_sums(releases: tuple[Release, ...], delta: float) -> float:
     accountant, error = Accountant(), max(0.01, loose / 500)
     accountant.history = doubled
     domain = accountant.domain_for(counts, error, delta / 1000)
-    each = (TruncatedPrivacyRandomVariable(_Pair(r), domain.t_min, domain.t_max) for r in releases)
-    composed = compose_heterogeneous([discretize(one, domain) for one in each], counts)
+    ends = domain.t_min, domain.t_max
+    each = (prv.TruncatedPrivacyRandomVariable(_Pair(one), *ends) for one in releases)
+    composed = prv.compose_heterogeneous([prv.discretize(one, domain) for one in each], counts)
     return min(loose, float(composed.compute_epsilon(delta, delta / 1000, error)[2]))
 
 

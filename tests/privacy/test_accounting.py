@@ -1,5 +1,7 @@
 import csv
 import math
+import subprocess
+import sys
 
 import pytest
 from hypothesis import given, settings
@@ -59,6 +61,23 @@ def test_the_quicker_grid_gives_the_epsilon_of_stock_opacus(noise, rate, count, 
     stock.history = list(history_of(releases))
     expected = stock.get_epsilon(10**-digits, eps_error=0.01)
     assert epsilon_of(releases, 10**-digits) == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.slow
+def test_the_accountant_loads_without_the_rest_of_opacus_and_leaves_it_whole():
+    program = """
+import sys
+from secure_dbfed.core.accountants import PRVAccountant as Alone
+assert not {"torch", "scipy.signal", "opacus"} & sys.modules.keys()
+from opacus import PrivacyEngine
+from opacus.accountants import PRVAccountant
+from scipy.signal import fftconvolve
+for accountant in Alone(), PRVAccountant():
+    accountant.history = [(1.1, 0.02, 300), (9.0, 1.0, 3), (4.0, 0.5, 2)]
+    print(accountant.get_epsilon(1e-6))
+"""
+    alone, stock = map(float, subprocess.check_output([sys.executable, "-c", program]).split())
+    assert alone == pytest.approx(stock, rel=1e-9)
 
 
 def test_many_client_sizes_each_get_their_own_tight_plan():

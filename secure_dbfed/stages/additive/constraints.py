@@ -1,7 +1,6 @@
 """What an additive model's weights are held to."""
 
 import numpy as np
-from scipy.optimize import isotonic_regression
 
 from secure_dbfed.models.curves import GRID, WEIGHT
 from secure_dbfed.models.spec import ModelSpec, Weights
@@ -21,6 +20,8 @@ def made_monotone(spec: ModelSpec, weights: Weights, steps: Steps) -> Weights:
     others = [label for label in range(len(spec.classes)) if label != spec.positive]
     for curve, shares in zip(spec.curves, steps.geometry.shares, strict=True):
         if curve.monotone:
+            from scipy.optimize import isotonic_regression  # slow to import
+
             at, sign = curve.points, 1 if curve.monotone == "up" else -1
             effects = matrix[spec.positive, at] - matrix[others][:, at].astype(float).mean(0)
             rising = isotonic_regression(sign * effects[1:], weights=shares[1:] + 1e-6).x
