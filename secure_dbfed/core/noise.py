@@ -2,6 +2,7 @@
 
 import math
 import secrets
+import sys
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 
 _LEAST_AT_ONCE = 2**16  # in float64, this many stay in a core's cache
 _MOST_AT_ONCE_ON_A_GPU = 2**22
+_HAS_QUICK_NUMPY = sys.platform == "linux" and torch.backends.cpu.get_cpu_capability() == "AVX512"
 _ZEROS = memoryview(bytes(8 * _LEAST_AT_ONCE))
 
 
@@ -87,8 +89,20 @@ def box_muller(words: Tensor, fraction: float, out: Tensor | None = None) -> Ten
     first.bitwise_and_(2**63 - 1)
     values = words.double() if out is None else out.copy_(words)
     radii, angles = values.view(2, -1)
-    radii.add_(fraction).mul_(2.0**-63).log_().mul_(-2).rsqrt_()  # quicker than sqrt on a CPU
-    cosines = torch.cos(angles.mul_(math.pi * 2.0**-63), out=second.view(torch.float64))
-    angles.sin_().div_(radii)
-    torch.div(cosines, radii, out=radii)
+    _apply("sqrt", _apply("log", radii.add_(fraction).mul_(2.0**-63)).mul_(-2))
+    # One tangent of half the angle gives both its sine, 2t / (1 + t²), and its cosine.
+    tangents = _apply("tan", angles.mul_(math.pi * 2.0**-64))
+    scaled = torch.mul(tangents, tangents, out=second.view(torch.float64)).add_(1).mul_(0.5)
+    torch.div(radii, scaled, out=scaled)
+    tangents.mul_(scaled)
+    torch.sub(scaled, radii, out=radii)
+    return values
+
+
+def _apply(function: str, values: Tensor) -> Tensor:
+    """In place. With AVX-512, NumPy's functions are two to four times as quick on one thread."""
+    if _HAS_QUICK_NUMPY and values.is_cpu and torch.get_num_threads() == 1:
+        getattr(np, function)(array := values.numpy(), out=array)
+    else:
+        getattr(torch, function)(values, out=values)
     return values
