@@ -8,10 +8,11 @@ import re
 import sys
 import tempfile
 import tomllib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from csv import writer as csv_writer
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, ClassVar, TypeVar
@@ -19,15 +20,15 @@ from typing import Any, ClassVar, TypeVar
 import pydantic_core
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from secure_dbfed.disk_space import errors_for, write_with_reserve
+from secure_dbfed.disk_space import write_with_reserve
 from secure_dbfed.errors import InputError, NewerFormatError, suggestion
 
 Content = dict[str, Any]
 Upgrades = Mapping[int, Callable[[Content], Content]]  # by the version that each starts from
 
 _NUMBER_OR_SIGN = re.compile(r"[+-](\d+([.,]\d*)?([eE][+-]?\d+)?)?")
+_FILES_AT_ONCE = 100  # that are kept open
 _CANNOT_FLUSH = errno.EINVAL, errno.EBADF, errno.ENOTSUP, errno.ENOSYS
-_unflushed: ContextVar[set[Path] | None] = ContextVar("unflushed", default=None)
 
 
 class Document(BaseModel):
@@ -43,38 +44,39 @@ D = TypeVar("D", bound=Document)
 
 def write_atomically(path: Path, content: bytes | str) -> None:
     """Replace `path` durably. The file is readable by its owner alone."""
-    raw = content.encode() if isinstance(content, str) else content
-    write_with_reserve(path, len(raw), lambda: _replace(path, raw))
+    write_together({path: content.encode() if isinstance(content, str) else content})
 
 
-def _replace(path: Path, content: bytes) -> None:
-    handle, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.", suffix=".tmp")
+def write_together(contents: Mapping[Path, bytes]) -> None:
+    """Replace each file atomically, with less waiting for the disk than one after another."""
+    for start in range(0, len(contents), _FILES_AT_ONCE):
+        some = dict(islice(contents.items(), start, start + _FILES_AT_ONCE))
+        write_with_reserve(next(iter(some)), sum(map(len, some.values())), partial(_replace, some))
+
+
+def _replace(contents: Mapping[Path, bytes]) -> None:
+    drafts: dict[Path, str] = {}
     try:
-        with os.fdopen(handle, "wb") as file:
-            file.write(content)
-            file.flush()
-            flush_to_disk(file.fileno())
-        Path(draft).replace(path)
+        with ExitStack() as opened:
+            handles = []
+            for path, content in contents.items():
+                handle, drafts[path] = tempfile.mkstemp(".tmp", f".{path.name}.", path.parent)
+                file = opened.enter_context(os.fdopen(handle, "wb"))
+                file.write(content)
+                file.flush()
+                handles.append(handle)
+                if len(contents) > 1 and hasattr(os, "posix_fadvise"):  # the disk begins at once
+                    os.posix_fadvise(handle, 0, 0, os.POSIX_FADV_DONTNEED)
+            for handle in handles:
+                flush_to_disk(handle)
+        for path in contents:
+            Path(drafts[path]).replace(path)
+            del drafts[path]
     finally:
-        Path(draft).unlink(missing_ok=True)
-    if (waiting := _unflushed.get()) is None:
-        _flush_folder(path.parent)
-    else:
-        waiting.add(path.parent)
-
-
-@contextmanager
-def flushing_together() -> Iterator[None]:
-    """Files that are written inside are durable only once it ends, at one flush a folder."""
-    waiting: set[Path] = set()
-    token = _unflushed.set(waiting)
-    try:
-        yield
-    finally:
-        _unflushed.reset(token)
-    for folder in waiting:
-        with errors_for(folder):
-            _flush_folder(folder)
+        for draft in drafts.values():
+            Path(draft).unlink(missing_ok=True)
+    for folder in {path.parent for path in contents}:
+        _flush_folder(folder)
 
 
 def flush_to_disk(descriptor: int) -> None:
@@ -169,8 +171,17 @@ def upgraded(content: Mapping[str, Any], steps: Upgrades, newest: int) -> Conten
 def with_checksum(content: Content) -> Content:
     """The checksum catches damage that still parses. It is no defence against the file's owner."""
     rest = {name: value for name, value in content.items() if name != "checksum"}
-    canonical = json.dumps(rest, sort_keys=True, separators=(",", ":"))
-    return rest | {"checksum": hashlib.sha256(canonical.encode()).hexdigest()}
+    return rest | {"checksum": hashlib.sha256(canonical_json(rest)).hexdigest()}
+
+
+def canonical_json(content: Content) -> bytes:
+    return json.dumps(content, sort_keys=True, separators=(",", ":")).encode()
+
+
+def checksummed_canonical(canonical: bytes) -> bytes:
+    """As `checksummed_json`, for a document that is at hand in its canonical form."""
+    checksum = hashlib.sha256(canonical).hexdigest().encode()
+    return b'%b,"checksum":"%b"}\n' % (canonical[:-1], checksum)
 
 
 def checksummed_json(document: Document, indent: int | None = None) -> bytes:

@@ -16,9 +16,10 @@ from secure_dbfed.clipping.contract import (
     row_squares,
 )
 from secure_dbfed.clipping.precision import full_precision
-from secure_dbfed.clipping.sparse import SparseRows
+from secure_dbfed.clipping.sparse import SparseRows, outer_sum, outer_sums
 
 _Layers = list[tuple[Tensor, Tensor]]  # each weight with its bias
+Factors = list[tuple[Tensor, Tensor | SparseRows]]  # each layer's clipped gradients and inputs
 
 
 class DenseClipper:
@@ -42,12 +43,49 @@ class DenseClipper:
         clip_norm: float,
         owners: Tensor | None = None,
     ) -> list[Tensor]:
+        with full_precision(self._layers[0][0].device):
+            layers = self._clipped(inputs, losses, clip_norm, owners)
+            return self._as_sent([one for g, x in layers for one in (outer_sum(g, x), g.sum(0))])
+
+    def clipped_sums(
+        self,
+        inputs: Tensor | SparseRows,
+        losses: RowLosses,
+        clip_norm: float,
+        owners: Tensor | None,
+        sizes: list[int],
+    ) -> list[Tensor]:
+        """As `clipped_sum`, with a first axis for sites whose rows follow each other."""
+        sums = []
+        with full_precision(self._layers[0][0].device):
+            for gradients, seen in self._clipped(inputs, losses, clip_norm, owners):
+                biases = torch.stack([own.sum(0) for own in gradients.split(sizes)])
+                sums += [outer_sums(gradients, seen, sizes), biases]
+        return self._as_sent(sums)
+
+    def _as_sent(self, sums: list[Tensor]) -> list[Tensor]:
+        return sums
+
+    def _clipped(
+        self,
+        inputs: Tensor | SparseRows,
+        losses: RowLosses,
+        clip_norm: float,
+        owners: Tensor | None,
+    ) -> Factors:
         layers = [(weight.detach(), bias.detach()) for weight, bias in self._layers]
-        with full_precision(layers[0][0].device):
-            seen, logits = self._forward(layers, inputs)
-            sparse = inputs if isinstance(inputs, SparseRows) else None
-            gradients = _backward(layers, seen, logit_gradients(losses, logits))
-            return _weighted_sums(seen, gradients, clip_norm, owners, sparse)
+        seen, logits = self._forward(layers, inputs)
+        gradients = _backward(layers, seen, logit_gradients(losses, logits))
+        # A row's gradient is an outer product, so the norms multiply. The bias sees an input of 1.
+        squared_norms = gradients[0].new_zeros(gradients[0].shape[0])
+        for values, gradient in zip(seen, gradients, strict=True):
+            squared_norms.addcmul_(row_squares(gradient), row_squares(values, plus=1.0))
+        squared_norms = by_owner(squared_norms, owners)
+        factors, clean = clip_factors(squared_norms, clip_norm).unsqueeze(1), cleaner(squared_norms)
+        cleaned: list[Tensor | SparseRows] = [*map(clean, seen)]
+        if isinstance(inputs, SparseRows):
+            cleaned[0] = inputs._replace(values=clean(inputs.values))
+        return [(clean(one) * factors, own) for one, own in zip(gradients, cleaned, strict=True)]
 
     def _forward(self, layers: _Layers, inputs: Tensor | SparseRows) -> tuple[list[Tensor], Tensor]:
         """Each layer's inputs, and the logits. Of sparse rows, only the values are listed."""
@@ -76,30 +114,6 @@ def _backward(layers: _Layers, seen: list[Tensor], gradient: Tensor) -> list[Ten
     for (weight, _), rectified in zip(layers[:0:-1], seen[:0:-1], strict=True):
         gradients.insert(0, torch.mm(gradients[0], weight).mul_(rectified.sign()))
     return gradients
-
-
-def _weighted_sums(
-    seen: list[Tensor],
-    gradients: list[Tensor],
-    clip_norm: float,
-    owners: Tensor | None,
-    sparse: SparseRows | None,
-) -> list[Tensor]:
-    """A row's gradient is an outer product, so the norms multiply. The bias sees an input of 1."""
-    squared_norms = gradients[0].new_zeros(gradients[0].shape[0])
-    for inputs, gradient in zip(seen, gradients, strict=True):
-        squared_norms.addcmul_(row_squares(gradient), row_squares(inputs, plus=1.0))
-    squared_norms = by_owner(squared_norms, owners)
-    factors, clean = clip_factors(squared_norms, clip_norm).unsqueeze(1), cleaner(squared_norms)
-    sums: list[Tensor] = []
-    for inputs, gradient in zip(seen, gradients, strict=True):
-        scaled = clean(gradient) * factors
-        if sparse and not sums:
-            sums.append(sparse._replace(values=clean(inputs)).outer_sum(scaled))
-        else:
-            sums.append(torch.mm(scaled.t(), clean(inputs)))
-        sums.append(scaled.sum(0))
-    return sums
 
 
 def is_dense_stack(network: nn.Module, rows: Tensor) -> bool:

@@ -22,10 +22,6 @@ class SparseRows(NamedTuple):
         )
         return products.add_(bias)
 
-    def outer_sum(self, gradients: Tensor) -> Tensor:
-        """What `gradients.T @ rows` would be."""
-        return torch.from_numpy(self.matrix().T @ gradients.numpy()).t()
-
     def matrix(self) -> Any:
         from scipy.sparse import csr_array  # slow to import
 
@@ -33,3 +29,19 @@ class SparseRows(NamedTuple):
         starts = np.arange(0, rows * entries + 1, entries)
         stored = self.values.numpy().ravel(), self.slots.numpy().ravel(), starts
         return csr_array(stored, (rows, self.width))
+
+
+def outer_sum(gradients: Tensor, rows: Tensor | SparseRows) -> Tensor:
+    """`gradients.T @ rows`"""
+    if isinstance(rows, SparseRows):
+        return torch.from_numpy(rows.matrix().T @ gradients.numpy()).t()
+    return torch.mm(gradients.t(), rows)
+
+
+def outer_sums(gradients: Tensor, rows: Tensor | SparseRows, sizes: list[int]) -> Tensor:
+    """One for each run of so many rows. No row has a part in another run's sum."""
+    if not isinstance(rows, SparseRows):
+        return torch.stack([*map(outer_sum, gradients.split(sizes), rows.split(sizes))])
+    runs = torch.from_numpy(np.repeat(np.arange(len(sizes)), sizes))[:, None]
+    apart = SparseRows(rows.slots + runs * rows.width, rows.values, len(sizes) * rows.width)
+    return outer_sum(gradients, apart).unflatten(1, (len(sizes), -1)).transpose(0, 1)

@@ -7,7 +7,7 @@ from scipy.sparse.csgraph import connected_components
 from torch import Tensor, nn
 
 from secure_dbfed.clipping.contract import RowLosses, by_owner, clip_factors
-from secure_dbfed.clipping.dense import DenseClipper, logit_gradients
+from secure_dbfed.clipping.dense import DenseClipper, Factors, logit_gradients
 from secure_dbfed.clipping.sparse import SparseRows
 
 
@@ -27,47 +27,50 @@ class WhitenedClipper(DenseClipper):
         self.whiten_by(sparse.eye_array(self._weight.shape[1] + 1))
 
     def whiten_by(self, whitening: sparse.sparray) -> None:
-        self._whitening = matrix = sparse.csr_array(whitening, dtype=float, copy=True)
+        matrix = sparse.csr_array(whitening, dtype=float, copy=True)
+        self._whitening = matrix.toarray() if 8 * matrix.nnz > matrix.shape[0] ** 2 else matrix
         # The squares of separate blocks add. Within a block, the triangle inequality bounds them.
         blocks = connected_components(matrix, directed=False)[1]
         lengths = np.sqrt(matrix.power(2).sum(0))
         used = np.flatnonzero(lengths)
         blocks = np.unique(blocks[used], return_inverse=True)[1]
         shape = len(lengths), blocks.max(initial=0) + 1
-        self._lengths = sparse.csr_array((lengths[used], (used, blocks)), shape)
+        by_block = sparse.csr_array((lengths[used], (used, blocks)), shape)
+        self._lengths, self._of_bias = by_block[:-1], torch.from_numpy(by_block[[-1]].toarray())
         self._on_device: Tensor | None = None
 
-    def clipped_sum(
+    def _as_sent(self, sums: list[Tensor]) -> list[Tensor]:
+        gradient = torch.cat([sums[0], sums[1][..., None]], -1).cpu()
+        sent = (self._whitening @ gradient.flatten(0, -2).numpy().T).T.reshape(gradient.shape)
+        found = torch.from_numpy(sent).to(self._weight)
+        return [found[..., :-1], found[..., -1]]
+
+    def _clipped(
         self,
         inputs: Tensor | SparseRows,
         losses: RowLosses,
         clip_norm: float,
-        owners: Tensor | None = None,
-    ) -> list[Tensor]:
+        owners: Tensor | None,
+    ) -> Factors:
         weight, bias = self._weight.detach(), self._bias.detach()
         errors = logit_gradients(losses, self._forward([(weight, bias)], inputs)[1]).double()
         squares = self._squared_lengths(inputs)
         shortened = clip_factors(squares, clip_norm)
         norms = by_owner(squares * shortened.square() * errors.square().sum(1), owners)
-        errors = (errors * (shortened * clip_factors(norms, clip_norm))[:, None]).nan_to_num(
-            0, 0, 0
-        )
+        errors = errors * (shortened * clip_factors(norms, clip_norm))[:, None]
         if isinstance(inputs, SparseRows):
-            values = inputs.values.double().nan_to_num(0, 0, 0)
-            sums = inputs._replace(values=values).outer_sum(errors)
+            inputs = inputs._replace(values=inputs.values.double().nan_to_num(0, 0, 0))
         else:
-            sums = errors.T @ inputs.flatten(1).double().nan_to_num(0, 0, 0)
-        gradient = torch.cat([sums, errors.sum(0)[:, None]], 1).cpu().numpy()
-        found = torch.from_numpy((self._whitening @ gradient.T).T).to(weight)
-        return [found[:, :-1], found[:, -1]]
+            inputs = inputs.flatten(1).double().nan_to_num(0, 0, 0)
+        return [(errors.nan_to_num(0, 0, 0), inputs)]
 
     def _squared_lengths(self, inputs: Tensor | SparseRows) -> Tensor:
-        lengths = self._lengths
         if isinstance(inputs, SparseRows):
             rows = inputs._replace(values=inputs.values.abs()).matrix()
-            by_block = torch.from_numpy((rows @ lengths[:-1]).toarray() + lengths[[-1]].toarray())
+            by_block = torch.from_numpy((rows @ self._lengths).toarray()).add_(self._of_bias)
         else:
             if self._on_device is None:
-                self._on_device = torch.from_numpy(lengths.toarray()).to(inputs.device)
+                lengths = torch.cat([torch.from_numpy(self._lengths.toarray()), self._of_bias])
+                self._on_device = lengths.to(inputs.device)
             by_block = inputs.flatten(1).double().abs() @ self._on_device[:-1] + self._on_device[-1]
         return by_block.square().sum(1)

@@ -17,6 +17,7 @@ from secure_dbfed.core.guard import ClippedGradients
 from secure_dbfed.core.units import whole_people
 from secure_dbfed.data.encoding import TableInputs
 from secure_dbfed.data.examples import Examples, Inputs
+from secure_dbfed.data.pooling import joined
 from secure_dbfed.models.augmentation import augmented
 from secure_dbfed.models.devices import staged, uploaded
 from secure_dbfed.models.flat import FlatLayout
@@ -64,6 +65,33 @@ class GradientSum:
             return total
 
         return clipped_sum
+
+    def of_each(
+        self, samples: Sequence[tuple[Examples, np.ndarray]], clip_norm: float
+    ) -> list[Tensor]:
+        """What `of` gives for each site's sample, with a `DenseClipper` on the CPU."""
+        assert isinstance(self.clipper, DenseClipper)
+        rows, sizes = _as_one(samples), [len(sample) for _, sample in samples]
+        if not len(rows):
+            return [self.layout.new().zero_() for _ in samples]
+        batches, every = Batches(rows, self.loss), torch.arange(len(rows))
+        seen = sparse_rows(self.clipper, rows.inputs, every) or batches.inputs(every)
+        owners = None if rows.people is None else torch.from_numpy(rows.people)
+        with requiring_untouched(self.weights):
+            sums = self.clipper.clipped_sums(seen, batches.losses(every), clip_norm, owners, sizes)
+        return [self.layout.joined(own) for own in zip(*sums, strict=True)]
+
+
+def _as_one(samples: Sequence[tuple[Any, np.ndarray]]) -> Examples:
+    """People are numbered anew, so that no two sites have one in common."""
+    labels = np.concatenate([rows.labels[sample] for rows, sample in samples])
+    groups = np.concatenate([rows.groups[sample] for rows, sample in samples])
+    inputs, people = joined([(rows.inputs, sample) for rows, sample in samples]), None
+    if samples[0][0].people is not None:
+        own = [np.unique(rows.people[sample], return_inverse=True)[1] for rows, sample in samples]
+        firsts = np.cumsum([0, *map(len, own)])
+        people = np.concatenate([first + one for first, one in zip(firsts, own, strict=False)])
+    return Examples(inputs, labels, groups, people)
 
 
 def sparse_rows(clipper: Clipper, inputs: Inputs, rows: Tensor) -> SparseRows | None:

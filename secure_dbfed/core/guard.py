@@ -13,7 +13,6 @@ from secure_dbfed.core.release import DP_SGD, Release, spare
 from secure_dbfed.core.sharing import ALONE, STEPS_IN_A_NORM, Cohort, own_part
 from secure_dbfed.core.units import People
 from secure_dbfed.errors import BudgetError
-from secure_dbfed.storage import flushing_together
 
 __all__ = ["ClippedGradients", "PrivacyGuard", "secure_generator"]
 
@@ -35,8 +34,9 @@ class PrivacyGuard:
 
     @staticmethod
     def prepay_all(guards: "Sequence[PrivacyGuard]", rounds: Sequence[int]) -> None:
-        """Simulated sites share a folder. None may train until every charge in it is durable."""
-        with flushing_together():
+        """None may train until every charge is durable."""
+        guards = [guard for guard in guards if not guard._prepaid.issuperset(rounds)]
+        with Ledger.together(guard.ledger for guard in guards):
             for guard in guards:
                 guard.ledger.charge_training(*rounds)
         for guard in guards:
@@ -91,26 +91,40 @@ class PrivacyGuard:
         return self.plan.release(spare(what) if closing and self._cohort.uses_spare else what)
 
     def gradients(
-        self, round_: int, units: int | People, clipped_sum: ClippedGradients
+        self, round_: int, units: int | People, clipped: ClippedGradients | Tensor
     ) -> Iterator[Tensor]:
         """One round of noisy mean gradients. Empty samples and unused weights are noised too.
 
-        `units` are what is sampled: so many rows, or people.
+        `units` are what is sampled: so many rows, or people. A tensor is the clipped sum of what
+        `sample_ahead` gave.
         """
         if round_ not in self._prepaid:
-            self.prepay_all([self], [round_])
-        self._prepaid.remove(round_)
-        step = self.plan.release(DP_SGD)
-        # Known dropout masks would let one row shift the masks, and gradients, of all others.
-        seed_torch_secretly(self._generator)
-        for sample in self._samples(
-            len(units) if isinstance(units, People) else units, step.sample_rate
-        ):
-            if isinstance(units, People):
-                sample = units.some_rows_each(self._generator, sample)
-            total = clipped_sum(sample, self.plan.clip_norm)
+            self.ledger.charge_training(round_)
+        self._prepaid.discard(round_)
+        if isinstance(clipped, Tensor):
+            totals = iter([clipped])
+        else:
+            # Known dropout masks would let one row shift the masks, and gradients, of all others.
+            seed_torch_secretly(self._generator)
+            totals = (clipped(sample, self.plan.clip_norm) for sample in self._rows(units))
+        expected = self.plan.release(DP_SGD).sample_rate * self.plan.rows
+        for total in totals:
             self._add_noise(total, self.step_deviation)
-            yield total.div_(step.sample_rate * self.plan.rows)  # the real size is secret
+            yield total.div_(expected)  # the real size is secret
+
+    def sample_ahead(self, round_: int, units: int | People) -> np.ndarray:
+        """For a round of one step. A sample whose sum is never released costs nothing."""
+        if round_ not in self._prepaid:
+            raise BudgetError(f"Round {round_} has not been paid for, so nothing was trained.")
+        (sample,) = self._rows(units)
+        return sample
+
+    def _rows(self, units: int | People) -> Iterator[np.ndarray]:
+        rate = self.plan.release(DP_SGD).sample_rate
+        if not isinstance(units, People):
+            return iter(self._samples(units, rate))
+        samples = self._samples(len(units), rate)
+        return (units.some_rows_each(self._generator, sample) for sample in samples)
 
     def _charged(
         self, what: str, index: int, noised: Callable[[], np.ndarray], once: bool

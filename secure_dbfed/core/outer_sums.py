@@ -71,14 +71,14 @@ def _batches(inputs: Inputs) -> Iterator[tuple[slice, csr_array]]:
     import torch
     from scipy.sparse import csr_array
 
+    from secure_dbfed.clipping.sparse import SparseRows
     from secure_dbfed.data.encoding import TableInputs
 
     for start in range(0, len(inputs), _ROWS_AT_ONCE):
         batch = slice(start, min(start + _ROWS_AT_ONCE, len(inputs)))
         if isinstance(inputs, TableInputs):
-            slots, values = (one[batch].cpu().numpy() for one in (inputs.slots, inputs.values))
-            stored = values.ravel(), slots.ravel(), np.arange(len(slots) + 1) * slots.shape[1]
-            yield batch, csr_array(stored, (len(slots), inputs.width), dtype=float, copy=True)
+            slots, values = inputs.slots[batch].cpu().long(), inputs.values[batch].cpu().double()
+            yield batch, SparseRows(slots, values, inputs.width).matrix()
         else:
             taken = inputs.take(torch.arange(batch.start, batch.stop)).flatten(1)
             yield batch, csr_array(taken.cpu().numpy(), dtype=float)

@@ -101,6 +101,8 @@ class PrivateRows(Rows):
 
         super().__init__(examples)
         self.plan, self._guard = ledger.plan, PrivacyGuard(ledger, cohort)
+        self._units = len(examples) if examples.people is None else People(examples.people)
+        self._ahead: dict[int, Tensor] = {}  # a clipped sum without its noise, by its round
 
     @staticmethod
     def prepay(sites: Iterable[PrivateRows], rounds: Sequence[int]) -> None:
@@ -108,11 +110,21 @@ class PrivateRows(Rows):
         if guards := [rows._guard for rows in sites]:
             guards[0].prepay_all(guards, rounds)
 
-    def gradients(self, query: GradientSum, round_: int) -> Iterator[Tensor]:
-        """The noisy mean gradient of each step of a round, as one flat tensor."""
-        rows = self._examples
-        units = len(rows) if rows.people is None else People(rows.people)
-        return self._guard.gradients(round_, units, query.of(rows))
+    @staticmethod
+    def clip_together(sites: Sequence[PrivateRows], query: GradientSum, round_: int) -> None:
+        """A paid round's one step, in one pass over all their rows. Each site keeps its own sum."""
+        (clip_norm,) = {rows.plan.clip_norm for rows in sites}
+        samples = [(one._examples, one._guard.sample_ahead(round_, one._units)) for one in sites]
+        for rows, total in zip(sites, query.of_each(samples, clip_norm), strict=True):
+            rows._ahead = {round_: total}
+
+    def gradients(self, query: GradientSum | None, round_: int) -> Iterator[Tensor]:
+        """The noisy mean gradient of each step of a round, as one flat tensor.
+
+        Without a query, it is that of `clip_together`.
+        """
+        clipped = query.of(self._examples) if query else self._ahead.pop(round_)
+        return self._guard.gradients(round_, self._units, clipped)
 
     def variance(self, name: str, round_: int) -> float:
         if name == DP_SGD:

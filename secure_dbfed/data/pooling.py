@@ -1,13 +1,15 @@
 """Several sets of rows as one, without a copy of their inputs."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from secure_dbfed.data.examples import Examples, Inputs
+from secure_dbfed.data.encoding import TableInputs
+from secure_dbfed.data.examples import Examples, Inputs, TensorInputs
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,4 +58,23 @@ def pooled(*sets: Examples) -> Examples:
 
 def at_most(count: int, rows: Examples, generator: np.random.Generator) -> Examples:
     """A random choice of `count` rows, or all of them in a random order."""
-    return rows.select(generator.permutation(len(rows))[:count])
+    chosen = rows.select(generator.permutation(len(rows))[:count])
+    if not isinstance(inputs := chosen.inputs, _PooledInputs):
+        return chosen
+    if not all(isinstance(part, TableInputs) for part in inputs.parts):
+        return chosen
+    # A table's rows are small, and a copy is far quicker to take from than many parts are.
+    owners, numbers = inputs.places.T
+    copy = joined([(part, numbers[owners == place]) for place, part in enumerate(inputs.parts)])
+    return replace(chosen, inputs=copy.select(owners.argsort(kind="stable").argsort()))
+
+
+def joined(parts: Sequence[tuple[Inputs, np.ndarray]]) -> Inputs:
+    """A copy of these rows of each part, one after another, on the CPU."""
+    tables = [(part, rows) for part, rows in parts if isinstance(part, TableInputs)]
+    if len(tables) < len(parts):
+        taken = [part.take(torch.from_numpy(rows)).cpu() for part, rows in parts]
+        return TensorInputs(torch.cat(taken))
+    slots = np.concatenate([table.slots.cpu().numpy().take(rows, 0) for table, rows in tables])
+    values = np.concatenate([table.values.cpu().numpy().take(rows, 0) for table, rows in tables])
+    return TableInputs(torch.from_numpy(slots), torch.from_numpy(values), tables[0][0].width)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 
 from secure_dbfed.core.ledger import Ledger
 from secure_dbfed.core.release import is_spare
@@ -34,6 +35,10 @@ class Journal:
     @property
     def is_finished(self) -> bool:
         return self.checkpoints.folder.is_finished
+
+    @property
+    def all_ledgers(self) -> list[Ledger]:
+        return [*self.ledgers, *chain(*self.held_out.values())]
 
     def progress(self) -> Progress:
         """The sites of one process save together, so this holds for all of them."""

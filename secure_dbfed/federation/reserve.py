@@ -44,11 +44,11 @@ class Reserve:
             sizes[folder.attendance] = BLOCK + (
                 folder.attendance.stat().st_size if folder.attendance.exists() else 0
             )
-        # Every ledger grows, and one at a time is written beside its older self.
+        # Every ledger grows, and is written beside its older self.
         now = [folder.ledger(place).stat().st_size for place in range(len(self._ledgers))]
         growth = self._growth(len(block), cells)
         sizes[folder.ledger(0)] = max(now) + growth + _UNFORESEEN
-        self._room.hold(sizes, besides=len(now) * (growth + BLOCK))
+        self._room.hold(sizes, besides=sum(now) + 2 * len(now) * (growth + BLOCK))
 
     def release(self) -> None:
         self._room.release()

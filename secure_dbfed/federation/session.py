@@ -12,6 +12,7 @@ import numpy as np
 
 from secure_dbfed.aggregation.base import Adder, Payload
 from secure_dbfed.aggregation.plain import PlainAdder, PlainSealer
+from secure_dbfed.core.ledger import Ledger
 from secure_dbfed.core.queries import Model
 from secure_dbfed.core.rows import PrivateRows
 from secure_dbfed.errors import InputError, listing
@@ -139,7 +140,7 @@ class Session:
                 self._begin_round(turn.round)
             # Masks are bound to the model, so sites that hold different ones get no sum.
             topic = turn.topic + (f" on {_digest(self.state.weights)}" if self.meter else "")
-            return (self._send(site, stage, exchange, topic) for site in self.sites)
+            return (self._sealed(*one, topic) for one in self._uploads(stage, exchange))
         (topic, upload), state = self._sent, self.state
         summed = self._sealer.open(payload, topic=topic)
         exchange.receive(state, upload.total(summed, tuple(state.site_rows)))
@@ -192,9 +193,22 @@ class Session:
             self.training.after_rounds(self.state)
             self._attendance.note_closing(self._closing)
 
-    def _send(self, site: Site, stage: Stage[Any], exchange: Exchange, topic: str) -> Payload:
+    def _uploads(self, stage: Stage[Any], exchange: Exchange) -> Iterator[tuple[Site, Upload]]:
+        """Outside the rounds they are small, so the sites' ledgers are written together."""
+        ledgers = self.journal.all_ledgers if self.journal else []
+        uploads = ((site, self._upload(site, stage, exchange)) for site in self.sites)
+        if 1 <= self._round <= self.rounds or not ledgers:
+            yield from uploads
+            return
+        with Ledger.together(ledgers):
+            paid = list(uploads)
+        yield from paid
+
+    def _upload(self, site: Site, stage: Stage[Any], exchange: Exchange) -> Upload:
         view = site.view(self.state, self.model, self._round, of_test_rows=stage.reads_test_rows)
-        upload = Upload.of(exchange.contribute(view))
+        return Upload.of(exchange.contribute(view))
+
+    def _sealed(self, site: Site, upload: Upload, topic: str) -> Payload:
         if upload.shared:  # the masks cancel only if all sites put in the same releases
             topic += f" with {sorted(upload.shared.items())}"
         self._sent = topic, Upload(counts=upload.counts)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from secure_dbfed.aggregation.base import Payload
 from secure_dbfed.config.settings import TrainConfig
-from secure_dbfed.core.ledger import Ledger
+from secure_dbfed.core.ledger import LOCK, Ledger
 from secure_dbfed.core.lifetime import LifetimeLedger
 from secure_dbfed.core.plan import PrivacyPlan
 from secure_dbfed.core.release import is_spare
@@ -265,16 +265,16 @@ class Attempt:
             texts[folder.schema] = schema.to_toml()
         parts: dict[Part, list[PrivacyPlan]] = {"training": self.plans, **self._held_out}
         paths = [folder.ledger(n, part) for part, own in parts.items() for n in range(len(own))]
-        locks = [path.with_suffix(".lock") for path in paths]
+        locks = {path.with_name(LOCK) for path in paths}
         with folder.starting(
             manifest.id, texts, [*paths, *locks, folder.checkpoint, folder.manifest]
         ):
-            ledgers: dict[Part, list[Ledger]] = {part: [] for part in parts}
+            ledgers: dict[Part, list[Ledger]] = {}
             for part, plans in parts.items():
                 names = dataset.test_holders if part == "test" else dataset.clients
-                for place, (name, plan) in enumerate(zip(names, plans, strict=False)):
-                    with errors_for(path := folder.ledger(place, part)):
-                        ledgers[part].append(Ledger.create(path, name, plan))
+                named = enumerate(zip(names, plans, strict=False))
+                with errors_for(folder.ledger(0, part)):
+                    ledgers[part] = Ledger.create_all({folder.ledger(n, part): p for n, p in named})
             self._journal = self._journal_of(ledgers.pop("training"), ledgers)
             self._open_session(self._journal, request)
             self.session.save(NOT_STARTED)

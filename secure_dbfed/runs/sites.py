@@ -1,7 +1,7 @@
 """From a config and rows to the session of the sites that live in this process."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -30,6 +30,7 @@ from secure_dbfed.stages.network.curves import VALIDATION, LearningCurves
 from secure_dbfed.stages.network.learner import learner_of
 from secure_dbfed.stages.network.model import NetworkModel, OwnModels
 from secure_dbfed.stages.network.stage import NoTraining, Training
+from secure_dbfed.stages.network.together import SitesTogether
 from secure_dbfed.stages.network.validation import NoisedMeasures
 from secure_dbfed.stages.rule import FittingRule, KeepingRule
 from secure_dbfed.store.arrays import Arrays, prefixed
@@ -138,7 +139,8 @@ class LocalSites:
                     test = PrivateRows(exact.examples, ledger, cohort)
             index = list(self.site_rows).index(name)
             self._sites.append(Site(name, index, rows, test, tested=tested))
-        return Session(self._stages, self.state, self._model, self._sites, meter, journal)
+        model = replace(self._model, together=self._together())
+        return Session(self._stages, self.state, model, self._sites, meter, journal)
 
     def scored(self) -> Models:
         """The test rows under the shared model, or all of them under each site's own."""
@@ -164,6 +166,11 @@ class LocalSites:
         for index, weights in enumerate(self._own_weights()):
             arrays |= prefixed(f"client-{index}", trained(weights))
         return arrays
+
+    def _together(self) -> SitesTogether | None:
+        private = [site.rows for site in self._sites if isinstance(site.rows, PrivateRows)]
+        suits = len(private) > 1 and SitesTogether.suits(self.learner.trainer)
+        return SitesTogether(self.learner.trainer, private) if suits else None
 
     def _own_weights(self) -> Sequence[Weights]:
         return [own_weights(self.state.weights, site.memory) for site in self._sites]

@@ -85,8 +85,8 @@ def test_a_step_before_the_first_layer_is_never_skipped():
 
 
 def test_the_check_before_training_covers_sparse_rows(monkeypatch):
-    real = SparseRows.outer_sum
-    monkeypatch.setattr(SparseRows, "outer_sum", lambda rows, scaled: 2 * real(rows, scaled))
+    real = SparseRows.matrix
+    monkeypatch.setattr(SparseRows, "matrix", lambda rows: 2 * real(rows))
     clipper = choose_clipper(build_network("mlp", (6,), 2), torch.randn(4, 6))
     assert not isinstance(clipper, DenseClipper)
 
@@ -197,3 +197,23 @@ def test_on_several_threads_a_row_leaves_the_other_rows_gradients_alone(threads)
     finally:
         torch.set_num_threads(before)
     assert shift.norm() < 2e-4
+
+
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_sites_that_are_clipped_at_once_each_get_their_own_sum(is_sparse):
+    clipper, sizes = DenseClipper(build_network("mlp", (40,), 2)), [3, 0, 1, 5]
+    slots, values = torch.rand(9, 40).argsort()[:, :4], torch.randn(9, 4)
+    values[3] = torch.nan
+    labels, dense = torch.arange(9) % 2, torch.zeros(9, 40).scatter(1, slots, values)
+
+    def given(rows):
+        inputs = SparseRows(slots[rows], values[rows], 40) if is_sparse else dense[rows]
+        return inputs, lambda z: nn.functional.cross_entropy(z, labels[rows], reduction="none"), 0.1
+
+    together = clipper.clipped_sums(*given(torch.arange(9)), None, sizes)
+    for site, rows in enumerate(torch.arange(9).split(sizes)):
+        own = [sums[site] for sums in together]
+        nothing = [torch.zeros_like(one) for one in own]
+        torch.testing.assert_close(
+            own, clipper.clipped_sum(*given(rows)) if site % 3 == 0 else nothing
+        )

@@ -14,7 +14,7 @@ from secure_dbfed.core.ledger import Ledger
 from secure_dbfed.errors import WriteError
 from secure_dbfed.federation.session import Session
 from secure_dbfed.methods.method import Method
-from secure_dbfed.stages.network.trainer import Trainer
+from secure_dbfed.stages.network.model import NetworkModel
 from tests.cli.calling import refusal
 from tests.disks import Disk, file_size_limit
 from tests.folders import private
@@ -88,14 +88,14 @@ def test_the_room_allows_for_state_that_the_first_round_adds(tmp_path, settings)
 
 @GROWING
 def test_a_disk_that_fills_during_a_round_loses_nothing(tmp_path, disk, monkeypatch, settings):
-    train = Trainer.train
+    train = NetworkModel.update
 
     def filling(*arguments, **options):
         disk.fill()
         return train(*arguments, **options)
 
     with monkeypatch.context() as patch, pytest.raises(WriteError):
-        patch.setattr(Trainer, "train", filling)
+        patch.setattr(NetworkModel, "update", filling)
         secure_dbfed.train(PRIVATE | settings, out=tmp_path / "run", **given())
     assert all(paid(tmp_path / "run")) and not disk.held()
     disk.free()

@@ -49,10 +49,10 @@ def test_a_round_is_on_disk_before_its_rows_are_read(guard, path):
 
 
 def test_nothing_is_released_if_the_charge_cannot_be_written(guard, monkeypatch):
-    def full_disk(path, content):
+    def full_disk(contents):
         raise OSError("no space left")
 
-    monkeypatch.setattr(ledger_module, "write_atomically", full_disk)
+    monkeypatch.setattr(ledger_module, "write_together", full_disk)
     with pytest.raises(OSError, match="no space"):
         next(guard.gradients(1, 100, untouched))
     with pytest.raises(OSError, match="no space"):

@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 import secure_dbfed
-from secure_dbfed.stages.network.trainer import Trainer
+from secure_dbfed.stages.network.model import NetworkModel
 from tests.folders import private
 from tests.samples import COLUMNS, patients
 
@@ -20,7 +20,7 @@ def on_file(folder, **settings):
 
 def interrupt_at(patch, turn):
     """Press Ctrl-C just after a client's training. `turn` counts from 0, through all rounds."""
-    turns, train = itertools.count(), Trainer.train
+    turns, train = itertools.count(), NetworkModel.update
 
     def interrupted(*arguments, **options):
         change = train(*arguments, **options)
@@ -28,7 +28,7 @@ def interrupt_at(patch, turn):
             raise KeyboardInterrupt
         return change
 
-    patch.setattr(Trainer, "train", interrupted)
+    patch.setattr(NetworkModel, "update", interrupted)
 
 
 def train_until(turn, settings, out, **supplied):

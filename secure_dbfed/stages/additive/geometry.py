@@ -83,6 +83,11 @@ class Geometry:
         return _diagonal([block.trend[:, None] for block in self.blocks])[:, :-1]
 
     @cached_property
+    def input_trends(self) -> sparse.csr_array:
+        """[inputs, columns], without the bias"""
+        return (self.basis @ self.trends)[:-1]
+
+    @cached_property
     def stretch(self) -> np.ndarray:
         """Of each direction in what a private step sends.
 

@@ -54,7 +54,8 @@ class CountingColumns(Stage[None]):
         spec, declared = site.state.spec, [side.what for side in self.side_releases]
         self._variances = {name: site.planned_variance(name) for name in (*declared, DP_SGD)}
         points = np.concatenate([curve.points for curve in spec.curves])
-        chosen = sparse.eye_array(spec.input_shape[0], format="csc")[:, points]
+        entries = np.ones(len(points)), (points, np.arange(len(points)))
+        chosen = sparse.csr_array(entries, (spec.input_shape[0], len(points)))
         outcomes = np.eye(2)[(np.arange(len(spec.classes)) == spec.positive).astype(int)]
         # One line more than there are groups, for rows that have none.
         by_cell = np.broadcast_to(outcomes, (len(spec.groups) + 1, *outcomes.shape))
@@ -95,10 +96,9 @@ class CountingColumns(Stage[None]):
     def _multiply(self, site: SiteView) -> Contribution:
         if (columns := len(site.state.spec.curves)) > _MOST_CORRELATED:
             return np.zeros(1)
-        trends = (self._geometry.basis @ self._geometry.trends)[:-1]
         # Without noise, nothing is gained by cutting a row short.
         longest = _LONG_ROW if self._variances[CORRELATIONS] else 64 * _LONG_ROW
-        return site.ask(OuterSum(CORRELATIONS, trends, longest * columns))
+        return site.ask(OuterSum(CORRELATIONS, self._geometry.input_trends, longest * columns))
 
     def _keep_correlations(self, state: State, total: Total) -> None:
         if total.values.ndim == 2:

@@ -100,7 +100,7 @@ class AdditiveTrainer(Trainer):
     ) -> Iterator[Sequence[Tensor | None]]:
         """All rows make one step, so they are taken a part at a time."""
         engine, rows = DenseClipper(self.network), np.arange(len(examples))
-        query = GradientSum(row_loss, engine, self._named, self._layout, self._micro_batch_size)
+        query = GradientSum(row_loss, engine, self._named, self._layout, self.micro_batch_size)
         total = query.of(replace(examples, people=None))(rows, math.inf)
         yield self._layout.parts(total / max(1, len(rows)))
 

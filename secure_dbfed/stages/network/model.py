@@ -2,12 +2,13 @@
 
 import zlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from secure_dbfed.core.gradients import Loss
 from secure_dbfed.core.per_row import per_row
 from secure_dbfed.core.queries import Train, for_each_cell
 from secure_dbfed.core.rows import Rows
@@ -17,6 +18,7 @@ from secure_dbfed.fairness.assessment import Vocabulary
 from secure_dbfed.federation.stage import State
 from secure_dbfed.models.predictor import Predictor, predictor_of
 from secure_dbfed.models.spec import Weights
+from secure_dbfed.stages.network.together import SitesTogether
 from secure_dbfed.stages.network.trainer import Trainer
 
 
@@ -24,6 +26,7 @@ from secure_dbfed.stages.network.trainer import Trainer
 class NetworkModel:
     trainer: Trainer
     state: State
+    together: SitesTogether | None = field(default=None, kw_only=True)
 
     @property
     def names(self) -> Vocabulary:
@@ -50,9 +53,26 @@ class NetworkModel:
         return predictor_of(spec if with_rule else spec.model_copy(update={"rule": None}))
 
     def update(self, query: Train, rows: Rows, round_: int, site: int) -> Weights:
-        trainer, objective = self.trainer, self.trainer.objective
+        trainer, weights = self.trainer, self.state.weights
         if not 1 <= round_ <= trainer.schedule.rounds:
             raise InputError("A method can train only in a round, not before or after them.")
+        if self.together and (
+            change := self.together.update(query, weights, rows, round_, lambda: self._loss(query))
+        ):
+            return change
+        loss = self._loss(query)
+        return trainer.train(
+            weights if query.start is None else query.start,
+            rows,
+            round_=round_,
+            site=site,
+            cell_weights=loss.cell_weights,
+            objective=loss.objective,
+            penalty=query.penalty,
+        )
+
+    def _loss(self, query: Train) -> Loss:
+        trainer, objective = self.trainer, self.trainer.objective
 
         def moved(values: np.ndarray) -> Tensor:
             return torch.from_numpy(np.array(values, np.float32)).to(trainer.device)
@@ -67,15 +87,7 @@ class NetworkModel:
             objective = replace(objective, terms=moved(query.terms))
         if (weights := query.cell_weights) is not None:
             weights = for_each_cell("cell_weights", weights, self.names.shape)
-        return trainer.train(
-            self.state.weights if query.start is None else query.start,
-            rows,
-            round_=round_,
-            site=site,
-            cell_weights=weights,
-            objective=objective,
-            penalty=query.penalty,
-        )
+        return Loss(objective, trainer.device, weights)
 
 
 @dataclass(frozen=True)

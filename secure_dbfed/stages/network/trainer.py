@@ -84,7 +84,7 @@ class Trainer:
         self._optimizer: Optimizer | None = None
         self._has_batch_norm = any(isinstance(layer, _BatchNorm) for layer in network.modules())
         self.device = self._parameters[0].device
-        self._micro_batch_size = micro_batch_size or self._rows_that_fit()
+        self.micro_batch_size = micro_batch_size or self._rows_that_fit()
 
     def train(
         self,
@@ -116,7 +116,7 @@ class Trainer:
         if penalty:
             gradients = self._penalised(gradients, penalty, flat=is_private)
         remedy = (
-            f"Resume with a --micro-batch-size below {self._micro_batch_size}."
+            f"Resume with a --micro-batch-size below {self.micro_batch_size}."
             if is_private
             else "Lower --batch-size or --image-size."
         )
@@ -140,6 +140,20 @@ class Trainer:
         change = {name: np.asarray(now - start[name], order="C") for name, now in learnt}
         self._require_small(change.values(), round_)
         return self._with_buffers(change, start)
+
+    def clip_together(
+        self, start: Weights, sites: Sequence[PrivateRows], round_: int, loss: Loss
+    ) -> None:
+        """The first half of a summed step, for several sites at once."""
+        set_weights(self.network, start)
+        with threads_for(self.network), self.watching(trained=True):
+            PrivateRows.clip_together(sites, self.gradient_sum(loss), round_)
+
+    def descent_ahead(self, start: Weights, rows: PrivateRows, round_: int) -> Weights:
+        """The second half, for one of them. It gives what `train` would."""
+        with threads_for(self.network):
+            (gradient,) = rows.gradients(None, round_)
+            return self._descent(gradient, start, round_)
 
     def step_together(
         self, descent: Weights, weights: Weights, moments: Weights, round_: int
@@ -176,7 +190,7 @@ class Trainer:
 
     def gradient_sum(self, loss: Loss) -> GradientSum:
         assert self.clipper is not None
-        return GradientSum(loss, self.clipper, self._named, self._layout, self._micro_batch_size)
+        return GradientSum(loss, self.clipper, self._named, self._layout, self.micro_batch_size)
 
     def _rows_that_fit(self) -> int:
         rows = 8192
@@ -269,7 +283,7 @@ class Trainer:
         )
 
     def _descent(self, gradient: Tensor, start: Weights, round_: int) -> Weights:
-        descent = gradient.neg().cpu()
+        descent = gradient.neg_().cpu()
         values = descent.numpy()
         largest = np.maximum(values.max(), -values.min())  # NaN if any value is
         if not math.isfinite(largest):
