@@ -70,6 +70,9 @@ def sweep(
         bool,
         typer.Option("--audit", help="Measure each training's leakage, and plot it against ε."),
     ] = False,
+    jobs: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Trainings at once. Default: 1.")
+    ] = None,
     config: options.Config = None,
     resume: Annotated[
         Path | None, typer.Option(metavar="SWEEP", help="Finish a sweep, and retry failed runs.")
@@ -92,11 +95,12 @@ def sweep(
         settings["seed"] = settings["seed"][:1]
     settings |= options.stated(swept | repeats | of_train)
     if resume is None:
-        SweepPlan(settings)  # refuse a bad option before torch takes seconds to load
+        # Refuse a bad option before torch takes seconds to load.
+        SweepPlan({name: value for name, value in settings.items() if name != "jobs"})
 
     from secure_dbfed.sweeps import running
 
-    done = running.sweep(settings, out=out, resume=resume, progress=True)
+    done = running.sweep(settings, out=out, resume=resume, progress=True, jobs=jobs)
     report = done.report
     if audit:
         from secure_dbfed.attacks.audit import audit as attack

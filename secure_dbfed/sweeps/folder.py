@@ -5,6 +5,7 @@ from typing import Any
 
 from secure_dbfed.data.survey import Survey
 from secure_dbfed.errors import InputError, command
+from secure_dbfed.locks import locked
 from secure_dbfed.migrations.settings import SWEEP
 from secure_dbfed.storage import (
     Document,
@@ -113,9 +114,10 @@ class SweepFolder(Folder):
         return name in self.read_manifest().begun
 
     def note_begun(self, name: str) -> None:
-        manifest = self.read_manifest()
-        if name not in manifest.begun:
-            self.write_manifest(manifest.model_copy(update={"begun": (*manifest.begun, name)}))
+        with locked(self.private / "begun.lock", "the sweep"):  # trainings may run at once
+            manifest = self.read_manifest()
+            if name not in manifest.begun:
+                self.write_manifest(manifest.model_copy(update={"begun": (*manifest.begun, name)}))
 
     def read_report(self) -> dict[str, Any]:
         if not self.report.exists():

@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,7 @@ from secure_dbfed.store.report import Section
 from secure_dbfed.sweeps import trainings
 from secure_dbfed.sweeps.dropping import require_droppable, without_inputs
 from secure_dbfed.sweeps.folder import DAMAGED, GUIDE, SHARED_GUIDE, Manifest, SweepFolder
+from secure_dbfed.sweeps.jobs import in_jobs, is_parallel
 from secure_dbfed.sweeps.plan import SweepPlan, Training
 from secure_dbfed.sweeps.redrawing import dealt_for, recounts, require_dealt_rows
 from secure_dbfed.sweeps.results import origin_note, remove_results, write_results
@@ -67,6 +69,7 @@ def sweep(
     progress: bool = False,
     on_round: Callable[[RoundResult], object] | None = None,
     metrics: Metrics | None = None,
+    jobs: int | None = None,
 ) -> Sweep:
     """Compare methods, privacy budgets and fairness targets on one split of the data.
 
@@ -74,16 +77,22 @@ def sweep(
     `max_gap`, `seed` and those of training may be lists, and `drop` a list of lists.
     Your own data needs `dp_epsilon`, in
     which "none" means no privacy. `resume` names a sweep whose unfinished and failed runs are to
-    be finished, with the same data and model.
+    be finished, with the same data and model. `jobs` trainings run at once, through joblib.
     """
     settings = settings_of(config) | ({} if model is None else {"model": CUSTOM})
+    stated = settings.pop("jobs", None)
+    jobs = stated if jobs is None else jobs
+    if jobs is not None and (type(jobs) is not int or jobs < 1):
+        raise InputError(f"--jobs must be a whole number from 1 up, not {jobs!r}.")
+    if on_round and is_parallel(jobs):
+        raise InputError("on_round would be called in other processes. Leave out it or jobs.")
     supplied = Supplied(data, test, model, Callbacks(on_round, OwnMetrics(metrics)))
     if resume and out and Path(out).resolve() != Path(resume).resolve():
         raise InputError("A resumed sweep stays in its folder. Leave out --out.")
     path = Path(resume or out or fresh_path("sweep"))
     folder = SweepFolder(path, settings.pop("private_out", None))
     with showing_progress(progress):
-        (_resume if resume else _start)(folder, settings, supplied)
+        (_resume if resume else _start)(folder, settings, supplied, jobs)
     report = folder.read_report()
     for run in report["runs"] if metrics else ():
         # Exact metrics of protected rows go to the caller who asked for them, and into no report.
@@ -92,7 +101,9 @@ def sweep(
     return Sweep(folder.path, report, model)
 
 
-def _start(folder: SweepFolder, settings: Mapping[str, Any], supplied: Supplied) -> None:
+def _start(
+    folder: SweepFolder, settings: Mapping[str, Any], supplied: Supplied, jobs: int | None
+) -> None:
     plan = SweepPlan(settings, has_own_rows=supplied.data is not None or supplied.test is not None)
     folder.prepare(split=any(plan.epsilons))
     rows = _Rows.of(plan, supplied)
@@ -120,10 +131,12 @@ def _start(folder: SweepFolder, settings: Mapping[str, Any], supplied: Supplied)
             [folder.manifest],
         ):
             folder.write_manifest(manifest)
-        _complete(folder, plan, rows)
+        _complete(folder, plan, rows, jobs)
 
 
-def _resume(folder: SweepFolder, settings: Mapping[str, Any], supplied: Supplied) -> None:
+def _resume(
+    folder: SweepFolder, settings: Mapping[str, Any], supplied: Supplied, jobs: int | None
+) -> None:
     manifest = folder.read_manifest()
     plan = SweepPlan(manifest.settings | dict(settings))
     if changed := SweepPlan(manifest.settings).differences(plan) - MAY_CHANGE:
@@ -132,7 +145,7 @@ def _resume(folder: SweepFolder, settings: Mapping[str, Any], supplied: Supplied
             f"{listing(map(option, sorted(changed)))}. Undo that, or start a new sweep."
         )
     with folder.locked():
-        _complete(folder, plan, _rows_as_before(folder, plan, supplied))
+        _complete(folder, plan, _rows_as_before(folder, plan, supplied), jobs)
 
 
 def trained_rows(folder: SweepFolder, supplied: Supplied) -> Dataset:
@@ -197,19 +210,27 @@ def _texts(folder: SweepFolder, plan: SweepPlan) -> dict[Path, str]:
     return {folder.path / "README.txt": guide, folder.config: plan.to_toml()}
 
 
-def _complete(folder: SweepFolder, plan: SweepPlan, rows: _Rows) -> None:
-    outcome, manifest = _Outcome(), folder.read_manifest()
-    rows = replace(rows, supplied=replace(rows.supplied, sweep_total=manifest.total))
+def _complete(folder: SweepFolder, plan: SweepPlan, rows: _Rows, jobs: int | None) -> None:
+    outcome, ledger, seen = _Outcome(), plan.data_config.budget, folder
+    if is_parallel(jobs):  # a worker may have another working directory
+        seen = SweepFolder(
+            folder.path.absolute(), folder.private.absolute() if folder.is_split else None
+        )
+    done = in_jobs(
+        [partial(_train, seen, plan, training) for training in plan.trainings],
+        rows,
+        partial(_rows_as_before, seen, plan, rows.supplied),
+        jobs=jobs,
+        folders=[folder.private, *([ledger.resolve().parent] if ledger else [])],
+    )
     try:
         folder.forget_start()
         remove_results(folder)  # they would understate the budget once more is spent
         for path, text in _texts(folder, plan).items():
             write_atomically(path, text)
-        for training in track(plan.trainings, "Trainings"):
-            with outcome.surviving(training.name):
-                fewer = without_inputs(rows.dataset, training.dropped)
-                dealt = dealt_for(plan, training.config.seed, fewer, manifest.recounts)
-                _gather(folder, training, replace(rows, dataset=dealt), outcome)
+        for _, own in zip(track(plan.trainings, "Trainings"), done, strict=True):
+            outcome.runs += own.runs
+            outcome.errors |= own.errors
         failures = [{"name": n, "error": _stored(e, folder)} for n, e in outcome.errors.items()]
         has_test_file = bool(plan.data_config.test) or rows.supplied.test is not None
         write_results(folder, plan, rows.dataset, outcome.runs, failures, has_test_file)
@@ -224,6 +245,16 @@ def _complete(folder: SweepFolder, plan: SweepPlan, rows: _Rows) -> None:
         first = next(iter(outcome.errors.values()))
         kind = InputError if isinstance(first, InputError) else SecureDbfedError
         raise kind(f"Every run of the sweep in {folder.path} failed. {_message(first)}") from first
+
+
+def _train(folder: SweepFolder, plan: SweepPlan, training: Training, rows: _Rows) -> _Outcome:
+    outcome, manifest = _Outcome(), folder.read_manifest()
+    with outcome.surviving(training.name):
+        fewer = without_inputs(rows.dataset, training.dropped)
+        dealt = dealt_for(plan, training.config.seed, fewer, manifest.recounts)
+        supplied = replace(rows.supplied, sweep_total=manifest.total)
+        _gather(folder, training, replace(rows, dataset=dealt, supplied=supplied), outcome)
+    return outcome
 
 
 def _gather(folder: SweepFolder, training: Training, rows: _Rows, outcome: _Outcome) -> None:
