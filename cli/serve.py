@@ -72,14 +72,15 @@ def serve(
 
     own = Kit.read(kit, COORDINATOR)
     warn(own.expiry_warnings())
+    has_options = given.keys() - {"accept"} or config or site or validate
     if resume is None:
         offer = offer_of(settings_of(config) | given, own.card.sites, site or (), validate)
         folder = out or Path("runs", f"{offer.run}-{COORDINATOR}")
         record = record_for(offer, folder)
-    elif given or config or site or validate or (out and out.resolve() != resume.resolve()):
+    elif has_options or (out and out.resolve() != resume.resolve()):
         raise InputError("A resumed run keeps its plan and its folder. Give --resume and --kit.")
     else:
-        folder, record = resume, Record.read(resume)
+        folder, record = resume, Record.read(resume).accepting(given.get("accept", ()))
 
     result = record.result
     again = f"Continue with: {command('serve', '--kit', kit, '--resume', folder)}"

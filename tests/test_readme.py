@@ -2,7 +2,6 @@
 
 import inspect
 import re
-import shlex
 import subprocess
 from contextlib import chdir
 from pathlib import Path
@@ -11,51 +10,9 @@ import pandas as pd
 import pytest
 
 import secure_dbfed
-from secure_dbfed.config.settings import TrainConfig, settings_of
 from secure_dbfed.data.schema import Schema
-from secure_dbfed.deploy.policy import Policy
-from secure_dbfed.deploy.record import offer_of
-from tests.cli.calling import succeeds, words
+from tests.manual import NUMBER, README, ROOT, blocks, command, follow, manual
 from tests.samples import patients
-
-ROOT = Path(__file__).parents[1]
-README = (ROOT / "README.md").read_text(encoding="utf-8")
-NUMBER = r"\d+\.\d+"
-
-
-def manual(name):
-    return (ROOT / "docs" / name).read_text(encoding="utf-8")
-
-
-def blocks(language, text=README):
-    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
-
-
-def command(line):
-    program, *arguments = shlex.split(line)
-    assert program == "secure-dbfed", line
-    return words(succeeds(*arguments).stdout)
-
-
-def follow(page):
-    """Do in the working directory what a page says, and return its Python variables.
-
-    A `toml` block is the schema. A `text` block is part of the last output, up to its figures.
-    """
-    names, printed = {}, ""
-    for language, text in re.findall(r"```(\w*)\n(.*?)```", page, re.DOTALL):
-        if language == "sh":
-            *_, printed = map(command, text.splitlines())
-        elif language == "python":
-            exec(text, names)
-        elif language == "toml":
-            Path("schema.toml").replace("draft.toml")
-            Path("schema.toml").write_text(text)
-        else:
-            assert language == "text"
-            pattern = NUMBER.join(map(re.escape, re.split(NUMBER, words(text))))
-            assert re.search(pattern, re.sub("─+ ", "", printed)), text
-    return names
 
 
 @pytest.mark.slow
@@ -153,12 +110,3 @@ def test_every_link_in_the_manual_leads_somewhere():
             file, _, anchor = link.partition("#")
             target = page.parent / file if file else page
             assert target.exists() and (not anchor or anchor in anchors(target)), (page.name, link)
-
-
-def test_the_files_of_the_deployment_guide_fit_together(tmp_path):
-    for text in blocks("toml", (ROOT / "docs/deployment.md").read_text(encoding="utf-8")):
-        (tmp_path / text.split()[1]).write_text(text)
-    offer = offer_of(settings_of(tmp_path / "config.toml"), ["north", "south", "west"], ())
-    Policy.read(tmp_path / "policy.toml").check(TrainConfig(**offer.settings), len(offer.sites))
-    assert offer.agreed_schema == Schema.read(tmp_path / "schema.toml")
-    assert offer.agreed_schema.names == list(patients())

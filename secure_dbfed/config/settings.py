@@ -11,7 +11,7 @@ from secure_dbfed import registry
 from secure_dbfed.aggregation.parameters import MOST_CLIENTS, require_site_count
 from secure_dbfed.config import groups
 from secure_dbfed.config.files import config_text, require_whole
-from secure_dbfed.errors import InputError, listing
+from secure_dbfed.errors import InputError, listing, suggestion
 from secure_dbfed.fairness.criteria import BOUNDS, FLOORS, Aim, Target
 from secure_dbfed.migrations.settings import CONFIG
 from secure_dbfed.storage import Document, explain, in_current_form, read_mapping
@@ -31,7 +31,7 @@ DESCRIBE_SETTINGS = frozenset(
     groups.names_in(groups.ColumnSettings, groups.PersonSettings, groups.ReadingSettings)
 ) | {
     *("data", "schema", "clients", "partition", "seed", "dp_epsilon", "dp_delta", "encrypt"),
-    *("budget", "lifetime_epsilon", "private_out"),
+    *("budget", "lifetime_epsilon", "private_out", "site_checks"),
 }
 VALIDATE_SETTINGS = frozenset(groups.names_in(groups.PersonSettings, groups.ReadingSettings)) | {
     *("data", "test", "dp_epsilon", "dp_delta", "encrypt", "noise", "colluding_sites"),
@@ -282,6 +282,11 @@ class TrainConfig(  # pydantic takes the fields from the last of these first
                 "--method adapt needs sites with labels, and others that --unlabelled-site names. "
                 f"The sites are {listing(sites)}."
             )
+
+    def require_accepted_among(self, sites: Sequence[str]) -> None:
+        for site in (one.rpartition(":")[0] for one in self.accept or () if not self.pools_rows):
+            if site not in sites:
+                raise InputError(f"--accept names no site: {site!r}. {suggestion(site, sites)}")
 
     def require_test_site_among(self, sites: Sequence[str]) -> None:
         """Across machines it takes part in every sum, with zeros until it is tested on."""

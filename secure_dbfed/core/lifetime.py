@@ -94,7 +94,7 @@ class LifetimeLedger:
         with locked(self.path.with_suffix(".lock"), _WHAT):
             book, planned = self._read(), tuple(releases)
             if paid := next((entry for entry in book.entries if entry.key == key), None):
-                if before_training(paid.releases) != paid.releases:
+                if not paid.releases or before_training(paid.releases) != paid.releases:
                     return
                 if renyi_cost(planned, book.order) <= paid.cost:
                     return

@@ -253,7 +253,7 @@ def _read(replies: Mapping[str, Message], kind: type[R]) -> dict[str, R]:
             raise SecureDbfedError(f"The site {name!r} gave an answer that fits no question.")
     if refusals:
         told = (
-            f"{listing(names)} {'refused' if one.by_choice else 'stopped'}: {one.reason[:500]}"
+            f"{listing(names)} {'refused' if one.by_choice else 'stopped'}: {one.reason[:1000]}"
             for one, names in refusals.items()
         )
         error_kind = InputError if all(one.by_choice for one in refusals) else SecureDbfedError

@@ -43,6 +43,16 @@ class Record(Document):
     def read(cls, folder: Path) -> "Record":
         return read_document(folder / COORDINATOR_RECORD, cls, "Give a folder that serve wrote.")
 
+    def accepting(self, checks: Sequence[str]) -> "Record":
+        """So that a run that its site checks have stopped goes on, and pays nothing twice."""
+        if self.result or not checks:
+            return self
+        known = self.offer.settings.get("accept", [])
+        settings = self.offer.settings | {"accept": [*dict.fromkeys([*known, *checks])]}
+        TrainConfig(**settings).require_accepted_among(self.offer.sites)
+        offer = self.offer.model_copy(update={"settings": settings})
+        return self.model_copy(update={"offer": offer})
+
     def write(self, folder: Path) -> None:
         make_folder(folder)
         if self.result and "schema" in self.result:
@@ -88,6 +98,7 @@ def offer_of(
     config.require_honest_site(len(chosen))
     config.require_both_sides(chosen)
     config.require_test_site_among(chosen)
+    config.require_accepted_among(chosen)
     schema, choices = (None, None) if validated else _columns_of(config)
     if schema and config.dp_epsilon is not None:
         require_shareable(schema)
@@ -151,7 +162,7 @@ def record_for(offer: Offer, out: Path) -> Record:
         return Record(offer=offer)
     record = Record.read(out)
     stored = record.offer
-    changed = [option(name) for name in terms.differences(stored.settings, offer.settings)]
+    changed = [option(name) for name in terms.changes_of_plan(stored.settings, offer.settings)]
     changed += ["--site"] * (stored.sites != offer.sites)
     changed += ["--schema"] * bool(
         terms.schema_differences(stored.agreed_schema, offer.agreed_schema)
@@ -165,4 +176,4 @@ def record_for(offer: Offer, out: Path) -> Record:
             f"{out} holds a run with another {listing(changed)}, which is never overwritten. "
             f"Choose another --out, or continue that run with --resume {quoted(out)}"
         )
-    return record
+    return record.accepting(offer.settings.get("accept", ()))

@@ -13,7 +13,7 @@ from secure_dbfed.deploy.events import Event
 from secure_dbfed.deploy.handshake import Handshake
 from secure_dbfed.deploy.messages import FinalMetrics, Finish, PassOn, Readiness, Spending
 from secure_dbfed.deploy.site_settings import SiteSettings
-from secure_dbfed.deploy.terms import differences, shared_settings
+from secure_dbfed.deploy.terms import changes_of_plan, differences, shared_settings
 from secure_dbfed.errors import BudgetError, listing
 from secure_dbfed.federation.handover import Handover
 from secure_dbfed.federation.messages import Begin, RefusedError, RemainingSums, Turn
@@ -176,7 +176,7 @@ class SiteRun:
                 "Restore them, or start a new run."
             )
         before = shared_settings(TrainConfig(**manifest.settings))
-        if changed := differences(before, shared_settings(config)):
+        if changed := changes_of_plan(before, shared_settings(config)):
             raise RefusedError(
                 f"A resumed run keeps its plan, but this changes {listing(changed)}."
             )

@@ -47,6 +47,7 @@ def describe(offer: Offer) -> str:
         *[f"shared noise against {config.colluding_sites or 1} colluding"] * config.shares_noise,
         *[f"tested on {config.test_site} alone"] * bool(config.test_site),
         *[f"tested after {config.test_after}"] * bool(config.test_after),
+        *(f"accepting the failed check {name}" for name in config.accept or ()),
         *(f"{name} without labels" for name in config.unlabelled_site or ()),
         *(
             f"{one.name} {'of' if one.is_floor else 'within'} {one.bound:g}"
@@ -154,3 +155,8 @@ def schema_differences(one: Schema | None, other: Schema | None) -> list[str]:
 
     found = differences(facts(one), facts(other))
     return found or ([] if one.names == other.names else ["the order of the columns"])
+
+
+def changes_of_plan(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """Among shared settings. A run may go on with more of its failed checks accepted."""
+    return [name for name in differences(before, now) if name != "accept"]

@@ -9,7 +9,7 @@ from secure_dbfed.data.calendars import date_of
 from secure_dbfed.data.schema import POOLED, Column, Schema
 from secure_dbfed.data.spelling import name_key
 from secure_dbfed.parts import SMALLEST_SHOWN, only_shared
-from secure_dbfed.report import protection
+from secure_dbfed.report import protection, sites
 from secure_dbfed.report.blocks import (
     Blocks,
     Bullets,
@@ -64,6 +64,7 @@ def description_page(content: Section, schema: Schema | None) -> str:
     if report.notices:
         blocks += [Heading("Warnings", 3), Warnings(report.notices)]
     blocks += _cohort_table(report, schema, hides=report.privacy is None)
+    blocks += sites.checks(report.site_checks, were_compared=report.sites_compared)
     if schema:
         blocks += _schema_section(schema)
     if privacy := report.privacy:

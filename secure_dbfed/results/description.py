@@ -6,6 +6,7 @@ from secure_dbfed.results.encryption import encryption_section, encryption_warni
 from secure_dbfed.results.one_site import add_federation
 from secure_dbfed.results.outcome import Outcome
 from secure_dbfed.results.privacy import privacy_section, privacy_warnings
+from secure_dbfed.results.site_checks import check_notices, site_checks
 from secure_dbfed.stages.cohort import DescribingCohort
 from secure_dbfed.storage import write_atomically
 from secure_dbfed.store.description import DescriptionReport
@@ -28,13 +29,16 @@ def write_description(folder: RunFolder, outcome: Outcome) -> None:
         counted="people" if privacy and dataset.by_person else "rows",
         person=schema.person,
     )
+    checks = site_checks(outcome.state, dataset.schema, outcome.site_rows, (), has_trained=False)
     found = [*privacy_warnings(outcome.ledgers, ()), *encryption_warnings(config)]
-    notices = gravest_first([*dataset.notices.warnings, *found])
+    notices = gravest_first([*check_notices(checks), *dataset.notices.warnings, *found])
     report = DescriptionReport(
         format_version=1,
         job="describe",
         data=data,
         cohort=outcome.result_of(DescribingCohort),
+        site_checks=checks,
+        sites_compared=bool(config.site_checks),
         privacy=privacy,
         encryption=encryption_section(config, outcome.meter, outcome.keys),
         warnings=list(map(str, notices)),

@@ -26,7 +26,7 @@ from secure_dbfed.data.pooling import pooled
 from secure_dbfed.data.positive import evident_positive
 from secure_dbfed.data.schema import Schema
 from secure_dbfed.data.survey import Survey
-from secure_dbfed.errors import InputError, listing, suggestion
+from secure_dbfed.errors import InputError, listing
 from secure_dbfed.fairness.calibration import LARGEST_LOG_ODDS, USUAL_LOG_ODDS
 from secure_dbfed.federation.stage import Stage
 from secure_dbfed.methods.method import Method
@@ -200,9 +200,7 @@ def spec_of(config: TrainConfig, dataset: Dataset, sites: Iterable[str] = ()) ->
     if config.site_checks and (config.image_column or not dataset.schema):
         raise InputError("Only the columns of a table can be compared. Leave out --site-checks.")
     names = tuple(sites or dataset.clients)
-    for site in (one.rpartition(":")[0] for one in config.accept or () if not config.pools_rows):
-        if site not in names:
-            raise InputError(f"--accept names no site: {site!r}. {suggestion(site, names)}")
+    config.require_accepted_among(names)
     # Also without DP, so that a mistake shows early.
     side_releases_of(config, len(dataset.classes), by_person=dataset.by_person)
     require_positive_label(config, dataset)

@@ -11,6 +11,7 @@ from secure_dbfed.results.description import write_description
 from secure_dbfed.results.outcome import Outcome
 from secure_dbfed.results.own_metrics import OwnMetrics
 from secure_dbfed.runs.kinds import Kind
+from secure_dbfed.stages.checks.stage import CheckingSites
 from secure_dbfed.stages.cohort import Described, DescribingCohort
 from secure_dbfed.store.folder import RunFolder
 from secure_dbfed.store.guides import DESCRIPTION_GUIDE
@@ -30,7 +31,14 @@ class Describing(Kind):
             )
             for c, levels in cohort_columns(dataset.schema)
         ]
-        return [DescribingCohort(columns, is_private=config.dp_epsilon is not None)]
+        checks = CheckingSites(
+            dataset.schema,
+            stops=False,
+            by_person=dataset.by_person,
+            is_skewed=config.alpha is not None,
+        )
+        cohort = DescribingCohort(columns, is_private=config.dp_epsilon is not None)
+        return [checks, cohort] if config.site_checks else [cohort]
 
     def write_results(self, folder: RunFolder, outcome: Outcome, metrics: OwnMetrics) -> None:
         write_description(folder, outcome)

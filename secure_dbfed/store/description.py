@@ -9,6 +9,7 @@ from secure_dbfed.store.report import (
     Federation,
     Noticed,
     PrivacyReport,
+    SiteCheck,
 )
 
 
@@ -45,6 +46,8 @@ class DescriptionReport(Noticed):
     job: Shared[Literal["describe"]]
     data: Shared[DataReport]
     cohort: Shared[list[Cohort]]
+    site_checks: Shared[list[SiteCheck]]
+    sites_compared: Shared[bool]
     privacy: Shared[PrivacyReport | None]
     encryption: Shared[EncryptionReport | None]
     federation: Shared[Federation | None] = None

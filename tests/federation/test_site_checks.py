@@ -15,7 +15,7 @@ from secure_dbfed.federation.site import Upload
 from secure_dbfed.stages.checks.profile import Profile
 from secure_dbfed.store.folder import RunFolder
 from tests.deploy.parties import SCHEMA
-from tests.samples import patients
+from tests.samples import COLUMNS, patients
 
 BRIEF = {"model": "linear", "rounds": 1, "calibrate": False, "proxies": False, "device": "cpu"}
 PRIVATE = {"dp_epsilon": 3}
@@ -191,3 +191,14 @@ def test_bins_tell_a_value_at_a_bound_from_one_beyond_it():
     read = read_inputs([read_table(rows, ReadOptions())], SCHEMA, [])
     bins = bins_of(read.columns, read.cells, *np.zeros((2, 5), int))
     assert bins[:, 0].tolist() == [BELOW, BELOW + 1, ABOVE - 1, ABOVE, MISSING]
+
+
+@pytest.mark.parametrize("privacy", [{}, PRIVATE], ids=["exact", "private"])
+def test_a_description_names_a_faulty_site_and_is_still_written(tmp_path, privacy):
+    sites = sites_with("reversed", 2500)
+    report = secure_dbfed.describe(COLUMNS | privacy, data=sites, out=tmp_path / "run").report
+    assert [(c["site"], c["check"], c["accepted"]) for c in report["site_checks"]] == [
+        ("south", "outcome", False)
+    ]
+    assert "Training would stop here" in (tmp_path / "run/report.html").read_text()
+    assert report["cohort"][0]["size"]["value"] == pytest.approx(7500, abs=200)

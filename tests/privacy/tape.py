@@ -164,7 +164,7 @@ def _distance(first, second):
 _VOLATILE = re.compile(
     rb"\d{4}-\d\d-\d\d(?:[T ][\d:.]+)?"  # dates
     rb'|seconds\w*": [\d.e-]+|\b[\d.]+ s\b'  # timings
-    rb'|(?<="id": ")[0-9a-f]{16,32}'  # random ids
+    rb'|(?:"id": |\bid = )"[0-9a-f]{16,32}'  # random ids
 )
 
 

@@ -1,5 +1,7 @@
 """Whole runs on two files that differ by one person, from the file to the run folder."""
 
+import json
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -211,6 +213,27 @@ def test_a_person_on_whom_an_existing_model_is_validated(tmp_path, monkeypatch):
     neighbours = (pd.concat([visits.assign(**cells), table]) for cells in oddities)
     assert compare(tmp_path, monkeypatch, start, table, *neighbours) == {"survey", "client-0"}
     assert secure_dbfed.load(tmp_path / "run").report["tested_on"]["drift"]
+
+
+@pytest.mark.slow
+def test_a_person_in_a_description(tmp_path, monkeypatch):
+    roles = COLUMNS | {"dp_epsilon": 8, "person": "patient", "partition": "column:site"}
+
+    def start(table):
+        secure_dbfed.describe(roles, data=table, out="run")
+
+    table = patients(ROWS).assign(patient=[f"p{n // 2}" for n in range(ROWS)])
+    table["site"] = np.resize([*"aabbcc"], ROWS)
+    visits = patients(50, seed=3).assign(patient=SECRET, site="a")
+    oddities = {}, {"dose": 1e12, "ward": SECRET, "sex": SECRET}, {"sex": None, "age": None}
+    neighbours = (pd.concat([visits.assign(**cells), table]) for cells in oddities)
+    assert parts_of(compare(tmp_path, monkeypatch, start, table, *neighbours)) >= {"client"}
+    made = {one["what"] for one in report_in(tmp_path)["privacy"]["clients"][0]["releases"]}
+    assert {"cohort-medians", "cohort-moments", "site-check-trends"} <= made
+
+
+def report_in(folder):
+    return json.loads((folder / "run/report.json").read_text())
 
 
 def test_a_tensor_row_with_an_extreme_value_and_a_new_class_and_group(tmp_path, monkeypatch):
