@@ -63,21 +63,16 @@ class Sent(NamedTuple):
 @contextmanager
 def overheard():
     """Every message that a site sends, as it is before any encryption."""
-    messages, uploads, send, pack = [], [], session.Session._send, session.Upload.of
+    messages, upload_of = [], session.Session._upload
 
-    def packing(contribution):
-        uploads.append(pack(contribution))
-        return uploads[-1]
-
-    def sending(self, site, stage, exchange, topic):
-        sealed = send(self, site, stage, exchange, topic)
-        payload = {name: values.copy() for name, values in uploads.pop().arrays.items()}
+    def uploading(self, site, stage, exchange):
+        upload = upload_of(self, site, stage, exchange)
+        payload = {name: values.copy() for name, values in upload.arrays.items()}
         messages.append(Sent(site.name, exchange.name, self._round, payload))
-        return sealed
+        return upload
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(session.Upload, "of", packing)
-        patch.setattr(session.Session, "_send", sending)
+        patch.setattr(session.Session, "_upload", uploading)
         yield messages
 
 
