@@ -77,7 +77,7 @@ def tell_saved(path: Path, private_out: Path | None = None) -> None:
     tell(f"Saved in {path}{opening}")
 
 
-def write_new(path: Path, content: str) -> None:
+def write_new(path: Path, content: str | Iterable[bytes]) -> None:
     from secure_dbfed.storage import write_atomically
     from secure_dbfed.store.private import make_folder
 

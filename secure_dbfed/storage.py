@@ -24,6 +24,7 @@ from secure_dbfed.disk_space import write_with_reserve
 from secure_dbfed.errors import InputError, NewerFormatError, suggestion
 
 Content = dict[str, Any]
+Written = bytes | Iterable[bytes]  # whole, or in blocks that can be gone through again
 Upgrades = Mapping[int, Callable[[Content], Content]]  # by the version that each starts from
 
 _NUMBER_OR_SIGN = re.compile(r"[+-](\d+([.,]\d*)?([eE][+-]?\d+)?)?")
@@ -42,19 +43,24 @@ class Document(BaseModel):
 D = TypeVar("D", bound=Document)
 
 
-def write_atomically(path: Path, content: bytes | str) -> None:
+def write_atomically(path: Path, content: str | Written) -> None:
     """Replace `path` durably. The file is readable by its owner alone."""
     write_together({path: content.encode() if isinstance(content, str) else content})
 
 
-def write_together(contents: Mapping[Path, bytes]) -> None:
+def write_together(contents: Mapping[Path, Written]) -> None:
     """Replace each file atomically, with less waiting for the disk than one after another."""
     for start in range(0, len(contents), _FILES_AT_ONCE):
         some = dict(islice(contents.items(), start, start + _FILES_AT_ONCE))
-        write_with_reserve(next(iter(some)), sum(map(len, some.values())), partial(_replace, some))
+        size = sum(len(block) for content in some.values() for block in _blocks(content))
+        write_with_reserve(next(iter(some)), size, partial(_replace, some))
 
 
-def _replace(contents: Mapping[Path, bytes]) -> None:
+def _blocks(content: Written) -> Iterable[bytes]:
+    return [content] if isinstance(content, bytes | bytearray | memoryview) else content
+
+
+def _replace(contents: Mapping[Path, Written]) -> None:
     drafts: dict[Path, str] = {}
     try:
         with ExitStack() as opened:
@@ -62,7 +68,7 @@ def _replace(contents: Mapping[Path, bytes]) -> None:
             for path, content in contents.items():
                 handle, drafts[path] = tempfile.mkstemp(".tmp", f".{path.name}.", path.parent)
                 file = opened.enter_context(os.fdopen(handle, "wb"))
-                file.write(content)
+                file.writelines(_blocks(content))
                 file.flush()
                 handles.append(handle)
                 if len(contents) > 1 and hasattr(os, "posix_fadvise"):  # the disk begins at once
@@ -107,12 +113,13 @@ def to_json(value: Any) -> str:
     return json.dumps(value, indent=2, allow_nan=False) + "\n"
 
 
-def to_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+def to_csv(header: Sequence[str] | None, rows: Iterable[Sequence[object]]) -> str:
     """CSV in which no text can run as a spreadsheet formula."""
     lines: list[str] = []
     # Before Python 3.13, csv may leave a carriage return unquoted unless lines end in one.
     writer = csv_writer(SimpleNamespace(write=lines.append), lineterminator="\r\n")
-    writer.writerow(map(_inert, header))
+    if header is not None:
+        writer.writerow(map(_inert, header))
     writer.writerows(map(_inert, row) for row in rows)
     return "".join(line.removesuffix("\r\n") + "\n" for line in lines)
 

@@ -13,31 +13,38 @@ import pyarrow.parquet as pq
 
 from secure_dbfed.data.sizes import require_size
 from secure_dbfed.data.spelling import name_key
-from secure_dbfed.data.table import Cells, Table
+from secure_dbfed.data.table import CellPieces, Cells, Table
 from secure_dbfed.errors import InputError
+from secure_dbfed.spool import Spool, Spooled
 
 _BYTES = (pa.types.is_binary, pa.types.is_large_binary, pa.types.is_fixed_size_binary)
 _ROWS_AT_ONCE = 1000
+_BUFFER = 2**16  # bytes
 
 
-def read_parquet(path: Path, encoding: str | None) -> Table:
+def read_parquet(path: Path, encoding: str | None, rows_at_once: int | None) -> Table:
     with path.open("rb") as file:
-        stored = pq.ParquetFile(file)
+        # Without a buffer, Arrow would hold a whole group of rows, which may be the whole file.
+        stored = pq.ParquetFile(file, buffer_size=_BUFFER, pre_buffer=False)
         _measure(path, stored)
-        table = stored.read()
-    if len(table) != stored.metadata.num_rows:
-        raise ValueError(f"it states {stored.metadata.num_rows:,} rows, and has {len(table):,}")
-    kept = [
-        (name, cells_of(column, encoding))
-        for name, column in zip(table.column_names, table.columns, strict=True)
-        if not name.startswith("__index_level")
-    ]
-    names, columns = [name for name, _ in kept], [cells for _, cells in kept]
+        schema, stated, spool, rows = stored.schema_arrow, stored.metadata.num_rows, Spool(), 0
+        kept = [n for n, name in enumerate(schema.names) if not name.startswith("__index_level")]
+        columns = [CellPieces(spool) for _ in kept]
+        lines = Spooled[np.ndarray](spool, pa.array, np.asarray)
+        is_long = rows_at_once and stated > rows_at_once
+        for piece in stored.iter_batches(rows_at_once) if is_long else [stored.read()]:
+            for place, column in zip(kept, columns, strict=True):
+                column.append(cells_of(piece.column(place), encoding))
+            lines.append(np.arange(len(piece)) + rows + 1)
+            rows += len(piece)
+    if rows != stated:
+        raise ValueError(f"it states {stated:,} rows, and has {rows:,}")
     # Arrow restores a category of text, but of numbers only pandas' own record tells.
-    recorded = (table.schema.pandas_metadata or {}).get("columns", ())
-    declared = [field.name for field in table.schema if pa.types.is_dictionary(field.type)]
+    recorded = (schema.pandas_metadata or {}).get("columns", ())
+    declared = [field.name for field in schema if pa.types.is_dictionary(field.type)]
     declared += [str(c.get("name")) for c in recorded if c.get("pandas_type") == "categorical"]
-    return _declaring(Table.of(str(path), names, columns, np.arange(len(table)) + 1), declared)
+    names = [schema.names[place] for place in kept]
+    return _declaring(Table.of_pieces(str(path), names, columns, lines), declared)
 
 
 def _measure(path: Path, stored: pq.ParquetFile) -> None:

@@ -1,6 +1,7 @@
 """How many cells of an input tell the model something: a listed category, or a number in bounds."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +22,12 @@ class Covered(NamedTuple):
 def covered(
     table: Table, schema: Schema, column: Column, scaling: Scaling | None = None
 ) -> Covered:
+    question = "covered", scaling, frozenset(schema.missing_keys(column))
+    count = partial(_covered, schema=schema, column=column, scaling=scaling)
+    return Covered(*table.in_file([column.name], question, count))
+
+
+def _covered(table: Table, schema: Schema, column: Column, scaling: Scaling | None) -> Covered:
     if not column.is_quantity:
         listed = column.places
         counts = table[column.name].key_counts(schema.missing_keys(column), listed)
@@ -40,6 +47,8 @@ def coverage_of(tables: Sequence[Table], schema: Schema) -> Coverage:
         filled, known = np.sum([covered(table, schema, column) for table in tables], axis=0)
         shares = {"filled": filled / rows, "known": known / max(filled, 1)}
         found[column.name] = {key: rounded_share(share) for key, share in shares.items()}
+        if filled < rows:  # 1 means that no cell was empty
+            found[column.name]["filled"] = min(found[column.name]["filled"], 0.99)
     return found
 
 

@@ -6,7 +6,7 @@ from secure_dbfed.data.calendars import date_readings
 from secure_dbfed.data.numbers import missing_codes
 from secure_dbfed.data.schema import Column
 from secure_dbfed.data.spelling import name_key, value_key
-from secure_dbfed.data.table import Table
+from secure_dbfed.data.table import Marked, Table
 from secure_dbfed.errors import InputError
 
 # What databases and spreadsheets write for "never" and for "not yet".
@@ -48,24 +48,29 @@ def dates_or_nan(table: Table, column: Column, missing: set[str]) -> np.ndarray:
 
 def read_dates(table: Table, column: Column, missing: set[str]) -> np.ndarray:
     """One float for each row, NaN where it is missing. Other text is refused."""
-    cells, (days, absent) = table[column.name], both_orders(table, column.name, missing)
-    chosen = _in_order(days, column.day_first)
-    unread = np.isnan(chosen) & ~absent
-    if (is_none := unread & np.isnan(days).all(0)).any():
+    own = both_orders(table, column.name, missing)
+
+    def count(piece: Table) -> list[Marked]:
+        days, absent = own if piece is table else both_orders(piece, column.name, missing)
+        unread = np.isnan(_in_order(days, column.day_first)) & ~absent
+        return piece.marked(column.name, unread & np.isnan(days).all(0), unread)
+
+    no_date, unread = table.in_file([column.name], ("dates", frozenset(missing)), count)
+    if no_date:
         raise InputError(
-            f"{table.first(column.name, is_none)} is not a date ({cells.counts[is_none].sum():,} "
+            f"{no_date.first} is not a date ({no_date.count:,} "
             "such cell(s)). Write it as 2024-01-31. If it means that the date is unknown, empty "
             "the cell, or name it with --missing."
         )
-    if unread.any():
+    if unread:
         fault = "may have its day or its month first"
         if column.day_first is not None:
             fault = f"cannot have its {'day' if column.day_first else 'month'} first"
         raise InputError(
-            f"{table.first(column.name, unread)} {fault}. Write the dates as 2024-01-31, or train "
+            f"{unread.first} {fault}. Write the dates as 2024-01-31, or train "
             "with a schema in which the column has the right day_first, true or false."
         )
-    return np.asarray(chosen[cells.codes])
+    return np.asarray(_in_order(own[0], column.day_first)[table[column.name].codes])
 
 
 def _in_order(days: np.ndarray, day_first: bool | None) -> np.ndarray:

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from secure_dbfed.data.coverage import covered
 from secure_dbfed.data.examples import Inputs, TensorInputs, digest, fits
 from secure_dbfed.data.quantities import lenient_quantities, read_quantities
 from secure_dbfed.data.scalings import Scaling
@@ -25,7 +26,7 @@ from secure_dbfed.data.schema import (
     Schema,
     in_a_schema,
 )
-from secure_dbfed.data.table import Table
+from secure_dbfed.data.table import Marked, Table
 from secure_dbfed.errors import InputError, listing
 
 _MOST_DENSE_CELLS = 30_000_000
@@ -249,11 +250,14 @@ def to_unit(column: Column, values: np.ndarray) -> np.ndarray:
 
 def _outside(table: Table, schema: Schema, column: Column, numbers: np.ndarray) -> Iterator[str]:
     assert column.min is not None and column.max is not None
-    outside = (numbers < column.min) | (numbers > column.max)
-    if outside.mean() > 0.1:  # a few are normal; many suggest another unit
+    outside, rows = ((numbers < column.min) | (numbers > column.max)).sum(), table.rows_in_file
+    if table.file:
+        filled, known = covered(table, schema, column)
+        outside = filled - known
+    if outside > 0 and outside / rows > 0.1:  # a few are normal; many suggest another unit
         remedy = f" A private draft's range is rough. To widen it, {in_a_schema('min and max')}"
         yield (
-            f"{table.name}, column {column.name!r}: {outside.sum():,} of {len(table):,} values lie "
+            f"{table.name}, column {column.name!r}: {outside:,} of {rows:,} values lie "
             f"outside {column.written_range} and count as the nearest bound."
             + remedy
             * bool(schema.private_draft)
@@ -304,22 +308,29 @@ def category_slots(column: Column, missing: set[str]) -> dict[str, int]:
 
 
 def _slots(table: Table, schema: Schema, column: Column, notes: list[str]) -> np.ndarray:
-    cells = table[column.name]
-    slot_of = category_slots(column, schema.missing_keys(column))
-    slots = np.array([slot_of.get(key, 1) for key in cells.value_keys(slot_of)])
-    unlisted = int(cells.counts[slots == 1].sum())
-    if unlisted > (0.1 * len(table) if column.pooled else 0):
+    missing = schema.missing_keys(column)
+    slot_of = category_slots(column, missing)
+
+    def slots_in(piece: Table) -> np.ndarray:
+        return np.array([slot_of.get(key, 1) for key in piece[column.name].value_keys(slot_of)])
+
+    def count(piece: Table) -> list[Marked]:
+        return piece.marked(column.name, (slots if piece is table else slots_in(piece)) == 1)
+
+    slots = slots_in(table)
+    (unlisted,) = table.in_file([column.name], ("unlisted", frozenset(missing)), count)
+    if unlisted.count > (0.1 * table.rows_in_file if column.pooled else 0):
         remedy = (
             " A private draft lists only values that show through its noise. To keep others apart, "
             + in_a_schema("the categories")
         )
         notes.append(
-            f"{table.first(column.name, slots == 1)} is not among the schema's categories. "
-            f"{unlisted:,} such cell(s) count as one other category."
+            f"{unlisted.first} is not among the schema's categories. "
+            f"{unlisted.count:,} such cell(s) count as one other category."
             + remedy
             * bool(schema.private_draft and column.pooled)
         )
-    return np.asarray(slots.astype(np.int16)[cells.codes])
+    return np.asarray(slots.astype(np.int16)[table[column.name].codes])
 
 
 def without_columns(inputs: Inputs, columns: Sequence[Column], dropped: Container[str]) -> Inputs:

@@ -1,22 +1,24 @@
 """Find the header and the data among the rows of a sheet or a text file."""
 
+from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, islice, pairwise, zip_longest
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from secure_dbfed.data import extra_rows
-from secure_dbfed.data.extra_rows import MOST_EXTRA_ROWS, Row
+from secure_dbfed.data.extra_rows import MOST_EXTRA_ROWS, SAMPLE_ROWS, Row
 from secure_dbfed.data.numbers import number_like
 from secure_dbfed.data.schema import MOST_COLUMNS
 from secure_dbfed.data.sizes import require_size
 from secure_dbfed.data.spelling import name_key
-from secure_dbfed.data.table import Cells, Table
+from secure_dbfed.data.table import CellPieces, Cells, Table
 from secure_dbfed.errors import InputError, listing
+from secure_dbfed.spool import Spool, Spooled
 
 _ROWS_SEARCHED = 50
 _CELLS_AT_ONCE = 200_000
@@ -28,10 +30,42 @@ class Layout(NamedTuple):
     known: Sequence[str]  # the expected names, which a file without a header takes in order
     header_rows: int | None
     footer_rows: int | None
+    rows_at_once: int | None = None  # if the table may come in pieces
+
+
+class _Blanks:
+    """The rows without any value. A double-spaced file has millions."""
+
+    def __init__(self) -> None:
+        self.lines, self.cells = array("I"), array("I")
+
+
+class _Grid:
+    """The rows below the header as Arrow lists, and their numbers, in one piece or several."""
+
+    def __init__(self) -> None:
+        self.rows = Spooled[pa.ChunkedArray](Spool(), lambda rows: rows, lambda rows: rows)
+        self.lines = Spooled[np.ndarray](Spool(), pa.array, np.asarray)
+        self.repeats: list[int] = []  # the numbers of rows that repeat a header
+        self.first_with: dict[int, int] = {}  # by a number of cells, the first row that has it
+
+    def add(self, rows: pa.ChunkedArray, lines: np.ndarray) -> None:
+        self.rows.append(rows)
+        self.lines.append(lines)
+        lengths, places = np.unique(_lengths(rows), return_index=True)
+        self.first_with = dict(zip(lengths, lines[places], strict=True)) | self.first_with
+
+    def columns(self, places: range) -> list[CellPieces]:
+        spool = Spool()
+        columns = [CellPieces(spool) for _ in places]
+        for rows in self.rows:
+            for place, column in zip(places, columns, strict=True):
+                column.append(_cut(rows, place, place + 1))
+        return columns
 
 
 def table_from_rows(name: str, rows: Iterator[Row], layout: Layout, separator: str | None) -> Table:
-    blanks: dict[int, int] = {}
+    blanks = _Blanks()
     rows = _filled_rows(name, rows, blanks)
     if not (head := list(islice(rows, _ROWS_SEARCHED))):
         raise InputError(f"{name} is empty: it has no rows of data.")
@@ -43,15 +77,15 @@ def table_from_rows(name: str, rows: Iterator[Row], layout: Layout, separator: s
     width = needed or max(len(header), *(_extent(cells) for _, cells in head))
 
     repeated = [cells for _, cells in headers] or [header]
-    grid, lines, repeats = _gather(name, chain(head[start:], rows), repeated, width)
-    lengths = np.asarray(pc.list_value_length(grid))
+    grid = _Grid()
+    last, lines = _gather(name, chain(head[start:], rows), repeated, width, layout, grid)
     footer_rows = layout.footer_rows
     if footer_rows is None:
-        footer_rows = _closing_note(lengths, lines, blanks) if needed > 1 else 0
+        footer_rows = _closing_note(_lengths(last), lines, blanks) if needed > 1 else 0
     if (end := len(lines) - footer_rows) < 1:
         raise InputError(f"{name} is empty: it has no rows of data.")
-    footer = list(zip(lines[end:].tolist(), grid[end:].to_pylist(), strict=True))
-    grid, lines, lengths = grid[:end], lines[:end], lengths[:end]
+    footer = list(zip(lines[end:].tolist(), last[end:].to_pylist(), strict=True))
+    grid.add(last[:end], lines[:end])
 
     notes = []
     if title_rows:
@@ -60,59 +94,51 @@ def table_from_rows(name: str, rows: Iterator[Row], layout: Layout, separator: s
         notes.append(f"{name}: the text in {extra_rows.quote(headers[1:])} is part of the header.")
     if footer:
         notes.append(f"{name}: the text in {extra_rows.quote(footer)} is left out as a footer.")
-    if repeats:  # exports that were pasted together
+    if repeats := grid.repeats:  # exports that were pasted together
         notes.append(
             f"{name}: {len(repeats):,} row(s) repeat the header, first row {repeats[0]}, and are "
             "left out."
         )
-    longer = bool(separator and headers) and (lengths == len(header) + 1).all()
+    longer = bool(separator and headers) and set(grid.first_with) == {len(header) + 1}
     if first := int(longer and _has_row_names(grid, width)):
         notes.append(
             f"{name}: each row has one cell more than the header, so its first is left out as a "
             "row name, as R writes them. If the header lacks a name instead, add it."
         )
-    if (misfits := (lengths < needed) | _cut(grid, first + width).filled).any():
-        last = end - int(misfits.argmax())
-        as_footer = f" If a note begins there, give --footer-rows {footer_rows + last}."
-        raise InputError(
-            f"{name}, row {lines[misfits][0]} has {lengths[misfits][0]} cell(s) where the header "
-            f"has {width}.{as_footer * (last <= min(MOST_EXTRA_ROWS, end / 2))} Complete or delete "
-            "a damaged row, and put values that hold the separator in quotes. If every row has a "
-            "cell too many, add a name to the header."
-        )
-    if separator and len(np.unique(lengths)) > 1:
+    _require_fit(name, grid, range(first, first + width), needed, footer_rows)
+    if separator and len(lengths := grid.first_with) > 1:
         # A separator inside a value looks like a trailing one, if the row's last cell is empty.
         notes.append(
-            f"{name}, row {lines[lengths.argmax()]} has more separators than row "
-            f"{lines[lengths.argmin()]}. Check that none lies inside a value."
+            f"{name}, row {lengths[max(lengths)]} has more separators than row "
+            f"{lengths[min(lengths)]}. Check that none lies inside a value."
         )
-    columns = [_cut(grid, n, n + 1) for n in range(first, first + width)]
+    columns = grid.columns(range(first, first + width))
     extra_rows.require_no_data(name, columns, headers[1:], "--header-rows")
     if layout.footer_rows:
         skipped = [(line, cells[first:] if any(cells[1:]) else cells) for line, cells in footer]
         extra_rows.require_no_data(name, columns, skipped, "--footer-rows")
     if headers and layout.header_rows != 1 and width > 1:
-        extra_rows.require_one_header(name, columns, lines, len(headers))
+        extra_rows.require_one_header(name, columns, grid.lines, len(headers))
     if layout.footer_rows != 0 and width > 1:
-        extra_rows.require_no_footer(name, columns, lines, footer_rows)
+        extra_rows.require_no_footer(name, columns, grid.lines, footer_rows)
 
-    table = Table.of(name, [*header, *[""] * width][:width], columns, lines, separator)
     # In a text file, a blank record has its separators. Where none is needed, as in a sheet,
     # any blank row between the header and the last row is one.
     above, bare = head[start - 1][0] if start else 0, width == 1 or not separator
-    below = lines[-1] if bare or footer else np.inf
-    records = (n for n, cells in blanks.items() if above < n < below and (bare or cells >= width))
+    below = lines[end - 1] if bare or footer else np.inf
+    blank = np.asarray(blanks.lines)
+    is_record = (above < blank) & (blank < below) & (bare | (np.asarray(blanks.cells) >= width))
+    names = [*header, *[""] * width][:width]
+    table = Table.of_pieces(name, names, columns, grid.lines, separator, blank[is_record])
     return replace(
         table,
         notes=notes + table.notes,
         headerless=not headers,
         guessed_header=any(_filled(cells) > 1 for _, cells in head[:title_rows]),
-        blank_lines=tuple(records),
     )
 
 
-def _filled_rows(name: str, rows: Iterator[Row], blanks: dict[int, int]) -> Iterator[Row]:
-    """The others go to `blanks`, as their numbers of cells by line."""
+def _filled_rows(name: str, rows: Iterator[Row], blanks: _Blanks) -> Iterator[Row]:
     for line, cells in rows:
         if len(cells) > MOST_COLUMNS + 1:  # R's row names are no column
             require_size(name, columns=_extent(cells))
@@ -120,30 +146,62 @@ def _filled_rows(name: str, rows: Iterator[Row], blanks: dict[int, int]) -> Iter
         if "".join(cells).strip():
             yield line, cells
         else:
-            blanks[line] = len(cells)
+            blanks.lines.append(line)
+            blanks.cells.append(len(cells))
 
 
 def _gather(
-    name: str, rows: Iterator[Row], headers: list[list[str]], width: int
-) -> tuple[Any, np.ndarray, list[int]]:
-    """The rows as Arrow lists, their numbers, and the numbers of those that repeat a header."""
-    kind, chunks, lines, repeats = pa.list_(pa.string()), [], [], []
+    name: str,
+    rows: Iterator[Row],
+    headers: list[list[str]],
+    width: int,
+    layout: Layout,
+    grid: _Grid,
+) -> tuple[pa.ChunkedArray, np.ndarray]:
+    """Add pieces to the `grid`, and return the last, which has any footer and rows above that."""
+    kind, chunks, lines, count = pa.list_(pa.string()), [], [], 0
     require_size(name, columns=width)
+    size = layout.rows_at_once and max(layout.rows_at_once, SAMPLE_ROWS)
     while batch := list(islice(rows, 1 + _CELLS_AT_ONCE // width)):
-        repeats += [line for line, cells in batch if cells in headers]
-        lines += [line for line, cells in batch if cells not in headers]
-        require_size(name, columns=width, rows=len(lines))
-        chunks.append(pa.array([cells for _, cells in batch if cells not in headers], kind))
-    return pa.chunked_array(chunks, kind), np.array(lines), repeats
+        grid.repeats += [line for line, cells in batch if cells in headers]
+        kept = [row for row in batch if row[1] not in headers]
+        require_size(name, columns=width, rows=(count := count + len(kept)))
+        lines += [line for line, _ in kept]
+        chunks.append(pa.array([cells for _, cells in kept], kind))
+        while size and len(lines) > size + (layout.footer_rows or 0) + SAMPLE_ROWS:
+            held = pa.chunked_array(chunks, kind)
+            grid.add(held[:size], np.array(lines[:size]))
+            chunks, lines = held[size:].chunks, lines[size:]
+    return pa.chunked_array(chunks, kind), np.array(lines)
 
 
-def _closing_note(lengths: np.ndarray, lines: np.ndarray, blanks: dict[int, int]) -> int:
+def _require_fit(name: str, grid: _Grid, places: range, needed: int, footer_rows: int) -> None:
+    left = end = sum(map(len, grid.lines))
+    for rows, lines in zip(grid.rows, grid.lines, strict=True):
+        if (misfits := (_lengths(rows) < needed) | _cut(rows, places.stop).filled).any():
+            last = left - int(misfits.argmax())
+            as_footer = f" If a note begins there, give --footer-rows {footer_rows + last}."
+            raise InputError(
+                f"{name}, row {lines[misfits][0]} has {_lengths(rows)[misfits][0]} cell(s) where "
+                f"the header has {len(places)}."
+                f"{as_footer * (last <= min(MOST_EXTRA_ROWS, end / 2))} Complete or delete a "
+                "damaged row, and put values that hold the separator in quotes. If every row has a "
+                "cell too many, add a name to the header."
+            )
+        left -= len(lines)
+
+
+def _lengths(rows: pa.ChunkedArray) -> np.ndarray:
+    return np.asarray(pc.list_value_length(rows))
+
+
+def _closing_note(lengths: np.ndarray, lines: np.ndarray, blanks: _Blanks) -> int:
     """How many lines without a separator end a text file, after a blank one.
 
     Anywhere else such a line is refused, so no other row can turn it into data.
     """
     count = int(np.argmax(lengths[::-1] > 1)) if len(lengths) else 0
-    return count if 0 < count <= MOST_EXTRA_ROWS and lines[-count] - 1 in blanks else 0
+    return count if 0 < count <= MOST_EXTRA_ROWS and lines[-count] - 1 in blanks.lines else 0
 
 
 def _cut(grid: pa.ChunkedArray, start: int, stop: int | None = None) -> Cells:
@@ -151,11 +209,13 @@ def _cut(grid: pa.ChunkedArray, start: int, stop: int | None = None) -> Cells:
     return Cells.of(pc.binary_join(pc.list_slice(grid, start, stop), ""))
 
 
-def _has_row_names(grid: pa.ChunkedArray, width: int) -> bool:
+def _has_row_names(grid: _Grid, width: int) -> bool:
     # With no last cell filled, rows end in a separator, and with only one they are refused.
     # So one more row never turns one reading into the other.
-    names, last = _cut(grid, 0, 1), _cut(grid, width)
-    return len(names.texts) == len(grid) and bool(last.filled.sum() >= min(2, len(grid)))
+    rows = sum(map(len, grid.lines))
+    if sum(_cut(piece, width).filled.sum() for piece in grid.rows) < min(2, rows):
+        return False
+    return grid.columns(range(1))[0].distinct == rows
 
 
 def _header_place(

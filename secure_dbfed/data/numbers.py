@@ -2,8 +2,9 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import pyarrow.compute as pc
@@ -11,7 +12,7 @@ import pyarrow.compute as pc
 from secure_dbfed.data.notation import LARGEST
 from secure_dbfed.data.schema import FEWEST_ROWS, in_a_schema
 from secure_dbfed.data.spelling import code_key, value_key
-from secure_dbfed.data.table import Cells, Table
+from secure_dbfed.data.table import Cells, Marked, Table
 from secure_dbfed.errors import InputError
 
 _PADDED, _BOXES = re.compile("0[0-9]{2,}"), re.compile("[1-9][0-9]?(,[1-9][0-9]?)+")
@@ -71,40 +72,77 @@ def has_padded_codes(cells: Cells) -> bool:
     )
 
 
+class _Readings:
+    """What each distinct text of a column may mean."""
+
+    def __init__(self, cells: Cells, missing: set[str]) -> None:
+        point, comma = _with_bounds(cells, missing)
+        by_point, by_comma = np.isfinite(point), np.isfinite(comma)
+        only_point, only_comma = by_point & ~by_comma, by_comma & ~by_point
+        ambiguous = by_point & by_comma & (point != comma)
+        values = np.where(only_comma, comma, point)
+
+        codes, is_exact = missing_codes(missing), cells.limits[0] == 0  # >99 is not the marker 99
+        absent = np.isin(values, codes) & is_exact & ~ambiguous
+        if len(doubtful := np.flatnonzero(~np.isfinite(values))):
+            absent[doubtful] = [value_key(text) in missing for text in _texts(cells, doubtful)]
+        unreadable = ~np.isfinite(values) & ~absent
+        self._by_mark = {".": values, ",": np.where(ambiguous, comma, values)}
+        self._absent, self._codes, self._is_exact = absent, codes, is_exact
+        self._percent = np.asarray(pc.ends_with(cells.texts, "%"))
+        large = unreadable & cells.too_large
+        self.kinds = unreadable, large, only_point, only_comma, ambiguous, self._percent
+        self.ambiguous = ambiguous
+
+    def values(self, mark: str) -> np.ndarray:
+        values = self._by_mark[mark]
+        is_marker = np.isin(values, self._codes) & self._is_exact
+        return np.where(self._absent | is_marker, np.nan, values)
+
+    def scales(self, mark: str) -> tuple[np.ndarray, np.ndarray]:
+        """Beside 12%, a bare 0.15 is a share, but a bare 15 has probably lost its sign."""
+        values = self.values(mark)
+        return self._percent & np.isfinite(values), ~self._percent & (np.abs(values) > 1)
+
+
 def read_numbers(table: Table, column: str, missing: set[str], advice: str = "") -> np.ndarray:
     """One float for each row, NaN where it is missing. Other text is refused with `advice`."""
     cells = table[column]
-    point, comma = _with_bounds(cells, missing)
-    by_point, by_comma = np.isfinite(point), np.isfinite(comma)
-    only_point, only_comma = by_point & ~by_comma, by_comma & ~by_point
-    ambiguous = by_point & by_comma & (point != comma)
-    values = np.where(only_comma, comma, point)
+    own = _Readings(cells, missing)
 
-    codes, is_exact = missing_codes(missing), cells.limits[0] == 0  # >99 is not the marker 99
-    absent = np.isin(values, codes) & is_exact & ~ambiguous
-    if len(doubtful := np.flatnonzero(~np.isfinite(values))):
-        absent[doubtful] = [value_key(text) in missing for text in _texts(cells, doubtful)]
-    if (unreadable := ~np.isfinite(values) & ~absent).any():
-        large, fault = unreadable & cells.too_large, "is not a number"
-        if large.any():
+    def marked(question: str, kinds: Callable[[_Readings], Sequence[np.ndarray]]) -> Sequence[Any]:
+        def count(piece: Table) -> list[Marked]:
+            read = own if piece is table else _Readings(piece[column], missing)
+            return piece.marked(column, *kinds(read))
+
+        return table.in_file([column], (question, frozenset(missing)), count)
+
+    unreadable, large, point, comma, ambiguous, percent = marked("numbers", lambda read: read.kinds)
+    if unreadable:
+        fault = "is not a number"
+        if large:
             unreadable, fault, advice = large, f"is too large: the limit is {LARGEST:g}", ""
         raise InputError(
-            f"{table.first(column, unreadable)} {fault} ({cells.counts[unreadable].sum():,} such "
-            "cell(s)). Correct it. If it means that the value is unknown, empty the cell, or name "
-            f"it with --missing.{advice}"
+            f"{unreadable.first} {fault} ({unreadable.count:,} such cell(s)). Correct it. If it "
+            f"means that the value is unknown, empty the cell, or name it with --missing.{advice}"
         )
-    if only_point.any() and only_comma.any():
+    if point and comma:
         raise InputError(
-            f"{table.first(column, only_comma)} has a decimal comma, but "
-            f"{table.first(column, only_point)} has a decimal point. Write them one way."
+            f"{comma.first} has a decimal comma, but {point.first} has a decimal point. Write them "
+            "one way."
         )
-    if ambiguous.any() and not cells.typed:
-        own = {mark for mark, seen in ((".", only_point), (",", only_comma)) if seen.any()}
-        if _decimal_mark(table, column, ambiguous, own) == ",":
-            values = np.where(ambiguous, comma, values)
-    values = np.where(absent | (np.isin(values, codes) & is_exact), np.nan, values)
-    _require_one_scale(table, column, values)
-    return np.asarray(values[cells.codes])
+    mark = "."
+    if ambiguous and not cells.typed:
+        used = {mark for mark, seen in ((".", point), (",", comma)) if seen}
+        mark = _decimal_mark(table, column, missing, ambiguous.first, used)
+    if percent:
+        percent, bare = marked("scales", lambda read: read.scales(mark))
+        if percent and bare:
+            raise InputError(
+                f"{bare.first} has no percent sign, but {percent.first} has one. Write them one "
+                "way."
+            )
+    return np.asarray(own.values(mark)[cells.codes])
 
 
 def each_by_itself(table: Table, column: str, missing: set[str]) -> np.ndarray:
@@ -179,44 +217,35 @@ def _texts(cells: Cells, places: np.ndarray) -> list[str]:
     return list(cells.texts.take(places).to_pylist())
 
 
-def _require_one_scale(table: Table, column: str, values: np.ndarray) -> None:
-    """Beside 12%, a bare 0.15 is a share, but a bare 15 has probably lost its sign."""
-    percent = np.asarray(pc.ends_with(table[column].texts, "%")) & np.isfinite(values)
-    bare = ~percent & (np.abs(values) > 1)
-    if percent.any() and bare.any():
-        raise InputError(
-            f"{table.first(column, bare)} has no percent sign, but "
-            f"{table.first(column, percent)} has one. Write them one way."
-        )
-
-
-def _has_hundreds(cells: Cells) -> bool:
-    """Whether several whole numbers of three digits stand beside a point before three digits."""
-    hundreds = pc.sum(pc.match_substring_regex(cells.texts, r"^-?[1-9]\d\d$")).as_py()
-    return bool(hundreds >= FEWEST_ROWS and pc.any(pc.match_substring(cells.texts, ".")).as_py())
-
-
-def _decimal_mark(table: Table, column: str, ambiguous: np.ndarray, own: set[str]) -> str:
+def _decimal_mark(table: Table, column: str, missing: set[str], first: str, own: set[str]) -> str:
     """Settle what 1.234 or 1,234 means.
 
     Evidence only accumulates, and a conflict is refused. So one more row can turn a reading into
     a refusal, but never into another reading, which would let it move every other row.
     """
+
+    def count(piece: Table) -> list[Any]:
+        texts = piece[column].texts
+        dotted = np.asarray(pc.match_substring(texts, "."))
+        hundreds = texts.filter(pc.match_substring_regex(texts, r"^-?[1-9]\d\d$")).to_pylist()
+        doubtful = dotted & _Readings(piece[column], missing).ambiguous
+        return [int(dotted.sum()), int(doubtful.sum()), Counter(hundreds)]
+
     marks = own | ({table.decimal} if table.decimal else table.decimal_marks)
-    if not table.decimal and table.separator != ";":
-        dotted = np.asarray(pc.match_substring(table[column].texts, "."))
-        if (dotted & ambiguous).any():
+    if not table.decimal:
+        dotted, doubtful, hundreds = table.in_file([column], ("marks", frozenset(missing)), count)
+        if doubtful and table.separator != ";":
             marks.add(".")
-    if not own and not table.decimal and _has_hundreds(table[column]):
-        marks.add(",")  # 438 beside 1.085 speaks for thousands, whatever other columns do
+        if not own and dotted and len(hundreds) >= FEWEST_ROWS:
+            marks.add(",")  # 438 beside 1.085 speaks for thousands, whatever other columns do
     if table.decimal and len(marks) > 1:
         raise InputError(
-            f"{table.first(column, ambiguous)} is ambiguous: --decimal {table.decimal} was given, "
+            f"{first} is ambiguous: --decimal {table.decimal} was given, "
             "but other cells of that column have the other decimal mark. Write them one way."
         )
     if len(marks) != 1:
         raise InputError(
-            f"{table.first(column, ambiguous)} is ambiguous: its mark may set off decimals or "
+            f"{first} is ambiguous: its mark may set off decimals or "
             "thousands. State the file's decimal mark with --decimal . or --decimal ,"
         )
     return marks.pop()

@@ -28,6 +28,7 @@ class ReadOptions:
     columns: Sequence[str] = ()  # the names for a file without a header
     header_rows: int | None = None
     footer_rows: int | None = None
+    rows_at_once: int | None = None  # a longer file gives its first piece: see `Table.pieces`
 
     @property
     def layout(self) -> Layout:
@@ -35,7 +36,7 @@ class ReadOptions:
             raise InputError("--header-rows must be a whole number from 1 to 20.")
         if self.footer_rows not in (None, *range(1001)):
             raise InputError("--footer-rows must be a whole number from 0 to 1,000.")
-        return Layout(self.columns, self.header_rows, self.footer_rows)
+        return Layout(self.columns, self.header_rows, self.footer_rows, self.rows_at_once)
 
 
 def read_table(source: Any, options: ReadOptions, label: str = "the data frame") -> Table:
@@ -72,7 +73,7 @@ def _read_file(path: Path, options: ReadOptions) -> Table:
         raise InputError(f"{path}: {kind} files are not read. Save it as CSV, xlsx or Parquet.")
     try:
         if kind in _PARQUET:
-            return read_parquet(path, options.encoding)
+            return read_parquet(path, options.encoding, options.rows_at_once)
         if kind in _WORKBOOKS:
             return read_workbook(path, options.sheet, options.layout)
         if kind in READERS:

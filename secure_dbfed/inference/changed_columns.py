@@ -14,6 +14,7 @@ _FEW = 0.1  # of the cells that training leads one to expect
 _CHANCE = 1e-3
 _MOSTLY = 0.5
 _MOST_TOLD = 5
+_MOST_GAPS = 20
 
 
 def check_columns(
@@ -22,13 +23,17 @@ def check_columns(
     coverage: Coverage,
     scaling: Scaling | None,
     accept: Sequence[str],
+    notes: list[str] | None = None,
 ) -> list[Notice]:
-    """`coverage` is that of training, where the report has it. What passes gives a notice."""
+    """`coverage` is that of training, where the report has it. What passes gives a notice.
+
+    `notes` gets the counts of empty cells in inputs that had none in training.
+    """
     names = [accept] if isinstance(accept, str) else accept
     accepted = {schema.column(name).name for name in names if name != ALL}
     if ALL in names:
         accepted |= set(schema.names)
-    faults = {}
+    faults, gaps, rows = {}, [], table.rows_in_file
     for column in schema.inputs:
         found = covered(table, schema, column, scaling)
         usual = column.model_copy(update=coverage.get(column.name))
@@ -38,12 +43,19 @@ def check_columns(
             faults[column.name] = _strange(column, found)
             if column.type == "date":  # new rows come later than those of training
                 accepted.add(column.name)
-        elif _are_too_few(found.filled, len(table), usual.filled):
-            faults[column.name] = (
-                f"is empty in {len(table) - found.filled:,} of {len(table):,} rows"
-            )
+        elif _are_too_few(found.filled, rows, usual.filled):
+            faults[column.name] = f"is empty in {rows - found.filled:,} of {rows:,} rows"
             if usual.filled is not None and usual.filled < _MOSTLY:  # the model is used to that
                 accepted.add(column.name)
+        elif usual.filled == 1 and found.filled < rows:
+            gaps.append(f"{column.name!r} in {rows - found.filled:,}")
+    if gaps and notes is not None:
+        more = f", and {len(gaps) - _MOST_GAPS:,} more columns" * (len(gaps) > _MOST_GAPS)
+        notes.append(
+            f"Of the {rows:,} rows of {table.name}, some lack an input that was as good as always "
+            f"filled in training: {', '.join(gaps[:_MOST_GAPS])}{more}. The model has not learnt "
+            "what an empty cell means there, so fill them in, or check those rows' predictions."
+        )
     if refused := [name for name in faults if name not in accepted]:
         told = "; ".join(f"{name!r} {faults[name]}" for name in refused[:_MOST_TOLD])
         options = " ".join(f"--accept {quoted(name)}" for name in refused)

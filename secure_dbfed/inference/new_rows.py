@@ -1,9 +1,9 @@
 """Rows that a finished model is applied to, read as its training rows were."""
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -34,6 +34,7 @@ from secure_dbfed.data.table import Table
 from secure_dbfed.data.tensors import is_array, tensor_examples, tensor_inputs
 from secure_dbfed.errors import InputError, listing
 from secure_dbfed.inference.changed_columns import check_columns
+from secure_dbfed.models.inference import rows_at_once
 from secure_dbfed.models.spec import ModelSpec, encoding_digest
 from secure_dbfed.notices import Code, Notice
 from secure_dbfed.results.by_attribute import Attributes, attributes_of
@@ -43,6 +44,7 @@ from secure_dbfed.store.folder import DAMAGED
 _log = logging.getLogger(__name__)
 
 _KNOWN_GROUP = "This run's rule reads the true group (--known-group)"
+ROWS_IN_A_PIECE = 25_000
 
 
 class Reading(NamedTuple):
@@ -60,15 +62,29 @@ class Unlabelled(NamedTuple):
     readable: np.ndarray  # a mask over all rows; an image can be unreadable, or a record blank
     groups: np.ndarray | None = None
     kept: Mapping[str, list[str]] = {}  # columns that are copied to the output
+    own: slice = slice(None)  # among the `inputs` and `groups`, where others only fill a batch
 
     def in_order(self, values: np.ndarray, gap: float | None) -> np.ndarray:
         """One entry for every row, with `gap` for those that could not be read."""
+        values = values[self.own]
         if self.readable.all():
             return values
         shape = len(self.readable), *values.shape[1:]
         spread = np.full(shape, gap, object if gap is None else values.dtype)
         spread[self.readable] = values.tolist() if gap is None else values
         return spread
+
+    def aligned(self, piece: Table) -> "Unlabelled":
+        """Batches as in the whole file: the last bit of a score depends on its place in one."""
+        if not piece.file:
+            return self
+        size, rows = rows_at_once(self.inputs), len(piece)
+        before = piece.rows_before % size
+        after = min(-(before + rows) % size, piece.rows_after)
+        places = np.arange(-before, rows + after).clip(0, rows - 1)
+        groups = None if self.groups is None else self.groups[places]
+        own = slice(before, before + rows)
+        return self._replace(inputs=self.inputs.select(places), groups=groups, own=own)
 
 
 class Labelled(NamedTuple):
@@ -131,6 +147,12 @@ class RowReader:
         ends = pairwise(accumulate(widths.values(), initial=0))
         return {name: slice(*pair) for name, pair in zip(widths, ends, strict=True)}
 
+    def pieces(self, path: Path, reading: Reading) -> Iterator[Table | Path]:
+        """What `unlabelled` takes, a part at a time. Each gives the warnings of the whole file."""
+        if self.spec.images:
+            return iter([path])
+        return self._read(path, reading, ROWS_IN_A_PIECE).pieces()
+
     def unlabelled(
         self, data: Any, reading: Reading, *, with_groups: bool = False, keep: Sequence[str] = ()
     ) -> Unlabelled:
@@ -144,14 +166,14 @@ class RowReader:
         kept = dict(_copied(table, name) for name in keep)
         # A blank record has no image, and no group for a rule to read.
         skips = bool(with_groups or self.spec.images)
-        if read.blank_lines:
-            read.notes.append(
-                f"{read.name}: {len(read.blank_lines):,} record(s) hold no value, first row "
-                f"{read.blank_lines[0]}. "
+        notes, blank = list(read.notes), (read.file or read).blank_lines
+        if len(blank):
+            notes.append(
+                f"{read.name}: {len(blank):,} record(s) hold no value, first row {blank[0]}. "
                 + ("They get no prediction." if skips else "All their inputs count as missing.")
             )
-        changed = self._checked(read, schema, reading)
-        self._tell([*read.notes, *map(str, changed)])
+        changed = self._checked(read, schema, reading, notes)
+        self._tell([*notes, *map(str, changed)])
         if not skips:
             return self._encoded(table, schema, with_groups)._replace(kept=kept)
         found = self._encoded(read, schema, with_groups)
@@ -167,7 +189,7 @@ class RowReader:
             inputs = inputs_to_predict(table, schema, notes, self.spec.scaling)
         groups = _known_groups(table, schema, notes)[readable] if with_groups else None
         self._tell(notes)
-        return Unlabelled(inputs, readable, groups)
+        return Unlabelled(inputs, readable, groups).aligned(table)
 
     def labelled(self, data: Any, reading: Reading, grouping: Grouping | None = None) -> Labelled:
         if grouping and (grouping.sensitive or grouping.bins):
@@ -243,9 +265,11 @@ class RowReader:
             table.base_name, examples, names, left_out, warnings, attributes, True, rows.groups
         )
 
-    def _checked(self, table: Table, schema: Schema, reading: Reading) -> list[Notice]:
+    def _checked(
+        self, table: Table, schema: Schema, reading: Reading, notes: list[str] | None = None
+    ) -> list[Notice]:
         require_inputs(table, schema)
-        return check_columns(table, schema, self.coverage, self.spec.scaling, reading.accept)
+        return check_columns(table, schema, self.coverage, self.spec.scaling, reading.accept, notes)
 
     def _people(self, table: Table, warnings: list[Notice]) -> np.ndarray | None:
         if (person := self.schema.person) and person not in table:
@@ -273,12 +297,14 @@ class RowReader:
             raise InputError(f"{self.schema_path} was changed after training. {DAMAGED}")
         return schema
 
-    def _read(self, data: Any, reading: Reading) -> Table:
+    def _read(self, data: Any, reading: Reading, rows: int | None = None) -> Table:
         images = self.spec.images
         if images and isinstance(data, str | Path) and _names_images(Path(data)):
             return folder_table(Path(data), images.column)
         stated = reading.encoding, reading.decimal, reading.sheet, self.schema.names
-        return read_table(data, ReadOptions(*stated, reading.header_rows, reading.footer_rows))
+        return read_table(
+            data, ReadOptions(*stated, reading.header_rows, reading.footer_rows, rows)
+        )
 
 
 def _copied(table: Table, column: str) -> tuple[str, list[str]]:
@@ -290,13 +316,20 @@ def _copied(table: Table, column: str) -> tuple[str, list[str]]:
 def _known_groups(table: Table, schema: Schema, notes: list[str]) -> np.ndarray:
     if absent := [name for name in schema.sensitive if name not in table]:
         raise InputError(f"{_KNOWN_GROUP}, and {table.name} lacks {listing(absent)}. Add it.")
-    groups = read_groups(table, schema)
-    if lacking := (groups == ABSENT).sum():
+
+    def count(piece: Table, names: Sequence[str]) -> list[int]:
+        own = schema.model_copy(update={"sensitive": names})
+        return [int((read_groups(piece, own) == ABSENT).sum())]
+
+    # The columns are read in turn, so the same fault is told wherever in the file it lies.
+    for names in accumulate((name,) for name in schema.sensitive):
+        (lacking,) = table.in_file(names, "groups", partial(count, names=names))
+    if lacking:
         notes.append(
             f"{_KNOWN_GROUP}, and {lacking:,} row(s) of {table.name} have none. The model's "
             "estimate of the group stands in for those."
         )
-    return groups
+    return read_groups(table, schema)
 
 
 def _names_images(path: Path) -> bool:
