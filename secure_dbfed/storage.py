@@ -57,7 +57,7 @@ def write_together(contents: Mapping[Path, Written]) -> None:
 
 
 def _blocks(content: Written) -> Iterable[bytes]:
-    return [content] if isinstance(content, bytes | bytearray | memoryview) else content
+    return [content] if isinstance(content, bytes) else content
 
 
 def _replace(contents: Mapping[Path, Written]) -> None:

@@ -172,12 +172,13 @@ class RowReader:
                 f"{read.name}: {len(blank):,} record(s) hold no value, first row {blank[0]}. "
                 + ("They get no prediction." if skips else "All their inputs count as missing.")
             )
-        changed = self._checked(read, schema, reading, notes)
-        self._tell([*notes, *map(str, changed)])
+        gaps: list[str] = []
+        self._tell([*notes, *map(str, self._checked(read, schema, reading, gaps))])
+        found = self._encoded(read if skips else table, schema, with_groups)._replace(kept=kept)
+        self._tell(gaps)  # only now, since they count text that the encoding refuses
         if not skips:
-            return self._encoded(table, schema, with_groups)._replace(kept=kept)
-        found = self._encoded(read, schema, with_groups)
-        return found._replace(readable=np.isin(table.lines, read.lines[found.readable]), kept=kept)
+            return found
+        return found._replace(readable=np.isin(table.lines, read.lines[found.readable]))
 
     def _encoded(self, table: Table, schema: Schema, with_groups: bool) -> Unlabelled:
         readable = np.ones(len(table), bool)
