@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from secure_dbfed.attacks.page import Display, render_page
 from secure_dbfed.attacks.pipeline import pipeline_findings
@@ -184,8 +183,7 @@ def _batch_size(target: AuditedRun, asked: int | None) -> int:
     rows = len(target.rows)
     if asked is None:
         images = isinstance(space_of(target), Images)
-        # BatchNorm cannot train on one row.
-        fewest = 1 + any(isinstance(one, _BatchNorm) for one in target.trainer.network.modules())
+        fewest = 1 + target.has_batch_norm  # which cannot train on one row
         return min(rows, max(fewest, _IMAGES_IN_A_BATCH if images else _ROWS_IN_A_BATCH))
     if asked > rows:
         raise InputError(

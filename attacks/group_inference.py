@@ -4,16 +4,19 @@ The attacker has the model, the message, and rows of its own from the same popul
 """
 
 import numpy as np
-from sklearn.linear_model import RidgeCV
+import torch
+from sklearn.linear_model import Ridge, RidgeCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from torch import nn
 
+from secure_dbfed.data.examples import Examples
 from secure_dbfed.models.objective import Objective
 from secure_dbfed.models.spec import Weights
 
 _MOST_SAMPLED = 2048
 _PENALTIES = np.logspace(-1, 5, 7)
+_PROXY_PENALTY = 10.0
 
 
 class Sketcher:
@@ -38,6 +41,13 @@ class Sketcher:
             for name, values in start.items()
         }
         self.length = len(self(start))
+        self.proxies: np.ndarray | None = None  # [inputs, groups]
+
+    def learn_proxies(self, rows: Examples, groups: int) -> None:
+        """For a head that reads the inputs themselves: how far each input speaks for a group."""
+        inputs = rows.inputs.take(torch.arange(len(rows))).cpu().flatten(1).numpy()
+        fit = Ridge(_PROXY_PENALTY, solver="lsqr").fit(inputs, np.eye(groups)[rows.groups])
+        self.proxies = fit.coef_.reshape(groups, -1).T
 
     def __call__(self, update: Weights) -> np.ndarray:
         outputs = self._all_outputs
@@ -70,8 +80,10 @@ def infer_counts(
     shadows: np.ndarray,
     shadow_counts: np.ndarray,
     idle: np.ndarray,
-) -> np.ndarray:
-    """[updates, groups]: how many rows of each group lie behind each sketch."""
+) -> tuple[np.ndarray, np.ndarray]:
+    """[updates, groups]: how many rows of each group lie behind each sketch, and their shares
+    before those are rounded to whole rows.
+    """
     rows = int(shadow_counts[0].sum())
     shares = _regress(sketcher, sketches, shadows, shadow_counts / rows).clip(1e-9)
     known = np.zeros(shares.shape, bool)
@@ -82,7 +94,8 @@ def infer_counts(
         known = moved_slices(sketcher, sketches, idle)
         known[known.sum(1) > rows] = False
         shares[~known & known.any(1, keepdims=True)] = 0
-    return np.stack([_apportion(rows, *pair) for pair in zip(shares, known, strict=True)])
+    counts = np.stack([_apportion(rows, *pair) for pair in zip(shares, known, strict=True)])
+    return counts, shares / shares.sum(1, keepdims=True)
 
 
 def _regress(
@@ -101,6 +114,12 @@ def _regress(
         relative = norms / norms.sum(1, keepdims=True).clip(1e-30)
         sizes = np.hstack([heads[..., -1], heads.sum(2), norms, relative])
         kinds.append(sizes.reshape(*rounds.shape[:2], -1))
+        if (proxies := sketcher.proxies) is not None:
+            # The errors of a batch cancel by their signs, so its cells also count by their sizes.
+            cells = heads[..., : len(proxies)]
+            told = np.hstack([one @ proxies for one in (cells, abs(cells), np.sqrt(abs(cells)))])
+            told = np.hstack([told.reshape(len(heads), -1), sizes])
+            kinds.append(told.reshape(*rounds.shape[:2], -1))
     lengths = np.unique(np.geomspace(1, rounds.shape[1], 4).round().astype(int))
     choices = [kind[:, :length].mean(1) for kind in kinds for length in lengths]
     fits = [

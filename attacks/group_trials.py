@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from secure_dbfed.attacks.group_inference import Sketcher, infer_counts, single_labels
+from secure_dbfed.attacks.reconstruction.histogram import is_whole_model
 from secure_dbfed.attacks.reconstruction.observation import CannotAttackError
 from secure_dbfed.attacks.replay import Replay
 from secure_dbfed.attacks.target import AuditedRun
@@ -16,12 +17,18 @@ from secure_dbfed.data.pooling import at_most, pooled
 MEASURE = "overlap of group counts"
 HOLDS_NO_GROUPS = "None of the site's rows has a group."
 _SPREAD_OF_MIXES = 0.8  # the deviation of the logarithm of a group's weight
+_ROWS_FOR_PROXIES, _INFORMED_TRIALS = 2000, 48
 
 
 def random_mixes(usual: np.ndarray, count: int, generator: np.random.Generator) -> np.ndarray:
     """[count, groups]. A mix that never varied could be guessed without any message."""
     mixes = usual * generator.lognormal(0, _SPREAD_OF_MIXES, (count, len(usual)))
     return np.asarray(mixes / mixes.sum(1, keepdims=True))
+
+
+def _centred(values: np.ndarray) -> np.ndarray:
+    values = values - values.mean(0)
+    return np.asarray(values / (values.std() + 1e-12))
 
 
 @dataclass(frozen=True)
@@ -42,13 +49,27 @@ class GroupTrials:
     """The same rows for every arm and round, so that all of those compare fairly."""
 
     def __init__(
-        self, target: AuditedRun, batch_size: int | None, generator: np.random.Generator
+        self,
+        target: AuditedRun,
+        batch_size: int | None,
+        generator: np.random.Generator,
+        *,
+        informed: bool = False,
     ) -> None:
-        """Without a `batch_size`, each trial is a whole site. All rows of a trial have a group."""
+        """Without a `batch_size`, each trial is a whole site. All rows of a trial have a group.
+
+        An `informed` attacker holds every cell but the site's groups. So its trials and its
+        shadows are all of the same rows, and only their groups are drawn.
+        """
         self._target, self._generator, self._whole = target, generator, batch_size is None
         self._sizes = [min(batch_size or len(rows), len(rows)) for rows in target.sites]
         trainer, slow = target.trainer, target.is_convolutional
         trials = (12 if slow else 24) if self._whole else (64 if slow else 128)
+        self._known: list[Examples] = []
+        if informed:
+            each = zip(self._sizes, target.sites, strict=True)
+            self._known = [at_most(size, rows, generator) for size, rows in each]
+            trials = min(trials, _INFORMED_TRIALS)
         own = target.rows.with_a_group()
         varied = len(np.unique(own.groups)) > 1
         self._population = own if varied else pooled(*target.sites).with_a_group()
@@ -58,6 +79,9 @@ class GroupTrials:
         self._trials = [self._draw(self._population) for _ in range(trials)]
         self._shadows = [self._draw(self._public) for _ in range(trials)]
         self._sketcher = Sketcher(trainer.network, trainer.objective, target.first)
+        if is_whole_model(trainer.network) and not informed:
+            own = at_most(_ROWS_FOR_PROXIES, self._public, generator)
+            self._sketcher.learn_proxies(own, len(target.spec.groups))
         self._seed_of_bystanders = int(generator.integers(2**63))
         self._samples: dict[tuple[int, bool, bool, bool], _Sample] = {}
 
@@ -73,9 +97,9 @@ class GroupTrials:
             _Sample.joined([self._sample(one, plain, shadow=shadow) for one in replays])
             for shadow in (False, True)
         )
-        idle = sketcher(replay.idle_update(self._public.select(self._shadows[0])))
+        idle = sketcher(replay.idle_update(self._rows(self._shadows[0], shadow=True)))
 
-        def infer(sketches: np.ndarray, known: np.ndarray) -> np.ndarray:
+        def infer(sketches: np.ndarray, known: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             return infer_counts(
                 sketcher, sketches, shadows=known, shadow_counts=shadows.counts, idle=idle
             )
@@ -83,32 +107,43 @@ class GroupTrials:
         results = {}
         for summed in (False, True)[: 1 + bool(target.bystanders)]:
             seen, known = (real.summed, shadows.summed) if summed else (real.alone, shadows.alone)
-            guesses = infer(seen, known)
+            guesses, shares = infer(seen, known)
             overlaps = np.minimum(guesses[:, None], real.counts).sum(2) / real.counts.sum(1)
             details = {"presence_accuracy": float(((guesses > 0) == (real.counts > 0)).mean())}
-            if self._sizes[target.client] == 1:
+            if self._sizes[target.client] == 1 and not self._known:
                 labels = single_labels(sketcher, seen)
                 truth = self._population.labels[np.concatenate(self._trials)]
                 if labels is not None:
                     details["label_accuracy"] = float((labels == truth).mean())
             if self._whole and not summed and not plain:
                 sent = [sketcher(one.update(target.client, target.rows)) for one in replays]
-                (guess,) = infer(np.concatenate(sent)[None], known)
+                (guess,), _ = infer(np.concatenate(sent)[None], known)
                 true = self._count(target.rows.with_a_group().groups)
                 own = np.minimum(guess, true * len(target.rows) / true.sum()).sum() / len(
                     target.rows
                 )
                 details["own_mix_overlap"] = float(own)
-            evidence = pairing_test(overlaps, level, self._generator)
-            results[summed] = replace(evidence, details=details)
+            # Rounded to whole rows, a cautious guess is always the same, and would show nothing.
+            guessed, drawn = (_centred(one) for one in (shares, real.counts))
+            p_value = pairing_test(guessed @ drawn.T, level, self._generator).p_value
+            scores = float(overlaps.diagonal().mean()), float(overlaps.mean())
+            results[summed] = Evidence(*scores, p_value, details)
         return results
 
     def _draw(self, rows: Examples) -> np.ndarray:
-        weights = np.ones(len(self._target.spec.groups))
-        if self._whole:
+        """Row numbers, or for the informed attacker each row's group."""
+        weights, size = np.ones(len(self._target.spec.groups)), self._sizes[self._target.client]
+        if self._whole or self._known:
             (weights,) = random_mixes(weights, 1, self._generator)
+        if self._known:
+            return self._generator.choice(len(weights), size, p=weights)
         chances = weights[rows.groups] / weights[rows.groups].sum()
-        return self._generator.choice(len(rows), self._sizes[self._target.client], p=chances)
+        return self._generator.choice(len(rows), size, p=chances)
+
+    def _rows(self, draw: np.ndarray, *, shadow: bool) -> Examples:
+        if self._known:
+            return replace(self._known[self._target.client], groups=draw)
+        return (self._public if shadow else self._population).select(draw)
 
     def _count(self, groups: np.ndarray) -> np.ndarray:
         return np.bincount(groups, minlength=len(self._target.spec.groups))
@@ -127,19 +162,24 @@ class GroupTrials:
             rows = replace(rows, groups=np.zeros_like(rows.groups)) if plain else rows
             return self._sketcher(replay.update(client, rows))
 
-        source, draws = (
-            (self._public, self._shadows) if shadow else (self._population, self._trials)
-        )
-        alone = np.stack([sketch(target.client, source.select(draw)) for draw in draws])
-        summed, repeats = alone * self._sizes[target.client], 2 if self._whole else 12
+        alone, counts = [], []
+        for draw in self._shadows if shadow else self._trials:
+            rows = self._rows(draw, shadow=shadow)
+            alone.append(sketch(target.client, rows))
+            counts.append(self._count(rows.groups))
+        summed, repeats = np.stack(alone) * self._sizes[target.client], 2 if self._whole else 12
         for client in target.bystanders:
             size, bank = self._sizes[client], alone  # the attacker has only its own shadows
-            if not shadow:
+            if self._known:  # only the noise varies
+                bank = [
+                    sketch(client, self._known[client]) for _ in range(4 if replay.plans else 1)
+                ]
+            elif not shadow:
                 batches = (at_most(size, target.sites[client], generator) for _ in range(repeats))
-                bank = np.stack([sketch(client, rows) for rows in batches])
+                bank = [sketch(client, rows) for rows in batches]
             elif self._whole:  # those have random mixes, and a bystander has an ordinary one
-                picks = generator.integers(len(source), size=(repeats, size))
-                bank = np.stack([sketch(client, source.select(pick)) for pick in picks])
-            summed += size * bank[generator.integers(len(bank), size=len(draws))]
+                picks = generator.integers(len(self._public), size=(repeats, size))
+                bank = [sketch(client, self._public.select(pick)) for pick in picks]
+            summed += size * np.stack(bank)[generator.integers(len(bank), size=len(alone))]
         summed /= sum(self._sizes[client] for client in (target.client, *target.bystanders))
-        return _Sample(alone, summed, np.stack([self._count(source.groups[d]) for d in draws]))
+        return _Sample(np.stack(alone), summed, np.stack(counts))

@@ -19,6 +19,7 @@ _SHUFFLES, _MANY = 20, 300
 _MOST_TRIALS, _FEWEST_TRIALS = 128, 16
 _MOST_VALUES = 2**27  # of the suspects' gradients, which are all held at once
 _BATCHES_OF_A_BYSTANDER = 12
+_DAMPING = 0.01
 
 
 def one_row_each(rows: Examples, generator: np.random.Generator) -> Examples:
@@ -96,11 +97,14 @@ class KnownRowTrials:
         """By whether the update is seen within a sum."""
         target, generator = self._target, self._generator
 
+        # Without noise, a weight that few rows move says the most. Noise would drown just those.
+        squares = np.einsum("ij,ij->j", self._gradients, self._gradients)
+        weights = 1 if replay.plans else 1 / (_DAMPING + squares / (squares.mean() + 1e-30))
+
         def likeness(client: int, batches: list[Examples]) -> np.ndarray:
             """[updates, suspects], weighted by rows. It adds up as the updates do."""
-            return np.stack(
-                [self._gradients @ (len(b) * self._flat(replay, client, b)) for b in batches]
-            )
+            updates = (len(b) * weights * self._flat(replay, client, b) for b in batches)
+            return np.stack([self._gradients @ update for update in updates])
 
         table = likeness(target.client, self._batches)
         results = {False: self._score(table, level)}

@@ -75,7 +75,8 @@ def audit_update(
     if not all(np.isfinite(values).all() for values in change.values()):
         raise InputError("The update holds NaN or infinity. Pass one from training that is sound.")
     candidates = torch.cat([truth, strangers])
-    space, generator = tensor_space(tensor_inputs("the rows", candidates)), np.random.default_rng(0)
+    space = tensor_space(tensor_inputs("the rows", candidates), network)
+    generator = np.random.default_rng(0)
     where = {"attack": "reconstruction", "view": "coordinator", "measure": space.measure}
     where["scenario"] = "single-batch" if steps == 1 else "as-trained"
 

@@ -22,7 +22,7 @@ from secure_dbfed.data.schema import POOLED, Column
 from secure_dbfed.fairness.assessment import Vocabulary
 from secure_dbfed.parts import NO_GROUP
 from secure_dbfed.report.audit.findings import score_text
-from secure_dbfed.report.audit.sections import audit_details, audit_summary
+from secure_dbfed.report.audit.sections import describe_audit, shareable_audit
 from secure_dbfed.report.blocks import (
     Block,
     Blocks,
@@ -73,16 +73,16 @@ def render_page(
     """Without `displays` it is the page to share: no record, and no figure for any group."""
     run = Note(setting_of(report))
     if displays is None:
-        return page("Leakage audit", [run, _MAY_BE_SHARED, *audit_summary(audit)])
+        return page("Leakage audit", [run, _MAY_BE_SHARED, *shareable_audit(audit)])
     records = _records(displays, masked=audit["masked"])
-    blocks = [run, _HOLDS_RECORDS, *audit_summary(audit), *records, *audit_details(audit)]
+    blocks = [run, _HOLDS_RECORDS, *describe_audit(audit, records)]
     return page("Leakage audit (holds real records)", blocks)
 
 
 def _records(displays: Sequence[Display], *, masked: bool) -> Blocks:
     yield Heading("Originals beside reconstructions")
     if not displays:
-        yield Text("No reconstruction could be tried. The reasons are below.")
+        yield Text("No reconstruction could be tried. The reasons are above.")
         return
     worst_first = sorted(displays, key=lambda one: (one.scenario == "as-trained", one.summed))
     for place, (site, round_, scenario, summed, arms) in enumerate(worst_first):

@@ -1,6 +1,7 @@
 """A client's round again, through the real site code, at a site that nothing can reach."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 
@@ -55,6 +56,10 @@ class Wiretap(Session):
             yield reply
 
 
+class _Overheard(Exception):
+    """The update has been sent, so the rest of the round is not needed."""
+
+
 def update_in(reply: Payload, weights: Weights) -> Weights | None:
     if all(update_name(name) in reply for name in weights):
         return {name: reply[update_name(name)] for name in weights}
@@ -81,18 +86,20 @@ class Replay:
         size = rows.size(private=bool(self.plans))
         site = Site("replay", client, self._rows(client, rows), ExactRows(rows))
         state = State(self.spec, deepcopy(self.start), {site.name: size})
-        replies: list[Payload] = []
+        heard: list[Weights] = []
 
         def overhear(turn: Turn, site: int, reply: Payload) -> None:
-            replies.append(reply)
+            if update := update_in(reply, self.start):
+                heard.append(update)
+                raise _Overheard
 
         stages, model = [Training(self.method, self.trainer)], NetworkModel(self.trainer, state)
         tap = Wiretap(stages, state, model, [site], only_rounds=[self.round], overhear=overhear)
-        drive(tap, tap.adder)
-        for reply in replies:
-            if update := update_in(reply, self.start):
-                return self.trainer.as_gradient(update)
-        raise InputError("The method sends no update of the weights that a replay could read.")
+        with suppress(_Overheard):
+            drive(tap, tap.adder)
+        if not heard:
+            raise InputError("The method sends no update of the weights that a replay could read.")
+        return self.trainer.as_gradient(heard[0])
 
     def mean_update(self, senders: Mapping[int, Examples]) -> Weights:
         """The coordinator's sum of these clients' updates, in which each counts by its rows."""
@@ -119,6 +126,17 @@ class Replay:
 
     def undefended(self) -> "Replay":
         return replace(self, trainer=self.trainer.changed(private=False), plans=())
+
+    def noiseless(self) -> "Replay":
+        """Clipped as in the run. Anyone can work that out for rows that they hold."""
+        silent = {"noise_multiplier": 0.0, "colluding_sites": None}
+        each = ((p, tuple(r.model_copy(update=silent) for r in p.releases)) for p in self.plans)
+        return replace(self, plans=[p.model_copy(update={"releases": own}) for p, own in each])
+
+    def as_drawn(self) -> "Replay":
+        """A summed step, of which the rows that it is given are the sample."""
+        schedule = replace(self.trainer.schedule, common_rate=1.0)
+        return replace(self, trainer=self.trainer.changed(schedule), one_step=True)
 
     def single_batch(self, size: int) -> "Replay":
         """The worst case: one plain gradient step, on rows that are all known to be in it."""

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from secure_dbfed.adaptation.networks import CENTRE
 from secure_dbfed.attacks.replay import Replay
@@ -58,6 +59,10 @@ class AuditedRun:
     @property
     def is_convolutional(self) -> bool:
         return is_convolutional(self.trainer.network)
+
+    @property
+    def has_batch_norm(self) -> bool:
+        return any(isinstance(layer, _BatchNorm) for layer in self.trainer.network.modules())
 
     @property
     def trainer(self) -> Trainer:

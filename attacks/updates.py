@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import partial
 from itertools import product
 
 import numpy as np
@@ -10,7 +10,11 @@ import numpy as np
 from secure_dbfed.attacks import group_trials, membership, tampering
 from secure_dbfed.attacks.group_trials import GroupTrials
 from secure_dbfed.attacks.page import Display
-from secure_dbfed.attacks.reconstruction_trials import ReconstructionTrials, space_of
+from secure_dbfed.attacks.reconstruction_trials import (
+    InformedTrials,
+    ReconstructionTrials,
+    space_of,
+)
 from secure_dbfed.attacks.replay import Replay
 from secure_dbfed.attacks.target import AuditedRun
 from secure_dbfed.attacks.verdicts import (
@@ -27,10 +31,12 @@ from secure_dbfed.attacks.verdicts import (
 )
 from secure_dbfed.models.spec import Weights
 from secure_dbfed.report.audit.findings import SCENARIOS
+from secure_dbfed.report.blocks import Block
 
 Case = tuple[str, str, int | None]  # attack, scenario and round
 
-_MOST_SUMMED_STEPS, _MOST_SLOW_ROUNDS = 30, 3  # in one trial over the rounds
+_MOST_SUMMED_STEPS, _FEWEST_SUMMED_STEPS, _MOST_SLOW_ROUNDS = 12, 5, 3  # in a trial over the rounds
+_ROWS_IN_A_TRIAL = 12_000
 _SMALL_BATCH = 32  # no more rows are guessed
 _NO_GROUPS = "The run has no sensitive groups."
 _NO_REPLAY = "It replays one site alone, which an adaptation does not allow."
@@ -56,6 +62,7 @@ class UpdateAudit:
     generator: np.random.Generator
     starts: Mapping[int, Weights]  # of every round of a rerun
     displays: list[Display] = field(default_factory=list)
+    _group_trials: dict[tuple[int | None, bool], GroupTrials] = field(default_factory=dict)
 
     def findings(self, attack: str, scenario: str, round_: int | None) -> list[Finding]:
         target, likeness = self.target, space_of(self.target).measure
@@ -98,55 +105,92 @@ class UpdateAudit:
             return {False: untested("The run could not be repeated.")}
         trainer, starts = first.trainer, sorted({**self.starts, **self.target.starts}.items())
         is_quick = trainer.schedule.is_summed and not self.target.is_convolutional
-        most = _MOST_SUMMED_STEPS if is_quick else _MOST_SLOW_ROUNDS
+        steps = _ROWS_IN_A_TRIAL // self.target.rows_in_an_update(self.target.client)
+        steps = min(max(steps, _FEWEST_SUMMED_STEPS), _MOST_SUMMED_STEPS)
+        most = steps if is_quick else _MOST_SLOW_ROUNDS
         if len(starts) > most:
             places = np.unique(np.geomspace(1, len(starts), most).round().astype(int) - 1)
             starts = [starts[place] for place in places]
         later = [self.target.replay(*one) for one in starts[1:]]
 
-        def run(replay: Replay, level: float) -> dict[bool, Evidence]:
-            rest = [one if replay.plans else one.undefended() for one in later]
-            return self._whole_sites.run(replay, level, later=rest)
+        def run(trials: GroupTrials, replay: Replay, level: float) -> dict[bool, Evidence]:
+            rest = later
+            if first.plans and not replay.plans:
+                # A control that works on the first round and the last needs no others.
+                rest = [one.undefended() for one in later]
+                control = trials.run(replay, level, later=rest[-1:])
+                if all(one.p_value <= level for one in control.values()):
+                    return control
+            return trials.run(replay, level, later=rest)
 
         details = {"rounds_used": len(starts)}
-        return {summed: one | details for summed, one in self._judged(run, first).items()}
-
-    @cached_property
-    def _whole_sites(self) -> GroupTrials:
-        return GroupTrials(self.target, None, self.generator)
+        return {summed: one | details for summed, one in self._groups(run, first, None).items()}
 
     def _infer_groups(self, replay: Replay, size: int | None) -> BySum:
-        trials = GroupTrials(self.target, size, self.generator) if size else self._whole_sites
-        results = self._judged(trials.run, replay)
-        knows_groups = replay.spec.slices > 1 or replay.spec.group_outputs
-        plain = trials.run(replay, self.level, plain=True) if knows_groups else None
-        for summed, one in results.items():
+        results, plain = self._groups(GroupTrials.run, replay, size), None
+        uninformed = {summed: one for summed, one in results.items() if not one.get("informed")}
+        if uninformed and (replay.spec.slices > 1 or replay.spec.group_outputs):
+            plain = self._trials(size, informed=False).run(replay, self.level, plain=True)
+        for summed, one in uninformed.items():
             one["plain_head_score"] = plain[summed].score if plain else one["score"]
         return results
 
+    def _groups(
+        self, run: Callable[..., dict[bool, Evidence]], replay: Replay, size: int | None
+    ) -> BySum:
+        """Where an outsider fails even without DP, one who holds the other cells tries."""
+        level = self.level / 2
+        results = self._judged(partial(run, self._trials(size, informed=False)), replay, level)
+        if unsure := [view for view in results if results[view]["verdict"] == "inconclusive"]:
+            more = self._judged(partial(run, self._trials(size, informed=True)), replay, level)
+            told = (view for view in unsure if more[view]["verdict"] != "inconclusive")
+            results |= {view: more[view] | {"informed": True} for view in told}
+        return results
+
+    def _trials(self, size: int | None, *, informed: bool) -> GroupTrials:
+        if (key := (size, informed)) not in self._group_trials:
+            trials = GroupTrials(self.target, size, self.generator, informed=informed)
+            self._group_trials[key] = trials
+        return self._group_trials[key]
+
     def _find_known_row(self, replay: Replay, size: int) -> BySum:
         trials = membership.KnownRowTrials(self.target, replay, size, self.generator)
-        return self._judged(trials.run, replay)
+        return self._judged(trials.run, replay, self.level)
 
     def _judged(
-        self, run: Callable[[Replay, float], dict[bool, Evidence]], replay: Replay
+        self, run: Callable[[Replay, float], dict[bool, Evidence]], replay: Replay, level: float
     ) -> BySum:
-        found = run(replay, self.level)
-        control = run(replay.undefended(), self.level) if replay.plans else found
-        return {summed: judge(found[summed], control[summed], self.level) for summed in found}
+        found = run(replay, level)
+        control = run(replay.undefended(), level) if replay.plans else found
+        return {summed: judge(found[summed], control[summed], level) for summed in found}
 
     def _reconstruct(self, replay: Replay, size: int | None) -> BySum:
-        target, results = self.target, {}
+        target, level = self.target, self.level
         sizes = dict.fromkeys(range(len(target.sites)), size) if size else {}
         sent = target.rows_in_an_update(target.client)
-        if not (size or replay.plans) and sent <= min(_SMALL_BATCH, len(target.rows) // 2):
-            sizes = {site: target.rows_in_an_update(site) for site in range(len(target.sites))}
-            replay = replay.single_batch(max(sizes.values()))
-        trials = ReconstructionTrials(target, sizes, self.level, self.generator)
-        for summed in (False, True)[: 1 + bool(target.bystanders)]:
-            control, arms = trials.run(replay.undefended(), summed=summed)
-            found, more = trials.run(replay, summed=summed) if replay.plans else (control, [])
-            results[summed] = judge(found, control, self.level)
-            where = self.target.name, replay.round, "single-batch" if size else "as-trained"
-            self.displays.append(Display(*where, summed, arms + more))
+        # Only where an update is a sum over its rows can the known ones be taken out of it.
+        can_subtract = not size and replay.trainer.schedule.is_summed and not target.has_batch_norm
+        views, results = (False, True)[: 1 + bool(target.bystanders)], {}
+        shown: dict[bool, list[Block]] = {}
+        if not (can_subtract and replay.plans):  # under DP, the stronger attacker stands for both
+            level, batch = level / (1 + can_subtract), replay
+            if not (size or replay.plans) and sent <= min(_SMALL_BATCH, len(target.rows) // 2):
+                sizes = {site: target.rows_in_an_update(site) for site in range(len(target.sites))}
+                batch = replay.single_batch(max(sizes.values()))
+            trials = ReconstructionTrials(target, sizes, level, self.generator)
+            for summed in views:
+                control, arms = trials.run(batch.undefended(), summed=summed)
+                found, more = trials.run(batch, summed=summed) if batch.plans else (control, [])
+                results[summed], shown[summed] = judge(found, control, level), arms + more
+        unharmed = [view for view in views if results.get(view, {}).get("verdict") != "leak"]
+        if can_subtract and unharmed:
+            informed = InformedTrials(target, level, self.generator)
+            # Without noise the other sites' rows cancel, so a sum shows the same.
+            control, arms = informed.run(replay.undefended(), summed=False)
+            for summed in unharmed:
+                found, more = informed.run(replay, summed=summed) if replay.plans else (control, [])
+                results[summed] = judge(found, control, level) | {"informed": True}
+                shown[summed] = arms + more
+        where = target.name, replay.round, "single-batch" if size else "as-trained"
+        self.displays += [Display(*where, summed, blocks) for summed, blocks in shown.items()]
         return results

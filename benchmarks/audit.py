@@ -1,6 +1,6 @@
 """The audit's time, power and calibration.
 
-python benchmarks/audit.py default members overfitted traps canary strangers --data FOLDER
+python benchmarks/audit.py release tables members traps canary strangers --data FOLDER
 """
 
 import argparse
@@ -11,6 +11,7 @@ import resource
 import subprocess
 import sys
 import tempfile
+import time
 from collections import Counter
 from contextlib import nullcontext
 from pathlib import Path
@@ -18,7 +19,7 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
-from accuracy import heart
+from accuracy import bank, heart
 from defaults import census
 from federations import header, show
 
@@ -37,6 +38,7 @@ from secure_dbfed.report.audit.findings import counted
 from secure_dbfed.runs.sources import Supplied
 from secure_dbfed.stages.network.trainer import Trainer
 
+RELEASE = "1b42d00"
 LEVEL = 1e-4  # about that of one finding
 GENERATOR = np.random.default_rng(0)
 
@@ -50,14 +52,50 @@ def figures(finding, *names):
     return (np.float64(finding[name]) if finding[name] is not None else " " for name in names)
 
 
-def default(folder, _):
-    """The whole command, as a user waits for it."""
-    command = [sys.executable, "-m", "secure_dbfed", "attack", "--json", "--device", "cpu"]
-    output = subprocess.run([*command, "--out", folder], capture_output=True, check=True).stdout
-    usage, findings = resource.getrusage(resource.RUSAGE_CHILDREN), json.loads(output)["findings"]
-    print(f"\n`secure-dbfed attack`: {usage.ru_utime + usage.ru_stime:.0f} CPU seconds.")
-    print("Each finding once:", dict(Counter(one["verdict"] for one in counted(findings))))
-    print("With the copies:", dict(Counter(one["verdict"] for one in findings)))
+def cpu_seconds(arguments, **options):
+    def spent():
+        return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+
+    command, before = [sys.executable, "-m", "secure_dbfed", *map(str, arguments)], spent()
+    output = subprocess.run(command, capture_output=True, check=True, **options).stdout
+    return spent() - before, output
+
+
+def verdicts(findings):
+    counts = Counter(one["verdict"] for one in counted(findings))
+    return [str(count) for count in (counts.total(), counts["leak"], counts["inconclusive"])]
+
+
+def release(folder, _):
+    """The whole default command, beside that of the first release."""
+    source, sources = folder / "source", Path(__file__).parents[1]
+    source.mkdir()
+    archive = subprocess.run(
+        ["git", "archive", RELEASE], cwd=sources, stdout=subprocess.PIPE, check=True
+    )
+    subprocess.run(["tar", "x", "-C", source], input=archive.stdout, check=True)
+    seconds = []
+    for number, path in enumerate([source, sources]):
+        arguments = ["attack", "--json", "--device", "cpu", "--out", folder / str(number)]
+        spent, output = cpu_seconds(arguments, cwd=path, env=os.environ | {"PYTHONPATH": str(path)})
+        seconds.append(spent)
+    header("CPU seconds", f"At {RELEASE}", "Ratio", "Findings", "Leaks", "Inconclusive")
+    figures = f"{seconds[1]:.0f}", f"{seconds[0]:.0f}", f"{seconds[1] / seconds[0]:.2f}"
+    show(*figures, *verdicts(json.loads(output)["findings"]))
+
+
+def tables(folder, data):
+    """The default audit of a default run at ε=8."""
+    header("Data", "Model", "Findings", "Leaks", "Inconclusive", "CPU seconds")
+    for name, (frame, columns) in {
+        "Adult": (None, {}),
+        "Bank": bank(data),
+        "Heart": heart(data),
+    }.items():
+        run = secure_dbfed.train(columns | {"dp_epsilon": 8}, data=frame, out=folder / name)
+        began, model = time.process_time(), run.report["training"]["model"]
+        findings = secure_dbfed.audit(run, data=frame, device="cpu")["findings"]
+        show(name, model, *verdicts(findings), f"{time.process_time() - began:.0f}")
 
 
 def members(folder, data):
@@ -157,15 +195,16 @@ def strangers(folder, _):
 
 
 def main():
-    tables = {one.__name__: one for one in (default, members, overfitted, traps, canary, strangers)}
+    each = release, tables, members, overfitted, traps, canary, strangers
+    by_name = {one.__name__: one for one in each}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tables", nargs="+", choices=tables)
+    parser.add_argument("tables", nargs="+", choices=by_name)
     parser.add_argument("--data", type=Path, default=os.environ.get("SECURE_DBFED_DATA"))
     arguments = parser.parse_args()
     logging.getLogger("secure_dbfed").setLevel(logging.ERROR)
     for name in arguments.tables:
         with tempfile.TemporaryDirectory() as folder:
-            tables[name](Path(folder), arguments.data)
+            by_name[name](Path(folder), arguments.data)
 
 
 if __name__ == "__main__":

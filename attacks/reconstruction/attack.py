@@ -6,16 +6,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from secure_dbfed.attacks.reconstruction.histogram import is_readable, read_rows
 from secure_dbfed.attacks.reconstruction.labels import labels_and_groups
 from secure_dbfed.attacks.reconstruction.observation import CannotAttackError, Observation
 from secure_dbfed.attacks.reconstruction.replica import explaining_failure
 from secure_dbfed.attacks.reconstruction.search import Guess, Search, descend
-from secure_dbfed.attacks.reconstruction.spaces import Images, Rows, Space, Vectors
+from secure_dbfed.attacks.reconstruction.spaces import Images, Rows, Space, Tokens, Vectors
 from secure_dbfed.attacks.reconstruction.tableak import recover_rows
+from secure_dbfed.attacks.reconstruction.tokens import recover_tokens
 from secure_dbfed.errors import InputError
 from secure_dbfed.models.devices import threads_for
 
-DEFAULT_ITERATIONS = {Images: 1000, Rows: 600, Vectors: 300}
+DEFAULT_ITERATIONS = {Images: 1000, Rows: 600, Tokens: 300, Vectors: 300}
 _RATE = 0.2
 _COLOUR_WEIGHT = 4.0
 _PRIOR_WEIGHT = 0.02
@@ -42,7 +44,13 @@ def reconstruct(
     if iterations < 1:
         raise InputError(f"An attack needs at least one iteration, not {iterations}.")
     with torch.enable_grad(), threads_for(seen.network), explaining_failure():
-        if isinstance(space, Rows):
+        is_gradient = seen.optimizer == "sgd" and len(seen.rates) == 1
+        if isinstance(space, Rows) and is_gradient and is_readable(seen.network, seen.rows):
+            name, (inputs, cells) = "taking the histogram apart", read_rows(seen, space)
+        elif isinstance(space, Tokens):
+            name, search = "a search among the tokens used", Search(seen, space, seed, smoothing=0)
+            inputs, cells = recover_tokens(search, space, iterations)
+        elif isinstance(space, Rows):
             name, search = "TabLeak-style recovery", Search(seen, space, seed, smoothing=0.2)
             inputs, cells = recover_rows(search, space, iterations)
         else:

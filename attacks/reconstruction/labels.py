@@ -15,7 +15,7 @@ from secure_dbfed.attacks.reconstruction.observation import (
     by_parameter,
 )
 from secure_dbfed.attacks.reconstruction.replica import Replica, explaining_failure
-from secure_dbfed.attacks.reconstruction.spaces import Images, Space
+from secure_dbfed.attacks.reconstruction.spaces import Images, Space, Tokens
 from secure_dbfed.models.objective import Objective
 
 
@@ -81,5 +81,6 @@ def _head_names(seen: Observation) -> list[str]:
 def _typical_probabilities(replica: Replica, space: Space) -> np.ndarray:
     noise = torch.randn(8, *space.shape, generator=torch.Generator().manual_seed(0))
     probes = (0.5 + 0.1 * noise).clamp(0, 1) if isinstance(space, Images) else 0.1 * noise
+    probes = torch.ones_like(noise) if isinstance(space, Tokens) else probes
     with torch.no_grad(), explaining_failure():
         return replica.log_probabilities(probes.to(replica.device)).exp().mean(0).cpu().numpy()

@@ -34,6 +34,16 @@ class Vectors:
 
 
 @dataclass(frozen=True)
+class Tokens:
+    """Whole numbers that the layer named `embedding` looks up."""
+
+    shape: tuple[int, ...]
+    embedding: str
+    most_rows: ClassVar[int] = 8
+    measure: ClassVar[str] = "share of tokens"
+
+
+@dataclass(frozen=True, eq=False)
 class Rows:
     """A table's rows as `data.encoding` encodes them."""
 
@@ -53,7 +63,7 @@ class Rows:
         return (self.columns[-1][1].stop,)
 
 
-Space = Images | Rows | Vectors
+Space = Images | Rows | Tokens | Vectors
 
 
 def read_cells(space: Rows, inputs: Tensor) -> Tensor:
@@ -71,13 +81,15 @@ def read_cells(space: Rows, inputs: Tensor) -> Tensor:
 
 
 def write_cells(space: Rows, cells: Tensor) -> Tensor:
-    parts = [
-        _write_number(column, cell)
-        if column.is_quantity
-        else functional.one_hot(cell.long(), slots.stop - slots.start).to(cells.dtype)
-        for (column, slots), cell in zip(space.columns, cells.T, strict=True)
-    ]
-    return torch.cat(parts, 1)
+    each = zip(space.columns, cells.T, strict=True)
+    return torch.cat([write_cell(*column, cell) for column, cell in each], 1)
+
+
+def write_cell(column: Column, slots: slice, cells: Tensor) -> Tensor:
+    """The inputs of one column."""
+    if column.is_quantity:
+        return _write_number(column, cells)
+    return functional.one_hot(cells.long(), slots.stop - slots.start).to(cells.dtype)
 
 
 def _read_number(slots: Tensor) -> Tensor:

@@ -6,8 +6,9 @@ ensemble, which recovers less for the same work on this encoding.
 """
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from secure_dbfed.attacks.reconstruction.histogram import first_linear
 from secure_dbfed.attacks.reconstruction.observation import by_parameter
 from secure_dbfed.attacks.reconstruction.search import Guess, Search, descend
 from secure_dbfed.attacks.reconstruction.spaces import Rows, read_cells, write_cells
@@ -67,12 +68,9 @@ def recover_rows(search: Search, space: Rows, iterations: int) -> Guess:
 
 def _unused_slots(search: Search, space: Rows) -> Tensor:
     """A first linear layer has no gradient at the inputs that are zero in every row."""
-    network, first = search.seen.network, None
-    # Only a Sequential shows that the layer reads the inputs themselves.
-    if isinstance(network, nn.Sequential):
-        first = next((layer for layer in network if not isinstance(layer, nn.Flatten)), None)
+    first = first_linear(search.seen.network)
     untouched = by_parameter(search.seen, search.evidence.untouched)
     for name, parameter in search.seen.trained.items():
-        if isinstance(first, nn.Linear) and parameter is first.weight:
+        if first and parameter is first.weight:
             return untouched[name].all(0)
     return torch.zeros(space.shape, dtype=torch.bool)

@@ -76,7 +76,17 @@ def test_the_summary_comes_first_and_names_a_remedy(audited):
     (members,) = (entry for entry in summary if "known person is in" in entry["what"])
     assert "any other site" in members["who"] and "not from the other sites" in members["remedy"]
     shown = words(audited[2].stdout)
-    assert shown.index(words(summary[0]["remedy"])) < shown.index("Details")
+    assert (
+        shown.index("Summary") < shown.index(words(summary[0]["remedy"])) < shown.index("Details")
+    )
+
+
+def test_the_terminal_lists_each_finding_and_each_reason_once(audited):
+    findings = json.loads((audited[0] / "audit.json").read_text())["findings"]
+    shown = words(audited[2].stdout)
+    rows = re.findall(r"(coordinator|participant|colluding|All rows) (no leak|leak|inconc)", shown)
+    assert len(rows) == len(counted(findings)) and f"{len(rows)} findings:" in shown
+    assert {shown.count(words(f["reason"]) + " (") for f in findings if f["reason"]} == {1}
 
 
 def test_the_page_to_share_has_the_summary_and_no_record_or_group(audited):

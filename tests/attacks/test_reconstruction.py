@@ -10,11 +10,13 @@ from secure_dbfed.attacks.reconstruction import scoring
 from secure_dbfed.attacks.reconstruction.attack import reconstruct
 from secure_dbfed.attacks.reconstruction.observation import CannotAttackError
 from secure_dbfed.attacks.reconstruction.spaces import Images, Vectors
+from secure_dbfed.attacks.reconstruction_trials import tensor_space
 from secure_dbfed.clipping.engine import choose_clipper
 from secure_dbfed.core.guard import PrivacyGuard
 from secure_dbfed.core.ledger import Ledger
 from secure_dbfed.core.plan import PrivacyPlan
 from secure_dbfed.core.release import DP_SGD, Release
+from secure_dbfed.data.examples import TensorInputs
 from secure_dbfed.errors import InputError
 from secure_dbfed.models.networks import feature_head
 from secure_dbfed.models.objective import Objective
@@ -133,6 +135,38 @@ def test_a_large_batch_gets_a_bounded_guess_and_a_plain_head_no_groups():
     seen = observe(network, vectors(90), [0, 1, 2] * 30, [0] * 90, objective=plain, steps=2, **ADAM)
     found = reconstruct(seen, VECTORS, iterations=2)
     assert found.inputs.shape == (VECTORS.most_rows, 12) and found.groups is None
+
+
+class _Transformer(nn.Module):
+    def __init__(self, embedding, length):
+        super().__init__()
+        self.embedding, self.places = embedding, nn.Parameter(torch.randn(length, 16))
+        self.block = nn.TransformerEncoderLayer(16, 2, 32, dropout=0, batch_first=True)
+        self.head = nn.Linear(16, 6)
+
+    def forward(self, rows):
+        if not isinstance(self.embedding, nn.Embedding):
+            return self.head(self.block(self.embedding(rows) + self.places).mean(1))
+        vectors = self.embedding(rows.long()) + self.places
+        return self.head(self.block(vectors, src_key_padding_mask=rows == 0)[:, 0])
+
+
+def test_a_transformer_gives_its_patches_away(device):
+    torch.manual_seed(0)
+    network, rows = _Transformer(nn.Linear(3, 16), 4).to(device), vectors(1).view(1, 4, 3)
+    space = tensor_space(TensorInputs(rows), network)
+    found = reconstruct(observe(network, rows, [1], [0]), space, iterations=100)
+    assert score(space, found, rows) > 0.9
+
+
+def test_a_transformer_gives_its_tokens_away_in_their_order(device):
+    torch.manual_seed(0)
+    network = _Transformer(nn.Embedding(200, 16, padding_idx=0), 6).to(device)
+    rows = torch.randint(1, 200, (2, 6)).float()
+    rows[1, -1] = 0
+    space = tensor_space(TensorInputs(rows), network)
+    found = reconstruct(observe(network, rows, [1, 2], [0, 1]), space, iterations=100)
+    assert space.measure == "share of tokens" and score(space, found, rows) >= 0.75
 
 
 class _Codes(nn.Module):

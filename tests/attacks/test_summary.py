@@ -56,6 +56,12 @@ def test_a_reconstruction_is_serious_only_by_a_clear_margin(score, severity):
     assert entry_for(finding | {"score": score, "null_score": 0.61})["severity"] == severity
 
 
+def test_a_record_that_takes_all_the_others_to_rebuild_is_less_serious_and_says_so():
+    finding = {"attack": "reconstruction", "measure": "share of cells", "verdict": "leak"}
+    entry = entry_for(finding | {"score": 1, "null_score": 0.4, "informed": True})
+    assert entry["severity"] == "low" and "every other record" in entry["how_much"]
+
+
 def test_an_exposed_group_raises_the_severity_and_lends_no_figure():
     overall = {"verdict": "leak", "score": 0.52, "true_positive_rate": 0.01}
     overall |= {"false_positive_rate": 0.01, "attack": "membership"}

@@ -144,19 +144,26 @@ def _verdict_cell(verdict: str, more: str = "") -> Cell:
 def overview(findings: Sequence[Finding]) -> Table:
     """Each attack and scenario by view, over all sites and rounds."""
     rows: list[list[str | Cell]] = []
+    shown = [view for view in VIEWS if any(finding["view"] == view for finding in findings)]
     for section, title in TITLES.items():
         for scenario in SCENARIOS:
             if own := [f for f in in_section(findings, section) if f["scenario"] == scenario]:
-                views = ([f for f in own if f["view"] == view] for view in VIEWS)
+                views = ([f for f in own if f["view"] == view] for view in shown)
                 name = f"{title}, {scenario}" if section in _IN_BOTH_SCENARIOS else title
                 rows.append([name, *(gravest(seen) if seen else "" for seen in views)])
-    return Table(word_columns("", *(view.capitalize() for view in VIEWS)), rows)
+    return Table(word_columns("", *(view.capitalize() for view in shown)), rows)
+
+
+def tally(findings: Sequence[Finding]) -> str:
+    counts = Counter(finding["verdict"] for finding in counted(findings))
+    each = (f"{counts[one]} {verdict_text(one)}" for one in get_args(Verdict) if counts[one])
+    return f"{counts.total()} findings: {', '.join(each)}."
 
 
 def tables(every: Sequence[Finding]) -> Iterator[tuple[str, list[Finding]]]:
     """A title and the findings of each table. Of many sites, those with leaks are shown first."""
     for section, title in TITLES.items():
-        findings = [f for f in in_section(every, section) if not f["same_as"]]
+        findings = counted(in_section(every, section))
         leaking = [finding["client"] for finding in findings if finding["verdict"] == "leak"]
         sites = [*dict.fromkeys([*leaking, *(finding["client"] for finding in findings)])]
         shown = sites[:_MOST_SITES_SHOWN]
@@ -212,7 +219,7 @@ def details(findings: Sequence[Finding]) -> Table:
     rows = [
         [
             *(str(f[field] or "") for field in where.values()),
-            _verdict_cell(f["verdict"]),
+            _verdict_cell(f["verdict"], " *" * f.get("informed", False)),
             *scores(f),
             *beside(f),
         ]
@@ -221,9 +228,12 @@ def details(findings: Sequence[Finding]) -> Table:
     return Table([*word_columns(*where, "Verdict"), *figures, *more], rows)
 
 
-def reasons(findings: Iterable[Finding]) -> list[str]:
-    given = (f for finding in findings for f in (finding, *finding.get("groups", ())))
-    texts = (
-        f"{verdict_text(f['verdict']).capitalize()}: {f['reason']}" for f in given if f["reason"]
-    )
-    return list(dict.fromkeys(texts))
+def reasons(findings: Sequence[Finding]) -> list[str]:
+    """Each once, with the attacks of which it is said."""
+    attacks: dict[str, dict[str, None]] = {}
+    for finding in findings:
+        for part in (finding, *finding.get("groups", ())):
+            if part["reason"]:
+                text = f"{verdict_text(part['verdict']).capitalize()}: {part['reason']}"
+                attacks.setdefault(text, {})[TITLES[section_of(finding)]] = None
+    return [f"{text} ({'; '.join(titles)})" for text, titles in attacks.items()]

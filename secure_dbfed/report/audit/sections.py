@@ -1,20 +1,20 @@
 """An audit as blocks: its own report, and its verdicts within a run's."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from secure_dbfed.parts import Part, Shared, only_shared
 from secure_dbfed.report.audit import findings as words
-from secure_dbfed.report.audit.findings import TITLES, Finding, counted
-from secure_dbfed.report.audit.summary import SEVERITIES, graded, severities
+from secure_dbfed.report.audit.findings import TITLES, Finding
+from secure_dbfed.report.audit.summary import FAILS_HERE, SEVERITIES, graded, severities
 from secure_dbfed.report.blocks import (
+    Block,
     Blocks,
     Bullets,
     Callout,
     Cell,
     Heading,
     Note,
-    PageOnly,
     Table,
     Text,
     Tone,
@@ -83,29 +83,52 @@ class _Audit(Part):
     limits: Shared[list[str]]
 
 
-def describe_audit(content: Mapping[str, Any]) -> Blocks:
-    yield from audit_summary(content)
-    yield from audit_details(content)
-
-
-def audit_summary(content: Mapping[str, Any]) -> Blocks:
-    """It holds no record and no figure for a group, so it may be shared."""
+def describe_audit(content: Mapping[str, Any], records: Iterable[Block] = ()) -> Blocks:
+    """Every score, also those of small groups. They are not for a page that is shared."""
     audit = only_shared(_Audit.model_validate(content))
-    findings = graded([finding.model_dump() for finding in audit.findings], content["summary"])
+    yield from _summary(audit)
+    yield from _details(content)
+    yield from records
+    yield from _limits(audit)
+
+
+def shareable_audit(content: Mapping[str, Any]) -> Blocks:
+    """It holds no record and no figure for a group."""
+    audit = only_shared(_Audit.model_validate(content))
+    findings = graded([f.model_dump() for f in audit.findings if not f.same_as], content["summary"])
+    yield from _summary(audit)
+    yield Heading("Verdicts")
+    yield words.overview(findings)
+    yield Note("Each cell gives its gravest verdict over all sites and rounds.")
+    yield from _limits(audit)
+
+
+def _summary(audit: _Audit) -> Blocks:
+    findings = [finding.model_dump() for finding in audit.findings]
     privacy = f"ε = {epsilon_text(audit.epsilon)}" if audit.epsilon else "no DP"
     privacy += colluders_text(audit.colluding_sites)
     whose = f"{len(audit.clients)} sites" if len(audit.clients) > 1 else audit.client
     yield Heading(f"Audit of {whose}: {privacy}, {'not ' * (not audit.encrypted)}encrypted", 1)
-    yield PageOnly([Heading("Summary")])
-    yield Text(_coverage(audit, findings))
-    yield Note(_TERMS)
+    worst = audit.summary[0].severity if audit.summary else "untested"
+    extent = f"{words.tally(findings)} {_coverage(audit, findings)}"
+    yield Verdict("Summary", _SEVERITIES[worst][0], _HEADLINES[worst], extent)
+    unharmed = []
     for entry in audit.summary:
         tone, answer = _SEVERITIES[entry.severity]
         lines = [entry.how_much]
         if entry.remedy:
-            worst = [f"Worst at: {entry.client}"] if entry.client else []
-            lines = [f"To whom: {entry.who}.", *lines, *worst, f"Remedy: {entry.remedy}"]
-        yield Callout(tone, f"{entry.what} {answer}.", lines)
+            site = [f"Worst at: {entry.client}"] if entry.client else []
+            lines = [f"To whom: {entry.who}.", *lines, *site, f"Remedy: {entry.remedy}"]
+        if entry.severity == "none-found":
+            unharmed.append(entry.what + entry.how_much.removeprefix(FAILS_HERE))
+        else:
+            yield Callout(tone, f"{entry.what} {answer}.", lines)
+    if unharmed:
+        title = "No leak found: these attacks fail here, and work without the defences."
+        yield Callout("good", title, unharmed)
+
+
+def _limits(audit: _Audit) -> Blocks:
     together = (
         "Masks hide each update, so even together they see only the sum of the other sites."
         if audit.masked
@@ -115,13 +138,13 @@ def audit_summary(content: Mapping[str, Any]) -> Blocks:
         together += (
             f" Both views are of {colluders} sites that collude, as the shared noise allows."
         )
-    views = Note(
-        "Each cell gives its gravest verdict over all sites and rounds. The coordinator sees each "
-        f"site's message, and a participant, which is any other site, sees their sum. {together}"
-    )
-    yield PageOnly([Heading("Verdicts"), words.overview(findings), views])
     yield Heading("Limits")
     yield Bullets(audit.limits)
+    yield Note(
+        f"{_TERMS} A participant, which is any other site, sees the sum of the updates, and may "
+        f"collude with the coordinator. {together} A party that sees the same as another is listed "
+        "once."
+    )
 
 
 def _coverage(audit: _Audit, findings: Sequence[Finding]) -> str:
@@ -145,24 +168,25 @@ def _coverage(audit: _Audit, findings: Sequence[Finding]) -> str:
     return text
 
 
-def audit_details(audit: Mapping[str, Any]) -> Blocks:
-    """Every score, also those of small groups. They are not for a page that is shared."""
+def _details(audit: Mapping[str, Any]) -> Blocks:
     yield Heading("Details")
     for title, findings in words.tables(audit["findings"]):
-        yield Heading(f"{title}: {findings[0]['measure']}", 3)
-        if any(finding["score"] is not None for finding in counted(findings)):
+        if any(finding["score"] is not None for finding in findings):
+            yield Heading(f"{title}: {findings[0]['measure']}", 3)
             yield words.details(findings)
-        yield from map(Note, words.reasons(findings))
-    yield Heading("How to read the tables")
+    if reasons := words.reasons(audit["findings"]):
+        yield Heading("Reasons", 3)
+        yield Bullets(reasons)
+    yield Heading("How to read the tables", 3)
     yield Text(
         "Null: the same attack on updates from other rows. Control: the same rows without DP. "
         "For a placement it is a split by position, and for files the private folder. "
         "Plain: with one head for all groups. Rank: the true row's median place in a line-up. "
         "TPR: the members found when 1% of non-members are accused, or one of them where there "
         "are under a hundred. Whole: the rows recovered "
-        f"exactly. A single batch has {audit['batch_size']} rows. A party that sees the same as "
-        f"another is listed once. All {len(counted(audit['findings']))} verdicts together are at "
-        f"the {audit['significance']:.0%} level."
+        "exactly. *: by an informed attacker, who holds every other row, or all but the groups. "
+        f"A single batch has {audit['batch_size']} rows. All verdicts together are at the "
+        f"{audit['significance']:.0%} level."
     )
 
 

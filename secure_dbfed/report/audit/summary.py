@@ -4,6 +4,7 @@ It quotes no record, no count of people and no figure for a group, so it may be 
 """
 
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any, get_args
 from secure_dbfed.report.audit.findings import Finding, Severity, counted, read_audit, section_of
 
 SEVERITIES = get_args(Severity)
+FAILS_HERE = "The attack fails here, and it works without the defences."
 _WHO = {
     "coordinator": "the coordinator",
     "participant": "any other site",
@@ -94,15 +96,17 @@ def _entry(topic: _Topic, with_copies: Sequence[Finding], audit: Audit) -> dict[
     who = topic.who or " and ".join(text for view, text in parties.items() if view in seen_by)
     entry = {"what": topic.what, "who": who, "client": None, "remedy": None}
     if leaks:
-        worst = max(leaks, key=lambda leak: (topic.is_grave(leak), _margin(leak)))
+        worst = max(leaks, key=lambda leak: (topic.is_grave(leak), *_weight(leak)))
         told = [*map(topic.how_much, leaks if topic.tells_each else [worst])]
         # A sum shows less than one site's update, so each party gets the figures of its own view.
         in_sums = [f for f in counted(leaks) if f["view"] == "participant" != worst["view"]]
         if in_sums and not topic.who:
-            other = max(in_sums, key=_margin)
+            other = topic.how_much(max(in_sums, key=_weight))
+            first, *rest = re.split(r"(?<=\.) ", other)
+            other = " ".join([first, *(sentence for sentence in rest if sentence not in told[0])])
             told = [
                 f"For {parties[worst['view']]}: {told[0]}",
-                f"For {parties['participant']}, from the sum: {topic.how_much(other)}",
+                f"For {parties['participant']}, from the sum: {other}",
             ]
         return entry | {
             "severity": "high" if topic.is_grave(worst) else "low",
@@ -117,11 +121,15 @@ def _entry(topic: _Topic, with_copies: Sequence[Finding], audit: Audit) -> dict[
         if refusal := next((one["reason"] for one in findings if one.get("refused")), None):
             how_much = f"{refusal} What a site that colludes could add is not shown."
         return entry | {"severity": "untested", "how_much": how_much}
-    how_much = "The attack fails here, and it works without the defences."
     return entry | {
         "severity": "none-found",
-        "how_much": f"{how_much} {tally}" if unsure else how_much,
+        "how_much": f"{FAILS_HERE} {tally}" if unsure else FAILS_HERE,
     }
+
+
+def _weight(leak: Finding) -> tuple[bool, float]:
+    """What an outsider learns comes first."""
+    return not leak.get("informed"), _margin(leak)
 
 
 def _margin(finding: Finding) -> float:
@@ -165,6 +173,8 @@ def _mix_found(finding: Finding) -> str:
         f"The guessed mix matches the true one to {finding['score']:.0%}, against "
         f"{finding['null_score']:.0%} for a guess from other data."
     )
+    if finding.get("informed"):
+        text += " That takes an attacker who holds all else of every row."
     if finding.get("exposes_small_group"):
         text += " The counts are exact, so they can show a very small group."
     else:
@@ -178,12 +188,20 @@ def _records_found(finding: Finding) -> str:
     if finding.get("recovered_share"):
         return f"{finding['recovered_share']:.0%} of a batch of {finding['rows']} comes out whole."
     score, null = finding["score"], finding["null_score"]
-    if finding["measure"] == "share of cells":
-        return (
+    text = f"The rebuilt records score {score:.2f} in {finding['measure']}, against {null:.2f}."
+    if finding["measure"].startswith("share of"):
+        text = (
             f"The rebuilt records have {score:.0%} of their values right, against {null:.0%} "
             "when they are held against other people."
         )
-    return f"The rebuilt records score {score:.2f} in {finding['measure']}, against {null:.2f}."
+    if finding.get("informed"):
+        text += " That takes an attacker who holds every other record behind the update."
+    return text
+
+
+def _rebuilds_records(finding: Finding) -> bool:
+    is_clear = _margin(finding) >= _CLEAR_LIKENESS * abs(finding["null_score"])
+    return is_clear and not finding.get("informed")
 
 
 def _batch_found(finding: Finding) -> str:
@@ -239,7 +257,7 @@ _TOPICS = (
     _Topic(
         "Can people's records be rebuilt from a site's updates?",
         _of("reconstruction"),
-        lambda finding: _margin(finding) >= _CLEAR_LIKENESS * abs(finding["null_score"]),
+        _rebuilds_records,
         _records_found,
         _hide_updates,
     ),

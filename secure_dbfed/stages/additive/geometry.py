@@ -117,14 +117,17 @@ class Geometry:
         gradient[-1], start = by_direction[-1], 0
         for block, inverse in zip(self.blocks, self._inverses, strict=True):
             curve, end = block.curve, start + len(block.variances)
-            at_points, start = inverse @ np.vstack([by_direction[start:end], gradient[-1]]), end
-            gradient[curve.first : curve.first + curve.width] = curve.inputs().T @ at_points
+            own, start = inverse @ np.vstack([by_direction[start:end], gradient[-1]]), end
+            gradient[curve.first : curve.first + curve.width] = own
         return gradient
 
     @cached_property
     def _inverses(self) -> list[np.ndarray]:
         """Centring loses a column's total, which is the bias's gradient."""
-        return [np.linalg.pinv(np.c_[b.basis, np.ones(len(b.basis))].T, 1e-9) for b in self.blocks]
+        return [
+            b.curve.inputs().T @ np.linalg.pinv(np.c_[b.basis, np.ones(len(b.basis))].T, 1e-9)
+            for b in self.blocks
+        ]
 
     @cached_property
     def _placement(self) -> sparse.csr_array:
