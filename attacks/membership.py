@@ -1,6 +1,7 @@
 """Membership in one batch, and how well any attack's scores tell members from non-members."""
 
 from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 from scipy import stats
@@ -18,7 +19,7 @@ FALSE_POSITIVE_RATE = 0.01
 _SHUFFLES, _MANY = 20, 300
 _MOST_TRIALS, _FEWEST_TRIALS = 128, 16
 _MOST_VALUES = 2**27  # of the suspects' gradients, which are all held at once
-_BATCHES_OF_A_BYSTANDER = 12
+_BATCHES_OF_A_BYSTANDER, _UPDATES_AT_ONCE = 12, 16
 _DAMPING = 0.01
 
 
@@ -104,7 +105,8 @@ class KnownRowTrials:
         def likeness(client: int, batches: list[Examples]) -> np.ndarray:
             """[updates, suspects], weighted by rows. It adds up as the updates do."""
             updates = (len(b) * weights * self._flat(replay, client, b) for b in batches)
-            return np.stack([self._gradients @ update for update in updates])
+            parts = iter(lambda: list(islice(updates, _UPDATES_AT_ONCE)), [])
+            return np.concatenate([np.stack(part) @ self._gradients.T for part in parts])
 
         table = likeness(target.client, self._batches)
         results = {False: self._score(table, level)}

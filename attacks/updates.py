@@ -131,8 +131,9 @@ class UpdateAudit:
         uninformed = {summed: one for summed, one in results.items() if not one.get("informed")}
         if uninformed and (replay.spec.slices > 1 or replay.spec.group_outputs):
             plain = self._trials(size, informed=False).run(replay, self.level, plain=True)
-        for summed, one in uninformed.items():
-            one["plain_head_score"] = plain[summed].score if plain else one["score"]
+        for summed, one in results.items():
+            score = plain[summed].score if plain else one["score"]
+            one["plain_head_score"] = score if summed in uninformed else None
         return results
 
     def _groups(
