@@ -14,6 +14,7 @@ from secure_dbfed.attacks.reconstruction.search import Guess, Search, descend
 from secure_dbfed.attacks.reconstruction.spaces import Tokens
 
 _RATE = 0.3
+_UNMASKED = 0.5  # the share of the search in which no place is taken for padding
 
 
 def token_space(network: nn.Module, rows: Tensor) -> Tokens | None:
@@ -49,15 +50,14 @@ def recover_tokens(search: Search, space: Tokens, iterations: int) -> Guess:
         vectors = layer.weight[tokens]
         return logits.softmax(-1) @ torch.where(is_padding, vectors.detach(), vectors)
 
-    def guess() -> Tensor:
-        return tokens[logits.argmax(-1)].float()
-
-    def loss(done: float) -> Tensor:  # the network takes any mask of padding from the guess
-        return search.mismatch(guess(), cell_logits.softmax(1))
+    def loss(done: float) -> Tensor:
+        # The network takes any mask from these tokens, and a masked place could never change again.
+        unmasked = logits - 1e4 * is_padding.T * (done < _UNMASKED)
+        return search.mismatch(tokens[unmasked.argmax(-1)].float(), cell_logits.softmax(1))
 
     with layer.register_forward_hook(blend):
         descend(loss, [logits, cell_logits], rate=_RATE, iterations=iterations, hurry=True)
-    return guess(), cell_logits.argmax(1)
+    return tokens[logits.argmax(-1)].float(), cell_logits.argmax(1)
 
 
 def _likely_tokens(search: Search, space: Tokens, layer: nn.Embedding) -> Tensor:

@@ -92,7 +92,7 @@ def test_the_terminal_lists_each_finding_and_each_reason_once(audited):
 def test_the_page_to_share_has_the_summary_and_no_record_or_group(audited):
     page = (audited[0] / "audit-shareable.html").read_text("utf-8")
     assert "it is serious" in page and "--encrypt" in page
-    assert not re.search(r'dose|east|Male|class="original"|data:image', page)
+    assert not re.search(r'dose|\beast|Male|class="original"|data:image', page)
 
 
 def test_the_audit_adds_three_files_and_changes_only_the_page(audited):

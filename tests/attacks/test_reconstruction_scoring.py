@@ -10,6 +10,7 @@ from PIL import Image
 
 from secure_dbfed.attacks.page import decode_rows, png
 from secure_dbfed.attacks.reconstruction import scoring
+from secure_dbfed.attacks.reconstruction.attack import Reconstruction
 from secure_dbfed.attacks.reconstruction.spaces import (
     Images,
     Rows,
@@ -70,6 +71,20 @@ def test_psnr_ignores_the_order_of_the_batch():
 
 def test_one_good_guess_cannot_count_for_two_rows():
     assert scoring.matched(np.array([[1.0, 0.9], [0.0, 0.1]])) == pytest.approx(0.55)
+
+
+def test_guesses_that_know_nothing_pass_the_test_of_many_trials_only_at_its_level():
+    generator, space = np.random.default_rng(0), Vectors((4,))
+
+    def drawn(count):
+        return torch.from_numpy(generator.normal(size=(count, 4)))
+
+    def p_value():
+        guesses = (Reconstruction(drawn(1), np.zeros(1), None, "luck") for _ in range(2))
+        trials = [scoring.Trial(guess, generator.choice(30, 1)) for guess in guesses]
+        return scoring.lineup_test(space, trials, drawn(30), 0.1, generator).p_value
+
+    assert 4 <= sum(p_value() <= 0.1 for _ in range(150)) <= 26
 
 
 def test_closer_strangers_and_ties_lower_the_rank():
