@@ -7,6 +7,7 @@
 #   benchmarks/offline_gpu.sh check UTKFACE    the same steps where all is installed already
 #
 # PYTHON names the interpreter. For pack, PYTHON_VERSION is that of the GPU machine (3.12).
+# The log and the runs' reports are kept in OUT, which is runs/gpu unless you set it.
 set -euo pipefail
 faces="${2:+$(realpath "$2")}"
 cd "$(dirname "$0")/.."
@@ -19,7 +20,7 @@ pack() {
   # What a machine with PyTorch and the scientific stack tends to lack, in the versions used here.
   wanted='annotated.types|cffi|chardet|clevercsv|cryptography|et.xmlfile|fairlearn|mslex|opacus'
   wanted+='|openpyxl|platformdirs|pycparser|pydantic|pydantic.core|randomgen|tenseal|timm|tomli.w'
-  wanted+='|typing.extensions|typing.inspection'
+  wanted+='|typing.extensions|typing.inspection|lazy.loader|execnet|pytest.xdist'
   mapfile -t pinned < <("$python" -m pip list --format freeze | grep -iE "^($wanted)==")
   rm -rf "$bundle"
   "$python" -m pip download --quiet --no-deps --only-binary :all: \
@@ -37,20 +38,25 @@ size() {
 }
 
 # A step that fails or runs out of time is noted, and the later ones still run.
+# It is stopped as by Ctrl-C, after which pytest still names the tests that failed.
 step() {
   local name="$1" seconds=$(($2 < most_seconds - SECONDS ? $2 : most_seconds - SECONDS))
+  local start=$SECONDS
   shift 2
   echo "== $name, from second $SECONDS"
-  timeout --kill-after 5 $((seconds > 1 ? seconds : 1)) "$@" || failed+=("$name (status $?)")
+  timeout --signal INT --kill-after 10 $((seconds > 1 ? seconds : 1)) "$@" || failed+=("$name (status $?)")
+  echo "== $name took $((SECONDS - start)) seconds"
 }
 
 check() {
-  local device="$1" small=() large=(--image-size 96 --batch-size 128 --steps 10) tests only=()
+  local device="$1" small=() large=(--image-size 96 --batch-size 128 --steps 10) tests
+  local only=(--verbose --numprocesses auto --maxprocesses 8) whole=(--rounds 100 --batch-size 64) privacy
   echo "device = '$device'" >"$scratch/settings.toml"
   if [ "$device" = cpu ]; then
     small=(--image-size 16 --batch-size 4 --steps 1 --repeats 1)
     large=("${small[@]}")
     only=(--collect-only -q) # importing the tests shows any package that is missing
+    whole=(--rounds 2 --batch-size 4 --image-size 16 --clients 2)
     printf 'rounds = 1\nlocal_epochs = 1\nimage_size = 16\n' >>"$scratch/settings.toml"
   else
     # Without a GPU the tests would skip, and so seem to pass.
@@ -58,14 +64,28 @@ check() {
   fi
   # Only these files are imported, since others need packages that the bundle has no room for.
   mapfile -t tests < <(grep -rlE --include 'test_*.py' 'mark\.cuda|[( ]device[,)]' tests)
-  step tests 180 "$python" -m pytest -q -m cuda -p no:cacheprovider "${only[@]}" "${tests[@]}"
+  step tests 150 env OMP_NUM_THREADS=2 "$python" -m pytest -m cuda -p no:cacheprovider \
+    "${only[@]}" "${tests[@]}"
   step speed 90 "$python" benchmarks/speed.py --device "$device" --only steps "${small[@]}"
   step "speed of ResNet-34" 60 "$python" benchmarks/speed.py --device "$device" --only steps \
     --models resnet34 "${large[@]}"
+  for privacy in with without; do
+    local epsilon=() run="$scratch/resnet34-$privacy-dp"
+    [ $privacy = without ] || epsilon=(--dp-epsilon 8)
+    step "ResNet-34 trained whole, $privacy DP" 90 "$python" -m secure_dbfed train \
+      --dataset utkface --data "$faces" --model resnet34 --local-steps 1 --device "$device" \
+      "${whole[@]}" "${epsilon[@]}" --out "$run"
+    [ ! -f "$run/report.json" ] || cp "$run/report.json" "$out/${run##*/}.json"
+  done
   step "ResNet-34 on UTKFace" $most_seconds "$python" benchmarks/paper_table.py --utkface "$faces" \
     --methods dbfed fedavg --seeds 1 --config "$scratch/settings.toml" --out "$scratch/runs"
   echo "== Done after $SECONDS seconds. Failed or out of time: ${failed[*]:-nothing}."
   [ ${#failed[@]} -eq 0 ]
+}
+
+logged() {
+  mkdir -p "$out"
+  "$@" 2>&1 | tee -a "$out/gpu.log"
 }
 
 unpack() {
@@ -77,24 +97,24 @@ unpack() {
   PYTHONPATH+=":$scratch/packages"
 }
 
-scratch="$(mktemp -d)" python="${PYTHON:-python3}"
+scratch="$(mktemp -d)" python="${PYTHON:-python3}" out="${OUT:-runs/gpu}"
 trap 'rm -rf "$scratch"' EXIT
 export PYTHONPATH="$PWD" PYTHONUNBUFFERED=1 SECURE_DBFED_CACHE="$scratch/cache" HF_HUB_OFFLINE=1
 
 case "${1:-}:${faces:+faces}" in
 pack:faces) pack ;;
-check:faces) check cuda ;;
+check:faces) logged check cuda ;;
 run:)
   unpack
-  check cuda
+  logged check cuda
   ;;
 rehearse:)
   unpack
   find "$faces" -type f | sort | awk 'NR % 40' | xargs -r -d '\n' rm # one face in forty is enough
-  check cpu
+  logged check cpu
   ;;
 *)
-  sed -n '2,9s/^# \?//p' benchmarks/offline_gpu.sh
+  sed -n '2,10s/^# \?//p' benchmarks/offline_gpu.sh
   exit 2
   ;;
 esac

@@ -58,6 +58,8 @@ _EARLY = _PRIVATE._replace(alone=0.33, warm_up=0.3)
 
 
 class Adapt(Method):
+    reads_moments = True  # the source-only model goes on from a copy
+
     def __init__(self, config: TrainConfig) -> None:
         super().__init__(config)
         assert config.rounds is not None

@@ -11,8 +11,9 @@ from torch.nn.grad import conv2d_weight
 from secure_dbfed.clipping.contract import Clean, row_squares
 from secure_dbfed.clipping.gram import squared_norms_by_gram
 
-_FEW_POSITIONS = 256  # up to here, products of patches beat a grouped convolution
-_COLOURS, _FEW_PIXELS = 3, 4096  # and on a CPU up to here, for the layer that takes an image
+_FEW_POSITIONS = 256  # up to here, products of patches beat a CPU's grouped convolution
+_COLOURS, _FEW_PIXELS = 3, 4096  # and up to here, for the layer that takes an image
+_MOST_IN_PATCHES = 2**27  # values at once
 
 
 class Term(NamedTuple):
@@ -144,7 +145,14 @@ def _patches(window: _Window, inputs: Tensor) -> Tensor:
 
 
 def _over_patches(weight: Tensor, window: _Window, inputs: Tensor, gradients: Tensor) -> Term:
-    term = _over_positions(weight, _patches(window, inputs), gradients.flatten(2).mT)
+    gradients, per_output = gradients.flatten(2), weight[0].numel()
+    _, outputs, positions = gradients.shape
+    size = max(1, _MOST_IN_PATCHES // (positions * per_output))
+    if size >= len(inputs) or _gram_is_cheaper(positions, per_output, outputs):
+        term = _over_positions(weight, _patches(window, inputs), gradients.mT)
+    else:  # the patches of large images take far more memory than the rows' gradients
+        parts = zip(gradients.split(size), inputs.split(size), strict=True)
+        term = _from_rows(weight, torch.cat([own @ _patches(window, seen) for own, seen in parts]))
 
     def weighted_sum(factors: Tensor, clean: Clean) -> Tensor:
         channels_last = term.weighted_sum(factors, clean)
@@ -167,9 +175,10 @@ def _convolution(layer: Any, inputs: Tensor, gradients: Tensor) -> Iterator[Term
     rows, outputs, height, width = gradients.shape
     positions, per_output = height * width, layer.weight[0].numel()
     if _trains(layer.weight):
-        most = _FEW_PIXELS if inputs.is_cpu and inputs.shape[1] <= _COLOURS else _FEW_POSITIONS
+        most = _FEW_PIXELS if inputs.shape[1] <= _COLOURS else _FEW_POSITIONS
         few = positions <= most or _gram_is_cheaper(positions, per_output, outputs)
-        if layer.groups == 1 and few:
+        # A GPU is slow with as many groups as a batch has rows.
+        if layer.groups == 1 and (few or not inputs.is_cpu):
             yield _over_patches(layer.weight, window, inputs, gradients)
         else:  # with each row as a group of its own, one call gives all the rows' gradients
             per_row = conv2d_weight(

@@ -3,17 +3,24 @@
 import math
 import secrets
 import sys
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
+from weakref import WeakSet
 
 import numpy as np
 import torch
-from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+from cryptography.hazmat.primitives.ciphers import Cipher, CipherContext, algorithms, modes
 from randomgen import AESCounter
 from torch import Tensor
 
 _LEAST_AT_ONCE = 2**16  # in float64, this many stay in a core's cache
 _MOST_AT_ONCE_ON_A_GPU = 2**22
+_SPARE = 2  # words of room that the cipher wants beyond what it writes
+_MOST_AHEAD = 2**27  # words, for all the sites in this process
 _HAS_QUICK_NUMPY = sys.platform == "linux" and torch.backends.cpu.get_cpu_capability() == "AVX512"
 _ZEROS = memoryview(bytes(8 * _LEAST_AT_ONCE))
+_THREADS = ThreadPoolExecutor(6, "noise")  # none starts until a GPU needs noise
+_on_gpus: "WeakSet[GaussianNoise]" = WeakSet()
 
 
 def secure_generator() -> np.random.Generator:
@@ -34,10 +41,13 @@ class GaussianNoise:
 
     The host only runs AES, under a key from `generator`. Nearly all of the work is to turn its
     words into Gaussian values, and that is done on the device of the tensor that gets them.
+    For a GPU, other threads draw the next step's words meanwhile. They are held only in memory.
     """
 
     def __init__(self, generator: np.random.Generator) -> None:
-        self._cipher = Cipher(algorithms.AES(generator.bytes(16)), modes.CTR(bytes(16))).encryptor()
+        self._generator, self._cipher = generator, _cipher_keyed_by(generator)
+        self._ordered: deque[tuple[Tensor, Future[float]]] = deque()
+        self._words_ordered = 0
         self._unused = torch.empty(0)
 
     def add_to(self, total: Tensor, deviation: float) -> None:
@@ -48,35 +58,65 @@ class GaussianNoise:
         rest, work = total.detach(), None
         while count := rest.numel():
             if not self._unused.numel() or self._unused.device != total.device:
-                # Fresh memory is slow to touch. A GPU may still be reading the last words, though.
-                work = work if work and total.is_cpu else _workspace(count, total.device)
-                self._unused = self._draw(*work)
+                if total.is_cpu:
+                    work = work or _workspace(count)  # fresh memory is slow to touch
+                    fraction = _fill(self._cipher, work[0].numpy())
+                    self._unused = box_muller(work[0][:-_SPARE], fraction, work[1])
+                else:
+                    self._unused = self._next_on(total.device, count)
             used = min(count, self._unused.numel())
             part, noise = rest[:used], self._unused[:used]
-            if work and total.is_cpu:  # the same sum, in the spent words' memory
+            if work:  # the same sum, in the spent words' memory
                 part.copy_(
                     work[0][:used].view(torch.float64).copy_(part).add_(noise, alpha=deviation)
                 )
             else:
                 part.add_(noise, alpha=deviation)  # in the wider of the two types
             rest, self._unused = rest[used:], self._unused[used:]
+        if not total.is_cpu:
+            _on_gpus.add(self)
+            wanted = total.numel() - self._unused.numel()
+            if wanted + sum(one._words_ordered for one in _on_gpus) <= _MOST_AHEAD:
+                self._order(wanted)
 
-    def _draw(self, words: Tensor, values: Tensor) -> Tensor:
-        room = words.numpy().data.cast("B")
-        for block in range(len(values) // _LEAST_AT_ONCE):
-            self._cipher.update_into(_ZEROS, room[block * len(_ZEROS) :])
-        fraction = (int.from_bytes(self._cipher.update(bytes(8))) + 0.5) / 2**64
-        return box_muller(words[:-2].to(values.device, non_blocking=True), fraction, values)
+    def _order(self, wanted: int) -> None:
+        """Each piece has a key of its own, so the threads share nothing."""
+        while self._words_ordered < wanted:
+            count = _in_blocks(min(wanted - self._words_ordered, _MOST_AT_ONCE_ON_A_GPU))
+            # Page-locked, so that the host does not wait for the copy.
+            words = torch.empty(count + _SPARE, dtype=torch.int64, pin_memory=True)
+            filling = _THREADS.submit(_fill, _cipher_keyed_by(self._generator), words.numpy())
+            self._ordered.append((words[:count], filling))
+            self._words_ordered += count
+
+    def _next_on(self, device: torch.device, wanted: int) -> Tensor:
+        self._order(min(wanted, _MOST_AHEAD))
+        words, filling = self._ordered.popleft()
+        self._words_ordered -= len(words)
+        fraction = filling.result()  # only now are the words random
+        return box_muller(words.to(device, non_blocking=True), fraction)
 
 
-def _workspace(wanted: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Memory for the words of one draw, and for its values."""
-    on_gpu = device.type == "cuda"
-    most = _MOST_AT_ONCE_ON_A_GPU if on_gpu else _LEAST_AT_ONCE * torch.get_num_threads()
-    count = math.ceil(min(wanted, most) / _LEAST_AT_ONCE) * _LEAST_AT_ONCE
-    # Page-locked, so that the host does not wait for the copy. The cipher wants room to spare.
-    words = torch.empty(count + 2, dtype=torch.int64, pin_memory=on_gpu)
-    return words, torch.empty(count, dtype=torch.float64, device=device)
+def _cipher_keyed_by(generator: np.random.Generator) -> CipherContext:
+    return Cipher(algorithms.AES(generator.bytes(16)), modes.CTR(bytes(16))).encryptor()
+
+
+def _fill(cipher: CipherContext, words: np.ndarray) -> float:
+    """Write the cipher's stream to the words, and return a uniform fraction that follows it."""
+    room = words.data.cast("B")
+    for block in range(len(words) // _LEAST_AT_ONCE):
+        cipher.update_into(_ZEROS, room[block * len(_ZEROS) :])
+    return (int.from_bytes(cipher.update(bytes(8))) + 0.5) / 2**64
+
+
+def _in_blocks(count: int) -> int:
+    return math.ceil(count / _LEAST_AT_ONCE) * _LEAST_AT_ONCE
+
+
+def _workspace(wanted: int) -> tuple[Tensor, Tensor]:
+    """The CPU's memory for the words of one draw, and for its values."""
+    count = _in_blocks(min(wanted, _LEAST_AT_ONCE * torch.get_num_threads()))
+    return torch.empty(count + _SPARE, dtype=torch.int64), torch.empty(count, dtype=torch.float64)
 
 
 def box_muller(words: Tensor, fraction: float, out: Tensor | None = None) -> Tensor:

@@ -21,11 +21,13 @@ class Method:
                     state.weights[name] += change / 2
 
     Simulated sites share one instance, and a resumed run makes a new one. So keep whatever
-    changes in `state.sums` or `site.memory`, and never in the instance.
+    changes in `state.sums` or `site.memory`, and never in the instance. Only an exchange's `absorb`
+    may change `state.weights`.
     """
 
     side_releases: Sequence[SideRelease] = ()  # each `Histogram` and `ClippedSum` that it asks for
     slice_per_group = False  # the head has one slice for each group, as DBFed's does
+    reads_moments = False  # Adam's, in `state.sums`, where a GPU otherwise leaves them out of date
 
     def __init__(self, config: TrainConfig) -> None:
         """Every default has been filled in."""

@@ -12,16 +12,17 @@ from secure_dbfed.models.tokens import checking_tokens, tables_of, takes_integer
 from secure_dbfed.progress import track
 
 
-def rows_at_once(inputs: Inputs) -> int:
-    """As many as fit in a few megabytes."""
-    return max(8, min(4096, 2_000_000 // math.prod(inputs.shape)))
+def rows_at_once(inputs: Inputs, *, on_gpu: bool = False) -> int:
+    """As many as fit in a few megabytes. It takes more images than that to keep a GPU busy."""
+    values = 20_000_000 if on_gpu and len(inputs.shape) == 3 else 2_000_000
+    return max(8, min(4096, values // math.prod(inputs.shape)))
 
 
 def outputs_of(network: nn.Module, inputs: Inputs, description: str | None = None) -> Tensor:
     """On the CPU, whatever device the network is on. A `description` shows a progress bar."""
     device = next(network.parameters()).device
     network.eval()
-    batches = torch.arange(len(inputs)).split(rows_at_once(inputs))
+    batches = torch.arange(len(inputs)).split(rows_at_once(inputs, on_gpu=device.type == "cuda"))
     remedy = "Use --device cpu, or a smaller --image-size."
     with torch.no_grad(), threads_for(network), explaining_memory(remedy), checking_tokens(network):
         tracked = track(batches, description) if description else batches

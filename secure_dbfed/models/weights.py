@@ -1,5 +1,7 @@
 """The part of a network that training changes, as arrays."""
 
+from collections.abc import Mapping
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -23,13 +25,16 @@ def get_weights(network: nn.Module) -> Weights:
     return {name: values.copy() for name, values in zip(tensors, arrays, strict=True)}
 
 
-def set_weights(network: nn.Module, weights: Weights) -> None:
+def set_weights(network: nn.Module, weights: Weights, held: Mapping[str, Tensor] = {}) -> None:
+    """Those of the `weights` that are `held` on the device already are not sent again."""
     if not (tensors := _changing(network)):
         return
-    sources = uploaded([weights[name] for name in tensors], next(iter(tensors.values())).device)
+    sent = [name for name in tensors if name not in held]
+    moved = uploaded([weights[name] for name in sent], next(iter(tensors.values())).device)
+    sources = {**held, **dict(zip(sent, moved, strict=True))}
     with torch.no_grad():
-        for tensor, source in zip(tensors.values(), sources, strict=True):
-            tensor.copy_(source)
+        for name, tensor in tensors.items():
+            tensor.copy_(sources[name])
 
 
 def buffer_changes(network: nn.Module, start: Weights, *, private: bool) -> Weights:

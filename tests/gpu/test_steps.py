@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from secure_dbfed.adaptation.method import Adapt
-from secure_dbfed.clipping import bookkeeping, engine, precision
+from secure_dbfed.clipping import bookkeeping, engine, layer_rules, precision
 from secure_dbfed.clipping.engine import choose_clipper
 from secure_dbfed.data.examples import Examples, TensorInputs
 from secure_dbfed.models.networks import build_network
@@ -119,15 +119,15 @@ def test_the_counts_of_a_summed_step_do_not_grow_with_the_layers(tmp_path, priva
     } == expected
 
 
-def test_adaptation_moves_only_the_updates_and_their_total(tmp_path, monkeypatch):
+def test_adaptation_moves_only_the_weights_the_updates_and_their_total(tmp_path, monkeypatch):
     totals = []
     with pretend_gpu() as record:
         after_each(monkeypatch, Adapt, "_step", lambda *_: totals.append(record.counts.copy()))
         run = adapted(tmp_path, rounds=4, device="cuda")
     size = run.report["data"]["clients"][0]["sent"]["update_bytes"] / len(totals)
     last = totals[-1] - totals[-2]  # for the source-only model, which the source alone trains
-    assert (last["downloads"], last["bytes in downloads"]) == (1, size)
-    assert size <= last["bytes in uploads"] < 1.2 * size
+    assert last["downloads"] == 2 and last["bytes in downloads"] // size == 2  # and the change
+    assert last["bytes in uploads"] // size == 3  # the total, and the weights for each half
 
 
 def test_a_planted_item_is_caught(tmp_path, monkeypatch):
@@ -193,3 +193,20 @@ def test_a_bfloat16_convolution_has_no_gradient_where_it_saw_only_padding():
                 layer(torch.ones(8, 256, 1, 1).cuda()).float().sum().backward()
         gradient = layer.weight.grad.cpu()
     assert (gradient[..., 1, 1] == 40).all() and gradient.count_nonzero() == 256 * 512
+
+
+def test_a_gpu_takes_large_images_by_their_patches_a_few_rows_at_a_time(monkeypatch):
+    layer, images = nn.Conv2d(4, 5, 3, bias=False), torch.rand(7, 4, 20, 20)
+    gradients, factors = torch.randn(7, 5, 18, 18), torch.rand(7)
+    terms = layer_rules.RULES[nn.Conv2d].terms
+    (grouped,) = terms(layer, images, gradients)
+    monkeypatch.setattr(layer_rules, "conv2d_weight", None)
+    monkeypatch.setattr(layer_rules, "_MOST_IN_PATCHES", 3 * 36 * 18**2)
+    with pretend_gpu():
+        (term,) = terms(layer.cuda(), images.cuda(), gradients.cuda())
+        norms, total = (
+            term.squared_norms.cpu(),
+            term.weighted_sum(factors.cuda(), torch.clone).cpu(),
+        )
+    assert torch.allclose(norms, grouped.squared_norms, rtol=1e-4)
+    assert torch.allclose(total.flatten(), grouped.weighted_sum(factors, torch.clone), atol=1e-3)

@@ -44,7 +44,7 @@ def runs(tmp_path_factory):
 def both_ways(runs, monkeypatch):
     """What `predict` gives in pieces, which is checked to be what it gives for the whole file."""
     for module in (inference, in_use, new_rows):  # batches that lie across the pieces
-        monkeypatch.setattr(module, "rows_at_once", lambda *_: 67)
+        monkeypatch.setattr(module, "rows_at_once", lambda *_, **__: 67)
     monkeypatch.setattr(spool, "_IN_MEMORY", 100)
 
     def predict(path, *options, run="additive"):

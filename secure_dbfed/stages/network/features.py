@@ -28,6 +28,9 @@ class FeatureExtractor:
     def __init__(self, backbone: nn.Module, weights_digest: str, spec: BackboneSpec | None) -> None:
         self.backbone = backbone.to(memory_format=torch.channels_last)
         self._digest = weights_digest + (spec.model_dump_json() if spec else "")
+        # Another kind of device rounds otherwise, and a resumed run must get its own features.
+        if (device := next(backbone.parameters()).device).type != "cpu":
+            self._digest += device.type
 
     def __call__(self, inputs: Inputs) -> TensorInputs:
         if not isinstance(inputs, ImageInputs):

@@ -5,7 +5,7 @@ compiler, which takes over a second, and their wrappers take a tenth of a small 
 """
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -13,8 +13,10 @@ from torch import Tensor
 from torch.optim.adam import adam
 from torch.optim.sgd import sgd
 
-from secure_dbfed.models.spec import Weights
 from secure_dbfed.stages.network.schedule import ADAM_BETAS, ADAM_EPSILON, Schedule
+
+FILLED, MOMENTS = "adam.filled", ("adam.mean.", "adam.square.")
+Values = dict[str, Any]  # arrays, or a GPU's tensors
 
 
 class Optimizer:
@@ -80,8 +82,8 @@ class Optimizer:
 
 
 def shared_step(
-    schedule: Schedule, descent: Weights, weights: Weights, moments: Weights, round_: int
-) -> Weights:
+    schedule: Schedule, descent: Values, weights: Values, moments: Values, round_: int
+) -> Values:
     """The change for a summed negative gradient. Adam's `moments` last from round to round.
 
     These few operations round alike on every processor, so all sites keep the very same model.
@@ -91,17 +93,24 @@ def shared_step(
     if schedule.optimizer == "sgd":
         return {name: rate * slope for name, slope in slopes.items()}
     # How much of a full average the moments hold. A forfeited round adds nothing to it.
-    filled = moments.setdefault("adam.filled", np.zeros(2))
+    filled = moments.setdefault(FILLED, np.zeros(2))
     filled += (1 - np.array([first, second])) * (1 - filled)
     change = {}
     for name, slope in slopes.items():
-        mean = moments.setdefault(f"adam.mean.{name}", np.zeros_like(slope))
-        square = moments.setdefault(f"adam.square.{name}", np.zeros_like(slope))
+        if MOMENTS[0] + name not in moments:
+            moments.update({kind + name: np.zeros_like(slope) for kind in MOMENTS})
+        mean, square = (moments[kind + name] for kind in MOMENTS)
         mean += (1 - first) * (slope - mean)
         square += (1 - second) * (slope * slope - square)
-        root = np.sqrt(square / float(filled[1])) + ADAM_EPSILON
+        root = _root_of_ratio(square, float(filled[1])) + ADAM_EPSILON
         change[name] = rate / float(filled[0]) * mean / root
     return change
+
+
+def _root_of_ratio(values: Any, divisor: float) -> Any:
+    if isinstance(values, Tensor):  # CUDA would multiply by a plain number's rounded reciprocal
+        return torch.sqrt(values / values.new_full((), divisor))
+    return np.sqrt(values / divisor)
 
 
 def laid_out_like(weight: Tensor, gradient: Tensor) -> Tensor:

@@ -46,6 +46,7 @@ class Training(Rounds[Trained]):
 
     def init(self, state: State) -> None:
         self._method.init(state)
+        self._trainer.begin_rounds()
         # Adam's two moments, and the sites' own weights, appear only with the first round.
         schedule = self._trainer.schedule
         moments = 2 * (schedule.is_summed and schedule.optimizer == "adam")
@@ -72,12 +73,15 @@ class Training(Rounds[Trained]):
         return self._stopping is not None and self._stopping.may_stop_after(round_)
 
     def before_checkpoint(self, state: State, round_: int) -> None:
+        if self._trainer.resident:
+            self._trainer.resident.save_moments()
         if self._curves and round_:
             self._curves.record(state, round_)
             if self._stopping:
                 self._stopping.consider(state.weights, round_)
 
     def after_rounds(self, state: State) -> None:
+        self._trainer.resident = None
         if self._stopping and self._stopping.best_round:
             state.weights = self._stopping.best_weights
 
@@ -86,6 +90,7 @@ class Training(Rounds[Trained]):
         return arrays | (prefixed("best", self._stopping.best_weights) if self._stopping else {})
 
     def restore(self, arrays: Arrays) -> None:
+        self._trainer.begin_rounds()
         if self._curves:
             self._curves.restore(under("curves", arrays))
         if self._stopping:
@@ -102,11 +107,18 @@ class Training(Rounds[Trained]):
             return exchange.contribute(replace(site, ask=ask))
 
         def absorb(state: State, total: Total) -> None:
+            is_added = False  # the step, as it is, to the shared weights
             if total.is_update and self._trainer.schedule.is_summed:
                 own = self._method.updated_by(exchange.name, state)
                 step = self._trainer.step_together(total.values, *own, round_)
                 total = replace(total, values=step)
+                is_plain = getattr(exchange.absorb, "__func__", None) is Method.absorb
+                is_added = is_plain and own[0] is state.weights
+            elif self._trainer.resident and self._method.reads_moments:
+                self._trainer.resident.save_moments()
             exchange.receive(state, total)
+            if self._trainer.resident and round_:
+                self._trainer.resident.settle(state.weights, by_last_step=is_added)
 
         return Exchange(exchange.name, contribute, absorb)
 

@@ -38,6 +38,7 @@ from secure_dbfed.models.objective import Objective
 from secure_dbfed.models.spec import Weights
 from secure_dbfed.models.weights import buffer_changes, set_weights
 from secure_dbfed.stages.network.optimizer import Optimizer, shared_step
+from secure_dbfed.stages.network.resident import Resident
 from secure_dbfed.stages.network.schedule import Schedule
 
 if TYPE_CHECKING:
@@ -85,6 +86,7 @@ class Trainer:
         self._has_batch_norm = any(isinstance(layer, _BatchNorm) for layer in network.modules())
         self.device = self._parameters[0].device
         self.micro_batch_size = micro_batch_size or self._rows_that_fit()
+        self.resident: Resident | None = None
 
     def train(
         self,
@@ -101,7 +103,7 @@ class Trainer:
 
         In a summed step it is the negative gradient, on which all sites then step together.
         """
-        set_weights(self.network, start)
+        set_weights(self.network, start, self.resident.weights(start) if self.resident else {})
         self.network.train()
         augment, is_private = self.schedule.augment or (), isinstance(rows, PrivateRows)
         loss = Loss(objective or self.objective, self.device, cell_weights, augment)
@@ -155,20 +157,29 @@ class Trainer:
             (gradient,) = rows.gradients(None, round_)
             return self._descent(gradient, start, round_)
 
+    def begin_rounds(self) -> None:
+        """Whoever calls this then tells the `resident` copy, if there is one, of every change."""
+        stays = self.device.type == "cuda" and self.schedule.is_summed
+        self.resident = Resident(self._named) if stays else None
+
     def step_together(
         self, descent: Weights, weights: Weights, moments: Weights, round_: int
     ) -> Weights:
         """The change in the weights for the total of a summed step. `moments` are updated."""
         learnt = {name: descent[name] for name in self._named}
-        change = shared_step(self.schedule, learnt, weights, moments, round_)
-        self._require_small(change.values(), round_)
+        if self.resident:
+            change, largest = self.resident.step(self.schedule, learnt, weights, moments, round_)
+            self._require_small([np.array(largest)], round_)
+        else:
+            change = shared_step(self.schedule, learnt, weights, moments, round_)
+            self._require_small(change.values(), round_)
         return descent | change  # running statistics come as changes already
 
     def changed(self, schedule: Schedule | None = None, *, private: bool = True) -> Self:
         """For the audit: the same network, on another schedule or without clipping."""
         other = copy(self)
         other.schedule, other._optimizer = schedule or self.schedule, None
-        other.clipper = self.clipper if private else None
+        other.clipper, other.resident = self.clipper if private else None, None
         return other
 
     def as_gradient(self, update: Weights) -> Weights:

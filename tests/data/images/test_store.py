@@ -16,6 +16,7 @@ from secure_dbfed.errors import InputError
 from secure_dbfed.progress import showing_progress
 from secure_dbfed.stages.network.features import FeatureExtractor
 from tests.data.images.layouts import picture
+from tests.gpu.pretend.device import pretend_gpu
 
 
 @pytest.fixture(autouse=True)
@@ -222,3 +223,15 @@ def test_no_copy_is_left_unless_a_cache_is_named(files, tmp_path, monkeypatch):
     features = FeatureExtractor(backbone, "weights", None)(ImageInputs(store, np.arange(2)))
     assert features.values.shape == (2, 2)
     assert not [path for path in (tmp_path / "secure-dbfed").rglob("*") if path.is_file()]
+
+
+def test_a_gpu_does_not_take_the_features_that_the_cpu_cached(files):
+    backbone, store = (
+        nn.Sequential(nn.Conv2d(3, 2, 12), nn.Flatten()),
+        store_images(files, 12).store,
+    )
+    images = ImageInputs(store, np.arange(2))
+    FeatureExtractor(backbone, "weights", None)(images)
+    with pretend_gpu() as record:
+        FeatureExtractor(backbone.to("cuda"), "weights", None)(images)
+    assert record.counts["downloads"] == 1

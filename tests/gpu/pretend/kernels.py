@@ -50,6 +50,8 @@ class Kernels(TorchDispatchMode):
             # The CPU's bfloat16 kernel leaves part of the gradient unwritten for a 1 by 1 input.
             parts = operation(*(one.float() for one in arguments[:3]), *arguments[3:], **options)
             return put(tuple(None if one is None else one.bfloat16() for one in parts), GPU)
+        if name == "sqrt" and arguments[0].dtype == torch.float32 and not options:
+            return put(operation(arguments[0].double()).float(), GPU)  # CUDA rounds it correctly
         return put(operation(*arguments, **options), GPU)
 
     def _check_places(self, name, arguments, strays):
