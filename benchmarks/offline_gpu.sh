@@ -42,9 +42,11 @@ size() {
 step() {
   local name="$1" seconds=$(($2 < most_seconds - SECONDS ? $2 : most_seconds - SECONDS))
   local start=$SECONDS
+  seconds=$((seconds > 1 ? seconds : 1))
+  [ "$device" = cuda ] || seconds=0 # no limit, since a CPU may be slow even at tiny sizes
   shift 2
   echo "== $name, from second $SECONDS"
-  timeout --signal INT --kill-after 10 $((seconds > 1 ? seconds : 1)) "$@" || failed+=("$name (status $?)")
+  timeout --signal INT --kill-after 10 $seconds "$@" || failed+=("$name (status $?)")
   echo "== $name took $((SECONDS - start)) seconds"
 }
 
