@@ -8,6 +8,8 @@ from typer.core import TyperCommand, TyperGroup
 
 EXAMPLES = {
     "train": "--data north.csv --data south.csv --target outcome --sensitive sex --dp-epsilon 8",
+    "plan": "--schema schema.toml --rows 2500 --rows 1800 --lifetime-epsilon 10",
+    "describe": "--data north.csv --data south.csv --target outcome --sensitive sex --dp-epsilon 2",
     "predict": "runs/mine --data new.csv --out predictions.csv --scores",
     "evaluate": "runs/mine --data later.csv",
     "export": "runs/mine --out model.onnx",
@@ -20,7 +22,7 @@ EXAMPLES = {
     "keygen": "--site north",
     "roster": "north.public south.public west.public --out roster.toml",
     "provision": "--host hub.example.org --site north --site south --site west",
-    "serve": "--kit kits/coordinator --config config.toml --out first-run",
+    "serve": "--kit kits/coordinator --schema schema.toml --dp-epsilon 3 --encrypt --out trained",
     "join": "--kit north --data patients.csv --schema schema.toml --policy policy.toml "
     "--identity north.identity --roster roster.toml",
 }

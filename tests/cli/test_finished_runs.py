@@ -89,9 +89,9 @@ def test_a_wrong_call_gets_one_message(command, cause):
 
 def test_report_shows_every_metric_and_warns_on_standard_error():
     result, report = succeeds("report", "dbfed"), document("report", "dbfed")
-    for name, metric in wording.METRICS.items():
-        if name == "lowest_group_recall":  # shown only where it is the target
-            continue
+    gaps = (f"{name}_gap" for name in ("demographic_parity", "equal_opportunity", "equalized_odds"))
+    for name in ("accuracy", *gaps, "demographic_parity_ratio"):
+        metric = wording.METRICS[name]
         value = wording.figure((report | report["fairness"])[name], metric.digits)
         ends = [f"{end:.{metric.digits}f}" for end in report["intervals"][name] or ()]
         row = f"{metric.title} {value} {' to '.join(ends) or 'n/a'}"

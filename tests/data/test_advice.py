@@ -77,7 +77,7 @@ BY_OPTION = {
     "no header": ([BODY], "with --columns", ["--columns", HEADER]),
     "no header, equal cells": ([f"1,1,x,Male,no\n{BODY}"], "with --columns", ["--columns", HEADER]),
     "one file's column": (
-        [FRAME, FRAME.drop(columns="dose")], "leave out 'dose' with --drop", ["--drop", "dose"],
+        [FRAME, FRAME.drop(columns="dose")], "or --drop 'dose'", ["--drop", "dose"],
     ),
     "few rows of a class": (
         [FRAME.assign(outcome=["no", *["yes"] * 99])], "another column", ["--target", "ward"],
