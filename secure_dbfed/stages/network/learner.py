@@ -9,7 +9,6 @@ import torch
 from torch import nn
 
 from secure_dbfed.clipping.engine import choose_clipper
-from secure_dbfed.clipping.whitened import WhitenedClipper
 from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.data.examples import Examples
 from secure_dbfed.errors import InputError
@@ -24,7 +23,6 @@ from secure_dbfed.models.objective import objective_of
 from secure_dbfed.models.pretrained import load_backbone, weights_digest
 from secure_dbfed.models.spec import CUSTOM, IMAGE_NETWORKS, TABLE_NETWORKS, ModelSpec
 from secure_dbfed.registry import ADDITIVE
-from secure_dbfed.stages.additive.trainer import AdditiveTrainer, BoundedErrors
 from secure_dbfed.stages.network.features import FeatureExtractor
 from secure_dbfed.stages.network.schedule import Schedule
 from secure_dbfed.stages.network.trainer import Trainer
@@ -152,6 +150,10 @@ def learner_of(
 def _additive_trainer(
     config: TrainConfig, spec: ModelSpec, network: nn.Module, schedule: Schedule
 ) -> Trainer:
+    # They import SciPy, which is slow, and predicting needs neither.
+    from secure_dbfed.clipping.whitened import WhitenedClipper
+    from secure_dbfed.stages.additive.trainer import AdditiveTrainer, BoundedErrors
+
     objective, clipper = objective_of(spec), None
     if config.dp_epsilon is not None:
         objective, clipper = BoundedErrors(**vars(objective)), WhitenedClipper(network)
