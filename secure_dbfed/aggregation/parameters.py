@@ -1,5 +1,9 @@
 """The public constants of encrypted aggregation. Importing them does not load SEAL."""
 
+from typing import Annotated
+
+from pydantic import Field
+
 from secure_dbfed.errors import InputError
 
 DEGREE = 4096
@@ -16,6 +20,7 @@ SCHEME = f"BFV (degree {DEGREE}, {CIPHER_BITS}-bit modulus, additions only)"
 MOST_CLIENTS = 128
 
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_-]{0,47}$"  # of a site
+Name = Annotated[str, Field(pattern=NAME_PATTERN)]
 
 
 def require_site_count(sites: int) -> None:

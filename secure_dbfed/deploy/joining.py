@@ -126,6 +126,8 @@ class _Attendance:
                         self.paused_by = event.text
                         text = f"The coordinator has paused the run. {event.text}"
                         self.tell(Event(kind="note", text=text))
+                    elif event.kind == "round":  # so the coordinator is there
+                        probed, misses = time.monotonic(), 0
                     elif event.kind == "finished":
                         self.finished = Path(event.text)
                     elif event.kind in ("failed", "dismissed") and not ending:

@@ -16,7 +16,7 @@ from cryptography import x509
 from cryptography.exceptions import InvalidSignature
 from pydantic import Field
 
-from secure_dbfed.deploy.messages import Name
+from secure_dbfed.aggregation.parameters import Name
 from secure_dbfed.deploy.proxy import Proxy
 from secure_dbfed.errors import InputError
 from secure_dbfed.locks import locked

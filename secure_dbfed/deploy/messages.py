@@ -9,14 +9,14 @@ A coordinator that gives up waiting for a site sends the others a Pause.
 
 import json
 from importlib.metadata import version
-from typing import Annotated, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from pydantic import Field
 from safetensors.numpy import load, save
 
 from secure_dbfed.aggregation.base import Payload
-from secure_dbfed.aggregation.parameters import NAME_PATTERN
+from secure_dbfed.aggregation.parameters import Name
 from secure_dbfed.config.groups import ColumnSettings
 from secure_dbfed.core.release import Release
 from secure_dbfed.data.schema import Schema
@@ -27,8 +27,6 @@ from secure_dbfed.store.report import RowsAre
 
 # Sites must agree on every default and every method, so releases do not mix.
 VERSION = version("secure-dbfed")
-
-Name = Annotated[str, Field(pattern=NAME_PATTERN)]
 
 
 class Validated(Document):

@@ -1,5 +1,6 @@
 """The class that the job names at the coordinator. It drives the run over FLARE."""
 
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,13 +18,13 @@ from secure_dbfed.deploy.coordinator import (
     pause,
 )
 from secure_dbfed.deploy.events import Event, EventFile
-from secure_dbfed.deploy.flare.job import NUDGE, PAUSE_SECONDS, TASK
+from secure_dbfed.deploy.flare.job import NUDGE, TASK
 from secure_dbfed.deploy.flare.workspace import EVENTS, JOB_SETTINGS, SITE_IS_BACK
 from secure_dbfed.deploy.messages import Message
 from secure_dbfed.errors import SecureDbfedError, listing
 from secure_dbfed.federation.messages import SitesNeededError
 
-_BRIEF_SECONDS = 10
+_BRIEF_SECONDS, _LOOK_SECONDS = 10, 0.2
 
 
 class _JobLostError(SilenceError):
@@ -51,11 +52,13 @@ class _FlareChannel:
         sites = list(sites)
         seconds = _BRIEF_SECONDS if briefly else self.job_settings.step_seconds
         replies: dict[str, Message] = {}
+        heard = threading.Semaphore(0)
 
         def keep(client_task: Any, fl_ctx: Any) -> None:
             result, client_task.result = client_task.result, None  # FLARE keeps old tasks a while
             if result.get_return_code() == ReturnCode.OK:
                 replies[client_task.client.name] = Message(result["head"], result["body"])
+            heard.release()
 
         task = Task(TASK, Shareable(request._asdict()), timeout=seconds, result_received_cb=keep)
         self.controller.broadcast(task, self.fl_ctx, sites, len(sites), 0)
@@ -63,7 +66,11 @@ class _FlareChannel:
             engine = self.fl_ctx.get_engine()
             engine.send_aux_request(sites, NUDGE, Shareable(), 0, self.fl_ctx, optional=True)
         self.sites_listen = True
-        self.controller.communicator.wait_for_task(task, self.abort_signal)
+        communicator = self.controller.communicator
+        while task.completion_status is None and not self.abort_signal.triggered:
+            if heard.acquire(timeout=_LOOK_SECONDS):  # FLARE itself looks too seldom
+                communicator.check_tasks()
+        communicator.wait_for_task(task, self.abort_signal)
         task.data.clear()
         if silent := [site for site in sites if site not in replies]:
             if task.completion_status != TaskCompletionStatus.TIMEOUT:
@@ -78,8 +85,7 @@ class _FlareChannel:
 
 class RunController(Controller):  # type: ignore[misc]
     def start_controller(self, fl_ctx: Any) -> None:
-        # The constructor's `task_check_period` is stored under a name that nothing reads.
-        self.communicator._task_check_period = PAUSE_SECONDS
+        pass
 
     def stop_controller(self, fl_ctx: Any) -> None:
         pass

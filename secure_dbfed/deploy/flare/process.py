@@ -1,5 +1,6 @@
 """Starting and ending FLARE's processes. Run as a module, this is each one's entry point."""
 
+import gc
 import os
 import runpy
 import subprocess
@@ -70,12 +71,15 @@ def _connect_through(proxy: str) -> None:
 def _main() -> None:
     parent, module, *arguments = sys.argv[1:]
     threading.Thread(target=_end_with, args=(int(parent),), daemon=True).start()
+    gc.set_threshold(20_000)  # as in every command
     if module.startswith(f"{_APPS}.client."):
         from secure_dbfed.deploy.flare.hardening import harden
 
         harden()
         if proxy := os.environ.get(_PROXY):
             _connect_through(proxy)
+    else:  # FLARE would load it at the end of each job, to look for downloads of tensors
+        sys.modules["torch"] = None  # type: ignore[assignment]
     sys.argv[1:] = arguments
     try:
         runpy.run_module(module, run_name="__main__", alter_sys=True)

@@ -1,7 +1,6 @@
 """What a column's curve is expected to look like before any label is seen."""
 
 import numpy as np
-from scipy.ndimage import gaussian_filter1d
 
 from secure_dbfed.models.curves import Curve
 
@@ -54,6 +53,8 @@ def surprises(curve: Curve, shares: np.ndarray) -> np.ndarray:
 
 def recurrence(counts: np.ndarray, deviation: float) -> float:
     """From 0 to 1: whether the rows beside the commonest amount crowd at a few exact ones."""
+    from scipy.ndimage import gaussian_filter1d  # slow to import
+
     mode = int(counts.argmax())
     counts = np.delete(counts, range(max(0, mode - 1), min(mode + 2, len(counts))))
     rows, rough = max(counts.sum(), 1), counts - gaussian_filter1d(counts, 4)
