@@ -108,6 +108,18 @@ def _rdp_at(orders: Sequence[float], history: History, delta: float) -> float:
         return float(accountant.get_epsilon(delta, alphas=orders))
 
 
+class _Truncated(prv.TruncatedPrivacyRandomVariable):  # type: ignore[misc]
+    def mean(self) -> float:
+        """Without sampling the loss is Gaussian, which spares a slow numerical integral."""
+        if self._prv.sample_rate < 1:
+            return float(super().mean())
+        deviation = 1 / self._prv.noise_multiplier
+        centre = deviation**2 / 2
+        ends = ((end - centre) / deviation for end in (self.t_min, self.t_max))
+        low, high = (math.exp(-(end**2) / 2) / math.sqrt(2 * math.pi) for end in ends)
+        return float(centre + deviation * (low - high) / self._remaining_mass)
+
+
 class Accountant(PRVAccountant):  # type: ignore[misc]
     """Opacus' accountant on a grid that is as fine as its own, and a little wider.
 
@@ -118,6 +130,13 @@ class Accountant(PRVAccountant):  # type: ignore[misc]
     def domain_for(self, counts: list[int], eps_error: float, delta_error: float) -> prv.Domain:
         prvs = [prv.PoissonSubsampledGaussianPRV(rate, noise) for noise, rate, _ in self.history]
         return self._get_domain(prvs, counts, eps_error, delta_error)
+
+    def _get_dprv(self, eps_error: float, delta_error: float) -> prv.DiscretePRV:
+        counts = [count for _, _, count in self.history]
+        domain = self.domain_for(counts, eps_error, delta_error)
+        prvs = (prv.PoissonSubsampledGaussianPRV(rate, noise) for noise, rate, _ in self.history)
+        each = (_Truncated(one, domain.t_min, domain.t_max) for one in prvs)
+        return prv.compose_heterogeneous([prv.discretize(one, domain) for one in each], counts)
 
     def _get_domain(
         self,
