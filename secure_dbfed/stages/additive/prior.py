@@ -53,11 +53,11 @@ def surprises(curve: Curve, shares: np.ndarray) -> np.ndarray:
 
 def recurrence(counts: np.ndarray, deviation: float) -> float:
     """From 0 to 1: whether the rows beside the commonest amount crowd at a few exact ones."""
-    from scipy.ndimage import gaussian_filter1d  # slow to import
-
     mode = int(counts.argmax())
     counts = np.delete(counts, range(max(0, mode - 1), min(mode + 2, len(counts))))
-    rows, rough = max(counts.sum(), 1), counts - gaussian_filter1d(counts, 4)
+    bell = np.exp(-(np.linspace(-4, 4, 33) ** 2) / 2)  # SciPy's Gaussian filter is slow to import
+    smooth = np.convolve(np.pad(counts, 16, "symmetric"), bell / bell.sum(), "valid")
+    rows, rough = max(counts.sum(), 1), counts - smooth
     variance = deviation**2 + rows / len(counts)
     excess, error = (
         rough @ rough - 0.9 * len(counts) * variance,
