@@ -64,6 +64,7 @@ def join(
     own = options.stated(settings | {"data": data, "schema": schema, "target": target})
     require_flare()
     from secure_dbfed.deploy import joining
+    from secure_dbfed.deploy.flare.process import keep_pandas_from_arrow
     from secure_dbfed.deploy.kit import Kit
     from secure_dbfed.deploy.policy import Policy
     from secure_dbfed.deploy.site_settings import inspect
@@ -71,6 +72,7 @@ def join(
     from secure_dbfed.results.pages import verdicts_of
     from secure_dbfed.store.folder import RunFolder
 
+    keep_pandas_from_arrow()
     site, rules = Kit.read(kit, "site"), Policy.read(policy)
     warn(site.expiry_warnings())
     site.require_outside(

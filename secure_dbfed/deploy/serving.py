@@ -161,7 +161,10 @@ class _Supervisor:
                     self._save(begun=True, newest_sites=event.sites)
                     self.roll_call.newest = event.sites
                     self.roll_call.needed.clear()
-                self.fruitless *= event.kind != "round"
+                if event.kind == "round":
+                    self.fruitless = 0
+                    if len(self.sites) == len(self.record.offer.sites):  # so all are there
+                        asked = time.monotonic()
                 self.tell(event)
             if doubt:  # only now, since the job may have written its last word meanwhile
                 return Event(kind="broken", text=doubt)

@@ -14,6 +14,7 @@ from nvflare.private.fed.client.client_runner import _TASK_CHECK_RESULT_OK
 
 from secure_dbfed.deploy.events import Event, EventFile
 from secure_dbfed.deploy.flare.job import NUDGE
+from secure_dbfed.deploy.flare.process import importing, keep_pandas_from_arrow
 from secure_dbfed.deploy.flare.workspace import EVENTS, JOB_SETTINGS
 from secure_dbfed.deploy.messages import Done, Message, OtherVersionError, Pause
 
@@ -69,8 +70,10 @@ def _pause_in(request: Message) -> Pause | None:
 
 def _participant() -> "Participant":
     """Made at the first task: torch takes longer to load than FLARE gives a job to start."""
-    from secure_dbfed.deploy.participant import Participant
-    from secure_dbfed.deploy.site_settings import SiteSettings
+    with importing():
+        keep_pandas_from_arrow()
+        from secure_dbfed.deploy.participant import Participant
+        from secure_dbfed.deploy.site_settings import SiteSettings
 
     site_settings = SiteSettings.model_validate_json(JOB_SETTINGS.read_bytes())
     return Participant(site_settings, EventFile(EVENTS).with_room().tell)

@@ -10,9 +10,12 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, cast
 
 if TYPE_CHECKING:
+    from importlib.abc import MetaPathFinder
+
     from secure_dbfed.deploy.kit import Kit
 
 _APPS = "nvflare.private.fed.app"
@@ -68,18 +71,50 @@ def _connect_through(proxy: str) -> None:
     vars(aiohttp)["ClientSession"] = partial(aiohttp.ClientSession, proxy=proxy)
 
 
+@contextmanager
+def importing() -> Iterator[None]:
+    """What imports make lasts, so searching it for garbage would only take time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def keep_pandas_from_arrow() -> None:
+    """Arrow loads pandas at its first conversion, and a site never gives it a data frame."""
+    import pyarrow as pa
+
+    def refuse(name: str, *_: object) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError(name)
+
+    sys.meta_path.insert(0, finder := cast("MetaPathFinder", SimpleNamespace(find_spec=refuse)))
+    try:
+        pa.array([0])  # it looks only once
+    finally:
+        sys.meta_path.remove(finder)
+
+
 def _main() -> None:
     parent, module, *arguments = sys.argv[1:]
-    threading.Thread(target=_end_with, args=(int(parent),), daemon=True).start()
-    gc.set_threshold(20_000)  # as in every command
-    if module.startswith(f"{_APPS}.client."):
-        from secure_dbfed.deploy.flare.hardening import harden
+    with importing():
+        import aiohttp  # noqa: F401
 
-        harden()
-        if proxy := os.environ.get(_PROXY):
-            _connect_through(proxy)
-    else:  # FLARE would load it at the end of each job, to look for downloads of tensors
-        sys.modules["torch"] = None  # type: ignore[assignment]
+        from secure_dbfed.deploy.flare import launcher, spare  # noqa: F401
+
+        if module.startswith(f"{_APPS}.client."):
+            from secure_dbfed.deploy.flare.hardening import harden
+
+            harden()
+            if proxy := os.environ.get(_PROXY):
+                _connect_through(proxy)
+        else:  # FLARE would load it at the end of each job, to look for downloads of tensors
+            sys.modules["torch"] = None  # type: ignore[assignment]
+    if module in (SERVER, SITE) and (job := spare.fork_for_a_job()):
+        parent, module, *arguments = job[job.index("-m") + 2 :]
+    threading.Thread(target=_end_with, args=(int(parent),), daemon=True).start()
     sys.argv[1:] = arguments
     try:
         runpy.run_module(module, run_name="__main__", alter_sys=True)
