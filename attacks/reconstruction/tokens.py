@@ -69,4 +69,7 @@ def _likely_tokens(search: Search, space: Tokens, layer: nn.Embedding) -> Tensor
     moved = ~by_parameter(search.seen, search.evidence.untouched)[name].all(1)
     most = min(int(moved.sum()), search.rows * torch.Size(space.shape).numel())
     padding = torch.tensor([layer.padding_idx] if layer.padding_idx is not None else []).long()
-    return torch.cat([(gradient.norm(dim=1) * moved).topk(most).indices, padding]).unique()
+    tokens: Tensor = torch.cat(
+        [(gradient.norm(dim=1) * moved).topk(most).indices, padding]
+    ).unique()
+    return tokens

@@ -160,6 +160,7 @@ def test_a_pooled_run_has_no_coordinator_to_warn_of(tmp_path):
 
 def test_under_dp_a_site_may_have_no_rows_or_very_few(tmp_path, monkeypatch):
     monkeypatch.setitem(attack.DEFAULT_ITERATIONS, attack.Rows, 2)
+    monkeypatch.setattr("secure_dbfed.attacks.reconstruction_trials._QUICK_TRIALS", 2)
     settings = {"partition": "dirichlet:0.05", "clients": 4, "dp_epsilon": 8, "rounds": 1}
     run = small_run(tmp_path, **settings, seed=112)
     sizes = {name: len(rows) for name, rows in target_of(run).simulation.rows.items()}

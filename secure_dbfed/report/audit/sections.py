@@ -185,6 +185,8 @@ def _details(audit: Mapping[str, Any]) -> Blocks:
         "TPR: the members found when 1% of non-members are accused, or one of them where there "
         "are under a hundred. Whole: the rows recovered "
         "exactly. *: by an informed attacker, who holds every other row, or all but the groups. "
+        "On groups, the test is whether the guesses rise and fall with the true mix, which they "
+        "can do at a low overlap. "
         f"A single batch has {audit['batch_size']} rows. All verdicts together are at the "
         f"{audit['significance']:.0%} level."
     )
