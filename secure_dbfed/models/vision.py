@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from secure_dbfed.errors import InputError, listing
+from secure_dbfed.models.halving import Halve
 from secure_dbfed.models.spec import Norm
 
 IMAGENET_MEAN, IMAGENET_DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -101,6 +102,6 @@ def cnn_backbone(size: int) -> tuple[nn.Sequential, int]:
     layers: list[nn.Module] = [Standardise()]
     for inputs, outputs in pairwise(_CNN_CHANNELS):
         layers += nn.Conv2d(inputs, outputs, 3, padding=1), _NORMS["group"](outputs)
-        layers += nn.ReLU(), nn.AvgPool2d(2)
+        layers += nn.ReLU(), Halve()
     backbone = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(grid), nn.Flatten())
     return backbone, _CNN_CHANNELS[-1] * grid**2
