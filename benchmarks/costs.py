@@ -153,10 +153,13 @@ def main():
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     compile_package(CHECKOUT)
     print("| Work | Seconds | Against | Ratio |\n|---|---|---|---|")
-    for title, *pair in (row for name in options.rows or known for row in known[name]):
-        times = [[work() for work in pair] for _ in range(options.repeats)]
-        above, below = map(statistics.median, zip(*times, strict=True))
-        print(f"| {title} | {above:.1f} | {below:.1f} | {above / below:.2f} |", flush=True)
+    rows = [row for name in options.rows or known for row in known[name]]
+    times = {work: [] for _, *pair in rows for work in pair}
+    for work in [*times] * options.repeats:
+        times[work].append(work())
+    for title, *pair in rows:
+        above, below = (statistics.median(times[work]) for work in pair)
+        print(f"| {title} | {above:.1f} | {below:.1f} | {above / below:.2f} |")
 
 
 if __name__ == "__main__":

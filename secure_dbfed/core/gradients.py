@@ -79,7 +79,7 @@ class GradientSum:
         owners = None if rows.people is None else torch.from_numpy(rows.people)
         with requiring_untouched(self.weights):
             sums = self.clipper.clipped_sums(seen, batches.losses(every), clip_norm, owners, sizes)
-        return [self.layout.joined(own) for own in zip(*sums, strict=True)]
+        return [*self.layout.joined_each(sums)]
 
 
 def _as_one(samples: Sequence[tuple[Any, np.ndarray]]) -> Examples:

@@ -60,8 +60,10 @@ class GaussianNoise:
             if not self._unused.numel() or self._unused.device != total.device:
                 if total.is_cpu:
                     work = work or _workspace(count)  # fresh memory is slow to touch
-                    fraction = _fill(self._cipher, work[0].numpy())
-                    self._unused = box_muller(work[0][:-_SPARE], fraction, work[1])
+                    # A stock at each of many sites would not stay in the cache.
+                    size = count + count % 2 if 0.5 <= count / len(work[1]) < 1 else len(work[1])
+                    fraction = _fill(self._cipher, work[0].numpy()[: size + _SPARE])
+                    self._unused = box_muller(work[0][:size], fraction, work[1][:size])
                 else:
                     self._unused = self._next_on(total.device, count)
             used = min(count, self._unused.numel())
@@ -72,7 +74,8 @@ class GaussianNoise:
                 )
             else:
                 part.add_(noise, alpha=deviation)  # in the wider of the two types
-            rest, self._unused = rest[used:], self._unused[used:]
+            rest, left = rest[used:], self._unused[used:]
+            self._unused = left if left.numel() > 1 else torch.empty(0)  # which frees its memory
         if not total.is_cpu:
             _on_gpus.add(self)
             wanted = total.numel() - self._unused.numel()
@@ -104,8 +107,8 @@ def _cipher_keyed_by(generator: np.random.Generator) -> CipherContext:
 def _fill(cipher: CipherContext, words: np.ndarray) -> float:
     """Write the cipher's stream to the words, and return a uniform fraction that follows it."""
     room = words.data.cast("B")
-    for block in range(len(words) // _LEAST_AT_ONCE):
-        cipher.update_into(_ZEROS, room[block * len(_ZEROS) :])
+    for start in range(0, size := 8 * (len(words) - _SPARE), len(_ZEROS)):
+        cipher.update_into(_ZEROS[: size - start], room[start:])
     return (int.from_bytes(cipher.update(bytes(8))) + 0.5) / 2**64
 
 

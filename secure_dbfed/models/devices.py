@@ -79,7 +79,7 @@ def explaining_memory(remedy: str) -> Iterator[None]:
 def threads_for(network: nn.Module) -> Iterator[None]:
     """A small dense network is fastest on one thread, by far so when the cores are shared."""
     before = torch.get_num_threads()
-    small = sum(parameter.numel() for parameter in network.parameters()) < 200_000
+    small = before > 1 and sum(parameter.numel() for parameter in network.parameters()) < 200_000
     if small and not is_convolutional(network):
         torch.set_num_threads(1)
     try:

@@ -21,7 +21,15 @@ class FlatLayout:
 
     def parts(self, flat: Tensor) -> list[Tensor]:
         """A view for each weight. Its values keep the order that they have in memory."""
-        return [flat.as_strided(*view) for view in self._views]
+        at = flat.storage_offset()
+        return [flat.as_strided(shape, steps, at + start) for shape, steps, start in self._views]
+
+    def joined_each(self, parts: Sequence[Tensor]) -> Tensor:
+        """As `joined`, for parts that have a first axis more."""
+        flat = self._like.new_empty(len(parts[0]), self.size)
+        for (_, steps, start), part in zip(self._views, parts, strict=True):
+            flat.as_strided(part.shape, (self.size, *steps), start).copy_(part)
+        return flat
 
     def joined(self, parts: Sequence[Tensor | None]) -> Tensor:
         flat = self.new()

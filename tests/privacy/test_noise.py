@@ -168,12 +168,12 @@ def test_the_generator_is_a_cipher_keyed_by_the_operating_system(monkeypatch):
 def test_noise_in_reused_memory_is_the_plain_transform_of_the_cipher_stream(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
     stream, expected = GaussianNoise(np.random.default_rng(0))._cipher, []
-    for _ in range(4):
-        radii, angles = np.frombuffer(stream.update(bytes(8 * 2**16)), np.int64).reshape(2, -1)
+    for size in 2**16, 2**16, 2**16, 2**16, 40_000:  # a large rest gets a draw of its own size
+        radii, angles = np.frombuffer(stream.update(bytes(8 * size)), np.int64).reshape(2, -1)
         fraction = (int.from_bytes(stream.update(bytes(8))) + 0.5) / 2**64
         radii = np.sqrt(-2 * np.log(((radii & 2**63 - 1) + fraction) / 2**63))
         expected += radii * np.cos(angles * np.pi / 2**63), radii * np.sin(angles * np.pi / 2**63)
-    true = torch.linspace(-1, 1, 4 * 2**16, dtype=torch.float64)
+    true = torch.linspace(-1, 1, 4 * 2**16 + 40_000, dtype=torch.float64)
     noise, found = GaussianNoise(np.random.default_rng(0)), true.clone()
     for part in found.tensor_split([100, 200, 200_000]):
         noise.add_to(part, 3.0)
