@@ -46,6 +46,7 @@ class EncryptedSealer:
         self._cipher, self._tags = Cipher(keyring.key), TagKey(keyring.secret)
         self._keyring, self._fewest_sites = keyring, fewest_sites
         self._sealed: set[tuple[bytes, int]] = set()
+        self._last_form: dict[object, tuple[np.ndarray, Packing, Preamble]] = {}
         self._updates: dict[str, Encoding] = {
             **{name: Packed(float(bound)) for name, bound in bounds.items()},
             **{name: Stepped(float(step)) for name, step in (steps or {}).items()},
@@ -57,15 +58,13 @@ class EncryptedSealer:
             raise SecureDbfedError(f"There is no site {client} among the sites here.")
         if not 0 <= share <= 1 + SHARE_TOLERANCE:
             raise SecureDbfedError(f"The share of site {client} is not between 0 and 1.")
-        layout = ArrayLayout.of(values)
-        packing = Packing(layout, self._updates)
+        description, packing, preamble = self._form_of(values, topic)
         for name, encoding in packing.encodings.items():
             require_encodable(name, values[name], encoding, share)
-        preamble = self._preamble(topic, layout)
         if (preamble.context, client) in self._sealed:  # two uploads would differ by unmasked words
             raise SecureDbfedError(f"Site {client} has sent its part of this sum already.")
         self._sealed.add((preamble.context, client))
-        sealed = {LAYOUT: with_crc(layout.model_dump_json().encode())}
+        sealed = {LAYOUT: description}
         masks = preamble.masks(client)
         plaintexts = preamble.apply(packing.split(values, masks), client, share, masks)
         with scratch_file() as scratch:
@@ -89,6 +88,16 @@ class EncryptedSealer:
             decrypted = (self._cipher.decrypt(blob, scratch) for blob in blobs)
             verified = preamble.verify(decrypted, fewest=self._fewest_sites, weighted=weighted)
             return packing.join(verified)
+
+    def _form_of(self, values: Payload, topic: str) -> tuple[np.ndarray, Packing, Preamble]:
+        """Simulated sites send alike, so it is worked out once a sum."""
+        key = topic, *((name, array.dtype, array.shape) for name, array in values.items())
+        if key not in self._last_form:
+            layout = ArrayLayout.of(values)
+            description = with_crc(layout.model_dump_json().encode())
+            form = description, Packing(layout, self._updates), self._preamble(topic, layout)
+            self._last_form = {key: form}
+        return self._last_form[key]
 
     def _preamble(self, topic: str, layout: ArrayLayout) -> Preamble:
         encodings = [repr(self._updates.get(entry.name)) for entry in layout.arrays]
