@@ -46,7 +46,7 @@ class EncryptedSealer:
         self._cipher, self._tags = Cipher(keyring.key), TagKey(keyring.secret)
         self._keyring, self._fewest_sites = keyring, fewest_sites
         self._sealed: set[tuple[bytes, int]] = set()
-        self._last_form: dict[object, tuple[np.ndarray, Packing, Preamble]] = {}
+        self._last_form: dict[object, tuple[bytes, Packing, Preamble]] = {}
         self._updates: dict[str, Encoding] = {
             **{name: Packed(float(bound)) for name, bound in bounds.items()},
             **{name: Stepped(float(step)) for name, step in (steps or {}).items()},
@@ -64,7 +64,7 @@ class EncryptedSealer:
         if (preamble.context, client) in self._sealed:  # two uploads would differ by unmasked words
             raise SecureDbfedError(f"Site {client} has sent its part of this sum already.")
         self._sealed.add((preamble.context, client))
-        sealed = {LAYOUT: description}
+        sealed = {LAYOUT: with_crc(description)}
         masks = preamble.masks(client)
         plaintexts = preamble.apply(packing.split(values, masks), client, share, masks)
         with scratch_file() as scratch:
@@ -89,12 +89,12 @@ class EncryptedSealer:
             verified = preamble.verify(decrypted, fewest=self._fewest_sites, weighted=weighted)
             return packing.join(verified)
 
-    def _form_of(self, values: Payload, topic: str) -> tuple[np.ndarray, Packing, Preamble]:
+    def _form_of(self, values: Payload, topic: str) -> tuple[bytes, Packing, Preamble]:
         """Simulated sites send alike, so it is worked out once a sum."""
         key = topic, *((name, array.dtype, array.shape) for name, array in values.items())
         if key not in self._last_form:
             layout = ArrayLayout.of(values)
-            description = with_crc(layout.model_dump_json().encode())
+            description = layout.model_dump_json().encode()
             form = description, Packing(layout, self._updates), self._preamble(topic, layout)
             self._last_form = {key: form}
         return self._last_form[key]
