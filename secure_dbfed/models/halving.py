@@ -19,7 +19,7 @@ class Halve(nn.AvgPool2d):
         if self.training and images.is_cpu and images.dtype == torch.float32:
             height, width = images.shape[-2:]
             if images.is_contiguous() and height % 2 == width % 2 == 0:
-                return _Halved.apply(images)  # type: ignore[no-any-return, no-untyped-call]
+                return _Halved.apply(images)  # type: ignore[no-any-return]
         return super().forward(images)
 
 
