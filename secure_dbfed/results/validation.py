@@ -10,13 +10,14 @@ from secure_dbfed.fairness.drift import Profile, drift_between
 from secure_dbfed.models.binning import column_bins
 from secure_dbfed.notices import Code, Notice
 from secure_dbfed.results.outcome import Outcome
-from secure_dbfed.stages.additive.steps import HISTOGRAM, NOISE
 from secure_dbfed.stages.proxies import PROXIES
 from secure_dbfed.store.report import TestedOn
 
 
 def training_profile(outcome: Outcome) -> Profile | None:
     """From sums that the run has made anyway. Each column comes from the less noisy one."""
+    from secure_dbfed.stages.additive.steps import HISTOGRAM, NOISE  # slow to import
+
     state, schema = outcome.state, outcome.dataset.schema
     if not (schema and state.sums.keys() & {PROXIES, HISTOGRAM}) or state.spec.adaptation:
         return None
