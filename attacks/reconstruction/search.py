@@ -113,6 +113,9 @@ def _cosine_distance(seen: Observation, evidence: Evidence, device: torch.device
         size.pow(-_LAYER_BALANCE).expand(p.numel()) for size, p in zip(sizes, parts, strict=True)
     ]
     scale = (torch.cat(scales) / overall).float().to(device)
+    if not evidence.bounds:
+        wanted = lower * scale
+        return lambda guess: _one_less_cosine(guess * scale, wanted)
     # A guess is held against the nearest gradient that would have given the update.
     return lambda guess: _one_less_cosine(guess * scale, guess.detach().clamp(lower, upper) * scale)
 
