@@ -44,4 +44,4 @@ def outer_sums(gradients: Tensor, rows: Tensor | SparseRows, sizes: list[int]) -
         return torch.stack([*map(outer_sum, gradients.split(sizes), rows.split(sizes))])
     runs = torch.from_numpy(np.repeat(np.arange(len(sizes)), sizes))[:, None]
     apart = SparseRows(rows.slots + runs * rows.width, rows.values, len(sizes) * rows.width)
-    return outer_sum(gradients, apart).unflatten(1, (len(sizes), -1)).transpose(0, 1)
+    return torch.unflatten(outer_sum(gradients, apart), 1, (len(sizes), -1)).transpose(0, 1)

@@ -65,4 +65,4 @@ class SitesTogether:
         sites = self._sites[first : first + _MOST_VALUES // values]
         rate = self._trainer.schedule.sample_rate
         sampled = np.cumsum([site.plan.rows * rate(site.plan.rows) for site in sites])
-        return sites[: np.searchsorted(sampled, self._trainer.micro_batch_size, "right")]
+        return sites[: int((sampled <= self._trainer.micro_batch_size).sum())]
