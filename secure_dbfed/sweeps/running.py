@@ -80,7 +80,7 @@ def sweep(
     be finished, with the same data and model. `jobs` trainings run at once, through joblib.
     """
     settings = settings_of(config) | ({} if model is None else {"model": CUSTOM})
-    stated = settings.pop("jobs", None)
+    stated: Any = settings.pop("jobs", None)
     jobs = stated if jobs is None else jobs
     if jobs is not None and (type(jobs) is not int or jobs < 1):
         raise InputError(f"--jobs must be a whole number from 1 up, not {jobs!r}.")

@@ -159,7 +159,7 @@ def test_a_site_keeps_to_the_order_and_then_answers_nothing(sites, request_):
 
 def test_a_request_that_arrives_twice_gets_the_same_reply(sites):
     site = begun(sites, ENCRYPTED)
-    request = Message.of(Turn(exchange="group-counts", round=0, phase="send"))
+    request = Message.of(Turn(exchange="site-profiles", round=0, phase="send"))
     first = site.answer(request)
     assert first.body and site.answer(request) == first
     site.close()

@@ -202,3 +202,9 @@ def test_a_description_names_a_faulty_site_and_is_still_written(tmp_path, privac
     ]
     assert "Training would stop here" in (tmp_path / "run/report.html").read_text()
     assert report["cohort"][0]["size"]["value"] == pytest.approx(7500, abs=200)
+
+
+@pytest.mark.parametrize("others", [(), (12, 15)], ids=["alone", "beside tiny sites"])
+def test_a_site_with_nobody_to_compare_with_is_not_stopped(train, others):
+    sites = [patients(rows, seed) for seed, rows in enumerate((2000, *others))]
+    assert {check for _, check, *_ in failed(train(sites, **PRIVATE))} <= {"size"}

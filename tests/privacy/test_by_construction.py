@@ -127,7 +127,10 @@ def test_the_guard_never_lends_trainings_thin_noise_to_a_histogram(tmp_path):
 def test_a_site_shows_nothing_that_holds_rows(totals_of):
     def look(site, n):
         assert {*vars(site)} == {"name", "round", "state", "memory", "ask", "planned_variance"}
-        assert {*vars(site.state)} == {"spec", "weights", "site_rows", "sums", "people"}
+        assert {*vars(site.state)} == {
+            *("spec", "weights", "site_rows", "sums", "people"),
+            *("left_out", "idle_in_training", "idle_in_testing"),
+        }
         assert not (site.memory or site.state.sums)
         return np.ones(1)
 

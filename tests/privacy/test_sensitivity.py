@@ -121,7 +121,7 @@ def test_one_more_table_row_changes_only_what_is_noised(tmp_path, method, engine
     assert moved[:trained] == [1] * trained and set(moved[trained:]) == {0}  # of the test rows
     moments = zip(without.moments, with_.moments, strict=True)
     moved = [np.linalg.norm(after - before) for before, after in moments]
-    assert len(moved) == (method != "local") + 2 * (engine == "whitened")
+    assert len(moved) == 3 * (method != "local") + 2 * (engine == "whitened")
     assert all(0 < one <= ROUNDING for one in moved)
     assert sent_with and sent_with == sent_without
 

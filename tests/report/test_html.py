@@ -37,7 +37,7 @@ def finding(outcome, **others):
 def test_the_page_opens_with_the_verdict_and_holds_the_reports_figures(run):
     page, report = Page(run.path / "report.html"), run.report
     order = ["Verdict", "The model", "Scores", "Accuracy and fairness", "Inputs and groups"]
-    order += ["Privacy", "Encryption"]
+    order += ["Site checks", "Privacy", "Encryption"]
     assert [h for h in page.headings if h not in ("By site", "Learning curves")] == [
         *order,
         "Approval",

@@ -53,7 +53,8 @@ def test_a_sites_calibration_gives_its_own_base_rate(personalized):
 def test_nothing_is_fitted_on_test_rows_or_on_another_sites_rows(tmp_path):
     def result(name, rows, test):
         (tmp_path / name).mkdir()
-        return secure_dbfed.personalize(federation(tmp_path / name, rows, test))["sites"][0]
+        run = federation(tmp_path / name, rows, test, site_checks=False)
+        return secure_dbfed.personalize(run)["sites"][0]
 
     rows, flip = hospitals(), {"yes": "no", "no": "yes"}
     first = result("first", rows, TEST)

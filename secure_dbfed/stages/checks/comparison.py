@@ -13,8 +13,10 @@ from secure_dbfed.data.bins import ABOVE, BELOW, BINS, UNLISTED
 from secure_dbfed.stages.checks.profile import Profile, Summary
 
 _FALSE_ALARMS = 0.001  # of one check, over all sites
+_FALSE_REVERSALS = 0.004  # which only inputs that say nothing of the outcome come near
 # Beside a faulty site and an honest one, an honest site is half apart and has no trend in common.
 _APART, _HONESTLY_APART = 0.8, 0.5
+_LEAST_WEIGHT = 0.1  # below it, no other site has enough values to compare with
 _OPPOSED = -0.25
 _MOST_CORRELATED = 3  # how much columns that go together are taken to widen a sum's variance
 _REPEATED = 0.2
@@ -40,7 +42,8 @@ def faults_of(
     # Its one row would set all its columns apart, and be taken for another unit.
     repeats = top - 2 * second - 3 * sure * own.deviation > _REPEATED and own.rows >= 100
     if not repeats:
-        if _is_reversed(own, others, sure, is_skewed=is_skewed):
+        opposed = NormalDist().inv_cdf(1 - _FALSE_REVERSALS / sites)
+        if _is_reversed(own, others, opposed, is_skewed=is_skewed):
             yield Fault.REVERSED, 0
         outside = _outside(own, sure_of_one) & has_declared_ranges
         apart = _apart(own, others, sure_of_one) & ~outside
@@ -64,7 +67,7 @@ def _apart(own: Profile, others: Summary, sure: float) -> np.ndarray:
     deviation = np.sqrt(of_a_bin * (counted.sum(1) + 3) + own.chance)
     is_apart = distance > np.maximum(_APART, _HONESTLY_APART + sure * deviation)
     describes_sites = own.is_constant & (others.constant > weight / 2)
-    return np.asarray(is_apart & own.is_clear & ~describes_sites)
+    return np.asarray(is_apart & own.is_clear & (weight > _LEAST_WEIGHT) & ~describes_sites)
 
 
 def _outside(own: Profile, sure: float) -> np.ndarray:

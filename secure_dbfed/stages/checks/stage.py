@@ -100,7 +100,7 @@ class CheckingSites(Stage[None]):
             has_declared_ranges=self._schema.private_draft is None,
             is_skewed=self._is_skewed,
         )
-        faults = [] if site.name == site.state.left_out else faults
+        faults = iter(()) if site.name == site.state.left_out else faults
         codes = [fault * len(own.columns) + place for fault, place in faults][:_MOST_FAULTS]
         lines = np.zeros((len(sites), _MOST_FAULTS), np.int64)
         lines[sites.index(site.name), : len(codes)] = codes
