@@ -56,13 +56,15 @@ def diabetes(folder):
     return frame, {"target": "readmitted", "sensitive": "race", "person": "patient_nbr"}
 
 
-def heart(folder):
+def heart(folder, *, as_published=False):
+    """A cholesterol of 0 means unknown, and as a value it fails a site check."""
     files = {name: folder / f"heart_disease/processed.{name}.data" for name in HOSPITALS}
     frame = pd.concat(
         pd.read_csv(path, names=HEART_COLUMNS.split(), na_values="?").assign(hospital=name)
         for name, path in files.items()
     )
     frame["num"] = frame["num"] > 0
+    frame["chol"] = frame["chol"].where(as_published | (frame["chol"] > 0))
     return frame, {"target": "num", "sensitive": "sex", "partition": "column:hospital"}
 
 

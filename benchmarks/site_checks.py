@@ -88,7 +88,7 @@ def honest(runs, folder):
 
 def real(runs, folder):
     sets = {"Adult, dirichlet:0.3": (None, {"partition": "dirichlet:0.3"})}
-    sets |= {"ACS by area": acs(folder), "Heart": heart(folder)}
+    sets |= {"ACS by area": acs(folder), "Heart": heart(folder, as_published=True)}
     for name, (frame, settings) in sets.items():
         for epsilon in (None, 3, 8):
             each = (settings | {"dp_epsilon": epsilon, "seed": seed} for seed in range(3))
