@@ -29,7 +29,7 @@ def merged(drafts: Mapping[str, Schema], given: Schema | None, notices: Notices)
     columns = []
     for name in first.names:
         own = {site: found[name_key(name)] for site, found in by_name.items()}
-        if name == first.person:  # no other site may say what names nobody here
+        if name_key(name) == name_key(first.person or ""):  # no other site says what names nobody
             columns.append(Column(name=name, type="ignore", reason="names people"))
         else:
             columns.append(_column(name, own, first, notices))

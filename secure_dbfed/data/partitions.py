@@ -46,11 +46,12 @@ class Split:
     survey: Survey | None = None  # of a run that has begun
     test_site: str | None = None
     describes: bool = False  # no row is held out, and each keeps its cells
+    is_drafted: bool = False  # the schema is a private draft
 
     @property
     def may_be_empty(self) -> bool:
         """Others have a say in the classes, so a refusal would tell them that no row has one."""
-        return self.describes and self.site is not None
+        return self.site is not None and (self.describes or (self.is_drafted and self.is_private))
 
     @property
     def is_private(self) -> bool:
@@ -229,7 +230,7 @@ class Placement:
             raise InputError(
                 "There are too few rows to set any aside. Use --validation 0, without --patience."
             )
-        if self.held and not len(held):
+        if self.held and not (len(held) or split.may_be_empty):
             raise InputError("There are too few rows to hold any out. Add rows, or give --test.")
         if test is None and not (len(held) or split.site or split.describes):
             raise InputError(

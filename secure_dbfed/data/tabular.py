@@ -43,6 +43,7 @@ def tabular_dataset(
     fine_inputs: bool = False,
 ) -> Dataset:
     tables, notices = list(sites.values()), Notices()
+    split = replace(split, is_drafted=bool(given and given.private_draft))
     require_roles(tables[0], given, choices)
     require_few_clients(len(tables))
     schema = settle_schema(tables, given, choices, notices, test, private=bool(split.surveyor))
@@ -73,9 +74,7 @@ def tabular_dataset(
     left_out, held = rows - len(kept), None
     if test is not None:
         _check_apart(test, tables, notices, split)
-        test_examples, tested = labelled_examples(
-            [test], schema, notices, people=tests, grouped_only=only
-        )
+        test_examples, tested = labelled_examples([test], schema, notices, None, tests, **leniency)
         left_out += len(test) - len(test_examples)
         whose = named_owners(test.select(tested), choices.partition, placed)
         held = test_examples, units_of([test], schema, choices, split).select(tested), whose

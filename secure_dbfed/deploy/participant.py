@@ -37,7 +37,13 @@ from secure_dbfed.deploy.messages import (
 from secure_dbfed.deploy.proposals import Proposal
 from secure_dbfed.deploy.site_run import SiteRun, refusing_over_budget
 from secure_dbfed.deploy.site_settings import SiteSettings
-from secure_dbfed.deploy.terms import SHARED, describe, schema_differences, shared_settings
+from secure_dbfed.deploy.terms import (
+    SHARED,
+    describe,
+    open_columns,
+    schema_differences,
+    shared_settings,
+)
 from secure_dbfed.deploy.validation import SiteValidation
 from secure_dbfed.errors import InputError, SecureDbfedError, WriteError, listing
 from secure_dbfed.federation.attendance import Attendance, read_sent
@@ -161,6 +167,10 @@ class Participant:
         config.require_test_site_among(offer.sites)
         if config.test_site == site_settings.site:
             site_settings.policy.check_sum_of(1, config)
+        if (
+            config.adapts and site_settings.has_no_say_in_schema
+        ):  # its refusals count a class's rows
+            raise RefusedError("An adaptation needs the site to join with its own --schema.")
         if site_settings.validated and not config.validates:
             raise RefusedError("The site has joined only to validate a model.")
         if site_settings.is_unlabelled and site_settings.site not in (config.unlabelled_site or ()):
@@ -184,7 +194,7 @@ class Participant:
             raise RefusedError(
                 "The site's schema differs from the coordinator's. Give every party the same file."
             )
-        site_settings.policy.check_columns(c.name for c in own.columns if c.type != "ignore")
+        site_settings.policy.check_columns_of(own)
         for mine, theirs in zip(own.columns, offered.columns, strict=True):
             if mine.unit and theirs.unit and mine.unit != theirs.unit:
                 text = f"{mine.name!r} is in {mine.unit} here, and in {theirs.unit} in the offer."
@@ -194,7 +204,7 @@ class Participant:
     def _load(
         self, config: TrainConfig, schema: Schema, survey: Survey | None
     ) -> tuple[TrainConfig, Dataset]:
-        site = self._site_settings.site
+        site, config = self._site_settings.site, self._site_settings.to_read(config, schema)
         config, dataset = kind_of(config).load(config, Supplied(), schema, site, survey)
         for warning in dataset.notices.private:
             self._tell(Event(kind="warning", text=warning))
@@ -272,6 +282,7 @@ class Participant:
         notices, dataset = Notices(), accepted.dataset
         if dataset is None:
             accepted = replace(accepted, schema=_merged(acceptances, offer, notices))
+            site_settings.policy.check_columns_of(accepted.schema)
             _, dataset = self._load(accepted.config, accepted.schema, accepted.survey)
         if validation := accepted.validation:
             handshake = accepted.handshake
@@ -362,6 +373,9 @@ def _merged(acceptances: Mapping[str, Acceptance], offer: Offer, notices: Notice
     if tuple(drafts) != offer.sites:
         raise RefusedError("The coordinator left out a site's draft.")
     try:
-        return merged(drafts, offer.agreed_schema, notices)
+        schema = merged(drafts, offer.agreed_schema, notices)
     except InputError as error:  # it follows from what the sites have sent
         raise RefusedError(str(error)) from error
+    if open_ := open_columns(schema):  # which the site would fill in from its exact rows
+        raise RefusedError(f"The drafts leave {listing(open_)} open, so one of them is false.")
+    return schema

@@ -8,6 +8,7 @@ from pydantic import AfterValidator, Field, StrictBool, model_validator
 
 from secure_dbfed.config.groups import network_name
 from secure_dbfed.config.settings import TrainConfig
+from secure_dbfed.data.schema import Schema
 from secure_dbfed.data.spelling import name_key
 from secure_dbfed.errors import InputError, listing
 from secure_dbfed.federation.messages import RefusedError
@@ -109,6 +110,9 @@ class Policy(Document):
     def check_columns(self, names: Iterable[str]) -> None:
         if others := [name for name in names if not self.allows(name)]:
             raise RefusedError(f"The site's policy does not list {listing(others)} under columns.")
+
+    def check_columns_of(self, schema: Schema) -> None:
+        self.check_columns(column.name for column in schema.columns if column.type != "ignore")
 
     def check_model(self, name: str) -> None:
         if name not in self.models:

@@ -42,7 +42,8 @@ class Proposal:
         assert offer.choices is not None
         self._site, self._offer, self._config = site_settings, offer, config
         self._note = site_settings.notes / f".draft-{offer.run}.json"
-        own, stated = column_choices(config), column_choices(TrainConfig(**dict(offer.choices)))
+        own = column_choices(site_settings.to_read(config, None))
+        stated = column_choices(TrainConfig(**dict(offer.choices)))
         self._choices = replace(stated, person=own.person, by_row=own.by_row, missing=own.missing)
         self._lifetime = site_settings.policy.lifetime
         if self._lifetime:

@@ -18,7 +18,7 @@ from secure_dbfed.data.people import read_people, require_people_named
 from secure_dbfed.data.preparation import settle_schema
 from secure_dbfed.data.quantities import read_quantities
 from secure_dbfed.data.reading import read_table
-from secure_dbfed.data.roles import read_groups, read_roles, with_group_columns
+from secure_dbfed.data.roles import are_usable, read_groups, read_roles, with_group_columns
 from secure_dbfed.data.schema import Schema, require_shareable
 from secure_dbfed.data.spelling import name_key
 from secure_dbfed.data.survey import Survey
@@ -66,6 +66,16 @@ class SiteSettings(Document):
     def last_schema(self) -> Path:
         """The one that the site has last agreed on in a description."""
         return self.notes / ".schema.toml"
+
+    @property
+    def has_no_say_in_schema(self) -> bool:
+        """The site relies on ε, and reads its rows by a schema that others have shaped."""
+        return self.agreed_schema is None and self.policy.needs_privacy
+
+    def to_read(self, config: TrainConfig, schema: Schema | None) -> TrainConfig:
+        """`inspect` has looked for a column of people. Under others' markers that tells cells."""
+        is_settled = self.has_no_say_in_schema and not (config.person or (schema and schema.person))
+        return config.changed(person="none") if is_settled else config
 
     def note_finished(self, run: str) -> None:
         """So that a later validation finds the model."""
@@ -239,6 +249,8 @@ def _check_cells(
         require_people_named(tables, schema)
     for table in tables:
         (read_roles if schema.target else read_groups)(table, schema)
+        if schema.target and schema.private_draft:  # once the site has joined, it refuses no more
+            are_usable(table, schema, *read_roles(table, schema), grouped_only=False)
         for column in (c for c in schema.inputs if c.is_quantity and not schema.private_draft):
             read_quantities(table, schema, column)
     for note in notices.private:

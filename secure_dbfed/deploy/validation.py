@@ -90,9 +90,9 @@ class SiteValidation:
             rows = {site: trained.test}
             return to_measure(config, trained.name, rows, trained.schema, Notices(), survey)
         schema = self._unpacked.schema if self._unpacked else self.schema
-        dataset = read_rows(
-            config, at_resolution(schema, 0, fine=False), site, self._source, survey
-        )
+        config, schema = self._site.to_read(config, schema), at_resolution(schema, 0, fine=False)
+        is_lenient = config.dp_epsilon is not None and schema.private_draft is not None
+        dataset = read_rows(config, schema, site, self._source, survey, may_be_empty=is_lenient)
         if trained and _seen_share(dataset.clients[site], trained) > _MOST_SEEN:
             raise InputError(
                 f"{self._source.name} holds rows that the model was trained on. Remove them, or "
@@ -103,7 +103,7 @@ class SiteValidation:
     def _unpack(self, parcel: Parcel) -> Unpacked:
         unpacked, policy = unpack(parcel, self.schema), self._site.policy
         policy.check_model(unpacked.model.spec.network)
-        policy.check_columns(c.name for c in unpacked.schema.columns if c.type != "ignore")
+        policy.check_columns_of(unpacked.schema)
         return unpacked
 
     def _own_copy(self) -> RunFolder | None:
@@ -180,6 +180,8 @@ class SiteValidation:
 def _seen_share(rows: Examples, trained: Dataset) -> float:
     """How much more often these rows equal a training row than other rows do by chance."""
     (training,) = (own.row_hashes() for own in trained.clients.values())
+    if not (len(rows) and len(training)):
+        return 0.0
     _, kinds, sizes = np.unique(training, return_inverse=True, return_counts=True)
     by_chance = float((sizes[kinds] > 1).mean())  # each training row against all the others
     found = float(np.isin(rows.row_hashes(), training).mean())

@@ -118,7 +118,13 @@ def validate(
 
 
 def read_rows(
-    config: TrainConfig, schema: Schema, site: str, source: Any, survey: Survey | None = None
+    config: TrainConfig,
+    schema: Schema,
+    site: str,
+    source: Any,
+    survey: Survey | None = None,
+    *,
+    may_be_empty: bool = False,
 ) -> Dataset:
     """All labelled rows of a table. Changed columns are not refused, since drift shows them."""
     notices, is_private = Notices(), config.dp_epsilon is not None
@@ -131,7 +137,8 @@ def read_rows(
     )
     if schema.inputs != inputs:
         raise InputError("--person names an input of the model. Name another column.")
-    rows, _ = labelled_examples(tables, schema, notices, None, read_people(tables, schema))
+    people = read_people(tables, schema)
+    rows, _ = labelled_examples(tables, schema, notices, None, people, may_be_empty=may_be_empty)
     return to_measure(config, table.base_name, {site: rows}, schema, notices, survey)
 
 

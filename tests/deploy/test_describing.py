@@ -8,7 +8,7 @@ import pytest
 
 import secure_dbfed
 from secure_dbfed.data.schema import Column, Schema
-from secure_dbfed.deploy.messages import Acceptance, Message, Prepare
+from secure_dbfed.deploy.messages import Acceptance, Message, Prepare, Readiness
 from secure_dbfed.deploy.record import Record, offer_of
 from secure_dbfed.errors import InputError, SecureDbfedError
 from tests.deploy.parties import (
@@ -16,6 +16,7 @@ from tests.deploy.parties import (
     SCHEMA,
     SITES,
     Attempt,
+    offer_in,
     set_policy,
     settings_at,
     write_sites,
@@ -179,3 +180,78 @@ def test_a_first_row_of_data_is_never_sent_as_names(folder):
     patients(300).to_csv(folder / "north.csv", index=False, header=False)
     with pytest.raises(InputError, match="looks like data"):
         without_schema(folder)
+
+
+def with_a_false_draft(folder, described, *columns, **head):
+    """South's answer if north's draft has these in place of its own."""
+    line = without_schema(folder, person=head.get("person"))
+    answers = line.broadcast(Message.of(described), SITES)
+    accepted = {site: reply.content() for site, reply in answers.items()}
+    false = accepted["north"].draft.replacing(*columns).model_copy(update=head)
+    accepted["north"] = accepted["north"].model_copy(update={"draft": false})
+    return line.participants["south"].answer(Message.of(Prepare(acceptances=accepted))).content()
+
+
+@pytest.mark.parametrize(
+    "false",
+    [
+        Column(name="ward", type="number", min=0, max=3, integer=True),
+        Column(name="age", type="number", cuts=(50,)),
+    ],
+    ids=["a group", "an input"],
+)
+def test_a_false_draft_leaves_nothing_to_be_read_from_exact_rows(folder, false):
+    described = offer(encrypt=None, sensitive="ward", bins={"ward": [1]})
+    answer = with_a_false_draft(folder, described, false)
+    assert f"leave {false.name!r} open" in answer.reason and answer.by_choice
+
+
+def test_a_false_draft_opens_no_column_that_the_policy_keeps(folder):
+    set_policy(folder, "south", columns=["age", "ward", "sex", "outcome"])
+    partial = Schema(columns=(Column(name="age"), Column(name="dose", type="ignore")))
+    (folder / "partial.toml").write_text(partial.to_toml())
+    described = offer(encrypt=None, schema=folder / "partial.toml")
+    answer = with_a_false_draft(folder, described, SCHEMA.column("dose"))
+    assert "does not list 'dose'" in answer.reason
+
+
+def test_a_false_draft_cannot_ask_whether_a_person_is_there(folder):
+    for site in SITES:
+        change(folder, site, lambda rows: rows.assign(patient=np.arange(len(rows)) // 2 + 5000))
+    asking = Column(name="patient", type="category", categories=("a",), missing=("5007",))
+    answer = with_a_false_draft(folder, offer(encrypt=None), asking, person="PATIENT")
+    assert isinstance(answer, Readiness)
+
+
+def test_markers_cannot_make_a_column_look_like_one_of_people(folder):
+    def with_codes(rows):  # 21 rare ones, so that it would show whether every one of them is there
+        places = np.arange(len(rows))
+        return rows.assign(code_id=np.where(places < 22, 7000 + places % 21, 9999))
+
+    for site in SITES:
+        change(folder, site, with_codes)
+    stated = Column(name="age"), Column(name="code_id", missing=("9999",))
+    (folder / "partial.toml").write_text(Schema(columns=stated).to_toml())
+    agreed = without_schema(folder).run(offer(schema=folder / "partial.toml"))["schema"]
+    (folder / "schema.toml").write_text(Schema.model_validate(agreed).to_toml())
+    north = without_schema(folder, "run").participants["north"]
+    assert isinstance(north.answer(Message.of(offer_in(folder, PRIVATE))).content(), Acceptance)
+
+
+@pytest.mark.slow
+def test_later_runs_do_not_tell_whether_anybody_has_the_coordinators_classes(folder):
+    stated = Column(name="age"), Column(name="outcome", categories=("Zellweger", "Zwingli"))
+    (folder / "partial.toml").write_text(Schema(columns=stated).to_toml())
+    agreed = without_schema(folder).run(offer(schema=folder / "partial.toml"))["schema"]
+    (folder / "schema.toml").write_text(Schema.model_validate(agreed).to_toml())
+    training, line = offer_in(folder, PRIVATE), without_schema(folder, "run")
+    Record(offer=training, result=line.run(training)).write(folder / "hub")
+    assert any("400 of 400 rows" in event.text for event in line.told["south"])
+    patients(200, 7).to_csv(new := folder / "new.csv", index=False)
+    validation = offer_of({"job": "validate", "dp_epsilon": 2}, SITES, (), folder / "hub")
+    without_schema(folder, "checked", data=new).run(validation)
+    adapting = offer_in(folder, {"method": "adapt", "dp_epsilon": 2, "unlabelled_site": "west"})
+    with pytest.raises(InputError, match="own --schema"):
+        without_schema(folder, "adapted").run(adapting)
+    with pytest.raises(InputError, match="No row of"):  # before the coordinator hears of the site
+        settings_at(folder, "north", "other")

@@ -219,6 +219,15 @@ def test_a_site_that_is_left_out_trains_nothing_and_is_tested_on(tmp_path, priva
     assert checked["scores"]["auc"] < 0.25
 
 
+def test_a_site_of_people_can_be_left_out(tmp_path):
+    write_sites(tmp_path)
+    for site in SITES:
+        change(tmp_path, site, lambda rows: rows.assign(patient=rows.index // 2 + 5000))
+    offer = offer_in(tmp_path, {"dp_epsilon": 8, "rounds": 2, "test_site": "west"})
+    line(tmp_path, "run", everywhere={"person": "patient"}).run(offer)
+    assert report_in(tmp_path / "run-west")["data"]["person"] == "patient"
+
+
 def test_a_policy_counts_only_the_sites_with_rows_in_a_sum(tmp_path):
     offer = offer_in(write_sites(tmp_path), {"test_site": "west", "encrypt": True})
     for site, rules in ("north", {"fewest_sites": 3}), ("west", {"require_encryption": True}):

@@ -62,7 +62,8 @@ class Profile:
         answer = site.ask(OuterSum(CHECKED_BINS, each_bin, norm, by_cell=every_row, of_bins=True))
         counts, noise = answer.values.reshape(-1, BINS), answer.variance or 0.0
         # Under DP a person weighs 1. Otherwise the rows of one person may all say the same.
-        self._effect = _rows_of_a_person(site) if by_person and not noise else 1.0
+        is_exact = not noise and site.name not in site.state.idle_in_training
+        self._effect = _rows_of_a_person(site) if by_person and is_exact else 1.0
         self.columns, self._noise = columns, noise
         in_use = np.array([bins_in_use(column) for column in columns])
         values = counts[:-1] * in_use
