@@ -333,6 +333,7 @@ def _withheld_notices(table: NoisedTable) -> Iterator[Notice]:
         f"{found} To know a rate within {USEFUL_REACH:g} would take about "
         f"{in_a_group:,} test rows in a group, and {in_a_class:,} of an "
         "outcome for the rates within it. More rows, a larger --dp-epsilon, fewer sites or shared "
-        "noise would help. The evaluate command gives exact figures on rows not trained on.",
+        "noise would help. Without --dp-epsilon, the evaluate command gives exact figures on rows "
+        "not trained on.",
         f" {HOW_TO_MERGE}" * bool(groups and len(table.expected(table.names.groups)) > 2),
     )

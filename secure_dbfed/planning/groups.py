@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Mapping
+from functools import cache
 from itertools import product
 
 import numpy as np
 
 from secure_dbfed.data.roles import group_names, levels
-from secure_dbfed.data.schema import Schema
+from secure_dbfed.data.schema import POOLED, Schema
 from secure_dbfed.data.spelling import value_key
 from secure_dbfed.errors import InputError, listing, suggestion
 from secure_dbfed.fairness.noised import Rates
@@ -20,7 +21,10 @@ _UNEVEN = 1.5  # by this factor, a group may have an outcome more or less often 
 
 
 def shares_in(schema: Schema, name: str, stated: Shares) -> list[float | None]:
-    """Of each value of the target or of a sensitive column. One left open gets the rest."""
+    """Of each value of the target or of a sensitive column. One left open gets the rest.
+
+    A drafted schema pools rare values. Their share is taken as none if that settles the others.
+    """
     names = levels(schema.column(name))
     shares: dict[str, float | None] = dict.fromkeys(map(value_key, names))
     roles = [schema.column(role).name for role in schema.roles]
@@ -34,10 +38,13 @@ def shares_in(schema: Schema, name: str, stated: Shares) -> list[float | None]:
     known = [share for share in shares.values() if share is not None]
     if not all(0 <= share <= 1 for share in known) or (rest := 1 - sum(known)) < -0.011:
         raise InputError(f"The shares of {name!r} must lie from 0 to 1, and add up to at most 1.")
-    is_settled = len(known) == len(names) - 1 or rest < 1e-9
+    if len(known) == len(names) - 2 and shares.get(value_key(POOLED), 0) is None and known:
+        shares[value_key(POOLED)] = 0
+    is_settled = [*shares.values()].count(None) == 1 or rest < 1e-9
     return [max(rest, 0) if one is None and is_settled else one for one in shares.values()]
 
 
+@cache  # it takes a tenth of a second, and each group asks twice
 def rows_needed(deviation: float, classes: int) -> RowsNeeded:
     """A rate near 0 or 1 needs the fewest rows, and one near a half the most."""
     rows, rates = np.geomspace(5, 1e9, 800)[:, None], np.linspace(0, 1, 21)

@@ -21,7 +21,7 @@ from secure_dbfed.report.blocks import (
 )
 from secure_dbfed.report.html import page
 from secure_dbfed.report.protection import in_plain_words, noise_assumption
-from secure_dbfed.report.wording import counted, delta_text, epsilon_text
+from secure_dbfed.report.wording import count_text, counted, delta_text, epsilon_text
 from secure_dbfed.store.report import Section
 
 _TONES: dict[str, Tone] = {"yes": "good", "no": "bad", "uncertain": "caution", "unknown": "neutral"}
@@ -43,7 +43,7 @@ def describe_plan(content: Section) -> Blocks:
     sites = counted(len(report.rows), "site")
     yield Heading(f"Predicting {report.target} from {sum(report.rows):,} {units} at {sites}", 1)
     yield Text("This plan was made from a schema and the sites' sizes. No data was read.")
-    yield PageOnly([_study(report, unit), Blanks(["Purpose"])])
+    yield PageOnly([_study(report, unit, units), Blanks(["Purpose"])])
     yield Heading("What each ε costs and buys")
     yield PageOnly([Text(in_plain_words(unit).replace("run added", "run adds"))])
     yield _by_epsilon(report, [(title, list(map(one, report.options))) for title, one in _ROWS])
@@ -83,7 +83,7 @@ def _by_epsilon(report: PlanReport, rows: list[tuple[str, list[str | Cell]]]) ->
     return Table(header, [[title, *cells] for title, cells in rows])
 
 
-def _study(report: PlanReport, unit: str) -> Facts:
+def _study(report: PlanReport, unit: str, units: str) -> Facts:
     stated = (option(n) + f" {v}" * (v is not True) for n, v in report.settings.items())
     return Facts(
         {
@@ -91,7 +91,7 @@ def _study(report: PlanReport, unit: str) -> Facts:
             "Inputs": ", ".join(report.inputs),
             "Groups compared": " and ".join(report.sensitive),
             "Sizes of the sites": "; ".join(f"{rows:,}" for rows in report.rows),
-            "Tested on": f"About {report.test_rows:,}",
+            "Tested on": f"About {report.test_rows:,} {units}",
             "Protected": f"Each {unit}, whether trained on or tested on",
             "Settings": " ".join(stated) or "The defaults",
             "Schema fingerprint": report.schema_sha256,
@@ -162,7 +162,8 @@ def _groups(report: PlanReport, units: str) -> Blocks:
         found = [[getattr(one, rate) for one in own] for own in groups]
         if any(word != "unknown" for words in found for word in words):
             rows = [
-                [own[0].name, *(Cell(word, tone=_TONES[word]) for word in words)]
-                for own, words in zip(groups, found, strict=True)
+                [one.name, count_text(one.test_rows), *(Cell(w, tone=_TONES[w]) for w in words)]
+                for one, words in zip(options[0].groups, found, strict=True)
             ]
-            yield Table([title, *(f"ε = {one.epsilon:g}" for one in options)], rows)
+            each = (f"ε = {one.epsilon:g}" for one in options)
+            yield Table([title, f"Expected test {units}", *each], rows)

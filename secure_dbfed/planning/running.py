@@ -75,11 +75,15 @@ def plan(
         raise InputError("Give a positive --lifetime-epsilon, which a --budget file lacks.")
     schema, folder = _schema_of(each[0]), Path(out) if out else fresh_path("plan")
     require_few_clients(len(rows))
-    if not rows or min(*rows, test_rows or _FEWEST_ROWS) < _FEWEST_ROWS or max(rows) > 10**9:
-        raise InputError(f"Give each site's --rows, from {_FEWEST_ROWS} up to a billion.")
+    fewest = min(sum(rows), _FEWEST_ROWS if test_rows is None else test_rows)
+    if fewest < _FEWEST_ROWS or not all(0 < own <= 10**9 for own in rows):
+        raise InputError(
+            "Give each site's --rows, from 1 up to a billion. Their sum, and any --test-rows, "
+            f"must be at least {_FEWEST_ROWS}."
+        )
     require_empty(folder)
     trained = [round(own * (1 if test_rows else 1 - TEST_SHARE)) for own in rows]
-    tested = test_rows or sum(rows) - sum(trained)
+    tested = test_rows or max(sum(rows) - sum(trained), 1)
     person = not column_choices(each[0]).by_row and (each[0].person or schema.person)
     with TemporaryDirectory() as scratch, showing_progress(progress):
         study = _Study(schema, trained, tested, shares or {}, bool(person), Path(scratch))

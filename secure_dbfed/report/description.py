@@ -33,7 +33,8 @@ _MOST_LEVELS, _MOST_OUTCOMES = 20, 6  # on a page
 _WITHHELD, _HIDDEN = Cell("withheld"), Cell("hidden")
 _NOISED = (
     "Small print gives 95% intervals for the noise, and so for the exact figure in these files. "
-    "They say nothing of other people. A figure is withheld where the noise would outweigh it. "
+    "They say nothing of other people. With the noise, parts need not add up, and a count whose "
+    "interval starts at 0 may be nobody. A figure is withheld where the noise would outweigh it. "
     "Means and deviations count a value far beyond its column's range as a nearer one."
 )
 _EXACT = (
@@ -84,13 +85,9 @@ def title_of(report: DescriptionReport) -> str:
 def verdicts(report: DescriptionReport) -> Iterator[Verdict]:
     figures = [one for cohort in report.cohort for c in cohort.columns for one in _figures(c)]
     if withheld := figures.count(None):
-        detail = "The rows are too few for them" + " at this ε." * bool(report.privacy or 0)
-        yield Verdict(
-            "Cohort table",
-            "caution",
-            f"{withheld:,} of {len(figures):,} figures are withheld",
-            f"{detail.removesuffix('.')}.",
-        )
+        headline = f"{withheld:,} of {len(figures):,} figures are withheld"
+        detail = f"The rows are too few for them{' at this ε' * bool(report.privacy)}."
+        yield Verdict("Cohort table", "caution", headline, detail)
     if not (privacy := report.privacy):
         detail = "The schema and the figures come from exact rows. Add --dp-epsilon to share them."
         yield Verdict("Privacy", "bad", "No differential privacy", detail)
@@ -155,7 +152,8 @@ def _rows(
     if not first.levels:
         sizes = [one.size.value if one.size else 0 for one in cohorts]
         counts.append([size - missing for size, missing in zip(sizes, counts[0], strict=True)])
-    small = _small([own[:1] for own in counts]), _small(counts)
+    overall = _small([own[:1] for own in counts])
+    small = overall, overall | _small(counts)  # or the outcomes would add up to a hidden count
     if not first.levels:
         few = [any(0 < n < SMALLEST_SHOWN for n in own) for own in (counts[1][:1], counts[1])]
         number = partial(_number, digits=_digits(first))

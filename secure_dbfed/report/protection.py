@@ -184,11 +184,11 @@ def noise_assumption(colluders: int | None, alone: float | None = None) -> list[
 
 
 def total_text(total: PrivacyTotal) -> str:
-    runs = counted(total.runs, "training")
+    """It gives no number of trainings, since a description or a schema's draft is in it too."""
     if total.epsilon is None:
-        return f"no ε covers the {runs} together, since {total.no_guarantee}."
+        return f"no ε covers them together, since {total.no_guarantee}."
     return (
-        f"the total over {runs} is {budget_text(total.epsilon, total.delta)}"
+        f"the total is {budget_text(total.epsilon, total.delta)}"
         f"{colluders_text(total.colluding_sites)}. {_HELD_OUT}"
     )
 
@@ -211,13 +211,13 @@ def of_sweep(privacy: Guarantee | None) -> Blocks:
 
 
 def across_runs(privacy: Guarantee) -> list[str]:
-    """For a run with earlier weights or a budget file."""
+    """For a run with an earlier schema, earlier weights or a budget file."""
     lines = []
     if privacy.total and not privacy.total.sweep:
-        lines.append(
-            f"With what its first weights or its schema cost before, {total_text(privacy.total)}"
-        )
+        before = "With the runs that made its schema or its first weights"
+        lines.append(f"{before}, {total_text(privacy.total)}")
     if privacy.lifetime:
+        lines = [line.removesuffix(f" {_HELD_OUT}") for line in lines]
         lines.append(f"In the budget file, {_counted_runs(privacy.lifetime, 'of')} {_HELD_OUT}")
     return lines
 

@@ -85,7 +85,10 @@ def _results(report: RunReport) -> Blocks:
     yield from inputs_and_groups(report)
     yield from effects_section(report)
     yield from sites.by_site(report)
-    yield from sites.checks(report.site_checks, were_compared=report.sites_compared)
+    left_out = report.tested_on.site if report.tested_on else None
+    yield from sites.checks(
+        report.site_checks, were_compared=report.sites_compared, left_out=left_out
+    )
     yield from scores.learning_curves(report)
     names = [site.name for site in report.data.clients]
     if report.federation and (attendance := sites.attendance(report.federation, names)):
@@ -150,6 +153,9 @@ def run_verdicts(report: RunReport) -> list[Verdict]:
     privacy = protection.privacy_verdict(report.privacy)
     if report.is_validation and report.privacy:
         privacy = replace(privacy, headline=f"{privacy.headline} that was validated on")
+        if report.tested_on and not report.tested_on.model_epsilon:
+            detail = f"{privacy.detail} No ε covers the rows that the model was trained on."
+            privacy = replace(privacy, tone="caution", detail=detail)
     elif report.is_evaluation:
         privacy = Verdict("Privacy", "caution", "No ε covers the evaluated rows", _SMALL_CELLS)
     return [

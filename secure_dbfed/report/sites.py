@@ -33,9 +33,9 @@ _NOISED = (
     " Each site's figures are noised, and may be off by up to 0.2, so a difference may be noise."
 )
 _COMPARED = (
-    "Each site was checked for a reversed outcome, a column apart from all other sites' or outside "
-    "its range, an empty column, a repeated row and its size. Only gross faults show, and at a "
-    "small site even those may not."
+    "The checks look for a reversed outcome, a column apart from all other sites' or outside its "
+    "range, an empty column, a repeated row and a site that dwarfs the others. Only gross faults "
+    "show, and at a small site even those may not."
 )
 _RANDOM_ROWS = (
     "The sites' test rows are only random shares of all test rows, so differences between sites "
@@ -68,15 +68,19 @@ def by_site(report: RunReport) -> Blocks:
         yield PageOnly([Heading("Each site's mix of classes and groups", 3), mix])
 
 
-def checks(failed: Sequence[SiteCheck] | None, *, were_compared: bool) -> Blocks:
+def checks(
+    failed: Sequence[SiteCheck] | None, *, were_compared: bool, left_out: str | None = None
+) -> Blocks:
     """The terminal has the same as warnings."""
     if failed is None:
         return
     blocks: list[Block] = [Heading("Site checks")]
     if failed:
-        rows = [[one.site, one.check, one.finding, "yes" * one.accepted] for one in failed]
-        blocks.append(Table(word_columns("Site", "Failed check", "Finding", "Accepted"), rows))
+        rows = [[c.site, c.check, c.finding + " This was accepted." * c.accepted] for c in failed]
+        blocks.append(Table(word_columns("Site", "Check", "Finding"), rows))
     note = _COMPARED if were_compared else "The sites' columns and outcomes were not compared."
+    if were_compared and left_out:
+        note = f"{note} The site {left_out!r} did not train, and was not checked."
     yield PageOnly([*blocks, Note("No check failed. " * (were_compared and not failed) + note)])
 
 

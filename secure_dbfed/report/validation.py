@@ -8,7 +8,6 @@ from secure_dbfed.fairness.drift import LEAST_DRIFT
 from secure_dbfed.report.blocks import (
     Blocks,
     Cell,
-    Column,
     Folded,
     Heading,
     Note,
@@ -72,7 +71,8 @@ def _of_existing(found: TestedOn) -> Verdict:
 
 def _with_auc(rows: Verdict, report: RunReport) -> Verdict:
     if not ((scores := report.scores) and isinstance(scores.auc, float)):
-        return rows
+        tone = "bad" if rows.tone == "bad" else "caution"
+        return replace(rows, tone=tone, headline=f"{rows.headline}: no AUC can be given")
     ends = scores.interval("auc")
     found = f"{rows.headline}: AUC {figure(scores.auc)}" + f" ({interval_text(ends)})" * bool(ends)
     if not ends or ends[0] > 0.5:
@@ -114,15 +114,15 @@ def drift_section(report: RunReport) -> Blocks:
             one.column,
             Cell(
                 f"{one.shift:.0%}" if one.shift else "none seen",
+                one.change or "",
                 bar=one.shift or None,
                 tone="bad" if one.drifted else None,
             ),
             f"{one.detectable:.0%}",
-            one.change or "",
         ]
         for one in drift
     ]
-    table = Table(["Input", "Shift", "Could be missed below", Column("Change", words=True)], rows)
+    table = Table(["Input", "Shift", "Could be missed below"], rows)
     note = Note(
         "The shift is the share of the test rows that would have to move to another of the "
         "column's few bins to match the training rows. Only what stands out of noise and chance "

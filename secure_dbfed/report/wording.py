@@ -67,8 +67,8 @@ def epsilon_text(epsilon: float) -> str:
 
 
 def delta_text(delta: float) -> str:
-    """Two digits, rounded up like ε."""
-    return f"{float(Context(2, ROUND_CEILING).create_decimal(repr(delta))):g}"
+    """Two digits, rounded up like ε. The last bits of a sum, as in 1e-5 + 1e-6, do not count."""
+    return f"{float(Context(2, ROUND_CEILING).create_decimal(f'{delta:.12g}')):g}"
 
 
 def budget_text(epsilon: float, delta: float) -> str:

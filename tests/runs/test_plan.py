@@ -60,6 +60,25 @@ def test_a_group_of_unknown_size_gets_no_verdict():
     ]
 
 
+def test_the_pooled_values_of_a_drafted_schema_leave_the_rest_to_the_last_named_group():
+    drafted = Column(name="sex", type="category", categories=("Female", "Male"), pooled=True)
+
+    def rows(shares):
+        found = outlooks(SCHEMA.replacing(drafted), {"sex": shares}, 1000, 4)
+        return [one.test_rows for one in found]
+
+    assert rows({"Female": 0.4}) == [400, 600, 0]
+    assert rows({"Female": 0.4, "Male": 0.5}) == [400, 500, 100]
+    assert rows({}) == [None] * 3
+
+
+@pytest.mark.slow
+def test_a_site_of_a_few_rows_can_be_planned_for(schema, tmp_path):
+    settings = {"schema": schema, "dp_epsilon": 3, "rounds": 2}
+    report = secure_dbfed.plan(settings, rows=[9000, 8, 1], out=tmp_path / "plan")
+    assert report["test_rows"] == 1802 and report["options"][0]["loss"]["auc_without_noise"] > 0.5
+
+
 def test_made_up_rows_have_the_stated_mix_of_classes():
     rows = made_up_rows(plain_schema(SCHEMA), 5000, [0.97, 0.03], seed=0)
     assert np.mean(rows.outcome == "yes") == pytest.approx(0.03, abs=0.003)
@@ -69,7 +88,8 @@ def test_made_up_rows_have_the_stated_mix_of_classes():
 @pytest.mark.parametrize(
     ("given", "cause"),
     [
-        ({"rows": [3]}, "from 20 up"),
+        ({"rows": [3]}, "at least 20"),
+        ({"rows": [500, 0]}, "from 1 up"),
         ({"shares": {"sex": {"Femal": 0.3}}}, "mean 'Female'"),
         ({"shares": {"sex": {"Female": 30}}}, "from 0 to 1"),
         ({"shares": {"ward": {"east": 0.3}}}, "not for 'ward'"),

@@ -149,6 +149,7 @@ def test_the_page_shows_a_reversed_outcome_and_another_unit(tmp_path, caplog, pr
     drifted = [(d["column"], d["change"]) for d in report["tested_on"]["drift"] if d["drifted"]]
     assert drifted == [("dose", "lower")]
     assert "left out of training" in page.text and "worse than chance" in page.text
+    assert "The site 'west' did not train, and was not checked" in page.text
     assert page.headings[-1] == "Appendix: the DBFed paper's metrics"
     assert "At 'west' the model is worse than chance" in caplog.text
     assert "This figure is exact" not in page.text + (run.path / "report.json").read_text()
@@ -157,6 +158,15 @@ def test_the_page_shows_a_reversed_outcome_and_another_unit(tmp_path, caplog, pr
         assert paid == {"north": False, "south": False, "west": True}
         (run.path / "report.json").unlink()
         assert secure_dbfed.resume(run.path, data=data).report["tested_on"] == report["tested_on"]
+
+
+def test_a_private_validation_says_what_it_cannot_show_or_cover(tmp_path):
+    run = secure_dbfed.train(COLUMNS | {"rounds": 1}, data=patients(), out=tmp_path / "run")
+    patients(100, 1).to_csv(new := tmp_path / "new.csv", index=False)
+    secure_dbfed.validate(run.path, {"dp_epsilon": 0.1, "data": new}, out=tmp_path / "few")
+    verdict = Page(tmp_path / "few/report.html").text.split("Warnings")[0]
+    assert "on another file: no AUC can be given" in verdict
+    assert "No ε covers the rows that the model was trained on" in verdict
 
 
 @pytest.mark.slow
