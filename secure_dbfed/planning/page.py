@@ -101,7 +101,8 @@ def _study(report: PlanReport, unit: str, units: str) -> Facts:
 
 def _of_losses(report: PlanReport) -> str:
     loss = report.options[-1].loss
-    mix = ", ".join(f"{name} {share:.0%}" for name, share in [*report.class_shares.items()][:6])
+    shares = [*report.class_shares.items()][:6]
+    mix = ", ".join(f"“{name}” ({100 * share:.3g}%)" for name, share in shares)
     return (
         f"The losses were measured on {loss.rows:,} made-up rows with this schema, against the "
         f"same model without noise, which had an AUC of {loss.auc_without_noise:.2f}. They are a "
