@@ -162,7 +162,7 @@ def _groups(report: PlanReport, units: str) -> Blocks:
     for title, rate in (("Selection rate", "selection_rate"), ("Error rates", "error_rates")):
         found = [[getattr(one, rate) for one in own] for own in groups]
         if any(word != "unknown" for words in found for word in words):
-            rows = [
+            rows: list[list[str | Cell]] = [
                 [one.name, count_text(one.test_rows), *(Cell(w, tone=_TONES[w]) for w in words)]
                 for one, words in zip(options[0].groups, found, strict=True)
             ]

@@ -13,6 +13,7 @@ from secure_dbfed.report.blocks import (
     Note,
     PageOnly,
     Table,
+    Tone,
     Verdict,
 )
 from secure_dbfed.report.sites import MOST_LISTED
@@ -71,7 +72,7 @@ def _of_existing(found: TestedOn) -> Verdict:
 
 def _with_auc(rows: Verdict, report: RunReport) -> Verdict:
     if not ((scores := report.scores) and isinstance(scores.auc, float)):
-        tone = "bad" if rows.tone == "bad" else "caution"
+        tone: Tone = "bad" if rows.tone == "bad" else "caution"
         return replace(rows, tone=tone, headline=f"{rows.headline}: no AUC can be given")
     ends = scores.interval("auc")
     found = f"{rows.headline}: AUC {figure(scores.auc)}" + f" ({interval_text(ends)})" * bool(ends)
