@@ -1,6 +1,6 @@
 """How often the site checks name a faulty site, and how often they stop honest ones.
 
-python benchmarks/site_checks.py faults honest
+python benchmarks/site_checks.py faults random honest
 python benchmarks/site_checks.py real --data FOLDER
 """
 
@@ -72,6 +72,15 @@ def faults(runs, folder):
             print(f"{kind}, {name}: named in {named} of {runs} runs, and alone in {alone}")
 
 
+def random(runs, folder):
+    stops = 0
+    for seed in range(5 * runs):
+        generator = np.random.default_rng(seed)
+        shape = {"further": generator.choice([0, 6]), "base": generator.choice([-3, -1, 0.8])}
+        stops += bool(stopped_at([ward(generator, 2500, **shape) for _ in range(3)], WARDS))
+    print(f"three sites of 2,500 rows of one population: {stops} of {5 * runs} runs stopped")
+
+
 def honest(runs, folder):
     stops = 0
     for seed in range(5 * runs):
@@ -96,7 +105,7 @@ def real(runs, folder):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (faults, honest, real)}
+    parts = {part.__name__: part for part in (faults, random, honest, real)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--runs", type=int, default=20)

@@ -8,9 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
+from secure_dbfed.config.reading import read_options
 from secure_dbfed.config.settings import TrainConfig
-from secure_dbfed.data.encoding import at_resolution
-from secure_dbfed.data.examples import Dataset, Examples, Notices
+from secure_dbfed.data.encoding import at_resolution, require_inputs
+from secure_dbfed.data.examples import Dataset, Notices
+from secure_dbfed.data.hashing import cell_hashes, mixed
+from secure_dbfed.data.reading import read_table
 from secure_dbfed.data.schema import Schema, require_shareable
 from secure_dbfed.data.survey import Survey
 from secure_dbfed.deploy.messages import Acceptance, Holding, Offer
@@ -84,8 +87,8 @@ class SiteValidation:
 
     def load(self, survey: Survey | None) -> Dataset:
         """Until the model is here, the rows can only be counted."""
-        config, site, trained = self._config, self._site.site, self._trained
-        if trained and self._has_same_file:
+        config, site = self._config, self._site.site
+        if self._has_same_file and (trained := self._trained):
             assert trained.schema is not None
             rows = {site: trained.test}
             return to_measure(config, trained.name, rows, trained.schema, Notices(), survey)
@@ -93,12 +96,23 @@ class SiteValidation:
         config, schema = self._site.to_read(config, schema), at_resolution(schema, 0, fine=False)
         is_lenient = config.dp_epsilon is not None and schema.private_draft is not None
         dataset = read_rows(config, schema, site, self._source, survey, may_be_empty=is_lenient)
-        if trained and _seen_share(dataset.clients[site], trained) > _MOST_SEEN:
+        if self._repeats_training_rows(schema):
             raise InputError(
                 f"{self._source.name} holds rows that the model was trained on. Remove them, or "
                 "join with the file of that run, to use its held-out rows."
             )
         return dataset
+
+    def _repeats_training_rows(self, schema: Schema) -> bool:
+        """Whatever their labels, or a coordinator's choice of classes could single one out."""
+        if not self._training or self._training.test_site == self._site.site:
+            return False
+        try:
+            training = _input_hashes(self._training.data[0], self._training, schema)
+        except InputError:
+            _log.warning("The training rows are gone, so the new file may hold some unnoticed.")
+            return False
+        return _seen_share(_input_hashes(self._source, self._config, schema), training) > _MOST_SEEN
 
     def _unpack(self, parcel: Parcel) -> Unpacked:
         unpacked, policy = unpack(parcel, self.schema), self._site.policy
@@ -156,9 +170,6 @@ class SiteValidation:
                 self._copy, self._training, self._copy.read_manifest(), Supplied()
             )
         except InputError as error:
-            if not self._has_same_file:
-                _log.warning("The training rows are gone, so the new file may hold some unnoticed.")
-                return None
             raise InputError(
                 f"{self._source.name} has changed since the model was trained on it, so the rows "
                 "that were held out cannot be found. Restore it, or join with a file of new rows "
@@ -177,12 +188,15 @@ class SiteValidation:
         return "new"
 
 
-def _seen_share(rows: Examples, trained: Dataset) -> float:
+def _input_hashes(path: Path, config: TrainConfig, schema: Schema) -> np.ndarray:
+    table = read_table(path, read_options(config, schema))
+    require_inputs(table, schema)
+    return mixed(np.zeros(len(table)), *(cell_hashes(table, one.name) for one in schema.inputs))
+
+
+def _seen_share(rows: np.ndarray, training: np.ndarray) -> float:
     """How much more often these rows equal a training row than other rows do by chance."""
-    (training,) = (own.row_hashes() for own in trained.clients.values())
-    if not (len(rows) and len(training)):
-        return 0.0
     _, kinds, sizes = np.unique(training, return_inverse=True, return_counts=True)
     by_chance = float((sizes[kinds] > 1).mean())  # each training row against all the others
-    found = float(np.isin(rows.row_hashes(), training).mean())
+    found = float(np.isin(rows, training).mean())
     return found - by_chance - 3 * math.sqrt(by_chance * (1 - by_chance) / len(rows))

@@ -131,6 +131,10 @@ def test_training_rows_are_never_passed_off_as_new_ones(folder):
     with pytest.raises(SecureDbfedError, match="'north' stopped"):
         attempt.run(offer)
     assert "holds rows that the model was trained on" in attempt.failure_at("north")
+    # Rows that are not measured count too, so no choice of classes makes one person decide.
+    pd.concat([rows.assign(outcome=None), patients(1500, 7)]).to_csv(longer, index=False)
+    with pytest.raises(SecureDbfedError, match="'north' stopped"):
+        line(folder, "checked", north={"data": longer}).run(offer)
     shutil.copy(longer, folder / "north.csv")
     with pytest.raises(SecureDbfedError, match="'north' stopped"):
         (attempt := line(folder, "checked")).run(offer)

@@ -93,7 +93,8 @@ def _is_reversed(own: Profile, others: Summary, sure: float, *, is_skewed: bool)
     if agreement < min(_OPPOSED, -sure * deviation):
         return True
     # A rare outcome has too few rows to show a trend, and there the mix itself is mirrored.
-    return not is_skewed and agreement <= deviation and _is_mirrored(own, others, sure)
+    is_unclear = agreement <= deviation * (1 - own.clarity)
+    return not is_skewed and is_unclear and _is_mirrored(own, others, sure)
 
 
 def _is_mirrored(own: Profile, others: Summary, sure: float) -> bool:
