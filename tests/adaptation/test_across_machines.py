@@ -91,7 +91,7 @@ def test_three_processes_adapt_to_a_site_without_labels(sites):
         for party in (coordinator, *sources, west):
             party.ends_with(0)
     require_one_model(sites)
-    assert "scores its own rows" in coordinator.stdout and "is a source" in sources[0].stdout
+    assert "scores its own rows" in coordinator.stdout and "This run serves" in sources[0].stdout
     assert 7.5 < json.loads(west.stdout)["privacy"]["epsilon"] <= 8
     assert (
         secure_dbfed.load(sites / "run-west").evaluate(sites / "west-test.csv")["scores"]["auc"]
