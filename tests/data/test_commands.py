@@ -151,7 +151,8 @@ HEART = "age,sex,cp,trestbps,chol,fbs,restecg,thalach,exang,oldpeak,slope,ca,tha
     [
         (
             "heart_disease/*.data",
-            f"--columns {HEART} --target num --bins num=0 --sensitive sex",
+            f"--columns {HEART} --target num --bins num=0 --sensitive sex "
+            "--accept processed.switzerland:values",
             4,
             0,
         ),

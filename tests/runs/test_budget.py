@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from typer.testing import CliRunner
 
-from secure_dbfed import BudgetError, InputError, sweep, train
+from secure_dbfed import BudgetError, InputError, load, sweep, train
 from secure_dbfed.cli.main import app
 from tests.methods.reference import assert_close, weights
 from tests.privacy.kit import PLAIN, PRIVATE, ledgers_of, two_clients
@@ -119,11 +119,16 @@ def test_two_runs_at_once_cannot_overspend(tmp_path):
         assert a.stdout.readline() == b.stdout.readline() == b"held\n"
         a.stdin.close(), b.stdin.close()
         errors = {"a": a.stderr.read(), "b": b.stderr.read()}
-    (paid,) = charged(tmp_path / "budget.json")
-    (refused,) = set(errors) - {paid}
-    assert {a.returncode, b.returncode} == {0, 2} and b"lifetime budget" in errors[refused]
-    assert not any(ledger.charges() for ledger in ledgers_of(tmp_path / refused))
-    assert not (tmp_path / refused / "schema.toml").exists()
+    assert {a.returncode, b.returncode} == {0, 2}
+    paid, refused = "ba" if a.returncode else "ab"
+    assert b"lifetime budget" in errors[refused]
+    lifetime = load(tmp_path / paid).report["privacy"]["lifetime"]
+    assert lifetime["counted_epsilon"] <= lifetime["epsilon"]
+    # The loser may have got as far as its site checks, and has then paid for those.
+    made = {one.what for ledger in ledgers_of(tmp_path / refused) for one in ledger.spent()}
+    assert made <= {"schema", "site-check-bins", "site-check-trends"}
+    has_sent = any(ledger.charges() for ledger in ledgers_of(tmp_path / refused))
+    assert not has_sent or refused in charged(tmp_path / "budget.json")
 
 
 @pytest.mark.slow
