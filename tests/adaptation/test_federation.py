@@ -67,6 +67,7 @@ def test_each_target_is_scored_by_itself_and_has_its_own_specific_part(watched):
     assert not np.array_equal(one["specific"], other["specific"])
 
 
+@pytest.mark.slow
 def test_shuffling_or_removing_the_targets_labels_leaves_the_models_unchanged(tmp_path):
     target = elsewhere()
     shuffled = target.assign(outcome=np.random.default_rng(0).permutation(target["outcome"]))

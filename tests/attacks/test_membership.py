@@ -10,6 +10,7 @@ from secure_dbfed.core.release import DP_SGD
 from tests.attacks.audited import small_run, target_of
 
 
+@pytest.mark.slow
 def test_the_group_whose_labels_must_be_learnt_by_heart_bears_the_risk(tmp_path):
     generator = torch.Generator().manual_seed(0)
     inputs, groups = torch.randn(1000, 40, generator=generator), torch.arange(1000) % 2

@@ -1,6 +1,8 @@
 import subprocess
 import sys
 
+import pytest
+
 from secure_dbfed import train
 from tests.samples import patients
 
@@ -16,6 +18,7 @@ print({"opacus", "scipy.stats", "torch._dynamo"} & sys.modules.keys())
 """
 
 
+@pytest.mark.slow
 def test_commands_import_no_slow_library_that_they_do_not_use(tmp_path):
     patients(200).to_csv(tmp_path / "rows.csv", index=False)
     command = [sys.executable, "-c", SCRIPT]
@@ -42,6 +45,7 @@ def test_predict_on_plain_csv_imports_nothing_slow_that_it_does_not_use(tmp_path
     assert result.stdout.splitlines()[-1:] == ["set()"], result.stderr
 
 
+@pytest.mark.slow
 def test_without_tenseal_encryption_is_refused_in_one_line(tmp_path):
     code = "import sys; sys.modules['tenseal'] = None; import secure_dbfed.__main__"
     command = [sys.executable, "-c", code, "train", "--encrypt", "--out", str(tmp_path / "run")]

@@ -23,6 +23,8 @@ from tests.deploy.parties import (
 )
 from tests.samples import COLUMNS, patients
 
+pytestmark = pytest.mark.slow
+
 DESCRIBE = COLUMNS | {"job": "describe", "dp_epsilon": 4, "encrypt": True}
 ROWS = 1500, 400, 900
 
@@ -238,7 +240,6 @@ def test_markers_cannot_make_a_column_look_like_one_of_people(folder):
     assert isinstance(north.answer(Message.of(offer_in(folder, PRIVATE))).content(), Acceptance)
 
 
-@pytest.mark.slow
 def test_later_runs_do_not_tell_whether_anybody_has_the_coordinators_classes(folder):
     stated = Column(name="age"), Column(name="outcome", categories=("Zellweger", "Zwingli"))
     (folder / "partial.toml").write_text(Schema(columns=stated).to_toml())

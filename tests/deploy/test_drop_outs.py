@@ -25,6 +25,8 @@ from tests.deploy.test_recovery import before, before_a
 from tests.folders import copy_run, private, remove_run
 from tests.privacy.kit import slow
 
+pytestmark = pytest.mark.slow
+
 SIX = {"rounds": 6}
 RUNS = {
     "shared-noise": SHARED,
@@ -65,7 +67,6 @@ def one_model(folder, sites):
 
 
 @pytest.mark.parametrize("kind", ["shared-noise", "plain", slow("own-noise"), slow("encrypted")])
-@pytest.mark.slow
 def test_one_site_leaves_for_good_and_another_comes_back(five, kind):
     offer = offer_in(five, RUNS[kind], FIVE)
     breaks(five, offer, before("centre", "update", 2, "send"))
@@ -92,7 +93,6 @@ def test_one_site_leaves_for_good_and_another_comes_back(five, kind):
         assert gone == ledger(five, "centre").plan.model_dump(mode="json")["releases"]
 
 
-@pytest.mark.slow
 def test_a_site_that_saved_a_round_which_the_others_lost_catches_up(five):
     offer = offer_in(five, SHARED, FIVE)
     breaks(five, offer, before("south", "update", 2, "receive"))  # north has saved it
@@ -110,7 +110,6 @@ def test_the_coordinator_cannot_read_the_model_that_is_passed_on(five):
     assert len(dealt) > 30_000 and weights[:16] not in dealt and b"weights/" not in dealt
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["shared-noise", "own-noise"])
 def test_closing_sums_for_a_second_roster_are_fresh_and_charged(five, kind):
     offer = offer_in(five, RUNS[kind] | {"fair": "demographic-parity"}, FIVE)
@@ -138,7 +137,6 @@ def test_without_noise_closing_sums_are_never_repeated_with_a_site_fewer(five, k
     assert run(five, offer)["closing_sites"] == [*FIVE]
 
 
-@pytest.mark.slow
 def test_a_third_roster_waits_for_one_of_the_first_two(five):
     offer = offer_in(five, SHARED, FIVE)
     breaks(five, offer, before("south", "evaluation", 7, "send"))
@@ -190,7 +188,6 @@ def test_the_opening_needs_every_site_and_no_sum_has_too_few(five):
         (["centre"], {"closing": None}, "begun those closing sums with other sites"),
     ],
 )
-@pytest.mark.slow
 def test_a_site_holds_to_the_rule_whatever_the_coordinator_says(
     five, monkeypatch, absent, lie, cause
 ):

@@ -28,6 +28,8 @@ from tests.deploy.parties import (
 from tests.report.pages import Page
 from tests.samples import patients
 
+pytestmark = pytest.mark.slow
+
 FOUR = FIVE[:4]
 PRIVATE = {"dp_epsilon": 8, "encrypt": True}
 TRAINING = PRIVATE | {"rounds": 4, "model": "additive", "fair": "demographic-parity"}
@@ -200,7 +202,6 @@ def test_a_crafted_model_is_refused_before_anything_is_counted(folder, tmp_path,
     [PRIVATE, PRIVATE | {"model": "mlp"}, PRIVATE | {"noise": "shared"}, {"encrypt": True}],
     ids=["additive", "network", "shared", "exact"],
 )
-@pytest.mark.slow
 def test_a_site_that_is_left_out_trains_nothing_and_is_tested_on(tmp_path, privacy):
     change(write_sites(tmp_path, (1500, 1500, 1500)), "west", with_two_faults)
     for site in SITES:
@@ -255,7 +256,6 @@ def test_sites_consent_to_later_rows_by_naming_the_same_value(tmp_path):
     assert report["tested_on"]["after"] == "2021" and report["tested_on"]["drift"]
 
 
-@pytest.mark.slow
 def test_real_processes_go_from_three_files_and_no_schema_to_a_validated_model(tmp_path):
     pytest.importorskip("nvflare")
     from tests.deploy.processes import Deployment

@@ -33,6 +33,7 @@ def noised_tables(rows, deviation, count):
 
 
 @pytest.mark.parametrize(("rows", "deviation"), [(4000, 60), (400, 25), (4000, 3)])
+@pytest.mark.slow
 def test_a_target_just_under_the_true_gap_is_hardly_ever_met(rows, deviation):
     tables = [noised(one, deviation) for one in noised_tables(rows, deviation, 100)]
     target = Target("demographic-parity", 0.099)

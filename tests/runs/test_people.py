@@ -128,6 +128,7 @@ def test_tensors_name_their_people_in_a_fourth_part(tmp_path):
         train(PRIVATE, out=tmp_path / "mixed", data=[site(1), triple(60)], test=site(3))
 
 
+@pytest.mark.slow
 def test_a_sweep_goes_by_person(tmp_path):
     settings = PRIVATE | BY_PERSON | {"method": ["fedavg"], "seed": [0]}
     report = sweep(settings, out=tmp_path / "sweep", data=visits(200, 4)).report

@@ -9,6 +9,8 @@ from tests.cli.calling import document
 from tests.deploy.parties import FIVE, SITES, attempt
 from tests.stored.version_2 import NO_EXTRAS, assert_same_weights, ledgers, unpacked
 
+pytestmark = pytest.mark.slow
+
 FOUR = FIVE[:4]
 
 
@@ -85,7 +87,6 @@ def test_sites_finish_with_a_roster_and_pay_their_lifetime_ledgers_once(
     assert secure_dbfed.load(folder / "run-north").report["encryption"]["keys"] == name
 
 
-@pytest.mark.slow
 def test_an_interrupted_sweep_goes_on_with_its_ledgers(tmp_path):
     folder = unpacked("sweeps", tmp_path) / "stopped"
     before = ledgers(folder)
@@ -96,7 +97,6 @@ def test_an_interrupted_sweep_goes_on_with_its_ledgers(tmp_path):
         assert "the validation rows, whose figures are exact" in privacy["not_covered"]
 
 
-@pytest.mark.slow
 def test_a_private_run_on_frozen_features_goes_on_with_its_ledgers(tmp_path):
     folder = unpacked("images", tmp_path) / "stopped"
     before = ledgers(folder)

@@ -20,6 +20,8 @@ from tests.report.pages import HOSTILE, Page
 from tests.samples import COLUMNS, patients
 from tests.sweeps.sweeps import command, ledgers, read_csv, read_json, repeated
 
+pytestmark = pytest.mark.slow
+
 ONE_TRAINING = ["--method", "dbfed", "--dp-epsilon", "none", "--seeds", 1]
 
 
@@ -185,7 +187,6 @@ def test_bad_data_or_a_wrong_folder_leaves_nothing_behind(tmp_path):
     assert not (tmp_path / "sweep").exists()
 
 
-@pytest.mark.slow
 def test_encrypted_images_with_many_classes_and_two_criteria(tmp_path):
     criteria = repeated("--fair", "demographic-parity", "equal-opportunity")
     options = ["--dataset", "digits", "--rounds", 1, "--encrypt", "--method", "local", *criteria]

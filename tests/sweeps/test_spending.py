@@ -120,6 +120,7 @@ def test_each_rule_is_judged_on_noised_counts_of_its_own(tmp_path):
         retarget(trained, tmp_path / "another", Target("demographic-parity", 0.07))
 
 
+@pytest.mark.slow
 def test_an_interrupted_sweep_forfeits_one_round_and_keeps_the_rest(private, tmp_path):
     folder = tmp_path / "sweep"
     with pytest.MonkeyPatch.context() as patch:
