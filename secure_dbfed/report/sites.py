@@ -35,7 +35,7 @@ _NOISED = (
 _COMPARED = (
     "The checks look for a reversed outcome, a column apart from all other sites' or outside its "
     "range, an empty column, a repeated row and a site that dwarfs the others. Only gross faults "
-    "show, and at a small site even those may not."
+    "show, and at a small site or a small ε even those may not."
 )
 _RANDOM_ROWS = (
     "The sites' test rows are only random shares of all test rows, so differences between sites "
