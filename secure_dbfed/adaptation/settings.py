@@ -31,12 +31,12 @@ _UNFIT = (
     *("fair", "proxies", "calibrate", "select_share", "min_recall", "dataset", "test"),
     *("clients", "init_from", "preset", "local_epochs", "validation", "patience"),
     *("augment", "feature_depths", "train_last_blocks", "site_checks", "accept"),
+    *("test_site", "test_after"),
 )
 
 
 def require_fit(config: TrainConfig) -> None:
     unfit = [name for name in _UNFIT if getattr(config, name, None)]
-    unfit += [name for name in ("test_site", "test_after") if getattr(config, name)]
     unfit += ["local_steps"] * (config.local_steps not in (None, 1))
     unfit += ["partition"] * (config.partition != "iid")
     if unfit:

@@ -167,9 +167,8 @@ class Participant:
         config.require_test_site_among(offer.sites)
         if config.test_site == site_settings.site:
             site_settings.policy.check_sum_of(1, config)
-        if (
-            config.adapts and site_settings.has_no_say_in_schema
-        ):  # its refusals count a class's rows
+        # An adaptation's refusals count the rows of a class.
+        if config.adapts and site_settings.has_no_say_in_schema:
             raise RefusedError("An adaptation needs the site to join with its own --schema.")
         if site_settings.validated and not config.validates:
             raise RefusedError("The site has joined only to validate a model.")

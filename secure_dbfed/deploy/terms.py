@@ -32,9 +32,10 @@ def shared_settings(config: TrainConfig) -> dict[str, Any]:
 
 def fewest_sites(offer: Offer) -> int:
     """How many sites the coordinator needs to go on. Each site checks that for itself."""
-    if offer.settings.get("method") == ADAPT or offer.settings.keys() & {"job", "test_site"}:
+    if offer.settings.get("method") == ADAPT:
         return len(offer.sites)
-    stated = {n: offer.settings[n] for n in ("encrypt", "fewest_sites") if n in offer.settings}
+    deciding = "encrypt", "fewest_sites", "job", "test_site"
+    stated = {name: offer.settings[name] for name in deciding if name in offer.settings}
     return TrainConfig(**stated).fewest_among(len(offer.sites))
 
 

@@ -9,14 +9,14 @@ from secure_dbfed.report.blocks import Blocks, Heading, Verdict
 from secure_dbfed.report.description import describe_cohort, description_page, verdicts
 from secure_dbfed.report.protection import privacy_verdict
 from secure_dbfed.report.run import describe_run, evaluation_sections, run_page, run_verdicts
-from secure_dbfed.store.description import DescriptionReport
+from secure_dbfed.store.description import DescriptionReport, is_description
 from secure_dbfed.store.folder import RunFolder
 from secure_dbfed.store.report import Report, RunReport, Section
 
 
 def describe_report(content: Section) -> Blocks:
     """Of `train`, `adapt` or `evaluate`, for the terminal."""
-    if "cohort" in content:
+    if is_description(content):
         yield from describe_cohort(content)
         return
     yield from (_of_adaptation(content, "describe_adaptation") or describe_run)(content)
@@ -25,7 +25,7 @@ def describe_report(content: Section) -> Blocks:
 
 def verdicts_of(content: Section) -> list[Verdict]:
     """Those with which its page begins."""
-    if "cohort" in content:
+    if is_description(content):
         return list(verdicts(DescriptionReport.model_validate(content)))
     if describe := _of_adaptation(content, "describe_adaptation"):
         found = [block for block in describe(content) if isinstance(block, Verdict)]
@@ -43,7 +43,7 @@ def page_of(folder: RunFolder) -> str:
     They come from exact rows, so they stay out of a folder that may be handed on.
     """
     content, audit = folder.read_report(), [] if folder.is_split else read_graded(folder.audit)
-    if "cohort" in content:  # with any units and meanings that have been filled in since
+    if is_description(content):  # with any units and meanings that have been filled in since
         schema = Schema.read(folder.schema) if folder.schema.exists() else None
         return description_page(content, schema)
     # The folders that `evaluate` and `report` write have no config.

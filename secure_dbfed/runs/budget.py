@@ -95,8 +95,8 @@ def pay(
     for one in () if lifetime.holds(entry) else earlier:
         lifetime.charge(one.id, one.name, lifetime.costliest(one.releases))
     planned = _releases(plans)
-    due = map(before_training, planned) if only_checks else planned
-    lifetime.charge(entry, name, lifetime.costliest(due))
+    charged = map(before_training, planned) if only_checks else planned
+    lifetime.charge(entry, name, lifetime.costliest(charged))
 
 
 def without_survey(plan: PrivacyPlan) -> PrivacyPlan:

@@ -9,6 +9,7 @@ from secure_dbfed.store.report import (
     Federation,
     Noticed,
     PrivacyReport,
+    Section,
     SiteCheck,
 )
 
@@ -51,3 +52,7 @@ class DescriptionReport(Noticed):
     privacy: Shared[PrivacyReport | None]
     encryption: Shared[EncryptionReport | None]
     federation: Shared[Federation | None] = None
+
+
+def is_description(content: Section) -> bool:
+    return "cohort" in content

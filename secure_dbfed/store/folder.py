@@ -22,7 +22,7 @@ from secure_dbfed.storage import (
     to_json,
     write_atomically,
 )
-from secure_dbfed.store.description import DescriptionReport
+from secure_dbfed.store.description import DescriptionReport, is_description
 from secure_dbfed.store.private import Folder, PrivateFile, SharedFile, read_link
 from secure_dbfed.store.report import Report, RunReport, Training
 from secure_dbfed.store.starting import MARK
@@ -233,7 +233,7 @@ class RunFolder(Folder):
         require_known_version(report, 1, str(self.report))
         kind = Report if str(report.get("method")) in ADAPT_TITLES else RunReport
         try:
-            (DescriptionReport if "cohort" in report else kind).model_validate(report)
+            (DescriptionReport if is_description(report) else kind).model_validate(report)
         except ValidationError as error:
             field = error.errors()[0]["loc"][0]
             raise InputError(f"{self.report} lacks or garbles {field!r}. {remedy}") from error

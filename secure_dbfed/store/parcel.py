@@ -14,6 +14,7 @@ from secure_dbfed.models.spec import TABLE_NETWORKS, ModelSpec
 from secure_dbfed.registry import ADAPT_TITLES, ADDITIVE
 from secure_dbfed.storage import Document, read_document
 from secure_dbfed.store.arrays import read_arrays
+from secure_dbfed.store.description import is_description
 from secure_dbfed.store.folder import DAMAGED, RunFolder
 from secure_dbfed.store.report import Report, RunReport
 
@@ -40,7 +41,7 @@ class Parcel(Document):
     @classmethod
     def of(cls, folder: RunFolder) -> "Parcel":
         content = folder.read_report()
-        if "cohort" in content or Report.model_validate(content).is_evaluation:
+        if is_description(content) or Report.model_validate(content).is_evaluation:
             raise InputError(f"{folder.path} holds no model. Give the folder of its training.")
         spec = read_arrays(folder.model, ModelSpec, folder.remedy(folder.model))[1]
         if content["method"] in ADAPT_TITLES or not is_of_a_table(spec):

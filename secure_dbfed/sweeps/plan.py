@@ -177,8 +177,8 @@ class SweepPlan:
             settings |= {"encrypt": False, "fewest_sites": None} | _OWN_NOISE
             if kind.trains_alone:
                 settings |= {"known_group": False, "calibrate": None, "proxies": None}
-                settings |= {"site_checks": None}
-                settings |= dict.fromkeys(("select_share", "min_recall", "patience", "monitor"))
+                unused = "site_checks", "select_share", "min_recall", "patience", "monitor"
+                settings |= dict.fromkeys(unused)
                 if settings.get("local_steps") == 1:
                     del settings["local_steps"]
                 return Training(TrainConfig(**settings), (None,), variant, dropped)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+import pandas as pd
 import tomli_w
 
 from secure_dbfed.aggregation.identities import Identity, Roster
@@ -45,6 +46,10 @@ def write_sites(folder, rows=(300, 300, 300)):
         set_policy(folder, site)
     (folder / "schema.toml").write_text(SCHEMA.to_toml())
     return write_roster(folder, FIVE[: len(rows)])
+
+
+def change(folder, site, edit):
+    edit(pd.read_csv(folder / f"{site}.csv")).to_csv(folder / f"{site}.csv", index=False)
 
 
 def set_policy(folder, site, **rules):

@@ -2,12 +2,11 @@
 
 import json
 
-import pandas as pd
 import pytest
 
 from secure_dbfed.deploy.record import Record, record_for
 from secure_dbfed.errors import InputError
-from tests.deploy.parties import PRIVATE, SITES, attempt, offer_in, set_policy, write_sites
+from tests.deploy.parties import PRIVATE, SITES, attempt, change, offer_in, set_policy, write_sites
 
 SETTINGS = PRIVATE | {"encrypt": True}
 
@@ -15,8 +14,7 @@ SETTINGS = PRIVATE | {"encrypt": True}
 def test_a_stopped_run_goes_on_once_its_check_is_accepted_and_pays_once(tmp_path):
     write_sites(tmp_path, (1500, 1500, 1500))
     set_policy(tmp_path, "north", lifetime_epsilon=30, ledger="north.json")
-    rows = pd.read_csv(tmp_path / "south.csv")
-    rows.assign(dose=rows.dose / 1000).to_csv(tmp_path / "south.csv", index=False)
+    change(tmp_path, "south", lambda rows: rows.assign(dose=rows.dose / 1000))
 
     def charged():
         entries = json.loads((tmp_path / "north.json").read_text())["entries"]

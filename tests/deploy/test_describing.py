@@ -16,6 +16,7 @@ from tests.deploy.parties import (
     SCHEMA,
     SITES,
     Attempt,
+    change,
     offer_in,
     set_policy,
     settings_at,
@@ -45,10 +46,6 @@ def without_schema(folder, out="described", cut=None, **changed):
 def offer(**changed):
     settings = {name: value for name, value in (DESCRIBE | changed).items() if value is not None}
     return offer_of(settings, SITES, ())
-
-
-def change(folder, site, edit):
-    edit(pd.read_csv(folder / f"{site}.csv")).to_csv(folder / f"{site}.csv", index=False)
 
 
 def entries(folder, site="north"):

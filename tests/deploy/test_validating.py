@@ -20,6 +20,7 @@ from tests.deploy.parties import (
     FIVE,
     SITES,
     Attempt,
+    change,
     offer_in,
     set_policy,
     settings_at,
@@ -46,10 +47,6 @@ def validation(folder, run="hub", sites=SITES, **settings):
 
 def report_in(folder):
     return json.loads((folder / "report.json").read_text())
-
-
-def change(folder, site, edit):
-    edit(pd.read_csv(folder / f"{site}.csv")).to_csv(folder / f"{site}.csv", index=False)
 
 
 def with_two_faults(rows):
