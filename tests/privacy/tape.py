@@ -174,6 +174,14 @@ def handed_on(folder):
     return {str(p.relative_to(folder)): _VOLATILE.sub(b"", p.read_bytes()) for p in files}
 
 
+def _differences(found, expected):
+    """The first differing line of every file, since a leak often reaches several."""
+    for name in sorted({*found, *expected}):
+        lines = zip_longest(*(own.get(name, b"").splitlines() for own in (found, expected)))
+        if differing := next((pair for pair in lines if pair[0] != pair[1]), None):
+            yield f"{name} differs: {str(differing)[:400]}"
+
+
 def compare(tmp_path, monkeypatch, start, first, *neighbours):
     """`start(rows)` runs into the folder "run". Returns the ledgers that the neighbours moved."""
     tape, moved = Tape(), set()
@@ -192,9 +200,7 @@ def compare(tmp_path, monkeypatch, start, first, *neighbours):
         tape.rewind()
         found = folder_of(neighbour)
         tape.require_within_sensitivity()
-        for name in {*found, *expected}:
-            lines = zip_longest(*(own.get(name, b"").splitlines() for own in (found, expected)))
-            differing = next((str(pair)[:400] for pair in lines if pair[0] != pair[1]), None)
-            require(not differing, f"{name} differs: {differing}")
+        differences = list(_differences(found, expected))
+        require(not differences, "\n".join(differences))
         moved |= {ledger for ledger, _, distance in tape.moved if distance > 1e-3}
     return moved
