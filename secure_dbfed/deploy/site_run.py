@@ -19,8 +19,9 @@ from secure_dbfed.federation.handover import Handover
 from secure_dbfed.federation.messages import Begin, RefusedError, RemainingSums, Turn
 from secure_dbfed.migrations.sites import unnoted_keys
 from secure_dbfed.notices import Code
-from secure_dbfed.runs.attempt import Attempt, require_same_data
+from secure_dbfed.runs.attempt import Attempt
 from secure_dbfed.runs.kinds import Kind
+from secure_dbfed.runs.reopening import require_same_data
 from secure_dbfed.runs.sites import Federated
 from secure_dbfed.runs.sources import Supplied
 from secure_dbfed.storage import write_atomically

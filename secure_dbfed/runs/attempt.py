@@ -11,10 +11,9 @@ from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.core.ledger import LOCK, Ledger
 from secure_dbfed.core.lifetime import LifetimeLedger
 from secure_dbfed.core.plan import PrivacyPlan
-from secure_dbfed.core.release import is_spare
 from secure_dbfed.data.examples import Dataset
 from secure_dbfed.disk_space import errors_for
-from secure_dbfed.errors import BudgetError, InputError, SecureDbfedError
+from secure_dbfed.errors import BudgetError, SecureDbfedError
 from secure_dbfed.fairness.findings import FittedRules
 from secure_dbfed.federation.attendance import Attendance
 from secure_dbfed.federation.handover import Handover
@@ -28,28 +27,28 @@ from secure_dbfed.federation.messages import (
     Turn,
 )
 from secure_dbfed.federation.session import Session
-from secure_dbfed.models.spec import ModelSpec
 from secure_dbfed.results.outcome import OneSite, Outcome
 from secure_dbfed.results.privacy import client_entries
 from secure_dbfed.results.totals import drafts_behind
-from secure_dbfed.runs import assembly, budget
+from secure_dbfed.runs import assembly
 from secure_dbfed.runs.earlier_rules import earlier_rule
 from secure_dbfed.runs.encryption import encrypted_aggregation, simulated_keyring
 from secure_dbfed.runs.kinds import Kind, kind_of
+from secure_dbfed.runs.payment import Payment
+from secure_dbfed.runs.reopening import first_spec, open_held_out, open_ledgers
 from secure_dbfed.runs.retraining import EarlierRun
 from secure_dbfed.runs.sites import Federated, LocalSites
 from secure_dbfed.runs.sources import Supplied
-from secure_dbfed.stages.checks.stage import PROFILES, VERDICTS
 from secure_dbfed.stages.cut_off import PlacingCutOff
 from secure_dbfed.stages.evaluation import Evaluation, PrivateEvaluation
 from secure_dbfed.stages.proxies import FindingProxies
 from secure_dbfed.stages.rule import FittingRule
-from secure_dbfed.storage import parse_document, to_json, write_atomically
+from secure_dbfed.storage import to_json, write_atomically
 from secure_dbfed.store.checkpoint import Checkpoint, Checkpoints
 from secure_dbfed.store.checksums import note_results
-from secure_dbfed.store.folder import DAMAGED, Manifest, Part, RunFolder
+from secure_dbfed.store.folder import Manifest, Part, RunFolder
 from secure_dbfed.store.guides import ONE_FOLDER_GUIDE, SHARED_GUIDE, UNPROTECTED_GUIDE
-from secure_dbfed.store.membership import Membership, membership_of
+from secure_dbfed.store.membership import Membership
 from secure_dbfed.store.private import Folder
 from secure_dbfed.store.report import ClientPrivacy
 
@@ -93,7 +92,6 @@ class Attempt:
         self._survey, self._by_person = dataset.survey, dataset.by_person
         self._stages = self._kind.stages(config, dataset)
         self._exits, self._has_begun = ExitStack(), False
-        self._is_checking = bool(config.site_checks)  # until then only the checks are paid for
         self._journal: Journal | None = None
         if is_new:
             # A sweep that began with an earlier release keeps its one folder.
@@ -116,7 +114,14 @@ class Attempt:
             self._journal = self._journal_of(ledgers, held_out)
             self.plans = [one.plan for one in ledgers]
             self._held_out = {part: [one.plan for one in own] for part, own in held_out.items()}
-        self._settle_lifetime(for_real=False)
+        self._payment = None
+        if lifetime is not None:
+            first = self._stages or assembly.stages_before(config, self._classes)
+            plans = [*self.plans, *chain(*self._held_out.values())]
+            self._payment = Payment(
+                lifetime, folder, dataset, plans, self._history, first, at_site=bool(federated)
+            )
+            self._payment.require_room(None if is_new else self.ledgers)
         self._keyring = None  # sites across machines agree theirs later
         if config.encrypt and not federated:
             self._keyring = simulated_keyring(config, len(dataset.clients))
@@ -180,7 +185,7 @@ class Attempt:
             raise SecureDbfedError("An encrypted run needs its keys, so nothing was sent.")
         if self._journal:
             self._open_session(self._journal, request)
-            self._settle_lifetime(for_real=True)
+            self._pay()
             self._keep_accepted()
         else:
             try:
@@ -189,7 +194,7 @@ class Attempt:
                 self.folder.withdraw_failed_start()
             self._before_spending(self.ledgers)
             try:
-                self._settle_lifetime(for_real=True)
+                self._pay()
             except BudgetError:  # another run took the room meanwhile, so no draft may stay
                 for path in (self.folder.manifest, self.folder.schema, self.folder.config):
                     path.unlink(missing_ok=True)
@@ -199,9 +204,8 @@ class Attempt:
     def ask(self, turn: Turn, payload: Payload) -> Iterator[Payload]:
         if not self._has_begun:
             raise RefusedError("The coordinator asked for a step out of order.")
-        if self._is_checking and turn.exchange not in (PROFILES, VERDICTS):
-            self._is_checking = False
-            self._settle_lifetime(for_real=True)
+        if self._payment:
+            self._payment.pay_for(turn.exchange, self.ledgers)
         return self.session.ask(turn, payload)
 
     def add(self, payloads: Iterable[Payload]) -> Payload:
@@ -225,6 +229,10 @@ class Attempt:
 
     def close(self) -> None:
         self._exits.close()
+
+    def _pay(self) -> None:
+        if self._payment:
+            self._payment.pay(self.ledgers)
 
     def _journal_of(self, ledgers: Sequence[Ledger], held_out: HeldOut) -> Journal:
         checkpoints = Checkpoints(self.folder, keep_earlier=self._federated is not None)
@@ -296,38 +304,6 @@ class Attempt:
         of_a_model = SHARED_GUIDE if self.folder.is_split else one_folder
         return of_a_model * (self._stages is None) + self._kind.guide
 
-    def _settle_lifetime(self, *, for_real: bool) -> None:
-        """The entry is named by the folder, not by a coordinator, so a new folder pays anew."""
-        if (lifetime := self._lifetime) is None:
-            return
-        plans = [*self.plans, *chain(*self._held_out.values())]
-        if self._federated and self._survey.schema_noise:  # a site pays before it sends its draft
-            plans = list(map(budget.without_survey, plans))
-        if self._journal is None:
-            budget.require_room(lifetime, [plans], self._history)
-            return
-        folder, member = self.folder, membership_of(self.folder)
-        named = member.lifetime_entry if member else folder.read_manifest().id
-        entry = named or str(folder.path)
-        # A site may have got its lifetime budget only after the run began.
-        has_spent = bool(named or not member) and any(one.charges() for one in self.ledgers)
-        if for_real or has_spent:
-            name = member.run if member else folder.path.name
-            budget.pay(
-                lifetime,
-                folder,
-                entry,
-                plans,
-                name=name,
-                has_spent=has_spent,
-                earlier=self._history,
-                only_checks=self._is_checking,
-            )
-            if for_real:
-                budget.note_draft(lifetime, self.local.dataset, name)
-        elif not lifetime.holds(entry):
-            budget.require_room(lifetime, [plans], self._history)
-
     def _outcome(self, spending: Sequence[ClientPrivacy]) -> Outcome:
         local, session, site = self.local, self.session, None
         has_test_file = bool(self._config.test) or self._supplied.test is not None
@@ -359,45 +335,3 @@ class Attempt:
             site=site,
             sweep_total=self._supplied.sweep_total,
         )
-
-
-def open_ledgers(folder: RunFolder, config: TrainConfig, dataset: Dataset) -> list[Ledger]:
-    if config.dp_epsilon is None:
-        return []
-    ledgers = [Ledger(folder.ledger(i)) for i in range(len(dataset.clients))]
-    for ledger, (name, size) in zip(ledgers, dataset.sizes(private=True).items(), strict=True):
-        if ledger.client != name or not assembly.follows(ledger.plan, config, size, dataset):
-            raise InputError(f"The ledger of {name} belongs to another plan. {DAMAGED}")
-        ledger.is_closed = folder.is_finished
-    return ledgers
-
-
-def open_held_out(folder: RunFolder, config: TrainConfig, dataset: Dataset) -> HeldOut:
-    found: dict[Part, list[Ledger]] = {}
-    for part, sides in assembly.held_out_releases(config, dataset).items():
-        names = dataset.test_holders if part == "test" else [*dataset.clients][:1]
-        found[part] = [Ledger(folder.ledger(place, part)) for place in range(len(names))]
-        for ledger, name in zip(found[part], names, strict=True):
-            plan, planned = ledger.plan, {(side.what, side.count) for side in sides}
-            own = {(one.what, one.count) for one in plan.releases if not is_spare(one)}
-            budget = plan.epsilon, plan.delta
-            if (ledger.client, budget, own) != (
-                name,
-                (config.dp_epsilon, config.dp_delta),
-                planned,
-            ):
-                raise InputError(f"The {part} ledger of {name} belongs to another plan. {DAMAGED}")
-            ledger.is_closed = folder.is_finished
-    return found
-
-
-def require_same_data(folder: RunFolder, manifest: Manifest, dataset: Dataset) -> None:
-    if dataset.fingerprint() != manifest.data_fingerprint:
-        raise InputError(
-            f"The data or the schema has changed since the run in {folder.path} began. "
-            "Restore it, or start a new run."
-        )
-
-
-def first_spec(folder: RunFolder, manifest: Manifest) -> ModelSpec:
-    return parse_document(manifest.model, ModelSpec, str(folder.manifest), DAMAGED)

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from secure_dbfed.config.settings import LEAST_EPSILON, TrainConfig
 from secure_dbfed.core.lifetime import LifetimeLedger
 from secure_dbfed.core.plan import PrivacyPlan
-from secure_dbfed.core.release import SCHEMA, Release, before_training, with_extras
+from secure_dbfed.core.release import Release, with_extras
 from secure_dbfed.core.units import unit_of
 from secure_dbfed.data.examples import Dataset
 from secure_dbfed.errors import BudgetError, InputError, OverLifetimeError, listing
-from secure_dbfed.store.folder import RunFolder
 from secure_dbfed.store.report import Training
 
 LIFETIME_DELTA = 1e-5
@@ -47,7 +46,7 @@ def due(
     lifetime: LifetimeLedger, runs: Sequence[Sequence[PrivacyPlan]], earlier: Sequence[Training]
 ) -> list[Sequence[Release]]:
     unpaid = [one.releases for one in earlier if not lifetime.holds(one.id)]
-    return [*map(lifetime.costliest, [*unpaid, *map(_releases, runs)])]
+    return [*map(lifetime.costliest, [*unpaid, *map(releases_of, runs)])]
 
 
 def _what_fits(
@@ -75,41 +74,5 @@ def _what_fits(
     return "No further run fits."
 
 
-def pay(
-    lifetime: LifetimeLedger,
-    folder: RunFolder,
-    entry: str,
-    plans: Sequence[PrivacyPlan],
-    *,
-    name: str,
-    has_spent: bool,
-    earlier: Sequence[Training] = (),
-    only_checks: bool = False,
-) -> None:
-    """Charge a run's plan before it sends anything. A resumed run pays once."""
-    if has_spent and not lifetime.holds(entry):
-        raise InputError(
-            f"The lifetime ledger {lifetime.path} lacks the run in {folder.path}, "
-            "so it understates what was spent. Restore its newest copy."
-        )
-    for one in () if lifetime.holds(entry) else earlier:
-        lifetime.charge(one.id, one.name, lifetime.costliest(one.releases))
-    planned = _releases(plans)
-    charged = map(before_training, planned) if only_checks else planned
-    lifetime.charge(entry, name, lifetime.costliest(charged))
-
-
-def without_survey(plan: PrivacyPlan) -> PrivacyPlan:
-    releases = tuple(release for release in plan.releases if release.what != SCHEMA)
-    return plan.model_copy(update={"releases": releases, "extra_epsilon": 0, "extra_delta": 0})
-
-
-def note_draft(lifetime: LifetimeLedger, dataset: Dataset, name: str) -> None:
-    """A description has paid for its own schema, so the runs that follow find it paid."""
-    draft = dataset.agreed and dataset.agreed.private_draft
-    if draft and draft.id and dataset.survey.schema_noise:
-        lifetime.charge(f"schema {draft.id}", name, ())
-
-
-def _releases(plans: Sequence[PrivacyPlan]) -> list[Sequence[Release]]:
+def releases_of(plans: Sequence[PrivacyPlan]) -> list[Sequence[Release]]:
     return [with_extras(one.releases, one.extra_epsilon, one.extra_delta) for one in plans]

@@ -15,7 +15,7 @@ from secure_dbfed.models.spec import ModelSpec
 from secure_dbfed.results.effects import write_effects
 from secure_dbfed.results.pages import page_of
 from secure_dbfed.results.writing import write_predictions
-from secure_dbfed.runs.attempt import first_spec
+from secure_dbfed.runs.reopening import first_spec
 from secure_dbfed.runs.sites import LocalSites
 from secure_dbfed.storage import write_atomically
 from secure_dbfed.store.arrays import read_arrays, under, write_arrays

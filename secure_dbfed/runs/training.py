@@ -27,10 +27,11 @@ from secure_dbfed.progress import showing_progress
 from secure_dbfed.results.own_metrics import Metrics, OwnMetrics
 from secure_dbfed.results.privacy import privacy_warnings
 from secure_dbfed.runs import assembly, budget
-from secure_dbfed.runs.attempt import Attempt, require_same_data
+from secure_dbfed.runs.attempt import Attempt
 from secure_dbfed.runs.callbacks import Callbacks, RoundResult
 from secure_dbfed.runs.kinds import Kind, kind_of
 from secure_dbfed.runs.rebuilding import rebuild, write_at_site
+from secure_dbfed.runs.reopening import require_same_data
 from secure_dbfed.runs.retraining import EarlierRun
 from secure_dbfed.runs.sources import Supplied
 from secure_dbfed.storage import read_document, read_mapping, write_atomically
