@@ -31,7 +31,7 @@ from secure_dbfed.errors import InputError, SecureDbfedError
 from secure_dbfed.inference.exporting import export_onnx
 from secure_dbfed.inference.loading import load
 from secure_dbfed.progress import track
-from secure_dbfed.runs.assembly import as_trained
+from secure_dbfed.runs.simulation import as_trained
 from secure_dbfed.runs.sources import Supplied, load_dataset
 from secure_dbfed.runs.training import reload_dataset
 from secure_dbfed.store.folder import RunFolder

@@ -15,8 +15,9 @@ from secure_dbfed.errors import InputError, suggestion
 from secure_dbfed.methods.dbfed import PRIORS
 from secure_dbfed.models.devices import choose_device, is_convolutional
 from secure_dbfed.models.spec import ModelSpec, Weights
-from secure_dbfed.runs.assembly import as_trained, method_of
+from secure_dbfed.runs.assembly import method_of
 from secure_dbfed.runs.reopening import first_spec, open_ledgers, require_same_data
+from secure_dbfed.runs.simulation import as_trained
 from secure_dbfed.runs.sites import LocalSites
 from secure_dbfed.runs.sources import Supplied
 from secure_dbfed.runs.training import reload_dataset

@@ -26,7 +26,7 @@ from secure_dbfed.models.devices import mixed_precision
 from secure_dbfed.models.networks import build_network
 from secure_dbfed.models.spec import CUSTOM, IMAGE_NETWORKS, ModelSpec
 from secure_dbfed.models.weights import get_weights
-from secure_dbfed.runs.assembly import plans_of
+from secure_dbfed.runs.plans import plans_of
 from secure_dbfed.stages.network.learner import learner_of
 
 CLASSES = 4

@@ -33,7 +33,8 @@ from secure_dbfed.planning.page import plan_page
 from secure_dbfed.planning.sections import Charge, Loss, Option, PlanReport
 from secure_dbfed.progress import showing_progress, track
 from secure_dbfed.results.totals import drafts_behind
-from secure_dbfed.runs import assembly, budget
+from secure_dbfed.runs import budget
+from secure_dbfed.runs.simulation import as_trained, planned, resolved
 from secure_dbfed.runs.sources import Supplied, load_dataset
 from secure_dbfed.runs.survey import PrivateSurveyor
 from secure_dbfed.runs.training import train
@@ -179,8 +180,8 @@ class _Study:
         dataset: Dataset = replace(self._dataset, survey=Survey(sizes=sizes, epsilon=counting))
         if stated.validation_share:
             dataset = replace(dataset, validation=dataset.test)
-        dataset = assembly.as_trained(stated, dataset)
-        config, plans = assembly.resolved(stated, dataset), assembly.planned(stated, dataset)
+        dataset = as_trained(stated, dataset)
+        config, plans = resolved(stated, dataset), planned(stated, dataset)
         sites, classes = len(plans["test"]), len(dataset.classes)
         noise = own_part(plans["test"][0].release(TEST_COUNTS), sites) * sites**0.5
         every = [*chain(*plans.values())]

@@ -30,11 +30,12 @@ from secure_dbfed.federation.session import Session
 from secure_dbfed.results.outcome import OneSite, Outcome
 from secure_dbfed.results.privacy import client_entries
 from secure_dbfed.results.totals import drafts_behind
-from secure_dbfed.runs import assembly
+from secure_dbfed.runs.assembly import stages_before
 from secure_dbfed.runs.earlier_rules import earlier_rule
 from secure_dbfed.runs.encryption import encrypted_aggregation, simulated_keyring
 from secure_dbfed.runs.kinds import Kind, kind_of
 from secure_dbfed.runs.payment import Payment
+from secure_dbfed.runs.plans import held_out_plans, plans_of, plans_of_job
 from secure_dbfed.runs.reopening import first_spec, open_held_out, open_ledgers
 from secure_dbfed.runs.retraining import EarlierRun
 from secure_dbfed.runs.sites import Federated, LocalSites
@@ -116,7 +117,7 @@ class Attempt:
             self._held_out = {part: [one.plan for one in own] for part, own in held_out.items()}
         self._payment = None
         if lifetime is not None:
-            first = self._stages or assembly.stages_before(config, self._classes)
+            first = self._stages or stages_before(config, self._classes)
             plans = [*self.plans, *chain(*self._held_out.values())]
             self._payment = Payment(
                 lifetime, folder, dataset, plans, self._history, first, at_site=bool(federated)
@@ -140,9 +141,9 @@ class Attempt:
     def plans_of(self, names: Iterable[str]) -> list[PrivacyPlan]:
         if self._stages is not None:
             rows = [self._site_rows[name] for name in names]
-            return assembly.plans_of_job(self._config, self._stages, rows, self._survey)
+            return plans_of_job(self._config, self._stages, rows, self._survey)
         may_lose_sites = self.attendance.may_lose_sites
-        return assembly.plans_of(
+        return plans_of(
             self._config,
             self._site_rows,
             names,
@@ -156,7 +157,7 @@ class Attempt:
         self, plans: Sequence[PrivacyPlan], dataset: Dataset
     ) -> dict[Part, list[PrivacyPlan]]:
         may_lose_sites = self.attendance.may_lose_sites
-        return assembly.held_out_plans(self._config, plans, dataset, may_lose_sites=may_lose_sites)
+        return held_out_plans(self._config, plans, dataset, may_lose_sites=may_lose_sites)
 
     def spending(self) -> list[ClientPrivacy]:
         """Of the sites in this process."""

@@ -13,8 +13,8 @@ from secure_dbfed.registry import from_adaptation
 from secure_dbfed.results.outcome import Outcome
 from secure_dbfed.results.own_metrics import OwnMetrics
 from secure_dbfed.results.writing import write_results
-from secure_dbfed.runs.assembly import spec_of
 from secure_dbfed.runs.sources import Supplied, load_dataset
+from secure_dbfed.runs.specifying import spec_of
 from secure_dbfed.store.folder import RunFolder
 
 

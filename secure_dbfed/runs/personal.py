@@ -29,9 +29,9 @@ from secure_dbfed.models.spec import ModelSpec
 from secure_dbfed.progress import showing_progress, track
 from secure_dbfed.registry import ADDITIVE
 from secure_dbfed.results.findings import CountedRows
-from secure_dbfed.runs import assembly
 from secure_dbfed.runs.sites import LocalSites
 from secure_dbfed.runs.sources import Supplied
+from secure_dbfed.runs.specifying import spec_of
 from secure_dbfed.runs.training import reload_dataset
 from secure_dbfed.storage import to_json, write_atomically
 from secure_dbfed.store.fit import Scored
@@ -174,7 +174,7 @@ def _train_alone(
         kept.setdefault("feature_depths", 1)
     sizes, images = [len(*dataset.clients.values())], len(dataset.test.inputs.shape) == 3
     config = resolve(TrainConfig(**kept, method="local"), sizes, images=images)
-    site = LocalSites(config, dataset, assembly.spec_of(config, dataset), model)
+    site = LocalSites(config, dataset, spec_of(config, dataset), model)
     session = site.session()
     drive(session, session.adder)
     return site.scored()[0]

@@ -7,7 +7,7 @@ from secure_dbfed.data.examples import Dataset
 from secure_dbfed.errors import InputError
 from secure_dbfed.federation.journal import HeldOut
 from secure_dbfed.models.spec import ModelSpec
-from secure_dbfed.runs import assembly
+from secure_dbfed.runs.plans import follows, held_out_releases
 from secure_dbfed.storage import parse_document
 from secure_dbfed.store.folder import DAMAGED, Manifest, Part, RunFolder
 
@@ -17,7 +17,7 @@ def open_ledgers(folder: RunFolder, config: TrainConfig, dataset: Dataset) -> li
         return []
     ledgers = [Ledger(folder.ledger(i)) for i in range(len(dataset.clients))]
     for ledger, (name, size) in zip(ledgers, dataset.sizes(private=True).items(), strict=True):
-        if ledger.client != name or not assembly.follows(ledger.plan, config, size, dataset):
+        if ledger.client != name or not follows(ledger.plan, config, size, dataset):
             raise InputError(f"The ledger of {name} belongs to another plan. {DAMAGED}")
         ledger.is_closed = folder.is_finished
     return ledgers
@@ -25,7 +25,7 @@ def open_ledgers(folder: RunFolder, config: TrainConfig, dataset: Dataset) -> li
 
 def open_held_out(folder: RunFolder, config: TrainConfig, dataset: Dataset) -> HeldOut:
     found: dict[Part, list[Ledger]] = {}
-    for part, sides in assembly.held_out_releases(config, dataset).items():
+    for part, sides in held_out_releases(config, dataset).items():
         names = dataset.test_holders if part == "test" else [*dataset.clients][:1]
         found[part] = [Ledger(folder.ledger(place, part)) for place in range(len(names))]
         for ledger, name in zip(found[part], names, strict=True):

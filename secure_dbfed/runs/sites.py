@@ -23,7 +23,7 @@ from secure_dbfed.models.custom import CustomModel
 from secure_dbfed.models.spec import ModelSpec, Weights
 from secure_dbfed.models.weights import get_weights, set_weights
 from secure_dbfed.results.own_metrics import Models
-from secure_dbfed.runs import assembly
+from secure_dbfed.runs.assembly import method_of, stages_after, stages_before
 from secure_dbfed.runs.learning import watch
 from secure_dbfed.stages.additive.stage import AdditiveTraining
 from secure_dbfed.stages.network.curves import VALIDATION, LearningCurves
@@ -63,7 +63,7 @@ class LocalSites:
         own = dataset.sizes(private=config.dp_epsilon is not None)
         self.site_rows: Mapping[str, int] = federated.rows if federated else own
         self.learner = learner = learner_of(config, spec, model, self.site_rows.values())
-        self.method, trainer = assembly.method_of(config), learner.trainer
+        self.method, trainer = method_of(config), learner.trainer
         self.rows = {name: learner.prepare(rows) for name, rows in dataset.clients.items()}
         self.test = learner.prepare(dataset.test)
         holders = np.zeros(len(self.test)) if dataset.test_sites is None else dataset.test_sites
@@ -87,7 +87,7 @@ class LocalSites:
         validation = None if dataset.validation is None else learner.prepare(dataset.validation)
         tests = [one.examples for one in self._tests]
         self._curves, stopping = watch(config, trainer, [*self.rows.values()], validation, tests)
-        after = assembly.stages_after(
+        after = stages_after(
             config,
             len(spec.classes),
             across_machines=bool(federated),
@@ -96,9 +96,7 @@ class LocalSites:
             schema=dataset.schema,
         )
         self._stages = [
-            *assembly.stages_before(
-                config, len(spec.classes), dataset.schema, by_person=dataset.by_person
-            ),
+            *stages_before(config, len(spec.classes), dataset.schema, by_person=dataset.by_person),
             (AdditiveTraining if spec.curves else Training)(
                 self.method, trainer, self._curves, stopping
             ),

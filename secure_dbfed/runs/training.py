@@ -26,13 +26,14 @@ from secure_dbfed.models.spec import CUSTOM
 from secure_dbfed.progress import showing_progress
 from secure_dbfed.results.own_metrics import Metrics, OwnMetrics
 from secure_dbfed.results.privacy import privacy_warnings
-from secure_dbfed.runs import assembly, budget
+from secure_dbfed.runs import budget
 from secure_dbfed.runs.attempt import Attempt
 from secure_dbfed.runs.callbacks import Callbacks, RoundResult
 from secure_dbfed.runs.kinds import Kind, kind_of
 from secure_dbfed.runs.rebuilding import rebuild, write_at_site
 from secure_dbfed.runs.reopening import require_same_data
 from secure_dbfed.runs.retraining import EarlierRun
+from secure_dbfed.runs.simulation import as_trained, resolved
 from secure_dbfed.runs.sources import Supplied
 from secure_dbfed.storage import read_document, read_mapping, write_atomically
 from secure_dbfed.store.folder import DAMAGED, Manifest, RunFolder, fresh_path
@@ -154,8 +155,8 @@ def start(
     kind: Kind | None = None,
 ) -> None:
     """Set up a run on prepared rows, and train it."""
-    dataset = assembly.as_trained(stated, dataset)
-    config = assembly.resolved(stated, dataset)
+    dataset = as_trained(stated, dataset)
+    config = resolved(stated, dataset)
 
     def announce(ledgers: Sequence[Ledger]) -> None:
         for warning in privacy_warnings(ledgers, ()):  # while Ctrl-C still helps
@@ -195,7 +196,7 @@ def reload_dataset(
     _, dataset = kind_of(config).load(
         config, supplied, schema, member.site if member else None, manifest.survey
     )
-    dataset = assembly.as_trained(config, dataset)
+    dataset = as_trained(config, dataset)
     require_same_data(folder, manifest, dataset)
     notices = Notices(manifest.warnings, manifest.private_warnings, manifest.not_covered)
     return replace(dataset, notices=notices)

@@ -24,8 +24,9 @@ from secure_dbfed.models.devices import choose_device
 from secure_dbfed.models.spec import CUSTOM
 from secure_dbfed.progress import showing_progress, track
 from secure_dbfed.results.own_metrics import Metrics, OwnMetrics
-from secure_dbfed.runs import assembly, budget
+from secure_dbfed.runs import budget
 from secure_dbfed.runs.callbacks import Callbacks, RoundResult
+from secure_dbfed.runs.simulation import as_trained, planned
 from secure_dbfed.runs.sources import Supplied, load_dataset
 from secure_dbfed.storage import read_mapping, write_atomically
 from secure_dbfed.store.folder import fresh_path
@@ -113,7 +114,7 @@ def _start(
     for training in plan.trainings if all(plan.epsilons) else ():
         config = training.config.changed(**rows.settled)
         dealt = dealt_for(plan, config.seed, without_inputs(rows.dataset, config.drop), surveys)
-        plans.append(assembly.planned(config, assembly.as_trained(config, dealt)))
+        plans.append(planned(config, as_trained(config, dealt)))
     if lifetime := budget.lifetime_of(plan.data_config, rows.dataset):
         budget.require_room(lifetime, [[*chain(*own.values())] for own in plans])
     with folder.locked():

@@ -14,8 +14,9 @@ from secure_dbfed.data.examples import Dataset
 from secure_dbfed.errors import InputError, listing
 from secure_dbfed.results.privacy import not_covered
 from secure_dbfed.results.totals import drafts_behind, total_of
-from secure_dbfed.runs import assembly
 from secure_dbfed.runs.budget import lifetime_of
+from secure_dbfed.runs.plans import held_out_releases
+from secure_dbfed.runs.simulation import as_trained, resolved
 from secure_dbfed.store import report
 from secure_dbfed.store.folder import Part
 from secure_dbfed.store.report import ClientPrivacy, PrivacyTotal
@@ -81,8 +82,8 @@ def spent_privacy(
 
 
 def _stored_plans(sweep: SweepFolder, training: Training, dataset: Dataset) -> Plans:
-    rows, folder = assembly.as_trained(training.config, dataset), sweep.run(training.name)
-    held_out = assembly.held_out_releases(assembly.resolved(training.config, rows), rows)
+    rows, folder = as_trained(training.config, dataset), sweep.run(training.name)
+    held_out = held_out_releases(resolved(training.config, rows), rows)
     sites = {part: 1 if part == "validation" else len(rows.clients) for part in _PARTS}
     return {
         part: [Ledger(folder.ledger(site, part)).plan for site in range(sites[part])]

@@ -10,8 +10,8 @@ from secure_dbfed.fairness.criteria import Target
 from secure_dbfed.inference.loading import load
 from secure_dbfed.notices import Notice
 from secure_dbfed.results.own_metrics import OwnMetrics
-from secure_dbfed.runs.assembly import as_trained
 from secure_dbfed.runs.rebuilding import rebuild, scratch_in
+from secure_dbfed.runs.simulation import as_trained
 from secure_dbfed.runs.sources import Supplied
 from secure_dbfed.runs.training import continue_on, restore_config, start
 from secure_dbfed.store.checksums import note_results

@@ -24,7 +24,7 @@ from secure_dbfed.models.spec import ModelSpec
 from secure_dbfed.models.weights import get_weights
 from secure_dbfed.parts import shown
 from secure_dbfed.results.findings import CountedRows
-from secure_dbfed.runs.assembly import held_out_releases
+from secure_dbfed.runs.plans import held_out_releases
 from secure_dbfed.stages.evaluation import Evaluated
 from secure_dbfed.stages.network.learner import learner_of
 from secure_dbfed.stages.network.model import NetworkModel

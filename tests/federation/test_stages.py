@@ -6,7 +6,8 @@ import sys
 
 import secure_dbfed
 from secure_dbfed.config.defaults import resolve
-from secure_dbfed.runs.assembly import side_releases_of, stages_after
+from secure_dbfed.runs.assembly import stages_after
+from secure_dbfed.runs.plans import side_releases_of
 
 # A model that is one number, the log-odds of the label, fitted in rounds and then evaluated.
 WITHOUT_TORCH = """

@@ -30,7 +30,7 @@ from secure_dbfed.core import guard, sharing
 from secure_dbfed.core.accounting import epsilon_of
 from secure_dbfed.core.gradients import GradientSum
 from secure_dbfed.core.release import Release
-from secure_dbfed.runs.assembly import plans_of
+from secure_dbfed.runs.plans import plans_of
 from tests.aggregation.cohort import keyring
 from tests.cli.calling import succeeds, words
 from tests.deploy import parties

@@ -13,7 +13,7 @@ from secure_dbfed.data.examples import Dataset, Examples, TensorInputs
 from secure_dbfed.data.schema import Column, Schema
 from secure_dbfed.data.survey import Survey
 from secure_dbfed.methods.dbfed import skew_correction
-from secure_dbfed.runs import assembly
+from secure_dbfed.runs import simulation
 from tests.cli.calling import document
 from tests.methods.reference import assert_close, weights
 from tests.samples import COLUMNS, patients, triple
@@ -53,7 +53,7 @@ def test_only_a_new_dbfed_run_on_frozen_features_gets_priors(settings, has_begun
     survey = Survey(by_position=has_begun_earlier)
     rows = Dataset("faces", {"a": images}, images, "ab", "cd", 1, None, None, survey=survey)
     stated = TrainConfig(pretrained=True, freeze_backbone=True, **settings)
-    assert assembly.resolved(stated, rows).group_priors == priors
+    assert simulation.resolved(stated, rows).group_priors == priors
     assert resolved().group_priors is None
 
 
