@@ -1,18 +1,25 @@
 """Draft what a schema leaves open from the rows themselves. None of this is covered by ε."""
 
-import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Container, Sequence
-from datetime import date
 from difflib import get_close_matches
 from typing import Any
 
 import numpy as np
 
 from secure_dbfed.data import appearance
-from secure_dbfed.data.calendars import date_of, days_of
 from secure_dbfed.data.dates import both_orders, read_dates
+from secure_dbfed.data.drafted import (
+    NO_ORDER,
+    UNREAD_DATES,
+    rounded_outward,
+    tell_dates,
+    tell_far_codes,
+    tell_ticks,
+    with_dates,
+    with_found,
+)
 from secure_dbfed.data.examples import Notices
 from secure_dbfed.data.faults import Faults
 from secure_dbfed.data.numbers import (
@@ -43,9 +50,6 @@ _AS_CODES = (
     ' If the column holds codes, give it type = "category" in a schema: `secure-dbfed schema` '
     "drafts one for --schema."
 )
-_CALENDAR = days_of(date.min), days_of(date.max)
-UNREAD_DATES = "times, or dates that cannot be read"
-NO_ORDER = "dates that do not show whether the day comes first, which day_first can state"
 
 
 def complete(schema: Schema, tables: Sequence[Table], notices: Notices, faults: Faults) -> Schema:
@@ -84,30 +88,6 @@ def complete(schema: Schema, tables: Sequence[Table], notices: Notices, faults: 
             "a number also its min and max.",
         )
     return schema
-
-
-def tell_dates(columns: Sequence[Column], notices: Notices) -> None:
-    if columns:
-        notices.private.append(
-            f"Dates are inputs: {listing((c.name for c in columns), 30)}. A date after those of "
-            "training counts as the last of them. Leave out with --drop any that only says when a "
-            "row was recorded, or that is known only after the outcome."
-        )
-
-
-def tell_far_codes(name: str, codes: Sequence[str], notices: Notices) -> None:
-    notices.private.append(
-        f"In the column {name!r}, {listing(codes)} lies far from all other values, and is kept "
-        "apart from them as a missing one is. If it is a true amount, state the column's min and "
-        "max in a schema."
-    )
-
-
-def tell_ticks(name: str, notices: Notices) -> None:
-    notices.private.append(
-        f"The column {name!r} seems to list ticked boxes, as in 3,11, so each list is a category. "
-        "If its commas set off decimals, add --decimal ,"
-    )
 
 
 def _tell_markers(drafts: Sequence["_Draft"], notices: Notices) -> None:
@@ -463,34 +443,7 @@ class _Draft:
         return with_found(self.column, **found)
 
 
-def with_found(column: Column, **found: Any) -> Column:
-    try:
-        return Column(**column.model_dump(exclude_none=True) | found)
-    except ValueError as error:
-        raise InputError(
-            f"The schema's bound for {column.name!r} lies beyond the data. "
-            "Give both its min and its max."
-        ) from error
-
-
-def with_dates(column: Column, first: float, last: float, **found: Any) -> Column:
-    """With rounded bounds around these days, where it has none."""
-    low, high = np.clip(rounded_outward(first, last, integer=True), *_CALENDAR)
-    stated = column.model_dump(include={"min", "max"}, exclude_none=True)
-    bounds = {"min": date_of(low), "max": date_of(high)} | stated
-    return with_found(column, **found, **bounds, type="date")
-
-
 def _inner(values: np.ndarray) -> np.ndarray:
     """Sorted values without the most extreme, which would single somebody out."""
     skipped = max(FEWEST_ROWS - 1, len(values) // 2000)
     return values[skipped : len(values) - skipped]
-
-
-def rounded_outward(low: float, high: float, integer: bool) -> tuple[float, float]:
-    """Bounds with about two digits of the span, which single out nobody."""
-    step = 10.0 ** math.floor(math.log10(max(high - low or abs(high) or 1, 1e-300)) - 0.5)
-    step = max(step, 1.0) if integer else step
-    low, high = math.floor(low / step) * step, math.ceil(high / step) * step
-    low, high = float(f"{low:.15g}"), float(f"{max(high, low + step):.15g}")
-    return low, high if high > low else low + abs(low) * 1e-12  # a span too small for 15 digits

@@ -13,7 +13,7 @@ from secure_dbfed.core.cells import Noised, PrivateCells
 from secure_dbfed.data import roles
 from secure_dbfed.data.appearance import are_far_codes, as_marker, kind_of_text, named_as_identifier
 from secure_dbfed.data.coverage import rounded_share
-from secure_dbfed.data.drafting import (
+from secure_dbfed.data.drafted import (
     NO_ORDER,
     UNREAD_DATES,
     rounded_outward,
