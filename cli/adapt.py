@@ -45,7 +45,8 @@ def adapt(
     The run serves the adapted model, or the source-only one if adapting may have done harm.
     Export the feature parts with: predict RUN --data PATH --features
     """
-    from secure_dbfed.config.settings import TrainConfig, adapt_settings
+    from secure_dbfed.config.settings import TrainConfig
+    from secure_dbfed.config.stated import adapt_settings
     from secure_dbfed.results.pages import describe_report
 
     given |= {"model": model, "freeze_backbone": freeze_backbone}

@@ -7,7 +7,7 @@ import typer
 
 from secure_dbfed.cli import options
 from secure_dbfed.cli.output import show, tell, tell_saved, warn_of
-from secure_dbfed.config.settings import DESCRIBE_SETTINGS
+from secure_dbfed.config.stated import DESCRIBE_SETTINGS
 
 
 @options.with_settings(DESCRIBE_SETTINGS)
@@ -18,7 +18,8 @@ def describe(
     **given: Any,
 ) -> None:
     """Agree on a schema, check the sites and make the cohort table, without training."""
-    from secure_dbfed.config.settings import TrainConfig, settings_of
+    from secure_dbfed.config.settings import TrainConfig
+    from secure_dbfed.config.stated import settings_of
 
     settings = settings_of(config) | options.stated(given)
     stated = TrainConfig(**settings)  # refuse a bad call before torch takes seconds to load

@@ -35,7 +35,7 @@ def plan(
     **given: Any,
 ) -> None:
     """Show what each ε would cost and buy, without reading data. Default: ε of 1, 3 and 8."""
-    from secure_dbfed.config.settings import settings_of
+    from secure_dbfed.config.stated import settings_of
     from secure_dbfed.store.folder import fresh_path
 
     settings, shares = settings_of(config) | options.stated(given), _shares(share or [])

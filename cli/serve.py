@@ -64,7 +64,7 @@ def serve(
     given = options.stated(settings | {"schema": schema, "job": "describe" if describe else None})
     given |= {"job": "validate"} if validate and not describe else {}
     require_flare()
-    from secure_dbfed.config.settings import settings_of
+    from secure_dbfed.config.stated import settings_of
     from secure_dbfed.deploy import serving
     from secure_dbfed.deploy.kit import COORDINATOR, Kit
     from secure_dbfed.deploy.record import Record, offer_of, record_for

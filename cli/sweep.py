@@ -82,7 +82,7 @@ def sweep(
     **of_train: Any,
 ) -> None:
     """Compare methods, privacy budgets and fairness targets on one split of the data."""
-    from secure_dbfed.config.settings import settings_of
+    from secure_dbfed.config.stated import settings_of
     from secure_dbfed.sweeps.folder import SweepFolder
     from secure_dbfed.sweeps.plan import SweepPlan
     from secure_dbfed.sweeps.report.page import describe_sweep

@@ -27,7 +27,8 @@ def train(
     **given: Any,
 ) -> None:
     """Simulate a federation on one machine, and report fairness and privacy together."""
-    from secure_dbfed.config.settings import TrainConfig, settings_of
+    from secure_dbfed.config.settings import TrainConfig
+    from secure_dbfed.config.stated import settings_of
     from secure_dbfed.results.pages import describe_report
     from secure_dbfed.store.folder import RunFolder
 

@@ -6,7 +6,8 @@ from typing import Any
 from secure_dbfed.adaptation.folder import ADAPT_GUIDE
 from secure_dbfed.adaptation.loading import load_domains
 from secure_dbfed.adaptation.results import keep_source_only, write_adaptation
-from secure_dbfed.config.settings import ConfigLike, TrainConfig, adapt_settings
+from secure_dbfed.config.settings import TrainConfig
+from secure_dbfed.config.stated import ConfigLike, adapt_settings
 from secure_dbfed.data.examples import Dataset
 from secure_dbfed.data.schema import Schema
 from secure_dbfed.data.survey import Survey

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, Self
 
 from pydantic import ValidationError, model_validator
@@ -10,11 +9,11 @@ from pydantic import ValidationError, model_validator
 from secure_dbfed import registry
 from secure_dbfed.aggregation.parameters import MOST_CLIENTS, require_site_count
 from secure_dbfed.config import groups
-from secure_dbfed.config.files import config_text, require_whole
+from secure_dbfed.config.files import config_text
 from secure_dbfed.errors import InputError, listing, suggestion
 from secure_dbfed.fairness.criteria import BOUNDS, FLOORS, Aim, Target
 from secure_dbfed.migrations.settings import CONFIG
-from secure_dbfed.storage import Document, explain, in_current_form, read_mapping
+from secure_dbfed.storage import Document, explain
 
 LEAST_EPSILON, MOST_EPSILON = 0.01, 100.0
 
@@ -27,17 +26,6 @@ _OF_ADDITIVE = {
     "dp_clip_norm": (None, 1),
     "dp_engine": ("auto",),
 }
-DESCRIBE_SETTINGS = frozenset(
-    groups.names_in(groups.ColumnSettings, groups.PersonSettings, groups.ReadingSettings)
-) | {
-    *("data", "schema", "clients", "partition", "seed", "dp_epsilon", "dp_delta", "encrypt"),
-    *("budget", "lifetime_epsilon", "private_out", "site_checks"),
-}
-VALIDATE_SETTINGS = frozenset(groups.names_in(groups.PersonSettings, groups.ReadingSettings)) | {
-    *("data", "test", "dp_epsilon", "dp_delta", "encrypt", "noise", "colluding_sites"),
-    *("budget", "lifetime_epsilon", "private_out"),
-}
-_DESCRIBED_DELTA = 1e-6
 _FEWEST_SITES = 3
 _VALIDATION = 0.1
 _WITH_WEIGHTS = None, "resnet18", "resnet34"
@@ -366,33 +354,6 @@ class TrainConfig(  # pydantic takes the fields from the last of these first
         return config_text(self.settings())
 
 
-ConfigLike = TrainConfig | Mapping[str, Any] | str | Path | None
-
-
-def settings_of(config: ConfigLike) -> dict[str, Any]:
-    """The settings that were stated, from a config, a mapping or a TOML file."""
-    if isinstance(config, TrainConfig):
-        unwritten = {"private_out": config.private_out} if config.private_out else {}
-        return config.model_dump(by_alias=True, exclude_unset=True) | unwritten
-    remedy = "A config is a TOML file like a run's config.toml."
-    if not isinstance(config, str | Path):
-        return with_test_counts(in_current_form(config or {}, TrainConfig, "The config", remedy))
-    path = Path(config)
-    require_whole(path)
-    stated = in_current_form(read_mapping(path, remedy), TrainConfig, str(path), remedy)
-    settings = {name.replace("-", "_"): value for name, value in stated.items()}
-    # Paths are relative to the file.
-    lists = {"data", "source", "target_domain"}
-    for name in settings.keys() & {*lists, "test", "schema", "budget", "init_from", "private_out"}:
-        paths = groups.several(settings[name])
-        if isinstance(paths, list | tuple):
-            beside = [path.parent / Path(str(one)).expanduser() for one in paths]
-            settings[name] = beside if name in lists or len(beside) != 1 else beside[0]
-    if isinstance(weights := settings.get("pretrained"), str) and (path.parent / weights).exists():
-        settings["pretrained"] = path.parent / weights
-    return with_test_counts(settings)
-
-
 def with_test_counts(settings: Mapping[str, Any]) -> dict[str, Any]:
     """With `exact_test_counts` stated as its opposite, `noise_test_counts`."""
     rest = dict(settings)
@@ -407,28 +368,6 @@ def _with_criterion(settings: dict[str, Any]) -> dict[str, Any]:
     """A floor is about the rates of one criterion, which need not be named."""
     implied = [criterion for name, (criterion, _) in FLOORS.items() if settings.get(name)]
     return settings | {"fair": implied[0]} if implied and not settings.get("fair") else settings
-
-
-def adapt_settings(config: ConfigLike) -> dict[str, Any]:
-    """Likewise for `adapt`, to which a setting of None is one that was not stated."""
-    settings = {name: value for name, value in settings_of(config).items() if value is not None}
-    if settings.setdefault("method", registry.ADAPT) != registry.ADAPT:
-        raise InputError("'method' is no setting of adapt. Leave it out, or use train.")
-    return settings
-
-
-def description_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that `describe` reads, so that one config serves it and the training after it."""
-    kept = {name: value for name, value in settings.items() if name in DESCRIBE_SETTINGS}
-    # Sites draft before they know each other's sizes, so δ cannot follow from those.
-    delta = {"dp_delta": kept.get("dp_delta") or _DESCRIBED_DELTA} if kept.get("dp_epsilon") else {}
-    return kept | delta | {"job": "describe", "fine_inputs": False}
-
-
-def validation_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Likewise for the validation of an existing model."""
-    kept = {name: value for name, value in settings.items() if name in VALIDATE_SETTINGS}
-    return kept | {"job": "validate", "fine_inputs": False, "site_checks": False}
 
 
 def option(field: str) -> str:

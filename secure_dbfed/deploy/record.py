@@ -8,12 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from secure_dbfed.config.groups import ColumnSettings
-from secure_dbfed.config.settings import (
-    TrainConfig,
-    description_settings,
-    option,
-    validation_settings,
-)
+from secure_dbfed.config.settings import TrainConfig, option
+from secure_dbfed.config.stated import description_settings, validation_settings
 from secure_dbfed.data.schema import Schema, require_shareable
 from secure_dbfed.deploy import terms
 from secure_dbfed.deploy.messages import Offer, Validated

@@ -11,7 +11,8 @@ import numpy as np
 
 from secure_dbfed.aggregation.identities import Identity, Roster
 from secure_dbfed.config.reading import column_choices, read_options
-from secure_dbfed.config.settings import TrainConfig, description_settings, validation_settings
+from secure_dbfed.config.settings import TrainConfig
+from secure_dbfed.config.stated import description_settings, validation_settings
 from secure_dbfed.core.release import with_extras
 from secure_dbfed.data.examples import Notices
 from secure_dbfed.data.people import read_people, require_people_named

@@ -16,7 +16,8 @@ import numpy as np
 
 from secure_dbfed.config import groups
 from secure_dbfed.config.reading import column_choices
-from secure_dbfed.config.settings import ConfigLike, TrainConfig, option, settings_of
+from secure_dbfed.config.settings import TrainConfig, option
+from secure_dbfed.config.stated import ConfigLike, settings_of
 from secure_dbfed.core.lifetime import LifetimeLedger
 from secure_dbfed.core.release import TEST_COUNTS
 from secure_dbfed.core.sharing import own_part

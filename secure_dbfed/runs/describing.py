@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from secure_dbfed.config.settings import ConfigLike, TrainConfig, description_settings, settings_of
+from secure_dbfed.config.settings import TrainConfig
+from secure_dbfed.config.stated import ConfigLike, description_settings, settings_of
 from secure_dbfed.runs.kinds import kind_of
 from secure_dbfed.runs.sources import Supplied
 from secure_dbfed.runs.training import start

@@ -11,7 +11,8 @@ from typing import Any
 from secure_dbfed.config.defaults import with_weights_named
 from secure_dbfed.config.files import is_cut
 from secure_dbfed.config.groups import MAY_CHANGE
-from secure_dbfed.config.settings import ConfigLike, TrainConfig, option, settings_of
+from secure_dbfed.config.settings import TrainConfig, option
+from secure_dbfed.config.stated import ConfigLike, settings_of
 from secure_dbfed.core.ledger import Ledger
 from secure_dbfed.data.examples import Dataset, Notices
 from secure_dbfed.data.schema import Schema

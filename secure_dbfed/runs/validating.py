@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from secure_dbfed.config.reading import column_choices, read_options
-from secure_dbfed.config.settings import ConfigLike, TrainConfig, settings_of, validation_settings
+from secure_dbfed.config.settings import TrainConfig
+from secure_dbfed.config.stated import ConfigLike, settings_of, validation_settings
 from secure_dbfed.data import roles
 from secure_dbfed.data.examples import Dataset, Examples, Notices
 from secure_dbfed.data.people import read_people

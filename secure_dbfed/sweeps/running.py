@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from secure_dbfed.config.groups import MAY_CHANGE
-from secure_dbfed.config.settings import ConfigLike, option, settings_of
+from secure_dbfed.config.settings import option
+from secure_dbfed.config.stated import ConfigLike, settings_of
 from secure_dbfed.data.examples import Dataset
 from secure_dbfed.data.schema import Schema
 from secure_dbfed.data.survey import Survey

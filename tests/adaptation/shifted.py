@@ -8,7 +8,8 @@ import pandas as pd
 import pytest
 
 import secure_dbfed
-from secure_dbfed.config.settings import TrainConfig, adapt_settings
+from secure_dbfed.config.settings import TrainConfig
+from secure_dbfed.config.stated import adapt_settings
 from secure_dbfed.federation import session
 from secure_dbfed.runs.kinds import kind_of
 from secure_dbfed.runs.sources import Supplied

@@ -9,7 +9,7 @@ import tomli_w
 import secure_dbfed
 from secure_dbfed import InputError, TrainConfig
 from secure_dbfed.config.files import END
-from secure_dbfed.config.settings import settings_of
+from secure_dbfed.config.stated import settings_of
 from secure_dbfed.sweeps.plan import SweepPlan
 from tests.runs.small_runs import on_file, train_until
 

@@ -8,7 +8,7 @@ import torch
 import secure_dbfed
 from secure_dbfed import TrainConfig
 from secure_dbfed.config.defaults import resolve
-from secure_dbfed.config.settings import settings_of
+from secure_dbfed.config.stated import settings_of
 from secure_dbfed.data.examples import Dataset, Examples, TensorInputs
 from secure_dbfed.data.schema import Column, Schema
 from secure_dbfed.data.survey import Survey

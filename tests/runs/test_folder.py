@@ -12,7 +12,7 @@ from fairlearn.metrics import demographic_parity_difference
 
 import secure_dbfed
 from secure_dbfed import InputError
-from secure_dbfed.config.settings import settings_of
+from secure_dbfed.config.stated import settings_of
 from secure_dbfed.models.spec import ModelSpec
 from secure_dbfed.store.arrays import read_arrays, write_arrays
 from secure_dbfed.store.folder import fresh_path

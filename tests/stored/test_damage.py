@@ -6,7 +6,7 @@ import pytest
 
 import secure_dbfed
 from secure_dbfed import InputError
-from secure_dbfed.config.settings import settings_of
+from secure_dbfed.config.stated import settings_of
 from secure_dbfed.store.checksums import damaged_results
 from secure_dbfed.store.folder import RunFolder
 from tests.runs.small_runs import contents

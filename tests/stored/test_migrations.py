@@ -6,7 +6,7 @@ import pytest
 import tomli_w
 
 from secure_dbfed import InputError, TrainConfig
-from secure_dbfed.config.settings import settings_of
+from secure_dbfed.config.stated import settings_of
 from secure_dbfed.core.ledger import Ledger
 from secure_dbfed.core.lifetime import LifetimeLedger
 from secure_dbfed.deploy.record import Record
