@@ -28,8 +28,8 @@ from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.report.drawing import image
 from secure_dbfed.runs.sources import Supplied, load_dataset
 from secure_dbfed.sweeps.report import plots
-from secure_dbfed.sweeps.report.page import figure_text
 from secure_dbfed.sweeps.report.sections import SweepReport
+from secure_dbfed.sweeps.report.tables import figure_text
 
 SHORT_SWEEP = {"method": "dbfed", "dp_epsilon": [8, "none"], "fair": "demographic-parity"}
 GRIDS = {

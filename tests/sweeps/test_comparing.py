@@ -9,10 +9,11 @@ from secure_dbfed.sweeps.plan import SweepPlan
 from secure_dbfed.sweeps.report import summary
 from secure_dbfed.sweeps.report.choice import recommendations
 from secure_dbfed.sweeps.report.latex import _cell, _text
-from secure_dbfed.sweeps.report.page import _choices, difference_text, figure_text
+from secure_dbfed.sweeps.report.page import _choices
 from secure_dbfed.sweeps.report.plots import tradeoff
 from secure_dbfed.sweeps.report.sections import SweepData, SweepReport
 from secure_dbfed.sweeps.report.summary import paired_differences, summarise
+from secure_dbfed.sweeps.report.tables import difference_text, figure_text
 from tests.cli.calling import call, refusal, succeeds, words
 from tests.samples import patients
 from tests.sweeps.sweeps import command, ledgers, made_up_run, read_csv, read_json, repeated

@@ -4,7 +4,8 @@ import re
 
 from secure_dbfed.report.blocks import Table
 from secure_dbfed.report.wording import METRICS
-from secure_dbfed.sweeps.report.page import (
+from secure_dbfed.sweeps.report.sections import SweepReport
+from secure_dbfed.sweeps.report.tables import (
     alternatives_table,
     comparison_table,
     figure_text,
@@ -12,7 +13,6 @@ from secure_dbfed.sweeps.report.page import (
     setting,
     spread_meaning,
 )
-from secure_dbfed.sweeps.report.sections import SweepReport
 
 _ESCAPES = {symbol: f"\\{symbol}" for symbol in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",

@@ -4,8 +4,6 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from secure_dbfed.core.release import SCHEMA
-from secure_dbfed.errors import listing
-from secure_dbfed.registry import title_of
 from secure_dbfed.report import protection
 from secure_dbfed.report.blocks import (
     Blocks,
@@ -36,16 +34,23 @@ from secure_dbfed.report.wording import (
     colluders_text,
     counted,
     figure,
-    sizes,
 )
 from secure_dbfed.store.report import RunReport, Section
 from secure_dbfed.sweeps.report.sections import (
-    Difference,
     Recommendation,
     SettingResult,
     SweepReport,
 )
 from secure_dbfed.sweeps.report.summary import own_notices
+from secure_dbfed.sweeps.report.tables import (
+    alternatives_table,
+    comparison_table,
+    figure_text,
+    is_noised,
+    left_out_meaning,
+    setting,
+    spread_meaning,
+)
 
 _LEAKAGE = (
     "Leakage is how often an attacker who has the updates of all rounds tells a record that a site "
@@ -82,7 +87,7 @@ def sweep_page(report: SweepReport, config: str, plots: Mapping[str, bytes]) -> 
     verdicts = [*_tested_on(report), _guarantee(report), *_choices(report)]
     verdicts.append(protection.encryption_verdict(federated))
     yield Heading(setting(report), 1)
-    yield from verdict_section(verdicts, report.notices, withholds=_is_noised(report))
+    yield from verdict_section(verdicts, report.notices, withholds=is_noised(report))
     yield from _choice_meaning(report)
     yield from _figures(report, plots)
     if "learning-curves" in plots:
@@ -125,21 +130,6 @@ def first_mix(report: SweepReport) -> StackedBars | None:
     """A run without DP has counted its training rows, and the first seed's comes first."""
     runs = sorted(report.runs, key=lambda run: not run.training_mix)
     return next(filter(None, map(mix_of, runs)), None)
-
-
-def setting(report: SweepReport) -> str:
-    assert report.data is not None
-    run = max(report.runs, key=lambda one: len(one.data.clients))  # not a pooled one
-    data, partition = report.data, run.training.partition
-    training, test = sizes(data)
-    sites = counted(len(run.data.clients), "site") + f" ({partition})" * (partition != "iid")
-    return (
-        f"{counted(len(report.runs), 'run')} on {data.name}: {data.target} by "
-        f"{' and '.join(data.sensitive)}. {sites}, {training}, {data.validation_rows:,} "
-        f"validation rows, {test}, {counted(len(report.seeds), 'seed')}."
-        + " Under DP, these counts are approximate."
-        * _is_noised(report)
-    )
 
 
 def _plot(report: SweepReport, plots: Mapping[str, bytes], name: str, caption: str) -> Blocks:
@@ -190,45 +180,11 @@ def _figures(report: SweepReport, plots: Mapping[str, bytes]) -> Blocks:
         yield Note(meaning)
 
 
-def figure_text(row: SettingResult, metric: str) -> str:
-    spread = row.spread(metric)
-    deviation = "" if spread.deviation is None else f" ± {figure(spread.deviation)}"
-    return figure(spread.mean) + deviation + " †" * (metric in row.unmeasured_groups)
-
-
-def left_out_meaning(report: SweepReport) -> str:
-    each = (names for row in report.settings for names in row.unmeasured_groups.values())
-    if not (groups := listing(dict.fromkeys(name for names in each for name in names), 20)):
-        return ""
-    return (
-        f" † marks a gap that may be larger, since it leaves out some of the groups {groups}, "
-        "which have too few test rows to measure."
-    )
-
-
-def difference_text(difference: Difference) -> str:
-    if not isinstance(difference.mean, float):
-        return figure(difference.mean)
-    ends = " to ".join(f"{end:+z.3f}" for end in difference.interval or ())
-    return f"{difference.mean:+z.3f}" + f" ({ends})" * bool(ends)
-
-
 def _outcomes(row: SettingResult) -> str:
     """How the seeds of a setting fared against their target."""
     tally = Counter(row.verdicts).items()
     counts = [f"{count}\N{NO-BREAK SPACE}{verdict}" for verdict, count in tally]
     return ", ".join([*counts, *["predicts one class"] * row.one_class])
-
-
-def spread_meaning(report: SweepReport) -> str:
-    if len(report.seeds) == 1:
-        return "With one seed there are no error bars: each run's own report has intervals."
-    partition = "and the partition, but not" if report.redraw else "but not the partition or"
-    return (
-        "Figures are means over seeds on test rows. ± and error bars are one standard deviation "
-        f"between seeds. They cover the start, the batches and the noise, {partition} the choice "
-        "of test rows: each run's own report has intervals for that."
-    )
 
 
 def _curves_meaning(report: SweepReport) -> str:
@@ -244,51 +200,8 @@ def _curves_meaning(report: SweepReport) -> str:
     )
 
 
-def _is_noised(report: SweepReport) -> bool:
-    return any(run.privacy and run.privacy.extra_epsilon for run in report.runs)
-
-
 def _has_validation_rows(report: SweepReport) -> bool:
     return bool(report.data and report.data.validation_rows)
-
-
-def comparison_table(report: SweepReport) -> tuple[str, Table]:
-    """With a sentence that explains it. A sweep of one method has none."""
-    metrics = ["accuracy", *report.gaps]
-    meaning = (
-        f"Each method less {title_of(report.comparisons[0].baseline)} with the same seed, as the "
-        "mean over seeds. From two seeds up, the brackets hold its 95% interval, which covers what "
-        "the error bars cover. An interval that includes 0 shows no difference."
-        + " It is never narrower than the noised counts allow."
-        * _is_noised(report)
-    )
-    rows = [
-        [
-            row.setting.budget,
-            row.setting.model,
-            *(difference_text(getattr(row, n)) for n in metrics),
-        ]
-        for row in report.comparisons
-    ]
-    titles = [METRICS[name].title for name in metrics]
-    return meaning, Table([*word_columns("Budget", "Model"), *titles], rows, dense=True)
-
-
-def alternatives_table(report: SweepReport) -> tuple[str, Table]:
-    """With a sentence that explains it. All gaps are shown, since one may grow as another falls."""
-    meaning = (
-        "Each model less the same one with those inputs, as the mean over seeds. A negative change "
-        "is a cost in accuracy and AUC, and a gain in a gap. From two seeds up, the brackets hold "
-        "its 95% interval, which covers what the error bars cover, and an interval that includes 0 "
-        "shows no change. Other inputs may stand in for a dropped one."
-    )
-    titles = {"accuracy": Column("Accuracy"), "auc": Column("AUC", page_only=True)}
-    titles |= {n: Column(METRICS[n].title, page_only=n not in report.gaps) for n in GAPS}
-    rows = [
-        [row.setting.budget, row.setting.model, *(difference_text(getattr(row, n)) for n in titles)]
-        for row in report.alternatives
-    ]
-    return meaning, Table([*word_columns("Budget", "Model"), *titles.values()], rows, dense=True)
 
 
 def _groups(report: SweepReport, plots: Mapping[str, bytes]) -> Blocks:
@@ -368,7 +281,7 @@ def _choice_meaning(report: SweepReport) -> Blocks:
     )
     yield Note(
         f"For each ε the sweep recommends {wanted}. It chooses on validation rows"
-        + (", from noised counts under DP." if _is_noised(report) else ", by their exact figures.")
+        + (", from noised counts under DP." if is_noised(report) else ", by their exact figures.")
     )
 
 
