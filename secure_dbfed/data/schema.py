@@ -339,6 +339,17 @@ def in_a_schema(what: str) -> str:
     return f"train with a --schema that names every column, and states {what} for this one."
 
 
+def require_stated(schema: Schema, path: Path, open_: Sequence[str], why: str, remedy: str) -> None:
+    """For a command that cannot draft the `open_` columns, and says `why`."""
+    if not (schema.target and schema.sensitive):
+        raise InputError(f"{path} must name the target and the sensitive column. {remedy}")
+    if open_:
+        raise InputError(
+            f"{path} leaves the type, bounds or categories of {listing(open_)} open, and {why}. "
+            f"{remedy}"
+        )
+
+
 def require_shareable(schema: Schema) -> None:
     """Under differential privacy, a model may not carry bounds and categories from exact rows."""
     if schema.is_from_exact_rows:

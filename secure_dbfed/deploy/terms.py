@@ -15,7 +15,7 @@ from secure_dbfed.config.groups import (
 )
 from secure_dbfed.config.reading import column_choices
 from secure_dbfed.config.settings import TrainConfig
-from secure_dbfed.data.schema import Column, Schema
+from secure_dbfed.data.schema import Column, Schema, require_stated
 from secure_dbfed.data.spelling import name_key, value_key
 from secure_dbfed.deploy.messages import Header, Offer
 from secure_dbfed.errors import InputError, listing
@@ -68,13 +68,7 @@ def read_agreed_schema(path: Path) -> Schema:
     """Each site would fill a gap from its own rows, and so build another model."""
     schema = Schema.read(path)
     remedy = "Agree on one with `serve --describe`, which sites join without --schema."
-    if not schema.target or not schema.sensitive:
-        raise InputError(f"{path} must name the target and the sensitive column. {remedy}")
-    if open_ := open_columns(schema):
-        raise InputError(
-            f"{path} leaves the type, bounds or categories of {listing(open_)} open, and sites "
-            f"must agree on all of them. {remedy}"
-        )
+    require_stated(schema, path, open_columns(schema), "sites must agree on all of them", remedy)
     return schema
 
 

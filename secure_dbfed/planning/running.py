@@ -25,9 +25,9 @@ from secure_dbfed.core.units import unit_of
 from secure_dbfed.data import roles
 from secure_dbfed.data.examples import Dataset
 from secure_dbfed.data.partitions import TEST_SHARE, require_few_clients
-from secure_dbfed.data.schema import Schema, require_shareable
+from secure_dbfed.data.schema import Schema, require_shareable, require_stated
 from secure_dbfed.data.survey import Survey
-from secure_dbfed.errors import InputError, listing
+from secure_dbfed.errors import InputError
 from secure_dbfed.planning.groups import Shares, outlooks, rows_needed, shares_in
 from secure_dbfed.planning.made_up import made_up_rows, plain_schema
 from secure_dbfed.planning.page import plan_page
@@ -126,13 +126,9 @@ def _schema_of(config: TrainConfig) -> Schema:
         raise InputError("plan is for train and serve, with test rows that ε covers.")
     schema = Schema.read(config.schema_file)
     require_shareable(schema)
-    if not (schema.target and schema.sensitive):
-        raise InputError(f"{config.schema_file} must name the target and the sensitive column.")
-    if open_ := [one.name for one in schema.open_columns if one.name != schema.person]:
-        raise InputError(
-            f"{config.schema_file} leaves the type, bounds or categories of {listing(open_)} open, "
-            "and plan reads no rows. State them, or have describe make the schema."
-        )
+    open_ = [one.name for one in schema.open_columns if one.name != schema.person]
+    remedy = "State them, or have describe make the schema."
+    require_stated(schema, config.schema_file, open_, "plan reads no rows", remedy)
     for name in _OF_COLUMNS:
         stated = getattr(config, name)
         if stated and stated != getattr(schema, name, None):
