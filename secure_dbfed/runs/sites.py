@@ -59,7 +59,7 @@ class LocalSites:
         stages: Sequence[Stage[Any]] | None = None,
     ) -> None:
         """`stages` are those of a job that trains nothing."""
-        self.config, self.dataset, self._federated = config, dataset, federated
+        self.config, self.dataset = config, dataset
         own = dataset.sizes(private=config.dp_epsilon is not None)
         self.site_rows: Mapping[str, int] = federated.rows if federated else own
         self.learner = learner = learner_of(config, spec, model, self.site_rows.values())

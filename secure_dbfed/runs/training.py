@@ -133,7 +133,7 @@ def resume(
     supplied = Supplied(data, test, model, Callbacks(on_round, OwnMetrics(metrics)))
     rows = partial(reload_dataset, folder, wanted, manifest, supplied)
     with folder.locked(), showing_progress(progress):
-        if not continue_on(folder, wanted, manifest, rows, supplied):
+        if not continue_on(folder, wanted, rows, supplied):
             _log.warning("The run in %s had already finished. Nothing more was spent.", path)
     return _finished(folder, supplied, wanted.device)
 
@@ -204,11 +204,7 @@ def reload_dataset(
 
 
 def continue_on(
-    folder: RunFolder,
-    config: TrainConfig,
-    manifest: Manifest,
-    rows: Callable[[], Dataset],
-    supplied: Supplied,
+    folder: RunFolder, config: TrainConfig, rows: Callable[[], Dataset], supplied: Supplied
 ) -> bool:
     """Go on from the checkpoint, with the rows that the run began with.
 

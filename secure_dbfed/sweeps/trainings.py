@@ -99,4 +99,4 @@ def _continue(folder: RunFolder, wanted: TrainConfig, dataset: Dataset, supplied
         return replace(trained_on, survey=manifest.survey, notices=notices)
 
     config = TrainConfig(**manifest.settings | wanted.model_dump(include=MAY_CHANGE))
-    continue_on(folder, config, manifest, rows, supplied)
+    continue_on(folder, config, rows, supplied)
