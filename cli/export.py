@@ -12,7 +12,7 @@ from secure_dbfed.cli.output import require_new, tell
 def export(
     run: options.RunPath,
     out: Annotated[Path, typer.Option(metavar="FILE.onnx", help="A new file.")],
-    client: options.Client = None,
+    client: Annotated[str | None, typer.Option(help="Whose model to take in a local run.")] = None,
     reasons: Annotated[
         int | None,
         typer.Option(metavar="N", help="How many an additive model gives for a row. Default: 4."),
