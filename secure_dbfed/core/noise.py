@@ -2,7 +2,6 @@
 
 import math
 import secrets
-import sys
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from weakref import WeakSet
@@ -13,13 +12,15 @@ from cryptography.hazmat.primitives.ciphers import Cipher, CipherContext, algori
 from randomgen import AESCounter
 from torch import Tensor
 
-_LEAST_AT_ONCE = 2**16  # in float64, this many stay in a core's cache
+from secure_dbfed.core.ziggurat import ziggurat
+
+_BLOCK = 2**16  # in float64, this many stay in a core's cache
+_FEW = 2**12  # for which NumPy's own sampler is as quick
 _MOST_AT_ONCE_ON_A_GPU = 2**22
 _SPARE = 2  # words of room that the cipher wants beyond what it writes
 _MOST_AHEAD = 2**27  # words, for all the sites in this process
-_HAS_QUICK_NUMPY = sys.platform == "linux" and torch.backends.cpu.get_cpu_capability() == "AVX512"
-_ZEROS = memoryview(bytes(8 * _LEAST_AT_ONCE))
-_THREADS = ThreadPoolExecutor(6, "noise")  # none starts until a GPU needs noise
+_ZEROS = memoryview(bytes(8 * _BLOCK))
+_THREADS = ThreadPoolExecutor(6, "noise")  # none starts until a large model needs noise
 _on_gpus: "WeakSet[GaussianNoise]" = WeakSet()
 
 
@@ -39,8 +40,8 @@ def poisson_sample(generator: np.random.Generator, rows: int, rate: float) -> np
 class GaussianNoise:
     """A stream of noise, of which no value is used twice.
 
-    The host only runs AES, under a key from `generator`. Nearly all of the work is to turn its
-    words into Gaussian values, and that is done on the device of the tensor that gets them.
+    Its words are AES's, under keys from `generator`. Nearly all of the work is to turn them into
+    Gaussian values, and that is done on the device of the tensor that gets them.
     For a GPU, other threads draw the next step's words meanwhile. They are held only in memory.
     """
 
@@ -55,32 +56,47 @@ class GaussianNoise:
 
         Float32 noise ends near 8 deviations, and its gaps would show in the low bits of the sum.
         """
-        rest, work = total.detach(), None
+        if not total.is_cpu:
+            self._add_on_gpu(total.detach(), deviation)
+            return
+        values = total.detach().numpy()
+        span = max(_BLOCK, math.ceil(len(values) / torch.get_num_threads()))
+        others = [
+            _THREADS.submit(self._apart()._add_on_cpu, values[start : start + span], deviation)
+            for start in range(span, len(values), span)
+        ]
+        self._add_on_cpu(values[:span], deviation)
+        for other in others:
+            other.result()
+
+    def _apart(self) -> "GaussianNoise":
+        """For another thread, with which it shares nothing."""
+        key = int.from_bytes(self._generator.bytes(16))
+        return GaussianNoise(np.random.Generator(AESCounter(key=key)))
+
+    def _add_on_cpu(self, total: np.ndarray, deviation: float) -> None:
+        for start in range(0, len(total), _BLOCK):
+            part = total[start : start + _BLOCK]
+            if len(part) <= _FEW:
+                noise = self._generator.standard_normal(len(part))
+            else:
+                _fill(self._cipher, words := np.empty(len(part) + _SPARE, np.int64))
+                noise = ziggurat(words[:-_SPARE], self._generator)
+            part += np.multiply(noise, deviation, out=noise)  # in the wider of the two types
+
+    def _add_on_gpu(self, total: Tensor, deviation: float) -> None:
+        rest = total
         while count := rest.numel():
             if not self._unused.numel() or self._unused.device != total.device:
-                if total.is_cpu:
-                    work = work or _workspace(count)  # fresh memory is slow to touch
-                    # A stock at each of many sites would not stay in the cache.
-                    size = count + count % 2 if 0.5 <= count / len(work[1]) < 1 else len(work[1])
-                    fraction = _fill(self._cipher, work[0].numpy()[: size + _SPARE])
-                    self._unused = box_muller(work[0][:size], fraction, work[1][:size])
-                else:
-                    self._unused = self._next_on(total.device, count)
+                self._unused = self._next_on(total.device, count)
             used = min(count, self._unused.numel())
-            part, noise = rest[:used], self._unused[:used]
-            if work:  # the same sum, in the spent words' memory
-                part.copy_(
-                    work[0][:used].view(torch.float64).copy_(part).add_(noise, alpha=deviation)
-                )
-            else:
-                part.add_(noise, alpha=deviation)  # in the wider of the two types
+            rest[:used].add_(self._unused[:used], alpha=deviation)  # in the wider of the two types
             rest, left = rest[used:], self._unused[used:]
-            self._unused = left if left.numel() > 1 else torch.empty(0)  # which frees its memory
-        if not total.is_cpu:
-            _on_gpus.add(self)
-            wanted = total.numel() - self._unused.numel()
-            if wanted + sum(one._words_ordered for one in _on_gpus) <= _MOST_AHEAD:
-                self._order(wanted)
+            self._unused = left if left.numel() else torch.empty(0)  # which frees its memory
+        _on_gpus.add(self)
+        wanted = total.numel() - self._unused.numel()
+        if wanted + sum(one._words_ordered for one in _on_gpus) <= _MOST_AHEAD:
+            self._order(wanted)
 
     def _order(self, wanted: int) -> None:
         """Each piece has a key of its own, so the threads share nothing."""
@@ -113,39 +129,17 @@ def _fill(cipher: CipherContext, words: np.ndarray) -> float:
 
 
 def _in_blocks(count: int) -> int:
-    return math.ceil(count / _LEAST_AT_ONCE) * _LEAST_AT_ONCE
+    return math.ceil(count / _BLOCK) * _BLOCK
 
 
-def _workspace(wanted: int) -> tuple[Tensor, Tensor]:
-    """The CPU's memory for the words of one draw, and for its values."""
-    count = _in_blocks(min(wanted, _LEAST_AT_ONCE * torch.get_num_threads()))
-    return torch.empty(count + _SPARE, dtype=torch.int64), torch.empty(count, dtype=torch.float64)
+def box_muller(words: Tensor, fraction: float) -> Tensor:
+    """For a GPU, which the ziggurat's few rejections would keep waiting for the host.
 
-
-def box_muller(words: Tensor, fraction: float, out: Tensor | None = None) -> Tensor:
-    """One standard Gaussian value in float64 for each random int64. The words are overwritten.
-
+    It gives one standard Gaussian value in float64 for each random int64, and overwrites the words.
     63 bits for a radius would end near 9 deviations. A uniform `fraction` of the last bit takes
     that to 13.
     """
     first, second = words.view(2, -1)
-    first.bitwise_and_(2**63 - 1)
-    values = words.double() if out is None else out.copy_(words)
-    radii, angles = values.view(2, -1)
-    _apply("sqrt", _apply("log", radii.add_(fraction).mul_(2.0**-63)).mul_(-2))
-    # One tangent of half the angle gives both its sine, 2t / (1 + t²), and its cosine.
-    tangents = _apply("tan", angles.mul_(math.pi * 2.0**-64))
-    scaled = torch.mul(tangents, tangents, out=second.view(torch.float64)).add_(1).mul_(0.5)
-    torch.div(radii, scaled, out=scaled)
-    tangents.mul_(scaled)
-    torch.sub(scaled, radii, out=radii)
-    return values
-
-
-def _apply(function: str, values: Tensor) -> Tensor:
-    """In place. With AVX-512, NumPy's functions are two to four times as quick on one thread."""
-    if _HAS_QUICK_NUMPY and values.is_cpu and torch.get_num_threads() == 1:
-        getattr(np, function)(array := values.numpy(), out=array)
-    else:
-        getattr(torch, function)(values, out=values)
-    return values
+    radii = first.bitwise_and_(2**63 - 1).double().add_(fraction).mul_(2.0**-63)
+    angles = second.double().mul_(math.pi * 2.0**-63)
+    return torch.stack([angles.cos(), angles.sin()]).mul_(radii.log_().mul_(-2).sqrt_()).view(-1)

@@ -28,7 +28,7 @@ from tests.gpu.pretend.device import pretend_gpu
 from tests.gpu.test_steps import after_each
 from tests.samples import triple
 
-BLOCK = noise._LEAST_AT_ONCE
+BLOCK = noise._BLOCK
 
 
 class Cautious(Method):

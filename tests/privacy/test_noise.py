@@ -10,6 +10,7 @@ from torch import nn
 
 from secure_dbfed.clipping.engine import choose_clipper
 from secure_dbfed.clipping.randomness import own_randomness, seed_torch_secretly
+from secure_dbfed.core import ziggurat
 from secure_dbfed.core.noise import GaussianNoise, box_muller, poisson_sample, secure_generator
 from secure_dbfed.data.tensors import tensor_examples
 from secure_dbfed.models.objective import Objective
@@ -61,10 +62,43 @@ def test_noise_is_gaussian_far_into_its_tails(monkeypatch):
     edges = stats.norm.ppf([0, 1e-5, 1e-4, 1e-3, *np.linspace(0.01, 0.99, 99), 0.999, 0.9999, 1])
     expected = len(noise) * np.diff(stats.norm.cdf(edges))
     assert stats.chisquare(np.histogram(noise, edges)[0], expected).pvalue > 1e-3
-    # The two values that share a radius are independent, in their sizes too.
-    one, other = noise.view(-1, 2, 2**15).transpose(0, 1).flatten(1)
+    assert abs(np.corrcoef(noise[1:] ** 2, noise[:-1] ** 2)[0, 1]) < 0.003
+
+
+def random_words(count):
+    return np.random.default_rng(1).integers(-(2**63), 2**63, count)
+
+
+def test_the_layers_have_equal_areas_and_cover_the_density():
+    areas = ziggurat.WIDTHS[:-1] * np.diff(ziggurat.FLOORS)
+    assert len(areas) == ziggurat.LAYERS and np.allclose(areas, areas[0], rtol=1e-11, atol=0)
+    corners = np.exp(-(ziggurat.WIDTHS[1:-1] ** 2) / 2)
+    assert np.allclose(corners, ziggurat.FLOORS[1:-1], rtol=1e-13, atol=0)
+    assert ziggurat.FLOORS[-2] < 1 <= ziggurat.FLOORS[-1] and ziggurat.WIDTHS[-1] == 0
+
+
+@pytest.mark.parametrize("layer", [0, 1, ziggurat.LAYERS - 1])
+def test_a_layer_gives_its_slice_of_the_density(layer):
+    """So few of all words reach an edge or the tail that a test of all would not see them."""
+    words = random_words(400_000) & -ziggurat.LAYERS | layer
+    found = ziggurat.ziggurat(words, np.random.default_rng(0))
+    floor, ceiling = ziggurat.FLOORS[layer : layer + 2]
+    points, step = np.linspace(-8, 8, 800_001, retstep=True)
+    under = np.exp(-(points**2) / 2).clip(floor, ceiling) - floor
+    kept = under.cumsum() * step / (2 * ziggurat.WIDTHS[layer] * (ceiling - floor))
+    law = kept + (1 - kept[-1]) * stats.norm.cdf(points)  # the rejected are drawn again
+    assert stats.kstest(found, lambda x: np.interp(x, points, law)).pvalue > 1e-3
+    if not layer:
+        tail = np.abs(found[np.abs(found) > ziggurat.TAIL])
+        assert stats.kstest(tail, stats.truncnorm(ziggurat.TAIL, np.inf).cdf).pvalue > 1e-3
+
+
+def test_a_gpus_pairs_are_gaussian_and_independent(device):
+    one, other = box_muller(torch.from_numpy(random_words(2**21)).to(device), 0.5).cpu().view(2, -1)
+    assert_gaussian(one, 1)
+    assert_gaussian(other, 1)
     for power in 1, 2:
-        assert abs(np.corrcoef(one**power, other**power)[0, 1]) < 0.003
+        assert abs(np.corrcoef(one**power, other**power)[0, 1]) < 0.004
 
 
 def test_the_extreme_words_give_finite_noise_that_reaches_13_deviations(device):
@@ -165,19 +199,15 @@ def test_the_generator_is_a_cipher_keyed_by_the_operating_system(monkeypatch):
     assert first.bytes(32) == second.bytes(32)
 
 
-def test_noise_in_reused_memory_is_the_plain_transform_of_the_cipher_stream(monkeypatch):
+def test_noise_is_the_transform_of_the_cipher_stream(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
-    stream, expected = GaussianNoise(np.random.default_rng(0))._cipher, []
-    for size in 2**16, 2**16, 2**16, 2**16, 40_000:  # a large rest gets a draw of its own size
-        radii, angles = np.frombuffer(stream.update(bytes(8 * size)), np.int64).reshape(2, -1)
-        fraction = (int.from_bytes(stream.update(bytes(8))) + 0.5) / 2**64
-        radii = np.sqrt(-2 * np.log(((radii & 2**63 - 1) + fraction) / 2**63))
-        expected += radii * np.cos(angles * np.pi / 2**63), radii * np.sin(angles * np.pi / 2**63)
-    true = torch.linspace(-1, 1, 4 * 2**16 + 40_000, dtype=torch.float64)
-    noise, found = GaussianNoise(np.random.default_rng(0)), true.clone()
-    for part in found.tensor_split([100, 200, 200_000]):
-        noise.add_to(part, 3.0)
-    assert np.allclose(found, true.numpy() + 3 * np.concatenate(expected), rtol=0, atol=1e-9)
+    twin, expected = GaussianNoise(np.random.default_rng(0)), []
+    for size in 2**16, 2**16, 40_000:
+        words = np.frombuffer(twin._cipher.update(bytes(8 * size + 8)), np.int64)[:size].copy()
+        expected.append(ziggurat.ziggurat(words, twin._generator))
+    true = torch.linspace(-1, 1, 2 * 2**16 + 40_000, dtype=torch.float64)
+    GaussianNoise(np.random.default_rng(0)).add_to(found := true.clone(), 3.0)
+    assert np.array_equal(found, true.numpy() + 3 * np.concatenate(expected))
 
 
 def test_dropout_draws_from_a_whole_secret_state_and_not_from_32_bits():
