@@ -1,10 +1,12 @@
 """The noise and the samples are measured, and compared with what the accountant was told."""
 
 import random
+import threading
 
 import numpy as np
 import pytest
 import torch
+from randomgen import AESCounter
 from scipy import stats
 from torch import nn
 
@@ -53,6 +55,30 @@ def test_a_large_model_is_noised_to_its_last_weight(tmp_path, monkeypatch, devic
     assert noise.dtype == torch.float32 and noise.count_nonzero() == len(noise)
     assert_gaussian(noise[::100], 2)
     assert_gaussian(noise[-20_000:], 2)
+
+
+def test_a_thread_that_fails_lets_no_sum_out(monkeypatch):
+    def failing_elsewhere(words, generator):
+        if threading.current_thread().name.startswith("noise"):
+            raise MemoryError
+        return ziggurat.ziggurat(words, generator)
+
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    monkeypatch.setattr("secure_dbfed.core.noise.ziggurat", failing_elsewhere)
+    with pytest.raises(MemoryError):
+        GaussianNoise(np.random.default_rng(0)).add_to(torch.zeros(2**17), 1.0)
+
+
+def test_each_thread_gets_a_whole_key_of_its_own(monkeypatch):
+    keys = []
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    monkeypatch.setattr(
+        "secure_dbfed.core.noise.AESCounter", lambda key: keys.append(key) or AESCounter(key=key)
+    )
+    noise = GaussianNoise(np.random.default_rng(0))
+    for _ in range(2):
+        noise.add_to(torch.zeros(3 * 2**16), 1.0)
+    assert len(set(keys)) == 4 and min(keys) > 2**120
 
 
 def test_noise_is_gaussian_far_into_its_tails(monkeypatch):
