@@ -99,7 +99,8 @@ class SiteValidation:
         if self._repeats_training_rows(schema):
             raise InputError(
                 f"{self._source.name} holds rows that the model was trained on. Remove them, or "
-                "join with the file of that run, to use its held-out rows."
+                "join with the file of that run, to use its held-out rows. If you have added new "
+                "rows to that file since, take them out of it."
             )
         return dataset
 
@@ -108,9 +109,15 @@ class SiteValidation:
         if not self._training or self._training.test_site == self._site.site:
             return False
         try:
+            _ = self._trained
+        except InputError:  # that follows from the labelled rows, so it decides nothing
+            _log.warning(
+                "The training file has changed or is gone, so the new file may hold some of its "
+                "rows unnoticed."
+            )
+        try:
             training = _input_hashes(self._training.data[0], self._training, schema)
         except InputError:
-            _log.warning("The training rows are gone, so the new file may hold some unnoticed.")
             return False
         return _seen_share(_input_hashes(self._source, self._config, schema), training) > _MOST_SEEN
 

@@ -144,7 +144,8 @@ def test_training_rows_are_never_passed_off_as_new_ones(folder):
     forgetful = attempt.site_settings["west"].model_copy(update={"notes": folder / "east-notes"})
     forgetful.notes.mkdir(exist_ok=True)
     forgetful.pinned_run.unlink(missing_ok=True)
-    Attempt(attempt.site_settings | {"west": forgetful}).run(offer)
+    (attempt := Attempt(attempt.site_settings | {"west": forgetful})).run(offer)
+    assert "The training file has changed" in warnings_at(attempt, "north")
     report = report_in(folder / "checked-south")
     assert list(report["tested_on"]["rows_are"].values()) == ["new", "held-out", "unchecked"]
     assert "tested-on-training-rows" in [one["code"] for one in report["notices"]]
