@@ -4,6 +4,7 @@ import logging
 import os
 import secrets
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +16,14 @@ from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.config.stated import description_settings, validation_settings
 from secure_dbfed.core.release import with_extras
 from secure_dbfed.data.examples import Notices
+from secure_dbfed.data.later import lateness
 from secure_dbfed.data.people import read_people, require_people_named
-from secure_dbfed.data.preparation import settle_schema
+from secure_dbfed.data.preparation import ColumnChoices, settle_schema
 from secure_dbfed.data.quantities import read_quantities
 from secure_dbfed.data.reading import read_table
 from secure_dbfed.data.roles import are_usable, read_groups, read_roles, with_group_columns
-from secure_dbfed.data.schema import Schema, require_shareable
-from secure_dbfed.data.spelling import name_key
+from secure_dbfed.data.schema import MISSING_MARKERS, Schema, require_shareable
+from secure_dbfed.data.spelling import name_key, value_key
 from secure_dbfed.data.survey import Survey
 from secure_dbfed.data.table import Table
 from secure_dbfed.deploy.policy import Policy
@@ -75,8 +77,12 @@ class SiteSettings(Document):
 
     def to_read(self, config: TrainConfig, schema: Schema | None) -> TrainConfig:
         """`inspect` has looked for a column of people. Under others' markers that tells cells."""
-        is_settled = self.has_no_say_in_schema and not (config.person or (schema and schema.person))
-        return config.changed(person="none") if is_settled else config
+        if not self.has_no_say_in_schema:
+            return config
+        if schema:
+            _require_own_markers(schema, column_choices(config))
+        is_named = config.person or (schema and schema.person)
+        return config if is_named else config.changed(person="none")
 
     def note_finished(self, run: str) -> None:
         """So that a later validation finds the model."""
@@ -139,6 +145,18 @@ class SiteSettings(Document):
         if own.get("test") and shared.get("test_site"):
             raise RefusedError("The run has a --test-site, so the site must join without --test.")
         return TrainConfig(**shared | own | {"test_after": shared.get("test_after")})
+
+
+def _require_own_markers(schema: Schema, choices: ColumnChoices) -> None:
+    """A missing person or date can get the file refused, which would tell that a cell is marked."""
+    own = set(map(value_key, (*MISSING_MARKERS, *choices.missing)))
+    for name in filter(None, (choices.person, *(choices.boundary or ())[:1])):
+        listed = (c.missing for c in schema.columns if name_key(c.name) == name_key(name))
+        if set(map(value_key, chain(schema.missing, *listed))) - own:
+            raise RefusedError(
+                f"The site takes no missing markers for {name!r} from other parties. Check them "
+                "in the agreed schema, and join with it as --schema."
+            )
 
 
 def _boundary(settings: dict[str, Any]) -> list[str]:
@@ -254,6 +272,8 @@ def _check_cells(
             are_usable(table, schema, *read_roles(table, schema), grouped_only=False)
         for column in (c for c in schema.inputs if c.is_quantity and not schema.private_draft):
             read_quantities(table, schema, column)
+    if schema.private_draft and (boundary := column_choices(config).boundary):
+        lateness(tables[:1], schema, *boundary)
     for note in notices.private:
         _log.warning("%s", note)
     return read_people(tables, schema)

@@ -7,7 +7,8 @@ import pandas as pd
 import pytest
 
 import secure_dbfed
-from secure_dbfed.data.schema import Column, Schema
+from secure_dbfed.core.units import ROW
+from secure_dbfed.data.schema import Column, PrivateDraft, Schema
 from secure_dbfed.deploy.messages import Acceptance, Message, Prepare, Readiness
 from secure_dbfed.deploy.record import Record, offer_of
 from secure_dbfed.errors import InputError, SecureDbfedError
@@ -253,3 +254,31 @@ def test_later_runs_do_not_tell_whether_anybody_has_the_coordinators_classes(fol
         without_schema(folder, "adapted").run(adapting)
     with pytest.raises(InputError, match="No row of"):  # before the coordinator hears of the site
         settings_at(folder, "north", "other")
+
+
+@pytest.mark.parametrize("column", ["patient", "year"])
+@pytest.mark.parametrize("is_there", [True, False])
+def test_others_markers_cannot_ask_later_whether_a_person_is_there(folder, column, is_there):
+    def with_one_more(rows):
+        rows = rows.assign(patient=rows.index + 5000, year=2020 + (rows.index == 7))
+        return rows if is_there else rows.drop(index=7)
+
+    def north(**own):
+        line = Attempt({"north": settings_at(folder, "north", test=None, **choice | own)})
+        return line.participants["north"].answer(Message.of(training)).content()
+
+    change(folder, "north", with_one_more)
+    asking = Column(name=column, type="ignore", missing=("5007", "2020"))
+    cost = PrivateDraft(unit=ROW, noise_multiplier=9, threshold_delta=1e-9, id="a", epsilon=1)
+    agreed = {"columns": (*SCHEMA.columns, asking), "public": None, "private_draft": cost}
+    for path in folder / "schema.toml", folder / "north-notes/.schema.toml":
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(SCHEMA.model_copy(update=agreed).to_toml())
+    choice = {"person": "patient"} if column == "patient" else {"test_after": "year=2020"}
+    training = offer_in(folder, PRIVATE | {"test_after": choice.get("test_after")})
+    assert f"missing markers for {column!r}" in north(schema=None).reason
+    if is_there == (column == "patient"):  # with its own copy, before the coordinator hears of it
+        with pytest.raises(InputError, match=r"names no person|holds no number"):
+            north()
+    else:
+        assert isinstance(north(), Acceptance)
