@@ -88,6 +88,16 @@ def test_values_beyond_the_range_stop_a_run_even_if_all_sites_agree(train):
         train(sites)
 
 
+def test_a_stopped_run_pays_for_the_schema_that_it_has_drafted(train, tmp_path):
+    budget = {"dp_epsilon": 8, "lifetime_epsilon": 30, "budget": tmp_path / "budget.json"}
+    with pytest.raises(InputError, match="Nothing was trained"):
+        train(sites_with("reversed"), schema=None, **COLUMNS, **budget)
+    (paid,) = json.loads(budget["budget"].read_text())["entries"]
+    released = {COUNTS, "schema", CHECKED_BINS, CHECKED_TRENDS}
+    assert {one["what"] for one in paid["releases"]} == released
+    assert sum(one.get("threshold_delta", 0) for one in paid["releases"]) > 0
+
+
 def test_a_stopped_run_pays_for_its_checks_alone_and_goes_on_without_paying_again(train, tmp_path):
     budget = PRIVATE | {"lifetime_epsilon": 20}
     sites, ledger = sites_with("reversed"), tmp_path / "budget.json"
