@@ -213,6 +213,8 @@ class Dataset:
     units: Units | None = None  # of the clients' rows, one client after another
     coverage: dict[str, dict[str, float]] | None = None  # from exact rows, so never under DP
     test_site: str | None = None  # it has all the test rows. In a simulation they lie at place 0
+    # Where others have a say in the classes, a change of any row must show, labelled or not.
+    all_rows_digest: str = ""
 
     @property
     def test_holders(self) -> list[str]:

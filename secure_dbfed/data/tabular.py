@@ -1,5 +1,6 @@
 """A federation's rows from tables: one to partition, or one for each site."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -71,6 +72,10 @@ def tabular_dataset(
     private = split.is_private or split.by_position  # an earlier release's split does not tell
     warn_of_giveaways(tables, schema, notices, private=private)
     described["coverage"] = None if private else coverage_of(tables, schema)
+    if split.may_be_empty:
+        described["all_rows_digest"] = rows_digest(
+            [*tables, *filter(None, [test])], schema, choices
+        )
     left_out, held = rows - len(kept), None
     if test is not None:
         _check_apart(test, tables, notices, split)
@@ -81,6 +86,17 @@ def tabular_dataset(
     return placed.dataset(
         examples, kept, held, notices, name=name, rows_left_out=left_out, **described
     )
+
+
+def rows_digest(tables: Sequence[Table], schema: Schema, choices: ColumnChoices) -> str:
+    """Of all cells that a run reads, as they are before classes or markers apply."""
+    used = [column.name for column in schema.columns if column.type != "ignore"]
+    used += filter(None, (schema.person, *(choices.boundary or ())[:1]))
+    hasher = hashlib.sha256()
+    for table in tables:
+        for name in (one for one in used if one in table):
+            hasher.update(cell_hashes(table, name).tobytes())
+    return hasher.hexdigest()
 
 
 def needs_groups(schema: Schema, choices: ColumnChoices, split: Split) -> bool:

@@ -256,7 +256,7 @@ class Attempt:
             earlier_runs=self._history,
             settings=config.settings(),
             survey=dataset.survey,
-            data_fingerprint=dataset.fingerprint(),
+            data_fingerprint=dataset.fingerprint() + dataset.all_rows_digest,
             data_in_python=self._supplied.data is not None or self._supplied.test is not None,
             model=self.local.state.spec.model_dump(mode="json"),
             warnings=dataset.notices.warnings,

@@ -43,7 +43,8 @@ def open_held_out(folder: RunFolder, config: TrainConfig, dataset: Dataset) -> H
 
 
 def require_same_data(folder: RunFolder, manifest: Manifest, dataset: Dataset) -> None:
-    if dataset.fingerprint() != manifest.data_fingerprint:
+    # Runs of earlier releases have no digest of all rows.
+    if dataset.fingerprint() != manifest.data_fingerprint.removesuffix(dataset.all_rows_digest):
         raise InputError(
             f"The data or the schema has changed since the run in {folder.path} began. "
             "Restore it, or start a new run."

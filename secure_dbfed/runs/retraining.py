@@ -105,7 +105,7 @@ class EarlierRun:
     def _had(self, dataset: Dataset) -> bool:
         if not (self.folder.has_private and self.folder.manifest.exists()):
             return False
-        return self.folder.read_manifest().data_fingerprint == dataset.fingerprint()
+        return self.folder.read_manifest().data_fingerprint.startswith(dataset.fingerprint())
 
     def noted_in(self, dataset: Dataset, *, is_private: bool) -> Dataset:
         notices, name = dataset.notices, self.folder.path.name

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from secure_dbfed.data.reading import read_table
 from secure_dbfed.data.schema import Schema
 from secure_dbfed.data.site_names import name_sites
 from secure_dbfed.data.survey import Survey
+from secure_dbfed.data.tabular import rows_digest
 from secure_dbfed.errors import InputError
 from secure_dbfed.federation.messages import RefusedError
 from secure_dbfed.federation.stage import Stage
@@ -140,7 +141,9 @@ def read_rows(
         raise InputError("--person names an input of the model. Name another column.")
     people = read_people(tables, schema)
     rows, _ = labelled_examples(tables, schema, notices, None, people, may_be_empty=may_be_empty)
-    return to_measure(config, table.base_name, {site: rows}, schema, notices, survey)
+    dataset = to_measure(config, table.base_name, {site: rows}, schema, notices, survey)
+    digest = rows_digest(tables, schema, choices) if may_be_empty else ""
+    return replace(dataset, all_rows_digest=digest)
 
 
 def to_measure(

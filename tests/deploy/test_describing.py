@@ -254,6 +254,13 @@ def test_later_runs_do_not_tell_whether_anybody_has_the_coordinators_classes(fol
         without_schema(folder, "adapted").run(adapting)
     with pytest.raises(InputError, match="No row of"):  # before the coordinator hears of the site
         settings_at(folder, "north", "other")
+    # A changed file is refused whether or not the change is to a row of those classes.
+    again = Message.of(offer_of({"job": "validate", "dp_epsilon": 2}, SITES, (), folder / "hub"))
+    north = without_schema(folder, "again").participants["north"]
+    assert isinstance(north.answer(again).content(), Acceptance)
+    change(folder, "north", lambda rows: pd.concat([rows, patients(1, 9)]))
+    (line := without_schema(folder, "again")).participants["north"].answer(again)
+    assert "has changed since" in line.failure_at("north")
 
 
 @pytest.mark.parametrize("column", ["patient", "year"])
