@@ -19,6 +19,8 @@ NOISE = "column-noise"  # the rows, and the deviations in a count and in one ste
 FINISHED = "steps-finished"
 
 _RATE, _MOMENTUM = 0.85, 0.5
+_LEAST_RATE = 0.15  # which still arrives within the first quarter of the steps
+_WANDER = 0.2  # the variance that noise may give a usual row's logit from step to step
 _PRIOR = 0.5  # the variance of one output, since log-odds are the difference of two
 _HOLD = 0.4  # noise alone then moves a direction by at most 2.5 deviations of its prior
 _UNEXPLAINED = 0.75  # of a label's variance, as a first guess
@@ -57,6 +59,17 @@ class Steps:
         ridge[-1] = 0
         return np.asarray(ridge)
 
+    @cached_property
+    def calm_rates(self) -> np.ndarray:
+        """By output: the highest rate at which noise keeps the steps near their mean.
+
+        Steps that wander fit a rare outcome's rate only on average. The mean of their weights,
+        which lacks the high risks that some of them gave, would then understate every risk.
+        """
+        each = self.rounds * self.noise / (self.curvature + self.ridge) ** 2
+        at_full_rate = self.geometry.variances @ each / (2 * (1 - _MOMENTUM))
+        return np.asarray((_WANDER / at_full_rate.clip(1e-9)).clip(_LEAST_RATE, _RATE).round(3))
+
     def advance(self, gradient: np.ndarray, kept: dict[str, np.ndarray], round_: int) -> np.ndarray:
         """The change in the weights, as [inputs, outputs]. `kept` lasts from round to round."""
         rotation = self.geometry.rotation
@@ -68,7 +81,7 @@ class Steps:
         pull = gradient - self.ridge * place
         if (safe := self._safe_rate(pull, move)) < rate:
             rate, move = safe, 0 * move
-        move = _MOMENTUM * move + rate * self._solved(pull)
+        move = _MOMENTUM * move + np.minimum(rate, self.calm_rates) * self._solved(pull)
         place += move
         if round_ > self._unaveraged:
             averaged += 1
