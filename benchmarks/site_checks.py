@@ -1,6 +1,6 @@
 """How often the site checks name a faulty site, and how often they stop honest ones.
 
-python benchmarks/site_checks.py faults random honest
+python benchmarks/site_checks.py faults random honest small
 python benchmarks/site_checks.py real --data FOLDER
 """
 
@@ -20,6 +20,10 @@ import secure_dbfed
 # The checks come first and have a fixed share of the budget, so the rest may be short.
 BRIEF = {"model": "linear", "rounds": 1, "calibrate": False, "proxies": False}
 WARDS = {"target": "death", "positive_label": "1", "sensitive": "sex", "dp_epsilon": 3}
+FAULTS = {
+    "reversed outcome": ("death", lambda table: 1 - table.death),
+    "other unit": ("crea", lambda table: (table.crea / 88.4).round(2)),
+}
 
 
 def ward(generator, rows, *, further=0, base=0.8, varied=False):
@@ -40,11 +44,13 @@ def ward(generator, rows, *, further=0, base=0.8, varied=False):
     return pd.DataFrame(table)
 
 
-def stopped_at(sites, settings):
-    """The site and the column of each finding that stops the run."""
+def stopped_at(sites, settings, unchecked=None):
+    """The site and the column of each finding that stops the run. It fills in `unchecked`."""
     with tempfile.TemporaryDirectory() as folder:
         try:
-            secure_dbfed.train(BRIEF | settings, data=sites, out=Path(folder, "run"))
+            run = secure_dbfed.train(BRIEF | settings, data=sites, out=Path(folder, "run"))
+            if unchecked is not None:
+                unchecked |= run.report["sites_unchecked"]
         except secure_dbfed.InputError as error:
             if not (found := re.findall(r"At the site '(.*?)', .*?'(.*?)'", str(error))):
                 raise
@@ -53,12 +59,8 @@ def stopped_at(sites, settings):
 
 
 def faults(runs, folder):
-    kinds = {
-        "reversed outcome": ("death", lambda table: 1 - table.death),
-        "other unit": ("crea", lambda table: (table.crea / 88.4).round(2)),
-    }
     tables = {"2 inputs": {}, "20 inputs": {"further": 18}, "a rare outcome": {"base": -4}}
-    for kind, (column, spoil) in kinds.items():
+    for kind, (column, spoil) in FAULTS.items():
         for name, shape in tables.items():
             named = alone = 0
             for seed in range(runs):
@@ -95,6 +97,20 @@ def honest(runs, folder):
     print(f"honest sites of 150 to 2,500 rows that differ: {stops} of {5 * runs} runs stopped")
 
 
+def small(runs, folder):
+    """Whether a faulty site that is too small to be named is at least not said to have passed."""
+    for (kind, (column, spoil)), check in zip(FAULTS.items(), ("outcome", "values"), strict=True):
+        named = hidden = 0
+        for seed, rows in enumerate(np.geomspace(60, 1500, 2 * runs).astype(int)):
+            generator, base = np.random.default_rng(seed), [0.8, -3][seed % 2]
+            sizes = {"north": 2500, "south": rows, "west": 2500}
+            sites = {name: ward(generator, size, base=base) for name, size in sizes.items()}
+            sites["south"][column] = spoil(sites["south"])
+            named += ("south", column) in stopped_at(sites, WARDS, unchecked := {})
+            hidden += "south" in unchecked.get(check, ())
+        print(f"{kind}, 60 to 1,500 rows: of {2 * runs}, {named} named and {hidden} not ruled out")
+
+
 def real(runs, folder):
     sets = {"Adult, dirichlet:0.3": (None, {"partition": "dirichlet:0.3"})}
     sets |= {"ACS by area": acs(folder), "Heart": heart(folder, as_published=True)}
@@ -105,7 +121,7 @@ def real(runs, folder):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (faults, random, honest, real)}
+    parts = {part.__name__: part for part in (faults, random, honest, small, real)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--runs", type=int, default=20)

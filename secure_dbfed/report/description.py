@@ -65,7 +65,7 @@ def description_page(content: Section, schema: Schema | None) -> str:
     if report.notices:
         blocks += [Heading("Warnings", 3), Warnings(report.notices)]
     blocks += _cohort_table(report, schema, hides=report.privacy is None)
-    blocks += sites.checks(report.site_checks, were_compared=report.sites_compared)
+    blocks += sites.checks(report)
     if schema:
         blocks += _schema_section(schema)
     if privacy := report.privacy:

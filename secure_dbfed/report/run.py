@@ -86,9 +86,7 @@ def _results(report: RunReport) -> Blocks:
     yield from effects_section(report)
     yield from sites.by_site(report)
     left_out = report.tested_on.site if report.tested_on else None
-    yield from sites.checks(
-        report.site_checks, were_compared=report.sites_compared, left_out=left_out
-    )
+    yield from sites.checks(report, left_out)
     yield from scores.learning_curves(report)
     names = [site.name for site in report.data.clients]
     if report.federation and (attendance := sites.attendance(report.federation, names)):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from secure_dbfed.errors import listing
 from secure_dbfed.fairness.sections import Metrics
 from secure_dbfed.parts import Figure, shown
 from secure_dbfed.report.blocks import (
@@ -19,7 +20,8 @@ from secure_dbfed.report.blocks import (
     word_columns,
 )
 from secure_dbfed.report.wording import count_text, figure
-from secure_dbfed.store.report import Attendance, Presence, RunReport, SiteCheck, SiteShares
+from secure_dbfed.store.description import DescriptionReport
+from secure_dbfed.store.report import Attendance, Presence, RunReport, SiteShares
 
 MOST_LISTED, MOST_DRAWN = 10, 30
 REST = "Other or hidden"
@@ -35,8 +37,9 @@ _NOISED = (
 _COMPARED = (
     "The checks look for a reversed outcome, a column apart from all other sites' or outside its "
     "range, an empty column, a repeated row and a site that dwarfs the others. Only gross faults "
-    "show, and at a small site or a small ε even those may not."
+    "show."
 )
+_HIDDEN = {"outcome": "a reversed outcome", "values": "a column in another unit"}
 _RANDOM_ROWS = (
     "The sites' test rows are only random shares of all test rows, so differences between sites "
     "are chance."
@@ -68,10 +71,9 @@ def by_site(report: RunReport) -> Blocks:
         yield PageOnly([Heading("Each site's mix of classes and groups", 3), mix])
 
 
-def checks(
-    failed: Sequence[SiteCheck] | None, *, were_compared: bool, left_out: str | None = None
-) -> Blocks:
-    """The terminal has the same as warnings."""
+def checks(report: RunReport | DescriptionReport, left_out: str | None = None) -> Blocks:
+    """The terminal has the failed ones as warnings."""
+    failed, were_compared = report.site_checks, report.sites_compared
     if failed is None:
         return
     blocks: list[Block] = [Heading("Site checks")]
@@ -81,7 +83,15 @@ def checks(
     note = _COMPARED if were_compared else "The sites' columns and outcomes were not compared."
     if were_compared and left_out:
         note = f"{note} The site {left_out!r} did not train, and was not checked."
-    yield PageOnly([*blocks, Note("No check failed. " * (were_compared and not failed) + note)])
+    verdicts = [
+        f"At {listing(sites)}, the rows say too little to rule out {_HIDDEN[check]}."
+        for check, sites in report.sites_unchecked.items()
+    ]
+    if verdicts:
+        verdicts.append("Have those sites check their files by hand.")
+    elif were_compared and not failed:
+        verdicts.append("No check failed.")
+    yield PageOnly([*blocks, Note(" ".join([*verdicts, note]))])
 
 
 def _mix_text(shares: Metrics, noised: bool) -> str:

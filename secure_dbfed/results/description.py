@@ -6,7 +6,7 @@ from secure_dbfed.results.encryption import encryption_section, encryption_warni
 from secure_dbfed.results.one_site import add_federation
 from secure_dbfed.results.outcome import Outcome
 from secure_dbfed.results.privacy import privacy_section, privacy_warnings
-from secure_dbfed.results.site_checks import check_notices, site_checks
+from secure_dbfed.results.site_checks import check_notices, site_checks, unchecked_sites
 from secure_dbfed.stages.cohort import DescribingCohort
 from secure_dbfed.storage import write_atomically
 from secure_dbfed.store.description import DescriptionReport
@@ -39,6 +39,7 @@ def write_description(folder: RunFolder, outcome: Outcome) -> None:
         cohort=outcome.result_of(DescribingCohort),
         site_checks=checks,
         sites_compared=bool(config.site_checks),
+        sites_unchecked=unchecked_sites(outcome),
         privacy=privacy,
         encryption=encryption_section(config, outcome.meter, outcome.keys),
         warnings=list(map(str, notices)),

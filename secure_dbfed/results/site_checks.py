@@ -5,7 +5,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from secure_dbfed.data.schema import Schema
 from secure_dbfed.federation.stage import State
 from secure_dbfed.notices import Code, Notice
-from secure_dbfed.stages.checks.stage import STOPPING, Failure, failures_in, is_accepted
+from secure_dbfed.results.outcome import Outcome
+from secure_dbfed.stages.checks.stage import (
+    STOPPING,
+    Failure,
+    failures_in,
+    is_accepted,
+    unchecked_in,
+)
 from secure_dbfed.store.report import SiteCheck
 
 _DWARFING = 0.9  # of all rows
@@ -41,6 +48,11 @@ def site_checks(
         )
         for one in filter(None, [*failures, dwarfing_site(site_rows)])
     ]
+
+
+def unchecked_sites(outcome: Outcome) -> dict[str, list[str]]:
+    schema = outcome.dataset.schema
+    return unchecked_in(outcome.state, schema, list(outcome.site_rows)) if schema else {}
 
 
 def check_notices(checks: Sequence[SiteCheck]) -> Iterator[Notice]:

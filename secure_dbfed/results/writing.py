@@ -44,7 +44,12 @@ from secure_dbfed.results.privacy import (
     privacy_section,
     privacy_warnings,
 )
-from secure_dbfed.results.site_checks import check_notices, dwarfing_site, site_checks
+from secure_dbfed.results.site_checks import (
+    check_notices,
+    dwarfing_site,
+    site_checks,
+    unchecked_sites,
+)
 from secure_dbfed.results.validation import drift_notices, few_in_a_sum, tested_on, training_profile
 from secure_dbfed.storage import to_csv, to_json, write_atomically
 from secure_dbfed.store.arrays import write_arrays
@@ -109,6 +114,7 @@ def write_results(folder: RunFolder, outcome: Outcome, metrics: OwnMetrics | Non
     if tested:
         report.tested_on = tested
     report.site_checks, report.sites_compared = checks, bool(outcome.config.site_checks)
+    report.sites_unchecked = unchecked_sites(outcome)
     if own_metrics and is_protected:
         write_atomically(folder.metrics, to_json(own_metrics))
     elif own_metrics:

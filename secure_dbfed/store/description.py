@@ -49,6 +49,7 @@ class DescriptionReport(Noticed):
     cohort: Shared[list[Cohort]]
     site_checks: Shared[list[SiteCheck]]
     sites_compared: Shared[bool]
+    sites_unchecked: Shared[dict[str, list[str]]] = {}  # noqa: RUF012  # by check
     privacy: Shared[PrivacyReport | None]
     encryption: Shared[EncryptionReport | None]
     federation: Shared[Federation | None] = None

@@ -357,6 +357,7 @@ class RunReport(Report):
     effects: Shared[Effects | None] = None  # of an additive model
     site_checks: Shared[list[SiteCheck] | None] = None
     sites_compared: Shared[bool] = False  # otherwise only their sizes were checked
+    sites_unchecked: Shared[dict[str, list[str]]] = {}  # noqa: RUF012  # by check
     proxies_sought: Shared[bool] = False
     proxies: Shared[list[Proxy] | None] = None  # None if the rows are too few to tell
     tested_on: Shared[TestedOn | None] = None

@@ -22,6 +22,7 @@ from secure_dbfed.store.report import RunReport
 
 _OF_TRAINING = {"training", "learning_curves", "early_stopping", "training_mix", "test_count_noise"}
 _OF_TRAINING |= {"proxies_sought", "proxies", "tested_on", "site_checks", "sites_compared"}
+_OF_TRAINING |= {"sites_unchecked"}
 
 
 def retarget(

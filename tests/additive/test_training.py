@@ -8,6 +8,8 @@ from sklearn.metrics import roc_auc_score
 import secure_dbfed
 from secure_dbfed import InputError, TrainConfig
 from secure_dbfed.config.defaults import resolve
+from secure_dbfed.core import guard
+from secure_dbfed.data.schema import Column, Schema
 from secure_dbfed.stages.additive import geometry
 from secure_dbfed.stages.additive.prior import recurrence
 from secure_dbfed.stages.additive.steps import correlations_of
@@ -260,3 +262,23 @@ def test_amounts_get_effects_of_their_own_only_as_far_as_they_recur(deviation, m
         for knots in (ordinary, generator.choice(ordinary[:20], 3000))
     )
     assert recurrence(spread, deviation) < most and recurrence(crowded, deviation) > least
+
+
+@pytest.mark.slow
+def test_noise_does_not_make_it_understate_a_rare_outcome(tmp_path, monkeypatch):
+    """At the full rate, the mean score is about half of the true one."""
+    seeds = iter(range(10**6))
+    monkeypatch.setattr(guard, "secure_generator", lambda: np.random.default_rng(next(seeds)))
+    generator = np.random.default_rng(0)
+    rows = pd.DataFrame(generator.normal(size=(8000, 5)).round(1).clip(-4, 4), columns=[*"abcde"])
+    rows["y"] = (generator.logistic(size=len(rows)) < 0.7 * rows.a - 0.6 * rows.b - 3.6).astype(int)
+    rows["g"] = generator.choice([0, 1], len(rows))
+    numbers = (Column(name=name, type="number", min=-4, max=4) for name in "abcde")
+    roles = (Column(name=name, type="category", categories=("0", "1")) for name in "yg")
+    schema = Schema(public=True, target="y", sensitive=("g",), columns=(*numbers, *roles))
+    (tmp_path / "schema.toml").write_text(schema.to_toml())
+    settings = {"schema": tmp_path / "schema.toml", "dp_epsilon": 1, "model": "additive"}
+    settings |= {"calibrate": False, "proxies": False, "site_checks": False, "method": "fedavg"}
+    runs = (secure_dbfed.train(settings, data=rows, out=tmp_path / name) for name in "123")
+    means = [run.predict_proba(rows)[:, 1].mean() for run in runs]
+    assert np.mean(means) == pytest.approx(rows.y.mean(), rel=0.25)

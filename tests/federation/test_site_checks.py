@@ -66,6 +66,27 @@ def test_a_gross_fault_stops_the_run_and_names_only_its_site(train, fault, colum
     assert "north" not in str(stop.value) and "west" not in str(stop.value)
 
 
+@pytest.mark.parametrize(("fault", "check"), [("reversed", "outcome"), ("in grams", "values")])
+def test_a_fault_that_noise_hides_is_not_said_to_be_absent(train, fault, check):
+    sites = sites_with("honest", 4000) | {"south": FAULTS[fault](patients(40, 7))}
+    run = train(sites, **PRIVATE, accept=[f"south:{check}"])
+    assert run.report["sites_unchecked"] == {"outcome": ["south"], "values": ["south"]}
+    page = (run.path / "report.html").read_text()
+    assert "too little to rule out a reversed outcome" in page and "No check failed" not in page
+
+
+def test_a_tiny_site_does_not_hide_the_reversed_outcome_of_a_large_one(train):
+    sites = sites_with("reversed", 4000) | {"clinic": patients(40, 7)}
+    with pytest.raises(InputError, match="--accept south:outcome"):
+        train(sites, **PRIVATE)
+
+
+def test_sites_with_enough_rows_pass(train):
+    run = train(sites_with("honest"))
+    assert not run.report["sites_unchecked"]
+    assert "No check failed" in (run.path / "report.html").read_text()
+
+
 def test_a_faulty_site_with_most_rows_does_not_make_the_others_look_faulty(train):
     sites = sites_with("honest", 300) | {"south": FAULTS["reversed"](patients(4000, 7))}
     with pytest.raises(InputError, match=r"^At the site 'south', [^.]*\. Nothing"):

@@ -17,9 +17,10 @@ _FALSE_REVERSALS = 0.004  # which only inputs that say nothing of the outcome co
 # Beside a faulty site and an honest one, an honest site is half apart and has no trend in common.
 _APART, _HONESTLY_APART = 0.8, 0.5
 _LEAST_WEIGHT = 0.1  # below it, no other site has enough values to compare with
-_OPPOSED = -0.25
+_OPPOSED, _REVERSED = -0.25, -0.5  # agreements: that stops a run, and the most of a reversal
 _MOST_CORRELATED = 3  # how much columns that go together are taken to widen a sum's variance
 _REPEATED = 0.2
+_MARGIN = 2.0  # deviations by which a fault must clear its bar, to count as one that would show
 
 
 class Fault(IntEnum):
@@ -30,6 +31,9 @@ class Fault(IntEnum):
     OUTSIDE = 3
     REPEATS = 4
     EMPTY = 5
+    # No faults, but a site's word that noise and chance would have hidden one.
+    HIDDEN_OUTCOME = 6
+    HIDDEN_VALUES = 7
 
 
 def faults_of(
@@ -43,12 +47,14 @@ def faults_of(
     repeats = top - 2 * second - 3 * sure * own.deviation > _REPEATED and own.rows >= 100
     if not repeats:
         opposed = NormalDist().inv_cdf(1 - _FALSE_REVERSALS / sites)
-        if _is_reversed(own, others, opposed, is_skewed=is_skewed):
-            yield Fault.REVERSED, 0
+        if of_outcome := _of_outcome(own, others, opposed, is_skewed=is_skewed):
+            yield of_outcome, 0
         outside = _outside(own, sure_of_one) & has_declared_ranges
-        apart = _apart(own, others, sure_of_one) & ~outside
-        yield from ((Fault.APART, place) for place in np.flatnonzero(apart).tolist())
+        apart, hidden = _apart(own, others, sure_of_one)
+        yield from ((Fault.APART, place) for place in np.flatnonzero(apart & ~outside).tolist())
         yield from ((Fault.OUTSIDE, place) for place in np.flatnonzero(outside).tolist())
+        if hidden.mean() >= 0.5:  # a column that few rows fill is hidden at any site
+            yield Fault.HIDDEN_VALUES, 0
     else:
         yield Fault.REPEATS, 0
     empty = (own.missing > 0.99 - 3 * own.deviation) & (own.missing > 0.5 + sure * own.deviation)
@@ -56,8 +62,11 @@ def faults_of(
     yield from ((Fault.EMPTY, place) for place in np.flatnonzero(empty).tolist())
 
 
-def _apart(own: Profile, others: Summary, sure: float) -> np.ndarray:
-    """By the total variation distance. A column that is constant at most sites describes sites."""
+def _apart(own: Profile, others: Summary, sure: float) -> tuple[np.ndarray, np.ndarray]:
+    """By column: whether it is apart, and whether even no overlap at all might not have shown.
+
+    The measure is total variation. A column that is constant at most sites describes sites.
+    """
     weight = others.weight[:-2].clip(1e-6)
     excess = own.shares - others.shares / weight[:, None]
     of_a_bin = (own.variance + others.variance[:-2] / weight**2) / BINS
@@ -67,7 +76,11 @@ def _apart(own: Profile, others: Summary, sure: float) -> np.ndarray:
     deviation = np.sqrt(of_a_bin * (counted.sum(1) + 3) + own.chance)
     is_apart = distance > np.maximum(_APART, _HONESTLY_APART + sure * deviation)
     describes_sites = own.is_constant & (others.constant > weight / 2)
-    return np.asarray(is_apart & own.is_clear & (weight > _LEAST_WEIGHT) & ~describes_sites)
+    is_compared = own.is_clear & (weight > _LEAST_WEIGHT)
+    # Values in another unit crowd into one bin.
+    if_apart = np.sqrt(of_a_bin * 4 + own.chance)
+    would_show = is_compared & (_HONESTLY_APART + (sure + _MARGIN) * if_apart < 1)
+    return is_apart & is_compared & ~describes_sites, ~would_show
 
 
 def _outside(own: Profile, sure: float) -> np.ndarray:
@@ -78,9 +91,9 @@ def _outside(own: Profile, sure: float) -> np.ndarray:
     return np.asarray((beyond > least) & own.is_clear & [not one.pooled for one in own.columns])
 
 
-def _is_reversed(own: Profile, others: Summary, sure: float, *, is_skewed: bool) -> bool:
+def _of_outcome(own: Profile, others: Summary, sure: float, *, is_skewed: bool) -> Fault | None:
     if not (weight := others.weight[-1]):
-        return False
+        return Fault.HIDDEN_OUTCOME
     trends, (noise, error) = others.trends / weight, others.variance[-2:] / weight**2
     agreement = own.trends @ trends
 
@@ -91,16 +104,23 @@ def _is_reversed(own: Profile, others: Summary, sure: float, *, is_skewed: bool)
     variance = own.trend_noise * (trends**2 @ (own.spreads > 0)) + noise * own.trends @ own.trends
     deviation = np.sqrt(variance + own.trend_error * spread(trends) + error * spread(own.trends))
     if agreement < min(_OPPOSED, -sure * deviation):
-        return True
+        return Fault.REVERSED
     # A rare outcome has too few rows to show a trend, and there the mix itself is mirrored.
     is_unclear = agreement <= deviation * (1 - own.clarity)
-    return not is_skewed and is_unclear and _is_mirrored(own, others, sure)
+    by_mix = Fault.HIDDEN_OUTCOME if is_skewed else _of_mix(own, others, sure)
+    if by_mix == Fault.REVERSED and is_unclear:
+        return by_mix
+    is_cleared = by_mix is None or agreement > max(-_OPPOSED, _REVERSED + sure * deviation)
+    return None if is_cleared else Fault.HIDDEN_OUTCOME
 
 
-def _is_mirrored(own: Profile, others: Summary, sure: float) -> bool:
+def _of_mix(own: Profile, others: Summary, sure: float) -> Fault | None:
+    """None if the class that is rare at the others is surely the rarer one here too."""
     if others.weight[-2] < 0.5:
-        return False
+        return Fault.HIDDEN_OUTCOME
     usual, deviation = others.positives[0] / others.weight[-2], own.positives_variance**0.5
     rare, mirrored = (usual, 1 - own.positives) if usual < 0.5 else (1 - usual, own.positives)
     is_alike = abs(mirrored - rare) <= rare / 2 + 3 * deviation
-    return bool(rare < 0.2 and is_alike and mirrored + sure * deviation < 0.5)
+    if rare < 0.2 and is_alike and mirrored + sure * deviation < 0.5:
+        return Fault.REVERSED
+    return None if rare < 0.2 and mirrored - sure * deviation > 0.5 else Fault.HIDDEN_OUTCOME

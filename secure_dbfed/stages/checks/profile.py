@@ -118,7 +118,8 @@ class Profile:
         # What noise and chance add to the length says nothing of the outcome.
         whole = max(found @ found, 1e-9)
         signal = max(whole - noise * is_used.sum() - error * (self.spreads**2).sum(), whole / 100)
-        self.trends, self.clarity = found / signal**0.5, signal / whole
+        # A site without any clear column has no say, or its noise would blind all the others.
+        self.trends, self.clarity = found / signal**0.5, signal / whole * is_used.any()
         self.trend_noise, self.trend_error = noise / signal, error / signal
 
     def _features(self, place: int) -> tuple[np.ndarray, np.ndarray]:

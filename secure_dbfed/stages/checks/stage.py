@@ -31,6 +31,7 @@ _CHECKS = {
     Fault.REPEATS: "size",
     Fault.EMPTY: "missing",
 }
+_HIDDEN = {"outcome": Fault.HIDDEN_OUTCOME, "values": Fault.HIDDEN_VALUES}
 _WORDS = {
     Fault.REVERSED: "the outcome {} runs against the other sites', as if its labels were reversed",
     Fault.APART: "the values of {} lie apart from all other sites', as with another unit or code",
@@ -141,6 +142,16 @@ def failures_in(state: State, schema: Schema, sites: Sequence[str]) -> Iterator[
             continue  # a table of few values has a common row
         name = {Fault.REVERSED: schema.target, Fault.REPEATS: None}.get(fault, columns[place].name)
         yield Failure(site, _CHECKS[fault], name, _WORDS[fault].format(listing([name])))
+
+
+def unchecked_in(state: State, schema: Schema, sites: Sequence[str]) -> dict[str, list[str]]:
+    """By check: the sites that neither failed nor passed it."""
+    faults = state.sums.get(VERDICTS, np.zeros((len(sites), 0), int)) // max(1, len(schema.inputs))
+    return {
+        check: [site for site, own in zip(sites, faults, strict=True) if hidden in own]
+        for check, hidden in _HIDDEN.items()
+        if hidden in faults
+    }
 
 
 def _refusal(failed: Sequence[Failure], sites: int) -> str:
