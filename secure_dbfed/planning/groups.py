@@ -1,9 +1,10 @@
 """Which groups a run could measure, by the rule with which its report withholds a rate."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,6 +21,13 @@ _SURE = 2.0  # deviations
 _UNEVEN = 1.5  # by this factor, a group may have an outcome more or less often than all rows
 
 
+class Noise(NamedTuple):
+    """In the units in which a plan counts, which may be people."""
+
+    deviation: float  # of each test count
+    effect: float = 1.0  # so many units say as much as one independent row
+
+
 def shares_in(schema: Schema, name: str, stated: Shares) -> list[float | None]:
     """Of each value of the target or of a sensitive column. One left open gets the rest.
 
@@ -33,7 +41,7 @@ def shares_in(schema: Schema, name: str, stated: Shares) -> list[float | None]:
             raise InputError(f"--share is for {listing(schema.roles)}, not for {column!r}.")
         for value, share in own.items() if found == schema.column(name).name else ():
             if value_key(value) not in shares:
-                raise InputError(f"{column!r} has no value {value!r}. {suggestion(value, names)}")
+                raise InputError(_unlisted(column, value, names))
             shares[value_key(value)] = share
     known = [share for share in shares.values() if share is not None]
     if not all(0 <= share <= 1 for share in known) or (rest := 1 - sum(known)) < -0.011:
@@ -44,19 +52,41 @@ def shares_in(schema: Schema, name: str, stated: Shares) -> list[float | None]:
     return [max(rest, 0) if one is None and is_settled else one for one in shares.values()]
 
 
+def _unlisted(column: str, value: str, names: Sequence[str]) -> str:
+    pooled = (
+        f"A private draft leaves out rare values, and a run counts them together as {POOLED!r}. "
+        f"Give their share as --share '{column}:{POOLED}=SHARE'. "
+    )
+    return (
+        f"In the schema, {column!r} has no value {value!r}. {suggestion(value, names)} "
+        f"{pooled * (POOLED in names)}If it is known without the rows that {value!r} occurs, add "
+        "it to that column's categories, and give every party the corrected schema."
+    )
+
+
+def rows_needed(noises: Sequence[Noise], classes: int, *, of_outcome: bool = False) -> RowsNeeded:
+    """From the least that any of the `noises` needs to the most."""
+    each = [_needed(one, classes, of_outcome) for one in noises]
+    return RowsNeeded(
+        at_least=min(one.at_least for one in each), at_most=max(one.at_most for one in each)
+    )
+
+
 @cache  # it takes a tenth of a second, and each group asks twice
-def rows_needed(deviation: float, classes: int) -> RowsNeeded:
+def _needed(noise: Noise, classes: int, of_outcome: bool) -> RowsNeeded:
     """A rate near 0 or 1 needs the fewest rows, and one near a half the most."""
     rows, rates = np.geomspace(5, 1e9, 800)[:, None], np.linspace(0, 1, 21)
-    is_shown = ~np.isnan(Rates.of(rows * rates, rows + 0 * rates, deviation, classes).values)
+    deviation = noise.deviation / classes ** (of_outcome / 2)
+    found = Rates.of(rows * rates, rows + 0 * rates, deviation, classes, noise.effect)
+    is_shown = ~np.isnan(found.values)
     least, most = (rows[marks.argmax(), 0] for marks in (is_shown.any(1), is_shown.all(1)))
     return RowsNeeded(at_least=math.floor(least), at_most=math.ceil(most))
 
 
 def outlooks(
-    schema: Schema, shares: Shares, test_rows: int, deviation: float
+    schema: Schema, shares: Shares, test_rows: int, noises: Sequence[Noise]
 ) -> list[GroupOutlook]:
-    """`deviation` is that of each test count. Crossed attributes are taken to be independent."""
+    """A yes or a no holds under all `noises`. Crossed attributes are taken to be independent."""
     assert schema.target is not None
     outcomes = shares_in(schema, schema.target, shares)
     classes, known = len(outcomes), [one for one in outcomes if one is not None]
@@ -65,10 +95,10 @@ def outlooks(
     found = []
     for name, own in zip(group_names(schema), each, strict=True):
         rows = None if None in own else test_rows * math.prod(one or 0 for one in own)
-        selection = _outlook(rows, rows, deviation, classes)
+        selection = _outlook(rows, rows, noises, classes, of_outcome=False)
         least = None if rows is None or rarest is None else rows * rarest / _UNEVEN
         most = rows and rows * min((rarest or 1) * _UNEVEN, 1 / classes)
-        errors = _outlook(least, most, deviation / classes**0.5, classes)
+        errors = _outlook(least, most, noises, classes, of_outcome=True)
         found.append(
             GroupOutlook(
                 name=name,
@@ -80,11 +110,23 @@ def outlooks(
     return found
 
 
-def _outlook(least: float | None, most: float | None, deviation: float, classes: int) -> Outlook:
+def _outlook(
+    least: float | None,
+    most: float | None,
+    noises: Sequence[Noise],
+    classes: int,
+    *,
+    of_outcome: bool,
+) -> Outlook:
     """The rows that a run sees differ from those expected by chance and by noise."""
-    needed, noise = rows_needed(deviation, classes), (deviation * classes) ** 2
-    if least is not None and least - _SURE * math.sqrt(least + noise) >= needed.at_most:
+
+    def reach(rows: float, noise: Noise) -> float:
+        cells = classes ** (2 - of_outcome)
+        return _SURE * math.sqrt(rows * noise.effect + cells * noise.deviation**2)
+
+    each = [(one, _needed(one, classes, of_outcome)) for one in noises]
+    if least is not None and all(least - reach(least, one) >= n.at_most for one, n in each):
         return "yes"
-    if most is not None and most + _SURE * math.sqrt(most + noise) < needed.at_least:
+    if most is not None and all(most + reach(most, one) < n.at_least for one, n in each):
         return "no"
     return "unknown" if least is None else "uncertain"

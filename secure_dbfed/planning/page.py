@@ -5,6 +5,7 @@ import math
 from secure_dbfed.config.settings import option
 from secure_dbfed.core.release import DP_SGD
 from secure_dbfed.core.units import PERSON
+from secure_dbfed.planning.people import USUAL_MEANS
 from secure_dbfed.planning.sections import Option, PlanReport, RowsNeeded
 from secure_dbfed.report.blocks import (
     Blanks,
@@ -48,6 +49,7 @@ def describe_plan(content: Section) -> Blocks:
     yield PageOnly([Text(in_plain_words(unit).replace("run added", "run adds"))])
     yield _by_epsilon(report, [(title, list(map(one, report.options))) for title, one in _ROWS])
     yield from map(Text, noise_assumption(report.options[0].releases[0].colluding_sites))
+    yield Note(_of_noise(report))
     yield Note(_of_losses(report))
     yield from _lifetime(report)
     yield from _groups(report, units)
@@ -72,7 +74,10 @@ _ROWS = (
     ("δ", lambda one: delta_text(one.delta)),
     ("Model", lambda one: one.model),
     ("Noise multiplier in training", _training),
-    ("Noise in a test count", lambda one: f"± {one.test_count_noise:.1f}"),
+    (
+        "Noise in a test count",
+        lambda one: f"± {one.test_count_noise:.1f} to {one.test_count_noise_at_most:.1f}",
+    ),
     ("Expected loss of AUC", lambda one: f"{one.loss.auc:.3f}"),
     ("Expected loss of accuracy", lambda one: f"{one.loss.accuracy:.3f}"),
 )
@@ -99,6 +104,20 @@ def _study(report: PlanReport, unit: str, units: str) -> Facts:
     )
 
 
+def _of_noise(report: PlanReport) -> str:
+    apart = "A run across machines has a little more noise than one in a single process."
+    if report.unit != PERSON:
+        return apart
+    mean = f"{USUAL_MEANS[0]:g} to {USUAL_MEANS[-1]:g}, which --rows-per-person would narrow"
+    if report.rows_per_person:
+        mean = f"{report.rows_per_person:g}"
+    return (
+        f"{apart} People's several rows multiply it. This plan takes the sizes to count people, "
+        f"with an average number of rows of {mean}. It allows for all having about as many, and "
+        "for a few having very many."
+    )
+
+
 def _of_losses(report: PlanReport) -> str:
     loss = report.options[-1].loss
     shares = [*report.class_shares.items()][:6]
@@ -114,7 +133,8 @@ def _of_losses(report: PlanReport) -> str:
 def _lifetime(report: PlanReport) -> Blocks:
     charges = [one.lifetime for one in report.options]
     rows: list[tuple[str, list[str | Cell]]] = [
-        ("Counted after the run", [epsilon_text(one.counted_epsilon) for one in charges])
+        ("Counted after train", [epsilon_text(one.counted_epsilon) for one in charges]),
+        ("Counted after join", [epsilon_text(one.counted_at_a_site) for one in charges]),
     ]
     if report.states_lifetime:
         fits = [Cell("yes" if c.fits else "no", tone="good" if c.fits else "bad") for c in charges]
@@ -128,7 +148,11 @@ def _lifetime(report: PlanReport) -> Blocks:
         "A lifetime ledger allows for runs that are chosen after seeing others, so it counts a run "
         "higher than its own ε. The count also depends on the ledger's limit."
         + (f" The ledger has counted ε = {epsilon_text(before)} so far." if before else "")
-        + (f" The counts include the schema's draft at ε = {drafted:.3g}." if drafted else "")
+        + (
+            f" The counts include all that made the schema, at ε = {drafted:.3g}."
+            if drafted
+            else ""
+        )
     )
 
 
@@ -151,7 +175,7 @@ def _groups(report: PlanReport, units: str) -> Blocks:
         "A report withholds a rate that is not known to within 0.2. A group's selection rate needs "
         "the first number, and its error rates the second. A rate near a half needs the most. A "
         "fairness target can be met only if every group is measured, and a small gap takes many "
-        "more." + " People with many rows need more than this." * (units == "people")
+        "more."
     )
     groups = list(zip(*(one.groups for one in options), strict=True))
     if any(own[0].test_rows is None for own in groups) or not report.states_class_shares:

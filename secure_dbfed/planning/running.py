@@ -19,7 +19,8 @@ from secure_dbfed.config.reading import column_choices
 from secure_dbfed.config.settings import TrainConfig, option
 from secure_dbfed.config.stated import ConfigLike, settings_of
 from secure_dbfed.core.lifetime import LifetimeLedger
-from secure_dbfed.core.release import TEST_COUNTS
+from secure_dbfed.core.plan import PrivacyPlan
+from secure_dbfed.core.release import TEST_COUNTS, with_extras
 from secure_dbfed.core.sharing import own_part
 from secure_dbfed.core.units import unit_of
 from secure_dbfed.data import roles
@@ -28,9 +29,10 @@ from secure_dbfed.data.partitions import TEST_SHARE, require_few_clients
 from secure_dbfed.data.schema import Schema, require_shareable, require_stated
 from secure_dbfed.data.survey import Survey
 from secure_dbfed.errors import InputError
-from secure_dbfed.planning.groups import Shares, outlooks, rows_needed, shares_in
+from secure_dbfed.planning.groups import Noise, Shares, outlooks, rows_needed, shares_in
 from secure_dbfed.planning.made_up import made_up_rows, plain_schema
 from secure_dbfed.planning.page import plan_page
+from secure_dbfed.planning.people import Weight, weights
 from secure_dbfed.planning.sections import Charge, Loss, Option, PlanReport
 from secure_dbfed.progress import showing_progress, track
 from secure_dbfed.results.totals import drafts_behind
@@ -39,6 +41,7 @@ from secure_dbfed.runs.simulation import as_trained, planned, resolved
 from secure_dbfed.runs.sources import Supplied, load_dataset
 from secure_dbfed.runs.survey import PrivateSurveyor
 from secure_dbfed.runs.training import train
+from secure_dbfed.stages.people import ROWS_OF_PEOPLE
 from secure_dbfed.storage import to_json, write_atomically
 from secure_dbfed.store.folder import fresh_path
 from secure_dbfed.store.private import make_folder
@@ -49,6 +52,7 @@ EPSILONS = 1.0, 3.0, 8.0
 
 _MOST_CELLS = 1_500_000  # that are made up, which takes seconds
 _MADE_UP_TESTS, _FEWEST_ROWS = 5000, 20
+_MOST_EACH = 1000  # rows of a person
 _COMMON_CLASS = 0.75  # of two, unless the shares are stated
 _OF_COLUMNS = "target", "sensitive", "drop", "bins"
 _PLANNED = set(groups.names_in(*groups.SHARED_GROUPS)) - {"dp_epsilon", "accept"}
@@ -60,6 +64,7 @@ def plan(
     rows: Sequence[int],
     test_rows: int | None = None,
     shares: Shares | None = None,
+    rows_per_person: float | None = None,
     out: str | Path | None = None,
     progress: bool = False,
 ) -> Section:
@@ -67,7 +72,8 @@ def plan(
 
     `config` is as for `train`. It needs a `schema`, and its `dp_epsilon` may be a list. `rows` has
     the size of each site's file, and `test_rows` that of a separate test file. `shares` are those
-    expected of the classes and the groups, as in {"sex": {"Female": 0.3}}.
+    expected of the classes and the groups, as in {"sex": {"Female": 0.3}}. With a person column
+    the sizes count people, who have `rows_per_person` on average.
     """
     settings = settings_of(config)
     epsilons = np.ravel(settings.pop("dp_epsilon", None) or EPSILONS).tolist()
@@ -87,8 +93,15 @@ def plan(
     trained = [round(own * (1 if test_rows else 1 - TEST_SHARE)) for own in rows]
     tested = test_rows or max(sum(rows) - sum(trained), 1)
     person = not column_choices(each[0]).by_row and (each[0].person or schema.person)
+    if rows_per_person is not None and not (person and 1 <= rows_per_person <= _MOST_EACH):
+        raise InputError(
+            f"--rows-per-person is an average from 1 to {_MOST_EACH}. It needs --person, or a "
+            "schema with a person column."
+        )
     with TemporaryDirectory() as scratch, showing_progress(progress):
-        study = _Study(schema, trained, tested, shares or {}, bool(person), Path(scratch))
+        study = _Study(
+            schema, trained, tested, shares or {}, bool(person), rows_per_person, Path(scratch)
+        )
         path = Path(ledger or Path(scratch, "budget.json"))
         options = [study.option(one, path, limit) for one in track(each, "Trying each ε")]
     assert schema.target is not None
@@ -103,6 +116,7 @@ def plan(
         inputs=[column.name for column in schema.inputs],
         unit=unit_of(bool(person)),
         rows=list(rows),
+        rows_per_person=rows_per_person,
         test_rows=tested,
         class_shares=dict(zip(roles.class_names(schema), study.class_shares, strict=True)),
         states_class_shares=None not in shares_in(schema, schema.target, shares or {}),
@@ -144,12 +158,13 @@ class _Study:
     test_rows: int
     shares: Shares
     by_person: bool
+    rows_per_person: float | None
     scratch: Path
 
     def __post_init__(self) -> None:
         assert self.schema.target is not None
         stated = shares_in(self.schema, self.schema.target, self.shares)
-        outlooks(self.schema, self.shares, self.test_rows, 0)  # so that a mistake shows at once
+        outlooks(self.schema, self.shares, self.test_rows, [])  # a mistake shows at once
         rest = (1 - sum(filter(None, stated))) / max(1, stated.count(None))
         self.class_shares = [rest if one is None else one for one in stated]
         if stated == [None, None]:
@@ -168,7 +183,7 @@ class _Study:
             dataset = load_dataset(config, Supplied(sites, test))[1]
         people = np.arange(len(dataset.test)) if self.by_person else None
         self._dataset = replace(dataset, test=replace(dataset.test, people=people))
-        self.drafts: list[Training] = drafts_behind(replace(dataset, schema=self.schema))
+        self.drafts = [*map(_described, drafts_behind(replace(dataset, schema=self.schema)))]
 
     def option(self, stated: TrainConfig, ledger: Path, limit: float | None) -> Option:
         assert stated.dp_epsilon is not None
@@ -180,33 +195,47 @@ class _Study:
         dataset = as_trained(stated, dataset)
         config, plans = resolved(stated, dataset), planned(stated, dataset)
         sites, classes = len(plans["test"]), len(dataset.classes)
-        noise = own_part(plans["test"][0].release(TEST_COUNTS), sites) * sites**0.5
-        every = [*chain(*plans.values())]
+        # Across machines a run keeps budget aside, in case a site is lost in its last sums.
+        apart = planned(stated, dataset, may_lose_sites=True) if sites > 1 else plans
+        least, most = (_deviation(one["test"], TEST_COUNTS) for one in (plans, apart))
+        light = heavy = Weight()
+        if self.by_person:
+            deviation = _deviation(plans["training"], ROWS_OF_PEOPLE)
+            light, heavy = weights(sum(self.sizes), deviation, self.rows_per_person)
+        noises = Noise(least * light.noise, light.effect), Noise(most * heavy.noise, heavy.effect)
 
         def charge(limit: float) -> Charge:
             lifetime = LifetimeLedger(ledger, limit, budget.LIFETIME_DELTA, unit_of(self.by_person))
-            counted = lifetime.counted_with(*budget.due(lifetime, [every], self.drafts))
+            due = (
+                budget.due(lifetime, [[*chain(*one.values())]], self.drafts)
+                for one in (plans, apart)
+            )
+            counted = lifetime.counted_with(*next(due))
+            # A site also pays for the count with which it answers an offer.
+            at_site = max(counted, lifetime.counted_with(*next(due), with_extras((), counting, 0)))
             return Charge(
                 counted_epsilon=counted,
+                counted_at_a_site=at_site,
                 counted_before=lifetime.balance()["counted_epsilon"],
                 lifetime_epsilon=limit,
-                fits=counted <= limit,
+                fits=at_site <= limit,
             )
 
         found = charge(limit or stated.dp_epsilon)
         while limit is None and not found.fits:  # how a ledger counts depends on its limit
-            found = charge(math.ceil(found.counted_epsilon * 10.1) / 10)
+            found = charge(math.ceil(found.counted_at_a_site * 10.1) / 10)
         assert config.model and config.dp_delta
         return Option(
             epsilon=stated.dp_epsilon,
             delta=config.dp_delta,
             model=config.model,
             releases=plans["training"][0].releases,
-            test_count_noise=noise,
+            test_count_noise=least * light.most,
+            test_count_noise_at_most=most * heavy.most,
             loss=self._loss(stated, config.model),
-            group_rows_needed=rows_needed(noise, classes),
-            outcome_rows_needed=rows_needed(noise / classes**0.5, classes),
-            groups=outlooks(self.schema, self.shares, self.test_rows, noise),
+            group_rows_needed=rows_needed(noises, classes),
+            outcome_rows_needed=rows_needed(noises, classes, of_outcome=True),
+            groups=outlooks(self.schema, self.shares, self.test_rows, noises),
             lifetime=found,
         )
 
@@ -241,6 +270,24 @@ class _Study:
         table = made_up_rows(self._plain, ends[-1] + _MADE_UP_TESTS, self.class_shares, seed)
         sites = {f"site-{n}": table[low:high] for n, (low, high) in enumerate(pairwise(ends), 1)}
         return sites, table[ends[-1] :]
+
+
+def _deviation(plans: Sequence[PrivacyPlan], what: str) -> float:
+    """In the sum over all sites."""
+    return own_part(plans[0].release(what), len(plans)) * math.sqrt(len(plans))
+
+
+def _described(draft: Training) -> Training:
+    """A ledger holds the whole description that a schema came from, not only its draft."""
+    from secure_dbfed.core.accounting import single_release_noise  # slow to import
+
+    ((release,),) = draft.releases
+    counting = PrivateSurveyor(draft.epsilon, draft.delta).for_counts
+    whole = single_release_noise(draft.epsilon - counting, draft.delta)
+    if release.noise_multiplier <= whole:  # the draft was all that its ε paid for
+        return draft
+    rest = release.model_copy(update={"noise_multiplier": whole})
+    return draft.model_copy(update={"releases": (with_extras([rest], counting, 0),)})
 
 
 @contextmanager

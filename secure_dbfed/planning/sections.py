@@ -33,6 +33,7 @@ class Loss(Part):
 
 class Charge(Part):
     counted_epsilon: float  # by the lifetime ledger, once the run is in it
+    counted_at_a_site: float  # the same across machines, which is never less
     counted_before: float
     lifetime_epsilon: float  # the stated one, or else the least that would admit the run
     fits: bool
@@ -43,7 +44,8 @@ class Option(Part):
     delta: float
     model: str
     releases: tuple[Release, ...]  # of the first site's training rows
-    test_count_noise: float
+    test_count_noise: float  # in rows, at the least
+    test_count_noise_at_most: float  # across machines, and if people's rows are least even
     loss: Loss
     group_rows_needed: RowsNeeded
     outcome_rows_needed: RowsNeeded
@@ -61,6 +63,7 @@ class PlanReport(Part):
     inputs: list[str]
     unit: str
     rows: list[int]
+    rows_per_person: float | None  # on average, if stated
     test_rows: int
     class_shares: dict[str, float]
     states_class_shares: bool

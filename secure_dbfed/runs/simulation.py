@@ -43,10 +43,21 @@ def resolved(stated: TrainConfig, dataset: Dataset) -> TrainConfig:
     return config.changed(group_priors=None) if dataset.survey.by_position else config
 
 
-def planned(stated: TrainConfig, dataset: Dataset) -> dict[Part, list[PrivacyPlan]]:
+def planned(
+    stated: TrainConfig, dataset: Dataset, *, may_lose_sites: bool = False
+) -> dict[Part, list[PrivacyPlan]]:
     """Every plan under which a row can take part."""
     config, sizes = resolved(stated, dataset), dataset.sizes(private=True)
     plans = plans_of(
-        config, sizes, sizes, len(dataset.classes), dataset.survey, by_person=dataset.by_person
+        config,
+        sizes,
+        sizes,
+        len(dataset.classes),
+        dataset.survey,
+        may_lose_sites=may_lose_sites,
+        by_person=dataset.by_person,
     )
-    return {"training": plans, **held_out_plans(config, plans, dataset)}
+    return {
+        "training": plans,
+        **held_out_plans(config, plans, dataset, may_lose_sites=may_lose_sites),
+    }

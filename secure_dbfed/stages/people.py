@@ -15,8 +15,8 @@ from secure_dbfed.federation.stage import Exchange, RowsOfPeople, SiteView, Stag
 
 ROWS_OF_PEOPLE = "rows-of-people"
 
-_MOST = np.array([1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256, 1024])  # rows, in each bin
-_USUAL = (_MOST + np.append(0, _MOST[:-1]) + 1) / 2
+MOST_ROWS = np.array([1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256, 1024])  # in each bin
+_USUAL = (MOST_ROWS + np.append(0, MOST_ROWS[:-1]) + 1) / 2
 _SURE, _LIKELY = 4.0, 1.5  # deviations of noise, for a bin alone and for one above a filled bin
 _MAY_BE_LOST = 0.005  # of all rows
 
@@ -34,13 +34,13 @@ class CountingPeople(Stage[RowsOfPeople]):
 
 
 def count_people(site: SiteView) -> Answer:
-    return site.ask(Histogram(ROWS_OF_PEOPLE, [("rows-of-person", _MOST[:-1] + 0.5)], index=0))
+    return site.ask(Histogram(ROWS_OF_PEOPLE, [("rows-of-person", MOST_ROWS[:-1] + 0.5)], index=0))
 
 
 def unlimited(rows: np.ndarray) -> RowsOfPeople:
     """From exact counts of the rows, by how many their person has."""
     effect = float(np.average(_USUAL, weights=rows))
-    most = max(_MOST[rows > 0].max(), rows[-1])  # the last bin has no upper end
+    most = max(MOST_ROWS[rows > 0].max(), rows[-1])  # the last bin has no upper end
     return RowsOfPeople(most=int(most), design_effect=effect)
 
 
@@ -51,11 +51,11 @@ def limited(people: np.ndarray, deviation: float) -> RowsOfPeople:
     for place in range(1, len(people)):
         is_filled[place] |= is_filled[place - 1] and people[place] > _LIKELY * deviation
     people = np.where(is_filled, people.clip(1), 0)
-    counted = np.minimum(_USUAL, _MOST[:, None])  # [limit, bin]
+    counted = np.minimum(_USUAL, MOST_ROWS[:, None])  # [limit, bin]
     enough = int((counted @ people >= (1 - _MAY_BE_LOST) * (_USUAL @ people)).argmax())
     each = counted[enough]
     return RowsOfPeople(
-        most=int(_MOST[enough]),
+        most=int(MOST_ROWS[enough]),
         mean=float(np.average(each, weights=people)),
         design_effect=float(np.average(each, weights=each * people)),
     )

@@ -9,8 +9,9 @@ import secure_dbfed
 from secure_dbfed.cli.main import app
 from secure_dbfed.data.schema import Column
 from secure_dbfed.errors import BudgetError, InputError
-from secure_dbfed.planning.groups import outlooks
+from secure_dbfed.planning.groups import Noise, outlooks
 from secure_dbfed.planning.made_up import made_up_rows, plain_schema
+from secure_dbfed.planning.people import Weight, weights
 from tests.deploy.parties import SCHEMA
 from tests.samples import patients
 
@@ -53,7 +54,7 @@ def test_the_command_compares_budgets_and_names_the_limit_that_each_needs(schema
 
 
 def test_a_group_of_unknown_size_gets_no_verdict():
-    found = outlooks(SCHEMA.replacing(GROUPS), {"sex": {"Female": 0.5}}, 5000, 4)
+    found = outlooks(SCHEMA.replacing(GROUPS), {"sex": {"Female": 0.5}}, 5000, [Noise(4)])
     assert [(one.selection_rate, one.error_rates) for one in found] == [
         ("yes", "unknown"),
         *[("unknown", "unknown")] * 2,
@@ -64,12 +65,58 @@ def test_the_pooled_values_of_a_drafted_schema_leave_the_rest_to_the_last_named_
     drafted = Column(name="sex", type="category", categories=("Female", "Male"), pooled=True)
 
     def rows(shares):
-        found = outlooks(SCHEMA.replacing(drafted), {"sex": shares}, 1000, 4)
+        found = outlooks(SCHEMA.replacing(drafted), {"sex": shares}, 1000, [Noise(4)])
         return [one.test_rows for one in found]
 
     assert rows({"Female": 0.4}) == [400, 600, 0]
     assert rows({"Female": 0.4, "Male": 0.5}) == [400, 500, 100]
     assert rows({}) == [None] * 3
+    with pytest.raises(InputError, match=re.escape("--share 'sex:(other)=SHARE'")):
+        rows({"X": 0.005})
+    assert rows({"Female": 0.4, "(other)": 0.005}) == [400, 595, 5]
+
+
+@pytest.mark.slow
+def test_a_plan_allows_for_the_several_rows_of_people(schema, tmp_path):
+    generator = np.random.default_rng(0)
+
+    def site(seed):
+        rows = patients(1000, seed).assign(patient=np.arange(1000) + 1000 * seed)
+        rows["sex"] = np.where(rows.index % 7 == 0, "Female", "Male")
+        return rows.loc[rows.index.repeat(generator.negative_binomial(0.5, 1 / 3, 1000) + 1)]
+
+    person = Column(name="patient", type="ignore")
+    named = {"person": "patient", "columns": (*SCHEMA.columns, person)}
+    schema.write_text(SCHEMA.model_copy(update=named).to_toml())
+    settings, shares = {"schema": schema, "dp_epsilon": 3, "rounds": 2}, {"sex": {"Female": 1 / 7}}
+    real = secure_dbfed.train(settings, data=[*map(site, range(5))], out=tmp_path / "run").report
+    plan = secure_dbfed.plan(settings, rows=[1000] * 5, shares=shares, out=tmp_path / "plan")
+    (option,) = plan["options"]
+    assert 3 * option["test_count_noise"] < real["test_count_noise"]
+    assert real["test_count_noise"] < option["test_count_noise_at_most"]
+    assert option["groups"][0]["selection_rate"] == "uncertain"
+    assert real["groups"][0]["selection_rate"] is None
+
+
+def test_stated_rows_per_person_narrow_the_range():
+    assert weights(10**5, 20, 1) == (Weight(), Weight())
+    (least, most), (_, unstated) = weights(4000, 20, 2), weights(4000, 20, None)
+    assert least.most == 2 and 8 <= most.most < unstated.most
+
+
+@pytest.mark.slow
+def test_a_plan_counts_the_whole_description_that_made_its_schema(tmp_path):
+    sites, roles = [patients(1500, n) for n in range(2)], {"target": "outcome", "sensitive": "sex"}
+    paid = {"budget": tmp_path / "budget.json", "lifetime_epsilon": 8}
+    secure_dbfed.describe(roles | paid | {"dp_epsilon": 2}, data=sites, out=tmp_path / "described")
+    settings = {"schema": tmp_path / "described/schema.toml", "dp_epsilon": 3, "rounds": 2}
+    plan = secure_dbfed.plan(
+        settings | {"lifetime_epsilon": 8}, rows=[1500] * 2, out=tmp_path / "p"
+    )
+    real = secure_dbfed.train(settings | paid, data=sites, out=tmp_path / "run").report
+    charge = plan["options"][0]["lifetime"]
+    assert 0 <= charge["counted_epsilon"] - real["privacy"]["lifetime"]["counted_epsilon"] < 0.03
+    assert charge["counted_at_a_site"] > charge["counted_epsilon"]
 
 
 @pytest.mark.slow
@@ -91,6 +138,8 @@ def test_made_up_rows_have_the_stated_mix_of_classes():
         ({"rows": [3]}, "at least 20"),
         ({"rows": [500, 0]}, "from 1 up"),
         ({"shares": {"sex": {"Femal": 0.3}}}, "mean 'Female'"),
+        ({"shares": {"sex": {"Other": 0.01}}}, "add it to that column's categories"),
+        ({"rows_per_person": 2}, "needs --person"),
         ({"shares": {"sex": {"Female": 30}}}, "from 0 to 1"),
         ({"shares": {"ward": {"east": 0.3}}}, "not for 'ward'"),
     ],
