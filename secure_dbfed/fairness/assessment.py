@@ -228,14 +228,9 @@ def collapse_notices(
     top, positive = collapsed_to(margins), names.positive
     if auc is not None and actual[positive] < RARE_SHARE and top != positive:
         if top is not None:
-            yield Notice.of(
-                Code.RARE_OUTCOME,
-                f"The outcome is rare, and the model gives {names.classes[positive]!r} to ",
-                told(f"only {shares[positive]:.1%}", "few"),
-                " of the rows, so its small gaps do not show fairness. Its scores do rank the rows",
-                told(f", with an AUC of {auc:.3f}"),
-                ". Use them, or place the cut-off with --min-recall or --select-share.",
-            )
+            few = told(f"only {shares[positive]:.1%}", "few")
+            ranking = "Its scores do rank the rows", told(f", with an AUC of {auc:.3f}")
+            yield rare_outcome(names.classes[positive], few, *ranking)
     elif top is not None:
         yield Notice.of(
             Code.COLLAPSED,
@@ -247,6 +242,17 @@ def collapse_notices(
         )
     elif metrics.accuracy(margins) <= actual.max():
         yield no_better_than_guessing(actual.max())
+
+
+def rare_outcome(label: str, share: str | Exact, *ranking: str | Exact) -> Notice:
+    return Notice.of(
+        Code.RARE_OUTCOME,
+        f"The outcome is rare, and the model gives {label!r} to ",
+        share,
+        " of the rows, so its small gaps do not show fairness. ",
+        *ranking,
+        ". Use them, or place the cut-off with --min-recall or --select-share.",
+    )
 
 
 def no_better_than_guessing(majority: float) -> Notice:

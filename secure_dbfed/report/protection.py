@@ -163,9 +163,12 @@ def _meaning(privacy: Guarantee, *, noised: bool) -> str:
 def _at_two_sites(privacy: Guarantee) -> list[str]:
     if not isinstance(privacy, PrivacyReport) or privacy.epsilon_at_two_sites is None:
         return []
-    both = epsilon_text(privacy.epsilon_at_two_sites)
+    both, unit = epsilon_text(privacy.epsilon_at_two_sites), unit_of(privacy)
+    # A schema does not record whether its sites shared the noise, so no total for two is known.
+    earlier = "That is no total: what the earlier runs cost at both sites comes on top."
     return [
-        f"For a {unit_of(privacy)} at two sites, ε = {both}, and it grows with each further site."
+        f"For a {unit} at two sites, this run alone has ε = {both}, and more at further sites.",
+        *[earlier] * bool(privacy.total),
     ]
 
 

@@ -20,6 +20,7 @@ from secure_dbfed.report.wording import (
 )
 from secure_dbfed.store.report import Report, RunReport
 
+_ALL = 0.9995  # which is shown as 100.0%
 _HIDDEN = (
     "A figure is hidden where it could give away a count of under ten people, alone or with "
     "other figures. ≥ marks the least that it can be, and a hidden gap is given by its bounds. "
@@ -73,7 +74,7 @@ def accuracy_tone(report: Report) -> Tone:
     codes = {notice.code for notice in report.notices}
     if codes & {Code.COLLAPSED, Code.NO_BETTER_THAN_GUESSING}:
         return "bad"
-    return "caution" if Code.EARLIER_RELEASE in codes else "neutral"
+    return "caution" if codes & {Code.EARLIER_RELEASE, Code.RARE_OUTCOME} else "neutral"
 
 
 def of_accuracy(report: RunReport) -> Verdict:
@@ -100,9 +101,15 @@ def _of_noised_accuracy(report: RunReport) -> Verdict:
         detail = "The noise would outweigh it. Add rows, or raise --dp-epsilon."
         return Verdict("Accuracy", "caution", "Too few test rows to measure it", detail)
     found = f"About {report.accuracy:.1%} of test rows are right ({ends[0]:.1%} to {ends[1]:.1%})"
+    if ends[1] >= _ALL:  # noise can carry an estimate to either end, where it says nothing
+        found = f"Probably at least {ends[0]:.1%} of test rows are right"
+    elif ends[0] <= 1 - _ALL:
+        found = f"Probably at most {ends[1]:.1%} of test rows are right"
     if majority is None:
         return Verdict("Accuracy", "caution", found, "The noise hides what guessing would score.")
     detail = f"Always predicting the majority class scores about {majority:.1%}."
+    if majority >= _ALL:
+        detail = "Always predicting the majority class may be right for nearly all of them."
     if ends[0] > majority:
         return Verdict("Accuracy", "neutral", found, detail)
     tone: Tone = "bad" if accuracy_tone(report) == "bad" else "caution"

@@ -30,6 +30,7 @@ from secure_dbfed.fairness.withholding import NoisedTable, assess_noised, judge_
 from secure_dbfed.models.spec import ModelSpec
 from secure_dbfed.notices import Code, Notice, gravest_first
 from secure_dbfed.parts import NO_GROUP, SMALLEST_SHOWN, shown
+from secure_dbfed.results.rare_outcome import advise_a_cut_off
 from secure_dbfed.results.ungrouped import add_ungrouped, count_everyone
 from secure_dbfed.stages.evaluation import Evaluated
 from secure_dbfed.store.fit import Scored
@@ -189,9 +190,11 @@ def findings_of(
     for group, own in zip(findings.parts_of_rows(), chain(by_group, repeat(None)), strict=False):
         group.scores = own
     findings.cut_off, placed = None, None if spec.applied_rule else placed
+    everyone = counts.whole or counts
+    selected = everyone.noised().selection() if noised else None
+    advise_a_cut_off(findings, spec, everyone.confusion[0].sum(0), selected)
     if spec.cut_off:
-        everyone = counts.whole or counts
-        findings.selection = everyone.noised().selection() if noised else _selection(everyone)
+        findings.selection = selected or _selection(everyone)
         if not spec.applied_rule:
             stated = spec.cut_off.model_dump(exclude={"log_odds"}) | dict(placed or {})
             stated |= {_OPTIONS[aim.figure]: aim.value} if aim else {}

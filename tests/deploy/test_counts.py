@@ -56,5 +56,5 @@ def test_a_sites_card_gives_the_epsilon_at_two_sites(tmp_path, settings, least, 
     attempt(folder, sites=FIVE).run(offer_in(folder, settings | {"dp_epsilon": 3}, FIVE))
     privacy = json.loads((folder / "run-north" / "report.json").read_text())["privacy"]
     assert least < privacy["epsilon_at_two_sites"] / privacy["epsilon"] < most
-    stated = f"at two sites, ε = {epsilon_text(privacy['epsilon_at_two_sites'])}"
+    stated = f"at two sites, this run alone has ε = {epsilon_text(privacy['epsilon_at_two_sites'])}"
     assert stated in (folder / "run-north" / "report.html").read_text()
