@@ -276,7 +276,8 @@ def test_real_processes_go_from_three_files_and_no_schema_to_a_validated_model(t
             joined = [deployment.join(site, out=out, test=False, schema=False) for site in sites]
             for party in (hub, *joined):
                 party.ends_with(0)
-                assert len((party.stdout + party.stderr).split()) < 300
+                # The noise decides which warnings there are. A whole report has over 1,500 words.
+                assert len((party.stdout + party.stderr).split()) < 600
             assert f"Open {folder / f'{out}-north/report.html'}" in joined[0].stderr
             assert "Privacy: ε" in joined[0].stdout
             assert sum("Round " in line for line in joined[0].stderr.splitlines()) == (out == "run")
