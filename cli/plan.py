@@ -20,7 +20,7 @@ _SETTINGS = (
 @options.with_settings(_SETTINGS, repeating={"dp_epsilon"})
 def plan(
     rows: Annotated[
-        list[int], typer.Option(metavar="N", help="The rows, or people, of one site; repeats.")
+        list[int], typer.Option(metavar="N", help="A site's rows, or its people if named; repeats.")
     ],
     test_rows: Annotated[
         int | None, typer.Option(metavar="N", help="Those of a --test file, if there will be one.")
@@ -28,6 +28,9 @@ def plan(
     share: Annotated[
         list[str] | None,
         typer.Option(metavar="COLUMN:VALUE=SHARE", help="Expected of a group or class; repeats."),
+    ] = None,
+    rows_per_person: Annotated[
+        float | None, typer.Option(metavar="MEAN", help="On average. Default: any from 1 to 5.")
     ] = None,
     config: options.Config = None,
     out: Annotated[Path | None, typer.Option(help="A new folder. Default: under runs/.")] = None,
@@ -45,7 +48,13 @@ def plan(
 
     out = out or fresh_path("plan")
     found = running.plan(
-        settings, rows=rows, test_rows=test_rows, shares=shares, out=out, progress=True
+        settings,
+        rows=rows,
+        test_rows=test_rows,
+        shares=shares,
+        rows_per_person=rows_per_person,
+        out=out,
+        progress=True,
     )
     show(found, as_json, describe_plan)
     tell(f"Open {out / 'report.html'}")
