@@ -216,7 +216,9 @@ class _Draft:
                 is_open = (column.max if value > 0 else column.min) is None
                 if is_open and any(0.5 < value / end <= 1 for end in octaves[name].values()):
                     codes[value] += own
-            if codes and codes.total() > 0.5 * count and are_far_codes(list(codes)):
+            # What is no code will count as the nearest bound, which must not befall many rows.
+            rest = count - codes.total()
+            if codes and rest < min(count / 2, self.units / 5) and are_far_codes(list(codes)):
                 self.far_codes[name] = list(map(as_marker, sorted(codes)))
                 self._learn(name, missing=(*column.missing, *self.far_codes[name]))
                 found.counts[name]["missing"] += count

@@ -375,3 +375,12 @@ def test_another_runs_schema_counts_towards_the_total_and_the_budget(tmp_path):
 def test_a_file_without_a_header_gives_no_private_draft(tmp_path):
     samples.patients(2000).to_csv(tmp_path / "rows.csv", index=False, header=False)
     assert "needs --target" in refusal("schema", tmp_path / "rows.csv", "--dp-epsilon", 1)
+
+
+def test_a_common_value_is_no_code_while_many_other_rows_lie_as_far_out():
+    """Beside the small -0.1, all the rest look far off, and only 1.4 is common enough to show."""
+    draw, frame = np.random.default_rng(0), patients()
+    others = draw.uniform(-1.9, -1.1, ROWS).round(4)
+    frame["rate"] = np.choose(draw.choice(3, ROWS, p=[0.12, 0.55, 0.33]), [-0.1, 1.4, others])
+    rate = drafted(frame).column("rate")
+    assert not rate.missing and rate.min <= -1.8 and rate.max >= 1.4
