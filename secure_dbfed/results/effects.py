@@ -4,7 +4,7 @@ import numpy as np
 
 from secure_dbfed.data.calendars import date_of
 from secure_dbfed.data.schema import Column
-from secure_dbfed.models.curves import BASELINE
+from secure_dbfed.models.curves import BASELINE, Curve
 from secure_dbfed.parts import OTHER, SMALLEST_SHOWN
 from secure_dbfed.results.outcome import Outcome
 from secure_dbfed.stages.additive.effects import FittedCurve, fitted_curves
@@ -33,7 +33,7 @@ def effects_of(outcome: Outcome) -> Effects | None:
     geometry = trainer.steps.geometry
     least = max(SMALLEST_SHOWN * repeats, _CLEAR * geometry.count_noise) / geometry.rows
     columns = [
-        _column(schema.column(curve.column), own, np.array(curve.shares), least)
+        _column(schema.column(curve.column), curve, own, least)
         for curve, own in zip(state.spec.curves, fitted, strict=True)
     ]
     for column, curve in zip(columns, state.spec.curves, strict=True):
@@ -54,7 +54,8 @@ def write_effects(folder: RunFolder, report: RunReport) -> None:
     write_atomically(folder.effects, to_csv(header, [first, *lines]))
 
 
-def _column(column: Column, curve: FittedCurve, shares: np.ndarray, least: float) -> ColumnEffects:
+def _column(column: Column, shape: Curve, curve: FittedCurve, least: float) -> ColumnEffects:
+    shares = np.array(shape.shares)
     effects, variances = curve.effects, curve.covariance.diagonal()
     reach, usual = _Z * np.sqrt(variances.clip(0)), int(shares.argmax())
     values = [OTHER, *(column.categories or ())]
@@ -77,10 +78,22 @@ def _column(column: Column, curve: FittedCurve, shares: np.ndarray, least: float
         name=column.name,
         type=column.type,
         scale=column.scale,
-        spread=round(float(np.sqrt(shares @ effects**2)), 4),
+        spread=round(_spread(shape, effects, shares, is_common), 4),
         reference=None if column.is_quantity else names[usual],
         points=points,
     )
+
+
+def _spread(curve: Curve, effects: np.ndarray, shares: np.ndarray, is_common: np.ndarray) -> float:
+    """The deviation of the effect over the rows, without those that noise feigns at far ends."""
+    if curve.kind == "number" and is_common[1:].any():
+        shares = shares * is_common / (shares @ is_common)
+    variance = shares @ (effects - shares @ effects) ** 2
+    if curve.kind == "number":
+        # A row counts at the knots on both sides of it, which lie further out than it does.
+        between = (shares[1:-1] + shares[2:]) / 2 @ np.diff(effects[1:]) ** 2 / 6
+        variance = max(variance - between, variance / 3)
+    return float(np.sqrt(variance))
 
 
 def _knots(column: Column, count: int) -> list[float] | list[str]:

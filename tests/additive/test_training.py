@@ -8,7 +8,6 @@ from sklearn.metrics import roc_auc_score
 import secure_dbfed
 from secure_dbfed import InputError, TrainConfig
 from secure_dbfed.config.defaults import resolve
-from secure_dbfed.core import guard
 from secure_dbfed.data.schema import Column, Schema
 from secure_dbfed.stages.additive import geometry
 from secure_dbfed.stages.additive.prior import recurrence
@@ -265,10 +264,8 @@ def test_amounts_get_effects_of_their_own_only_as_far_as_they_recur(deviation, m
 
 
 @pytest.mark.slow
-def test_noise_does_not_make_it_understate_a_rare_outcome(tmp_path, monkeypatch):
+def test_noise_does_not_make_it_understate_a_rare_outcome(tmp_path):
     """At the full rate, the mean score is about half of the true one."""
-    seeds = iter(range(10**6))
-    monkeypatch.setattr(guard, "secure_generator", lambda: np.random.default_rng(next(seeds)))
     generator = np.random.default_rng(0)
     rows = pd.DataFrame(generator.normal(size=(8000, 5)).round(1).clip(-4, 4), columns=[*"abcde"])
     rows["y"] = (generator.logistic(size=len(rows)) < 0.7 * rows.a - 0.6 * rows.b - 3.6).astype(int)
@@ -282,3 +279,12 @@ def test_noise_does_not_make_it_understate_a_rare_outcome(tmp_path, monkeypatch)
     runs = (secure_dbfed.train(settings, data=rows, out=tmp_path / name) for name in "123")
     means = [run.predict_proba(rows)[:, 1].mean() for run in runs]
     assert np.mean(means) == pytest.approx(rows.y.mean(), rel=0.25)
+
+
+def test_a_columns_spread_is_that_of_its_rows_within_a_wide_range(tmp_path):
+    settings, rows = settings_in(tmp_path), loans()
+    settings["schema"].write_text(settings["schema"].read_text().replace("max=80,", "max=640,"))
+    run = secure_dbfed.train(settings | {"rounds": 16}, data=rows, out=tmp_path / "run")
+    (debt,) = (one for one in run.report["effects"]["columns"] if one["name"] == "debt")
+    knots, effects = zip(*((p["value"], p["effect"]) for p in debt["points"][1:]), strict=True)
+    assert debt["spread"] == pytest.approx(np.interp(rows.debt, knots, effects).std(), rel=0.25)

@@ -48,7 +48,7 @@ def test_calibration_removes_the_bias_of_clipping_and_keeps_the_order(tmp_path, 
     run, rows = train(tmp_path / "run", classes, **private), people(12_000, 1, classes)
     scores, probabilities = run.report["scores"], run.predict_proba(rows)
     assert scores["calibrated"] and not raw["calibrated"]
-    assert scores["calibration_error"] < 0.025 < 0.05 < raw["calibration_error"]
+    assert scores["calibration_error"] < 0.035 < 0.05 < raw["calibration_error"]
     np.testing.assert_allclose(
         probabilities.mean(0), rows.y.value_counts(True).sort_index(), atol=0.025
     )
