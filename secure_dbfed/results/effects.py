@@ -91,7 +91,9 @@ def _spread(curve: Curve, effects: np.ndarray, shares: np.ndarray, is_common: np
     variance = shares @ (effects - shares @ effects) ** 2
     if curve.kind == "number":
         # A row counts at the knots on both sides of it, which lie further out than it does.
-        between = (shares[1:-1] + shares[2:]) / 2 @ np.diff(effects[1:]) ** 2 / 6
+        left, right = shares[1:-1], shares[2:]
+        rows = (left + right) * (left * right > 0)
+        between = shares[1:].sum() * rows @ np.diff(effects[1:]) ** 2 / 6 / max(rows.sum(), 1e-9)
         variance = max(variance - between, variance / 3)
     return float(np.sqrt(variance))
 
