@@ -37,7 +37,7 @@ _NOISED = (
 _COMPARED = (
     "The checks look for a reversed outcome, a column apart from all other sites' or outside its "
     "range, an empty column, a repeated row and a site that dwarfs the others. Only gross faults "
-    "show."
+    "show, and not in a column that few rows fill."
 )
 _HIDDEN = {"outcome": "a reversed outcome", "values": "a column in another unit"}
 _RANDOM_ROWS = (
@@ -84,7 +84,7 @@ def checks(report: RunReport | DescriptionReport, left_out: str | None = None) -
     if were_compared and left_out:
         note = f"{note} The site {left_out!r} did not train, and was not checked."
     verdicts = [
-        f"At {listing(sites)}, the rows say too little to rule out {_HIDDEN[check]}."
+        f"At {listing(sites)}, there is too little to compare to rule out {_HIDDEN[check]}."
         for check, sites in report.sites_unchecked.items()
     ]
     if verdicts:

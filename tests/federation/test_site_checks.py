@@ -72,12 +72,32 @@ def test_a_fault_that_noise_hides_is_not_said_to_be_absent(train, fault, check):
     run = train(sites, **PRIVATE, accept=[f"south:{check}"])
     assert run.report["sites_unchecked"] == {"outcome": ["south"], "values": ["south"]}
     page = (run.path / "report.html").read_text()
-    assert "too little to rule out a reversed outcome" in page and "No check failed" not in page
+    assert (
+        "too little to compare to rule out a reversed outcome" in page
+        and "No check failed" not in page
+    )
 
 
 def test_a_tiny_site_does_not_hide_the_reversed_outcome_of_a_large_one(train):
     sites = sites_with("reversed", 4000) | {"clinic": patients(40, 7)}
     with pytest.raises(InputError, match="--accept south:outcome"):
+        train(sites, **PRIVATE)
+
+
+def test_sites_that_all_repeat_a_row_are_not_said_to_pass(train):
+    sites = {name: FAULTS["repeated"](rows) for name, rows in sites_with("honest", 200).items()}
+    assert train(sites).report["sites_unchecked"] == {"outcome": [*sites], "values": [*sites]}
+
+
+def test_a_mirrored_mix_shows_where_no_column_is_clear(train):
+    sites = {
+        name: rows.assign(outcome=np.where(np.arange(len(rows)) % 30 == 0, *labels))
+        for (name, rows), labels in zip(
+            sites_with("honest").items(), (("yes", "no"), ("no", "yes"), ("yes", "no")), strict=True
+        )
+    }
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(InputError, match="south:outcome"):
+        patch.setattr(Profile, "is_clear", property(lambda own: np.zeros(len(own.columns), bool)))
         train(sites, **PRIVATE)
 
 

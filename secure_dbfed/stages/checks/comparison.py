@@ -56,7 +56,7 @@ def faults_of(
         if hidden.mean() >= 0.5:  # a column that few rows fill is hidden at any site
             yield Fault.HIDDEN_VALUES, 0
     else:
-        yield Fault.REPEATS, 0
+        yield from ((one, 0) for one in (Fault.REPEATS, Fault.HIDDEN_OUTCOME, Fault.HIDDEN_VALUES))
     empty = (own.missing > 0.99 - 3 * own.deviation) & (own.missing > 0.5 + sure * own.deviation)
     empty &= ~own.is_clear
     yield from ((Fault.EMPTY, place) for place in np.flatnonzero(empty).tolist())
@@ -92,8 +92,9 @@ def _outside(own: Profile, sure: float) -> np.ndarray:
 
 
 def _of_outcome(own: Profile, others: Summary, sure: float, *, is_skewed: bool) -> Fault | None:
+    by_mix = Fault.HIDDEN_OUTCOME if is_skewed else _of_mix(own, others, sure)
     if not (weight := others.weight[-1]):
-        return Fault.HIDDEN_OUTCOME
+        return by_mix
     trends, (noise, error) = others.trends / weight, others.variance[-2:] / weight**2
     agreement = own.trends @ trends
 
@@ -107,7 +108,6 @@ def _of_outcome(own: Profile, others: Summary, sure: float, *, is_skewed: bool) 
         return Fault.REVERSED
     # A rare outcome has too few rows to show a trend, and there the mix itself is mirrored.
     is_unclear = agreement <= deviation * (1 - own.clarity)
-    by_mix = Fault.HIDDEN_OUTCOME if is_skewed else _of_mix(own, others, sure)
     if by_mix == Fault.REVERSED and is_unclear:
         return by_mix
     is_cleared = by_mix is None or agreement > max(-_OPPOSED, _REVERSED + sure * deviation)
