@@ -24,15 +24,16 @@ def advise_a_cut_off(
     if has_advice or spec.cut_off or not findings.scores or len(spec.classes) != 2:
         return
     ends = findings.scores.interval("auc")
-    if isinstance(ends, list) and ends[1] < _USEFUL_AUC:  # no cut-off would mend that
+    seems_rare = table[spec.positive].sum() < RARE_SHARE * table.sum()
+    # Rows that give an AUC also show how common the outcome is. No cut-off mends a poor AUC.
+    if isinstance(ends, list) and (ends[1] < _USEFUL_AUC or not seems_rare):
         return
     scores = spec.calibration.quantiles if noised and spec.calibration else ()
     are_low = bool(scores) and np.mean(scores) < RARE_SHARE and scores[-1] < 0.5
     if findings.one_class is None:
         is_due = are_low and not spec.applied_rule and not (noised and _selects_many(noised))
     else:
-        is_rare = are_low or table[spec.positive].sum() < RARE_SHARE * table.sum()
-        is_due = is_rare and findings.one_class != spec.classes[spec.positive]
+        is_due = (are_low or seems_rare) and findings.one_class != spec.classes[spec.positive]
     if is_due:
         ranks = isinstance(ends, list) and ends[0] > 0.5
         others = (one for one in findings.notices if one.code not in _OF_ACCURACY)

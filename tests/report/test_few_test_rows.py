@@ -40,6 +40,12 @@ def test_noise_is_not_blamed_where_the_test_rows_hold_too_few_cases(tmp_path):
     assert "rare-outcome" in codes and "collapsed" not in codes
 
 
+def test_an_outcome_that_is_common_in_the_test_rows_is_not_called_rare(tmp_path):
+    test = people(12_000, 1)
+    found = train(tmp_path, rarer(8000, 0), test[(test.y == "yes") | (test.index % 8 == 0)])
+    assert "rare-outcome" not in [one["code"] for one in found["notices"]]
+
+
 def test_a_headline_does_not_say_that_all_are_right(report):
     figures = {"accuracy": 1.0, "majority_class_accuracy": 1.0}
     found = of_accuracy(report.model_copy(update=figures | {"intervals": {"accuracy": [0.86, 1]}}))
