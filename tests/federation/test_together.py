@@ -57,7 +57,7 @@ def test_batches_train_the_model_of_sites_that_take_turns(tmp_path, settings):
     assert_close(together, apart, 2e-4)
 
 
-def test_a_site_that_asks_otherwise_gets_its_own_answer(tmp_path, register):
+def test_a_site_that_asks_otherwise_gets_its_own_answer(tmp_path, register, monkeypatch):
     class Uneven(Method):
         def train(self, site):
             weight = 0.0 if site.name == list(site.state.site_rows)[-1] else 1.0
@@ -65,6 +65,8 @@ def test_a_site_that_asks_otherwise_gets_its_own_answer(tmp_path, register):
                 secure_dbfed.Train(cell_weights=np.full((len(site.state.spec.groups), 2), weight))
             )
 
+    # That site is sampled twice, which would give it other noise. All rows are taken anyway.
+    monkeypatch.setattr(guard, "poisson_sample", lambda _, rows, rate: np.arange(rows))
     settings = table(tmp_path, model="mlp", rounds=1, **register(Uneven))
     settings |= {"batch_size": 1000, "optimizer": "sgd", "lr": 0.5}
     together, sizes = trained(tmp_path / "together", settings, in_batches=True)
