@@ -49,7 +49,7 @@ class GaussianNoise:
         self._generator, self._cipher = generator, _cipher_keyed_by(generator)
         self._ordered: deque[tuple[Tensor, Future[float]]] = deque()
         self._words_ordered = 0
-        self._unused = torch.empty(0)
+        self._stock, self._unused = np.empty(0), torch.empty(0)  # on the CPU, and on a GPU
 
     def add_to(self, total: Tensor, deviation: float) -> None:
         """Add to a flat tensor in float64, then round.
@@ -77,12 +77,19 @@ class GaussianNoise:
     def _add_on_cpu(self, total: np.ndarray, deviation: float) -> None:
         for start in range(0, len(total), _BLOCK):
             part = total[start : start + _BLOCK]
-            if len(part) <= _FEW:
-                noise = self._generator.standard_normal(len(part))
-            else:
-                _fill(self._cipher, words := np.empty(len(part) + _SPARE, np.int64))
-                noise = ziggurat(words[:-_SPARE], self._generator)
+            noise = self._next_on_cpu(len(part))
             part += np.multiply(noise, deviation, out=noise)  # in the wider of the two types
+
+    def _next_on_cpu(self, count: int) -> np.ndarray:
+        """A small model gets the values of several steps at once, since each draw has overhead."""
+        if count <= _FEW:
+            return self._generator.standard_normal(count)
+        if len(self._stock) < count:
+            _fill(self._cipher, words := np.empty(_BLOCK // count * count + _SPARE, np.int64))
+            self._stock = ziggurat(words[:-_SPARE], self._generator)
+        noise, left = self._stock[:count], self._stock[count:]
+        self._stock = left if len(left) else np.empty(0)  # which frees its memory
+        return noise
 
     def _add_on_gpu(self, total: Tensor, deviation: float) -> None:
         rest = total

@@ -134,7 +134,8 @@ def test_the_extreme_words_give_finite_noise_that_reaches_13_deviations(device):
 
 
 def test_no_noise_is_used_twice_across_steps_of_any_size(device):
-    noise, sizes = GaussianNoise(np.random.default_rng(0)), [5, 40_000, 40_000, 200_001, 3]
+    noise = GaussianNoise(np.random.default_rng(0))
+    sizes = [5, 40_000, 40_000, *[20_000] * 4, 5000, 200_001, 3]
     totals = [torch.zeros(size, dtype=torch.float64, device=device) for size in sizes]
     for total in totals:
         noise.add_to(total, 1.0)
