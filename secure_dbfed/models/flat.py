@@ -28,7 +28,12 @@ class FlatLayout:
         """As `joined`, for parts that have a first axis more."""
         flat = self._like.new_empty(len(parts[0]), self.size)
         for (_, steps, start), part in zip(self._views, parts, strict=True):
-            flat.as_strided(part.shape, (self.size, *steps), start).copy_(part)
+            views = flat.as_strided(part.shape, (self.size, *steps), start)
+            if part.is_contiguous():
+                views.copy_(part)
+            else:  # torch has a quick transposition only for a single matrix
+                for view, one in zip(views, part, strict=True):
+                    view.copy_(one)
         return flat
 
     def joined(self, parts: Sequence[Tensor | None]) -> Tensor:
