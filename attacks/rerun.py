@@ -22,7 +22,7 @@ from secure_dbfed.data.examples import Examples
 from secure_dbfed.federation.driver import drive
 from secure_dbfed.federation.messages import Turn
 from secure_dbfed.federation.site import Site, Upload
-from secure_dbfed.federation.stage import SiteView, State
+from secure_dbfed.federation.stage import Part, SiteView, State
 from secure_dbfed.methods.local import own_weights
 from secure_dbfed.models.spec import Weights
 from secure_dbfed.runs.assembly import stages_after
@@ -54,8 +54,8 @@ class Rerun:
 class _WatchedSite(Site):
     by_group: list[tuple[SentCounts, np.ndarray]] = field(default_factory=list)
 
-    def view(self, state: State, model: Model, round_: int, *, of_test_rows: bool) -> SiteView:
-        view = super().view(state, model, round_, of_test_rows=of_test_rows)
+    def view(self, state: State, model: Model, round_: int, part: Part = "training") -> SiteView:
+        view = super().view(state, model, round_, part)
 
         def ask(query: Query) -> Answer:
             answer = view.ask(query)
@@ -118,7 +118,7 @@ def rerun(
         simulation.config, len(target.spec.classes), schema=simulation.dataset.schema
     )
     after = [stage for stage in after if not isinstance(stage, PlacingCutOff)]
-    stages = [Training(simulation.method, trainer), *(s for s in after if not s.reads_test_rows)]
+    stages = [Training(simulation.method, trainer), *(s for s in after if s.reads != "test")]
     rounds = [*range(1, target.rounds + 1), *[trainer.schedule.rounds + 1] * closing]
     model = NetworkModel(trainer, state)
     tap = Wiretap(stages, state, model, parties, only_rounds=rounds, overhear=overhear)

@@ -1,12 +1,13 @@
 """Whether scores and cut-offs do what a report says of them.
 
-python benchmarks/cut_offs.py people recall --data FOLDER
+python benchmarks/cut_offs.py people recall new-rows --data FOLDER
 """
 
 import argparse
 import logging
 import os
 import tempfile
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -69,12 +70,38 @@ def recall(folder, runs):
         show(name, epsilon, *each[:2].mean(1), *counts)
 
 
+def new_rows(folder, runs):
+    """On a weak model of Diabetes, with the recall of patients that were in no run's table."""
+    header(f"Aim of {RECALL}", "ε", "Rows", "Mean recall", "Lowest run", "Selected")
+    frame, _ = diabetes(folder)
+    frame = frame[frame.gender.isin(["Female", "Male"])].drop_duplicates("patient_nbr")
+    # A small table's diagnoses can all be digits, which an exact draft takes for numbers.
+    frame = frame.drop(columns=["patient_nbr", "encounter_id", "diag_1", "diag_2", "diag_3"])
+    every_group = {"fair": "equal-opportunity", "min_group_recall": RECALL}
+    aims = {"--min-recall": {"min_recall": RECALL}, "--min-group-recall": every_group}
+    for name, epsilon, rows in product(aims, (None, 8), (4000, 16_000)):
+        found = []
+        for seed in range(runs or 10):
+            settings = {"target": "readmitted", "sensitive": "gender", "dp_epsilon": epsilon}
+            table = frame.sample(rows, random_state=seed)
+            with tempfile.TemporaryDirectory() as place:
+                settings |= aims[name] | {"seed": seed}
+                run = secure_dbfed.train(settings, data=table, out=Path(place, "run"))
+                new = frame.drop(table.index)
+                new["selected"] = run.predict(new).astype(str) == "True"
+            ill = new[new.readmitted]
+            by_group = ill.groupby("gender" if aims[name] is every_group else "readmitted")
+            found.append([by_group.selected.mean().min(), new.selected.mean()])
+        recalls, shares = np.array(found).T
+        show(name, epsilon, f"{rows:,}", recalls.mean(), recalls.min(), shares.mean())
+
+
 def main():
-    tables = {"people": people, "recall": recall}
+    tables = {"people": people, "recall": recall, "new-rows": new_rows}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="+", choices=tables)
     parser.add_argument("--data", type=Path, default=os.environ.get("SECURE_DBFED_DATA"))
-    parser.add_argument("--runs", type=int, help="by default 5 of people and 40 of recall")
+    parser.add_argument("--runs", type=int, help="by default 5, 40 and 10")
     arguments = parser.parse_args()
     logging.getLogger("secure_dbfed").setLevel(logging.ERROR)
     for name in arguments.tables:

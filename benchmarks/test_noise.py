@@ -111,7 +111,7 @@ def noised_findings(case, spec, rows, generator):
         for place, name in enumerate(state.site_rows):
             ledger = Ledger.create(Path(folder, f"{name}.json"), name, plan)
             own = PrivateRows(rows.select(np.flatnonzero(owners == place)), ledger)
-            views.append(Site(name, place, own, own).view(state, model, 1, of_test_rows=True))
+            views.append(Site(name, place, own, own).view(state, model, 1, "test"))
         for exchange in stage.closing():
             sent = [Upload.of(exchange.contribute(view)).arrays for view in views]
             summed = {name: sum(one[name] for one in sent) for name in sent[0]}

@@ -316,6 +316,16 @@ class TrainConfig(  # pydantic takes the fields from the last of these first
         return Aim("share", self.select_share) if self.select_share else None
 
     @property
+    def aims_at_group_recall(self) -> bool:
+        return any(target.setting == "min_group_recall" for target in self.targets)
+
+    @property
+    def holds_back_rows(self) -> bool:
+        """Under DP a fifth of the rows would drown in the noise, so the aim gets a margin."""
+        aims_at_recall = bool(self.min_recall) or self.aims_at_group_recall
+        return aims_at_recall and self.dp_epsilon is None and not self.job
+
+    @property
     def targets(self) -> list[Target]:
         """The fairness target of the model, and then the others that the run prepares."""
         first = [Target.stated(self.fair, self)] if self.fair else []

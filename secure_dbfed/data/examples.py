@@ -206,6 +206,7 @@ class Dataset:
     test_owners: np.ndarray | None = None  # as `Ownership.codes`, where the data says
     domains: Sequence[Domain] = ()  # in an adaptation, which is scored on these and not on `test`
     validation: Examples | None = None  # set aside from the sites' training rows
+    held_back: dict[str, Examples] = field(default_factory=dict)  # by site, to aim for a recall
     survey: Survey = field(default_factory=Survey)
     # The site that holds each test and validation row, by its place among the clients.
     test_sites: np.ndarray | None = None
@@ -262,5 +263,6 @@ class Dataset:
         parts = [(name, rows.fingerprint()) for name, rows in self.clients.items()]
         if self.validation and not self.survey.by_position:  # earlier releases left these out
             parts.append(("", self.validation.fingerprint()))
+        parts += [(name, rows.fingerprint()) for name, rows in self.held_back.items()]
         facts = parts, self.test.fingerprint(), list(self.classes), list(self.groups)
         return hashlib.sha256(ascii(facts).encode()).hexdigest()

@@ -49,6 +49,7 @@ from secure_dbfed.errors import InputError, SecureDbfedError, WriteError, listin
 from secure_dbfed.federation.attendance import Attendance, read_sent
 from secure_dbfed.federation.messages import Begin, RefusedError, Turn
 from secure_dbfed.runs.kinds import kind_of
+from secure_dbfed.runs.simulation import as_trained
 from secure_dbfed.runs.sites import Federated
 from secure_dbfed.runs.sources import Supplied
 from secure_dbfed.storage import read_document, write_atomically
@@ -207,7 +208,7 @@ class Participant:
         config, dataset = kind_of(config).load(config, Supplied(), schema, site, survey)
         for warning in dataset.notices.private:
             self._tell(Event(kind="warning", text=warning))
-        return config, dataset
+        return config, as_trained(config, dataset)
 
     def _consider(self, offer: Offer) -> Acceptance:
         site_settings, dataset = self._site_settings, None

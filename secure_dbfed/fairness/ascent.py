@@ -15,6 +15,7 @@ _MOMENTUM = 0.5
 _FIRST_GAIN, _LEAST_GAIN, _MOST_GAIN = 0.5, 0.005, 30.0
 _GROW, _SHRINK = 1.4, 0.6
 _LONGEST_STEP = 2.0  # in spreads of the scores
+_LONGEST_FOR_A_FLOOR = 0.25  # likewise
 _LARGEST_TILT = 4.0  # likewise, over the group's share. There a point of gap costs about two
 _TRUSTED_NOISE = 0.3
 _BEND_SPEED, _LONGEST_BEND, _LARGEST_BEND = 2.0, 0.5, 5.0
@@ -23,15 +24,21 @@ _DROP = 0.08  # likewise off every group's, since selecting fewer brings false p
 
 
 class Ascent:
-    """Arrays are [rate, group, class]. A rate without weight keeps its tilt at 0."""
+    """Arrays are [rate, group, class]. A rate without weight keeps its first tilt."""
 
-    def __init__(self, target: Target, weights: np.ndarray, spread: float) -> None:
-        """`weights` are the rows behind each rate, and `spread` is that of their log-odds."""
+    def __init__(
+        self, target: Target, weights: np.ndarray, spread: float, first: float = 0
+    ) -> None:
+        """`weights` are the rows behind each rate, and `spread` is that of their log-odds.
+
+        Every group starts with the shift `first`.
+        """
         self._target, self._spread = target, spread
         # Tilts that pull against each other cancel only if their rates weigh the groups alike.
         weights = weights.sum(0) * (weights > 0)
         self._weights = weights / weights.sum(1, keepdims=True).clip(1e-9)
         self._tilts, self._levels = _Climb(weights.shape), _Climb((1, weights.shape[-1]))
+        self._tilts.values += first / spread
         self._bends = np.zeros(weights.shape[1:])
         self._leads: list[np.ndarray] = []
 
@@ -54,6 +61,8 @@ class Ascent:
         """
         tilts, weights, setting = self._tilts, self._weights, self._target.setting
         slope = _slope((weights * rates).sum(1, keepdims=True)).mean(0)
+        if setting == "min_group_recall":  # or under noise a recall near 1 would never come back
+            slope = np.maximum(slope, _slope(np.array(self._target.bound)))
         step = tilts.gain / slope / (1 + (noise / slope / _TRUSTED_NOISE) ** 2)
         ahead, most = tilts.ahead(), _LARGEST_TILT / weights.clip(1e-9) * (weights > 0)
         longest = _LONGEST_STEP * tilts.gain
@@ -62,8 +71,11 @@ class Ascent:
             up, down = (ahead + (step * (e - rates)).clip(-longest, longest) for e in (low, high))
             return np.asarray(up.clip(0, most) + down.clip(-most, 0))
 
-        if setting == "min_group_recall":
-            tilts.move_to(moved(aim, 2.0))
+        if setting == "min_group_recall":  # which is to be reached at any price
+            # It starts nearby. A leap to a recall of 1 would come back only slowly.
+            longest = np.minimum(longest, _LONGEST_FOR_A_FLOOR)
+            up = ahead + (step * (aim - rates)).clip(-longest, longest)
+            tilts.move_to(np.where(weights > 0, up.clip(0), tilts.values))
             return
         below, above = np.full_like(rates[:, :1], -2), np.full_like(rates[:, :1], 3)
         for _ in range(30):

@@ -11,6 +11,7 @@ import numpy as np
 from secure_dbfed.fairness.calibration import LARGEST_LOG_ODDS, Population
 from secure_dbfed.fairness.criteria import Aim
 from secure_dbfed.fairness.noised import deviations
+from secure_dbfed.fairness.overfitting import recall_goal
 from secure_dbfed.fairness.sections import Selection
 from secure_dbfed.notices import Code, Exact, Notice
 
@@ -26,7 +27,7 @@ _VAGUE = 0.3  # the width of an interval
 
 
 class Search:
-    """If the noise hides the positive rows, it aims to select as large a share as it should find.
+    """If the positive rows are too few, it aims to select as large a share as it should find.
 
     Any model that is no worse than chance then finds at least that many.
     """
@@ -50,7 +51,9 @@ class Search:
         self._looks.append((self._next(), counts[::-1].reshape(len(counts), -1)))
         if self._aim.figure == "recall":
             self._by_share = False
-            self._by_share = self._noise / np.sqrt(LOOKS) > _BLIND
+            # Even the lowest score of n positive rows finds only n in n + 1 of new ones.
+            are_few = not self._deviation and self._rows / (self._rows + 1) <= self._aim.value
+            self._by_share = are_few or self._noise / np.sqrt(LOOKS) > _BLIND
 
     def found(self) -> float:
         """The log-odds of the cut-off."""
@@ -90,9 +93,9 @@ class Search:
         value = self._aim.value
         if self._by_share:
             return value
-        sampling = np.sqrt(self._effect * value * (1 - value) / self._rows)
-        margin = np.hypot(sampling, _NOISE_MARGIN * self._noise / np.sqrt(LOOKS))
-        return float(value + min(margin, 0.8 * (1 - value)))
+        noise = _NOISE_MARGIN * self._noise / np.sqrt(LOOKS)
+        # Exact counts are of rows that were held back.
+        return recall_goal(value, self._rows / self._effect, noise, is_fitted=self._deviation > 0)
 
     def _measured(self) -> np.ndarray:
         """Every trial's place in order, its figure and that figure's noise, between both ends."""

@@ -107,6 +107,7 @@ def _miss(fit: Fit, start: Start, *, missed: bool, known_group: bool) -> Iterato
         *["larger groups, by merge in a schema"] * (len(start.names.groups) > 2),
         *["a larger --dp-epsilon"] * (start.check_deviation > 0),
         *["a lower --min-group-size"] * (not is_measured and bool(start.small_groups)),
+        *["--min-recall in its place"] * (not is_measured and target.setting == "min_group_recall"),
         "more training rows",
     ]
     text = "The fairness target is missed on the training rows: no useful rule meets it."

@@ -17,6 +17,7 @@ from secure_dbfed.fairness.calibration import Calibration, CutOff, even_odds
 from secure_dbfed.fairness.confusion import Axis, Margins, parts_and_bases
 from secure_dbfed.fairness.criteria import SELECTION, TRUE_POSITIVE, Aim, Target
 from secure_dbfed.fairness.groups import small_groups
+from secure_dbfed.fairness.overfitting import WHEN_FITTED, Overfitting, recall_goal
 from secure_dbfed.fairness.rules import ShiftRule
 from secure_dbfed.fairness.sections import NotApplied
 
@@ -72,6 +73,13 @@ class Start:
     cut_off: CutOff | None = None
     aim: Aim | None = None  # of that cut-off
     effect: float = 1.0  # so many rows say as much as an independent one
+    overfitting: Overfitting | None = None
+
+    def in_training(self, target: Target) -> Target:
+        """What the training rows must meet, so that new rows meet the target."""
+        if target.setting != "min_group_recall" or not self.overfitting:
+            return target
+        return target._replace(bound=self.overfitting.needed_in_training(target.bound, self.effect))
 
     @property
     def small_groups(self) -> list[str]:
@@ -87,6 +95,16 @@ class Start:
         return ShiftRule(
             **target._asdict(), positive=names.positive, cut_off=cut_off, calibration=calibration
         )
+
+    def foreseen_shift(self, target: Target) -> float:
+        """For a floor on recall. The scores of a rare outcome can lie far below one half."""
+        cut_off, calibration = self.rule(target).cut_off, self.calibration
+        if target.setting != "min_group_recall" or cut_off is None or not calibration:
+            return 0.0
+        scores = np.clip(calibration.quantiles, 1e-30, 1 - 1e-6)
+        score = np.interp(1 - target.bound, scores.cumsum() / scores.sum(), scores)
+        (curve,) = (one for one in calibration.curves if one.label == self.names.positive)
+        return max(cut_off - float(curve.inverse(np.log(score / (1 - score)))), 0.0)
 
     @property
     def spread(self) -> float:
@@ -146,6 +164,7 @@ class Fitter:
 
     def __init__(self, target: Target, start: Start) -> None:
         self.target, self._start, names = target, start, start.names
+        self._goal = start.in_training(target)
         self._judged = target.judged(len(names.classes), names.positive)
         self._deviation = start.check_deviation / np.sqrt(_AVERAGED)  # in the mean of the steps
         bases = self._of_target(parts_and_bases(start.counts.margins)[1])
@@ -158,10 +177,11 @@ class Fitter:
         self._begin(may_bend=len(target.rates) == len(names.classes) == 2)
 
     def _begin(self, *, may_bend: bool) -> None:
-        self._ascent = Ascent(self.target, np.nan_to_num(self._bases), self._start.spread)
+        start, first = self._start, self._start.foreseen_shift(self._goal)
+        self._ascent = Ascent(self.target, np.nan_to_num(self._bases), start.spread, first)
         self._may_bend = may_bend
         self._steps: list[np.ndarray] = []  # each holds the shifts and then the bends
-        self._tilt(self._before)
+        self._propose() if first else self._tilt(self._before)
 
     @property
     def axes(self) -> Sequence[Axis]:
@@ -192,7 +212,10 @@ class Fitter:
         ascent.tilt(rates, np.nan_to_num(reading.noise), self._aim)
         if self._may_bend:
             ascent.bend(rates, self._errors, self._aim)
-        self._steps.append(np.stack([ascent.shifts, ascent.bends]))
+        self._propose()
+
+    def _propose(self) -> None:
+        self._steps.append(np.stack([self._ascent.shifts, self._ascent.bends]))
         terms = np.zeros((2, *self._start.names.shape))
         terms[..., self._judged] = self._proposed().round(6)
         shifts, bends = (tuple(map(tuple, one)) for one in terms.tolist())
@@ -208,7 +231,9 @@ class Fitter:
         # Where scores are tied, the mean of two good rules can be a bad one.
         def fault(trial: tuple[np.ndarray, Reading], deviations: float) -> float:
             shifts, found = trial
-            excess = self.target.excess(found.figure(self.target))
+            excess = self._goal.excess(found.figure(self.target))
+            if self.target.setting == "min_group_recall":  # more than the aim selects too many
+                excess = abs(found.figure(self.target) - self._aim.min())
             excess = np.fmax(excess + deviations * found.doubt(self.target), 0)
             beyond = self._beyond(found) + deviations * found.share_noise
             return float(excess + _SHARE_PRICE * max(beyond, 0) + 1e-6 * np.abs(shifts).sum())
@@ -218,7 +243,7 @@ class Fitter:
         return best[0] if fault(best, 2) < fault(mean, -2) - 1e-3 else mean[0]
 
     def _objection(self, tried: Reading) -> NotApplied | None:
-        target, before = self.target, self._before
+        target, before = self._goal, self._before
         was, now = (target.excess(one.figure(target)) for one in (before, tried))
         if np.isnan(was):
             return "not-measured"
@@ -296,9 +321,10 @@ class Fitter:
     @cached_property
     def _aim(self) -> np.ndarray:
         """A rule that just meets the target on its training rows misses it half the time."""
-        bound, errors = self.target.bound, np.nan_to_num(self._errors)
+        bound, errors = self._goal.bound, np.nan_to_num(self._errors)
         if self.target.setting == "min_group_recall":
-            return np.asarray(bound + np.minimum(2 * errors, (1 - bound) / 2))
+            margin = errors * (1 if self._start.overfitting else WHEN_FITTED)
+            return np.asarray(bound + np.minimum(margin, (1 - bound) / 2))
         if self.target.setting == "min_ratio":
             relative = (errors / self._usual_rates).max((0, 1))
             return np.asarray(bound + np.minimum(3 * relative, (1 - bound) / 4))
@@ -319,8 +345,9 @@ class Fitter:
             # Tied scores can keep the cut-off itself from its aim.
             own, noise, wanted = before.shares[positive], 3 * before.share_noise, start.aim.value
             if self._holds_recall:
-                sampling = np.sqrt(start.effect * wanted * (1 - wanted) / max(actual[positive], 1))
-                wanted += min(np.hypot(sampling, before.share_noise), 0.8 * (1 - wanted))
+                # Without DP the cut-off's own recall already allows for the fit to these rows.
+                rows, is_private = max(actual[positive], 1) / start.effect, noise > 0
+                wanted = recall_goal(wanted, rows, before.share_noise, is_fitted=is_private)
             wanted = np.clip(wanted, own - noise, 1 if self._holds_recall else own + noise)
             low[positive] = high[positive] = wanted
         if self.target.setting == "min_group_recall" and (self._holds_recall or not start.aim):

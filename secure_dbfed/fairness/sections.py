@@ -186,7 +186,7 @@ class Selection(Part):
 
 
 class CutOff(Selection):
-    """Its figures are of the training rows. Without intervals they were foreseen, not counted."""
+    """Of the rows that it was placed on. Without intervals its figures were only foreseen."""
 
     score: Shared[float]
     select_share: Shared[float | None] = None

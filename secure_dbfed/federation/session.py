@@ -205,7 +205,7 @@ class Session:
         yield from paid
 
     def _upload(self, site: Site, stage: Stage[Any], exchange: Exchange) -> Upload:
-        view = site.view(self.state, self.model, self._round, of_test_rows=stage.reads_test_rows)
+        view = site.view(self.state, self.model, self._round, stage.reads)
         return Upload.of(exchange.contribute(view))
 
     def _sealed(self, site: Site, upload: Upload, topic: str) -> Payload:

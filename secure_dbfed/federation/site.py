@@ -12,7 +12,7 @@ from secure_dbfed.core.answers import Answer, SharedAnswer, Total
 from secure_dbfed.core.queries import Histogram, Model, Query
 from secure_dbfed.core.rows import Occasion, Rows
 from secure_dbfed.errors import InputError
-from secure_dbfed.federation.stage import Contribution, SiteView, State
+from secure_dbfed.federation.stage import Contribution, Part, SiteView, State
 
 _UPDATE, _PART, _VALUES, _VARIANCE = "update/", "part/", "values", "variance"
 
@@ -25,11 +25,14 @@ class Site:
     test: Rows
     memory: dict[str, np.ndarray] = field(default_factory=dict)
     tested: Model | None = None  # for the test rows, if it is not the shared model
+    held_back: Rows | None = None  # if the run holds none back, the training rows answer for them
 
-    def view(self, state: State, model: Model, round_: int, *, of_test_rows: bool) -> SiteView:
-        rows, model = (self.test, self.tested or model) if of_test_rows else (self.rows, model)
-        most = state.people.most
-        idle = state.idle_in_testing if of_test_rows else state.idle_in_training
+    def view(self, state: State, model: Model, round_: int, part: Part = "training") -> SiteView:
+        rows, idle, most = self.rows, state.idle_in_training, state.people.most
+        if part == "test":
+            rows, idle, model = self.test, state.idle_in_testing, self.tested or model
+        elif part == "held-back" and self.held_back:
+            rows = self.held_back
 
         def ask(query: Query) -> Answer:
             if most > 1 and isinstance(query, Histogram):

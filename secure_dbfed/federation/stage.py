@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import TYPE_CHECKING, Generic, Literal, TypeVar
 
 import numpy as np
 
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from secure_dbfed.store.arrays import Arrays
 
 Result = TypeVar("Result")
+Part = Literal["training", "held-back", "test"]  # of a site's rows
 
 
 @dataclass(frozen=True)
@@ -102,7 +103,7 @@ class Stage(Generic[Result]):
     """
 
     side_releases: Sequence[SideRelease] = ()  # each `Histogram` and `ClippedSum` that it asks for
-    reads_test_rows = False  # in place of the training rows
+    reads: Part = "training"
     result: Result  # once its last sum has come back
 
     def init(self, state: State) -> None:

@@ -128,7 +128,8 @@ def cut_off(report: RunReport) -> str | None:
     if report.selection:
         sentences.append(f"Of the test rows, the model {_selects(report.selection)}.")
     if placed and placed.share_interval:
-        sentences.append(f"Of the training rows, it {_selects(placed)}.")
+        rows = "held-back" if report.data.held_back else "training"
+        sentences.append(f"Of the {rows} rows, it {_selects(placed)}.")
         sentences += ["Those intervals are widened to hold the test rows' too."] * bool(
             report.selection
         )

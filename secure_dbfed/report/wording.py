@@ -108,6 +108,8 @@ def setting(report: Report) -> str:
         rows += " at all sites together"
     if report.privacy and report.privacy.extra_epsilon:
         training = f"about {training}"
+    if data.held_back:
+        training += f" (after {data.held_back:.0%} were held back to aim for the recall)"
     if report.test_count_noise:
         rows = rows if data.test_rows is None else f"about {rows}"
         noised = " The test rows are counted with noise, which the intervals include."

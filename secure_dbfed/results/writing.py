@@ -12,6 +12,7 @@ from secure_dbfed.config.groups import (
     names_in,
 )
 from secure_dbfed.config.settings import TrainConfig
+from secure_dbfed.data.holding_back import HELD_BACK_SHARE
 from secure_dbfed.errors import listing
 from secure_dbfed.fairness.assessment import average
 from secure_dbfed.fairness.gap_changes import sure_changes, widening_notices
@@ -227,6 +228,8 @@ def provenance_of(
     )
     if (counts := outcome.evaluated) and counts.noise:
         data.test_rows = CountedRows.of(outcome.state.spec.vocabulary, counts).noised().totals.rows
+    if dataset.held_back:
+        data.held_back = HELD_BACK_SHARE
     if dataset.coverage and not privacy:
         data.coverage = dataset.coverage
     if dataset.by_person:

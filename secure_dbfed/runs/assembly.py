@@ -17,6 +17,7 @@ from secure_dbfed.stages.checks.stage import CheckingSites
 from secure_dbfed.stages.cut_off import PlacingCutOff
 from secure_dbfed.stages.evaluation import Evaluation, PrivateEvaluation
 from secure_dbfed.stages.people import CountingPeople
+from secure_dbfed.stages.positives import CountingPositives
 from secure_dbfed.stages.proxies import FindingProxies
 from secure_dbfed.stages.rule import FittingRule
 from secure_dbfed.stages.standardising import Standardising
@@ -65,13 +66,17 @@ def stages_after(
         if aim and not by_position:
             stages.append(PlacingCutOff(aim, calibrating))
     if config.fair:
+        positives = []
+        if config.holds_back_rows and config.aims_at_group_recall and not by_position:
+            positives = [CountingPositives("training"), CountingPositives("held-back")]
         rule = FittingRule(
             config.targets,
             min_group_size=config.min_group_size,
             aim=aim,
             by_person=weighs,
+            positives=positives,
         )
-        stages.append(rule)
+        stages += [*positives, rule]
         further = [partial(rule.rule_for, target) for target in config.targets[1:]]
     if config.proxies:
         stages.append(FindingProxies(column_bins(schema) if schema else None))

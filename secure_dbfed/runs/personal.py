@@ -131,6 +131,7 @@ def _personalize(
                 test_owners=None,
                 test_sites=None,
                 validation=None,
+                held_back={},
             )
             judged = [
                 _judge(*_train_alone(config, alone, supplied.model)),

@@ -8,18 +8,22 @@ from secure_dbfed.config.defaults import resolve
 from secure_dbfed.config.settings import TrainConfig
 from secure_dbfed.core.plan import PrivacyPlan
 from secure_dbfed.data.examples import Dataset
+from secure_dbfed.data.holding_back import with_rows_held_back
 from secure_dbfed.data.pooling import pooled
 from secure_dbfed.runs.plans import held_out_plans, plans_of
 from secure_dbfed.store.folder import Part
 
 
 def as_trained(config: TrainConfig, dataset: Dataset) -> Dataset:
-    """The clients that the method trains: `pooled` has one, with everyone's rows."""
+    """The clients and rows that the method trains: `pooled` has one, with everyone's rows."""
+    if config.holds_back_rows and not dataset.survey.by_position:
+        dataset = with_rows_held_back(dataset, config.seed)
     if not config.pools_rows:
         return dataset
     return replace(
         dataset,
         clients={"pooled": pooled(*dataset.clients.values())},
+        held_back={"pooled": pooled(*dataset.held_back.values())} if dataset.held_back else {},
         test_sites=np.zeros(len(dataset.test), np.int64),
         validation_sites=np.zeros(len(dataset.validation or ()), np.int64),
     )

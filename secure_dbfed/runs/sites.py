@@ -136,7 +136,10 @@ class LocalSites:
                     ledger = journal.held_out.get("test", journal.ledgers)[place]
                     test = PrivateRows(exact.examples, ledger, cohort)
             index = list(self.site_rows).index(name)
-            self._sites.append(Site(name, index, rows, test, tested=tested))
+            site = Site(name, index, rows, test, tested=tested)
+            if name in self.dataset.held_back:
+                site.held_back = ExactRows(self.learner.prepare(self.dataset.held_back[name]))
+            self._sites.append(site)
         model = replace(self._model, together=self._together())
         return Session(self._stages, self.state, model, self._sites, meter, journal)
 

@@ -81,7 +81,7 @@ def require_positive_label(config: TrainConfig, dataset: Dataset) -> None:
         return
     criteria = {target.criterion for target in config.targets}
     needs = "The cut-off" if config.aim else "--monotone" if config.monotone else None
-    if any(target.setting == "min_group_recall" for target in config.targets):
+    if config.aims_at_group_recall:
         needs = needs or "A group's recall"
     if len(dataset.classes) == 2 and "equal-opportunity" in criteria:
         needs = needs or "Equal opportunity"

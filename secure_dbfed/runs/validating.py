@@ -73,7 +73,7 @@ class Validating(Kind):
         else:
             stages += [CountingPeople()] * by_person
             stages += [PrivateEvaluation(is_calibrated=bool(spec.calibration), **common)]
-        stages[-1].reads_test_rows = False
+        stages[-1].reads = "training"
         return stages
 
     def write_results(self, folder: RunFolder, outcome: Outcome, metrics: OwnMetrics) -> None:

@@ -22,6 +22,7 @@ class PlacingCutOff(Stage[Selection]):
     """The search steers by its noise, so the result comes from a count with noise of its own."""
 
     side_releases = (SideRelease(SEARCH, LOOKS, share=0.09), SideRelease(CHECK, 1, share=0.05))
+    reads = "held-back"
 
     def __init__(self, aim: Aim, calibrating: Calibrating) -> None:
         self._aim, self._calibrating = aim, calibrating

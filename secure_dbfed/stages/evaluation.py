@@ -82,7 +82,7 @@ class Evaluated:
 class Evaluation(Stage[Evaluated]):
     """Exact counts, or noised ones as a run that began with an earlier release planned them."""
 
-    reads_test_rows = True
+    reads = "test"
 
     def __init__(
         self,
@@ -156,7 +156,7 @@ class PrivateEvaluation(Stage[Evaluated]):
     bins as those rows bear.
     """
 
-    reads_test_rows = True
+    reads = "test"
 
     def __init__(
         self,

@@ -18,6 +18,7 @@ from secure_dbfed.fairness.criteria import Aim, Target
 from secure_dbfed.fairness.findings import FittedRules, described, uncounted
 from secure_dbfed.fairness.fitting import CHECKS, TABLE, TRIALS, Counts, Fitter, Start
 from secure_dbfed.fairness.groups import default_min_group_size
+from secure_dbfed.fairness.overfitting import Overfitting
 from secure_dbfed.fairness.rules import Rule
 from secure_dbfed.federation.stage import Exchange, SiteView, Stage, State
 
@@ -36,7 +37,10 @@ class FittingRule(Stage[FittedRules]):
         min_group_size: int | None,
         aim: Aim | None,
         by_person: bool = False,
+        positives: Sequence[Stage[np.ndarray]] = (),
     ) -> None:
+        """Any `positives` have counted the training rows and the held-back rows beforehand."""
+        self._positives = positives
         self._targets, self._min_group_size, self._aim = targets, min_group_size, aim
         more = 1.5 if by_person else 1  # a person's several rows multiply the noise
         self.side_releases = (
@@ -86,6 +90,7 @@ class FittingRule(Stage[FittedRules]):
             spec.cut_off,
             self._aim,
             state.people.design_effect,
+            Overfitting(*(one.result for one in self._positives)) if self._positives else None,
         )
         if not total.values[_USED_UP].any():
             self._fitters = [Fitter(target, self._start) for target in self._targets]

@@ -122,6 +122,7 @@ class DataReport(Part):
     sensitive: Shared[list[str]]
     training_rows: Shared[int]
     test_rows: Shared[int | None]
+    held_back: Shared[float | None] = None  # the share that was taken from the training rows first
     rows_left_out: int | None
     coverage: dict[str, dict[str, float]] | None = None  # of the inputs; only without DP
     profile: Profile | None = None  # of the training rows' inputs

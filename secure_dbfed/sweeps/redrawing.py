@@ -45,7 +45,8 @@ def dealt_for(
         return dataset
     rows, (sites, _) = pooled(*dataset.clients.values()), _sites(plan, seed, dataset)
     clients = {n: rows.select(np.flatnonzero(sites == i)) for i, n in enumerate(dataset.clients)}
-    return replace(dataset, clients=clients, survey=surveys.get(seed, dataset.survey), units=None)
+    units = dataset.units and dataset.units.select(np.argsort(sites, kind="stable"))
+    return replace(dataset, clients=clients, survey=surveys.get(seed, dataset.survey), units=units)
 
 
 def _sites(plan: SweepPlan, seed: int, dataset: Dataset) -> tuple[np.ndarray, np.ndarray]:

@@ -67,7 +67,7 @@ def test_a_model_that_is_no_network_is_fitted_and_evaluated_without_torch():
 def test_the_plan_holds_what_the_method_and_each_stage_declare():
     stated = secure_dbfed.TrainConfig(dp_epsilon=1, fair="equalized-odds", noise_test_counts=True)
     config = resolve(stated, [500, 500], images=False)
-    stages = [stage for stage in stages_after(config, 2) if not stage.reads_test_rows]
+    stages = [stage for stage in stages_after(config, 2) if stage.reads != "test"]
     declared = [side.what for stage in stages for side in stage.side_releases]
     assert len(declared) == 4
     planned = [side.what for side in side_releases_of(config, 2, may_lose_sites=True)]
