@@ -246,7 +246,9 @@ class _Draft:
         if kind is None and seen["ticks"] and (not rough or rough.integer):
             self.ticked.add(name)
         # Among a few levels, as in 0, 1, 2 and >2, a common limit is one more level.
-        are_levels = kind is None and seen["limit"] and (not rough or has_few_levels)
+        # Numbers that barely show may be a spike of the noise in one of the many empty keys.
+        are_faint = numbers < min(seen["limit"], 2 * SURE * deviation)
+        are_levels = kind is None and seen["limit"] and (are_faint or has_few_levels)
         if are_levels or name in self.ticked:
             text += seen["limit"] + seen["ticks"]
             self.categorical.add(name)

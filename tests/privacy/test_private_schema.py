@@ -384,3 +384,18 @@ def test_a_common_value_is_no_code_while_many_other_rows_lie_as_far_out():
     frame["rate"] = np.choose(draw.choice(3, ROWS, p=[0.12, 0.55, 0.33]), [-0.1, 1.4, others])
     rate = drafted(frame).column("rate")
     assert not rate.missing and rate.min <= -1.8 and rate.max >= 1.4
+
+
+def test_a_stray_spike_of_noise_makes_no_number_of_levels_that_are_limits(monkeypatch):
+    histogram = PrivateCells.histogram
+
+    def with_a_spike(self, query, share):
+        found = histogram(self, query, share)
+        if type(query) is Magnitudes:
+            found.counts["a1c"]["whole -32"] = round(5 * found.deviation)
+        return found
+
+    monkeypatch.setattr(PrivateCells, "histogram", with_a_spike)
+    levels = np.random.default_rng(1).choice([">7", ">8", "Norm"], ROWS)
+    column = drafted(patients().assign(a1c=levels)).column("a1c")
+    assert column.type == "category" and {">7", ">8", "Norm"} <= set(column.categories)
