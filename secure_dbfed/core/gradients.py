@@ -47,6 +47,7 @@ class GradientSum:
     def of(self, examples: Examples) -> ClippedGradients:
         # One tensor serves all steps, since fresh memory is slow to touch.
         batches, total = Batches(examples, self.loss), self.layout.new()
+        parts = self.layout.parts(total)
 
         def clipped_sum(sample: np.ndarray, clip_norm: float) -> Tensor:
             """Rows or people are clipped one by one, so micro-batches add up to the whole sum."""
@@ -60,7 +61,7 @@ class GradientSum:
                     seen: Any = sparse or batches.inputs(rows)
                     sums = self.clipper.clipped_sum(seen, batches.losses(rows), clip_norm, owners)
                     write = Tensor.add_ if place else Tensor.copy_
-                    for running, part in zip(self.layout.parts(total), sums, strict=True):
+                    for running, part in zip(parts, sums, strict=True):
                         write(running, part)
             return total
 

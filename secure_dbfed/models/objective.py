@@ -78,6 +78,8 @@ class Objective:
 
     def gradients(self, logits: Tensor, labels: Tensor, groups: Tensor) -> Tensor:
         """Of each row's loss by its logits, where they are known. Autograd takes far longer."""
+        if logits.shape[1] == self.classes and self.offsets is None:  # groups play no part
+            return _errors(logits, labels)
         known, groups = groups >= 0, groups.clamp(min=0)
         task, own = self._own_logits(logits, groups, known)
         errors = _errors(task, labels)
@@ -161,4 +163,6 @@ def objective_of(spec: ModelSpec) -> Objective:
 def _errors(logits: Tensor, labels: Tensor) -> Tensor:
     """The gradient of cross-entropy."""
     places = labels.unsqueeze(1)
-    return logits.softmax(1).scatter_add_(1, places, logits.new_full(places.shape, -1.0))
+    # On a CPU, torch's softmax is slow along an axis that is shorter than a vector register.
+    scores = logits.t().softmax(0).t() if logits.shape[1] < 8 else logits.softmax(1)
+    return scores.scatter_add_(1, places, logits.new_full(places.shape, -1.0))

@@ -6,6 +6,7 @@ import numpy as np
 
 from secure_dbfed.core.answers import Answer, Total
 from secure_dbfed.core.queries import Histogram
+from secure_dbfed.fairness.confusion import Axis
 from secure_dbfed.fairness.overfitting import EDGES
 from secure_dbfed.federation.stage import Exchange, Part, SiteView, Stage, State
 
@@ -19,7 +20,7 @@ class CountingPositives(Stage[np.ndarray]):
 
     def _count(self, site: SiteView) -> Answer:
         positive = site.state.spec.positive
-        axes = ("log-odds", positive, EDGES), ("label", positive)
+        axes: list[Axis] = [("log-odds", positive, EDGES), ("label", positive)]
         return site.ask(Histogram(self._name, axes, index=0))
 
     def _keep(self, state: State, total: Total) -> None:
