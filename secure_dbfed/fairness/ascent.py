@@ -27,11 +27,11 @@ class Ascent:
     """Arrays are [rate, group, class]. A rate without weight keeps its first tilt."""
 
     def __init__(
-        self, target: Target, weights: np.ndarray, spread: float, first: float = 0
+        self, target: Target, weights: np.ndarray, spread: float, first: float = 0, least: float = 0
     ) -> None:
         """`weights` are the rows behind each rate, and `spread` is that of their log-odds.
 
-        Every group starts with the shift `first`.
+        For a floor on recall, every group starts with the shift `first` and keeps the `least`.
         """
         self._target, self._spread = target, spread
         # Tilts that pull against each other cancel only if their rates weigh the groups alike.
@@ -39,6 +39,7 @@ class Ascent:
         self._weights = weights / weights.sum(1, keepdims=True).clip(1e-9)
         self._tilts, self._levels = _Climb(weights.shape), _Climb((1, weights.shape[-1]))
         self._tilts.values += first / spread
+        self._least = least / spread
         self._bends = np.zeros(weights.shape[1:])
         self._leads: list[np.ndarray] = []
 
@@ -75,7 +76,7 @@ class Ascent:
             # It starts nearby. A leap to a recall of 1 would come back only slowly.
             longest = np.minimum(longest, _LONGEST_FOR_A_FLOOR)
             up = ahead + (step * (aim - rates)).clip(-longest, longest)
-            tilts.move_to(np.where(weights > 0, up.clip(0), tilts.values))
+            tilts.move_to(np.where(weights > 0, up.clip(self._least), tilts.values))
             return
         below, above = np.full_like(rates[:, :1], -2), np.full_like(rates[:, :1], 3)
         for _ in range(30):

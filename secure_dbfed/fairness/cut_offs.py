@@ -175,7 +175,7 @@ def aim_notices(aim: Aim, trained: Selection | None, tested: Selection) -> Itera
             Code.AIM_MISSED,
             f"No cut-off was found that selects {wanted}, as happens when many rows have the same "
             "score.",
-            Exact(f" The nearest selects {getattr(trained, aim.figure):.1%} of them in training."),
+            Exact(f" The nearest selects {getattr(trained, aim.figure):.1%} of those counted."),
         )
     elif misses(tested):
         found = Exact(f", but {getattr(tested, aim.figure):.1%}")

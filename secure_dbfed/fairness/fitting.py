@@ -86,25 +86,45 @@ class Start:
         return small_groups(self.counts.margins.rows, self.names.groups, self.min_group_size)
 
     def rule(self, target: Target) -> ShiftRule:
-        """With shifts of 0, it would decide as the model does."""
+        """With shifts of 0, it would decide as the model does, or for a floor select a few more."""
         names, cut_off, calibration = self.names, self.cut_off and self.cut_off.log_odds, None
         if len(names.classes) > 2:
             calibration = self.calibration and self.calibration.model_copy(update={"quantiles": ()})
+            if cut_off is None and target.setting == "min_group_recall":
+                # The likeliest class has at least its even share, so no row loses the label.
+                cut_off = round(self._own_log_odds(1 / len(names.classes)), 6)
         elif cut_off is None:
             cut_off = even_odds(self.calibration)
         return ShiftRule(
             **target._asdict(), positive=names.positive, cut_off=cut_off, calibration=calibration
         )
 
+    def least_shift(self, target: Target) -> float:
+        """For a floor on recall: what the held-back rows of all groups together need."""
+        if target.setting != "min_group_recall" or not self.overfitting:
+            return 0.0
+        return self._shift_to(self.overfitting.cut_off(target.bound, self.effect), target)
+
     def foreseen_shift(self, target: Target) -> float:
         """For a floor on recall. The scores of a rare outcome can lie far below one half."""
-        cut_off, calibration = self.rule(target).cut_off, self.calibration
-        if target.setting != "min_group_recall" or cut_off is None or not calibration:
+        if target.setting != "min_group_recall" or not self.calibration:
             return 0.0
-        scores = np.clip(calibration.quantiles, 1e-30, 1 - 1e-6)
+        scores = np.clip(self.calibration.quantiles, 1e-30, 1 - 1e-6)
         score = np.interp(1 - target.bound, scores.cumsum() / scores.sum(), scores)
-        (curve,) = (one for one in calibration.curves if one.label == self.names.positive)
-        return max(cut_off - float(curve.inverse(np.log(score / (1 - score)))), 0.0)
+        return self._shift_to(self._own_log_odds(float(score)), target)
+
+    def _shift_to(self, log_odds: float, target: Target) -> float:
+        if self.aim and self.aim.figure == "share":  # which the rule must keep
+            return 0.0
+        return max((self.rule(target).cut_off or 0.0) - log_odds, 0.0)
+
+    def _own_log_odds(self, score: float) -> float:
+        """The network's, at which the positive label has this calibrated score."""
+        log_odds = np.log(score / (1 - score))
+        for curve in self.calibration.curves if self.calibration else ():
+            if curve.label == self.names.positive:
+                return float(curve.inverse(log_odds))
+        return float(log_odds)
 
     @property
     def spread(self) -> float:
@@ -164,7 +184,7 @@ class Fitter:
 
     def __init__(self, target: Target, start: Start) -> None:
         self.target, self._start, names = target, start, start.names
-        self._goal = start.in_training(target)
+        self._goal, self._least = start.in_training(target), start.least_shift(target)
         self._judged = target.judged(len(names.classes), names.positive)
         self._deviation = start.check_deviation / np.sqrt(_AVERAGED)  # in the mean of the steps
         bases = self._of_target(parts_and_bases(start.counts.margins)[1])
@@ -177,8 +197,9 @@ class Fitter:
         self._begin(may_bend=len(target.rates) == len(names.classes) == 2)
 
     def _begin(self, *, may_bend: bool) -> None:
-        start, first = self._start, self._start.foreseen_shift(self._goal)
-        self._ascent = Ascent(self.target, np.nan_to_num(self._bases), start.spread, first)
+        start, least = self._start, self._least
+        first = least or start.foreseen_shift(self._goal)
+        self._ascent = Ascent(self.target, np.nan_to_num(self._bases), start.spread, first, least)
         self._may_bend = may_bend
         self._steps: list[np.ndarray] = []  # each holds the shifts and then the bends
         self._propose() if first else self._tilt(self._before)
@@ -243,6 +264,8 @@ class Fitter:
         return best[0] if fault(best, 2) < fault(mean, -2) - 1e-3 else mean[0]
 
     def _objection(self, tried: Reading) -> NotApplied | None:
+        if self._least:  # the held-back rows need a rule, whatever the training rows show
+            return None
         target, before = self._goal, self._before
         was, now = (target.excess(one.figure(target)) for one in (before, tried))
         if np.isnan(was):

@@ -4,7 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-EDGES = np.linspace(-12, 12, 481)  # in log-odds
+from secure_dbfed.fairness.calibration import LARGEST_LOG_ODDS
+
+# In log-odds. They widen outwards, where a network that has learnt its rows by heart puts new ones.
+EDGES = 4 * np.sinh(np.linspace(-1, 1, 1001) * np.arcsinh(LARGEST_LOG_ODDS / 4))
 WHEN_FITTED = 3  # standard errors. Under DP the recall on new rows was lower by up to that many
 
 _MOST_OF_THE_REST = 0.8  # of the way from a recall to 1, by which a margin may raise it
@@ -23,10 +26,14 @@ class Overfitting:
     fitted: np.ndarray
     held_back: np.ndarray
 
+    def cut_off(self, recall: float, effect: float) -> float:
+        """The highest log-odds that enough of the held-back rows reach."""
+        found, rows = self.held_back[::-1].cumsum()[:-1], max(self.held_back.sum(), 1)
+        goal = recall_goal(recall, rows / effect, 0, is_fitted=False)
+        return float(EDGES[::-1][min(np.searchsorted(found, goal * rows), len(EDGES) - 1)])
+
     def needed_in_training(self, recall: float, effect: float) -> float:
-        """The recall of the fitted rows at the cut-off that finds enough of the held-back ones."""
-        fitted, held = (one[::-1].cumsum() for one in (self.fitted, self.held_back))
-        goal = recall_goal(recall, max(held[-1], 1) / effect, 0, is_fitted=False)
-        place = min(int(np.searchsorted(held, goal * max(held[-1], 1))), len(held) - 1)
+        """The recall of the fitted rows at that cut-off."""
+        found = self.fitted[1:][self.cut_off(recall, effect) <= EDGES].sum()
         most = recall + _MOST_OF_THE_REST * (1 - recall)
-        return float(np.clip(fitted[place] / max(fitted[-1], 1), recall, most))
+        return float(np.clip(found / max(self.fitted.sum(), 1), recall, most))

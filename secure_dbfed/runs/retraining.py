@@ -115,6 +115,11 @@ class EarlierRun:
                 f"Training starts from the weights of {name!r}, which may have had other rows or "
                 "another split. Any test row that it trained on flatters this model."
             )
+            if dataset.held_back:
+                text += (
+                    " Any held-back row that it trained on makes the recall fall short of its aim. "
+                    "To avoid that, give both runs an aim for recall."
+                )
             if is_private:  # whether two files are equal is an exact fact about their rows
                 _log.warning("%s", text)
             else:

@@ -81,6 +81,7 @@ class FittingRule(Stage[FittedRules]):
         spec, least = state.spec, self._min_group_size
         if least is None:
             least = default_min_group_size(state.counted_rows, len(spec.groups))
+        counted = [one.result for one in self._positives]
         self._start = Start(
             spec.vocabulary,
             Counts(total.values[HISTOGRAM], self._deviations[HISTOGRAM]),
@@ -90,7 +91,7 @@ class FittingRule(Stage[FittedRules]):
             spec.cut_off,
             self._aim,
             state.people.design_effect,
-            Overfitting(*(one.result for one in self._positives)) if self._positives else None,
+            Overfitting(*counted) if counted and counted[1].any() else None,
         )
         if not total.values[_USED_UP].any():
             self._fitters = [Fitter(target, self._start) for target in self._targets]

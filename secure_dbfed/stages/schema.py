@@ -246,8 +246,9 @@ class _Draft:
         if kind is None and seen["ticks"] and (not rough or rough.integer):
             self.ticked.add(name)
         # Among a few levels, as in 0, 1, 2 and >2, a common limit is one more level.
-        # Numbers that barely show may be a spike of the noise in one of the many empty keys.
-        are_faint = numbers < min(seen["limit"], 2 * SURE * deviation)
+        # Numbers for which no cells are left are a spike of the noise in one of the empty keys.
+        has_room = self.units - sum(seen.values()) > numbers / 2
+        are_faint = not rough or (numbers < 2 * SURE * deviation and not has_room)
         are_levels = kind is None and seen["limit"] and (are_faint or has_few_levels)
         if are_levels or name in self.ticked:
             text += seen["limit"] + seen["ticks"]

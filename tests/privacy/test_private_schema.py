@@ -399,3 +399,11 @@ def test_a_stray_spike_of_noise_makes_no_number_of_levels_that_are_limits(monkey
     levels = np.random.default_rng(1).choice([">7", ">8", "Norm"], ROWS)
     column = drafted(patients().assign(a1c=levels)).column("a1c")
     assert column.type == "category" and {">7", ">8", "Norm"} <= set(column.categories)
+
+
+def test_few_measurements_beside_a_common_limit_stay_numbers():
+    for seed in range(10):
+        draw = np.random.default_rng(seed)
+        measured = draw.lognormal(1, 0.7, ROWS).round(2).astype(str)
+        frame = patients().assign(crp=np.where(draw.random(ROWS) < 0.45, measured, "<0.5"))
+        assert drafted(frame, noise=20).column("crp").type == "number"

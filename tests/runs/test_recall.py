@@ -46,6 +46,27 @@ def test_a_floor_is_reached_where_all_scores_lie_far_below_one_half(tmp_path):
     assert "held_back" not in run.report["data"]
 
 
+def test_a_floor_holds_for_a_network_that_knows_its_rows_by_heart(tmp_path):
+    settings = COLUMNS | EVERY_GROUP | {"method": "pooled", "rounds": 60, "local_epochs": 3}
+    run = secure_dbfed.train(settings, out=tmp_path, data=patients(3000, 0))
+    assert run.report["fair_target"]["applied"] and recall_by_sex(run).between(0.75, 0.97).all()
+
+
+def test_a_floor_is_reached_for_a_rare_one_of_three_classes(tmp_path):
+    rows = patients(12_000, 0)
+    rows.loc[(rows.y == "no") & (rows.x2 > 0), "y"] = "perhaps"
+    settings = COLUMNS | EVERY_GROUP | {"dp_epsilon": 8, "drop": [f"x{n}" for n in range(3, 30)]}
+    run = secure_dbfed.train(settings, out=tmp_path, data=rows)
+    assert recall_by_sex(run).between(0.75, 0.95).all()
+
+
+def test_a_sweep_says_which_runs_held_rows_back(tmp_path):
+    settings = COLUMNS | {"min_recall": 0.8, "rounds": 2, "dp_epsilon": ["none"], "seed": [0]}
+    settings |= {"method": ["fedavg", "local"], "fair": ["none"]}
+    secure_dbfed.sweep(settings, out=tmp_path / "sweep", data=patients(600, 0))
+    assert "some runs held back 20%" in (tmp_path / "sweep/report.html").read_text()
+
+
 def test_other_aims_hold_no_row_back(tmp_path):
     settings = COLUMNS | {"select_share": 0.2, "rounds": 1}
     data = secure_dbfed.train(settings, out=tmp_path, data=patients(500, 0)).report["data"]

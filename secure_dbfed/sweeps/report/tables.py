@@ -31,8 +31,20 @@ def setting(report: SweepReport) -> str:
         f"{counted(len(report.runs), 'run')} on {data.name}: {data.target} by "
         f"{' and '.join(data.sensitive)}. {sites}, {training}, {data.validation_rows:,} "
         f"validation rows, {test}, {counted(len(report.seeds), 'seed')}."
-        + " Under DP, these counts are approximate."
-        * is_noised(report)
+        + " Under DP, these counts are approximate." * is_noised(report)
+        + _held_back(report)
+    )
+
+
+def _held_back(report: SweepReport) -> str:
+    if not (runs := [run for run in report.runs if run.data.held_back]):
+        return ""
+    data, which = runs[0].data, "the runs" if len(runs) == len(report.runs) else "some runs"
+    others = [run.data.training_rows for run in report.runs if not run.data.held_back]
+    return (
+        f" To aim for the recall without DP, {which} held back {data.held_back:.0%} of the rows, "
+        f"and trained on {data.training_rows:,}"
+        + (f" where the others had about {others[0]:,}." if others else ".")
     )
 
 
