@@ -27,19 +27,19 @@ class Ascent:
     """Arrays are [rate, group, class]. A rate without weight keeps its first tilt."""
 
     def __init__(
-        self, target: Target, weights: np.ndarray, spread: float, first: float = 0, least: float = 0
+        self, target: Target, weights: np.ndarray, spread: float, least: float = 0
     ) -> None:
         """`weights` are the rows behind each rate, and `spread` is that of their log-odds.
 
-        For a floor on recall, every group starts with the shift `first` and keeps the `least`.
+        For a floor on recall, every group starts with the `least` shift, and keeps it.
         """
         self._target, self._spread = target, spread
         # Tilts that pull against each other cancel only if their rates weigh the groups alike.
         weights = weights.sum(0) * (weights > 0)
         self._weights = weights / weights.sum(1, keepdims=True).clip(1e-9)
         self._tilts, self._levels = _Climb(weights.shape), _Climb((1, weights.shape[-1]))
-        self._tilts.values += first / spread
         self._least = least / spread
+        self._tilts.values += self._least
         self._bends = np.zeros(weights.shape[1:])
         self._leads: list[np.ndarray] = []
 

@@ -174,7 +174,7 @@ def aim_notices(aim: Aim, trained: Selection | None, tested: Selection) -> Itera
         yield Notice.of(
             Code.AIM_MISSED,
             f"No cut-off was found that selects {wanted}, as happens when many rows have the same "
-            "score.",
+            "score or the counts are noisy.",
             Exact(f" The nearest selects {getattr(trained, aim.figure):.1%} of those counted."),
         )
     elif misses(tested):

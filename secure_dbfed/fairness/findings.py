@@ -17,7 +17,8 @@ from secure_dbfed.storage import Document
 
 WHY_NOT_APPLIED: dict[NotApplied, str] = {
     "already-met": "the model met the target on the training rows without one",
-    "chance": "the groups differ no more on the training rows than chance would explain",
+    "chance": "the training rows cannot tell a gap from chance, which does not show that there is "
+    "none",
     "no-gain": "none was found that comes clearly closer to the target",
     "too-costly": "the best missed the target, and cost over two points of accuracy for each "
     "point of gap that it closed",
@@ -57,6 +58,7 @@ def described(fit: Fit, start: Start, lacking: np.ndarray, *, known_group: bool)
     figure, aimed = after.figure(target), dict([start.aim] if start.aim else [])
     # Noise alone sets the furthest groups apart, so a miss must stand out from it.
     missed = not target.excess(figure) <= 2 * after.doubt(target) + _ROUNDING
+    missed &= bool(fit.not_applied or np.isfinite(figure))  # a floor's rule needs no measured group
     section = RuleFit(
         aimed_gap=round(fit.aimed, 6),
         training_gap=number(round(figure, 6)),
@@ -66,8 +68,8 @@ def described(fit: Fit, start: Start, lacking: np.ndarray, *, known_group: bool)
         min_group_size=start.min_group_size,
         select_share=aimed.get("share"),
         min_recall=aimed.get("recall"),
-        share_selected=round(after.selected, 6),
-        share_without_rule=round(fit.before.selected, 6),
+        share_selected=round(min(max(after.selected, 0), 1), 6),
+        share_without_rule=round(min(max(fit.before.selected, 0), 1), 6),
     )
     # Under DP a group of unlisted values is always there. That it has few rows is no news.
     few = *start.small_groups, *section.groups_left_out
@@ -107,7 +109,6 @@ def _miss(fit: Fit, start: Start, *, missed: bool, known_group: bool) -> Iterato
         *["larger groups, by merge in a schema"] * (len(start.names.groups) > 2),
         *["a larger --dp-epsilon"] * (start.check_deviation > 0),
         *["a lower --min-group-size"] * (not is_measured and bool(start.small_groups)),
-        *["--min-recall in its place"] * (not is_measured and target.setting == "min_group_recall"),
         "more training rows",
     ]
     text = "The fairness target is missed on the training rows: no useful rule meets it."
@@ -115,6 +116,8 @@ def _miss(fit: Fit, start: Start, *, missed: bool, known_group: bool) -> Iterato
         text = f"No fairness rule is applied: {WHY_NOT_APPLIED[reason]}."
     if is_measured and reason != "chance":  # or the figure would be chance itself
         text += f" The {_FIGURES[target.setting]} stays at about {fit.after.figure(target):.3f}"
+        if start.check_deviation:
+            text += f", give or take {2 * fit.after.doubt(target):.3f}"
         apart = widest(fit.after.rates, start.names)
         text += f", with the groups {listing(apart['groups'])} furthest apart." if apart else "."
     text += f" What would help: {', '.join(remedies)}."
@@ -145,13 +148,14 @@ def _left_out(start: Start, left_out: list[str], usual: list[str]) -> Iterator[N
 
 def _uncertain(fit: Fit, target: Target, names: Vocabulary) -> Iterator[Notice]:
     room = (1 - target.bound) / 2 if target.is_floor else target.bound
-    errors = fit.errors / (fit.usual_rates if target.setting == "min_ratio" else 1)
+    is_ratio = target.setting == "min_ratio"
+    errors = fit.errors * (np.sqrt(2) / fit.usual_rates if is_ratio else 1)  # a ratio has two rates
     if unsure := _marked_groups(errors > room, names):
         yield Notice.of(
             Code.UNCERTAIN_RULE,
             f"The groups {listing(unsure)} are too small for a {_FIGURES[target.setting]} of "
-            f"{target.bound:g}: sampling and noise leave their rates uncertain by up to "
-            f"{np.nanmax(fit.errors):.3f}.",
+            f"{target.bound:g}: sampling and noise leave {'it' if is_ratio else 'their rates'} "
+            f"uncertain by up to {np.nanmax(errors):.3f}.",
         )
 
 

@@ -100,23 +100,21 @@ class Start:
         )
 
     def least_shift(self, target: Target) -> float:
-        """For a floor on recall: what the held-back rows of all groups together need."""
-        if target.setting != "min_group_recall" or not self.overfitting:
+        """For a floor on recall: what all groups together need, however little each one shows."""
+        if target.setting != "min_group_recall" or (self.aim and self.aim.figure == "share"):
             return 0.0
-        return self._shift_to(self.overfitting.cut_off(target.bound, self.effect), target)
-
-    def foreseen_shift(self, target: Target) -> float:
-        """For a floor on recall. The scores of a rare outcome can lie far below one half."""
-        if target.setting != "min_group_recall" or not self.calibration:
+        if self.overfitting:
+            needed = self.overfitting.cut_off(target.bound, self.effect)
+        elif self.calibration:
+            positives = max(self.counts.everyone.actual[0, self.names.positive], 1)
+            noise = self.counts.deviation / positives
+            goal = recall_goal(target.bound, positives / self.effect, noise, is_fitted=True)
+            scores = np.clip(self.calibration.quantiles, 1e-30, 1 - 1e-6)
+            score = np.interp(1 - goal, scores.cumsum() / scores.sum(), scores)
+            needed = self._own_log_odds(float(score))
+        else:
             return 0.0
-        scores = np.clip(self.calibration.quantiles, 1e-30, 1 - 1e-6)
-        score = np.interp(1 - target.bound, scores.cumsum() / scores.sum(), scores)
-        return self._shift_to(self._own_log_odds(float(score)), target)
-
-    def _shift_to(self, log_odds: float, target: Target) -> float:
-        if self.aim and self.aim.figure == "share":  # which the rule must keep
-            return 0.0
-        return max((self.rule(target).cut_off or 0.0) - log_odds, 0.0)
+        return max((self.rule(target).cut_off or 0.0) - needed, 0.0)
 
     def _own_log_odds(self, score: float) -> float:
         """The network's, at which the positive label has this calibrated score."""
@@ -159,7 +157,7 @@ class Reading:
         with metrics.allowing_empty_cells():
             moved = self.noise * np.sign(self.rates - np.nanmean(self.rates, 1, keepdims=True))
             if target.setting == "min_group_recall":
-                moved = -self.noise
+                moved = -self.noise * np.sqrt(2)  # one rate, where a gap has two
             worse = metrics.of_target(target, (self.rates + moved / np.sqrt(2)).clip(0, 1))
         return float(np.nan_to_num(abs(worse - self.figure(target))))
 
@@ -197,12 +195,14 @@ class Fitter:
         self._begin(may_bend=len(target.rates) == len(names.classes) == 2)
 
     def _begin(self, *, may_bend: bool) -> None:
-        start, least = self._start, self._least
-        first = least or start.foreseen_shift(self._goal)
-        self._ascent = Ascent(self.target, np.nan_to_num(self._bases), start.spread, first, least)
+        bases, spread = np.nan_to_num(self._bases), self._start.spread
+        self._ascent = Ascent(self.target, bases, spread, self._least)
         self._may_bend = may_bend
         self._steps: list[np.ndarray] = []  # each holds the shifts and then the bends
-        self._propose() if first else self._tilt(self._before)
+        if self._least:
+            self._propose()
+        else:
+            self._tilt(self._before)
 
     @property
     def axes(self) -> Sequence[Axis]:
@@ -264,7 +264,7 @@ class Fitter:
         return best[0] if fault(best, 2) < fault(mean, -2) - 1e-3 else mean[0]
 
     def _objection(self, tried: Reading) -> NotApplied | None:
-        if self._least:  # the held-back rows need a rule, whatever the training rows show
+        if self._least:  # all groups together need a rule, whatever each one's counts show
             return None
         target, before = self._goal, self._before
         was, now = (target.excess(one.figure(target)) for one in (before, tried))
@@ -350,7 +350,7 @@ class Fitter:
             return np.asarray(bound + np.minimum(margin, (1 - bound) / 2))
         if self.target.setting == "min_ratio":
             relative = (errors / self._usual_rates).max((0, 1))
-            return np.asarray(bound + np.minimum(3 * relative, (1 - bound) / 4))
+            return np.asarray(bound + np.minimum(3 * relative, (1 - bound) * 3 / 4))
         return np.array(max(bound - 3 * errors.max(), 2 / 3 * bound))
 
     @cached_property

@@ -147,7 +147,7 @@ def test_every_group_reaches_the_recall_and_none_loses_any(classes, known):
 def test_scores_may_be_extreme_crowded_tied_or_tiny(options, aim):
     people = Population(2, [0.4, 0.6], **options)
     rule = people.fit(RATIO, 2, aim=aim).rule
-    assert people.figure(RATIO) < 0.6 and 0.8 <= people.figure(RATIO, rule) < 0.92
+    assert people.figure(RATIO) < 0.6 and 0.8 <= people.figure(RATIO, rule) < 0.97
     assert people.accuracy(rule) > people.accuracy() - 0.04
 
 
@@ -275,12 +275,29 @@ def test_a_group_lost_in_the_noise_is_left_out_and_spoils_nothing(classes):
 
 
 @pytest.mark.parametrize("classes", [2, 3])
-@pytest.mark.parametrize("target", [*map(Target, CRITERIA), RATIO, RECALL], ids=str)
+@pytest.mark.parametrize("target", [*map(Target, CRITERIA), RATIO], ids=str)
 def test_counts_that_are_all_noise_give_no_rule(classes, target):
     people = Population(classes, [0.5, 0.5], rows=20)
     section, notices = people.findings(people.fit(target, deviation=1000))
     assert section.not_applied == "not-measured" and section.missed
     assert section.training_gap is None and Code.RULE_NOT_APPLIED in notices
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_groups_that_cannot_be_measured_get_the_recall_of_all_together(classes):
+    people = Population(classes, [0.5, 0.5], rarity=3)
+    fit = people.fit(RECALL, deviation=1000)
+    section, notices = people.findings(fit)
+    assert people.figure(RECALL) < 0.4 and people.figure(RECALL, fit.rule) > 0.8
+    assert section.training_gap is None and not section.missed and 0 <= section.share_selected <= 1
+    assert Code.GROUPS_OUTSIDE_RULE in notices
+
+
+def test_a_ratio_of_few_selected_rows_gets_a_wide_margin_and_a_warning_on_its_own_scale():
+    people = Population(2, [0.5, 0.5], rows=3000, rarity=4)
+    section, notices = people.findings(people.fit(RATIO))
+    assert section.aimed_gap == pytest.approx(0.95)
+    assert float(notices[Code.UNCERTAIN_RULE].rstrip(".").split()[-1]) > 0.1
 
 
 def with_outliers(classes, count, **options):

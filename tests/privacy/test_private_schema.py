@@ -5,6 +5,7 @@ import math
 import re
 import tomllib
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -401,9 +402,10 @@ def test_a_stray_spike_of_noise_makes_no_number_of_levels_that_are_limits(monkey
     assert column.type == "category" and {">7", ">8", "Norm"} <= set(column.categories)
 
 
-def test_few_measurements_beside_a_common_limit_stay_numbers():
+def test_few_measurements_beside_a_common_limit_stay_numbers(monkeypatch):
     for seed in range(10):
+        monkeypatch.setattr(guard, "secure_generator", partial(np.random.default_rng, seed))
         draw = np.random.default_rng(seed)
         measured = draw.lognormal(1, 0.7, ROWS).round(2).astype(str)
-        frame = patients().assign(crp=np.where(draw.random(ROWS) < 0.45, measured, "<0.5"))
-        assert drafted(frame, noise=20).column("crp").type == "number"
+        frame = patients().assign(crp=np.where(draw.random(ROWS) < 0.25, measured, "<0.5"))
+        assert drafted(frame, noise=10).column("crp").type == "number"
