@@ -22,7 +22,7 @@ from secure_dbfed.data.examples import Examples
 from secure_dbfed.federation.driver import drive
 from secure_dbfed.federation.messages import Turn
 from secure_dbfed.federation.site import Site, Upload
-from secure_dbfed.federation.stage import Part, SiteView, State
+from secure_dbfed.federation.stage import RowsRead, SiteView, State
 from secure_dbfed.methods.local import own_weights
 from secure_dbfed.models.spec import Weights
 from secure_dbfed.runs.assembly import stages_after
@@ -54,7 +54,9 @@ class Rerun:
 class _WatchedSite(Site):
     by_group: list[tuple[SentCounts, np.ndarray]] = field(default_factory=list)
 
-    def view(self, state: State, model: Model, round_: int, part: Part = "training") -> SiteView:
+    def view(
+        self, state: State, model: Model, round_: int, part: RowsRead = "training"
+    ) -> SiteView:
         view = super().view(state, model, round_, part)
 
         def ask(query: Query) -> Answer:

@@ -10,16 +10,15 @@ import numpy as np
 
 from secure_dbfed.data.examples import Dataset
 from secure_dbfed.data.hashing import uniform
+from secure_dbfed.data.partitions import HOLDING_BACK
 
 HELD_BACK_SHARE = 0.2
-
-_SALT = 4  # which no draw in `partitions` has
 
 
 def with_rows_held_back(dataset: Dataset, seed: int) -> Dataset:
     """A person's rows stay together. A site that would have nothing to train on holds none back."""
     assert dataset.units is not None
-    is_held = uniform(dataset.units.keys, seed, _SALT) < HELD_BACK_SHARE
+    is_held = uniform(dataset.units.keys, seed, HOLDING_BACK) < HELD_BACK_SHARE
     ends = np.cumsum([len(rows) for rows in dataset.clients.values()])
     fitted, held = {}, {}
     for (name, rows), own in zip(dataset.clients.items(), np.split(is_held, ends), strict=False):

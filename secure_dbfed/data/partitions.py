@@ -22,7 +22,7 @@ MOST_CLIENTS = 1000
 TRAINING, VALIDATION, TEST = range(3)
 LEFT_OUT = -1
 
-_SITE = 3  # with the parts above, the salts of a unit's three draws
+_SITE, HOLDING_BACK = 3, 4  # with the parts above, the salts of a unit's draws
 _MOST_DRAWS = 1000
 
 

@@ -96,7 +96,9 @@ def positive_threshold(
     if rule is None:
         if spec.cut_off:
             return doubles(spec.cut_off.log_odds)
-        return doubles(even_odds(spec.calibration)) if len(spec.classes) == 2 else None
+        if len(spec.classes) != 2:
+            return None
+        return doubles(even_odds(spec.calibration, spec.positive, 2))
     assert groups is not None
     if isinstance(rule, ThresholdRule):
         return _band_threshold(rule, groups, known)

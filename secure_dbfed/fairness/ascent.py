@@ -62,26 +62,25 @@ class Ascent:
         """
         tilts, weights, setting = self._tilts, self._weights, self._target.setting
         slope = _slope((weights * rates).sum(1, keepdims=True)).mean(0)
-        if setting == "min_group_recall":  # or under noise a recall near 1 would never come back
+        ahead, longest = tilts.ahead(), _LONGEST_STEP * tilts.gain
+        if is_floor := setting == "min_group_recall":
+            # It starts nearby, and under noise it would hardly come back from a recall near 1.
             slope = np.maximum(slope, _slope(np.array(self._target.bound)))
-        step = tilts.gain / slope / (1 + (noise / slope / _TRUSTED_NOISE) ** 2)
-        ahead, most = tilts.ahead(), _LARGEST_TILT / weights.clip(1e-9) * (weights > 0)
-        longest = _LONGEST_STEP * tilts.gain
-
-        def moved(low: np.ndarray, high: np.ndarray | float) -> np.ndarray:
-            up, down = (ahead + (step * (e - rates)).clip(-longest, longest) for e in (low, high))
-            return np.asarray(up.clip(0, most) + down.clip(-most, 0))
-
-        if setting == "min_group_recall":  # which is to be reached at any price
-            # It starts nearby. A leap to a recall of 1 would come back only slowly.
             longest = np.minimum(longest, _LONGEST_FOR_A_FLOOR)
-            up = ahead + (step * (aim - rates)).clip(-longest, longest)
-            tilts.move_to(np.where(weights > 0, up.clip(self._least), tilts.values))
+        step = tilts.gain / slope / (1 + (noise / slope / _TRUSTED_NOISE) ** 2)
+
+        def towards(end: np.ndarray) -> np.ndarray:
+            return np.asarray(ahead + (step * (end - rates)).clip(-longest, longest))
+
+        if is_floor:  # which is to be reached at any price
+            tilts.move_to(np.where(weights > 0, towards(aim).clip(self._least), tilts.values))
             return
+        most = _LARGEST_TILT / weights.clip(1e-9) * (weights > 0)
         below, above = np.full_like(rates[:, :1], -2), np.full_like(rates[:, :1], 3)
         for _ in range(30):
             top = (below + above) / 2
-            found = moved(top * aim if setting == "min_ratio" else top - aim, top)
+            low = top * aim if setting == "min_ratio" else top - aim
+            found = towards(low).clip(0, most) + towards(top).clip(-most, 0)
             is_high = (weights * found).sum(1, keepdims=True) > 0
             below, above = np.where(is_high, below, top), np.where(is_high, top, above)
         tilts.move_to(found)

@@ -64,9 +64,18 @@ class CutOff(Document):
     recall: float
 
 
-def even_odds(calibration: Calibration | None) -> float:
-    """With two classes, the network's own log-odds from which the positive label is likelier."""
-    return round(float(calibration.curves[0].inverse(0.0)), 6) if calibration else 0.0
+def own_log_odds(calibration: Calibration | None, label: int, score: float) -> float:
+    """The network's, at which the label has this calibrated score."""
+    log_odds = np.log(score / (1 - score))
+    for curve in calibration.curves if calibration else ():
+        if curve.label == label:
+            return float(curve.inverse(log_odds))
+    return float(log_odds)
+
+
+def even_odds(calibration: Calibration | None, label: int, classes: int) -> float:
+    """Those of an even share. The likeliest class reaches them, and of two only that one does."""
+    return round(own_log_odds(calibration, label, 1 / classes), 6)
 
 
 def log_odds_of(probabilities: np.ndarray, label: int) -> np.ndarray:

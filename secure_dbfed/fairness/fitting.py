@@ -13,7 +13,7 @@ import numpy as np
 from secure_dbfed.fairness import metrics
 from secure_dbfed.fairness.ascent import Ascent
 from secure_dbfed.fairness.assessment import Vocabulary
-from secure_dbfed.fairness.calibration import Calibration, CutOff, even_odds
+from secure_dbfed.fairness.calibration import Calibration, CutOff, even_odds, own_log_odds
 from secure_dbfed.fairness.confusion import Axis, Margins, parts_and_bases
 from secure_dbfed.fairness.criteria import SELECTION, TRUE_POSITIVE, Aim, Target
 from secure_dbfed.fairness.groups import small_groups
@@ -90,11 +90,8 @@ class Start:
         names, cut_off, calibration = self.names, self.cut_off and self.cut_off.log_odds, None
         if len(names.classes) > 2:
             calibration = self.calibration and self.calibration.model_copy(update={"quantiles": ()})
-            if cut_off is None and target.setting == "min_group_recall":
-                # The likeliest class has at least its even share, so no row loses the label.
-                cut_off = round(self._own_log_odds(1 / len(names.classes)), 6)
-        elif cut_off is None:
-            cut_off = even_odds(self.calibration)
+        if cut_off is None and (len(names.classes) == 2 or target.setting == "min_group_recall"):
+            cut_off = even_odds(self.calibration, names.positive, len(names.classes))
         return ShiftRule(
             **target._asdict(), positive=names.positive, cut_off=cut_off, calibration=calibration
         )
@@ -111,18 +108,10 @@ class Start:
             goal = recall_goal(target.bound, positives / self.effect, noise, is_fitted=True)
             scores = np.clip(self.calibration.quantiles, 1e-30, 1 - 1e-6)
             score = np.interp(1 - goal, scores.cumsum() / scores.sum(), scores)
-            needed = self._own_log_odds(float(score))
+            needed = own_log_odds(self.calibration, self.names.positive, float(score))
         else:
             return 0.0
         return max((self.rule(target).cut_off or 0.0) - needed, 0.0)
-
-    def _own_log_odds(self, score: float) -> float:
-        """The network's, at which the positive label has this calibrated score."""
-        log_odds = np.log(score / (1 - score))
-        for curve in self.calibration.curves if self.calibration else ():
-            if curve.label == self.names.positive:
-                return float(curve.inverse(log_odds))
-        return float(log_odds)
 
     @property
     def spread(self) -> float:

@@ -21,14 +21,14 @@ def recall_goal(recall: float, positives: float, noise: float, *, is_fitted: boo
 
 @dataclass(frozen=True)
 class Overfitting:
-    """The positive rows in the bins around `EDGES`."""
+    """The positive rows in the bins around `EDGES`. At least one was held back."""
 
     fitted: np.ndarray
     held_back: np.ndarray
 
     def cut_off(self, recall: float, effect: float) -> float:
         """The highest log-odds that enough of the held-back rows reach."""
-        found, rows = self.held_back[::-1].cumsum()[:-1], max(self.held_back.sum(), 1)
+        found, rows = self.held_back[::-1].cumsum()[:-1], self.held_back.sum()
         goal = recall_goal(recall, rows / effect, 0, is_fitted=False)
         return float(EDGES[::-1][min(np.searchsorted(found, goal * rows), len(EDGES) - 1)])
 

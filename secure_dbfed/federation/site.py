@@ -12,7 +12,7 @@ from secure_dbfed.core.answers import Answer, SharedAnswer, Total
 from secure_dbfed.core.queries import Histogram, Model, Query
 from secure_dbfed.core.rows import Occasion, Rows
 from secure_dbfed.errors import InputError
-from secure_dbfed.federation.stage import Contribution, Part, SiteView, State
+from secure_dbfed.federation.stage import Contribution, RowsRead, SiteView, State
 
 _UPDATE, _PART, _VALUES, _VARIANCE = "update/", "part/", "values", "variance"
 
@@ -27,7 +27,9 @@ class Site:
     tested: Model | None = None  # for the test rows, if it is not the shared model
     held_back: Rows | None = None  # if the run holds none back, the training rows answer for them
 
-    def view(self, state: State, model: Model, round_: int, part: Part = "training") -> SiteView:
+    def view(
+        self, state: State, model: Model, round_: int, part: RowsRead = "training"
+    ) -> SiteView:
         rows, idle, most = self.rows, state.idle_in_training, state.people.most
         if part == "test":
             rows, idle, model = self.test, state.idle_in_testing, self.tested or model

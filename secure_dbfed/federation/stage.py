@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from secure_dbfed.store.arrays import Arrays
 
 Result = TypeVar("Result")
-Part = Literal["training", "held-back", "test"]  # of a site's rows
+RowsRead = Literal["training", "held-back", "test"]  # of a site's rows
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ class Stage(Generic[Result]):
     """
 
     side_releases: Sequence[SideRelease] = ()  # each `Histogram` and `ClippedSum` that it asks for
-    reads: Part = "training"
+    reads: RowsRead = "training"
     result: Result  # once its last sum has come back
 
     def init(self, state: State) -> None:

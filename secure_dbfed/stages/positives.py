@@ -8,11 +8,11 @@ from secure_dbfed.core.answers import Answer, Total
 from secure_dbfed.core.queries import Histogram
 from secure_dbfed.fairness.confusion import Axis
 from secure_dbfed.fairness.overfitting import EDGES
-from secure_dbfed.federation.stage import Exchange, Part, SiteView, Stage, State
+from secure_dbfed.federation.stage import Exchange, RowsRead, SiteView, Stage, State
 
 
 class CountingPositives(Stage[np.ndarray]):
-    def __init__(self, part: Part) -> None:
+    def __init__(self, part: RowsRead) -> None:
         self.reads, self._name = part, f"{part}-positives"
 
     def closing(self) -> Sequence[Exchange]:

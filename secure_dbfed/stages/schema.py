@@ -245,10 +245,10 @@ class _Draft:
         has_few_levels = rough and rough.integer and rough.span <= roles.MOST_NUMERIC_LEVELS
         if kind is None and seen["ticks"] and (not rough or rough.integer):
             self.ticked.add(name)
-        # Among a few levels, as in 0, 1, 2 and >2, a common limit is one more level.
         # Numbers for which no cells are left are a spike of the noise in one of the empty keys.
         has_room = self.units - sum(seen.values()) > numbers / 2
         are_faint = not rough or (numbers < 2 * SURE * deviation and not has_room)
+        # Among a few levels, as in 0, 1, 2 and >2, a common limit is one more level.
         are_levels = kind is None and seen["limit"] and (are_faint or has_few_levels)
         if are_levels or name in self.ticked:
             text += seen["limit"] + seen["ticks"]
